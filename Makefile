@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+PLATFORM ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet -c constraints/$(PLATFORM).txt
+PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+INSTALLED := .venv/installed-$(PLATFORM)
+DEV_INSTALLED := $(INSTALLED)-dev
+CPU_TORCH := $(shell grep '^torch==' constraints/cpu.txt)+cpu
+
+.PHONY: install serve test lint
+
+install: $(INSTALLED)
+
+serve: $(INSTALLED)
+	$(BIN)/core serve $(MODEL) $(ARGS)
+
+test: $(DEV_INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(DEV_INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy core $(dir $(wildcard plugins/*/core_*/__init__.py))
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml constraints/$(PLATFORM).txt $(PLUGINS:=/pyproject.toml)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+ifeq ($(PLATFORM)-$(shell uname),cpu-Linux)
+	@# PyPI's torch for Linux is a CUDA build of several gigabytes, and pins a Triton of its own.
+	$(PIP) --no-deps $(CPU_TORCH) 2>/dev/null || $(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu $(CPU_TORCH)
+endif
+	$(PIP) -e . $(foreach plugin,$(PLUGINS),-e './$(plugin)$(if $(filter cuda,$(PLATFORM)),[cuda])')
+	touch $@
+
+$(DEV_INSTALLED): $(INSTALLED)
+	$(PIP) -e '.[dev]'
+	@# Plugins' calls are tested against the real signatures. FlashInfer imports without its CUDA dependencies.
+	$(PIP) --no-deps $(shell grep '^flashinfer-python==' constraints/cuda.txt)
+	touch $@

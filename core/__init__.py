@@ -1,0 +1,28 @@
+"""An LLM inference server that negotiates its backends before any weights load."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from core.embedded import Engine
+    from core.errors import CoreError, RequestError
+    from core.sampling import SamplingParams
+    from core.text.generation import Output
+
+__version__ = "0.1.0"
+__all__ = ["CoreError", "Engine", "Output", "RequestError", "SamplingParams"]
+
+_HOMES = {
+    "CoreError": "core.errors",
+    "Engine": "core.embedded",
+    "Output": "core.text.generation",
+    "RequestError": "core.errors",
+    "SamplingParams": "core.sampling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on use: the planner and every plugin declaration pass through this package without torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'core' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

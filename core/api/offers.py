@@ -1,0 +1,123 @@
+"""What a backend accepts, as data, so that a refusal can show both sides of every mismatch."""
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from msgspec.structs import fields
+
+from core.api.needs import Need
+
+GraphSupport = Literal["none", "host_planned", "device_lengths"]
+"""Whether `run` can be captured in a CUDA graph, and whether a replay needs exact lengths on the host."""
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    values: frozenset[Any]
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self.values
+
+    def __str__(self) -> str:
+        # Shorter first, which puts 64 before 128 and sm90 before sm100.
+        return ", ".join(sorted(map(str, self.values), key=lambda text: (len(text), text)))
+
+
+@dataclass(frozen=True, slots=True)
+class MultipleOf:
+    step: int
+    up_to: int | None = None
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, int) and value % self.step == 0 and (self.up_to is None or value <= self.up_to)
+
+    def __str__(self) -> str:
+        return f"multiples of {self.step}" + ("" if self.up_to is None else f" up to {self.up_to}")
+
+
+@dataclass(frozen=True, slots=True)
+class Between:
+    """Both bounds are included."""
+
+    low: float
+    high: float
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, int | float) and self.low <= value <= self.high
+
+    def __str__(self) -> str:
+        return f"{self.low} to {self.high}"
+
+
+@dataclass(frozen=True, slots=True)
+class Anything:
+    def __contains__(self, value: Any) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "any"
+
+
+ANY = Anything()
+Accepted = OneOf | MultipleOf | Between | Anything
+
+
+def accepted(spec: object) -> Accepted:
+    """Read the shorthands: a set accepts its members, and a plain value accepts itself."""
+    if isinstance(spec, Accepted):
+        return spec
+    return OneOf(frozenset(spec if isinstance(spec, Set | list | tuple) else [spec]))
+
+
+@cache
+def neutral_values(need_type: type[Need]) -> Mapping[str, OneOf]:
+    """Every trait of a kind, with what an offer accepts by leaving it out: its default, or else nothing."""
+    return {
+        field.name: OneOf(frozenset() if field.required else frozenset([field.default]))
+        for field in fields(need_type)
+        if field.name not in need_type.PARAMETERS
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    trait: str
+    needed: object
+    offered: Accepted
+
+    def __str__(self) -> str:
+        return f"{self.trait.replace('_', ' ')} {self.needed} (it takes {self.offered})"
+
+
+class Offer:
+    """One region of needs that a backend serves, with a keyword for each trait.
+
+        Offer(device={"sm90"}, dtype="bfloat16", head_dim=MultipleOf(64), kv_heads=ANY, ...)
+
+    `check` is a pure function for limits that span traits; it returns its reasons to decline, and is only
+    asked about needs whose traits all match. `priority` replaces the backend's own within this region.
+    """
+
+    def __init__(
+        self,
+        *,
+        graph: GraphSupport = "none",
+        check: Callable[[Any], Iterable[str]] | None = None,
+        priority: int | None = None,
+        **traits: object,
+    ) -> None:
+        self.graph = graph
+        self.check = check
+        self.priority = priority
+        self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
+
+    def objections(self, need: Need) -> list[Mismatch | str]:
+        """Every reason why this offer does not cover the need; none if it does."""
+        mismatches: list[Mismatch | str] = [
+            Mismatch(trait, needed, offered)
+            for trait, neutral in neutral_values(type(need)).items()
+            if (needed := getattr(need, trait)) not in (offered := self.traits.get(trait, neutral))
+        ]
+        return mismatches or list(self.check(need) if self.check else [])

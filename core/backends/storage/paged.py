@@ -1,0 +1,40 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from core.api import AttentionNeed, BuildContext, PagedKVCache, QKTransform
+
+
+class PagedCache(PagedKVCache):
+    def __init__(self, need: AttentionNeed, context: BuildContext, pages: int) -> None:
+        # Zeros, because a kernel may multiply unwritten slots by a zero weight, and NaN would survive that.
+        shape = (2, pages, need.page_size, need.kv_heads, need.head_dim)
+        self.keys, self.values = torch.zeros(shape, dtype=context.dtype, device=context.device)
+        self._heads = need.heads
+        self._write = write_eagerly
+        if context.fused_ops:
+            from core.backends.storage.fused_write import write_fused
+
+            self._write = write_fused
+
+    def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
+        heads = qkv.view(len(qkv), -1, self.keys.shape[-1])
+        self._write(heads, self.keys, self.values, positions, slots, transform)
+        return heads[:, : self._heads]
+
+
+def write_eagerly(
+    heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform
+) -> None:
+    """`heads` is `[tokens, query + key + value heads, head_dim]`; its queries are transformed in place."""
+    kv_heads, dim = keys.shape[2:]
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if transform.norm_weights:
+        for part, weight in zip((q, k), transform.norm_weights, strict=True):
+            part.copy_(rms_norm(part, [dim], weight, transform.norm_eps))
+    cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    rotated = heads[:, :-kv_heads]
+    first, second = rotated.chunk(2, dim=-1)
+    rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+    keys.flatten(0, 1)[slots] = k
+    values.flatten(0, 1)[slots] = v

@@ -1,0 +1,118 @@
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
+from core.backends.triton import attention_kernels as kernels
+
+_MOST_SPLITS = 32
+_PROGRAMS_PER_MULTIPROCESSOR = 3
+# Architectures with at least 160 KiB of shared memory a block; the others have about 100.
+_ROOMY = {"sm80", "sm90", "sm100", "sm103"}
+
+
+def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
+    return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
+
+
+def _shape(need: AttentionNeed) -> dict[str, Any]:
+    return {
+        "scale": need.scale * math.log2(math.e),
+        "KV_HEADS": need.kv_heads,
+        "GROUP": need.group_size,
+        "DIM": need.head_dim,
+        "PAGE_SIZE": need.page_size,
+        "WINDOW": need.window,
+        "BLOCK_DIM": _block(need.head_dim),
+    }
+
+
+def _block(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))  # `tl.dot` takes nothing smaller.
+
+
+def _tile_pressure(need: AttentionNeed, context: BuildContext) -> int:
+    """By what factor tiles must shrink from those for 16-bit heads of 128 on a GPU with room."""
+    return max(1, _block(need.head_dim) * context.dtype.itemsize // 256) * (1 if need.device in _ROOMY else 2)
+
+
+class Prefill(AttentionKernel[PagedKVCache]):
+    def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
+        super().__init__(need, context)
+        pressure = _tile_pressure(need, context)
+        self._block_queries = max(16, 128 // pressure)
+        self._constants = _shape(need) | {
+            "BLOCK_QUERIES": self._block_queries,
+            "BLOCK_KEYS": max(16, 64 // pressure),
+            "num_warps": 8 if pressure == 1 else 4,
+            "num_stages": 3,
+        }
+        self._most_queries = context.max_tokens
+
+    def plan(self, batch: HostBatch) -> None:
+        self._most_queries = int(np.diff(batch.query_starts).max())
+
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        grid = self.need.heads, triton.cdiv(self._most_queries, self._block_queries), len(batch.rows)
+        kernels.prefill[grid](
+            queries,
+            cache.keys,
+            cache.values,
+            out,
+            batch.page_table,
+            batch.rows,
+            batch.lengths,
+            batch.query_starts,
+            queries.stride(0),
+            batch.page_table.stride(0),
+            **self._constants,
+        )
+
+
+class Decode(AttentionKernel[PagedKVCache]):
+    """Small batches split each sequence's keys over several programs, so that they still fill the GPU."""
+
+    def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
+        super().__init__(need, context)
+        self._constants = _shape(need) | {
+            "BLOCK_GROUP": _block(need.group_size),
+            "BLOCK_KEYS": max(16, 64 // _tile_pressure(need, context)),
+            "num_warps": 4,
+            "num_stages": 3,
+        }
+        on_gpu = context.device.type == "cuda"
+        multiprocessors = torch.cuda.get_device_properties(context.device).multi_processor_count if on_gpu else 4
+        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+
+    def plan(self, batch: HostBatch) -> None:
+        """The kernel reads all that it needs on the device."""
+
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        sequences, heads, dim = queries.shape
+        wanted = triton.cdiv(self._programs, sequences * self.need.kv_heads)
+        splits = min(triton.next_power_of_2(wanted), _MOST_SPLITS)
+        parts, log_totals = out, None
+        if splits > 1:
+            parts = queries.new_empty((sequences, heads, splits, dim), dtype=torch.float32)
+            log_totals = queries.new_empty((sequences, heads, splits), dtype=torch.float32)
+        kernels.decode[self.need.kv_heads, splits, sequences](
+            queries,
+            cache.keys,
+            cache.values,
+            parts,
+            log_totals,
+            batch.page_table,
+            batch.rows,
+            batch.lengths,
+            queries.stride(0),
+            batch.page_table.stride(0),
+            **self._constants,
+        )
+        if splits > 1:
+            kernels.merge_splits[(sequences * heads,)](
+                parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=_block(dim)
+            )

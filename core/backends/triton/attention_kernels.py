@@ -1,0 +1,198 @@
+"""Flash attention over a paged cache. Scores are kept in base 2, so `scale` includes log2(e)."""
+
+import triton
+import triton.language as tl
+
+State = tuple[tl.tensor, tl.tensor, tl.tensor]
+"""A running softmax, for each query: the highest score, the sum of weights, and the weighted values."""
+
+# Finite, so that a row with no visible key yet gives exp2(0) and not NaN.
+_NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _attend(
+    state: State,
+    q: tl.tensor,
+    query_positions: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> State:
+    """Fold the keys at positions `start` to `stop` into a running softmax.
+
+    Without `MASKED`, they fill whole blocks and every query sees them all.
+    """
+    peak, total, weighted = state
+    dims = tl.arange(0, q.shape[1])[None, :]
+    for block in range(start, stop, BLOCK_KEYS):
+        positions = block + tl.arange(0, BLOCK_KEYS)
+        # Past the end, the last key is read again; its score is masked below.
+        cached = tl.minimum(positions, stop - 1) if MASKED else positions
+        slots = tl.load(pages_ptr + cached // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + cached % PAGE_SIZE
+        offsets = slots[:, None] * SLOT_STRIDE + dims
+        if q.shape[1] == DIM:
+            k, v = tl.load(keys_ptr + offsets), tl.load(values_ptr + offsets)
+        else:
+            k = tl.load(keys_ptr + offsets, dims < DIM, other=0.0)
+            v = tl.load(values_ptr + offsets, dims < DIM, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if MASKED:
+            distances = query_positions[:, None] - positions[None, :]
+            visible = (distances >= 0) & (positions[None, :] < stop)
+            if WINDOW:
+                visible &= distances < WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, total, weighted
+
+
+@triton.jit
+def _empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> State:
+    peak = tl.full([ROWS], _NO_SCORE, tl.float32)
+    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, BLOCK_DIM], tl.float32)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def prefill(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """One program takes a block of one sequence's queries, for one head."""
+    head, sequence = tl.program_id(0), tl.program_id(2)
+    # The last blocks see the most keys, so they start first.
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_QUERIES
+    query_start = tl.load(query_starts_ptr + sequence)
+    count = tl.load(query_starts_ptr + sequence + 1) - query_start
+    if first >= count:
+        return
+    length = tl.load(lengths_ptr + sequence)
+    pages_ptr = table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride
+    indices = first + tl.arange(0, BLOCK_QUERIES)
+    tokens = (query_start + indices).to(tl.int64)[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (indices < count)[:, None] & (dims < DIM)
+    q = tl.load(queries_ptr + tokens * query_stride + head * DIM + dims, inside, other=0.0)
+
+    positions = length - count + indices
+    earliest = length - count + first
+    keys_ptr += head // GROUP * DIM
+    values_ptr += head // GROUP * DIM
+    state = _empty_state(BLOCK_QUERIES, BLOCK_DIM)
+    if WINDOW:
+        edge = tl.maximum(earliest - WINDOW + 1, 0)
+    else:
+        edge = earliest // BLOCK_KEYS * BLOCK_KEYS
+        state = _attend(
+            state, q, positions, keys_ptr, values_ptr, pages_ptr, 0, edge, scale,
+            KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=False,
+        )  # fmt: skip
+    stop = tl.minimum(earliest + BLOCK_QUERIES, length)
+    _, total, weighted = _attend(
+        state, q, positions, keys_ptr, values_ptr, pages_ptr, edge, stop, scale,
+        KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True,
+    )  # fmt: skip
+    out = weighted / tl.where(total > 0, total, 1.0)[:, None]
+    tl.store(out_ptr + (tokens * KV_HEADS * GROUP + head) * DIM + dims, out, inside)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def decode(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """One program takes one split of a sequence's keys, for all the query heads of one KV head.
+
+    `out` is `[sequences, heads, splits, DIM]`. With several splits, `log_totals` says how to weigh them.
+    """
+    kv_head, split, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    splits = tl.num_programs(1)
+    length = tl.load(lengths_ptr + sequence)
+    pages_ptr = table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride
+    members = tl.arange(0, BLOCK_GROUP)
+    heads = kv_head * GROUP + members
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (members < GROUP)[:, None] & (dims < DIM)
+    q = tl.load(queries_ptr + sequence * query_stride + heads[:, None] * DIM + dims, inside, other=0.0)
+
+    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+    start = oldest + split * share
+    peak, total, weighted = _attend(
+        _empty_state(BLOCK_GROUP, BLOCK_DIM), q, tl.full([BLOCK_GROUP], length - 1, tl.int32),
+        keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, pages_ptr,
+        start, tl.minimum(start + share, length), scale,
+        KV_HEADS * DIM, DIM, PAGE_SIZE, 0, BLOCK_KEYS, MASKED=True,
+    )  # fmt: skip
+    total = tl.where(total > 0, total, 1.0)
+    results = (sequence * KV_HEADS * GROUP + heads) * splits + split
+    tl.store(out_ptr + results[:, None] * DIM + dims, weighted / total[:, None], inside)
+    if log_totals_ptr is not None:
+        tl.store(log_totals_ptr + results, peak + tl.log2(total), members < GROUP)
+
+
+@triton.jit
+def merge_splits(
+    parts_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    SPLITS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """One program takes one head of one sequence."""
+    head = tl.program_id(0)
+    splits = head * SPLITS + tl.arange(0, SPLITS)
+    dims = tl.arange(0, BLOCK_DIM)
+    log_totals = tl.load(log_totals_ptr + splits)
+    parts = tl.load(parts_ptr + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, other=0.0)
+    weights = tl.exp2(log_totals - tl.max(log_totals))
+    tl.store(out_ptr + head * DIM + dims, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), dims < DIM)

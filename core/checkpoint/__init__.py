@@ -1,0 +1,1 @@
+"""A model's files. Only `loader` imports torch or reads weight data."""

@@ -1,0 +1,63 @@
+"""Reading JSON configs, with errors that name the field at fault."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from core.errors import CheckpointError
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, json detects UTF-16 and byte-order marks.
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content
+
+
+class Config:
+    """Typed access to a model's config. A null counts as a missing field."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values = values
+        self.asked: set[str] = set()
+        """The keys that the model has a use for, present or not."""
+        self._prefix = prefix
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        self.asked.add(key)
+        value = self.values.get(key)
+        if value is None:
+            return default
+        try:
+            return msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise self.error(key, f"is {json.dumps(value)}: {error}") from error
+
+    def require(self, key: str, kind: Any) -> Any:
+        value = self.get(key, kind)
+        if value is None:
+            raise self.error(key, "is missing")
+        return value
+
+    @property
+    def architecture(self) -> str:
+        names: list[str] = self.require("architectures", Annotated[list[str], msgspec.Meta(min_length=1)])
+        return names[0]
+
+    def section(self, key: str) -> "Config":
+        return Config(self.get(key, dict[str, Any], {}), f"{self._prefix}{key}.")
+
+    def error(self, key: str, complaint: str) -> CheckpointError:
+        return CheckpointError(f"config.json: {self._prefix}{key} {complaint}")

@@ -1,0 +1,105 @@
+"""Names, dtypes and shapes from safetensors headers, without reading a byte of weight data."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from core.checkpoint.config import read_json
+from core.checkpoint.source import hub_errors
+from core.errors import CheckpointError
+from core.plan import Source
+
+INDEX = "model.safetensors.index.json"
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_TORCH_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "I32": "int32",
+    "I8": "int8",
+    "U8": "uint8",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TensorHeader:
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def weight_files(source: Source) -> tuple[str, ...]:
+    folder = Path(source.folder)
+    if (folder / INDEX).exists():
+        try:
+            weight_map = msgspec.convert(read_json(folder / INDEX).get("weight_map"), dict[str, str])
+        except msgspec.ValidationError as error:
+            raise CheckpointError(f"{folder / INDEX} has no valid weight_map: {error}") from error
+        return tuple(sorted(set(weight_map.values())))
+    if source.repo or (folder / "model.safetensors").exists():
+        return ("model.safetensors",)
+    return tuple(sorted(path.name for path in folder.glob("*.safetensors")))
+
+
+def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHeader]:
+    def read(file: str) -> dict[str, _Entry]:
+        path = Path(source.folder, file)
+        if source.repo and not path.exists():
+            return _read_remote(source.repo, source.revision, file)
+        return _read_local(path)
+
+    with ThreadPoolExecutor(16) as pool:
+        return {
+            name: TensorHeader(_TORCH_NAMES.get(entry.dtype, entry.dtype), entry.shape)
+            for entries in pool.map(read, files)
+            for name, entry in entries.items()
+        }
+
+
+def _read_local(path: Path) -> dict[str, _Entry]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = file.read(length) if length <= _MAX_HEADER_BYTES else None
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{path} is missing") from error
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    if header is None:
+        hint = "; it may be a Git LFS pointer (run `git lfs pull`)" if size < 1024 else ""
+        raise CheckpointError(f"{path} is not a safetensors file{hint}")
+    if size < 8 + length:
+        raise CheckpointError(f"{path} is truncated: its {size:,} bytes end inside the header")
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, object])
+        raw.pop("__metadata__", None)
+        entries = msgspec.convert(raw, dict[str, _Entry])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"{path} has a damaged header: {error}") from error
+    expected = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if size < expected:
+        raise CheckpointError(f"{path} is truncated: it has {size:,} of {expected:,} bytes")
+    return entries
+
+
+def _read_remote(repo: str, revision: str | None, file: str) -> dict[str, _Entry]:
+    from huggingface_hub import errors, parse_safetensors_file_metadata
+
+    with hub_errors(repo):
+        try:
+            tensors = parse_safetensors_file_metadata(repo, file, revision=revision).tensors
+        except errors.EntryNotFoundError:
+            tensors = None
+    if tensors is None:
+        raise CheckpointError(f"{repo} has no {file}; only safetensors weights are loaded")
+    return {name: _Entry(info.dtype, tuple(info.shape), info.data_offsets) for name, info in tensors.items()}

@@ -1,0 +1,58 @@
+"""The one place that reads weight data."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from core.checkpoint.source import fetch
+from core.errors import CheckpointError
+from core.plan import Plan
+
+Fill = Callable[[str, torch.Tensor], None]
+"""Copies the named tensor into a destination of its shape, converting the dtype."""
+
+
+@contextmanager
+def open_weights(plan: Plan) -> Iterator[Fill]:
+    weights = plan.weights
+    with ExitStack() as stack:
+        if weights.dummy:
+            fill: Fill = _fill_at_random
+        else:
+            fetch(weights.source, weights.files)
+            fill = _open_files([Path(weights.source.folder, file) for file in weights.files], stack)
+        progress = stack.enter_context(
+            tqdm(desc="Loading weights", total=plan.memory.weights, unit="B", unit_scale=True)
+        )
+
+        def fill_and_count(name: str, destination: torch.Tensor) -> None:
+            fill(name, destination)
+            progress.update(destination.nbytes)
+
+        yield fill_and_count
+
+
+def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
+    holders = {}
+    for path in paths:
+        try:
+            file = stack.enter_context(safe_open(path, "pt"))
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot load {path}: {error}") from error
+        holders.update(dict.fromkeys(file.keys(), file))
+
+    def fill(name: str, destination: torch.Tensor) -> None:
+        destination.copy_(holders[name].get_tensor(name))
+
+    return fill
+
+
+def _fill_at_random(name: str, destination: torch.Tensor) -> None:
+    if destination.is_floating_point():
+        destination.copy_(torch.empty(destination.shape, device=destination.device).uniform_(-0.03, 0.03))
+    else:
+        destination.random_(0, 127)

@@ -1,0 +1,46 @@
+"""The command line of `core serve` and `core plan`, generated from `Settings` and the plugins' flags."""
+
+import argparse
+from typing import Any, Literal, get_args, get_origin
+
+from core.errors import UsageError
+from core.planning.registry import Registry
+from core.planning.settings import PLAN_ONLY, SettingInfo, Settings, flag, make_settings, setting_infos
+
+
+def add_settings(parser: argparse.ArgumentParser, registry: Registry, *, to_serve: bool) -> None:
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
+    for name, info in setting_infos().items():
+        if not (to_serve and name in PLAN_ONLY):
+            shown = f" (default: {info.default})" if isinstance(info.default, str | int) and info.default else ""
+            parser.add_argument(
+                flag(name),
+                *info.help.aliases,
+                dest=name,
+                default=argparse.SUPPRESS,
+                help=info.help.text + shown,
+                **_behaviour(info),
+            )
+    group = parser.add_argument_group("flags of plugins")
+    for name, each in registry.flags.items():
+        help_text = f"{each.help} (default: {each.default})".replace("%", "%%")
+        group.add_argument(flag(name), choices=each.choices, default=argparse.SUPPRESS, help=help_text)
+
+
+def read_settings(arguments: argparse.Namespace, registry: Registry) -> Settings:
+    given = vars(arguments)
+    values = {name: given[name] for name in setting_infos() if name in given}
+    model = arguments.positional_model
+    if model and values.setdefault("model_path", model) != model:
+        raise UsageError(f"two models are named: {model} and {values['model_path']}")
+    if not values.get("model_path"):
+        raise UsageError("name a model, as a folder or a hub id")
+    return make_settings(values, {name: given[name] for name in registry.flags if name in given})
+
+
+def _behaviour(info: SettingInfo) -> dict[str, Any]:
+    if info.default is False:
+        return {"action": "store_true"}
+    if get_origin(bare := get_args(info.type)[0]) is Literal:
+        return {"choices": get_args(bare)}
+    return {"action": "append" if info.default == () else "store", "metavar": "VALUE"}

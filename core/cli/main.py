@@ -1,0 +1,68 @@
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from core import __version__
+from core.cli.arguments import add_settings, read_settings
+from core.cli.plugins import describe_plugins
+from core.errors import CoreError, RefusedError, UsageError
+from core.planning.registry import Registry, discover
+from core.planning.report import to_json, to_text
+from core.planning.verdict import judge
+
+EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    registry = discover()
+    arguments = _parser(registry).parse_args(argv)
+    try:
+        status: int = arguments.run(arguments, registry)
+    except RefusedError as error:
+        print(error, file=sys.stderr)
+        return EXIT_REFUSED
+    except CoreError as error:
+        print(f"core: {error}", file=sys.stderr)
+        return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    return status
+
+
+def _parser(registry: Registry) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="core", description="An LLM inference server.")
+    parser.add_argument("--version", action="version", version=f"core {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", usage="core serve MODEL [flags]", help="serve a model over HTTP")
+    add_settings(serve, registry, to_serve=True)
+    serve.set_defaults(run=_serve)
+
+    plan = commands.add_parser("plan", usage="core plan MODEL [flags]", help="say what serve would choose or refuse")
+    add_settings(plan, registry, to_serve=False)
+    plan.add_argument("--json", action="store_true", help="print the report as JSON")
+    plan.set_defaults(run=_plan)
+
+    plugins = commands.add_parser("plugins", help="list the installed backends and what they offer")
+    plugins.add_argument("--gpu", metavar="NAME", help="judge them for this kind of GPU instead of this host")
+    plugins.set_defaults(run=_plugins)
+    return parser
+
+
+def _serve(arguments: argparse.Namespace, registry: Registry) -> int:
+    from core.cli.serve import serve  # The web stack takes longer to import than a whole plan.
+
+    serve(read_settings(arguments, registry), registry)
+    return 0
+
+
+def _plan(arguments: argparse.Namespace, registry: Registry) -> int:
+    verdict = judge(read_settings(arguments, registry), registry, to_serve=False)
+    print(json.dumps(to_json(verdict)) if arguments.json else to_text(verdict))
+    return 0 if verdict.plan else EXIT_REFUSED
+
+
+def _plugins(arguments: argparse.Namespace, registry: Registry) -> int:
+    print(describe_plugins(registry, arguments.gpu))
+    return 0

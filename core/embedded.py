@@ -1,0 +1,107 @@
+"""The engine inside a Python program."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any
+
+from core.engine.build import build
+from core.errors import RefusedError, RequestError, UsageError
+from core.plan import Plan
+from core.planning.registry import discover
+from core.planning.report import to_text
+from core.planning.settings import PLAN_ONLY, make_settings
+from core.planning.verdict import judge
+from core.sampling import SamplingParams
+from core.text.frontend import Frontend
+from core.text.generation import Generation, Output
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Text, token ids, or chat messages."""
+
+
+class Engine:
+    """Negotiates and loads a model as `core serve` does. Keywords are that command's flags, in snake case.
+
+    A stack that is refused raises `CoreError` with the report, before any weights load. The model runs in the
+    calling thread while a call is waiting for it; use an engine from one thread at a time.
+    """
+
+    def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
+        registry = discover()
+        if hypothetical := PLAN_ONLY & flags.keys():
+            raise UsageError(f"{min(hypothetical)} is for `core plan`; an engine runs on this host as it is")
+        options = {name: flags.pop(name) for name in registry.flags if name in flags}
+        for name, value in options.items():
+            if value not in (choices := registry.flags[name].choices):
+                raise UsageError(f"{name} cannot be {value!r}; it takes {', '.join(choices)}")
+        settings = make_settings({"model_path": fspath(model_path), **flags}, options)
+        verdict = judge(settings, registry, to_serve=True)
+        if verdict.plan is None:
+            raise RefusedError(to_text(verdict))
+        self.plan: Plan = verdict.plan
+        self._frontend = Frontend(self.plan, settings.tokenizer_path, settings.skip_tokenizer_init)
+        self._loop = build(self.plan)
+        self._unfinished: dict[int, Generation] = {}
+
+    def generate(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Output]:
+        """Complete the prompts together, under one set of parameters or under one each."""
+        if isinstance(prompts, str):
+            raise RequestError("generate takes a list of prompts; put this one in a list", "prompts")
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters", "params")
+        generations = list(map(self._start, prompts, each))
+        for _ in self._run(generations):
+            pass
+        return [generation.take() for generation in generations]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Output]:
+        """Yield a completion piece by piece. Closing the iterator early aborts the request."""
+        generation = self._start(prompt, params or SamplingParams())
+        return (generation.take() for _ in self._run([generation]) if generation.has_news)
+
+    def flush_cache(self) -> bool:
+        """Forget all cached prefixes. Returns False, and does nothing, while a stream is open."""
+        while not self._unfinished and not self._loop.scheduler.idle:
+            self._loop.step()
+        return self._loop.flush_cache()
+
+    def _start(self, prompt: Any, params: SamplingParams) -> Generation:
+        if isinstance(prompt, str):
+            return self._frontend.start(self._frontend.tokenizer.encode(prompt), params)
+        try:
+            is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
+            tokens = self._frontend.tokenizer.encode_chat(prompt, {}) if is_chat else list(map(operator.index, prompt))
+        except (TypeError, KeyError) as error:
+            raise RequestError("a prompt is text, a list of token ids or a list of messages", "prompt") from error
+        return self._frontend.start(tokens, params)
+
+    def _run(self, generations: list[Generation]) -> Iterator[None]:
+        """Yield after every step, until these are finished. Other open streams advance too."""
+        try:
+            for generation in generations:
+                self._unfinished[generation.request.id] = generation
+                self._loop.scheduler.add(generation.request)
+            for generation in generations:
+                while not generation.finished:
+                    self._step()
+                    yield
+            yield
+        finally:
+            for generation in generations:
+                self._drop(generation.request.id)
+
+    def _step(self) -> None:
+        if output := self._loop.step():
+            for request_id in output.tokens.keys() | output.details.keys():
+                generation = self._unfinished[request_id]
+                generation.add(output.tokens.get(request_id, []), output.details.get(request_id))
+                if generation.finished:
+                    self._drop(request_id)
+
+    def _drop(self, request_id: int) -> None:
+        if self._unfinished.pop(request_id, None):
+            self._loop.scheduler.abort(request_id)

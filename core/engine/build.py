@@ -1,0 +1,61 @@
+"""From a Plan to a running engine: probe, load, size the pool, capture."""
+
+import logging
+import os
+from functools import partial
+from pkgutil import resolve_name
+
+import torch
+
+from core.api import BuildContext
+from core.checkpoint.config import Config
+from core.checkpoint.loader import open_weights
+from core.engine.capacity import measure_kv_tokens
+from core.engine.loop import EngineLoop
+from core.engine.probe import probed_kernel
+from core.engine.runner import Runner
+from core.engine.scheduler import Scheduler
+from core.errors import CoreError
+from core.layers.builder import Builder
+from core.ops import load_ops
+from core.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def build(plan: Plan) -> EngineLoop:
+    context = _context(plan)
+    logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
+    kernels = {binding: probed_kernel(binding, plan, context) for binding in plan.bindings}
+    ops = load_ops(plan.fused_ops)
+    try:
+        with open_weights(plan) as fill:
+            builder = Builder(plan, context, ops, kernels, fill)
+            model = resolve_name(plan.model.factory)(Config(plan.model.config), builder)
+        make_runner = partial(Runner, plan, context, ops, model, kernels)
+        kv_tokens = measure_kv_tokens(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
+        pages = kv_tokens // plan.kv.page_size
+        runner = make_runner(pages=pages, graph_batch_sizes=plan.graph_batch_sizes)
+    except torch.OutOfMemoryError as error:
+        raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
+    return EngineLoop(Scheduler(plan, pages), runner, plan.overlap, kv_tokens)
+
+
+def _context(plan: Plan) -> BuildContext:
+    device = torch.device("cpu")
+    if plan.on_gpu:
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML's order, which the planner saw.
+        if not torch.cuda.is_available():
+            raise CoreError(f"torch {torch.__version__} cannot use this host's GPU; --device cpu does without it")
+        device = torch.device("cuda", plan.device_index)
+        torch.cuda.set_device(device)
+    return BuildContext(
+        device=device,
+        dtype=getattr(torch, plan.dtype),
+        max_sequences=plan.max_sequences,
+        max_tokens=plan.max_step_tokens,
+        context_length=plan.context_length,
+        fused_ops=plan.fused_ops,
+        options=plan.options,
+    )

@@ -1,0 +1,67 @@
+"""Who owns each KV page: the free list, the prefix cache, or one request."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from core.engine.prefix_cache import Ints, Node, PrefixCache
+
+NULL_PAGE = 0
+
+
+@dataclass(slots=True)
+class Lease:
+    """A request's hold on its leading pages, which belong to the prefix cache. The rest are its own."""
+
+    node: Node
+    shared: int
+
+
+class PagePool:
+    def __init__(self, pages: int, page_size: int, caching: bool) -> None:
+        """`pages` does not count the null page."""
+        self._page_size = page_size
+        self._caching = caching
+        self._cache = PrefixCache(page_size)
+        self._free = np.arange(pages, NULL_PAGE, -1, dtype=np.int32)
+        self._free_count = pages
+
+    @property
+    def available(self) -> int:
+        return self._free_count + self._cache.idle_pages
+
+    def allocate(self, count: int) -> Ints:
+        if count > self._free_count:
+            self._give_back(self._cache.evict(count - self._free_count))
+        self._free_count -= count
+        return self._free[self._free_count : self._free_count + count][::-1].copy()
+
+    def lease(self, tokens: Ints) -> tuple[Lease, Ints]:
+        node, pages = self._cache.acquire(tokens)
+        return Lease(node, len(pages)), pages
+
+    def share(self, lease: Lease, tokens: Ints, pages: Ints) -> None:
+        """Let other requests use a running one's full pages, unless the cache has its own copy of them."""
+        if self._caching and not self._cache.continues(lease.node, tokens[lease.shared * self._page_size :]):
+            self._extend(lease, tokens, pages)
+
+    def release(self, lease: Lease, tokens: Ints, pages: Ints) -> None:
+        """Take back all of a request's pages. Those that `tokens` fill stay cached."""
+        if self._caching:
+            self._give_back(self._extend(lease, tokens, pages))
+        self._give_back(pages[lease.shared :])
+        self._cache.release(lease.node)
+
+    def flush(self) -> None:
+        self._give_back(self._cache.evict(self._cache.idle_pages))
+
+    def _extend(self, lease: Lease, tokens: Ints, pages: Ints) -> Ints:
+        """Returns the pages that the cache had no use for."""
+        first, last = lease.shared, max(len(tokens) // self._page_size, lease.shared)
+        lease.node, duplicates = self._cache.extend(lease.node, tokens[first * self._page_size :], pages[first:last])
+        lease.shared = last
+        return pages[first : first + duplicates]
+
+    def _give_back(self, pages: Ints) -> None:
+        self._free[self._free_count : self._free_count + len(pages)] = pages
+        self._free_count += len(pages)

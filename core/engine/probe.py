@@ -1,0 +1,31 @@
+"""Makes each chosen kernel and tries it on a few tokens, before any weights are downloaded or loaded."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from core.api import AttentionNeed, BuildContext, LinearNeed
+from core.errors import ProbeError
+from core.plan import Binding, Plan
+from core.testing import check_attention, check_linear
+
+
+def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
+    need = binding.need
+    try:
+        kernel = resolve_name(binding.factory)(need, context)
+        match need:
+            case LinearNeed():
+                stored = plan.weights.formats[need.weight_format]
+                check_linear(kernel, stored.tensors, resolve_name(stored.dequantize), tokens=3)
+            case AttentionNeed():
+                shapes = [(5, 5), (3, 38)] if need.phase == "prefill" else [(1, 5), (1, 38)]
+                longest = plan.context_length
+                shapes = [(min(queries, longest), min(length, longest)) for queries, length in shapes]
+                check_attention(kernel, resolve_name(plan.kv.factory), shapes[: plan.max_sequences])
+            case _:
+                raise TypeError(f"there is no probe for {need.KIND} backends")
+    except Exception as error:
+        where = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase]))
+        message = f"{binding.backend} failed its probe for {where}: {type(error).__name__}: {error}"
+        raise ProbeError(message, f"{binding.kind}:{binding.backend}") from error
+    return kernel

@@ -1,0 +1,72 @@
+"""The running requests, as preallocated arrays with a row each, so that a step needs no loop over them."""
+
+import numpy as np
+
+from core.engine.prefix_cache import Ints
+from core.engine.step import NO_LOGPROBS, NULL_ROW
+from core.messages import Request
+from core.plan import Plan
+
+_NO_TOKEN = -1
+
+
+class RequestTable:
+    def __init__(self, plan: Plan) -> None:
+        rows = plan.max_sequences + 1
+        self.free_rows = list(range(rows - 1, NULL_ROW, -1))
+        self.ids = np.zeros(rows, np.int64)
+        # One more than the context: a prompt that fills it can still be scored, which yields a token.
+        self.tokens = np.zeros((rows, plan.context_length + 1), np.int32)
+        self.known = np.zeros(rows, np.int32)
+        """How many of a row's tokens the host has seen."""
+        self.scheduled = np.zeros(rows, np.int32)
+        """An upper bound on its cached positions once every launched step has run."""
+        self.limits = np.zeros(rows, np.int32)
+        self.stop_tokens = np.full((rows, 1), _NO_TOKEN, np.int32)
+        self.alternatives = np.zeros(rows, np.int32)
+        self.decoding = np.zeros(rows, np.bool_)
+        self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
+        self.page_counts = np.zeros(rows, np.int32)
+
+    def seat(self, request: Request, tokens: Ints, pages: Ints, cached: int) -> int:
+        row = self.free_rows.pop()
+        self.ids[row] = request.id
+        self.tokens[row, : len(tokens)] = tokens
+        self.known[row], self.scheduled[row] = len(tokens), cached
+        self.limits[row] = len(request.prompt) + request.max_tokens
+        stops = request.stop_tokens
+        if (extra := len(stops) - self.stop_tokens.shape[1]) > 0:
+            self.stop_tokens = np.pad(self.stop_tokens, [(0, 0), (0, extra)], constant_values=_NO_TOKEN)
+        self.stop_tokens[row] = stops + [_NO_TOKEN] * (self.stop_tokens.shape[1] - len(stops))
+        self.alternatives[row] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
+        self.page_table[row, : len(pages)] = pages
+        self.page_counts[row] = len(pages)
+        return row
+
+    def pages(self, row: int) -> Ints:
+        return self.page_table[row, : self.page_counts[row]]
+
+    def cached_tokens(self, row: int) -> Ints:
+        """The tokens whose keys and values are, or are about to be, in the row's pages."""
+        return self.tokens[row, : min(self.scheduled[row], self.known[row])]
+
+    def decodable_rows(self) -> Ints:
+        """Leaves out requests that the steps in flight may bring to their length limit."""
+        return np.flatnonzero(self.decoding & (self.scheduled + 1 < self.limits)).astype(np.int32)
+
+    def append(self, rows: Ints, tokens: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
+        """Record each row's tokens up to its end, if it reaches one.
+
+        Returns how many were kept, then the rows that met a stop token, then those that met their limit.
+        """
+        offsets = np.arange(tokens.shape[1])
+        positions = self.known[rows, None] + offsets
+        real = (offsets < counts[:, None]) & self.decoding[rows, None]
+        stops = (tokens[:, :, None] == self.stop_tokens[rows, None]).any(axis=2)
+        ends = real & (stops | (positions + 1 >= self.limits[rows, None]))
+        kept = real & (ends.cumsum(axis=1) - ends == 0)
+        self.tokens[rows[kept.nonzero()[0]], positions[kept]] = tokens[kept]
+        counts = kept.sum(axis=1, dtype=np.int32)
+        self.known[rows] += counts
+        stopped = (kept & stops).any(axis=1)
+        return counts, rows[stopped], rows[(kept & ends).any(axis=1) & ~stopped]

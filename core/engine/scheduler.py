@@ -1,0 +1,218 @@
+"""Decides what each step runs. It works ahead of the device, and learns the results a step late."""
+
+import random
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from core.engine.page_pool import Lease, PagePool
+from core.engine.prefix_cache import Ints
+from core.engine.request_table import RequestTable
+from core.engine.step import Admission, Chunk, PromptScoring, Step, StepResult
+from core.messages import Details, FinishReason, Request, StepOutput
+from core.plan import Plan
+
+
+@dataclass(slots=True)
+class _Sequence:
+    """What outlives a preemption."""
+
+    request: Request
+    seed: int
+    tokens: Ints
+    """As of the last time that it began to wait."""
+    next_scored: int
+    """The first prompt position whose log-probability is still owed; the prompt's length if there is none."""
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Running:
+    sequence: _Sequence
+    row: int
+    lease: Lease
+
+
+class Scheduler:
+    def __init__(self, plan: Plan, pages: int) -> None:
+        self._page_size = plan.kv.page_size
+        self._chunk_size = plan.chunk_size
+        self._width = plan.step_width
+        self._seeds = random.Random(plan.seed)
+        self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache)
+        self._table = RequestTable(plan)
+        # Both by request id, oldest first.
+        self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
+        self._running: dict[int, _Running] = {}
+        self._prefilling: _Running | None = None
+        """The one request whose prompt the last step left unfinished."""
+        self._ended: list[_Running] = []
+        """They keep their rows and pages until no step in flight uses them."""
+        self._in_flight: list[Step] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running or self._in_flight)
+
+    def add(self, request: Request) -> None:
+        params = request.params
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**63
+        first = len(request.prompt) if params.prompt_logprobs_from is None else params.prompt_logprobs_from
+        self._waiting[request.id] = _Sequence(request, seed, np.array(request.prompt, np.int32), max(first, 1))
+
+    def abort(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
+        if request_id in self._running:
+            self._end(request_id)
+            self._release_ended()
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if nothing can run until one in flight has been committed."""
+        table = self._table
+        rows = table.decodable_rows()
+        while (shortfalls := self._shortfalls(rows)).sum() > self.pool.available:
+            if self._in_flight:
+                return None  # It may free pages, and a request can only be preempted with all its tokens known.
+            self._preempt_newest()
+            rows = table.decodable_rows()
+        changed = [self._grow(rows, shortfalls)]
+        table.scheduled[rows] += self._width
+
+        admissions, chunks, budget = [], [], self._chunk_size
+        while budget:
+            if not self._prefilling:
+                if (admission := self._admit()) is None:
+                    break
+                admissions.append(admission)
+                first_entry = admission.row * table.page_table.shape[1]
+                changed.append(first_entry + np.arange(table.page_counts[admission.row], dtype=np.int32))
+            chunks.append(self._next_chunk(budget))
+            budget -= len(chunks[-1].tokens)
+        if not len(rows) and not chunks:
+            return None
+        sampled = np.append(rows, np.array([chunk.row for chunk in chunks if chunk.is_last], np.int32))
+        step = Step(
+            admissions=admissions,
+            new_entries=(entries := np.concatenate(changed)),
+            new_pages=table.page_table.take(entries),
+            decode_rows=rows,
+            decode_lengths=table.scheduled[rows],
+            chunks=chunks,
+            sampled_rows=sampled,
+            alternatives=table.alternatives[sampled],
+        )
+        self._in_flight.append(step)
+        return step
+
+    def commit(self, result: StepResult) -> StepOutput:
+        """Take in the result of the oldest step in flight. Requests that ended meanwhile hear nothing of it."""
+        step, table = self._in_flight.pop(0), self._table
+        table.scheduled[step.decode_rows] -= self._width - result.counts[: len(step.decode_rows)]
+        counts, stopped, exhausted = table.append(step.sampled_rows, result.tokens, result.counts)
+        ids = table.ids[step.sampled_rows].tolist()
+        tokens = {i: row[:n] for i, row, n in zip(ids, result.tokens.tolist(), counts.tolist(), strict=True) if n}
+
+        details: defaultdict[int, Details] = defaultdict(Details)
+        for row, logprobs in result.logprobs.items():
+            if (request_id := int(table.ids[row])) in tokens:
+                details[request_id].logprobs = logprobs[: len(tokens[request_id])]
+        for chunk in step.chunks:
+            if running := self._running.get(request_id := int(table.ids[chunk.row])):
+                details[request_id].prompt_logprobs = result.prompt_logprobs.get(chunk.row, [])
+                details[request_id].cached_tokens = running.sequence.cached_tokens
+                details[request_id].preemptions = running.sequence.preemptions
+        endings: dict[FinishReason, Ints] = {"stop": stopped, "length": exhausted}
+        for reason, rows in endings.items():
+            for request_id in table.ids[rows].tolist():
+                details[request_id].finish_reason = reason
+                self._end(request_id)
+        self._release_ended()
+        return StepOutput(tokens, dict(details))
+
+    def _shortfalls(self, rows: Ints) -> Ints:
+        needed = -(-(self._table.scheduled[rows] + self._width) // self._page_size)
+        shortfalls: Ints = np.maximum(needed - self._table.page_counts[rows], 0)
+        return shortfalls
+
+    def _grow(self, rows: Ints, shortfalls: Ints) -> Ints:
+        """Give rows their missing pages, and return the flat indices of the new entries."""
+        table, entries = self._table, [rows[:0]]
+        for round_number in range(shortfalls.max(initial=0)):
+            short = rows[shortfalls > round_number]
+            entries.append(short * table.page_table.shape[1] + table.page_counts[short])
+            table.page_table.put(entries[-1], self.pool.allocate(len(short)))
+            table.page_counts[short] += 1
+        return np.concatenate(entries)
+
+    def _admit(self) -> Admission | None:
+        """Seat the oldest waiting request, if its whole prompt fits: then no prefill ever waits for pages."""
+        if not self._waiting or not self._table.free_rows:
+            return None
+        sequence = next(iter(self._waiting.values()))
+        request, tokens = sequence.request, sequence.tokens
+        prompt_length = len(request.prompt)
+        # A position must be computed, not reused, if its logits are wanted.
+        computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
+        lease, cached = self.pool.lease(tokens[:computed_from])
+        missing = -(-len(tokens) // self._page_size) - len(cached)
+        # A spare page for each running request keeps the newcomer from being preempted at once.
+        if missing + len(self._running) > self.pool.available:
+            self.pool.release(lease, tokens[:0], cached)
+            return None
+        del self._waiting[request.id]
+        reused = len(cached) * self._page_size
+        if not sequence.preemptions:
+            sequence.cached_tokens = reused
+        row = self._table.seat(request, tokens, np.append(cached, self.pool.allocate(missing)), reused)
+        self._running[request.id] = self._prefilling = _Running(sequence, row, lease)
+        return Admission(row, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
+
+    def _next_chunk(self, budget: int) -> Chunk:
+        running = self._prefilling
+        assert running is not None
+        table, sequence, row = self._table, running.sequence, running.row
+        start = int(table.scheduled[row])
+        table.scheduled[row] = stop = min(start + budget, len(sequence.tokens))
+        # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
+        # shared at once, even with a request of this same step.
+        self.pool.share(running.lease, table.cached_tokens(row), table.pages(row))
+
+        scoring, scored = (None, sequence.tokens[sequence.next_scored : min(stop + 1, len(sequence.request.prompt))])
+        if len(scored):
+            alternatives = sequence.request.params.logprobs or 0
+            scoring = PromptScoring(sequence.next_scored - 1 - start, scored, alternatives)
+            sequence.next_scored += len(scored)
+        if is_last := stop == len(sequence.tokens):
+            self._prefilling = None
+            table.decoding[row] = True
+        return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring)
+
+    def _preempt_newest(self) -> None:
+        request_id = next(reversed(self._running))
+        running = self._running[request_id]
+        running.sequence.tokens = self._table.tokens[running.row, : self._table.known[running.row]].copy()
+        running.sequence.preemptions += 1
+        self._end(request_id)
+        self._release_ended()
+        self._waiting[request_id] = running.sequence
+        self._waiting.move_to_end(request_id, last=False)
+
+    def _end(self, request_id: int) -> None:
+        running = self._running.pop(request_id)
+        if running is self._prefilling:
+            self._prefilling = None
+        self._table.decoding[running.row] = False
+        self._ended.append(running)
+
+    def _release_ended(self) -> None:
+        if not self._ended:
+            return
+        busy = {row for step in self._in_flight for row in step.decode_rows.tolist()}
+        busy |= {chunk.row for step in self._in_flight for chunk in step.chunks}
+        for running in self._ended:
+            if (row := running.row) not in busy:
+                self.pool.release(running.lease, self._table.cached_tokens(row), self._table.pages(row))
+                self._table.free_rows.append(row)
+        self._ended = [running for running in self._ended if running.row in busy]

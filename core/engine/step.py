@@ -1,0 +1,72 @@
+"""What the scheduler asks the runner to do, and what comes back."""
+
+from dataclasses import dataclass
+
+from core.engine.prefix_cache import Ints
+from core.messages import Logprob
+from core.sampling import SamplingParams
+
+NULL_ROW = 0
+"""The row of padding. Its page table holds only the null page."""
+NO_LOGPROBS = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A request that has just been given a row, for the first time or after a preemption."""
+
+    row: int
+    params: SamplingParams
+    seed: int
+    prompt: Ints
+    generated: Ints
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScoring:
+    """Log-probabilities wanted of `tokens`, which follow the chunk's tokens from `offset` on."""
+
+    offset: int
+    tokens: Ints
+    alternatives: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    row: int
+    start: int
+    tokens: Ints
+    is_last: bool
+    """The last chunk of a prompt yields a token."""
+    scoring: PromptScoring | None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    admissions: list[Admission]
+    new_entries: Ints
+    """Flat indices into the page table, which now hold `new_pages`."""
+    new_pages: Ints
+    decode_rows: Ints
+    decode_lengths: Ints
+    """Upper bounds, this step's tokens included."""
+    chunks: list[Chunk]
+    sampled_rows: Ints
+    """The decode rows, then the rows of last chunks."""
+    alternatives: Ints
+    """For each sampled row, how many top log-probabilities it wants, or `NO_LOGPROBS`."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    tokens: Ints
+    """`[sampled rows, step width]`"""
+    counts: Ints
+    """How many of each row's tokens are real."""
+    logprobs: dict[int, list[Logprob]]
+    prompt_logprobs: dict[int, list[Logprob]]
+    """Both by row."""

@@ -1,0 +1,21 @@
+"""A package for each family: its pure description beside its torch modules."""
+
+from collections.abc import Callable, Container
+
+from core.checkpoint.config import Config
+from core.description import ModelDescription
+from core.errors import CheckpointError
+from core.models.llama import description as llama
+
+_FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = dict.fromkeys(
+    llama.ARCHITECTURES, llama.describe
+)
+
+
+def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
+    """`on_disk` holds the tensor names from the headers, which override the config where they disagree."""
+    architecture = config.architecture
+    if architecture not in _FAMILIES:
+        supported = ", ".join(sorted(_FAMILIES))
+        raise CheckpointError(f"the architecture {architecture} is not supported; these are: {supported}")
+    return _FAMILIES[architecture](config, on_disk)

@@ -1,0 +1,62 @@
+"""The operations in plain torch: what a CPU runs, and what the Triton kernels are tested against."""
+
+import random
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
+
+from core.ops import sampling_tables as column
+from core.ops.sampling_tables import SamplingTables
+
+
+def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Add `update` to `residual` in place, and return the sum's norm."""
+    return rms_norm(residual.add_(update), weight.shape, weight, eps)
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return silu(gate).mul_(up)
+
+
+def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
+    """Choose the token for each position, as int32, and count it for the penalties.
+
+    A draw depends on the request's seed and the position alone, so batching and preemption do not change it.
+    """
+    tokens = []
+    for raw, row, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
+        knobs = tables.knobs[row].tolist()
+        adjusted = adjust(raw, row, tables)
+        if knobs[column.TEMPERATURE] == 0:
+            token = int(adjusted.argmax())
+        else:
+            cumulative = distribution(adjusted, knobs).cumsum(0, dtype=torch.float64)
+            draw = random.Random(f"{int(tables.seeds[row])} {position}").random() * cumulative[-1]
+            token = min(int(torch.searchsorted(cumulative, draw, right=True)), len(raw) - 1)
+        if knobs[column.PENALIZED]:
+            tables.occurrences[row, token] += 2
+        tokens.append(token)
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def adjust(logits: Tensor, row: int, tables: SamplingTables) -> Tensor:
+    """One request's logits after its penalties and biases."""
+    knobs, logits = tables.knobs[row].tolist(), logits.float()
+    if knobs[column.PENALIZED]:
+        seen, repetition = tables.occurrences[row], knobs[column.REPETITION]
+        logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+        logits = logits - knobs[column.FREQUENCY] * (seen // 2) - knobs[column.PRESENCE] * (seen > 1)
+    return logits + tables.biases[row] if knobs[column.BIASED] else logits
+
+
+def distribution(logits: Tensor, knobs: list[float]) -> Tensor:
+    """The weight of each token that passes the filters, unnormalized. Tokens that tie are kept together."""
+    scaled = (logits - logits.max()) / knobs[column.TEMPERATURE]
+    weights = scaled.exp() * (scaled >= knobs[column.LOG_MIN_P])
+    if knobs[column.TOP_K] < len(logits) or knobs[column.TOP_P] < 1:
+        ranked = scaled.topk(min(int(knobs[column.TOP_K]), len(logits))).values
+        short_of_top_p = ranked.exp().cumsum(0) < knobs[column.TOP_P] * scaled.exp().sum()
+        weights *= scaled >= ranked[min(int(short_of_top_p.sum()), len(ranked) - 1)]
+    return weights

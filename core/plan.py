@@ -1,0 +1,123 @@
+"""The Plan: every choice, made once. It is all that the engine is told."""
+
+from msgspec import Struct
+
+from core.api import (
+    CPU,
+    AttentionNeed,
+    GraphSupport,
+    Kind,
+    LinearNeed,
+    MoENeed,
+    Phase,
+    Role,
+    SpeculativeNeed,
+    TensorSpec,
+)
+from core.description import ModelDescription
+
+AnyNeed = LinearNeed | MoENeed | AttentionNeed | SpeculativeNeed
+
+
+class Source(Struct, frozen=True):
+    """Where a model's files are, or will be once they are downloaded."""
+
+    folder: str
+    repo: str | None = None
+    revision: str | None = None
+    cache_dir: str | None = None
+
+
+class Binding(Struct, frozen=True, kw_only=True):
+    """The backend of all sites that have one need."""
+
+    role: Role
+    need: AnyNeed
+    sites: tuple[str, ...]
+    layers: tuple[int, ...]
+    backend: str
+    plugin: str
+    factory: str
+    graph: GraphSupport
+    workspace_bytes: int
+
+    @property
+    def kind(self) -> Kind:
+        return self.need.KIND
+
+    @property
+    def phase(self) -> Phase | None:
+        return self.need.phase if isinstance(self.need, AttentionNeed) else None
+
+
+class FormatPlan(Struct, frozen=True):
+    name: str
+    tensors: tuple[TensorSpec, ...]
+    dequantize: str
+
+
+class WeightsPlan(Struct, frozen=True, kw_only=True):
+    source: Source
+    files: tuple[str, ...]
+    dummy: bool
+    formats: dict[str, FormatPlan]
+
+
+class KVPlan(Struct, frozen=True, kw_only=True):
+    dtype: str
+    layout: str
+    factory: str
+    page_size: int
+    bytes_per_token: int
+    tokens: int
+    """An estimate on a GPU, where free memory is measured after loading."""
+    min_tokens: int
+    """What one full-length sequence takes. With less, start-up fails."""
+    max_tokens: int
+    """The pool is never larger, however much memory is free."""
+
+
+class MemoryPlan(Struct, frozen=True, kw_only=True):
+    """Bytes on one device."""
+
+    total: int
+    weights: int
+    reserve: int
+    """For activations, graphs, workspaces and the sampler."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    model: ModelDescription
+    weights: WeightsPlan
+    device: str
+    """`cpu`, or a GPU architecture."""
+    device_index: int
+    dtype: str
+    bindings: tuple[Binding, ...]
+    options: dict[str, str]
+    """The values of the backends' own flags."""
+    kv: KVPlan
+    memory: MemoryPlan
+    context_length: int
+    max_sequences: int
+    chunk_size: int
+    """The most prompt tokens in one step."""
+    step_width: int
+    """The most tokens that one step gives a request."""
+    graph_batch_sizes: tuple[int, ...]
+    overlap: bool
+    prefix_cache: bool
+    fused_ops: bool
+    seed: int | None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != CPU
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.chunk_size + self.max_sequences * self.step_width
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return self.kv.min_tokens // self.kv.page_size

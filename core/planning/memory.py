@@ -1,0 +1,127 @@
+"""Sizes: how large a step may be, what that leaves for the KV pool, and what context the pool can hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from core.api import CPU, dtype_bytes
+from core.description import ModelDescription
+from core.plan import Binding, MemoryPlan
+from core.planning.host import GIB, MIB, Device
+from core.planning.problems import Edit, Problem
+from core.planning.settings import Settings
+from core.planning.wording import size
+
+_CPU_POOL_BYTES = 2 * GIB
+_CUDA_RUNTIME_BYTES = 1536 * MIB  # The driver's share, the context, library handles, graphs, and slack.
+_SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sizes:
+    context_length: int
+    max_sequences: int
+    chunk_size: int
+    memory: MemoryPlan
+    tokens: int
+    min_tokens: int
+    max_tokens: int
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
+
+
+def fit(
+    model: ModelDescription,
+    settings: Settings,
+    device: Device,
+    *,
+    dtype: str,
+    bindings: Sequence[Binding],
+    weights: int,
+    bytes_per_token: int,
+    page_size: int,
+    step_width: int,
+) -> Sizes:
+    def whole_pages(tokens: float) -> int:
+        return max(int(tokens), 0) // page_size * page_size
+
+    def held_by_sequence(context: int) -> int:
+        # A step writes up to `step_width` positions, starting no later than the last but one.
+        return whole_pages(context + step_width - 1 + page_size - 1)
+
+    on_gpu = device.architecture != CPU
+    wanted = min(settings.context_length or model.max_context, model.max_context)
+    sequences = settings.max_running_requests or (256 if on_gpu else 32)
+    chunk = settings.chunked_prefill_size or _default_chunk(device)
+    chunk = wanted if chunk == -1 else chunk
+    reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences, on_gpu)
+
+    ceiling = float("inf")
+    if on_gpu and settings.mem_fraction_static:
+        ceiling = (settings.mem_fraction_static * device.memory - weights) / bytes_per_token
+    elif not on_gpu and not settings.max_total_tokens:
+        asked = held_by_sequence(wanted) if settings.context_length else 0
+        ceiling = max(min(_CPU_POOL_BYTES / bytes_per_token, sequences * held_by_sequence(wanted)), asked)
+    max_tokens = whole_pages(min(ceiling, settings.max_total_tokens or ceiling, 2**31 - 1 - page_size))
+    tokens = min(max_tokens, whole_pages((device.memory - weights - reserve) / bytes_per_token))
+
+    # The pool is an estimate on a GPU, so a context that is chosen for the operator leaves some room for error.
+    dependable = tokens if tokens == max_tokens else whole_pages(0.9 * tokens)
+    longest = dependable - step_width + 1
+    context, problems, notes = wanted, [], []
+    memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
+    loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
+    if longest < 2:
+        problems.append(Problem(_no_room(memory, device, settings, page_size), loosen))
+    elif settings.context_length and held_by_sequence(wanted) > tokens:
+        message = (
+            f"a context of {wanted} tokens needs {size(wanted * bytes_per_token)} of KV cache, but the pool "
+            f"has memory for {tokens} tokens ({size(tokens * bytes_per_token)})"
+        )
+        problems.append(Problem(message, (Edit("context_length", longest), *loosen)))
+    elif not settings.context_length and wanted > longest:
+        context = longest
+        notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool")
+    if settings.mem_fraction_static and not on_gpu:
+        notes.append("--mem-fraction-static has no effect on a CPU; --max-total-tokens sets the pool")
+    return Sizes(
+        context_length=context,
+        max_sequences=sequences,
+        chunk_size=chunk,
+        memory=memory,
+        tokens=tokens,
+        min_tokens=held_by_sequence(context),
+        max_tokens=max_tokens if on_gpu else tokens,
+        problems=tuple(problems),
+        notes=tuple(notes),
+    )
+
+
+_MEMORY_SETTINGS = ("max_total_tokens", "mem_fraction_static", "max_running_requests", "chunked_prefill_size")
+
+
+def _default_chunk(device: Device) -> int:
+    if device.architecture == CPU:
+        return 1024
+    return 2048 if device.memory < 30 * GIB else 4096 if device.memory < 60 * GIB else 8192
+
+
+def _reserve(
+    model: ModelDescription, dtype: str, bindings: Sequence[Binding], tokens: int, sequences: int, on_gpu: bool
+) -> int:
+    widest = max(site.rows + site.columns for site in model.linears if site.layer is not None)
+    # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
+    activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
+    sampler = sequences * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    workspaces = sum(binding.workspace_bytes for binding in bindings)
+    return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)
+
+
+def _no_room(memory: MemoryPlan, device: Device, settings: Settings, page_size: int) -> str:
+    if settings.max_total_tokens and settings.max_total_tokens < max(page_size, 2):
+        return f"--max-total-tokens {settings.max_total_tokens} holds no request in pages of {page_size} tokens"
+    fraction = settings.mem_fraction_static
+    limit = f", of which --mem-fraction-static allows {size(fraction * memory.total)}" if fraction else ""
+    return (
+        f"the model does not fit in memory: weights take {size(memory.weights)} and a step "
+        f"{size(memory.reserve)}, and the {device.name} has {size(memory.total)}{limit}"
+    )

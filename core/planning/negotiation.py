@@ -1,0 +1,119 @@
+"""Needs against offers: a backend for every site, or every reason why some site has none. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from core.api import CPU, AttentionNeed, Role
+from core.plan import AnyNeed, Binding
+from core.planning.host import Host
+from core.planning.matching import Match, match
+from core.planning.pins import Pin, pin_for, read_pins
+from core.planning.problems import Edit, Problem
+from core.planning.registry import Registry
+from core.planning.settings import Settings, flag, suggestion
+from core.planning.wording import layer_ranges
+
+_SETTING_BEHIND_TRAIT = {"dtype": "dtype", "page_size": "page_size", "kv_dtype": "kv_cache_dtype"}
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """All sites of one role that have the same need."""
+
+    role: Role
+    need: AnyNeed
+    sites: tuple[str, ...]
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    demands: Sequence[Demand]
+    bindings: tuple[Binding, ...]
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
+    rank: tuple[int, int]
+    """Lower is better: fewer objections, then higher priorities."""
+
+
+def negotiate(alternatives: Iterable[Sequence[Demand]], settings: Settings, registry: Registry, host: Host) -> Stack:
+    """The best stack over alternatives that differ in what sites share. Among equals, the first wins."""
+    negotiator = _Negotiator(settings, registry, host)
+    return min(map(negotiator.settle, alternatives), key=lambda stack: stack.rank)
+
+
+class _Negotiator:
+    def __init__(self, settings: Settings, registry: Registry, host: Host) -> None:
+        self._settings = settings
+        self._registry = registry
+        self._host = host
+        self._pins = read_pins(settings)
+
+    def settle(self, demands: Sequence[Demand]) -> Stack:
+        used = [pin_for(demand.need, self._pins) for demand in demands]
+        unknown = [p for p in self._pins if p in used and not self._registry.find(p.selector.kind, p.backend)]
+        notes = [f"{pin} matches no layer of this model" for pin in self._pins if pin not in used]
+        bindings = []
+        refused: dict[tuple[str, tuple[Edit, ...]], list[Demand]] = {}
+        objections = priority = 0
+        for demand, pin in zip(demands, used, strict=True):
+            matches = self._matches(demand.need, None if pin in unknown else pin)
+            if matches and not (best := matches[0]).objections:
+                bindings.append(_bind(demand, best))
+                priority += best.priority
+            else:
+                objections += len(matches[0].objections) if matches else 1
+                cause = self._cause(matches, None if pin in unknown else pin)
+                refused.setdefault(cause, []).append(demand)
+        problems = [self._unknown_backend(pin) for pin in unknown]
+        problems += [Problem(f"{_where(each)}: {text}", edits) for (text, edits), each in refused.items()]
+        return Stack(demands, tuple(bindings), tuple(problems), tuple(notes), (objections, -priority))
+
+    def _matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
+        """The candidates for a need, best first."""
+        if pin and (pinned := self._registry.find(need.KIND, pin.backend)):
+            return [match(pinned, need, self._host)]
+        matches = [
+            match(each, need, self._host)
+            for each in self._registry.of_kind(need.KIND)
+            if each.id not in self._settings.exclude_backend and (need.device == CPU or each.backend.auto_on_gpu)
+        ]
+        return sorted(matches, key=lambda m: (len(m.objections), -m.priority, m.installed.backend.name))
+
+    def _cause(self, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
+        objections = [objection for each in matches for objection in each.objections]
+        blamed = [_SETTING_BEHIND_TRAIT.get(objection.trait or "") for objection in objections]
+        edits = [Edit.drop(pin.setting if pin else "exclude_backend")]
+        edits += [Edit.drop(setting) for setting in blamed if setting]
+        edits += [objection.edit for objection in objections if objection.edit]
+        changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)
+        if pin:
+            return f"{matches[0]}, and {flag(pin.setting)} pins it", changes
+        return "no backend fits" + "".join(f"\n{each}" for each in matches), changes
+
+    def _unknown_backend(self, pin: Pin) -> Problem:
+        names = [each.backend.name for each in self._registry.of_kind(pin.selector.kind)]
+        message = f"{pin}: no installed plugin provides this backend{suggestion(pin.backend, names)}"
+        return Problem(f"{message}; installed are {', '.join(names) or 'none'}", (Edit.drop(pin.setting),))
+
+
+def _bind(demand: Demand, chosen: Match) -> Binding:
+    backend = chosen.installed.backend
+    return Binding(
+        role=demand.role,
+        need=demand.need,
+        sites=demand.sites,
+        layers=demand.layers,
+        backend=backend.name,
+        plugin=chosen.installed.plugin,
+        factory=backend.factory,
+        graph=chosen.offer.graph,
+        workspace_bytes=backend.workspace_bytes,
+    )
+
+
+def _where(demands: list[Demand]) -> str:
+    roles = " and ".join(dict.fromkeys(demand.role for demand in demands))
+    layers = layer_ranges(layer for demand in demands for layer in demand.layers) or demands[0].sites[0]
+    phases = dict.fromkeys(d.need.phase for d in demands if isinstance(d.need, AttentionNeed))
+    return f"{roles} {layers}, {demands[0].need.KIND}" + (f" ({', '.join(phases)})" if phases else "")

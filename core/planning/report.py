@@ -1,0 +1,112 @@
+"""A verdict, for people and for programs."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from core.plan import Plan
+from core.planning.settings import Settings, to_arguments
+from core.planning.verdict import Verdict
+from core.planning.wording import layer_ranges, size
+
+SCHEMA = 1
+
+
+def to_json(verdict: Verdict) -> dict[str, Any]:
+    report: dict[str, Any] = {"schema": SCHEMA, "ok": verdict.plan is not None}
+    if plan := verdict.plan:
+        report |= {
+            "architecture": plan.model.architecture,
+            "device": plan.device,
+            "dtype": plan.dtype,
+            "context_length": plan.context_length,
+            "kv": {
+                "dtype": plan.kv.dtype,
+                "layout": plan.kv.layout,
+                "page_size": plan.kv.page_size,
+                "tokens": plan.kv.tokens,
+                "bytes_per_token": plan.kv.bytes_per_token,
+            },
+            "memory": {"total": plan.memory.total, "weights": plan.memory.weights, "reserve": plan.memory.reserve},
+            "max_running_requests": plan.max_sequences,
+            "chunked_prefill_size": plan.chunk_size,
+            "graph_batch_sizes": list(plan.graph_batch_sizes),
+            "overlap": plan.overlap,
+            "prefix_cache": plan.prefix_cache,
+        }
+    return report | {
+        "bindings": _folded_bindings(plan) if plan else [],
+        "problems": [{"message": problem.message} for problem in verdict.problems],
+        "fixes": [{"summary": fix.summary, "args": to_arguments(fix.settings)} for fix in verdict.fixes],
+        "notes": list(verdict.notes),
+    }
+
+
+def to_text(verdict: Verdict) -> str:
+    device = verdict.device
+    where = device.name if device.name.lower() == device.architecture else f"{device.name} ({device.architecture})"
+    title = f"{verdict.settings.model_path} on {where}"
+    if verdict.plan:
+        sections = [f"Servable: {title}", "\n".join(_plan_lines(verdict.plan))]
+    else:
+        sections = [f"Refused: {title}", "\n".join(_bullet(problem.message) for problem in verdict.problems)]
+    sections += [f"Fix: {fix.summary}\n  {command(fix.settings)}" for fix in verdict.fixes]
+    if verdict.notes:
+        sections.append("\n".join(["Notes", *map(_bullet, verdict.notes)]))
+    return "\n\n".join(sections)
+
+
+def command(settings: Settings) -> str:
+    """The command that serves these settings, on the host that they describe."""
+    return shlex.join(["core", "serve", *to_arguments(replace(settings, gpu=None, assume=()))])
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _bullet(text: str) -> str:
+    return "  - " + textwrap.indent(text, "      ").lstrip()
+
+
+def _folded_bindings(plan: Plan) -> list[dict[str, Any]]:
+    """One entry for each backend of a role, kind and phase, whatever the shapes that it serves."""
+    layers: dict[tuple[Any, ...], set[int]] = {}
+    for each in plan.bindings:
+        layers.setdefault((each.role, each.kind, each.phase, each.backend, each.plugin), set()).update(each.layers)
+    keys = ("role", "kind", "phase", "backend", "plugin")
+    return [dict(zip(keys, group, strict=True), layers=sorted(members)) for group, members in layers.items()]
+
+
+def _plan_lines(plan: Plan) -> Iterator[str]:
+    yield from table(
+        [
+            (
+                each["role"],
+                f"{each['kind']} {each['phase'] or ''}",
+                layer_ranges(each["layers"]) or "head",
+                each["backend"],
+                f"from {each['plugin']}",
+            )
+            for each in _folded_bindings(plan)
+        ]
+    )
+    kv, memory = plan.kv, plan.memory
+    steps = [f"{plan.max_sequences} requests", f"{plan.chunk_size:,} prompt tokens"]
+    steps += [f"CUDA graphs up to {plan.graph_batch_sizes[-1]}"] if plan.graph_batch_sizes else []
+    steps += ["overlapped"] if plan.overlap else []
+    uses = f"weights {size(memory.weights)}, KV {size(kv.tokens * kv.bytes_per_token)}"
+    yield ""
+    yield from table(
+        [
+            ("model", f"{plan.model.architecture} in {plan.dtype}, context {plan.context_length:,}"),
+            ("KV cache", f"{kv.tokens:,} tokens in {kv.dtype}, pages of {kv.page_size}"),
+            ("memory", f"{uses}, reserve {size(memory.reserve)}, of {size(memory.total)}"),
+            ("a step", ", ".join(steps)),
+        ]
+    )

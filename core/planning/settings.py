@@ -1,0 +1,154 @@
+"""What an operator asks for. Each field is a flag, under SGLang's name for it."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from core.errors import UsageError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Help:
+    text: str
+    aliases: tuple[str, ...]
+
+    def __init__(self, text: str, *aliases: str) -> None:
+        object.__setattr__(self, "text", text)
+        object.__setattr__(self, "aliases", aliases)
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """None leaves a choice to the planner."""
+
+    model_path: Annotated[str, Help("a folder or a Hugging Face hub id", "--model")]
+    revision: Annotated[str | None, Help("the hub branch, tag or commit")] = None
+    download_dir: Annotated[str | None, Help("where hub downloads are kept")] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], Help("dummy makes random weights from the config alone")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
+        Help("of weights and activations; auto is float32 on a CPU and the checkpoint's on a GPU"),
+    ] = "auto"
+    quantization: Annotated[str | None, Help("the weight format that the checkpoint must have")] = None
+    json_model_override_args: Annotated[
+        dict[str, Any], Help("a JSON object of config.json fields to replace, such as rope_scaling")
+    ] = field(default_factory=dict)
+    context_length: Annotated[
+        Count | None, Help("most tokens in a request; by default the model's limit, or as many as fit")
+    ] = None
+    trust_remote_code: Annotated[bool, Help("accepted; a checkpoint's own code is never run")] = False
+    tokenizer_path: Annotated[str | None, Help("a folder or hub id; by default the model's")] = None
+    skip_tokenizer_init: Annotated[bool, Help("take and return token ids only")] = False
+
+    host: Annotated[str, Help("the address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), Help("0 takes any free port")] = 30000
+    served_model_name: Annotated[str | None, Help("the model's name in the API; by default its path")] = None
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], Help("debug logs every request")] = "info"
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], Help("auto takes a GPU if there is one")] = "auto"
+    base_gpu_id: Annotated[int, Meta(ge=0), Help("which of the visible GPUs to use")] = 0
+    tp_size: Annotated[Count, Help("tensor-parallel ranks", "--tensor-parallel-size", "--tp")] = 1
+    dp_size: Annotated[Count, Help("data-parallel replicas", "--data-parallel-size", "--dp")] = 1
+    ep_size: Annotated[Count, Help("expert-parallel ranks", "--expert-parallel-size", "--ep")] = 1
+    nnodes: Annotated[Count, Help("hosts")] = 1
+
+    mem_fraction_static: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, Help("the most of a GPU's memory for weights and KV cache")
+    ] = None
+    max_total_tokens: Annotated[Count | None, Help("the size of the KV pool")] = None
+    max_running_requests: Annotated[Count | None, Help("by default 256 on a GPU and 32 on a CPU")] = None
+    chunked_prefill_size: Annotated[
+        Count | Literal[-1] | None, Help("most prompt tokens in one step; -1 for a whole context")
+    ] = None
+    page_size: Annotated[Count | None, Help("tokens in a KV page")] = None
+    kv_cache_dtype: Annotated[str, Help("auto is the same as --dtype")] = "auto"
+    disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
+    disable_overlap_schedule: Annotated[bool, Help("prepare no step while another runs")] = False
+    disable_cuda_graph: Annotated[bool, Help("launch kernels one by one", "--disable-decode-cuda-graph")] = False
+    cuda_graph_max_bs: Annotated[
+        Count | None, Help("the largest decode batch to capture", "--cuda-graph-max-bs-decode")
+    ] = None
+    random_seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, Help("for requests that bring no seed of their own")
+    ] = None
+
+    attention_backend: Annotated[str, Help("pin attention; `core plugins` lists the names")] = "auto"
+    prefill_attention_backend: Annotated[str, Help("pin attention for prefill only")] = "auto"
+    decode_attention_backend: Annotated[str, Help("pin attention for decode only")] = "auto"
+    gemm_backend: Annotated[str, Help("pin the linear layers")] = "auto"
+    moe_runner_backend: Annotated[str, Help("pin the MoE layers")] = "auto"
+    speculative_algorithm: Annotated[str | None, Help("decode speculatively")] = None
+    exclude_backend: Annotated[tuple[str, ...], Help("keep auto from taking KIND:NAME; repeatable")] = ()
+
+    gpu: Annotated[str | None, Help("plan for this kind of GPU instead of this host")] = None
+    assume: Annotated[tuple[str, ...], Help("plan as if DIST==VERSION were installed; repeatable")] = ()
+
+    options: dict[str, str] = field(default_factory=dict)
+    """The backends' own flags, where given."""
+
+
+PLAN_ONLY = frozenset({"gpu", "assume"})
+
+
+@dataclass(frozen=True, slots=True)
+class SettingInfo:
+    type: Any
+    default: Any
+    help: Help
+
+
+@cache
+def setting_infos() -> Mapping[str, SettingInfo]:
+    infos = {}
+    for each in msgspec.structs.fields(Settings):
+        if each.name != "options":
+            default = each.default if each.default_factory is msgspec.NODEFAULT else each.default_factory()
+            infos[each.name] = SettingInfo(each.type, default, each.type.__metadata__[-1])
+    return infos
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Settings:
+    """Check and convert values, given as Python objects or as the text of a command line."""
+    infos = setting_infos()
+    converted: dict[str, Any] = {}
+    for name, value in values.items():
+        if name not in infos:
+            raise UsageError(f"there is no setting {name}{suggestion(name, infos)}")
+        try:
+            if isinstance(infos[name].default, dict) and isinstance(value, str):
+                value = msgspec.json.decode(value)
+            converted[name] = msgspec.convert(value, infos[name].type, strict=False)
+        except msgspec.DecodeError as error:
+            raise UsageError(f"{flag(name)} cannot be {value!r}: {error}") from error
+    return Settings(**converted, options=dict(options))
+
+
+def suggestion(word: str, known: Any) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""
+
+
+def to_arguments(settings: Settings) -> list[str]:
+    """A command line that parses back to these settings."""
+    arguments = []
+    given = {name: value for name, i in setting_infos().items() if (value := getattr(settings, name)) != i.default}
+    for name, value in (given | settings.options).items():
+        if value is True:
+            arguments.append(flag(name))
+            continue
+        for item in value if isinstance(value, tuple) else [value]:
+            text = msgspec.json.encode(item).decode() if isinstance(item, dict) else str(item)
+            arguments += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return arguments

@@ -1,0 +1,88 @@
+"""How one request's tokens are chosen, and when they end."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+from msgspec import Struct, field
+from msgspec.structs import force_setattr
+
+from core.errors import RequestError
+
+MAX_TOP_LOGPROBS = 100
+MAX_STOP_TOKENS = 64
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+_INT32_MAX = 2**31 - 1
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 0, _INT32_MAX),
+    "temperature": (float, 0, 100),
+    "top_k": (int, -1, _INT32_MAX),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "frequency_penalty": (float, -2, 2),
+    "presence_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs_from": (int, 0, _INT32_MAX),
+}
+_OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs_from"})
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Values outside their range raise `RequestError`.
+
+    Penalties and biases apply first, then the temperature. A token may be drawn if it passes `top_k`, `top_p`
+    and `min_p`, each judged on the whole distribution. Log-probabilities are those of the unchanged logits.
+    """
+
+    max_tokens: int | None = None
+    """None fills the context."""
+    temperature: float = 1.0
+    top_k: int = -1
+    """-1 and 0 keep every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    """Unlike the other two, it also counts the prompt's tokens."""
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    keep_stop: bool = False
+    """Leave the stop string, or the stop token's text, in the output."""
+    logprobs: int | None = None
+    """Report each token's log-probability, with this many alternatives."""
+    prompt_logprobs_from: int | None = None
+    """Report them for the prompt too, from this position on."""
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name not in _OPTIONAL:
+                force_setattr(self, name, _checked(name, value, *limits))
+        for bias in self.logit_bias.values():
+            _checked("logit_bias", bias, float, -100, 100)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        force_setattr(self, "stop", tuple(stop for stop in stops if stop))
+        if len(self.stop) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
+            limits_text = f"{MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
+            raise RequestError(f"stop takes at most {limits_text}", "stop")
+        if len(self.stop_token_ids) > MAX_STOP_TOKENS:
+            raise RequestError(f"at most {MAX_STOP_TOKENS} stop tokens are allowed", "stop_token_ids")
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+def _checked(name: str, value: object, kind: type, low: float, high: float) -> object:
+    if not (isinstance(value, Integral if kind is int else Real) and low <= kind(value) <= high):
+        noun = "a whole number" if kind is int else "a number"
+        raise RequestError(f"{name} must be {noun} from {low} to {high}, not {value!r}", name)
+    return kind(value)

@@ -1,0 +1,1 @@
+"""The HTTP process: routes, and the link to the engine process."""

@@ -1,0 +1,176 @@
+"""SGLang's `/generate`. Each event of a stream repeats all that the request has produced so far."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct, field
+
+from core.errors import RequestError
+from core.messages import Logprob
+from core.sampling import MAX_TOP_LOGPROBS, SamplingParams
+from core.server.dispatcher import Job
+from core.server.parsing import Unimplemented, parse, read_object
+from core.server.responses import JobResponse
+from core.server.service import MAX_CHOICES, check_sequence_count, service_of, split_prompts
+from core.text.generation import Generation, Output
+from core.text.tokenizer import Tokenizer
+
+router = APIRouter()
+
+_DEFAULT_MAX_TOKENS = 128
+_UNIMPLEMENTED: Unimplemented = {
+    "return_hidden_states": (False,),
+    "return_routed_experts": (False,),
+    "priority": (0,),
+    **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
+    **dict.fromkeys(["input_embeds", "lora_path", "cache_salt", "session_params", "custom_logit_processor"], ()),
+}
+_UNIMPLEMENTED_SAMPLING: Unimplemented = {
+    "min_new_tokens": (0,),
+    "spaces_between_special_tokens": (True,),
+    "stream_interval": (1,),
+    **dict.fromkeys(["json_schema", "regex", "ebnf", "structural_tag", "stop_regex", "custom_params"], ()),
+}
+
+
+class Sampling(Struct, forbid_unknown_fields=True):
+    max_new_tokens: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    sampling_seed: int | None = None
+    stop: str | list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False
+
+
+_NAMED_ALIKE = set(Sampling.__struct_fields__) & set(SamplingParams.__struct_fields__)
+
+
+class GenerateBody(Struct):
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
+    rid: str | list[str] | None = None
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    return_text_in_logprobs: bool = False
+
+    def params(self, sampling: Sampling, room: int) -> SamplingParams:
+        default = max(1, min(_DEFAULT_MAX_TOKENS, room))
+        scores_prompt = self.return_logprob and self.logprob_start_len >= 0
+        return SamplingParams(
+            **{name: getattr(sampling, name) for name in _NAMED_ALIKE},
+            max_tokens=default if sampling.max_new_tokens is None else sampling.max_new_tokens,
+            seed=sampling.sampling_seed,
+            keep_stop=sampling.no_stop_trim,
+            logprobs=self.top_logprobs_num if self.return_logprob else None,
+            prompt_logprobs_from=self.logprob_start_len if scores_prompt else None,
+        )
+
+
+class _Reply:
+    """Accumulates one generation's output."""
+
+    def __init__(self, name: str, body: GenerateBody, tokenizer: Tokenizer | None) -> None:
+        self._name = name
+        self._body = body
+        self._tokenizer = tokenizer
+        self._started = time.monotonic()
+        self._text = ""
+        self._token_ids: list[int] = []
+        kinds = ["token", "top"] if body.top_logprobs_num else ["token"]
+        keys = [f"{side}_{kind}_logprobs" for side in ("input", "output") for kind in kinds]
+        self._logprobs: dict[str, list[Any]] = {key: [] for key in keys if body.return_logprob}
+
+    def including(self, output: Output) -> dict[str, Any]:
+        self._text += output.text
+        self._token_ids += output.token_ids
+        self._add_logprobs("input", output.prompt_logprobs)
+        self._add_logprobs("output", output.logprobs)
+        meta_info: dict[str, Any] = {
+            "id": self._name,
+            "finish_reason": _finish_reason(output),
+            "prompt_tokens": output.prompt_tokens,
+            "completion_tokens": output.completion_tokens,
+            "cached_tokens": output.cached_tokens,
+            "num_retractions": output.preemptions,
+            **self._logprobs,
+        }
+        if output.finish_reason:
+            meta_info["e2e_latency"] = time.monotonic() - self._started
+        return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
+
+    def _add_logprobs(self, side: str, entries: list[Logprob]) -> None:
+        for entry in entries:
+            self._logprobs[f"{side}_token_logprobs"].append(self._triple(entry.token, entry.value))
+            if self._body.top_logprobs_num:
+                self._logprobs[f"{side}_top_logprobs"].append([self._triple(*each) for each in entry.top] or None)
+
+    def _triple(self, token: int, value: float | None) -> tuple[float | None, int, str | None]:
+        return value, token, self._tokenizer.token_text(token) if self._tokenizer else None
+
+
+@router.post("/generate")
+@router.put("/generate")
+async def generate(request: Request) -> Response:
+    service = service_of(request)
+    body = parse(await read_object(request), GenerateBody, _UNIMPLEMENTED)
+    if (body.text is None) == (body.input_ids is None):
+        raise RequestError("give either text or input_ids", "text")
+    given = body.input_ids if body.text is None else body.text
+    prompts = split_prompts(given, "input_ids")
+    each_sampling = _for_each(body.sampling_params, len(prompts), "sampling_params")
+    samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
+    check_sequence_count(sum(sampling.n for sampling in samplings))
+
+    generations: list[Generation] = []
+    names: list[str] = []
+    for prompt, sampling, rid in zip(prompts, samplings, _for_each(body.rid, len(prompts), "rid"), strict=True):
+        tokens = await service.tokenize(prompt)
+        params = body.params(sampling, service.frontend.context_length - len(tokens))
+        generations += service.choices(tokens, params, sampling.n)
+        names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
+    tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
+    replies = [_Reply(name, body, tokenizer) for name in names]
+    is_batch = prompts is given or len(generations) > 1
+
+    def whole(outputs: list[Output]) -> Any:
+        answers = list(map(_Reply.including, replies, outputs))
+        return answers if is_batch else answers[0]
+
+    async def events(job: Job) -> AsyncIterator[list[Any]]:
+        async for news in job.updates():
+            yield [replies[i].including(output) | ({"index": i} if is_batch else {}) for i, output in news]
+
+    return JobResponse(service.dispatcher, Job(generations, names, body.stream), whole, events)
+
+
+def _for_each(value: Any, prompts: int, param: str) -> list[Any]:
+    if isinstance(value, list) and len(value) != prompts:
+        raise RequestError(f"{param} has {len(value)} entries for {prompts} prompts", param)
+    return value if isinstance(value, list) else [value] * prompts
+
+
+def _finish_reason(output: Output) -> dict[str, Any] | None:
+    match output.finish_reason:
+        case "stop":
+            return {"type": "stop", "matched": output.matched_stop}
+        case "length":
+            return {"type": "length", "length": output.completion_tokens}
+        case "abort":
+            return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
+    return None

@@ -1,0 +1,111 @@
+"""What completions and chat share: sampling fields, and the envelope around choices."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from core.sampling import SamplingParams
+from core.server.dispatcher import Job
+from core.server.parsing import Unimplemented
+from core.server.responses import JobResponse
+from core.server.service import MAX_CHOICES, Service
+from core.text.generation import Generation, Output
+
+UNIMPLEMENTED: Unimplemented = {
+    "response_format": ({"type": "text"},),
+    "min_tokens": (0,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "priority": (0,),
+    "return_hidden_states": (False,),
+    "return_routed_experts": (False,),
+    "return_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
+    "bad_words": ([],),
+    **dict.fromkeys(["json_schema", "regex", "ebnf", "stop_regex", "structured_outputs"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["lora_path", "cache_salt", "session_params", "custom_logit_processor"], ()),
+    **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens"], ()),
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+    max_tokens: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False
+    include_stop_str_in_output: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    rid: str | None = None
+
+    def sampling(self, **route_specific: Any) -> SamplingParams:
+        same = {name: getattr(self, name) for name in _NAMED_ALIKE}
+        keep_stop = self.no_stop_trim or self.include_stop_str_in_output
+        return SamplingParams(**same | route_specific, keep_stop=keep_stop)
+
+
+_NAMED_ALIKE = set(Body.__struct_fields__) & set(SamplingParams.__struct_fields__)
+
+Choice = Callable[[int, Output], dict[str, Any]]
+"""A route's own fields of the choice with this index: called once, or for each piece of a stream."""
+
+
+def respond(
+    service: Service, body: Body, generations: Sequence[Generation], choice: Choice, *, prefix: str, kind: str
+) -> JobResponse:
+    name = body.rid or f"{prefix}-{uuid.uuid4().hex}"
+    envelope = {"id": name, "object": kind, "created": int(time.time()), "model": service.model_name}
+    options = body.stream_options
+
+    def full_choice(index: int, output: Output) -> dict[str, Any]:
+        return {"index": index, **choice(index, output), "finish_reason": output.finish_reason}
+
+    def usage(outputs: Sequence[Output]) -> dict[str, Any]:
+        prompt = sum(output.prompt_tokens for output in outputs[:: body.n])
+        completion = sum(output.completion_tokens for output in outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in outputs[:: body.n])},
+        }
+
+    def whole(outputs: list[Output]) -> dict[str, Any]:
+        return envelope | {"choices": [full_choice(*each) for each in enumerate(outputs)], "usage": usage(outputs)}
+
+    async def events(job: Job) -> AsyncIterator[list[Any]]:
+        latest = [Output(prompt_tokens=len(each.request.prompt)) for each in generations]
+        async for news in job.updates():
+            chunks = []
+            for index, output in news:
+                latest[index] = output
+                chunks.append(envelope | {"choices": [full_choice(index, output)]})
+                if options.continuous_usage_stats:
+                    chunks[-1]["usage"] = usage(latest)
+            yield chunks
+        if options.include_usage:
+            yield [envelope | {"choices": [], "usage": usage(latest)}]
+
+    return JobResponse(service.dispatcher, Job(generations, [name] * len(generations), body.stream), whole, events)

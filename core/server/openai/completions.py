@@ -1,0 +1,80 @@
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from core.errors import RequestError
+from core.messages import Logprob
+from core.server.openai.common import UNIMPLEMENTED, Body, respond
+from core.server.parsing import parse, read_object
+from core.server.service import check_sequence_count, service_of, split_prompts
+from core.text.generation import Generation, Output
+from core.text.tokenizer import Tokenizer
+
+router = APIRouter()
+
+_DEFAULT_MAX_TOKENS = 16
+_UNIMPLEMENTED = {**UNIMPLEMENTED, "suffix": ("",), "prompt_embeds": ()}
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = None
+    add_special_tokens: bool = True
+
+
+@router.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    service = service_of(request)
+    body = parse(await read_object(request), CompletionBody, _UNIMPLEMENTED)
+    service.check_model(body.model)
+    if body.best_of not in (None, 1, body.n):
+        raise RequestError("best_of is not supported; leave it out", "best_of")
+    tokenizer = service.frontend.tokenizer
+    prompts = split_prompts(body.prompt, "prompt")
+    check_sequence_count(len(prompts) * body.n)
+
+    generations: list[Generation] = []
+    echoes: list[str] = []
+    for prompt in prompts:
+        tokens = await service.tokenize(prompt, body.add_special_tokens)
+        default = max(1, min(_DEFAULT_MAX_TOKENS, service.frontend.context_length - len(tokens)))
+        params = body.sampling(
+            max_tokens=default if body.max_tokens is None else body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs_from=0 if body.echo and body.logprobs is not None else None,
+        )
+        generations += service.choices(tokens, params, body.n)
+        if body.echo and not isinstance(prompt, str):
+            prompt = tokenizer.decode(tokens, body.skip_special_tokens)
+        echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
+    offsets = [0] * len(generations)
+
+    def choice(index: int, output: Output) -> dict[str, Any]:
+        text, echoes[index] = echoes[index] + output.text, ""
+        if body.logprobs is None:
+            return {"text": text, "logprobs": None}
+        entries = output.prompt_logprobs + output.logprobs
+        logprobs, offsets[index] = _logprobs(entries, offsets[index], tokenizer)
+        return {"text": text, "logprobs": logprobs}
+
+    return respond(service, body, generations, choice, prefix="cmpl", kind="text_completion")
+
+
+def _logprobs(entries: list[Logprob], offset: int, tokenizer: Tokenizer) -> tuple[dict[str, Any], int]:
+    """Also returns the text offset of the token that comes next."""
+    offsets = []
+    for entry in entries:
+        offsets.append(offset)
+        # A character counts for the token that holds its first byte.
+        offset += sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(entry.token))
+    return {
+        "tokens": [tokenizer.token_text(entry.token) for entry in entries],
+        "token_logprobs": [entry.value for entry in entries],
+        "top_logprobs": [
+            None if entry.value is None else {tokenizer.token_text(token): value for token, value in entry.top}
+            for entry in entries
+        ],
+        "text_offset": offsets,
+    }, offset

@@ -1,0 +1,82 @@
+"""JSON, errors and event streams. A reply that waits for the engine also watches for a disconnect."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from core.errors import RequestError
+from core.server.dispatcher import Dispatcher, Job
+from core.text.generation import Output
+
+_encode = msgspec.json.Encoder().encode
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
+
+
+def error_response(error: RequestError) -> Response:
+    return json_response(_error_body(error), error.status)
+
+
+def _error_body(error: RequestError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}}
+
+
+class JobResponse(Response):
+    """Runs a job for as long as its client listens, and answers with `whole` or with `events`."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        job: Job,
+        whole: Callable[[list[Output]], Any],
+        events: Callable[[Job], AsyncIterator[list[Any]]],
+    ) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._job = job
+        self._whole = whole
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._dispatcher.running(self._job):
+            async with asyncio.TaskGroup() as group:
+                reply = group.create_task(
+                    self._stream(send) if self._job.streaming else self._answer(scope, receive, send)
+                )
+                watch = group.create_task(_disconnection(receive))
+                reply.add_done_callback(lambda _: watch.cancel())
+                watch.add_done_callback(lambda _: reply.cancel())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = json_response(self._whole(await self._job.outputs()))
+        except RequestError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        last = b""
+        try:
+            async for events in self._events(self._job):
+                await send({"type": "http.response.body", "body": b"".join(map(_frame, events)), "more_body": True})
+        except RequestError as error:
+            last = _frame(_error_body(error))
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+
+def _frame(event: Any) -> bytes:
+    return b"data: " + _encode(event) + b"\n\n"
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

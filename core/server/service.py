@@ -1,0 +1,78 @@
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+from msgspec.structs import replace
+
+from core.errors import RequestError
+from core.plan import Plan
+from core.planning.verdict import Verdict
+from core.sampling import SamplingParams
+from core.server.dispatcher import Dispatcher
+from core.text.frontend import Frontend
+from core.text.generation import Generation
+
+MAX_CHOICES = 128
+MAX_SEQUENCES = 4096
+# Shorter texts are tokenized faster than a thread can be woken.
+_THREADED_FROM_CHARACTERS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What the routes work with. It exists only once a request can be served."""
+
+    verdict: Verdict
+    plan: Plan
+    frontend: Frontend
+    dispatcher: Dispatcher
+    kv_tokens: int
+    started: int
+
+    @property
+    def model_name(self) -> str:
+        return self.verdict.settings.served_model_name or self.verdict.settings.model_path
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name != self.model_name:
+            raise RequestError(f"the model {name!r} is not served here; {self.model_name!r} is", "model", 404)
+
+    async def tokenize(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        return await off_loop(len(prompt), lambda: self.frontend.tokenizer.encode(prompt, add_special_tokens))
+
+    def choices(self, prompt: Sequence[int], params: SamplingParams, count: int) -> list[Generation]:
+        """Under one seed they would all be the same, so each takes the next."""
+        seeds = [None if params.seed is None else (params.seed + index) % 2**63 for index in range(count)]
+        return [self.frontend.start(prompt, replace(params, seed=seed)) for seed in seeds]
+
+
+async def off_loop(characters: int, tokenize: Callable[[], list[int]]) -> list[int]:
+    return tokenize() if characters < _THREADED_FROM_CHARACTERS else await asyncio.to_thread(tokenize)
+
+
+def service_of(request: Request) -> Service:
+    starting: asyncio.Future[Service] = request.app.state.service
+    if not starting.done():
+        raise RequestError("the model is still loading", status=503)
+    return starting.result()
+
+
+def split_prompts(given: Any, param: str) -> list[str | list[int]]:
+    """Read one text or list of token ids, or a list of either."""
+
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
+
+    prompts = [given] if is_prompt(given) else given
+    if not isinstance(prompts, list) or not (prompts[0] is given or all(map(is_prompt, prompts))):
+        raise RequestError(f"{param} must be text, a list of token ids, or a list of either", param)
+    return prompts
+
+
+def check_sequence_count(count: int) -> None:
+    if count > MAX_SEQUENCES:
+        raise RequestError(f"prompts times n is {count}; one request may ask for at most {MAX_SEQUENCES}", "n")

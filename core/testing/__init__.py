@@ -1,0 +1,7 @@
+"""Checks of a kernel against plain float32 formulas. The start-up probe runs them, and so can a plugin's tests."""
+
+from core.testing.attention import AttentionCase, check_attention
+from core.testing.compare import assert_close
+from core.testing.linear import check_linear
+
+__all__ = ["AttentionCase", "assert_close", "check_attention", "check_linear"]

@@ -1,0 +1,85 @@
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from core.errors import CheckpointError, RequestError
+
+TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "config.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: str) -> None:
+        # Given no vocabulary, transformers makes an empty tokenizer without complaint.
+        if not any(Path(folder, name).exists() for name in _VOCABULARIES):
+            hint = "name one with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
+            raise CheckpointError(f"{folder} has no tokenizer; {hint}")
+
+        from transformers import AutoTokenizer
+
+        try:
+            self._pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self._pretrained.backend_tokenizer
+        except Exception as error:
+            cause = " ".join(str(error).split())
+            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {cause}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
+        self.eos_token: int | None = self._pretrained.eos_token_id
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text has half of a surrogate pair at character {error.start}") from error
+        # Unlike `encode`, the batch call lets other threads run.
+        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
+        if not self._pretrained.chat_template:
+            raise RequestError("this model has no chat template, so it takes completions only", "messages")
+        try:
+            text = self._pretrained.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **variables
+            )
+        except Exception as error:
+            raise RequestError(f"the model's chat template rejects this request: {error}", "messages") from error
+        return self.encode(text, add_special_tokens=False)  # A template writes its own.
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+        text: str = self._backend.decode(tokens, skip_special_tokens)
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which need not be whole characters."""
+        if token in self._added:
+            return str(self._added[token]).encode()
+        piece: str = self._backend.id_to_token(token) or ""  # A model may have more rows than there are tokens.
+        if self._byte_level:
+            return b"".join(_byte_alphabet().get(character, character.encode()) for character in piece)
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def token_text(self, token: int) -> str:
+        """A token that is no whole characters is written as OpenAI writes it, so that it keeps a name of its own."""
+        raw = self.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}

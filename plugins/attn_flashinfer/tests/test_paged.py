@@ -1,0 +1,100 @@
+import inspect
+import typing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from core.api import HostBatch
+from core.backends.storage.paged import PagedCache
+from core.testing import AttentionCase, assert_close, check_attention
+from tests.support.kernels import attention_need, context
+
+flashinfer = pytest.importorskip("flashinfer")
+paged = pytest.importorskip("core_attn_flashinfer.paged")
+
+
+def make_kernel(phase, prefill_kernel="auto", **shape):
+    options = {"flashinfer_prefill_kernel": prefill_kernel}
+    return paged.make_kernel(attention_need(phase, "bfloat16", **shape), context("bfloat16", options=options))
+
+
+def test_page_lists_hold_each_sequences_own_pages():
+    table = np.array([[0, 0, 0], [5, 9, 2], [7, 3, 0]], np.int32)
+    batch = HostBatch(table, np.array([2, 0, 1]), np.array([4, 1, 9]), np.arange(4), captured=False)
+    lists = paged.page_lists(batch, 4, torch.device("cpu"))
+    assert lists.indptr.tolist() == [0, 1, 2, 5]
+    assert lists.indices.tolist() == [7, 0, 5, 9, 2]
+    assert lists.last_page_len.tolist() == [4, 1, 1]
+
+
+def checked_against(real, calls):
+    """A stand-in for a wrapper class that takes only what the real signatures and annotations allow."""
+
+    def method(name):
+        def call(self, **arguments):
+            function = inspect.unwrap(getattr(real, name))
+            inspect.signature(function).bind(self, **arguments)
+            for parameter, hint in typing.get_type_hints(function).items():
+                if parameter in arguments:
+                    members = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
+                    allowed = tuple(typing.get_origin(member) or member for member in members)
+                    assert isinstance(arguments[parameter], allowed), f"{name}({parameter}) must be {hint}"
+            calls[name] = arguments
+
+        return call
+
+    return type(real.__name__, (), {name: method(name) for name in ("__init__", "plan", "run")})
+
+
+@pytest.mark.parametrize(("phase", "captured"), [("prefill", False), ("decode", False), ("decode", True)])
+@pytest.mark.parametrize(("window", "window_left"), [(0, -1), (8, 7)])
+def test_calls_fit_the_real_signatures(monkeypatch, phase, captured, window, window_left):
+    calls = {}
+    for name in ("BatchPrefillWithPagedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"):
+        monkeypatch.setattr(flashinfer, name, checked_against(getattr(flashinfer, name), calls))
+    kernel = make_kernel(phase, head_dim=64, window=window)
+    case = AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 5), (1, 40)])
+    kernel.plan(replace(case.host, captured=captured))
+    kernel.run(case.queries, case.cache, case.batch, case.queries.clone())
+    assert calls["__init__"].get("use_cuda_graph", False) == captured
+    assert calls["plan"]["window_left"] == window_left
+    assert calls["run"]["q"] is case.queries
+
+
+def test_the_stand_in_rejects_none_for_a_number():
+    wrapper = checked_against(flashinfer.BatchDecodeWithPagedKVCacheWrapper, {})(float_workspace_buffer=torch.ones(1))
+    tensors = dict.fromkeys(["indptr", "indices", "last_page_len"], torch.ones(1))
+    with pytest.raises(AssertionError, match="page_size"):
+        wrapper.plan(**tensors, num_qo_heads=1, num_kv_heads=1, head_dim=64, page_size=None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("prefill_kernel", "shape"),
+    [
+        ("auto", {"head_dim": 128, "kv_heads": 8, "group_size": 4}),
+        ("auto", {"head_dim": 128, "kv_heads": 4, "group_size": 7, "page_size": 1}),
+        ("fa2", {"head_dim": 64, "kv_heads": 3, "group_size": 3}),
+        ("fa2", {"head_dim": 256, "window": 100}),
+    ],
+    ids=str,
+)
+def test_attention_matches_the_formula(prefill_kernel, shape):
+    prefills = [(1, 1), (7, 7), (1031, 2500), (517, 517), (1, 65)]
+    check_attention(make_kernel("prefill", prefill_kernel, **shape), PagedCache, prefills)
+    check_attention(make_kernel("decode", **shape), PagedCache, [(1, 1 + 37 * n) for n in range(67)])
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_the_latest_plan():
+    kernel = make_kernel("decode", head_dim=128)
+    case = AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 3000), (1, 17), (1, 600)])
+    out, graph = case.queries.new_empty(case.queries.shape), torch.cuda.CUDAGraph()
+    kernel.plan(replace(case.host, lengths=np.ones(3, np.int32), captured=True))
+    with torch.cuda.graph(graph):
+        kernel.run(case.queries, case.cache, case.batch, out)
+    kernel.plan(replace(case.host, captured=True))
+    graph.replay()
+    assert_close(out, case.expected)

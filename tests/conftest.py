@@ -1,0 +1,17 @@
+from functools import cache
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is a checkpoint's folder and its transformers model. They are shared: do not change them."""
+
+    @cache
+    def checkpoint(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, write_checkpoint(folder, family)
+
+    return checkpoint

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from core.backends.storage.paged import PagedCache
+from core.backends.torch.attention import TorchAttention
+from core.backends.triton.attention import make_kernel
+from core.testing import AttentionCase, assert_close, check_attention
+from tests.support.kernels import HALF, attention_need, context
+
+BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
+SHAPES = {
+    "prefill": [(1, 1), (7, 7), (7, 9), (130, 130), (33, 200), (1, 65)],
+    "decode": [(1, 1), (1, 16), (1, 17), (1, 64), (1, 65), (1, 333)],
+}
+LAYERS = {
+    "plain": {"dtype": HALF},
+    "float32": {"dtype": "float32"},
+    "odd-sizes": {"dtype": HALF, "kv_heads": 1, "group_size": 7, "head_dim": 40, "page_size": 3},
+    "window": {"dtype": HALF, "window": 20, "page_size": 1},
+    "window-across-blocks": {"dtype": HALF, "window": 150, "group_size": 1, "page_size": 64},
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("phase", SHAPES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_matches_the_formula(backend, phase, layer):
+    need = attention_need(phase, **LAYERS[layer])
+    check_attention(BACKENDS[backend](need, context(need.dtype)), PagedCache, SHAPES[phase])
+
+
+@pytest.mark.parametrize("window", [0, 100])
+def test_a_lone_sequence_is_split_and_merged(window):
+    need = attention_need("decode", HALF, kv_heads=1, window=window)
+    for length in (1, 70, 700):
+        check_attention(make_kernel(need, context(HALF)), PagedCache, [(1, length)])
+
+
+@pytest.mark.parametrize("phase", SHAPES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_leftovers_of_other_requests_are_never_read(backend, phase):
+    def cache_of_nans(*arguments):
+        cache = PagedCache(*arguments)
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+        return cache
+
+    need = attention_need(phase, HALF)
+    check_attention(BACKENDS[backend](need, context(HALF)), cache_of_nans, [(1, 21), (1, 37)])
+
+
+def test_the_check_notices_an_ignored_window():
+    kernel = TorchAttention(attention_need("prefill", "float32"), context("float32"))
+    case = AttentionCase(attention_need("prefill", "float32", window=8), kernel.context, PagedCache, [(9, 9)])
+    out = torch.empty_like(case.expected)
+    kernel.plan(case.host)
+    kernel.run(case.queries, case.cache, case.batch, out)
+    with pytest.raises(AssertionError, match=r"1 of 9 tokens differ .* token 8"):
+        assert_close(out, case.expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kv_heads", "group_size", "head_dim"), [(8, 4, 128), (3, 3, 64), (2, 64, 256)])
+def test_published_head_sizes_in_large_unaligned_batches(kv_heads, group_size, head_dim):
+    batches = {"prefill": [(1031, 2500), (517, 517)], "decode": [(1, 1 + 37 * n) for n in range(67)]}
+    for phase, shapes in batches.items():
+        need = attention_need(phase, HALF, kv_heads, group_size, head_dim)
+        check_attention(make_kernel(need, context(HALF)), PagedCache, shapes)

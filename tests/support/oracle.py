@@ -1,0 +1,32 @@
+import random
+
+import pytest
+import torch
+
+from core import SamplingParams
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def random_prompt(length, seed=0):
+    rng = random.Random(f"{length} {seed}")
+    return [rng.randrange(256) for _ in range(length)]
+
+
+def greedy(max_tokens=8, **changes):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 2} | changes)
+
+
+@torch.no_grad()
+def assert_matches(model, prompt, output, tolerance=1e-3):
+    """Every token is transformers' greedy choice after those before it, with the same log-probabilities."""
+    tokens = prompt + output.token_ids
+    logprobs = model(torch.tensor([tokens])).logits[0, :-1].float().log_softmax(-1)
+    assert output.token_ids == logprobs[len(prompt) - 1 :].argmax(-1).tolist()
+    assert len(output.logprobs) == len(output.token_ids) > 0
+    entries = [entry for entry in output.prompt_logprobs if entry.value is not None] + output.logprobs
+    assert [entry.token for entry in entries] == tokens[-len(entries) :]
+    for entry, expected in zip(entries, logprobs[-len(entries) :], strict=True):
+        assert entry.value == pytest.approx(expected[entry.token].item(), abs=tolerance)
+        assert [value for _, value in entry.top] == pytest.approx(expected.topk(2).values.tolist(), abs=tolerance)
+        assert [value for _, value in entry.top] == pytest.approx([expected[t] for t, _ in entry.top], abs=tolerance)
