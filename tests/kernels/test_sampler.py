@@ -105,10 +105,10 @@ def test_penalties_and_bias_follow_the_history(fused):
     assert len(set(generated)) > 5
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_p": 0.5}], ids=str)
 def test_logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary(fused, settings):
-    with np.errstate(all="ignore"):
-        tokens = draw(fused, SamplingParams(**settings), 2, torch.full([VOCAB], torch.nan))
+    tokens = draw(fused, SamplingParams(**settings), 2, torch.full([VOCAB], torch.nan))
     assert ((tokens >= 0) & (tokens < VOCAB)).all()
 
 

@@ -29,4 +29,6 @@ def assert_matches(model, prompt, output, tolerance=1e-3):
     for entry, expected in zip(entries, logprobs[-len(entries) :], strict=True):
         assert entry.value == pytest.approx(expected[entry.token].item(), abs=tolerance)
         assert [value for _, value in entry.top] == pytest.approx(expected.topk(2).values.tolist(), abs=tolerance)
-        assert [value for _, value in entry.top] == pytest.approx([expected[t] for t, _ in entry.top], abs=tolerance)
+        assert [value for _, value in entry.top] == pytest.approx(
+            expected[[t for t, _ in entry.top]].tolist(), abs=tolerance
+        )

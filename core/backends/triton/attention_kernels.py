@@ -3,16 +3,13 @@
 import triton
 import triton.language as tl
 
-State = tuple[tl.tensor, tl.tensor, tl.tensor]
-"""A running softmax, for each query: the highest score, the sum of weights, and the weighted values."""
-
 # Finite, so that a row with no visible key yet gives exp2(0) and not NaN.
 _NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
 def _attend(
-    state: State,
+    state: tl.tuple,
     q: tl.tensor,
     query_positions: tl.tensor,
     keys_ptr: tl.tensor,
@@ -27,9 +24,10 @@ def _attend(
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
-) -> State:
+) -> tl.tuple:
     """Fold the keys at positions `start` to `stop` into a running softmax.
 
+    Its state is each query's highest score, sum of weights and weighted values.
     Without `MASKED`, they fill whole blocks and every query sees them all.
     """
     peak, total, weighted = state
@@ -62,7 +60,7 @@ def _attend(
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> State:
+def _empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tuple:
     peak = tl.full([ROWS], _NO_SCORE, tl.float32)
     return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, BLOCK_DIM], tl.float32)
 

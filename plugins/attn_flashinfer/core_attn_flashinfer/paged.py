@@ -47,7 +47,7 @@ class _Paged(AttentionKernel[PagedKVCache]):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._workspace = torch.empty(FLOAT_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)
-        self._uploaded = torch.Event(context.device)
+        self._uploaded = torch.cuda.Event()
         self._shape = {
             "num_qo_heads": need.heads,
             "num_kv_heads": need.kv_heads,

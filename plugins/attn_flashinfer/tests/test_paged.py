@@ -1,6 +1,7 @@
 import inspect
 import typing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -52,6 +53,7 @@ def checked_against(real, calls):
 @pytest.mark.parametrize(("window", "window_left"), [(0, -1), (8, 7)])
 def test_calls_fit_the_real_signatures(monkeypatch, phase, captured, window, window_left):
     calls = {}
+    monkeypatch.setattr(torch.cuda, "Event", Mock)
     for name in ("BatchPrefillWithPagedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"):
         monkeypatch.setattr(flashinfer, name, checked_against(getattr(flashinfer, name), calls))
     kernel = make_kernel(phase, head_dim=64, window=window)
