@@ -11,7 +11,7 @@ def core_quant_methods() -> list[QuantBackend]:
     offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, rows=ANY, columns=ANY, bias=ANY, graph="device_lengths")
     return [
         QuantBackend(
-            name="torch", priority=0, offers=[offer], factory=f"{__name__}.linear:TorchLinear", has_run_on=_HAS_RUN_ON
+            name="torch", priority=0, offers=[offer], factory=f"{__name__}.linear:make_kernel", has_run_on=_HAS_RUN_ON
         )
     ]
 

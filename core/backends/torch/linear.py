@@ -1,10 +1,18 @@
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from core.api import LinearKernel, Weights
+from core.api import CPU, UNQUANTIZED, BuildContext, LinearKernel, LinearNeed, Weights
 
 
-class TorchLinear(LinearKernel[Weights]):
+def make_kernel(need: LinearNeed, context: BuildContext) -> LinearKernel[Any]:
+    packable = (need.device, need.dtype, need.weight_format) == (CPU, "float32", UNQUANTIZED)
+    return (PackedLinear if packable and torch.backends.mkldnn.is_available() else PlainLinear)(need, context)
+
+
+class PlainLinear(LinearKernel[Weights]):
     """Runs every format by expanding it on each call, so that weights stay as small as they were stored."""
 
     def prepare(self, weights: Weights) -> Weights:
@@ -12,3 +20,15 @@ class TorchLinear(LinearKernel[Weights]):
 
     def run(self, weights: Weights, x: Tensor) -> Tensor:
         return linear(x, weights.dequantize(weights.tensors).to(x.dtype), weights.bias)
+
+
+class PackedLinear(LinearKernel[tuple[Tensor, Tensor | None]]):
+    """`linear` repacks a matrix on every call, which is most of a CPU's decode step. oneDNN can do it once."""
+
+    def prepare(self, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weights.tensors["weight"], self.context.max_sequences)
+        return packed, weights.bias
+
+    def run(self, weights: tuple[Tensor, Tensor | None], x: Tensor) -> Tensor:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, *weights, "none", [], "")
+        return out
