@@ -8,6 +8,7 @@ import torch
 from triton.testing import do_bench, do_bench_cudagraph
 
 from core.api import PAGED, AttentionNeed, BuildContext
+from core.ops import load_ops
 from core.planning.registry import discover
 from core.testing import AttentionCase
 
@@ -41,6 +42,7 @@ def main() -> None:
         max_tokens=8192,
         context_length=16384,
         fused_ops=True,
+        route=load_ops(fused=True).route,
         options={name: flag.default for name, flag in registry.flags.items()},
     )
     print(torch.cuda.get_device_name(), "microseconds:", *(backend.name for backend in backends))

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from core.api import (
     CPU,
+    ActivationQuant,
     AttentionNeed,
     GraphSupport,
     Kind,
@@ -39,6 +40,7 @@ class Binding(Struct, frozen=True, kw_only=True):
     plugin: str
     factory: str
     graph: GraphSupport
+    activation_quant: ActivationQuant
     workspace_bytes: int
 
     @property
@@ -54,6 +56,7 @@ class FormatPlan(Struct, frozen=True):
     name: str
     tensors: tuple[TensorSpec, ...]
     dequantize: str
+    quantize: str | None
 
 
 class WeightsPlan(Struct, frozen=True, kw_only=True):

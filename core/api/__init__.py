@@ -1,6 +1,18 @@
 """Everything that a plugin may import. Importing it loads neither torch nor a kernel library."""
 
-from core.api.attention import AttentionBatch, AttentionKernel, HostBatch, KVCache, MLAKernel, PagedKVCache, QKTransform
+from core.api.attention import (
+    AttentionBatch,
+    AttentionKernel,
+    GQACache,
+    HostBatch,
+    KVCache,
+    LatentKVCache,
+    LatentTransform,
+    MLACache,
+    MLAKernel,
+    PagedKVCache,
+    QKTransform,
+)
 from core.api.context import BuildContext
 from core.api.declarations import (
     AttentionBackend,
@@ -16,10 +28,38 @@ from core.api.declarations import (
 from core.api.hooks import hookimpl
 from core.api.linear import LinearKernel, Weights
 from core.api.moe import ExpertWeights, MoEKernel
-from core.api.needs import CPU, GPUS, AttentionNeed, Kind, LinearNeed, MoENeed, Need, Phase, Role, SpeculativeNeed
-from core.api.offers import ANY, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
+from core.api.needs import (
+    CPU,
+    GPUS,
+    AttentionNeed,
+    Kind,
+    LinearNeed,
+    MoENeed,
+    Need,
+    Phase,
+    Role,
+    Routing,
+    SpeculativeNeed,
+    Variant,
+)
+from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
 from core.api.speculative import Draft, ModelHandle, SpeculativeHandles, SpeculativeWorker
-from core.api.storage import PAGED, UNQUANTIZED, KVLayout, TensorSpec, WeightFormat, dtype_bytes
+from core.api.storage import (
+    E4M3,
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    FP8_TENSOR_STATIC,
+    LATENT,
+    NVFP4,
+    PAGED,
+    UNQUANTIZED,
+    KVLayout,
+    TensorSpec,
+    WeightFormat,
+    dtype_bytes,
+    torch_dtype,
+)
 
 API_VERSION = 1
 
@@ -27,9 +67,17 @@ __all__ = [
     "ANY",
     "API_VERSION",
     "CPU",
+    "E4M3",
+    "FP8_BLOCK",
+    "FP8_CHANNEL",
+    "FP8_TENSOR",
+    "FP8_TENSOR_STATIC",
     "GPUS",
+    "LATENT",
+    "NVFP4",
     "PAGED",
     "UNQUANTIZED",
+    "ActivationQuant",
     "AttentionBackend",
     "AttentionBatch",
     "AttentionKernel",
@@ -40,15 +88,19 @@ __all__ = [
     "Draft",
     "ExpertWeights",
     "Flag",
+    "GQACache",
     "GraphSupport",
     "HostBatch",
     "KVCache",
     "KVLayout",
     "Kind",
     "KnownDefect",
+    "LatentKVCache",
+    "LatentTransform",
     "Library",
     "LinearKernel",
     "LinearNeed",
+    "MLACache",
     "MLAKernel",
     "Mismatch",
     "MoEBackend",
@@ -64,14 +116,17 @@ __all__ = [
     "QKTransform",
     "QuantBackend",
     "Role",
+    "Routing",
     "SpeculativeBackend",
     "SpeculativeHandles",
     "SpeculativeNeed",
     "SpeculativeWorker",
     "TensorSpec",
     "Tool",
+    "Variant",
     "WeightFormat",
     "Weights",
     "dtype_bytes",
     "hookimpl",
+    "torch_dtype",
 ]

@@ -57,9 +57,21 @@ class QKTransform:
     norm_eps: float
 
 
-class KVCache(ABC):
-    """One layer's storage, in some layout."""
+@dataclass(frozen=True, slots=True)
+class LatentTransform:
+    """What MLA does before attention: an RMS norm of the latent, and rotation of the rotary parts."""
 
+    cos_sin: Tensor
+    """Float32 `[positions, rope_dim]`: cosines, then sines. Element `2 i` pairs with `2 i + 1`."""
+    norm_weight: Tensor
+    norm_eps: float
+
+
+class KVCache:
+    """One layer's storage, in some layout. An e4m3 cache holds values unscaled, saturated at 448."""
+
+
+class GQACache(KVCache, ABC):
     @abstractmethod
     def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
         """Transform the joined projections `[tokens, q + k + v]`, and store the keys and values.
@@ -68,11 +80,25 @@ class KVCache(ABC):
         """
 
 
-class PagedKVCache(KVCache):
+class MLACache(KVCache, ABC):
+    @abstractmethod
+    def write(
+        self, queries: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
+    ) -> None:
+        """Transform and store `[tokens, latent_dim + rope_dim]`; rotate `[tokens, heads, head_dim]` in place."""
+
+
+class PagedKVCache(GQACache):
     """Keys and values apart, each a contiguous `[pages, page_size, kv_heads, head_dim]`."""
 
     keys: Tensor
     values: Tensor
+
+
+class LatentKVCache(MLACache):
+    """A contiguous `[pages, page_size, latent_dim + rope_dim]`: the latent, then the rotary key."""
+
+    latents: Tensor
 
 
 Cache = TypeVar("Cache", bound=KVCache)
@@ -103,5 +129,5 @@ class MLAKernel(PlannedKernel, Generic[Cache]):
 
         `queries` is `[tokens, heads, head_dim]` with its rotary part last, `w_k` is
         `[heads, head_dim - rope_dim, latent_dim]`, `w_v` is `[heads, value_dim, latent_dim]`, and `out` is
-        `[tokens, heads, value_dim]`.
+        `[tokens, heads, value_dim]`. `queries` may be strided by token, and the two matrices by head.
         """

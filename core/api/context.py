@@ -1,11 +1,13 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+
+    from core.api.needs import MoENeed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,3 +24,8 @@ class BuildContext:
     """Whether small operations should be Triton kernels."""
     options: Mapping[str, str]
     """The values of the backends' own flags."""
+    route: Callable[[MoENeed, torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
+    """Core's capturable top-k, from router logits and the routing bias to each token's experts.
+
+    It returns int32 global expert numbers and float32 weights, `routed_scale` included, both `[tokens, top_k]`.
+    """

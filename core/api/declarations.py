@@ -65,6 +65,8 @@ class Backend:
     aliases: Sequence[str] = ()
     auto_on_gpu: bool = True
     """False for a backend so slow that a GPU host should be refused sooner than get it unasked."""
+    auto_requires: Sequence[Library | Tool] = ()
+    """What `auto` asks for besides, and a pin does not: prebuilt kernels, say, where a build takes an hour."""
     has_run_on: Set[str] = frozenset()
     """The devices that it has really been run on. Reports say so when a plan takes it anywhere else."""
 

@@ -38,4 +38,4 @@ class MoEKernel(ABC, Generic[Prepared]):
 
     @abstractmethod
     def run(self, weights: Prepared, x: Tensor, router_logits: Tensor) -> Tensor:
-        """Route `[tokens, hidden]` and return the weighted sum over this rank's experts, unreduced."""
+        """Route `[tokens, hidden]` by float32 logits, and return the weighted sum over this rank's experts."""

@@ -12,6 +12,16 @@ Kind = Literal["quant", "moe", "attention", "speculative"]
 Role = Literal["target", "draft"]
 Phase = Literal["prefill", "decode", "verify"]
 
+Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
+"""How logits become weights.
+
+- `softmax`: the top k of the softmax, as they are. A group's merit is its best score.
+- `softmax_renormalized`: the same, scaled to sum to 1.
+- `sigmoid_biased`: the top k of sigmoid plus bias, weighted by the sigmoid alone and scaled to sum to 1.
+  A group's merit is the sum of its two best biased scores.
+"""
+Variant = Literal["gqa", "mla", "sparse_mla"]
+
 CPU = "cpu"
 GPUS = frozenset({"sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120"})
 
@@ -35,7 +45,6 @@ class LinearNeed(Need, frozen=True, kw_only=True):
     """Output features, after any join."""
     columns: int
     bias: bool = False
-    activation_quant: str = "none"
 
 
 class MoENeed(Need, frozen=True, kw_only=True):
@@ -48,14 +57,18 @@ class MoENeed(Need, frozen=True, kw_only=True):
     experts: int
     """Over all ranks."""
     top_k: int
-    routing: Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
+    routing: Routing
     groups: int = 1
+    """Experts form this many consecutive groups, and a token chooses only within its `kept_groups` best."""
     kept_groups: int = 1
     routed_scale: float = 1.0
+    """Multiplies the final weights."""
     activation: str = "silu"
-    activation_quant: str = "none"
     ep_size: int = 1
-    folded_shared_experts: int = 0
+
+    @property
+    def local_experts(self) -> int:
+        return self.experts // self.ep_size
 
 
 class AttentionNeed(Need, frozen=True, kw_only=True):
@@ -71,15 +84,16 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     kv_dtype: str
     kv_layout: str
     page_size: int
-    variant: Literal["gqa", "mla", "sparse_mla"] = "gqa"
+    variant: Variant = "gqa"
     window: int = 0
     """How many positions a query sees, its own included; 0 for all."""
     soft_cap: float = 0.0
     shared_kv: bool = False
     mask: Literal["chain", "tree"] = "chain"
     latent_dim: int = 0
-    """MLA: the width of the cached latent. `rope_dim` of `head_dim` is rotary; values are `value_dim` wide."""
+    """MLA, which has one KV head: the width of the cached latent."""
     rope_dim: int = 0
+    """MLA: the rotary part of `head_dim`."""
     value_dim: int = 0
     index_topk: int = 0
 
@@ -88,9 +102,9 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
         return self.kv_heads * self.group_size
 
     def require_uniform_dtype(self) -> list[str]:
-        """A `check` for offers whose kernels read the cache in the queries' dtype."""
+        """A `check` for offers whose kernels read an 8-bit cache, or one in the queries' dtype."""
         mixed = f"cannot run {self.dtype} queries on a {self.kv_dtype} cache"
-        return [] if self.kv_dtype == self.dtype else [mixed]
+        return [] if self.kv_dtype == self.dtype or self.kv_dtype.startswith("fp8") else [mixed]
 
 
 class SpeculativeNeed(Need, frozen=True, kw_only=True):

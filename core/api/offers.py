@@ -11,6 +11,8 @@ from core.api.needs import Need
 
 GraphSupport = Literal["none", "host_planned", "device_lengths"]
 """Whether `run` can be captured in a CUDA graph, and whether a replay needs exact lengths on the host."""
+ActivationQuant = Literal["none", "fp8", "nvfp4"]
+"""The coarsest format that a kernel rounds activations to. With `none` it is weight-only."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,11 +106,13 @@ class Offer:
         self,
         *,
         graph: GraphSupport = "none",
+        activation_quant: ActivationQuant = "none",
         check: Callable[[Any], Iterable[str]] | None = None,
         priority: int | None = None,
         **traits: object,
     ) -> None:
         self.graph = graph
+        self.activation_quant = activation_quant
         self.check = check
         self.priority = priority
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}

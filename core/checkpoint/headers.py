@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from core.api import E4M3
 from core.checkpoint.config import read_json
 from core.checkpoint.source import hub_errors
 from core.errors import CheckpointError
@@ -18,7 +19,7 @@ _TORCH_NAMES = {
     "F32": "float32",
     "F16": "float16",
     "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3": E4M3,
     "I32": "int32",
     "I8": "int8",
     "U8": "uint8",

@@ -58,4 +58,5 @@ def _context(plan: Plan) -> BuildContext:
         context_length=plan.context_length,
         fused_ops=plan.fused_ops,
         options=plan.options,
+        route=load_ops(plan.fused_ops).route,
     )

@@ -3,10 +3,12 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from core.api import AttentionNeed, BuildContext, LinearNeed
+from core.api import AttentionNeed, BuildContext, LinearNeed, MoENeed
 from core.errors import ProbeError
 from core.plan import Binding, Plan
-from core.testing import check_attention, check_linear
+from core.testing import LinearCase, MoECase, check_attention
+
+_TOKENS = 3
 
 
 def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
@@ -15,13 +17,16 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
         kernel = resolve_name(binding.factory)(need, context)
         match need:
             case LinearNeed():
-                stored = plan.weights.formats[need.weight_format]
-                check_linear(kernel, stored.tensors, resolve_name(stored.dequantize), tokens=3)
+                LinearCase(kernel, plan.weights.formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+            case MoENeed():
+                MoECase(kernel, plan.weights.formats[need.weight_format], binding.activation_quant).check(_TOKENS)
             case AttentionNeed():
                 shapes = [(5, 5), (3, 38)] if need.phase == "prefill" else [(1, 5), (1, 38)]
                 longest = plan.context_length
                 shapes = [(min(queries, longest), min(length, longest)) for queries, length in shapes]
-                check_attention(kernel, resolve_name(plan.kv.factory), shapes[: plan.max_sequences])
+                check_attention(
+                    kernel, resolve_name(plan.kv.factory), shapes[: plan.max_sequences], binding.activation_quant
+                )
             case _:
                 raise TypeError(f"there is no probe for {need.KIND} backends")
     except Exception as error:

@@ -1,10 +1,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from core.api import AttentionBatch, KVCache, Phase
+from core.api import AttentionBatch, Phase
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,8 @@ class Batch:
     slots: Tensor
     """Where in the cache each token's key and value go."""
     spans: Sequence[Span]
-    caches: Mapping[str, KVCache]
-    """By attention site."""
+    caches: Mapping[str, Any]
+    """By attention site, each of the kind that its variant takes."""
 
 
 class LanguageModel(Protocol):

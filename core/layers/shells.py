@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import AttentionKernel, LinearKernel, Phase, QKTransform
+from core.api import AttentionKernel, GQACache, LinearKernel, Phase, QKTransform
 from core.layers.batch import Batch
 from core.ops import Ops
 
@@ -29,9 +29,11 @@ class AddNorm:
     ops: Ops
     weight: Tensor
     eps: float
+    scale: float = 1.0
+    """Multiplies the update."""
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:
-        return self.ops.add_rms_norm(update, residual, self.weight, self.eps)
+        return self.ops.add_rms_norm(update, residual, self.weight, self.eps, self.scale)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,7 @@ class Attention:
     kernels: Mapping[Phase, AttentionKernel[Any]]
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        cache = batch.caches[self.site]
+        cache: GQACache = batch.caches[self.site]
         queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
         out = queries.new_empty(queries.shape)
         for span in batch.spans:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from core.api import MoENeed
 from core.ops import eager
 from core.ops.sampling_tables import SamplingTables
 
@@ -13,14 +14,16 @@ from core.ops.sampling_tables import SamplingTables
 class Ops:
     """`core.ops.eager` says what each one does."""
 
-    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
+    route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
 
 
 def load_ops(fused: bool) -> Ops:
     if not fused:
-        return Ops(eager.add_rms_norm, eager.silu_and_mul, eager.sample)
-    from core.ops.fused import elementwise, sampling
+        return Ops(eager.rms_norm, eager.add_rms_norm, eager.silu_and_mul, eager.route, eager.sample)
+    from core.ops.fused import elementwise, routing, sampling
 
-    return Ops(elementwise.add_rms_norm, elementwise.silu_and_mul, sampling.sample)
+    return Ops(elementwise.rms_norm, elementwise.add_rms_norm, elementwise.silu_and_mul, routing.route, sampling.sample)

@@ -4,20 +4,49 @@ import random
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.nn import functional
 
+from core.api import MoENeed
 from core.ops import sampling_tables as column
 from core.ops.sampling_tables import SamplingTables
 
 
-def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add `update` to `residual` in place, and return the sum's norm."""
-    return rms_norm(residual.add_(update), weight.shape, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float) -> Tensor:
+    """Add `scale` times `update` to `residual` in place, and return the sum's norm."""
+    return rms_norm(residual.add_(update, alpha=scale), weight, eps)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return silu(gate).mul_(up)
+    return functional.silu(gate).mul_(up)
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """In float32: rounded to 16 bits, the scores of different experts would often tie."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return functional.linear(x.float(), weight.float())
+
+
+def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """See `BuildContext.route`."""
+    is_sigmoid = need.routing == "sigmoid_biased"
+    scores = logits.sigmoid() if is_sigmoid else logits.softmax(dim=-1)
+    ranks = scores if bias is None else scores + bias
+    if need.kept_groups < need.groups:
+        grouped = ranks.reshape(len(ranks), need.groups, need.experts // need.groups)
+        merits = grouped.topk(2 if is_sigmoid else 1).values.sum(dim=-1)
+        dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(1, merits.topk(need.kept_groups).indices, False)
+        ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
+    experts = ranks.topk(need.top_k).indices
+    weights = scores.gather(1, experts)
+    if need.routing != "softmax":
+        weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
+    return experts.int(), weights * need.routed_scale
 
 
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:

@@ -46,7 +46,7 @@ def alternatives(
 
     kv_dtype = _KV_DTYPE_SPELLINGS.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
     linears = _distinct((site, linear_need(site)) for site in model.linears)
-    layouts = sorted(registry.layouts, key=lambda name: name != PAGED)
+    layouts = [PAGED]
     for layout, page_size in product(layouts, _page_sizes(settings, registry)):
         sites = product(_PHASES, model.attentions)
         yield (_distinct((site, attention_need(site, phase, layout, page_size)) for phase, site in sites) + linears)

@@ -108,6 +108,7 @@ def _bind(demand: Demand, chosen: Match) -> Binding:
         plugin=chosen.installed.plugin,
         factory=backend.factory,
         graph=chosen.offer.graph,
+        activation_quant=chosen.offer.activation_quant,
         workspace_bytes=backend.workspace_bytes,
     )
 

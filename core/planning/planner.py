@@ -83,7 +83,7 @@ def make_plan(settings: Settings, metadata: Metadata, registry: Registry, host: 
             files=metadata.files,
             dummy=settings.load_format == "dummy",
             formats={
-                name: FormatPlan(name, tuple(stored.tensors), stored.dequantize)
+                name: FormatPlan(name, tuple(stored.tensors), stored.dequantize, stored.quantize)
                 for name, stored in registry.formats.items()
                 if name in formats.values()
             },

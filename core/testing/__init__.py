@@ -2,6 +2,6 @@
 
 from core.testing.attention import AttentionCase, check_attention
 from core.testing.compare import assert_close
-from core.testing.linear import check_linear
+from core.testing.matrices import Codec, LinearCase, MoECase
 
-__all__ = ["AttentionCase", "assert_close", "check_attention", "check_linear"]
+__all__ = ["AttentionCase", "Codec", "LinearCase", "MoECase", "assert_close", "check_attention"]

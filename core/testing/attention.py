@@ -1,14 +1,27 @@
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, KVCache, QKTransform
+from core.api import (
+    ActivationQuant,
+    AttentionBatch,
+    AttentionKernel,
+    AttentionNeed,
+    BuildContext,
+    HostBatch,
+    LatentTransform,
+    MLAKernel,
+    QKTransform,
+    torch_dtype,
+)
 from core.testing.compare import assert_close
 
-MakeCache = Callable[[AttentionNeed, BuildContext, int], KVCache]
+MakeCache = Callable[[AttentionNeed, BuildContext, int], Any]
+Kernel = AttentionKernel[Any] | MLAKernel[Any]
 
 
 class AttentionCase:
@@ -18,6 +31,8 @@ class AttentionCase:
         self, need: AttentionNeed, context: BuildContext, make_cache: MakeCache, shapes: Sequence[tuple[int, int]]
     ) -> None:
         """Each shape is a sequence's number of queries and its whole length."""
+        self._need, self._context = need, context
+        self._generator = torch.Generator(context.device).manual_seed(0)
         queries, lengths = np.array(shapes, np.int32).T.copy()
         shuffle = np.random.default_rng(0).permutation
         page_counts = -(-lengths // need.page_size)
@@ -26,36 +41,87 @@ class AttentionCase:
         table = np.zeros((len(shapes), page_counts.max()), np.int32)
         self.host = HostBatch(table, rows, lengths, np.append(0, queries.cumsum()).astype(np.int32), captured=False)
         self.cache = make_cache(need, context, 1 + int(page_counts.sum()))
+        self.matrices: tuple[Tensor, ...] = ()
+        if need.variant != "gqa":
+            plain = need.head_dim - need.rope_dim
+            joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
+            self.matrices = joined[:, :plain], joined[:, plain:]
 
-        generator = torch.Generator(context.device).manual_seed(0)
-        unrotated = torch.tensor([[1.0, 0.0]], device=context.device).repeat_interleave(need.head_dim // 2, 1)
         asked, answers = [], []
         for row, own_pages, (count, length) in zip(rows, pages, shapes, strict=True):
             table[row, : len(own_pages)] = own_pages
-            shape = (length, need.heads + 2 * need.kv_heads, need.head_dim)
-            qkv = torch.randn(shape, generator=generator, device=context.device).to(context.dtype)
-            q, k, v = qkv.float().split([need.heads, need.kv_heads, need.kv_heads], dim=1)
-            answers.append(_attend(need, q[-count:], k, v))
             slots = (own_pages[:, None] * need.page_size + np.arange(need.page_size)).flatten()[:length]
             placed = torch.tensor(slots, dtype=torch.int32, device=context.device)
-            self.cache.write(qkv.flatten(1), torch.zeros_like(placed), placed, QKTransform(unrotated, None, 0.0))
-            asked.append(qkv[-count:])
-        self.queries = torch.cat(asked)[:, : need.heads]
+            q, k, v = self._write_latents(placed) if self.matrices else self._write_heads(placed)
+            answers.append(_attend(need, q[-count:].float(), k, v))
+            asked.append(q[-count:])
+        self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
         self.expected = torch.cat(answers)
         arrays = table, rows, lengths, self.host.query_starts
-        self.batch = AttentionBatch(*(torch.from_numpy(array).to(context.device) for array in arrays))
+        self.batch = AttentionBatch(*(torch.tensor(array, device=context.device) for array in arrays))
+
+    def run(self, kernel: Any, out: Tensor) -> None:
+        """Without planning."""
+        kernel.run(self.queries, self.cache, *self.matrices, self.batch, out)
+
+    def new_out(self) -> Tensor:
+        return self.queries.new_full(self.expected.shape, torch.nan)
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._context.device).to(self._context.dtype)
+
+    def _as_cached(self, values: Tensor) -> Tensor:
+        return values.to(torch_dtype(self._need.kv_dtype)).float()
+
+    def _no_rotation(self, width: int) -> Tensor:
+        return torch.tensor([[1.0, 0.0]], device=self._context.device).repeat_interleave(width // 2, 1)
+
+    def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        need = self._need
+        qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
+        transform = QKTransform(self._no_rotation(need.head_dim), None, 0.0)
+        self.cache.write(qkv.flatten(1).clone(), torch.zeros_like(slots), slots, transform)
+        k, v = self._as_cached(qkv[:, need.heads :]).repeat_interleave(need.group_size, dim=1).chunk(2, dim=1)
+        return qkv[:, : need.heads], k, v
+
+    def _write_latents(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        need = self._need
+        q, raw = self._noise(len(slots), need.heads, need.head_dim), self._noise(len(slots), need.latent_dim)
+        # Latents that the cache holds exactly, under a norm that leaves them so: its epsilon dwarfs their mean.
+        latents, rotary = self._as_cached(raw), self._as_cached(self._noise(len(slots), need.rope_dim))
+        transform = LatentTransform(self._no_rotation(need.rope_dim), torch.full_like(raw[0], 2.0**15), 2.0**30)
+        self.cache.write(q.clone(), torch.cat([latents, rotary], dim=1).to(q.dtype), slots * 0, slots, transform)
+        plain, v = (torch.einsum("kl,hdl->khd", latents, matrix.float()) for matrix in self.matrices)
+        return q, torch.cat([plain, rotary[:, None].expand(-1, need.heads, -1)], dim=-1), v
 
 
-def check_attention(kernel: AttentionKernel[Any], make_cache: MakeCache, shapes: Sequence[tuple[int, int]]) -> None:
+def check_attention(
+    kernel: Kernel,
+    make_cache: MakeCache,
+    shapes: Sequence[tuple[int, int]],
+    activation_quant: ActivationQuant = "none",
+    replay: bool = False,
+) -> None:
+    """With `replay`, the kernel is captured on sequences with nothing cached, then replayed on these."""
     case = AttentionCase(kernel.need, kernel.context, make_cache, shapes)
-    out = case.queries.new_full(case.queries.shape, torch.nan)
-    kernel.plan(case.host)
-    kernel.run(case.queries, case.cache, case.batch, out)
-    assert_close(out, case.expected)
+    out = case.new_out()
+    if replay:
+        shortest, graph = np.diff(case.host.query_starts), torch.cuda.CUDAGraph()
+        case.batch.lengths.copy_(torch.from_numpy(shortest))
+        kernel.plan(replace(case.host, lengths=shortest, captured=True))
+        case.run(kernel, case.new_out())
+        with torch.cuda.graph(graph):
+            case.run(kernel, out)
+        case.batch.lengths.copy_(torch.from_numpy(case.host.lengths))
+        kernel.plan(replace(case.host, captured=True))
+        graph.replay()
+    else:
+        kernel.plan(case.host)
+        case.run(kernel, out)
+    assert_close(out, case.expected, activation_quant)
 
 
 def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    k, v = (each.repeat_interleave(need.group_size, dim=1) for each in (k, v))
     positions = torch.arange(len(k), device=q.device)
     distances = positions[-len(q) :, None] - positions
     hidden = (distances < 0) | (distances >= (need.window or len(k)))

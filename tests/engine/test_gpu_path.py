@@ -11,7 +11,7 @@ from tests.support.oracle import assert_matches, greedy, random_prompt
 
 def test_triton_kernels_with_overlap_match_transformers(tiny, monkeypatch):
     def build_as_on_a_gpu(plan):
-        factory = "core.backends.triton.attention:make_kernel"
+        factory = "core.backends.triton.attention.gqa:make_kernel"
         bindings = tuple(replace(each, factory=factory) if each.phase else each for each in plan.bindings)
         return build(replace(plan, bindings=bindings, fused_ops=True, overlap=True))
 

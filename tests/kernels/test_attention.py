@@ -3,8 +3,9 @@ import torch
 
 from core.backends.storage.paged import PagedCache
 from core.backends.torch.attention import TorchAttention
-from core.backends.triton.attention import make_kernel
+from core.backends.triton.attention.gqa import make_kernel
 from core.testing import AttentionCase, assert_close, check_attention
+from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
 from tests.support.kernels import HALF, attention_need, context
 
 BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
@@ -52,9 +53,9 @@ def test_leftovers_of_other_requests_are_never_read(backend, phase):
 def test_the_check_notices_an_ignored_window():
     kernel = TorchAttention(attention_need("prefill", "float32"), context("float32"))
     case = AttentionCase(attention_need("prefill", "float32", window=8), kernel.context, PagedCache, [(9, 9)])
-    out = torch.empty_like(case.expected)
+    out = case.new_out()
     kernel.plan(case.host)
-    kernel.run(case.queries, case.cache, case.batch, out)
+    case.run(kernel, out)
     with pytest.raises(AssertionError, match=r"1 of 9 tokens differ .* token 8"):
         assert_close(out, case.expected)
 
@@ -66,3 +67,20 @@ def test_published_head_sizes_in_large_unaligned_batches(kv_heads, group_size, h
     for phase, shapes in batches.items():
         need = attention_need(phase, HALF, kv_heads, group_size, head_dim)
         check_attention(make_kernel(need, context(HALF)), PagedCache, shapes)
+
+
+def launch_every_variant(architecture):
+    for dtype, head_dim, group_size, window in [
+        ("bfloat16", 128, 4, 0),
+        ("bfloat16", 256, 64, 9),
+        ("float32", 256, 8, 9),
+    ]:
+        for phase in SHAPES:
+            need = attention_need(phase, dtype, 1, group_size, head_dim, window=window, device=architecture)
+            case = AttentionCase(need, context(dtype), PagedCache, [(1, 5)])
+            case.run(make_kernel(need, context(dtype)), case.new_out())
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_kernels_compile_and_fit(architecture):
+    assert_compiles(f"{__name__}:launch_every_variant", architecture)

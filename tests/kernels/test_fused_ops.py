@@ -19,8 +19,8 @@ def noise(dtype, *shape):
 def test_add_rms_norm(dtype, width):
     update, residual, weight = noise(dtype, 5, width), noise(dtype, 5, width), noise(dtype, width)
     expected_residual = residual.float().clone()
-    expected = eager.add_rms_norm(update.float(), expected_residual, weight.float(), 0.1)
-    assert_close(elementwise.add_rms_norm(update, residual, weight, 0.1), expected)
+    expected = eager.add_rms_norm(update.float(), expected_residual, weight.float(), 0.1, 0.3)
+    assert_close(elementwise.add_rms_norm(update, residual, weight, 0.1, 0.3), expected)
     assert_close(residual, expected_residual)
 
 

@@ -1,12 +1,19 @@
-"""The q/k norm, the rotation and the KV write in one Triton kernel."""
+"""The norm, the rotation and the cache write, in one Triton kernel for each layout."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from core.api import QKTransform
+from core.api import LatentTransform, QKTransform
 
 _HEADS_PER_PROGRAM = 8
+
+
+@triton.jit
+def _store_saturated(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty.is_fp8():
+        values = tl.clamp(values.to(tl.float32), -448.0, 448.0)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -55,11 +62,11 @@ def _transform_and_write(
     tl.store(source, new_first, inside & is_query)
     tl.store(source + HALF, new_second, inside & is_query)
     key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM + pair
-    tl.store(key, new_first, inside & ~is_query & ~is_value)
-    tl.store(key + HALF, new_second, inside & ~is_query & ~is_value)
+    _store_saturated(key, new_first, inside & ~is_query & ~is_value)
+    _store_saturated(key + HALF, new_second, inside & ~is_query & ~is_value)
     value = values_ptr + (slot * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM + pair
-    tl.store(value, new_first, inside & is_value)
-    tl.store(value + HALF, new_second, inside & is_value)
+    _store_saturated(value, new_first, inside & is_value)
+    _store_saturated(value + HALF, new_second, inside & is_value)
 
 
 def write_fused(
@@ -81,5 +88,80 @@ def write_fused(
         DIM=dim,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
+        num_warps=2,
+    )
+
+
+@triton.jit
+def _transform_and_write_latent(
+    queries_ptr: tl.tensor,
+    latents_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    latent_stride: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+) -> None:
+    """A token's last program writes its latent; the others rotate a block of its query heads each."""
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, BLOCK_ROPE // 2)[None, :]
+    angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE + pairs
+    cos, sin = tl.load(angles, pairs < ROPE // 2), tl.load(angles + ROPE // 2, pairs < ROPE // 2)
+    rotary = tl.arange(0, BLOCK_ROPE)[None, :]
+    if tl.program_id(1) < tl.num_programs(1) - 1:
+        heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+        queries = queries_ptr + token * query_stride + heads * DIM + DIM - ROPE + rotary
+        inside = (heads < HEADS) & (rotary < ROPE)
+        tl.store(queries, _rotate_neighbours(tl.load(queries, inside), cos, sin), inside)
+    else:
+        source = latents_ptr + token * latent_stride
+        destination = cache_ptr + tl.load(slots_ptr + token).to(tl.int64) * (LATENT + ROPE)
+        dims = tl.arange(0, BLOCK_LATENT)
+        latent = tl.load(source + dims, dims < LATENT, other=0.0).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(norm_ptr + dims, dims < LATENT)
+        _store_saturated(destination + dims, latent, dims < LATENT)
+        key = _rotate_neighbours(tl.load(source + LATENT + rotary, rotary < ROPE), cos, sin)
+        _store_saturated(destination + LATENT + rotary, key, rotary < ROPE)
+
+
+@triton.jit
+def _rotate_neighbours(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    even, odd = tl.split(tl.reshape(x.to(tl.float32), [x.shape[0], x.shape[1] // 2, 2]))
+    return tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+
+
+def write_latent_fused(
+    queries: Tensor, latents: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
+) -> None:
+    tokens, heads, dim = queries.shape
+    latent_dim, rope_dim = len(transform.norm_weight), transform.cos_sin.shape[1]
+    _transform_and_write_latent[tokens, triton.cdiv(heads, 2 * _HEADS_PER_PROGRAM) + 1](
+        queries,
+        latents,
+        cache,
+        positions,
+        slots,
+        transform.cos_sin,
+        transform.norm_weight,
+        queries.stride(0),
+        latents.stride(0),
+        transform.norm_eps,
+        HEADS=heads,
+        DIM=dim,
+        LATENT=latent_dim,
+        ROPE=rope_dim,
+        BLOCK_HEADS=2 * _HEADS_PER_PROGRAM,
+        BLOCK_LATENT=triton.next_power_of_2(latent_dim),
+        BLOCK_ROPE=triton.next_power_of_2(rope_dim),
         num_warps=2,
     )

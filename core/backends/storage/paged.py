@@ -2,17 +2,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from core.api import AttentionNeed, BuildContext, PagedKVCache, QKTransform
+from core.api import AttentionNeed, BuildContext, PagedKVCache, QKTransform, torch_dtype
+from core.backends.storage.slots import fuses_write, store
 
 
 class PagedCache(PagedKVCache):
     def __init__(self, need: AttentionNeed, context: BuildContext, pages: int) -> None:
         # Zeros, because a kernel may multiply unwritten slots by a zero weight, and NaN would survive that.
         shape = (2, pages, need.page_size, need.kv_heads, need.head_dim)
-        self.keys, self.values = torch.zeros(shape, dtype=context.dtype, device=context.device)
+        self.keys, self.values = torch.zeros(shape, dtype=torch_dtype(need.kv_dtype), device=context.device)
         self._heads = need.heads
         self._write = write_eagerly
-        if context.fused_ops:
+        if fuses_write(need, context):
             from core.backends.storage.fused_write import write_fused
 
             self._write = write_fused
@@ -36,5 +37,5 @@ def write_eagerly(
     rotated = heads[:, :-kv_heads]
     first, second = rotated.chunk(2, dim=-1)
     rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-    keys.flatten(0, 1)[slots] = k
-    values.flatten(0, 1)[slots] = v
+    store(keys, slots, k)
+    store(values, slots, v)

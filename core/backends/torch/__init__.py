@@ -1,43 +1,57 @@
 """Plain torch: the reference that runs anywhere, and cuBLAS for unquantized linear layers on a GPU."""
 
-from core.api import ANY, CPU, PAGED, AttentionBackend, AttentionNeed, Offer, QuantBackend, hookimpl
+from typing import Any, get_args
+
+from core.api import (
+    ANY,
+    CPU,
+    E4M3,
+    LATENT,
+    PAGED,
+    AttentionBackend,
+    AttentionNeed,
+    MoEBackend,
+    Offer,
+    QuantBackend,
+    Routing,
+    hookimpl,
+)
 
 _FLOATS = {"float32", "float16", "bfloat16"}
-_HAS_RUN_ON = {CPU, "sm90"}
+_REFERENCE: dict[str, Any] = {"name": "torch", "priority": 0, "has_run_on": {CPU, "sm90"}}
 
 
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
     offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, rows=ANY, columns=ANY, bias=ANY, graph="device_lengths")
-    return [
-        QuantBackend(
-            name="torch", priority=0, offers=[offer], factory=f"{__name__}.linear:make_kernel", has_run_on=_HAS_RUN_ON
-        )
-    ]
+    return [QuantBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.linear:make_kernel")]
+
+
+@hookimpl
+def core_moe_runners() -> list[MoEBackend]:
+    sizes: dict[str, Any] = dict.fromkeys(
+        ["hidden", "intermediate", "experts", "top_k", "groups", "kept_groups", "ep_size"], ANY
+    )
+    offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, routing=get_args(Routing), **sizes)
+    return [MoEBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.moe:TorchMoE", auto_on_gpu=False)]
 
 
 @hookimpl
 def core_attention_backends() -> list[AttentionBackend]:
-    offer = Offer(
-        device=ANY,
-        dtype=_FLOATS,
-        phase={"prefill", "decode"},
-        kv_heads=ANY,
-        group_size=ANY,
-        head_dim=ANY,
-        kv_dtype=_FLOATS,
-        kv_layout=PAGED,
-        page_size=ANY,
-        window=ANY,
-        check=AttentionNeed.require_uniform_dtype,
-    )
+    shared: dict[str, Any] = {
+        "device": ANY,
+        "dtype": _FLOATS,
+        "phase": {"prefill", "decode"},
+        "group_size": ANY,
+        "head_dim": ANY,
+        "kv_dtype": {*_FLOATS, E4M3},
+        "page_size": ANY,
+        "check": AttentionNeed.require_uniform_dtype,
+    }
+    offers = [
+        Offer(**shared, kv_layout=PAGED, kv_heads=ANY, window=ANY),
+        Offer(**shared, variant="mla", kv_layout=LATENT, kv_heads=1, latent_dim=ANY, rope_dim=ANY, value_dim=ANY),
+    ]
     return [
-        AttentionBackend(
-            name="torch",
-            priority=0,
-            offers=[offer],
-            factory=f"{__name__}.attention:TorchAttention",
-            auto_on_gpu=False,
-            has_run_on=_HAS_RUN_ON,
-        )
+        AttentionBackend(**_REFERENCE, offers=offers, factory=f"{__name__}.attention:make_kernel", auto_on_gpu=False)
     ]

@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
+from core.api import (
+    AttentionBatch,
+    AttentionKernel,
+    AttentionNeed,
+    BuildContext,
+    HostBatch,
+    LatentKVCache,
+    MLAKernel,
+    PagedKVCache,
+)
+from core.api.attention import PlannedKernel
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +30,11 @@ class _Group:
     """`[sequences, 1, queries, keys]`"""
 
 
-class TorchAttention(AttentionKernel[PagedKVCache]):
+def make_kernel(need: AttentionNeed, context: BuildContext) -> "TorchAttention | TorchMLA":
+    return (TorchAttention if need.variant == "gqa" else TorchMLA)(need, context)
+
+
+class _Grouped(PlannedKernel):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._groups: list[_Group] = []
@@ -28,22 +42,21 @@ class TorchAttention(AttentionKernel[PagedKVCache]):
     def plan(self, batch: HostBatch) -> None:
         self._groups = [self._group(batch, first, last) for first, last in _similar_runs(batch)]
 
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
-        for group in self._groups:
-            sequences = len(group.slots)
-            keys, values = (
-                pool.flatten(0, 1).index_select(0, group.slots.flatten()).unflatten(0, (sequences, -1))
-                for pool in (cache.keys, cache.values)
-            )
-            attended = scaled_dot_product_attention(
-                queries[group.tokens].unflatten(0, (sequences, -1)).transpose(1, 2),
-                keys.transpose(1, 2),
-                values.transpose(1, 2),
-                attn_mask=group.visible,
-                scale=self.need.scale,
-                enable_gqa=True,
-            )
-            out[group.tokens] = attended.transpose(1, 2).flatten(0, 1)
+    def _attend(self, group: _Group, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Takes `[tokens, heads, dim]` and two of `[sequences, keys, kv_heads, dim]`."""
+        attended = scaled_dot_product_attention(
+            queries.reshape(len(keys), -1, *queries.shape[1:]).transpose(1, 2),
+            keys.transpose(1, 2),
+            values.transpose(1, 2),
+            attn_mask=group.visible,
+            scale=self.need.scale,
+            enable_gqa=True,
+        )
+        return attended.transpose(1, 2).flatten(0, 1)
+
+    def _gather(self, pool: Tensor, group: _Group) -> Tensor:
+        gathered = pool.flatten(0, 1).index_select(0, group.slots.flatten())
+        return gathered.view(*group.slots.shape, *pool.shape[2:]).to(self.context.dtype)
 
     def _group(self, batch: HostBatch, first: int, last: int) -> _Group:
         page_size, lengths = self.need.page_size, batch.lengths[first:last, None]
@@ -57,6 +70,36 @@ class TorchAttention(AttentionKernel[PagedKVCache]):
         visible = (distances >= 0) & (distances < (self.need.window or len(key_positions)))
         device = self.context.device
         return _Group(tokens, torch.from_numpy(slots).to(device), torch.from_numpy(visible).to(device))
+
+
+class TorchAttention(_Grouped, AttentionKernel[PagedKVCache]):
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        for group in self._groups:
+            keys, values = self._gather(cache.keys, group), self._gather(cache.values, group)
+            out[group.tokens] = self._attend(group, queries[group.tokens], keys, values)
+
+
+class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):
+    """Expands the latents for prefill, where many queries share the cost, and absorbs the matrices for decode."""
+
+    def run(
+        self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
+    ) -> None:
+        attend = self._expanded if self.need.phase == "prefill" else self._absorbed
+        for group in self._groups:
+            out[group.tokens] = attend(group, queries[group.tokens], self._gather(cache.latents, group), w_k, w_v)
+
+    def _expanded(self, group: _Group, queries: Tensor, cached: Tensor, w_k: Tensor, w_v: Tensor) -> Tensor:
+        latents, rotary = cached[..., : self.need.latent_dim], cached[..., None, self.need.latent_dim :]
+        plain, values = (torch.einsum("skl,hdl->skhd", latents, matrix) for matrix in (w_k, w_v))
+        keys = torch.cat([plain, rotary.expand(-1, -1, self.need.heads, -1)], dim=-1)
+        return self._attend(group, queries, keys, values)
+
+    def _absorbed(self, group: _Group, queries: Tensor, cached: Tensor, w_k: Tensor, w_v: Tensor) -> Tensor:
+        plain, rotary = queries[..., : -self.need.rope_dim], queries[..., -self.need.rope_dim :]
+        absorbed = torch.cat([torch.einsum("thd,hdl->thl", plain, w_k), rotary], dim=-1)
+        attended = self._attend(group, absorbed, cached[:, :, None], cached[:, :, None])
+        return torch.einsum("thl,hdl->thd", attended[..., : self.need.latent_dim], w_v)
 
 
 def _similar_runs(batch: HostBatch) -> Iterator[tuple[int, int]]:

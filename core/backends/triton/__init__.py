@@ -1,33 +1,5 @@
 """Triton kernels for NVIDIA GPUs. They need nothing that torch's CUDA build does not bring."""
 
-from core.api import ANY, GPUS, PAGED, AttentionBackend, AttentionNeed, Between, Library, MultipleOf, Offer, hookimpl
+from core.backends.triton.attention import core_attention_backends
 
-_FLOATS = {"float32", "float16", "bfloat16"}
-
-
-@hookimpl
-def core_attention_backends() -> list[AttentionBackend]:
-    offer = Offer(
-        device=GPUS,
-        dtype=_FLOATS,
-        phase={"prefill", "decode"},
-        kv_heads=ANY,
-        group_size=Between(1, 64),
-        head_dim=MultipleOf(8, up_to=256),
-        kv_dtype=_FLOATS,
-        kv_layout=PAGED,
-        page_size=ANY,
-        window=ANY,
-        check=AttentionNeed.require_uniform_dtype,
-        graph="device_lengths",
-    )
-    return [
-        AttentionBackend(
-            name="triton",
-            priority=50,
-            offers=[offer],
-            factory=f"{__name__}.attention:make_kernel",
-            requires=[Library("triton", ">=3.6")],
-            has_run_on={"sm90"},
-        )
-    ]
+__all__ = ["core_attention_backends"]

@@ -1,4 +1,3 @@
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,32 +6,42 @@ _ACTIVATION_BLOCK = 1024
 
 
 @triton.jit
-def _add_rms_norm(
-    update_ptr: tl.tensor,
+def _rms_norm(
+    x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    x_stride: tl.tensor,
     eps: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    offsets = token * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside)
-    update = tl.load(update_ptr + offsets, inside, other=0.0).to(tl.float32)
-    summed = update + tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
-    tl.store(residual_ptr + offsets, summed, inside)
-    tl.store(out_ptr + offsets, summed * tl.rsqrt(tl.sum(summed * summed) / WIDTH + eps) * weight, inside)
+    x = tl.load(x_ptr + token * x_stride + columns, inside, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x = x * scale + tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
+        tl.store(residual_ptr + offsets, x, inside)
+    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
 
 
-def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(update: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
     tokens, width = update.shape
-    out = torch.empty_like(update)
+    out = update.new_empty((tokens, width))
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 4), 16)
-    _add_rms_norm[(tokens,)](update, residual, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
+    _rms_norm[(tokens,)](
+        update, residual, weight, out, update.stride(0), eps, float(scale), WIDTH=width, BLOCK=block, num_warps=warps
+    )
     return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return add_rms_norm(x, None, weight, eps, 1.0)
 
 
 @triton.jit

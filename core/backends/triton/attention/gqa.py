@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
-from core.backends.triton import attention_kernels as kernels
+from core.backends.triton.attention import gqa_kernels as kernels
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 3

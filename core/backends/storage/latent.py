@@ -1,0 +1,37 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from core.api import AttentionNeed, BuildContext, LatentKVCache, LatentTransform, torch_dtype
+from core.backends.storage.slots import fuses_write, store
+
+
+class LatentCache(LatentKVCache):
+    def __init__(self, need: AttentionNeed, context: BuildContext, pages: int) -> None:
+        shape = (pages, need.page_size, need.latent_dim + need.rope_dim)
+        self.latents = torch.zeros(shape, dtype=torch_dtype(need.kv_dtype), device=context.device)
+        self._write = write_eagerly
+        if fuses_write(need, context):
+            from core.backends.storage.fused_write import write_latent_fused
+
+            self._write = write_latent_fused
+
+    def write(
+        self, queries: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
+    ) -> None:
+        self._write(queries, latents, self.latents, positions, slots, transform)
+
+
+def write_eagerly(
+    queries: Tensor, latents: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
+) -> None:
+    rope_dim, weight = transform.cos_sin.shape[1], transform.norm_weight
+    cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+
+    def rotated(x: Tensor) -> Tensor:
+        even, odd = x[..., -rope_dim::2], x[..., 1 - rope_dim :: 2]
+        return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
+
+    queries[..., -rope_dim:] = rotated(queries)
+    normed = rms_norm(latents[:, :-rope_dim], weight.shape, weight, transform.norm_eps)
+    store(cache, slots, torch.cat([normed, rotated(latents[:, None])[:, 0]], dim=-1))

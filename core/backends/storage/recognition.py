@@ -1,0 +1,65 @@
+"""Which built-in format a module is stored in, by the quantization configs that three exporters write."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import translate
+from functools import lru_cache
+from typing import Any
+
+from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
+
+Fields = Mapping[str, Any]
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_MODELOPT = {"FP8": FP8_TENSOR_STATIC, "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL, "NVFP4": NVFP4}
+
+
+def stored_format(quantization: Fields, module: str) -> str | None:
+    if any(_lists(quantization.get(key) or (), module) for key in _SKIP_LISTS):
+        return None
+    if algorithm := quantization.get("quant_algo"):
+        return _MODELOPT.get(algorithm) if quantization.get("group_size") in (None, 16) else None
+    if quantization.get("quant_method") == "fp8":
+        return _native_fp8(quantization)
+    if quantization.get("quant_method") == "compressed-tensors":
+        return _compressed_tensors(quantization, module)
+    return None
+
+
+def _native_fp8(quantization: Fields) -> str | None:
+    if block := quantization.get("weight_block_size"):
+        return FP8_BLOCK if block == [128, 128] else None
+    return FP8_TENSOR_STATIC if quantization.get("activation_scheme") == "static" else FP8_TENSOR
+
+
+def _compressed_tensors(quantization: Fields, module: str) -> str | None:
+    groups = list((quantization.get("config_groups") or {}).values())
+    # A group that names the module comes before one for all of its class.
+    named = [group for group in groups if _lists(group.get("targets") or (), module)]
+    group: Fields = next(iter(named + [each for each in groups if "Linear" in (each.get("targets") or ())]), {})
+    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+    if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
+        return None
+    match weights.get("strategy"):
+        case "tensor":
+            return FP8_TENSOR_STATIC if inputs and not inputs.get("dynamic") else FP8_TENSOR
+        case "channel":
+            return FP8_CHANNEL
+        case "block" if weights.get("block_structure") == [128, 128]:
+            return FP8_BLOCK
+    return None
+
+
+def _lists(entries: Sequence[str], module: str) -> bool:
+    plain, patterns = _compiled(tuple(entries))
+    path = module.split(".")
+    # A plain entry is any run of whole components: `mlp.gate` does not name `mlp.gate_proj`.
+    runs = (".".join(path[start:stop]) for start in range(len(path)) for stop in range(start + 1, len(path) + 1))
+    return (bool(plain) and not plain.isdisjoint(runs)) or any(pattern.match(module) for pattern in patterns)
+
+
+@lru_cache(maxsize=16)
+def _compiled(entries: tuple[str, ...]) -> tuple[frozenset[str], list[re.Pattern[str]]]:
+    """compressed-tensors writes regular expressions, and ModelOpt globs whose `*` crosses dots."""
+    expressions = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
+    globs = [translate(entry) for entry in entries if "*" in entry and not entry.startswith("re:")]
+    return frozenset(entries), [re.compile(each) for each in expressions + ["|".join(globs)] * bool(globs)]

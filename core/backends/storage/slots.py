@@ -1,0 +1,19 @@
+"""What the layouts share about writing to a cache."""
+
+import torch
+from torch import Tensor
+
+from core.api import E4M3, AttentionNeed, BuildContext
+
+_TRITON_LACKS_E4M3 = {"sm80", "sm86"}
+
+
+def fuses_write(need: AttentionNeed, context: BuildContext) -> bool:
+    return context.fused_ops and not (need.kv_dtype == E4M3 and need.device in _TRITON_LACKS_E4M3)
+
+
+def store(pool: Tensor, slots: Tensor, values: Tensor) -> None:
+    if pool.dtype == torch.float8_e4m3fn:
+        limit = torch.finfo(pool.dtype).max  # Beyond it, a cast gives NaN.
+        values = values.clamp(-limit, limit)
+    pool.flatten(0, 1)[slots] = values.to(pool.dtype)

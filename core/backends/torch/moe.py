@@ -1,0 +1,26 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from core.api import ExpertWeights, MoEKernel, Weights
+
+
+class TorchMoE(MoEKernel[ExpertWeights]):
+    """Visits the experts that a step chose, expanding one at a time, so that all stay as they were stored."""
+
+    def prepare(self, weights: ExpertWeights) -> ExpertWeights:
+        return weights
+
+    def run(self, weights: ExpertWeights, x: Tensor, router_logits: Tensor) -> Tensor:
+        experts, shares = self.context.route(self.need, router_logits, weights.routing_bias)
+        experts = experts - weights.first_expert
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(experts.flatten().tolist()).intersection(range(self.need.local_experts))):
+            tokens, choices = torch.where(experts == expert)
+            gate, up = _project(x[tokens], weights.gate_up, expert).chunk(2, dim=-1)
+            out.index_add_(0, tokens, _project(silu(gate) * up, weights.down, expert) * shares[tokens, choices, None])
+        return out.to(x.dtype)
+
+
+def _project(x: Tensor, stacked: Weights, expert: int) -> Tensor:
+    return linear(x, stacked.dequantize({name: each[expert] for name, each in stacked.tensors.items()}).to(x.dtype))

@@ -1,0 +1,87 @@
+"""From router logits to each token's experts and weights, in one kernel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from core.api import MoENeed
+
+
+@triton.jit
+def _route(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    routed_scale: tl.tensor,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
+    LOWEST: tl.constexpr = -float("inf")
+    token = tl.program_id(0).to(tl.int64)
+    groups, members = tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_MEMBERS)
+    experts = groups[:, None] * GROUP_SIZE + members[None, :]
+    real = (groups[:, None] < GROUPS) & (members[None, :] < GROUP_SIZE)
+    logits = tl.load(logits_ptr + token * EXPERTS + experts, real, other=LOWEST)
+    if SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    ranks = scores if bias_ptr is None else scores + tl.load(bias_ptr + experts, real, other=0.0)
+    # NaN must still choose distinct, real experts: kernels index weights by them.
+    ranks = tl.where(real, tl.where(ranks == ranks, ranks, 0.0), LOWEST)
+
+    if KEPT_GROUPS < GROUPS:
+        merits, best = tl.max(ranks, 1, return_indices=True)
+        if SIGMOID:
+            merits += tl.max(tl.where(members[None, :] == best[:, None], LOWEST, ranks), 1)
+        ties = (merits[None, :] == merits[:, None]) & (groups[None, :] < groups[:, None])
+        places = tl.sum(((merits[None, :] > merits[:, None]) | ties).to(tl.int32), 1)
+        ranks = tl.where(places[:, None] < KEPT_GROUPS, ranks, LOWEST)
+
+    choices = tl.arange(0, BLOCK_K)
+    chosen, weights = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        expert = tl.min(tl.where(ranks == tl.max(ranks), experts, EXPERTS))
+        is_it = real & (experts == expert)
+        chosen = tl.where(choices == choice, expert, chosen)
+        weights = tl.where(choices == choice, tl.sum(tl.where(is_it, scores, 0.0)), weights)
+        ranks = tl.where(is_it, LOWEST, ranks)
+    if RENORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(experts_ptr + token * TOP_K + choices, chosen, choices < TOP_K)
+    tl.store(weights_ptr + token * TOP_K + choices, weights * routed_scale, choices < TOP_K)
+
+
+def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty((len(logits), need.top_k))
+    experts = torch.empty_like(weights, dtype=torch.int32)
+    group_size = need.experts // need.groups
+    _route[(len(logits),)](
+        logits,
+        bias,
+        experts,
+        weights,
+        float(need.routed_scale),
+        GROUPS=need.groups,
+        GROUP_SIZE=group_size,
+        KEPT_GROUPS=need.kept_groups,
+        TOP_K=need.top_k,
+        SIGMOID=need.routing == "sigmoid_biased",
+        RENORMALIZE=need.routing != "softmax",
+        BLOCK_GROUPS=triton.next_power_of_2(need.groups),
+        BLOCK_MEMBERS=triton.next_power_of_2(group_size),
+        BLOCK_K=triton.next_power_of_2(need.top_k),
+        num_warps=1,
+    )
+    return experts, weights

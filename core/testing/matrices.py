@@ -1,0 +1,124 @@
+"""Random linear and MoE layers in any weight format, with the answers that their dequantized weights give."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from core.api import (
+    ActivationQuant,
+    BuildContext,
+    ExpertWeights,
+    LinearKernel,
+    MoEKernel,
+    TensorSpec,
+    Weights,
+    torch_dtype,
+)
+from core.ops import eager
+from core.testing.compare import assert_close, replayed
+
+# Experts repeat with this period, so that making hundreds takes no longer than making a few.
+_DISTINCT_EXPERTS = 7
+
+
+class Codec(Protocol):
+    """The part of a `WeightFormat` that a check needs."""
+
+    @property
+    def tensors(self) -> Sequence[TensorSpec]: ...
+
+    @property
+    def dequantize(self) -> str: ...
+
+    @property
+    def quantize(self) -> str | None: ...
+
+
+class _Random:
+    def __init__(self, context: BuildContext, codec: Codec) -> None:
+        self._context = context
+        self._codec = codec
+        self._generator = torch.Generator(context.device).manual_seed(0)
+        self.dequantize = resolve_name(codec.dequantize)
+
+    def uniform(self, *shape: int, bound: float = 1.7) -> Tensor:
+        return torch.empty(shape, device=self._context.device).uniform_(-bound, bound, generator=self._generator)
+
+    def activations(self, *shape: int) -> Tensor:
+        return self.uniform(*shape).to(self._context.dtype)
+
+    def matrix(self, rows: int, columns: int) -> Mapping[str, Tensor]:
+        if self._codec.quantize is None:
+            return {spec.suffix: self._noise(spec, rows, columns) for spec in self._codec.tensors}
+        matrix = self.uniform(rows, columns, bound=1.7 * columns**-0.5)
+        # Stretches of unlike size give unlike scales, so that a kernel which mixes them up fails.
+        for axis, size in enumerate(matrix.shape):
+            matrix.mul_((0.5 + 0.4 * (torch.arange(size, device=matrix.device) // 128 % 3)).unsqueeze(1 - axis))
+        tensors: Mapping[str, Tensor] = resolve_name(self._codec.quantize)(matrix.to(self._context.dtype))
+        return tensors
+
+    def _noise(self, spec: TensorSpec, rows: int, columns: int) -> Tensor:
+        dtype = torch_dtype(spec.dtype) if spec.dtype else self._context.dtype
+        noise = self.uniform(*spec.shape(rows, columns), bound=1)
+        if dtype.is_floating_point:
+            return (noise if spec.block == (1, 1) else noise.abs() / columns).to(dtype)
+        limits = torch.iinfo(dtype)
+        return (limits.min + (noise.double() + 1) / 2 * (limits.max - limits.min)).to(dtype)
+
+
+class LinearCase:
+    def __init__(self, kernel: LinearKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none") -> None:
+        need, self._random = kernel.need, _Random(kernel.context, codec)
+        self._columns, self._activation_quant = need.columns, activation_quant
+        tensors = self._random.matrix(need.rows, need.columns)
+        bias = self._random.activations(need.rows) if need.bias else None
+        self._matrix = self._random.dequantize(tensors).to(torch.float32, copy=True)
+        self._bias = None if bias is None else bias.to(torch.float32, copy=True)
+        self.run = partial(kernel.run, kernel.prepare(Weights(tensors, bias, self._random.dequantize)))
+
+    def inputs(self, tokens: int) -> list[Tensor]:
+        return [self._random.activations(tokens, self._columns)]
+
+    def check(self, tokens: int, replay: bool = False) -> None:
+        (x,) = inputs = self.inputs(tokens)
+        expected = linear(x.float(), self._matrix, self._bias)
+        assert_close(replayed(self.run, inputs) if replay else self.run(x), expected, self._activation_quant)
+
+
+class MoECase:
+    """Under expert parallelism, the kernel plays the last rank."""
+
+    def __init__(self, kernel: MoEKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none") -> None:
+        self._need = need = kernel.need
+        self._random, self._activation_quant = _Random(kernel.context, codec), activation_quant
+        distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
+        self._gate_ups = [self._random.matrix(2 * need.intermediate, need.hidden) for _ in distinct]
+        self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
+        self._bias = self._random.uniform(need.experts, bound=0.1) if need.routing == "sigmoid_biased" else None
+        self._first = need.experts - need.local_experts
+        weights = ExpertWeights(self._stacked(self._gate_ups), self._stacked(self._downs), self._first, self._bias)
+        self.run = partial(kernel.run, kernel.prepare(weights))
+
+    def inputs(self, tokens: int) -> list[Tensor]:
+        return [self._random.activations(tokens, self._need.hidden), self._random.uniform(tokens, self._need.experts)]
+
+    def check(self, tokens: int, replay: bool = False) -> None:
+        x, logits = inputs = self.inputs(tokens)
+        experts, shares = eager.route(self._need, logits, self._bias)
+        expected = torch.zeros_like(x, dtype=torch.float32)
+        for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
+            is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
+            gate, up = linear(x.float(), self._random.dequantize(gate_up).float()).chunk(2, dim=-1)
+            share = (shares * is_this).sum(dim=1, keepdim=True)
+            expected += share * linear(silu(gate) * up, self._random.dequantize(down).float())
+        assert_close(replayed(self.run, inputs) if replay else self.run(x, logits), expected, self._activation_quant)
+
+    def _stacked(self, matrices: list[Mapping[str, Tensor]]) -> Weights:
+        experts = [matrices[expert % len(matrices)] for expert in range(self._need.local_experts)]
+        tensors = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in matrices[0]}
+        return Weights(tensors, None, self._random.dequantize)
