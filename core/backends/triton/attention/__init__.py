@@ -1,31 +1,71 @@
-from core.api import ANY, GPUS, PAGED, AttentionBackend, AttentionNeed, Between, Library, MultipleOf, Offer, hookimpl
+from typing import Any
+
+from core.api import (
+    ANY,
+    E4M3,
+    GPUS,
+    LATENT,
+    PAGED,
+    AttentionBackend,
+    AttentionNeed,
+    Between,
+    Library,
+    MultipleOf,
+    Offer,
+    hookimpl,
+)
+
+SCRATCH_BYTES = 512 * 2**20
+"""The most that a pass of MLA prefill holds in expanded keys or absorbed queries."""
 
 _FLOATS = {"float32", "float16", "bfloat16"}
+_LACKS_E4M3 = {"sm80", "sm86"}
+_GQA: dict[str, Any] = {
+    "kv_layout": PAGED,
+    "kv_heads": ANY,
+    "group_size": Between(1, 64),
+    "head_dim": MultipleOf(8, up_to=256),
+    "window": ANY,
+}
+_MLA: dict[str, Any] = {
+    "variant": "mla",
+    "kv_layout": LATENT,
+    "kv_heads": 1,
+    "group_size": ANY,
+    "head_dim": MultipleOf(8, up_to=256),
+    "latent_dim": MultipleOf(8, up_to=512),
+    "rope_dim": MultipleOf(8, up_to=64),
+    "value_dim": MultipleOf(8, up_to=256),
+}
+
+
+def _check_cache(need: AttentionNeed) -> list[str]:
+    if need.kv_dtype == E4M3 and need.device in _LACKS_E4M3:
+        return [f"cannot read an {E4M3} cache on {need.device} (it needs sm89 or later)"]
+    return need.require_uniform_dtype()
 
 
 @hookimpl
 def core_attention_backends() -> list[AttentionBackend]:
-    offer = Offer(
-        device=GPUS,
-        dtype=_FLOATS,
-        phase={"prefill", "decode"},
-        kv_heads=ANY,
-        group_size=Between(1, 64),
-        head_dim=MultipleOf(8, up_to=256),
-        kv_dtype=_FLOATS,
-        kv_layout=PAGED,
-        page_size=ANY,
-        window=ANY,
-        check=AttentionNeed.require_uniform_dtype,
-        graph="device_lengths",
-    )
+    shared: dict[str, Any] = {
+        "device": GPUS,
+        "dtype": _FLOATS,
+        "kv_dtype": {*_FLOATS, E4M3},
+        "page_size": ANY,
+        "check": _check_cache,
+    }
     return [
         AttentionBackend(
             name="triton",
             priority=50,
-            offers=[offer],
-            factory=f"{__name__}.gqa:make_kernel",
+            offers=[
+                Offer(**shared, **_GQA, phase={"prefill", "decode"}, graph="device_lengths"),
+                Offer(**shared, **_MLA, phase="decode", graph="device_lengths"),
+                Offer(**shared, **_MLA, phase="prefill"),
+            ],
+            factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],
+            workspace_bytes=SCRATCH_BYTES,
             has_run_on={"sm90"},
         )
     ]

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
 from core.backends.triton.attention import gqa_kernels as kernels
+from core.backends.triton.attention.tiling import block, multiprocessors, tile_pressure
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 3
-# Architectures with at least 160 KiB of shared memory a block; the others have about 100.
-_ROOMY = {"sm80", "sm90", "sm100", "sm103"}
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
@@ -27,23 +26,14 @@ def _shape(need: AttentionNeed) -> dict[str, Any]:
         "DIM": need.head_dim,
         "PAGE_SIZE": need.page_size,
         "WINDOW": need.window,
-        "BLOCK_DIM": _block(need.head_dim),
+        "BLOCK_DIM": block(need.head_dim),
     }
-
-
-def _block(size: int) -> int:
-    return max(16, int(triton.next_power_of_2(size)))  # `tl.dot` takes nothing smaller.
-
-
-def _tile_pressure(need: AttentionNeed, context: BuildContext) -> int:
-    """By what factor tiles must shrink from those for 16-bit heads of 128 on a GPU with room."""
-    return max(1, _block(need.head_dim) * context.dtype.itemsize // 256) * (1 if need.device in _ROOMY else 2)
 
 
 class Prefill(AttentionKernel[PagedKVCache]):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
-        pressure = _tile_pressure(need, context)
+        pressure = tile_pressure(need, context, need.head_dim, 128)
         self._block_queries = max(16, 128 // pressure)
         self._constants = _shape(need) | {
             "BLOCK_QUERIES": self._block_queries,
@@ -79,14 +69,12 @@ class Decode(AttentionKernel[PagedKVCache]):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._constants = _shape(need) | {
-            "BLOCK_GROUP": _block(need.group_size),
-            "BLOCK_KEYS": max(16, 64 // _tile_pressure(need, context)),
+            "BLOCK_GROUP": block(need.group_size),
+            "BLOCK_KEYS": max(16, 64 // tile_pressure(need, context, need.head_dim, 128)),
             "num_warps": 4,
             "num_stages": 3,
         }
-        on_gpu = context.device.type == "cuda"
-        multiprocessors = torch.cuda.get_device_properties(context.device).multi_processor_count if on_gpu else 4
-        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
 
     def plan(self, batch: HostBatch) -> None:
         """The kernel reads all that it needs on the device."""
@@ -114,5 +102,5 @@ class Decode(AttentionKernel[PagedKVCache]):
         )
         if splits > 1:
             kernels.merge_splits[(sequences * heads,)](
-                parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=_block(dim)
+                parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=block(dim)
             )

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-# Finite, so that a row with no visible key yet gives exp2(0) and not NaN.
-_NO_SCORE = tl.constexpr(-1e30)
+from core.backends.triton.attention.softmax import empty_state, fold
 
 
 @triton.jit
@@ -27,10 +26,8 @@ def _attend(
 ) -> tl.tuple:
     """Fold the keys at positions `start` to `stop` into a running softmax.
 
-    Its state is each query's highest score, sum of weights and weighted values.
     Without `MASKED`, they fill whole blocks and every query sees them all.
     """
-    peak, total, weighted = state
     dims = tl.arange(0, q.shape[1])[None, :]
     for block in range(start, stop, BLOCK_KEYS):
         positions = block + tl.arange(0, BLOCK_KEYS)
@@ -43,26 +40,15 @@ def _attend(
         else:
             k = tl.load(keys_ptr + offsets, dims < DIM, other=0.0)
             v = tl.load(values_ptr + offsets, dims < DIM, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
         if MASKED:
             distances = query_positions[:, None] - positions[None, :]
             visible = (distances >= 0) & (positions[None, :] < stop)
             if WINDOW:
                 visible &= distances < WINDOW
             scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, total, weighted
-
-
-@triton.jit
-def _empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tuple:
-    peak = tl.full([ROWS], _NO_SCORE, tl.float32)
-    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, BLOCK_DIM], tl.float32)
+        state = fold(state, scores, v.to(q.dtype))
+    return state
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -107,7 +93,7 @@ def prefill(
     earliest = length - count + first
     keys_ptr += head // GROUP * DIM
     values_ptr += head // GROUP * DIM
-    state = _empty_state(BLOCK_QUERIES, BLOCK_DIM)
+    state = empty_state(BLOCK_QUERIES, BLOCK_DIM)
     if WINDOW:
         edge = tl.maximum(earliest - WINDOW + 1, 0)
     else:
@@ -165,7 +151,7 @@ def decode(
     share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
     start = oldest + split * share
     peak, total, weighted = _attend(
-        _empty_state(BLOCK_GROUP, BLOCK_DIM), q, tl.full([BLOCK_GROUP], length - 1, tl.int32),
+        empty_state(BLOCK_GROUP, BLOCK_DIM), q, tl.full([BLOCK_GROUP], length - 1, tl.int32),
         keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, pages_ptr,
         start, tl.minimum(start + share, length), scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, 0, BLOCK_KEYS, MASKED=True,

@@ -1,0 +1,7 @@
+from core.api import AttentionNeed, BuildContext
+from core.api.attention import PlannedKernel
+from core.backends.triton.attention import gqa, mla
+
+
+def make_kernel(need: AttentionNeed, context: BuildContext) -> PlannedKernel:
+    return gqa.make_kernel(need, context) if need.variant == "gqa" else mla.make_kernel(need, context)
