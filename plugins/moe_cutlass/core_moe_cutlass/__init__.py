@@ -1,0 +1,60 @@
+"""CUTLASS grouped GEMMs for experts, from two libraries. This module is the declaration; it imports no kernel."""
+
+from typing import Any, get_args
+
+from core.api import (
+    ANY,
+    FP8_BLOCK,
+    FP8_TENSOR_STATIC,
+    NVFP4,
+    UNQUANTIZED,
+    Between,
+    Library,
+    MoEBackend,
+    MultipleOf,
+    Offer,
+    Routing,
+    Tool,
+    hookimpl,
+)
+
+GEMM_WORKSPACE_BYTES = 2**20
+_BLACKWELL = {"sm100", "sm103", "sm120"}
+_WITH_FP8 = {"sm89", "sm90", *_BLACKWELL}
+
+
+def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int, **particulars: Any) -> Offer:
+    # Core routes for both libraries, so they set no limits on that.
+    usual: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
+    usual |= {"routing": get_args(Routing), "dtype": {"bfloat16", "float16"}, "graph": "device_lengths"}
+    sizes = {"hidden": MultipleOf(hidden), "intermediate": MultipleOf(intermediate)}
+    return Offer(weight_format=weight_format, device=device, **usual | sizes | particulars)
+
+
+@hookimpl
+def core_moe_runners() -> list[MoEBackend]:
+    return [
+        MoEBackend(
+            name="cutlass",
+            priority=40,
+            # One thread block sets up the GEMMs, with a thread for each expert.
+            offers=[_offer(FP8_BLOCK, {"sm90", "sm100"}, 128, 128, experts=Between(1, 1024), activation_quant="fp8")],
+            factory=f"{__name__}.grouped:GroupedExperts",
+            requires=[Library("sglang-kernel", "==0.4.4")],
+            workspace_bytes=GEMM_WORKSPACE_BYTES,
+        ),
+        MoEBackend(
+            name="flashinfer_cutlass",
+            priority=30,
+            offers=[
+                _offer(UNQUANTIZED, _WITH_FP8, 8, 8),
+                _offer(FP8_TENSOR_STATIC, _WITH_FP8, 16, 16, activation_quant="fp8"),
+                _offer(FP8_BLOCK, {"sm90"}, 128, 128, dtype="bfloat16", activation_quant="fp8"),
+                # Ahead of kernels that expand 4-bit weights to multiply in 16 bits.
+                _offer(NVFP4, _BLACKWELL, 128, 64, activation_quant="nvfp4", priority=80),
+            ],
+            factory=f"{__name__}.fused:FusedExperts",
+            requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            auto_requires=[Library("flashinfer-jit-cache")],  # Without it, the first call compiles for over an hour.
+        ),
+    ]

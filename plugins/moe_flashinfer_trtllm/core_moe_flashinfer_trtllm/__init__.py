@@ -1,0 +1,89 @@
+"""FlashInfer's TensorRT-LLM MoE kernels for Blackwell. This module is the declaration; it imports no kernel."""
+
+from collections.abc import Iterator
+
+from core.api import (
+    ANY,
+    FP8_BLOCK,
+    FP8_TENSOR_STATIC,
+    NVFP4,
+    UNQUANTIZED,
+    ActivationQuant,
+    Between,
+    KnownDefect,
+    Library,
+    MoEBackend,
+    MoENeed,
+    MultipleOf,
+    Offer,
+    Tool,
+    hookimpl,
+)
+
+# The most experts, and the largest top-k, that each router is compiled for.
+_ROUTERS = {"softmax": (256, 8), "softmax_renormalized": (2048, 32), "sigmoid_biased": (1024, 32)}
+
+_QUANTIZER_OVERRUN = KnownDefect(
+    library=Library("flashinfer-python", ">=0.6.2,<0.6.7"),
+    traits={"weight_format": NVFP4},
+    summary="fp4_quantize writes past its scale buffer when a step has 1,024 tokens or more and not a multiple of 16",
+    link="https://github.com/flashinfer-ai/flashinfer/issues/2704",
+    fixed_in="0.6.7",
+)
+
+
+def _limits(need: MoENeed) -> Iterator[str]:
+    most_experts, most_chosen = _ROUTERS[need.routing]
+    if need.groups > 1:
+        most_chosen = 8
+        if need.routing != "sigmoid_biased":
+            yield f"has no expert groups with {need.routing} routing"
+        if need.experts % need.groups or need.experts // need.groups not in Between(2, 32):
+            yield f"takes equal groups of 2 to 32 experts, not {need.experts} experts in {need.groups} groups"
+    if need.weight_format == FP8_BLOCK:
+        # This format's launcher is stricter than the routers behind it.
+        if need.routing == "sigmoid_biased":
+            most_chosen = min(most_chosen, 8 if need.experts <= 384 else 22)
+        most_chosen = min(most_chosen, need.kept_groups * need.experts // need.groups - 1)
+    if need.experts > most_experts:
+        yield f"takes at most {most_experts} experts with {need.routing} routing, not {need.experts}"
+    if need.top_k > most_chosen:
+        yield f"chooses at most {most_chosen} of these {need.experts} experts for a token, not {need.top_k}"
+
+
+def _offer(weight_format: str, activation_quant: ActivationQuant, **sizes: MultipleOf) -> Offer:
+    return Offer(
+        device={"sm100", "sm103"},  # The launcher lets sm120 through too, but the cubins are for these.
+        dtype="bfloat16",
+        weight_format=weight_format,
+        routing=set(_ROUTERS),
+        top_k=ANY,
+        groups=Between(1, 8),
+        kept_groups=Between(1, 4),
+        ep_size=ANY,
+        check=_limits,
+        graph="device_lengths",
+        activation_quant=activation_quant,
+        **{"experts": ANY} | sizes,
+    )
+
+
+@hookimpl
+def core_moe_runners() -> list[MoEBackend]:
+    # Rows are shuffled in tiles of 128, which gate and up fill together.
+    tile, half_tile = MultipleOf(128), MultipleOf(64)
+    return [
+        MoEBackend(
+            name="flashinfer_trtllm",
+            priority=100,
+            offers=[
+                _offer(UNQUANTIZED, "none", hidden=tile, intermediate=tile),
+                _offer(FP8_BLOCK, "fp8", hidden=tile, intermediate=tile, experts=MultipleOf(4)),
+                _offer(FP8_TENSOR_STATIC, "fp8", hidden=tile, intermediate=half_tile),
+                _offer(NVFP4, "nvfp4", hidden=MultipleOf(256), intermediate=half_tile),
+            ],
+            factory=f"{__name__}.kernels:make_kernel",
+            requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            defects=[_QUANTIZER_OVERRUN],
+        )
+    ]

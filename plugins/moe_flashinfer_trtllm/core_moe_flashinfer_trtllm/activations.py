@@ -1,0 +1,50 @@
+"""Rounding activations to FP8, which the library leaves to its caller."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_GROUP = 128
+
+
+@triton.jit
+def _quantize(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    STATIC: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+) -> None:
+    E4M3_MAX: tl.constexpr = 448.0
+    token, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_GROUPS)[:, None]
+    places = (token * GROUPS + groups) * GROUP + tl.arange(0, GROUP)[None, :]
+    x = tl.load(x_ptr + places, groups < GROUPS, other=0.0).to(tl.float32)
+    if STATIC:
+        scales = tl.load(scales_ptr)
+    else:
+        scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-10) / E4M3_MAX
+        tl.store(scales_ptr + groups * tl.num_programs(0) + token, scales, groups < GROUPS)
+    tl.store(values_ptr + places, tl.clamp(x / scales, -E4M3_MAX, E4M3_MAX), groups < GROUPS)
+
+
+def quantize_fp8(
+    x: Tensor, static_scale: Tensor | None = None, dtype: torch.dtype = torch.float8_e4m3fn
+) -> tuple[Tensor, Tensor]:
+    """Values and their scales: the static one, or else one for every 128 columns, as `[groups, tokens]`."""
+    tokens, groups = len(x), x.shape[1] // _GROUP
+    values = torch.empty_like(x, dtype=dtype)
+    scales = x.new_empty((groups, tokens), dtype=torch.float32) if static_scale is None else static_scale
+    _quantize[(tokens,)](
+        x,
+        values,
+        scales,
+        STATIC=static_scale is not None,
+        GROUP=_GROUP,
+        GROUPS=groups,
+        BLOCK_GROUPS=triton.next_power_of_2(groups),
+        num_warps=8,
+    )
+    return values, scales
