@@ -52,6 +52,10 @@ class _Random:
     def activations(self, *shape: int) -> Tensor:
         return self.uniform(*shape).to(self._context.dtype)
 
+    def routing_bias(self, experts: int) -> Tensor:
+        """On a grid that bfloat16 holds: some routers round it, and would choose otherwise in a near tie."""
+        return self.uniform(experts, bound=25).round() / 256
+
     def matrix(self, rows: int, columns: int) -> Mapping[str, Tensor]:
         if self._codec.quantize is None:
             return {spec.suffix: self._noise(spec, rows, columns) for spec in self._codec.tensors}
@@ -99,7 +103,7 @@ class MoECase:
         distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
         self._gate_ups = [self._random.matrix(2 * need.intermediate, need.hidden) for _ in distinct]
         self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
-        self._bias = self._random.uniform(need.experts, bound=0.1) if need.routing == "sigmoid_biased" else None
+        self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
         weights = ExpertWeights(self._stacked(self._gate_ups), self._stacked(self._downs), self._first, self._bias)
         self.run = partial(kernel.run, kernel.prepare(weights))

@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 # For one block, from the CUDA programming guide.
-SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227}
+SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227}
 
 
 def assert_compiles(launcher, architecture):

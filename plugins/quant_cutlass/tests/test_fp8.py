@@ -1,0 +1,58 @@
+import pytest
+
+from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
+from core_quant_cutlass import core_quant_methods
+from tests.support.emulation import uneven_case
+from tests.support.kernels import GPU_TOKEN_COUNTS, linear_need, matrix_case
+
+BACKEND, _ = core_quant_methods()
+
+
+def is_offered(need):
+    return not all(offer.objections(need) for offer in BACKEND.offers)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "device", "rows", "columns", "offered"),
+    [
+        (FP8_BLOCK, "sm90", 2112, 7168, True),
+        (FP8_BLOCK, "sm100", 7168, 128, True),
+        (FP8_BLOCK, "sm90", 7168, 192, False),
+        (FP8_BLOCK, "sm89", 7168, 2048, False),
+        (FP8_CHANNEL, "sm89", 200, 144, True),
+        (FP8_CHANNEL, "sm80", 200, 144, False),
+        (FP8_TENSOR, "sm90", 204, 144, False),
+        (FP8_TENSOR_STATIC, "sm90", 200, 136, False),
+        (NVFP4, "sm100", 7168, 2048, False),
+    ],
+)
+def test_offers_follow_the_kernels_limits(weight_format, device, rows, columns, offered):
+    assert is_offered(linear_need(weight_format, rows, columns, device=device)) == offered
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("weight_format", "rows", "columns", "changes"),
+    [
+        (FP8_BLOCK, 2112, 7168, {}),
+        (FP8_BLOCK, 3072, 1536, {"bias": True}),
+        (FP8_BLOCK, 7168, 128, {}),
+        (FP8_BLOCK, 100, 384, {"bias": True, "dtype": "float16"}),
+        (FP8_CHANNEL, 4608, 7168, {}),
+        (FP8_CHANNEL, 200, 144, {"bias": True, "dtype": "float16"}),
+        (FP8_TENSOR, 2112, 1024, {"bias": True}),
+        (FP8_TENSOR_STATIC, 1024, 2048, {}),
+    ],
+    ids=str,
+)
+def test_linears_match_the_formula(weight_format, rows, columns, changes):
+    pytest.importorskip("sgl_kernel")
+    need = linear_need(weight_format, rows, columns, **changes)
+    if not is_offered(need):
+        pytest.skip("not offered on this GPU")
+    case = (matrix_case if weight_format == FP8_BLOCK else uneven_case)(BACKEND, need)
+    for tokens in GPU_TOKEN_COUNTS:
+        case.check(tokens)
+        assert case.run(*case.inputs(tokens)).is_contiguous()
+    for tokens in (17, 1031):
+        case.check(tokens, replay=True)
