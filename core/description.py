@@ -4,49 +4,116 @@ from typing import Any
 
 from msgspec import Struct
 
+from core.api import Routing, Variant
+
+EXPERT = "{expert}"
+"""Stands for an expert's number in a module's name."""
+
+
+class PlainTensor(Struct, frozen=True):
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """In memory; None is the activations'."""
+
 
 class Part(Struct, frozen=True):
-    """One on-disk module of a joined linear layer."""
+    """One on-disk module of a joined matrix."""
 
     name: str
     rows: int
 
+    def module(self, expert: int) -> str:
+        return self.name.replace(EXPERT, str(expert))
 
-class LinearSite(Struct, frozen=True, kw_only=True):
-    name: str
-    layer: int | None
+
+class Matrix(Struct, frozen=True, kw_only=True):
     parts: tuple[Part, ...]
-    """Stacked along the rows, in this order."""
+    """Joined along the rows, in this order."""
     columns: int
-    bias: bool = False
+    experts: int = 0
+    """If not 0, the matrix comes this many times, along a new first axis."""
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
+    @property
+    def stacked_on_disk(self) -> bool:
+        return self.experts > 0 and EXPERT not in self.parts[0].name
+
+
+class LinearSite(Struct, frozen=True, kw_only=True):
+    name: str
+    layer: int | None
+    matrix: Matrix
+    bias: bool = False
+    expanded: bool = False
+    """The model takes the matrix itself, dequantized once, so no backend runs it."""
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.matrix,)
+
+
+class Router(Struct, frozen=True, kw_only=True):
+    """Tensor names, and the fields of `MoENeed` that say how experts are chosen."""
+
+    weight: str
+    bias: str | None = None
+    top_k: int
+    routing: Routing
+    groups: int = 1
+    kept_groups: int = 1
+    routed_scale: float = 1.0
+
+
+class ExpertsSite(Struct, frozen=True, kw_only=True):
+    name: str
+    layer: int
+    router: Router
+    gate_up: Matrix
+    down: Matrix
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.gate_up, self.down
+
 
 class AttentionSite(Struct, frozen=True, kw_only=True):
+    """Its fields mean what they do in `AttentionNeed`."""
+
     name: str
     layer: int
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    window: int
+    variant: Variant = "gqa"
+    window: int = 0
+    latent_dim: int = 0
+    rope_dim: int = 0
+    value_dim: int = 0
+
+
+WeightedSite = LinearSite | ExpertsSite
 
 
 class ModelDescription(Struct, frozen=True, kw_only=True):
     architecture: str
     factory: str
-    """`module:attribute` of the torch model, called with `(config, builder)`."""
+    """`module:attribute` of the function that makes the torch model from `(config, builder)`."""
     config: dict[str, Any]
-    layers: int
     hidden_size: int
     vocab_size: int
     max_context: int
     linears: tuple[LinearSite, ...]
+    experts: tuple[ExpertsSite, ...]
     attentions: tuple[AttentionSite, ...]
-    tensors: dict[str, tuple[int, ...]]
-    """The shapes of embeddings, norms and whatever else no backend holds."""
-    unused_suffixes: tuple[str, ...]
-    """Of tensors that some exporters write and that no forward pass reads."""
+    tensors: dict[str, PlainTensor]
+    """Embeddings, norms and whatever else no backend holds."""
+    unused_prefixes: tuple[str, ...]
+    """Of tensors that the files may hold for another purpose, such as a draft layer."""
+
+    @property
+    def weighted_sites(self) -> tuple[WeightedSite, ...]:
+        return *self.linears, *self.experts

@@ -48,6 +48,14 @@ class Binding(Struct, frozen=True, kw_only=True):
         return self.need.KIND
 
     @property
+    def id(self) -> str:
+        return f"{self.kind}:{self.backend}"
+
+    @property
+    def weight_format(self) -> str | None:
+        return self.need.weight_format if isinstance(self.need, LinearNeed | MoENeed) else None
+
+    @property
     def phase(self) -> Phase | None:
         return self.need.phase if isinstance(self.need, AttentionNeed) else None
 
@@ -64,6 +72,10 @@ class WeightsPlan(Struct, frozen=True, kw_only=True):
     files: tuple[str, ...]
     dummy: bool
     formats: dict[str, FormatPlan]
+    site_formats: dict[str, str]
+    """Each site's format in memory."""
+    quantize_at_load: bool
+    """The files are unquantized, whatever those formats are."""
 
 
 class KVPlan(Struct, frozen=True, kw_only=True):

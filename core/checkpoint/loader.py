@@ -1,6 +1,6 @@
 """The one place that reads weight data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from core.checkpoint.source import fetch
 from core.errors import CheckpointError
 from core.plan import Plan
 
-Fill = Callable[[str, torch.Tensor], None]
-"""Copies the named tensor into a destination of its shape, converting the dtype."""
+Fill = Callable[[Sequence[str], torch.Tensor], None]
+"""Copies the tensor that has one of the names into a destination, converting its dtype and repeating a scalar."""
 
 
 @contextmanager
@@ -29,11 +29,12 @@ def open_weights(plan: Plan) -> Iterator[Fill]:
             tqdm(desc="Loading weights", total=plan.memory.weights, unit="B", unit_scale=True)
         )
 
-        def fill_and_count(name: str, destination: torch.Tensor) -> None:
-            fill(name, destination)
-            progress.update(destination.nbytes)
+        def fill_and_count(names: Sequence[str], destination: torch.Tensor) -> None:
+            fill(names, destination)
+            progress.update(min(destination.nbytes, progress.total - progress.n))
 
         yield fill_and_count
+        progress.update(progress.total - progress.n)
 
 
 def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
@@ -45,13 +46,14 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
             raise CheckpointError(f"cannot load {path}: {error}") from error
         holders.update(dict.fromkeys(file.keys(), file))
 
-    def fill(name: str, destination: torch.Tensor) -> None:
+    def fill(names: Sequence[str], destination: torch.Tensor) -> None:
+        name = next(name for name in names if name in holders)
         destination.copy_(holders[name].get_tensor(name))
 
     return fill
 
 
-def _fill_at_random(name: str, destination: torch.Tensor) -> None:
+def _fill_at_random(names: Sequence[str], destination: torch.Tensor) -> None:
     if destination.is_floating_point():
         destination.copy_(torch.empty(destination.shape, device=destination.device).uniform_(-0.03, 0.03))
     else:

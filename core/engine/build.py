@@ -8,13 +8,14 @@ from pkgutil import resolve_name
 import torch
 
 from core.api import BuildContext
+from core.checkpoint.assembly import Assembler
 from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
-from core.engine.capacity import measure_kv_tokens
 from core.engine.loop import EngineLoop
 from core.engine.probe import probed_kernel
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
+from core.engine.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.ops import load_ops
@@ -31,10 +32,10 @@ def build(plan: Plan) -> EngineLoop:
     ops = load_ops(plan.fused_ops)
     try:
         with open_weights(plan) as fill:
-            builder = Builder(plan, context, ops, kernels, fill)
+            builder = Builder(plan, context, ops, kernels, Assembler(plan, context, fill))
             model = resolve_name(plan.model.factory)(Config(plan.model.config), builder)
         make_runner = partial(Runner, plan, context, ops, model, kernels)
-        kv_tokens = measure_kv_tokens(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
+        kv_tokens = warm_up_and_measure(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
         pages = kv_tokens // plan.kv.page_size
         runner = make_runner(pages=pages, graph_batch_sizes=plan.graph_batch_sizes)
     except torch.OutOfMemoryError as error:

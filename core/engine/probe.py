@@ -32,5 +32,5 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
     except Exception as error:
         where = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase]))
         message = f"{binding.backend} failed its probe for {where}: {type(error).__name__}: {error}"
-        raise ProbeError(message, f"{binding.kind}:{binding.backend}") from error
+        raise ProbeError(message, binding.id) from error
     return kernel

@@ -1,71 +1,58 @@
 """Turns the Plan's sites into layers. A site that was not described and negotiated cannot be built."""
 
 from collections.abc import Mapping
-from pkgutil import resolve_name
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from core.api import BuildContext, LinearNeed, QKTransform, TensorSpec, Weights
-from core.checkpoint.loader import Fill
-from core.description import LinearSite
-from core.layers.shells import AddNorm, Attention, Linear
+from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform
+from core.checkpoint.assembly import Assembler
+from core.layers.shells import AddNorm, Attention, Experts, LatentAttention, Linear
 from core.ops import Ops
 from core.plan import Binding, Plan
 
 
 class Builder:
-    def __init__(self, plan: Plan, context: BuildContext, ops: Ops, kernels: Mapping[Binding, Any], fill: Fill) -> None:
+    def __init__(
+        self, plan: Plan, context: BuildContext, ops: Ops, kernels: Mapping[Binding, Any], weights: Assembler
+    ) -> None:
         self.context = context
         self.ops = ops
-        self._plan = plan
-        self._kernels = kernels
-        self._fill = fill
+        self.tensor = weights.tensor
+        self._weights = weights
         self._linears = {site.name: site for site in plan.model.linears}
-        self._bindings: dict[str, list[Binding]] = {}
-        for binding in plan.bindings:
+        self._experts = {site.name: site for site in plan.model.experts}
+        self._kernels: dict[str, dict[Phase | None, Any]] = {}
+        for binding, kernel in kernels.items():
             for site in binding.sites:
-                self._bindings.setdefault(site, []).append(binding)
-        self._tensors: dict[str, Tensor] = {}
+                self._kernels.setdefault(site, {})[binding.phase] = kernel
 
-    def tensor(self, name: str) -> Tensor:
-        """One of the description's plain tensors. It is read once, however many layers share it."""
-        if name not in self._tensors:
-            self._tensors[name] = self._read({name: self._plan.model.tensors[name]}, self.context.dtype)
-        return self._tensors[name]
+    def has_site(self, name: str) -> bool:
+        return name in self._kernels
 
-    def add_norm(self, name: str, eps: float) -> AddNorm:
-        return AddNorm(self.ops, self.tensor(f"{name}.weight"), eps)
+    def add_norm(self, name: str, eps: float, scale: float) -> AddNorm:
+        return AddNorm(self.ops, self.tensor(f"{name}.weight"), eps, scale)
 
     def linear(self, name: str) -> Linear:
-        site, (binding,) = self._linears[name], self._bindings[name]
-        assert isinstance(binding.need, LinearNeed)
-        stored = self._plan.weights.formats[binding.need.weight_format]
-        biases = {f"{part.name}.bias": (part.rows,) for part in site.parts}
-        weights = Weights(
-            tensors={spec.suffix: self._join(site, spec) for spec in stored.tensors},
-            bias=self._read(biases, self.context.dtype) if site.bias else None,
-            dequantize=resolve_name(stored.dequantize),
+        site, kernel = self._linears[name], self._kernels[name][None]
+        return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, site.bias)))
+
+    def expanded(self, name: str) -> Tensor:
+        stored = self._weights.matrix(name, self._linears[name].matrix)
+        return stored.dequantize(stored.tensors).to(self.context.dtype)
+
+    def experts(self, name: str) -> Experts:
+        site, kernel = self._experts[name], self._kernels[name][None]
+        weights = ExpertWeights(
+            gate_up=self._weights.matrix(name, site.gate_up),
+            down=self._weights.matrix(name, site.down),
+            first_expert=0,
+            routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )
-        kernel = self._kernels[binding]
-        return Linear(kernel, kernel.prepare(weights))
+        return Experts(self.tensor(site.router.weight), kernel, kernel.prepare(weights))
 
     def attention(self, name: str, transform: QKTransform) -> Attention:
-        kernels = {binding.phase: self._kernels[binding] for binding in self._bindings[name] if binding.phase}
-        return Attention(name, transform, kernels)
+        return Attention(name, transform, self._kernels[name])
 
-    def _join(self, site: LinearSite, spec: TensorSpec) -> Tensor:
-        shapes = {f"{part.name}.{spec.suffix}": spec.shape(part.rows, site.columns) for part in site.parts}
-        if (first := next(iter(shapes))) in self._plan.model.tensors:
-            return self.tensor(first)  # A head that is tied to the embedding.
-        return self._read(shapes, getattr(torch, spec.dtype) if spec.dtype else self.context.dtype)
-
-    def _read(self, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> Tensor:
-        """Read tensors straight into consecutive rows of a new one, so that a join needs no second copy."""
-        rows = [shape[0] for shape in shapes.values()]
-        others = next(iter(shapes.values()))[1:]
-        joined = torch.empty((sum(rows), *others), dtype=dtype, device=self.context.device)
-        for name, destination in zip(shapes, joined.split(rows), strict=True):
-            self._fill(name, destination)
-        return joined
+    def latent_attention(self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor) -> LatentAttention:
+        return LatentAttention(name, transform, w_k, w_v, self._kernels[name])

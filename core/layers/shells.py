@@ -4,9 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import AttentionKernel, GQACache, LinearKernel, Phase, QKTransform
+from core.api import (
+    AttentionKernel,
+    GQACache,
+    LatentTransform,
+    LinearKernel,
+    MLACache,
+    MLAKernel,
+    MoEKernel,
+    Phase,
+    QKTransform,
+)
 from core.layers.batch import Batch
 from core.ops import Ops
+from core.ops.eager import router_logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +31,16 @@ class Linear:
 
 
 @dataclass(frozen=True, slots=True)
+class Experts:
+    router: Tensor
+    kernel: MoEKernel[Any]
+    weights: Any
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernel.run(self.weights, x, router_logits(x, self.router))
+
+
+@dataclass(frozen=True, slots=True)
 class AddNorm:
     """Adds a layer's update to the residual stream, in place, and returns the stream's RMS norm.
 
@@ -29,7 +50,7 @@ class AddNorm:
     ops: Ops
     weight: Tensor
     eps: float
-    scale: float = 1.0
+    scale: float
     """Multiplies the update."""
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:
@@ -42,7 +63,7 @@ class Attention:
 
     site: str
     transform: QKTransform
-    kernels: Mapping[Phase, AttentionKernel[Any]]
+    kernels: Mapping[Phase | None, AttentionKernel[Any]]
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         cache: GQACache = batch.caches[self.site]
@@ -50,4 +71,24 @@ class Attention:
         out = queries.new_empty(queries.shape)
         for span in batch.spans:
             self.kernels[span.phase].run(queries[span.tokens], cache, span.sequences, out[span.tokens])
+        return out.flatten(1)
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttention:
+    """The same for MLA. Backends get the queries unabsorbed, with the matrices, and absorb or expand."""
+
+    site: str
+    transform: LatentTransform
+    w_k: Tensor
+    w_v: Tensor
+    kernels: Mapping[Phase | None, MLAKernel[Any]]
+
+    def __call__(self, queries: Tensor, latents: Tensor, batch: Batch) -> Tensor:
+        cache: MLACache = batch.caches[self.site]
+        cache.write(queries, latents, batch.positions, batch.slots, self.transform)
+        out = queries.new_empty((len(queries), *self.w_v.shape[:2]))
+        for span in batch.spans:
+            kernel = self.kernels[span.phase]
+            kernel.run(queries[span.tokens], cache, self.w_k, self.w_v, span.sequences, out[span.tokens])
         return out.flatten(1)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Container
 from core.checkpoint.config import Config
 from core.description import ModelDescription
 from core.errors import CheckpointError
+from core.models.deepseek import description as deepseek
 from core.models.llama import description as llama
 
-_FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = dict.fromkeys(
-    llama.ARCHITECTURES, llama.describe
-)
+_FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = {
+    architecture: family.describe for family in (llama, deepseek) for architecture in family.ARCHITECTURES
+}
 
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:

@@ -13,14 +13,16 @@ class Rope:
     magnitude: float
     """Multiplies the cosines and sines."""
     max_positions: int
+    whole_head_gain: float = 1.0
+    """DeepSeek's YaRN scales queries and keys by this, their plain parts too."""
 
 
-def read_rope(config: Config, dim: int) -> Rope:
+def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
     """Accepts both `rope_scaling` with a top-level `rope_theta`, and transformers 5's `rope_parameters`."""
     saved, legacy = config.section("rope_parameters"), config.section("rope_scaling")
     # An override in the old spelling must win over the new one that the file was saved with.
     scaling = legacy if legacy.values else saved
-    theta = config.get("rope_theta", Positive, 10_000.0)
+    theta = config.get("rope_theta", Positive, default_theta)
     theta = scaling.get("rope_theta", Positive, saved.get("rope_theta", Positive, theta))
     for holder in (config, scaling):
         if holder.get("partial_rotary_factor", float, 1.0) != 1:
@@ -77,4 +79,4 @@ def _yarn(scaling: Config, plain: tuple[float, ...], theta: float, positions: in
 
     own, shared = scaling.get("mscale", float), scaling.get("mscale_all_dim", float)
     magnitude = scaling.get("attention_factor", Positive, gain(own) / gain(shared) if own and shared else gain(1))
-    return Rope(frequencies, magnitude, max(positions, int(trained * factor)))
+    return Rope(frequencies, magnitude, max(positions, int(trained * factor)), gain(shared or 0))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 
-from core.api import PAGED, AttentionNeed, LinearNeed, OneOf, Phase
-from core.description import AttentionSite, LinearSite, ModelDescription
+from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, Phase, WeightFormat
+from core.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription, WeightedSite
 from core.plan import AnyNeed
 from core.planning.negotiation import Demand
 from core.planning.registry import Registry
@@ -13,20 +13,39 @@ from core.planning.settings import Settings
 # Best first: small pages waste less memory and share more of a prefix, and very small ones read slowly.
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _PHASES: tuple[Phase, ...] = ("prefill", "decode")
-_KV_DTYPE_SPELLINGS = {"bf16": "bfloat16"}
 
 
 def alternatives(
-    model: ModelDescription, formats: Mapping[str, str], device: str, dtype: str, settings: Settings, registry: Registry
+    model: ModelDescription,
+    formats: Mapping[str, WeightFormat],
+    device: str,
+    dtype: str,
+    settings: Settings,
+    registry: Registry,
 ) -> Iterator[list[Demand]]:
     def linear_need(site: LinearSite) -> LinearNeed:
         return LinearNeed(
             device=device,
             dtype=dtype,
-            weight_format=formats[site.name],
-            rows=site.rows,
-            columns=site.columns,
+            weight_format=formats[site.name].name,
+            rows=site.matrix.rows,
+            columns=site.matrix.columns,
             bias=site.bias,
+        )
+
+    def moe_need(site: ExpertsSite) -> MoENeed:
+        return MoENeed(
+            device=device,
+            dtype=dtype,
+            weight_format=formats[site.name].name,
+            hidden=site.down.rows,
+            intermediate=site.down.columns,
+            experts=site.down.experts,
+            top_k=site.router.top_k,
+            routing=site.router.routing,
+            groups=site.router.groups,
+            kept_groups=site.router.kept_groups,
+            routed_scale=site.router.routed_scale,
         )
 
     def attention_need(site: AttentionSite, phase: Phase, layout: str, page_size: int) -> AttentionNeed:
@@ -34,22 +53,28 @@ def alternatives(
             device=device,
             dtype=dtype,
             phase=phase,
+            variant=site.variant,
             kv_heads=site.kv_heads,
             group_size=site.heads // site.kv_heads,
             head_dim=site.head_dim,
             scale=site.scale,
             window=site.window,
-            kv_dtype=dtype if kv_dtype == "auto" else kv_dtype,
+            latent_dim=site.latent_dim,
+            rope_dim=site.rope_dim,
+            value_dim=site.value_dim,
+            kv_dtype={"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype),
             kv_layout=layout,
             page_size=page_size,
         )
 
-    kv_dtype = _KV_DTYPE_SPELLINGS.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
-    linears = _distinct((site, linear_need(site)) for site in model.linears)
-    layouts = [PAGED]
+    weighted = _distinct((site, moe_need(site)) for site in model.experts)
+    weighted += _distinct((site, linear_need(site)) for site in model.linears if not site.expanded)
+    variants = {site.variant for site in model.attentions}
+    layouts = [name for name, layout in registry.layouts.items() if variants <= layout.variants]
+    layouts.sort(key=lambda name: name not in (PAGED, LATENT))
     for layout, page_size in product(layouts, _page_sizes(settings, registry)):
         sites = product(_PHASES, model.attentions)
-        yield (_distinct((site, attention_need(site, phase, layout, page_size)) for phase, site in sites) + linears)
+        yield _distinct((site, attention_need(site, phase, layout, page_size)) for phase, site in sites) + weighted
 
 
 def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
@@ -60,8 +85,8 @@ def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
     return list(dict.fromkeys([*_PAGE_SIZES, *listed]))
 
 
-def _distinct(needs: Iterable[tuple[LinearSite | AttentionSite, AnyNeed]]) -> list[Demand]:
-    grouped: dict[AnyNeed, list[LinearSite | AttentionSite]] = {}
+def _distinct(needs: Iterable[tuple[WeightedSite | AttentionSite, AnyNeed]]) -> list[Demand]:
+    grouped: dict[AnyNeed, list[WeightedSite | AttentionSite]] = {}
     for site, need in needs:
         grouped.setdefault(need, []).append(site)
     return [

@@ -1,6 +1,6 @@
 """One backend against one need: every reason why it cannot serve it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
@@ -10,6 +10,8 @@ from core.api.offers import accepted
 from core.planning.host import TESTED_CUDA_VERSIONS, Host
 from core.planning.problems import Edit
 from core.planning.registry import Installed
+
+_DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,23 +36,26 @@ class Match:
         return f"{self.installed.backend.name} " + "; ".join(each.text for each in self.objections)
 
 
-def match(installed: Installed, need: Need, host: Host) -> Match:
+def match(installed: Installed, need: Need, host: Host, *, pinned: bool) -> Match:
     backend = installed.backend
     offer, mismatches = min(
         ((offer, offer.objections(need)) for offer in backend.offers),
-        key=lambda pair: (len(pair[1]), -_priority(backend, pair[0])),
+        key=lambda pair: (len(_defining(pair[1])), len(pair[1]), -_priority(backend, pair[0])),
     )
     objections = [
         Objection(f"cannot run {each}", each.trait) if isinstance(each, Mismatch) else Objection(each)
-        for each in mismatches
+        for each in _defining(mismatches) or mismatches
     ]
-    objections += unmet_requirements(backend, host)
+    objections += unmet_requirements(backend.requires, host)
+    if not pinned:
+        unasked = unmet_requirements(backend.auto_requires, host)
+        objections += [Objection(f"unless it is pinned, {each.text}") for each in unasked]
     objections += [_defect(each, host) for each in backend.defects if _affects(each, need, host)]
     return Match(installed, offer, tuple(objections))
 
 
-def unmet_requirements(backend: Backend, host: Host) -> Iterator[Objection]:
-    for requirement in backend.requires:
+def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> Iterator[Objection]:
+    for requirement in requirements:
         if isinstance(requirement, Tool):
             if requirement.name not in host.tools:
                 yield Objection(f"needs {requirement.name}, which was not found")
@@ -59,6 +64,11 @@ def unmet_requirements(backend: Backend, host: Host) -> Iterator[Objection]:
             found = f"found {version}" if version else "it is not installed"
             text = f"needs {requirement.name}{requirement.versions} ({found})"
             yield Objection(text, edit=_install(requirement, tested))
+
+
+def _defining(objections: list[Mismatch | str]) -> list[Mismatch | str]:
+    """Those that show an offer to be for another sort of site, next to which the rest are noise."""
+    return [each for each in objections if isinstance(each, Mismatch) and each.trait in _DEFINING_TRAITS]
 
 
 def _priority(backend: Backend, offer: Offer) -> int:

@@ -108,7 +108,8 @@ def _default_chunk(device: Device) -> int:
 def _reserve(
     model: ModelDescription, dtype: str, bindings: Sequence[Binding], tokens: int, sequences: int, on_gpu: bool
 ) -> int:
-    widest = max(site.rows + site.columns for site in model.linears if site.layer is not None)
+    widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
+    widest = max(widths + [site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
     activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
     sampler = sequences * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from core.api import CPU, AttentionNeed, Role
+from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role
 from core.plan import AnyNeed, Binding
 from core.planning.host import Host
 from core.planning.matching import Match, match
@@ -72,9 +72,9 @@ class _Negotiator:
     def _matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
         """The candidates for a need, best first."""
         if pin and (pinned := self._registry.find(need.KIND, pin.backend)):
-            return [match(pinned, need, self._host)]
+            return [match(pinned, need, self._host, pinned=True)]
         matches = [
-            match(each, need, self._host)
+            match(each, need, self._host, pinned=False)
             for each in self._registry.of_kind(need.KIND)
             if each.id not in self._settings.exclude_backend and (need.device == CPU or each.backend.auto_on_gpu)
         ]
@@ -117,4 +117,5 @@ def _where(demands: list[Demand]) -> str:
     roles = " and ".join(dict.fromkeys(demand.role for demand in demands))
     layers = layer_ranges(layer for demand in demands for layer in demand.layers) or demands[0].sites[0]
     phases = dict.fromkeys(d.need.phase for d in demands if isinstance(d.need, AttentionNeed))
-    return f"{roles} {layers}, {demands[0].need.KIND}" + (f" ({', '.join(phases)})" if phases else "")
+    formats = dict.fromkeys(d.need.weight_format for d in demands if isinstance(d.need, LinearNeed | MoENeed))
+    return f"{roles} {layers}, {demands[0].need.KIND} ({', '.join([*phases, *formats])})"

@@ -2,7 +2,18 @@
 
 from dataclasses import dataclass
 
-from core.api import AttentionNeed, Kind, Need, Phase
+from core.api import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    FP8_TENSOR_STATIC,
+    NVFP4,
+    AttentionNeed,
+    Kind,
+    LinearNeed,
+    Need,
+    Phase,
+)
 from core.planning.settings import Settings, flag
 
 
@@ -10,11 +21,14 @@ from core.planning.settings import Settings, flag
 class Selector:
     kind: Kind
     phases: tuple[Phase, ...] = ()
-    """Empty for all."""
+    weight_formats: tuple[str, ...] = ()
+    """Both are empty for all."""
 
     def matches(self, need: Need) -> bool:
         in_phase = not self.phases or (isinstance(need, AttentionNeed) and need.phase in self.phases)
-        return self.kind == need.KIND and in_phase
+        formats = self.weight_formats
+        in_format = not formats or (isinstance(need, LinearNeed) and need.weight_format in formats)
+        return self.kind == need.KIND and in_phase and in_format
 
 
 # The narrower come first: a need obeys the first pin that matches it.
@@ -22,6 +36,8 @@ _SELECTORS = {
     "prefill_attention_backend": Selector("attention", ("prefill",)),
     "decode_attention_backend": Selector("attention", ("decode", "verify")),
     "attention_backend": Selector("attention"),
+    "fp8_gemm_backend": Selector("quant", weight_formats=(FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC)),
+    "fp4_gemm_backend": Selector("quant", weight_formats=(NVFP4,)),
     "gemm_backend": Selector("quant"),
     "moe_runner_backend": Selector("moe"),
 }

@@ -1,23 +1,19 @@
 """The pure function from what is known to a Plan, or to all of its problems at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from core.api import CPU, AttentionNeed
-from core.checkpoint.config import Config
-from core.checkpoint.metadata import Metadata
-from core.description import ModelDescription
-from core.errors import CheckpointError
-from core.models import describe
+from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, WeightFormat
 from core.plan import Binding, FormatPlan, KVPlan, Plan, WeightsPlan
-from core.planning import memory, weights
+from core.planning import memory
 from core.planning.demands import alternatives
 from core.planning.host import Host
 from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, suggestion
+from core.planning.stored import StoredModel, quantized_at_load
+from core.planning.tensors import has_cache_scales, weight_bytes
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
 _STEP_WIDTH = 1
@@ -30,31 +26,13 @@ class Outcome:
     notes: tuple[str, ...]
 
 
-def make_plan(settings: Settings, metadata: Metadata, registry: Registry, host: Host) -> Outcome:
-    host = host.assuming(settings.assume)
+def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host: Host) -> Outcome:
+    host, model = host.assuming(settings.assume), stored.description
     device = host.device.architecture
-    problems, notes = list(_unavailable_features(settings)), [*registry.failures, *host.notes]
-    config = Config({**metadata.config, **settings.json_model_override_args})
-    try:
-        model = describe(config, metadata.headers)
-        dtype = _dtype(settings, config, device)
-        quantization = config.get("quantization_config", dict[str, Any], metadata.exported_quantization)
-    except CheckpointError as error:
-        return Outcome(None, (Problem(str(error)), *problems), tuple(notes))
-    problems += _config_problems(settings, metadata, config, model)
-
-    formats = weights.match_formats(model, quantization, registry)
-    tensors = weights.expected_tensors(model, formats, registry)
-    format_problems = list(weights.format_problems(formats, quantization, settings.quantization, registry))
-    problems += format_problems
-    if metadata.headers and not format_problems:
-        problems += weights.header_problems(tensors, metadata.headers, model.unused_suffixes)
-    if not metadata.headers and settings.load_format != "dummy":
-        notes.append("there are no weight files, so tensor names, shapes and formats are assumed from the config")
-
+    dtype = _dtype(settings, stored, device)
+    formats, format_problems = _formats(settings, stored, registry)
     stack = negotiate(alternatives(model, formats, device, dtype, settings, registry), settings, registry, host)
-    problems += stack.problems
-    notes += stack.notes
+
     caches = [(d.need, len(d.sites)) for d in stack.demands if isinstance(d.need, AttentionNeed)]
     caches = [(need, layers) for need, layers in caches if need.phase == "decode"]
     shared = caches[0][0]
@@ -66,27 +44,26 @@ def make_plan(settings: Settings, metadata: Metadata, registry: Registry, host: 
         host.device,
         dtype=dtype,
         bindings=stack.bindings,
-        weights=weights.total_bytes(tensors, dtype),
+        weights=weight_bytes(model, formats, dtype),
         bytes_per_token=bytes_per_token,
         page_size=shared.page_size,
         step_width=_STEP_WIDTH,
     )
-    problems += sizes.problems
+    problems = (*stored.problems, *_unmet_wishes(settings, stored), *format_problems, *stack.problems, *sizes.problems)
+    notes = [*registry.failures, *host.notes, *_checkpoint_notes(settings, stored), *stack.notes]
     if problems:
-        return Outcome(None, tuple(problems), tuple(notes))
+        return Outcome(None, problems, tuple(notes))
 
     graph_batch_sizes, graph_notes = _graphs(settings, stack.bindings, sizes.max_sequences, device)
     plan = Plan(
         model=model,
         weights=WeightsPlan(
-            source=metadata.source,
-            files=metadata.files,
+            source=stored.metadata.source,
+            files=stored.metadata.files,
             dummy=settings.load_format == "dummy",
-            formats={
-                name: FormatPlan(name, tuple(stored.tensors), stored.dequantize, stored.quantize)
-                for name, stored in registry.formats.items()
-                if name in formats.values()
-            },
+            formats={f.name: FormatPlan(f.name, tuple(f.tensors), f.dequantize, f.quantize) for f in formats.values()},
+            site_formats={site: each.name for site, each in formats.items()},
+            quantize_at_load=formats is not stored.formats,
         ),
         device=device,
         device_index=settings.base_gpu_id,
@@ -119,33 +96,41 @@ def make_plan(settings: Settings, metadata: Metadata, registry: Registry, host: 
     return Outcome(plan, (), tuple(notes))
 
 
-def _unavailable_features(settings: Settings) -> Iterator[Problem]:
+def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
+    if settings.dtype != "auto":
+        return _DTYPE_SPELLINGS.get(settings.dtype, settings.dtype)
+    return "float32" if device == CPU else "float16" if stored.dtype == "float16" else "bfloat16"
+
+
+def _formats(
+    settings: Settings, stored: StoredModel, registry: Registry
+) -> tuple[Mapping[str, WeightFormat], list[Problem]]:
+    """Each site's format in memory, which is the stored one unless `--quantization` makes another."""
+    wanted, found = settings.quantization, {each.name: each for each in stored.formats.values()}
+    quantized = [each for each in found.values() if each.name != UNQUANTIZED]
+    if wanted is None or any(wanted in {each.name, *each.spellings} for each in quantized or found.values()):
+        return stored.formats, []
+    makers = {each.made_at_load_for: each for each in registry.formats.values() if each.made_at_load_for}
+    if wanted in makers and not quantized:
+        return quantized_at_load(stored, makers[wanted]), []
+    message = f"--quantization is {wanted}, but the checkpoint's weights are {' and '.join(sorted(found))}"
+    hint = "" if quantized else f", and only {', '.join(makers)} can be made while they load"
+    return stored.formats, [Problem(message + hint, (Edit.drop("quantization"),))]
+
+
+def _unmet_wishes(settings: Settings, stored: StoredModel) -> Iterator[Problem]:
     for name in ("tp_size", "dp_size", "ep_size", "nnodes"):
         if (count := getattr(settings, name)) > 1:
             yield Problem(f"{flag(name)} is {count}, but core runs a model on one device", (Edit.drop(name),))
     if settings.speculative_algorithm:
         message = f"--speculative-algorithm is {settings.speculative_algorithm}, but core cannot speculate"
         yield Problem(message, (Edit.drop("speculative_algorithm"),))
-
-
-def _dtype(settings: Settings, config: Config, device: str) -> str:
-    saved = config.get("dtype", str, config.get("torch_dtype", str))
-    if settings.dtype != "auto":
-        return _DTYPE_SPELLINGS.get(settings.dtype, settings.dtype)
-    return "float32" if device == CPU else "float16" if saved == "float16" else "bfloat16"
-
-
-def _config_problems(
-    settings: Settings, metadata: Metadata, config: Config, model: ModelDescription
-) -> Iterator[Problem]:
-    known = {*metadata.config, *config.asked}
-    for key in sorted(settings.json_model_override_args.keys() - known):
-        yield Problem(f"--json-model-override-args sets {key}, which this model lacks{suggestion(key, known)}")
-    if settings.context_length and settings.context_length > model.max_context:
+    covered = stored.description.max_context
+    if settings.context_length and settings.context_length > covered:
         yield Problem(
-            f"--context-length is {settings.context_length}, but the model's rope covers {model.max_context} "
-            "positions; a longer context needs rope_scaling, in its config or in --json-model-override-args",
-            (Edit("context_length", model.max_context),),
+            f"--context-length is {settings.context_length}, but the model's rope covers {covered} positions; "
+            "a longer context needs rope_scaling, in its config or in --json-model-override-args",
+            (Edit("context_length", covered),),
         )
 
 
@@ -154,18 +139,25 @@ def _graphs(
 ) -> tuple[tuple[int, ...], list[str]]:
     if device == CPU or settings.disable_cuda_graph:
         return (), []
-    if blockers := sorted({each.backend for each in bindings if each.graph == "none" and each.phase != "prefill"}):
-        return (), [f"decoding runs without CUDA graphs, which {' and '.join(blockers)} cannot be captured in"]
+    if blockers := sorted({each.id for each in bindings if each.graph == "none" and each.phase != "prefill"}):
+        return (), [f"decoding runs without CUDA graphs, which cannot capture {' or '.join(blockers)}"]
     largest = min(settings.cuda_graph_max_bs or max_sequences, max_sequences)
     ladder = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 64)]
     return (*(size for size in ladder if size < largest), largest), []
 
 
+def _checkpoint_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
+    if not stored.metadata.headers and settings.load_format != "dummy":
+        yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
+    if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers):
+        yield "the checkpoint's KV scales are not applied: the cache holds values as they are, up to 448"
+
+
 def _backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterator[str]:
-    chosen = {f"{binding.kind}:{binding.backend}" for binding in plan.bindings}
+    chosen = {binding.id for binding in plan.bindings}
     used = [each for each in registry.backends if each.id in chosen]
     if unproven := [each.id for each in used if plan.device not in each.backend.has_run_on]:
-        yield f"never run on {plan.device}: {', '.join(unproven)}; the start-up probe checks them"
+        yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
     for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
         yield f"{flag(name)} has no effect: its backend was not chosen"
     ids = [each.id for each in registry.backends]

@@ -72,8 +72,7 @@ class Registry:
 
     @property
     def requirements(self) -> list[Library | Tool]:
-        backends = [each.backend for each in self.backends]
-        return [need for b in backends for need in (*b.requires, *(defect.library for defect in b.defects))]
+        return [requirement for each in self.backends for requirement in _mentioned(each.backend)]
 
 
 def discover() -> Registry:
@@ -144,12 +143,16 @@ def _validate(backend: Backend) -> None:
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
         if unknown := next((trait for trait in traits if trait not in neutral), None):
             raise ValueError(f"{backend.name} names the unknown trait {unknown}{suggestion(unknown, neutral)}")
-    for requirement in (*backend.requires, *(defect.library for defect in backend.defects)):
+    for requirement in _mentioned(backend):
         if isinstance(requirement, Library):
             SpecifierSet(requirement.versions)
     for flag in backend.flags:
         if flag.name in {*setting_infos(), "help", "json"}:
             raise ValueError(f"the flag {flag.name} of {backend.name} is one of core's own")
+
+
+def _mentioned(backend: Backend) -> list[Library | Tool]:
+    return [*backend.requires, *backend.auto_requires, *(defect.library for defect in backend.defects)]
 
 
 def _names(backend: Backend) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -75,11 +76,11 @@ def _bullet(text: str) -> str:
 
 
 def _folded_bindings(plan: Plan) -> list[dict[str, Any]]:
-    """One entry for each backend of a role, kind and phase, whatever the shapes that it serves."""
+    """One entry for all the bindings that differ only in their shapes."""
+    keys = ("role", "kind", "phase", "weight_format", "activation_quant", "backend", "plugin")
     layers: dict[tuple[Any, ...], set[int]] = {}
-    for each in plan.bindings:
-        layers.setdefault((each.role, each.kind, each.phase, each.backend, each.plugin), set()).update(each.layers)
-    keys = ("role", "kind", "phase", "backend", "plugin")
+    for binding in plan.bindings:
+        layers.setdefault(attrgetter(*keys)(binding), set()).update(binding.layers)
     return [dict(zip(keys, group, strict=True), layers=sorted(members)) for group, members in layers.items()]
 
 
@@ -88,10 +89,12 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         [
             (
                 each["role"],
-                f"{each['kind']} {each['phase'] or ''}",
+                each["kind"],
+                each["phase"] or each["weight_format"],
                 layer_ranges(each["layers"]) or "head",
                 each["backend"],
                 f"from {each['plugin']}",
+                "" if each["activation_quant"] == "none" else f"{each['activation_quant']} activations",
             )
             for each in _folded_bindings(plan)
         ]

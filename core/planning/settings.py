@@ -37,7 +37,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
         Help("of weights and activations; auto is float32 on a CPU and the checkpoint's on a GPU"),
     ] = "auto"
-    quantization: Annotated[str | None, Help("the weight format that the checkpoint must have")] = None
+    quantization: Annotated[
+        str | None, Help("the checkpoint's weight format; fp8 quantizes an unquantized one as it loads")
+    ] = None
     json_model_override_args: Annotated[
         dict[str, Any], Help("a JSON object of config.json fields to replace, such as rope_scaling")
     ] = field(default_factory=dict)
@@ -69,7 +71,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Count | Literal[-1] | None, Help("most prompt tokens in one step; -1 for a whole context")
     ] = None
     page_size: Annotated[Count | None, Help("tokens in a KV page")] = None
-    kv_cache_dtype: Annotated[str, Help("auto is the same as --dtype")] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "bf16", "bfloat16", "float16", "float32", "fp8_e4m3"], Help("auto is the same as --dtype")
+    ] = "auto"
     disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
     disable_overlap_schedule: Annotated[bool, Help("prepare no step while another runs")] = False
     disable_cuda_graph: Annotated[bool, Help("launch kernels one by one", "--disable-decode-cuda-graph")] = False
@@ -84,6 +88,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefill_attention_backend: Annotated[str, Help("pin attention for prefill only")] = "auto"
     decode_attention_backend: Annotated[str, Help("pin attention for decode only")] = "auto"
     gemm_backend: Annotated[str, Help("pin the linear layers")] = "auto"
+    fp8_gemm_backend: Annotated[str, Help("pin the FP8 linear layers only")] = "auto"
+    fp4_gemm_backend: Annotated[str, Help("pin the NVFP4 linear layers only")] = "auto"
     moe_runner_backend: Annotated[str, Help("pin the MoE layers")] = "auto"
     speculative_algorithm: Annotated[str | None, Help("decode speculatively")] = None
     exclude_backend: Annotated[tuple[str, ...], Help("keep auto from taking KIND:NAME; repeatable")] = ()

@@ -11,6 +11,7 @@ from core.planning.planner import make_plan
 from core.planning.problems import Problem
 from core.planning.registry import Registry
 from core.planning.settings import Settings
+from core.planning.stored import read_model
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +36,9 @@ def judge(settings: Settings, registry: Registry, *, to_serve: bool) -> Verdict:
             raise CheckpointError(
                 f"{settings.model_path} has no safetensors weights; --load-format dummy serves random ones"
             )
+        stored = read_model(metadata, settings.json_model_override_args, registry)
     except CheckpointError as error:
         return Verdict(settings, host.device, None, (Problem(str(error)),), (), registry.failures)
-    outcome = make_plan(settings, metadata, registry, host)
-    fixes = find_fixes(settings, outcome.problems, lambda edited: make_plan(edited, metadata, registry, host).problems)
+    outcome = make_plan(settings, stored, registry, host)
+    fixes = find_fixes(settings, outcome.problems, lambda edited: make_plan(edited, stored, registry, host).problems)
     return Verdict(settings, host.device, outcome.plan, outcome.problems, tuple(fixes), outcome.notes)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from core import Engine, SamplingParams, embedded
 from core.engine.build import build
 from tests.support.checkpoints import write_checkpoint
-from tests.support.oracle import assert_matches, greedy, random_prompt
+from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
 
 
 def test_triton_kernels_with_overlap_match_transformers(tiny, monkeypatch):
@@ -34,12 +34,6 @@ def test_bfloat16_under_graphs_stays_close_to_transformers(backend, tmp_path):
     assert engine.plan.graph_batch_sizes == (() if backend == "torch" else (1, 2, 4, 8))
     prompts = [random_prompt(5 + 13 * n) for n in range(11)]
     params = [SamplingParams(max_tokens=5 + 3 * n, ignore_eos=True, logprobs=0, top_p=0.9) for n in range(11)]
-    gaps = []
-    for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):
-        logits = model(model.lm_head.weight.new_tensor([prompt + output.token_ids]).long()).logits[0]
-        expected = logits[len(prompt) - 1 : -1].log_softmax(-1)
-        gaps += [
-            abs(row[entry.token].item() - entry.value) for row, entry in zip(expected, output.logprobs, strict=True)
-        ]
+    gaps = logprob_gaps(model, prompts, engine.generate(prompts, params))
     assert sum(gaps) / len(gaps) < 0.03
     assert max(gaps) < 0.25

@@ -1,14 +1,17 @@
 import pytest
 import torch
 
-from core.api import QKTransform
+from core.api import E4M3, LatentTransform, QKTransform
+from core.backends.storage.latent import LatentCache
 from core.backends.storage.paged import PagedCache
-from core.ops import eager
-from core.ops.fused import elementwise
+from core.ops import eager, load_ops
+from core.ops.fused import elementwise, routing
+from core.ops.sampling_tables import SamplingTables
 from core.testing import assert_close
-from tests.support.kernels import DEVICE, HALF, attention_need, context
+from tests.support.compilation import assert_compiles
+from tests.support.kernels import DEVICE, HALF, attention_need, context, mla_need, moe_need
 
-pytestmark = pytest.mark.parametrize("dtype", ["float32", HALF])
+each_dtype = pytest.mark.parametrize("dtype", ["float32", HALF])
 
 
 def noise(dtype, *shape):
@@ -16,6 +19,7 @@ def noise(dtype, *shape):
 
 
 @pytest.mark.parametrize("width", [64, 576, 4096])
+@each_dtype
 def test_add_rms_norm(dtype, width):
     update, residual, weight = noise(dtype, 5, width), noise(dtype, 5, width), noise(dtype, width)
     expected_residual = residual.float().clone()
@@ -25,6 +29,7 @@ def test_add_rms_norm(dtype, width):
 
 
 @pytest.mark.parametrize("width", [24, 1536])
+@each_dtype
 def test_silu_and_mul(dtype, width):
     gate_up = 3 * noise(dtype, 5, 2 * width)
     assert_close(elementwise.silu_and_mul(gate_up), eager.silu_and_mul(gate_up.float()))
@@ -32,6 +37,7 @@ def test_silu_and_mul(dtype, width):
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("kv_heads", "group_size", "head_dim"), [(3, 3, 64), (1, 7, 40)])
+@each_dtype
 def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim):
     qkv = noise(dtype, 6, kv_heads * (group_size + 2) * head_dim)
     weights = noise(dtype, 2, head_dim)
@@ -48,3 +54,91 @@ def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim):
 
     for actual, expected in zip(write(dtype, fused=True), write("float32", fused=False), strict=True):
         assert_close(actual, expected)
+
+
+@each_dtype
+def test_rms_norm_of_part_of_a_row(dtype):
+    x, weight = noise(dtype, 5, 100)[:, 16:64], noise(dtype, 48)
+    assert_close(elementwise.rms_norm(x, weight, 0.1), eager.rms_norm(x.float(), weight.float(), 0.1))
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "latent_dim", "rope_dim"), [(17, 512, 64), (3, 40, 12)])
+def test_latent_norm_rope_and_write(dtype, heads, latent_dim, rope_dim):
+    joined, weight = noise(dtype, 4, heads * 80 + latent_dim + rope_dim), noise(dtype, latent_dim)
+    cos_sin = noise("float32", 50, rope_dim)
+    positions, slots = torch.tensor([[0, 49, 3, 17], [47, 16, 0, 31]], dtype=torch.int32, device=DEVICE)
+
+    def write(dtype, fused):
+        need = mla_need("prefill", dtype, heads, 80, latent_dim=latent_dim, rope_dim=rope_dim)
+        cache, as_torch = LatentCache(need, context(dtype, fused_ops=fused), pages=3), getattr(torch, dtype)
+        queries, latents = joined.to(as_torch, copy=True).split([heads * 80, latent_dim + rope_dim], dim=1)
+        transform = LatentTransform(cos_sin, weight.to(as_torch), 0.1)
+        cache.write(queries.view(4, heads, 80), latents, positions, slots, transform)
+        return queries, cache.latents.flatten(0, 1)
+
+    for actual, expected in zip(write(dtype, fused=True), write("float32", fused=False), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_an_fp8_cache_saturates(fused):
+    cache = PagedCache(attention_need("prefill", HALF, 1, 1, kv_dtype=E4M3), context(HALF, fused_ops=fused), pages=1)
+    qkv, zero = noise(HALF, 1, 96), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    qkv[0, 64:67] = torch.tensor([1000, -1000, 0.3])
+    cache.write(qkv, zero, zero, QKTransform(noise("float32", 1, 32), None, 0.0))
+    assert cache.values[0, 0, 0, :3].tolist() == [448, -448, 0.3125]
+
+
+ROUTERS = {
+    "mixtral": {"experts": 8, "top_k": 2},
+    "deepseek-v2": {
+        "routing": "softmax",
+        "experts": 160,
+        "top_k": 6,
+        "groups": 8,
+        "kept_groups": 3,
+        "routed_scale": 16,
+    },
+    "deepseek-v3": {"routing": "sigmoid_biased", "experts": 256, "top_k": 8, "groups": 8, "kept_groups": 4},
+    "kimi-k2": {"routing": "sigmoid_biased", "experts": 384, "top_k": 8, "routed_scale": 2.827},
+    "odd-groups": {"routing": "sigmoid_biased", "experts": 15, "top_k": 5, "groups": 3, "kept_groups": 2},
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("router", ROUTERS)
+def test_routing(router):
+    torch.manual_seed(0)
+    need = moe_need("unquantized", **ROUTERS[router])
+    logits = noise("float32", 7, need.experts)
+    # Mostly negative, so that masking a group with zeros would let it win.
+    bias = noise("float32", need.experts) * 0.3 - 1 if need.routing == "sigmoid_biased" else None
+    (experts, weights), (expected_experts, expected_weights) = (
+        each.route(need, logits, bias) for each in (routing, eager)
+    )
+    assert torch.equal(experts, expected_experts)
+    assert_close(weights, expected_weights)
+    (chosen,) = routing.route(need, logits[:1] * torch.nan, bias)[0].tolist()
+    assert len(set(chosen) & set(range(need.experts))) == need.top_k
+
+
+def launch_every_op(architecture):
+    ops, x = load_ops(fused=True), noise("bfloat16", 1, 4096)
+    zero, fused = torch.zeros(1, dtype=torch.int32, device=DEVICE), context("bfloat16", fused_ops=True)
+    ops.silu_and_mul(ops.add_rms_norm(x, x, x[0], 1e-6, 1.0))
+    ops.sample(x.repeat(1, 3), zero, zero, SamplingTables.allocate(1, 3 * 4096, DEVICE))
+    for router in ("deepseek-v2", "deepseek-v3"):
+        ops.route(moe_need("unquantized", **ROUTERS[router]), x.float(), x[0].float())
+    for kv_dtype in ("bfloat16", E4M3):
+        shared = {"kv_dtype": kv_dtype, "device": architecture}
+        paged = PagedCache(attention_need("decode", "bfloat16", 8, 2, 128, **shared), fused, 1)
+        paged.write(x, zero, zero, QKTransform(x[:, :128].float(), (x[0, :128], x[0, :128]), 1e-6))
+        latent = LatentCache(mla_need("decode", "bfloat16", **shared), fused, 1)
+        transform = LatentTransform(x[:, :64].float(), x[0, :512], 1e-6)
+        latent.write(x[:, :3072].view(1, 16, 192), x[:, :576], zero, zero, transform)
+
+
+@pytest.mark.parametrize("architecture", ["sm80", "sm90"])
+def test_ops_compile(architecture):
+    assert_compiles(f"{__name__}:launch_every_op", architecture)

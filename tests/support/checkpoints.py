@@ -20,6 +20,34 @@ COMMON = {
     "eos_token_id": EOS,
 }
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "rms_norm_eps": 1e-2,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 4,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 0.707,
+        "mscale_all_dim": 0.707,
+        "original_max_position_embeddings": 64,
+    },
+}
+DEEPSEEK_V2 = DEEPSEEK | {"model_type": "deepseek_v2", "scoring_func": "softmax", "norm_topk_prob": False}
+DEEPSEEK_V3 = DEEPSEEK | {"model_type": "deepseek_v3", "q_lora_rank": 48, "n_shared_experts": 1}
+QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 32, "num_experts": 8, "num_experts_per_tok": 3}
 # Each is a config as its publisher writes it, with the rope keys that transformers 4 used.
 FAMILIES = {
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -33,6 +61,23 @@ FAMILIES = {
         "head_dim": 32,
         "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
     },
+    "qwen3-moe": QWEN3_MOE | {"moe_intermediate_size": 32, "norm_topk_prob": True},
+    "qwen3-moe-mixed": QWEN3_MOE | {"moe_intermediate_size": 48, "norm_topk_prob": False, "mlp_only_layers": [0]},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite-moe": {
+        "model_type": "granitemoe",
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+        "tie_word_embeddings": True,
+    },
+    "deepseek-v2-lite": DEEPSEEK_V2 | {"q_lora_rank": None, "topk_method": "greedy", "n_shared_experts": 2},
+    "deepseek-v2": DEEPSEEK_V2 | {"q_lora_rank": 48, "topk_method": "group_limited_greedy", "n_shared_experts": 2},
+    "deepseek-v3": DEEPSEEK_V3,
+    "kimi-k2": DEEPSEEK_V3 | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1},
 }
 
 
@@ -42,8 +87,8 @@ def write_checkpoint(folder, family, **changes):
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(1.0 if "norm" in name else 0.0, 1.2 * config.hidden_size**-0.5)
     model.save_pretrained(folder, max_shard_size="100KB")
     (folder / "config.json").write_text(json.dumps(fields | {"architectures": [type(model).__name__]}))
     write_tokenizer(folder)

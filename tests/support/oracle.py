@@ -32,3 +32,15 @@ def assert_matches(model, prompt, output, tolerance=1e-3):
         assert [value for _, value in entry.top] == pytest.approx(
             expected[[t for t, _ in entry.top]].tolist(), abs=tolerance
         )
+
+
+@torch.no_grad()
+def logprob_gaps(model, prompts, outputs):
+    """How far each generated token's log-probability is from transformers', for precisions that cannot match it."""
+    gaps = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        expected = model(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        gaps += [
+            abs(row[entry.token].item() - entry.value) for row, entry in zip(expected, output.logprobs, strict=True)
+        ]
+    return gaps

@@ -3,32 +3,34 @@ from dataclasses import dataclass
 from typing import Literal
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import AttentionSite, LinearSite, ModelDescription, Part
+from core.description import EXPERT, AttentionSite, ModelDescription, Router
 from core.models.rope import Rope, read_rope
+from core.models.sites import Sites, layer_name
 
-LLAMA, MISTRAL, QWEN2, QWEN3 = ARCHITECTURES = (
+LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = (
     "LlamaForCausalLM",
     "MistralForCausalLM",
+    "MixtralForCausalLM",
     "Qwen2ForCausalLM",
     "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+    "GraniteMoeForCausalLM",
 )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LlamaShape:
-    hidden: int
-    intermediate: int
+    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int, ...]
-    """One for each layer; 0 for full attention."""
+    qk_norm: bool
     norm_eps: float
     rope: Rope
-    qk_norm: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
+    attention_scale: float
+    embedding_scale: float
+    update_scale: float
+    logit_scale: float
 
 
 def read_shape(config: Config) -> LlamaShape:
@@ -40,96 +42,101 @@ def read_shape(config: Config) -> LlamaShape:
         raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide {heads} heads")
     if head_dim % 2 or not head_dim:
         raise config.error("head_dim", f"is {head_dim}; rotary embeddings need a positive, even size")
-    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-        raise config.error("hidden_act", f"is {activation!r}; only silu is supported for {architecture}")
-    attention_bias = architecture in (LLAMA, QWEN3) and config.get("attention_bias", bool, False)
+
+    def granite(key: str, elsewhere: float = 1.0) -> float:
+        return float(config.get(key, Positive, 1.0)) if architecture == GRANITE_MOE else elsewhere
+
     return LlamaShape(
-        hidden=hidden,
-        intermediate=config.require("intermediate_size", Count),
+        layers=config.require("num_hidden_layers", Count),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=_read_windows(config),
-        norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
-        rope=read_rope(config, head_dim),
-        qk_norm=architecture == QWEN3,
-        qkv_bias=attention_bias or architecture == QWEN2,
-        output_bias=attention_bias,
-        mlp_bias=architecture == LLAMA and config.get("mlp_bias", bool, False),
+        qk_norm=architecture in (QWEN3, QWEN3_MOE),
+        norm_eps=config.get("rms_norm_eps", Positive, 1e-5 if architecture == MIXTRAL else 1e-6),
+        rope=read_rope(config, head_dim, default_theta=1e6 if architecture == MIXTRAL else 1e4),
+        attention_scale=granite("attention_multiplier", elsewhere=head_dim**-0.5),
+        embedding_scale=granite("embedding_multiplier"),
+        update_scale=granite("residual_multiplier"),
+        logit_scale=1 / granite("logits_scaling"),
     )
-
-
-def _read_windows(config: Config) -> tuple[int, ...]:
-    layers: int = config.require("num_hidden_layers", Count)
-    slides = config.architecture in (QWEN2, QWEN3) and config.get("use_sliding_window", bool, False)
-    if not slides and config.architecture != MISTRAL:
-        return (0,) * layers
-    # Here a null differs from a missing field: it turns the window off.
-    window = config.get("sliding_window", Count, 0 if "sliding_window" in config.values else 4096)
-    kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
-    if kinds is None:
-        first = config.get("max_window_layers", int, 28) if slides else 0
-        return tuple(window if layer >= first else 0 for layer in range(layers))
-    if len(kinds) < layers:
-        raise config.error("layer_types", f"has {len(kinds)} entries for {layers} layers")
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds[:layers])
 
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
-    shape = read_shape(config)
-    vocab = config.require("vocab_size", Count)
-    tensors: dict[str, tuple[int, ...]] = {
-        "model.embed_tokens.weight": (vocab, shape.hidden),
-        "model.norm.weight": (shape.hidden,),
-    }
-    linears, attentions = [], []
-    for layer, window in enumerate(shape.windows):
-        prefix = f"model.layers.{layer}"
-        norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
-        if shape.qk_norm:
-            norms |= {"self_attn.q_norm": shape.head_dim, "self_attn.k_norm": shape.head_dim}
-        tensors |= {f"{prefix}.{name}.weight": (width,) for name, width in norms.items()}
-        linears += _layer_linears(shape, layer)
-        attentions.append(
-            AttentionSite(
-                name=f"{prefix}.self_attn",
-                layer=layer,
-                heads=shape.heads,
-                kv_heads=shape.kv_heads,
-                head_dim=shape.head_dim,
-                scale=shape.head_dim**-0.5,
-                window=window,
-            )
+    shape, sites = read_shape(config), Sites(config)
+    for layer, window in enumerate(_read_windows(config, shape.layers)):
+        _add_attention(sites, config, shape, layer, window)
+        _add_feed_forward(sites, config, layer)
+    return sites.describe(on_disk, "core.models.llama.modules:build", shape.rope.max_positions)
+
+
+def _read_windows(config: Config, layers: int) -> list[int]:
+    """One for each layer; 0 for full attention."""
+    architecture = config.architecture
+    is_qwen = architecture in (QWEN2, QWEN3, QWEN3_MOE)
+    if not (config.get("use_sliding_window", bool, False) if is_qwen else architecture in (MISTRAL, MIXTRAL)):
+        return [0] * layers
+    # Here a null differs from a missing field: it turns the window off.
+    default = 0 if "sliding_window" in config.values or architecture == MIXTRAL else 4096
+    window = config.get("sliding_window", Count, default)
+    kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
+    if kinds is None:
+        first = config.get("max_window_layers", int, 28) if architecture in (QWEN2, QWEN3) else 0
+        return [window if layer >= first else 0 for layer in range(layers)]
+    if len(kinds) < layers:
+        raise config.error("layer_types", f"has {len(kinds)} entries for {layers} layers")
+    return [window if kind == "sliding_attention" else 0 for kind in kinds[:layers]]
+
+
+def _add_attention(sites: Sites, config: Config, shape: LlamaShape, layer: int, window: int) -> None:
+    name, architecture = f"{layer_name(layer)}.self_attn", config.architecture
+    bias = architecture not in (MISTRAL, MIXTRAL, QWEN2) and config.get("attention_bias", bool, False)
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    sites.linear(layer, f"{name}.qkv", projections, sites.hidden, bias=bias or architecture == QWEN2)
+    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias)
+    if shape.qk_norm:
+        sites.norm(f"{name}.q_norm", shape.head_dim)
+        sites.norm(f"{name}.k_norm", shape.head_dim)
+    sites.attentions.append(
+        AttentionSite(
+            name=name,
+            layer=layer,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            scale=shape.attention_scale,
+            window=window,
         )
-    tied = config.get("tie_word_embeddings", bool, False) and "lm_head.weight" not in on_disk
-    head = Part("model.embed_tokens" if tied else "lm_head", vocab)
-    linears.append(LinearSite(name="lm_head", layer=None, parts=(head,), columns=shape.hidden))
-    return ModelDescription(
-        architecture=config.architecture,
-        factory="core.models.llama.modules:Llama",
-        config=dict(config.values),
-        layers=len(shape.windows),
-        hidden_size=shape.hidden,
-        vocab_size=vocab,
-        max_context=shape.rope.max_positions,
-        linears=tuple(linears),
-        attentions=tuple(attentions),
-        tensors=tensors,
-        unused_suffixes=("rotary_emb.inv_freq",),
     )
 
 
-def _layer_linears(shape: LlamaShape, layer: int) -> list[LinearSite]:
-    def site(module: str, name: str, parts: dict[str, int], columns: int, bias: bool) -> LinearSite:
-        prefix = f"model.layers.{layer}.{module}"
-        joined = tuple(Part(f"{prefix}.{part}", rows) for part, rows in parts.items())
-        return LinearSite(name=f"{prefix}.{name}", layer=layer, parts=joined, columns=columns, bias=bias)
+def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
+    architecture = config.architecture
 
-    hidden, wide = shape.hidden, shape.intermediate
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    return [
-        site("self_attn", "qkv", {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden, shape.qkv_bias),
-        site("self_attn", "output", {"o_proj": hidden}, queries, shape.output_bias),
-        site("mlp", "gate_up", {"gate_proj": wide, "up_proj": wide}, hidden, shape.mlp_bias),
-        site("mlp", "down", {"down_proj": hidden}, wide, shape.mlp_bias),
-    ]
+    def router(module: str, renormalized: bool = True) -> Router:
+        return Router(
+            weight=f"{layer_name(layer)}.{module}.weight",
+            top_k=config.require("num_experts_per_tok", Count),
+            routing="softmax_renormalized" if renormalized else "softmax",
+        )
+
+    if architecture == QWEN3_MOE and _is_sparse_qwen_layer(config, layer):
+        count = config.get("num_experts", Count) or config.require("num_local_experts", Count)
+        gate = router("mlp.gate", config.get("norm_topk_prob", bool, False))
+        sites.experts(layer, gate, count, config.require("moe_intermediate_size", Count))
+        return
+    width = config.require("intermediate_size", Count)
+    if architecture == MIXTRAL:
+        count, gate = config.require("num_local_experts", Count), router("block_sparse_moe.gate")
+        sites.experts(layer, gate, count, width, f"block_sparse_moe.experts.{EXPERT}", ("w1", "w3"), "w2")
+    elif architecture == GRANITE_MOE:
+        count, gate = config.require("num_local_experts", Count), router("block_sparse_moe.router.layer")
+        sites.experts(layer, gate, count, width, "block_sparse_moe", ("input_linear",), "output_linear")
+    else:
+        bias = architecture == LLAMA and config.get("mlp_bias", bool, False)
+        sites.gated_mlp(layer, f"{layer_name(layer)}.mlp", width, bias)
+
+
+def _is_sparse_qwen_layer(config: Config, layer: int) -> bool:
+    on_step = (layer + 1) % config.get("decoder_sparse_step", Count, 1) == 0
+    return bool(on_step) and layer not in config.get("mlp_only_layers", list[int], [])

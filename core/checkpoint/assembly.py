@@ -1,0 +1,86 @@
+"""From tensors on disk to the weights that backends prepare: joined, stacked and still quantized.
+
+Each tensor is read straight into its place, so loading holds little besides the result.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pkgutil import resolve_name
+
+import torch
+from torch import Tensor
+
+from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
+from core.checkpoint.loader import Fill
+from core.description import Matrix
+from core.plan import Plan
+
+_PLAIN = TensorSpec("weight")
+
+
+class Assembler:
+    def __init__(self, plan: Plan, context: BuildContext, fill: Fill) -> None:
+        self._plan = plan
+        self._context = context
+        self._fill = fill
+        self._tensors: dict[str, Tensor] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        """One of the description's plain tensors. It is read once, however many layers share it."""
+        if name not in self._tensors:
+            described = self._plan.model.tensors[name]
+            self._tensors[name] = self._empty(described.shape, described.dtype)
+            self._fill([name], self._tensors[name])
+        return self._tensors[name]
+
+    def matrix(self, site: str, matrix: Matrix, bias: bool = False) -> Weights:
+        stored = self._plan.weights.formats[self._plan.weights.site_formats[site]]
+        tensors: Mapping[str, Tensor]
+        if (tied := f"{matrix.parts[0].name}.weight") in self._plan.model.tensors:
+            tensors = {"weight": self.tensor(tied)}
+        elif self._plan.weights.quantize_at_load and stored.name != UNQUANTIZED:
+            tensors = self._quantized(matrix, stored.tensors, str(stored.quantize))
+        else:
+            tensors = {spec.suffix: self._read(matrix, spec) for spec in stored.tensors}
+        biases = self._empty((matrix.rows,), None) if bias else None
+        if biases is not None:
+            self._join(matrix, TensorSpec("bias"), biases, expert=0)
+        return Weights(tensors, biases, resolve_name(stored.dequantize))
+
+    def _read(self, matrix: Matrix, spec: TensorSpec) -> Tensor:
+        whole = self._allocate(matrix, spec)
+        if matrix.stacked_on_disk:
+            self._fill([f"{matrix.parts[0].name}.{spec.suffix}"], whole)
+        else:
+            for expert, destination in enumerate(_each_expert(matrix, whole)):
+                self._join(matrix, spec, destination, expert)
+        return whole
+
+    def _quantized(self, matrix: Matrix, specs: Sequence[TensorSpec], quantizer: str) -> dict[str, Tensor]:
+        tensors = {spec.suffix: self._allocate(matrix, spec) for spec in specs}
+        stacked = self._read(matrix, _PLAIN) if matrix.stacked_on_disk else None
+        for expert in range(matrix.experts or 1):
+            plain = self._empty((matrix.rows, matrix.columns), None) if stacked is None else stacked[expert]
+            if stacked is None:
+                self._join(matrix, _PLAIN, plain, expert)
+            for suffix, result in resolve_name(quantizer)(plain).items():
+                (tensors[suffix][expert] if matrix.experts else tensors[suffix]).copy_(result)
+        return tensors
+
+    def _join(self, matrix: Matrix, spec: TensorSpec, destination: Tensor, expert: int) -> None:
+        start = 0
+        for part in matrix.parts:
+            stop = start + spec.shape(part.rows, matrix.columns)[0]
+            names = [f"{part.module(expert)}.{suffix}" for suffix in (spec.suffix, *spec.aliases)]
+            self._fill(names, destination[start:stop])
+            start = stop
+
+    def _allocate(self, matrix: Matrix, spec: TensorSpec) -> Tensor:
+        shape = spec.shape(matrix.rows, matrix.columns)
+        return self._empty((matrix.experts, *shape) if matrix.experts else shape, spec.dtype)
+
+    def _empty(self, shape: Sequence[int], dtype: str | None) -> Tensor:
+        return torch.empty(shape, dtype=torch_dtype(dtype or self._plan.dtype), device=self._context.device)
+
+
+def _each_expert(matrix: Matrix, whole: Tensor) -> Iterable[Tensor]:
+    return whole.unbind() if matrix.experts else [whole]

@@ -1,0 +1,84 @@
+"""The pre-norm decoder that every family fills with its own attention."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from core.layers.batch import Batch
+from core.layers.builder import Builder
+from core.layers.shells import AddNorm
+from core.models.sites import layer_name
+
+SelfAttention = Callable[[Tensor, Batch], Tensor]
+
+
+class GatedMLP:
+    def __init__(self, name: str, builder: Builder) -> None:
+        self.gate_up = builder.linear(f"{name}.gate_up")
+        self.activate = builder.ops.silu_and_mul
+        self.down = builder.linear(f"{name}.down")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.activate(self.gate_up(x)))
+
+
+class SparseMLP:
+    def __init__(self, name: str, builder: Builder) -> None:
+        self.routed = builder.experts(f"{name}.experts")
+        shared = f"{name}.shared_experts"
+        self.shared = GatedMLP(shared, builder) if builder.has_site(f"{shared}.down") else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.routed(x).add_(self.shared(x)) if self.shared else self.routed(x)
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderLayer:
+    attention_norm: AddNorm
+    attention: SelfAttention
+    mlp_norm: AddNorm
+    mlp: GatedMLP | SparseMLP
+
+    def __call__(self, update: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        """Take the previous layer's update and return this one's; the norms add them to `residual`."""
+        update = self.attention(self.attention_norm(update, residual), batch)
+        return self.mlp(self.mlp_norm(update, residual))
+
+
+@dataclass(frozen=True, slots=True)
+class Multipliers:
+    embedding: float = 1.0
+    update: float = 1.0
+    logits: float = 1.0
+
+
+class Decoder:
+    def __init__(
+        self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
+    ) -> None:
+        def layer(index: int) -> DecoderLayer:
+            name, incoming = layer_name(index), multipliers.update if index else multipliers.embedding
+            return DecoderLayer(
+                builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming),
+                attentions[index],
+                builder.add_norm(f"{name}.post_attention_layernorm", norm_eps, multipliers.update),
+                (SparseMLP if builder.has_site(f"{name}.mlp.experts") else GatedMLP)(f"{name}.mlp", builder),
+            )
+
+        self.embedding = builder.tensor("model.embed_tokens.weight")
+        self.layers = [layer(index) for index in range(len(attentions))]
+        self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
+        self.head = builder.linear("lm_head")
+        self.logit_scale = multipliers.logits
+
+    def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:
+        update = self.embedding.index_select(0, tokens)
+        residual = torch.zeros_like(update)
+        for layer in self.layers:
+            update = layer(update, residual, batch)
+        return self.norm(update, residual)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.head(hidden_states if self.logit_scale == 1 else hidden_states * self.logit_scale)

@@ -1,0 +1,124 @@
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from core.checkpoint.config import Config, Count, Positive
+from core.description import AttentionSite, ModelDescription, Router
+from core.models.rope import Rope, read_rope
+from core.models.sites import Sites, layer_name
+
+V2, V3 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+
+_Whole = Annotated[int, Meta(ge=0)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeepseekShape:
+    layers: int
+    heads: int
+    query_rank: int
+    """0 where queries come straight from the hidden state."""
+    latent_dim: int
+    plain_dim: int
+    rope_dim: int
+    value_dim: int
+    norm_eps: float
+    rope: Rope
+
+    @property
+    def head_dim(self) -> int:
+        return self.plain_dim + self.rope_dim
+
+
+def read_shape(config: Config) -> DeepseekShape:
+    rope_dim = config.require("qk_rope_head_dim", Annotated[int, Meta(gt=0, multiple_of=2)])
+    _insist(config, "rope_interleave", True)
+    _insist(config, "attention_bias", False)
+    return DeepseekShape(
+        layers=config.require("num_hidden_layers", Count),
+        heads=config.require("num_attention_heads", Count),
+        query_rank=config.get("q_lora_rank", _Whole, 0),
+        latent_dim=config.require("kv_lora_rank", Count),
+        plain_dim=config.require("qk_nope_head_dim", Count),
+        rope_dim=rope_dim,
+        value_dim=config.require("v_head_dim", Count),
+        norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
+        rope=read_rope(config, rope_dim),
+    )
+
+
+def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
+    shape, sites = read_shape(config), Sites(config)
+    for layer in sites.layers:
+        _add_attention(sites, shape, layer)
+        _add_feed_forward(sites, config, layer)
+    drafts = range(shape.layers, shape.layers + config.get("num_nextn_predict_layers", _Whole, 0))
+    unused = [f"{layer_name(layer)}." for layer in drafts]
+    return sites.describe(on_disk, "core.models.deepseek.modules:build", shape.rope.max_positions, unused)
+
+
+def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
+    name, queries = f"{layer_name(layer)}.self_attn", shape.heads * shape.head_dim
+    first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": queries}
+    sites.linear(layer, f"{name}.down", first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}, sites.hidden)
+    if shape.query_rank:
+        sites.norm(f"{name}.q_a_layernorm", shape.query_rank)
+        sites.linear(layer, f"{name}.query_up", {"q_b_proj": queries}, shape.query_rank)
+    sites.norm(f"{name}.kv_a_layernorm", shape.latent_dim)
+    keys_and_values = {"kv_b_proj": shape.heads * (shape.plain_dim + shape.value_dim)}
+    sites.linear(layer, f"{name}.latent_up", keys_and_values, shape.latent_dim, expanded=True)
+    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, shape.heads * shape.value_dim)
+    sites.attentions.append(
+        AttentionSite(
+            name=name,
+            layer=layer,
+            variant="mla",
+            heads=shape.heads,
+            kv_heads=1,
+            head_dim=shape.head_dim,
+            scale=shape.rope.whole_head_gain**2 * shape.head_dim**-0.5,
+            latent_dim=shape.latent_dim,
+            rope_dim=shape.rope_dim,
+            value_dim=shape.value_dim,
+        )
+    )
+
+
+def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
+    name = f"{layer_name(layer)}.mlp"
+    if layer < config.get("first_k_dense_replace", _Whole, 0) or layer % config.get("moe_layer_freq", Count, 1):
+        sites.gated_mlp(layer, name, config.require("intermediate_size", Count))
+        return
+    count, width = config.require("n_routed_experts", Count), config.require("moe_intermediate_size", Count)
+    sites.experts(layer, _router(config, f"{name}.gate", count), count, width)
+    if shared := config.get("n_shared_experts", _Whole, 0):
+        sites.gated_mlp(layer, f"{name}.shared_experts", shared * width)
+
+
+def _router(config: Config, name: str, experts: int) -> Router:
+    is_v3 = config.architecture == V3
+    _insist(config, "scoring_func", "sigmoid" if is_v3 else "softmax")
+    _insist(config, "norm_topk_prob", is_v3)
+    grouped = is_v3 or config.get("topk_method", str) == "group_limited_greedy"
+    groups, kept = (config.get(key, Count, 1) if grouped else 1 for key in ("n_group", "topk_group"))
+    if experts % groups or (is_v3 and groups == experts):
+        raise config.error("n_group", f"is {groups}, which does not divide {experts} experts into usable groups")
+    if kept > groups:
+        raise config.error("topk_group", f"is {kept}, of {groups} groups")
+    return Router(
+        weight=f"{name}.weight",
+        bias=f"{name}.e_score_correction_bias" if is_v3 else None,
+        top_k=config.require("num_experts_per_tok", Count),
+        routing="sigmoid_biased" if is_v3 else "softmax",
+        groups=groups,
+        kept_groups=kept,
+        routed_scale=config.get("routed_scaling_factor", Positive, 1.0),
+    )
+
+
+def _insist(config: Config, key: str, only: object) -> None:
+    """For options that no published model of the family uses."""
+    if (value := config.get(key, type(only), only)) != only:
+        raise config.error(key, f"is {value!r}; {config.architecture} is supported only with {only!r}")

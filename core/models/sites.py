@@ -1,0 +1,112 @@
+"""What the families' descriptions share: the frame of a decoder, and its two kinds of feed-forward layer."""
+
+from collections.abc import Container, Mapping, Sequence
+
+from core.checkpoint.config import Config, Count
+from core.description import (
+    EXPERT,
+    AttentionSite,
+    ExpertsSite,
+    LinearSite,
+    Matrix,
+    ModelDescription,
+    Part,
+    PlainTensor,
+    Router,
+)
+
+
+def layer_name(layer: int) -> str:
+    return f"model.layers.{layer}"
+
+
+class Sites:
+    """Collects a decoder's sites. Their names are the ones that `core.models.decoder` builds from."""
+
+    def __init__(self, config: Config) -> None:
+        if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
+            raise config.error("hidden_act", f"is {activation!r}; only silu is supported")
+        self._config = config
+        self.hidden: int = config.require("hidden_size", Count)
+        self.layers = range(config.require("num_hidden_layers", Count))
+        self.attentions: list[AttentionSite] = []
+        self._linears: list[LinearSite] = []
+        self._experts: list[ExpertsSite] = []
+        self._tensors: dict[str, PlainTensor] = {}
+
+    def norm(self, name: str, width: int) -> None:
+        self._tensors[f"{name}.weight"] = PlainTensor((width,))
+
+    def linear(
+        self,
+        layer: int,
+        name: str,
+        parts: Mapping[str, int],
+        columns: int,
+        *,
+        bias: bool = False,
+        expanded: bool = False,
+    ) -> None:
+        """`parts` gives the rows of each module that is joined; they lie beside `name`."""
+        parent = name.rpartition(".")[0]
+        matrix = Matrix(parts=tuple(Part(f"{parent}.{part}", rows) for part, rows in parts.items()), columns=columns)
+        self._linears.append(LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded))
+
+    def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
+        self.linear(layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias)
+        self.linear(layer, f"{name}.down", {"down_proj": self.hidden}, width, bias=bias)
+
+    def experts(
+        self,
+        layer: int,
+        router: Router,
+        count: int,
+        width: int,
+        module: str = f"mlp.experts.{EXPERT}",
+        gate_up: Sequence[str] = ("gate_proj", "up_proj"),
+        down: str = "down_proj",
+    ) -> None:
+        """The last three are names on disk, within the layer."""
+        candidates = count // router.groups * router.kept_groups
+        if router.top_k > candidates:
+            raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
+        self._tensors[router.weight] = PlainTensor((count, self.hidden))
+        if router.bias:
+            self._tensors[router.bias] = PlainTensor((count,), "float32")
+        prefix = f"{layer_name(layer)}.{module}"
+        gate_up_parts = tuple(Part(f"{prefix}.{name}", 2 * width // len(gate_up)) for name in gate_up)
+        self._experts.append(
+            ExpertsSite(
+                name=f"{layer_name(layer)}.mlp.experts",
+                layer=layer,
+                router=router,
+                gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count),
+                down=Matrix(parts=(Part(f"{prefix}.{down}", self.hidden),), columns=width, experts=count),
+            )
+        )
+
+    def describe(
+        self, on_disk: Container[str], factory: str, max_context: int, unused_prefixes: Sequence[str] = ()
+    ) -> ModelDescription:
+        """Add what every decoder has: the embedding, the norms of the residual stream, and the head."""
+        vocab = self._config.require("vocab_size", Count)
+        self._tensors["model.embed_tokens.weight"] = PlainTensor((vocab, self.hidden))
+        for layer in self.layers:
+            self.norm(f"{layer_name(layer)}.input_layernorm", self.hidden)
+            self.norm(f"{layer_name(layer)}.post_attention_layernorm", self.hidden)
+        self.norm("model.norm", self.hidden)
+        tied = self._config.get("tie_word_embeddings", bool, False) and "lm_head.weight" not in on_disk
+        head = Matrix(parts=(Part("model.embed_tokens" if tied else "lm_head", vocab),), columns=self.hidden)
+        return ModelDescription(
+            architecture=self._config.architecture,
+            factory=factory,
+            config=dict(self._config.values),
+            hidden_size=self.hidden,
+            vocab_size=vocab,
+            max_context=max_context,
+            linears=(*self._linears, LinearSite(name="lm_head", layer=None, matrix=head)),
+            experts=tuple(self._experts),
+            attentions=tuple(self.attentions),
+            tensors=self._tensors,
+            unused_prefixes=tuple(unused_prefixes),
+        )

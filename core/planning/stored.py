@@ -1,0 +1,122 @@
+"""A checkpoint as it is: the model that its config describes, and the format of each of its sites."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from core.api import UNQUANTIZED, WeightFormat
+from core.checkpoint.config import Config
+from core.checkpoint.metadata import Metadata
+from core.description import LinearSite, Matrix, ModelDescription, Part, WeightedSite
+from core.errors import CheckpointError
+from core.models import describe
+from core.planning.problems import Problem
+from core.planning.registry import Registry
+from core.planning.settings import suggestion
+from core.planning.tensors import Headers, expected_tensor, header_problems
+from core.planning.wording import some
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModel:
+    metadata: Metadata
+    description: ModelDescription
+    dtype: str | None
+    """The one that it was saved in, if it says."""
+    formats: Mapping[str, WeightFormat]
+    """By site."""
+    problems: tuple[Problem, ...]
+
+
+def read_model(metadata: Metadata, overrides: Mapping[str, Any], registry: Registry) -> StoredModel:
+    """Raises `CheckpointError` if the config describes nothing that the rest of planning could work on."""
+    config, headers = Config({**metadata.config, **overrides}), metadata.headers
+    model = describe(config, headers)
+    dtype = config.get("dtype", str, config.get("torch_dtype", str))
+    quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
+    known = {*metadata.config, *config.asked}
+    problems = [
+        Problem(f"--json-model-override-args sets {key}, which this model lacks{suggestion(key, known)}")
+        for key in sorted(overrides.keys() - known)
+    ]
+
+    by_module = _formats_by_module(model, quantization, headers, registry)
+    formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
+    if quantization and not any(_claimant(quantization, name, registry) for name in _quantizable(model)):
+        method = quantization.get("quant_algo") or quantization.get("quant_method") or "an unnamed method"
+        message = f"the checkpoint is quantized with {method}, in a form that no installed format reads"
+        problems.append(Problem(f"{message} (installed are {', '.join(registry.formats)})"))
+    elif unjoinable := [fault for site in model.weighted_sites for fault in _join_faults(site, by_module)]:
+        problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))
+    elif headers:
+        problems += header_problems(model, formats, headers)
+    return StoredModel(metadata, model, dtype, formats, tuple(problems))
+
+
+def is_quantizable(site: WeightedSite) -> bool:
+    """Exporters leave the head alone, and DeepSeek's config does not trouble to say so."""
+    return site.layer is not None
+
+
+def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, WeightFormat]:
+    return {
+        site.name: stored.formats[site.name] if not is_quantizable(site) or _is_expanded(site) else target
+        for site in stored.description.weighted_sites
+    }
+
+
+def _is_expanded(site: WeightedSite) -> bool:
+    return isinstance(site, LinearSite) and site.expanded
+
+
+def _parts(site: WeightedSite) -> Iterator[tuple[Matrix, Part]]:
+    return ((matrix, part) for matrix in site.matrices for part in matrix.parts)
+
+
+def _quantizable(model: ModelDescription) -> Iterator[str]:
+    return (part.module(0) for site in model.weighted_sites if is_quantizable(site) for _, part in _parts(site))
+
+
+def _claimant(quantization: Mapping[str, Any], module: str, registry: Registry) -> WeightFormat | None:
+    for each in registry.formats.values():
+        try:
+            if quantization and each.match(quantization, module):
+                return each
+        except Exception as error:
+            raise CheckpointError(f"the quantization config is malformed for {each.name}: {error!r}") from error
+    return None
+
+
+def _formats_by_module(
+    model: ModelDescription, quantization: Mapping[str, Any], headers: Headers, registry: Registry
+) -> dict[str, WeightFormat]:
+    """The config's word, unless the headers show a module to be plain, or in a format that others have.
+
+    The first expert speaks for all; the headers of the rest are checked against its format later.
+    """
+    plain = registry.formats[UNQUANTIZED]
+    claims = {name: _claimant(quantization, name, registry) or plain for name in _quantizable(model)}
+    in_use = {each.name: each for each in (plain, *claims.values())}.values()
+
+    def settle(matrix: Matrix, part: Part) -> WeightFormat:
+        claimed = claims.get(part.module(0), plain)
+        for candidate in (claimed, *in_use) if headers else ():
+            tensors = [expected_tensor(matrix, part, 0, spec) for spec in candidate.tensors]
+            if all((name := each.find(headers)) and each.takes_dtype(headers[name].dtype) for each in tensors):
+                return candidate
+        return claimed
+
+    return {part.name: settle(matrix, part) for site in model.weighted_sites for matrix, part in _parts(site)}
+
+
+def _join_faults(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
+    first, *others = (part for _, part in _parts(site))
+    stored = formats[first.name]
+    for part in others:
+        if formats[part.name] is not stored:
+            yield f"{first.module(0)} is {stored.name} but {part.module(0)} is {formats[part.name].name}"
+    block = max(spec.block[0] for spec in stored.tensors)
+    for matrix in site.matrices:
+        for part in matrix.parts[:-1]:
+            if part.rows % block:
+                yield f"the {part.rows} rows of {part.module(0)} end inside a scale block of {block}"

@@ -1,0 +1,96 @@
+"""Which tensors a model's formats imply, how much memory they take, and whether the files agree."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from core.api import TensorSpec, WeightFormat, dtype_bytes
+from core.checkpoint.headers import TensorHeader
+from core.description import LinearSite, Matrix, ModelDescription, Part
+from core.planning.problems import Problem
+from core.planning.wording import some
+
+Headers = Mapping[str, TensorHeader]
+
+_FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_NEVER_READ = (".rotary_emb.inv_freq", *_CACHE_SCALES)
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    names: tuple[str, ...]
+    """Any one of these."""
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str | None
+
+    def find(self, headers: Headers) -> str | None:
+        return next((name for name in self.names if name in headers), None)
+
+    def takes_dtype(self, dtype: str) -> bool:
+        return dtype == self.dtype or (dtype in _FLOATS and (self.dtype is None or self.dtype in _FLOATS))
+
+
+def expected_tensor(matrix: Matrix, part: Part, expert: int, spec: TensorSpec) -> Expected:
+    shape: tuple[int, ...] = spec.shape(part.rows, matrix.columns)
+    shapes = ((), (1,)) if spec.scalar else ((matrix.experts, *shape) if matrix.stacked_on_disk else shape,)
+    module = part.module(expert)
+    return Expected(tuple(f"{module}.{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
+
+
+def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat], dtype: str) -> int:
+    """`formats` is by site."""
+    total = sum(math.prod(each.shape) * dtype_bytes(each.dtype or dtype) for each in model.tensors.values())
+    for site in model.weighted_sites:
+        specs = list(formats[site.name].tensors)
+        if isinstance(site, LinearSite):
+            specs = [TensorSpec("weight")] if site.expanded else specs
+            specs += [TensorSpec("bias", block=(1, 0))] if site.bias else []
+        for matrix in site.matrices:
+            if f"{matrix.parts[0].name}.weight" not in model.tensors:
+                sizes = (math.prod(s.shape(matrix.rows, matrix.columns)) * dtype_bytes(s.dtype or dtype) for s in specs)
+                total += sum(sizes) * (matrix.experts or 1)
+    return total
+
+
+def has_cache_scales(headers: Headers) -> bool:
+    return any(name.endswith(_CACHE_SCALES) for name in headers)
+
+
+def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat], headers: Headers) -> list[Problem]:
+    missing, misshapen, mistyped, accounted_for = [], [], [], set()
+    for tensor in _expected_tensors(model, formats):
+        if (name := tensor.find(headers)) is None:
+            missing.append(" or ".join(tensor.names))
+            continue
+        accounted_for.add(name)
+        header = headers[name]
+        if header.shape not in tensor.shapes:
+            misshapen.append(f"{name} ({list(header.shape)}, not {list(tensor.shapes[0])})")
+        if not tensor.takes_dtype(header.dtype):
+            mistyped.append(f"{name} ({header.dtype}, not {tensor.dtype or 'a plain float'})")
+    ignored = (*_NEVER_READ, *{f".{suffix}" for each in formats.values() for suffix in each.ignored_suffixes})
+    unexpected = [
+        name
+        for name in headers
+        if not (name in accounted_for or name.endswith(ignored) or name.startswith(model.unused_prefixes))
+    ]
+    faults = {
+        "lack": list(dict.fromkeys(missing)),
+        "hold tensors that the config does not describe:": unexpected,
+        "disagree with the config on the shape of": list(dict.fromkeys(misshapen)),
+        "have the wrong dtype for": list(dict.fromkeys(mistyped)),
+    }
+    return [Problem(f"the weight files {fault} {some(names)}") for fault, names in faults.items() if names]
+
+
+def _expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[Expected]:
+    for name, tensor in model.tensors.items():
+        yield Expected((name,), (tensor.shape,), tensor.dtype)
+    for site in model.weighted_sites:
+        for matrix in site.matrices:
+            for part in matrix.parts:
+                for expert in range(1 if matrix.stacked_on_disk else matrix.experts or 1):
+                    yield from (expected_tensor(matrix, part, expert, spec) for spec in formats[site.name].tensors)
+                if isinstance(site, LinearSite) and site.bias:
+                    yield Expected((f"{part.name}.bias",), ((part.rows,),), None)

@@ -1,0 +1,98 @@
+"""Loading: quantized weights, quantizing on the way in, 8-bit caches, and what that costs in memory."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from core import Engine
+from core.engine import build as building
+from tests.support.checkpoints import write_checkpoint
+from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+from tests.support.quantized import QUANTIZED, is_projection, oracle_of, read_tensors, write_quantized
+
+PROMPTS = [random_prompt(length) for length in (3, 21, 40)]
+
+
+def on_cpu(folder, **flags):
+    return Engine(folder, device="cpu", max_total_tokens=256, skip_tokenizer_init=True, **flags)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "granite-moe", "deepseek-v3"])
+def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path):
+    write_checkpoint(tmp_path, family)
+    engine = on_cpu(tmp_path, quantization="fp8")
+    assert {binding.weight_format for binding in engine.plan.bindings if binding.layers} == {None, "fp8_channel"}
+    rounded = read_tensors(tmp_path)
+    for name, tensor in rounded.items():
+        if is_projection(name) and "kv_b_proj" not in name:
+            step = tensor.abs().amax(dim=-1, keepdim=True) / 448
+            rounded[name] = (tensor / step).to(torch.float8_e4m3fn).float() * step
+    oracle = oracle_of(tmp_path, rounded)
+    for prompt, output in zip(PROMPTS, engine.generate(PROMPTS, greedy()), strict=True):
+        assert_matches(oracle, prompt, output)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek-v2-lite"])
+def test_an_fp8_cache_is_a_quarter_of_the_size_and_nearly_right(family, tiny):
+    folder, model = tiny(family)
+    engine = on_cpu(folder, kv_cache_dtype="fp8_e4m3")
+    assert engine.plan.kv.bytes_per_token * 4 == on_cpu(folder).plan.kv.bytes_per_token
+    gaps = logprob_gaps(model, PROMPTS, engine.generate(PROMPTS, greedy(16)))
+    assert 1e-3 < sum(gaps) / len(gaps) < 0.08
+
+
+class LiveBytes(TorchDispatchMode):
+    """Follows the memory of every tensor that is made inside it, except views of the files."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_mkldnn:
+                storage = tensor.untyped_storage()
+                if storage.resizable() and id(storage) not in self.sizes:
+                    self.sizes[id(storage)] = storage.nbytes()
+                    weakref.finalize(storage, self.sizes.pop, id(storage))
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+@pytest.mark.parametrize("case", ["deepseek-fp8-block", "deepseek-nvfp4-with-bf16-layers", "made-at-load"])
+def test_weights_stay_as_small_as_planned_and_loading_peaks_within_a_layer(case, tmp_path, monkeypatch):
+    flags = {"quantization": "fp8"} if case == "made-at-load" else {}
+    write_checkpoint(tmp_path, "deepseek-v3", hidden_size=256) if flags else write_quantized(tmp_path, case)
+    tracker, resolve_name = LiveBytes(), building.resolve_name
+    monkeypatch.setattr(building, "resolve_name", lambda name: lambda *args: _within(tracker, resolve_name(name), args))
+    engine = on_cpu(tmp_path, dtype="bfloat16", context_length=16, **flags)
+    kept, planned = sum(tracker.sizes.values()), engine.plan.memory.weights
+    assert kept == pytest.approx(planned, rel=0.01)
+    assert tracker.peak - kept < planned / 3
+
+
+def _within(tracker, function, args):
+    with tracker:
+        return function(*args)
+
+
+@pytest.mark.parametrize("case", ["deepseek-fp8-block", "deepseek-nvfp4-with-bf16-layers"])
+def test_dummy_weights_in_a_quantized_format_generate(case, tmp_path):
+    write_quantized(tmp_path, case)
+    (tmp_path / "model.safetensors").unlink()
+    (output,) = on_cpu(tmp_path, load_format="dummy").generate(PROMPTS[:1], greedy())
+    assert [entry.value < 0 for entry in output.logprobs] == [True] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_the_gpu_stack_stays_close_to_transformers(case, tmp_path):
+    oracle = write_quantized(tmp_path, case)
+    # The built-in attention, because no other has these tiny heads prebuilt.
+    engine = Engine(tmp_path, max_total_tokens=4096, max_running_requests=4, attention_backend="triton")
+    gaps = sorted(logprob_gaps(oracle, PROMPTS, engine.generate(PROMPTS, greedy(24))))
+    assert gaps[len(gaps) // 2] < 0.12  # The median: rounding can tip a token to another expert.
