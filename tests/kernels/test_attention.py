@@ -1,12 +1,15 @@
 import pytest
 import torch
 
+from core.api import E4M3
 from core.backends.storage.paged import PagedCache
 from core.backends.torch.attention import TorchAttention
+from core.backends.triton.attention import core_attention_backends
 from core.backends.triton.attention.gqa import make_kernel
 from core.testing import AttentionCase, assert_close, check_attention
+from tests.support.attention import run_without_tokens
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.kernels import HALF, attention_need, context
+from tests.support.kernels import GPU_TOKEN_COUNTS, HALF, attention_need, context, mla_need
 
 BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
 SHAPES = {
@@ -16,6 +19,7 @@ SHAPES = {
 LAYERS = {
     "plain": {"dtype": HALF},
     "float32": {"dtype": "float32"},
+    "e4m3": {"dtype": HALF, "kv_dtype": E4M3, "head_dim": 40},
     "odd-sizes": {"dtype": HALF, "kv_heads": 1, "group_size": 7, "head_dim": 40, "page_size": 3},
     "window": {"dtype": HALF, "window": 20, "page_size": 1},
     "window-across-blocks": {"dtype": HALF, "window": 150, "group_size": 1, "page_size": 64},
@@ -50,6 +54,12 @@ def test_leftovers_of_other_requests_are_never_read(backend, phase):
     check_attention(BACKENDS[backend](need, context(HALF)), cache_of_nans, [(1, 21), (1, 37)])
 
 
+@pytest.mark.parametrize("phase", SHAPES)
+def test_no_tokens(phase):
+    kernel = make_kernel(attention_need(phase, HALF), context(HALF))
+    run_without_tokens(kernel, PagedCache)
+
+
 def test_the_check_notices_an_ignored_window():
     kernel = TorchAttention(attention_need("prefill", "float32"), context("float32"))
     case = AttentionCase(attention_need("prefill", "float32", window=8), kernel.context, PagedCache, [(9, 9)])
@@ -69,14 +79,34 @@ def test_published_head_sizes_in_large_unaligned_batches(kv_heads, group_size, h
         check_attention(make_kernel(need, context(HALF)), PagedCache, shapes)
 
 
+@pytest.mark.gpu
+def test_an_e4m3_cache_at_every_size_and_under_replay():
+    prefill, decode = (
+        make_kernel(attention_need(phase, HALF, 8, 4, 128, kv_dtype=E4M3), context(HALF)) for phase in SHAPES
+    )
+    for tokens in filter(None, GPU_TOKEN_COUNTS):
+        check_attention(prefill, PagedCache, [(tokens, tokens + 300)])
+        check_attention(decode, PagedCache, [(1, tokens), (1, 77)], replay=True)
+
+
+def test_an_e4m3_cache_is_not_offered_where_triton_cannot_load_it():
+    (backend,) = core_attention_backends()
+    for need in (attention_need, mla_need):
+        for device, offered in [("sm80", False), ("sm86", False), ("sm89", True), ("sm120", True)]:
+            asked = need("decode", HALF, kv_dtype=E4M3, device=device)
+            assert any(not offer.objections(asked) for offer in backend.offers) == offered
+
+
 def launch_every_variant(architecture):
-    for dtype, head_dim, group_size, window in [
-        ("bfloat16", 128, 4, 0),
-        ("bfloat16", 256, 64, 9),
-        ("float32", 256, 8, 9),
+    for dtype, kv_dtype, head_dim, group_size, window in [
+        ("bfloat16", "bfloat16", 128, 4, 0),
+        ("bfloat16", "bfloat16", 256, 64, 9),
+        ("float32", "float32", 256, 8, 9),
+        *[("bfloat16", E4M3, 128, 4, 0)] * (architecture != "sm80"),
     ]:
         for phase in SHAPES:
-            need = attention_need(phase, dtype, 1, group_size, head_dim, window=window, device=architecture)
+            layer = {"kv_dtype": kv_dtype, "window": window, "device": architecture}
+            need = attention_need(phase, dtype, 1, group_size, head_dim, **layer)
             case = AttentionCase(need, context(dtype), PagedCache, [(1, 5)])
             case.run(make_kernel(need, context(dtype)), case.new_out())
 

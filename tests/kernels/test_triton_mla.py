@@ -1,13 +1,13 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
+import triton
 
 from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton.attention import SCRATCH_BYTES, core_attention_backends, mla, mla_passes
 from core.testing import AttentionCase, assert_close, check_attention
+from tests.support.attention import run_without_tokens
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
 from tests.support.kernels import GPU_TOKEN_COUNTS, HALF, make_kernel, mla_need
 
@@ -93,11 +93,7 @@ def test_a_step_in_several_passes_of_both_forms(monkeypatch):
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 def test_no_tokens(phase):
-    kernel = make_kernel(TRITON, mla_need(phase, **LAYERS["small"]))
-    case = AttentionCase(kernel.need, kernel.context, LatentCache, [(1, 1)])
-    host = case.host
-    kernel.plan(replace(host, rows=host.rows[:0], lengths=host.lengths[:0], query_starts=host.query_starts[:1]))
-    kernel.run(case.queries[:0], case.cache, *case.matrices, case.batch, case.new_out()[:0])
+    run_without_tokens(make_kernel(TRITON, mla_need(phase, **LAYERS["small"])), LatentCache)
 
 
 def test_only_a_few_queries_after_a_long_prefix_are_absorbed():
@@ -143,8 +139,6 @@ def test_decode_at_deepseeks_sizes_under_replay(heads, kv_dtype):
 
 @pytest.mark.gpu
 def test_the_first_step_compiles_every_variant(monkeypatch):
-    import triton
-
     kernel = make_kernel(TRITON, mla_need("prefill", HALF, page_size=32))
     later = [
         AttentionCase(kernel.need, kernel.context, LatentCache, shapes)

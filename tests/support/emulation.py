@@ -123,9 +123,13 @@ def uneven_case(backend, need):
     joined_rows = need.rows if isinstance(need, LinearNeed) else 2 * need.intermediate
     # Some input scales are so narrow that a kernel which used them for all would clip.
     gains, calibrations = itertools.cycle([0.4, 1.5, 0.8]), itertools.cycle([0.01, 1.0, 0.02])
+    generator = torch.Generator().manual_seed(0)
 
     def quantize_part(matrix):
-        tensors = dict(quantize(matrix * next(gains)))
+        # NVFP4's tolerance is wide: a misplaced block scale shows only if its neighbours are far from it.
+        octaves = torch.randint(-3, 2, (len(matrix), -(-matrix.shape[1] // 16)), generator=generator)
+        sizes = octaves.exp2().repeat_interleave(16, dim=1)[:, : matrix.shape[1]].to(matrix)
+        tensors = dict(quantize(matrix * sizes * next(gains)))
         if "input_scale" in tensors:
             tensors["input_scale"] = tensors["input_scale"] * next(calibrations)
         return tensors

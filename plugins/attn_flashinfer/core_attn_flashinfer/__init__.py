@@ -1,50 +1,97 @@
-"""FlashInfer's paged attention. This module is the declaration; it imports no kernel."""
+"""FlashInfer's attention kernels. This module is the declaration; it imports none of them."""
 
-from core.api import ANY, GPUS, PAGED, AttentionBackend, AttentionNeed, Flag, Library, Offer, Tool, hookimpl
+from typing import Any
+
+from core.api import (
+    ANY,
+    E4M3,
+    GPUS,
+    LATENT,
+    PAGED,
+    AttentionBackend,
+    AttentionNeed,
+    Flag,
+    Library,
+    Offer,
+    Tool,
+    hookimpl,
+)
 
 FLOAT_WORKSPACE_BYTES = 512 * 2**20
+# MLA's kernels need less of it, and prefill takes the rest for expanded keys or absorbed queries.
+MLA_WORKSPACE_BYTES = 128 * 2**20
+SCRATCH_BYTES = FLOAT_WORKSPACE_BYTES - MLA_WORKSPACE_BYTES
 # Each wrapper keeps 8 MiB of its own, and decoding has one for each captured batch size.
 _WRAPPER_BYTES = 24 * 8 * 2**20
 _HALVES = {"bfloat16", "float16"}
+_REQUIRES: list[Library | Tool] = [Library("flashinfer-python", ">=0.6.12,<0.6.13"), Tool("nvcc")]
+_DEEPSEEK: dict[str, Any] = {
+    "variant": "mla",
+    "kv_layout": LATENT,
+    "kv_heads": 1,
+    "head_dim": 192,
+    "latent_dim": 512,
+    "rope_dim": 64,
+    "value_dim": 128,
+}
 
 
-def _offer(phase: str, priority: int | None) -> Offer:
-    return Offer(
-        device=GPUS,
-        dtype=_HALVES,
-        phase=phase,
-        kv_heads=ANY,
-        group_size=ANY,
-        head_dim={64, 128, 256},
-        kv_dtype=_HALVES,
-        kv_layout=PAGED,
-        page_size=ANY,
-        window=ANY,
-        check=AttentionNeed.require_uniform_dtype,
-        graph="host_planned",
-        priority=priority,
+def _flashinfer() -> AttentionBackend:
+    shared: dict[str, Any] = {
+        "device": GPUS,
+        "dtype": _HALVES,
+        "group_size": ANY,
+        "page_size": ANY,
+        "check": AttentionNeed.require_uniform_dtype,
+    }
+    gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY, "head_dim": {64, 128, 256}, "window": ANY}
+    mla: dict[str, Any] = {**shared, **_DEEPSEEK, "kv_dtype": _HALVES}
+    return AttentionBackend(
+        name="flashinfer",
+        priority=60,
+        offers=[
+            Offer(**gqa, phase="prefill", kv_dtype={*_HALVES, E4M3}, graph="host_planned"),
+            Offer(**mla, phase="prefill"),
+            # Its decode plans on the host at every step, which the built-in kernels do without.
+            Offer(**gqa, phase="decode", kv_dtype={*_HALVES, E4M3}, graph="host_planned", priority=40),
+            Offer(**mla, phase="decode", graph="host_planned", priority=40),
+        ],
+        factory="core_attn_flashinfer.factory:make_kernel",
+        requires=_REQUIRES,
+        workspace_bytes=FLOAT_WORKSPACE_BYTES + _WRAPPER_BYTES,
+        flags=[
+            Flag(
+                name="flashinfer_prefill_kernel",
+                help="auto is FlashInfer's fa3 on sm90, unless the cache is e4m3, and its fa2 elsewhere",
+                choices=("auto", "fa2"),
+                default="auto",
+            )
+        ],
+        has_run_on={"sm90"},
+    )
+
+
+def _trtllm_mla() -> AttentionBackend:
+    shared: dict[str, Any] = {
+        **_DEEPSEEK,
+        "device": {"sm100", "sm103"},
+        "dtype": "bfloat16",
+        "group_size": {8, 16, 32, 64, 128},  # The kernels' tiles of heads must divide it.
+        "page_size": {32, 64},
+    }
+    # The absorbed kernel takes its queries in the cache's dtype.
+    caches: list[dict[str, Any]] = [{"kv_dtype": "bfloat16"}, {"kv_dtype": E4M3, "activation_quant": "fp8"}]
+    phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": "decode", "graph": "device_lengths"}]
+    return AttentionBackend(
+        name="trtllm_mla",
+        priority=100,
+        offers=[Offer(**shared, **cache, **phase) for cache in caches for phase in phases],
+        factory="core_attn_flashinfer.trtllm_mla:make_kernel",
+        requires=_REQUIRES,
+        workspace_bytes=MLA_WORKSPACE_BYTES + SCRATCH_BYTES,
     )
 
 
 @hookimpl
 def core_attention_backends() -> list[AttentionBackend]:
-    return [
-        AttentionBackend(
-            name="flashinfer",
-            priority=60,
-            # Its decode plans on the host at every step, which the built-in kernel does without.
-            offers=[_offer("prefill", None), _offer("decode", 40)],
-            factory="core_attn_flashinfer.paged:make_kernel",
-            requires=[Library("flashinfer-python", ">=0.6.12,<0.6.13"), Tool("nvcc")],
-            workspace_bytes=FLOAT_WORKSPACE_BYTES + _WRAPPER_BYTES,
-            flags=[
-                Flag(
-                    name="flashinfer_prefill_kernel",
-                    help="auto is FlashInfer's fa3 on sm90 and its fa2 elsewhere",
-                    choices=("auto", "fa2"),
-                    default="auto",
-                )
-            ],
-            has_run_on={"sm90"},
-        )
-    ]
+    return [_flashinfer(), _trtllm_mla()]

@@ -1,5 +1,3 @@
-import inspect
-import typing
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -7,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from core.api import HostBatch
+from core.api import E4M3, HostBatch
 from core.backends.storage.paged import PagedCache
 from core.testing import AttentionCase, assert_close, check_attention
-from tests.support.kernels import attention_need, context
+from core_attn_flashinfer.staging import page_lists
+from tests.support.attention import run_without_tokens
+from tests.support.kernels import GPU_TOKEN_COUNTS, attention_need, context
+from tests.support.signatures import assert_call_fits
 
 flashinfer = pytest.importorskip("flashinfer")
 paged = pytest.importorskip("core_attn_flashinfer.paged")
@@ -24,7 +25,7 @@ def make_kernel(phase, prefill_kernel="auto", **shape):
 def test_page_lists_hold_each_sequences_own_pages():
     table = np.array([[0, 0, 0], [5, 9, 2], [7, 3, 0]], np.int32)
     batch = HostBatch(table, np.array([2, 0, 1]), np.array([4, 1, 9]), np.arange(4), captured=False)
-    lists = paged.page_lists(batch, 4, torch.device("cpu"))
+    lists = page_lists(batch, 4, torch.device("cpu"))
     assert lists.indptr.tolist() == [0, 1, 2, 5]
     assert lists.indices.tolist() == [7, 0, 5, 9, 2]
     assert lists.last_page_len.tolist() == [4, 1, 1]
@@ -35,13 +36,7 @@ def checked_against(real, calls):
 
     def method(name):
         def call(self, **arguments):
-            function = inspect.unwrap(getattr(real, name))
-            inspect.signature(function).bind(self, **arguments)
-            for parameter, hint in typing.get_type_hints(function).items():
-                if parameter in arguments:
-                    members = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
-                    allowed = tuple(typing.get_origin(member) or member for member in members)
-                    assert isinstance(arguments[parameter], allowed), f"{name}({parameter}) must be {hint}"
+            assert_call_fits(getattr(real, name), self, **arguments)
             calls[name] = arguments
 
         return call
@@ -49,13 +44,32 @@ def checked_against(real, calls):
     return type(real.__name__, (), {name: method(name) for name in ("__init__", "plan", "run")})
 
 
-@pytest.mark.parametrize(("phase", "captured"), [("prefill", False), ("decode", False), ("decode", True)])
-@pytest.mark.parametrize(("window", "window_left"), [(0, -1), (8, 7)])
-def test_calls_fit_the_real_signatures(monkeypatch, phase, captured, window, window_left):
+@pytest.fixture
+def calls(monkeypatch):
     calls = {}
     monkeypatch.setattr(torch.cuda, "Event", Mock)
     for name in ("BatchPrefillWithPagedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"):
         monkeypatch.setattr(flashinfer, name, checked_against(getattr(flashinfer, name), calls))
+    return calls
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_an_e4m3_cache_takes_fa2(calls, phase):
+    kernel = make_kernel(phase, head_dim=128, kv_dtype=E4M3)
+    kernel.plan(AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 5)]).host)
+    assert calls["__init__"]["backend"] == "fa2"
+    assert (calls["plan"]["q_data_type"], calls["plan"]["kv_data_type"]) == (torch.bfloat16, torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_an_empty_step_does_not_reach_the_library(calls, phase):
+    run_without_tokens(make_kernel(phase, head_dim=64), PagedCache)
+    assert list(calls) == ["__init__"]
+
+
+@pytest.mark.parametrize(("phase", "captured"), [("prefill", False), ("decode", False), ("decode", True)])
+@pytest.mark.parametrize(("window", "window_left"), [(0, -1), (8, 7)])
+def test_calls_fit_the_real_signatures(calls, phase, captured, window, window_left):
     kernel = make_kernel(phase, head_dim=64, window=window)
     case = AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 5), (1, 40)])
     kernel.plan(replace(case.host, captured=captured))
@@ -100,3 +114,12 @@ def test_a_replay_follows_the_latest_plan():
     kernel.plan(replace(case.host, captured=True))
     graph.replay()
     assert_close(out, case.expected)
+
+
+@pytest.mark.gpu
+def test_an_e4m3_cache_at_every_size_and_under_replay():
+    layer = {"head_dim": 128, "kv_heads": 8, "group_size": 4, "kv_dtype": E4M3}
+    prefill, decode = make_kernel("prefill", **layer), make_kernel("decode", **layer)
+    for tokens in filter(None, GPU_TOKEN_COUNTS):
+        check_attention(prefill, PagedCache, [(tokens, tokens + 300)])
+        check_attention(decode, PagedCache, [(1, tokens), (1, 77)], replay=True)

@@ -1,6 +1,6 @@
 """MLA with the latents multiplied out into each head's keys and values.
 
-They lie in `expanded`, `[heads, keys, PLAIN + VALUE]`, and their shared rotary part in `rotary`, `[keys, ROPE]`.
+`scratch` holds the rotary keys that all heads share, `[keys, ROPE]`, then the rest, `[heads, keys, PLAIN + VALUE]`.
 Each sequence starts at `key_starts`, and is padded to whole blocks with copies of its last key.
 """
 
@@ -19,8 +19,7 @@ def expand(
     cache_ptr: tl.tensor,
     w_k_ptr: tl.tensor,
     w_v_ptr: tl.tensor,
-    expanded_ptr: tl.tensor,
-    rotary_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
@@ -50,10 +49,10 @@ def expand(
     positions = tl.minimum(places - tl.load(key_starts_ptr + owner), tl.load(lengths_ptr + first_sequence + owner) - 1)
     slots = tl.load(pages_ptr + positions // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + positions % PAGE_SIZE
     cached_ptr = cache_ptr + slots * (LATENT + ROPE)
-    dtype: tl.constexpr = expanded_ptr.dtype.element_ty
+    dtype: tl.constexpr = scratch_ptr.dtype.element_ty
     if tl.program_id(0) == 0:
         k_rope = load_columns(cached_ptr + LATENT, ROPE, BLOCK_ROPE).to(dtype)
-        store_columns(rotary_ptr + places * ROPE, k_rope, places < keys, ROPE)
+        store_columns(scratch_ptr + places * ROPE, k_rope, places < keys, ROPE)
 
     outputs = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     weights_ptr = tl.where(
@@ -67,7 +66,7 @@ def expand(
         latents = tl.load(cached_ptr[:, None] + columns, columns < LATENT, other=0.0).to(dtype)
         weights = tl.load(weights_ptr[:, None] + columns, columns < LATENT, other=0.0)
         result = tl.dot(latents, tl.trans(weights), result, input_precision="ieee")
-    expanded_ptr += (head * keys + places[:, None]) * (PLAIN + VALUE) + outputs[None, :]
+    expanded_ptr = scratch_ptr + keys * ROPE + (head * keys + places[:, None]) * (PLAIN + VALUE) + outputs[None, :]
     tl.store(expanded_ptr, result, outputs[None, :] < PLAIN + VALUE)
 
 
@@ -107,8 +106,7 @@ def _fold_keys(
 )
 def attend(
     queries_ptr: tl.tensor,
-    expanded_ptr: tl.tensor,
-    rotary_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
@@ -143,8 +141,8 @@ def attend(
     q, q_rope = load_columns(queries_ptr, PLAIN, BLOCK_PLAIN), load_columns(queries_ptr + PLAIN, ROPE, BLOCK_ROPE)
 
     key_start = tl.load(key_starts_ptr + tl.program_id(2)).to(tl.int64)
-    expanded_ptr += (head * keys + key_start) * (PLAIN + VALUE)
-    rotary_ptr += key_start * ROPE
+    expanded_ptr = scratch_ptr + keys * ROPE + (head * keys + key_start) * (PLAIN + VALUE)
+    rotary_ptr = scratch_ptr + key_start * ROPE
     positions, earliest = length - count + indices, length - count + first
     edge = earliest // BLOCK_KEYS * BLOCK_KEYS
     state = _fold_keys(

@@ -44,7 +44,7 @@ class Prefill(AttentionKernel[PagedKVCache]):
         self._most_queries = context.max_tokens
 
     def plan(self, batch: HostBatch) -> None:
-        self._most_queries = int(np.diff(batch.query_starts).max())
+        self._most_queries = int(np.diff(batch.query_starts).max(initial=0))
 
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         grid = self.need.heads, triton.cdiv(self._most_queries, self._block_queries), len(batch.rows)
@@ -81,7 +81,7 @@ class Decode(AttentionKernel[PagedKVCache]):
 
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         sequences, heads, dim = queries.shape
-        wanted = triton.cdiv(self._programs, sequences * self.need.kv_heads)
+        wanted = triton.cdiv(self._programs, max(sequences, 1) * self.need.kv_heads)
         splits = min(triton.next_power_of_2(wanted), _MOST_SPLITS)
         parts, log_totals = out, None
         if splits > 1:

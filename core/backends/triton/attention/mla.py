@@ -24,8 +24,8 @@ def _cdiv(total: int, part: int) -> int:
 class Absorbed:
     """Attends to the latents themselves. When programs are few, each sequence's keys are split among more."""
 
-    def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
-        self._need, self._plain = need, need.head_dim - need.rope_dim
+    def __init__(self, need: AttentionNeed, context: BuildContext, scratch: Tensor) -> None:
+        self._need, self._plain, self._scratch = need, need.head_dim - need.rope_dim, scratch
         self._programs = multiprocessors(context.device)
         pressure = tile_pressure(need, context, need.latent_dim, 512)
         decodes = need.phase == "decode"
@@ -58,8 +58,12 @@ class Absorbed:
         pairs, sequences = self._attend["BLOCK_PAIRS"], len(step.sequences)
         programs = max(_cdiv(tokens * heads, pairs), sequences, 1)
         splits = min(max(self._programs // programs, 1), _MOST_SPLITS)
-        absorbed = torch.bmm(queries[..., : self._plain].transpose(0, 1), w_k)
-        parts = queries.new_empty((heads, tokens, splits, self._need.latent_dim))
+        size = heads * tokens * self._need.latent_dim
+        scratch = self._scratch
+        if scratch.shape[0] < size * (1 + splits):
+            scratch = queries.new_empty(size * (1 + splits))
+        absorbed, parts = scratch[:size].view(heads, tokens, self._need.latent_dim), scratch[size:]
+        torch.bmm(queries[..., : self._plain].transpose(0, 1), w_k, out=absorbed)
         log_totals = queries.new_empty((heads, tokens, splits), dtype=torch.float32)
         absorbed_kernels.attend[_cdiv(step.most_queries * heads, pairs), splits, sequences](
             absorbed,
@@ -88,9 +92,9 @@ class Absorbed:
 class Expanded:
     """Multiplies the cached latents out, and attends to the result as to any keys and values."""
 
-    def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
+    def __init__(self, need: AttentionNeed, context: BuildContext, scratch: Tensor) -> None:
         plain = need.head_dim - need.rope_dim
-        self._device, self._rope, self._width = context.device, need.rope_dim, plain + need.value_dim
+        self._device, self._scratch, self._width = context.device, scratch, plain + need.value_dim
         self._layouts: dict[range, tuple[Tensor, Tensor]] = {}
         pressure = tile_pressure(need, context, max(plain, need.value_dim), 128)
         shape = {"PLAIN": plain, "ROPE": need.rope_dim, "VALUE": need.value_dim, "BLOCK_ROPE": block(need.rope_dim)}
@@ -131,13 +135,11 @@ class Expanded:
         key_starts, owners = self._layouts[step.sequences]
         heads, blocks = queries.shape[1], owners.shape[0]
         keys = blocks * KEY_BLOCK
-        expanded, rotary = queries.new_empty((heads, keys, self._width)), queries.new_empty((keys, self._rope))
         expanded_kernels.expand[heads * _cdiv(self._width, self._expand["BLOCK_OUT"]), blocks](
             cache,
             w_k,
             w_v,
-            expanded,
-            rotary,
+            self._scratch,
             batch.page_table,
             batch.rows,
             batch.lengths,
@@ -152,8 +154,7 @@ class Expanded:
         )
         expanded_kernels.attend[heads, _cdiv(step.most_queries, self._attend["BLOCK_QUERIES"]), len(step.sequences)](
             queries,
-            expanded,
-            rotary,
+            self._scratch,
             out,
             batch.lengths,
             batch.query_starts,
@@ -170,9 +171,11 @@ class Expanded:
 class Prefill(MLAKernel[LatentKVCache]):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
-        self._absorbed, self._expanded = Absorbed(need, context), Expanded(need, context)
+        # Held from the start, so that the KV pool is sized around it: a warm-up has no long prefixes.
+        scratch = torch.empty(SCRATCH_BYTES // context.dtype.itemsize, dtype=context.dtype, device=context.device)
+        self._absorbed, self._expanded = Absorbed(need, context, scratch), Expanded(need, context, scratch)
         self._passes: list[Pass] = []
-        # A warm-up has no prefixes, so the first step also makes an empty pass in each form, which compiles it.
+        # Nor would it absorb, so the first step also makes an empty pass in each form, which compiles it.
         self._compiling = [Pass(absorbs, range(0), slice(0, 0), 0, need.heads) for absorbs in (False, True)]
 
     def plan(self, batch: HostBatch) -> None:
@@ -197,7 +200,7 @@ class Prefill(MLAKernel[LatentKVCache]):
 class Decode(MLAKernel[LatentKVCache]):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
-        self._absorbed = Absorbed(need, context)
+        self._absorbed = Absorbed(need, context, scratch=torch.empty(0, dtype=context.dtype, device=context.device))
 
     def plan(self, batch: HostBatch) -> None:
         """The kernels read all that they need on the device."""

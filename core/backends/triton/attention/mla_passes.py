@@ -55,7 +55,7 @@ def plan_passes(need: AttentionNeed, batch: HostBatch, scratch_bytes: int) -> li
 
     passes = []
     for absorbs, first, last in _runs(_absorbing_saves(need, queries, batch.lengths, expandable_heads(keys))):
-        sizes = 2 * need.latent_dim * queries if absorbs else key_width * keys
+        sizes = 2 * need.latent_dim * queries if absorbs else (key_width + need.rope_dim) * keys
         passes += [make(absorbs, *part) for part in _pack(sizes.tolist(), first, last, elements // need.heads)]
     return passes
 

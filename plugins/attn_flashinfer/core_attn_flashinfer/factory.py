@@ -1,0 +1,7 @@
+from core.api import AttentionNeed, BuildContext
+from core.api.attention import PlannedKernel
+from core_attn_flashinfer import mla, paged
+
+
+def make_kernel(need: AttentionNeed, context: BuildContext) -> PlannedKernel:
+    return paged.make_kernel(need, context) if need.variant == "gqa" else mla.make_kernel(need, context)
