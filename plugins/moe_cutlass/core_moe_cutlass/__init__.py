@@ -27,8 +27,8 @@ def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int,
     # Core routes for both libraries, so they set no limits on that.
     usual: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
     usual |= {"routing": get_args(Routing), "dtype": {"bfloat16", "float16"}, "graph": "device_lengths"}
-    sizes = {"hidden": MultipleOf(hidden), "intermediate": MultipleOf(intermediate)}
-    return Offer(weight_format=weight_format, device=device, **usual | sizes | particulars)
+    usual |= {"hidden": MultipleOf(hidden), "intermediate": MultipleOf(intermediate)}
+    return Offer(weight_format=weight_format, device=device, **usual | particulars)
 
 
 @hookimpl

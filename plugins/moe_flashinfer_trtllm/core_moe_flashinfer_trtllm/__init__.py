@@ -51,12 +51,15 @@ def _limits(need: MoENeed) -> Iterator[str]:
         yield f"chooses at most {most_chosen} of these {need.experts} experts for a token, not {need.top_k}"
 
 
-def _offer(weight_format: str, activation_quant: ActivationQuant, **sizes: MultipleOf) -> Offer:
+def _offer(weight_format: str, activation_quant: ActivationQuant, hidden: int, intermediate: int) -> Offer:
     return Offer(
         device={"sm100", "sm103"},  # The launcher lets sm120 through too, but the cubins are for these.
         dtype="bfloat16",
         weight_format=weight_format,
         routing=set(_ROUTERS),
+        hidden=MultipleOf(hidden),
+        intermediate=MultipleOf(intermediate),
+        experts=MultipleOf(4) if weight_format == FP8_BLOCK else ANY,
         top_k=ANY,
         groups=Between(1, 8),
         kept_groups=Between(1, 4),
@@ -64,23 +67,21 @@ def _offer(weight_format: str, activation_quant: ActivationQuant, **sizes: Multi
         check=_limits,
         graph="device_lengths",
         activation_quant=activation_quant,
-        **{"experts": ANY} | sizes,
     )
 
 
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
-    # Rows are shuffled in tiles of 128, which gate and up fill together.
-    tile, half_tile = MultipleOf(128), MultipleOf(64)
     return [
         MoEBackend(
             name="flashinfer_trtllm",
             priority=100,
             offers=[
-                _offer(UNQUANTIZED, "none", hidden=tile, intermediate=tile),
-                _offer(FP8_BLOCK, "fp8", hidden=tile, intermediate=tile, experts=MultipleOf(4)),
-                _offer(FP8_TENSOR_STATIC, "fp8", hidden=tile, intermediate=half_tile),
-                _offer(NVFP4, "nvfp4", hidden=MultipleOf(256), intermediate=half_tile),
+                _offer(UNQUANTIZED, "none", hidden=128, intermediate=128),
+                _offer(FP8_BLOCK, "fp8", hidden=128, intermediate=128),
+                # Gate and up rows alternate, and together fill tiles of 128.
+                _offer(FP8_TENSOR_STATIC, "fp8", hidden=128, intermediate=64),
+                _offer(NVFP4, "nvfp4", hidden=256, intermediate=64),
             ],
             factory=f"{__name__}.kernels:make_kernel",
             requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],

@@ -16,7 +16,7 @@ def shuffled(weights: Tensor, *, gated: bool) -> Tensor:
 
 def shuffled_in_blocks(weights: Tensor, *, gated: bool) -> Tensor:
     """As `[experts, blocks, rows, 128 bytes of a row]`, which the library calls BlockMajorK."""
-    blocks = weights.unflatten(2, (-1, _BLOCK_BYTES // weights.element_size())).transpose(1, 2)
+    blocks = weights.view(*weights.shape[:2], -1, _BLOCK_BYTES // weights.element_size()).transpose(1, 2)
     return blocks.index_select(2, _row_order(weights, gated)).contiguous()
 
 

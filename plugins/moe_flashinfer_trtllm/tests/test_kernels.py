@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, ExpertWeights, Weights
+from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, ExpertWeights, Weights, torch_dtype
 from core.ops import eager
 from core_moe_flashinfer_trtllm import core_moe_runners
 from tests.support import emulation
@@ -173,7 +173,7 @@ def blank_experts(need, bias=None):
     def stacked(rows, columns):
         tensors = {}
         for spec in FORMATS[need.weight_format].tensors:
-            dtype = E4M3 if spec.dtype == "fp8_e4m3" else getattr(torch, spec.dtype or need.dtype)
+            dtype = torch_dtype(spec.dtype or need.dtype)
             tensors[spec.suffix] = torch.ones(need.experts, *spec.shape(rows, columns), device=DEVICE).to(dtype)
         return Weights(tensors, None, None)
 
