@@ -1,5 +1,6 @@
 """Triton kernels for NVIDIA GPUs. They need nothing that torch's CUDA build does not bring."""
 
 from core.backends.triton.attention import core_attention_backends
+from core.backends.triton.gemm import core_moe_runners, core_quant_methods
 
-__all__ = ["core_attention_backends"]
+__all__ = ["core_attention_backends", "core_moe_runners", "core_quant_methods"]

@@ -1,0 +1,65 @@
+"""Quantized linear layers and mixtures of experts, on one matrix kernel."""
+
+from typing import Any, get_args
+
+from core.api import (
+    ANY,
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    FP8_TENSOR_STATIC,
+    GPUS,
+    NVFP4,
+    UNQUANTIZED,
+    Library,
+    MoEBackend,
+    MoENeed,
+    MultipleOf,
+    Offer,
+    QuantBackend,
+    Routing,
+    hookimpl,
+)
+
+FP8_FORMATS = {FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC}
+WITHOUT_FP8 = {"sm80", "sm86"}
+
+_HALVES = {"float16", "bfloat16"}
+_WIDTH = MultipleOf(16)  # Which aligns every row for vector loads.
+_QUANTIZED: list[dict[str, Any]] = [
+    {"device": GPUS - WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
+    {"device": WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
+    {"device": GPUS, "dtype": _HALVES, "weight_format": NVFP4},
+]
+_BACKEND: dict[str, Any] = {"name": "triton", "priority": 50, "requires": [Library("triton", ">=3.6")]}
+
+
+@hookimpl
+def core_quant_methods() -> list[QuantBackend]:
+    offers = [Offer(**each, rows=ANY, columns=_WIDTH, bias=ANY, graph="device_lengths") for each in _QUANTIZED]
+    return [QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.linear:TritonLinear")]
+
+
+def _require_whole_blocks(need: MoENeed) -> list[str]:
+    if need.weight_format == FP8_BLOCK and need.intermediate % 128:
+        return [f"intermediate {need.intermediate} (with {FP8_BLOCK} it takes multiples of 128)"]
+    return []
+
+
+@hookimpl
+def core_moe_runners() -> list[MoEBackend]:
+    plain: dict[str, Any] = {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED}
+    counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
+    offers = [
+        Offer(
+            **each,
+            **counts,
+            hidden=_WIDTH,
+            intermediate=_WIDTH,
+            routing=get_args(Routing),
+            check=_require_whole_blocks,
+            graph="device_lengths",
+        )
+        for each in [plain, *_QUANTIZED]
+    ]
+    return [MoEBackend(**_BACKEND, offers=offers, factory=f"{__name__}.moe:TritonMoE")]

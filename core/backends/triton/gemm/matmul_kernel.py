@@ -1,0 +1,165 @@
+"""Tokens times the transpose of a matrix, or of each one's expert, in every weight format.
+
+`rows` and `columns` are always the matrix's. The format shows in the types: e4m3 weights meet e4m3 activations,
+int8 stands for e4m3 that is to be decoded, and uint8 for pairs of NVFP4 values.
+"""
+
+import triton
+import triton.language as tl
+
+from core.backends.triton.gemm.launch import await_inputs
+from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4, encode_e4m3
+
+
+@triton.jit
+def _load(
+    row_ptrs: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    inside = live[:, None] if WIDTH % BLOCK == 0 else live[:, None] & (columns < WIDTH)
+    return tl.load(row_ptrs[:, None] + columns, inside, other=0.0)
+
+
+@triton.jit
+def _add_splits(
+    part: tl.tensor, live: tl.tensor, parts_ptr: tl.tensor, arrivals_ptr: tl.tensor, SPLITS: tl.constexpr
+) -> tl.tuple:
+    """The last split of a tile to arrive adds them all up, in a fixed order. Returns the sum, and if this is the one."""
+    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    SIZE: tl.constexpr = part.shape[0] * part.shape[1]
+    parts_ptr += tile * SPLITS * SIZE
+    offsets = tl.arange(0, part.shape[0])[:, None] * part.shape[1] + tl.arange(0, part.shape[1])[None, :]
+    tl.store(parts_ptr + tl.program_id(2) * SIZE + offsets, part, live[:, None])
+    tl.debug_barrier()  # One thread announces the stores of all.
+    is_last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == SPLITS - 1
+    total = tl.zeros_like(part)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts_ptr + split * SIZE + offsets, live[:, None] & is_last, other=0.0, cache_modifier=".cg")
+    tl.store(arrivals_ptr + tile, 0, is_last)
+    return total, is_last
+
+
+@triton.jit(do_not_specialize=["count", "first_expert"])
+def matmul(
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    x_boxes: tl.tensor_descriptor,
+    w_ptr: tl.tensor,
+    w_boxes: tl.tensor_descriptor,
+    block_scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    arrivals_ptr: tl.tensor,
+    count: tl.tensor,
+    tiles_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    first_expert: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BAND: tl.constexpr,
+    SWAP: tl.constexpr,
+    STAGES: tl.constexpr,
+    INLINE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
+    if tiles_ptr is None:
+        expert, start, stop = 0, tile * BLOCK_TOKENS, count
+    elif order_ptr is None:
+        expert, start = tl.load(tiles_ptr + tile) - first_expert, tile
+        stop = tl.where((expert >= 0) & (expert < EXPERTS), start + 1, start)
+    else:
+        expert = tl.load(tiles_ptr + 3 * tile)
+        start, stop = tl.load(tiles_ptr + 3 * tile + 1), tl.load(tiles_ptr + 3 * tile + 2)
+    if start >= stop:
+        return
+    places = start + tl.arange(0, BLOCK_TOKENS)
+    live = places < stop
+    pairs = places if order_ptr is None else tl.load(order_ptr + places, live, other=0)
+    sources = (pairs // TOP_K if GATED else places).to(tl.int64)
+    targets = (places if GATED else pairs).to(tl.int64)
+    if shares_ptr is not None:
+        shares = tl.load(shares_ptr + pairs, live)
+
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    NVFP4: tl.constexpr = w_ptr.dtype.element_ty == tl.uint8
+    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    STEPS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS // SPLITS
+    TOKEN_AXIS: tl.constexpr = 1 if SWAP else 0
+    for turn in tl.range(SPAN, flatten=SPAN > 1):
+        first_row = (tl.program_id(0) // BAND * SPAN + turn) * BLOCK_ROWS
+        rows = first_row + tl.arange(0, BLOCK_ROWS)
+        real = tl.full([BLOCK_ROWS], True, tl.int1) if ROWS % BLOCK_ROWS == 0 else rows < ROWS
+        stacked = (expert * ROWS + first_row).to(tl.int64) + tl.arange(0, BLOCK_ROWS)
+        total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS] if SWAP else [BLOCK_TOKENS, BLOCK_ROWS], tl.float32)
+        for step in tl.range(STEPS, num_stages=STAGES):
+            column = (step if SPLITS == 1 else tl.program_id(2) * STEPS + step) * BLOCK_COLUMNS
+            if x_boxes is None:
+                x = _load(x_ptr + sources * COLUMNS, live, column, COLUMNS, BLOCK_COLUMNS)
+            else:
+                x = x_boxes.load([start, column])
+            if NVFP4:
+                w = _load(w_ptr + stacked * (COLUMNS // 2), real, column // 2, COLUMNS // 2, BLOCK_COLUMNS // 2)
+                s = _load(
+                    block_scales_ptr + stacked * (COLUMNS // 16), real, column // 16, COLUMNS // 16, BLOCK_COLUMNS // 16
+                )
+                w = decode_nvfp4(w, s, dtype)
+            elif w_boxes is None:
+                w = _load(w_ptr + stacked * COLUMNS, real, column, COLUMNS, BLOCK_COLUMNS)
+            else:
+                w = w_boxes.load([expert * ROWS + first_row, column])
+            scale = None
+            if w.dtype == tl.int8:
+                w = decode_e4m3(w, dtype)
+            elif x_scales_ptr is not None:
+                scale = tl.expand_dims(
+                    tl.load(x_scales_ptr + sources * GROUPS + column // GROUP, live, other=0.0), 1 - TOKEN_AXIS
+                )
+            elif INLINE:
+                x, scale = encode_e4m3(x)
+                scale = tl.expand_dims(scale, 1 - TOKEN_AXIS)
+            else:
+                w = w.to(dtype)
+            if block_scales_ptr is not None and not NVFP4:
+                block = expert * ((ROWS + GROUP - 1) // GROUP) + (
+                    first_row // (2 * GROUP) * 2 if GATED else first_row // GROUP
+                )
+                w_scale = tl.load(block_scales_ptr + block * GROUPS + column // GROUP)
+                if GATED:
+                    up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + column // GROUP)
+                    w_scale = tl.where(tl.expand_dims(tl.arange(0, BLOCK_ROWS), TOKEN_AXIS) & 1 == 0, w_scale, up_scale)
+                scale = w_scale if scale is None else scale * w_scale
+            left, right = (w, x.T) if SWAP else (x, w.T)
+            if scale is None:
+                total = tl.dot(left, right, total, input_precision="ieee")
+            else:
+                total += tl.dot(left, right) * scale
+        y = total.T if SWAP else total
+        keep = live
+        if SPLITS > 1:
+            y, is_last = _add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)
+            keep &= is_last
+        if row_scales_ptr is not None:
+            y *= tl.load(row_scales_ptr + stacked, real)[None, :]
+        if bias_ptr is not None:
+            y += tl.load(bias_ptr + rows, real)[None, :]
+        if shares_ptr is not None:
+            y *= shares[:, None]
+        if GATED:
+            gate, up = tl.split(tl.reshape(y, [BLOCK_TOKENS, BLOCK_ROWS // 2, 2]))
+            y = gate * tl.sigmoid(gate) * up
+        FOLD: tl.constexpr = 2 if GATED else 1
+        outputs = first_row // FOLD + tl.arange(0, BLOCK_ROWS // FOLD)[None, :]
+        tl.store(out_ptr + targets[:, None] * (ROWS // FOLD) + outputs, y, keep[:, None] & (outputs < ROWS // FOLD))

@@ -1,0 +1,67 @@
+"""Into and out of 8-bit and 4-bit floats, inside a kernel."""
+
+import triton
+import triton.language as tl
+
+from core.backends.triton.gemm.launch import await_inputs
+
+GROUP = tl.constexpr(128)
+"""The columns that share a scale, in FP8 activations and in `FP8_BLOCK` weights."""
+
+
+@triton.jit
+def _widen(bits: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Decode a small float that lies at the top of an int16, exactly.
+
+    With its fields moved to where `dtype` has them, it is right but for the exponent's bias, subnormals included.
+    """
+    WIDE_EXPONENT: tl.constexpr = 8 if dtype == tl.bfloat16 else 5
+    SHIFT: tl.constexpr = WIDE_EXPONENT - EXPONENT
+    FIELDS: tl.constexpr = (2 ** (EXPONENT + MANTISSA) - 1) << (15 - WIDE_EXPONENT - MANTISSA)
+    REBIAS: tl.constexpr = 2.0 ** (2 ** (WIDE_EXPONENT - 1) - 2 ** (EXPONENT - 1))
+    return ((bits >> SHIFT) & (FIELDS - 0x8000)).to(dtype, bitcast=True) * REBIAS
+
+
+@triton.jit
+def decode_e4m3(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From bytes, because Triton has no e4m3 type before sm89."""
+    return _widen(codes.to(tl.int16) << 8, 4, 3, dtype)
+
+
+@triton.jit
+def decode_nvfp4(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A value times its scale has six significant bits, so both 16-bit types hold it exactly."""
+    bits = pairs.to(tl.int16)
+    values = tl.interleave(_widen(bits << 12, 2, 1, dtype), _widen(bits << 8, 2, 1, dtype))
+    blocks = tl.reshape(values, [scales.shape[0], scales.shape[1], 16]) * decode_e4m3(scales, dtype)[:, :, None]
+    return tl.reshape(blocks, values.shape)
+
+
+@triton.jit
+def encode_e4m3(x: tl.tensor) -> tl.tuple:
+    """Each row's codes, and its scale."""
+    x = x.to(tl.float32)
+    scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) * (1 / 448)
+    return (x * (1 / scales)[:, None]).to(tl.float8e4nv), scales
+
+
+@triton.jit(do_not_specialize=["groups"])
+def quantize(
+    x_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    groups: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program takes `BLOCK` groups of columns, of one token or several."""
+    await_inputs(EARLY)
+    PER_TOKEN: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    columns = (group % PER_TOKEN * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
+    offsets = (group // PER_TOKEN).to(tl.int64)[:, None] * COLUMNS + columns
+    inside = (group < groups)[:, None] & (columns < COLUMNS)
+    codes, scales = encode_e4m3(tl.load(x_ptr + offsets, inside, other=0.0))
+    tl.store(codes_ptr + offsets, codes, inside)
+    tl.store(scales_ptr + group, scales, group < groups)
