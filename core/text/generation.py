@@ -87,9 +87,10 @@ class Generation:
             output.text += piece
             return
         text = self._held + piece
-        if found := [(start, len(stop), stop) for stop in stops if (start := text.find(stop)) >= 0]:
-            start, length, output.matched_stop = min(found)
-            output.text += text[: start + length if self._params.keep_stop else start]
+        if found := [(start + len(stop), start, stop) for stop in stops if (start := text.find(stop)) >= 0]:
+            # The first to end wins, as it would if the text came a character at a time.
+            end, start, output.matched_stop = min(found)
+            output.text += text[: end if self._params.keep_stop else start]
             output.finish_reason, self.finished = "stop", True
             return
         safe = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops)), len(text))

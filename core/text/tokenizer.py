@@ -1,3 +1,5 @@
+import inspect
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -5,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import CheckpointError, RequestError
+
+logger = logging.getLogger(__name__)
 
 TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "config.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -20,10 +24,8 @@ class Tokenizer:
             hint = "name one with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
             raise CheckpointError(f"{folder} has no tokenizer; {hint}")
 
-        from transformers import AutoTokenizer
-
         try:
-            self._pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._pretrained = _load(folder)
             self._backend = self._pretrained.backend_tokenizer
         except Exception as error:
             cause = " ".join(str(error).split())
@@ -31,7 +33,12 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
-        self._added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {token: each.content for token, each in added.items()}
+        self._special = {token for token, each in added.items() if each.special}
+        # Under these names a variable would be an order to transformers: `chat_template` replaces the template.
+        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"}
         self.eos_token: int | None = self._pretrained.eos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -46,6 +53,8 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         if not self._pretrained.chat_template:
             raise RequestError("this model has no chat template, so it takes completions only", "messages")
+        if reserved := self._reserved & variables.keys():
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         try:
             text = self._pretrained.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=True, **variables
@@ -57,6 +66,9 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
         text: str = self._backend.decode(tokens, skip_special_tokens)
         return text
+
+    def has_text(self, token: int, skip_special_tokens: bool) -> bool:
+        return not (skip_special_tokens and token in self._special) and self._backend.id_to_token(token) is not None
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which need not be whole characters."""
@@ -76,6 +88,20 @@ class Tokenizer:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _load(folder: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+    if not Path(folder, "tokenizer.json").exists():
+        raise ValueError("it needs the checkpoint's own code, which is never run; name another with --tokenizer-path")
+    logger.warning("The checkpoint's own tokenizer code is not run; its tokenizer.json is used as it is")
+    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @cache
