@@ -1,23 +1,24 @@
 """The engine inside a Python program."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
 from core.engine.build import build
-from core.errors import RefusedError, RequestError, UsageError
+from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.plan import Plan
 from core.planning.registry import discover
 from core.planning.report import to_text
 from core.planning.settings import PLAN_ONLY, make_settings
 from core.planning.verdict import judge
-from core.sampling import SamplingParams
+from core.sampling import SamplingParams, token_ids
 from core.text.frontend import Frontend
 from core.text.generation import Generation, Output
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
+
+_SERVER_ONLY = frozenset({"host", "port", "served_model_name"})
 
 
 class Engine:
@@ -31,6 +32,8 @@ class Engine:
         registry = discover()
         if hypothetical := PLAN_ONLY & flags.keys():
             raise UsageError(f"{min(hypothetical)} is for `core plan`; an engine runs on this host as it is")
+        if unused := _SERVER_ONLY & flags.keys():
+            raise UsageError(f"{min(unused)} is for `core serve`; an engine has no HTTP server")
         options = {name: flags.pop(name) for name in registry.flags if name in flags}
         for name, value in options.items():
             if value not in (choices := registry.flags[name].choices):
@@ -43,6 +46,7 @@ class Engine:
         self._frontend = Frontend(self.plan, settings.tokenizer_path, settings.skip_tokenizer_init)
         self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}
+        self._mid_step = False
 
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -66,17 +70,18 @@ class Engine:
     def flush_cache(self) -> bool:
         """Forget all cached prefixes. Returns False, and does nothing, while a stream is open."""
         while not self._unfinished and not self._loop.scheduler.idle:
-            self._loop.step()
+            self._step()
         return self._loop.flush_cache()
 
     def _start(self, prompt: Any, params: SamplingParams) -> Generation:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         if isinstance(prompt, str):
-            return self._frontend.start(self._frontend.tokenizer.encode(prompt), params)
-        try:
-            is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-            tokens = self._frontend.tokenizer.encode_chat(prompt, {}) if is_chat else list(map(operator.index, prompt))
-        except (TypeError, KeyError) as error:
-            raise RequestError("a prompt is text, a list of token ids or a list of messages", "prompt") from error
+            tokens = self._frontend.tokenizer.encode(prompt)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            tokens = self._frontend.tokenizer.encode_chat(prompt, {})
+        else:
+            tokens = token_ids(prompt, "prompt")
         return self._frontend.start(tokens, params)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
@@ -95,12 +100,17 @@ class Engine:
                 self._drop(generation.request.id)
 
     def _step(self) -> None:
+        # Half a step leaves pages in the cache that were never written, and later text would be wrong.
+        if self._mid_step:
+            raise CoreError("this engine was interrupted in the middle of a step; make a new one")
+        self._mid_step = True
         if output := self._loop.step():
             for request_id in output.tokens.keys() | output.details.keys():
                 generation = self._unfinished[request_id]
                 generation.add(output.tokens.get(request_id, []), output.details.get(request_id))
                 if generation.finished:
                     self._drop(request_id)
+        self._mid_step = False
 
     def _drop(self, request_id: int) -> None:
         if self._unfinished.pop(request_id, None):

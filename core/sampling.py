@@ -1,7 +1,8 @@
 """How one request's tokens are chosen, and when they end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
@@ -66,9 +67,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
                 force_setattr(self, name, _checked(name, value, *limits))
-        for bias in self.logit_bias.values():
-            _checked("logit_bias", bias, float, -100, 100)
+        if not isinstance(self.logit_bias, Mapping):
+            raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+        biases = [_checked("logit_bias", bias, float, -100, 100) for bias in self.logit_bias.values()]
+        force_setattr(self, "logit_bias", dict(zip(token_ids(self.logit_bias, "logit_bias"), biases, strict=True)))
+        force_setattr(self, "stop_token_ids", tuple(token_ids(self.stop_token_ids, "stop_token_ids")))
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not (isinstance(stops, Sequence) and all(isinstance(stop, str) for stop in stops)):
+            raise RequestError("stop must be a string or a list of strings", "stop")
         force_setattr(self, "stop", tuple(stop for stop in stops if stop))
         if len(self.stop) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
             limits_text = f"{MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
@@ -81,8 +87,22 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
-def _checked(name: str, value: object, kind: type, low: float, high: float) -> object:
-    if not (isinstance(value, Integral if kind is int else Real) and low <= kind(value) <= high):
+def token_ids(given: object, name: str) -> list[int]:
+    """As plain ints. Whether the model has them is checked when a request starts."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        to_list = getattr(given, "tolist", None)  # An array or a tensor.
+        tokens = to_list() if to_list else list(given)
+        if isinstance(tokens, list) and all(_is_a(int, kind) for kind in set(map(type, tokens))):
+            return list(map(int, tokens))
+    raise RequestError(f"{name} must hold token ids, as whole numbers", name)
+
+
+def _is_a(kind: type, given: type) -> bool:
+    return given is not bool and issubclass(given, Integral if kind is int else Real)
+
+
+def _checked(name: str, value: Any, kind: type, low: float, high: float) -> object:
+    if not (_is_a(kind, type(value)) and low <= value <= high):
         noun = "a whole number" if kind is int else "a number"
         raise RequestError(f"{name} must be {noun} from {low} to {high}, not {value!r}", name)
     return kind(value)
