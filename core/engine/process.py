@@ -67,7 +67,8 @@ def _exit_with_parent(folder: str) -> None:
 
 
 def main(folder: str, log_level: str) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides.
+    for from_terminal in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(from_terminal, signal.SIG_IGN)  # These reach the whole group; the parent decides.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(log_level.upper())
     plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)

@@ -30,7 +30,9 @@ async def _explain(request: Request, error: Exception) -> Response:
             return error_response(error)
         case HTTPException():
             message = f"{request.method} {request.url.path}: {error.detail}"
-            return error_response(RequestError(message, status=error.status_code))
+            response = error_response(RequestError(message, status=error.status_code))
+            response.headers.update(error.headers or {})
+            return response
         case RequestValidationError():
             first = error.errors()[0]
             return error_response(RequestError(f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))

@@ -129,10 +129,8 @@ async def detokenize(request: Request) -> Response:
     service = service_of(request)
     body = parse(await read_object(request), DetokenizeBody, {})
     service.check_model(body.model)
-    batch, texts = split_prompts(body.tokens, "tokens"), []
+    batch, texts = split_prompts(body.tokens, "tokens", takes_text=False), []
     for tokens in batch:
-        if isinstance(tokens, str):
-            raise RequestError("tokens must be a list of token ids, or a list of such lists", "tokens")
         service.frontend.check_tokens(tokens, "tokens")
         texts.append(service.frontend.tokenizer.decode(tokens, body.skip_special_tokens))
     text = texts if batch is body.tokens else texts[0]

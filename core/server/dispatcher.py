@@ -102,11 +102,15 @@ class Dispatcher:
         self._drop(list(chosen))
 
     async def flush_cache(self) -> bool:
+        """False if a request is open. The engine also refuses during a step for one that has ended: ask again."""
+        while not (self._failure or self._unfinished):
+            self._flushes.append(waiter := asyncio.get_running_loop().create_future())
+            self._engine.send([Flush()])
+            if await waiter:
+                return True
         if self._failure:
             raise self._failure
-        self._flushes.append(waiter := asyncio.get_running_loop().create_future())
-        self._engine.send([Flush()])
-        return bool(await waiter)
+        return False
 
     def _deliver(self, step: StepOutput) -> None:
         for request_id in step.tokens.keys() | step.details.keys():

@@ -24,8 +24,12 @@ class EngineProcess:
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._commands, self._events = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        for socket, address in zip((self._commands, self._events), addresses(self._folder), strict=True):
-            socket.bind(address)
+        try:
+            for socket, address in zip((self._commands, self._events), addresses(self._folder), strict=True):
+                socket.bind(address)
+        except zmq.ZMQError as error:
+            self._close_sockets()
+            raise CoreError(f"cannot make a socket in {self._folder}; set TMPDIR to a short, local path") from error
         self._poller = zmq.asyncio.Poller()
         self._poller.register(self._events, zmq.POLLIN)
         self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
@@ -61,5 +65,8 @@ class EngineProcess:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._close_sockets()
+
+    def _close_sockets(self) -> None:
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -12,7 +12,7 @@ from core.errors import RequestError
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS, SamplingParams
 from core.server.dispatcher import Job
-from core.server.parsing import Unimplemented, parse, read_object
+from core.server.parsing import Unimplemented, known_as, parse, read_object
 from core.server.responses import JobResponse
 from core.server.service import MAX_CHOICES, check_sequence_count, service_of, split_prompts
 from core.text.generation import Generation, Output
@@ -21,6 +21,7 @@ from core.text.tokenizer import Tokenizer
 router = APIRouter()
 
 _DEFAULT_MAX_TOKENS = 128
+_OWN_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
 _UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
@@ -131,8 +132,8 @@ async def generate(request: Request) -> Response:
     body = parse(await read_object(request), GenerateBody, _UNIMPLEMENTED)
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids", "text")
-    given = body.input_ids if body.text is None else body.text
-    prompts = split_prompts(given, "input_ids")
+    param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
+    prompts = split_prompts(given, param, takes_text=param == "text")
     each_sampling = _for_each(body.sampling_params, len(prompts), "sampling_params")
     samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
     check_sequence_count(sum(sampling.n for sampling in samplings))
@@ -141,8 +142,9 @@ async def generate(request: Request) -> Response:
     names: list[str] = []
     for prompt, sampling, rid in zip(prompts, samplings, _for_each(body.rid, len(prompts), "rid"), strict=True):
         tokens = await service.tokenize(prompt)
-        params = body.params(sampling, service.frontend.context_length - len(tokens))
-        generations += service.choices(tokens, params, sampling.n)
+        with known_as(prompt=param, **_OWN_NAMES):
+            params = body.params(sampling, service.frontend.context_length - len(tokens))
+            generations += service.choices(tokens, params, sampling.n)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
     replies = [_Reply(name, body, tokenizer) for name in names]

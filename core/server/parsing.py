@@ -1,6 +1,8 @@
 """From a request's bytes to a typed body."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -34,3 +36,15 @@ def parse(fields: Mapping[str, Any], kind: type[Body], unimplemented: Unimplemen
         message, _, path = str(error).partition(" - at `")
         param = path.rpartition("$.")[2].rstrip("`") or None
         raise RequestError(f"{param}: {message}" if param else message, param) from error
+
+
+@contextmanager
+def known_as(**names: str) -> Iterator[None]:
+    """An error about one of these parameters gets the name that the client used for it."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param not in names:
+            raise
+        name = names[error.param]
+        raise RequestError(re.sub(f"^{error.param}", name, str(error)), name, error.status) from error

@@ -61,15 +61,16 @@ def service_of(request: Request) -> Service:
     return starting.result()
 
 
-def split_prompts(given: Any, param: str) -> list[str | list[int]]:
+def split_prompts(given: Any, param: str, takes_text: bool = True) -> list[Any]:
     """Read one text or list of token ids, or a list of either."""
 
     def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
+        return takes_text if isinstance(item, str) else isinstance(item, list) and set(map(type, item)) <= {int}
 
     prompts = [given] if is_prompt(given) else given
     if not isinstance(prompts, list) or not (prompts[0] is given or all(map(is_prompt, prompts))):
-        raise RequestError(f"{param} must be text, a list of token ids, or a list of either", param)
+        one = "text or a list of token ids" if takes_text else "a list of token ids"
+        raise RequestError(f"{param} must be {one}, or a list of those", param)
     return prompts
 
 

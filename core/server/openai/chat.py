@@ -7,7 +7,7 @@ from core.errors import RequestError
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS
 from core.server.openai.common import UNIMPLEMENTED, Body, respond
-from core.server.parsing import parse, read_object
+from core.server.parsing import known_as, parse, read_object
 from core.server.service import off_loop, service_of
 from core.text.generation import Output
 from core.text.tokenizer import Tokenizer
@@ -22,6 +22,7 @@ _UNIMPLEMENTED = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "echo": (False,),
+    "best_of": (1,),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "add_special_tokens": (False,),
@@ -41,9 +42,10 @@ class Message(Struct):
     content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None
 
     def for_template(self) -> dict[str, str]:
-        if self.tool_calls or self.role == "tool":
+        if self.tool_calls or self.function_call or self.role == "tool":
             raise RequestError("tool calls and their results are not supported", "messages")
         if self.content is None and self.role != "assistant":
             raise RequestError(f"a {self.role} message needs content", "messages")
@@ -68,13 +70,13 @@ async def chat_completions(request: Request) -> Response:
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    params = body.sampling(
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     tokenizer, messages = service.frontend.tokenizer, [message.for_template() for message in body.messages]
     characters = sum(len(message["content"]) for message in messages)
     prompt = await off_loop(characters, lambda: tokenizer.encode_chat(messages, body.chat_template_kwargs))
+    with known_as(prompt="messages", max_tokens=limit):
+        params = body.sampling(max_tokens=getattr(body, limit), logprobs=body.top_logprobs if body.logprobs else None)
+        generations = service.choices(prompt, params, body.n)
     begun: set[int] = set()
 
     def choice(index: int, output: Output) -> dict[str, Any]:
@@ -84,7 +86,7 @@ async def chat_completions(request: Request) -> Response:
         return {"delta" if body.stream else "message": message, "logprobs": logprobs}
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return respond(service, body, service.choices(prompt, params, body.n), choice, prefix="chatcmpl", kind=kind)
+    return respond(service, body, generations, choice, prefix="chatcmpl", kind=kind)
 
 
 def _text(part: ContentPart) -> str:

@@ -23,12 +23,14 @@ UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
     "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
     "bad_words": ([],),
-    **dict.fromkeys(["json_schema", "regex", "ebnf", "stop_regex", "structured_outputs"], ()),
+    **dict.fromkeys(["json_schema", "regex", "ebnf", "stop_regex", "structural_tag", "structured_outputs"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["lora_path", "cache_salt", "session_params", "custom_logit_processor"], ()),
     **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens"], ()),
+    **dict.fromkeys(["custom_params", "logits_processors"], ()),
 }
 
 

@@ -52,9 +52,13 @@ async def completions(request: Request) -> Response:
     offsets = [0] * len(generations)
 
     def choice(index: int, output: Output) -> dict[str, Any]:
-        text, echoes[index] = echoes[index] + output.text, ""
+        echo, echoes[index] = echoes[index], ""
+        text = echo + output.text
         if body.logprobs is None:
             return {"text": text, "logprobs": None}
+        if output.prompt_logprobs:
+            # Counted back from the echo's end: a BOS token or a leading space may have no place in its text.
+            offsets[index] = len(echo) - sum(_width(each.token, tokenizer) for each in output.prompt_logprobs)
         entries = output.prompt_logprobs + output.logprobs
         logprobs, offsets[index] = _logprobs(entries, offsets[index], tokenizer)
         return {"text": text, "logprobs": logprobs}
@@ -66,9 +70,8 @@ def _logprobs(entries: list[Logprob], offset: int, tokenizer: Tokenizer) -> tupl
     """Also returns the text offset of the token that comes next."""
     offsets = []
     for entry in entries:
-        offsets.append(offset)
-        # A character counts for the token that holds its first byte.
-        offset += sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(entry.token))
+        offsets.append(max(offset, 0))
+        offset += _width(entry.token, tokenizer)
     return {
         "tokens": [tokenizer.token_text(entry.token) for entry in entries],
         "token_logprobs": [entry.value for entry in entries],
@@ -78,3 +81,8 @@ def _logprobs(entries: list[Logprob], offset: int, tokenizer: Tokenizer) -> tupl
         ],
         "text_offset": offsets,
     }, offset
+
+
+def _width(token: int, tokenizer: Tokenizer) -> int:
+    """A character counts for the token that holds its first byte."""
+    return sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token))
