@@ -1,0 +1,92 @@
+import pytest
+
+from tests.support.server import error_of
+
+ROUTE = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+
+
+@pytest.fixture
+def answer_to(tokenizer, continuation):
+    def text(rendered):
+        tokens = continuation(tokenizer.encode(rendered, add_special_tokens=False), 12)
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    return text
+
+
+def test_the_openai_client_gets_transformers_text(client, answer_to):
+    rendered = "<user>Hello<assistant>"
+    reply = client.chat.completions.create(model="org/tiny", messages=HELLO, extra_body=GREEDY)
+    (choice,) = reply.choices
+    assert (reply.object, choice.message.role, choice.finish_reason) == ("chat.completion", "assistant", "length")
+    assert choice.message.content == answer_to(rendered)
+    assert reply.usage.prompt_tokens == len(rendered)
+
+
+def test_each_streamed_choice_names_its_role_once(client, answer_to):
+    options = {"n": 2, "stream": True, "stream_options": {"include_usage": True}, "extra_body": GREEDY}
+    *chunks, last = client.chat.completions.create(model="org/tiny", messages=HELLO, **options)
+    for index in range(2):
+        deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices[0].index == index]
+        assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
+        assert "".join(delta.content for delta in deltas) == answer_to("<user>Hello<assistant>")
+    assert (last.object, last.choices, last.usage.completion_tokens) == ("chat.completion.chunk", [], 24)
+
+
+def test_roles_parts_and_variables_reach_the_template(server, answer_to):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": "Be"}, {"role": "assistant"}, {"role": "user", "content": parts}]
+    reply = server.post(ROUTE, messages=messages, chat_template_kwargs={"lead": "So"}, **GREEDY)
+    rendered = "<system>Be<assistant><user>a\nb<assistant>So"
+    assert reply["usage"]["prompt_tokens"] == len(rendered)
+    assert reply["choices"][0]["message"]["content"] == answer_to(rendered)
+
+
+def test_max_completion_tokens_wins_over_max_tokens(server):
+    assert server.post(ROUTE, messages=HELLO, max_completion_tokens=2, **GREEDY)["usage"]["completion_tokens"] == 2
+
+
+def test_logprobs_carry_the_bytes_of_the_text(client):
+    options = {"logprobs": True, "top_logprobs": 3, "logit_bias": dict.fromkeys(range(256, 260), -100)}
+    (choice,) = client.chat.completions.create(model="org/tiny", messages=HELLO, **options, extra_body=GREEDY).choices
+    entries = choice.logprobs.content
+    assert [len(entry.top_logprobs) for entry in entries] == [3] * 12
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == choice.message.content
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"chat_template": "mine"},
+        {"tools": [{"name": "f"}]},
+        {"documents": [{"text": "d"}]},
+        {"tokenize": True},
+        {"add_generation_prompt": False},
+        {"continue_final_message": True},
+        {"return_assistant_tokens_mask": True},
+        {"conversation": []},
+        {"messages": []},
+        {"self": 1},
+    ],
+    ids=min,
+)
+def test_template_variables_cannot_be_arguments_of_transformers(server, variables):
+    response = server.http.post(ROUTE, json={"messages": HELLO, "chat_template_kwargs": variables, **GREEDY})
+    assert error_of(response)["param"] == "chat_template_kwargs"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "user"},
+        {"role": "tool", "content": "4"},
+        {"role": "assistant", "tool_calls": [{"id": "1"}]},
+        {"role": "assistant", "function_call": {"name": "f"}},
+        {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
+        {"role": "user", "content": [{"type": "text"}]},
+    ],
+)
+def test_a_message_that_would_lose_something_is_refused(server, message):
+    assert error_of(server.http.post(ROUTE, json={"messages": [message], **GREEDY}))["param"] == "messages"
