@@ -23,20 +23,19 @@ def core_quant_methods():
     offer = Offer(device=ANY, dtype=ANY, weight_format=ANY, rows=ANY, columns=ANY, bias=ANY)
     return [QuantBackend(name="acme", priority=1000, offers=[offer], factory="acme_kernel:Kernel")]
 """
-WRONG_KERNEL = """
-from core.backends.torch.linear import TorchLinear
+KERNEL = """
+import pathlib, time, torch
+from core.api import LinearKernel
 
-class Kernel(TorchLinear):
+class Kernel(LinearKernel):
+    def prepare(self, weights):
+        return weights
+
     def run(self, weights, x):
-        return super().run(weights, x) + 1
+        return torch.nn.functional.linear(x, weights.dequantize(weights.tensors), weights.bias)
 """
-GATED_KERNEL = """
-import pathlib, time
-from core.backends.torch.linear import TorchLinear as Kernel
-
-while not pathlib.Path(__file__).with_name("open").exists():
-    time.sleep(0.02)
-"""
+WRONG_KERNEL = KERNEL.replace("weights.bias)", "weights.bias) + 1")
+GATED_KERNEL = KERNEL + "while not pathlib.Path(__file__).with_name('open').exists(): time.sleep(0.02)"
 
 
 @pytest.fixture
@@ -108,7 +107,8 @@ def test_a_temporary_folder_too_deep_for_sockets_is_named(folder):
 def test_a_failed_probe_prints_a_command_that_serves(folder, tmp_path):
     plugins = write_plugin(tmp_path, WRONG_KERNEL)
     log = failure(folder, "--gemm-backend", "acme", plugins=plugins)
-    assert log.count("acme failed its probe") == 1 and "Loading weights" not in log
+    assert log.count("acme failed its probe") == 1 and "AssertionError" in log
+    assert "Loading weights" not in log
     program, verb, *arguments = shlex.split(log.splitlines()[-1])
     assert (program, verb) == ("core", "serve")
     with Server(*arguments, plugins=plugins) as server:
