@@ -38,6 +38,8 @@ def test_a_stop_string_has_the_same_effect_however_the_text_is_cut(keep_stop):
         rng = random.Random(seed)
         text = "".join(rng.choices("abc", k=16))
         stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(3)]
+        if seed % 2:
+            stops += [text[6:11], text[7:9]]  # One begins first, and the other ends first.
         expected = (text, "length", None)
         for end in range(len(text) + 1):
             if matched := max((stop for stop in stops if text[:end].endswith(stop)), key=len, default=None):
