@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import DynamicCache
 
 from core import Engine
+from core.checkpoint import assembly
 from core.engine import build as building
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from tests.support.quantized import QUANTIZED, is_projection, oracle_of, read_tensors, write_quantized
+from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
 
 PROMPTS = [random_prompt(length) for length in (3, 21, 40)]
 
@@ -20,28 +22,33 @@ def on_cpu(folder, **flags):
     return Engine(folder, device="cpu", max_total_tokens=256, skip_tokenizer_init=True, **flags)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "granite-moe", "deepseek-v3"])
-def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path):
-    write_checkpoint(tmp_path, family)
+@pytest.mark.parametrize("family", ["qwen3", "granite-moe"])
+def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path, monkeypatch):
+    oracle = write_bfloat16(tmp_path, family)
+    monkeypatch.setattr(assembly, "_STRIP_ELEMENTS", 64 * 27)  # So that strips straddle the parts of a join.
     engine = on_cpu(tmp_path, quantization="fp8")
     assert {binding.weight_format for binding in engine.plan.bindings if binding.layers} == {None, "fp8_channel"}
-    rounded = read_tensors(tmp_path)
-    for name, tensor in rounded.items():
-        if is_projection(name) and "kv_b_proj" not in name:
-            step = tensor.abs().amax(dim=-1, keepdim=True) / 448
-            rounded[name] = (tensor / step).to(torch.float8_e4m3fn).float() * step
-    oracle = oracle_of(tmp_path, rounded)
     for prompt, output in zip(PROMPTS, engine.generate(PROMPTS, greedy()), strict=True):
         assert_matches(oracle, prompt, output)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v2-lite"])
-def test_an_fp8_cache_is_a_quarter_of_the_size_and_nearly_right(family, tiny):
+def test_an_fp8_cache_is_a_quarter_of_the_size_and_equals_rounding_what_transformers_caches(family, tiny, monkeypatch):
+    """Both cache keys and values, or MLA's normed latent and rotated key."""
     folder, model = tiny(family)
-    engine = on_cpu(folder, kv_cache_dtype="fp8_e4m3")
+    engine = on_cpu(folder, kv_cache_dtype="fp8_e4m3", chunked_prefill_size=8)
     assert engine.plan.kv.bytes_per_token * 4 == on_cpu(folder).plan.kv.bytes_per_token
-    gaps = logprob_gaps(model, PROMPTS, engine.generate(PROMPTS, greedy(16)))
-    assert 1e-3 < sum(gaps) / len(gaps) < 0.08
+    prompt = random_prompt(13, seed=19)
+    (output,) = engine.generate([prompt], greedy(prompt_logprobs_from=0))
+    assert max(logprob_gaps(model, [prompt], [output])) > 1e-2
+
+    def rounded(states):
+        below, above = ((states + error).to(torch.float8_e4m3fn).float() for error in (-5e-6, 5e-6))
+        assert (above - below).max() < 4e-3, "float32's own error could tip a large value either way; change the prompt"
+        return states.to(torch.float8_e4m3fn).float()
+
+    monkeypatch.setattr(DynamicCache, "update", lambda _, first, second, *args, **kwargs: (rounded(first), rounded(second)))
+    assert_matches(model, prompt, output)
 
 
 class LiveBytes(TorchDispatchMode):

@@ -7,9 +7,9 @@ from core.backends.torch.attention import TorchAttention
 from core.backends.triton.attention import core_attention_backends
 from core.backends.triton.attention.gqa import make_kernel
 from core.testing import AttentionCase, assert_close, check_attention
-from tests.support.attention import run_without_tokens
+from tests.support.attention import check_every_size, run_without_tokens
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.kernels import GPU_TOKEN_COUNTS, HALF, attention_need, context, mla_need
+from tests.support.kernels import HALF, attention_need, context, mla_need
 
 BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
 SHAPES = {
@@ -80,13 +80,12 @@ def test_published_head_sizes_in_large_unaligned_batches(kv_heads, group_size, h
 
 
 @pytest.mark.gpu
-def test_an_e4m3_cache_at_every_size_and_under_replay():
-    prefill, decode = (
-        make_kernel(attention_need(phase, HALF, 8, 4, 128, kv_dtype=E4M3), context(HALF)) for phase in SHAPES
-    )
-    for tokens in filter(None, GPU_TOKEN_COUNTS):
-        check_attention(prefill, PagedCache, [(tokens, tokens + 300)])
-        check_attention(decode, PagedCache, [(1, tokens), (1, 77)], replay=True)
+@pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
+@pytest.mark.parametrize("phase", SHAPES)
+def test_every_size_eagerly_and_under_replay(phase, kv_dtype):
+    kernel = make_kernel(attention_need(phase, HALF, 2, 4, 128, kv_dtype=kv_dtype), context(HALF))
+    for replay in (False, True):
+        check_every_size(kernel, PagedCache, replay)
 
 
 def test_an_e4m3_cache_is_not_offered_where_triton_cannot_load_it():

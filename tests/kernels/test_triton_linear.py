@@ -1,9 +1,10 @@
 import pytest
 
-from core.api import UNQUANTIZED
+from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
+from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
 from tests.support.interpreter import mend_e4m3_rounding
-from tests.support.kernels import ARCHITECTURE, FORMATS, linear_need, matrix_case
+from tests.support.kernels import ARCHITECTURE, FORMATS, GPU_TOKEN_COUNTS, linear_need, matrix_case
 
 (BACKEND,) = gemm.core_quant_methods()
 QUANTIZED = [name for name in FORMATS if name != UNQUANTIZED]
@@ -20,3 +21,25 @@ def test_every_format_with_partial_blocks_and_a_bias(weight_format, device):
     case = matrix_case(BACKEND, linear_need(weight_format, 200, 272, bias=True, device=device))
     for tokens in (0, 1, 17, 131):
         case.check(tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_format", QUANTIZED)
+def test_deepseeks_attention_input_at_every_size_and_in_a_graph(weight_format):
+    case = matrix_case(BACKEND, linear_need(weight_format, 2112, 7168))
+    for tokens in GPU_TOKEN_COUNTS:
+        case.check(tokens)
+    for tokens in (1, 17):
+        case.check(tokens, replay=True)
+
+
+def launch_every_variant(architecture):
+    for weight_format in (FP8_BLOCK, NVFP4):
+        case = matrix_case(BACKEND, linear_need(weight_format, 256, 1024, device=architecture, dtype="bfloat16"))
+        for tokens in (1, 4099):
+            case.run(*case.inputs(tokens))
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_kernels_compile_within_shared_memory(architecture):
+    assert_compiles(f"{__name__}:launch_every_variant", architecture)

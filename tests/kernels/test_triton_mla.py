@@ -7,9 +7,9 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton.attention import SCRATCH_BYTES, core_attention_backends, mla, mla_passes
 from core.testing import AttentionCase, assert_close, check_attention
-from tests.support.attention import run_without_tokens
+from tests.support.attention import check_every_size, run_without_tokens
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.kernels import GPU_TOKEN_COUNTS, HALF, make_kernel, mla_need
+from tests.support.kernels import HALF, make_kernel, mla_need
 
 (TRITON,) = core_attention_backends()
 SMALL = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}
@@ -124,17 +124,18 @@ def test_scratch_memory_is_bounded(shapes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
 def test_prefill_at_deepseeks_sizes(form, kv_dtype):
-    for tokens in filter(None, GPU_TOKEN_COUNTS):
-        check("prefill", [(tokens, tokens + 300), (17, 17)], dtype=HALF, kv_dtype=kv_dtype)
+    check_every_size(make_kernel(TRITON, mla_need("prefill", HALF, kv_dtype=kv_dtype)), cache_of_nans)
     check("prefill", [(3, 5000), (300, 700)], dtype=HALF, kv_dtype=kv_dtype, heads=128)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "kv_dtype"), [(16, HALF), (16, E4M3), (32, HALF), (128, HALF)])
 def test_decode_at_deepseeks_sizes_under_replay(heads, kv_dtype):
-    for sequences in (1, 17, 300):
+    kernel = make_kernel(TRITON, mla_need("decode", HALF, heads, kv_dtype=kv_dtype))
+    check_every_size(kernel, cache_of_nans, replay=True)
+    for sequences in (17, 300):
         shapes = [(1, 1 + (4098 + 37 * n) % (4100 if n < 17 else 300)) for n in range(sequences)]
-        check("decode", shapes, replay=True, dtype=HALF, kv_dtype=kv_dtype, heads=heads)
+        check_attention(kernel, cache_of_nans, shapes, replay=True)
 
 
 @pytest.mark.gpu

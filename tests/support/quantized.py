@@ -55,13 +55,16 @@ def _compressed(strategy, dynamic=True, **more):
     return {"quant_method": "compressed-tensors", **fields}
 
 
+_FP8_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _NVFP4_EXCLUDED = [f"model.layers.{n}.self_attn.{name}" for n in range(2) for name in ATTENTION_INPUTS]
 # The family and its sizes, the encoder, the config, and what is left unquantized. `quant_algo` marks ModelOpt.
 QUANTIZED = {
-    "deepseek-fp8-block": (
-        ("deepseek-v3", DEEPSEEK_SIZES),
+    "deepseek-fp8-block": (("deepseek-v3", DEEPSEEK_SIZES), _fp8("block", "weight_scale_inv"), _FP8_BLOCKS, ()),
+    # Blocks are partial along both axes, in the experts too. Dividing 192 by its 2 scales would give blocks of 96.
+    "kimi-fp8-partial-blocks": (
+        ("kimi-k2", DEEPSEEK_SIZES | {"hidden_size": 192, "num_nextn_predict_layers": 0}),
         _fp8("block", "weight_scale_inv"),
-        {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        _FP8_BLOCKS,
         (),
     ),
     "deepseek-nvfp4-with-bf16-layers": (
@@ -136,13 +139,29 @@ def write_quantized(folder: Path, case):
             stored[name] = tensor if "correction_bias" in name else tensor.bfloat16()
             meant[name] = stored[name].float()
     oracle = oracle_of(folder, meant)
-    if "num_nextn_predict_layers" in sizes:
+    if sizes.get("num_nextn_predict_layers"):
         stored["model.layers.3.eh_proj.weight"] = torch.randn(256, 512).bfloat16()
     if "kv_cache_quant_algo" in quantization:
         stored["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(1.0)
     write_tensors(folder, stored)
+    if family == "kimi-k2":
+        edit_config(folder, model_type="kimi_k2")  # transformers knows the model only under DeepSeek's name.
     if "quant_algo" in quantization:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
     else:
         edit_config(folder, quantization_config=quantization)
+    return oracle
+
+
+def write_bfloat16(folder: Path, family):
+    """Returns the oracle of `--quantization fp8`: each row of a projection is rounded to e4m3 under its own scale."""
+    write_checkpoint(folder, family)
+    stored = {name: each if "correction_bias" in name else each.bfloat16() for name, each in read_tensors(folder).items()}
+    meant = {name: tensor.float() for name, tensor in stored.items()}
+    for name, tensor in meant.items():
+        if is_projection(name) and "kv_b_proj" not in name:
+            step = tensor.abs().amax(dim=-1, keepdim=True) / 448
+            meant[name] = (tensor / step).to(torch.float8_e4m3fn).float() * step
+    oracle = oracle_of(folder, meant)
+    write_tensors(folder, stored)
     return oracle

@@ -13,8 +13,8 @@ from core.backends.storage.latent import LatentCache
 from core.backends.triton import attention as built_in
 from core.testing import AttentionCase, assert_close, check_attention
 from core_attn_flashinfer import SCRATCH_BYTES, core_attention_backends, latent
-from tests.support.attention import run_without_tokens
-from tests.support.kernels import GPU_TOKEN_COUNTS, make_kernel, mla_need, offer_for
+from tests.support.attention import check_every_size, run_without_tokens
+from tests.support.kernels import make_kernel, mla_need, offer_for
 from tests.support.signatures import assert_call_fits
 
 flashinfer = pytest.importorskip("flashinfer")
@@ -192,9 +192,10 @@ def test_trtllm_mla_is_the_first_choice_on_blackwell_and_no_choice_elsewhere():
 def test_prefill_on_the_gpu(monkeypatch, heads, heads_expanded):
     monkeypatch.setattr(latent, "heads_to_expand", lambda *arguments: heads_expanded)
     kernel = make_kernel(FLASHINFER, mla_need("prefill", "bfloat16", heads))
-    for tokens in filter(None, GPU_TOKEN_COUNTS if heads == 16 else [17]):
-        check_attention(kernel, LatentCache, [(tokens, tokens + 300), (17, 17)])
-    check_attention(kernel, LatentCache, [(500, 600)] * 4)
+    if heads == 16:  # With all the heads, the formula's scores for the largest size take 9 GB.
+        check_every_size(kernel, LatentCache)
+    for shapes in ([(17, 317), (17, 17)], [(500, 600)] * 4):
+        check_attention(kernel, LatentCache, shapes)
 
 
 @pytest.mark.gpu
@@ -202,5 +203,5 @@ def test_prefill_on_the_gpu(monkeypatch, heads, heads_expanded):
 @pytest.mark.parametrize("replay", [False, True])
 def test_decode_on_the_gpu(heads, page_size, replay):
     kernel = make_kernel(FLASHINFER, mla_need("decode", "bfloat16", heads, page_size=page_size))
-    for shapes in ([(1, 4099)], [(1, 1 + 37 * n) for n in range(67)]):
-        check_attention(kernel, LatentCache, shapes, replay=replay)
+    check_every_size(kernel, LatentCache, replay)
+    check_attention(kernel, LatentCache, [(1, 1 + 37 * n) for n in range(67)], replay=replay)

@@ -9,8 +9,8 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.paged import PagedCache
 from core.testing import AttentionCase, assert_close, check_attention
 from core_attn_flashinfer.staging import page_lists
-from tests.support.attention import run_without_tokens
-from tests.support.kernels import GPU_TOKEN_COUNTS, attention_need, context
+from tests.support.attention import check_every_size, run_without_tokens
+from tests.support.kernels import attention_need, context
 from tests.support.signatures import assert_call_fits
 
 flashinfer = pytest.importorskip("flashinfer")
@@ -117,9 +117,7 @@ def test_a_replay_follows_the_latest_plan():
 
 
 @pytest.mark.gpu
-def test_an_e4m3_cache_at_every_size_and_under_replay():
-    layer = {"head_dim": 128, "kv_heads": 8, "group_size": 4, "kv_dtype": E4M3}
-    prefill, decode = make_kernel("prefill", **layer), make_kernel("decode", **layer)
-    for tokens in filter(None, GPU_TOKEN_COUNTS):
-        check_attention(prefill, PagedCache, [(tokens, tokens + 300)])
-        check_attention(decode, PagedCache, [(1, tokens), (1, 77)], replay=True)
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", E4M3])
+@pytest.mark.parametrize(("phase", "replay"), [("prefill", False), ("decode", False), ("decode", True)])
+def test_every_size(phase, replay, kv_dtype):
+    check_every_size(make_kernel(phase, head_dim=128, group_size=4, kv_dtype=kv_dtype), PagedCache, replay)

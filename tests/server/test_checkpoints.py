@@ -1,0 +1,67 @@
+"""Every MoE family and every weight format, from files to `/generate`, against transformers in float32."""
+
+import pytest
+
+from core.messages import Logprob
+from core.text.generation import Output
+from tests.support.oracle import assert_matches, random_prompt
+from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
+from tests.support.server import Server
+
+PROMPTS = [random_prompt(length) for length in (3, 21, 40)]
+# The formats that a case's layers must have in memory. The head is unquantized in all of them.
+FORMATS = {
+    "deepseek-fp8-block": {"fp8_block"},
+    "kimi-fp8-partial-blocks": {"fp8_block"},
+    "deepseek-nvfp4-with-bf16-layers": {"nvfp4", "unquantized"},
+    "fp8-tensor": {"fp8_tensor", "unquantized"},
+    "fp8-tensor-static": {"fp8_tensor_static"},
+    "modelopt-fp8": {"fp8_tensor_static"},
+    "compressed-tensor": {"fp8_tensor_static", "unquantized"},
+    "compressed-channel": {"fp8_channel", "unquantized"},
+    "compressed-block": {"fp8_block", "unquantized"},
+}
+
+
+def as_output(reply):
+    def logprobs(side):
+        chosen, best = (reply["meta_info"][f"{side}_{kind}_logprobs"] for kind in ("token", "top"))
+        return [
+            Logprob(token, value, [(rival, score) for score, rival, _ in top or ()])
+            for (value, token, _), top in zip(chosen, best, strict=True)
+        ]
+
+    return Output(token_ids=reply["output_ids"], logprobs=logprobs("output"), prompt_logprobs=logprobs("input"))
+
+
+def assert_serves(folder, oracle, formats, *flags):
+    # Chunks this small make later ones read the cache, and mix them with decoding.
+    with Server(folder, "--skip-tokenizer-init", "--chunked-prefill-size", 16, *flags) as server:
+        replies = server.ready().post(
+            "/generate",
+            input_ids=PROMPTS,
+            sampling_params={"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=0,
+            top_logprobs_num=2,
+        )
+        bindings = server.http.get("/server_info").json()["plan"]["bindings"]
+    for prompt, output in zip(PROMPTS, map(as_output, replies), strict=True):
+        assert (len(output.prompt_logprobs), len(output.token_ids)) == (len(prompt), 8)
+        assert_matches(oracle, prompt, output)
+    assert {each.get("weight_format") for each in bindings if each["layers"]} == {None, *formats}
+
+
+# Qwen3-MoE, Mixtral, DeepSeek V3 and Kimi-K2 are served below, quantized.
+@pytest.mark.parametrize("family", ["granite-moe", "deepseek-v2-lite", "deepseek-v2"])
+def test_an_unquantized_moe_matches_transformers(family, tiny):
+    assert_serves(*tiny(family), {"unquantized"})
+
+
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_a_quantized_checkpoint_matches_transformers_on_its_dequantized_weights(case, tmp_path):
+    assert_serves(tmp_path, write_quantized(tmp_path, case), FORMATS[case])
+
+
+def test_fp8_made_from_bfloat16_matches_transformers_on_rounded_weights(tmp_path):
+    assert_serves(tmp_path, write_bfloat16(tmp_path, "deepseek-v3"), {"fp8_channel"}, "--quantization", "fp8")
