@@ -3,6 +3,7 @@
 Each tensor is read straight into its place, so loading holds little besides the result.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pkgutil import resolve_name
 
@@ -14,7 +15,8 @@ from core.checkpoint.loader import Fill
 from core.description import Matrix
 from core.plan import Plan
 
-_PLAIN = TensorSpec("weight")
+# Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
+_STRIPS = 16
 
 
 class Assembler:
@@ -57,14 +59,26 @@ class Assembler:
 
     def _quantized(self, matrix: Matrix, specs: Sequence[TensorSpec], quantizer: str) -> dict[str, Tensor]:
         tensors = {spec.suffix: self._allocate(matrix, spec) for spec in specs}
-        stacked = self._read(matrix, _PLAIN) if matrix.stacked_on_disk else None
+        quantize, height = resolve_name(quantizer), _strip_rows(matrix, specs)
         for expert in range(matrix.experts or 1):
-            plain = self._empty((matrix.rows, matrix.columns), None) if stacked is None else stacked[expert]
-            if stacked is None:
-                self._join(matrix, _PLAIN, plain, expert)
-            for suffix, result in resolve_name(quantizer)(plain).items():
-                (tensors[suffix][expert] if matrix.experts else tensors[suffix]).copy_(result)
+            for top in range(0, matrix.rows, height):
+                strip = quantize(self._plain_rows(matrix, expert, top, min(top + height, matrix.rows)))
+                for spec in specs:
+                    whole = tensors[spec.suffix][expert] if matrix.experts else tensors[spec.suffix]
+                    whole[top // spec.block[0] : (top + height) // spec.block[0]].copy_(strip[spec.suffix])
         return tensors
+
+    def _plain_rows(self, matrix: Matrix, expert: int, top: int, bottom: int) -> Tensor:
+        """Rows of the joined matrix, from a checkpoint that is not quantized."""
+        rows, start = self._empty((bottom - top, matrix.columns), None), 0
+        for part in matrix.parts:
+            first, last = max(top, start), min(bottom, start + part.rows)
+            if first < last:
+                within = slice(first - start, last - start)
+                index = (expert, within) if matrix.stacked_on_disk else (within,)
+                self._fill([f"{part.module(expert)}.weight"], rows[first - top : last - top], index)
+            start += part.rows
+        return rows
 
     def _join(self, matrix: Matrix, spec: TensorSpec, destination: Tensor, expert: int) -> None:
         start = 0
@@ -84,3 +98,10 @@ class Assembler:
 
 def _each_expert(matrix: Matrix, whole: Tensor) -> Iterable[Tensor]:
     return whole.unbind() if matrix.experts else [whole]
+
+
+def _strip_rows(matrix: Matrix, specs: Sequence[TensorSpec]) -> int:
+    """A height that cuts through the reach of no scale."""
+    block = math.lcm(*(spec.block[0] for spec in specs))
+    strips = 1 if any(spec.scalar for spec in specs) else math.ceil(_STRIPS / (matrix.experts or 1))
+    return math.ceil(matrix.rows / strips / block) * block

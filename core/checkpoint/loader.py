@@ -1,8 +1,9 @@
 """The one place that reads weight data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,8 +13,12 @@ from core.checkpoint.source import fetch
 from core.errors import CheckpointError
 from core.plan import Plan
 
-Fill = Callable[[Sequence[str], torch.Tensor], None]
-"""Copies the tensor that has one of the names into a destination, converting its dtype and repeating a scalar."""
+Index = tuple[int | slice, ...]
+
+
+class Fill(Protocol):
+    def __call__(self, names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
+        """Copy the tensor that has one of the names, or a part of it, converting its dtype and repeating a scalar."""
 
 
 @contextmanager
@@ -29,8 +34,8 @@ def open_weights(plan: Plan) -> Iterator[Fill]:
             tqdm(desc="Loading weights", total=plan.memory.weights, unit="B", unit_scale=True)
         )
 
-        def fill_and_count(names: Sequence[str], destination: torch.Tensor) -> None:
-            fill(names, destination)
+        def fill_and_count(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
+            fill(names, destination, index)
             progress.update(min(destination.nbytes, progress.total - progress.n))
 
         yield fill_and_count
@@ -46,15 +51,19 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
             raise CheckpointError(f"cannot load {path}: {error}") from error
         holders.update(dict.fromkeys(file.keys(), file))
 
-    def fill(names: Sequence[str], destination: torch.Tensor) -> None:
+    def fill(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
         name = next(name for name in names if name in holders)
-        destination.copy_(holders[name].get_tensor(name))
+        source = holders[name].get_slice(name)[index] if index else holders[name].get_tensor(name)
+        # Exporters disagree on which axes of size one a scale has.
+        destination.copy_(source.reshape(destination.shape if source.numel() > 1 else ()))
 
     return fill
 
 
-def _fill_at_random(names: Sequence[str], destination: torch.Tensor) -> None:
+def _fill_at_random(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
     if destination.is_floating_point():
-        destination.copy_(torch.empty(destination.shape, device=destination.device).uniform_(-0.03, 0.03))
+        # e4m3 cannot be drawn in place, and a float32 copy of the whole could outweigh a layer.
+        for piece in destination.chunk(8):
+            piece.copy_(torch.empty_like(piece, dtype=torch.float32).uniform_(-0.03, 0.03))
     else:
         destination.random_(0, 127)

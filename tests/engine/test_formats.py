@@ -9,9 +9,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 from core import Engine
-from core.checkpoint import assembly
+from core.api import dtype_bytes
 from core.engine import build as building
-from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
 from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
 
@@ -23,9 +22,9 @@ def on_cpu(folder, **flags):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "granite-moe"])
-def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path, monkeypatch):
-    oracle = write_bfloat16(tmp_path, family)
-    monkeypatch.setattr(assembly, "_STRIP_ELEMENTS", 64 * 27)  # So that strips straddle the parts of a join.
+def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path):
+    # With these sizes, the strips that are quantized straddle the parts of a join, and the last is short.
+    oracle = write_bfloat16(tmp_path, family, intermediate_size=100)
     engine = on_cpu(tmp_path, quantization="fp8")
     assert {binding.weight_format for binding in engine.plan.bindings if binding.layers} == {None, "fp8_channel"}
     for prompt, output in zip(PROMPTS, engine.generate(PROMPTS, greedy()), strict=True):
@@ -47,7 +46,9 @@ def test_an_fp8_cache_is_a_quarter_of_the_size_and_equals_rounding_what_transfor
         assert (above - below).max() < 4e-3, "float32's own error could tip a large value either way; change the prompt"
         return states.to(torch.float8_e4m3fn).float()
 
-    monkeypatch.setattr(DynamicCache, "update", lambda _, first, second, *args, **kwargs: (rounded(first), rounded(second)))
+    monkeypatch.setattr(
+        DynamicCache, "update", lambda _, first, second, *args, **kwargs: (rounded(first), rounded(second))
+    )
     assert_matches(model, prompt, output)
 
 
@@ -61,25 +62,30 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_mkldnn:
-                storage = tensor.untyped_storage()
-                if storage.resizable() and id(storage) not in self.sizes:
-                    self.sizes[id(storage)] = storage.nbytes()
-                    weakref.finalize(storage, self.sizes.pop, id(storage))
+            if isinstance(tensor, torch.Tensor):
+                owner = tensor if tensor.is_mkldnn else tensor.untyped_storage()
+                if id(owner) not in self.sizes and (tensor.is_mkldnn or owner.resizable()):
+                    self.sizes[id(owner)] = tensor.nbytes if tensor.is_mkldnn else owner.nbytes()
+                    weakref.finalize(owner, self.sizes.pop, id(owner))
         self.peak = max(self.peak, sum(self.sizes.values()))
         return result
 
 
-@pytest.mark.parametrize("case", ["deepseek-fp8-block", "deepseek-nvfp4-with-bf16-layers", "made-at-load"])
-def test_weights_stay_as_small_as_planned_and_loading_peaks_within_a_layer(case, tmp_path, monkeypatch):
-    flags = {"quantization": "fp8"} if case == "made-at-load" else {}
-    write_checkpoint(tmp_path, "deepseek-v3", hidden_size=256) if flags else write_quantized(tmp_path, case)
+@pytest.fixture
+def assert_loads_within_a_layer(monkeypatch):
     tracker, resolve_name = LiveBytes(), building.resolve_name
     monkeypatch.setattr(building, "resolve_name", lambda name: lambda *args: _within(tracker, resolve_name(name), args))
-    engine = on_cpu(tmp_path, dtype="bfloat16", context_length=16, **flags)
-    kept, planned = sum(tracker.sizes.values()), engine.plan.memory.weights
-    assert kept == pytest.approx(planned, rel=0.01)
-    assert tracker.peak - kept < planned / 3
+
+    def check(folder, dtype="bfloat16", **flags):
+        engine = on_cpu(folder, dtype=dtype, context_length=16, **flags)
+        kept, model = sum(tracker.sizes.values()), engine.plan.model
+        cosines_and_sines = 16 * (model.attentions[0].rope_dim or model.attentions[0].head_dim) * 4
+        assert kept == engine.plan.memory.weights + cosines_and_sines
+        table = model.vocab_size * model.hidden_size * dtype_bytes(dtype)
+        tables = 1 if model.config.get("tie_word_embeddings") else 2
+        assert tracker.peak - kept <= (kept - tables * table) / model.config["num_hidden_layers"]
+
+    return check
 
 
 def _within(tracker, function, args):
@@ -87,11 +93,28 @@ def _within(tracker, function, args):
         return function(*args)
 
 
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_a_quantized_checkpoint_stays_quantized_and_loads_within_a_layer(case, tmp_path, assert_loads_within_a_layer):
+    write_quantized(tmp_path, case)
+    assert_loads_within_a_layer(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "granite-moe", "deepseek-v3"])
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_making_fp8_peaks_within_a_layer(family, load_format, tiny, assert_loads_within_a_layer):
+    assert_loads_within_a_layer(tiny(family)[0], quantization="fp8", load_format=load_format)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_repacking_float32_peaks_within_a_layer(family, tiny, assert_loads_within_a_layer):
+    assert_loads_within_a_layer(tiny(family)[0], dtype="float32")
+
+
 @pytest.mark.parametrize("case", ["deepseek-fp8-block", "deepseek-nvfp4-with-bf16-layers"])
 def test_dummy_weights_in_a_quantized_format_generate(case, tmp_path):
     write_quantized(tmp_path, case)
     (tmp_path / "model.safetensors").unlink()
-    (output,) = on_cpu(tmp_path, load_format="dummy").generate(PROMPTS[:1], greedy())
+    (output,) = on_cpu(tmp_path, load_format="dummy", chunked_prefill_size=16).generate(PROMPTS[:1], greedy())
     assert [entry.value < 0 for entry in output.logprobs] == [True] * 8
 
 

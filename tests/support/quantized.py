@@ -29,7 +29,9 @@ def _fp8(granularity, scale_name="weight_scale", static=False, scale_dtype=torch
         spread = scales = _scales(shapes[granularity], columns, 60).to(scale_dtype)
         if granularity == "block":
             spread = scales[torch.arange(rows)[:, None] // 128, torch.arange(columns) // 128]
-        tensors = {"weight": codes, scale_name: scales} | ({"input_scale": torch.tensor(0.05)} if static else {})
+        tensors = {"weight": codes, scale_name: scales} | (
+            {"input_scale": 0.05 + torch.rand(()) / 50} if static else {}
+        )
         return tensors, codes.float() * spread.float()
 
     return encode
@@ -42,7 +44,9 @@ def _nvfp4(rows, columns):
     values = torch.empty(rows, columns)
     values[:, 0::2], values[:, 1::2] = FP4_VALUES[packed % 16], FP4_VALUES[packed // 16]
     tensors = {"weight": packed.byte(), "weight_scale": scales, "weight_scale_2": overall}
-    return tensors | {"input_scale": torch.tensor(0.01)}, values * scales.float().repeat_interleave(16, 1) * overall
+    return tensors | {"input_scale": 0.01 + torch.rand(()) / 250}, values * scales.float().repeat_interleave(
+        16, 1
+    ) * overall
 
 
 def _compressed(strategy, dynamic=True, **more):
@@ -72,6 +76,13 @@ QUANTIZED = {
         _nvfp4,
         {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head", *_NVFP4_EXCLUDED, "model.layers.2*"]},
         (*ATTENTION_INPUTS, "model.layers.2."),
+    ),
+    # Newer exports describe themselves in config.json. Here the experts of one layer alone are left in BF16.
+    "qwen3-moe-nvfp4-in-config": (
+        ("qwen3-moe", BLOCK_SIZES),
+        _nvfp4,
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "model.layers.0.mlp*"]},
+        ("model.layers.0.mlp",),
     ),
     "fp8-tensor": (
         ("qwen2", {}),
@@ -142,21 +153,23 @@ def write_quantized(folder: Path, case):
     if sizes.get("num_nextn_predict_layers"):
         stored["model.layers.3.eh_proj.weight"] = torch.randn(256, 512).bfloat16()
     if "kv_cache_quant_algo" in quantization:
-        stored["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(1.0)
+        stored["model.layers.0.self_attn.k_proj.k_scale"] = 0.5 + torch.rand(())
     write_tensors(folder, stored)
     if family == "kimi-k2":
         edit_config(folder, model_type="kimi_k2")  # transformers knows the model only under DeepSeek's name.
-    if "quant_algo" in quantization:
+    if "quant_method" not in quantization:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
     else:
         edit_config(folder, quantization_config=quantization)
     return oracle
 
 
-def write_bfloat16(folder: Path, family):
+def write_bfloat16(folder: Path, family, **sizes):
     """Returns the oracle of `--quantization fp8`: each row of a projection is rounded to e4m3 under its own scale."""
-    write_checkpoint(folder, family)
-    stored = {name: each if "correction_bias" in name else each.bfloat16() for name, each in read_tensors(folder).items()}
+    write_checkpoint(folder, family, **sizes)
+    stored = {
+        name: each if "correction_bias" in name else each.bfloat16() for name, each in read_tensors(folder).items()
+    }
     meant = {name: tensor.float() for name, tensor in stored.items()}
     for name, tensor in meant.items():
         if is_projection(name) and "kv_b_proj" not in name:

@@ -10,14 +10,15 @@ from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP
 
 Fields = Mapping[str, Any]
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_MODELOPT = {"FP8": FP8_TENSOR_STATIC, "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL, "NVFP4": NVFP4}
+_MODELOPT = {"FP8": FP8_TENSOR_STATIC, "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL, "FP8_PB_WO": FP8_BLOCK, "NVFP4": NVFP4}
 
 
 def stored_format(quantization: Fields, module: str) -> str | None:
     if any(_lists(quantization.get(key) or (), module) for key in _SKIP_LISTS):
         return None
     if algorithm := quantization.get("quant_algo"):
-        return _MODELOPT.get(algorithm) if quantization.get("group_size") in (None, 16) else None
+        named = _MODELOPT.get(algorithm.upper())
+        return named if quantization.get("group_size") in (None, 128 if named == FP8_BLOCK else 16) else None
     if quantization.get("quant_method") == "fp8":
         return _native_fp8(quantization)
     if quantization.get("quant_method") == "compressed-tensors":
