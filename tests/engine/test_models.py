@@ -83,14 +83,3 @@ def test_after_preemption(engine, model):
     for prompt, output in zip(prompts, outputs, strict=True):
         assert len(output.prompt_logprobs) == len(prompt)
         assert_matches(model, prompt, output)
-
-
-@pytest.mark.hub
-def test_granite_answers_as_transformers_does():
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    messages = [{"role": "user", "content": "Name three rivers."}]
-    prompt = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
-    (output,) = Engine(name, dtype="float32", max_total_tokens=256).generate([prompt["input_ids"]], greedy(20))
-    assert_matches(
-        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompt["input_ids"], output
-    )

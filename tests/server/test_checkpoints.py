@@ -1,11 +1,13 @@
-"""Every MoE family and every weight format, from files to `/generate`, against transformers in float32."""
+"""Every family and every weight format, from files to `/generate`, against transformers in float32."""
 
 import pytest
+import torch
+import transformers
 
 from core.messages import Logprob
 from core.text.generation import Output
-from tests.support.oracle import assert_matches, random_prompt
-from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
+from tests.support.oracle import GRANITE, SMOLLM2, assert_matches, random_prompt
+from tests.support.quantized import QUANTIZED, read_tensors, write_bfloat16, write_quantized
 from tests.support.server import Server
 
 PROMPTS = [random_prompt(length) for length in (3, 21, 40)]
@@ -14,6 +16,7 @@ FORMATS = {
     "deepseek-fp8-block": {"fp8_block"},
     "kimi-fp8-partial-blocks": {"fp8_block"},
     "deepseek-nvfp4-with-bf16-layers": {"nvfp4", "unquantized"},
+    "qwen3-moe-nvfp4-in-config": {"nvfp4", "unquantized"},
     "fp8-tensor": {"fp8_tensor", "unquantized"},
     "fp8-tensor-static": {"fp8_tensor_static"},
     "modelopt-fp8": {"fp8_tensor_static"},
@@ -35,6 +38,8 @@ def as_output(reply):
 
 
 def assert_serves(folder, oracle, formats, *flags):
+    constant = [name for name, each in read_tensors(folder).items() if each.numel() > 1 and not each.float().std()]
+    assert not constant, "these would hide a tensor that is read wrongly or not at all"
     # Chunks this small make later ones read the cache, and mix them with decoding.
     with Server(folder, "--skip-tokenizer-init", "--chunked-prefill-size", 16, *flags) as server:
         replies = server.ready().post(
@@ -52,9 +57,9 @@ def assert_serves(folder, oracle, formats, *flags):
     assert {each.get("weight_format") for each in bindings if each["layers"]} == {None, *formats}
 
 
-# Qwen3-MoE, Mixtral, DeepSeek V3 and Kimi-K2 are served below, quantized.
-@pytest.mark.parametrize("family", ["granite-moe", "deepseek-v2-lite", "deepseek-v2"])
-def test_an_unquantized_moe_matches_transformers(family, tiny):
+# Llama, Qwen2, Qwen3-MoE, Mixtral, DeepSeek V3 and Kimi-K2 are served below, quantized.
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v2"])
+def test_an_unquantized_checkpoint_matches_transformers(family, tiny):
     assert_serves(*tiny(family), {"unquantized"})
 
 
@@ -65,3 +70,19 @@ def test_a_quantized_checkpoint_matches_transformers_on_its_dequantized_weights(
 
 def test_fp8_made_from_bfloat16_matches_transformers_on_rounded_weights(tmp_path):
     assert_serves(tmp_path, write_bfloat16(tmp_path, "deepseek-v3"), {"fp8_channel"}, "--quantization", "fp8")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
+def test_a_published_model_chats_as_transformers_does(name):
+    messages = [{"role": "user", "content": "Name three rivers."}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    with Server(name, "--max-total-tokens", 256, "--chunked-prefill-size", 64) as server:
+        chat = server.ready().post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=20)
+        sampling = {"temperature": 0, "max_new_tokens": 20}
+        scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+        output = as_output(server.post("/generate", input_ids=prompt, sampling_params=sampling, **scoring))
+    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompt, output)
+    assert chat["usage"]["prompt_tokens"] == len(prompt)
+    assert chat["choices"][0]["message"]["content"] == tokenizer.decode(output.token_ids, skip_special_tokens=True)
