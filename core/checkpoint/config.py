@@ -9,8 +9,10 @@ import msgspec
 
 from core.errors import CheckpointError
 
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+LARGEST = 1e30
+"""A bound on floats, because Python reads `Infinity` as JSON."""
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,11 +31,13 @@ def read_json(path: Path) -> dict[str, Any]:
 class Config:
     """Typed access to a model's config. A null counts as a missing field."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], where: str = "config.json: ") -> None:
         self.values = values
         self.asked: set[str] = set()
         """The keys that the model has a use for, present or not."""
-        self._prefix = prefix
+        self.sections: dict[str, Config] = {}
+        """The objects within it that were read key by key."""
+        self._where = where
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         self.asked.add(key)
@@ -57,7 +61,7 @@ class Config:
         return names[0]
 
     def section(self, key: str) -> "Config":
-        return Config(self.get(key, dict[str, Any], {}), f"{self._prefix}{key}.")
+        return self.sections.setdefault(key, Config(self.get(key, dict[str, Any], {}), f"{self._where}{key}."))
 
     def error(self, key: str, complaint: str) -> CheckpointError:
-        return CheckpointError(f"config.json: {self._prefix}{key} {complaint}")
+        return CheckpointError(f"{self._where}{key} {complaint}")

@@ -45,7 +45,9 @@ def weight_files(source: Source) -> tuple[str, ...]:
             weight_map = msgspec.convert(read_json(folder / INDEX).get("weight_map"), dict[str, str])
         except msgspec.ValidationError as error:
             raise CheckpointError(f"{folder / INDEX} has no valid weight_map: {error}") from error
-        return tuple(sorted(set(weight_map.values())))
+        files = tuple(sorted(set(weight_map.values())))
+        # Downloading only a model's JSON files brings the index and none of its shards.
+        return files if source.repo or any((folder / file).exists() for file in files) else ()
     if source.repo or (folder / "model.safetensors").exists():
         return ("model.safetensors",)
     return tuple(sorted(path.name for path in folder.glob("*.safetensors")))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.checkpoint.config import read_json
+from core.checkpoint.config import Config, read_json
 from core.checkpoint.headers import INDEX, TensorHeader, read_headers, weight_files
 from core.checkpoint.source import locate
 from core.errors import CheckpointError
 from core.plan import Source
 
-_SMALL_FILES = ("config.json", "generation_config.json", "hf_quant_config.json", INDEX)
+_EXPORTED = "hf_quant_config.json"
+_SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, INDEX)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +31,21 @@ def read_metadata(model: str, *, revision: str | None, cache_dir: str | None, we
     folder = Path(source.folder)
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{model} has no config.json")
-    exported = folder / "hf_quant_config.json"
     files = weight_files(source) if weights else ()
     return Metadata(
         source=source,
         config=read_json(folder / "config.json"),
-        exported_quantization=read_json(exported).get("quantization", {}) if exported.exists() else {},
+        exported_quantization=_exported_quantization(folder / _EXPORTED),
         files=files,
         headers=read_headers(source, files),
     )
+
+
+def _exported_quantization(path: Path) -> Mapping[str, Any]:
+    if not path.exists():
+        return {}
+    exported = Config(read_json(path), f"{path.name}: ")
+    if "quant_algo" in exported.values:  # The flat form, as in config.json.
+        return exported.values
+    fields: dict[str, Any] = exported.require("quantization", dict[str, Any])
+    return fields

@@ -2,8 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
-from core.checkpoint.config import Config, Count, Positive
+from msgspec import Meta
+
+from core.checkpoint.config import LARGEST, Config, Count, Positive
+
+_Base = Annotated[float, Meta(gt=1, le=LARGEST)]
+_Weight = Annotated[float, Meta(ge=0, le=LARGEST)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +28,8 @@ def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
     saved, legacy = config.section("rope_parameters"), config.section("rope_scaling")
     # An override in the old spelling must win over the new one that the file was saved with.
     scaling = legacy if legacy.values else saved
-    theta = config.get("rope_theta", Positive, default_theta)
-    theta = scaling.get("rope_theta", Positive, saved.get("rope_theta", Positive, theta))
+    theta = config.get("rope_theta", _Base, default_theta)
+    theta = scaling.get("rope_theta", _Base, saved.get("rope_theta", _Base, theta))
     for holder in (config, scaling):
         if holder.get("partial_rotary_factor", float, 1.0) != 1:
             raise holder.error("partial_rotary_factor", "must be 1 for this architecture")
@@ -77,6 +83,6 @@ def _yarn(scaling: Config, plain: tuple[float, ...], theta: float, positions: in
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    own, shared = scaling.get("mscale", float), scaling.get("mscale_all_dim", float)
+    own, shared = scaling.get("mscale", _Weight), scaling.get("mscale_all_dim", _Weight)
     magnitude = scaling.get("attention_factor", Positive, gain(own) / gain(shared) if own and shared else gain(1))
     return Rope(frequencies, magnitude, max(positions, int(trained * factor)), gain(shared or 0))

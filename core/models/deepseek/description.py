@@ -102,7 +102,9 @@ def _router(config: Config, name: str, experts: int) -> Router:
     _insist(config, "scoring_func", "sigmoid" if is_v3 else "softmax")
     _insist(config, "norm_topk_prob", is_v3)
     grouped = is_v3 or config.get("topk_method", str) == "group_limited_greedy"
-    groups, kept = (config.get(key, Count, 1) if grouped else 1 for key in ("n_group", "topk_group"))
+    # No weight shows how experts are grouped or scaled, so a wrong guess would only make worse text.
+    groups, kept = (config.require(key, Count) if grouped else 1 for key in ("n_group", "topk_group"))
+    scale = config.require("routed_scaling_factor", Positive) if is_v3 else None
     if experts % groups or (is_v3 and groups == experts):
         raise config.error("n_group", f"is {groups}, which does not divide {experts} experts into usable groups")
     if kept > groups:
@@ -114,7 +116,7 @@ def _router(config: Config, name: str, experts: int) -> Router:
         routing="sigmoid_biased" if is_v3 else "softmax",
         groups=groups,
         kept_groups=kept,
-        routed_scale=config.get("routed_scaling_factor", Positive, 1.0),
+        routed_scale=scale or config.get("routed_scaling_factor", Positive, 1.0),
     )
 
 
