@@ -1,11 +1,21 @@
 """The command line of `core serve` and `core plan`, generated from `Settings` and the plugins' flags."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from core.errors import UsageError
 from core.planning.registry import Registry
-from core.planning.settings import PLAN_ONLY, SettingInfo, Settings, flag, make_settings, setting_infos
+from core.planning.settings import (
+    PLAN_ONLY,
+    SettingInfo,
+    Settings,
+    core_flags,
+    flag,
+    make_settings,
+    setting_infos,
+    suggestion,
+)
 
 
 def add_settings(parser: argparse.ArgumentParser, registry: Registry, *, to_serve: bool) -> None:
@@ -36,6 +46,16 @@ def read_settings(arguments: argparse.Namespace, registry: Registry) -> Settings
     if not values.get("model_path"):
         raise UsageError("name a model, as a folder or a hub id")
     return make_settings(values, {name: given[name] for name in registry.flags if name in given})
+
+
+def reject_unknown(words: Sequence[str], registry: Registry) -> None:
+    known = [*core_flags(), *map(flag, registry.flags), "--json"]
+    complaints = [
+        f"this command does not take {name}" if name in known else f"there is no flag {name}{suggestion(name, known)}"
+        for name in (word.partition("=")[0] for word in words if word.startswith("--"))
+    ]
+    if words:
+        raise UsageError("; ".join(complaints) or f"cannot place the argument {words[0]!r}")
 
 
 def _behaviour(info: SettingInfo) -> dict[str, Any]:

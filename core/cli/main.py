@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from core import __version__
-from core.cli.arguments import add_settings, read_settings
+from core.cli.arguments import add_settings, read_settings, reject_unknown
 from core.cli.plugins import describe_plugins
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.registry import Registry, discover
@@ -16,8 +16,9 @@ EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     registry = discover()
-    arguments = _parser(registry).parse_args(argv)
+    arguments, unknown = _parser(registry).parse_known_args(argv)
     try:
+        reject_unknown(unknown, registry)
         status: int = arguments.run(arguments, registry)
     except RefusedError as error:
         print(error, file=sys.stderr)

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from core.api import GPUS, Library, OneOf, Tool
+from core.api import CPU, GPUS, Library, OneOf, Tool
 from core.planning.host import Host, find_host
 from core.planning.matching import unmet_requirements
 from core.planning.registry import Installed, Registry
@@ -14,7 +14,7 @@ _WIDTH = 100
 
 def describe_plugins(registry: Registry, gpu: str | None) -> str:
     host = find_host(Settings(model_path="", gpu=gpu), registry.requirements)
-    sections = ["\n".join(_backend_lines(each, host)) for each in registry.backends]
+    sections = [f"Backends on {host.device}", *("\n".join(_backend_lines(each, host)) for each in registry.backends)]
     sections.append(f"weight formats: {', '.join(registry.formats)}\nKV layouts: {', '.join(registry.layouts)}")
     return "\n\n".join([*sections, *registry.failures])
 
@@ -24,10 +24,12 @@ def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
     obstacles = [objection.text for objection in unmet_requirements(backend.requires, host)]
     if not any(device in offer.traits["device"] for offer in backend.offers):
         obstacles.insert(0, f"does not run on {device}")
-    offered = {each for each in GPUS if any(each in offer.traits["device"] for offer in backend.offers)}
+    offered = {each for each in (CPU, *GPUS) if any(each in offer.traits["device"] for offer in backend.offers)}
 
     yield f"{installed.id}  (from {installed.plugin}, priority {backend.priority})"
     yield _field("here", f"not usable: {'; '.join(obstacles)}" if obstacles else "usable")
+    if backend.aliases:
+        yield _field("aliases", ", ".join(backend.aliases))
     if not backend.auto_on_gpu:
         yield _field("auto", "never chosen on a GPU unless pinned")
     if backend.auto_requires:

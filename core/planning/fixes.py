@@ -28,14 +28,14 @@ def find_fixes(
     fixes: list[Fix] = []
     tried = [settings]
     frontier = deque([(Fix((), settings), problems)] if problems else [])
-    while frontier and len(fixes) < _MOST_FIXES and len(tried) < _MOST_TRIES:
+    while frontier and len(fixes) < _MOST_FIXES:
         attempt, remaining = frontier.popleft()
         if not remaining:
             if not any(set(map(str, fix.edits)) <= set(map(str, attempt.edits)) for fix in fixes):
                 fixes.append(attempt)
             continue
         for edit in next((problem.edits for problem in remaining if problem.edits), ()):
-            if (edited := edit.applied_to(attempt.settings)) not in tried:
+            if len(tried) < _MOST_TRIES and (edited := edit.applied_to(attempt.settings)) not in tried:
                 tried.append(edited)
                 earlier = (e for e in attempt.edits if e.setting != edit.setting or isinstance(e.value, tuple))
                 frontier.append((Fix((*earlier, edit), edited), problems_of(edited)))

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -23,6 +24,9 @@ class Device:
     architecture: str
     memory: int
 
+    def __str__(self) -> str:
+        return self.name if self.architecture == CPU else f"{self.name} ({self.architecture})"
+
 
 PROFILES = {
     name: Device(name, architecture, mebibytes * MIB)
@@ -42,6 +46,7 @@ PROFILES = {
     ]
 }
 TESTED_CUDA_VERSIONS = {"torch": "2.11.0", "triton": "3.6.0", "flashinfer-python": "0.6.12", "sglang-kernel": "0.4.4"}
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +61,7 @@ class Host:
         return self.versions.get(canonicalize_name(library))
 
     def assuming(self, pins: Iterable[str]) -> "Host":
-        return replace(self, versions={**self.versions, **dict(map(_parse_pin, pins))})
+        return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
 
 
 def find_host(settings: Settings, requirements: Sequence[Library | Tool]) -> Host:
@@ -75,7 +80,7 @@ def find_host(settings: Settings, requirements: Sequence[Library | Tool]) -> Hos
     return Host(device, installed, frozenset(filter(_has_tool, tools)), notes)
 
 
-def _parse_pin(pin: str) -> tuple[str, Version]:
+def parse_assumption(pin: str) -> tuple[str, Version]:
     name, _, version = pin.partition("==")
     try:
         return canonicalize_name(name.strip(), validate=True), Version(version)
@@ -99,40 +104,55 @@ def _has_tool(name: str) -> bool:
 
 
 def _own_device(settings: Settings, torch: Version | None) -> tuple[Device, tuple[str, ...]]:
-    cpu = Device("CPU", CPU, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    cpu = Device("CPU", CPU, _own_memory())
     if settings.device == "cpu":
         return cpu, ()
-    gpus = _visible_gpus()
-    usable = bool(gpus) and not (torch and torch.local == "cpu")
-    cause = "the installed torch is a CPU build" if gpus else "no NVIDIA GPU is visible"
-    if not usable and settings.device == "cuda":
+    gpus, obstacle = _visible_gpus()
+    if gpus and torch and torch.local == "cpu":
+        gpus, obstacle = [], "the installed torch is a CPU build"
+    if not gpus and settings.device == "cuda":
+        cause = obstacle or "this host has no NVIDIA GPU"
         raise UsageError(f"--device is cuda, but {cause}; to plan for another host, use --gpu")
-    if not usable:
-        return cpu, (f"the GPU is not used: {cause}",) if gpus else ()
+    if not gpus:
+        return cpu, (f"the GPU is not used: {obstacle}",) if obstacle else ()
     if settings.base_gpu_id >= len(gpus):
         raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(gpus)}")
     return gpus[settings.base_gpu_id], ()
 
 
-def _visible_gpus() -> list[Device]:
-    """In CUDA's order, given `CUDA_DEVICE_ORDER=PCI_BUS_ID`. NVML itself ignores `CUDA_VISIBLE_DEVICES`."""
+def _own_memory() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit, the file is absent or says "max".
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def _visible_gpus() -> tuple[list[Device], str | None]:
+    """The GPUs, and why there are none on a host that seems to have some.
+
+    They are in CUDA's order, given `CUDA_DEVICE_ORDER=PCI_BUS_ID`. NVML itself ignores `CUDA_VISIBLE_DEVICES`.
+    """
     import pynvml
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
+    except pynvml.NVMLError as error:
+        absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return [], None if absent else f"the NVIDIA driver does not answer ({error})"
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-        return [
+        variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = [
             Device(
                 pynvml.nvmlDeviceGetName(handles[index]),
                 "sm{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handles[index])),
                 pynvml.nvmlDeviceGetMemoryInfo(handles[index]).total,
             )
-            for index in visible_indices(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
+            for index in visible_indices(variable, uuids)
         ]
+        return gpus, f"CUDA_VISIBLE_DEVICES={variable} names no whole GPU" if handles and not gpus else None
     except pynvml.NVMLError as error:
         raise UsageError(f"the GPU cannot be inspected ({error}); --device cpu does without it") from error
     finally:

@@ -1,9 +1,10 @@
 """One backend against one need: every reason why it cannot serve it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, Tool
 from core.api.offers import accepted
@@ -18,6 +19,7 @@ _DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase"})
 class Objection:
     text: str
     trait: str | None = None
+    """None for a limit that spans traits, and for what the host lacks."""
     edit: Edit | None = None
 
 
@@ -27,19 +29,26 @@ class Match:
     offer: Offer
     """The best that fits, or else the one that comes closest."""
     objections: tuple[Objection, ...]
+    offered: bool
+    """The offer covers the need, so any objections are to the host's libraries and tools."""
+
+    @property
+    def is_of_another_sort(self) -> bool:
+        return any(each.trait in _DEFINING_TRAITS for each in self.objections)
 
     @property
     def priority(self) -> int:
         return _priority(self.installed.backend, self.offer)
 
-    def __str__(self) -> str:
-        return f"{self.installed.backend.name} " + "; ".join(each.text for each in self.objections)
+    @property
+    def reasons(self) -> str:
+        return "; ".join(each.text for each in self.objections)
 
 
 def match(installed: Installed, need: Need, host: Host, *, pinned: bool) -> Match:
     backend = installed.backend
     offer, mismatches = min(
-        ((offer, offer.objections(need)) for offer in backend.offers),
+        ((offer, _mismatches(offer, need)) for offer in backend.offers),
         key=lambda pair: (len(_defining(pair[1])), len(pair[1]), -_priority(backend, pair[0])),
     )
     objections = [
@@ -49,9 +58,9 @@ def match(installed: Installed, need: Need, host: Host, *, pinned: bool) -> Matc
     objections += unmet_requirements(backend.requires, host)
     if not pinned:
         unasked = unmet_requirements(backend.auto_requires, host)
-        objections += [Objection(f"unless it is pinned, {each.text}") for each in unasked]
+        objections += [replace(each, text=f"{each.text} unless it is pinned") for each in unasked]
     objections += [_defect(each, host) for each in backend.defects if _affects(each, need, host)]
-    return Match(installed, offer, tuple(objections))
+    return Match(installed, offer, tuple(objections), offered=not mismatches)
 
 
 def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> Iterator[Objection]:
@@ -60,10 +69,25 @@ def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> It
             if requirement.name not in host.tools:
                 yield Objection(f"needs {requirement.name}, which was not found")
         elif not _in_range(requirement, host):
-            version, tested = host.version(requirement.name), TESTED_CUDA_VERSIONS.get(requirement.name)
+            version = host.version(requirement.name)
             found = f"found {version}" if version else "it is not installed"
             text = f"needs {requirement.name}{requirement.versions} ({found})"
-            yield Objection(text, edit=_install(requirement, tested))
+            yield Objection(text, edit=_install(requirement, _version_to_install(requirement)))
+
+
+def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
+    try:
+        return offer.objections(need)
+    except Exception as error:  # A plugin's `check` must not stop a plan that can do without it.
+        return [f"has a check that raised {type(error).__name__}: {error}"]
+
+
+def _version_to_install(library: Library) -> str | None:
+    """The tested one if the range allows it, or else the range's own lower end."""
+    wanted = SpecifierSet(library.versions)
+    ends = sorted(each.version.removesuffix(".*") for each in wanted if each.operator in ("==", ">=", "~="))
+    candidates = [TESTED_CUDA_VERSIONS.get(canonicalize_name(library.name)), *ends]
+    return next((each for each in candidates if each and wanted.contains(each, prereleases=True)), None)
 
 
 def _defining(objections: list[Mismatch | str]) -> list[Mismatch | str]:

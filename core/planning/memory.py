@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from core.api import CPU, dtype_bytes
+from core.api import CPU, UNQUANTIZED, dtype_bytes
 from core.description import ModelDescription
 from core.plan import Binding, MemoryPlan
 from core.planning.host import GIB, MIB, Device
@@ -71,7 +71,8 @@ def fit(
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
     if longest < 2:
-        problems.append(Problem(_no_room(memory, device, settings, page_size), loosen))
+        edits = (*loosen, *_lighter_weights(dtype, bindings))  # Those last, since they change the model's output.
+        problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
     elif settings.context_length and held_by_sequence(wanted) > tokens:
         message = (
             f"a context of {wanted} tokens needs {size(wanted * bytes_per_token)} of KV cache, but the pool "
@@ -80,7 +81,10 @@ def fit(
         problems.append(Problem(message, (Edit("context_length", longest), *loosen)))
     elif not settings.context_length and wanted > longest:
         context = longest
-        notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool")
+        hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
+        notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}")
+    if settings.max_total_tokens and tokens < whole_pages(settings.max_total_tokens):
+        notes.append(f"--max-total-tokens is {settings.max_total_tokens}, but there is memory for {tokens}")
     if settings.mem_fraction_static and not on_gpu:
         notes.append("--mem-fraction-static has no effect on a CPU; --max-total-tokens sets the pool")
     return Sizes(
@@ -97,6 +101,12 @@ def fit(
 
 
 _MEMORY_SETTINGS = ("max_total_tokens", "mem_fraction_static", "max_running_requests", "chunked_prefill_size")
+
+
+def _lighter_weights(dtype: str, bindings: Sequence[Binding]) -> tuple[Edit, ...]:
+    if dtype == "float32":
+        return (Edit("dtype", "bfloat16"),)
+    return (Edit("quantization", "fp8"),) if all(b.weight_format in (None, UNQUANTIZED) for b in bindings) else ()
 
 
 def _default_chunk(device: Device) -> int:

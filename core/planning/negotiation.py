@@ -1,7 +1,8 @@
 """Needs against offers: a backend for every site, or every reason why some site has none. No I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role
 from core.plan import AnyNeed, Binding
@@ -13,7 +14,12 @@ from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, suggestion
 from core.planning.wording import layer_ranges
 
-_SETTING_BEHIND_TRAIT = {"dtype": "dtype", "page_size": "page_size", "kv_dtype": "kv_cache_dtype"}
+_SETTING_BEHIND_TRAIT = {
+    "kv_dtype": "kv_cache_dtype",
+    "page_size": "page_size",
+    "dtype": "dtype",
+    "weight_format": "quantization",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +54,12 @@ class _Negotiator:
         self._registry = registry
         self._host = host
         self._pins = read_pins(settings)
+        self._matches = cache(self._find_matches)  # Only attention's needs differ between alternatives.
 
     def settle(self, demands: Sequence[Demand]) -> Stack:
         used = [pin_for(demand.need, self._pins) for demand in demands]
         unknown = [p for p in self._pins if p in used and not self._registry.find(p.selector.kind, p.backend)]
-        notes = [f"{pin} matches no layer of this model" for pin in self._pins if pin not in used]
+        notes = [_idle(pin, demands) for pin in self._pins if pin not in used]
         bindings = []
         refused: dict[tuple[str, tuple[Edit, ...]], list[Demand]] = {}
         objections = priority = 0
@@ -61,15 +68,16 @@ class _Negotiator:
             if matches and not (best := matches[0]).objections:
                 bindings.append(_bind(demand, best))
                 priority += best.priority
+                notes += _passed_over(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
-                cause = self._cause(matches, None if pin in unknown else pin)
+                cause = self._cause(demand.need, matches, None if pin in unknown else pin)
                 refused.setdefault(cause, []).append(demand)
         problems = [self._unknown_backend(pin) for pin in unknown]
         problems += [Problem(f"{_where(each)}: {text}", edits) for (text, edits), each in refused.items()]
-        return Stack(demands, tuple(bindings), tuple(problems), tuple(notes), (objections, -priority))
+        return Stack(demands, tuple(bindings), tuple(problems), tuple(dict.fromkeys(notes)), (objections, -priority))
 
-    def _matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
+    def _find_matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
         """The candidates for a need, best first."""
         if pin and (pinned := self._registry.find(need.KIND, pin.backend)):
             return [match(pinned, need, self._host, pinned=True)]
@@ -80,21 +88,43 @@ class _Negotiator:
         ]
         return sorted(matches, key=lambda m: (len(m.objections), -m.priority, m.installed.backend.name))
 
-    def _cause(self, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
+    def _cause(self, need: AnyNeed, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
+        matches = [each for each in matches if not each.is_of_another_sort] or matches
+        matches = sorted(matches, key=lambda each: (len(each.objections), each.installed.id))
         objections = [objection for each in matches for objection in each.objections]
-        blamed = [_SETTING_BEHIND_TRAIT.get(objection.trait or "") for objection in objections]
+        traits = [objection.trait for objection in objections]
+        # A limit that spans traits does not say which of them to change.
+        traits += _SETTING_BEHIND_TRAIT if any(not m.offered and not m.objections[0].trait for m in matches) else ()
+        blamed = [_SETTING_BEHIND_TRAIT.get(trait or "") for trait in traits]
         edits = [Edit.drop(pin.setting if pin else "exclude_backend")]
         edits += [Edit.drop(setting) for setting in blamed if setting]
         edits += [objection.edit for objection in objections if objection.edit]
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)
         if pin:
-            return f"{matches[0]}, and {flag(pin.setting)} pins it", changes
-        return "no backend fits" + "".join(f"\n{each}" for each in matches), changes
+            return f"{flag(pin.setting)} pins {pin.backend}, which {matches[0].reasons}", changes
+        lines = [f"{each.installed.backend.name} {each.reasons}" for each in matches]
+        excluded = [each for each in self._registry.of_kind(need.KIND) if each.id in self._settings.exclude_backend]
+        lines += [f"{each.backend.name} is ruled out by --exclude-backend" for each in excluded]
+        return "\n".join(["no backend fits", *lines]), changes
 
     def _unknown_backend(self, pin: Pin) -> Problem:
         names = [each.backend.name for each in self._registry.of_kind(pin.selector.kind)]
         message = f"{pin}: no installed plugin provides this backend{suggestion(pin.backend, names)}"
         return Problem(f"{message}; installed are {', '.join(names) or 'none'}", (Edit.drop(pin.setting),))
+
+
+def _idle(pin: Pin, demands: Sequence[Demand]) -> str:
+    if any(pin.selector.matches(demand.need) for demand in demands):
+        return f"{pin} has no effect: narrower flags pin all that it matches"
+    return f"{pin} matches no layer of this model"
+
+
+def _passed_over(matches: list[Match]) -> Iterator[str]:
+    """The backends that would have won on a host with other libraries, which the operator can change."""
+    best, *others = matches
+    for each in others:
+        if each.offered and each.priority > best.priority:
+            yield f"auto passed over {each.installed.id}, which {each.reasons}"
 
 
 def _bind(demand: Demand, chosen: Match) -> Binding:

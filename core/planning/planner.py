@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, WeightFormat
+from packaging.utils import canonicalize_name
+
+from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, Library, WeightFormat
 from core.plan import Binding, FormatPlan, KVPlan, Plan, WeightsPlan
 from core.planning import memory
 from core.planning.demands import alternatives
-from core.planning.host import Host
+from core.planning.host import Host, parse_assumption
 from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
 from core.planning.registry import Registry
@@ -51,6 +53,7 @@ def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host:
     )
     problems = (*stored.problems, *_unmet_wishes(settings, stored), *format_problems, *stack.problems, *sizes.problems)
     notes = [*registry.failures, *host.notes, *_checkpoint_notes(settings, stored), *stack.notes]
+    notes += _unknown_names(settings, registry)
     if problems:
         return Outcome(None, problems, tuple(notes))
 
@@ -160,7 +163,18 @@ def _backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterat
         yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
     for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
         yield f"{flag(name)} has no effect: its backend was not chosen"
+    for name in sorted(chosen & set(settings.exclude_backend)):
+        yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
+
+
+def _unknown_names(settings: Settings, registry: Registry) -> Iterator[str]:
     ids = [each.id for each in registry.backends]
     for name in settings.exclude_backend:
         if name not in ids:
-            yield f"--exclude-backend {name} names no installed backend{suggestion(name, ids)}"
+            kinds = " or ".join(each for each in ids if each.endswith(f":{name}"))
+            hint = f" (did you mean {kinds}?)" if kinds else suggestion(name, ids)
+            yield f"--exclude-backend {name} names no installed backend{hint}"
+    libraries = {canonicalize_name(each.name) for each in registry.requirements if isinstance(each, Library)}
+    for name in dict(map(parse_assumption, settings.assume)):
+        if name not in libraries:
+            yield f"--assume has no effect for {name}, which no backend asks for{suggestion(name, libraries)}"

@@ -1,5 +1,6 @@
 """Why a stack is refused, and the changes that might mend it."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class Edit:
         if self.value == setting_infos()[self.setting].default:
             return f"drop {flag(self.setting)}"
         value = " ".join(self.value) if isinstance(self.value, tuple) else self.value
+        value = json.dumps(value) if isinstance(value, dict) else value
         return f"install {value}" if self.setting == "assume" else f"use {flag(self.setting)} {value}"
 
 

@@ -25,7 +25,7 @@ from core.api import (
 )
 from core.api.hooks import PROJECT, Hooks
 from core.api.offers import neutral_values
-from core.planning.settings import setting_infos, suggestion
+from core.planning.settings import core_flags, flag, suggestion
 
 GROUP = "core.plugins"
 CORE_DISTRIBUTION = "core-serve"
@@ -68,7 +68,7 @@ class Registry:
 
     @property
     def flags(self) -> Mapping[str, Flag]:
-        return {flag.name: flag for each in self.backends for flag in each.backend.flags}
+        return {own.name: own for each in self.backends for own in each.backend.flags}
 
     @property
     def requirements(self) -> list[Library | Tool]:
@@ -98,7 +98,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
             for index, claim in enumerate(claims):
                 if claim in owners or claim in claims[:index]:
                     raise ValueError(f"the {claim[0]} name {claim[1]!r} is taken by {owners.get(claim, name)}")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failures.append(f"plugin {name} was skipped: {type(error).__name__}: {error}")
             continue
         owners |= dict.fromkeys(claims, name)
@@ -120,6 +120,8 @@ def _declarations(plugin: object) -> Iterator[Declaration]:
     manager.add_hookspecs(Hooks)
     manager.register(plugin)
     manager.check_pending()
+    if not manager.get_hookcallers(plugin):
+        raise ValueError("it has no function marked with core.api.hookimpl")
     for hook, types in _RETURNS.items():
         for result in getattr(manager.hook, hook)():
             for declaration in result:
@@ -146,9 +148,13 @@ def _validate(backend: Backend) -> None:
     for requirement in _mentioned(backend):
         if isinstance(requirement, Library):
             SpecifierSet(requirement.versions)
-    for flag in backend.flags:
-        if flag.name in {*setting_infos(), "help", "json"}:
-            raise ValueError(f"the flag {flag.name} of {backend.name} is one of core's own")
+    if not isinstance(backend.priority, int):
+        raise TypeError(f"the priority of {backend.name} is {backend.priority!r}, not an integer")
+    for each in backend.flags:
+        if flag(each.name) in {*core_flags(), "--help", "--json"}:
+            raise ValueError(f"the flag {flag(each.name)} of {backend.name} is one of core's own")
+        if each.default not in each.choices:
+            raise ValueError(f"the default of {flag(each.name)} is none of its choices")
 
 
 def _mentioned(backend: Backend) -> list[Library | Tool]:
@@ -161,6 +167,6 @@ def _names(backend: Backend) -> tuple[str, ...]:
 
 def _claims(declaration: Declaration) -> list[tuple[str, str]]:
     if isinstance(declaration, Backend):
-        flags = [("flag", flag.name) for flag in declaration.flags]
+        flags = [("flag", each.name) for each in declaration.flags]
         return [(f"{declaration.NEED.KIND} backend", name) for name in _names(declaration)] + flags
     return [("weight format" if isinstance(declaration, WeightFormat) else "KV layout", declaration.name)]

@@ -47,9 +47,7 @@ def to_json(verdict: Verdict) -> dict[str, Any]:
 
 
 def to_text(verdict: Verdict) -> str:
-    device = verdict.device
-    where = device.name if device.name.lower() == device.architecture else f"{device.name} ({device.architecture})"
-    title = f"{verdict.settings.model_path} on {where}"
+    title = f"{verdict.settings.model_path} on {verdict.device}"
     if verdict.plan:
         sections = [f"Servable: {title}", "\n".join(_plan_lines(verdict.plan))]
     else:

@@ -1,7 +1,7 @@
 """What an operator asks for. Each field is a flag, under SGLang's name for it."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -68,7 +68,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_total_tokens: Annotated[Count | None, Help("the size of the KV pool")] = None
     max_running_requests: Annotated[Count | None, Help("by default 256 on a GPU and 32 on a CPU")] = None
     chunked_prefill_size: Annotated[
-        Count | Literal[-1] | None, Help("most prompt tokens in one step; -1 for a whole context")
+        Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
+        Help("most prompt tokens in one step; -1 for a whole context"),
     ] = None
     page_size: Annotated[Count | None, Help("tokens in a KV page")] = None
     kv_cache_dtype: Annotated[
@@ -125,6 +126,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def core_flags() -> list[str]:
+    return [each for name, info in setting_infos().items() for each in (flag(name), *info.help.aliases)]
+
+
 def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Settings:
     """Check and convert values, given as Python objects or as the text of a command line."""
     infos = setting_infos()
@@ -138,12 +143,17 @@ def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Sett
             converted[name] = msgspec.convert(value, infos[name].type, strict=False)
         except msgspec.DecodeError as error:
             raise UsageError(f"{flag(name)} cannot be {value!r}: {error}") from error
+    if converted.get("chunked_prefill_size") == 0:
+        raise UsageError("--chunked-prefill-size cannot be 0; -1 takes a whole context in one step")
     return Settings(**converted, options=dict(options))
 
 
-def suggestion(word: str, known: Any) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" (did you mean {nearest[0]}?)" if nearest else ""
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return f" (did you mean {meant}?)" if (meant := nearest(word, known)) else ""
 
 
 def to_arguments(settings: Settings) -> list[str]:

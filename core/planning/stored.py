@@ -1,5 +1,6 @@
 """A checkpoint as it is: the model that its config describes, and the format of each of its sites."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,9 @@ from core.checkpoint.metadata import Metadata
 from core.description import LinearSite, Matrix, ModelDescription, Part, WeightedSite
 from core.errors import CheckpointError
 from core.models import describe
-from core.planning.problems import Problem
+from core.planning.problems import Edit, Problem
 from core.planning.registry import Registry
-from core.planning.settings import suggestion
+from core.planning.settings import nearest, suggestion
 from core.planning.tensors import Headers, expected_tensor, header_problems
 from core.planning.wording import some
 
@@ -34,18 +35,16 @@ def read_model(metadata: Metadata, overrides: Mapping[str, Any], registry: Regis
     model = describe(config, headers)
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
     quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
-    known = {*metadata.config, *config.asked}
-    problems = [
-        Problem(f"--json-model-override-args sets {key}, which this model lacks{suggestion(key, known)}")
-        for key in sorted(overrides.keys() - known)
-    ]
+    if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
+        quantization = {}
+    respelt, strangers = _respell(overrides, metadata.config, config)
+    edits = (Edit("json_model_override_args", respelt),)
+    problems = [Problem(f"--json-model-override-args sets {each}", edits) for each in strangers]
 
     by_module = _formats_by_module(model, quantization, headers, registry)
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
     if quantization and not any(_claimant(quantization, name, registry) for name in _quantizable(model)):
-        method = quantization.get("quant_algo") or quantization.get("quant_method") or "an unnamed method"
-        message = f"the checkpoint is quantized with {method}, in a form that no installed format reads"
-        problems.append(Problem(f"{message} (installed are {', '.join(registry.formats)})"))
+        problems.append(_unreadable(quantization, registry))
     elif unjoinable := [fault for site in model.weighted_sites for fault in _join_faults(site, by_module)]:
         problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))
     elif headers:
@@ -63,6 +62,35 @@ def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, We
         site.name: stored.formats[site.name] if not is_quantizable(site) or _is_expanded(site) else target
         for site in stored.description.weighted_sites
     }
+
+
+def _respell(
+    overrides: Mapping[str, Any], saved: Mapping[str, Any], config: Config, prefix: str = ""
+) -> tuple[dict[str, Any], list[str]]:
+    """The overrides with each key that nothing reads corrected or left out, and a complaint about each such key."""
+    known = {*saved, *config.asked}
+    respelt, strangers = {}, []
+    for key, value in overrides.items():
+        if key not in known:
+            strangers.append(f"{prefix}{key}, which this model lacks{suggestion(key, known)}")
+            if (meant := nearest(key, known)) and meant not in overrides:
+                respelt[meant] = value
+        elif isinstance(value, dict) and key in config.sections:
+            before = saved[key] if isinstance(saved.get(key), dict) else {}
+            respelt[key], inner = _respell(value, before, config.sections[key], f"{prefix}{key}.")
+            strangers += inner
+        else:
+            respelt[key] = value
+    return respelt, strangers
+
+
+def _unreadable(quantization: Mapping[str, Any], registry: Registry) -> Problem:
+    # Any of its short fields may be the cause; the long ones are lists of modules.
+    fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
+    return Problem(
+        f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
+        f"installed are {', '.join(registry.formats)}"
+    )
 
 
 def _is_expanded(site: WeightedSite) -> bool:

@@ -39,6 +39,16 @@ def judge(settings: Settings, registry: Registry, *, to_serve: bool) -> Verdict:
         stored = read_model(metadata, settings.json_model_override_args, registry)
     except CheckpointError as error:
         return Verdict(settings, host.device, None, (Problem(str(error)),), (), registry.failures)
+
+    def problems_of(edited: Settings) -> tuple[Problem, ...]:
+        model = stored
+        if edited.json_model_override_args != settings.json_model_override_args:
+            try:
+                model = read_model(metadata, edited.json_model_override_args, registry)
+            except CheckpointError as error:
+                return (Problem(str(error)),)
+        return make_plan(edited, model, registry, host).problems
+
     outcome = make_plan(settings, stored, registry, host)
-    fixes = find_fixes(settings, outcome.problems, lambda edited: make_plan(edited, stored, registry, host).problems)
+    fixes = find_fixes(settings, outcome.problems, problems_of)
     return Verdict(settings, host.device, outcome.plan, outcome.problems, tuple(fixes), outcome.notes)
