@@ -26,8 +26,9 @@ def install(monkeypatch):
 
 
 @pytest.fixture
-def core(capsys):
+def core(capsys, monkeypatch):
     """Runs the command, and returns its exit status, its output and its errors."""
+    monkeypatch.setattr("core.cli.serve.run_server", lambda *_: pytest.fail("it would serve for ever"))
 
     def run(*arguments):
         capsys.readouterr()

@@ -58,6 +58,7 @@ DEEPSEEK = {
     "num_experts_per_tok": 8,
     "n_group": 8,
     "topk_group": 4,
+    "routed_scaling_factor": 2.5,
     "vocab_size": 129280,
     "max_position_embeddings": 163840,
 }

@@ -78,8 +78,7 @@ def watch(folder, monkeypatch):
         ("""--json-model-override-args '{"intermediate_size": 128}'""", "on the shape of"),
     ],
 )
-def test_a_server_that_is_refused_opens_no_weight_data(core, folder, watch, monkeypatch, flags, cause):
-    monkeypatch.setattr("core.server.run._Server", None)  # Were it accepted, fail instead of serving for ever.
+def test_a_server_that_is_refused_opens_no_weight_data(core, folder, watch, flags, cause):
     status, _, errors = core("serve", folder, "--device cpu --port 0", flags)
     assert status == 3 and cause in errors
     assert not watch.opened_for_data()

@@ -1,0 +1,104 @@
+"""Profiles, and this host as a stand-in for NVML describes it."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from packaging.version import Version
+
+from core.api import GPUS
+from core.planning.host import GIB, PROFILES, TESTED_CUDA_VERSIONS, visible_indices
+from tests.planning.support import DENSE, SMALL
+
+CARDS = [
+    SimpleNamespace(name="NVIDIA A10", uuid="GPU-aa11", capability=(8, 6), total=24 * GIB),
+    SimpleNamespace(name="NVIDIA B200", uuid="GPU-ab22", capability=(10, 0), total=180 * GIB),
+]
+
+
+@pytest.fixture
+def two_gpus(install, monkeypatch):
+    """Returns the installed versions, to be changed."""
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(CARDS),
+        "nvmlDeviceGetHandleByIndex": CARDS.__getitem__,
+        "nvmlDeviceGetUUID": lambda card: card.uuid,
+        "nvmlDeviceGetName": lambda card: card.name,
+        "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
+        "nvmlDeviceGetMemoryInfo": lambda card: card,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+    versions = {"torch": Version("2.11.0"), "triton": Version("3.6.0")}
+    monkeypatch.setattr("core.planning.host._installed_versions", lambda _: versions)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    install()
+    return versions
+
+
+def test_profiles_assume_the_versions_in_the_cuda_constraints():
+    lines = (Path(__file__).parents[2] / "constraints/cuda.txt").read_text().splitlines()
+    assert dict(line.split("==") for line in lines if line and not line.startswith("#")) == TESTED_CUDA_VERSIONS
+
+
+@pytest.mark.parametrize("gpu", PROFILES)
+def test_every_profile_serves_a_dense_model_with_core_alone(install, plan, model, gpu):
+    install()
+    report = plan(model(DENSE), "--gpu", gpu.upper())
+    assert report.backends("attention") == {"triton"} and report.json["device"] in GPUS
+    assert f"the {gpu} profile assumes" in report.notes
+
+
+@pytest.mark.parametrize(
+    ("variable", "indices"),
+    [
+        (None, [0, 1]),
+        ("", []),
+        ("-1", []),
+        ("1, 0", [1, 0]),
+        ("1,7,0", [1]),
+        ("GPU-ab,GPU-aa11", [1, 0]),
+        ("GPU-a", []),
+    ],
+)
+def test_visible_devices_are_read_as_cuda_reads_them(variable, indices):
+    assert visible_indices(variable, [card.uuid for card in CARDS]) == indices
+
+
+@pytest.mark.parametrize(("visible", "base", "card"), [("0,1", 0, 0), ("0,1", 1, 1), ("1", 0, 1), ("1,0", 1, 0)])
+def test_the_base_gpu_counts_among_the_visible_ones(two_gpus, plan, model, monkeypatch, visible, base, card):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    report = plan(model(SMALL), "--base-gpu-id", base).json
+    assert (report["device"], report["memory"]["total"]) == (["sm86", "sm100"][card], CARDS[card].total)
+
+
+def test_a_base_gpu_that_is_not_there_is_a_usage_error(two_gpus, core, model):
+    status, _, errors = core("plan", model(SMALL), "--base-gpu-id 2")
+    assert status == 2 and "the visible GPUs number 2" in errors
+
+
+@pytest.mark.parametrize("cause", ["torch is a CPU build", "names no whole GPU", "driver does not answer"])
+def test_a_gpu_that_goes_unused_is_explained(two_gpus, core, plan, model, monkeypatch, cause):
+    def mismatched():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    if "torch" in cause:
+        two_gpus["torch"] = Version("2.13.0+cpu")
+    elif "driver" in cause:
+        monkeypatch.setattr(pynvml, "nvmlInit", mismatched)
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-cc33")
+    report = plan(model(SMALL))
+    assert report.json["device"] == "cpu" and cause in report.notes
+    status, _, errors = core("plan", model(SMALL), "--device cuda")
+    assert status == 2 and cause in errors
+
+
+@pytest.mark.parametrize(("limit", "status"), [("max", 0), (str(2**20), 3)])
+def test_a_containers_memory_limit_bounds_a_cpu_plan(plan, model, tmp_path, monkeypatch, limit, status):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr("core.planning.host._CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
+    assert plan(model(SMALL), "--device cpu").status == status

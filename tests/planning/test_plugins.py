@@ -1,0 +1,103 @@
+"""Plugins that others write: broken ones, and one that brings a weight format."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from core import Engine, SamplingParams
+from core.api import ANY, Flag, Library, Offer, TensorSpec, WeightFormat, hookimpl
+from core.cli import main
+from tests.planning.support import DENSE, attention, attention_offer, plugin
+from tests.support.checkpoints import edit_config
+
+
+def with_flag(name, default="a"):
+    return plugin(attention(flags=[Flag(name=name, help="", choices=["a", "b"], default=default)]))
+
+
+BROKEN = {
+    "ZeroDivisionError": SimpleNamespace(core_moe_runners=hookimpl(lambda: 1 / 0)),
+    "unknown hook 'core_moe_runner'": SimpleNamespace(core_moe_runner=hookimpl(lambda: [attention()])),
+    "no function marked with core.api.hookimpl": SimpleNamespace(core_attention_backends=lambda: [attention()]),
+    "returned a AttentionBackend, not a MoEBackend": SimpleNamespace(core_moe_runners=hookimpl(lambda: [attention()])),
+    "acme has no offers": plugin(attention(offers=[])),
+    "leaves out dtype, phase": plugin(attention(offers=[Offer(device=ANY)])),
+    "unknown trait windw (did you mean window?)": plugin(attention(offers=[attention_offer(windw=ANY)])),
+    "unknown graph support 'yes'": plugin(attention(offers=[attention_offer(graph="yes")])),
+    "priority of acme is 'high'": plugin(attention(priority="high")),
+    "InvalidSpecifier": plugin(attention(requires=[Library("acme-lib", "1.0")])),
+    "name 'triton' is taken by core-serve": plugin(attention(), attention("triton")),
+    "--page-size of acme is one of core's own": with_flag("page_size"),
+    "--tp of acme is one of core's own": with_flag("tp"),
+    "default of --acme-tiles is none of its choices": with_flag("acme_tiles", default="c"),
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+def test_a_broken_plugin_is_reported_and_skipped_whole(install, core, plan, model, cause):
+    install(broken=BROKEN[cause], sound=plugin(attention("sound", priority=999)))
+    report = plan(model(DENSE), "--gpu h100")
+    assert report.backends("attention") == {"sound"}
+    assert report.json["notes"][0].startswith("plugin broken was skipped") and cause in report.json["notes"][0]
+    assert report.json["notes"][0] in core("plugins --gpu h100")[1]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import acme_kernels", "ModuleNotFoundError: No module named 'acme_kernels'"),
+        ("raise SystemExit('no driver')", "SystemExit: no driver"),
+    ],
+)
+def test_an_installed_plugin_that_fails_to_import_is_reported(plan, model, tmp_path, monkeypatch, source, cause):
+    (info := tmp_path / "acme-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[core.plugins]\nacme = acme_unimportable\n")
+    (tmp_path / "acme_unimportable.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    report = plan(model(DENSE), "--gpu h100")
+    assert report.status == 0 and f"plugin acme was skipped: {cause}" in report.notes
+
+
+def dequantize(tensors):
+    return tensors["codes"].float() * tensors["step"]
+
+
+INT8 = WeightFormat(
+    name="acme_int8",
+    match=lambda quantization, module: quantization.get("quant_method") == "acme" and ".mlp." in module,
+    tensors=[TensorSpec("codes", "int8"), TensorSpec("step", "float32", block=(1, 0))],
+    dequantize="tests.planning.test_plugins:dequantize",
+)
+
+
+def test_a_weight_format_needs_only_a_dequantizer_to_be_planned_and_served(install, plan, tiny, tmp_path, monkeypatch):
+    packed, plain = (shutil.copytree(tiny("qwen3")[0], tmp_path / name) for name in ("packed", "plain"))
+    for path in packed.glob("*.safetensors"):
+        stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        meant = dict(stored)
+        for name in [name for name in stored if ".mlp." in name]:
+            step = stored[name].abs().amax(1, keepdim=True) / 7
+            codes = (stored.pop(name) / step).round().to(torch.int8)
+            stored |= {name.replace("weight", "codes"): codes, name.replace("weight", "step"): step}
+            meant[name] = codes * step
+        save_file(stored, path)
+        save_file(meant, plain / path.name)
+    edit_config(packed, quantization_config={"quant_method": "acme"})
+
+    install()
+    assert 'no installed weight format reads the checkpoint\'s quantization (quant_method "acme")' in (
+        plan(packed, "--device cpu").refusal
+    )
+    install(acme=plugin(INT8))
+    assert plan(packed, "--gpu h100 --quantization acme_int8").backends("quant", weight_format="acme_int8") == {"torch"}
+
+    def greedy(folder):
+        engine = Engine(folder, device="cpu", skip_tokenizer_init=True, max_total_tokens=64)
+        return engine.generate([[1, 2, 3]], SamplingParams(temperature=0, max_tokens=16, ignore_eos=True))[0].token_ids
+
+    monkeypatch.setattr("core.embedded.discover", main.discover)
+    assert greedy(packed) == greedy(plain) != greedy(tiny("qwen3")[0])
