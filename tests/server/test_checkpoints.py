@@ -21,6 +21,7 @@ FORMATS = {
     "fp8-tensor-static": {"fp8_tensor_static"},
     "modelopt-fp8": {"fp8_tensor_static"},
     "compressed-tensor": {"fp8_tensor_static", "unquantized"},
+    "compressed-tensor-dynamic": {"fp8_tensor", "unquantized"},
     "compressed-channel": {"fp8_channel", "unquantized"},
     "compressed-block": {"fp8_block", "unquantized"},
 }
@@ -57,8 +58,8 @@ def assert_serves(folder, oracle, formats, *flags):
     assert {each.get("weight_format") for each in bindings if each["layers"]} == {None, *formats}
 
 
-# Llama, Qwen2, Qwen3-MoE, Mixtral, DeepSeek V3 and Kimi-K2 are served below, quantized.
-@pytest.mark.parametrize("family", ["mistral", "qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v2"])
+# Llama, Mistral, Qwen2, Qwen3-MoE, Mixtral, DeepSeek V3 and Kimi-K2 are served below, quantized.
+@pytest.mark.parametrize("family", ["qwen3", "granite-moe", "deepseek-v2-lite", "deepseek-v2"])
 def test_an_unquantized_checkpoint_matches_transformers(family, tiny):
     assert_serves(*tiny(family), {"unquantized"})
 

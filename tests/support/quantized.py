@@ -103,6 +103,7 @@ QUANTIZED = {
         (),
     ),
     "compressed-tensor": (("llama", {}), _fp8("one", static=True), _compressed("tensor", dynamic=False), ("o_proj",)),
+    "compressed-tensor-dynamic": (("mistral", {}), _fp8("one"), _compressed("tensor"), ("o_proj",)),
     "compressed-channel": (
         ("qwen3-moe", {}),
         _fp8("channel", scale_dtype=torch.bfloat16),
