@@ -1,7 +1,6 @@
 """Names, dtypes and shapes from safetensors headers, without reading a byte of weight data."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -26,13 +25,13 @@ _TORCH_NAMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class TensorHeader:
+# DeepSeek has 92,000 tensors, which the garbage collector would walk again and again.
+class TensorHeader(msgspec.Struct, frozen=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -84,9 +83,9 @@ def _read_local(path: Path) -> dict[str, _Entry]:
     if size < 8 + length:
         raise CheckpointError(f"{path} is truncated: its {size:,} bytes end inside the header")
     try:
-        raw = msgspec.json.decode(header, type=dict[str, object])
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         raw.pop("__metadata__", None)
-        entries = msgspec.convert(raw, dict[str, _Entry])
+        entries = dict(zip(raw, map(msgspec.json.Decoder(_Entry).decode, raw.values()), strict=True))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise CheckpointError(f"{path} has a damaged header: {error}") from error
     expected = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)

@@ -127,10 +127,10 @@ def _formats_by_module(
     in_use = {each.name: each for each in (plain, *claims.values())}.values()
 
     def settle(matrix: Matrix, part: Part) -> WeightFormat:
-        claimed = claims.get(part.module(0), plain)
+        claimed = claims.get(module := part.module(0), plain)
         for candidate in (claimed, *in_use) if headers else ():
-            tensors = [expected_tensor(matrix, part, 0, spec) for spec in candidate.tensors]
-            if all((name := each.find(headers)) and each.takes_dtype(headers[name].dtype) for each in tensors):
+            tensors = [expected_tensor(matrix, part, spec) for spec in candidate.tensors]
+            if all((name := each.find(module, headers)) and each.takes_dtype(headers[name].dtype) for each in tensors):
                 return candidate
         return claimed
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 
 from core.api import TensorSpec, WeightFormat, dtype_bytes
 from core.checkpoint.headers import TensorHeader
@@ -19,23 +20,25 @@ _NEVER_READ = (".rotary_emb.inv_freq", *_CACHE_SCALES)
 
 @dataclass(frozen=True, slots=True)
 class Expected:
-    names: tuple[str, ...]
-    """Any one of these."""
+    suffixes: tuple[str, ...]
+    """Any one of these, after the name of a module."""
     shapes: tuple[tuple[int, ...], ...]
     dtype: str | None
 
-    def find(self, headers: Headers) -> str | None:
-        return next((name for name in self.names if name in headers), None)
+    def find(self, module: str, headers: Headers) -> str | None:
+        for suffix in self.suffixes:
+            if (name := module + suffix) in headers:
+                return name
+        return None
 
     def takes_dtype(self, dtype: str) -> bool:
         return dtype == self.dtype or (dtype in _FLOATS and (self.dtype is None or self.dtype in _FLOATS))
 
 
-def expected_tensor(matrix: Matrix, part: Part, expert: int, spec: TensorSpec) -> Expected:
+def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
     shape: tuple[int, ...] = spec.shape(part.rows, matrix.columns)
     shapes = ((), (1,)) if spec.scalar else ((matrix.experts, *shape) if matrix.stacked_on_disk else shape,)
-    module = part.module(expert)
-    return Expected(tuple(f"{module}.{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
+    return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
 
 
 def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat], dtype: str) -> int:
@@ -59,9 +62,9 @@ def has_cache_scales(headers: Headers) -> bool:
 
 def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat], headers: Headers) -> list[Problem]:
     missing, misshapen, mistyped, accounted_for = [], [], [], set()
-    for tensor in _expected_tensors(model, formats):
-        if (name := tensor.find(headers)) is None:
-            missing.append(" or ".join(tensor.names))
+    for module, tensor in _expected_tensors(model, formats):
+        if (name := tensor.find(module, headers)) is None:
+            missing.append(" or ".join(module + suffix for suffix in tensor.suffixes))
             continue
         accounted_for.add(name)
         header = headers[name]
@@ -84,13 +87,13 @@ def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat]
     return [Problem(f"the weight files {fault} {some(names)}") for fault, names in faults.items() if names]
 
 
-def _expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[Expected]:
+def _expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:
     for name, tensor in model.tensors.items():
-        yield Expected((name,), (tensor.shape,), tensor.dtype)
+        yield name, Expected(("",), (tensor.shape,), tensor.dtype)
     for site in model.weighted_sites:
         for matrix in site.matrices:
             for part in matrix.parts:
-                for expert in range(1 if matrix.stacked_on_disk else matrix.experts or 1):
-                    yield from (expected_tensor(matrix, part, expert, spec) for spec in formats[site.name].tensors)
+                modules = map(part.module, range(1 if matrix.stacked_on_disk else matrix.experts or 1))
+                yield from product(modules, [expected_tensor(matrix, part, s) for s in formats[site.name].tensors])
                 if isinstance(site, LinearSite) and site.bias:
-                    yield Expected((f"{part.name}.bias",), ((part.rows,),), None)
+                    yield part.name, Expected((".bias",), ((part.rows,),), None)

@@ -159,6 +159,20 @@ def test_a_tensor_that_disagrees_with_the_config_is_named(h100, model, changes, 
     assert complaint in problem
 
 
+def test_every_expert_is_checked(h100, model):
+    tensors = {name: each for name, each in small_tensors().items() if ".mlp." not in name}
+    for layer in range(2):
+        mlp = f"model.layers.{layer}.mlp"
+        tensors[f"{mlp}.gate.weight"] = ("BF16", [3, 64])
+        names = [f"{mlp}.experts.{n}.{part}_proj.weight" for n in range(3) for part in ("gate", "up", "down")]
+        tensors |= dict.fromkeys(names, ("BF16", [64, 64]))
+    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    folder = model(SMALL | sizes | {"architectures": MOE["architectures"]})
+    assert h100(with_weights(folder, tensors)).status == 0
+    del tensors[names[-1]]
+    assert h100(with_weights(folder, tensors)).refusal == f"the weight files lack {names[-1]}"
+
+
 def test_a_missing_scale_is_named(h100, model):
     tensors = small_tensors(fp8=[0, 1])
     del tensors[f"{UP}.weight_scale"]
