@@ -1,12 +1,17 @@
 """The stack that a GPU gets: for real where there is one, and in Triton's interpreter otherwise."""
 
+from statistics import median
+
 import pytest
+import torch
 from msgspec.structs import replace
 
 from core import Engine, SamplingParams, embedded
+from core.backends.torch import linear, moe
 from core.engine.build import build
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+from tests.support.quantized import QUANTIZED, write_quantized
 
 
 def test_triton_kernels_with_overlap_match_transformers(tiny, monkeypatch):
@@ -37,3 +42,33 @@ def test_bfloat16_under_graphs_stays_close_to_transformers(backend, tmp_path):
     gaps = logprob_gaps(model, prompts, engine.generate(prompts, params))
     assert sum(gaps) / len(gaps) < 0.03
     assert max(gaps) < 0.25
+
+
+def rounded_as_input_to(weights, x):
+    """FP8 kernels round their inputs to e4m3, under one scale for each 128 columns."""
+    if weights.tensors["weight"].dtype != torch.float8_e4m3fn:
+        return x
+    groups = x.float().split(128, dim=1)
+    steps = [group.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 448 for group in groups]
+    rounded = [(group / step).to(torch.float8_e4m3fn).float() * step for group, step in zip(groups, steps, strict=True)]
+    return torch.cat(rounded, dim=1).to(x.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_a_quantized_model_strays_from_transformers_no_further_than_rounding_explains(case, tmp_path, monkeypatch):
+    oracle, prompts = write_quantized(tmp_path, case), [random_prompt(3 + 4 * n) for n in range(16)]
+
+    def typical_gap(engine):  # The median, because rounding can tip a token to another expert.
+        return median(logprob_gaps(oracle, prompts, engine.generate(prompts, greedy(24))))
+
+    flags = {"dtype": "bfloat16", "max_total_tokens": 4096, "max_running_requests": 16}
+    # The built-in attention, because no other has these tiny heads prebuilt.
+    on_gpu = typical_gap(Engine(tmp_path, attention_backend="triton", **flags))
+    reference = Engine(tmp_path, device="cpu", **flags)
+    run, project = linear.PlainLinear.run, moe._project
+    monkeypatch.setattr(linear.PlainLinear, "run", lambda self, w, x: run(self, w, rounded_as_input_to(w, x)))
+    monkeypatch.setattr(moe, "_project", lambda x, w, expert: project(rounded_as_input_to(w, x), w, expert))
+    explained = typical_gap(reference)
+    print(on_gpu, explained)
+    assert on_gpu < 1.5 * explained
