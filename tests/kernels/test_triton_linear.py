@@ -3,8 +3,9 @@ import pytest
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
+from tests.support.emulation import with_uneven_inputs
 from tests.support.interpreter import mend_e4m3_rounding
-from tests.support.kernels import ARCHITECTURE, FORMATS, GPU_TOKEN_COUNTS, linear_need, matrix_case
+from tests.support.kernels import ARCHITECTURE, FORMATS, GPU_TOKEN_COUNTS, ON_GPU, linear_need, matrix_case
 
 (BACKEND,) = gemm.core_quant_methods()
 QUANTIZED = [name for name in FORMATS if name != UNQUANTIZED]
@@ -23,10 +24,29 @@ def test_every_format_with_partial_blocks_and_a_bias(weight_format, device):
         case.check(tokens)
 
 
+@pytest.mark.parametrize(
+    ("cut", "rows", "columns", "tokens"), [("splits", 72, 2048, 17), ("span", 1000, 16, 1000), ("band", 72, 144, 600)]
+)
+def test_every_way_to_cut_the_work(cut, rows, columns, tokens):
+    case = matrix_case(BACKEND, linear_need(FP8_BLOCK, rows, columns))
+    kernel = case.run.func.__self__
+    if not ON_GPU:  # A GPU's many multiprocessors are cut for by the sizes below.
+        assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, cut) > 1
+    for _ in range(2):  # Splits must leave their counters at zero.
+        case.check(tokens)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("weight_format", QUANTIZED)
-def test_deepseeks_attention_input_at_every_size_and_in_a_graph(weight_format):
-    case = matrix_case(BACKEND, linear_need(weight_format, 2112, 7168))
+@pytest.mark.parametrize(
+    ("weight_format", "rows", "columns", "device"),
+    [
+        *((name, 2112, 7168, ARCHITECTURE) for name in QUANTIZED),
+        (FP8_BLOCK, 2112, 7168, "sm80"),
+        (FP8_BLOCK, 7168, 256, ARCHITECTURE),
+    ],
+)
+def test_deepseeks_layers_at_every_size_and_in_a_graph(weight_format, rows, columns, device):
+    case = with_uneven_inputs(matrix_case(BACKEND, linear_need(weight_format, rows, columns, device=device)))
     for tokens in GPU_TOKEN_COUNTS:
         case.check(tokens)
     for tokens in (1, 17):
@@ -36,7 +56,7 @@ def test_deepseeks_attention_input_at_every_size_and_in_a_graph(weight_format):
 def launch_every_variant(architecture):
     for weight_format in (FP8_BLOCK, NVFP4):
         case = matrix_case(BACKEND, linear_need(weight_format, 256, 1024, device=architecture, dtype="bfloat16"))
-        for tokens in (1, 4099):
+        for tokens in (1, 32, 64, 4099):
             case.run(*case.inputs(tokens))
 
 

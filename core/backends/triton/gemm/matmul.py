@@ -5,14 +5,14 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED, BuildContext, Weights
 from core.backends.triton.gemm import matmul_kernel, numerics
 from core.backends.triton.gemm.launch import Launch, aligned, ceil_div
-from core.backends.triton.gemm.tiles import Problem, Tile
+from core.backends.triton.gemm.tiles import Problem, choose_tile
 
 _GROUPS_PER_PROGRAM = 16
+_INTERPRETED_MULTIPROCESSORS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,46 +20,56 @@ class Matrix:
     """Weights of any format, in the kernel's terms. Experts lie one below the other."""
 
     values: Tensor
-    codes: Tensor
     block_scales: Tensor | None
     row_scales: Tensor | None
     bias: Tensor | None
 
     @classmethod
-    def of(cls, weights: Weights, weight_format: str) -> Self:
+    def of(cls, weights: Weights, problem: Problem) -> Self:
         tensors = {suffix: aligned(each.flatten(0, -2)) for suffix, each in weights.tensors.items()}
         values, bias = tensors["weight"], None if weights.bias is None else aligned(weights.bias)
-        if weight_format == UNQUANTIZED:
-            return cls(values, values, None, None, bias)
-        if weight_format == NVFP4:
-            return cls(values, values, tensors["weight_scale"].view(torch.int8), tensors["weight_scale_2"], bias)
-        if weight_format == FP8_BLOCK:
-            return cls(values, values.view(torch.int8), tensors["weight_scale"], None, bias)
-        return cls(values, values.view(torch.int8), None, tensors["weight_scale"], bias)
+        if problem.weight_format == UNQUANTIZED:
+            return cls(values, None, None, bias)
+        if problem.weight_format == NVFP4:
+            return cls(values, tensors["weight_scale"].view(torch.int8), tensors["weight_scale_2"], bias)
+        values, scales = values if problem.in_fp8 else values.view(torch.int8), tensors["weight_scale"]
+        return (
+            cls(values, scales, None, bias) if problem.weight_format == FP8_BLOCK else cls(values, None, scales, bias)
+        )
 
 
 class Routes(NamedTuple):
+    """Which pairs of a token and a choice meet which expert. A linear layer has none of this."""
+
     tiles: Tensor | None = None
+    """As `sort_pairs` leaves them. Without `order`, each pair is a tile, and this holds its expert."""
     order: Tensor | None = None
     shares: Tensor | None = None
     first_expert: int = 0
 
 
-def multiprocessors(context: BuildContext) -> int:
-    on_gpu = context.device.type == "cuda"
-    return torch.cuda.get_device_properties(context.device).multi_processor_count if on_gpu else 4
-
-
 class Matmul:
+    """One product, for steps of up to `token_tiles` tiles of `tile_tokens`."""
+
     def __init__(
-        self, problem: Problem, tile: Tile, context: BuildContext, experts: int = 1, top_k: int = 1, gated: bool = False
+        self,
+        problem: Problem,
+        context: BuildContext,
+        tile_tokens: int,
+        token_tiles: int,
+        *,
+        experts: int = 0,
+        top_k: int = 0,
+        gated: bool = False,
     ) -> None:
-        self._tile = tile
-        self._gated = gated
+        self.tile = tile = choose_tile(problem, tile_tokens, token_tiles, _multiprocessors(context), experts > 0)
+        self._in_fp8 = problem.in_fp8
         self._width = problem.rows // 2 if gated else problem.rows
         self._row_programs = ceil_div(problem.rows, tile.rows * tile.span)
         self._groups = ceil_div(problem.columns, numerics.GROUP.value)
-        self._arrivals = torch.zeros(8192, dtype=torch.int32, device=context.device) if tile.splits > 1 else None
+        self._arrivals = None
+        if tile.splits > 1:
+            self._arrivals = torch.zeros(token_tiles * self._row_programs, dtype=torch.int32, device=context.device)
         self._quantize = Launch(
             numerics.quantize, problem.architecture, COLUMNS=problem.columns, BLOCK=_GROUPS_PER_PROGRAM
         )
@@ -77,43 +87,22 @@ class Matmul:
             SPLITS=tile.splits,
             SPAN=tile.span,
             BAND=tile.band,
-            SWAP=tile.swap,
-            STAGES=tile.stages if tile.ahead else None,
-            INLINE=tile.mode == "inline",
+            TRANSPOSED=tile.transposed,
+            STAGES=tile.stages,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
 
     def __call__(self, matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
-        tile = self._tile
-        out = x.new_empty((count, self._width))
-        x_scales = parts = x_boxes = w_boxes = None
-        if tile.mode == "quantized":
-            x, x_scales = self._quantized(x)
+        """`count` is of the tokens, or of the pairs."""
+        tile, out, parts = self.tile, x.new_empty((count, self._width)), None
+        x, x_scales = self._quantized(x) if self._in_fp8 else (x, None)
         if tile.splits > 1:
             size = token_tiles * self._row_programs * tile.splits * tile.tokens * tile.rows
             parts = x.new_empty(size, dtype=torch.float32)
-        w = matrix.codes if tile.mode == "bits" else matrix.values
-        if tile.tma:
-            w_boxes = TensorDescriptor.from_tensor(w, [tile.rows, tile.columns])
-        if tile.tma > 1 and not self._gated:
-            x_boxes = TensorDescriptor.from_tensor(x, [tile.tokens, tile.columns])
-        self._multiply(
-            (self._row_programs * tile.band, ceil_div(token_tiles, tile.band), tile.splits),
-            x,
-            x_scales,
-            x_boxes,
-            w,
-            w_boxes,
-            matrix.block_scales,
-            matrix.row_scales,
-            matrix.bias,
-            out,
-            parts,
-            self._arrivals,
-            count,
-            *routes,
-        )
+        grid = (self._row_programs * tile.band, ceil_div(token_tiles, tile.band), tile.splits)
+        weights = matrix.values, matrix.block_scales, matrix.row_scales, matrix.bias
+        self._multiply(grid, x, x_scales, *weights, out, parts, self._arrivals, count, *routes)
         return out
 
     def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,3 +110,9 @@ class Matmul:
         codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(groups, dtype=torch.float32)
         self._quantize((ceil_div(groups, _GROUPS_PER_PROGRAM), 1, 1), x, codes, scales, groups)
         return codes, scales
+
+
+def _multiprocessors(context: BuildContext) -> int:
+    if context.device.type != "cuda":
+        return _INTERPRETED_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(context.device).multi_processor_count)

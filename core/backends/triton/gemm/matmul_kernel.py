@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from core.backends.triton.gemm.launch import await_inputs
-from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4, encode_e4m3
+from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def _load(
 def _add_splits(
     part: tl.tensor, live: tl.tensor, parts_ptr: tl.tensor, arrivals_ptr: tl.tensor, SPLITS: tl.constexpr
 ) -> tl.tuple:
-    """The last split of a tile to arrive adds them all up, in a fixed order. Returns the sum, and if this is the one."""
+    """A tile's last split to arrive adds them all up, in a fixed order. Returns the sum, and if this is that one."""
     tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     SIZE: tl.constexpr = part.shape[0] * part.shape[1]
     parts_ptr += tile * SPLITS * SIZE
@@ -39,13 +39,33 @@ def _add_splits(
     return total, is_last
 
 
+@triton.jit
+def _find_tile(
+    tile: tl.tensor,
+    count: tl.tensor,
+    tiles_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    first_expert: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Its expert, and where its tokens or pairs start and stop."""
+    if tiles_ptr is None:
+        expert, start, stop = 0, tile * BLOCK_TOKENS, count
+    elif order_ptr is None:
+        expert, start = tl.load(tiles_ptr + tile) - first_expert, tile
+        stop = tl.where((expert >= 0) & (expert < EXPERTS), start + 1, start)
+    else:
+        expert = tl.load(tiles_ptr + 3 * tile)
+        start, stop = tl.load(tiles_ptr + 3 * tile + 1), tl.load(tiles_ptr + 3 * tile + 2)
+    return expert, start, stop
+
+
 @triton.jit(do_not_specialize=["count", "first_expert"])
 def matmul(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
-    x_boxes: tl.tensor_descriptor,
     w_ptr: tl.tensor,
-    w_boxes: tl.tensor_descriptor,
     block_scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -68,21 +88,14 @@ def matmul(
     SPLITS: tl.constexpr,
     SPAN: tl.constexpr,
     BAND: tl.constexpr,
-    SWAP: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     STAGES: tl.constexpr,
-    INLINE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """A `GATED` product takes tokens to pairs in expert order, and activates them. The next takes those to pairs."""
     await_inputs(EARLY)
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
-    if tiles_ptr is None:
-        expert, start, stop = 0, tile * BLOCK_TOKENS, count
-    elif order_ptr is None:
-        expert, start = tl.load(tiles_ptr + tile) - first_expert, tile
-        stop = tl.where((expert >= 0) & (expert < EXPERTS), start + 1, start)
-    else:
-        expert = tl.load(tiles_ptr + 3 * tile)
-        start, stop = tl.load(tiles_ptr + 3 * tile + 1), tl.load(tiles_ptr + 3 * tile + 2)
+    expert, start, stop = _find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start >= stop:
         return
     places = start + tl.arange(0, BLOCK_TOKENS)
@@ -97,57 +110,45 @@ def matmul(
     NVFP4: tl.constexpr = w_ptr.dtype.element_ty == tl.uint8
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     STEPS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS // SPLITS
-    TOKEN_AXIS: tl.constexpr = 1 if SWAP else 0
+    TOKEN_AXIS: tl.constexpr = 1 if TRANSPOSED else 0
+    FOLD: tl.constexpr = 2 if GATED else 1
     for turn in tl.range(SPAN, flatten=SPAN > 1):
         first_row = (tl.program_id(0) // BAND * SPAN + turn) * BLOCK_ROWS
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         real = tl.full([BLOCK_ROWS], True, tl.int1) if ROWS % BLOCK_ROWS == 0 else rows < ROWS
         stacked = (expert * ROWS + first_row).to(tl.int64) + tl.arange(0, BLOCK_ROWS)
-        total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS] if SWAP else [BLOCK_TOKENS, BLOCK_ROWS], tl.float32)
-        for step in tl.range(STEPS, num_stages=STAGES):
+        total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS] if TRANSPOSED else [BLOCK_TOKENS, BLOCK_ROWS], tl.float32)
+        for step in tl.range(STEPS, num_stages=STAGES):  # Stages given here fetch the scales ahead too.
             column = (step if SPLITS == 1 else tl.program_id(2) * STEPS + step) * BLOCK_COLUMNS
-            if x_boxes is None:
-                x = _load(x_ptr + sources * COLUMNS, live, column, COLUMNS, BLOCK_COLUMNS)
-            else:
-                x = x_boxes.load([start, column])
+            x = _load(x_ptr + sources * COLUMNS, live, column, COLUMNS, BLOCK_COLUMNS)
             if NVFP4:
                 w = _load(w_ptr + stacked * (COLUMNS // 2), real, column // 2, COLUMNS // 2, BLOCK_COLUMNS // 2)
-                s = _load(
-                    block_scales_ptr + stacked * (COLUMNS // 16), real, column // 16, COLUMNS // 16, BLOCK_COLUMNS // 16
-                )
-                w = decode_nvfp4(w, s, dtype)
-            elif w_boxes is None:
-                w = _load(w_ptr + stacked * COLUMNS, real, column, COLUMNS, BLOCK_COLUMNS)
+                scale_ptrs = block_scales_ptr + stacked * (COLUMNS // 16)
+                w = decode_nvfp4(w, _load(scale_ptrs, real, column // 16, COLUMNS // 16, BLOCK_COLUMNS // 16), dtype)
             else:
-                w = w_boxes.load([expert * ROWS + first_row, column])
-            scale = None
+                w = _load(w_ptr + stacked * COLUMNS, real, column, COLUMNS, BLOCK_COLUMNS)
             if w.dtype == tl.int8:
                 w = decode_e4m3(w, dtype)
-            elif x_scales_ptr is not None:
-                scale = tl.expand_dims(
-                    tl.load(x_scales_ptr + sources * GROUPS + column // GROUP, live, other=0.0), 1 - TOKEN_AXIS
-                )
-            elif INLINE:
-                x, scale = encode_e4m3(x)
+
+            scale = None
+            if x_scales_ptr is not None:
+                scale = tl.load(x_scales_ptr + sources * GROUPS + column // GROUP, live, other=0.0)
                 scale = tl.expand_dims(scale, 1 - TOKEN_AXIS)
-            else:
-                w = w.to(dtype)
             if block_scales_ptr is not None and not NVFP4:
-                block = expert * ((ROWS + GROUP - 1) // GROUP) + (
-                    first_row // (2 * GROUP) * 2 if GATED else first_row // GROUP
-                )
+                block = expert * ((ROWS + GROUP - 1) // GROUP) + first_row // (FOLD * GROUP) * FOLD
                 w_scale = tl.load(block_scales_ptr + block * GROUPS + column // GROUP)
                 if GATED:
                     up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + column // GROUP)
                     w_scale = tl.where(tl.expand_dims(tl.arange(0, BLOCK_ROWS), TOKEN_AXIS) & 1 == 0, w_scale, up_scale)
                 scale = w_scale if scale is None else scale * w_scale
-            left, right = (w, x.T) if SWAP else (x, w.T)
+
+            left, right = (w, x.T) if TRANSPOSED else (x, w.T)
             if scale is None:
                 total = tl.dot(left, right, total, input_precision="ieee")
             else:
                 total += tl.dot(left, right) * scale
-        y = total.T if SWAP else total
-        keep = live
+
+        y, keep = total.T if TRANSPOSED else total, live
         if SPLITS > 1:
             y, is_last = _add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)
             keep &= is_last
@@ -160,6 +161,5 @@ def matmul(
         if GATED:
             gate, up = tl.split(tl.reshape(y, [BLOCK_TOKENS, BLOCK_ROWS // 2, 2]))
             y = gate * tl.sigmoid(gate) * up
-        FOLD: tl.constexpr = 2 if GATED else 1
         outputs = first_row // FOLD + tl.arange(0, BLOCK_ROWS // FOLD)[None, :]
         tl.store(out_ptr + targets[:, None] * (ROWS // FOLD) + outputs, y, keep[:, None] & (outputs < ROWS // FOLD))

@@ -7,8 +7,8 @@ from torch import Tensor
 from core.api import BuildContext, ExpertWeights, MoEKernel, MoENeed, Weights
 from core.backends.triton.gemm import moe_kernels as kernels
 from core.backends.triton.gemm.launch import Launch, aligned, ceil_div
-from core.backends.triton.gemm.matmul import Matmul, Matrix, Routes, multiprocessors
-from core.backends.triton.gemm.tiles import Problem, choose_tile
+from core.backends.triton.gemm.matmul import Matmul, Matrix, Routes
+from core.backends.triton.gemm.tiles import Problem
 
 _SUM_BLOCK = 1024
 
@@ -36,6 +36,8 @@ class _Launches:
 class TritonMoE(MoEKernel[Experts]):
     def __init__(self, need: MoENeed, context: BuildContext) -> None:
         super().__init__(need, context)
+        self._gate_up = Problem(need.device, need.dtype, need.weight_format, 2 * need.intermediate, need.hidden)
+        self._down = replace(self._gate_up, rows=need.hidden, columns=need.intermediate)
         self._by_size = [self._launches(2**size) for size in range(context.max_tokens.bit_length() + 1)]
         self._sum = Launch(
             kernels.sum_pairs,
@@ -48,26 +50,30 @@ class TritonMoE(MoEKernel[Experts]):
         )
 
     def _launches(self, tokens: int) -> _Launches:
-        need, context = self.need, self.context
-        pairs = tokens * need.top_k
-        per_expert = ceil_div(pairs, need.experts)
-        tile_tokens = min(max(1 << per_expert.bit_length(), 16), 128 if need.device == "sm90" else 64)
-        sort = None
+        need, pairs = self.need, tokens * self.need.top_k
+        # With room to spare, because no step is spread evenly.
+        tile_tokens = self._gate_up.tile_tokens(ceil_div(pairs, need.experts) + 1)
+        sort, tile_count = None, pairs
         if tokens > 1 and 4 * pairs > need.experts:
             block, warps = (1024, 4) if pairs <= 2048 else (4096, 16)
             sort = Launch(kernels.sort_pairs, need.device, BLOCK_TOKENS=tile_tokens, BLOCK=block, num_warps=warps)
+            tile_count = pairs // tile_tokens + need.local_experts
 
-        def matmul(rows: int, columns: int, gated: bool) -> Matmul:
-            problem = Problem(need.device, need.dtype, need.weight_format, rows, columns)
-            tile = choose_tile(problem, tile_tokens, 1, multiprocessors(context))
-            return Matmul(problem, tile, context, need.local_experts, need.top_k, gated)
+        def matmul(problem: Problem, gated: bool) -> Matmul:
+            return Matmul(
+                problem,
+                self.context,
+                tile_tokens,
+                tile_count,
+                experts=need.local_experts,
+                top_k=need.top_k,
+                gated=gated,
+            )
 
-        gate_up = matmul(2 * need.intermediate, need.hidden, gated=True)
-        return _Launches(tile_tokens, sort, gate_up, matmul(need.hidden, need.intermediate, gated=False))
+        return _Launches(tile_tokens, sort, matmul(self._gate_up, gated=True), matmul(self._down, gated=False))
 
     def prepare(self, weights: ExpertWeights) -> Experts:
-        weight_format = self.need.weight_format
-        gate_up, down = Matrix.of(_interleaved(weights.gate_up), weight_format), Matrix.of(weights.down, weight_format)
+        gate_up, down = Matrix.of(_interleaved(weights.gate_up), self._gate_up), Matrix.of(weights.down, self._down)
         return Experts(gate_up, down, weights.first_expert, weights.routing_bias)
 
     def run(self, weights: Experts, x: Tensor, router_logits: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Before and after the experts' products. A pair is a token and one of its choices, numbered `token * top_k + choice`."""
+"""Before and after the experts' products.
+
+A pair is a token and one of its choices, numbered `token * top_k + choice`.
+"""
 
 import triton
 import triton.language as tl

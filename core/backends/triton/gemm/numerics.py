@@ -37,14 +37,6 @@ def decode_nvfp4(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl
     return tl.reshape(blocks, values.shape)
 
 
-@triton.jit
-def encode_e4m3(x: tl.tensor) -> tl.tuple:
-    """Each row's codes, and its scale."""
-    x = x.to(tl.float32)
-    scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) * (1 / 448)
-    return (x * (1 / scales)[:, None]).to(tl.float8e4nv), scales
-
-
 @triton.jit(do_not_specialize=["groups"])
 def quantize(
     x_ptr: tl.tensor,
@@ -62,6 +54,7 @@ def quantize(
     columns = (group % PER_TOKEN * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
     offsets = (group // PER_TOKEN).to(tl.int64)[:, None] * COLUMNS + columns
     inside = (group < groups)[:, None] & (columns < COLUMNS)
-    codes, scales = encode_e4m3(tl.load(x_ptr + offsets, inside, other=0.0))
-    tl.store(codes_ptr + offsets, codes, inside)
+    x = tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32)
+    scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) * (1 / 448)
+    tl.store(codes_ptr + offsets, (x * (1 / scales)[:, None]).to(tl.float8e4nv), inside)
     tl.store(scales_ptr + group, scales, group < groups)

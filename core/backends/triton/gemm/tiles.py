@@ -1,6 +1,14 @@
-from dataclasses import dataclass
+"""How a product is cut into programs. The shapes are the best of some 450 that were timed on an H200."""
 
+from dataclasses import dataclass, replace
+
+from core.api import NVFP4, UNQUANTIZED
 from core.backends.triton.gemm import FP8_FORMATS, WITHOUT_FP8
+from core.backends.triton.gemm.launch import ceil_div
+
+_FEWEST_TOKENS = 16  # That `tl.dot` takes.
+_FEWEST_STEPS_IN_A_SPLIT = 8
+_BAND = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,28 +19,67 @@ class Problem:
     rows: int
     columns: int
 
+    @property
+    def in_fp8(self) -> bool:
+        """Whether inputs are rounded to meet the weights. If not, the weights are decoded to meet the inputs."""
+        return self.weight_format in FP8_FORMATS and self.architecture not in WITHOUT_FP8
+
+    def tile_tokens(self, tokens: int) -> int:
+        """FP8 keeps a second accumulator, to scale, so its tiles are half the size."""
+        most = 128 if self.architecture == "sm90" and not self.in_fp8 else 64
+        return min(max(1 << (tokens - 1).bit_length(), _FEWEST_TOKENS), most)
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
     tokens: int
     rows: int
     columns: int
+    """Of one step."""
+    stages: int
     warps: int = 4
-    stages: int = 3
     splits: int = 1
+    """This many programs share the columns, when there are too few tiles to fill the GPU."""
     span: int = 1
+    """One program takes this many tiles of rows, when each has too few steps to fill a pipeline."""
     band: int = 1
-    swap: bool = False
-    tma: int = 0
-    mode: str = "bits"
-    ahead: bool = False
+    """This many tiles of tokens run side by side, and so find each other's weights in the cache."""
+
+    @property
+    def transposed(self) -> bool:
+        """Hopper's matrix instruction wants 64 rows on the left, so few tokens go on the right."""
+        return self.tokens < 64
 
 
-def choose_tile(problem: Problem, tokens: int, token_tiles: int, multiprocessors: int) -> Tile:
+def choose_tile(problem: Problem, tokens: int, token_tiles: int, multiprocessors: int, routed: bool) -> Tile:
+    wide_programs = token_tiles * ceil_div(problem.rows, 128)
+    tile = _shape(problem, tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
+    row_tiles, steps = ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)
+    programs = token_tiles * row_tiles
+    tile = replace(tile, stages=min(tile.stages, steps + 1))
+    if programs < 0.75 * multiprocessors:
+        most = min(int(2.25 * multiprocessors / programs), steps // _FEWEST_STEPS_IN_A_SPLIT)
+        return replace(tile, splits=_largest_divisor(steps, most))
+    if problem.in_fp8 and steps <= 4:
+        tile = replace(tile, span=_largest_divisor(row_tiles, min(programs // (8 * multiprocessors), 16 // steps)))
+    return replace(tile, band=_BAND) if token_tiles >= _BAND and not routed else tile
+
+
+def _shape(problem: Problem, tokens: int, is_busy: bool) -> Tile:
     if problem.dtype == "float32":
         return Tile(tokens, 64, 32, stages=2)
-    if problem.weight_format in FP8_FORMATS and problem.architecture not in WITHOUT_FP8:
-        return Tile(
-            tokens, 64 if tokens <= 32 else 128, 128, 8 if tokens == 128 else 4, swap=tokens <= 32, mode="quantized"
-        )
-    return Tile(tokens, 64, 128, swap=True) if tokens <= 32 else Tile(tokens, 128, 64, 8 if tokens == 128 else 4)
+    if problem.in_fp8:
+        if tokens == 64 and is_busy:
+            return Tile(tokens, 128, 128, stages=3)
+        return Tile(tokens, 64, 128, stages=6 if tokens == 16 else 5)
+    if tokens <= 32:
+        return Tile(tokens, 64, 256, stages=3) if problem.weight_format == NVFP4 else Tile(tokens, 64, 128, stages=4)
+    if tokens == 64:
+        return Tile(tokens, 128, 64, stages=4)
+    if problem.weight_format == UNQUANTIZED:
+        return Tile(tokens, 256, 64, stages=4, warps=8)
+    return Tile(tokens, 128, 64, stages=3, warps=8)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)
