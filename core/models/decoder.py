@@ -67,10 +67,11 @@ class Decoder:
                 (SparseMLP if builder.has_site(f"{name}.mlp.experts") else GatedMLP)(f"{name}.mlp", builder),
             )
 
+        # First, because a backend that repacks the head holds it twice, and it can outweigh several layers.
+        self.head = builder.linear("lm_head")
         self.embedding = builder.tensor("model.embed_tokens.weight")
         self.layers = [layer(index) for index in range(len(attentions))]
         self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
-        self.head = builder.linear("lm_head")
         self.logit_scale = multipliers.logits
 
     def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:

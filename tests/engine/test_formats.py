@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from core import Engine
 from core.api import dtype_bytes
 from core.engine import build as building
+from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
 from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
 
@@ -106,8 +107,9 @@ def test_making_fp8_peaks_within_a_layer(family, load_format, tiny, assert_loads
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mixtral"])
-def test_repacking_float32_peaks_within_a_layer(family, tiny, assert_loads_within_a_layer):
-    assert_loads_within_a_layer(tiny(family)[0], dtype="float32")
+def test_repacking_float32_peaks_within_a_layer(family, tmp_path, assert_loads_within_a_layer):
+    write_checkpoint(tmp_path, family, vocab_size=4096)  # As in published models, the head outweighs a layer.
+    assert_loads_within_a_layer(tmp_path, dtype="float32")
 
 
 @pytest.mark.parametrize("case", ["deepseek-fp8-block", "deepseek-nvfp4-with-bf16-layers"])

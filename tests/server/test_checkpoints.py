@@ -20,6 +20,8 @@ FORMATS = {
     "fp8-tensor": {"fp8_tensor", "unquantized"},
     "fp8-tensor-static": {"fp8_tensor_static"},
     "modelopt-fp8": {"fp8_tensor_static"},
+    "modelopt-channel": {"fp8_channel"},
+    "modelopt-block": {"fp8_block"},
     "compressed-tensor": {"fp8_tensor_static", "unquantized"},
     "compressed-tensor-dynamic": {"fp8_tensor", "unquantized"},
     "compressed-channel": {"fp8_channel", "unquantized"},

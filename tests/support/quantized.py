@@ -22,14 +22,14 @@ def _scales(shape, columns, typical_code):
     return (0.5 + torch.rand(shape)) / (typical_code * math.sqrt(columns))
 
 
-def _fp8(granularity, scale_name="weight_scale", static=False, scale_dtype=torch.float32):
+def _fp8(granularity, scale_name="weight_scale", static=False, scale_dtype=torch.float32, reshape=lambda s: s):
     def encode(rows, columns):
         codes = (torch.randn(rows, columns) * 60).to(torch.float8_e4m3fn)
         shapes = {"tensor": (), "one": (1,), "channel": (rows, 1), "block": (-(-rows // 128), -(-columns // 128))}
         spread = scales = _scales(shapes[granularity], columns, 60).to(scale_dtype)
         if granularity == "block":
             spread = scales[torch.arange(rows)[:, None] // 128, torch.arange(columns) // 128]
-        tensors = {"weight": codes, scale_name: scales} | (
+        tensors = {"weight": codes, scale_name: reshape(scales)} | (
             {"input_scale": 0.05 + torch.rand(()) / 50} if static else {}
         )
         return tensors, codes.float() * spread.float()
@@ -100,6 +100,18 @@ QUANTIZED = {
         ("llama3.1", {}),
         _fp8("tensor", static=True),
         {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]},
+        (),
+    ),
+    "modelopt-channel": (
+        ("qwen3", {}),
+        _fp8("channel", reshape=torch.flatten),
+        {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "exclude_modules": ["lm_head"]},
+        (),
+    ),
+    "modelopt-block": (
+        ("qwen3", BLOCK_SIZES | {"head_dim": 64}),
+        _fp8("block", reshape=lambda scales: scales[:, None, :, None]),
+        {"quant_algo": "fp8_pb_wo", "exclude_modules": ["lm_head"]},
         (),
     ),
     "compressed-tensor": (("llama", {}), _fp8("one", static=True), _compressed("tensor", dynamic=False), ("o_proj",)),
