@@ -10,8 +10,10 @@ from core.engine.step import NULL_ROW, Chunk, PromptScoring, Step
 from core.errors import CoreError
 from core.plan import Plan
 
-# For what is loaded or captured after the measurement, and for fragmentation.
-_SLACK_BYTES = 768 * 2**20
+# For what is loaded or captured after the measurement.
+_SLACK_BYTES = 2**30
+# Steps of other sizes split the allocator's large blocks, and a split block cannot be given back to make a new one.
+_FRAGMENTATION = 2
 _GRAPH_BYTES_PER_LOGIT = 12
 _TRIAL_PREFIX = 8192
 
@@ -26,7 +28,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> 
     torch.cuda.empty_cache()
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     graph_bytes = max(plan.graph_batch_sizes, default=0) * plan.model.vocab_size * _GRAPH_BYTES_PER_LOGIT
-    free = torch.cuda.mem_get_info()[0] - step_bytes - graph_bytes - _SLACK_BYTES
+    free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
     tokens = min(max(free, 0) // plan.kv.bytes_per_token, plan.kv.max_tokens)
     tokens -= tokens % plan.kv.page_size
     if tokens < plan.kv.min_tokens:

@@ -118,13 +118,3 @@ def test_dummy_weights_in_a_quantized_format_generate(case, tmp_path):
     (tmp_path / "model.safetensors").unlink()
     (output,) = on_cpu(tmp_path, load_format="dummy", chunked_prefill_size=16).generate(PROMPTS[:1], greedy())
     assert [entry.value < 0 for entry in output.logprobs] == [True] * 8
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", QUANTIZED)
-def test_the_gpu_stack_stays_close_to_transformers(case, tmp_path):
-    oracle = write_quantized(tmp_path, case)
-    # The built-in attention, because no other has these tiny heads prebuilt.
-    engine = Engine(tmp_path, max_total_tokens=4096, max_running_requests=4, attention_backend="triton")
-    gaps = sorted(logprob_gaps(oracle, PROMPTS, engine.generate(PROMPTS, greedy(24))))
-    assert gaps[len(gaps) // 2] < 0.12  # The median: rounding can tip a token to another expert.

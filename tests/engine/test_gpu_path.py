@@ -69,6 +69,4 @@ def test_a_quantized_model_strays_from_transformers_no_further_than_rounding_exp
     run, project = linear.PlainLinear.run, moe._project
     monkeypatch.setattr(linear.PlainLinear, "run", lambda self, w, x: run(self, w, rounded_as_input_to(w, x)))
     monkeypatch.setattr(moe, "_project", lambda x, w, expert: project(rounded_as_input_to(w, x), w, expert))
-    explained = typical_gap(reference)
-    print(on_gpu, explained)
-    assert on_gpu < 1.5 * explained
+    assert on_gpu < 1.5 * typical_gap(reference)

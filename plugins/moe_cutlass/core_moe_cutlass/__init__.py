@@ -36,12 +36,13 @@ def core_moe_runners() -> list[MoEBackend]:
     return [
         MoEBackend(
             name="cutlass",
-            priority=40,
+            priority=40,  # Behind the built-in kernels, which are as fast or faster at every size on sm90.
             # One thread block sets up the GEMMs, with a thread for each expert.
             offers=[_offer(FP8_BLOCK, {"sm90", "sm100"}, 128, 128, experts=Between(1, 1024), activation_quant="fp8")],
             factory=f"{__name__}.grouped:GroupedExperts",
             requires=[Library("sglang-kernel", "==0.4.4")],
             workspace_bytes=GEMM_WORKSPACE_BYTES,
+            has_run_on={"sm90"},
         ),
         MoEBackend(
             name="flashinfer_cutlass",

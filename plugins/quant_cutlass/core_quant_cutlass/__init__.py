@@ -50,10 +50,11 @@ def core_quant_methods() -> list[QuantBackend]:
     return [
         QuantBackend(
             name="cutlass",
-            priority=40,
+            priority=40,  # On sm90 the built-in kernels decode in half the time, and prefill in a third more.
             offers=[by_block, by_row],
             factory=f"{__name__}.fp8:make_kernel",
             requires=[Library("sglang-kernel", "==0.4.4")],
+            has_run_on={"sm90"},
         ),
         QuantBackend(
             name="flashinfer_cutlass",

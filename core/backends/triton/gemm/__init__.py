@@ -31,7 +31,12 @@ _QUANTIZED: list[dict[str, Any]] = [
     {"device": WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
     {"device": GPUS, "dtype": _HALVES, "weight_format": NVFP4},
 ]
-_BACKEND: dict[str, Any] = {"name": "triton", "priority": 50, "requires": [Library("triton", ">=3.6")]}
+_BACKEND: dict[str, Any] = {
+    "name": "triton",
+    "priority": 50,
+    "requires": [Library("triton", ">=3.6")],
+    "has_run_on": {"sm90"},
+}
 
 
 @hookimpl
