@@ -53,6 +53,10 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
         yield _null_step(plan, 0, 2**power, cached=min(_TRIAL_PREFIX, plan.context_length // 2))
     for power in range(plan.max_sequences.bit_length()):
         yield _null_step(plan, 2**power, 0, cached=0)
+    # cuBLAS has a kernel for every few sizes in between, and takes milliseconds to load each.
+    for power in range(4, plan.chunk_size.bit_length() - 1):
+        for quarters in (5, 6, 7):
+            yield _null_step(plan, 0, 2**power * quarters // 4, cached=0)
 
 
 def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> Step:
