@@ -77,7 +77,8 @@ class TritonMoE(MoEKernel[Experts]):
         return Experts(gate_up, down, weights.first_expert, weights.routing_bias)
 
     def run(self, weights: Experts, x: Tensor, router_logits: Tensor) -> Tensor:
-        need, out = self.need, x.new_empty(x.shape)
+        need = self.need
+        out: Tensor = x.new_empty(x.shape)
         if not (tokens := x.shape[0]):
             return out
         launches, pairs, first = self._by_size[(tokens - 1).bit_length()], tokens * need.top_k, weights.first
