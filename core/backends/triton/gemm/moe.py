@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, MoEKernel, MoENeed, Weights
@@ -77,8 +78,7 @@ class TritonMoE(MoEKernel[Experts]):
         return Experts(gate_up, down, weights.first_expert, weights.routing_bias)
 
     def run(self, weights: Experts, x: Tensor, router_logits: Tensor) -> Tensor:
-        need = self.need
-        out: Tensor = x.new_empty(x.shape)
+        need, out = self.need, x.new_empty(x.shape)
         if not (tokens := x.shape[0]):
             return out
         launches, pairs, first = self._by_size[(tokens - 1).bit_length()], tokens * need.top_k, weights.first
@@ -96,6 +96,6 @@ class TritonMoE(MoEKernel[Experts]):
 
 def _interleaved(gate_up: Weights) -> Weights:
     def alternate(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        return torch.unflatten(tensor, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
     return replace(gate_up, tensors={suffix: alternate(each) for suffix, each in gate_up.tensors.items()})
