@@ -49,6 +49,8 @@ class LinearSite(Struct, frozen=True, kw_only=True):
     bias: bool = False
     expanded: bool = False
     """The model takes the matrix itself, dequantized once, so no backend runs it."""
+    plain: bool = False
+    """Exporters leave it unquantized, and DeepSeek's config does not trouble to say so."""
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

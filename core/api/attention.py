@@ -30,7 +30,16 @@ class AttentionBatch:
     lengths: Tensor
     """Of each sequence in the cache, this step's tokens included."""
     query_starts: Tensor
-    """Sequence `i` has the queries from `query_starts[i]` to `query_starts[i + 1]`: its last positions."""
+    """Sequence `i` has the queries from `query_starts[i]` to `query_starts[i + 1]`: its last positions.
+
+    In the `verify` phase all sequences have equally many, though not as many in every call.
+    """
+    tree: Tensor | None = None
+    """Only under `mask="tree"`, and not in every call: bool `[sequences, queries, span]`, contiguous.
+
+    It says which of its sequence's last `span` positions a query sees; it sees all before those, and none after
+    its own. None is causal.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +49,10 @@ class HostBatch:
     page_table: NDArray[np.int32]
     rows: NDArray[np.int32]
     lengths: NDArray[np.int32]
-    """Exact, unless the backend offers `device_lengths`: then they are upper bounds."""
+    """Exact, unless the backend offers `device_lengths`: then they are upper bounds.
+
+    Under speculation, such a backend is planned once for several runs, with the most queries of any.
+    """
     query_starts: NDArray[np.int32]
     captured: bool
     """The step belongs to a CUDA graph: for each batch size, `run` must always use the same buffers."""
@@ -67,11 +79,15 @@ class LatentTransform:
     norm_eps: float
 
 
-class KVCache:
+class KVCache(ABC):
     """One layer's storage, in some layout. An e4m3 cache holds values unscaled, saturated at 448."""
 
+    @abstractmethod
+    def move(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy all that these int64 slots hold, reading before writing. It closes the gaps that a tree leaves."""
 
-class GQACache(KVCache, ABC):
+
+class GQACache(KVCache):
     @abstractmethod
     def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
         """Transform the joined projections `[tokens, q + k + v]`, and store the keys and values.
@@ -80,7 +96,7 @@ class GQACache(KVCache, ABC):
         """
 
 
-class MLACache(KVCache, ABC):
+class MLACache(KVCache):
     @abstractmethod
     def write(
         self, queries: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform

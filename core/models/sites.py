@@ -46,11 +46,14 @@ class Sites:
         *,
         bias: bool = False,
         expanded: bool = False,
+        plain: bool = False,
     ) -> None:
         """`parts` gives the rows of each module that is joined; they lie beside `name`."""
         parent = name.rpartition(".")[0]
         matrix = Matrix(parts=tuple(Part(f"{parent}.{part}", rows) for part, rows in parts.items()), columns=columns)
-        self._linears.append(LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded))
+        self._linears.append(
+            LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
+        )
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
         self.linear(layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias)
@@ -104,7 +107,7 @@ class Sites:
             hidden_size=self.hidden,
             vocab_size=vocab,
             max_context=max_context,
-            linears=(*self._linears, LinearSite(name="lm_head", layer=None, matrix=head)),
+            linears=(*self._linears, LinearSite(name="lm_head", layer=None, matrix=head, plain=True)),
             experts=tuple(self._experts),
             attentions=tuple(self.attentions),
             tensors=self._tensors,

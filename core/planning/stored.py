@@ -53,8 +53,7 @@ def read_model(metadata: Metadata, overrides: Mapping[str, Any], registry: Regis
 
 
 def is_quantizable(site: WeightedSite) -> bool:
-    """Exporters leave the head alone, and DeepSeek's config does not trouble to say so."""
-    return site.layer is not None
+    return not (isinstance(site, LinearSite) and site.plain)
 
 
 def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, WeightFormat]:

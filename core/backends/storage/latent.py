@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from core.api import AttentionNeed, BuildContext, LatentKVCache, LatentTransform, torch_dtype
-from core.backends.storage.slots import fuses_write, store
+from core.backends.storage.slots import fuses_write, move, store
 
 
 class LatentCache(LatentKVCache):
@@ -20,6 +20,9 @@ class LatentCache(LatentKVCache):
         self, queries: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
     ) -> None:
         self._write(queries, latents, self.latents, positions, slots, transform)
+
+    def move(self, sources: Tensor, destinations: Tensor) -> None:
+        move(self.latents, sources, destinations)
 
 
 def write_eagerly(

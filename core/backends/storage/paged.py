@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from core.api import AttentionNeed, BuildContext, PagedKVCache, QKTransform, torch_dtype
-from core.backends.storage.slots import fuses_write, store
+from core.backends.storage.slots import fuses_write, move, store
 
 
 class PagedCache(PagedKVCache):
@@ -22,6 +22,10 @@ class PagedCache(PagedKVCache):
         heads = qkv.view(len(qkv), -1, self.keys.shape[-1])
         self._write(heads, self.keys, self.values, positions, slots, transform)
         return heads[:, : self._heads]
+
+    def move(self, sources: Tensor, destinations: Tensor) -> None:
+        for pool in (self.keys, self.values):
+            move(pool, sources, destinations)
 
 
 def write_eagerly(

@@ -17,3 +17,8 @@ def store(pool: Tensor, slots: Tensor, values: Tensor) -> None:
         limit = torch.finfo(pool.dtype).max  # Beyond it, a cast gives NaN.
         values = values.clamp(-limit, limit)
     pool.flatten(0, 1)[slots] = values.to(pool.dtype)
+
+
+def move(pool: Tensor, sources: Tensor, destinations: Tensor) -> None:
+    slots = pool.flatten(0, 1).view(torch.uint8)  # `index_copy_` does not take e4m3.
+    slots.index_copy_(0, destinations, slots.index_select(0, sources))

@@ -52,11 +52,15 @@ def read_shape(config: Config) -> DeepseekShape:
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     shape, sites = read_shape(config), Sites(config)
     for layer in sites.layers:
-        _add_attention(sites, shape, layer)
-        _add_feed_forward(sites, config, layer)
+        add_layer(sites, config, shape, layer)
     drafts = range(shape.layers, shape.layers + config.get("num_nextn_predict_layers", _Whole, 0))
     unused = [f"{layer_name(layer)}." for layer in drafts]
     return sites.describe(on_disk, "core.models.deepseek.modules:build", shape.rope.max_positions, unused)
+
+
+def add_layer(sites: Sites, config: Config, shape: DeepseekShape, layer: int) -> None:
+    _add_attention(sites, shape, layer)
+    _add_feed_forward(sites, config, layer)
 
 
 def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:

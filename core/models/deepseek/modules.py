@@ -1,3 +1,5 @@
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from core.api import LatentTransform
@@ -5,7 +7,7 @@ from core.checkpoint.config import Config
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.layers.rope import cos_sin_table
-from core.models.decoder import Decoder, Multipliers
+from core.models.decoder import Decoder, Multipliers, SelfAttention
 from core.models.deepseek.description import DeepseekShape, read_shape
 from core.models.sites import layer_name
 
@@ -42,9 +44,12 @@ class LatentSelfAttention:
         return self.output(self.attend(queries.view(len(x), self.shape.heads, -1), latents, batch))
 
 
+def self_attentions(shape: DeepseekShape, layers: Iterable[int], builder: Builder) -> list[SelfAttention]:
+    cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
+    names = [f"{layer_name(layer)}.self_attn" for layer in layers]
+    return [LatentSelfAttention(name, shape, cos_sin, builder) for name in names]
+
+
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
-    cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
-    names = [f"{layer_name(layer)}.self_attn" for layer in range(shape.layers)]
-    attentions = [LatentSelfAttention(name, shape, cos_sin, builder) for name in names]
-    return Decoder(builder, attentions, shape.norm_eps, Multipliers())
+    return Decoder(builder, self_attentions(shape, range(shape.layers), builder), shape.norm_eps, Multipliers())
