@@ -18,7 +18,7 @@ serve: $(INSTALLED)
 	$(BIN)/core serve $(MODEL) $(ARGS)
 
 test: $(DEV_INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

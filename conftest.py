@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -10,3 +11,11 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """`pair(name)` is a tiny target with what speculates for it. They are shared: do not change them."""
+    from tests.support.drafts import PAIRS
+
+    return cache(lambda name: PAIRS[name](tmp_path_factory.mktemp(name)))

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from core.api import Routing, Variant
+from core.api import DraftKind, Routing, Variant
 
 EXPERT = "{expert}"
 """Stands for an expert's number in a module's name."""
@@ -115,6 +115,10 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     """Embeddings, norms and whatever else no backend holds."""
     unused_prefixes: tuple[str, ...]
     """Of tensors that the files may hold for another purpose, such as a draft layer."""
+    draft_kind: DraftKind = "none"
+    """A draft's factory also takes the target's torch model."""
+    taps: tuple[int, ...] = ()
+    """A draft reads the residual stream as it enters these layers of the target, or else the final hidden state."""
 
     @property
     def weighted_sites(self) -> tuple[WeightedSite, ...]:

@@ -41,6 +41,8 @@ class Details(Struct, omit_defaults=True):
 
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    prefilled: bool = False
+    """The step ran a chunk of its prompt, and did not decode it."""
     cached_tokens: int = 0
     preemptions: int = 0
     """Both are totals, sent with the first token after each admission."""

@@ -42,6 +42,8 @@ class Binding(Struct, frozen=True, kw_only=True):
     graph: GraphSupport
     activation_quant: ActivationQuant
     workspace_bytes: int
+    has_run: bool
+    """On this kind of device."""
 
     @property
     def kind(self) -> Kind:
@@ -76,12 +78,29 @@ class WeightsPlan(Struct, frozen=True, kw_only=True):
     """Each site's format in memory."""
     quantize_at_load: bool
     """The files are unquantized, whatever those formats are."""
+    size: int
+    """In memory, in bytes."""
+
+
+class DraftPlan(Struct, frozen=True):
+    model: ModelDescription
+    weights: WeightsPlan
+
+
+class SpeculationPlan(Struct, frozen=True, kw_only=True):
+    need: SpeculativeNeed
+    factory: str
+    draft: DraftPlan | None
+    host_planned: bool
+    """Some attention backend must be told exact lengths, so the host waits for them before every pass."""
 
 
 class KVPlan(Struct, frozen=True, kw_only=True):
     dtype: str
     layout: str
-    factory: str
+    """The target's. A draft of another kind of attention has its own."""
+    factories: dict[str, str]
+    """By layout."""
     page_size: int
     bytes_per_token: int
     tokens: int
@@ -104,6 +123,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 class Plan(Struct, frozen=True, kw_only=True):
     model: ModelDescription
     weights: WeightsPlan
+    speculation: SpeculationPlan | None
     device: str
     """`cpu`, or a GPU architecture."""
     device_index: int
@@ -118,12 +138,16 @@ class Plan(Struct, frozen=True, kw_only=True):
     chunk_size: int
     """The most prompt tokens in one step."""
     step_width: int
-    """The most tokens that one step gives a request."""
+    """The most positions that one decode step caches for a request."""
     graph_batch_sizes: tuple[int, ...]
     overlap: bool
     prefix_cache: bool
     fused_ops: bool
     seed: int | None
+
+    @property
+    def draft(self) -> DraftPlan | None:
+        return self.speculation.draft if self.speculation else None
 
     @property
     def on_gpu(self) -> bool:

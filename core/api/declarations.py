@@ -90,6 +90,6 @@ class AttentionBackend(Backend):
 
 
 class SpeculativeBackend(Backend):
-    """Its factory makes a `SpeculativeWorker`."""
+    """Its factory also takes the `DraftModel`, or None if there is none, and makes a `SpeculativeWorker`."""
 
     NEED = SpeculativeNeed

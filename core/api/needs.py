@@ -21,6 +21,8 @@ Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
   A group's merit is the sum of its two best biased scores.
 """
 Variant = Literal["gqa", "mla", "sparse_mla"]
+DraftKind = Literal["none", "mtp", "eagle", "eagle3"]
+"""`mtp` is the multi-token prediction layer in the target's own checkpoint."""
 
 CPU = "cpu"
 GPUS = frozenset({"sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120"})
@@ -111,8 +113,22 @@ class SpeculativeNeed(Need, frozen=True, kw_only=True):
     KIND = "speculative"
 
     algorithm: str
-    draft_kind: str
+    """In capitals."""
+    draft_kind: DraftKind
     steps: int
+    """How far ahead a guess may lie."""
     draft_tokens: int
+    """How many the target verifies at once: the guesses, and the token that they follow."""
     top_k: int = 1
+    """How many guesses may follow one token. With 1 they form a chain, and otherwise a tree."""
     overlap: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The most tokens that a cycle yields."""
+        return min(self.steps + 1, self.draft_tokens)
+
+    @property
+    def width(self) -> int:
+        """How many positions a cycle may cache past a request's length, in either model."""
+        return max(self.draft_tokens, 0 if self.draft_kind == "none" else self.top_k * (self.depth - 2))

@@ -99,7 +99,7 @@ class Offer:
         Offer(device={"sm90"}, dtype="bfloat16", head_dim=MultipleOf(64), kv_heads=ANY, ...)
 
     `check` is a pure function for limits that span traits; it returns its reasons to decline, and is only
-    asked about needs whose traits all match. `priority` replaces the backend's own within this region.
+    asked about needs whose traits all match. `priority` and `has_run_on` replace the backend's own within this region.
     """
 
     def __init__(
@@ -109,12 +109,14 @@ class Offer:
         activation_quant: ActivationQuant = "none",
         check: Callable[[Any], Iterable[str]] | None = None,
         priority: int | None = None,
+        has_run_on: Set[str] | None = None,
         **traits: object,
     ) -> None:
         self.graph = graph
         self.activation_quant = activation_quant
         self.check = check
         self.priority = priority
+        self.has_run_on = has_run_on
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
 
     def objections(self, need: Need) -> list[Mismatch | str]:

@@ -1,7 +1,10 @@
-"""The interface of speculative workers. A worker owns the algorithm; core owns models, pages and graphs.
+"""The interface of speculative workers. A worker guesses; core owns the models, the pages and the graphs.
 
-Every method is fixed-shape tensor code that never waits for the device, so that a whole cycle can be
-captured. `rows` names the requests of a batch, as in `AttentionBatch`.
+Core also verifies. It samples the target at a guess's position just as it would without speculation, and keeps the
+guess if the two agree. So no worker can change what is generated, only how soon.
+
+Except for `admit`, every method is fixed-shape tensor code that never waits for the device, so that a whole cycle can
+be captured. Tokens and indices are int32. Rows run from 0, which is padding, to `BuildContext.max_sequences`.
 """
 
 from __future__ import annotations
@@ -10,63 +13,93 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from core.api.context import BuildContext
-from core.api.needs import SpeculativeNeed
+from core.api.attention import AttentionBatch
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
-class ModelHandle(Protocol):
-    def extend(self, rows: Tensor, tokens: Tensor, offset: int, features: Tensor | None) -> Tensor:
-        """Run `[requests, width]` tokens, starting `offset` past each request's length; return features."""
+@dataclass(frozen=True, slots=True)
+class Requests:
+    """Those of one cycle, as they were at its start."""
 
-    def logits(self, features: Tensor) -> Tensor: ...
-
-
-class SpeculativeHandles(Protocol):
-    @property
-    def target(self) -> ModelHandle: ...
-
-    @property
-    def draft(self) -> ModelHandle | None:
-        """None for an algorithm without a draft model."""
-
-    def probabilities(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """The distributions that the sampler would draw from, under each request's own settings."""
-
-    def move_kv(self, rows: Tensor, sources: Tensor, destinations: Tensor) -> None:
-        """Copy cached positions within each request, to close the gaps that a tree's dead branches leave."""
-
-    def request_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A device tensor with a leading axis that `rows` indexes, for state kept between steps."""
+    rows: Tensor
+    lengths: Tensor
+    """How many positions the target has cached."""
+    last_tokens: Tensor
+    """Sampled, but not yet cached: each belongs at its request's length."""
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class Chunks:
+    """The prompt tokens of one step, after the target has seen them."""
+
+    positions: Tensor
+    slots: Tensor
+    sequences: AttentionBatch
+    features: Tensor
+    """What the draft reads of the target, at each token."""
+    following: Tensor
+    """The token after each; after a prompt's last, the one that was just sampled."""
+    last_indices: Tensor
+    """Where prompts end among these tokens."""
+    last_rows: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Guesses:
     tokens: Tensor
-    """`[requests, draft_tokens]`; the first is the token that the target sampled last."""
+    """`[requests, draft_tokens - 1]`. They are nodes 1 and up; node 0 is the request's last token."""
     parents: Tensor | None
-    """For a tree, the index of each token's parent; None for a chain."""
+    """For a tree, the node that each follows: an earlier one, within `steps` of node 0. None for a chain."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    tokens: Tensor
+    """`[requests, depth]`: the guesses that held, and then one token of the target's own."""
+    counts: Tensor
+    """How many of them are real. The rest are valid token ids that mean nothing."""
+    features: Tensor
+    """`[requests, depth, width]`: the target's, at the position before each token."""
+
+
+class DraftModel(Protocol):
+    """Its position `t` takes features of position `t` and token `t + 1`, and gives features that predict `t + 2`."""
+
+    @property
+    def width(self) -> int:
+        """Of its own features."""
+
+    def project(self, features: Tensor) -> Tensor:
+        """From the target's features to its own."""
+
+    def prefill(self, chunks: Chunks, features: Tensor) -> Tensor: ...
+
+    def extend(
+        self, requests: Requests, tokens: Tensor, features: Tensor, offset: int, tree: Tensor | None = None
+    ) -> Tensor:
+        """Run `[requests, count]` tokens, and cache them from `offset` past each request's length.
+
+        `tree` is as in `AttentionBatch`, with a span of `offset + count`.
+        """
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Over its own vocabulary, which may be a part of the target's."""
+
+    def target_tokens(self, tokens: Tensor) -> Tensor:
+        """From its own vocabulary to the target's, which is the one that it reads."""
 
 
 class SpeculativeWorker(ABC):
-    def __init__(self, need: SpeculativeNeed, context: BuildContext) -> None:
-        self.need = need
-        self.context = context
+    def admit(self, row: int, tokens: Tensor) -> None:  # noqa: B027
+        """A request takes a row, with all its tokens so far. A cached prefix never reaches `after_prefill`."""
 
     @abstractmethod
-    def after_prefill(
-        self, handles: SpeculativeHandles, rows: Tensor, query_starts: Tensor, tokens: Tensor, features: Tensor
-    ) -> None:
-        """See a prefill chunk: the target's features, each with the token that follows it."""
+    def after_prefill(self, chunks: Chunks) -> None: ...
 
     @abstractmethod
-    def propose(self, handles: SpeculativeHandles, rows: Tensor) -> Draft: ...
+    def propose(self, requests: Requests) -> Guesses: ...
 
     @abstractmethod
-    def accept(
-        self, handles: SpeculativeHandles, rows: Tensor, draft: Draft, features: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Given the target's features for the draft, return `tokens[requests, width]` and how many count."""
+    def after_verify(self, requests: Requests, verified: Verified) -> None: ...

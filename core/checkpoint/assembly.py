@@ -12,16 +12,17 @@ from torch import Tensor
 
 from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
 from core.checkpoint.loader import Fill
-from core.description import Matrix
-from core.plan import Plan
+from core.description import Matrix, ModelDescription
+from core.plan import WeightsPlan
 
 # Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
 _STRIPS = 16
 
 
 class Assembler:
-    def __init__(self, plan: Plan, context: BuildContext, fill: Fill) -> None:
-        self._plan = plan
+    def __init__(self, model: ModelDescription, weights: WeightsPlan, context: BuildContext, fill: Fill) -> None:
+        self._model = model
+        self._weights = weights
         self._context = context
         self._fill = fill
         self._tensors: dict[str, Tensor] = {}
@@ -29,17 +30,17 @@ class Assembler:
     def tensor(self, name: str) -> Tensor:
         """One of the description's plain tensors. It is read once, however many layers share it."""
         if name not in self._tensors:
-            described = self._plan.model.tensors[name]
+            described = self._model.tensors[name]
             self._tensors[name] = self._empty(described.shape, described.dtype)
             self._fill([name], self._tensors[name])
         return self._tensors[name]
 
     def matrix(self, site: str, matrix: Matrix, bias: bool = False) -> Weights:
-        stored = self._plan.weights.formats[self._plan.weights.site_formats[site]]
+        stored = self._weights.formats[self._weights.site_formats[site]]
         tensors: Mapping[str, Tensor]
-        if (tied := f"{matrix.parts[0].name}.weight") in self._plan.model.tensors:
+        if (tied := f"{matrix.parts[0].name}.weight") in self._model.tensors:
             tensors = {"weight": self.tensor(tied)}
-        elif self._plan.weights.quantize_at_load and stored.name != UNQUANTIZED:
+        elif self._weights.quantize_at_load and stored.name != UNQUANTIZED:
             tensors = self._quantized(matrix, stored.tensors, str(stored.quantize))
         else:
             tensors = {spec.suffix: self._read(matrix, spec) for spec in stored.tensors}
@@ -93,7 +94,9 @@ class Assembler:
         return self._empty((matrix.experts, *shape) if matrix.experts else shape, spec.dtype)
 
     def _empty(self, shape: Sequence[int], dtype: str | None) -> Tensor:
-        return torch.empty(shape, dtype=torch_dtype(dtype or self._plan.dtype), device=self._context.device)
+        return torch.empty(
+            shape, dtype=torch_dtype(dtype) if dtype else self._context.dtype, device=self._context.device
+        )
 
 
 def _each_expert(matrix: Matrix, whole: Tensor) -> Iterable[Tensor]:

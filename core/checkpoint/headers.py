@@ -7,6 +7,7 @@ import msgspec
 
 from core.api import E4M3
 from core.checkpoint.config import read_json
+from core.checkpoint.pickled import PICKLED, read_outline
 from core.checkpoint.source import hub_errors
 from core.errors import CheckpointError
 from core.plan import Source
@@ -19,6 +20,7 @@ _TORCH_NAMES = {
     "F16": "float16",
     "BF16": "bfloat16",
     "F8_E4M3": E4M3,
+    "I64": "int64",
     "I32": "int32",
     "I8": "int8",
     "U8": "uint8",
@@ -52,7 +54,25 @@ def weight_files(source: Source) -> tuple[str, ...]:
     return tuple(sorted(path.name for path in folder.glob("*.safetensors")))
 
 
+def draft_files(source: Source) -> tuple[str, ...]:
+    """Many drafts are published only as `pytorch_model.bin`."""
+    folder, files = Path(source.folder), weight_files(source)
+    if not source.repo:
+        return files or ((PICKLED,) if (folder / PICKLED).exists() else ())
+    if (folder / INDEX).exists() or (folder / files[0]).exists():
+        return files
+    if (folder / PICKLED).exists():
+        return (PICKLED,)
+    from huggingface_hub import file_exists
+
+    with hub_errors(source.repo):
+        return files if file_exists(source.repo, files[0], revision=source.revision) else (PICKLED,)
+
+
 def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHeader]:
+    if files == (PICKLED,):
+        return {name: TensorHeader(*outline) for name, outline in _read_pickled(source).items()}
+
     def read(file: str) -> dict[str, _Entry]:
         path = Path(source.folder, file)
         if source.repo and not path.exists():
@@ -65,6 +85,23 @@ def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHead
             for entries in pool.map(read, files)
             for name, entry in entries.items()
         }
+
+
+def _read_pickled(source: Source) -> dict[str, tuple[str, tuple[int, ...]]]:
+    path = Path(source.folder, PICKLED)
+    if source.repo and not path.exists():
+        from huggingface_hub import HfFileSystem
+
+        # It seeks by range request, so that only the archive's index and its pickle are fetched.
+        with hub_errors(source.repo):
+            remote = HfFileSystem().open(f"{source.repo}/{PICKLED}", "rb", revision=source.revision, block_size=2**16)
+        with remote:
+            return read_outline(remote, f"{PICKLED} of {source.repo}")
+    try:
+        with path.open("rb") as file:
+            return read_outline(file, str(path))
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _read_local(path: Path) -> dict[str, _Entry]:

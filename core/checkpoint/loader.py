@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
+from pickle import UnpicklingError
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
+from core.checkpoint.pickled import PICKLED
 from core.checkpoint.source import fetch
 from core.errors import CheckpointError
-from core.plan import Plan
+from core.plan import WeightsPlan
 
 Index = tuple[int | slice, ...]
 
@@ -22,17 +24,14 @@ class Fill(Protocol):
 
 
 @contextmanager
-def open_weights(plan: Plan) -> Iterator[Fill]:
-    weights = plan.weights
+def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
     with ExitStack() as stack:
         if weights.dummy:
             fill: Fill = _fill_at_random
         else:
             fetch(weights.source, weights.files)
             fill = _open_files([Path(weights.source.folder, file) for file in weights.files], stack)
-        progress = stack.enter_context(
-            tqdm(desc="Loading weights", total=plan.memory.weights, unit="B", unit_scale=True)
-        )
+        progress = stack.enter_context(tqdm(desc="Loading weights", total=weights.size, unit="B", unit_scale=True))
 
         def fill_and_count(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
             fill(names, destination, index)
@@ -42,12 +41,21 @@ def open_weights(plan: Plan) -> Iterator[Fill]:
         progress.update(progress.total - progress.n)
 
 
+class _Pickled:
+    """A `torch.save` file, read as a safetensors one is."""
+
+    def __init__(self, path: Path) -> None:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        self.keys = tensors.keys
+        self.get_tensor = self.get_slice = tensors.__getitem__
+
+
 def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
-    holders = {}
+    holders: dict[str, Any] = {}
     for path in paths:
         try:
-            file = stack.enter_context(safe_open(path, "pt"))
-        except (OSError, SafetensorError) as error:
+            file = _Pickled(path) if path.name == PICKLED else stack.enter_context(safe_open(path, "pt"))
+        except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
             raise CheckpointError(f"cannot load {path}: {error}") from error
         holders.update(dict.fromkeys(file.keys(), file))
 
@@ -65,5 +73,7 @@ def _fill_at_random(names: Sequence[str], destination: torch.Tensor, index: Inde
         # e4m3 cannot be drawn in place, and a float32 copy of the whole could outweigh a layer.
         for piece in destination.chunk(8):
             piece.copy_(torch.empty_like(piece, dtype=torch.float32).uniform_(-0.03, 0.03))
+    elif destination.dtype == torch.int64:
+        destination.zero_()  # These are indices, not packed weights.
     else:
         destination.random_(0, 127)

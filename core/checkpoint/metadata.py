@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from core.checkpoint.config import Config, read_json
-from core.checkpoint.headers import INDEX, TensorHeader, read_headers, weight_files
+from core.checkpoint.headers import INDEX, TensorHeader, draft_files, read_headers, weight_files
 from core.checkpoint.source import locate
 from core.errors import CheckpointError
 from core.plan import Source
@@ -26,12 +26,14 @@ class Metadata:
     """Empty if there are no weight files, or they were not asked for."""
 
 
-def read_metadata(model: str, *, revision: str | None, cache_dir: str | None, weights: bool) -> Metadata:
+def read_metadata(
+    model: str, *, revision: str | None, cache_dir: str | None, weights: bool, is_draft: bool = False
+) -> Metadata:
     source = locate(model, _SMALL_FILES, revision, cache_dir)
     folder = Path(source.folder)
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{model} has no config.json")
-    files = weight_files(source) if weights else ()
+    files = (draft_files if is_draft else weight_files)(source) if weights else ()
     return Metadata(
         source=source,
         config=read_json(folder / "config.json"),

@@ -38,6 +38,8 @@ def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
         traits = [f"{trait} {accepted}" for trait, accepted in offer.traits.items()] + [f"graph {offer.graph}"]
         traits += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
         traits += [] if offer.priority is None else [f"priority {offer.priority}"]
+        if offer.has_run_on is not None and (untried := backend.has_run_on - offer.has_run_on):
+            traits.append(f"this offer has never run on {OneOf(frozenset(untried))}")
         yield _field("offers", "; ".join(traits))
     if backend.requires:
         yield _field("requires", _listed(backend.requires))

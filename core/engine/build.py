@@ -4,13 +4,15 @@ import logging
 import os
 from functools import partial
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 
-from core.api import BuildContext
+from core.api import BuildContext, Role
 from core.checkpoint.assembly import Assembler
 from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
+from core.description import ModelDescription
 from core.engine.loop import EngineLoop
 from core.engine.probe import probed_kernel
 from core.engine.runner import Runner
@@ -19,7 +21,7 @@ from core.engine.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.ops import load_ops
-from core.plan import Plan
+from core.plan import Plan, WeightsPlan
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +32,23 @@ def build(plan: Plan) -> EngineLoop:
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
     kernels = {binding: probed_kernel(binding, plan, context) for binding in plan.bindings}
     ops = load_ops(plan.fused_ops)
+
+    def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
+        own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
+        with open_weights(weights) as fill:
+            builder = Builder(model, context, ops, own, Assembler(model, weights, context, fill))
+            return resolve_name(model.factory)(Config(model.config), builder, *target)
+
     try:
-        with open_weights(plan) as fill:
-            builder = Builder(plan, context, ops, kernels, Assembler(plan, context, fill))
-            model = resolve_name(plan.model.factory)(Config(plan.model.config), builder)
-        make_runner = partial(Runner, plan, context, ops, model, kernels)
+        model = load("target", plan.model, plan.weights)
+        draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
+        make_runner = partial(Runner, plan, context, ops, model, draft, kernels)
         kv_tokens = warm_up_and_measure(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
         pages = kv_tokens // plan.kv.page_size
         runner = make_runner(pages=pages, graph_batch_sizes=plan.graph_batch_sizes)
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
-    return EngineLoop(Scheduler(plan, pages), runner, plan.overlap, kv_tokens)
+    return EngineLoop(plan, Scheduler(plan, pages), runner, kv_tokens)
 
 
 def _context(plan: Plan) -> BuildContext:

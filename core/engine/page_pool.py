@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from core.engine.prefix_cache import Ints, Node, PrefixCache
+from core.engine.prefix_cache import Ints, Keys, Node, PrefixCache
 
 NULL_PAGE = 0
 
@@ -36,16 +36,16 @@ class PagePool:
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
-    def lease(self, tokens: Ints) -> tuple[Lease, Ints]:
+    def lease(self, tokens: Keys) -> tuple[Lease, Ints]:
         node, pages = self._cache.acquire(tokens)
         return Lease(node, len(pages)), pages
 
-    def share(self, lease: Lease, tokens: Ints, pages: Ints) -> None:
+    def share(self, lease: Lease, tokens: Keys, pages: Ints) -> None:
         """Let other requests use a running one's full pages, unless the cache has its own copy of them."""
         if self._caching and not self._cache.continues(lease.node, tokens[lease.shared * self._page_size :]):
             self._extend(lease, tokens, pages)
 
-    def release(self, lease: Lease, tokens: Ints, pages: Ints) -> None:
+    def release(self, lease: Lease, tokens: Keys, pages: Ints) -> None:
         """Take back all of a request's pages. Those that `tokens` fill stay cached."""
         if self._caching:
             self._give_back(self._extend(lease, tokens, pages))
@@ -55,7 +55,7 @@ class PagePool:
     def flush(self) -> None:
         self._give_back(self._cache.evict(self._cache.idle_pages))
 
-    def _extend(self, lease: Lease, tokens: Ints, pages: Ints) -> Ints:
+    def _extend(self, lease: Lease, tokens: Keys, pages: Ints) -> Ints:
         """Returns the pages that the cache had no use for."""
         first, last = lease.shared, max(len(tokens) // self._page_size, lease.shared)
         lease.node, duplicates = self._cache.extend(lease.node, tokens[first * self._page_size :], pages[first:last])

@@ -7,13 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+Keys = NDArray[np.int32 | np.int64]
+"""Tokens, or whatever else stands for what a position holds."""
 _NONE: Ints = np.empty(0, np.int32)
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     parent: "Node | None"
-    tokens: Ints
+    tokens: Keys
     """`[pages, page_size]`"""
     pages: Ints
     users: int = 0
@@ -33,14 +35,14 @@ class PrefixCache:
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self.idle_pages = 0
 
-    def acquire(self, tokens: Ints) -> tuple[Node, Ints]:
+    def acquire(self, tokens: Keys) -> tuple[Node, Ints]:
         """The pages of the longest cached prefix, which stay cached until the node is released."""
         return self._descend(self._root, self._paged(tokens))
 
-    def continues(self, node: Node, tokens: Ints) -> bool:
+    def continues(self, node: Node, tokens: Keys) -> bool:
         return tokens[: self._page_size].tobytes() in node.children
 
-    def extend(self, node: Node, tokens: Ints, pages: Ints) -> tuple[Node, int]:
+    def extend(self, node: Node, tokens: Keys, pages: Ints) -> tuple[Node, int]:
         """Cache what follows a held node, and move the hold to its end.
 
         Also returns how many of the leading pages were not taken, because their content is here already.
@@ -77,10 +79,10 @@ class PrefixCache:
                 del self._idle[leaf], leaf.parent.children[leaf.key]
         return np.concatenate(evicted)
 
-    def _paged(self, tokens: Ints) -> Ints:
+    def _paged(self, tokens: Keys) -> Keys:
         return tokens[: len(tokens) - len(tokens) % self._page_size].reshape(-1, self._page_size)
 
-    def _descend(self, node: Node, paged: Ints) -> tuple[Node, Ints]:
+    def _descend(self, node: Node, paged: Keys) -> tuple[Node, Ints]:
         """Follow pages of tokens as far as they are cached, holding each node on the way."""
         found = [_NONE]
         while len(paged) and (child := node.children.get(paged[0].tobytes())):

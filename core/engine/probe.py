@@ -3,32 +3,32 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from core.api import AttentionNeed, BuildContext, LinearNeed, MoENeed
+from core.api import AttentionNeed, BuildContext, LinearNeed, MoENeed, SpeculativeNeed
 from core.errors import ProbeError
 from core.plan import Binding, Plan
 from core.testing import LinearCase, MoECase, check_attention
 
 _TOKENS = 3
+_SHAPES = {"prefill": [(5, 5), (3, 38)], "decode": [(1, 5), (1, 38)], "verify": [(2, 5), (2, 38)]}
 
 
 def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
     need = binding.need
+    formats = (plan.draft.weights if binding.role == "draft" and plan.draft else plan.weights).formats
     try:
-        kernel = resolve_name(binding.factory)(need, context)
+        factory = resolve_name(binding.factory)
+        if isinstance(need, SpeculativeNeed):
+            return None  # A worker needs its draft, so it can only be imported. It cannot make a token wrong.
+        kernel = factory(need, context)
         match need:
             case LinearNeed():
-                LinearCase(kernel, plan.weights.formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+                LinearCase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
             case MoENeed():
-                MoECase(kernel, plan.weights.formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+                MoECase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
             case AttentionNeed():
-                shapes = [(5, 5), (3, 38)] if need.phase == "prefill" else [(1, 5), (1, 38)]
-                longest = plan.context_length
-                shapes = [(min(queries, longest), min(length, longest)) for queries, length in shapes]
-                check_attention(
-                    kernel, resolve_name(plan.kv.factory), shapes[: plan.max_sequences], binding.activation_quant
-                )
-            case _:
-                raise TypeError(f"there is no probe for {need.KIND} backends")
+                longest, make_cache = plan.context_length, resolve_name(plan.kv.factories[need.kv_layout])
+                shapes = [(min(queries, longest), min(length, longest)) for queries, length in _SHAPES[need.phase]]
+                check_attention(kernel, make_cache, shapes[: plan.max_sequences], binding.activation_quant)
     except Exception as error:
         where = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase]))
         message = f"{binding.backend} failed its probe for {where}: {type(error).__name__}: {error}"

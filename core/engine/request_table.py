@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from core.engine.prefix_cache import Ints
+from core.engine.prefix_cache import Ints, Keys
 from core.engine.step import NO_LOGPROBS, NULL_ROW
 from core.messages import Request
 from core.plan import Plan
@@ -13,6 +13,7 @@ _NO_TOKEN = -1
 class RequestTable:
     def __init__(self, plan: Plan) -> None:
         rows = plan.max_sequences + 1
+        self._keyed_by_pairs = plan.draft is not None
         self.free_rows = list(range(rows - 1, NULL_ROW, -1))
         self.ids = np.zeros(rows, np.int64)
         # One more than the context: a prompt that fills it can still be scored, which yields a token.
@@ -46,9 +47,16 @@ class RequestTable:
     def pages(self, row: int) -> Ints:
         return self.page_table[row, : self.page_counts[row]]
 
-    def cached_tokens(self, row: int) -> Ints:
-        """The tokens whose keys and values are, or are about to be, in the row's pages."""
-        return self.tokens[row, : min(self.scheduled[row], self.known[row])]
+    def cache_keys(self, tokens: Ints, count: int) -> Keys:
+        """What the first `count` cached positions depend on: their tokens and, with a draft, the token after each."""
+        if not self._keyed_by_pairs:
+            return tokens[:count]
+        following = tokens[1 : count + 1]
+        return tokens[: len(following)].astype(np.int64) << 32 | following
+
+    def cached_keys(self, row: int) -> Keys:
+        """Of the positions that are, or are about to be, in the row's pages."""
+        return self.cache_keys(self.tokens[row, : self.known[row]], self.scheduled[row])
 
     def decodable_rows(self) -> Ints:
         """Leaves out requests that the steps in flight may bring to their length limit."""

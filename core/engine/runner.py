@@ -1,7 +1,6 @@
 """Starts steps on the device without waiting for them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,42 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed, BuildContext, HostBatch, KVCache, Phase
+from core.api import AttentionNeed, BuildContext, KVCache, Role
+from core.engine.attention_planner import AttentionPlanner
 from core.engine.forward import Forward, PrefillInputs
 from core.engine.graphs import DecodeGraphs
+from core.engine.launched import Launched, PendingTokens
 from core.engine.logprobs import PendingLogprobs
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
-from core.engine.step import NO_LOGPROBS, Step, StepResult
+from core.engine.sequences import DeviceSequences
+from core.engine.speculation.cycle import Cycle
+from core.engine.step import NO_LOGPROBS, Step
 from core.engine.transfer import download, upload_ints
-from core.layers.batch import LanguageModel
+from core.layers.batch import DraftNetwork, LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
 
 # A long prompt's logits would not fit at once.
 _SCORED_AT_ONCE = 256
-
-
-@dataclass(frozen=True, slots=True)
-class Launched:
-    tokens: Tensor
-    scored_rows: list[int]
-    logprobs: PendingLogprobs | None
-    prompt_logprobs: dict[int, list[PendingLogprobs]]
-    finished: torch.cuda.Event | None
-
-    def wait(self) -> StepResult:
-        if self.finished:
-            self.finished.synchronize()
-        entries = self.logprobs.read() if self.logprobs else []
-        return StepResult(
-            tokens=self.tokens.numpy()[:, None],
-            counts=np.ones(len(self.tokens), np.int32),
-            logprobs={row: [entry] for row, entry in zip(self.scored_rows, entries, strict=True)},
-            prompt_logprobs={
-                row: [entry for part in parts for entry in part.read()] for row, parts in self.prompt_logprobs.items()
-            },
-        )
 
 
 class Runner:
@@ -54,6 +35,7 @@ class Runner:
         context: BuildContext,
         ops: Ops,
         model: LanguageModel,
+        draft: DraftNetwork | None,
         kernels: Mapping[Binding, Any],
         *,
         pages: int,
@@ -63,53 +45,65 @@ class Runner:
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
-        self._attention_kernels = [(each.phase, kernel) for each, kernel in kernels.items() if each.phase]
+        self._planner = AttentionPlanner(plan, kernels)
         self._sampler = Sampler(context, ops, plan.model.vocab_size)
-        self._forward = Forward(plan, context, model, self._sampler, _allocate_caches(plan, context, pages + 1))
-        self._page_table: Ints = np.zeros(self._forward.page_table.shape, np.int32)
-        """The host's copy of the device's."""
-        self._graphs = DecodeGraphs(
-            graph_batch_sizes,
-            plan,
-            context,
-            self._forward,
-            lambda rows, lengths: self._plan_decode(rows, lengths, captured=True),
-        )
+        caches, taps = _allocate_caches(plan, "target", context, pages + 1), plan.draft.model.taps if plan.draft else ()
+        self._forward = Forward(model, caches, taps, DeviceSequences(plan, context), self._sampler)
+        self._cycle = None
+        if plan.speculation:
+            caches = _allocate_caches(plan, "draft", context, pages + 1)
+            self._cycle = Cycle(plan, plan.speculation, context, self._forward, self._planner, draft, caches)
+        decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
+        self._graphs = DecodeGraphs(graph_batch_sizes, plan.step_width, self._device, decode, plan_decode)
 
     def launch(self, step: Step) -> Launched:
         self._sampler.admit(step.admissions)
         if len(step.new_entries):
-            self._page_table.put(step.new_entries, step.new_pages)
+            self._planner.page_table.put(step.new_entries, step.new_pages)
             entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
-            self._forward.page_table.view(-1)[entries] = pages
+            self._forward.state.page_table.view(-1)[entries] = pages
 
-        prompt_logprobs = {}
-        if not step.chunks and len(step.decode_rows) <= self._graphs.largest:
-            logits, tokens = self._graphs.replay(step.decode_rows, step.decode_lengths)
-        else:
+        parts, prompt_logprobs = [], {}
+        if self._cycle:
+            self._cycle.admit(step.admissions)
+            # The cycle runs apart from the chunks, so that it keeps its graph.
+            if len(step.decode_rows):
+                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths)
+                parts.append(self._pending(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
+                step = step.without_decoding()
+        elif not step.chunks:
+            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths)
+            parts.append(self._pending(step, tokens[:, None], lambda indices: logits[indices]))
+        if step.chunks:
             if len(step.decode_rows):
                 self._plan_decode(step.decode_rows, step.decode_lengths, captured=False)
-            (decode_rows,) = upload_ints([step.decode_rows], self._device)
-            result = self._forward(decode_rows, self._prepare_prefill(step) if step.chunks else None)
-            logits, tokens = result.logits, result.tokens
+            (decode_rows,), inputs = upload_ints([step.decode_rows], self._device), self._prepare_prefill(step)
+            result = self._forward(decode_rows, inputs)
             prompt_logprobs = self._score_prompts(step, result.hidden_states)
-
-        logprobs, scored = None, np.flatnonzero(step.alternatives != NO_LOGPROBS)
-        if len(scored):
-            (indices,) = upload_ints([scored], self._device)
-            logprobs = PendingLogprobs.start(logits[indices], tokens[indices], step.alternatives[scored].tolist())
-        tokens = download(tokens)
+            parts.append(self._pending(step, result.tokens[:, None], lambda indices: result.logits[indices]))
+            if self._cycle:
+                self._cycle.after_prefill(step.chunks, inputs, result)
         finished = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return Launched(tokens, step.sampled_rows[scored].tolist(), logprobs, prompt_logprobs, finished)
+        return Launched(parts, prompt_logprobs, finished)
 
-    def _plan(self, phase: Phase, batch: HostBatch) -> None:
-        for kernel_phase, kernel in self._attention_kernels:
-            if kernel_phase == phase:
-                kernel.plan(batch)
+    def _decode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        result = self._forward(rows, None)
+        return result.logits, result.tokens
 
     def _plan_decode(self, rows: Ints, lengths: Ints, captured: bool) -> None:
-        query_starts = np.arange(len(rows) + 1, dtype=np.int32)
-        self._plan("decode", HostBatch(self._page_table, rows, lengths, query_starts, captured))
+        self._planner.uniform("decode", rows, lengths, 1, captured)
+
+    def _pending(
+        self, step: Step, tokens: Tensor, logits_of: Callable[[Tensor], Tensor], counts: Tensor | None = None
+    ) -> PendingTokens:
+        """`tokens` is `[rows, width]`, for the first of the step's sampled rows."""
+        logprobs, scored = None, np.flatnonzero(step.alternatives[: len(tokens)] != NO_LOGPROBS)
+        if len(scored):
+            (indices,) = upload_ints([scored], self._device)
+            alternatives = step.alternatives[scored].repeat(tokens.shape[1]).tolist()
+            logprobs = PendingLogprobs.start(logits_of(indices), tokens[indices].flatten(), alternatives)
+        counts = None if counts is None else download(counts)
+        return PendingTokens(download(tokens), counts, step.sampled_rows[scored].tolist(), logprobs)
 
     def _prepare_prefill(self, step: Step) -> PrefillInputs:
         rows, starts, lengths, is_last = np.array(
@@ -117,10 +111,10 @@ class Runner:
         ).T.copy()
         counts = lengths - starts
         query_starts = np.append(0, counts.cumsum()).astype(np.int32)
-        self._plan("prefill", HostBatch(self._page_table, rows, lengths, query_starts, captured=False))
+        self._planner.prefill(rows, lengths, query_starts)
 
         positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(counts)
-        pages = self._page_table[rows.repeat(counts), positions // self._page_size]
+        pages = self._planner.page_table[rows.repeat(counts), positions // self._page_size]
         decoded, last = len(step.decode_rows), is_last.astype(bool)
         arrays = {
             "tokens": np.concatenate([chunk.tokens for chunk in step.chunks]),
@@ -149,11 +143,10 @@ class Runner:
         return pending
 
 
-def _allocate_caches(plan: Plan, context: BuildContext, pages: int) -> dict[str, KVCache]:
-    make_cache = resolve_name(plan.kv.factory)
+def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> dict[str, KVCache]:
     return {
-        site: make_cache(binding.need, context, pages)
+        site: resolve_name(plan.kv.factories[binding.need.kv_layout])(binding.need, context, pages)
         for binding in plan.bindings
-        if isinstance(binding.need, AttentionNeed) and binding.phase == "decode"
+        if isinstance(binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill")
         for site in binding.sites
     }

@@ -120,6 +120,7 @@ class Scheduler:
                 details[request_id].logprobs = logprobs[: len(tokens[request_id])]
         for chunk in step.chunks:
             if running := self._running.get(request_id := int(table.ids[chunk.row])):
+                details[request_id].prefilled = True
                 details[request_id].prompt_logprobs = result.prompt_logprobs.get(chunk.row, [])
                 details[request_id].cached_tokens = running.sequence.cached_tokens
                 details[request_id].preemptions = running.sequence.preemptions
@@ -155,7 +156,7 @@ class Scheduler:
         prompt_length = len(request.prompt)
         # A position must be computed, not reused, if its logits are wanted.
         computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
-        lease, cached = self.pool.lease(tokens[:computed_from])
+        lease, cached = self.pool.lease(self._table.cache_keys(tokens, computed_from))
         missing = -(-len(tokens) // self._page_size) - len(cached)
         # A spare page for each running request keeps the newcomer from being preempted at once.
         if missing + len(self._running) > self.pool.available:
@@ -177,7 +178,7 @@ class Scheduler:
         table.scheduled[row] = stop = min(start + budget, len(sequence.tokens))
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
-        self.pool.share(running.lease, table.cached_tokens(row), table.pages(row))
+        self.pool.share(running.lease, table.cached_keys(row), table.pages(row))
 
         scoring, scored = (None, sequence.tokens[sequence.next_scored : min(stop + 1, len(sequence.request.prompt))])
         if len(scored):
@@ -187,7 +188,8 @@ class Scheduler:
         if is_last := stop == len(sequence.tokens):
             self._prefilling = None
             table.decoding[row] = True
-        return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring)
+        following = 0 if is_last else int(sequence.tokens[stop])
+        return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring, following)
 
     def _preempt_newest(self) -> None:
         request_id = next(reversed(self._running))
@@ -213,6 +215,6 @@ class Scheduler:
         busy |= {chunk.row for step in self._in_flight for chunk in step.chunks}
         for running in self._ended:
             if (row := running.row) not in busy:
-                self.pool.release(running.lease, self._table.cached_tokens(row), self._table.pages(row))
+                self.pool.release(running.lease, self._table.cached_keys(row), self._table.pages(row))
                 self._table.free_rows.append(row)
         self._ended = [running for running in self._ended if running.row in busy]

@@ -1,6 +1,6 @@
 """What the scheduler asks the runner to do, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from core.engine.prefix_cache import Ints
 from core.messages import Logprob
@@ -39,6 +39,8 @@ class Chunk:
     is_last: bool
     """The last chunk of a prompt yields a token."""
     scoring: PromptScoring | None
+    following: int = 0
+    """The prompt's next token, unless this is its last chunk."""
 
     @property
     def stop(self) -> int:
@@ -60,11 +62,18 @@ class Step:
     alternatives: Ints
     """For each sampled row, how many top log-probabilities it wants, or `NO_LOGPROBS`."""
 
+    def without_decoding(self) -> "Step":
+        rest, none = slice(len(self.decode_rows), None), self.decode_rows[:0]
+        sampled_rows, alternatives = self.sampled_rows[rest], self.alternatives[rest]
+        return replace(
+            self, decode_rows=none, decode_lengths=none, sampled_rows=sampled_rows, alternatives=alternatives
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
     tokens: Ints
-    """`[sampled rows, step width]`"""
+    """`[sampled rows, at most the step width]`"""
     counts: Ints
     """How many of each row's tokens are real."""
     logprobs: dict[int, list[Logprob]]

@@ -27,7 +27,8 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> 
     _run_all(make_trial_runner(), _trial_steps(plan))
     torch.cuda.empty_cache()
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-    graph_bytes = max(plan.graph_batch_sizes, default=0) * plan.model.vocab_size * _GRAPH_BYTES_PER_LOGIT
+    graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
+    graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
     tokens = min(max(free, 0) // plan.kv.bytes_per_token, plan.kv.max_tokens)
     tokens -= tokens % plan.kv.page_size
@@ -72,7 +73,7 @@ def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> St
         new_entries=nothing,
         new_pages=nothing,
         decode_rows=rows,
-        decode_lengths=np.ones_like(rows),
+        decode_lengths=np.full_like(rows, plan.step_width),
         chunks=chunks,
         sampled_rows=rows,
         alternatives=np.ones_like(rows),

@@ -29,6 +29,19 @@ class Batch:
 
 
 class LanguageModel(Protocol):
-    def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The final hidden states, and the features that a draft with these `taps` reads."""
 
     def logits(self, hidden_states: Tensor) -> Tensor: ...
+
+
+class DraftNetwork(Protocol):
+    """As `DraftModel`, over one flat run of tokens."""
+
+    def project(self, features: Tensor) -> Tensor: ...
+
+    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor: ...
+
+    def logits(self, features: Tensor) -> Tensor: ...
+
+    def target_tokens(self, tokens: Tensor) -> Tensor: ...

@@ -7,21 +7,28 @@ from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform
 from core.checkpoint.assembly import Assembler
-from core.layers.shells import AddNorm, Attention, Experts, LatentAttention, Linear
+from core.description import ModelDescription
+from core.layers.shells import AddNorm, Attention, Experts, LatentAttention, Linear, Norm
 from core.ops import Ops
-from core.plan import Binding, Plan
+from core.plan import Binding
 
 
 class Builder:
     def __init__(
-        self, plan: Plan, context: BuildContext, ops: Ops, kernels: Mapping[Binding, Any], weights: Assembler
+        self,
+        model: ModelDescription,
+        context: BuildContext,
+        ops: Ops,
+        kernels: Mapping[Binding, Any],
+        weights: Assembler,
     ) -> None:
         self.context = context
         self.ops = ops
         self.tensor = weights.tensor
         self._weights = weights
-        self._linears = {site.name: site for site in plan.model.linears}
-        self._experts = {site.name: site for site in plan.model.experts}
+        self._tensors = model.tensors
+        self._linears = {site.name: site for site in model.linears}
+        self._experts = {site.name: site for site in model.experts}
         self._kernels: dict[str, dict[Phase | None, Any]] = {}
         for binding, kernel in kernels.items():
             for site in binding.sites:
@@ -29,6 +36,12 @@ class Builder:
 
     def has_site(self, name: str) -> bool:
         return name in self._kernels
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._tensors
+
+    def norm(self, name: str, eps: float) -> Norm:
+        return Norm(self.ops, self.tensor(f"{name}.weight"), eps)
 
     def add_norm(self, name: str, eps: float, scale: float) -> AddNorm:
         return AddNorm(self.ops, self.tensor(f"{name}.weight"), eps, scale)

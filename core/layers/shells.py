@@ -41,6 +41,16 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True)
+class Norm:
+    ops: Ops
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+@dataclass(frozen=True, slots=True)
 class AddNorm:
     """Adds a layer's update to the residual stream, in place, and returns the stream's RMS norm.
 

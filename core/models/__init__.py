@@ -6,6 +6,7 @@ from core.checkpoint.config import Config
 from core.description import ModelDescription
 from core.errors import CheckpointError
 from core.models.deepseek import description as deepseek
+from core.models.deepseek import mtp_description
 from core.models.llama import description as llama
 
 _FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = {
@@ -20,3 +21,9 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
         supported = ", ".join(sorted(_FAMILIES))
         raise CheckpointError(f"the architecture {architecture} is not supported; these are: {supported}")
     return _FAMILIES[architecture](config, on_disk)
+
+
+def describe_own_draft(config: Config) -> ModelDescription | None:
+    """The one that the target's checkpoint holds, if any."""
+    has_one = config.architecture in deepseek.ARCHITECTURES and config.get("num_nextn_predict_layers", int, 0) > 0
+    return mtp_description.describe(config) if has_one else None

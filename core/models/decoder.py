@@ -54,32 +54,39 @@ class Multipliers:
     logits: float = 1.0
 
 
+def decoder_layer(
+    builder: Builder, index: int, attention: SelfAttention, norm_eps: float, multipliers: Multipliers
+) -> DecoderLayer:
+    name, incoming = layer_name(index), multipliers.update if index else multipliers.embedding
+    return DecoderLayer(
+        builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming),
+        attention,
+        builder.add_norm(f"{name}.post_attention_layernorm", norm_eps, multipliers.update),
+        (SparseMLP if builder.has_site(f"{name}.mlp.experts") else GatedMLP)(f"{name}.mlp", builder),
+    )
+
+
 class Decoder:
     def __init__(
         self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
     ) -> None:
-        def layer(index: int) -> DecoderLayer:
-            name, incoming = layer_name(index), multipliers.update if index else multipliers.embedding
-            return DecoderLayer(
-                builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming),
-                attentions[index],
-                builder.add_norm(f"{name}.post_attention_layernorm", norm_eps, multipliers.update),
-                (SparseMLP if builder.has_site(f"{name}.mlp.experts") else GatedMLP)(f"{name}.mlp", builder),
-            )
-
         # First, because a backend that repacks the head holds it twice, and it can outweigh several layers.
         self.head = builder.linear("lm_head")
         self.embedding = builder.tensor("model.embed_tokens.weight")
-        self.layers = [layer(index) for index in range(len(attentions))]
+        self.layers = [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in enumerate(attentions)]
         self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
         self.logit_scale = multipliers.logits
 
-    def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         update = self.embedding.index_select(0, tokens)
-        residual = torch.zeros_like(update)
-        for layer in self.layers:
+        residual, tapped = torch.zeros_like(update), {}
+        for index, layer in enumerate(self.layers):
+            if index in taps:
+                tapped[index] = residual.add(update, alpha=layer.attention_norm.scale)
             update = layer(update, residual, batch)
-        return self.norm(update, residual)
+        hidden_states = self.norm(update, residual)
+        tapped[len(self.layers)] = residual
+        return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.head(hidden_states if self.logit_scale == 1 else hidden_states * self.logit_scale)

@@ -32,14 +32,14 @@ class Sites:
         self.attentions: list[AttentionSite] = []
         self._linears: list[LinearSite] = []
         self._experts: list[ExpertsSite] = []
-        self._tensors: dict[str, PlainTensor] = {}
+        self.tensors: dict[str, PlainTensor] = {}
 
     def norm(self, name: str, width: int) -> None:
-        self._tensors[f"{name}.weight"] = PlainTensor((width,))
+        self.tensors[f"{name}.weight"] = PlainTensor((width,))
 
     def linear(
         self,
-        layer: int,
+        layer: int | None,
         name: str,
         parts: Mapping[str, int],
         columns: int,
@@ -49,8 +49,8 @@ class Sites:
         plain: bool = False,
     ) -> None:
         """`parts` gives the rows of each module that is joined; they lie beside `name`."""
-        parent = name.rpartition(".")[0]
-        matrix = Matrix(parts=tuple(Part(f"{parent}.{part}", rows) for part, rows in parts.items()), columns=columns)
+        parent = name[: name.rfind(".") + 1]
+        matrix = Matrix(parts=tuple(Part(parent + part, rows) for part, rows in parts.items()), columns=columns)
         self._linears.append(
             LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
         )
@@ -73,9 +73,9 @@ class Sites:
         candidates = count // router.groups * router.kept_groups
         if router.top_k > candidates:
             raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
-        self._tensors[router.weight] = PlainTensor((count, self.hidden))
+        self.tensors[router.weight] = PlainTensor((count, self.hidden))
         if router.bias:
-            self._tensors[router.bias] = PlainTensor((count,), "float32")
+            self.tensors[router.bias] = PlainTensor((count,), "float32")
         prefix = f"{layer_name(layer)}.{module}"
         gate_up_parts = tuple(Part(f"{prefix}.{name}", 2 * width // len(gate_up)) for name in gate_up)
         self._experts.append(
@@ -93,23 +93,27 @@ class Sites:
     ) -> ModelDescription:
         """Add what every decoder has: the embedding, the norms of the residual stream, and the head."""
         vocab = self._config.require("vocab_size", Count)
-        self._tensors["model.embed_tokens.weight"] = PlainTensor((vocab, self.hidden))
+        self.tensors["model.embed_tokens.weight"] = PlainTensor((vocab, self.hidden))
         for layer in self.layers:
             self.norm(f"{layer_name(layer)}.input_layernorm", self.hidden)
             self.norm(f"{layer_name(layer)}.post_attention_layernorm", self.hidden)
         self.norm("model.norm", self.hidden)
         tied = self._config.get("tie_word_embeddings", bool, False) and "lm_head.weight" not in on_disk
-        head = Matrix(parts=(Part("model.embed_tokens" if tied else "lm_head", vocab),), columns=self.hidden)
+        head = {"model.embed_tokens" if tied else "lm_head": vocab}
+        self.linear(None, "lm_head", head, self.hidden, plain=True)
+        return self.collected(factory, max_context, unused_prefixes)
+
+    def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str]) -> ModelDescription:
         return ModelDescription(
             architecture=self._config.architecture,
             factory=factory,
             config=dict(self._config.values),
             hidden_size=self.hidden,
-            vocab_size=vocab,
+            vocab_size=self._config.require("vocab_size", Count),
             max_context=max_context,
-            linears=(*self._linears, LinearSite(name="lm_head", layer=None, matrix=head, plain=True)),
+            linears=tuple(self._linears),
             experts=tuple(self._experts),
             attentions=tuple(self.attentions),
-            tensors=self._tensors,
+            tensors=self.tensors,
             unused_prefixes=tuple(unused_prefixes),
         )

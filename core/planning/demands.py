@@ -1,9 +1,21 @@
-"""From a model's sites to distinct needs, once for each way of settling what the sites share."""
+"""From the models' sites to distinct needs, once for each way of settling what the sites share."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import product
 
-from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, Phase, WeightFormat
+from core.api import (
+    LATENT,
+    PAGED,
+    AttentionNeed,
+    LinearNeed,
+    MoENeed,
+    OneOf,
+    Phase,
+    Role,
+    SpeculativeNeed,
+    WeightFormat,
+)
 from core.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription, WeightedSite
 from core.plan import AnyNeed
 from core.planning.negotiation import Demand
@@ -12,32 +24,39 @@ from core.planning.settings import Settings
 
 # Best first: small pages waste less memory and share more of a prefix, and very small ones read slowly.
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
-_PHASES: tuple[Phase, ...] = ("prefill", "decode")
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    role: Role
+    model: ModelDescription
+    formats: Mapping[str, WeightFormat]
+    """In memory, by site."""
 
 
 def alternatives(
-    model: ModelDescription,
-    formats: Mapping[str, WeightFormat],
+    served: list[Served],
+    speculative: SpeculativeNeed | None,
     device: str,
     dtype: str,
     settings: Settings,
     registry: Registry,
 ) -> Iterator[list[Demand]]:
-    def linear_need(site: LinearSite) -> LinearNeed:
+    def linear_need(site: LinearSite, weight_format: str) -> LinearNeed:
         return LinearNeed(
             device=device,
             dtype=dtype,
-            weight_format=formats[site.name].name,
+            weight_format=weight_format,
             rows=site.matrix.rows,
             columns=site.matrix.columns,
             bias=site.bias,
         )
 
-    def moe_need(site: ExpertsSite) -> MoENeed:
+    def moe_need(site: ExpertsSite, weight_format: str) -> MoENeed:
         return MoENeed(
             device=device,
             dtype=dtype,
-            weight_format=formats[site.name].name,
+            weight_format=weight_format,
             hidden=site.down.rows,
             intermediate=site.down.columns,
             experts=site.down.experts,
@@ -53,6 +72,7 @@ def alternatives(
             device=device,
             dtype=dtype,
             phase=phase,
+            mask="tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain",
             variant=site.variant,
             kv_heads=site.kv_heads,
             group_size=site.heads // site.kv_heads,
@@ -67,14 +87,35 @@ def alternatives(
             page_size=page_size,
         )
 
-    weighted = _distinct((site, moe_need(site)) for site in model.experts)
-    weighted += _distinct((site, linear_need(site)) for site in model.linears if not site.expanded)
+    def weighted(each: Served) -> list[Demand]:
+        experts = ((site, moe_need(site, each.formats[site.name].name)) for site in each.model.experts)
+        linears = ((s, linear_need(s, each.formats[s.name].name)) for s in each.model.linears if not s.expanded)
+        return _distinct(each.role, experts) + _distinct(each.role, linears)
+
+    settled = [weighted(each) for each in served]
+    worker = [Demand("draft", speculative, ("worker",), ())] if speculative else []
+    layout_choices = product(*(_layouts(each.model, registry) for each in served))
+    for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
+        demands = []
+        for each, layout, own in zip(served, layouts, settled, strict=True):
+            sites = product(_phases(each.role, speculative), each.model.attentions)
+            needs = ((site, attention_need(site, phase, layout, page_size)) for phase, site in sites)
+            demands += _distinct(each.role, needs) + own
+        yield demands + worker
+
+
+def _phases(role: Role, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
+    if not speculative:
+        return "prefill", "decode"
+    # A draft decodes its way along a chain. Trees, and catching up with the target, take several tokens at once.
+    decodes = role == "draft" and speculative.top_k == 1
+    return ("prefill", "decode", "verify") if decodes else ("prefill", "verify")
+
+
+def _layouts(model: ModelDescription, registry: Registry) -> list[str]:
     variants = {site.variant for site in model.attentions}
     layouts = [name for name, layout in registry.layouts.items() if variants <= layout.variants]
-    layouts.sort(key=lambda name: name not in (PAGED, LATENT))
-    for layout, page_size in product(layouts, _page_sizes(settings, registry)):
-        sites = product(_PHASES, model.attentions)
-        yield _distinct((site, attention_need(site, phase, layout, page_size)) for phase, site in sites) + weighted
+    return sorted(layouts, key=lambda name: name not in (PAGED, LATENT))
 
 
 def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
@@ -85,13 +126,13 @@ def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
     return list(dict.fromkeys([*_PAGE_SIZES, *listed]))
 
 
-def _distinct(needs: Iterable[tuple[WeightedSite | AttentionSite, AnyNeed]]) -> list[Demand]:
+def _distinct(role: Role, needs: Iterable[tuple[WeightedSite | AttentionSite, AnyNeed]]) -> list[Demand]:
     grouped: dict[AnyNeed, list[WeightedSite | AttentionSite]] = {}
     for site, need in needs:
         grouped.setdefault(need, []).append(site)
     return [
         Demand(
-            "target",
+            role,
             need,
             tuple(site.name for site in sites),
             tuple(sorted({site.layer for site in sites if site.layer is not None})),

@@ -12,7 +12,7 @@ from core.planning.host import TESTED_CUDA_VERSIONS, Host
 from core.planning.problems import Edit
 from core.planning.registry import Installed
 
-_DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase"})
+_DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase", "algorithm"})
 
 
 @dataclass(frozen=True, slots=True)

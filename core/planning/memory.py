@@ -40,6 +40,7 @@ def fit(
     bytes_per_token: int,
     page_size: int,
     step_width: int,
+    max_context: int,
 ) -> Sizes:
     def whole_pages(tokens: float) -> int:
         return max(int(tokens), 0) // page_size * page_size
@@ -49,11 +50,11 @@ def fit(
         return whole_pages(context + step_width - 1 + page_size - 1)
 
     on_gpu = device.architecture != CPU
-    wanted = min(settings.context_length or model.max_context, model.max_context)
+    wanted = min(settings.context_length or max_context, max_context)
     sequences = settings.max_running_requests or (256 if on_gpu else 32)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
     chunk = wanted if chunk == -1 else chunk
-    reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences, on_gpu)
+    reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences * step_width, on_gpu)
 
     ceiling = float("inf")
     if on_gpu and settings.mem_fraction_static:
@@ -70,6 +71,7 @@ def fit(
     context, problems, notes = wanted, [], []
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
+    loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
     if longest < 2:
         edits = (*loosen, *_lighter_weights(dtype, bindings))  # Those last, since they change the model's output.
         problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
@@ -116,13 +118,13 @@ def _default_chunk(device: Device) -> int:
 
 
 def _reserve(
-    model: ModelDescription, dtype: str, bindings: Sequence[Binding], tokens: int, sequences: int, on_gpu: bool
+    model: ModelDescription, dtype: str, bindings: Sequence[Binding], tokens: int, sampled: int, on_gpu: bool
 ) -> int:
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
     widest = max(widths + [site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
     activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
-    sampler = sequences * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    sampler = sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
     workspaces = sum(binding.workspace_bytes for binding in bindings)
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role
+from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
 from core.planning.host import Host
 from core.planning.matching import Match, match
@@ -19,7 +19,10 @@ _SETTING_BEHIND_TRAIT = {
     "page_size": "page_size",
     "dtype": "dtype",
     "weight_format": "quantization",
+    "mask": "speculative_eagle_topk",
 }
+
+_SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,21 +60,25 @@ class _Negotiator:
         self._matches = cache(self._find_matches)  # Only attention's needs differ between alternatives.
 
     def settle(self, demands: Sequence[Demand]) -> Stack:
-        used = [pin_for(demand.need, self._pins) for demand in demands]
+        used = [pin_for(demand.role, demand.need, self._pins) for demand in demands]
         unknown = [p for p in self._pins if p in used and not self._registry.find(p.selector.kind, p.backend)]
         notes = [_idle(pin, demands) for pin in self._pins if pin not in used]
         bindings = []
         refused: dict[tuple[str, tuple[Edit, ...]], list[Demand]] = {}
         objections = priority = 0
         for demand, pin in zip(demands, used, strict=True):
-            matches = self._matches(demand.need, None if pin in unknown else pin)
+            pin = None if pin in unknown else pin
+            matches = self._matches(demand.need, pin)
+            if pin and pin.selector.role != demand.role and matches[0].objections:
+                notes.append(f"the draft does without {pin}, which {matches[0].reasons}")
+                pin, matches = None, self._matches(demand.need, None)
             if matches and not (best := matches[0]).objections:
                 bindings.append(_bind(demand, best))
                 priority += best.priority
                 notes += _passed_over(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
-                cause = self._cause(demand.need, matches, None if pin in unknown else pin)
+                cause = self._cause(demand, matches, pin)
                 refused.setdefault(cause, []).append(demand)
         problems = [self._unknown_backend(pin) for pin in unknown]
         problems += [Problem(f"{_where(each)}: {text}", edits) for (text, edits), each in refused.items()]
@@ -88,7 +95,8 @@ class _Negotiator:
         ]
         return sorted(matches, key=lambda m: (len(m.objections), -m.priority, m.installed.backend.name))
 
-    def _cause(self, need: AnyNeed, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
+    def _cause(self, demand: Demand, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
+        need = demand.need
         matches = [each for each in matches if not each.is_of_another_sort] or matches
         matches = sorted(matches, key=lambda each: (len(each.objections), each.installed.id))
         objections = [objection for each in matches for objection in each.objections]
@@ -97,8 +105,11 @@ class _Negotiator:
         traits += _SETTING_BEHIND_TRAIT if any(not m.offered and not m.objections[0].trait for m in matches) else ()
         blamed = [_SETTING_BEHIND_TRAIT.get(trait or "") for trait in traits]
         edits = [Edit.drop(pin.setting if pin else "exclude_backend")]
+        edits += map(Edit.drop, _SPECULATIVE_SIZES if isinstance(need, SpeculativeNeed) else ())
         edits += [Edit.drop(setting) for setting in blamed if setting]
         edits += [objection.edit for objection in objections if objection.edit]
+        if demand.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
+            edits.append(Edit.drop("speculative_algorithm"))
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)
         if pin:
             return f"{flag(pin.setting)} pins {pin.backend}, which {matches[0].reasons}", changes
@@ -114,7 +125,7 @@ class _Negotiator:
 
 
 def _idle(pin: Pin, demands: Sequence[Demand]) -> str:
-    if any(pin.selector.matches(demand.need) for demand in demands):
+    if any(pin.selector.matches(demand.role, demand.need) for demand in demands):
         return f"{pin} has no effect: narrower flags pin all that it matches"
     return f"{pin} matches no layer of this model"
 
@@ -129,6 +140,7 @@ def _passed_over(matches: list[Match]) -> Iterator[str]:
 
 def _bind(demand: Demand, chosen: Match) -> Binding:
     backend = chosen.installed.backend
+    proven = backend.has_run_on if chosen.offer.has_run_on is None else chosen.offer.has_run_on
     return Binding(
         role=demand.role,
         need=demand.need,
@@ -140,10 +152,13 @@ def _bind(demand: Demand, chosen: Match) -> Binding:
         graph=chosen.offer.graph,
         activation_quant=chosen.offer.activation_quant,
         workspace_bytes=backend.workspace_bytes,
+        has_run=demand.need.device in proven,
     )
 
 
 def _where(demands: list[Demand]) -> str:
+    if isinstance(need := demands[0].need, SpeculativeNeed):
+        return f"the speculative worker ({need.algorithm})"
     roles = " and ".join(dict.fromkeys(demand.role for demand in demands))
     layers = layer_ranges(layer for demand in demands for layer in demand.layers) or demands[0].sites[0]
     phases = dict.fromkeys(d.need.phase for d in demands if isinstance(d.need, AttentionNeed))

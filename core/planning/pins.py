@@ -13,6 +13,7 @@ from core.api import (
     LinearNeed,
     Need,
     Phase,
+    Role,
 )
 from core.planning.settings import Settings, flag
 
@@ -23,16 +24,20 @@ class Selector:
     phases: tuple[Phase, ...] = ()
     weight_formats: tuple[str, ...] = ()
     """Both are empty for all."""
+    role: Role = "target"
+    """A pin of the target's also matches the draft, but there it is only a preference."""
 
-    def matches(self, need: Need) -> bool:
+    def matches(self, role: Role, need: Need) -> bool:
         in_phase = not self.phases or (isinstance(need, AttentionNeed) and need.phase in self.phases)
         formats = self.weight_formats
         in_format = not formats or (isinstance(need, LinearNeed) and need.weight_format in formats)
-        return self.kind == need.KIND and in_phase and in_format
+        return self.kind == need.KIND and self.role in ("target", role) and in_phase and in_format
 
 
 # The narrower come first: a need obeys the first pin that matches it.
 _SELECTORS = {
+    "speculative_draft_attention_backend": Selector("attention", role="draft"),
+    "speculative_moe_runner_backend": Selector("moe", role="draft"),
     "prefill_attention_backend": Selector("attention", ("prefill",)),
     "decode_attention_backend": Selector("attention", ("decode", "verify")),
     "attention_backend": Selector("attention"),
@@ -58,5 +63,5 @@ def read_pins(settings: Settings) -> list[Pin]:
     return [Pin(setting, _SELECTORS[setting], name) for setting, name in given.items() if name != "auto"]
 
 
-def pin_for(need: Need, pins: list[Pin]) -> Pin | None:
-    return next((pin for pin in pins if pin.selector.matches(need)), None)
+def pin_for(role: Role, need: Need, pins: list[Pin]) -> Pin | None:
+    return next((pin for pin in pins if pin.selector.matches(role, need)), None)

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 
-from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, Library, WeightFormat
-from core.plan import Binding, FormatPlan, KVPlan, Plan, WeightsPlan
+from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, Library, SpeculativeNeed, WeightFormat
+from core.plan import Binding, DraftPlan, FormatPlan, KVPlan, Plan, SpeculationPlan, WeightsPlan
 from core.planning import memory
-from core.planning.demands import alternatives
+from core.planning.demands import Served, alternatives
 from core.planning.host import Host, parse_assumption
 from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, suggestion
+from core.planning.speculation import wish_for
 from core.planning.stored import StoredModel, quantized_at_load
 from core.planning.tensors import has_cache_scales, weight_bytes
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
-_STEP_WIDTH = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,31 +28,39 @@ class Outcome:
     notes: tuple[str, ...]
 
 
-def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host: Host) -> Outcome:
+def make_plan(
+    settings: Settings, stored: StoredModel, draft: StoredModel | None, registry: Registry, host: Host
+) -> Outcome:
     host, model = host.assuming(settings.assume), stored.description
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
     formats, format_problems = _formats(settings, stored, registry)
-    stack = negotiate(alternatives(model, formats, device, dtype, settings, registry), settings, registry, host)
+    wish = wish_for(settings, draft, registry, device, dtype)
+    served, weights = [Served("target", model, formats)], [_weights(settings, stored, formats, dtype)]
+    if draft := wish.draft:
+        served.append(Served("draft", draft.description, draft.formats))
+        weights.append(_weights(settings, draft, draft.formats, dtype))
+    stack = negotiate(alternatives(served, wish.need, device, dtype, settings, registry), settings, registry, host)
 
     caches = [(d.need, len(d.sites)) for d in stack.demands if isinstance(d.need, AttentionNeed)]
-    caches = [(need, layers) for need, layers in caches if need.phase == "decode"]
-    shared = caches[0][0]
-    layout = registry.layouts[shared.kv_layout]
-    bytes_per_token = sum(layout.bytes_per_token(need) * layers for need, layers in caches)
+    caches = [(need, layers) for need, layers in caches if need.phase == "prefill"]
+    shared, step_width = caches[0][0], wish.need.width if wish.need else 1
+    bytes_per_token = sum(registry.layouts[need.kv_layout].bytes_per_token(need) * layers for need, layers in caches)
     sizes = memory.fit(
         model,
         settings,
         host.device,
         dtype=dtype,
         bindings=stack.bindings,
-        weights=weight_bytes(model, formats, dtype),
+        weights=sum(each.size for each in weights),
         bytes_per_token=bytes_per_token,
         page_size=shared.page_size,
-        step_width=_STEP_WIDTH,
+        step_width=step_width,
+        max_context=min(each.model.max_context for each in served),
     )
-    problems = (*stored.problems, *_unmet_wishes(settings, stored), *format_problems, *stack.problems, *sizes.problems)
-    notes = [*registry.failures, *host.notes, *_checkpoint_notes(settings, stored), *stack.notes]
+    problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
+    problems += (*stack.problems, *sizes.problems)
+    notes = [*registry.failures, *host.notes, *_checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
     notes += _unknown_names(settings, registry)
     if problems:
         return Outcome(None, problems, tuple(notes))
@@ -60,14 +68,8 @@ def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host:
     graph_batch_sizes, graph_notes = _graphs(settings, stack.bindings, sizes.max_sequences, device)
     plan = Plan(
         model=model,
-        weights=WeightsPlan(
-            source=stored.metadata.source,
-            files=stored.metadata.files,
-            dummy=settings.load_format == "dummy",
-            formats={f.name: FormatPlan(f.name, tuple(f.tensors), f.dequantize, f.quantize) for f in formats.values()},
-            site_formats={site: each.name for site, each in formats.items()},
-            quantize_at_load=formats is not stored.formats,
-        ),
+        weights=weights[0],
+        speculation=_speculation(stack.bindings, DraftPlan(draft.description, weights[1]) if draft else None),
         device=device,
         device_index=settings.base_gpu_id,
         dtype=dtype,
@@ -75,8 +77,8 @@ def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host:
         options={name: each.default for name, each in registry.flags.items()} | settings.options,
         kv=KVPlan(
             dtype=shared.kv_dtype,
-            layout=layout.name,
-            factory=layout.factory,
+            layout=shared.kv_layout,
+            factories={need.kv_layout: registry.layouts[need.kv_layout].factory for need, _ in caches},
             page_size=shared.page_size,
             bytes_per_token=bytes_per_token,
             tokens=sizes.tokens,
@@ -87,7 +89,7 @@ def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host:
         context_length=sizes.context_length,
         max_sequences=sizes.max_sequences,
         chunk_size=sizes.chunk_size,
-        step_width=_STEP_WIDTH,
+        step_width=step_width,
         graph_batch_sizes=graph_batch_sizes,
         # A CPU step ends before the call that starts it returns: there is nothing to overlap with.
         overlap=device != CPU and not settings.disable_overlap_schedule,
@@ -97,6 +99,26 @@ def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host:
     )
     notes += [*sizes.notes, *graph_notes, *_backend_notes(plan, settings, registry)]
     return Outcome(plan, (), tuple(notes))
+
+
+def _weights(settings: Settings, stored: StoredModel, formats: Mapping[str, WeightFormat], dtype: str) -> WeightsPlan:
+    return WeightsPlan(
+        source=stored.metadata.source,
+        files=stored.metadata.files,
+        dummy=settings.load_format == "dummy",
+        formats={f.name: FormatPlan(f.name, tuple(f.tensors), f.dequantize, f.quantize) for f in formats.values()},
+        site_formats={site: each.name for site, each in formats.items()},
+        quantize_at_load=formats is not stored.formats,
+        size=weight_bytes(stored.description, formats, dtype),
+    )
+
+
+def _speculation(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:
+    for worker in bindings:
+        if isinstance(worker.need, SpeculativeNeed):
+            exact = any(each.graph != "device_lengths" for each in bindings if each.phase in ("decode", "verify"))
+            return SpeculationPlan(need=worker.need, factory=worker.factory, draft=draft, host_planned=exact)
+    return None
 
 
 def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
@@ -121,19 +143,21 @@ def _formats(
     return stored.formats, [Problem(message + hint, (Edit.drop("quantization"),))]
 
 
-def _unmet_wishes(settings: Settings, stored: StoredModel) -> Iterator[Problem]:
+def _unmet_wishes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
     for name in ("tp_size", "dp_size", "ep_size", "nnodes"):
         if (count := getattr(settings, name)) > 1:
             yield Problem(f"{flag(name)} is {count}, but core runs a model on one device", (Edit.drop(name),))
-    if settings.speculative_algorithm:
-        message = f"--speculative-algorithm is {settings.speculative_algorithm}, but core cannot speculate"
-        yield Problem(message, (Edit.drop("speculative_algorithm"),))
     covered = stored.description.max_context
     if settings.context_length and settings.context_length > covered:
         yield Problem(
             f"--context-length is {settings.context_length}, but the model's rope covers {covered} positions; "
             "a longer context needs rope_scaling, in its config or in --json-model-override-args",
             (Edit("context_length", covered),),
+        )
+    elif draft and (settings.context_length or 0) > (covered := draft.description.max_context):
+        yield Problem(
+            f"--context-length is {settings.context_length}, but the draft covers {covered} positions",
+            (Edit("context_length", covered), Edit.drop("speculative_algorithm")),
         )
 
 
@@ -142,14 +166,21 @@ def _graphs(
 ) -> tuple[tuple[int, ...], list[str]]:
     if device == CPU or settings.disable_cuda_graph:
         return (), []
-    if blockers := sorted({each.id for each in bindings if each.graph == "none" and each.phase != "prefill"}):
+    # Between the passes of a speculative cycle, the host has no chance to plan.
+    capturable = {"device_lengths"} if settings.speculative_algorithm else {"device_lengths", "host_planned"}
+    if blockers := sorted({each.id for each in bindings if each.graph not in capturable and each.phase != "prefill"}):
         return (), [f"decoding runs without CUDA graphs, which cannot capture {' or '.join(blockers)}"]
     largest = min(settings.cuda_graph_max_bs or max_sequences, max_sequences)
     ladder = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 64)]
     return (*(size for size in ladder if size < largest), largest), []
 
 
-def _checkpoint_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
+def _checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:
+    if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
+        covered = draft.description.max_context
+        yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
+    if draft and stored.metadata.headers and not draft.metadata.headers:
+        yield "the draft has no weight files, so its tensors are assumed from the config"
     if not stored.metadata.headers and settings.load_format != "dummy":
         yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
     if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers):
@@ -159,7 +190,11 @@ def _checkpoint_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
 def _backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterator[str]:
     chosen = {binding.id for binding in plan.bindings}
     used = [each for each in registry.backends if each.id in chosen]
-    if unproven := [each.id for each in used if plan.device not in each.backend.has_run_on]:
+    partly_tried = {each.id for each in used if plan.device in each.backend.has_run_on}
+    untried = [each for each in plan.bindings if not each.has_run]
+    if unproven := sorted(
+        {f"{b.id} for {b.phase or b.weight_format}" if b.id in partly_tried else b.id for b in untried}
+    ):
         yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
     for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
         yield f"{flag(name)} has no effect: its backend was not chosen"

@@ -8,12 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from core.api import SpeculativeNeed
 from core.plan import Plan
 from core.planning.settings import Settings, to_arguments
 from core.planning.verdict import Verdict
 from core.planning.wording import layer_ranges, size
 
 SCHEMA = 1
+_SPECULATION = ("algorithm", "draft_kind", "steps", "top_k", "draft_tokens")
 
 
 def to_json(verdict: Verdict) -> dict[str, Any]:
@@ -37,6 +39,7 @@ def to_json(verdict: Verdict) -> dict[str, Any]:
             "graph_batch_sizes": list(plan.graph_batch_sizes),
             "overlap": plan.overlap,
             "prefix_cache": plan.prefix_cache,
+            "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},
         }
     return report | {
         "bindings": _folded_bindings(plan) if plan else [],
@@ -88,8 +91,8 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             (
                 each["role"],
                 each["kind"],
-                each["phase"] or each["weight_format"],
-                layer_ranges(each["layers"]) or "head",
+                each["phase"] or each["weight_format"] or "worker",
+                layer_ranges(each["layers"]) or ("head" if each["weight_format"] else ""),
                 each["backend"],
                 f"from {each['plugin']}",
                 "" if each["activation_quant"] == "none" else f"{each['activation_quant']} activations",
@@ -109,5 +112,11 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             ("KV cache", f"{kv.tokens:,} tokens in {kv.dtype}, pages of {kv.page_size}"),
             ("memory", f"{uses}, reserve {size(memory.reserve)}, of {size(memory.total)}"),
             ("a step", ", ".join(steps)),
+            *([("guesses", _guesses(plan.speculation.need))] if plan.speculation else []),
         ]
     )
+
+
+def _guesses(need: SpeculativeNeed) -> str:
+    shape = "a chain" if need.top_k == 1 else f"a tree of top {need.top_k}"
+    return f"{need.algorithm}, {need.draft_tokens - 1} in {shape}, up to {need.depth - 1} ahead"

@@ -87,13 +87,24 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     attention_backend: Annotated[str, Help("pin attention; `core plugins` lists the names")] = "auto"
     prefill_attention_backend: Annotated[str, Help("pin attention for prefill only")] = "auto"
-    decode_attention_backend: Annotated[str, Help("pin attention for decode only")] = "auto"
+    decode_attention_backend: Annotated[str, Help("pin attention for decode and verify only")] = "auto"
     gemm_backend: Annotated[str, Help("pin the linear layers")] = "auto"
     fp8_gemm_backend: Annotated[str, Help("pin the FP8 linear layers only")] = "auto"
     fp4_gemm_backend: Annotated[str, Help("pin the NVFP4 linear layers only")] = "auto"
     moe_runner_backend: Annotated[str, Help("pin the MoE layers")] = "auto"
-    speculative_algorithm: Annotated[str | None, Help("decode speculatively")] = None
     exclude_backend: Annotated[tuple[str, ...], Help("keep auto from taking KIND:NAME; repeatable")] = ()
+
+    speculative_algorithm: Annotated[str | None, Help("guess tokens ahead: NGRAM, EAGLE, NEXTN or EAGLE3")] = None
+    speculative_draft_model_path: Annotated[
+        str | None, Help("a folder or hub id; by default the target's own MTP layer", "--speculative-draft-model")
+    ] = None
+    speculative_num_steps: Annotated[Count | None, Help("how far ahead to guess; by default 3")] = None
+    speculative_eagle_topk: Annotated[Count, Help("guesses after each token; above 1 they form a tree")] = 1
+    speculative_num_draft_tokens: Annotated[
+        Count | None, Help("tokens verified at once, the last real one included; for a chain, one more than the steps")
+    ] = None
+    speculative_draft_attention_backend: Annotated[str, Help("pin the draft's attention")] = "auto"
+    speculative_moe_runner_backend: Annotated[str, Help("pin the draft's MoE layers")] = "auto"
 
     gpu: Annotated[str | None, Help("plan for this kind of GPU instead of this host")] = None
     assume: Annotated[tuple[str, ...], Help("plan as if DIST==VERSION were installed; repeatable")] = ()

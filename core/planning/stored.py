@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from core.api import UNQUANTIZED, WeightFormat
@@ -10,7 +10,9 @@ from core.checkpoint.config import Config
 from core.checkpoint.metadata import Metadata
 from core.description import LinearSite, Matrix, ModelDescription, Part, WeightedSite
 from core.errors import CheckpointError
-from core.models import describe
+from core.models import describe, describe_own_draft
+from core.models.eagle import description as eagle
+from core.models.sites import layer_name
 from core.planning.problems import Edit, Problem
 from core.planning.registry import Registry
 from core.planning.settings import nearest, suggestion
@@ -31,19 +33,39 @@ class StoredModel:
 
 def read_model(metadata: Metadata, overrides: Mapping[str, Any], registry: Registry) -> StoredModel:
     """Raises `CheckpointError` if the config describes nothing that the rest of planning could work on."""
-    config, headers = Config({**metadata.config, **overrides}), metadata.headers
-    model = describe(config, headers)
+    config = Config({**metadata.config, **overrides})
+    stored = _as_stored(describe(config, metadata.headers), config, metadata, registry)
+    respelt, strangers = _respell(overrides, metadata.config, config)
+    edits = (Edit("json_model_override_args", respelt),)
+    problems = [Problem(f"--json-model-override-args sets {each}", edits) for each in strangers]
+    return replace(stored, problems=(*problems, *stored.problems))
+
+
+def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registry) -> StoredModel | None:
+    """Without metadata of its own, it is the one in the target's checkpoint, if there is one."""
+    if metadata:
+        config = Config(metadata.config)
+        return _as_stored(eagle.describe(config, metadata.headers, target.description), config, metadata, registry)
+    config = Config(target.description.config)
+    if not (model := describe_own_draft(config)):
+        return None
+    prefix = f"{layer_name(model.attentions[0].layer)}."
+    headers = {name: header for name, header in target.metadata.headers.items() if name.startswith(prefix)}
+    if target.metadata.headers and not headers:
+        return None  # Some publishers strip the layer, and leave the config as it was.
+    return _as_stored(model, config, replace(target.metadata, headers=headers), registry)
+
+
+def _as_stored(model: ModelDescription, config: Config, metadata: Metadata, registry: Registry) -> StoredModel:
+    headers, problems = metadata.headers, []
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
     quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
     if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
         quantization = {}
-    respelt, strangers = _respell(overrides, metadata.config, config)
-    edits = (Edit("json_model_override_args", respelt),)
-    problems = [Problem(f"--json-model-override-args sets {each}", edits) for each in strangers]
-
     by_module = _formats_by_module(model, quantization, headers, registry)
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
-    if quantization and not any(_claimant(quantization, name, registry) for name in _quantizable(model)):
+    claims = (_claimant(quantization, name, registry) for name in _quantizable(model))
+    if quantization and model.draft_kind != "mtp" and not any(claims):  # Exporters often skip the whole MTP layer.
         problems.append(_unreadable(quantization, registry))
     elif unjoinable := [fault for site in model.weighted_sites for fault in _join_faults(site, by_module)]:
         problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))

@@ -86,7 +86,9 @@ class GenerateBody(Struct):
 class _Reply:
     """Accumulates one generation's output."""
 
-    def __init__(self, name: str, body: GenerateBody, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, name: str, body: GenerateBody, tokenizer: Tokenizer | None, guesses: int) -> None:
+        """`guesses` is how many each decode step verifies."""
+        self._guesses = guesses
         self._name = name
         self._body = body
         self._tokenizer = tokenizer
@@ -111,6 +113,8 @@ class _Reply:
             "num_retractions": output.preemptions,
             **self._logprobs,
         }
+        if self._guesses and output.decode_steps:
+            meta_info |= _acceptance(output, self._guesses)
         if output.finish_reason:
             meta_info["e2e_latency"] = time.monotonic() - self._started
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
@@ -147,7 +151,8 @@ async def generate(request: Request) -> Response:
             generations += service.choices(tokens, params, sampling.n)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
-    replies = [_Reply(name, body, tokenizer) for name in names]
+    guesses = service.plan.speculation.need.draft_tokens - 1 if service.plan.speculation else 0
+    replies = [_Reply(name, body, tokenizer, guesses) for name in names]
     is_batch = prompts is given or len(generations) > 1
 
     def whole(outputs: list[Output]) -> Any:
@@ -165,6 +170,17 @@ def _for_each(value: Any, prompts: int, param: str) -> list[Any]:
     if isinstance(value, list) and len(value) != prompts:
         raise RequestError(f"{param} has {len(value)} entries for {prompts} prompts", param)
     return value if isinstance(value, list) else [value] * prompts
+
+
+def _acceptance(output: Output, guesses: int) -> dict[str, float]:
+    steps, accepted = output.decode_steps, output.accepted_guesses
+    return {
+        "spec_verify_ct": steps,
+        "spec_num_proposed_drafts": steps * guesses,
+        "spec_num_correct_drafts": accepted,
+        "spec_accept_rate": accepted / (steps * guesses),
+        "spec_accept_length": 1 + accepted / steps,
+    }
 
 
 def _finish_reason(output: Output) -> dict[str, Any] | None:

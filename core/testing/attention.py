@@ -47,18 +47,20 @@ class AttentionCase:
             joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
             self.matrices = joined[:, :plain], joined[:, plain:]
 
+        tree = self._random_tree(len(shapes), int(queries[0]), int(lengths.min())) if need.mask == "tree" else None
         asked, answers = [], []
-        for row, own_pages, (count, length) in zip(rows, pages, shapes, strict=True):
+        for index, (row, own_pages, (count, length)) in enumerate(zip(rows, pages, shapes, strict=True)):
             table[row, : len(own_pages)] = own_pages
             slots = (own_pages[:, None] * need.page_size + np.arange(need.page_size)).flatten()[:length]
             placed = torch.tensor(slots, dtype=torch.int32, device=context.device)
             q, k, v = self._write_latents(placed) if self.matrices else self._write_heads(placed)
-            answers.append(_attend(need, q[-count:].float(), k, v))
+            answers.append(_attend(need, q[-count:].float(), k, v, None if tree is None else tree[index]))
             asked.append(q[-count:])
         self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
         self.expected = torch.cat(answers)
         arrays = table, rows, lengths, self.host.query_starts
-        self.batch = AttentionBatch(*(torch.tensor(array, device=context.device) for array in arrays))
+        causal = AttentionBatch(*(torch.tensor(array, device=context.device) for array in arrays))
+        self.batch = replace(causal, tree=tree)
 
     def run(self, kernel: Any, out: Tensor) -> None:
         """Without planning."""
@@ -69,6 +71,12 @@ class AttentionCase:
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._context.device).to(self._context.dtype)
+
+    def _random_tree(self, sequences: int, count: int, shortest: int) -> Tensor:
+        """Its span reaches back past the queries, as a draft's does."""
+        span = min(2 * count + 1, shortest)
+        distances = _distances(count, span, self._context.device)
+        return (distances == 0) | ((distances > 0) & (self._noise(sequences, count, span) > 0))
 
     def _as_cached(self, values: Tensor) -> Tensor:
         return values.to(torch_dtype(self._need.kv_dtype)).float()
@@ -107,6 +115,8 @@ def check_attention(
     out = case.new_out()
     if replay:
         shortest, graph = np.diff(case.host.query_starts), torch.cuda.CUDAGraph()
+        if case.batch.tree is not None:
+            shortest[:] = case.batch.tree.shape[2]
         case.batch.lengths.copy_(torch.from_numpy(shortest))
         kernel.plan(replace(case.host, lengths=shortest, captured=True))
         case.run(kernel, case.new_out())
@@ -121,9 +131,15 @@ def check_attention(
     assert_close(out, case.expected, activation_quant)
 
 
-def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    positions = torch.arange(len(k), device=q.device)
-    distances = positions[-len(q) :, None] - positions
+def _distances(queries: int, keys: int, device: torch.device) -> Tensor:
+    positions = torch.arange(keys, device=device)
+    return positions[-queries:, None] - positions
+
+
+def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor | None) -> Tensor:
+    distances = _distances(len(q), len(k), q.device)
     hidden = (distances < 0) | (distances >= (need.window or len(k)))
+    if tree is not None:
+        hidden[:, -tree.shape[1] :] |= ~tree
     scores = torch.einsum("qhd,khd->hqk", q, k) * need.scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(dim=-1), v)

@@ -21,6 +21,9 @@ class Output:
     completion_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    decode_steps: int = 0
+    accepted_guesses: int = 0
+    """Under speculation, the tokens that those steps gave beyond one each."""
 
 
 class Generation:
@@ -49,7 +52,9 @@ class Generation:
         if self._params.max_tokens == 0 and reason:
             self.finish("length")  # The engine made a token only because a step cannot end without one.
             return
+        output.decode_steps += bool(tokens) and not (details and details.prefilled)
         for index, token in enumerate(tokens):
+            output.accepted_guesses += index > 0
             output.token_ids.append(token)
             output.completion_tokens += 1
             if details and details.logprobs:
@@ -78,6 +83,8 @@ class Generation:
             completion_tokens=taken.completion_tokens,
             cached_tokens=taken.cached_tokens,
             preemptions=taken.preemptions,
+            decode_steps=taken.decode_steps,
+            accepted_guesses=taken.accepted_guesses,
         )
         return taken
 

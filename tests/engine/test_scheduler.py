@@ -34,6 +34,7 @@ def make_plan(width=1, prefix_cache=True):
         chunk_size=10,
         step_width=width,
         seed=0,
+        draft=None,
         prefix_cache=prefix_cache,
         max_sequences=ROWS,
         context_length=CONTEXT,

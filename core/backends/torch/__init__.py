@@ -41,16 +41,22 @@ def core_attention_backends() -> list[AttentionBackend]:
     shared: dict[str, Any] = {
         "device": ANY,
         "dtype": _FLOATS,
-        "phase": {"prefill", "decode"},
         "group_size": ANY,
         "head_dim": ANY,
         "kv_dtype": {*_FLOATS, E4M3},
         "page_size": ANY,
         "check": AttentionNeed.require_uniform_dtype,
     }
+    gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY}
+    mla: dict[str, Any] = {**shared, "variant": "mla", "kv_layout": LATENT, "kv_heads": 1}
+    mla |= dict.fromkeys(["latent_dim", "rope_dim", "value_dim"], ANY)
+    verify: dict[str, Any] = {"phase": "verify", "has_run_on": {CPU}}
     offers = [
-        Offer(**shared, kv_layout=PAGED, kv_heads=ANY, window=ANY),
-        Offer(**shared, variant="mla", kv_layout=LATENT, kv_heads=1, latent_dim=ANY, rope_dim=ANY, value_dim=ANY),
+        Offer(**gqa, phase={"prefill", "decode"}, window=ANY),
+        Offer(**mla, phase={"prefill", "decode"}),
+        Offer(**gqa, **verify, window=ANY),
+        Offer(**gqa, **verify, mask="tree"),  # A window would have to count a node's depth, not its place.
+        Offer(**mla, **verify, mask=ANY),
     ]
     return [
         AttentionBackend(**_REFERENCE, offers=offers, factory=f"{__name__}.attention:make_kernel", auto_on_gpu=False)

@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from core.api.attention import PlannedKernel
 class _Group:
     """Neighbouring sequences that attend in one call, padded to the longest."""
 
+    sequences: slice
     tokens: slice
     slots: Tensor
     """`[sequences, keys]`"""
@@ -41,6 +42,16 @@ class _Grouped(PlannedKernel):
 
     def plan(self, batch: HostBatch) -> None:
         self._groups = [self._group(batch, first, last) for first, last in _similar_runs(batch)]
+
+    def _groups_of(self, batch: AttentionBatch) -> Iterator[_Group]:
+        for group in self._groups:
+            if batch.tree is None:
+                yield group
+                continue
+            tree, keys = batch.tree[group.sequences], torch.arange(group.slots.shape[1], device=group.slots.device)
+            nodes = (keys - (batch.lengths[group.sequences, None] - tree.shape[2]))[:, None]
+            seen = (nodes < 0) | tree.take_along_dim(nodes.clamp(0, tree.shape[2] - 1), dim=2)
+            yield replace(group, visible=group.visible & seen[:, None])
 
     def _attend(self, group: _Group, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Takes `[tokens, heads, dim]` and two of `[sequences, keys, kv_heads, dim]`."""
@@ -69,24 +80,26 @@ class _Grouped(PlannedKernel):
         distances = (lengths - queries + np.arange(queries))[:, None, :, None] - key_positions
         visible = (distances >= 0) & (distances < (self.need.window or len(key_positions)))
         device = self.context.device
-        return _Group(tokens, torch.from_numpy(slots).to(device), torch.from_numpy(visible).to(device))
+        return _Group(
+            slice(first, last), tokens, torch.from_numpy(slots).to(device), torch.from_numpy(visible).to(device)
+        )
 
 
 class TorchAttention(_Grouped, AttentionKernel[PagedKVCache]):
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
-        for group in self._groups:
+        for group in self._groups_of(batch):
             keys, values = self._gather(cache.keys, group), self._gather(cache.values, group)
             out[group.tokens] = self._attend(group, queries[group.tokens], keys, values)
 
 
 class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):
-    """Expands the latents for prefill, where many queries share the cost, and absorbs the matrices for decode."""
+    """Expands the latents for prefill, where many queries share the cost, and otherwise absorbs the matrices."""
 
     def run(
         self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
     ) -> None:
         attend = self._expanded if self.need.phase == "prefill" else self._absorbed
-        for group in self._groups:
+        for group in self._groups_of(batch):
             out[group.tokens] = attend(group, queries[group.tokens], self._gather(cache.latents, group), w_k, w_v)
 
     def _expanded(self, group: _Group, queries: Tensor, cached: Tensor, w_k: Tensor, w_v: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def read_shape(config: Config) -> LlamaShape:
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     shape, sites = read_shape(config), Sites(config)
     for layer, window in enumerate(_read_windows(config, shape.layers)):
-        _add_attention(sites, config, shape, layer, window)
+        add_attention(sites, config, shape, layer, f"{layer_name(layer)}.self_attn", sites.hidden, window)
         _add_feed_forward(sites, config, layer)
     return sites.describe(on_disk, "core.models.llama.modules:build", shape.rope.max_positions)
 
@@ -87,12 +87,14 @@ def _read_windows(config: Config, layers: int) -> list[int]:
     return [window if kind == "sliding_attention" else 0 for kind in kinds[:layers]]
 
 
-def _add_attention(sites: Sites, config: Config, shape: LlamaShape, layer: int, window: int) -> None:
-    name, architecture = f"{layer_name(layer)}.self_attn", config.architecture
+def add_attention(
+    sites: Sites, config: Config, shape: LlamaShape, layer: int, name: str, inputs: int, window: int = 0
+) -> None:
+    architecture = config.architecture
     bias = architecture not in (MISTRAL, MIXTRAL, QWEN2) and config.get("attention_bias", bool, False)
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    sites.linear(layer, f"{name}.qkv", projections, sites.hidden, bias=bias or architecture == QWEN2)
+    sites.linear(layer, f"{name}.qkv", projections, inputs, bias=bias or architecture == QWEN2)
     sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias)
     if shape.qk_norm:
         sites.norm(f"{name}.q_norm", shape.head_dim)

@@ -35,6 +35,9 @@ _DEEPSEEK: dict[str, Any] = {
     "value_dim": 128,
 }
 
+# A chain is verified as a short prefill. That needs exact lengths, which costs a speculative cycle its graph.
+_VERIFY: dict[str, Any] = {"phase": "verify", "priority": 30, "has_run_on": set()}
+
 
 def _flashinfer() -> AttentionBackend:
     shared: dict[str, Any] = {
@@ -55,6 +58,8 @@ def _flashinfer() -> AttentionBackend:
             # Its decode plans on the host at every step, which the built-in kernels do without.
             Offer(**gqa, phase="decode", kv_dtype={*_HALVES, E4M3}, graph="host_planned", priority=40),
             Offer(**mla, phase="decode", graph="host_planned", priority=40),
+            Offer(**gqa, **_VERIFY, kv_dtype={*_HALVES, E4M3}),
+            Offer(**mla, **_VERIFY),
         ],
         factory="core_attn_flashinfer.factory:make_kernel",
         requires=_REQUIRES,
@@ -81,7 +86,7 @@ def _trtllm_mla() -> AttentionBackend:
     }
     # The absorbed kernel takes its queries in the cache's dtype.
     caches: list[dict[str, Any]] = [{"kv_dtype": "bfloat16"}, {"kv_dtype": E4M3, "activation_quant": "fp8"}]
-    phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": "decode", "graph": "device_lengths"}]
+    phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": "decode", "graph": "device_lengths"}, _VERIFY]
     return AttentionBackend(
         name="trtllm_mla",
         priority=100,

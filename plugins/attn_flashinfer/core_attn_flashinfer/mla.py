@@ -12,7 +12,7 @@ from core_attn_flashinfer.staging import PlanGuard, graph_buffers, page_lists, s
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
-    return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
+    return Decode(need, context) if need.phase == "decode" else Prefill(need, context)
 
 
 class _Absorbed:
@@ -35,7 +35,7 @@ class _Absorbed:
                 head_dim_ckv=need.latent_dim,
                 head_dim_kpe=need.rope_dim,
                 page_size=need.page_size,
-                causal=need.phase == "prefill",
+                causal=need.phase != "decode",
                 sm_scale=need.scale,
                 q_data_type=self._context.dtype,
                 kv_data_type=self._context.dtype,

@@ -21,7 +21,7 @@ from core_attn_flashinfer.staging import PageLists, PlanGuard, graph_buffers, pa
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
-    return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
+    return Decode(need, context) if need.phase == "decode" else Prefill(need, context)
 
 
 class _Paged(AttentionKernel[PagedKVCache]):

@@ -18,7 +18,7 @@ _MOST_SEQUENCES = 8192
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
-    return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
+    return Decode(need, context) if need.phase == "decode" else Prefill(need, context)
 
 
 class _Absorbed:

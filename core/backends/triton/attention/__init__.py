@@ -25,7 +25,6 @@ _GQA: dict[str, Any] = {
     "kv_heads": ANY,
     "group_size": Between(1, 64),
     "head_dim": MultipleOf(8, up_to=256),
-    "window": ANY,
 }
 _MLA: dict[str, Any] = {
     "variant": "mla",
@@ -54,14 +53,18 @@ def core_attention_backends() -> list[AttentionBackend]:
         "page_size": ANY,
         "check": _check_cache,
     }
+    verify: dict[str, Any] = {**shared, "phase": "verify", "graph": "device_lengths", "has_run_on": set()}
     return [
         AttentionBackend(
             name="triton",
             priority=50,
             offers=[
-                Offer(**shared, **_GQA, phase={"prefill", "decode"}, graph="device_lengths"),
+                Offer(**shared, **_GQA, phase={"prefill", "decode"}, window=ANY, graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="decode", graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="prefill"),
+                Offer(**verify, **_GQA, window=ANY),
+                Offer(**verify, **_GQA, mask="tree"),  # A window would have to count a node's depth, not its place.
+                Offer(**verify, **_MLA, mask=ANY),
             ],
             factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],

@@ -5,10 +5,11 @@ import triton.language as tl
 
 from core.backends.triton.attention.columns import load_columns, store_columns
 from core.backends.triton.attention.softmax import NO_SCORE
+from core.backends.triton.attention.trees import tree_allows
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_sequence", "first_token", "tokens", "heads"],
+    do_not_specialize=["table_stride", "first_sequence", "first_token", "tokens", "heads", "span"],
     do_not_specialize_on_alignment=["rows_ptr", "lengths_ptr", "query_starts_ptr"],
 )
 def attend(
@@ -27,6 +28,8 @@ def attend(
     first_token: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
+    tree_ptr: tl.tensor,
+    span: tl.tensor,
     scale: tl.tensor,
     PLAIN: tl.constexpr,
     ROPE: tl.constexpr,
@@ -76,6 +79,9 @@ def attend(
         scores = tl.dot(k_rope, tl.trans(q_rope), input_precision="ieee")
         scores = tl.dot(latents, tl.trans(q), scores, input_precision="ieee") * scale
         scores = tl.where(positions[:, None] <= (length - count + indices)[None, :], scores, -float("inf"))
+        if tree_ptr is not None:
+            allowed = tree_allows(tree_ptr + token[None, :] * span, positions[:, None] - (length - span), span)
+            scores = tl.where(allowed, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         weights = tl.exp2(scores - new_peak[None, :])
         decay = tl.exp2(peak - new_peak)[None, :]

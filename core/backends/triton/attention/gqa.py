@@ -15,6 +15,8 @@ _PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
+    if need.phase == "verify":
+        return Verify(need, context)
     return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
 
 
@@ -63,31 +65,36 @@ class Prefill(AttentionKernel[PagedKVCache]):
         )
 
 
-class Decode(AttentionKernel[PagedKVCache]):
+class _FewQueries(AttentionKernel[PagedKVCache]):
     """Small batches split each sequence's keys over several programs, so that they still fill the GPU."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
-        self._constants = _shape(need) | {
-            "BLOCK_GROUP": block(need.group_size),
-            "BLOCK_KEYS": max(16, 64 // tile_pressure(need, context, need.head_dim, 128)),
-            "num_warps": 4,
-            "num_stages": 3,
-        }
+        self._pressure = tile_pressure(need, context, need.head_dim, 128)
+        self._constants = _shape(need) | {"BLOCK_KEYS": max(16, 64 // self._pressure), "num_warps": 4, "num_stages": 3}
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
 
     def plan(self, batch: HostBatch) -> None:
         """The kernel reads all that it needs on the device."""
 
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
-        sequences, heads, dim = queries.shape
-        wanted = triton.cdiv(self._programs, max(sequences, 1) * self.need.kv_heads)
-        splits = min(triton.next_power_of_2(wanted), _MOST_SPLITS)
+    def _launch(
+        self,
+        kernel: Any,
+        blocks: int,
+        queries: Tensor,
+        cache: PagedKVCache,
+        batch: AttentionBatch,
+        out: Tensor,
+        **own: Any,
+    ) -> None:
+        """`blocks` is the number of programs for one split of a sequence."""
+        (tokens, heads, dim), sequences = queries.shape, batch.rows.shape[0]
+        splits = min(triton.next_power_of_2(triton.cdiv(self._programs, max(sequences, 1) * blocks)), _MOST_SPLITS)
         parts, log_totals = out, None
         if splits > 1:
-            parts = queries.new_empty((sequences, heads, splits, dim), dtype=torch.float32)
-            log_totals = queries.new_empty((sequences, heads, splits), dtype=torch.float32)
-        kernels.decode[self.need.kv_heads, splits, sequences](
+            parts = queries.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
+            log_totals = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
+        kernel[blocks, splits, sequences](
             queries,
             cache.keys,
             cache.values,
@@ -98,9 +105,27 @@ class Decode(AttentionKernel[PagedKVCache]):
             batch.lengths,
             queries.stride(0),
             batch.page_table.stride(0),
+            **own,
             **self._constants,
         )
         if splits > 1:
-            kernels.merge_splits[(sequences * heads,)](
+            kernels.merge_splits[(tokens * heads,)](
                 parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=block(dim)
             )
+
+
+class Decode(_FewQueries):
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        group = block(self.need.group_size)
+        self._launch(kernels.decode, self.need.kv_heads, queries, cache, batch, out, BLOCK_GROUP=group)
+
+
+class Verify(_FewQueries):
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        if not len(queries):
+            return
+        count, span = len(queries) // len(batch.rows), 0 if batch.tree is None else batch.tree.shape[2]
+        pairs = min(block(count * self.need.group_size), max(16, 64 // self._pressure))
+        blocks = self.need.kv_heads * triton.cdiv(count * self.need.group_size, pairs)
+        own = {"count": count, "tree_ptr": batch.tree, "span": span, "BLOCK_PAIRS": pairs}
+        self._launch(kernels.verify, blocks, queries, cache, batch, out, **own)

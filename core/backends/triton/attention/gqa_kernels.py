@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from core.backends.triton.attention.columns import load_columns, store_columns
 from core.backends.triton.attention.softmax import empty_state, fold
+from core.backends.triton.attention.trees import tree_allows
 
 
 @triton.jit
@@ -23,10 +25,12 @@ def _attend(
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    tree: tl.tuple = None,
 ) -> tl.tuple:
     """Fold the keys at positions `start` to `stop` into a running softmax.
 
-    Without `MASKED`, they fill whole blocks and every query sees them all.
+    Without `MASKED`, they fill whole blocks and every query sees them all. `tree` is each query's row of the mask,
+    the position that its span starts at, and the span.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
     for block in range(start, stop, BLOCK_KEYS):
@@ -46,6 +50,8 @@ def _attend(
             visible = (distances >= 0) & (positions[None, :] < stop)
             if WINDOW:
                 visible &= distances < WINDOW
+            if tree is not None:
+                visible &= tree_allows(tree[0][:, None], positions[None, :] - tree[1], tree[2])
             scores = tl.where(visible, scores, -float("inf"))
         state = fold(state, scores, v.to(q.dtype))
     return state
@@ -163,6 +169,57 @@ def decode(
         tl.store(log_totals_ptr + results, peak + tl.log2(total), members < GROUP)
 
 
+@triton.jit(do_not_specialize=["table_stride", "count", "span"])
+def verify(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    count: tl.tensor,
+    tree_ptr: tl.tensor,
+    span: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """As `decode`, for `count` queries a sequence. A program takes a block of one KV head's (query, head) pairs."""
+    kv_head, split, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
+    pairs = tl.program_id(0) // KV_HEADS * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+    indices, heads = tl.minimum(pairs // GROUP, count - 1), kv_head * GROUP + pairs % GROUP
+    tokens, real = (sequence * count + indices).to(tl.int64), pairs < count * GROUP
+    q = load_columns(queries_ptr + tokens * query_stride + heads * DIM, DIM, BLOCK_DIM)
+
+    length, splits = tl.load(lengths_ptr + sequence), tl.num_programs(1)
+    oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
+    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+    start = oldest + split * share
+    tree = None if tree_ptr is None else (tree_ptr + tokens * span, length - span, span)
+    peak, total, weighted = _attend(
+        empty_state(BLOCK_PAIRS, BLOCK_DIM), q, length - count + indices,
+        keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM,
+        table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride,
+        start, tl.minimum(start + share, length), scale,
+        KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree,
+    )  # fmt: skip
+    total = tl.where(total > 0, total, 1.0)
+    results = (tokens * KV_HEADS * GROUP + heads) * splits + split
+    store_columns(out_ptr + results * DIM, weighted / total[:, None], real, DIM)
+    if log_totals_ptr is not None:
+        tl.store(log_totals_ptr + results, peak + tl.log2(total), real)
+
+
 @triton.jit
 def merge_splits(
     parts_ptr: tl.tensor,
@@ -172,7 +229,7 @@ def merge_splits(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One program takes one head of one sequence."""
+    """One program takes one head of one query."""
     head = tl.program_id(0)
     splits = head * SPLITS + tl.arange(0, SPLITS)
     dims = tl.arange(0, BLOCK_DIM)

@@ -11,6 +11,8 @@ from core.backends.triton.attention.mla_passes import KEY_BLOCK, Pass, key_block
 from core.backends.triton.attention.tiling import block, multiprocessors, tile_pressure
 
 _MOST_SPLITS = 64
+_SHORT_OF_ROOM = {"sm80", "sm100", "sm103"}
+"""Where 64 absorbed keys at a time take more shared memory than a block has."""
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
@@ -39,7 +41,7 @@ class Absorbed:
             "BLOCK_ROPE": block(need.rope_dim),
             "BLOCK_LATENT": block(need.latent_dim),
             "BLOCK_PAIRS": pairs,
-            "BLOCK_KEYS": (32 if need.device == "sm80" and pressure == 1 else 64) // pressure,
+            "BLOCK_KEYS": (32 if need.device in _SHORT_OF_ROOM and pressure == 1 else 64) // pressure,
             "num_warps": 8 if pairs == 64 else 4,
             "num_stages": 2,
         }
@@ -48,7 +50,7 @@ class Absorbed:
             "VALUE": need.value_dim,
             "BLOCK_PARTS": _MOST_SPLITS,
             "BLOCK_LATENT": min(block(need.latent_dim), 128 // pressure),
-            "BLOCK_VALUE": min(block(need.value_dim), 32 if decodes else 128),
+            "BLOCK_VALUE": min(block(need.value_dim), 128 if need.phase == "prefill" else 32),
         }
 
     def run(
@@ -81,6 +83,8 @@ class Absorbed:
             step.tokens.start,
             tokens,
             heads,
+            batch.tree,
+            None if batch.tree is None else batch.tree.shape[2],
             **self._attend,
         )
         grid = _cdiv(self._need.value_dim, self._project["BLOCK_VALUE"]), _cdiv(tokens, _MOST_SPLITS // splits), heads
@@ -198,6 +202,8 @@ class Prefill(MLAKernel[LatentKVCache]):
 
 
 class Decode(MLAKernel[LatentKVCache]):
+    """And verify."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._absorbed = Absorbed(need, context, scratch=torch.empty(0, dtype=context.dtype, device=context.device))
@@ -208,6 +214,6 @@ class Decode(MLAKernel[LatentKVCache]):
     def run(
         self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
     ) -> None:
-        tokens, heads, _ = queries.shape
-        step = Pass(True, range(tokens), slice(0, tokens), 1, heads)
+        (tokens, heads, _), sequences = queries.shape, batch.rows.shape[0]
+        step = Pass(True, range(sequences), slice(0, tokens), tokens // sequences if sequences else 1, heads)
         self._absorbed.run(step, queries, cache.latents, w_k, w_v, batch, out)

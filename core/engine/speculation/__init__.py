@@ -1,0 +1,1 @@
+"""Guessing tokens ahead, and verifying them in one pass of the target."""

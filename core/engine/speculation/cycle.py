@@ -1,0 +1,96 @@
+"""A decode step under speculation: propose, verify, and keep what held. Like `Forward`, it reads nothing back."""
+
+from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core.api import BuildContext, Chunks, KVCache, Requests, SpeculativeWorker, Verified
+from core.engine.attention_planner import AttentionPlanner
+from core.engine.forward import Forward, Forwarded, PrefillInputs
+from core.engine.prefix_cache import Ints
+from core.engine.speculation.acceptance import ancestry, follow
+from core.engine.speculation.extension import Draft, Extender
+from core.engine.step import Admission, Chunk
+from core.engine.transfer import upload, upload_ints
+from core.layers.batch import DraftNetwork
+from core.plan import Plan, SpeculationPlan
+
+
+class Cycle:
+    def __init__(
+        self,
+        plan: Plan,
+        speculation: SpeculationPlan,
+        context: BuildContext,
+        forward: Forward,
+        planner: AttentionPlanner,
+        network: DraftNetwork | None,
+        draft_caches: Mapping[str, KVCache],
+    ) -> None:
+        self._need = speculation.need
+        self._device = context.device
+        self._forward = forward
+        self._planner_ahead = None if speculation.host_planned else planner
+        exact = planner if speculation.host_planned else None
+        self._target = Extender("target", forward.caches, forward.state, plan.context_length, exact)
+        draft = None
+        if network and speculation.draft:
+            extender = Extender("draft", draft_caches, forward.state, plan.context_length, exact)
+            draft = Draft(network, speculation.draft.model.hidden_size, extender)
+        self._worker: SpeculativeWorker = resolve_name(speculation.factory)(self._need, context, draft)
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        for each in admissions:
+            self._worker.admit(each.row, upload(np.append(each.prompt, each.generated), self._device))
+
+    def after_prefill(self, chunks: Sequence[Chunk], inputs: PrefillInputs, result: Forwarded) -> None:
+        shifted = np.concatenate([np.append(chunk.tokens[1:], chunk.following) for chunk in chunks])
+        (following,) = upload_ints([shifted], self._device)
+        following[inputs.sampled_indices] = result.tokens
+        self._worker.after_prefill(
+            Chunks(
+                positions=inputs.positions,
+                slots=inputs.slots,
+                sequences=inputs.sequences(self._forward.state.page_table),
+                features=result.features,
+                following=following,
+                last_indices=inputs.sampled_indices,
+                last_rows=inputs.sampled_rows,
+            )
+        )
+
+    def plan(self, rows: Ints, lengths: Ints, captured: bool) -> None:
+        """`lengths` are upper bounds."""
+        if planner := self._planner_ahead:
+            planner.uniform("decode", rows, lengths, 1, captured)
+            most = min(max(self._need.draft_tokens, self._need.top_k), self._need.width)
+            planner.uniform("verify", rows, lengths, most, captured)
+
+    def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns `[rows, depth]` tokens, the hidden state that each was sampled from, and how many are real."""
+        forward, state, need = self._forward, self._forward.state, self._need
+        requests = Requests(rows, state.lengths.index_select(0, rows), state.last_tokens.index_select(0, rows))
+        guesses = self._worker.propose(requests)
+        is_tree = guesses.parents is not None
+        parents = state.counting[None, : need.draft_tokens - 1] if guesses.parents is None else guesses.parents
+        batch = self._target.batch(requests, need.draft_tokens, 0, ancestry(parents, need.depth) if is_tree else None)
+        tokens = torch.cat([requests.last_tokens[:, None], guesses.tokens], dim=1)
+        hidden_states, features = forward.model(tokens.flatten(), batch, forward.taps)
+        logits = forward.model.logits(hidden_states).view(*tokens.shape, -1)
+
+        path = follow(forward.sampler, requests, logits, guesses.tokens, parents, need.depth)
+        hidden_states, features = (each.view(*tokens.shape, -1) for each in (hidden_states, features))
+        if is_tree:
+            slots = batch.slots.view(tokens.shape).long()
+            sources, destinations = slots.gather(1, path.nodes)[:, 1:].flatten(), slots[:, 1 : need.depth].flatten()
+            for cache in forward.caches.values():
+                cache.move(sources, destinations)
+            nodes = path.nodes[:, :, None]
+            hidden_states, features = (each.take_along_dim(nodes, dim=1) for each in (hidden_states, features))
+        self._worker.after_verify(requests, Verified(path.tokens, path.counts, features))
+        last_tokens = path.tokens.gather(1, path.counts[:, None].long() - 1)[:, 0]
+        state.advance(rows, requests.lengths + path.counts, last_tokens)
+        return path.tokens, hidden_states, path.counts

@@ -1,0 +1,37 @@
+"""DeepSeek's multi-token prediction layer, as a draft."""
+
+import torch
+from torch import Tensor
+
+from core.checkpoint.config import Config
+from core.layers.batch import Batch
+from core.layers.builder import Builder
+from core.models.decoder import Decoder, Multipliers, decoder_layer
+from core.models.deepseek.description import read_shape
+from core.models.deepseek.modules import self_attentions
+from core.models.sites import layer_name
+
+
+class MultiTokenPrediction:
+    def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
+        shape = read_shape(config)
+        name, eps = layer_name(shape.layers), shape.norm_eps
+        self.embedding, self.logits = target.embedding, target.logits
+        self.token_norm = builder.norm(f"{name}.enorm", eps)
+        self.feature_norm = builder.norm(f"{name}.hnorm", eps)
+        self.join = builder.linear(f"{name}.join")
+        (attention,) = self_attentions(shape, [shape.layers], builder)
+        self.layer = decoder_layer(builder, shape.layers, attention, eps, Multipliers())
+        self.norm = builder.add_norm(f"{name}.shared_head.norm", eps, 1.0)
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
+        embedded = self.token_norm(self.embedding.index_select(0, tokens))
+        update = self.join(torch.cat([embedded, self.feature_norm(features)], dim=1))
+        residual = torch.zeros_like(update)
+        return self.norm(self.layer(update, residual, batch), residual)
+
+    def target_tokens(self, tokens: Tensor) -> Tensor:
+        return tokens

@@ -1,0 +1,19 @@
+from msgspec.structs import replace
+
+from core.checkpoint.config import Config
+from core.description import ModelDescription
+from core.models.deepseek.description import add_layer, read_shape
+from core.models.sites import Sites, layer_name
+
+
+def describe(config: Config) -> ModelDescription:
+    """The layer after the target's last. Its copies of the embedding and the head go unused."""
+    shape, sites = read_shape(config), Sites(config)
+    layer, name = shape.layers, layer_name(shape.layers)
+    sites.linear(layer, f"{name}.join", {"eh_proj": sites.hidden}, 2 * sites.hidden, plain=True)
+    add_layer(sites, config, shape, layer)
+    for norm in ("enorm", "hnorm", "input_layernorm", "post_attention_layernorm", "shared_head.norm"):
+        sites.norm(f"{name}.{norm}", sites.hidden)
+    unused = [f"{name}.embed_tokens.", f"{name}.shared_head.head."]
+    described = sites.collected("core.models.deepseek.mtp:MultiTokenPrediction", shape.rope.max_positions, unused)
+    return replace(described, draft_kind="mtp")

@@ -1,0 +1,75 @@
+import torch
+from torch import Tensor
+
+from core.checkpoint.config import Config
+from core.errors import CheckpointError
+from core.layers.batch import Batch
+from core.layers.builder import Builder
+from core.layers.rope import cos_sin_table
+from core.models.decoder import Decoder, GatedMLP
+from core.models.llama.description import read_shape
+from core.models.llama.modules import SelfAttention
+
+
+class _Block:
+    """A decoder layer that leaves the norm of its input to its owner."""
+
+    def __init__(self, name: str, config: Config, builder: Builder) -> None:
+        shape = read_shape(config)
+        cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
+        self.attention = SelfAttention(f"{name}.self_attn", shape, cos_sin, builder)
+        self.mlp_norm = builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, 1.0)
+        self.mlp = GatedMLP(f"{name}.mlp", builder)
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        """Overwrites `residual`."""
+        update = self.mlp(self.mlp_norm(self.attention(x, batch), residual))
+        return update.add_(residual)
+
+
+class Eagle:
+    def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
+        self.embedding, self.logits = target.embedding, target.logits
+        self.fc = builder.linear("fc")
+        self.block = _Block("layers.0", config, builder)
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
+        x = self.fc(torch.cat([self.embedding.index_select(0, tokens), features], dim=1))
+        return self.block(x, x, batch)
+
+    def target_tokens(self, tokens: Tensor) -> Tensor:
+        return tokens
+
+
+class Eagle3:
+    def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
+        name, eps = "midlayer" if builder.has_site("midlayer.mlp.down") else "layers.0", read_shape(config).norm_eps
+        self.head = builder.linear("lm_head")
+        has_own = builder.has_tensor("embed_tokens.weight")
+        self.embedding = builder.tensor("embed_tokens.weight") if has_own else target.embedding
+        self.project = builder.linear("fc")
+        self.token_norm = builder.norm(f"{name}.input_layernorm", eps)
+        self.feature_norm = builder.norm(f"{name}.hidden_norm", eps)
+        self.block = _Block(name, config, builder)
+        self.norm = builder.norm("norm", eps)
+        self.target_ids = _target_ids(builder.tensor("d2t"), len(self.embedding)) if builder.has_tensor("d2t") else None
+
+    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
+        x = torch.cat([self.token_norm(self.embedding.index_select(0, tokens)), self.feature_norm(features)], dim=1)
+        return self.block(x, features.clone(), batch)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.head(self.norm(features))
+
+    def target_tokens(self, tokens: Tensor) -> Tensor:
+        return tokens if self.target_ids is None else self.target_ids[tokens]
+
+
+def _target_ids(offsets: Tensor, vocabulary: int) -> Tensor:
+    ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
+        raise CheckpointError(f"the draft's d2t leads outside the target's {vocabulary} tokens; it must hold offsets")
+    return ids.int()

@@ -1,0 +1,49 @@
+"""From the features that predict the next token to a chain or a tree of guesses."""
+
+import torch
+from torch import Tensor
+
+from core.api import DraftModel, Guesses, Requests, SpeculativeNeed
+
+
+def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: Requests, features: Tensor) -> Guesses:
+    features = features[:, None]
+    tokens = [draft.target_tokens(draft.logits(features).argmax(dim=-1))]
+    for step in range(need.draft_tokens - 2):
+        features = draft.extend(requests, tokens[-1], features, offset=step)
+        tokens.append(draft.target_tokens(draft.logits(features).argmax(dim=-1)))
+    return Guesses(torch.cat(tokens, dim=1), parents=None)
+
+
+def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: Requests, features: Tensor) -> Guesses:
+    """A beam search. Of all the candidates that it meets, those with the likeliest paths become the guesses."""
+    k, count = need.top_k, len(features)
+    features, beam_scores = features[:, None], features.new_zeros((count, 1), dtype=torch.float32)
+    # Candidates are numbered from 1 in the order that they are met; 0 is the root.
+    beam = torch.zeros_like(beam_scores, dtype=torch.int64)
+    visible = torch.zeros((count, 1, 0), dtype=torch.bool, device=features.device)
+    itself = torch.eye(k, dtype=torch.bool, device=features.device).expand(count, k, k)
+    tokens: list[Tensor] = []
+    scores: list[Tensor] = []
+    parents: list[Tensor] = []
+    for step in range(need.depth - 1):
+        first = 1 + sum(each.shape[1] for each in tokens)
+        best = draft.logits(features).log_softmax(dim=-1, dtype=torch.float32).topk(k)
+        tokens.append(draft.target_tokens(best.indices.flatten(1)))
+        # A NaN would sort a child ahead of its parent.
+        scores.append((beam_scores[:, :, None] + best.values.nan_to_num(nan=-1e9)).flatten(1))
+        parents.append(beam.repeat_interleave(k, dim=1))
+        if step < need.depth - 2:
+            beam_scores, chosen = scores[-1].topk(k)
+            beam, origins = first + chosen, chosen[:, :, None] // k
+            visible = torch.cat([visible.gather(1, origins.expand(-1, -1, step * k)), itself], dim=2)
+            features = features.take_along_dim(origins, dim=1)
+            features = draft.extend(requests, tokens[-1].gather(1, chosen), features, step * k, visible)
+    return _likeliest(need.draft_tokens - 1, *(torch.cat(each, dim=1) for each in (tokens, scores, parents)))
+
+
+def _likeliest(count: int, tokens: Tensor, scores: Tensor, parents: Tensor) -> Guesses:
+    """No child outscores its parent, and a stable sort keeps the parent first in a tie. So these form a tree."""
+    kept = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort(dim=1).values
+    nodes = (kept[:, None] < parents.gather(1, kept)[:, :, None]).sum(dim=2, dtype=torch.int32)
+    return Guesses(tokens.gather(1, kept), nodes)
