@@ -45,9 +45,8 @@ def main() -> None:
         (before, expected), (after, output) = (fastest(each, task, args.rounds) for each in (plain, guessing))
         accepted = 1 + output.accepted_guesses / max(output.decode_steps, 1)
         same = "the same text" if output.text == expected.text else "another text"
-        print(
-            f"{name}: {before:.1f} to {after:.1f} tokens/s, {after / before:.2f} x; accept length {accepted:.2f}; {same}"
-        )
+        speeds = f"{before:.1f} to {after:.1f} tokens/s, {after / before:.2f} x"
+        print(f"{name}: {speeds}; accept length {accepted:.2f}; {same}")
 
 
 if __name__ == "__main__":
