@@ -95,6 +95,9 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     latent_dim: int = 0
     rope_dim: int = 0
     value_dim: int = 0
+    index_topk: int = 0
+    index_heads: int = 0
+    index_dim: int = 0
 
 
 WeightedSite = LinearSite | ExpertsSite

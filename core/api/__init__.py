@@ -43,6 +43,7 @@ from core.api.needs import (
     Variant,
 )
 from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
+from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
 from core.api.speculative import Draft, ModelHandle, SpeculativeHandles, SpeculativeWorker
 from core.api.storage import (
     E4M3,
@@ -91,6 +92,7 @@ __all__ = [
     "GQACache",
     "GraphSupport",
     "HostBatch",
+    "IndexQueries",
     "KVCache",
     "KVLayout",
     "Kind",
@@ -117,6 +119,9 @@ __all__ = [
     "QuantBackend",
     "Role",
     "Routing",
+    "SparseMLACache",
+    "SparseMLAKernel",
+    "SparseTransform",
     "SpeculativeBackend",
     "SpeculativeHandles",
     "SpeculativeNeed",

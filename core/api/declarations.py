@@ -45,6 +45,8 @@ class Flag:
     help: str
     choices: Sequence[str]
     default: str
+    aliases: Sequence[str] = ()
+    """Other names for it on the command line, in snake case too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,7 @@ class MoEBackend(Backend):
 
 
 class AttentionBackend(Backend):
-    """Its factory makes an `AttentionKernel`, or an `MLAKernel` for the MLA variants."""
+    """Its factory makes an `AttentionKernel`, an `MLAKernel` or a `SparseMLAKernel`, by the need's variant."""
 
     NEED = AttentionNeed
 

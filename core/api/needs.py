@@ -96,6 +96,9 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """MLA: the rotary part of `head_dim`."""
     value_dim: int = 0
     index_topk: int = 0
+    """Sparse MLA: how many positions a query attends to, and the shape of the indexer that picks them."""
+    index_heads: int = 0
+    index_dim: int = 0
 
     @property
     def heads(self) -> int:

@@ -1,13 +1,16 @@
 """What a backend accepts, as data, so that a refusal can show both sides of every mismatch."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import fields
 
 from core.api.needs import Need
+
+if TYPE_CHECKING:
+    from core.api.declarations import Library, Tool
 
 GraphSupport = Literal["none", "host_planned", "device_lengths"]
 """Whether `run` can be captured in a CUDA graph, and whether a replay needs exact lengths on the host."""
@@ -100,6 +103,9 @@ class Offer:
 
     `check` is a pure function for limits that span traits; it returns its reasons to decline, and is only
     asked about needs whose traits all match. `priority` replaces the backend's own within this region.
+
+    A backend whose flags choose among kernels makes offers for each. `when` gives the values of those flags under
+    which this one stands, written as traits are, and `requires` is what it needs besides the backend's own list.
     """
 
     def __init__(
@@ -109,12 +115,16 @@ class Offer:
         activation_quant: ActivationQuant = "none",
         check: Callable[[Any], Iterable[str]] | None = None,
         priority: int | None = None,
+        when: Mapping[str, object] | None = None,
+        requires: "Sequence[Library | Tool]" = (),
         **traits: object,
     ) -> None:
         self.graph = graph
         self.activation_quant = activation_quant
         self.check = check
         self.priority = priority
+        self.when: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in (when or {}).items()}
+        self.requires = requires
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
 
     def objections(self, need: Need) -> list[Mismatch | str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from core.errors import UsageError
+from core.planning.providers import advice_for_flag
 from core.planning.registry import Registry
 from core.planning.settings import (
     PLAN_ONLY,
@@ -34,7 +35,9 @@ def add_settings(parser: argparse.ArgumentParser, registry: Registry, *, to_serv
     group = parser.add_argument_group("flags of plugins")
     for name, each in registry.flags.items():
         help_text = f"{each.help} (default: {each.default})".replace("%", "%%")
-        group.add_argument(flag(name), choices=each.choices, default=argparse.SUPPRESS, help=help_text)
+        group.add_argument(
+            *map(flag, [name, *each.aliases]), choices=each.choices, default=argparse.SUPPRESS, help=help_text
+        )
 
 
 def read_settings(arguments: argparse.Namespace, registry: Registry) -> Settings:
@@ -49,9 +52,11 @@ def read_settings(arguments: argparse.Namespace, registry: Registry) -> Settings
 
 
 def reject_unknown(words: Sequence[str], registry: Registry) -> None:
-    known = [*core_flags(), *map(flag, registry.flags), "--json"]
+    known = [*core_flags(), *registry.flag_spellings, "--json"]
     complaints = [
-        f"this command does not take {name}" if name in known else f"there is no flag {name}{suggestion(name, known)}"
+        f"this command does not take {name}"
+        if name in known
+        else f"there is no flag {name}{advice_for_flag(name, registry) or suggestion(name, known)}"
         for name in (word.partition("=")[0] for word in words if word.startswith("--"))
     ]
     if words:

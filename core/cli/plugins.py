@@ -38,13 +38,16 @@ def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
         traits = [f"{trait} {accepted}" for trait, accepted in offer.traits.items()] + [f"graph {offer.graph}"]
         traits += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
         traits += [] if offer.priority is None else [f"priority {offer.priority}"]
+        traits += [f"with {flag(name)} {values}" for name, values in offer.when.items()]
+        traits += [f"requires {_listed(offer.requires)}"] if offer.requires else []
         yield _field("offers", "; ".join(traits))
     if backend.requires:
         yield _field("requires", _listed(backend.requires))
     for defect in backend.defects:
         yield _field("defect", f"{defect.library.name}{defect.library.versions}: {defect.summary} {defect.link}")
     for each in backend.flags:
-        yield _field("flag", f"{flag(each.name)} {{{','.join(each.choices)}}}: {each.help}")
+        spellings = ", ".join(map(flag, [each.name, *each.aliases]))
+        yield _field("flag", f"{spellings} {{{','.join(each.choices)}}}: {each.help}")
     if unproven := offered - backend.has_run_on:
         yield _field("never run", f"on {OneOf(frozenset(unproven))}")
 

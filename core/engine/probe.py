@@ -6,7 +6,7 @@ from typing import Any
 from core.api import AttentionNeed, BuildContext, LinearNeed, MoENeed
 from core.errors import ProbeError
 from core.plan import Binding, Plan
-from core.testing import LinearCase, MoECase, check_attention
+from core.testing import LinearCase, MoECase, check_attention, probe_sparse_attention
 
 _TOKENS = 3
 
@@ -20,6 +20,8 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
                 LinearCase(kernel, plan.weights.formats[need.weight_format], binding.activation_quant).check(_TOKENS)
             case MoENeed():
                 MoECase(kernel, plan.weights.formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+            case AttentionNeed(variant="sparse_mla"):
+                probe_sparse_attention(kernel, resolve_name(plan.kv.factory), binding.activation_quant)
             case AttentionNeed():
                 shapes = [(5, 5), (3, 38)] if need.phase == "prefill" else [(1, 5), (1, 38)]
                 longest = plan.context_length

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform
+from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
 from core.checkpoint.assembly import Assembler
 from core.layers.shells import AddNorm, Attention, Experts, LatentAttention, Linear
+from core.layers.sparse import SparseAttention
 from core.ops import Ops
 from core.plan import Binding, Plan
 
@@ -56,3 +57,7 @@ class Builder:
 
     def latent_attention(self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor) -> LatentAttention:
         return LatentAttention(name, transform, w_k, w_v, self._kernels[name])
+
+    def sparse_attention(self, name: str, transform: SparseTransform, w_k: Tensor, w_v: Tensor) -> SparseAttention:
+        queries, weights = self.linear(f"{name}.indexer.queries"), self.linear(f"{name}.indexer.weights")
+        return SparseAttention(name, transform, w_k, w_v, queries, weights, self._kernels[name])

@@ -37,6 +37,9 @@ class Sites:
     def norm(self, name: str, width: int) -> None:
         self._tensors[f"{name}.weight"] = PlainTensor((width,))
 
+    def layer_norm(self, name: str, width: int) -> None:
+        self._tensors |= {f"{name}.{suffix}": PlainTensor((width,), "float32") for suffix in ("weight", "bias")}
+
     def linear(
         self,
         layer: int,

@@ -1,6 +1,6 @@
 """One backend against one need: every reason why it cannot serve it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
@@ -11,6 +11,7 @@ from core.api.offers import accepted
 from core.planning.host import TESTED_CUDA_VERSIONS, Host
 from core.planning.problems import Edit
 from core.planning.registry import Installed
+from core.planning.settings import flag
 
 _DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase"})
 
@@ -45,16 +46,25 @@ class Match:
         return "; ".join(each.text for each in self.objections)
 
 
-def match(installed: Installed, need: Need, host: Host, *, pinned: bool) -> Match:
+def match(installed: Installed, need: Need, host: Host, options: Mapping[str, str], *, pinned: bool) -> Match:
+    """`options` holds the backends' own flags, where given."""
     backend = installed.backend
+    values = {each.name: options.get(each.name, each.default) for each in backend.flags}
+    standing = [each for each in backend.offers if all(values[name] in each.when[name] for name in each.when)]
+    if not standing:
+        names = sorted({name for offer in backend.offers for name in offer.when})
+        return Match(installed, backend.offers[0], _blame([Objection("offers nothing")], names, values), offered=False)
     offer, mismatches = min(
-        ((offer, _mismatches(offer, need)) for offer in backend.offers),
+        ((offer, _mismatches(offer, need)) for offer in standing),
         key=lambda pair: (len(_defining(pair[1])), len(pair[1]), -_priority(backend, pair[0])),
     )
     objections = [
         Objection(f"cannot run {each}", each.trait) if isinstance(each, Mismatch) else Objection(each)
         for each in _defining(mismatches) or mismatches
     ]
+    objections += unmet_requirements(offer.requires, host)
+    if not _defining(mismatches):
+        objections = list(_blame(objections, [name for name in offer.when if name in options], values))
     objections += unmet_requirements(backend.requires, host)
     if not pinned:
         unasked = unmet_requirements(backend.auto_requires, host)
@@ -73,6 +83,14 @@ def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> It
             found = f"found {version}" if version else "it is not installed"
             text = f"needs {requirement.name}{requirement.versions} ({found})"
             yield Objection(text, edit=_install(requirement, _version_to_install(requirement)))
+
+
+def _blame(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
+    """Name the flags that chose the offer, and suggest doing without them."""
+    if not objections:
+        return ()
+    chosen = [Objection(f"is held to {flag(name)} {values[name]}", edit=Edit.drop_option(name)) for name in flags]
+    return *chosen, *objections
 
 
 def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:

@@ -80,9 +80,9 @@ class _Negotiator:
     def _find_matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
         """The candidates for a need, best first."""
         if pin and (pinned := self._registry.find(need.KIND, pin.backend)):
-            return [match(pinned, need, self._host, pinned=True)]
+            return [match(pinned, need, self._host, self._settings.options, pinned=True)]
         matches = [
-            match(each, need, self._host, pinned=False)
+            match(each, need, self._host, self._settings.options, pinned=False)
             for each in self._registry.of_kind(need.KIND)
             if each.id not in self._settings.exclude_backend and (need.device == CPU or each.backend.auto_on_gpu)
         ]

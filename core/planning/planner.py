@@ -12,6 +12,7 @@ from core.planning.demands import alternatives
 from core.planning.host import Host, parse_assumption
 from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
+from core.planning.providers import uncacheable
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, suggestion
 from core.planning.stored import StoredModel, quantized_at_load
@@ -33,6 +34,9 @@ def make_plan(settings: Settings, stored: StoredModel, registry: Registry, host:
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
     formats, format_problems = _formats(settings, stored, registry)
+    if absent := uncacheable(model, registry):
+        others = (*stored.problems, *_unmet_wishes(settings, stored), *format_problems)
+        return Outcome(None, (*absent, *others), registry.failures)
     stack = negotiate(alternatives(model, formats, device, dtype, settings, registry), settings, registry, host)
 
     caches = [(d.need, len(d.sites)) for d in stack.demands if isinstance(d.need, AttentionNeed)]

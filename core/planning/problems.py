@@ -20,13 +20,20 @@ class Edit:
     def drop(cls, setting: str) -> "Edit":
         return cls(setting, setting_infos()[setting].default)
 
+    @classmethod
+    def drop_option(cls, name: str) -> "Edit":
+        """Of one of the backends' own flags."""
+        return cls(name, None)
+
     def applied_to(self, settings: Settings) -> Settings:
+        if self.setting not in setting_infos():
+            return replace(settings, options={k: v for k, v in settings.options.items() if k != self.setting})
         adds = isinstance(self.value, tuple) and self.value
         value = getattr(settings, self.setting) + self.value if adds else self.value
         return replace(settings, **{self.setting: value})
 
     def __str__(self) -> str:
-        if self.value == setting_infos()[self.setting].default:
+        if self.setting not in setting_infos() or self.value == setting_infos()[self.setting].default:
             return f"drop {flag(self.setting)}"
         value = " ".join(self.value) if isinstance(self.value, tuple) else self.value
         value = json.dumps(value) if isinstance(value, dict) else value

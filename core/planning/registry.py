@@ -71,6 +71,10 @@ class Registry:
         return {own.name: own for each in self.backends for own in each.backend.flags}
 
     @property
+    def flag_spellings(self) -> list[str]:
+        return [flag(name) for each in self.flags.values() for name in _names(each)]
+
+    @property
     def requirements(self) -> list[Library | Tool]:
         return [requirement for each in self.backends for requirement in _mentioned(each.backend)]
 
@@ -140,6 +144,8 @@ def _validate(backend: Backend) -> None:
     for offer in backend.offers:
         if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
             raise ValueError(f"an offer of {backend.name} leaves out {', '.join(missing)}, which every need has")
+        if strangers := offer.when.keys() - {each.name for each in backend.flags}:
+            raise ValueError(f"an offer of {backend.name} depends on {flag(min(strangers))}, which is not its flag")
         if offer.graph not in get_args(GraphSupport):
             raise ValueError(f"an offer of {backend.name} has the unknown graph support {offer.graph!r}")
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
@@ -151,22 +157,23 @@ def _validate(backend: Backend) -> None:
     if not isinstance(backend.priority, int):
         raise TypeError(f"the priority of {backend.name} is {backend.priority!r}, not an integer")
     for each in backend.flags:
-        if flag(each.name) in {*core_flags(), "--help", "--json"}:
-            raise ValueError(f"the flag {flag(each.name)} of {backend.name} is one of core's own")
+        if taken := set(map(flag, _names(each))) & {*core_flags(), "--help", "--json"}:
+            raise ValueError(f"the flag {min(taken)} of {backend.name} is one of core's own")
         if each.default not in each.choices:
             raise ValueError(f"the default of {flag(each.name)} is none of its choices")
 
 
 def _mentioned(backend: Backend) -> list[Library | Tool]:
-    return [*backend.requires, *backend.auto_requires, *(defect.library for defect in backend.defects)]
+    by_offers = [each for offer in backend.offers for each in offer.requires]
+    return [*backend.requires, *by_offers, *backend.auto_requires, *(defect.library for defect in backend.defects)]
 
 
-def _names(backend: Backend) -> tuple[str, ...]:
-    return backend.name, *backend.aliases
+def _names(named: Backend | Flag) -> tuple[str, ...]:
+    return named.name, *named.aliases
 
 
 def _claims(declaration: Declaration) -> list[tuple[str, str]]:
     if isinstance(declaration, Backend):
-        flags = [("flag", each.name) for each in declaration.flags]
+        flags = [("flag", name) for each in declaration.flags for name in _names(each)]
         return [(f"{declaration.NEED.KIND} backend", name) for name in _names(declaration)] + flags
     return [("weight format" if isinstance(declaration, WeightFormat) else "KV layout", declaration.name)]

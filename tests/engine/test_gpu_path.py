@@ -64,7 +64,7 @@ def test_a_quantized_model_strays_from_transformers_no_further_than_rounding_exp
 
     flags = {"dtype": "bfloat16", "max_total_tokens": 4096, "max_running_requests": 16}
     # The built-in attention, because no other has these tiny heads prebuilt.
-    on_gpu = typical_gap(Engine(tmp_path, attention_backend="triton", **flags))
+    on_gpu = typical_gap(Engine(tmp_path, attention_backend="nsa" if "v3.2" in case else "triton", **flags))
     reference = Engine(tmp_path, device="cpu", **flags)
     run, project = linear.PlainLinear.run, moe._project
     monkeypatch.setattr(linear.PlainLinear, "run", lambda self, w, x: run(self, w, rounded_as_input_to(w, x)))

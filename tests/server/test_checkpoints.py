@@ -14,6 +14,7 @@ PROMPTS = [random_prompt(length) for length in (3, 21, 40)]
 # The formats that a case's layers must have in memory. The head is unquantized in all of them.
 FORMATS = {
     "deepseek-fp8-block": {"fp8_block"},
+    "deepseek-v3.2-fp8-block": {"fp8_block", "unquantized"},
     "kimi-fp8-partial-blocks": {"fp8_block"},
     "deepseek-nvfp4-with-bf16-layers": {"nvfp4", "unquantized"},
     "qwen3-moe-nvfp4-in-config": {"nvfp4", "unquantized"},

@@ -47,6 +47,8 @@ DEEPSEEK = {
 }
 DEEPSEEK_V2 = DEEPSEEK | {"model_type": "deepseek_v2", "scoring_func": "softmax", "norm_topk_prob": False}
 DEEPSEEK_V3 = DEEPSEEK | {"model_type": "deepseek_v3", "q_lora_rank": 48, "n_shared_experts": 1}
+# With fewer index heads, the relu often leaves scores that tie at zero.
+INDEXER = {"index_topk": 12, "index_n_heads": 32, "index_head_dim": 32}
 QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 32, "num_experts": 8, "num_experts_per_tok": 3}
 # Each is a config as its publisher writes it, with the rope keys that transformers 4 used.
 FAMILIES = {
@@ -77,6 +79,7 @@ FAMILIES = {
     "deepseek-v2-lite": DEEPSEEK_V2 | {"q_lora_rank": None, "topk_method": "greedy", "n_shared_experts": 2},
     "deepseek-v2": DEEPSEEK_V2 | {"q_lora_rank": 48, "topk_method": "group_limited_greedy", "n_shared_experts": 2},
     "deepseek-v3": DEEPSEEK_V3,
+    "deepseek-v3.2": DEEPSEEK_V3 | INDEXER | {"model_type": "deepseek_v32"},
     "kimi-k2": DEEPSEEK_V3 | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1},
 }
 

@@ -64,6 +64,12 @@ _NVFP4_EXCLUDED = [f"model.layers.{n}.self_attn.{name}" for n in range(2) for na
 # The family and its sizes, the encoder, the config, and what is left unquantized. `quant_algo` marks ModelOpt.
 QUANTIZED = {
     "deepseek-fp8-block": (("deepseek-v3", DEEPSEEK_SIZES), _fp8("block", "weight_scale_inv"), _FP8_BLOCKS, ()),
+    "deepseek-v3.2-fp8-block": (
+        ("deepseek-v3.2", DEEPSEEK_SIZES | {"index_head_dim": 128}),
+        _fp8("block", "weight_scale_inv"),
+        _FP8_BLOCKS | {"scale_fmt": "ue8m0"},
+        ("weights_proj",),
+    ),
     # Blocks are partial along both axes, in the experts too. Dividing 192 by its 2 scales would give blocks of 96.
     "kimi-fp8-partial-blocks": (
         ("kimi-k2", DEEPSEEK_SIZES | {"hidden_size": 192, "num_nextn_predict_layers": 0}),
@@ -142,7 +148,7 @@ def write_tensors(folder, tensors):
 
 
 def is_projection(name):
-    return name.endswith(("_proj.weight", "_mqa.weight", "w1.weight", "w2.weight", "w3.weight", "_linear.weight"))
+    return name.endswith(tuple(f"{end}.weight" for end in ("_proj", "_mqa", "w1", "w2", "w3", "_linear", "wq_b", "wk")))
 
 
 def oracle_of(folder: Path, tensors):
@@ -160,7 +166,8 @@ def write_quantized(folder: Path, case):
             tensors, meant[name] = encode(*tensor.shape)
             stored |= {name.removesuffix("weight") + suffix: each for suffix, each in tensors.items()}
         else:
-            stored[name] = tensor if "correction_bias" in name else tensor.bfloat16()
+            in_float32 = "correction_bias" in name or (family == "deepseek-v3.2" and "norm" in name)
+            stored[name] = tensor if in_float32 else tensor.bfloat16()
             meant[name] = stored[name].float()
     oracle = oracle_of(folder, meant)
     if sizes.get("num_nextn_predict_layers"):

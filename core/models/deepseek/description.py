@@ -9,9 +9,10 @@ from core.description import AttentionSite, ModelDescription, Router
 from core.models.rope import Rope, read_rope
 from core.models.sites import Sites, layer_name
 
-V2, V3 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+V2, V3, V32 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
 
 _Whole = Annotated[int, Meta(ge=0)]
+_INDEXER_KEYS = ("index_topk", "index_n_heads", "index_head_dim")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +27,10 @@ class DeepseekShape:
     value_dim: int
     norm_eps: float
     rope: Rope
+    index_topk: int
+    """0, as are the indexer's sizes, where attention is dense."""
+    index_heads: int
+    index_dim: int
 
     @property
     def head_dim(self) -> int:
@@ -36,16 +41,23 @@ def read_shape(config: Config) -> DeepseekShape:
     rope_dim = config.require("qk_rope_head_dim", Annotated[int, Meta(gt=0, multiple_of=2)])
     _insist(config, "rope_interleave", True)
     _insist(config, "attention_bias", False)
+    sparse = config.architecture == V32
+    topk, heads, dim = (config.require(key, Count) if sparse else 0 for key in _INDEXER_KEYS)
+    if sparse and dim < rope_dim:
+        raise config.error("index_head_dim", f"is {dim}, less than the {rope_dim} values that rope turns")
     return DeepseekShape(
         layers=config.require("num_hidden_layers", Count),
         heads=config.require("num_attention_heads", Count),
-        query_rank=config.get("q_lora_rank", _Whole, 0),
+        query_rank=config.require("q_lora_rank", Count) if sparse else config.get("q_lora_rank", _Whole, 0),
         latent_dim=config.require("kv_lora_rank", Count),
         plain_dim=config.require("qk_nope_head_dim", Count),
         rope_dim=rope_dim,
         value_dim=config.require("v_head_dim", Count),
         norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
         rope=read_rope(config, rope_dim),
+        index_topk=topk,
+        index_heads=heads,
+        index_dim=dim,
     )
 
 
@@ -66,6 +78,9 @@ def add_layer(sites: Sites, config: Config, shape: DeepseekShape, layer: int) ->
 def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
     name, queries = f"{layer_name(layer)}.self_attn", shape.heads * shape.head_dim
     first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": queries}
+    if shape.index_topk:
+        first["indexer.wk"] = shape.index_dim  # Before the latent, whose rows end inside a scale block.
+        _add_indexer(sites, shape, layer, f"{name}.indexer")
     sites.linear(layer, f"{name}.down", first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}, sites.hidden)
     if shape.query_rank:
         sites.norm(f"{name}.q_a_layernorm", shape.query_rank)
@@ -78,7 +93,7 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
         AttentionSite(
             name=name,
             layer=layer,
-            variant="mla",
+            variant="sparse_mla" if shape.index_topk else "mla",
             heads=shape.heads,
             kv_heads=1,
             head_dim=shape.head_dim,
@@ -86,8 +101,17 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
             latent_dim=shape.latent_dim,
             rope_dim=shape.rope_dim,
             value_dim=shape.value_dim,
+            index_topk=shape.index_topk,
+            index_heads=shape.index_heads,
+            index_dim=shape.index_dim,
         )
     )
+
+
+def _add_indexer(sites: Sites, shape: DeepseekShape, layer: int, name: str) -> None:
+    sites.layer_norm(f"{name}.k_norm", shape.index_dim)
+    sites.linear(layer, f"{name}.queries", {"wq_b": shape.index_heads * shape.index_dim}, shape.query_rank)
+    sites.linear(layer, f"{name}.weights", {"weights_proj": shape.index_heads}, sites.hidden, plain=True)
 
 
 def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
@@ -102,7 +126,7 @@ def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
 
 
 def _router(config: Config, name: str, experts: int) -> Router:
-    is_v3 = config.architecture == V3
+    is_v3 = config.architecture != V2
     _insist(config, "scoring_func", "sigmoid" if is_v3 else "softmax")
     _insist(config, "norm_topk_prob", is_v3)
     grouped = is_v3 or config.get("topk_method", str) == "group_limited_greedy"

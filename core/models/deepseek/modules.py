@@ -2,7 +2,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from core.api import LatentTransform
+from core.api import LatentTransform, SparseTransform
 from core.checkpoint.config import Config
 from core.layers.batch import Batch
 from core.layers.builder import Builder
@@ -22,7 +22,20 @@ class QueryUp:
         self.project = builder.linear(f"{name}.query_up")
 
     def __call__(self, compressed: Tensor) -> Tensor:
-        return self.project(self.norm(compressed, self.norm_weight, _INNER_NORM_EPS))
+        return self.project(self.normalized(compressed))
+
+    def normalized(self, compressed: Tensor) -> Tensor:
+        return self.norm(compressed, self.norm_weight, _INNER_NORM_EPS)
+
+
+def _latent_transform(name: str, cos_sin: Tensor, builder: Builder) -> LatentTransform:
+    return LatentTransform(cos_sin, builder.tensor(f"{name}.kv_a_layernorm.weight"), _INNER_NORM_EPS)
+
+
+def _latent_up(name: str, shape: DeepseekShape, builder: Builder) -> tuple[Tensor, Tensor]:
+    """For keys and for values."""
+    joined = builder.expanded(f"{name}.latent_up").view(shape.heads, -1, shape.latent_dim)
+    return joined[:, : shape.plain_dim], joined[:, shape.plain_dim :]
 
 
 class LatentSelfAttention:
@@ -30,10 +43,8 @@ class LatentSelfAttention:
         self.shape = shape
         self.down = builder.linear(f"{name}.down")
         self.query_up = QueryUp(name, builder) if shape.query_rank else None
-        transform = LatentTransform(cos_sin, builder.tensor(f"{name}.kv_a_layernorm.weight"), _INNER_NORM_EPS)
-        latent_up = builder.expanded(f"{name}.latent_up").view(shape.heads, -1, shape.latent_dim)
-        w_k, w_v = latent_up[:, : shape.plain_dim], latent_up[:, shape.plain_dim :]
-        self.attend = builder.latent_attention(name, transform, w_k, w_v)
+        transform = _latent_transform(name, cos_sin, builder)
+        self.attend = builder.latent_attention(name, transform, *_latent_up(name, shape, builder))
         self.output = builder.linear(f"{name}.output")
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -44,10 +55,29 @@ class LatentSelfAttention:
         return self.output(self.attend(queries.view(len(x), self.shape.heads, -1), latents, batch))
 
 
+class SparseSelfAttention:
+    def __init__(self, name: str, shape: DeepseekShape, cos_sin: Tensor, builder: Builder) -> None:
+        self.heads = shape.heads
+        self.widths = [shape.query_rank, shape.index_dim, shape.latent_dim + shape.rope_dim]
+        self.down = builder.linear(f"{name}.down")
+        self.query_up = QueryUp(name, builder)
+        weight, bias = (builder.tensor(f"{name}.indexer.k_norm.{suffix}") for suffix in ("weight", "bias"))
+        transform = SparseTransform(_latent_transform(name, cos_sin, builder), weight, bias, _INNER_NORM_EPS)
+        self.attend = builder.sparse_attention(name, transform, *_latent_up(name, shape, builder))
+        self.output = builder.linear(f"{name}.output")
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        compressed, index_keys, latents = self.down(x).split_with_sizes(self.widths, dim=1)
+        compressed = self.query_up.normalized(compressed)
+        queries = self.query_up.project(compressed).view(len(x), self.heads, -1)
+        return self.output(self.attend(queries, latents, index_keys, x, compressed, batch))
+
+
 def self_attentions(shape: DeepseekShape, layers: Iterable[int], builder: Builder) -> list[SelfAttention]:
     cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
     names = [f"{layer_name(layer)}.self_attn" for layer in layers]
-    return [LatentSelfAttention(name, shape, cos_sin, builder) for name in names]
+    kind = SparseSelfAttention if shape.index_topk else LatentSelfAttention
+    return [kind(name, shape, cos_sin, builder) for name in names]
 
 
 def build(config: Config, builder: Builder) -> Decoder:

@@ -1,0 +1,60 @@
+"""The tensors of one layer's cache, by slot."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from core.api import E4M3, AttentionNeed, BuildContext
+from core_attn_nsa import layout
+
+_E4M3_MAX = 448.0
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """`[slots, width]`, strided by slot. With `scales`, the values are e4m3 codes, in equal groups."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    def read(self, slots: Tensor) -> Tensor:
+        """As float32."""
+        if self.scales is None:
+            return self.values[slots].float()
+        codes = self.values.view(torch.uint8)[slots].view(torch.float8_e4m3fn).float()
+        return (codes.unflatten(-1, (self.scales.shape[1], -1)) * self.scales[slots][..., None]).flatten(-2)
+
+    def write(self, slots: Tensor, values: Tensor) -> None:
+        if self.scales is None:
+            self.values[slots] = values.to(self.values.dtype)
+            return
+        groups = values.float().unflatten(1, (self.scales.shape[1], -1))
+        least = groups.abs().amax(dim=2).clamp_min(1e-4) * (1 / _E4M3_MAX)
+        # The next power of two, so that decoding is exact in 16 bits.
+        scales = ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        codes = (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn)
+        self.values.view(torch.uint8)[slots] = codes.view(torch.uint8)
+        self.scales[slots] = scales
+
+
+@dataclass(frozen=True, slots=True)
+class Pools:
+    rows: Tensor
+    """`[pages, page_size, bytes]`, of which `latents` and `rotary` are views."""
+    latents: Pool
+    rotary: Pool
+    index_keys: Pool
+
+    @classmethod
+    def allocate(cls, need: AttentionNeed, context: BuildContext, pages: int) -> "Pools":
+        rows = torch.zeros((pages, need.page_size, layout.row_bytes(need)), dtype=torch.uint8, device=context.device)
+        by_slot, offset = rows.flatten(0, 1), layout.rotary_offset(need)
+        rotary, shape = Pool(by_slot[:, offset:].view(context.dtype)), (len(by_slot), need.index_dim)
+        if need.kv_dtype != E4M3:
+            latents = Pool(by_slot[:, :offset].view(context.dtype))
+            return cls(rows, latents, rotary, Pool(rows.new_zeros(shape, dtype=context.dtype)))
+        codes = torch.uint8 if need.device in layout.LACKS_E4M3 else torch.float8_e4m3fn
+        scales = by_slot[:, need.latent_dim : offset].view(torch.float32)[:, : need.latent_dim // layout.GROUP]
+        keys = Pool(rows.new_zeros(shape).view(codes), rows.new_zeros((len(by_slot), 1), dtype=torch.float32))
+        return cls(rows, Pool(by_slot[:, : need.latent_dim].view(codes), scales), rotary, keys)

@@ -1,0 +1,79 @@
+"""Plain torch, in float32. It takes a block of queries and of keys at a time, so memory does not grow with length."""
+
+from collections.abc import Callable
+from functools import cache as once
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from core.api import AttentionBatch, HostBatch, IndexQueries, SparseMLAKernel
+from core_attn_nsa.cache import SparseCache
+from core_attn_nsa.pools import Pool, Pools
+from core_attn_nsa.rope import rotate_halves
+
+_BLOCK_ELEMENTS = 2**22
+_MOST_QUERIES = 128
+_HIDDEN = -(2**63)
+
+
+class TorchSparseMLA(SparseMLAKernel[SparseCache]):
+    def plan(self, batch: HostBatch) -> None:
+        """`run` reads the batch back from the device."""
+
+    def run(
+        self,
+        queries: Tensor,
+        index: Callable[[], IndexQueries],
+        cache: SparseCache,
+        w_k: Tensor,
+        w_v: Tensor,
+        batch: AttentionBatch,
+        out: Tensor,
+    ) -> None:
+        need, index, matrices = self.need, once(index), (w_k.float(), w_v.float())
+        gathered = need.index_topk * max(need.latent_dim + need.rope_dim, need.heads)
+        at_once = min(max(_BLOCK_ELEMENTS // gathered, 1), _MOST_QUERIES)
+        sequences = zip(batch.rows.tolist(), batch.lengths.tolist(), pairwise(batch.query_starts.tolist()), strict=True)
+        for sequence, (row, length, (start, stop)) in enumerate(sequences):
+            positions = torch.arange(length, device=queries.device)
+            slots = batch.page_table[row, positions // need.page_size] * need.page_size + positions % need.page_size
+            for first in range(start, stop, at_once):
+                tokens = slice(first, min(first + at_once, stop))
+                visible = positions <= positions[first - stop :][:at_once, None]
+                if batch.tree is not None:
+                    span = min(batch.tree.shape[2], length)
+                    visible[:, -span:] &= batch.tree[sequence, first - start :][:at_once, -span:]
+                if (seen := length - stop + tokens.stop) > need.index_topk:
+                    picks = _pick(index()[tokens], cache.pools.index_keys, slots[:seen], visible, need.index_topk)
+                else:
+                    picks = positions[None, :seen]
+                picked = visible.gather(1, picks.expand(len(visible), -1))
+                out[tokens] = self._attend(queries[tokens].float(), cache.pools, slots[picks], picked, *matrices)
+
+    def _attend(self, queries: Tensor, pools: Pools, slots: Tensor, picked: Tensor, w_k: Tensor, w_v: Tensor) -> Tensor:
+        plain, rotary = queries[..., : -self.need.rope_dim], queries[..., -self.need.rope_dim :]
+        latents = pools.latents.read(slots)
+        scores = torch.einsum("thd,hdl->thl", plain, w_k) @ latents.mT + rotary @ pools.rotary.read(slots).mT
+        shares = (scores * self.need.scale).masked_fill(~picked[:, None], -torch.inf).softmax(dim=-1)
+        return torch.einsum("thl,hdl->thd", shares @ latents, w_v)
+
+
+def _pick(index: IndexQueries, keys: Pool, slots: Tensor, visible: Tensor, topk: int) -> Tensor:
+    """Each query's best positions. Hidden ones make up the number where too few are visible."""
+    queries = rotate_halves(index.queries.float(), index.cos_sin[index.positions][:, None])
+    weights = index.weights.float()[:, None]
+    at_once = max(_BLOCK_ELEMENTS // max(weights.numel(), queries.shape[2]), 1)
+    best = picks = slots.new_empty((len(queries), 0), dtype=torch.int64)
+    for positions in torch.arange(len(slots), device=slots.device).split(at_once):
+        scores = (weights @ (queries @ keys.read(slots[positions]).T).relu_())[:, 0]
+        ranks = torch.cat([best, _ranks(scores, positions).masked_fill_(~visible[:, positions], _HIDDEN)], dim=1)
+        best, kept = ranks.topk(min(topk, ranks.shape[1]), sorted=False)
+        picks = torch.cat([picks, positions.expand_as(scores)], dim=1).gather(1, kept)
+    return picks
+
+
+def _ranks(scores: Tensor, positions: Tensor) -> Tensor:
+    """Integers in the order of the scores. Of equal ones the earlier ranks higher, however a prompt is chunked."""
+    bits = scores.view(torch.int32).long()
+    return (torch.where(bits < 0, -(2**31) - bits, bits) << 32) - positions
