@@ -46,6 +46,13 @@ class Pools:
     rotary: Pool
     index_keys: Pool
 
+    @property
+    def row_shape(self) -> dict[str, int]:
+        """The constants by which a kernel finds a slot's row."""
+        latents, rotary = self.latents.values, self.rotary.values
+        strides = {"LATENT_STRIDE": latents.stride(0), "ROTARY_STRIDE": rotary.stride(0)}
+        return {"LATENT": latents.shape[1], "ROPE": rotary.shape[1], **strides}
+
     @classmethod
     def allocate(cls, need: AttentionNeed, context: BuildContext, pages: int) -> "Pools":
         rows = torch.zeros((pages, need.page_size, layout.row_bytes(need)), dtype=torch.uint8, device=context.device)

@@ -1,0 +1,86 @@
+"""Attention over lists of slots: its interface, and the Triton kernels behind it."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.api import AttentionNeed, BuildContext
+from core_attn_nsa.indexer import Picks
+from core_attn_nsa.kernels.gathered import attend, merge
+from core_attn_nsa.pools import Pools
+from core_attn_nsa.scratch import Scratch
+from core_attn_nsa.tiling import ceil_div, multiprocessors, power_of_two, pressure
+
+_MOST_SPLITS = 32
+
+
+class Gathered(ABC):
+    bytes_per_token: int
+    """The most that `run` takes from the scratch memory or allocates."""
+    held_bytes = 0
+    """What it keeps besides, which leaves less for the scratch."""
+    most_tokens = 2**16
+    """In one call."""
+
+    @abstractmethod
+    def run(
+        self, queries: Tensor, pools: Pools, w_k: Tensor, w_v: Tensor, picks: Picks, scratch: Scratch, out: Tensor
+    ) -> None: ...
+
+
+class TritonGathered(Gathered):
+    """When queries are few, each one's picks are split among several programs."""
+
+    def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
+        self._latent_dim, self._plain = need.latent_dim, need.head_dim - need.rope_dim
+        self._programs = multiprocessors(context.device)
+        self.bytes_per_token = need.heads * (2 * need.latent_dim * context.dtype.itemsize + 4)
+        tight = pressure(need) > 1 or need.device == "sm80"
+        heads = min(max(power_of_two(need.heads), 16), 16 if pressure(need) > 1 else 64)
+        keys = max(32 // pressure(need), 16) if tight else 64
+        self._head_blocks = ceil_div(need.heads, heads)
+        self._most_splits = min(ceil_div(need.index_topk, keys), _MOST_SPLITS)
+        self._attend: dict[str, Any] = {
+            "scale": need.scale * math.log2(math.e),
+            "HEADS": need.heads,
+            "PLAIN": self._plain,
+            "TOPK": need.index_topk,
+            "BLOCK_HEADS": heads,
+            "BLOCK_KEYS": keys,
+            "num_warps": 8 if heads == 64 else 4,
+            "num_stages": 2,
+        }
+
+    def run(
+        self, queries: Tensor, pools: Pools, w_k: Tensor, w_v: Tensor, picks: Picks, scratch: Scratch, out: Tensor
+    ) -> None:
+        tokens, heads, _ = queries.shape
+        programs = tokens * self._head_blocks
+        splits = min(max(self._programs // programs, 1), self._most_splits)
+        absorbed = scratch.take(queries.dtype, heads, tokens, self._latent_dim)
+        torch.bmm(queries[..., : self._plain].transpose(0, 1), w_k, out=absorbed)
+        if splits == 1:
+            parts, log_totals = scratch.take(queries.dtype, *absorbed.shape), scratch.take(torch.float32, heads, tokens)
+        else:  # These are small: one block of heads for each multiprocessor.
+            parts = queries.new_empty((heads, tokens, splits, self._latent_dim))
+            log_totals = queries.new_empty((heads, tokens, splits), dtype=torch.float32)
+        attend[programs, splits](
+            absorbed,
+            queries,
+            pools.latents.values,
+            pools.latents.scales,
+            pools.rotary.values,
+            picks.slots,
+            picks.counts,
+            parts,
+            log_totals,
+            queries.stride(0),
+            **pools.row_shape,
+            **self._attend,
+        )
+        if splits > 1:
+            merge[(heads * tokens,)](parts, log_totals, absorbed, splits, self._latent_dim, _MOST_SPLITS)
+        torch.bmm(parts if splits == 1 else absorbed, w_v.mT, out=out.transpose(0, 1))

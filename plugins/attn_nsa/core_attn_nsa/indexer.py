@@ -1,0 +1,138 @@
+"""Launches the indexer's two kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.api import AttentionNeed, BuildContext, IndexQueries
+from core_attn_nsa.kernels.scores import score
+from core_attn_nsa.kernels.selection import select
+from core_attn_nsa.pools import Pool
+from core_attn_nsa.scratch import Scratch
+from core_attn_nsa.tiling import ceil_div, multiprocessors, power_of_two, pressure
+
+_BLOCK_KEYS = 64
+# Lengths in a decoding batch may be far apart, and the longest must not be left to one program.
+_LEAST_DECODE_SPLITS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Queries:
+    """Sequences with `each` queries apiece. In prefill, every token is given as a sequence that ends with it."""
+
+    table: Tensor
+    rows: Tensor
+    lengths: Tensor
+    each: int
+    longest: int
+    """No sequence is longer, in any replay."""
+    tree: Tensor | None = None
+    tile_starts: Tensor | None = None
+    """In prefill, the bounds of runs of tokens that share their keys."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows.shape[0] * self.each
+
+
+@dataclass(frozen=True, slots=True)
+class Picks:
+    slots: Tensor
+    """`[tokens, index_topk]`, padded with -1."""
+    counts: Tensor
+
+
+class Indexer:
+    def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
+        self._topk = need.index_topk
+        self._programs = 4 * multiprocessors(context.device)
+        self.tile = 1 if need.phase == "decode" else max(4 // pressure(need), 1)
+        """How many queries are scored together."""
+        shared = {"TOPK": need.index_topk, "PAGE_SIZE": need.page_size}
+        self._score = shared | {
+            "HEADS": need.index_heads,
+            "DIM": need.index_dim,
+            "ROPE": need.rope_dim,
+            "BLOCK_QUERIES": self.tile,
+            "BLOCK_KEYS": _BLOCK_KEYS,
+            "num_warps": 4 if need.device == "sm90" or self.tile == 1 else 8,
+            "num_stages": 3 if pressure(need) == 1 else 2,
+        }
+        block = max(power_of_two(need.index_topk), 32)
+        self._held = 4 * block
+        self._select: dict[str, Any] = shared | {"BLOCK": block, "HELD": self._held, "num_warps": 8}
+
+    def bytes_per_token(self, longest: int) -> int:
+        """Of scratch, for the scores and for either form of the result."""
+        return 4 * (self._score_stride(longest) + max(self._topk + 1, self._mask_stride(longest)))
+
+    def picks(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Picks:
+        """`index` may be None if no sequence is longer than `index_topk`."""
+        picks = Picks(scratch.take(torch.int32, queries.tokens, self._topk), scratch.take(torch.int32, queries.tokens))
+        self._choose(queries, self._scores(queries, index, keys, scratch), picks.slots, picks.counts, None)
+        return picks
+
+    def mask(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Tensor:
+        """A bit for each position. The rows of queries that pick all they see are not written."""
+        mask = scratch.take(torch.int32, queries.tokens, self._mask_stride(queries.longest))
+        if queries.longest > self._topk:
+            self._choose(queries, self._scores(queries, index, keys, scratch), None, None, mask)
+        return mask
+
+    def _score_stride(self, longest: int) -> int:
+        if longest <= self._topk:
+            return 16
+        return 16 * ceil_div(longest, 16) + (self._held if longest > self._held else 0)
+
+    def _mask_stride(self, longest: int) -> int:
+        return ceil_div(longest, 32)
+
+    def _scores(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Tensor:
+        scores = scratch.take(torch.float32, queries.tokens, self._score_stride(queries.longest))
+        if index is None or queries.longest <= self._topk:
+            return scores
+        if queries.tile_starts is None:
+            tiles, least = queries.rows.shape[0] * ceil_div(queries.each, self.tile), _LEAST_DECODE_SPLITS
+        else:
+            tiles, least = queries.tile_starts.shape[0] - 1, 1
+        splits = min(max(ceil_div(self._programs, tiles), least), ceil_div(queries.longest, self.tile * _BLOCK_KEYS))
+        score[tiles, splits](
+            index.queries,
+            index.weights,
+            index.positions,
+            index.cos_sin,
+            keys.values,
+            keys.scales,
+            scores,
+            queries.table,
+            queries.rows,
+            queries.lengths,
+            queries.tile_starts,
+            scores.stride(0),
+            queries.table.stride(0),
+            queries.each,
+            **self._score,
+        )
+        return scores
+
+    def _choose(
+        self, queries: Queries, scores: Tensor, slots: Tensor | None, counts: Tensor | None, mask: Tensor | None
+    ) -> None:
+        select[(queries.tokens,)](
+            scores,
+            slots,
+            counts,
+            mask,
+            queries.table,
+            queries.rows,
+            queries.lengths,
+            None if queries.tree is None else queries.tree.view(torch.int8),
+            scores.stride(0),
+            self._mask_stride(queries.longest),
+            queries.table.stride(0),
+            queries.each,
+            0 if queries.tree is None else queries.tree.shape[2],
+            **self._select,
+        )

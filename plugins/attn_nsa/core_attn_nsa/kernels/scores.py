@@ -1,0 +1,78 @@
+"""The indexer's score for every position up to each query's own."""
+
+import triton
+import triton.language as tl
+
+from core_attn_nsa.kernels.common import partners, positions_up_to, rotate_halves, slots_of, widen
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "each"],
+    do_not_specialize_on_alignment=["positions_ptr", "table_ptr", "rows_ptr", "lengths_ptr", "tile_starts_ptr"],
+)
+def score(
+    queries_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    key_scales_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    tile_starts_ptr: tl.tensor,
+    score_stride: tl.tensor,
+    table_stride: tl.tensor,
+    each: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    TOPK: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """One program takes a tile of one sequence's queries, and one split of its keys.
+
+    The splits follow the sequence's length on the device. A tile that will pick every position is not scored.
+    """
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # The longest first.
+    if tile_starts_ptr is None:
+        tiles = tl.cdiv(each, BLOCK_QUERIES)
+        first = tile // tiles * each + tile % tiles * BLOCK_QUERIES
+        count = tl.minimum(each - tile % tiles * BLOCK_QUERIES, BLOCK_QUERIES)
+    else:
+        first = tl.load(tile_starts_ptr + tile)
+        count = tl.load(tile_starts_ptr + tile + 1) - first
+    seen = positions_up_to(first + count - 1, lengths_ptr, each)
+    # At least as many keys as there are rows of queries to load.
+    share = tl.maximum(tl.cdiv(seen, tl.num_programs(1) * BLOCK_KEYS), BLOCK_QUERIES) * BLOCK_KEYS
+    start = tl.program_id(1) * share
+    if (seen <= TOPK) | (start >= seen):
+        return
+    stop = tl.minimum(start + share, seen)
+    pages_ptr = table_ptr + tl.load(rows_ptr + first // each).to(tl.int64) * table_stride
+
+    dtype: tl.constexpr = queries_ptr.dtype.element_ty
+    pairs, columns = tl.arange(0, BLOCK_QUERIES * HEADS), tl.arange(0, DIM)[None, :]
+    token = (first + tl.minimum(pairs // HEADS, count - 1)).to(tl.int64)
+    head = token * HEADS + pairs % HEADS
+    raw = tl.load(queries_ptr + head[:, None] * DIM + columns).to(tl.float32)
+    partner = tl.load(queries_ptr + head[:, None] * DIM + partners(columns, ROPE)).to(tl.float32)
+    angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64)[:, None] * ROPE
+    q = tl.trans(rotate_halves(raw, partner, angles_ptr, columns, ROPE).to(dtype))
+    weights = tl.load(weights_ptr + head).to(tl.float32)[None, :]
+
+    queries = tl.arange(0, BLOCK_QUERIES)[None, :]
+    scores_ptr += (first + queries).to(tl.int64) * score_stride
+    # Keys run down the tiles and heads across, so that the sum over heads stays within a warp.
+    for block in range(start, stop, BLOCK_KEYS):
+        positions = block + tl.arange(0, BLOCK_KEYS)
+        slots = slots_of(tl.minimum(positions, stop - 1), pages_ptr, PAGE_SIZE).to(tl.int64)
+        keys = widen(tl.load(keys_ptr + slots[:, None] * DIM + columns), dtype)
+        by_head = tl.maximum(tl.dot(keys, q, input_precision="ieee"), 0.0) * weights
+        scores = tl.sum(tl.reshape(by_head, [BLOCK_KEYS, BLOCK_QUERIES, HEADS]), 2)
+        if key_scales_ptr is not None:
+            scores *= tl.load(key_scales_ptr + slots)[:, None]
+        tl.store(scores_ptr + positions[:, None], scores, (positions[:, None] < stop) & (queries < count))

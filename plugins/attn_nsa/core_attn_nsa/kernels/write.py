@@ -1,0 +1,135 @@
+"""Both norms, the rotations and the writes to the cache, in one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from core.api import SparseTransform
+from core_attn_nsa.kernels.common import partners, rotate_halves
+from core_attn_nsa.pools import Pools
+
+_BLOCK_HEADS = 16
+
+
+@triton.jit
+def _store_scaled(values_ptr: tl.tensor, scales_ptr: tl.tensor, x: tl.tensor, GROUP: tl.constexpr) -> None:
+    """As `Pool.write` does."""
+    groups = tl.reshape(x, [x.shape[0] // GROUP, GROUP])
+    least = tl.maximum(tl.max(tl.abs(groups), 1), 1e-4) * (1 / 448)
+    scales = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    group = tl.arange(0, x.shape[0] // GROUP)
+    codes = (groups / scales[:, None]).to(tl.float8e4nv)
+    tl.store(values_ptr + group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], codes)
+    tl.store(scales_ptr + group, scales)
+
+
+@triton.jit
+def _rotate_neighbours(x: tl.tensor, angles_ptr: tl.tensor) -> tl.tensor:
+    PAIRS: tl.constexpr = x.shape[1] // 2
+    angles_ptr += tl.arange(0, PAIRS)[None, :]
+    cos, sin = tl.load(angles_ptr), tl.load(angles_ptr + PAIRS)
+    even, odd = tl.split(tl.reshape(x.to(tl.float32), [x.shape[0], PAIRS, 2]))
+    return tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
+def _write(
+    queries_ptr: tl.tensor,
+    new_latents_ptr: tl.tensor,
+    new_keys_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    latents_ptr: tl.tensor,
+    latent_scales_ptr: tl.tensor,
+    rotary_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    key_scales_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    key_bias_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    new_latent_stride: tl.tensor,
+    new_key_stride: tl.tensor,
+    eps: tl.tensor,
+    key_eps: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    INDEX: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    ROTARY_STRIDE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    """A token's first program writes its latent and the second its index key; the rest rotate its query heads."""
+    token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE
+    slot, turned = tl.load(slots_ptr + token).to(tl.int64), tl.arange(0, ROPE)[None, :]
+    if job == 0:
+        source, dims = new_latents_ptr + token * new_latent_stride, tl.arange(0, LATENT)
+        latent = tl.load(source + dims).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(norm_ptr + dims)
+        if latent_scales_ptr is None:
+            tl.store(latents_ptr + slot * LATENT_STRIDE + dims, latent)
+        else:
+            scales_ptr = latent_scales_ptr + slot * (LATENT_STRIDE // 4)
+            _store_scaled(latents_ptr + slot * LATENT_STRIDE, scales_ptr, latent, 128)
+        rotary = _rotate_neighbours(tl.load(source + LATENT + turned), angles_ptr)
+        tl.store(rotary_ptr + slot * ROTARY_STRIDE + turned, rotary)
+    elif job == 1:
+        raw_ptr, own = new_keys_ptr + token * new_key_stride, tl.arange(0, INDEX)
+        other = partners(own, ROPE)
+        key, partner = tl.load(raw_ptr + own).to(tl.float32), tl.load(raw_ptr + other).to(tl.float32)
+        mean = tl.sum(key) / INDEX
+        gain = tl.rsqrt(tl.sum((key - mean) * (key - mean)) / INDEX + key_eps)
+        key = (key - mean) * gain * tl.load(key_weight_ptr + own) + tl.load(key_bias_ptr + own)
+        partner = (partner - mean) * gain * tl.load(key_weight_ptr + other) + tl.load(key_bias_ptr + other)
+        key = rotate_halves(key, partner, angles_ptr, own, ROPE)
+        if key_scales_ptr is None:
+            tl.store(keys_ptr + slot * INDEX + own, key)
+        else:
+            _store_scaled(keys_ptr + slot * INDEX, key_scales_ptr + slot, key, INDEX)
+    else:
+        heads = (job - 2) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+        queries = queries_ptr + token * query_stride + heads * DIM + DIM - ROPE + turned
+        tl.store(queries, _rotate_neighbours(tl.load(queries, heads < HEADS), angles_ptr), heads < HEADS)
+
+
+def write_fused(
+    pools: Pools,
+    queries: Tensor,
+    latents: Tensor,
+    index_keys: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    transform: SparseTransform,
+) -> None:
+    tokens, heads, dim = queries.shape
+    _write[tokens, 2 + -(-heads // _BLOCK_HEADS)](
+        queries,
+        latents,
+        index_keys,
+        positions,
+        slots,
+        pools.latents.values,
+        pools.latents.scales,
+        pools.rotary.values,
+        pools.index_keys.values,
+        pools.index_keys.scales,
+        transform.latent.cos_sin,
+        transform.latent.norm_weight,
+        transform.key_weight,
+        transform.key_bias,
+        queries.stride(0),
+        latents.stride(0),
+        index_keys.stride(0),
+        transform.latent.norm_eps,
+        transform.key_eps,
+        HEADS=heads,
+        DIM=dim,
+        INDEX=index_keys.shape[1],
+        **pools.row_shape,
+        BLOCK_HEADS=_BLOCK_HEADS,
+        num_warps=2,
+    )

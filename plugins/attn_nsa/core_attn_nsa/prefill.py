@@ -1,0 +1,103 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, IndexQueries, SparseMLAKernel
+from core_attn_nsa import SCRATCH_BYTES
+from core_attn_nsa.cache import SparseCache
+from core_attn_nsa.gathered import Gathered
+from core_attn_nsa.indexer import Indexer, Queries
+from core_attn_nsa.masked import KEY_BLOCK, Masked, Tiles
+from core_attn_nsa.passes import Pass, Piece, plan_passes
+from core_attn_nsa.scratch import PADDING_BYTES, Scratch
+from core_attn_nsa.tiling import ceil_div
+
+
+@dataclass(frozen=True, slots=True)
+class _Uploaded:
+    """A pass, as the kernels read it."""
+
+    tokens: slice
+    longest: int
+    rows: Tensor
+    lengths: Tensor
+    """Both are by token."""
+    score_starts: Tensor
+    tiles: Tiles | None
+    """Only if it masks."""
+
+
+class Prefill(SparseMLAKernel[SparseCache]):
+    def __init__(self, need: AttentionNeed, context: BuildContext, gathered: Gathered, masked: Masked | None) -> None:
+        """Without `masked`, every query gathers."""
+        super().__init__(need, context)
+        self._indexer, self._gathered, self._masked = Indexer(need, context), gathered, masked
+        self._scratch = Scratch(SCRATCH_BYTES - gathered.held_bytes - PADDING_BYTES, context.device)
+        self._passes: list[_Uploaded] = []
+
+    def plan(self, batch: HostBatch) -> None:
+        self._passes = []
+        for each in plan_passes(self.need, batch, self._fits):
+            self._passes.append(self._upload(each, self._passes[-1].tokens.stop if self._passes else 0, batch))
+
+    def run(
+        self,
+        queries: Tensor,
+        index: Callable[[], IndexQueries],
+        cache: SparseCache,
+        w_k: Tensor,
+        w_v: Tensor,
+        batch: AttentionBatch,
+        out: Tensor,
+    ) -> None:
+        pools, scratch = cache.pools, self._scratch
+        asked = index() if any(each.longest > self.need.index_topk for each in self._passes) else None
+        for each in self._passes:
+            scratch.reset()
+            own = each.tokens
+            located = Queries(batch.page_table, each.rows, each.lengths, 1, each.longest, None, each.score_starts)
+            choice = located, asked[own] if asked else None, pools.index_keys, scratch
+            if self._masked and each.tiles:
+                mask = self._indexer.mask(*choice)
+                self._masked.run(queries[own], pools, w_k, w_v, each.lengths, each.tiles, mask, scratch, out[own])
+            else:
+                self._gathered.run(queries[own], pools, w_k, w_v, self._indexer.picks(*choice), scratch, out[own])
+
+    def _fits(self, masks: bool, pieces: Sequence[Piece]) -> bool:
+        tokens = sum(piece.queries for piece in pieces)
+        room = self._scratch.size - tokens * self._indexer.bytes_per_token(max(piece.length for piece in pieces))
+        if not masks:
+            return tokens <= self._gathered.most_tokens and tokens * self._gathered.bytes_per_token <= room
+        return self._masked is not None and sum(map(_padded_length, pieces)) * self._masked.bytes_per_key <= room
+
+    def _upload(self, planned: Pass, first: int, batch: HostBatch) -> _Uploaded:
+        rows, counts, lengths = np.array([(each.row, each.queries, each.length) for each in planned.pieces]).T
+        ends = counts.cumsum()
+        tokens = np.arange(ends[-1])
+        within = tokens - (ends - counts).repeat(counts)
+
+        def bounds(tile: int) -> NDArray[np.int64]:
+            return np.append(tokens[within % tile == 0], len(tokens))
+
+        arrays = [rows.repeat(counts), (lengths - counts + 1).repeat(counts) + within, bounds(self._indexer.tile)]
+        if self._masked and planned.masks:
+            starts, padded = bounds(self._masked.tile), np.array(list(map(_padded_length, planned.pieces)))
+            key_starts, page_size = padded.cumsum() - padded, self.need.page_size
+            # Padding repeats the sequence's last key: a masked NaN of some other request would still spread.
+            positions = np.minimum(np.arange(padded.sum()) - key_starts.repeat(padded), (lengths - 1).repeat(padded))
+            slots = batch.page_table[rows.repeat(padded), positions // page_size] * page_size + positions % page_size
+            arrays += [starts, key_starts.repeat(counts)[starts[:-1]], slots]
+        joined = torch.from_numpy(np.concatenate(arrays, dtype=np.int32))
+        if self.context.device.type == "cuda":
+            joined = joined.pin_memory().to(self.context.device, non_blocking=True)
+        token_rows, token_lengths, score_starts, *rest = joined.split_with_sizes(list(map(len, arrays)))
+        own, tiles = slice(first, first + len(tokens)), Tiles(*rest) if rest else None
+        return _Uploaded(own, int(lengths.max()), token_rows, token_lengths, score_starts, tiles)
+
+
+def _padded_length(piece: Piece) -> int:
+    return ceil_div(piece.length, KEY_BLOCK) * KEY_BLOCK

@@ -1,0 +1,182 @@
+"""The torch and Triton kernels against the formula."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import pad
+
+from core.api import E4M3
+from core.testing import SparseCase, assert_close, probe_sparse_attention
+from core_attn_nsa import decode, gathered, passes, prefill, reference
+from core_attn_nsa.cache import SparseCache
+from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
+from tests.support.kernels import HALF
+from tests.support.sparse import (
+    SMALL,
+    cache_of_nans,
+    check,
+    check_every_size,
+    run_without_tokens,
+    sparse_kernel,
+    sparse_need,
+)
+
+LAYERS = {
+    "small": SMALL,
+    "float32": SMALL | {"dtype": "float32", "latent_dim": 32, "heads": 3, "page_size": 3, "device": "sm89"},
+    "e4m3": SMALL | {"kv_dtype": E4M3, "latent_dim": 256},
+    "e4m3-as-bytes": SMALL | {"kv_dtype": E4M3, "device": "sm80"},
+}
+KERNELS = ["torch", "triton"]
+
+
+@pytest.fixture(params=["gathered", "masked"])
+def form(request, monkeypatch):
+    monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20 if request.param == "masked" else -1e20)
+    return request.param
+
+
+def small(name, phase, layer="small", **changes):
+    return sparse_kernel(name, sparse_need(phase, **LAYERS[layer] | changes))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_triton_prefill_matches_the_formula(form, layer):
+    kernel = small("triton", "prefill", layer)
+    check(kernel, [(1, 1), (6, 27), (3, 70), (2, 150)])
+    assert [each.tiles is not None for each in kernel._passes] == [form == "masked"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_torch_prefill_matches_the_formula_in_blocks(monkeypatch, layer):
+    monkeypatch.setattr(reference, "_BLOCK_ELEMENTS", 20_000)
+    check(small("torch", "prefill", layer), [(1, 1), (40, 40), (33, 900)])
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_decode_matches_the_formula(name, layer):
+    check(small(name, "decode", layer), [(1, 1), (1, 24), (1, 25), (1, 65), (1, 129), (1, 333)])
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(("queries", "span"), [(5, 0), (3, 3), (2, 9)])
+def test_verify_matches_the_formula_for_chains_and_trees(name, queries, span):
+    kernel = small(name, "verify", mask="tree")
+    check(kernel, [(queries, length) for length in (9, 26, 140)], tree_span=span)
+
+
+def test_several_masked_tiles_of_a_prompt_that_is_picked_whole(monkeypatch):
+    monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
+    check(small("triton", "prefill", index_topk=256), [(131, 131), (135, 260)])
+
+
+def test_deepseeks_sizes(form):
+    check(sparse_kernel("triton", sparse_need("prefill", heads=2, kv_dtype=E4M3)), [(2, 2100)])
+
+
+@pytest.mark.parametrize(("heads", "multiprocessors"), [(4, 40), (70, 8)])
+def test_picks_are_split_and_merged(monkeypatch, heads, multiprocessors):
+    monkeypatch.setattr(gathered, "multiprocessors", lambda device: multiprocessors)
+    check(small("triton", "decode", heads=heads, index_topk=200), [(1, 300), (1, 3)][: 1 if heads > 4 else 2])
+
+
+def test_a_prefill_in_several_passes_of_both_forms(monkeypatch):
+    monkeypatch.setattr(prefill, "SCRATCH_BYTES", 62_000)
+    monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
+    kernel = small("triton", "prefill")
+    check(kernel, [(5, 30), (21, 200), (2, 60)])
+    assert [(each.tiles is not None, each.tokens.stop) for each in kernel._passes] == [
+        (True, 5),
+        (False, 16),
+        (False, 26),
+        (True, 28),
+    ]
+
+
+def test_a_verify_in_several_passes(monkeypatch):
+    monkeypatch.setattr(decode, "SCRATCH_BYTES", 16_000)
+    check(small("triton", "verify", mask="tree"), [(2, 30), (2, 50), (2, 5), (2, 41), (2, 33)], tree_span=4)
+
+
+@pytest.mark.parametrize("phase", ["decode", "verify"])
+def test_a_plan_for_a_graph_serves_any_lengths_and_touches_scores_only_up_to_them(phase):
+    kernel = sparse_kernel("triton", sparse_need(phase, **SMALL), context_length=163840, max_sequences=2, max_tokens=4)
+    each = 1 + (phase == "verify")
+    case = SparseCase(kernel.need, kernel.context, cache_of_nans, [(each, 20), (each, 90)])
+    case.batch = replace(case.batch, page_table=pad(case.batch.page_table, (0, 163840 // 16 - 6)))
+    kernel._scratch._bytes.fill_(255)
+    kernel.plan(replace(case.host, lengths=case.host.lengths * 0 + each, captured=True))
+    case.run(kernel, out := case.new_out())
+    assert_close(out, case.expected)
+    assert (kernel._scratch._bytes != 255).sum() < 12_000
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_short_sequences_spare_the_indexers_projections(name, phase):
+    kernel = small(name, phase)
+    case = SparseCase(kernel.need, kernel.context, cache_of_nans, [(1, 24), (1, 3)])
+    kernel.plan(case.host)
+    kernel.run(case.queries, pytest.fail, case.cache, *case.matrices, case.batch, out := case.new_out())
+    assert_close(out, case.expected)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_no_tokens(name, phase):
+    run_without_tokens(small(name, phase))
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_the_probe_fails_a_kernel_that_ignores_the_indexer(monkeypatch, phase):
+    kernel = small("torch", phase, mask="tree")
+    probe_sparse_attention(kernel, SparseCache)
+    monkeypatch.setattr(
+        reference, "_pick", lambda index, keys, slots, *_: torch.arange(len(slots)).to(slots.device)[None]
+    )
+    with pytest.raises(AssertionError, match="differ from the reference"):
+        probe_sparse_attention(kernel, SparseCache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
+def test_prefill_on_the_gpu(form, kv_dtype):
+    check_every_size(sparse_kernel("triton", sparse_need("prefill", kv_dtype=kv_dtype)))
+    check(sparse_kernel("triton", sparse_need("prefill", kv_dtype=kv_dtype, heads=128)), [(3, 9000), (300, 2200)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("replay", [False, True])
+@pytest.mark.parametrize("phase", ["decode", "verify"])
+@pytest.mark.parametrize(("heads", "kv_dtype"), [(16, HALF), (16, E4M3), (128, HALF)])
+def test_decode_and_verify_on_the_gpu(heads, kv_dtype, phase, replay):
+    need = sparse_need(phase, heads=heads, kv_dtype=kv_dtype, mask="tree" if phase == "verify" else "chain")
+    kernel, (each, span) = sparse_kernel("triton", need), (4, 6) if phase == "verify" else (1, 0)
+    check_every_size(kernel, replay)
+    check(kernel, [(each, 6 + 37 * n) for n in range(67)] + [(each, 40_000)], replay=replay, tree_span=span)
+
+
+def launch_every_variant(architecture):
+    """Compiling is slow, so the architectures share the variants out."""
+    heads, kv_dtype, phase = {
+        "sm80": (128, E4M3, "decode"),
+        "sm89": (128, E4M3, "verify"),
+        "sm90": (16, "bfloat16", "verify"),
+        "sm100": (128, "bfloat16", "decode"),
+    }[architecture]
+    layer = {"dtype": "bfloat16", "heads": heads, "kv_dtype": kv_dtype, "device": architecture, "mask": "tree"}
+    passes._masking_saves = lambda need, piece: 1e20
+    for each in ("prefill", phase):
+        kernel = sparse_kernel("triton", sparse_need(each, **layer), fused_ops=True)
+        eager = replace(kernel.context, fused_ops=False)
+        case = SparseCase(kernel.need, eager, SparseCache, [(1, 2049)], tree_span=each == "verify")
+        kernel.plan(case.host)
+        case.run(kernel, case.new_out())
+    SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_kernels_compile_and_fit(architecture):
+    assert_compiles(f"{__name__}:launch_every_variant", architecture)

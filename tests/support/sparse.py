@@ -1,0 +1,65 @@
+"""Needs and kernels of the sparse attention plugin."""
+
+from dataclasses import replace
+from pkgutil import resolve_name
+
+import torch
+
+from core.api import AttentionBatch
+from core.testing import SparseCase, check_sparse_attention
+from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG, core_attention_backends
+from core_attn_nsa.cache import SparseCache
+from tests.support.kernels import GPU_TOKEN_COUNTS, HALF, context, mla_need
+
+NSA, LAYOUT = core_attention_backends()
+SMALL = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}
+SMALL |= {"index_topk": 24, "index_heads": 32, "index_dim": 32}
+
+
+def sparse_need(phase, dtype=HALF, **changes):
+    """One of eight ranks' share of V3.2, unless changed."""
+    fields = {"variant": "sparse_mla", "kv_layout": LAYOUT.name, "index_topk": 2048, "index_heads": 64}
+    return mla_need(phase, dtype, **fields | {"index_dim": 128} | changes)
+
+
+def sparse_kernel(name, need, **limits):
+    """A test of a need that is not offered with this kernel fails here."""
+    flag = PREFILL_FLAG if need.phase == "prefill" else DECODE_FLAG
+    objections = [offer.objections(need) for offer in NSA.offers if name in offer.when.get(flag, ())]
+    assert [] in objections, objections
+    return resolve_name(NSA.factory)(need, replace(context(need.dtype, options={flag: name}), **limits))
+
+
+def cache_of_nans(*arguments):
+    """Whatever a sequence has not written may be another request's. All ones are NaN in every float type."""
+    cache = SparseCache(*arguments)
+    for tensor in (cache.pools.rows, cache.pools.index_keys.values):
+        tensor.view(torch.uint8).fill_(255)
+    return cache
+
+
+def check(kernel, shapes, **how):
+    check_sparse_attention(kernel, cache_of_nans, shapes, **how)
+
+
+def run_without_tokens(kernel):
+    case = SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])
+    host, batch, out = case.host, case.batch, case.new_out()
+    kernel.plan(replace(host, rows=host.rows[:0], lengths=host.lengths[:0], query_starts=host.query_starts[:1]))
+    empty = AttentionBatch(batch.page_table, batch.rows[:0], batch.lengths[:0], batch.query_starts[:1])
+    kernel.run(case.queries[:0], lambda: case.index[:0], case.cache, *case.matrices, empty, out[:0])
+    assert out.isnan().all()
+
+
+def check_every_size(kernel, replay=False):
+    """Each count is of the queries in a prefill, and of the cached tokens otherwise."""
+    each = 4 if kernel.need.phase == "verify" else 1
+    for tokens in GPU_TOKEN_COUNTS:
+        if not tokens:
+            run_without_tokens(kernel)
+        elif kernel.need.phase == "prefill":
+            check(kernel, [(tokens, tokens)])
+            check(kernel, [(tokens, tokens + 2100), (17, 17)])
+        else:
+            check(kernel, [(each, tokens + each - 1)], replay=replay)
+            check(kernel, [(each, 77), (each, tokens + each - 1)], replay=replay)
