@@ -8,6 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet -c constraints/$(PLATFORM).txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 INSTALLED := .venv/installed-$(PLATFORM)
 DEV_INSTALLED := $(INSTALLED)-dev
+FLASH_MLA := .venv/share/sgl_kernel/flash_mla.py
 CPU_TORCH := $(shell grep '^torch==' constraints/cpu.txt)+cpu
 
 .PHONY: install serve test lint
@@ -17,7 +18,7 @@ install: $(INSTALLED)
 serve: $(INSTALLED)
 	$(BIN)/core serve $(MODEL) $(ARGS)
 
-test: $(DEV_INSTALLED)
+test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(FLASH_MLA))
 	$(BIN)/pytest $(ARGS)
 
 lint: $(DEV_INSTALLED)
@@ -40,3 +41,9 @@ $(DEV_INSTALLED): $(INSTALLED)
 	@# Plugins' calls are tested against the real signatures. FlashInfer imports without its CUDA dependencies.
 	$(PIP) --no-deps $(shell grep '^flashinfer-python==' constraints/cuda.txt)
 	touch $@
+
+# sgl_kernel unpacks to 2 GB and cannot be imported without CUDA. Its signatures need only this one file of it.
+$(FLASH_MLA): constraints/cuda.txt | $(INSTALLED)
+	$(BIN)/python -m pip download --quiet --no-deps --dest $(@D) $(shell grep '^sglang-kernel==' constraints/cuda.txt)
+	$(BIN)/python -c 'import sys, zipfile; zipfile.ZipFile(sys.argv[1]).extract("sgl_kernel/$(@F)", ".venv/share")' $(@D)/*.whl
+	rm $(@D)/*.whl

@@ -181,7 +181,7 @@ def probe_sparse_attention(
     need, context = kernel.need, kernel.context
     long, short = min(need.index_topk * 3 // 2 + 38, context.context_length), min(5, context.context_length)
     # Backends may treat many queries in another way than a few.
-    for wanted in {"prefill": (3, 256), "decode": (1,), "verify": (2,)}[need.phase]:
+    for wanted in {"prefill": (3, 512), "decode": (1,), "verify": (2,)}[need.phase]:
         count = min(wanted, long, max(context.max_tokens // 2, 1))
         shapes = [(count, long), (min(count, short), short)][: context.max_sequences]
         for span in {0, count if need.mask == "tree" and need.phase == "verify" else 0}:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed, BuildContext
+from core.api import E4M3, AttentionNeed, BuildContext
 from core_attn_nsa.indexer import Picks
 from core_attn_nsa.kernels.gathered import attend, merge
 from core_attn_nsa.pools import Pools
@@ -38,9 +38,10 @@ class TritonGathered(Gathered):
         self._latent_dim, self._plain = need.latent_dim, need.head_dim - need.rope_dim
         self._programs = multiprocessors(context.device)
         self.bytes_per_token = need.heads * (2 * need.latent_dim * context.dtype.itemsize + 4)
-        tight = pressure(need) > 1 or need.device == "sm80"
-        heads = min(max(power_of_two(need.heads), 16), 16 if pressure(need) > 1 else 64)
-        keys = max(32 // pressure(need), 16) if tight else 64
+        # Unpacking takes registers, and only Hopper has the shared memory for 64 keys.
+        most_heads = 16 if pressure(need) > 1 else 32 if need.kv_dtype == E4M3 else 64
+        heads = min(max(power_of_two(need.heads), 16), most_heads)
+        keys = 16 if pressure(need) > 1 else 64 if need.device == "sm90" else 32
         self._head_blocks = ceil_div(need.heads, heads)
         self._most_splits = min(ceil_div(need.index_topk, keys), _MOST_SPLITS)
         self._attend: dict[str, Any] = {
@@ -50,7 +51,7 @@ class TritonGathered(Gathered):
             "TOPK": need.index_topk,
             "BLOCK_HEADS": heads,
             "BLOCK_KEYS": keys,
-            "num_warps": 8 if heads == 64 else 4,
+            "num_warps": 8 if heads > 16 or need.kv_dtype == E4M3 else 4,
             "num_stages": 2,
         }
 

@@ -58,11 +58,12 @@ class Indexer:
             "BLOCK_QUERIES": self.tile,
             "BLOCK_KEYS": _BLOCK_KEYS,
             "num_warps": 4 if need.device == "sm90" or self.tile == 1 else 8,
-            "num_stages": 3 if pressure(need) == 1 else 2,
+            # Page numbers take half of the stages. With a tile of queries, more would crowd out a second program.
+            "num_stages": 2 if pressure(need) > 1 else 5 if self.tile == 1 else 3,
         }
         block = max(power_of_two(need.index_topk), 32)
         self._held = 4 * block
-        self._select: dict[str, Any] = shared | {"BLOCK": block, "HELD": self._held, "num_warps": 8}
+        self._select: dict[str, Any] = shared | {"BLOCK": block, "HELD": self._held, "num_warps": 8, "maxnreg": 128}
 
     def bytes_per_token(self, longest: int) -> int:
         """Of scratch, for the scores and for either form of the result."""

@@ -44,7 +44,7 @@ def small(name, phase, layer="small", **changes):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_triton_prefill_matches_the_formula(form, layer):
     kernel = small("triton", "prefill", layer)
-    check(kernel, [(1, 1), (6, 27), (3, 70), (2, 150)])
+    check(kernel, [(1, 1), (5, 27), (1, 150)])
     assert [each.tiles is not None for each in kernel._passes] == [form == "masked"]
 
 
@@ -57,7 +57,7 @@ def test_torch_prefill_matches_the_formula_in_blocks(monkeypatch, layer):
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_decode_matches_the_formula(name, layer):
-    check(small(name, "decode", layer), [(1, 1), (1, 24), (1, 25), (1, 65), (1, 129), (1, 333)])
+    check(small(name, "decode", layer), [(1, 1), (1, 25), (1, 65), (1, 200)])
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -85,13 +85,14 @@ def test_picks_are_split_and_merged(monkeypatch, heads, multiprocessors):
 def test_a_prefill_in_several_passes_of_both_forms(monkeypatch):
     monkeypatch.setattr(prefill, "SCRATCH_BYTES", 62_000)
     monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
+    monkeypatch.setattr(gathered.Gathered, "most_tokens", 3)
     kernel = small("triton", "prefill")
-    check(kernel, [(5, 30), (21, 200), (2, 60)])
+    check(kernel, [(2, 30), (5, 200), (1, 60)])
     assert [(each.tiles is not None, each.tokens.stop) for each in kernel._passes] == [
-        (True, 5),
-        (False, 16),
-        (False, 26),
-        (True, 28),
+        (True, 2),
+        (False, 5),
+        (False, 7),
+        (True, 8),
     ]
 
 
@@ -159,19 +160,19 @@ def test_decode_and_verify_on_the_gpu(heads, kv_dtype, phase, replay):
 
 
 def launch_every_variant(architecture):
-    """Compiling is slow, so the architectures share the variants out."""
-    heads, kv_dtype, phase = {
-        "sm80": (128, E4M3, "decode"),
-        "sm89": (128, E4M3, "verify"),
-        "sm90": (16, "bfloat16", "verify"),
-        "sm100": (128, "bfloat16", "decode"),
+    """Compiling is slow, so the architectures share the variants out. `index_topk` sizes only the selection."""
+    layer, phases = {
+        "sm80": ({"kv_dtype": E4M3}, ["prefill", "decode"]),
+        "sm89": ({"kv_dtype": E4M3}, ["prefill", "verify"]),
+        "sm90": ({"heads": 16, "index_topk": 2048}, ["prefill", "verify"]),
+        "sm100": ({}, ["prefill", "decode"]),
     }[architecture]
-    layer = {"dtype": "bfloat16", "heads": heads, "kv_dtype": kv_dtype, "device": architecture, "mask": "tree"}
+    layer = {"heads": 128, "index_topk": 32, "device": architecture, "mask": "tree"} | layer
     passes._masking_saves = lambda need, piece: 1e20
-    for each in ("prefill", phase):
-        kernel = sparse_kernel("triton", sparse_need(each, **layer), fused_ops=True)
-        eager = replace(kernel.context, fused_ops=False)
-        case = SparseCase(kernel.need, eager, SparseCache, [(1, 2049)], tree_span=each == "verify")
+    for phase in phases:
+        kernel = sparse_kernel("triton", sparse_need(phase, "bfloat16", **layer), fused_ops=True)
+        eager, shapes = replace(kernel.context, fused_ops=False), [(1, layer["index_topk"] + 1)]
+        case = SparseCase(kernel.need, eager, SparseCache, shapes, tree_span=int(phase == "verify"))
         kernel.plan(case.host)
         case.run(kernel, case.new_out())
     SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])

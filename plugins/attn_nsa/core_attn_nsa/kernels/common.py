@@ -52,9 +52,11 @@ def load_latents(
 
 
 @triton.jit
-def partners(columns: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
-    """The column that the indexer's rope mixes into each."""
-    return tl.where(columns < ROPE, columns ^ (ROPE // 2), columns)
+def partners(DIM: tl.constexpr, ROPE: tl.constexpr) -> tl.tensor:
+    """The column that the indexer's rope mixes into each. The hints keep its loads in whole vectors."""
+    columns = tl.arange(0, DIM)
+    others = tl.where(columns < ROPE, columns ^ (ROPE // 2), columns)
+    return tl.max_contiguous(tl.multiple_of(others, ROPE // 2), ROPE // 2)
 
 
 @triton.jit

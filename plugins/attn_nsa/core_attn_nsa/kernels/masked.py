@@ -34,7 +34,7 @@ def _word(mask_ptr: tl.tensor, seen: tl.tensor, start: tl.tensor, TOPK: tl.const
     """Each query's bits for the 32 positions from `start`."""
     remaining = tl.maximum(seen - start, 0)
     causal = tl.where(remaining >= 32, -1, ~(-1 << tl.minimum(remaining, 31)))
-    return causal & tl.load(mask_ptr + start // 32, (seen > TOPK) & (remaining > 0), other=-1)
+    return tl.where(seen > TOPK, tl.load(mask_ptr + start // 32, (seen > TOPK) & (remaining > 0), other=0), causal)
 
 
 @triton.jit(

@@ -55,14 +55,16 @@ def score(
     pages_ptr = table_ptr + tl.load(rows_ptr + first // each).to(tl.int64) * table_stride
 
     dtype: tl.constexpr = queries_ptr.dtype.element_ty
-    pairs, columns = tl.arange(0, BLOCK_QUERIES * HEADS), tl.arange(0, DIM)[None, :]
-    token = (first + tl.minimum(pairs // HEADS, count - 1)).to(tl.int64)
-    head = token * HEADS + pairs % HEADS
-    raw = tl.load(queries_ptr + head[:, None] * DIM + columns).to(tl.float32)
-    partner = tl.load(queries_ptr + head[:, None] * DIM + partners(columns, ROPE)).to(tl.float32)
-    angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64)[:, None] * ROPE
-    q = tl.trans(rotate_halves(raw, partner, angles_ptr, columns, ROPE).to(dtype))
-    weights = tl.load(weights_ptr + head).to(tl.float32)[None, :]
+    columns = tl.arange(0, DIM)[None, :]
+    tokens = (first + tl.minimum(tl.arange(0, BLOCK_QUERIES), count - 1)).to(tl.int64)
+    heads_ptr = queries_ptr + (tokens[:, None, None] * HEADS + tl.arange(0, HEADS)[None, :, None]) * DIM
+    raw = tl.load(heads_ptr + columns[None, :, :]).to(tl.float32)
+    partner = tl.load(heads_ptr + partners(DIM, ROPE)[None, None, :]).to(tl.float32)
+    angles_ptr = cos_sin_ptr + tl.load(positions_ptr + tokens).to(tl.int64)[:, None, None] * ROPE
+    rotated = rotate_halves(raw, partner, angles_ptr, columns[None, :, :], ROPE).to(dtype)
+    q = tl.trans(tl.reshape(rotated, [BLOCK_QUERIES * HEADS, DIM]))
+    pairs = tl.arange(0, BLOCK_QUERIES * HEADS)[None, :]
+    weights = tl.load(weights_ptr + first * HEADS + pairs, pairs < count * HEADS, other=0.0).to(tl.float32)
 
     queries = tl.arange(0, BLOCK_QUERIES)[None, :]
     scores_ptr += (first + queries).to(tl.int64) * score_stride

@@ -79,7 +79,7 @@ def _write(
         tl.store(rotary_ptr + slot * ROTARY_STRIDE + turned, rotary)
     elif job == 1:
         raw_ptr, own = new_keys_ptr + token * new_key_stride, tl.arange(0, INDEX)
-        other = partners(own, ROPE)
+        other = partners(INDEX, ROPE)
         key, partner = tl.load(raw_ptr + own).to(tl.float32), tl.load(raw_ptr + other).to(tl.float32)
         mean = tl.sum(key) / INDEX
         gain = tl.rsqrt(tl.sum((key - mean) * (key - mean)) / INDEX + key_eps)

@@ -1,0 +1,61 @@
+"""The whole model. `tests/engine/test_models.py` holds it against transformers on the host's own stack."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from core import Engine, embedded
+from core.engine.build import build
+from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG
+from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+
+LIMITS = {"max_total_tokens": 256, "max_running_requests": 4}
+
+
+def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
+    def build_as_on_a_gpu(plan):
+        options = plan.options | dict.fromkeys([PREFILL_FLAG, DECODE_FLAG], "triton")
+        return build(replace(plan, options=options, fused_ops=True, overlap=True))
+
+    monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
+    monkeypatch.setattr("core.engine.probe.probe_sparse_attention", lambda *arguments: None)  # Slow, interpreted.
+    model = write_checkpoint(tmp_path, "deepseek-v3.2", num_hidden_layers=1, index_topk=4)
+    engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=7, page_size=4, **LIMITS)
+    prompts = [random_prompt(4), random_prompt(9)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(3, prompt_logprobs_from=0)), strict=True):
+        assert_matches(model, prompt, output)
+
+
+def test_the_oracle_tells_sparse_attention_from_dense(tmp_path):
+    model, prompt = write_checkpoint(tmp_path, "deepseek-v3.2"), random_prompt(40)
+    edit_config(tmp_path, index_topk=64)
+    (output,) = Engine(tmp_path, dtype="float32", **LIMITS).generate([prompt], greedy())
+    with pytest.raises(AssertionError):
+        assert_matches(model, prompt, output)
+
+
+def test_a_packed_cache_matches_transformers_with_the_same_rounding(tmp_path):
+    def rounded(x):
+        step = (x.abs().amax(dim=-1, keepdim=True) / 448).log2().ceil().exp2()
+        return (x / step).to(torch.float8_e4m3fn).float() * step
+
+    # Every position is picked, so that only the latents' rounding counts.
+    model = write_checkpoint(tmp_path, "deepseek-v3.2", kv_lora_rank=128, num_hidden_layers=1, index_topk=64)
+    model.model.layers[0].self_attn.kv_a_layernorm.register_forward_hook(lambda module, inputs, out: rounded(out))
+    engine, prompt = Engine(tmp_path, dtype="float32", kv_cache_dtype="fp8_e4m3", **LIMITS), random_prompt(30)
+    assert_matches(model, prompt, engine.generate([prompt], greedy(prompt_logprobs_from=0))[0])
+
+
+@pytest.mark.gpu
+def test_bfloat16_under_graphs_strays_from_transformers_no_further_than_torch(tmp_path):
+    model, prompts = write_checkpoint(tmp_path, "deepseek-v3.2"), [random_prompt(5 + 13 * n) for n in range(11)]
+
+    def mean_gap(kernel):
+        flags = dict.fromkeys([PREFILL_FLAG, DECODE_FLAG], kernel)
+        engine = Engine(tmp_path, max_total_tokens=4096, max_running_requests=8, **flags)
+        assert bool(engine.plan.graph_batch_sizes) == (kernel == "triton")
+        gaps = logprob_gaps(model, prompts, engine.generate(prompts, greedy(24)))
+        return sum(gaps) / len(gaps)
+
+    assert mean_gap("triton") < 1.5 * mean_gap("torch")
