@@ -44,6 +44,7 @@ from core.api.needs import (
     Variant,
 )
 from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
+from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
 from core.api.speculative import Chunks, DraftModel, Guesses, Requests, SpeculativeWorker, Verified
 from core.api.storage import (
     E4M3,
@@ -95,6 +96,7 @@ __all__ = [
     "GraphSupport",
     "Guesses",
     "HostBatch",
+    "IndexQueries",
     "KVCache",
     "KVLayout",
     "Kind",
@@ -121,6 +123,9 @@ __all__ = [
     "Requests",
     "Role",
     "Routing",
+    "SparseMLACache",
+    "SparseMLAKernel",
+    "SparseTransform",
     "SpeculativeBackend",
     "SpeculativeNeed",
     "SpeculativeWorker",

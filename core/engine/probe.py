@@ -6,7 +6,7 @@ from typing import Any
 from core.api import AttentionNeed, BuildContext, LinearNeed, MoENeed, SpeculativeNeed
 from core.errors import ProbeError
 from core.plan import Binding, Plan
-from core.testing import LinearCase, MoECase, check_attention
+from core.testing import LinearCase, MoECase, check_attention, probe_sparse_attention
 
 _TOKENS = 3
 _SHAPES = {"prefill": [(5, 5), (3, 38)], "decode": [(1, 5), (1, 38)], "verify": [(2, 5), (2, 38)]}
@@ -25,6 +25,8 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
                 LinearCase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
             case MoENeed():
                 MoECase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+            case AttentionNeed(variant="sparse_mla"):
+                probe_sparse_attention(kernel, resolve_name(plan.kv.factories[need.kv_layout]), binding.activation_quant)
             case AttentionNeed():
                 longest, make_cache = plan.context_length, resolve_name(plan.kv.factories[need.kv_layout])
                 shapes = [(min(queries, longest), min(length, longest)) for queries, length in _SHAPES[need.phase]]

@@ -12,6 +12,7 @@ from core.planning.demands import Served, alternatives
 from core.planning.host import Host, parse_assumption
 from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
+from core.planning.providers import uncacheable
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, suggestion
 from core.planning.speculation import wish_for
@@ -35,6 +36,9 @@ def make_plan(
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
     formats, format_problems = _formats(settings, stored, registry)
+    if absent := uncacheable(model, registry):
+        others = (*stored.problems, *_unmet_wishes(settings, stored, None), *format_problems)
+        return Outcome(None, (*absent, *others), registry.failures)
     wish = wish_for(settings, draft, registry, device, dtype)
     served, weights = [Served("target", model, formats)], [_weights(settings, stored, formats, dtype)]
     if draft := wish.draft:
