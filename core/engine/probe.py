@@ -26,7 +26,8 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
             case MoENeed():
                 MoECase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
             case AttentionNeed(variant="sparse_mla"):
-                probe_sparse_attention(kernel, resolve_name(plan.kv.factories[need.kv_layout]), binding.activation_quant)
+                make_cache = resolve_name(plan.kv.factories[need.kv_layout])
+                probe_sparse_attention(kernel, make_cache, binding.activation_quant)
             case AttentionNeed():
                 longest, make_cache = plan.context_length, resolve_name(plan.kv.factories[need.kv_layout])
                 shapes = [(min(queries, longest), min(length, longest)) for queries, length in _SHAPES[need.phase]]

@@ -7,6 +7,8 @@ from core.planning.wording import layer_ranges
 
 _SPARSE = "install core-attn-nsa (plugins/attn_nsa in core's repository)"
 _BY_VARIANT = {"sparse_mla": _SPARSE}
+_EAGLE = "install core-spec-eagle (plugins/spec_eagle in core's repository)"
+_BY_ALGORITHM = dict.fromkeys(["EAGLE", "EAGLE3", "NEXTN"], _EAGLE)
 _BY_FLAG_PREFIX = {"--nsa-": _SPARSE, "--dsa-": _SPARSE}
 
 
@@ -19,6 +21,10 @@ def uncacheable(model: ModelDescription, registry: Registry) -> list[Problem]:
         advice = f"; {_BY_VARIANT[variant]}" if variant in _BY_VARIANT else ""
         problems.append(Problem(f"{layers}, attention: no installed plugin runs {variant}{advice}"))
     return problems
+
+
+def advice_for_algorithm(algorithm: str) -> str:
+    return f"; {_BY_ALGORITHM[algorithm]}" if algorithm in _BY_ALGORITHM else ""
 
 
 def advice_for_flag(unknown: str, registry: Registry) -> str:

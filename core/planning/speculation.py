@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
 from core.planning.problems import Edit, Problem
+from core.planning.providers import advice_for_algorithm
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, setting_infos, suggestion
 from core.planning.stored import StoredModel
 
 _DEFAULT_STEPS = 3
-_PROVIDERS = dict.fromkeys(["EAGLE", "EAGLE3", "NEXTN"], "core-spec-eagle")
 _DRAFT_NAMES = {"mtp": "an MTP layer in the target", "eagle": "an EAGLE draft", "eagle3": "an EAGLE3 draft"}
 _GIVE_UP = Edit.drop("speculative_algorithm")
 
@@ -81,7 +81,7 @@ def _algorithms(offers: list[Offer]) -> list[str]:
 
 def _unprovided(algorithm: str, offers: list[Offer]) -> Problem:
     installed = _algorithms(offers)
-    hint = f"; install {_PROVIDERS[algorithm]}" if algorithm in _PROVIDERS else suggestion(algorithm, installed)
+    hint = advice_for_algorithm(algorithm) or suggestion(algorithm, installed)
     message = f"--speculative-algorithm {algorithm}: no installed plugin provides it{hint}"
     return Problem(f"{message}; installed are {', '.join(installed) or 'none'}", (_GIVE_UP,))
 

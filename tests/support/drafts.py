@@ -161,7 +161,13 @@ def mtp(folder, family="deepseek-v3"):
     write_tensors(folder, tensors)
     edit_config(folder, num_hidden_layers=layers, num_nextn_predict_layers=1)
     target = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    return Pair(folder, target, {"speculative_algorithm": "NEXTN"}, TransformersMtp(target))
+    # transformers' MTP model cannot run an indexer.
+    draft = None if family == "deepseek-v3.2" else TransformersMtp(target)
+    return Pair(folder, target, {"speculative_algorithm": "NEXTN"}, draft)
+
+
+def sparse_mtp(folder):
+    return mtp(folder, "deepseek-v3.2")
 
 
 def eagle(folder, family="llama3.1"):
@@ -191,4 +197,4 @@ def eagle3_on_mla(folder):
     return eagle3(folder, "kimi-k2", "layers.0", (2, 1), layers=3, own_embedding=True, **outputs)
 
 
-PAIRS = {each.__name__: each for each in (ngram, mtp, eagle, eagle3, eagle3_on_mla)}
+PAIRS = {each.__name__: each for each in (ngram, mtp, sparse_mtp, eagle, eagle3, eagle3_on_mla)}
