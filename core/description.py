@@ -1,6 +1,6 @@
 """A model as pure data: every site that needs a backend, and every tensor that must be on disk."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -8,12 +8,18 @@ from core.api import DraftKind, Routing, Variant
 
 EXPERT = "{expert}"
 """Stands for an expert's number in a module's name."""
+Cut = Literal["rows", "columns"]
+"""The axis that ranks share out. After a cut by columns, their results must be added up."""
 
 
 class PlainTensor(Struct, frozen=True):
     shape: tuple[int, ...]
     dtype: str | None = None
     """In memory; None is the activations'."""
+    cut: bool = False
+    """Ranks share out its rows."""
+    starts: tuple[int, ...] = ()
+    """As in `Part`."""
 
 
 class Part(Struct, frozen=True):
@@ -21,6 +27,12 @@ class Part(Struct, frozen=True):
 
     name: str
     rows: int
+    heads: int = 0
+    """If not 0, a cut makes no more pieces than this, and neighbouring ranks hold the same one."""
+    folds: int = 1
+    """The module holds this many matrices, one below the other, and each is cut by itself."""
+    starts: tuple[int, ...] = ()
+    """Once it is cut, `rows` is one rank's share, and this says where on disk each rank's begins."""
 
     def module(self, expert: int) -> str:
         return self.name.replace(EXPERT, str(expert))
@@ -32,6 +44,9 @@ class Matrix(Struct, frozen=True, kw_only=True):
     columns: int
     experts: int = 0
     """If not 0, the matrix comes this many times, along a new first axis."""
+    cut: Cut | None = None
+    """None if every rank holds it whole."""
+    column_starts: tuple[int, ...] = ()
 
     @property
     def rows(self) -> int:

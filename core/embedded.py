@@ -42,6 +42,8 @@ class Engine:
         verdict = judge(settings, registry, to_serve=True)
         if verdict.plan is None:
             raise RefusedError(to_text(verdict))
+        if verdict.plan.layout.ranks > 1 or verdict.plan.layout.collectives != "none":
+            raise UsageError("an engine runs in this process, on one device; for several ranks, use `core serve`")
         self.plan: Plan = verdict.plan
         self._frontend = Frontend(self.plan, settings.tokenizer_path, settings.skip_tokenizer_init)
         self._loop = build(self.plan)

@@ -33,3 +33,7 @@ class RequestError(CoreError, ValueError):
         super().__init__(message)
         self.param = param
         self.status = status
+
+
+class PeerLostError(CoreError):
+    """Another rank did not do its part."""

@@ -17,6 +17,8 @@ class Request(Struct, frozen=True, tag=True):
     params: SamplingParams
     max_tokens: int
     stop_tokens: list[int]
+    group: int = 0
+    """The attention group that is to run it."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -56,7 +58,10 @@ class StepOutput(Struct, frozen=True, tag=True):
 
 
 class Flushed(Struct, frozen=True, tag=True):
+    """One comes from each attention group of each replica."""
+
     done: bool
+    free_tokens: int
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -76,6 +81,18 @@ Command = Request | Abort | Flush
 Event = StepOutput | Flushed | Ready | Failed
 
 
-def addresses(folder: str) -> tuple[str, str]:
-    """The sockets for commands and for events."""
-    return f"ipc://{folder}/commands", f"ipc://{folder}/events"
+class Meeting(Struct, frozen=True, kw_only=True):
+    """Where a replica's ranks find each other: in a file, or at a store that rank 0 keeps."""
+
+    file: str | None = None
+    host: str = ""
+    port: int = 0
+    listener: int | None = None
+    """Rank 0's file descriptor of that port."""
+    interface: str | None
+    """The network interface for collectives."""
+
+
+def addresses(folder: str, replica: int) -> tuple[str, str]:
+    """The sockets for a replica's commands, and for everyone's events."""
+    return f"ipc://{folder}/commands{replica}", f"ipc://{folder}/events"

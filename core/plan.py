@@ -1,5 +1,7 @@
 """The Plan: every choice, made once. It is all that the engine is told."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from core.api import (
@@ -120,13 +122,56 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     """For activations, graphs, workspaces and the sampler."""
 
 
+class Layout(Struct, frozen=True, kw_only=True):
+    """Within a replica, ranks are numbered so that those of an attention group, or of an expert group, are neighbours."""
+
+    tp: int
+    """The ranks of one replica, over all nodes."""
+    ep: int
+    attention_dp: int
+    replicas: int
+    nodes: int
+    collectives: Literal["none", "gloo", "nccl"]
+
+    @property
+    def attention_tp(self) -> int:
+        return self.tp // self.attention_dp
+
+    @property
+    def experts_tp(self) -> int:
+        return self.tp // self.ep
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.replicas
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks // self.nodes
+
+
+class NodePlan(Struct, frozen=True, kw_only=True):
+    """What may differ from node to node."""
+
+    rank: int
+    address: str | None
+    """Node 0's, as `host:port`."""
+    timeout: int
+    first_gpu: int
+    gpu_step: int
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     model: ModelDescription
+    """Like every shape and size here, it is one rank's share."""
     weights: WeightsPlan
     speculation: SpeculationPlan | None
     device: str
     """`cpu`, or a GPU architecture."""
-    device_index: int
+    layout: Layout
+    node: NodePlan
+    libraries: dict[str, str]
+    """The versions of torch, of the chosen plugins, and of what they require."""
     dtype: str
     bindings: tuple[Binding, ...]
     options: dict[str, str]

@@ -44,6 +44,8 @@ class Chunks:
     last_indices: Tensor
     """Where prompts end among these tokens."""
     last_rows: Tensor
+    peer_tokens: int
+    """For the draft, which pads its experts' input to match other ranks'."""
 
 
 @dataclass(frozen=True, slots=True)

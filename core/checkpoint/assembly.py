@@ -1,22 +1,32 @@
-"""From tensors on disk to the weights that backends prepare: joined, stacked and still quantized.
+"""From tensors on disk to the weights that backends prepare: this rank's share, joined, stacked and still quantized.
 
 Each tensor is read straight into its place, so loading holds little besides the result.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
 from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
-from core.checkpoint.loader import Fill
-from core.description import Matrix, ModelDescription
+from core.checkpoint.loader import Fill, Index
+from core.description import Matrix, ModelDescription, Part
 from core.plan import WeightsPlan
 
 # Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
 _STRIPS = 16
+_PLAIN, _BIAS = TensorSpec("weight"), TensorSpec("bias", block=(1, 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Which of a cut matrix's `starts` are this rank's, and where its experts begin."""
+
+    place: int
+    first_expert: int = 0
 
 
 class Assembler:
@@ -27,67 +37,72 @@ class Assembler:
         self._fill = fill
         self._tensors: dict[str, Tensor] = {}
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str, share: Share) -> Tensor:
         """One of the description's plain tensors. It is read once, however many layers share it."""
         if name not in self._tensors:
             described = self._model.tensors[name]
             self._tensors[name] = self._empty(described.shape, described.dtype)
-            self._fill([name], self._tensors[name])
+            index = (_span(described.starts[share.place], described.shape[0]),) if described.starts else ()
+            self._fill([name], self._tensors[name], index)
         return self._tensors[name]
 
-    def matrix(self, site: str, matrix: Matrix, bias: bool = False) -> Weights:
+    def matrix(self, site: str, matrix: Matrix, share: Share, bias: bool = False) -> Weights:
         stored = self._weights.formats[self._weights.site_formats[site]]
         tensors: Mapping[str, Tensor]
         if (tied := f"{matrix.parts[0].name}.weight") in self._model.tensors:
-            tensors = {"weight": self.tensor(tied)}
+            tensors = {"weight": self.tensor(tied, share)}
         elif self._weights.quantize_at_load and stored.name != UNQUANTIZED:
-            tensors = self._quantized(matrix, stored.tensors, str(stored.quantize))
+            tensors = self._quantized(matrix, share, stored.tensors, str(stored.quantize))
         else:
-            tensors = {spec.suffix: self._read(matrix, spec) for spec in stored.tensors}
-        biases = self._empty((matrix.rows,), None) if bias else None
-        if biases is not None:
-            self._join(matrix, TensorSpec("bias"), biases, expert=0)
+            tensors = {spec.suffix: self._read(matrix, share, spec) for spec in stored.tensors}
+        biases = self._read(matrix, share, _BIAS)[:, 0] if bias else None
+        if biases is not None and matrix.column_starts and share.place:
+            biases.zero_()  # The ranks' results are added up, so only the first may carry it.
         return Weights(tensors, biases, resolve_name(stored.dequantize))
 
-    def _read(self, matrix: Matrix, spec: TensorSpec) -> Tensor:
+    def _read(self, matrix: Matrix, share: Share, spec: TensorSpec) -> Tensor:
         whole = self._allocate(matrix, spec)
-        if matrix.stacked_on_disk:
-            self._fill([f"{matrix.parts[0].name}.{spec.suffix}"], whole)
-        else:
-            for expert, destination in enumerate(_each_expert(matrix, whole)):
-                self._join(matrix, spec, destination, expert)
+        for expert, destination in enumerate(whole.unbind() if matrix.experts else [whole]):
+            start = 0
+            for part in matrix.parts:
+                stop = start + spec.shape(part.rows, matrix.columns)[0]
+                self._copy(matrix, part, share, expert, spec, destination[start:stop])
+                start = stop
         return whole
 
-    def _quantized(self, matrix: Matrix, specs: Sequence[TensorSpec], quantizer: str) -> dict[str, Tensor]:
+    def _quantized(
+        self, matrix: Matrix, share: Share, specs: Sequence[TensorSpec], quantizer: str
+    ) -> dict[str, Tensor]:
         tensors = {spec.suffix: self._allocate(matrix, spec) for spec in specs}
         quantize, height = resolve_name(quantizer), _strip_rows(matrix, specs)
         for expert in range(matrix.experts or 1):
             for top in range(0, matrix.rows, height):
-                strip = quantize(self._plain_rows(matrix, expert, top, min(top + height, matrix.rows)))
+                strip = quantize(self._plain_rows(matrix, share, expert, top, min(top + height, matrix.rows)))
                 for spec in specs:
                     whole = tensors[spec.suffix][expert] if matrix.experts else tensors[spec.suffix]
                     whole[top // spec.block[0] : (top + height) // spec.block[0]].copy_(strip[spec.suffix])
         return tensors
 
-    def _plain_rows(self, matrix: Matrix, expert: int, top: int, bottom: int) -> Tensor:
+    def _plain_rows(self, matrix: Matrix, share: Share, expert: int, top: int, bottom: int) -> Tensor:
         """Rows of the joined matrix, from a checkpoint that is not quantized."""
         rows, start = self._empty((bottom - top, matrix.columns), None), 0
         for part in matrix.parts:
             first, last = max(top, start), min(bottom, start + part.rows)
             if first < last:
-                within = slice(first - start, last - start)
-                index = (expert, within) if matrix.stacked_on_disk else (within,)
-                self._fill([f"{part.module(expert)}.weight"], rows[first - top : last - top], index)
+                self._copy(matrix, part, share, expert, _PLAIN, rows[first - top : last - top], skipped=first - start)
             start += part.rows
         return rows
 
-    def _join(self, matrix: Matrix, spec: TensorSpec, destination: Tensor, expert: int) -> None:
-        start = 0
-        for part in matrix.parts:
-            stop = start + spec.shape(part.rows, matrix.columns)[0]
-            names = [f"{part.module(expert)}.{suffix}" for suffix in (spec.suffix, *spec.aliases)]
-            self._fill(names, destination[start:stop])
-            start = stop
+    def _copy(
+        self, matrix: Matrix, part: Part, share: Share, expert: int, spec: TensorSpec, into: Tensor, skipped: int = 0
+    ) -> None:
+        """As many rows of this rank's share of a part as fit `into`, after those `skipped`."""
+        expert += share.first_expert
+        top = (skipped + (part.starts[share.place] if part.starts else 0)) // spec.block[0]
+        left = matrix.column_starts[share.place] // spec.block[1] if matrix.column_starts and spec.block[1] else 0
+        index: Index = _span(top, into.shape[0]), _span(left, into.shape[1])
+        index = () if spec.scalar else (expert, *index) if matrix.stacked_on_disk else index
+        self._fill([f"{part.module(expert)}.{suffix}" for suffix in (spec.suffix, *spec.aliases)], into, index)
 
     def _allocate(self, matrix: Matrix, spec: TensorSpec) -> Tensor:
         shape = spec.shape(matrix.rows, matrix.columns)
@@ -99,8 +114,8 @@ class Assembler:
         )
 
 
-def _each_expert(matrix: Matrix, whole: Tensor) -> Iterable[Tensor]:
-    return whole.unbind() if matrix.experts else [whole]
+def _span(start: int, count: int) -> slice:
+    return slice(start, start + count)
 
 
 def _strip_rows(matrix: Matrix, specs: Sequence[TensorSpec]) -> int:

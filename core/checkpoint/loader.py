@@ -47,7 +47,7 @@ class _Pickled:
     def __init__(self, path: Path) -> None:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         self.keys = tensors.keys
-        self.get_tensor = self.get_slice = tensors.__getitem__
+        self.get_tensor = tensors.__getitem__
 
 
 def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
@@ -61,8 +61,10 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
 
     def fill(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
         name = next(name for name in names if name in holders)
-        source = holders[name].get_slice(name)[index] if index else holders[name].get_tensor(name)
-        # Exporters disagree on which axes of size one a scale has.
+        source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
+        if index and source.dim() != len(index):  # Exporters disagree on which axes of size one a scale has.
+            source = source.reshape(len(source), -1)
+        source = source[index]
         destination.copy_(source.reshape(destination.shape if source.numel() > 1 else ()))
 
     return fill

@@ -1,19 +1,23 @@
 import logging
+from contextlib import nullcontext
 
-from core.errors import CoreError, ProbeError, RefusedError
+from core.errors import CoreError, ProbeError, RefusedError, UsageError
 from core.planning.pins import read_pins
 from core.planning.problems import Edit
 from core.planning.registry import Registry
 from core.planning.report import command, to_text
 from core.planning.settings import Settings
 from core.planning.verdict import judge
-from core.server.run import listen, run_server
+from core.server.addresses import listen
+from core.server.run import run_server
 
 
 def serve(settings: Settings, registry: Registry) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(settings.log_level.upper())
-    with listen(settings.host, settings.port) as listener:
+    if settings.nnodes > 1 and not settings.dist_init_addr:
+        raise UsageError(f"--nnodes {settings.nnodes} needs --dist-init-addr HOST:PORT, an address of node 0")
+    with nullcontext() if settings.node_rank else listen(settings.host, settings.port, "--host or --port") as listener:
         verdict = judge(settings, registry, to_serve=True)
         if verdict.plan is None:
             raise RefusedError(to_text(verdict))

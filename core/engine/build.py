@@ -2,6 +2,8 @@
 
 import logging
 import os
+import random
+from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -20,6 +22,7 @@ from core.engine.scheduler import Scheduler
 from core.engine.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
+from core.layers.groups import ALONE, Ranks
 from core.ops import load_ops
 from core.plan import Plan, WeightsPlan
 
@@ -27,38 +30,50 @@ logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def build(plan: Plan) -> EngineLoop:
-    context = _context(plan)
+def build(plan: Plan, ranks: Ranks = ALONE, device: torch.device | None = None, replica: int = 0) -> EngineLoop:
+    context = _context(plan, device or select_device(plan, 0))
+    # Experts see the tokens of all attention groups at once.
+    pooled = replace(context, max_tokens=context.max_tokens * ranks.peers.size)
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
-    kernels = {binding: probed_kernel(binding, plan, context) for binding in plan.bindings}
+    kernels = {each: probed_kernel(each, plan, pooled if each.kind == "moe" else context) for each in plan.bindings}
     ops = load_ops(plan.fused_ops)
 
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
         own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
         with open_weights(weights) as fill:
-            builder = Builder(model, context, ops, own, Assembler(model, weights, context, fill))
+            builder = Builder(model, context, ops, own, Assembler(model, weights, context, fill), ranks)
             return resolve_name(model.factory)(Config(model.config), builder, *target)
 
     try:
         model = load("target", plan.model, plan.weights)
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
         make_runner = partial(Runner, plan, context, ops, model, draft, kernels)
-        kv_tokens = warm_up_and_measure(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
+        room = warm_up_and_measure(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
+        # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
+        seed = random.getrandbits(63) if plan.seed is None else plan.seed
+        rooms, seeds = ranks.hosts.all_gather(torch.tensor([[room, seed]])).T.tolist()
+        kv_tokens = min(rooms)
         pages = kv_tokens // plan.kv.page_size
         runner = make_runner(pages=pages, graph_batch_sizes=plan.graph_batch_sizes)
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
-    return EngineLoop(plan, Scheduler(plan, pages), runner, kv_tokens)
+    scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.peers.rank}")
+    return EngineLoop(plan, scheduler, runner, ranks, kv_tokens)
 
 
-def _context(plan: Plan) -> BuildContext:
-    device = torch.device("cpu")
-    if plan.on_gpu:
-        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML's order, which the planner saw.
-        if not torch.cuda.is_available():
-            raise CoreError(f"torch {torch.__version__} cannot use this host's GPU; --device cpu does without it")
-        device = torch.device("cuda", plan.device_index)
-        torch.cuda.set_device(device)
+def select_device(plan: Plan, number: int) -> torch.device:
+    """For a rank, numbered over all replicas and nodes."""
+    if not plan.on_gpu:
+        return torch.device("cpu")
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML's order, which the planner saw.
+    if not torch.cuda.is_available():
+        raise CoreError(f"torch {torch.__version__} cannot use this host's GPU; --device cpu does without it")
+    device = torch.device("cuda", plan.node.first_gpu + number % plan.layout.local_ranks * plan.node.gpu_step)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _context(plan: Plan, device: torch.device) -> BuildContext:
     return BuildContext(
         device=device,
         dtype=getattr(torch, plan.dtype),

@@ -27,6 +27,7 @@ class PrefillInputs:
     """Of the whole step's tokens, those that a token is sampled after; with their rows and lengths."""
     sampled_rows: Tensor
     sampled_lengths: Tensor
+    peer_tokens: int
 
     def sequences(self, page_table: Tensor) -> AttentionBatch:
         return AttentionBatch(page_table, self.rows, self.lengths, self.query_starts)
@@ -64,7 +65,8 @@ class Forward:
             spans.append(Span("prefill", slice(decoded, None), prefill.sequences(state.page_table)))
         tokens, positions, slots = inputs[0] if len(inputs) == 1 else map(torch.cat, zip(*inputs, strict=True))
 
-        hidden_states, features = self.model(tokens, Batch(positions, slots, spans, self.caches), self.taps)
+        batch = Batch(positions, slots, spans, self.caches, prefill.peer_tokens if prefill else 0)
+        hidden_states, features = self.model(tokens, batch, self.taps)
         sampled = hidden_states
         if prefill:
             sampled = hidden_states.index_select(0, prefill.sampled_indices)

@@ -37,14 +37,17 @@ class DecodeGraphs:
         for size in tqdm(sizes[::-1], desc="Capturing CUDA graphs", disable=not sizes):
             self._graphs[size] = self._capture(size)
 
-    def run(self, rows: Ints, lengths: Ints) -> Sequence[Tensor]:
-        """The next run may overwrite the results. A batch that no graph holds is run directly."""
-        if (count := len(rows)) > self._largest:
-            self._plan_attention(rows, lengths, False)
-            return self._decode(upload(rows, self._device))
-        size = self._sizes[bisect_left(self._sizes, count)]
-        padded_rows, padded_lengths = np.full(self._largest, NULL_ROW, np.int32), np.full(size, self._width, np.int32)
+    def run(self, rows: Ints, lengths: Ints, least: int) -> Sequence[Tensor]:
+        """Pads the rows to `least` or more. The next run may overwrite the results."""
+        count, size = len(rows), max(len(rows), least)
+        if has_graph := size <= self._largest:
+            size = self._sizes[bisect_left(self._sizes, size)]
+        padded_rows = np.full(max(size, self._largest), NULL_ROW, np.int32)
+        padded_lengths = np.full(size, self._width, np.int32)
         padded_rows[:count], padded_lengths[:count] = rows, lengths
+        if not has_graph:
+            self._plan_attention(padded_rows, padded_lengths, False)
+            return [output[:count] for output in self._decode(upload(padded_rows, self._device))]
         if not np.array_equal(padded_rows, self._host_rows):
             self._rows.copy_(upload(padded_rows, self._device))
             self._host_rows = padded_rows

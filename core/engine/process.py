@@ -1,6 +1,6 @@
-"""The engine as a process of its own: `python -m core.engine.process FOLDER LOG_LEVEL`.
+"""One rank of the engine, as a process of its own: `python -m core.engine.process`.
 
-The Plan arrives as one line on standard input. That pipe then stays open, and closes when the parent is gone.
+Its `Assignment` arrives as one line on standard input. That pipe then stays open, and closes when the parent is gone.
 """
 
 import gc
@@ -10,52 +10,45 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING
 
 import msgspec
-import zmq
 
-from core.errors import CoreError, ProbeError
-from core.messages import Abort, Command, Event, Failed, Flush, Flushed, Ready, Request, addresses
+from core.engine.channel import Channel
+from core.errors import CoreError, PeerLostError, ProbeError
+from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request
 from core.plan import Plan
 
 if TYPE_CHECKING:
+    from core.engine.lockstep import SharedChannel
     from core.engine.loop import EngineLoop
 
-
-class Channel:
-    def __init__(self, folder: str) -> None:
-        self._context = zmq.Context()
-        self._context.setsockopt(zmq.SNDHWM, 0)
-        self._context.setsockopt(zmq.LINGER, 5000)
-        self._commands, self._events = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
-        for socket, address in zip((self._commands, self._events), addresses(folder), strict=True):
-            socket.connect(address)
-        self._decoder = msgspec.msgpack.Decoder(list[Command])
-
-    def receive(self, wait: bool) -> list[Command]:
-        commands: list[Command] = self._decoder.decode(self._commands.recv()) if wait else []
-        while self._commands.poll(0):
-            commands += self._decoder.decode(self._commands.recv())
-        return commands
-
-    def send(self, event: Event) -> None:
-        self._events.send(msgspec.msgpack.encode(event))
-
-    def close(self) -> None:
-        self._context.destroy()
+# A rank that loses a peer is seldom the cause. This gives the supervisors time to name the one that is.
+_BLAME_DELAY_S = 3
 
 
-def serve(engine: "EngineLoop", channel: Channel) -> None:
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    plan: Plan
+    replica: int
+    rank: int
+    """Within the replica."""
+    meeting: Meeting
+    folder: str
+    """Where the parent's sockets are."""
+    log_level: str
+
+
+def serve(engine: "EngineLoop", channel: "Channel | SharedChannel") -> None:
     while True:
-        for command in channel.receive(wait=engine.scheduler.idle):
+        for command in channel.receive(engine.scheduler.idle):
             match command:
                 case Request():
                     engine.scheduler.add(command)
                 case Abort():
                     engine.scheduler.abort(command.id)
                 case Flush():
-                    channel.send(Flushed(engine.flush_cache()))
+                    channel.send(Flushed(engine.flush_cache(), engine.free_tokens))
         if output := engine.step():
             channel.send(output)
 
@@ -66,28 +59,42 @@ def _exit_with_parent(folder: str) -> None:
     os._exit(1)
 
 
-def main(folder: str, log_level: str) -> int:
+def _run(assignment: Assignment, channel: Channel) -> None:
+    # torch takes seconds to import, and the parent may not last them.
+    from core.engine.build import build, select_device
+    from core.engine.lockstep import SharedChannel
+    from core.engine.rendezvous import join
+
+    plan = assignment.plan
+    device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
+    ranks = join(plan.layout, assignment.rank, assignment.meeting)
+    engine = build(plan, ranks, device, assignment.replica)
+    gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.
+    if assignment.rank == 0:
+        channel.send(Ready(engine.kv_tokens))
+    serve(engine, SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel)
+
+
+def main() -> None:
     for from_terminal in (signal.SIGINT, signal.SIGHUP):
         signal.signal(from_terminal, signal.SIG_IGN)  # These reach the whole group; the parent decides.
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return
+    assignment = msgspec.json.decode(line, type=Assignment)
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("core").setLevel(log_level.upper())
-    plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)
-    threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
-    channel = Channel(folder)
-
-    from core.engine.build import build  # torch takes seconds to import, and the parent may not last them.
-
+    logging.getLogger("core").setLevel(assignment.log_level.upper())
+    threading.Thread(target=_exit_with_parent, args=[assignment.folder], daemon=True).start()
+    channel = Channel(assignment.folder, assignment.replica, takes_commands=assignment.rank == 0)
     try:
-        engine = build(plan)
+        _run(assignment, channel)
     except CoreError as error:
+        time.sleep(_BLAME_DELAY_S if isinstance(error, PeerLostError) else 0)
         channel.send(Failed(str(error), error.backend if isinstance(error, ProbeError) else None))
-        channel.close()
-        return 1
-    gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.
-    channel.send(Ready(engine.kv_tokens))
-    serve(engine, channel)
-    return 0
+    except Exception:
+        logging.exception("Rank %d failed", assignment.rank)
+    channel.close()
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main()
+    os._exit(1)  # An orderly exit would wait for the other ranks.

@@ -67,12 +67,12 @@ class Runner:
         if self._cycle:
             self._cycle.admit(step.admissions)
             # The cycle runs apart from the chunks, so that it keeps its graph.
-            if len(step.decode_rows):
-                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths)
+            if len(step.decode_rows) or step.peer_rows:
+                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
                 parts.append(self._pending(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
                 step = step.without_decoding()
         elif not step.chunks:
-            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths)
+            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
             parts.append(self._pending(step, tokens[:, None], lambda indices: logits[indices]))
         if step.chunks:
             if len(step.decode_rows):
@@ -127,7 +127,8 @@ class Runner:
             "sampled_rows": step.sampled_rows,
             "sampled_lengths": lengths[last],
         }
-        return PrefillInputs(**dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True)))
+        uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
+        return PrefillInputs(peer_tokens=step.peer_tokens, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
         pending, start = {}, len(step.decode_rows)

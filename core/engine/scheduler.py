@@ -36,11 +36,11 @@ class _Running:
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, pages: int) -> None:
+    def __init__(self, plan: Plan, pages: int, seed: str = "") -> None:
         self._page_size = plan.kv.page_size
         self._chunk_size = plan.chunk_size
         self._width = plan.step_width
-        self._seeds = random.Random(plan.seed)
+        self._seeds = random.Random(seed)
         self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache)
         self._table = RequestTable(plan)
         # Both by request id, oldest first.

@@ -61,6 +61,10 @@ class Step:
     """The decode rows, then the rows of last chunks."""
     alternatives: Ints
     """For each sampled row, how many top log-probabilities it wants, or `NO_LOGPROBS`."""
+    peer_rows: int = 0
+    """Other attention groups decode up to this many rows, so this one pads its own to as many."""
+    peer_tokens: int = 0
+    """As in `Batch`, for the pass that has the chunks."""
 
     def without_decoding(self) -> "Step":
         rest, none = slice(len(self.decode_rows), None), self.decode_rows[:0]

@@ -26,6 +26,8 @@ class Batch:
     spans: Sequence[Span]
     caches: Mapping[str, Any]
     """By attention site, each of the kind that its variant takes."""
+    peer_tokens: int = 0
+    """The most that any attention group has in this pass; 0 if all have equally many."""
 
 
 class LanguageModel(Protocol):

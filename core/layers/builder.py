@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
-from core.checkpoint.assembly import Assembler
+from core.checkpoint.assembly import Assembler, Share
 from core.description import ModelDescription
+from core.layers.groups import Ranks
 from core.layers.shells import AddNorm, Attention, Experts, LatentAttention, Linear, Norm
 from core.layers.sparse import SparseAttention
+from core.layers.vocabulary import Embedding, Head
 from core.ops import Ops
 from core.plan import Binding
 
@@ -22,10 +24,12 @@ class Builder:
         ops: Ops,
         kernels: Mapping[Binding, Any],
         weights: Assembler,
+        ranks: Ranks,
     ) -> None:
         self.context = context
         self.ops = ops
-        self.tensor = weights.tensor
+        self.ranks = ranks
+        self._share = Share(ranks.attention.rank)
         self._weights = weights
         self._tensors = model.tensors
         self._linears = {site.name: site for site in model.linears}
@@ -41,29 +45,40 @@ class Builder:
     def has_tensor(self, name: str) -> bool:
         return name in self._tensors
 
+    def tensor(self, name: str) -> Tensor:
+        return self._weights.tensor(name, self._share)
+
+    def embedding(self, name: str) -> Embedding:
+        return Embedding(self.tensor(name), self._tensors[name].starts, self.ranks.attention)
+
+    def head(self, name: str) -> Head:
+        return Head(self.linear(name), self._linears[name].matrix.parts[0].starts, self.ranks.attention)
+
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.ops, self.tensor(f"{name}.weight"), eps)
 
     def add_norm(self, name: str, eps: float, scale: float) -> AddNorm:
-        return AddNorm(self.ops, self.tensor(f"{name}.weight"), eps, scale)
+        return AddNorm(self.ops, self.tensor(f"{name}.weight"), eps, scale, self.ranks.attention)
 
     def linear(self, name: str) -> Linear:
         site, kernel = self._linears[name], self._kernels[name][None]
-        return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, site.bias)))
+        return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._share, site.bias)))
 
     def expanded(self, name: str) -> Tensor:
-        stored = self._weights.matrix(name, self._linears[name].matrix)
+        stored = self._weights.matrix(name, self._linears[name].matrix, self._share)
         return stored.dequantize(stored.tensors).to(self.context.dtype)
 
     def experts(self, name: str) -> Experts:
         site, kernel = self._experts[name], self._kernels[name][None]
+        group, place = divmod(self.ranks.hosts.rank, self.ranks.hosts.size // kernel.need.ep_size)
+        share = Share(place, first_expert=group * site.down.experts)
         weights = ExpertWeights(
-            gate_up=self._weights.matrix(name, site.gate_up),
-            down=self._weights.matrix(name, site.down),
-            first_expert=0,
+            gate_up=self._weights.matrix(name, site.gate_up, share),
+            down=self._weights.matrix(name, site.down, share),
+            first_expert=share.first_expert,
             routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )
-        return Experts(self.tensor(site.router.weight), kernel, kernel.prepare(weights))
+        return Experts(self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.peers)
 
     def attention(self, name: str, transform: QKTransform) -> Attention:
         return Attention(name, transform, self._kernels[name])

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from core.api import (
     AttentionKernel,
@@ -16,6 +17,7 @@ from core.api import (
     QKTransform,
 )
 from core.layers.batch import Batch
+from core.layers.groups import Group
 from core.ops import Ops
 from core.ops.eager import router_logits
 
@@ -35,9 +37,14 @@ class Experts:
     router: Tensor
     kernel: MoEKernel[Any]
     weights: Any
+    peers: Group
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.kernel.run(self.weights, x, router_logits(x, self.router))
+    def __call__(self, x: Tensor, peer_tokens: int) -> Tensor:
+        """This rank's part of the sum over its attention group."""
+        if missing := max(peer_tokens - x.shape[0], 0):
+            return self(pad(x, (0, 0, 0, missing)), 0)[:-missing]
+        pooled = self.peers.all_gather(x)
+        return self.peers.reduce_scatter(self.kernel.run(self.weights, pooled, router_logits(pooled, self.router)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +69,10 @@ class AddNorm:
     eps: float
     scale: float
     """Multiplies the update."""
+    group: Group
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:
-        return self.ops.add_rms_norm(update, residual, self.weight, self.eps, self.scale)
+        return self.ops.add_rms_norm(self.group.all_reduce(update), residual, self.weight, self.eps, self.scale)
 
 
 @dataclass(frozen=True, slots=True)

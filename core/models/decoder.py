@@ -20,7 +20,7 @@ class GatedMLP:
         self.activate = builder.ops.silu_and_mul
         self.down = builder.linear(f"{name}.down")
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, peer_tokens: int = 0) -> Tensor:
         return self.down(self.activate(self.gate_up(x)))
 
 
@@ -30,8 +30,9 @@ class SparseMLP:
         shared = f"{name}.shared_experts"
         self.shared = GatedMLP(shared, builder) if builder.has_site(f"{shared}.down") else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.routed(x).add_(self.shared(x)) if self.shared else self.routed(x)
+    def __call__(self, x: Tensor, peer_tokens: int) -> Tensor:
+        routed = self.routed(x, peer_tokens)
+        return routed.add_(self.shared(x)) if self.shared else routed
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +42,9 @@ class DecoderLayer:
     mlp_norm: AddNorm
     mlp: GatedMLP | SparseMLP
 
-    def __call__(self, update: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-        """Take the previous layer's update and return this one's; the norms add them to `residual`."""
-        update = self.attention(self.attention_norm(update, residual), batch)
-        return self.mlp(self.mlp_norm(update, residual))
+    def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        """From what `attention_norm` gave to this layer's update, which the next norm adds to `residual`."""
+        return self.mlp(self.mlp_norm(self.attention(normed, batch), residual), batch.peer_tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,19 +71,20 @@ class Decoder:
         self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
     ) -> None:
         # First, because a backend that repacks the head holds it twice, and it can outweigh several layers.
-        self.head = builder.linear("lm_head")
-        self.embedding = builder.tensor("model.embed_tokens.weight")
+        self.head = builder.head("lm_head")
+        self.embedding = builder.embedding("model.embed_tokens.weight")
         self.layers = [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in enumerate(attentions)]
         self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
         self.logit_scale = multipliers.logits
 
     def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        update = self.embedding.index_select(0, tokens)
+        update = self.embedding.partial(tokens)
         residual, tapped = torch.zeros_like(update), {}
         for index, layer in enumerate(self.layers):
+            normed = layer.attention_norm(update, residual)
             if index in taps:
-                tapped[index] = residual.add(update, alpha=layer.attention_norm.scale)
-            update = layer(update, residual, batch)
+                tapped[index] = residual.clone()
+            update = layer(normed, residual, batch)
         hidden_states = self.norm(update, residual)
         tapped[len(self.layers)] = residual
         return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states

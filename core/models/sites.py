@@ -6,6 +6,7 @@ from core.checkpoint.config import Config, Count
 from core.description import (
     EXPERT,
     AttentionSite,
+    Cut,
     ExpertsSite,
     LinearSite,
     Matrix,
@@ -50,17 +51,22 @@ class Sites:
         bias: bool = False,
         expanded: bool = False,
         plain: bool = False,
+        cut: Cut | None = None,
+        heads: Mapping[str, int] | None = None,
     ) -> None:
-        """`parts` gives the rows of each module that is joined; they lie beside `name`."""
+        """`parts` gives the rows of each module that is joined; they lie beside `name`. `heads` is by part too."""
         parent = name[: name.rfind(".") + 1]
-        matrix = Matrix(parts=tuple(Part(parent + part, rows) for part, rows in parts.items()), columns=columns)
+        joined = tuple(Part(parent + part, rows, (heads or {}).get(part, 0)) for part, rows in parts.items())
+        matrix = Matrix(parts=joined, columns=columns, cut=cut)
         self._linears.append(
             LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
         )
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
-        self.linear(layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias)
-        self.linear(layer, f"{name}.down", {"down_proj": self.hidden}, width, bias=bias)
+        self.linear(
+            layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias, cut="rows"
+        )
+        self.linear(layer, f"{name}.down", {"down_proj": self.hidden}, width, bias=bias, cut="columns")
 
     def experts(
         self,
@@ -80,14 +86,17 @@ class Sites:
         if router.bias:
             self.tensors[router.bias] = PlainTensor((count,), "float32")
         prefix = f"{layer_name(layer)}.{module}"
-        gate_up_parts = tuple(Part(f"{prefix}.{name}", 2 * width // len(gate_up)) for name in gate_up)
+        folds = 2 // len(gate_up)
+        gate_up_parts = tuple(Part(f"{prefix}.{name}", folds * width, folds=folds) for name in gate_up)
         self._experts.append(
             ExpertsSite(
                 name=f"{layer_name(layer)}.mlp.experts",
                 layer=layer,
                 router=router,
-                gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count),
-                down=Matrix(parts=(Part(f"{prefix}.{down}", self.hidden),), columns=width, experts=count),
+                gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count, cut="rows"),
+                down=Matrix(
+                    parts=(Part(f"{prefix}.{down}", self.hidden),), columns=width, experts=count, cut="columns"
+                ),
             )
         )
 
@@ -96,14 +105,14 @@ class Sites:
     ) -> ModelDescription:
         """Add what every decoder has: the embedding, the norms of the residual stream, and the head."""
         vocab = self._config.require("vocab_size", Count)
-        self.tensors["model.embed_tokens.weight"] = PlainTensor((vocab, self.hidden))
+        self.tensors["model.embed_tokens.weight"] = PlainTensor((vocab, self.hidden), cut=True)
         for layer in self.layers:
             self.norm(f"{layer_name(layer)}.input_layernorm", self.hidden)
             self.norm(f"{layer_name(layer)}.post_attention_layernorm", self.hidden)
         self.norm("model.norm", self.hidden)
         tied = self._config.get("tie_word_embeddings", bool, False) and "lm_head.weight" not in on_disk
         head = {"model.embed_tokens" if tied else "lm_head": vocab}
-        self.linear(None, "lm_head", head, self.hidden, plain=True)
+        self.linear(None, "lm_head", head, self.hidden, plain=True, cut="rows")
         return self.collected(factory, max_context, unused_prefixes)
 
     def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str]) -> ModelDescription:

@@ -56,6 +56,8 @@ class Host:
     """Of the libraries that some backend names and that are installed, by canonical name."""
     tools: frozenset[str]
     notes: tuple[str, ...] = ()
+    gpus: int = 0
+    """How many are visible; 0 for a profile, which has as many as the flags ask for."""
 
     def version(self, library: str) -> Version | None:
         return self.versions.get(canonicalize_name(library))
@@ -64,7 +66,7 @@ class Host:
         return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
 
 
-def find_host(settings: Settings, requirements: Sequence[Library | Tool]) -> Host:
+def find_host(settings: Settings, requirements: Sequence[Library | Tool], plugins: Iterable[str] = ()) -> Host:
     tools = frozenset(each.name for each in requirements if isinstance(each, Tool))
     if settings.gpu is not None:
         if (device := PROFILES.get(settings.gpu.lower())) is None:
@@ -74,10 +76,10 @@ def find_host(settings: Settings, requirements: Sequence[Library | Tool]) -> Hos
         versions = {name: Version(version) for name, version in TESTED_CUDA_VERSIONS.items()}
         note = f"the {device.name} profile assumes an idle GPU, nvcc, and the tested library versions"
         return Host(device, versions, tools, (note,))
-    libraries = {"torch", *(each.name for each in requirements if isinstance(each, Library))}
+    libraries = {"torch", *plugins, *(each.name for each in requirements if isinstance(each, Library))}
     installed = _installed_versions(libraries)
-    device, notes = _own_device(settings, installed.get("torch"))
-    return Host(device, installed, frozenset(filter(_has_tool, tools)), notes)
+    device, notes, gpus = _own_device(settings, installed.get("torch"))
+    return Host(device, installed, frozenset(filter(_has_tool, tools)), notes, gpus)
 
 
 def parse_assumption(pin: str) -> tuple[str, Version]:
@@ -103,10 +105,10 @@ def _has_tool(name: str) -> bool:
     return bool(shutil.which(name) or shutil.which(name, path=Path(cuda_home, "bin")))
 
 
-def _own_device(settings: Settings, torch: Version | None) -> tuple[Device, tuple[str, ...]]:
+def _own_device(settings: Settings, torch: Version | None) -> tuple[Device, tuple[str, ...], int]:
     cpu = Device("CPU", CPU, _own_memory())
     if settings.device == "cpu":
-        return cpu, ()
+        return cpu, (), 0
     gpus, obstacle = _visible_gpus()
     if gpus and torch and torch.local == "cpu":
         gpus, obstacle = [], "the installed torch is a CPU build"
@@ -114,10 +116,10 @@ def _own_device(settings: Settings, torch: Version | None) -> tuple[Device, tupl
         cause = obstacle or "this host has no NVIDIA GPU"
         raise UsageError(f"--device is cuda, but {cause}; to plan for another host, use --gpu")
     if not gpus:
-        return cpu, (f"the GPU is not used: {obstacle}",) if obstacle else ()
+        return cpu, (f"the GPU is not used: {obstacle}",) if obstacle else (), 0
     if settings.base_gpu_id >= len(gpus):
         raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(gpus)}")
-    return gpus[settings.base_gpu_id], ()
+    return gpus[settings.base_gpu_id], (), len(gpus)
 
 
 def _own_memory() -> int:

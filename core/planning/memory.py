@@ -1,7 +1,7 @@
 """Sizes: how large a step may be, what that leaves for the KV pool, and what context the pool can hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from core.api import CPU, UNQUANTIZED, dtype_bytes
 from core.description import ModelDescription
@@ -41,7 +41,13 @@ def fit(
     page_size: int,
     step_width: int,
     max_context: int,
+    groups: int,
+    sharing: int,
+    more_ranks: Sequence[Edit],
 ) -> Sizes:
+    """Attention `groups` divide the step's limits among them, and `sharing` ranks the device's memory."""
+    device = replace(device, memory=device.memory // sharing)
+
     def whole_pages(tokens: float) -> int:
         return max(int(tokens), 0) // page_size * page_size
 
@@ -51,17 +57,17 @@ def fit(
 
     on_gpu = device.architecture != CPU
     wanted = min(settings.context_length or max_context, max_context)
-    sequences = settings.max_running_requests or (256 if on_gpu else 32)
+    sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // groups)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
-    chunk = wanted if chunk == -1 else chunk
-    reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences * step_width, on_gpu)
+    chunk = wanted if chunk == -1 else -(-chunk // groups)
+    reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences * step_width, groups, on_gpu)
 
     ceiling = float("inf")
     if on_gpu and settings.mem_fraction_static:
         ceiling = (settings.mem_fraction_static * device.memory - weights) / bytes_per_token
     elif not on_gpu and not settings.max_total_tokens:
         asked = held_by_sequence(wanted) if settings.context_length else 0
-        ceiling = max(min(_CPU_POOL_BYTES / bytes_per_token, sequences * held_by_sequence(wanted)), asked)
+        ceiling = max(min(_CPU_POOL_BYTES / sharing / bytes_per_token, sequences * held_by_sequence(wanted)), asked)
     max_tokens = whole_pages(min(ceiling, settings.max_total_tokens or ceiling, 2**31 - 1 - page_size))
     tokens = min(max_tokens, whole_pages((device.memory - weights - reserve) / bytes_per_token))
 
@@ -73,14 +79,18 @@ def fit(
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
     loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
     if longest < 2:
-        edits = (*loosen, *_lighter_weights(dtype, bindings))  # Those last, since they change the model's output.
+        edits = (
+            *loosen,
+            *more_ranks,
+            *_lighter_weights(dtype, bindings),
+        )  # Those last, since they change the model's output.
         problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
     elif settings.context_length and held_by_sequence(wanted) > tokens:
         message = (
             f"a context of {wanted} tokens needs {size(wanted * bytes_per_token)} of KV cache, but the pool "
             f"has memory for {tokens} tokens ({size(tokens * bytes_per_token)})"
         )
-        problems.append(Problem(message, (Edit("context_length", longest), *loosen)))
+        problems.append(Problem(message, (Edit("context_length", longest), *loosen, *more_ranks)))
     elif not settings.context_length and wanted > longest:
         context = longest
         hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
@@ -118,10 +128,16 @@ def _default_chunk(device: Device) -> int:
 
 
 def _reserve(
-    model: ModelDescription, dtype: str, bindings: Sequence[Binding], tokens: int, sampled: int, on_gpu: bool
+    model: ModelDescription,
+    dtype: str,
+    bindings: Sequence[Binding],
+    tokens: int,
+    sampled: int,
+    groups: int,
+    on_gpu: bool,
 ) -> int:
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
-    widest = max(widths + [site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
+    widest = max(widths + [groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
     activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
     sampler = sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT

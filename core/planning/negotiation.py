@@ -7,6 +7,7 @@ from functools import cache
 from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
 from core.planning.host import Host
+from core.planning.layout import other_splits
 from core.planning.matching import Match, match
 from core.planning.pins import Pin, pin_for, read_pins
 from core.planning.problems import Edit, Problem
@@ -19,9 +20,11 @@ _SETTING_BEHIND_TRAIT = {
     "page_size": "page_size",
     "dtype": "dtype",
     "weight_format": "quantization",
+    "ep_size": "ep_size",
     "mask": "speculative_eagle_topk",
 }
 
+_CUT_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "group_size", None}
 _SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk")
 
 
@@ -108,6 +111,7 @@ class _Negotiator:
         edits += map(Edit.drop, _SPECULATIVE_SIZES if isinstance(need, SpeculativeNeed) else ())
         edits += [Edit.drop(setting) for setting in blamed if setting]
         edits += [objection.edit for objection in objections if objection.edit]
+        edits += other_splits(self._settings) if self._settings.tp_size > 1 and _CUT_TRAITS & set(traits) else ()
         if demand.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
             edits.append(Edit.drop("speculative_algorithm"))
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)

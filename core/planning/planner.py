@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 
-from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, Library, SpeculativeNeed, WeightFormat
+from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, Library, Role, SpeculativeNeed, WeightFormat
+from core.description import ModelDescription
 from core.plan import Binding, DraftPlan, FormatPlan, KVPlan, Plan, SpeculationPlan, WeightsPlan
 from core.planning import memory
 from core.planning.demands import Served, alternatives
 from core.planning.host import Host, parse_assumption
+from core.planning.layout import arrange, more_ranks, other_splits
 from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
 from core.planning.providers import uncacheable
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, suggestion
+from core.planning.settings import WITHOUT_EFFECT, Settings, flag, setting_infos, suggestion
+from core.planning.sharding import shard, split_faults
 from core.planning.speculation import wish_for
 from core.planning.stored import StoredModel, quantized_at_load
 from core.planning.tensors import has_cache_scales, weight_bytes
@@ -40,11 +43,17 @@ def make_plan(
         others = (*stored.problems, *_unmet_wishes(settings, stored, None), *format_problems)
         return Outcome(None, (*absent, *others), registry.failures)
     wish = wish_for(settings, draft, registry, device, dtype)
-    served, weights = [Served("target", model, formats)], [_weights(settings, stored, formats, dtype)]
-    if draft := wish.draft:
-        served.append(Served("draft", draft.description, draft.formats))
-        weights.append(_weights(settings, draft, draft.formats, dtype))
-    stack = negotiate(alternatives(served, wish.need, device, dtype, settings, registry), settings, registry, host)
+    ranks, draft = arrange(settings, host), wish.draft
+    served, weights, unsplittable = [], [], []
+    roles: list[tuple[Role, StoredModel, Mapping[str, WeightFormat]]] = [("target", stored, formats)]
+    for role, whole, in_memory in roles + ([("draft", draft, draft.formats)] if draft else []):
+        served.append(Served(role, shard(whole.description, ranks.layout), in_memory))
+        weights.append(_weights(settings, whole, served[-1], dtype))
+        faults = split_faults(whole.description, in_memory, ranks.layout)
+        unsplittable += [Problem(f"the {role} cannot be split: {fault}", other_splits(settings)) for fault in faults]
+    model = served[0].model
+    demands = alternatives(served, wish.need, ranks.layout.ep, device, dtype, settings, registry)
+    stack = negotiate(demands, settings, registry, host)
 
     caches = [(d.need, len(d.sites)) for d in stack.demands if isinstance(d.need, AttentionNeed)]
     caches = [(need, layers) for need, layers in caches if need.phase == "prefill"]
@@ -61,11 +70,14 @@ def make_plan(
         page_size=shared.page_size,
         step_width=step_width,
         max_context=min(each.model.max_context for each in served),
+        groups=ranks.layout.attention_dp,
+        sharing=ranks.sharing,
+        more_ranks=more_ranks(settings, host),
     )
     problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
-    problems += (*stack.problems, *sizes.problems)
+    problems += (*ranks.problems, *unsplittable, *stack.problems, *sizes.problems)
     notes = [*registry.failures, *host.notes, *_checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
-    notes += _unknown_names(settings, registry)
+    notes += [*ranks.notes, *_unknown_names(settings, registry), *_idle_flags(settings, model)]
     if problems:
         return Outcome(None, problems, tuple(notes))
 
@@ -73,9 +85,11 @@ def make_plan(
     plan = Plan(
         model=model,
         weights=weights[0],
-        speculation=_speculation(stack.bindings, DraftPlan(draft.description, weights[1]) if draft else None),
+        speculation=_speculation(stack.bindings, DraftPlan(served[1].model, weights[1]) if draft else None),
         device=device,
-        device_index=settings.base_gpu_id,
+        layout=ranks.layout,
+        node=ranks.node,
+        libraries=_libraries(stack.bindings, registry, host),
         dtype=dtype,
         bindings=stack.bindings,
         options={name: each.default for name, each in registry.flags.items()} | settings.options,
@@ -105,7 +119,8 @@ def make_plan(
     return Outcome(plan, (), tuple(notes))
 
 
-def _weights(settings: Settings, stored: StoredModel, formats: Mapping[str, WeightFormat], dtype: str) -> WeightsPlan:
+def _weights(settings: Settings, stored: StoredModel, served: Served, dtype: str) -> WeightsPlan:
+    formats = served.formats
     return WeightsPlan(
         source=stored.metadata.source,
         files=stored.metadata.files,
@@ -113,7 +128,7 @@ def _weights(settings: Settings, stored: StoredModel, formats: Mapping[str, Weig
         formats={f.name: FormatPlan(f.name, tuple(f.tensors), f.dequantize, f.quantize) for f in formats.values()},
         site_formats={site: each.name for site, each in formats.items()},
         quantize_at_load=formats is not stored.formats,
-        size=weight_bytes(stored.description, formats, dtype),
+        size=weight_bytes(served.model, formats, dtype),
     )
 
 
@@ -123,6 +138,13 @@ def _speculation(bindings: Sequence[Binding], draft: DraftPlan | None) -> Specul
             exact = any(each.graph != "device_lengths" for each in bindings if each.phase in ("decode", "verify"))
             return SpeculationPlan(need=worker.need, factory=worker.factory, draft=draft, host_planned=exact)
     return None
+
+
+def _libraries(bindings: Sequence[Binding], registry: Registry, host: Host) -> dict[str, str]:
+    chosen = [each for each in registry.backends if each.id in {binding.id for binding in bindings}]
+    required = [need.name for each in chosen for need in each.backend.requires if isinstance(need, Library)]
+    names = sorted({"torch", *required, *(each.plugin for each in chosen)})
+    return {name: str(version) for name in names if (version := host.version(name))}
 
 
 def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
@@ -148,9 +170,6 @@ def _formats(
 
 
 def _unmet_wishes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
-    for name in ("tp_size", "dp_size", "ep_size", "nnodes"):
-        if (count := getattr(settings, name)) > 1:
-            yield Problem(f"{flag(name)} is {count}, but core runs a model on one device", (Edit.drop(name),))
     covered = stored.description.max_context
     if settings.context_length and settings.context_length > covered:
         yield Problem(
@@ -170,6 +189,8 @@ def _graphs(
 ) -> tuple[tuple[int, ...], list[str]]:
     if device == CPU or settings.disable_cuda_graph:
         return (), []
+    if settings.dist_backend == "gloo":
+        return (), ["decoding runs without CUDA graphs, which cannot capture Gloo's collectives"]
     # Between the passes of a speculative cycle, the host has no chance to plan.
     capturable = {"device_lengths"} if settings.speculative_algorithm else {"device_lengths", "host_planned"}
     if blockers := sorted({each.id for each in bindings if each.graph not in capturable and each.phase != "prefill"}):
@@ -204,6 +225,14 @@ def _backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterat
         yield f"{flag(name)} has no effect: its backend was not chosen"
     for name in sorted(chosen & set(settings.exclude_backend)):
         yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
+
+
+def _idle_flags(settings: Settings, model: ModelDescription) -> Iterator[str]:
+    for name in WITHOUT_EFFECT:
+        if getattr(settings, name):
+            yield f"{flag(name)} has no effect: {setting_infos()[name].help.text.removeprefix('accepted; ')}"
+    if settings.ep_size > 1 and not model.experts:
+        yield "--ep-size has no effect on a model without experts"
 
 
 def _unknown_names(settings: Settings, registry: Registry) -> Iterator[str]:

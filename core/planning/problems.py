@@ -35,6 +35,8 @@ class Edit:
     def __str__(self) -> str:
         if self.setting not in setting_infos() or self.value == setting_infos()[self.setting].default:
             return f"drop {flag(self.setting)}"
+        if self.value is True:
+            return f"add {flag(self.setting)}"
         value = " ".join(self.value) if isinstance(self.value, tuple) else self.value
         value = json.dumps(value) if isinstance(value, dict) else value
         return f"install {value}" if self.setting == "assume" else f"use {flag(self.setting)} {value}"

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from core.api import SpeculativeNeed
-from core.plan import Plan
+from core.plan import Layout, Plan
 from core.planning.settings import Settings, to_arguments
 from core.planning.verdict import Verdict
 from core.planning.wording import layer_ranges, size
@@ -26,6 +26,7 @@ def to_json(verdict: Verdict) -> dict[str, Any]:
             "device": plan.device,
             "dtype": plan.dtype,
             "context_length": plan.context_length,
+            "layout": asdict(plan.layout),
             "kv": {
                 "dtype": plan.kv.dtype,
                 "layout": plan.kv.layout,
@@ -109,12 +110,19 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     yield from table(
         [
             ("model", f"{plan.model.architecture} in {plan.dtype}, context {plan.context_length:,}"),
+            *([("ranks", _ranks(plan.layout))] if plan.layout.ranks > 1 else []),
             ("KV cache", f"{kv.tokens:,} tokens in {kv.dtype}, pages of {kv.page_size}"),
             ("memory", f"{uses}, reserve {size(memory.reserve)}, of {size(memory.total)}"),
             ("a step", ", ".join(steps)),
             *([("guesses", _guesses(plan.speculation.need))] if plan.speculation else []),
         ]
     )
+
+
+def _ranks(layout: Layout) -> str:
+    counts = {"TP": layout.tp, "EP": layout.ep, "attention DP": layout.attention_dp, "replicas": layout.replicas}
+    shown = ", ".join(f"{name} {count}" for name, count in (counts | {"nodes": layout.nodes}).items() if count > 1)
+    return f"{layout.ranks} ({shown}); the figures below are each rank's"
 
 
 def _guesses(need: SpeculativeNeed) -> str:

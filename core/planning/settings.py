@@ -56,11 +56,23 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Help("debug logs every request")] = "info"
 
     device: Annotated[Literal["auto", "cpu", "cuda"], Help("auto takes a GPU if there is one")] = "auto"
-    base_gpu_id: Annotated[int, Meta(ge=0), Help("which of the visible GPUs to use")] = 0
+    base_gpu_id: Annotated[int, Meta(ge=0), Help("the first of the visible GPUs to use")] = 0
+    gpu_id_step: Annotated[int, Meta(ge=0), Help("from one rank's GPU to the next's; 0 shares one")] = 1
     tp_size: Annotated[Count, Help("tensor-parallel ranks", "--tensor-parallel-size", "--tp")] = 1
-    dp_size: Annotated[Count, Help("data-parallel replicas", "--data-parallel-size", "--dp")] = 1
-    ep_size: Annotated[Count, Help("expert-parallel ranks", "--expert-parallel-size", "--ep")] = 1
-    nnodes: Annotated[Count, Help("hosts")] = 1
+    dp_size: Annotated[Count, Help("whole replicas, behind one port", "--data-parallel-size", "--dp")] = 1
+    attn_dp_size: Annotated[
+        Count,
+        Help("groups of ranks that take requests of their own and share the experts", "--attention-data-parallel-size"),
+    ] = 1
+    enable_dp_attention: Annotated[bool, Help("read --dp-size as --attn-dp-size")] = False
+    ep_size: Annotated[
+        Count, Help("groups of ranks that each hold some of the experts", "--expert-parallel-size", "--ep")
+    ] = 1
+    nnodes: Annotated[Count, Help("hosts that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), Help("which of them this is; node 0 answers HTTP")] = 0
+    dist_init_addr: Annotated[str | None, Help("HOST:PORT of node 0, where the nodes meet", "--nccl-init-addr")] = None
+    dist_timeout: Annotated[Count, Help("seconds to wait for the other nodes")] = 600
+    dist_backend: Annotated[Literal["auto", "gloo", "nccl"], Help("auto is NCCL on GPUs and Gloo on a CPU")] = "auto"
 
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, Help("the most of a GPU's memory for weights and KV cache")
@@ -105,6 +117,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     speculative_draft_attention_backend: Annotated[str, Help("pin the draft's attention")] = "auto"
     speculative_moe_runner_backend: Annotated[str, Help("pin the draft's MoE layers")] = "auto"
+    enable_beta_spec: Annotated[bool, Help("accepted; speculation always overlaps")] = False
+
+    tool_call_parser: Annotated[str | None, Help("accepted; tool calls are not parsed")] = None
+    reasoning_parser: Annotated[str | None, Help("accepted; reasoning stays in the content")] = None
+    max_queued_requests: Annotated[Count | None, Help("accepted; the queue has no limit")] = None
 
     gpu: Annotated[str | None, Help("plan for this kind of GPU instead of this host")] = None
     assume: Annotated[tuple[str, ...], Help("plan as if DIST==VERSION were installed; repeatable")] = ()
@@ -113,6 +130,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The backends' own flags, where given."""
 
 
+WITHOUT_EFFECT = ("enable_beta_spec", "tool_call_parser", "reasoning_parser", "max_queued_requests")
 PLAN_ONLY = frozenset({"gpu", "assume"})
 
 
@@ -156,7 +174,17 @@ def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Sett
             raise UsageError(f"{flag(name)} cannot be {value!r}: {error}") from error
     if converted.get("chunked_prefill_size") == 0:
         raise UsageError("--chunked-prefill-size cannot be 0; -1 takes a whole context in one step")
+    if (address := converted.get("dist_init_addr")) is not None:
+        converted["dist_init_addr"] = _host_and_port(address)
     return Settings(**converted, options=dict(options))
+
+
+def _host_and_port(given: str) -> str:
+    address = given.strip().removeprefix("tcp://")
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise UsageError(f"--dist-init-addr takes HOST:PORT, not {given!r}")
+    return address
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

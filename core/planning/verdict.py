@@ -27,7 +27,7 @@ class Verdict:
 
 def judge(settings: Settings, registry: Registry, *, to_serve: bool) -> Verdict:
     """A folder that has only a config can be planned, but not served."""
-    host = find_host(settings, registry.requirements)
+    host = find_host(settings, registry.requirements, {each.plugin for each in registry.backends})
     loads = settings.load_format != "dummy"
 
     @cache

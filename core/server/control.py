@@ -97,11 +97,11 @@ async def server_info(request: Request) -> Response:
 @router.post("/flush_cache")
 async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
     dispatcher, deadline = service_of(request).dispatcher, time.monotonic() + timeout
-    while not await dispatcher.flush_cache():
+    while (free := await dispatcher.flush_cache()) is None:
         if time.monotonic() >= deadline:
             raise RequestError("the cache was not flushed, because requests are running or waiting")
         await asyncio.sleep(_FLUSH_RETRY_S)
-    return PlainTextResponse("Cache flushed.\n")
+    return PlainTextResponse(f"Cache flushed.\n{free} tokens are free.\n")
 
 
 @router.post("/abort_request")

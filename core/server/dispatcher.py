@@ -1,14 +1,18 @@
 """Hands the engine's output to the HTTP requests that wait for it."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from core.errors import CoreError, RequestError
 from core.messages import Abort, Command, Flush, Flushed, StepOutput
-from core.server.engine_process import EngineProcess
+from core.plan import Layout
+from core.server.engine_process import EngineProcesses
+from core.server.router import Router
 from core.text.generation import Generation, Output
 
 
@@ -49,10 +53,15 @@ class Job:
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineProcess) -> None:
+    def __init__(self, engine: EngineProcesses, layout: Layout) -> None:
         self._engine = engine
+        self._layout = layout
+        self._router = Router(layout.replicas * layout.attention_dp)
+        self._places: dict[int, int] = {}
         self._unfinished: dict[int, tuple[Generation, Job, str]] = {}
-        self._flushes: deque[asyncio.Future[bool]] = deque()
+        self._flushing = asyncio.Lock()
+        self._flushed: asyncio.Queue[Flushed | None] = asyncio.Queue()
+        """None if the engine has failed."""
         self._failure: RequestError | None = None
 
     @property
@@ -65,8 +74,8 @@ class Dispatcher:
                 for event in await self._engine.receive():
                     if isinstance(event, StepOutput):
                         self._deliver(event)
-                    elif isinstance(event, Flushed) and not (waiter := self._flushes.popleft()).done():
-                        waiter.set_result(event.done)
+                    elif isinstance(event, Flushed):
+                        self._flushed.put_nowait(event)
         except CoreError as error:
             self.fail(str(error))
             raise
@@ -76,18 +85,22 @@ class Dispatcher:
         self._failure = RequestError(cause, status=503)
         for _, job, _ in self._unfinished.values():
             job.wake(self._failure)
-        for waiter in self._flushes:
-            if not waiter.done():
-                waiter.set_exception(self._failure)
+        self._flushed.put_nowait(None)
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """Whatever is unfinished when the block is left, as on a disconnect, is aborted."""
         if self._failure:
             job.wake(self._failure)
+        commands: defaultdict[int, list[Command]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
-            self._unfinished[generation.request.id] = generation, job, name
-        self._engine.send([generation.request for generation in job.generations])
+            request = generation.request
+            self._unfinished[request.id] = generation, job, name
+            self._places[request.id] = self._router.place(request.prompt)
+            replica, group = divmod(self._places[request.id], self._layout.attention_dp)
+            commands[replica].append(replace(request, group=group))
+        for replica, own in commands.items():
+            self._engine.send(replica, own)
         try:
             yield
         finally:
@@ -101,16 +114,25 @@ class Dispatcher:
             job.wake()
         self._drop(list(chosen))
 
-    async def flush_cache(self) -> bool:
-        """False if a request is open. The engine also refuses during a step for one that has ended: ask again."""
+    async def flush_cache(self) -> int | None:
+        """The free tokens of the fullest pool, or None if a request is open."""
         while not (self._failure or self._unfinished):
-            self._flushes.append(waiter := asyncio.get_running_loop().create_future())
-            self._engine.send([Flush()])
-            if await waiter:
-                return True
+            answers = await asyncio.shield(self._ask_all_to_flush())
+            # An engine also refuses during a step for a request that has ended: ask again.
+            if answers and all(each.done for each in answers):
+                return min(each.free_tokens for each in answers)
         if self._failure:
             raise self._failure
-        return False
+        return None
+
+    async def _ask_all_to_flush(self) -> list[Flushed]:
+        async with self._flushing:
+            answers: list[Flushed] = []
+            for replica in range(self._layout.replicas):
+                self._engine.send(replica, [Flush()])
+            while not self._failure and len(answers) < self._layout.replicas * self._layout.attention_dp:
+                answers += filter(None, [await self._flushed.get()])
+            return [] if self._failure else answers
 
     def _deliver(self, step: StepOutput) -> None:
         for request_id in step.tokens.keys() | step.details.keys():
@@ -119,13 +141,22 @@ class Dispatcher:
                 details = step.details.get(request_id)
                 generation.add(step.tokens.get(request_id, []), details)
                 if details and details.finish_reason:
-                    del self._unfinished[request_id]
+                    self._forget(request_id)
                 elif generation.finished:
                     self._drop([request_id])
                 if job.streaming or generation.finished:
                     job.wake()
 
     def _drop(self, request_ids: list[int]) -> None:
-        aborts: list[Command] = [Abort(key) for key in request_ids if self._unfinished.pop(key, None)]
-        if aborts:
-            self._engine.send(aborts)
+        aborts: defaultdict[int, list[Command]] = defaultdict(list)
+        for request_id in request_ids:
+            if request_id in self._unfinished:
+                aborts[self._forget(request_id) // self._layout.attention_dp].append(Abort(request_id))
+        for replica, own in aborts.items():
+            self._engine.send(replica, own)
+
+    def _forget(self, request_id: int) -> int:
+        """Returns where it ran."""
+        del self._unfinished[request_id]
+        self._router.release(place := self._places.pop(request_id))
+        return place

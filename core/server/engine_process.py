@@ -1,6 +1,7 @@
-"""Starts the engine process and carries messages to and from it."""
+"""Starts this node's ranks, watches them, and carries messages to and from them."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -10,50 +11,104 @@ from contextlib import suppress
 import msgspec
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 
+from core.engine.process import Assignment
 from core.errors import CoreError, ProbeError
-from core.messages import Command, Event, Failed, addresses
+from core.messages import Command, Event, Failed, Meeting, addresses
 from core.plan import Plan
+from core.server.addresses import loopback_interface
 
-_LIVENESS_INTERVAL_MS = 200
+_LIVENESS_INTERVAL_S = 0.2
 
 
-class EngineProcess:
+class EngineProcesses:
     def __init__(self, plan: Plan, log_level: str) -> None:
+        self._plan = plan
+        self._log_level = log_level
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._folder = tempfile.mkdtemp(prefix="core-")  # Only this user can reach the sockets in it.
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0)
-        self._commands, self._events = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
+        self._commands = [self._context.socket(zmq.PUSH) for _ in range(plan.layout.replicas)]
+        self._events = self._context.socket(zmq.PULL)
         try:
-            for socket, address in zip((self._commands, self._events), addresses(self._folder), strict=True):
-                socket.bind(address)
+            self._events.bind(addresses(self._folder, 0)[1])
+            for replica, socket in enumerate(self._commands):
+                socket.bind(addresses(self._folder, replica)[0])
         except zmq.ZMQError as error:
-            self._close_sockets()
+            self.close()
             raise CoreError(f"cannot make a socket in {self._folder}; set TMPDIR to a short, local path") from error
         self._poller = zmq.asyncio.Poller()
         self._poller.register(self._events, zmq.POLLIN)
         self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
-        # -P keeps a file in the working directory from shadowing a library.
-        command = [sys.executable, "-P", "-m", "core.engine.process", self._folder, log_level]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
-        assert self._process.stdin is not None
-        self._process.stdin.write(msgspec.json.encode(plan) + b"\n")
-        self._process.stdin.flush()
+        self._next_check = 0.0
 
-    def send(self, commands: list[Command]) -> None:
+    def start(self, meeting: Meeting | None) -> None:
+        """Without a meeting of nodes, each replica's ranks meet in a file and talk over loopback."""
+        layout, assignments = self._plan.layout, []
+        first = self._plan.node.rank * layout.local_ranks
+        for number in range(first, first + layout.local_ranks):
+            replica, rank = divmod(number, layout.tp)
+            own = meeting or Meeting(file=f"{self._folder}/store{replica}", interface=loopback_interface())
+            own = replace(own, listener=None) if rank else own
+            process = self._spawn(own.listener, quiet=number > first)
+            self._processes["the engine process" if layout.ranks == 1 else f"rank {number}"] = process
+            log_level = "warning" if number > first and self._log_level != "error" else self._log_level
+            fields = {"folder": self._folder, "log_level": log_level}
+            assignments.append(Assignment(plan=self._plan, replica=replica, rank=rank, meeting=own, **fields))
+        for process, assignment in zip(self._processes.values(), assignments, strict=True):
+            assert process.stdin is not None
+            with suppress(BrokenPipeError):  # It has died already, which `receive` reports.
+                process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+                process.stdin.flush()
+
+    def send(self, replica: int, commands: list[Command]) -> None:
         with suppress(zmq.Again):  # The queue has no limit, so the engine is gone; `receive` reports that.
-            self._commands.send(msgspec.msgpack.encode(commands), zmq.NOBLOCK)
+            self._commands[replica].send(msgspec.msgpack.encode(commands), zmq.NOBLOCK)
 
     async def receive(self) -> list[Event]:
-        """Wait for events, and return all that have arrived. Raises `CoreError` once the engine has stopped."""
+        """Wait for events, and return all that have arrived. Raises `CoreError` once any rank has stopped."""
         await asyncio.sleep(0)
-        exited = False
-        while not await self._poller.poll(_LIVENESS_INTERVAL_MS):
-            if exited:
-                status = self._process.returncode
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                raise CoreError(f"the engine process {how}")
-            exited = self._process.poll() is not None  # Poll once more: its last words may be on the way.
+        while True:
+            death = self._first_death()
+            if death:
+                await asyncio.sleep(_LIVENESS_INTERVAL_S)  # Its last words may be on the way.
+            arrived = await self._poller.poll(0 if death else 1000 * _LIVENESS_INTERVAL_S)
+            events = self._drain() if arrived else []
+            if death:
+                raise CoreError(death)
+            if events:
+                return events
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.wait()
+        self._context.destroy(linger=0)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _spawn(self, listener: int | None, quiet: bool) -> "subprocess.Popen[bytes]":
+        defaults = {"TQDM_DISABLE": "1"} if quiet else {}
+        if (ranks := self._plan.layout.local_ranks) > 1:
+            defaults["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))
+        # -P keeps a file in the working directory from shadowing a library.
+        command = [sys.executable, "-P", "-m", "core.engine.process"]
+        inherited = [] if listener is None else [listener]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, env=defaults | dict(os.environ), pass_fds=inherited)
+
+    def _first_death(self) -> str | None:
+        """Looked for on a timer, since one replica can keep events coming while another is dead."""
+        if (now := asyncio.get_running_loop().time()) < self._next_check:
+            return None
+        self._next_check = now + _LIVENESS_INTERVAL_S / 2
+        for name, process in self._processes.items():
+            if (status := process.poll()) is not None:
+                return f"{name} was killed by signal {-status}" if status < 0 else f"{name} exited with status {status}"
+        return None
+
+    def _drain(self) -> list[Event]:
         events: list[Event] = []
         while self._events.poll(0):
             event = self._decoder.decode(self._events.recv())
@@ -61,12 +116,3 @@ class EngineProcess:
                 raise ProbeError(event.message, event.backend) if event.backend else CoreError(event.message)
             events.append(event)
         return events
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._close_sockets()
-
-    def _close_sockets(self) -> None:
-        self._context.destroy(linger=0)
-        shutil.rmtree(self._folder, ignore_errors=True)

@@ -6,24 +6,24 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import uvicorn
 
-from core.errors import CoreError
 from core.messages import Ready
 from core.plan import Plan
 from core.planning.verdict import Verdict
+from core.server.addresses import BACKLOG
 from core.server.app import make_app
 from core.server.dispatcher import Dispatcher
-from core.server.engine_process import EngineProcess
+from core.server.engine_process import EngineProcesses
+from core.server.nodes import StoppedError, linked
 from core.server.service import Service
 from core.text.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _SHUTDOWN_GRACE_S = 3
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
 _KEEP_ALIVE_S = 75
@@ -36,27 +36,52 @@ class _Server(uvicorn.Server):
         yield
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise CoreError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+def run_server(verdict: Verdict, plan: Plan, listener: socket.socket | None) -> None:
+    """Returns after SIGINT or SIGTERM. Raises `CoreError` if any rank fails, at start-up or later.
 
-
-def run_server(verdict: Verdict, plan: Plan, listener: socket.socket) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `CoreError` if the engine fails, at start-up or later."""
+    Nodes other than the first have no listener: they only keep their ranks.
+    """
     import uvloop
 
-    with closing(EngineProcess(plan, verdict.settings.log_level)) as engine:
-        uvloop.run(_run(verdict, plan, listener, engine))
+    with closing(EngineProcesses(plan, verdict.settings.log_level)) as engine:
+        uvloop.run(_run(verdict, plan, listener, engine) if listener else _keep_ranks(plan, engine))
 
 
-async def _run(verdict: Verdict, plan: Plan, listener: socket.socket, engine: EngineProcess) -> None:
-    loop, dispatcher = asyncio.get_running_loop(), Dispatcher(engine)
+async def _with_ranks(plan: Plan, engine: EngineProcesses, work: Callable[[], Awaitable[None]]) -> None:
+    """Start the ranks once the nodes agree, and do the work until it or another node fails."""
+    async with linked(plan) as nodes:
+
+        async def start_and_work() -> None:
+            engine.start(await nodes.meet())
+            await work()
+
+        tasks = [asyncio.create_task(start_and_work()), asyncio.create_task(nodes.watch())]
+        try:
+            await next(asyncio.as_completed(tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _until_a_signal(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    task = asyncio.create_task(work)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
+    return task
+
+
+async def _keep_ranks(plan: Plan, engine: EngineProcesses) -> None:
+    async def watch() -> None:
+        logger.info("Node %d has joined; node 0 answers HTTP", plan.node.rank)
+        await engine.receive()  # These ranks speak only to say that they have failed.
+
+    with suppress(asyncio.CancelledError, StoppedError):
+        await _until_a_signal(_with_ranks(plan, engine, watch))
+
+
+async def _run(verdict: Verdict, plan: Plan, listener: socket.socket, engine: EngineProcesses) -> None:
+    loop, dispatcher = asyncio.get_running_loop(), Dispatcher(engine, plan.layout)
     service: asyncio.Future[Service] = loop.create_future()
     verbose = verdict.settings.log_level == "debug"
     server = _Server(
@@ -65,32 +90,36 @@ async def _run(verdict: Verdict, plan: Plan, listener: socket.socket, engine: En
             log_level="info" if verbose else "warning",
             access_log=verbose,
             lifespan="off",
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
         )
     )
 
-    async def start_and_dispatch() -> None:
+    async def smallest_pool() -> int:
+        pools: list[int] = []
+        while len(pools) < plan.layout.replicas:
+            pools += [event.kv_tokens for event in await engine.receive() if isinstance(event, Ready)]
+        return min(pools)
+
+    async def dispatch() -> None:
         settings = verdict.settings
         loading = asyncio.to_thread(Frontend, plan, settings.tokenizer_path, settings.skip_tokenizer_init)
-        frontend, (ready,) = await asyncio.gather(loading, engine.receive())
-        assert isinstance(ready, Ready)
+        frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
         gc.freeze()  # Otherwise a full collection walks all of transformers, and every stream waits for it.
-        service.set_result(Service(verdict, plan, frontend, dispatcher, ready.kv_tokens, int(time.time())))
-        logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{ready.kv_tokens:,}")
+        service.set_result(Service(verdict, plan, frontend, dispatcher, kv_tokens, int(time.time())))
+        logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
         await dispatcher.run()
 
-    http, backend = asyncio.create_task(server.serve([listener])), asyncio.create_task(start_and_dispatch())
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(signal_number, backend.cancel)
+    http, backend = asyncio.create_task(server.serve([listener])), _until_a_signal(_with_ranks(plan, engine, dispatch))
     await asyncio.wait([http, backend], return_when=asyncio.FIRST_COMPLETED)
+    failure = backend.exception() if backend.done() and not backend.cancelled() else None
     if dispatcher.alive:
-        dispatcher.fail("the server is shutting down")
+        dispatcher.fail(str(failure or "the server is shutting down"))
     server.should_exit = True
     await http
-    if backend.done() and not backend.cancelled():
-        backend.result()
+    if failure:
+        raise failure
 
 
 def _url(listener: socket.socket) -> str:

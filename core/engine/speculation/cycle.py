@@ -59,6 +59,7 @@ class Cycle:
                 following=following,
                 last_indices=inputs.sampled_indices,
                 last_rows=inputs.sampled_rows,
+                peer_tokens=inputs.peer_tokens,
             )
         )
 

@@ -50,7 +50,7 @@ class Draft:
 
     def prefill(self, chunks: Chunks, features: Tensor) -> Tensor:
         spans = [Span("prefill", slice(None), chunks.sequences)]
-        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches)
+        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches, chunks.peer_tokens)
         return self._network(chunks.following, features, batch)
 
     def extend(

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import AttentionSite, ModelDescription, Router
+from core.description import AttentionSite, Cut, ModelDescription, Router
 from core.models.rope import Rope, read_rope
 from core.models.sites import Sites, layer_name
 
@@ -81,14 +81,17 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
     if shape.index_topk:
         first["indexer.wk"] = shape.index_dim  # Before the latent, whose rows end inside a scale block.
         _add_indexer(sites, shape, layer, f"{name}.indexer")
-    sites.linear(layer, f"{name}.down", first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}, sites.hidden)
+    parts = first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}
+    # Every rank needs the whole latent. Only queries that come straight from here are shared out.
+    cut: Cut | None = None if shape.query_rank else "rows"
+    sites.linear(layer, f"{name}.down", parts, sites.hidden, cut=cut, heads={"kv_a_proj_with_mqa": 1})
     if shape.query_rank:
         sites.norm(f"{name}.q_a_layernorm", shape.query_rank)
-        sites.linear(layer, f"{name}.query_up", {"q_b_proj": queries}, shape.query_rank)
+        sites.linear(layer, f"{name}.query_up", {"q_b_proj": queries}, shape.query_rank, cut="rows")
     sites.norm(f"{name}.kv_a_layernorm", shape.latent_dim)
     keys_and_values = {"kv_b_proj": shape.heads * (shape.plain_dim + shape.value_dim)}
-    sites.linear(layer, f"{name}.latent_up", keys_and_values, shape.latent_dim, expanded=True)
-    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, shape.heads * shape.value_dim)
+    sites.linear(layer, f"{name}.latent_up", keys_and_values, shape.latent_dim, expanded=True, cut="rows")
+    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, shape.heads * shape.value_dim, cut="columns")
     sites.attentions.append(
         AttentionSite(
             name=name,

@@ -34,7 +34,7 @@ def _latent_transform(name: str, cos_sin: Tensor, builder: Builder) -> LatentTra
 
 def _latent_up(name: str, shape: DeepseekShape, builder: Builder) -> tuple[Tensor, Tensor]:
     """For keys and for values."""
-    joined = builder.expanded(f"{name}.latent_up").view(shape.heads, -1, shape.latent_dim)
+    joined = builder.expanded(f"{name}.latent_up").view(-1, shape.plain_dim + shape.value_dim, shape.latent_dim)
     return joined[:, : shape.plain_dim], joined[:, shape.plain_dim :]
 
 
@@ -52,12 +52,12 @@ class LatentSelfAttention:
         queries, latents = joined[:, :-cached_width], joined[:, -cached_width:]
         if self.query_up:
             queries = self.query_up(queries)
-        return self.output(self.attend(queries.view(len(x), self.shape.heads, -1), latents, batch))
+        return self.output(self.attend(queries.view(len(x), -1, self.shape.head_dim), latents, batch))
 
 
 class SparseSelfAttention:
     def __init__(self, name: str, shape: DeepseekShape, cos_sin: Tensor, builder: Builder) -> None:
-        self.heads = shape.heads
+        self.head_dim = shape.head_dim
         self.widths = [shape.query_rank, shape.index_dim, shape.latent_dim + shape.rope_dim]
         self.down = builder.linear(f"{name}.down")
         self.query_up = QueryUp(name, builder)
@@ -69,7 +69,7 @@ class SparseSelfAttention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         compressed, index_keys, latents = self.down(x).split_with_sizes(self.widths, dim=1)
         compressed = self.query_up.normalized(compressed)
-        queries = self.query_up.project(compressed).view(len(x), self.heads, -1)
+        queries = self.query_up.project(compressed).view(len(x), -1, self.head_dim)
         return self.output(self.attend(queries, latents, index_keys, x, compressed, batch))
 
 

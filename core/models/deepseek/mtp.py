@@ -22,16 +22,17 @@ class MultiTokenPrediction:
         self.join = builder.linear(f"{name}.join")
         (attention,) = self_attentions(shape, [shape.layers], builder)
         self.layer = decoder_layer(builder, shape.layers, attention, eps, Multipliers())
+        self.input_norm = builder.norm(f"{name}.input_layernorm", eps)
         self.norm = builder.add_norm(f"{name}.shared_head.norm", eps, 1.0)
 
     def project(self, features: Tensor) -> Tensor:
         return features
 
     def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        embedded = self.token_norm(self.embedding.index_select(0, tokens))
-        update = self.join(torch.cat([embedded, self.feature_norm(features)], dim=1))
-        residual = torch.zeros_like(update)
-        return self.norm(self.layer(update, residual, batch), residual)
+        embedded = self.token_norm(self.embedding(tokens))
+        residual = self.join(torch.cat([embedded, self.feature_norm(features)], dim=1))
+        update = self.layer(self.input_norm(residual), residual, batch)
+        return self.norm(update, residual)
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
         return tokens

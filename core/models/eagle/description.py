@@ -50,9 +50,9 @@ def _eagle3(sites: Sites, config: Config, on_disk: Collection[str], target: Mode
     for norm in (f"{block}.input_layernorm", f"{block}.hidden_norm", "norm"):
         sites.norm(norm, sites.hidden)
     if "embed_tokens.weight" in on_disk or sites.hidden != target.hidden_size:
-        sites.tensors["embed_tokens.weight"] = PlainTensor((target.vocab_size, sites.hidden))
+        sites.tensors["embed_tokens.weight"] = PlainTensor((target.vocab_size, sites.hidden), cut=True)
     vocabulary = config.get("draft_vocab_size", Count, target.vocab_size)
-    sites.linear(None, "lm_head", {"lm_head": vocabulary}, sites.hidden, plain=True)
+    sites.linear(None, "lm_head", {"lm_head": vocabulary}, sites.hidden, plain=True, cut="rows")
     if "d2t" in on_disk or vocabulary != target.vocab_size:
         sites.tensors["d2t"] = PlainTensor((vocabulary,), "int64")
     described = sites.collected("core.models.eagle.modules:Eagle3", positions, unused_prefixes=["t2d"])

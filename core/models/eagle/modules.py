@@ -20,11 +20,12 @@ class _Block:
         self.attention = SelfAttention(f"{name}.self_attn", shape, cos_sin, builder)
         self.mlp_norm = builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, 1.0)
         self.mlp = GatedMLP(f"{name}.mlp", builder)
+        self.reduce = builder.ranks.attention.all_reduce
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
         """Overwrites `residual`."""
         update = self.mlp(self.mlp_norm(self.attention(x, batch), residual))
-        return update.add_(residual)
+        return self.reduce(update).add_(residual)
 
 
 class Eagle:
@@ -37,7 +38,7 @@ class Eagle:
         return features
 
     def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        x = self.fc(torch.cat([self.embedding.index_select(0, tokens), features], dim=1))
+        x = self.fc(torch.cat([self.embedding(tokens), features], dim=1))
         return self.block(x, x, batch)
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
@@ -47,18 +48,20 @@ class Eagle:
 class Eagle3:
     def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
         name, eps = "midlayer" if builder.has_site("midlayer.mlp.down") else "layers.0", read_shape(config).norm_eps
-        self.head = builder.linear("lm_head")
+        self.head = builder.head("lm_head")
         has_own = builder.has_tensor("embed_tokens.weight")
-        self.embedding = builder.tensor("embed_tokens.weight") if has_own else target.embedding
+        self.embedding = builder.embedding("embed_tokens.weight") if has_own else target.embedding
         self.project = builder.linear("fc")
         self.token_norm = builder.norm(f"{name}.input_layernorm", eps)
         self.feature_norm = builder.norm(f"{name}.hidden_norm", eps)
         self.block = _Block(name, config, builder)
         self.norm = builder.norm("norm", eps)
-        self.target_ids = _target_ids(builder.tensor("d2t"), len(self.embedding)) if builder.has_tensor("d2t") else None
+        self.target_ids = (
+            _target_ids(builder.tensor("d2t"), self.embedding.vocabulary) if builder.has_tensor("d2t") else None
+        )
 
     def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        x = torch.cat([self.token_norm(self.embedding.index_select(0, tokens)), self.feature_norm(features)], dim=1)
+        x = torch.cat([self.token_norm(self.embedding(tokens)), self.feature_norm(features)], dim=1)
         return self.block(x, features.clone(), batch)
 
     def logits(self, features: Tensor) -> Tensor:

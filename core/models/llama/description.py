@@ -94,8 +94,9 @@ def add_attention(
     bias = architecture not in (MISTRAL, MIXTRAL, QWEN2) and config.get("attention_bias", bool, False)
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    sites.linear(layer, f"{name}.qkv", projections, inputs, bias=bias or architecture == QWEN2)
-    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias)
+    heads = dict.fromkeys(["k_proj", "v_proj"], shape.kv_heads)
+    sites.linear(layer, f"{name}.qkv", projections, inputs, bias=bias or architecture == QWEN2, cut="rows", heads=heads)
+    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias, cut="columns")
     if shape.qk_norm:
         sites.norm(f"{name}.q_norm", shape.head_dim)
         sites.norm(f"{name}.k_norm", shape.head_dim)

@@ -1,0 +1,34 @@
+"""How commands reach a rank, and its events leave."""
+
+import msgspec
+import zmq
+
+from core.messages import Command, Event, addresses
+
+
+class Channel:
+    """To the process that started this rank."""
+
+    def __init__(self, folder: str, replica: int, takes_commands: bool) -> None:
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.LINGER, 5000)
+        self._commands, self._events = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
+        commands, events = addresses(folder, replica)
+        if takes_commands:
+            self._commands.connect(commands)
+        self._events.connect(events)
+        self._decoder = msgspec.msgpack.Decoder(list[Command])
+
+    def receive(self, idle: bool) -> list[Command]:
+        """While idle it waits, but for a second at most, so that ranks which wait on this one hear from it."""
+        commands: list[Command] = []
+        while self._commands.poll(1000 if idle and not commands else 0):
+            commands += self._decoder.decode(self._commands.recv())
+        return commands
+
+    def send(self, event: Event) -> None:
+        self._events.send(msgspec.msgpack.encode(event))
+
+    def close(self) -> None:
+        self._context.destroy()

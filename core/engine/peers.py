@@ -1,0 +1,35 @@
+"""Attention groups schedule apart but share their experts, so all must make the same passes in every step."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from core.engine.step import NULL_ROW, Chunk, Step
+from core.layers.groups import Group
+
+_NONE = np.empty(0, np.int32)
+_NULL_CHUNK = Chunk(NULL_ROW, 0, np.zeros(1, np.int32), is_last=False, scoring=None)
+_EMPTY = Step(
+    admissions=[],
+    new_entries=_NONE,
+    new_pages=_NONE,
+    decode_rows=_NONE,
+    decode_lengths=_NONE,
+    chunks=[],
+    sampled_rows=_NONE,
+    alternatives=_NONE,
+)
+
+
+def keep_in_step(step: Step | None, hosts: Group, speculating: bool) -> Step | None:
+    """The step to launch, with padding for whatever only others have. None if no group has anything to run."""
+    step = step or _EMPTY
+    own = torch.tensor([[len(step.decode_rows), sum(len(chunk.tokens) for chunk in step.chunks)]])
+    decoding, prefilling = hosts.all_gather(own).numpy().T
+    if not prefilling.any():
+        return replace(step, peer_rows=int(decoding.max())) if decoding.any() else None
+    # Under speculation the decoding rows take a pass of their own.
+    tokens = np.maximum(prefilling, 1) + (0 if speculating else decoding)
+    peer_rows = int(decoding.max()) if speculating else 0
+    return replace(step, chunks=step.chunks or [_NULL_CHUNK], peer_rows=peer_rows, peer_tokens=int(tokens.max()))

@@ -1,0 +1,49 @@
+"""Joining the other ranks of a replica on `torch.distributed`."""
+
+import os
+from datetime import timedelta
+
+from torch import distributed
+
+from core.errors import PeerLostError
+from core.layers.groups import ALONE, Group, Ranks, TorchGroup
+from core.messages import Meeting
+from core.plan import Layout
+
+# A rank may wait this long for another to download or compile. The supervisors notice a dead one much sooner.
+_PATIENCE = timedelta(days=1)
+
+
+def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
+    """On a GPU, the rank's device must already be the current one."""
+    if layout.collectives == "none":
+        return ALONE
+    for library in ("GLOO", "NCCL"):
+        if meeting.interface:
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", meeting.interface)
+    try:
+        distributed.init_process_group(
+            "gloo", store=_store(layout, rank, meeting), rank=rank, world_size=layout.tp, timeout=_PATIENCE
+        )
+        ways, everyone = layout.attention_tp, list(range(layout.tp))
+        attention = [everyone[first : first + ways] for first in range(0, layout.tp, ways)]
+        peers = [everyone[first::ways] for first in range(ways)]
+        return Ranks(TorchGroup(distributed.group.WORLD), _own(attention, layout), _own(peers, layout))
+    except RuntimeError as error:
+        raise PeerLostError(f"the ranks could not meet: {str(error).splitlines()[0]}") from error
+
+
+def _store(layout: Layout, rank: int, meeting: Meeting) -> distributed.Store:
+    if meeting.file:
+        return distributed.FileStore(meeting.file, layout.tp)
+    return distributed.TCPStore(
+        meeting.host, meeting.port, layout.tp, is_master=rank == 0, timeout=_PATIENCE, master_listen_fd=meeting.listener
+    )
+
+
+def _own(partition: list[list[int]], layout: Layout) -> Group:
+    """A lone rank has groups only because a backend was named for it, to try its collectives out."""
+    if len(partition[0]) == 1 and layout.tp > 1:
+        return Group()
+    group, _ = distributed.new_subgroups_by_enumeration(partition, timeout=_PATIENCE, backend=layout.collectives)
+    return TorchGroup(group)

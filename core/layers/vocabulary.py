@@ -1,0 +1,47 @@
+"""The embedding and the head. Each rank holds an equal run of tokens, of which the last few may overlap."""
+
+import torch
+from torch import Tensor
+
+from core.layers.groups import Group
+from core.layers.shells import Linear
+
+
+class Embedding:
+    def __init__(self, weight: Tensor, starts: tuple[int, ...], group: Group) -> None:
+        self._weight = weight
+        self._group = group
+        self._start = starts[group.rank] if starts else 0
+        self._owned_from = group.rank * len(weight)
+        self.vocabulary = max(starts, default=0) + len(weight)
+
+    def partial(self, tokens: Tensor) -> Tensor:
+        """Zeros for the tokens of other ranks, so that the ranks' results add up."""
+        if self._group.size == 1:
+            return self._weight.index_select(0, tokens)
+        rows = tokens - self._start
+        is_foreign = (tokens < self._owned_from) | (rows >= len(self._weight))
+        return self._weight.index_select(0, rows.masked_fill_(is_foreign, 0)).masked_fill_(is_foreign[:, None], 0)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self._group.all_reduce(self.partial(tokens))
+
+
+class Head:
+    def __init__(self, linear: Linear, starts: tuple[int, ...], group: Group) -> None:
+        self._linear = linear
+        self._group = group
+        self._columns = None
+        rows = linear.kernel.need.rows
+        if starts and starts[-1] < rows * (group.size - 1):
+            device = linear.kernel.context.device
+            tokens = torch.arange(starts[-1] + rows, device=device)
+            self._columns = tokens // rows * rows + tokens - torch.tensor(starts, device=device)[tokens // rows]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Every rank gets all the logits, and so samples the same token."""
+        logits = self._group.all_gather(self._linear(x))
+        if self._group.size == 1:
+            return logits
+        joined = logits.view(self._group.size, len(x), -1).transpose(0, 1).flatten(1)
+        return joined if self._columns is None else joined.index_select(1, self._columns)
