@@ -38,7 +38,7 @@ class Sites:
         self.tensors[f"{name}.weight"] = PlainTensor((width,))
 
     def layer_norm(self, name: str, width: int) -> None:
-        self._tensors |= {f"{name}.{suffix}": PlainTensor((width,), "float32") for suffix in ("weight", "bias")}
+        self.tensors |= {f"{name}.{suffix}": PlainTensor((width,), "float32") for suffix in ("weight", "bias")}
 
     def linear(
         self,
