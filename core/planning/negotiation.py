@@ -86,7 +86,9 @@ class _Negotiator:
             for each in self._registry.of_kind(need.KIND)
             if each.id not in self._settings.exclude_backend and (need.device == CPU or each.backend.auto_on_gpu)
         ]
-        return sorted(matches, key=lambda m: (len(m.objections), -m.priority, m.installed.backend.name))
+        return sorted(
+            matches, key=lambda m: (m.is_of_another_sort, len(m.objections), -m.priority, m.installed.backend.name)
+        )
 
     def _cause(self, need: AnyNeed, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
         matches = [each for each in matches if not each.is_of_another_sort] or matches

@@ -78,6 +78,10 @@ def test_a_kernel_that_does_not_fit_is_refused(plan, model, phase, kernel, flags
     assert f"drop --nsa-{phase}-backend" in report.fixes
 
 
+def test_a_page_size_that_nobody_asked_for_is_not_blamed(plan, model):
+    assert "page size" not in plan(model(V32), "--gpu h200 --nsa-decode-backend trtllm").refusal
+
+
 def test_a_gpu_gets_torch_only_when_asked_and_then_without_graphs(plan, model):
     folder = model(V32 | {"index_topk": 4096})
     assert "index topk 4096" in plan(folder, "--gpu h200").refusal

@@ -11,10 +11,8 @@ from core.api import AttentionNeed, BuildContext
 from core_attn_nsa.kernels.masked import attend, line_up
 from core_attn_nsa.pools import Pools
 from core_attn_nsa.scratch import Scratch
-from core_attn_nsa.tiling import pressure
+from core_attn_nsa.tiling import KEY_BLOCK, pressure
 
-KEY_BLOCK = 64
-"""Each sequence's keys are padded to a multiple of this."""
 _LINED_UP_AT_ONCE = 16
 
 

@@ -4,12 +4,13 @@ Gathering reads `index_topk` wide rows for every query. Masking works through al
 a third as wide and a whole tile of queries shares them. So masking wins until a sequence is several `index_topk` long.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from core.api import AttentionNeed, HostBatch
+from core_attn_nsa.tiling import KEY_BLOCK, ceil_div
 
 # Costs are in multiply-adds. They are estimates from the arithmetic, not timings.
 _PASS_COST = 3e10
@@ -27,28 +28,41 @@ class Piece:
     length: int
     """Up to the last of them."""
 
+    @property
+    def keys(self) -> int:
+        return ceil_div(self.length, KEY_BLOCK) * KEY_BLOCK
+
 
 @dataclass(frozen=True, slots=True)
 class Pass:
     masks: bool
-    pieces: list[Piece]
+    pieces: tuple[Piece, ...] = ()
+    tokens: int = 0
+    longest: int = 0
+    keys: int = 0
+
+    def plus(self, piece: Piece) -> "Pass":
+        totals = self.tokens + piece.queries, max(self.longest, piece.length), self.keys + piece.keys
+        return Pass(self.masks, (*self.pieces, piece), *totals)
 
 
-Fits = Callable[[bool, Sequence[Piece]], bool]
-"""Whether a pass of these pieces, masked or not, has room."""
-
-
-def plan_passes(need: AttentionNeed, batch: HostBatch, fits: Fits) -> list[Pass]:
+def plan_passes(need: AttentionNeed, batch: HostBatch, fits: Callable[[Pass], bool]) -> list[Pass]:
+    """The form changes once keeping it has cost more than another pass would."""
     passes: list[Pass] = []
+    regret = 0.0
     for whole in map(Piece, batch.rows.tolist(), np.diff(batch.query_starts).tolist(), batch.lengths.tolist()):
         saving = _masking_saves(need, whole)
-        wanted = passes[-1].masks if passes and abs(saving) < _PASS_COST else saving > 0
-        masks = wanted and fits(True, [Piece(whole.row, min(whole.queries, _MASKED_TILE), whole.length)])
-        for piece in _cut(whole, masks, fits):
-            if passes and passes[-1].masks == masks and fits(masks, [*passes[-1].pieces, piece]):
-                passes[-1].pieces.append(piece)
+        masks = passes[-1].masks if passes else saving > 0
+        regret = max(regret + (-saving if masks else saving), 0.0)
+        if regret > _PASS_COST:
+            masks, regret = not masks, 0.0
+        one_tile = Piece(whole.row, min(whole.queries, _MASKED_TILE), whole.length)
+        empty = Pass(masks and fits(Pass(True).plus(one_tile)))
+        for piece in _cut(whole, empty, fits):
+            if passes and passes[-1].masks == empty.masks and fits(longer := passes[-1].plus(piece)):
+                passes[-1] = longer
             else:
-                passes.append(Pass(masks, [piece]))
+                passes.append(empty.plus(piece))
     return passes
 
 
@@ -57,16 +71,16 @@ def _masking_saves(need: AttentionNeed, piece: Piece) -> float:
     up_projection = need.heads * need.latent_dim * (need.head_dim - need.rope_dim + need.value_dim)
     per_pick = max(need.heads, _LEAST_GATHERED_HEADS) * (2 * need.latent_dim + need.rope_dim)
     gathered = piece.queries * (up_projection + min(seen, need.index_topk) * per_pick)
-    padded = -(-piece.queries // _MASKED_TILE) * _MASKED_TILE
+    padded = ceil_div(piece.queries, _MASKED_TILE) * _MASKED_TILE
     return gathered - piece.length * up_projection - padded * seen * need.heads * (need.head_dim + need.value_dim)
 
 
-def _cut(whole: Piece, masks: bool, fits: Fits) -> Iterator[Piece]:
+def _cut(whole: Piece, empty: Pass, fits: Callable[[Pass], bool]) -> Iterator[Piece]:
     """Into the fewest even pieces that each fit a pass."""
     size, count = whole.queries, 1
-    while size > 1 and not fits(masks, [Piece(whole.row, size, whole.length)]):
+    while size > 1 and not fits(empty.plus(Piece(whole.row, size, whole.length))):
         count += 1
-        size = -(-whole.queries // count)
+        size = ceil_div(whole.queries, count)
     for done in range(0, whole.queries, size):
         queries = min(size, whole.queries - done)
         yield Piece(whole.row, queries, whole.length - whole.queries + done + queries)

@@ -23,7 +23,8 @@ class Pool:
         if self.scales is None:
             return self.values[slots].float()
         codes = self.values.view(torch.uint8)[slots].view(torch.float8_e4m3fn).float()
-        return (codes.unflatten(-1, (self.scales.shape[1], -1)) * self.scales[slots][..., None]).flatten(-2)
+        groups = codes.view(*slots.shape, self.scales.shape[1], -1)
+        return (groups * self.scales[slots][..., None]).flatten(-2)
 
     def write(self, slots: Tensor, values: Tensor) -> None:
         if self.scales is None:

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,9 @@ from core_attn_nsa import SCRATCH_BYTES
 from core_attn_nsa.cache import SparseCache
 from core_attn_nsa.gathered import Gathered
 from core_attn_nsa.indexer import Indexer, Queries
-from core_attn_nsa.masked import KEY_BLOCK, Masked, Tiles
-from core_attn_nsa.passes import Pass, Piece, plan_passes
+from core_attn_nsa.masked import Masked, Tiles
+from core_attn_nsa.passes import Pass, plan_passes
 from core_attn_nsa.scratch import PADDING_BYTES, Scratch
-from core_attn_nsa.tiling import ceil_div
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +66,11 @@ class Prefill(SparseMLAKernel[SparseCache]):
             else:
                 self._gathered.run(queries[own], pools, w_k, w_v, self._indexer.picks(*choice), scratch, out[own])
 
-    def _fits(self, masks: bool, pieces: Sequence[Piece]) -> bool:
-        tokens = sum(piece.queries for piece in pieces)
-        room = self._scratch.size - tokens * self._indexer.bytes_per_token(max(piece.length for piece in pieces))
-        if not masks:
-            return tokens <= self._gathered.most_tokens and tokens * self._gathered.bytes_per_token <= room
-        return self._masked is not None and sum(map(_padded_length, pieces)) * self._masked.bytes_per_key <= room
+    def _fits(self, planned: Pass) -> bool:
+        room = self._scratch.size - planned.tokens * self._indexer.bytes_per_token(planned.longest)
+        if planned.masks:
+            return self._masked is not None and planned.keys * self._masked.bytes_per_key <= room
+        return planned.tokens <= min(self._gathered.most_tokens, room // self._gathered.bytes_per_token)
 
     def _upload(self, planned: Pass, first: int, batch: HostBatch) -> _Uploaded:
         rows, counts, lengths = np.array([(each.row, each.queries, each.length) for each in planned.pieces]).T
@@ -85,7 +83,7 @@ class Prefill(SparseMLAKernel[SparseCache]):
 
         arrays = [rows.repeat(counts), (lengths - counts + 1).repeat(counts) + within, bounds(self._indexer.tile)]
         if self._masked and planned.masks:
-            starts, padded = bounds(self._masked.tile), np.array(list(map(_padded_length, planned.pieces)))
+            starts, padded = bounds(self._masked.tile), np.array([each.keys for each in planned.pieces])
             key_starts, page_size = padded.cumsum() - padded, self.need.page_size
             # Padding repeats the sequence's last key: a masked NaN of some other request would still spread.
             positions = np.minimum(np.arange(padded.sum()) - key_starts.repeat(padded), (lengths - 1).repeat(padded))
@@ -96,8 +94,4 @@ class Prefill(SparseMLAKernel[SparseCache]):
             joined = joined.pin_memory().to(self.context.device, non_blocking=True)
         token_rows, token_lengths, score_starts, *rest = joined.split_with_sizes(list(map(len, arrays)))
         own, tiles = slice(first, first + len(tokens)), Tiles(*rest) if rest else None
-        return _Uploaded(own, int(lengths.max()), token_rows, token_lengths, score_starts, tiles)
-
-
-def _padded_length(piece: Piece) -> int:
-    return ceil_div(piece.length, KEY_BLOCK) * KEY_BLOCK
+        return _Uploaded(own, planned.longest, token_rows, token_lengths, score_starts, tiles)

@@ -4,6 +4,8 @@ import torch
 
 from core.api import AttentionNeed, dtype_bytes
 
+KEY_BLOCK = 64
+"""Masked attention pads each sequence's keys to a multiple of this."""
 # Architectures with at least 160 KiB of shared memory a block; the others have about 100.
 _ROOMY = {"sm80", "sm90", "sm100", "sm103"}
 _INTERPRETED_MULTIPROCESSORS = 4

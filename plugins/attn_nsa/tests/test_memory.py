@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from core.api import AttentionBatch, HostBatch, IndexQueries
 from core_attn_nsa import SCRATCH_BYTES, gathered, indexer, masked
 from core_attn_nsa.cache import SparseCache
+from core_attn_nsa.passes import plan_passes
 from tests.support.sparse import NSA, SMALL, sparse_kernel, sparse_need
 
 PROMPT = 2**17
@@ -86,6 +87,21 @@ def test_triton_works_through_v32s_sizes_within_its_declared_workspace(launches,
     assert kernel._scratch._bytes.nbytes <= SCRATCH_BYTES == NSA.workspace_bytes
     assert sum(call.args[0][0] for call in launches) == sum(queries for queries, _ in shapes)
     assert len(launches) > 1
+
+
+@pytest.mark.parametrize(
+    ("shapes", "forms"),
+    [
+        ([(4, 700), *[(560, 560)] * 14], [False, True]),
+        ([(60, 60), (1, 600)] * 50, [True, False]),
+        ([(4000, 4000), (8, 40_000), (4000, 4000)], [True, False, True]),
+    ],
+    ids=["small-savings-add-up", "but-do-not-multiply-passes", "a-long-prefix-between-prompts"],
+)
+def test_a_step_changes_form_only_where_it_pays(shapes, forms):
+    counts, lengths = np.array(shapes, np.int32).T
+    batch = HostBatch(None, lengths * 0, lengths, np.append(0, counts.cumsum()), captured=False)
+    assert [each.masks for each in plan_passes(sparse_need("prefill"), batch, lambda each: True)] == forms
 
 
 def test_every_chunk_of_the_prompt_is_cut_into_passes_that_fit():

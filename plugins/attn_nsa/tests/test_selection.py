@@ -16,7 +16,7 @@ SCORES = {
     "signed-zeros": lambda n: torch.randn(n) * 0,
     "infinite": lambda n: torch.randn(n).where(torch.rand(n) < 0.05, -torch.inf),
     # The best scores crowd into a few lanes, so that the cut through each lane's best says little.
-    "periodic": lambda n: torch.rand(n) + 10 * (torch.arange(n) % 128 < 20),
+    "periodic": lambda n: torch.rand(n) + 10 * (torch.arange(n) % 128 < 23),
 }
 
 
@@ -42,7 +42,7 @@ def check_selection(kind, topk, lengths):
 
 @pytest.mark.parametrize("kind", SCORES)
 def test_the_best_are_picked_and_ties_go_to_the_earlier(kind):
-    check_selection(kind, 24, [24, 70, 900 if kind == "periodic" else 140])
+    check_selection(kind, 24, [24, 70, 670 if kind == "periodic" else 140])
 
 
 @pytest.mark.parametrize("kind", SCORES)
