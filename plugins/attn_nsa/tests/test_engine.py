@@ -9,6 +9,7 @@ from core.engine.build import build
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+from tests.support.quantized import write_quantized
 
 LIMITS = {"max_total_tokens": 256, "max_running_requests": 4}
 
@@ -24,6 +25,17 @@ def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
     engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=7, page_size=4, **LIMITS)
     prompts = [random_prompt(4), random_prompt(9)]
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(3, prompt_logprobs_from=0)), strict=True):
+        assert_matches(model, prompt, output)
+
+
+def test_block_fp8_matches_transformers_after_a_prefix_hit_and_after_preemption(tmp_path):
+    model, first = write_quantized(tmp_path, "deepseek-v3.2-fp8-block"), random_prompt(36)
+    engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=24, max_total_tokens=96)
+    assert_matches(model, first, engine.generate([first], greedy(prompt_logprobs_from=0))[0])
+    prompts = [first[:33] + random_prompt(9), random_prompt(30)]
+    outputs = engine.generate(prompts, greedy(20))
+    assert outputs[0].cached_tokens == 32 and any(output.preemptions for output in outputs)
+    for prompt, output in zip(prompts, outputs, strict=True):
         assert_matches(model, prompt, output)
 
 
