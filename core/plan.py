@@ -123,7 +123,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """Within a replica, ranks are numbered so that those of an attention group, or of an expert group, are neighbours."""
+    """Within a replica, the ranks of an attention group are neighbours, and so are those of an expert group."""
 
     tp: int
     """The ranks of one replica, over all nodes."""

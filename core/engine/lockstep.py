@@ -31,7 +31,7 @@ class SharedChannel:
         if not incoming:
             return []
         encoded = hosts.broadcast(_padded(b"" if hosts.rank else payload, incoming))
-        commands = msgspec.msgpack.decode(encoded.numpy(), type=list[Command])
+        commands = msgspec.msgpack.decode(encoded.numpy().data, type=list[Command])
         return [each for each in commands if not isinstance(each, Request) or each.group == self._ranks.peers.rank]
 
     def send(self, event: Event) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 from torch import distributed
 
@@ -33,10 +34,11 @@ def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
         raise PeerLostError(f"the ranks could not meet: {str(error).splitlines()[0]}") from error
 
 
-def _store(layout: Layout, rank: int, meeting: Meeting) -> distributed.Store:
+def _store(layout: Layout, rank: int, meeting: Meeting) -> Any:
+    stores: Any = distributed  # Its stubs do not export them.
     if meeting.file:
-        return distributed.FileStore(meeting.file, layout.tp)
-    return distributed.TCPStore(
+        return stores.FileStore(meeting.file, layout.tp)
+    return stores.TCPStore(
         meeting.host, meeting.port, layout.tp, is_master=rank == 0, timeout=_PATIENCE, master_listen_fd=meeting.listener
     )
 

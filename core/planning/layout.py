@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from core.api import CPU
 from core.plan import Layout, NodePlan
@@ -27,7 +28,7 @@ class Arrangement:
 def arrange(settings: Settings, host: Host) -> Arrangement:
     tp, on_gpu = min(settings.tp_size, _MOST_RANKS), host.device.architecture != CPU
     attention_dp, replicas = _data_parallelism(settings)
-    default = "none" if tp == 1 else "nccl" if on_gpu else "gloo"
+    default: Literal["none", "gloo", "nccl"] = "none" if tp == 1 else "nccl" if on_gpu else "gloo"
     layout = Layout(
         tp=tp,
         ep=1 if tp % settings.ep_size else settings.ep_size,
@@ -95,7 +96,7 @@ def _misplaced(settings: Settings, layout: Layout, host: Host) -> Iterator[Probl
         message = "whole replicas (--dp-size) cannot span nodes; start a server for each"
         yield Problem(message, (Edit("enable_dp_attention", True), Edit.drop("dp_size")))
     if settings.node_rank >= settings.nnodes:
-        message = f"--node-rank is {settings.node_rank}, but with --nnodes {settings.nnodes} the last is {settings.nnodes - 1}"
+        message = f"--node-rank is {settings.node_rank}, but it counts from 0 and --nnodes is {settings.nnodes}"
         yield Problem(message, (Edit.drop("node_rank"),))
     if layout.collectives == "nccl" and not on_gpu:
         yield Problem("--dist-backend nccl needs GPUs", (Edit.drop("dist_backend"),))

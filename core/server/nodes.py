@@ -127,7 +127,8 @@ class Nodes:
                 if not isinstance(hello, Hello) or hello.node in self._links or not 0 < hello.node < count:
                     raise CoreError(f"node 0 has --nnodes {count}, and no free place for this --node-rank")
             except CoreError as error:
-                return await link.close(str(error))
+                await link.close(str(error))
+                return
             self._links[hello.node] = link
             self._watchers.append(asyncio.create_task(self._watch(hello.node)))
             complaints.append(differences(ours, hello.terms, hello.node))

@@ -156,10 +156,10 @@ def oracle_of(folder: Path, tensors):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def write_quantized(folder: Path, case):
+def write_quantized(folder: Path, case, **changes):
     """Returns the oracle."""
     (family, sizes), encode, quantization, plain = QUANTIZED[case]
-    write_checkpoint(folder, family, **sizes)
+    write_checkpoint(folder, family, **sizes | changes)
     stored, meant = {}, {}
     for name, tensor in read_tensors(folder).items():
         if is_projection(name) and not any(part in name for part in plain):
@@ -198,3 +198,34 @@ def write_bfloat16(folder: Path, family, **sizes):
     oracle = oracle_of(folder, meant)
     write_tensors(folder, stored)
     return oracle
+
+
+def write_deepseek_with_mtp(folder: Path, family, weight_format):
+    """As NVIDIA exports it in `nvfp4`, for up to eight ranks, or as DeepSeek does in `fp8`, for up to four."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8, "n_routed_experts": 8}
+    sizes |= {"n_group": 2, "topk_group": 1} | dict.fromkeys(["intermediate_size", "moe_intermediate_size"], 128)
+    if weight_format == "fp8":
+        sizes |= {"q_lora_rank": 128, "qk_nope_head_dim": 48, "v_head_dim": 80}
+        sizes |= dict.fromkeys(["intermediate_size", "moe_intermediate_size"], 512)
+        sizes |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], 32)
+    write_checkpoint(folder, family, **sizes)
+    # The last layer becomes the MTP layer.
+    extras = {f"{norm}.weight": 1 + torch.randn(128) / 9 for norm in ("enorm", "hnorm", "shared_head.norm")}
+    extras["eh_proj.weight"] = torch.randn(128, 256) / 16
+    tensors = read_tensors(folder) | {f"model.layers.2.{name}": tensor for name, tensor in extras.items()}
+    excluded = [*_NVFP4_EXCLUDED, "model.layers.*.self_attn.indexer*", "model.layers.2*", "lm_head"]
+    encode, plain = _fp8("block", "weight_scale_inv"), ("eh_proj",)
+    if weight_format == "nvfp4":
+        encode, plain = _nvfp4, (*ATTENTION_INPUTS, "indexer", "model.layers.2.")
+        quantization = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": excluded}
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+    else:
+        edit_config(folder, quantization_config=_FP8_BLOCKS)
+    stored = {}
+    for name, tensor in tensors.items():
+        if is_projection(name) and not any(part in name for part in plain):
+            stored |= {name.removesuffix("weight") + suffix: each for suffix, each in encode(*tensor.shape)[0].items()}
+        else:
+            stored[name] = tensor if "correction_bias" in name else tensor.bfloat16()
+    write_tensors(folder, stored)
+    edit_config(folder, num_hidden_layers=2, num_nextn_predict_layers=1)
