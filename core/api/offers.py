@@ -102,7 +102,8 @@ class Offer:
         Offer(device={"sm90"}, dtype="bfloat16", head_dim=MultipleOf(64), kv_heads=ANY, ...)
 
     `check` is a pure function for limits that span traits; it returns its reasons to decline, and is only
-    asked about needs whose traits all match. `priority` and `has_run_on` replace the backend's own within this region.
+    asked about needs whose traits all match. Within this region, `priority`, `has_run_on` and `workspace_bytes` replace
+    the backend's own.
 
     A backend whose flags choose among kernels makes offers for each. `when` gives the values of those flags under
     which this one stands, written as traits are, and `requires` is what it needs besides the backend's own list.
@@ -116,6 +117,7 @@ class Offer:
         check: Callable[[Any], Iterable[str]] | None = None,
         priority: int | None = None,
         has_run_on: Set[str] | None = None,
+        workspace_bytes: int | None = None,
         when: Mapping[str, object] | None = None,
         requires: "Sequence[Library | Tool]" = (),
         **traits: object,
@@ -125,6 +127,7 @@ class Offer:
         self.check = check
         self.priority = priority
         self.has_run_on = has_run_on
+        self.workspace_bytes = workspace_bytes
         self.when: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in (when or {}).items()}
         self.requires = requires
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}

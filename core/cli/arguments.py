@@ -1,7 +1,7 @@
 """The command line of `core serve` and `core plan`, generated from `Settings` and the plugins' flags."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from core.errors import UsageError
@@ -22,7 +22,11 @@ from core.planning.settings import (
 def add_settings(parser: argparse.ArgumentParser, registry: Registry, *, to_serve: bool) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
     for name, info in setting_infos().items():
-        if not (to_serve and name in PLAN_ONLY):
+        if to_serve and name in PLAN_ONLY:
+            # Declared all the same, or argparse would take --gpu as short for --gpu-id-step.
+            unshown: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            parser.add_argument(flag(name), dest="plan_only", action="append", type=_always(flag(name)), **unshown)
+        else:
             shown = f" (default: {info.default})" if isinstance(info.default, str | int) and info.default else ""
             parser.add_argument(
                 flag(name),
@@ -61,6 +65,10 @@ def reject_unknown(words: Sequence[str], registry: Registry) -> None:
     ]
     if words:
         raise UsageError("; ".join(complaints) or f"cannot place the argument {words[0]!r}")
+
+
+def _always(text: str) -> Callable[[str], str]:
+    return lambda _: text
 
 
 def _behaviour(info: SettingInfo) -> dict[str, Any]:

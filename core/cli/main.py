@@ -17,6 +17,7 @@ EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
 def main(argv: Sequence[str] | None = None) -> int:
     registry = discover()
     arguments, unknown = _parser(registry).parse_known_args(argv)
+    unknown += getattr(arguments, "plan_only", [])
     try:
         reject_unknown(unknown, registry)
         status: int = arguments.run(arguments, registry)

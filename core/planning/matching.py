@@ -56,7 +56,7 @@ def match(installed: Installed, need: Need, host: Host, options: Mapping[str, st
         return Match(installed, backend.offers[0], _blame([Objection("offers nothing")], names, values), offered=False)
     offer, mismatches = min(
         ((offer, _mismatches(offer, need)) for offer in standing),
-        key=lambda pair: (len(_defining(pair[1])), len(pair[1]), -_priority(backend, pair[0])),
+        key=lambda pair: (*_distance(need, *pair), -_priority(backend, pair[0])),
     )
     objections = [
         Objection(f"cannot run {each}", each.trait) if isinstance(each, Mismatch) else Objection(each)
@@ -111,6 +111,10 @@ def _version_to_install(library: Library) -> str | None:
 def _defining(objections: list[Mismatch | str]) -> list[Mismatch | str]:
     """Those that show an offer to be for another sort of site, next to which the rest are noise."""
     return [each for each in objections if isinstance(each, Mismatch) and each.trait in _DEFINING_TRAITS]
+
+
+def _distance(need: Need, offer: Offer, objections: list[Mismatch | str]) -> tuple[int, bool, int]:
+    return len(_defining(objections)), need.device not in offer.traits["device"], len(objections)
 
 
 def _priority(backend: Backend, offer: Offer) -> int:

@@ -146,6 +146,7 @@ def _passed_over(matches: list[Match]) -> Iterator[str]:
 
 def _bind(demand: Demand, chosen: Match) -> Binding:
     backend = chosen.installed.backend
+    workspace = chosen.offer.workspace_bytes
     proven = backend.has_run_on if chosen.offer.has_run_on is None else chosen.offer.has_run_on
     return Binding(
         role=demand.role,
@@ -157,7 +158,7 @@ def _bind(demand: Demand, chosen: Match) -> Binding:
         factory=backend.factory,
         graph=chosen.offer.graph,
         activation_quant=chosen.offer.activation_quant,
-        workspace_bytes=backend.workspace_bytes,
+        workspace_bytes=backend.workspace_bytes if workspace is None else workspace,
         has_run=demand.need.device in proven,
     )
 

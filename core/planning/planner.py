@@ -50,7 +50,8 @@ def make_plan(
         served.append(Served(role, shard(whole.description, ranks.layout), in_memory))
         weights.append(_weights(settings, whole, served[-1], dtype))
         faults = split_faults(whole.description, in_memory, ranks.layout)
-        unsplittable += [Problem(f"the {role} cannot be split: {fault}", other_splits(settings)) for fault in faults]
+        where = f"--tp-size {settings.tp_size} cannot split the {role}"
+        unsplittable += [Problem(f"{where}: {fault}", other_splits(settings)) for fault in faults]
     model = served[0].model
     demands = alternatives(served, wish.need, ranks.layout.ep, device, dtype, settings, registry)
     stack = negotiate(demands, settings, registry, host)

@@ -6,6 +6,7 @@ waiting in NCCL, would not notice that another is gone.
 
 import asyncio
 import logging
+import re
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -22,7 +23,7 @@ from core.server.agreement import differences, terms
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
-_SILENCE_S = 10
+_SILENCE_S = 8
 _LONGEST_LINE = 2**26
 
 
@@ -176,7 +177,7 @@ async def linked(plan: Plan) -> AsyncIterator[Nodes]:
     try:
         yield nodes
     except Exception as error:
-        cause = f"node {rank}: {error}"
+        cause = str(error) if re.match(r"node \d", str(error)) else f"node {rank}: {error}"
         raise
     finally:
         await nodes.close(cause)

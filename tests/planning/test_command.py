@@ -45,7 +45,7 @@ def test_serve_does_not_take_the_flags_that_imagine_another_host(core, model):
 
 
 def test_serve_refuses_with_the_report_that_plan_prints(core, model):
-    arguments = model(SMALL), "--device cpu --port 0 --load-format dummy --tp 2"
+    arguments = model(SMALL), "--device cpu --port 0 --load-format dummy --tp 3"
     status, report, errors = core("plan", *arguments)
     assert (status, errors) == (3, "") and report.startswith("Refused: ")
     assert core("serve", *arguments) == (3, "", report)
@@ -67,14 +67,14 @@ def test_the_json_of_a_plan(plan, model):
 
 def test_the_json_of_a_refusal(plan, model):
     folder = model(DENSE)
-    report = plan(folder, "--gpu h100 --tp 2").json
+    report = plan(folder, "--gpu h100 --node-rank 1").json
     assert report.pop("notes")
     assert report == {
         "schema": 1,
         "ok": False,
         "bindings": [],
-        "problems": [{"message": "--tp-size is 2, but core runs a model on one device"}],
-        "fixes": [{"summary": "drop --tp-size", "args": ["--model-path", str(folder), "--gpu", "h100"]}],
+        "problems": [{"message": "--node-rank is 1, but it counts from 0 and --nnodes is 1"}],
+        "fixes": [{"summary": "drop --node-rank", "args": ["--model-path", str(folder), "--gpu", "h100"]}],
     }
 
 

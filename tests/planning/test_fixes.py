@@ -18,15 +18,15 @@ def override(fields):
 @pytest.mark.parametrize(
     ("flags", "fixes"),
     [
-        ("--gpu h100 --tp 2", ["drop --tp-size"]),
-        ("--gpu h100 --dp 2 --ep 2 --nnodes 2", ["drop --dp-size; drop --ep-size; drop --nnodes"]),
+        ("--gpu h100 --tp 3", ["use --tp-size 2"]),
+        ("--gpu h100 --ep 2", ["drop --ep-size", "use --tp-size 2"]),
         ("--gpu h100 --speculative-algorithm EAGLE", ["drop --speculative-algorithm"]),
         ("--gpu h100 --context-length 50000", ["use --context-length 40960"]),
         ("--gpu h100 --quantization awq", ["drop --quantization"]),
         ("--gpu h100 --assume triton==3.1", ["install triton==3.6.0"]),
         ("--gpu h100 --kv-cache-dtype float16", ["drop --kv-cache-dtype"]),
         ("--gpu a100 --kv-cache-dtype fp8_e4m3 --page-size 32", ["drop --kv-cache-dtype"]),
-        ("--gpu h100 --tp 2 --attention-backend nonesuch", ["drop --tp-size; drop --attention-backend"]),
+        ("--gpu h100 --tp 3 --attention-backend nonesuch", ["use --tp-size 2; drop --attention-backend"]),
     ],
 )
 def test_a_refusal_offers_the_smallest_changes_that_work(install, plan, model, flags, fixes):
@@ -41,15 +41,15 @@ def test_a_pin_can_be_dropped_or_given_what_it_lacks(install, plan, model):
 
 
 def test_every_problem_is_listed_and_a_change_that_is_not_enough_is_not_offered(plan, model):
-    report = plan(model(DEEPSEEK | {"num_hidden_layers": 61}), "--gpu h100 --tp 8 --attention-backend nonesuch")
+    report = plan(model(DEEPSEEK | {"num_hidden_layers": 61}), "--gpu h100 --tp 8 --ep 3 --attention-backend nonesuch")
     ranks, backend, memory = report.refusal.splitlines()
-    assert "--tp-size is 8" in ranks and "nonesuch" in backend and "does not fit in memory" in memory
+    assert "3 expert groups" in ranks and "nonesuch" in backend and "does not fit in memory" in memory
     assert report.fixes == []
 
 
 def test_weights_that_do_not_fit_are_offered_a_smaller_format(plan, model):
-    assert plan(model(MOE), "--gpu l40s").fixes == ["use --quantization fp8"]
-    assert plan(model(DENSE), "--gpu a10 --dtype float32").fixes == ["use --dtype bfloat16"]
+    assert plan(model(MOE), "--gpu l40s").fixes == ["use --tp-size 2", "use --quantization fp8"]
+    assert plan(model(DENSE), "--gpu a10 --dtype float32").fixes == ["use --tp-size 2", "use --dtype bfloat16"]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_misspelt_override_is_corrected_and_the_context_kept(plan, model, fiel
 def test_the_printed_command_keeps_the_other_flags_and_survives_a_shell(core, tmp_path, model):
     folder = model(DENSE).rename(tmp_path / "my model")
     kept = ["--chunked-prefill-size -1 --trust-remote-code", override({"rope_theta": 5e5})]
-    status, output, _ = core("plan", folder, "--gpu h100 --assume triton==3.7 --tp 2", *kept)
+    status, output, _ = core("plan", folder, "--gpu h100 --assume triton==3.7 --quantization awq", *kept)
     (command,) = [line for line in output.splitlines() if line.startswith("  core serve ")]
     assert status == 3 and "--gpu" not in command and "--assume" not in command
     assert shlex.split(command)[2:] == [

@@ -64,7 +64,7 @@ def test_a_given_context_that_does_not_fit_is_refused(plan, model):
     longest = plan(model(DENSE), "--gpu a10").json["context_length"]
     report = plan(model(DENSE), "--gpu a10 --context-length 40960")
     assert "a context of 40960 tokens needs 5.6 GiB of KV cache" in report.refusal
-    assert report.fixes == [f"use --context-length {longest}"]
+    assert report.fixes == [f"use --context-length {longest}", "use --tp-size 2"]
 
 
 @pytest.mark.parametrize(("context", "status"), [(1024, 0), (1025, 3)])
@@ -78,7 +78,7 @@ def test_mem_fraction_static_bounds_weights_and_pool_together(plan, model):
     assert 0.499 < used / report["memory"]["total"] <= 0.5
     refused = plan(model(DENSE), "--gpu h100 --mem-fraction-static 0.1")
     assert "weights take 15.3 GiB" in refused.refusal and "allows 8.0 GiB" in refused.refusal
-    assert refused.fixes == ["drop --mem-fraction-static"]
+    assert refused.fixes == ["drop --mem-fraction-static", "use --tp-size 2"]
 
 
 def test_a_pool_that_cannot_be_as_large_as_asked_gets_a_note(plan, model):

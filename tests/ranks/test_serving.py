@@ -13,6 +13,7 @@ import torch
 
 from core import Engine
 from tests.support.checkpoints import edit_config
+from tests.support.drafts import prompt
 from tests.support.oracle import greedy, random_prompt
 from tests.support.quantized import write_deepseek_with_mtp
 from tests.support.server import CONTEXT, Server, endless, wait_for
@@ -120,14 +121,24 @@ def test_incident_003_then_a_rank_of_the_other_node_dies(long_lived):
     assert_as_on_one_rank(long_lived, prompts, replies)
 
 
-def test_idle_nodes_stop_when_the_first_is_killed(tiny):
-    folder, prompts = tiny("qwen3-moe")[0], [random_prompt(16)]
-    with nodes(folder, *["--tp 2 --nnodes 2 --attn-dp-size 2 --ep 2"] * 2) as (first, second):
-        replies = generate(first.ready(), prompts * 2)
-        first.process.kill()
-        assert (first.ended(), second.ended()) == (-signal.SIGKILL, 1)
-        assert "node 0 is gone" in second.log
-    assert_as_on_one_rank(folder, prompts * 2, replies)
+@pytest.mark.parametrize(
+    ("family", "flags", "how", "status", "cause"),
+    [
+        ("qwen3", "", signal.SIGTERM, 0, ""),
+        ("qwen3-moe", "--attn-dp-size 2 --ep 2", signal.SIGKILL, 1, "node 0 is gone"),
+        ("deepseek-v3.2", "--speculative-algorithm EAGLE", signal.SIGSTOP, 1, "node 0 has been silent"),
+    ],
+)
+def test_two_nodes_answer_as_one_rank_and_the_second_ends_with_the_first(family, flags, how, status, cause, tiny, pair):
+    folder, prompts = pair("sparse_mtp").folder if family == "deepseek-v3.2" else tiny(family)[0], [prompt(16)] * 2
+    with nodes(folder, *[f"--tp 2 --nnodes 2 {flags}"] * 2) as (first, second):
+        replies = generate(first.ready(), prompts[:1]) + generate(first, prompts[1:])
+        first.process.send_signal(how)
+        assert second.ended() == status
+        assert cause in second.log
+        first.process.send_signal(signal.SIGCONT)
+        assert bool(first.ended()) == bool(status)
+    assert_as_on_one_rank(folder, prompts, replies)
 
 
 def test_nodes_that_differ_all_stop_before_loading_and_say_how(tiny):
@@ -149,7 +160,7 @@ def test_replicas_share_a_port_and_a_prefix_finds_its_cache(tiny):
     folder, prompts = tiny("qwen3")[0], [random_prompt(40, seed) for seed in range(4)]
     with serve(folder, "--dp-size 2") as server:
         replies = generate(server.ready(), prompts)
-        again = [generate(server, [prompt], tokens=1)[0] for prompt in reversed(prompts)]
+        again = [generate(server, [each], tokens=1)[0] for each in reversed(prompts)]
         assert [reply["meta_info"]["cached_tokens"] for reply in again] == [32] * 4
         assert_no_page_is_lost(server)
         os.kill(last_rank(server), signal.SIGKILL)

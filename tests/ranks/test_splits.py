@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from torch.utils._python_dispatch import TorchDispatchMode
+from safetensors import safe_open
 
 from core.checkpoint import assembly
 from core.engine import build as building
@@ -96,19 +96,13 @@ def test_ranks_sample_alike_without_a_seed(tiny):
     assert first.token_ids != second.token_ids
 
 
-def test_a_rank_copies_only_its_share_of_the_files(tiny, monkeypatch):
+def test_a_rank_copies_only_its_share_out_of_the_mapped_files(tiny, monkeypatch):
     copied = []
 
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **kwargs or {})
-            copied.append(0 if operator.is_view or operator.name().startswith("aten::set_") else result.nbytes)
-            return result
-
     def counting(model, weights, context, fill):
-        def counted(*arguments):
-            with Counting():
-                fill(*arguments)
+        def counted(names, destination, index=()):
+            copied.append(destination.nbytes)
+            fill(names, destination, index)
 
         return assembly.Assembler(model, weights, context, counted)
 
@@ -117,3 +111,7 @@ def test_a_rank_copies_only_its_share_of_the_files(tiny, monkeypatch):
     plan = ranks.plan_for(folder, tp_size=2)
     ranks.generate(plan, [], greedy())
     assert sum(copied) == 2 * plan.memory.weights < 1.05 * ranks.plan_for(folder).memory.weights
+    # Loading slices what `get_tensor` returns, which reads nothing only as long as that is a view.
+    with safe_open(folder / plan.weights.files[0], "pt") as file:
+        first, second = (file.get_tensor(min(file.keys())) for _ in range(2))
+        assert first.data_ptr() == second.data_ptr()

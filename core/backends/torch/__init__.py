@@ -9,7 +9,6 @@ from core.api import (
     LATENT,
     PAGED,
     AttentionBackend,
-    AttentionNeed,
     MoEBackend,
     Offer,
     QuantBackend,
@@ -45,7 +44,6 @@ def core_attention_backends() -> list[AttentionBackend]:
         "head_dim": ANY,
         "kv_dtype": {*_FLOATS, E4M3},
         "page_size": ANY,
-        "check": AttentionNeed.require_uniform_dtype,
     }
     gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY}
     mla: dict[str, Any] = {**shared, "variant": "mla", "kv_layout": LATENT, "kv_heads": 1}

@@ -58,18 +58,18 @@ _DEEPSEEK_SHAPE = _TRITON_SHAPE | {
 def _check_cache(need: AttentionNeed) -> list[str]:
     if need.kv_dtype == E4M3 and (need.latent_dim % layout.GROUP or need.rope_dim % 2):
         return [f"cannot pack a latent of {need.latent_dim} into {E4M3} (it takes multiples of {layout.GROUP})"]
-    return need.require_uniform_dtype()
+    return []
 
 
 def _check_tiles(need: AttentionNeed) -> list[str]:
     if (plain := need.head_dim - need.rope_dim) not in (16, 32, 64, 128):
         return [f"cannot run heads with {plain} unrotated values (it takes 16, 32, 64, 128)"]
-    return _check_cache(need)
+    return _check_cache(need) + need.require_uniform_dtype()
 
 
 _FLASHMLA = _DEEPSEEK_SHAPE | {"device": {"sm90", "sm100"}, "requires": [_TRITON, _SGL_KERNEL]}
 _KERNELS: dict[str, dict[str, Any]] = {
-    "torch": _ANY_SHAPE | {"device": ANY, "check": _check_cache},
+    "torch": _ANY_SHAPE | {"device": ANY, "check": _check_cache, "workspace_bytes": 0},
     "triton": _TRITON_SHAPE | {"device": GPUS, "check": _check_tiles, "requires": [_TRITON]},
     "flashmla_sparse": _FLASHMLA,
     "flashmla_kv": _FLASHMLA | {"kv_dtype": E4M3, "page_size": 64},
@@ -95,8 +95,7 @@ def _offers(flag: str, phases: set[Phase], graph: GraphSupport) -> Iterator[Offe
         values = {name, "auto"} if name == "triton" else {name}
         yield Offer(**shared, **traits, when={flag: values}, graph="none" if name == "torch" else graph)
     on_cpu: dict[str, Any] = _KERNELS["torch"] | {"device": CPU}
-    # The lower priority keeps it out of a GPU's refusal, where it would be as near a miss as Triton's.
-    yield Offer(**shared, **on_cpu, when={flag: "auto"}, priority=0)
+    yield Offer(**shared, **on_cpu, when={flag: "auto"})
 
 
 def _flag(name: str, phases: str) -> Flag:

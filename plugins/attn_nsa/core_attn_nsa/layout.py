@@ -20,8 +20,13 @@ def rotary_offset(need: AttentionNeed) -> int:
     return need.latent_dim * dtype_bytes(need.kv_dtype)
 
 
+def unrounded_dtype(need: AttentionNeed) -> str:
+    """Of whatever is not kept in e4m3."""
+    return need.dtype if need.kv_dtype == E4M3 else need.kv_dtype
+
+
 def row_bytes(need: AttentionNeed) -> int:
-    return rotary_offset(need) + need.rope_dim * dtype_bytes(need.dtype)
+    return rotary_offset(need) + need.rope_dim * dtype_bytes(unrounded_dtype(need))
 
 
 def bytes_per_token(need: AttentionNeed) -> int:

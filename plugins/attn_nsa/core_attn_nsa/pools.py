@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from core.api import E4M3, AttentionNeed, BuildContext
+from core.api import E4M3, AttentionNeed, BuildContext, torch_dtype
 from core_attn_nsa import layout
 
 _E4M3_MAX = 448.0
@@ -58,10 +58,11 @@ class Pools:
     def allocate(cls, need: AttentionNeed, context: BuildContext, pages: int) -> "Pools":
         rows = torch.zeros((pages, need.page_size, layout.row_bytes(need)), dtype=torch.uint8, device=context.device)
         by_slot, offset = rows.flatten(0, 1), layout.rotary_offset(need)
-        rotary, shape = Pool(by_slot[:, offset:].view(context.dtype)), (len(by_slot), need.index_dim)
+        dtype = torch_dtype(layout.unrounded_dtype(need))
+        rotary, shape = Pool(by_slot[:, offset:].view(dtype)), (len(by_slot), need.index_dim)
         if need.kv_dtype != E4M3:
-            latents = Pool(by_slot[:, :offset].view(context.dtype))
-            return cls(rows, latents, rotary, Pool(rows.new_zeros(shape, dtype=context.dtype)))
+            latents = Pool(by_slot[:, :offset].view(dtype))
+            return cls(rows, latents, rotary, Pool(rows.new_zeros(shape, dtype=dtype)))
         codes = torch.uint8 if need.device in layout.LACKS_E4M3 else torch.float8_e4m3fn
         scales = by_slot[:, need.latent_dim : offset].view(torch.float32)[:, : need.latent_dim // layout.GROUP]
         keys = Pool(rows.new_zeros(shape).view(codes), rows.new_zeros((len(by_slot), 1), dtype=torch.float32))

@@ -61,14 +61,13 @@ def core_attention_backends() -> list[AttentionBackend]:
             offers=[
                 Offer(**shared, **_GQA, phase={"prefill", "decode"}, window=ANY, graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="decode", graph="device_lengths"),
-                Offer(**shared, **_MLA, phase="prefill"),
+                Offer(**shared, **_MLA, phase="prefill", workspace_bytes=SCRATCH_BYTES),
                 Offer(**verify, **_GQA, window=ANY),
                 Offer(**verify, **_GQA, mask="tree"),  # A window would have to count a node's depth, not its place.
                 Offer(**verify, **_MLA, mask=ANY),
             ],
             factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],
-            workspace_bytes=SCRATCH_BYTES,
             has_run_on={"sm90"},
         )
     ]

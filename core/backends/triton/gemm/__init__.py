@@ -47,7 +47,7 @@ def core_quant_methods() -> list[QuantBackend]:
 
 def _require_whole_blocks(need: MoENeed) -> list[str]:
     if need.weight_format == FP8_BLOCK and need.intermediate % 128:
-        return [f"intermediate {need.intermediate} (with {FP8_BLOCK} it takes multiples of 128)"]
+        return [f"cannot run intermediate {need.intermediate} (with {FP8_BLOCK} it takes multiples of 128)"]
     return []
 
 

@@ -1,0 +1,88 @@
+import pytest
+
+from core import Engine
+from core.errors import UsageError
+from core.server.router import Router
+from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL
+
+R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause", "fix"),
+    [
+        (DENSE | {"num_attention_heads": 28, "num_key_value_heads": 4}, "--tp 8", "28 attention heads", "--tp-size 4"),
+        (DENSE | {"num_attention_heads": 48, "num_key_value_heads": 6}, "--tp 4", "6 KV heads", "--tp-size 2"),
+        (DENSE | {"intermediate_size": 12292}, "--tp 8", "the 12292 rows of", "--tp-size 4"),
+        (MOE | FP8, "--tp 4", "192, which cuts fp8_block's scale block of 128", "--ep-size 2"),
+        (MOE | {"num_experts": 60}, "--tp 8 --ep 8", "60 experts do not divide into 8 groups", "drop --ep-size"),
+        (MOE, "--tp 8 --dp 3 --enable-dp-attention", "does not divide into 3 attention groups", "--dp-size 2"),
+        (MOE, "--tp 8 --attn-dp-size 3", "does not divide into 3 attention groups", "--attn-dp-size 2"),
+        (MOE, "--tp 8 --nnodes 3", "does not divide into 3 nodes", "--nnodes 2"),
+        (MOE, "--tp 4 --dp 2 --nnodes 2", "replicas (--dp-size) cannot span nodes", "add --enable-dp-attention"),
+        (DENSE, "--tp 2 --gpu-id-step 0", "which NCCL does not allow", "--dist-backend gloo"),
+        (DENSE, "--tp 2000000000", "1024 is the most", "--tp-size"),
+    ],
+)
+def test_a_split_that_cannot_work_is_refused_with_one_that_can(plan, model, config, flags, cause, fix):
+    report = plan(model(config), "--gpu h200", flags)
+    assert cause in report.refusal
+    assert any(fix in each for each in report.fixes), report.fixes
+
+
+def test_a_model_too_large_for_one_gpu_is_offered_the_fewest_that_hold_it(plan, model):
+    assert plan(model(R1), "--gpu h200").fixes == ["use --tp-size 8"]
+    assert plan(model(R1), "--gpu h100 --tp 8").fixes == []
+
+
+def test_a_rank_holds_its_share_and_what_cannot_be_shared(plan, model):
+    def per_rank(config, flags):
+        report = plan(model(config), "--gpu b200", flags).json
+        return report["memory"]["weights"], report["kv"]["bytes_per_token"]
+
+    (whole, cache), norms = per_rank(DENSE, ""), 2 * (73 * 4096 + 72 * 128)
+    assert per_rank(DENSE, "--tp 8") == ((whole - norms) // 8 + norms, cache // 8)
+    assert per_rank(DENSE, "--tp 16")[1] == cache // 8
+    assert per_rank(DENSE, "--tp 8 --attn-dp-size 8") == per_rank(DENSE, "--dp 8") == (whole, cache)
+    assert per_rank(DEEPSEEK, "--tp 8 --ep 8") == per_rank(DEEPSEEK, "--tp 8")
+
+
+def test_attention_groups_divide_the_limits_of_a_step(plan, model):
+    report = plan(model(MOE), "--gpu h200 --tp 8 --dp 8 --enable-dp-attention --max-running-requests 64").json
+    assert (report["max_running_requests"], report["chunked_prefill_size"]) == (8, 1024)
+    assert report["layout"].items() >= {"tp": 8, "attention_dp": 8, "replicas": 1, "collectives": "nccl"}.items()
+
+
+def test_one_fix_mends_many_pins(plan, model):
+    sparse = {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "index_topk": 2048,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+    }
+    pins = "--moe-runner-backend flashinfer_trtllm --fp4-gemm-backend flashinfer_cutlass --nsa-decode-backend trtllm"
+    report = plan(model(DEEPSEEK | sparse, NVFP4), "--gpu h200 --tp 8 --page-size 16 --kv-cache-dtype bfloat16", pins)
+    assert report.fixes[0] == "drop --nsa-decode-backend; drop --moe-runner-backend; drop --fp4-gemm-backend"
+
+
+def test_a_missing_address_is_a_note_in_a_plan_and_an_error_when_serving(core, plan, model):
+    flags = model(SMALL), "--device cpu --load-format dummy --tp 2 --nnodes 2"
+    assert "every node needs --dist-init-addr" in plan(*flags).notes
+    assert core("serve", *flags)[::2] == (
+        2,
+        "core: --nnodes 2 needs --dist-init-addr HOST:PORT, an address of node 0\n",
+    )
+    assert "takes HOST:PORT" in core("plan", *flags, "--dist-init-addr node0")[2]
+
+
+def test_the_python_engine_has_one_rank(model):
+    with pytest.raises(UsageError, match="for several ranks, use `core serve`"):
+        Engine(model(SMALL), device="cpu", load_format="dummy", tp_size=2)
+
+
+def test_requests_follow_their_prefix_until_its_place_is_much_the_busier():
+    router, stem, other = Router(3), list(range(40)), list(range(1, 41))
+    assert [router.place(prompt) for prompt in ([1], other, stem)] == [0, 1, 2]
+    assert [router.place([*stem, n]) for n in range(6)] == [2, 2, 2, 2, 0, 0]
+    router.release(1)
+    assert (router.place([2]), router.place(other)) == (1, 1)
