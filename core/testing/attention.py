@@ -8,17 +8,16 @@ from torch import Tensor
 
 from core.api import (
     ActivationQuant,
-    AttentionBatch,
     AttentionKernel,
     AttentionNeed,
     BuildContext,
-    HostBatch,
     LatentTransform,
     MLAKernel,
     QKTransform,
     torch_dtype,
 )
 from core.testing.compare import assert_close
+from core.testing.pages import ShuffledPages
 
 MakeCache = Callable[[AttentionNeed, BuildContext, int], Any]
 Kernel = AttentionKernel[Any] | MLAKernel[Any]
@@ -33,34 +32,25 @@ class AttentionCase:
         """Each shape is a sequence's number of queries and its whole length."""
         self._need, self._context = need, context
         self._generator = torch.Generator(context.device).manual_seed(0)
-        queries, lengths = np.array(shapes, np.int32).T.copy()
-        shuffle = np.random.default_rng(0).permutation
-        page_counts = -(-lengths // need.page_size)
-        pages = np.split(1 + shuffle(page_counts.sum()), page_counts.cumsum()[:-1])
-        rows = shuffle(len(shapes)).astype(np.int32)
-        table = np.zeros((len(shapes), page_counts.max()), np.int32)
-        self.host = HostBatch(table, rows, lengths, np.append(0, queries.cumsum()).astype(np.int32), captured=False)
-        self.cache = make_cache(need, context, 1 + int(page_counts.sum()))
+        pages = ShuffledPages(shapes, need.page_size, context.device)
+        self.host, self.cache = pages.host, make_cache(need, context, pages.count)
         self.matrices: tuple[Tensor, ...] = ()
         if need.variant != "gqa":
             plain = need.head_dim - need.rope_dim
             joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
             self.matrices = joined[:, :plain], joined[:, plain:]
 
-        tree = self._random_tree(len(shapes), int(queries[0]), int(lengths.min())) if need.mask == "tree" else None
+        tree = (
+            self._random_tree(len(shapes), shapes[0][0], int(self.host.lengths.min())) if need.mask == "tree" else None
+        )
         asked, answers = [], []
-        for index, (row, own_pages, (count, length)) in enumerate(zip(rows, pages, shapes, strict=True)):
-            table[row, : len(own_pages)] = own_pages
-            slots = (own_pages[:, None] * need.page_size + np.arange(need.page_size)).flatten()[:length]
-            placed = torch.tensor(slots, dtype=torch.int32, device=context.device)
-            q, k, v = self._write_latents(placed) if self.matrices else self._write_heads(placed)
+        for index, (slots, (count, _)) in enumerate(zip(pages.slots, shapes, strict=True)):
+            q, k, v = self._write_latents(slots) if self.matrices else self._write_heads(slots)
             answers.append(_attend(need, q[-count:].float(), k, v, None if tree is None else tree[index]))
             asked.append(q[-count:])
         self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
         self.expected = torch.cat(answers)
-        arrays = table, rows, lengths, self.host.query_starts
-        causal = AttentionBatch(*(torch.tensor(array, device=context.device) for array in arrays))
-        self.batch = replace(causal, tree=tree)
+        self.batch = pages.batch(tree)
 
     def run(self, kernel: Any, out: Tensor) -> None:
         """Without planning."""

@@ -14,10 +14,8 @@ from torch import Tensor
 
 from core.api import (
     ActivationQuant,
-    AttentionBatch,
     AttentionNeed,
     BuildContext,
-    HostBatch,
     IndexQueries,
     LatentTransform,
     SparseMLAKernel,
@@ -26,6 +24,7 @@ from core.api import (
 )
 from core.testing.attention import MakeCache
 from core.testing.compare import assert_close
+from core.testing.pages import ShuffledPages
 
 _ANGLES = 61
 _QUERIES_AT_ONCE = 64
@@ -48,14 +47,8 @@ class SparseCase:
         """Each shape is a sequence's number of queries and its whole length. A `tree_span` adds a random mask."""
         self._need, self._context = need, context
         self._generator = torch.Generator(context.device).manual_seed(0)
-        counts, lengths = np.array(shapes, np.int32).T.copy()
-        shuffle = np.random.default_rng(0).permutation
-        page_counts = -(-lengths // need.page_size)
-        pages = np.split(1 + shuffle(page_counts.sum()), page_counts.cumsum()[:-1])
-        rows = shuffle(len(shapes)).astype(np.int32)
-        table = np.zeros((len(shapes), page_counts.max()), np.int32)
-        self.host = HostBatch(table, rows, lengths, np.append(0, counts.cumsum()).astype(np.int32), captured=False)
-        self.cache = make_cache(need, context, 1 + int(page_counts.sum()))
+        pages = ShuffledPages(shapes, need.page_size, context.device)
+        self.host, self.cache = pages.host, make_cache(need, context, pages.count)
         plain = need.head_dim - need.rope_dim
         joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
         self.matrices = joined[:, :plain], joined[:, plain:]
@@ -63,18 +56,15 @@ class SparseCase:
         tree = self._tree(len(shapes), shapes[0][0], tree_span) if tree_span else None
 
         sequences = []
-        for index, (row, own_pages, (count, length)) in enumerate(zip(rows, pages, shapes, strict=True)):
-            table[row, : len(own_pages)] = own_pages
-            slots = (own_pages[:, None] * need.page_size + np.arange(need.page_size)).flatten()[:length]
+        for index, (slots, (count, length)) in enumerate(zip(pages.slots, shapes, strict=True)):
             visible = torch.ones(count, length, dtype=torch.bool, device=context.device).tril(length - count)
             if tree is not None:
                 visible[:, -tree_span:] &= tree[index]
-            sequences.append(self._sequence(torch.tensor(slots, dtype=torch.int32, device=context.device), visible))
+            sequences.append(self._sequence(slots, visible))
         queries, index_queries, weights, positions, self.expected = map(torch.cat, zip(*sequences, strict=True))
         self.queries = queries.repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
         self.index = IndexQueries(index_queries, weights, positions, self._transform.latent.cos_sin)
-        arrays = table, rows, lengths, self.host.query_starts
-        self.batch = replace(AttentionBatch(*(torch.tensor(each, device=context.device) for each in arrays)), tree=tree)
+        self.batch = pages.batch(tree)
 
     def run(self, kernel: SparseMLAKernel[Any], out: Tensor) -> None:
         """Without planning."""
