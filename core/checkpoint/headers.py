@@ -66,7 +66,10 @@ def draft_files(source: Source) -> tuple[str, ...]:
     from huggingface_hub import file_exists
 
     with hub_errors(source.repo):
-        return files if file_exists(source.repo, files[0], revision=source.revision) else (PICKLED,)
+        found = [name for name in (files[0], PICKLED) if file_exists(source.repo, name, revision=source.revision)]
+    if not found:
+        raise CheckpointError(f"{source.repo} has neither {files[0]} nor {PICKLED}")
+    return (found[0],)
 
 
 def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHeader]:
