@@ -19,9 +19,10 @@ def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
     """On a GPU, the rank's device must already be the current one."""
     if layout.collectives == "none":
         return ALONE
-    for library in ("GLOO", "NCCL"):
-        if meeting.interface:
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", meeting.interface)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        # A cluster's setting is for traffic between nodes. On one node it would only expose the ranks.
+        if meeting.interface and (layout.nodes == 1 or variable not in os.environ):
+            os.environ[variable] = meeting.interface
     try:
         distributed.init_process_group(
             "gloo", store=_store(layout, rank, meeting), rank=rank, world_size=layout.tp, timeout=_PATIENCE
@@ -31,7 +32,7 @@ def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
         peers = [everyone[first::ways] for first in range(ways)]
         return Ranks(TorchGroup(distributed.group.WORLD), _own(attention, layout), _own(peers, layout))
     except RuntimeError as error:
-        raise PeerLostError(f"the ranks could not meet: {str(error).splitlines()[0]}") from error
+        raise PeerLostError(f"the ranks could not meet: {error}") from error
 
 
 def _store(layout: Layout, rank: int, meeting: Meeting) -> Any:

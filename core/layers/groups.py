@@ -59,7 +59,7 @@ class TorchGroup(Group):
         try:
             collective(*tensors, group=self._group, **keywords)
         except RuntimeError as error:
-            raise PeerLostError(f"a collective failed: {str(error).splitlines()[0]}") from error
+            raise PeerLostError(f"a collective failed: {error}") from error
 
 
 # torch 2.13 renamed these two.

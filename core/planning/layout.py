@@ -65,8 +65,8 @@ def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
 
 def _data_parallelism(settings: Settings) -> tuple[int, int]:
     """Attention groups, and whole replicas."""
-    if settings.enable_dp_attention and settings.attn_dp_size == 1:
-        return settings.dp_size, 1
+    if settings.enable_dp_attention:
+        return settings.attn_dp_size if settings.attn_dp_size > 1 else settings.dp_size, 1
     return settings.attn_dp_size, settings.dp_size
 
 
@@ -92,6 +92,9 @@ def _misplaced(settings: Settings, layout: Layout, host: Host) -> Iterator[Probl
     on_gpu = host.device.architecture != CPU
     if (ranks := settings.tp_size * layout.replicas) > _MOST_RANKS:
         yield Problem(f"that makes {ranks} ranks, and {_MOST_RANKS} is the most", _fewer_ranks(settings))
+    if settings.enable_dp_attention and len({1, settings.dp_size, settings.attn_dp_size}) == 3:
+        message = "--enable-dp-attention makes --dp-size another name for --attn-dp-size, but the two differ"
+        yield Problem(message, (Edit.drop("dp_size"), Edit.drop("attn_dp_size")))
     if settings.nnodes > 1 and layout.replicas > 1:
         message = "whole replicas (--dp-size) cannot span nodes; start a server for each"
         yield Problem(message, (Edit("enable_dp_attention", True), Edit.drop("dp_size")))

@@ -74,6 +74,8 @@ def fit(
     # The pool is an estimate on a GPU, so a context that is chosen for the operator leaves some room for error.
     dependable = tokens if tokens == max_tokens else whole_pages(0.9 * tokens)
     longest = dependable - step_width + 1
+    if on_gpu and sharing > 1:  # Each rank would otherwise take all the memory that it finds free.
+        tokens = max_tokens = dependable
     context, problems, notes = wanted, [], []
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))

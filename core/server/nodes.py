@@ -8,9 +8,10 @@ import asyncio
 import logging
 import re
 import socket
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import msgspec
 
@@ -21,6 +22,8 @@ from core.server.addresses import interface_with, listen
 from core.server.agreement import differences, terms
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _HEARTBEAT_S = 1
 _SILENCE_S = 8
@@ -83,39 +86,33 @@ class Link:
             self.send(None)
 
 
-class Nodes:
+class _Links:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._links: dict[int, Link] = {}
         self._watchers: list[asyncio.Task[None]] = []
-        self._failure: asyncio.Future[CoreError] = asyncio.get_running_loop().create_future()
+        self._failures: asyncio.Queue[CoreError] = asyncio.Queue()
 
     async def meet(self) -> Meeting | None:
-        """Returns once every node has come with the same Plan. One node by itself has no meeting."""
         if self._plan.layout.nodes == 1:
             return None
         host, _, port = str(self._plan.node.address).rpartition(":")
         return await (self._join if self._plan.node.rank else self._gather)(host.strip("[]"), int(port))
 
     async def watch(self) -> NoReturn:
-        """Raises once another node has failed, stopped or fallen silent."""
-        raise await asyncio.shield(self._failure)
+        raise await self._failures.get()
 
     async def close(self, cause: str | None) -> None:
         for watcher in self._watchers:
             watcher.cancel()
         await asyncio.gather(*(link.close(cause) for link in self._links.values()))
 
-    def _fail(self, error: CoreError) -> None:
-        if not self._failure.done():
-            self._failure.set_result(error)
-
     async def _watch(self, node: int) -> None:
         try:
             while True:
                 await self._links[node].receive(f"node {node}")
         except CoreError as error:
-            self._fail(error)
+            self._failures.put_nowait(error)
 
     async def _gather(self, host: str, port: int) -> Meeting:
         count, timeout, ours = self._plan.layout.nodes, self._plan.node.timeout, terms(self._plan)
@@ -167,6 +164,30 @@ class Nodes:
             raise CoreError("what answers for node 0 is not core")
         self._watchers.append(asyncio.create_task(self._watch(0)))
         return Meeting(host=host, port=welcome.store_port, interface=interface_with(link.own_address))
+
+
+class Nodes:
+    """The links live on a thread of their own: a request that keeps the HTTP loop busy must not silence this node."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._links = _Links(plan)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    async def meet(self) -> Meeting | None:
+        """Returns once every node has come with the same Plan. One node by itself has no meeting."""
+        return await self._on_thread(self._links.meet())
+
+    async def watch(self) -> None:
+        """Raises once another node has failed, stopped or fallen silent."""
+        await self._on_thread(self._links.watch())
+
+    async def close(self, cause: str | None) -> None:
+        await self._on_thread(self._links.close(cause))
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _on_thread(self, work: Coroutine[None, None, Result]) -> Result:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
 
 @asynccontextmanager

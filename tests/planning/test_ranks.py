@@ -2,6 +2,9 @@ import pytest
 
 from core import Engine
 from core.errors import UsageError
+from core.planning.registry import discover
+from core.planning.settings import make_settings
+from core.planning.verdict import judge
 from core.server.router import Router
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL
 
@@ -20,6 +23,7 @@ R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
         (MOE, "--tp 8 --attn-dp-size 3", "does not divide into 3 attention groups", "--attn-dp-size 2"),
         (MOE, "--tp 8 --nnodes 3", "does not divide into 3 nodes", "--nnodes 2"),
         (MOE, "--tp 4 --dp 2 --nnodes 2", "replicas (--dp-size) cannot span nodes", "add --enable-dp-attention"),
+        (MOE, "--tp 8 --dp 2 --enable-dp-attention --attn-dp-size 4", "but the two differ", "drop --dp-size"),
         (DENSE, "--tp 2 --gpu-id-step 0", "which NCCL does not allow", "--dist-backend gloo"),
         (DENSE, "--tp 2000000000", "1024 is the most", "--tp-size"),
     ],
@@ -51,6 +55,17 @@ def test_attention_groups_divide_the_limits_of_a_step(plan, model):
     report = plan(model(MOE), "--gpu h200 --tp 8 --dp 8 --enable-dp-attention --max-running-requests 64").json
     assert (report["max_running_requests"], report["chunked_prefill_size"]) == (8, 1024)
     assert report["layout"].items() >= {"tp": 8, "attention_dp": 8, "replicas": 1, "collectives": "nccl"}.items()
+
+
+def test_both_spellings_of_attention_groups_may_be_given(plan, model):
+    layout = plan(model(MOE), "--gpu h200 --tp 2 --dp 2 --enable-dp-attention --attn-dp-size 2").json["layout"]
+    assert (layout["attention_dp"], layout["replicas"]) == (2, 1)
+
+
+def test_ranks_that_share_a_gpu_cannot_each_take_all_of_it(model):
+    flags = {"gpu": "h200", "tp_size": 2, "dist_backend": "gloo", "gpu_id_step": 0}
+    plan = judge(make_settings({"model_path": str(model(DENSE))} | flags, {}), discover(), to_serve=False).plan
+    assert 2 * (plan.memory.weights + plan.kv.max_tokens * plan.kv.bytes_per_token) < 141e9
 
 
 def test_one_fix_mends_many_pins(plan, model):

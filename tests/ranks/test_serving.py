@@ -81,7 +81,8 @@ def long_lived(tmp_path):
     return tmp_path
 
 
-def test_incident_000_then_sigkill_to_the_parent(tmp_path):
+def test_incident_000_then_sigkill_to_the_parent(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "for-other-nodes")
     write_deepseek_with_mtp(tmp_path, "deepseek-v3", "nvfp4")
     prompts = [random_prompt(16, seed) for seed in range(3)]
     with serve(tmp_path, INCIDENT_000) as server:
