@@ -1,6 +1,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,22 +65,23 @@ def test_a_flush_is_refused_while_busy_and_can_wait(server):
 def test_a_flush_outlasts_the_step_of_a_request_that_has_ended():
     class OverlappingEngine:
         def __init__(self):
-            self.answers, self.events = [False, True], asyncio.Queue()
+            self.answers = [Flushed(True, 96), Flushed(False, 16), Flushed(True, 96), Flushed(True, 80)]
+            self.events = asyncio.Queue()
 
-        def send(self, commands):
-            self.events.put_nowait(Flushed(self.answers.pop(0)))
+        def send(self, replica, commands):
+            self.events.put_nowait(self.answers.pop(0))
 
         async def receive(self):
             return [await self.events.get()]
 
     async def flush():
-        dispatcher = Dispatcher(OverlappingEngine())
+        dispatcher = Dispatcher(OverlappingEngine(), SimpleNamespace(replicas=2, attention_dp=1))
         dispatching = asyncio.create_task(dispatcher.run())
         flushed = await dispatcher.flush_cache()
         dispatching.cancel()
         return flushed
 
-    assert asyncio.run(flush())
+    assert asyncio.run(flush()) == 80
 
 
 def test_abort_ends_only_the_named_request(server):
