@@ -93,9 +93,7 @@ class _Links:
         self._watchers: list[asyncio.Task[None]] = []
         self._failures: asyncio.Queue[CoreError] = asyncio.Queue()
 
-    async def meet(self) -> Meeting | None:
-        if self._plan.layout.nodes == 1:
-            return None
+    async def meet(self) -> Meeting:
         host, _, port = str(self._plan.node.address).rpartition(":")
         return await (self._join if self._plan.node.rank else self._gather)(host.strip("[]"), int(port))
 
@@ -170,13 +168,14 @@ class Nodes:
     """The links live on a thread of their own: a request that keeps the HTTP loop busy must not silence this node."""
 
     def __init__(self, plan: Plan) -> None:
+        self._alone = plan.layout.nodes == 1
         self._links = _Links(plan)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     async def meet(self) -> Meeting | None:
         """Returns once every node has come with the same Plan. One node by itself has no meeting."""
-        return await self._on_thread(self._links.meet())
+        return None if self._alone else await self._on_thread(self._links.meet())
 
     async def watch(self) -> None:
         """Raises once another node has failed, stopped or fallen silent."""
