@@ -16,6 +16,7 @@ from core.api import (
     QKTransform,
     torch_dtype,
 )
+from core.api.attention import PlannedKernel
 from core.testing.compare import assert_close
 from core.testing.pages import ShuffledPages
 
@@ -100,8 +101,11 @@ def check_attention(
     activation_quant: ActivationQuant = "none",
     replay: bool = False,
 ) -> None:
-    """With `replay`, the kernel is captured on sequences with nothing cached, then replayed on these."""
-    case = AttentionCase(kernel.need, kernel.context, make_cache, shapes)
+    check_case(kernel, AttentionCase(kernel.need, kernel.context, make_cache, shapes), activation_quant, replay)
+
+
+def check_case(kernel: PlannedKernel, case: Any, activation_quant: ActivationQuant, replay: bool) -> None:
+    """With `replay`, the kernel is captured on sequences with nothing cached, then replayed on the case's."""
     out = case.new_out()
     if replay:
         shortest, graph = np.diff(case.host.query_starts), torch.cuda.CUDAGraph()

@@ -5,10 +5,8 @@ quarter turns, and a query whose last pick is a close call is drawn again.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,8 +20,7 @@ from core.api import (
     SparseTransform,
     torch_dtype,
 )
-from core.testing.attention import MakeCache
-from core.testing.compare import assert_close
+from core.testing.attention import MakeCache, check_case
 from core.testing.pages import ShuffledPages
 
 _ANGLES = 61
@@ -147,21 +144,7 @@ def check_sparse_attention(
 ) -> None:
     """With `replay`, the kernel is captured on sequences with nothing cached, then replayed on these."""
     case = SparseCase(kernel.need, kernel.context, make_cache, shapes, tree_span)
-    out = case.new_out()
-    if replay:
-        shortest, graph = np.maximum(np.diff(case.host.query_starts), tree_span), torch.cuda.CUDAGraph()
-        case.batch.lengths.copy_(torch.from_numpy(shortest))
-        kernel.plan(replace(case.host, lengths=shortest, captured=True))
-        case.run(kernel, case.new_out())
-        with torch.cuda.graph(graph):
-            case.run(kernel, out)
-        case.batch.lengths.copy_(torch.from_numpy(case.host.lengths))
-        kernel.plan(replace(case.host, captured=True))
-        graph.replay()
-    else:
-        kernel.plan(case.host)
-        case.run(kernel, out)
-    assert_close(out, case.expected, activation_quant)
+    check_case(kernel, case, activation_quant, replay)
 
 
 def probe_sparse_attention(

@@ -17,15 +17,11 @@ _INNER_NORM_EPS = 1e-6
 
 class QueryUp:
     def __init__(self, name: str, builder: Builder) -> None:
-        self.norm = builder.ops.rms_norm
-        self.norm_weight = builder.tensor(f"{name}.q_a_layernorm.weight")
+        self.norm = builder.norm(f"{name}.q_a_layernorm", _INNER_NORM_EPS)
         self.project = builder.linear(f"{name}.query_up")
 
     def __call__(self, compressed: Tensor) -> Tensor:
-        return self.project(self.normalized(compressed))
-
-    def normalized(self, compressed: Tensor) -> Tensor:
-        return self.norm(compressed, self.norm_weight, _INNER_NORM_EPS)
+        return self.project(self.norm(compressed))
 
 
 def _latent_transform(name: str, cos_sin: Tensor, builder: Builder) -> LatentTransform:
@@ -68,7 +64,7 @@ class SparseSelfAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         compressed, index_keys, latents = self.down(x).split_with_sizes(self.widths, dim=1)
-        compressed = self.query_up.normalized(compressed)
+        compressed = self.query_up.norm(compressed)
         queries = self.query_up.project(compressed).view(len(x), -1, self.head_dim)
         return self.output(self.attend(queries, latents, index_keys, x, compressed, batch))
 

@@ -9,6 +9,7 @@ from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, Lat
 from core.backends.triton.attention import SCRATCH_BYTES, absorbed_kernels, expanded_kernels
 from core.backends.triton.attention.mla_passes import KEY_BLOCK, Pass, key_blocks, plan_passes
 from core.backends.triton.attention.tiling import block, multiprocessors, tile_pressure
+from core.backends.triton.gemm.launch import ceil_div
 
 _MOST_SPLITS = 64
 _SHORT_OF_ROOM = {"sm80", "sm100", "sm103"}
@@ -17,10 +18,6 @@ _SHORT_OF_ROOM = {"sm80", "sm100", "sm103"}
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
     return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
-
-
-def _cdiv(total: int, part: int) -> int:
-    return -(-total // part)  # `triton.cdiv` takes microseconds, which an eager step feels.
 
 
 class Absorbed:
@@ -58,7 +55,7 @@ class Absorbed:
     ) -> None:
         tokens, heads, _ = queries.shape
         pairs, sequences = self._attend["BLOCK_PAIRS"], len(step.sequences)
-        programs = max(_cdiv(tokens * heads, pairs), sequences, 1)
+        programs = max(ceil_div(tokens * heads, pairs), sequences, 1)
         splits = min(max(self._programs // programs, 1), _MOST_SPLITS)
         size = heads * tokens * self._need.latent_dim
         scratch = self._scratch
@@ -67,7 +64,7 @@ class Absorbed:
         absorbed, parts = scratch[:size].view(heads, tokens, self._need.latent_dim), scratch[size:]
         torch.bmm(queries[..., : self._plain].transpose(0, 1), w_k, out=absorbed)
         log_totals = queries.new_empty((heads, tokens, splits), dtype=torch.float32)
-        absorbed_kernels.attend[_cdiv(step.most_queries * heads, pairs), splits, sequences](
+        absorbed_kernels.attend[ceil_div(step.most_queries * heads, pairs), splits, sequences](
             absorbed,
             queries,
             cache,
@@ -87,7 +84,11 @@ class Absorbed:
             None if batch.tree is None else batch.tree.shape[2],
             **self._attend,
         )
-        grid = _cdiv(self._need.value_dim, self._project["BLOCK_VALUE"]), _cdiv(tokens, _MOST_SPLITS // splits), heads
+        grid = (
+            ceil_div(self._need.value_dim, self._project["BLOCK_VALUE"]),
+            ceil_div(tokens, _MOST_SPLITS // splits),
+            heads,
+        )
         absorbed_kernels.merge_and_project[grid](
             parts, log_totals, w_v, out, w_v.stride(0), out.stride(0), tokens, splits, **self._project
         )
@@ -139,7 +140,7 @@ class Expanded:
         key_starts, owners = self._layouts[step.sequences]
         heads, blocks = queries.shape[1], owners.shape[0]
         keys = blocks * KEY_BLOCK
-        expanded_kernels.expand[heads * _cdiv(self._width, self._expand["BLOCK_OUT"]), blocks](
+        expanded_kernels.expand[heads * ceil_div(self._width, self._expand["BLOCK_OUT"]), blocks](
             cache,
             w_k,
             w_v,
@@ -156,7 +157,7 @@ class Expanded:
             keys,
             **self._expand,
         )
-        expanded_kernels.attend[heads, _cdiv(step.most_queries, self._attend["BLOCK_QUERIES"]), len(step.sequences)](
+        expanded_kernels.attend[heads, ceil_div(step.most_queries, self._attend["BLOCK_QUERIES"]), len(step.sequences)](
             queries,
             self._scratch,
             out,
