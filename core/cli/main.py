@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from core import __version__
 from core.cli.arguments import add_settings, read_settings, reject_unknown
-from core.cli.plugins import describe_plugins
+from core.cli.backends import add_backend_commands
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.registry import Registry, discover
 from core.planning.report import to_json, to_text
@@ -46,9 +46,7 @@ def _parser(registry: Registry) -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", help="print the report as JSON")
     plan.set_defaults(run=_plan)
 
-    plugins = commands.add_parser("plugins", help="list the installed backends and what they offer")
-    plugins.add_argument("--gpu", metavar="NAME", help="judge them for this kind of GPU instead of this host")
-    plugins.set_defaults(run=_plugins)
+    add_backend_commands(commands.add_parser)
     return parser
 
 
@@ -63,8 +61,3 @@ def _plan(arguments: argparse.Namespace, registry: Registry) -> int:
     verdict = judge(read_settings(arguments, registry), registry, to_serve=False)
     print(json.dumps(to_json(verdict)) if arguments.json else to_text(verdict))
     return 0 if verdict.plan else EXIT_REFUSED
-
-
-def _plugins(arguments: argparse.Namespace, registry: Registry) -> int:
-    print(describe_plugins(registry, arguments.gpu))
-    return 0

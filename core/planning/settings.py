@@ -120,6 +120,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     enable_beta_spec: Annotated[bool, Help("accepted; speculation always overlaps")] = False
 
     tool_call_parser: Annotated[str | None, Help("accepted; tool calls are not parsed")] = None
+    chat_template: Annotated[str | None, Help("a Jinja file to use in place of the model's template")] = None
+    sampling_defaults: Annotated[
+        Literal["model", "openai"], Help("model takes what a request leaves out from generation_config.json")
+    ] = "model"
     reasoning_parser: Annotated[str | None, Help("accepted; reasoning stays in the content")] = None
     max_queued_requests: Annotated[Count | None, Help("accepted; the queue has no limit")] = None
 
