@@ -53,14 +53,34 @@ class TensorSpec(Struct, frozen=True):
     dtype: str | None = None
     """In memory; None is the activations'. A plain float type may be any other on disk."""
     block: tuple[int, int] = (1, 1)
-    """The rows and columns that one element stands for: a packing, or a scale's reach. 0 is all the columns."""
+    """The rows and columns that one element stands for: a packing, or a scale's reach. 0 is all of them.
+
+    The parts of a join must agree on a tensor that stands for all rows.
+    """
     scalar: bool = False
     """The file holds one number, which fills the tensor."""
     aliases: tuple[str, ...] = ()
     """Other suffixes that exporters write it under."""
+    transposed: bool = False
+    """The file holds its transpose. In memory, the rows always come first."""
 
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
-        return -(-rows // self.block[0]), -(-columns // (self.block[1] or columns))
+        return -(-rows // (self.block[0] or rows)), -(-columns // (self.block[1] or columns))
+
+    def shapes_on_disk(self, rows: int, columns: int, experts: int = 0) -> tuple[tuple[int, ...], ...]:
+        """The usual one first. `experts` is how many the file stacks in one tensor, if it does."""
+        if self.scalar:
+            return (), (1,)
+        height, width = self.shape(rows, columns)
+        grid = (width, height) if self.transposed else (height, width)
+        if experts:
+            return ((experts, *grid),)
+        if not self.block[0]:
+            return (width,), grid
+        if self.block == (1, 1) or self.transposed:
+            return (grid,)
+        # ModelOpt writes a column of scales as a vector, and a grid of them with an axis of one after each.
+        return grid, (height, 1, width, 1), *([(height,)] if width == 1 else [])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,6 +88,8 @@ class WeightFormat:
     name: str
     match: Callable[[Mapping[str, Any], str], bool]
     """Given the checkpoint's quantization config and a module's name on disk: is it stored this way?"""
+    explain: Callable[[Mapping[str, Any], str], str | None] = lambda quantization, module: None
+    """Asked about a module that no format matches: if it is in a variant of this one that is not read, why not."""
     tensors: Sequence[TensorSpec]
     dequantize: str
     """`module:attribute` of a function from the tensors, by suffix, to the `[rows, columns]` matrix."""
@@ -75,6 +97,8 @@ class WeightFormat:
     """`module:attribute` of the inverse. It makes realistic weights for the probe; without it they are noise."""
     ignored_suffixes: Sequence[str] = ()
     """Of tensors that may lie beside these and are not needed."""
+    scattered_columns: bool = False
+    """The columns that share a scale are not neighbours, so ranks cannot share out a matrix's columns."""
     spellings: Set[str] = frozenset()
     """The values of `--quantization`, besides its name, that a checkpoint in this format satisfies."""
     made_at_load_for: str | None = None

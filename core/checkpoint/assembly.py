@@ -14,6 +14,7 @@ from torch import Tensor
 from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
 from core.checkpoint.loader import Fill, Index
 from core.description import Matrix, ModelDescription, Part
+from core.errors import CheckpointError
 from core.plan import WeightsPlan
 
 # Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
@@ -63,12 +64,23 @@ class Assembler:
     def _read(self, matrix: Matrix, share: Share, spec: TensorSpec) -> Tensor:
         whole = self._allocate(matrix, spec)
         for expert, destination in enumerate(whole.unbind() if matrix.experts else [whole]):
-            start = 0
-            for part in matrix.parts:
-                stop = start + spec.shape(part.rows, matrix.columns)[0]
-                self._copy(matrix, part, share, expert, spec, destination[start:stop])
-                start = stop
+            if spec.block[0]:
+                heights = [spec.shape(part.rows, matrix.columns)[0] for part in matrix.parts]
+                for part, rows in zip(matrix.parts, destination.split(heights), strict=True):
+                    self._copy(matrix, part, share, expert, spec, rows)
+            else:
+                self._copy_common(matrix, share, expert, spec, destination)
         return whole
+
+    def _copy_common(self, matrix: Matrix, share: Share, expert: int, spec: TensorSpec, into: Tensor) -> None:
+        """A tensor that stands for all rows: each part has its own on disk, and the joined matrix only one."""
+        first, *others = matrix.parts
+        self._copy(matrix, first, share, expert, spec, into)
+        for part in () if self._weights.dummy else others:
+            self._copy(matrix, part, share, expert, spec, own := torch.empty_like(into))
+            if not torch.equal(own, into):
+                names = " and ".join(each.module(share.first_expert + expert) for each in (first, part))
+                raise CheckpointError(f"{names} run as one matrix, but differ in their {spec.suffix}")
 
     def _quantized(
         self, matrix: Matrix, share: Share, specs: Sequence[TensorSpec], quantizer: str
@@ -80,7 +92,8 @@ class Assembler:
                 strip = quantize(self._plain_rows(matrix, share, expert, top, min(top + height, matrix.rows)))
                 for spec in specs:
                     whole = tensors[spec.suffix][expert] if matrix.experts else tensors[spec.suffix]
-                    whole[top // spec.block[0] : (top + height) // spec.block[0]].copy_(strip[spec.suffix])
+                    block = spec.block[0] or height
+                    whole[top // block : (top + height) // block].copy_(strip[spec.suffix])
         return tensors
 
     def _plain_rows(self, matrix: Matrix, share: Share, expert: int, top: int, bottom: int) -> Tensor:
@@ -98,9 +111,16 @@ class Assembler:
     ) -> None:
         """As many rows of this rank's share of a part as fit `into`, after those `skipped`."""
         expert += share.first_expert
-        top = (skipped + (part.starts[share.place] if part.starts else 0)) // spec.block[0]
-        left = matrix.column_starts[share.place] // spec.block[1] if matrix.column_starts and spec.block[1] else 0
-        index: Index = _span(top, into.shape[0]), _span(left, into.shape[1])
+        row = skipped + (part.starts[share.place] if part.starts else 0)
+        column = matrix.column_starts[share.place] if matrix.column_starts else 0
+        index: Index = tuple(
+            _span(start // block if block else 0, count)
+            for start, block, count in zip((row, column), spec.block, into.shape, strict=True)
+        )
+        if spec.transposed:
+            index, into = index[::-1], into.T
+        if not spec.block[0] and not matrix.stacked_on_disk:
+            index, into = (index[0 if spec.transposed else 1],), into.view(-1)
         index = () if spec.scalar else (expert, *index) if matrix.stacked_on_disk else index
         self._fill([f"{part.module(expert)}.{suffix}" for suffix in (spec.suffix, *spec.aliases)], into, index)
 
@@ -120,6 +140,6 @@ def _span(start: int, count: int) -> slice:
 
 def _strip_rows(matrix: Matrix, specs: Sequence[TensorSpec]) -> int:
     """A height that cuts through the reach of no scale."""
-    block = math.lcm(*(spec.block[0] for spec in specs))
+    block = math.lcm(*(spec.block[0] or matrix.rows for spec in specs))
     strips = 1 if any(spec.scalar for spec in specs) else math.ceil(_STRIPS / (matrix.experts or 1))
     return math.ceil(matrix.rows / strips / block) * block

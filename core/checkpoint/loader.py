@@ -20,7 +20,10 @@ Index = tuple[int | slice, ...]
 
 class Fill(Protocol):
     def __call__(self, names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
-        """Copy the tensor that has one of the names, or a part of it, converting its dtype and repeating a scalar."""
+        """Copy the tensor that has one of the names, or a part of it, converting its dtype and repeating a scalar.
+
+        `index` and the axes of `destination` are in the file's order.
+        """
 
 
 @contextmanager
@@ -63,8 +66,10 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
         name = next(name for name in names if name in holders)
         source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
         if index and source.dim() != len(index):  # Exporters disagree on which axes of size one a scale has.
-            source = source.reshape(len(source), -1)
+            source = source.reshape(len(source), -1) if len(index) > 1 else source.flatten()
         source = source[index]
+        if not destination.is_contiguous():  # A transposition, which a GPU does far sooner than the host.
+            source = source.to(destination.device)
         destination.copy_(source.reshape(destination.shape if source.numel() > 1 else ()))
 
     return fill

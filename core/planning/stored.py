@@ -1,7 +1,7 @@
 """A checkpoint as it is: the model that its config describes, and the format of each of its sites."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,10 +62,12 @@ def _as_stored(model: ModelDescription, config: Config, metadata: Metadata, regi
     quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
     if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
         quantization = {}
-    by_module = _formats_by_module(model, quantization, headers, registry)
+    claims = {name: _claimant(quantization, name, registry) for name in _quantizable(model)}
+    by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
-    claims = (_claimant(quantization, name, registry) for name in _quantizable(model))
-    if quantization and model.draft_kind != "mtp" and not any(claims):  # Exporters often skip the whole MTP layer.
+    if causes := _explanations(quantization, [name for name, each in claims.items() if not each], registry):
+        problems += [Problem(f"the checkpoint's quantization cannot be read: {cause}") for cause in causes]
+    elif quantization and model.draft_kind != "mtp" and not any(claims.values()):  # Exporters often skip an MTP layer.
         problems.append(_unreadable(quantization, registry))
     elif unjoinable := [fault for site in model.weighted_sites for fault in _join_faults(site, by_module)]:
         problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))
@@ -127,28 +129,35 @@ def _quantizable(model: ModelDescription) -> Iterator[str]:
 
 
 def _claimant(quantization: Mapping[str, Any], module: str, registry: Registry) -> WeightFormat | None:
-    for each in registry.formats.values():
-        try:
-            if quantization and each.match(quantization, module):
-                return each
-        except Exception as error:
-            raise CheckpointError(f"the quantization config is malformed for {each.name}: {error!r}") from error
-    return None
+    return next((each for each in registry.formats.values() if _ask(each, each.match, quantization, module)), None)
+
+
+def _explanations(quantization: Mapping[str, Any], modules: Sequence[str], registry: Registry) -> list[str]:
+    askers = {each.explain: each for each in registry.formats.values()}  # A family of formats shares one function.
+    causes = (_ask(each, explain, quantization, module) for explain, each in askers.items() for module in modules)
+    return list(dict.fromkeys(filter(None, causes)))
+
+
+def _ask(
+    asked: WeightFormat, question: Callable[[Mapping[str, Any], str], Any], quantization: Mapping[str, Any], module: str
+) -> Any:
+    try:
+        return question(quantization, module) if quantization else None
+    except Exception as error:
+        raise CheckpointError(f"the quantization config is malformed for {asked.name}: {error!r}") from error
 
 
 def _formats_by_module(
-    model: ModelDescription, quantization: Mapping[str, Any], headers: Headers, registry: Registry
+    model: ModelDescription, claims: Mapping[str, WeightFormat | None], headers: Headers, plain: WeightFormat
 ) -> dict[str, WeightFormat]:
     """The config's word, unless the headers show a module to be plain, or in a format that others have.
 
     The first expert speaks for all; the headers of the rest are checked against its format later.
     """
-    plain = registry.formats[UNQUANTIZED]
-    claims = {name: _claimant(quantization, name, registry) or plain for name in _quantizable(model)}
-    in_use = {each.name: each for each in (plain, *claims.values())}.values()
+    in_use = {each.name: each for each in (plain, *claims.values()) if each}.values()
 
     def settle(matrix: Matrix, part: Part) -> WeightFormat:
-        claimed = claims.get(module := part.module(0), plain)
+        claimed = claims.get(module := part.module(0)) or plain
         for candidate in (claimed, *in_use) if headers else ():
             tensors = [expected_tensor(matrix, part, spec) for spec in candidate.tensors]
             if all((name := each.find(module, headers)) and each.takes_dtype(headers[name].dtype) for each in tensors):
@@ -164,7 +173,7 @@ def _join_faults(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> Ite
     for part in others:
         if formats[part.name] is not stored:
             yield f"{first.module(0)} is {stored.name} but {part.module(0)} is {formats[part.name].name}"
-    block = max(spec.block[0] for spec in stored.tensors)
+    block = max(spec.block[0] for spec in stored.tensors) or 1
     for matrix in site.matrices:
         for part in matrix.parts[:-1]:
             if part.rows % block:
