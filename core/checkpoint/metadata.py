@@ -12,7 +12,8 @@ from core.errors import CheckpointError
 from core.plan import Source
 
 _EXPORTED = "hf_quant_config.json"
-_SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, INDEX)
+_FLAT_EXPORTS = ("quantize_config.json", "quant_config.json")
+_SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, *_FLAT_EXPORTS, INDEX)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Metadata:
     source: Source
     config: Mapping[str, Any]
     exported_quantization: Mapping[str, Any]
-    """From `hf_quant_config.json`, which is all that some quantized checkpoints say about it."""
+    """From a file beside the config, which is all that some quantized checkpoints say about it."""
     files: tuple[str, ...]
     headers: Mapping[str, TensorHeader]
     """Empty if there are no weight files, or they were not asked for."""
@@ -45,7 +46,7 @@ def read_metadata(
 
 def _exported_quantization(path: Path) -> Mapping[str, Any]:
     if not path.exists():
-        return {}
+        return next((read_json(flat) for name in _FLAT_EXPORTS if (flat := path.with_name(name)).exists()), {})
     exported = Config(read_json(path), f"{path.name}: ")
     if "quant_algo" in exported.values:  # The flat form, as in config.json.
         return exported.values

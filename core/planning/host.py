@@ -46,6 +46,7 @@ PROFILES = {
     ]
 }
 TESTED_CUDA_VERSIONS = {"torch": "2.11.0", "triton": "3.6.0", "flashinfer-python": "0.6.12", "sglang-kernel": "0.4.4"}
+_MEDIA_LIBRARIES = ("timm", "pillow", "soundfile")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -76,7 +77,12 @@ def find_host(settings: Settings, requirements: Sequence[Library | Tool], plugin
         versions = {name: Version(version) for name, version in TESTED_CUDA_VERSIONS.items()}
         note = f"the {device.name} profile assumes an idle GPU, nvcc, and the tested library versions"
         return Host(device, versions, tools, (note,))
-    libraries = {"torch", *plugins, *(each.name for each in requirements if isinstance(each, Library))}
+    libraries = {
+        "torch",
+        *_MEDIA_LIBRARIES,
+        *plugins,
+        *(each.name for each in requirements if isinstance(each, Library)),
+    }
     installed = _installed_versions(libraries)
     device, notes, gpus = _own_device(settings, installed.get("torch"))
     return Host(device, installed, frozenset(filter(_has_tool, tools)), notes, gpus)

@@ -87,6 +87,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: Annotated[
         Literal["auto", "bf16", "bfloat16", "float16", "float32", "fp8_e4m3"], Help("auto is the same as --dtype")
     ] = "auto"
+    swa_full_tokens_ratio: Annotated[
+        float, Meta(gt=0, le=1), Help("the size of the sliding layers' KV pool, as a share of the full layers'")
+    ] = 0.25
+    disable_hybrid_swa_memory: Annotated[bool, Help("keep all of a sliding layer's pages, as a full layer's")] = False
+    enable_multimodal: Annotated[bool, Help("load the image and audio towers")] = False
     disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
     disable_overlap_schedule: Annotated[bool, Help("prepare no step while another runs")] = False
     disable_cuda_graph: Annotated[bool, Help("launch kernels one by one", "--disable-decode-cuda-graph")] = False

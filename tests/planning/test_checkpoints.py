@@ -68,7 +68,7 @@ def h100(install, plan):
         (DEEPSEEK | {"n_group": 7}, "n_group is 7"),
         (DEEPSEEK | {"routed_scaling_factor": None}, "routed_scaling_factor is missing"),
         (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
-        (DENSE | {"quantization_config": {"quant_method": "awq", "bits": 4}}, '(quant_method "awq", bits 4)'),
+        (DENSE | {"quantization_config": {"quant_method": "hqq", "bits": 4}}, '(quant_method "hqq", bits 4)'),
         (DENSE | {"quantization_config": NVFP4 | {"group_size": 32}}, "group_size 32"),
         (SMALL | FP8, "the 64 rows of model.layers.0.self_attn.q_proj end inside a scale block of 128"),
     ],

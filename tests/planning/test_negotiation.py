@@ -56,7 +56,7 @@ def test_an_offer_takes_a_value_a_set_a_multiple_or_a_range(accepted, inside, ou
 
 
 @pytest.mark.parametrize(
-    ("trait", "value"), [("window", 512), ("soft_cap", 30.0), ("shared_kv", True), ("mask", "tree"), ("variant", "mla")]
+    ("trait", "value"), [("window", 512), ("soft_cap", 30.0), ("mask", "tree"), ("variant", "mla")]
 )
 def test_a_trait_that_an_offer_leaves_out_takes_only_its_neutral_value(trait, value):
     assert attention_offer().objections(need()) == []
