@@ -1,11 +1,16 @@
 import os
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
+    if find_spec("triton"):
+        from tests.support.interpreter import drop_idle_work
+
+        drop_idle_work()
 
 
 def pytest_runtest_setup(item):
