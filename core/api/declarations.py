@@ -69,6 +69,11 @@ class Backend:
     """False for a backend so slow that a GPU host should be refused sooner than get it unasked."""
     auto_requires: Sequence[Library | Tool] = ()
     """What `auto` asks for besides, and a pin does not: prebuilt kernels, say, where a build takes an hour."""
+    unbuilt_errors: Sequence[str] = ()
+    """Names of the exceptions by which its library says that a kernel is not built, and may not be built here.
+
+    `core verify` reports a case that raises one as not run.
+    """
     has_run_on: Set[str] = frozenset()
     """The devices that it has really been run on. Reports say so when a plan takes it anywhere else."""
 

@@ -4,9 +4,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from core.api import AttentionNeed, BuildContext, LinearNeed, MoENeed, SpeculativeNeed
+from core.checks import LinearCase, MoECase, check_attention, probe_sparse_attention
 from core.errors import ProbeError
 from core.plan import Binding, Plan
-from core.testing import LinearCase, MoECase, check_attention, probe_sparse_attention
 
 _TOKENS = 3
 _SHAPES = {"prefill": [(5, 5), (3, 38)], "decode": [(1, 5), (1, 38)], "verify": [(2, 5), (2, 38)]}

@@ -3,7 +3,6 @@ import pytest
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.emulation import with_uneven_inputs
 from tests.support.interpreter import mend_e4m3_rounding
 from tests.support.kernels import ARCHITECTURE, FORMATS, GPU_TOKEN_COUNTS, ON_GPU, linear_need, matrix_case
 
@@ -46,7 +45,7 @@ def test_every_way_to_cut_the_work(cut, rows, columns, tokens):
     ],
 )
 def test_deepseeks_layers_at_every_size_and_in_a_graph(weight_format, rows, columns, device):
-    case = with_uneven_inputs(matrix_case(BACKEND, linear_need(weight_format, rows, columns, device=device)))
+    case = matrix_case(BACKEND, linear_need(weight_format, rows, columns, device=device))
     for tokens in GPU_TOKEN_COUNTS:
         case.check(tokens)
     for tokens in (1, 17):

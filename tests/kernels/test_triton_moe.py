@@ -3,7 +3,6 @@ import pytest
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.emulation import with_uneven_inputs
 from tests.support.interpreter import mend_e4m3_rounding
 from tests.support.kernels import FORMATS, GPU_TOKEN_COUNTS, matrix_case, moe_need
 
@@ -37,7 +36,7 @@ def test_a_rank_sums_only_its_own_experts():
     [*((name, QWEN) for name in FORMATS), (FP8_BLOCK, DEEPSEEK), (FP8_BLOCK, QWEN | {"device": "sm80"})],
 )
 def test_real_layers_at_every_size_and_in_a_graph(weight_format, sizes):
-    case = with_uneven_inputs(matrix_case(BACKEND, moe_need(weight_format, **sizes)))
+    case = matrix_case(BACKEND, moe_need(weight_format, **sizes))
     for tokens in GPU_TOKEN_COUNTS:
         case.check(tokens)
     for tokens in (1, 17):

@@ -2,7 +2,7 @@ import pytest
 
 from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
 from core_quant_cutlass import core_quant_methods
-from tests.support.emulation import uneven_case, with_uneven_inputs
+from tests.support.emulation import uneven_case
 from tests.support.kernels import GPU_TOKEN_COUNTS, linear_need, matrix_case
 
 BACKEND, _ = core_quant_methods()
@@ -50,7 +50,7 @@ def test_linears_match_the_formula(weight_format, rows, columns, changes):
     need = linear_need(weight_format, rows, columns, **changes)
     if not is_offered(need):
         pytest.skip("not offered on this GPU")
-    case = with_uneven_inputs(matrix_case(BACKEND, need)) if weight_format == FP8_BLOCK else uneven_case(BACKEND, need)
+    case = matrix_case(BACKEND, need) if weight_format == FP8_BLOCK else uneven_case(BACKEND, need)
     for tokens in GPU_TOKEN_COUNTS:
         case.check(tokens)
         assert case.run(*case.inputs(tokens)).is_contiguous()

@@ -1,6 +1,6 @@
 """Random linear and MoE layers in any weight format, with the answers that their dequantized weights give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any, Protocol
@@ -19,11 +19,18 @@ from core.api import (
     Weights,
     torch_dtype,
 )
+from core.checks.compare import assert_close
+from core.checks.graphs import capture
+from core.checks.guards import guarded
 from core.ops import eager
-from core.testing.compare import assert_close, replayed
 
 # Experts repeat with this period, so that making hundreds takes no longer than making a few.
 _DISTINCT_EXPERTS = 7
+_CLOSE_CALL = 1e-4
+"""Routers may differ on a token whose choice of experts turns on so small a change in its logits."""
+_FEW_TERMS = 48
+"""Narrow experts do not average rounding out: in FP8, the worst of many tokens errs by 0.19 at 16 wide, 0.09 at 128."""
+ACTIVATIONS = {"silu": silu}
 
 
 class Codec(Protocol):
@@ -52,17 +59,31 @@ class _Random:
     def activations(self, *shape: int) -> Tensor:
         return self.uniform(*shape).to(self._context.dtype)
 
+    def tokens(self, count: int, columns: int) -> Tensor:
+        """Even noise would give all tokens, and all groups of columns, one scale: a mix-up of them would not show."""
+        octaves = self.uniform(count, -(-columns // 128), bound=1.49).round() + self.uniform(count, 1).sign() / 2
+        sizes = (octaves - 1.5).exp2().repeat_interleave(128, dim=1)[:, :columns]
+        return (self.uniform(count, columns) * sizes).to(self._context.dtype)
+
     def routing_bias(self, experts: int) -> Tensor:
         """On a grid that bfloat16 holds: some routers round it, and would choose otherwise in a near tie."""
         return self.uniform(experts, bound=25).round() / 256
 
-    def matrix(self, rows: int, columns: int) -> Mapping[str, Tensor]:
+    def joined(self, rows: int, columns: int) -> Mapping[str, Tensor]:
+        """Two matrices with scales of their own, one below the other, where the format allows that."""
+        if not all(spec.block[0] and rows % (2 * spec.block[0]) == 0 for spec in self._codec.tensors):
+            return self.matrix(rows, columns)
+        first, second = (self.matrix(rows // 2, columns, gain) for gain in (1.4, 0.8))
+        return {suffix: torch.cat([first[suffix], second[suffix]]) for suffix in first}
+
+    def matrix(self, rows: int, columns: int, gain: float = 1.0) -> Mapping[str, Tensor]:
         if self._codec.quantize is None:
             return {spec.suffix: self._noise(spec, rows, columns) for spec in self._codec.tensors}
-        matrix = self.uniform(rows, columns, bound=1.7 * columns**-0.5)
+        matrix = self.uniform(rows, columns, bound=2 * gain * columns**-0.5)
         # Stretches of unlike size give unlike scales, so that a kernel which mixes them up fails.
-        for axis, size in enumerate(matrix.shape):
-            matrix.mul_((0.5 + 0.4 * (torch.arange(size, device=matrix.device) // 128 % 3)).unsqueeze(1 - axis))
+        for axis, stretch in [(0, 1), (0, 128), (1, 16), (1, 64), (1, 128)]:
+            places = torch.arange(matrix.shape[axis], device=matrix.device)
+            matrix.mul_((0.5 + 0.4 * ((places // stretch + 1) % 3)).unsqueeze(1 - axis))
         tensors: Mapping[str, Tensor] = resolve_name(self._codec.quantize)(matrix.to(self._context.dtype))
         return tensors
 
@@ -79,19 +100,20 @@ class LinearCase:
     def __init__(self, kernel: LinearKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none") -> None:
         need, self._random = kernel.need, _Random(kernel.context, codec)
         self._columns, self._activation_quant = need.columns, activation_quant
-        tensors = self._random.matrix(need.rows, need.columns)
+        tensors = self._random.joined(need.rows, need.columns)
         bias = self._random.activations(need.rows) if need.bias else None
         self._matrix = self._random.dequantize(tensors).to(torch.float32, copy=True)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
         self.run = partial(kernel.run, kernel.prepare(Weights(tensors, bias, self._random.dequantize)))
 
     def inputs(self, tokens: int) -> list[Tensor]:
-        return [self._random.activations(tokens, self._columns)]
+        return [self._random.tokens(tokens, self._columns)]
 
     def check(self, tokens: int, replay: bool = False) -> None:
         (x,) = inputs = self.inputs(tokens)
         expected = linear(x.float(), self._matrix, self._bias)
-        assert_close(replayed(self.run, inputs) if replay else self.run(x), expected, self._activation_quant)
+        usual = (x.float() * self._matrix.norm(dim=0)).norm(dim=1)
+        assert_close(_result(self.run, self.inputs, inputs, replay), expected, self._activation_quant, usual)
 
 
 class MoECase:
@@ -101,7 +123,7 @@ class MoECase:
         self._need = need = kernel.need
         self._random, self._activation_quant = _Random(kernel.context, codec), activation_quant
         distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
-        self._gate_ups = [self._random.matrix(2 * need.intermediate, need.hidden) for _ in distinct]
+        self._gate_ups = [self._random.joined(2 * need.intermediate, need.hidden) for _ in distinct]
         self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
         self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
@@ -109,20 +131,48 @@ class MoECase:
         self.run = partial(kernel.run, kernel.prepare(weights))
 
     def inputs(self, tokens: int) -> list[Tensor]:
-        return [self._random.activations(tokens, self._need.hidden), self._random.uniform(tokens, self._need.experts)]
+        logits, nudge = (self._random.uniform(tokens, self._need.experts, bound=each) for each in (1.7, _CLOSE_CALL))
+        above, below = (eager.route(self._need, logits + each, self._bias)[0].sort().values for each in (nudge, -nudge))
+        if (clear := (above == below).all(dim=1)).any():
+            logits[~clear] = logits[clear][0]
+        return [self._random.tokens(tokens, self._need.hidden), logits]
 
     def check(self, tokens: int, replay: bool = False) -> None:
         x, logits = inputs = self.inputs(tokens)
         experts, shares = eager.route(self._need, logits, self._bias)
-        expected = torch.zeros_like(x, dtype=torch.float32)
+        expected, usual = torch.zeros_like(x, dtype=torch.float32), shares.new_zeros(tokens)
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
             gate, up = linear(x.float(), self._random.dequantize(gate_up).float()).chunk(2, dim=-1)
             share = (shares * is_this).sum(dim=1, keepdim=True)
-            expected += share * linear(silu(gate) * up, self._random.dequantize(down).float())
-        assert_close(replayed(self.run, inputs) if replay else self.run(x, logits), expected, self._activation_quant)
+            gate, matrix = ACTIVATIONS[self._need.activation](gate), self._random.dequantize(down).float()
+            expected += share * linear(gate * up, matrix)
+            usual = usual.hypot(share[:, 0] * gate.norm(dim=1) * up.norm(dim=1) * matrix.norm() / matrix.shape[1])
+        if self._activation_quant != "none":
+            usual *= 1 + _FEW_TERMS / min(self._need.hidden, self._need.intermediate)
+        assert_close(_result(self.run, self.inputs, inputs, replay), expected, self._activation_quant, usual)
 
     def _stacked(self, matrices: list[Mapping[str, Tensor]]) -> Weights:
         experts = [matrices[expert % len(matrices)] for expert in range(self._need.local_experts)]
         tensors = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in matrices[0]}
         return Weights(tensors, None, self._random.dequantize)
+
+
+def _result(
+    run: Callable[..., Tensor], draw: Callable[[int], list[Tensor]], inputs: list[Tensor], replay: bool
+) -> Tensor:
+    """With `replay`, the call is captured on other values."""
+    x = inputs[0]
+    if replay:
+        buffers = draw(len(x))
+        out, again = capture(partial(run, *buffers), x.device)
+        again()
+        for buffer, each in zip(buffers, inputs, strict=True):
+            buffer.copy_(each)
+        again()
+    else:
+        with guarded(inputs, "its inputs"):
+            out = run(*inputs)
+    if out.dtype != x.dtype or not out.is_contiguous():
+        raise AssertionError(f"the result must be contiguous {x.dtype}, but is {out.dtype} with strides {out.stride()}")
+    return out

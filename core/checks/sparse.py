@@ -20,8 +20,7 @@ from core.api import (
     SparseTransform,
     torch_dtype,
 )
-from core.testing.attention import MakeCache, check_case
-from core.testing.pages import ShuffledPages
+from core.checks.paged import MakeCache, PagedCase
 
 _ANGLES = 61
 _QUERIES_AT_ONCE = 64
@@ -30,7 +29,7 @@ _CLOSE_CALL = 2e-5
 _MOST_DRAWS = 64
 
 
-class SparseCase:
+class SparseCase(PagedCase):
     """Random sequences on shuffled pages and rows, with the answer that a plain formula gives for them."""
 
     def __init__(
@@ -42,36 +41,25 @@ class SparseCase:
         tree_span: int = 0,
     ) -> None:
         """Each shape is a sequence's number of queries and its whole length. A `tree_span` adds a random mask."""
-        self._need, self._context = need, context
-        self._generator = torch.Generator(context.device).manual_seed(0)
-        pages = ShuffledPages(shapes, need.page_size, context.device)
-        self.host, self.cache = pages.host, make_cache(need, context, pages.count)
-        plain = need.head_dim - need.rope_dim
-        joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
-        self.matrices = joined[:, :plain], joined[:, plain:]
+        super().__init__(need, context, make_cache, shapes)
         self._transform = self._exact_transform()
         tree = self._tree(len(shapes), shapes[0][0], tree_span) if tree_span else None
 
         sequences = []
-        for index, (slots, (count, length)) in enumerate(zip(pages.slots, shapes, strict=True)):
+        for index, (slots, (count, length)) in enumerate(zip(self._pages.slots, shapes, strict=True)):
             visible = torch.ones(count, length, dtype=torch.bool, device=context.device).tril(length - count)
             if tree is not None:
                 visible[:, -tree_span:] &= tree[index]
             sequences.append(self._sequence(slots, visible))
-        queries, index_queries, weights, positions, self.expected = map(torch.cat, zip(*sequences, strict=True))
+        joined = map(torch.cat, zip(*sequences, strict=True))
+        queries, index_queries, weights, positions, self.expected, self._usual = joined
         self.queries = queries.repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
         self.index = IndexQueries(index_queries, weights, positions, self._transform.latent.cos_sin)
-        self.batch = pages.batch(tree)
+        self.batch = self._pages.batch(tree)
 
     def run(self, kernel: SparseMLAKernel[Any], out: Tensor) -> None:
-        """Without planning."""
-        kernel.run(self.queries, lambda: self.index, self.cache, *self.matrices, self.batch, out)
-
-    def new_out(self) -> Tensor:
-        return self.queries.new_full(self.expected.shape, torch.nan)
-
-    def _noise(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._context.device).to(self._context.dtype)
+        (w_k, w_v), index = self.matrices, self.index[: len(out)]
+        kernel.run(self.queries[: len(out)], lambda: index, self.cache, w_k, w_v, self.batch, out)
 
     def _below(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator, device=self._context.device)
@@ -90,7 +78,7 @@ class SparseCase:
         return tree
 
     def _sequence(self, slots: Tensor, visible: Tensor) -> tuple[Tensor, ...]:
-        """Writes one to the cache. Returns its queries, the indexer's three inputs, and the answer."""
+        """Writes one to the cache. Returns its queries, the indexer's three inputs, the answer and its usual norm."""
         need, transform, (count, length) = self._need, self._transform, visible.shape
         positions = self._below(_ANGLES, length).int()
         cos, sin = transform.latent.cos_sin[positions].chunk(2, dim=1)
@@ -110,7 +98,8 @@ class SparseCase:
             drawn, picked = self._pick(torch.einsum("qhd,kd->qhk", index, keys).relu(), seen)
             weights.append(drawn)
             answers.append(self._attend(own, cached, picked))
-        return rotated[-count:], index_queries, torch.cat(weights), positions[-count:], torch.cat(answers)
+        answer, usual = map(torch.cat, zip(*answers, strict=True))
+        return rotated[-count:], index_queries, torch.cat(weights), positions[-count:], answer, usual
 
     def _pick(self, by_head: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
         """Draws the heads' weights, and says which positions they pick."""
@@ -126,12 +115,13 @@ class SparseCase:
             weights = torch.where(close[:, None], self._noise(*weights.shape), weights)
         raise ValueError("the indexer is too small to tell this many positions apart")
 
-    def _attend(self, q: Tensor, cached: Tensor, picked: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, cached: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
         need, (w_k, w_v) = self._need, self.matrices
         absorbed = torch.einsum("qhd,hdl->qhl", q[..., : -need.rope_dim], w_k.float())
         scores = torch.cat([absorbed, q[..., -need.rope_dim :]], dim=-1) @ cached.T * need.scale
         shares = scores.masked_fill(~picked[:, None], -torch.inf).softmax(dim=-1)
-        return torch.einsum("qhl,hdl->qhd", shares @ cached[:, : need.latent_dim], w_v.float())
+        answer = torch.einsum("qhl,hdl->qhd", shares @ cached[:, : need.latent_dim], w_v.float())
+        return answer, shares.norm(dim=(1, 2)) * need.value_dim**0.5
 
 
 def check_sparse_attention(
@@ -143,8 +133,7 @@ def check_sparse_attention(
     tree_span: int = 0,
 ) -> None:
     """With `replay`, the kernel is captured on sequences with nothing cached, then replayed on these."""
-    case = SparseCase(kernel.need, kernel.context, make_cache, shapes, tree_span)
-    check_case(kernel, case, activation_quant, replay)
+    SparseCase(kernel.need, kernel.context, make_cache, shapes, tree_span).check(kernel, activation_quant, replay)
 
 
 def probe_sparse_attention(
