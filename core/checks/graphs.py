@@ -31,7 +31,7 @@ class _Recording(TorchDispatchMode):
     """Keeps each operation with the memory and the Python values that it was given. No Python runs again."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._steps: list[Callable[[], object]] = []
 
     @classmethod
@@ -47,7 +47,7 @@ class _Recording(TorchDispatchMode):
         inputs = {_address(each) for each in tree_leaves(given)}
         fresh = {i: _alias(each) for i, each in enumerate(tree_leaves(result)) if _address(each) not in inputs | {None}}
         if fresh or (operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags):
-            self._steps.append(partial(_redo, operator, *given, fresh))
+            self._steps.append(partial(_redo, operator, given, fresh))
         return result
 
     @contextmanager
@@ -71,7 +71,8 @@ class _Recording(TorchDispatchMode):
             step()
 
 
-def _redo(operator: Any, args: Any, kwargs: Any, outputs: dict[int, Tensor]) -> None:
+def _redo(operator: Any, given: Any, outputs: dict[int, Tensor]) -> None:
+    args, kwargs = given
     results = tree_leaves(operator(*args, **kwargs))
     for index, output in outputs.items():
         output.copy_(results[index])
