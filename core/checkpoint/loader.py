@@ -65,8 +65,9 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
     def fill(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
         name = next(name for name in names if name in holders)
         source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
-        if index and source.dim() != len(index):  # Exporters disagree on which axes of size one a scale has.
-            source = source.reshape(len(source), -1) if len(index) > 1 else source.flatten()
+        if index and source.dim() != destination.dim() + sum(isinstance(each, int) for each in index):
+            # Exporters disagree on which axes of size one a scale has.
+            source = source.reshape(len(source), -1) if destination.dim() > 1 else source.flatten()
         source = source[index]
         if not destination.is_contiguous():  # A transposition, which a GPU does far sooner than the host.
             source = source.to(destination.device)
@@ -78,9 +79,10 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
 def _fill_at_random(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
     if destination.is_floating_point():
         # e4m3 cannot be drawn in place, and a float32 copy of the whole could outweigh a layer.
-        for piece in destination.chunk(8):
+        for piece in torch.atleast_1d(destination).chunk(8):
             piece.copy_(torch.empty_like(piece, dtype=torch.float32).uniform_(-0.03, 0.03))
     elif destination.dtype == torch.int64:
         destination.zero_()  # These are indices, not packed weights.
     else:
-        destination.random_(0, 127)
+        limits = torch.iinfo(destination.dtype)
+        destination.random_(limits.min, limits.max + 1)
