@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, LatentKVCache, MLAKernel
+from core.api.kernels.launch import ceil_div
 from core.backends.triton.attention import SCRATCH_BYTES, absorbed_kernels, expanded_kernels
 from core.backends.triton.attention.mla_passes import KEY_BLOCK, Pass, key_blocks, plan_passes
 from core.backends.triton.attention.tiling import block, multiprocessors, tile_pressure
-from core.backends.triton.gemm.launch import ceil_div
 
 _MOST_SPLITS = 64
 _SHORT_OF_ROOM = {"sm80", "sm100", "sm103"}

@@ -42,7 +42,7 @@ _BACKEND: dict[str, Any] = {
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
     offers = [Offer(**each, rows=ANY, columns=_WIDTH, bias=ANY, graph="device_lengths") for each in _QUANTIZED]
-    return [QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.linear:TritonLinear")]
+    return [QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_linear")]
 
 
 def _require_whole_blocks(need: MoENeed) -> list[str]:
@@ -67,4 +67,4 @@ def core_moe_runners() -> list[MoEBackend]:
         )
         for each in [plain, *_QUANTIZED]
     ]
-    return [MoEBackend(**_BACKEND, offers=offers, factory=f"{__name__}.moe:TritonMoE")]
+    return [MoEBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_moe")]

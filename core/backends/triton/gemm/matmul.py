@@ -1,18 +1,18 @@
 """The host's side of the matrix kernel."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED, BuildContext, Weights
+from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED, Weights
+from core.api.kernels.launch import Launch, aligned, ceil_div, multiprocessors
+from core.api.kernels.products import Routes, Work
 from core.backends.triton.gemm import matmul_kernel, numerics
-from core.backends.triton.gemm.launch import Launch, aligned, ceil_div
 from core.backends.triton.gemm.tiles import Problem, choose_tile
 
 _GROUPS_PER_PROGRAM = 16
-_INTERPRETED_MULTIPROCESSORS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,49 +38,27 @@ class Matrix:
         )
 
 
-class Routes(NamedTuple):
-    """Which pairs of a token and a choice meet which expert. A linear layer has none of this."""
-
-    tiles: Tensor | None = None
-    """As `sort_pairs` leaves them. Without `order`, each pair is a tile, and this holds its expert."""
-    order: Tensor | None = None
-    shares: Tensor | None = None
-    first_expert: int = 0
-
-
 class Matmul:
-    """One product, for steps of up to `token_tiles` tiles of `tile_tokens`."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        context: BuildContext,
-        tile_tokens: int,
-        token_tiles: int,
-        *,
-        experts: int = 0,
-        top_k: int = 0,
-        gated: bool = False,
-    ) -> None:
-        self.tile = tile = choose_tile(problem, tile_tokens, token_tiles, _multiprocessors(context), experts > 0)
+    def __init__(self, problem: Problem, work: Work, device: torch.device) -> None:
+        self.tile = tile = choose_tile(problem, work, multiprocessors(device))
         self._in_fp8 = problem.in_fp8
-        self._width = problem.rows // 2 if gated else problem.rows
-        self._row_programs = ceil_div(problem.rows, tile.rows * tile.span)
-        self._groups = ceil_div(problem.columns, numerics.GROUP.value)
+        self._width = work.rows // 2 if work.gated else work.rows
+        self._row_programs = ceil_div(work.rows, tile.rows * tile.span)
+        self._groups = ceil_div(work.columns, numerics.GROUP.value)
         self._arrivals = None
         if tile.splits > 1:
-            self._arrivals = torch.zeros(token_tiles * self._row_programs, dtype=torch.int32, device=context.device)
+            self._arrivals = torch.zeros(work.token_tiles * self._row_programs, dtype=torch.int32, device=device)
         self._quantize = Launch(
-            numerics.quantize, problem.architecture, COLUMNS=problem.columns, BLOCK=_GROUPS_PER_PROGRAM
+            numerics.quantize, problem.architecture, COLUMNS=work.columns, BLOCK=_GROUPS_PER_PROGRAM
         )
         self._multiply = Launch(
             matmul_kernel.matmul,
             problem.architecture,
-            ROWS=problem.rows,
-            COLUMNS=problem.columns,
-            EXPERTS=experts,
-            TOP_K=top_k,
-            GATED=gated,
+            ROWS=work.rows,
+            COLUMNS=work.columns,
+            EXPERTS=work.experts,
+            TOP_K=work.top_k,
+            GATED=work.gated,
             BLOCK_TOKENS=tile.tokens,
             BLOCK_ROWS=tile.rows,
             BLOCK_COLUMNS=tile.columns,
@@ -94,7 +72,6 @@ class Matmul:
         )
 
     def __call__(self, matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
-        """`count` is of the tokens, or of the pairs."""
         tile, out, parts = self.tile, x.new_empty((count, self._width)), None
         x, x_scales = self._quantized(x) if self._in_fp8 else (x, None)
         if tile.splits > 1:
@@ -110,9 +87,3 @@ class Matmul:
         codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(groups, dtype=torch.float32)
         self._quantize((ceil_div(groups, _GROUPS_PER_PROGRAM), 1, 1), x, codes, scales, groups)
         return codes, scales
-
-
-def _multiprocessors(context: BuildContext) -> int:
-    if context.device.type != "cuda":
-        return _INTERPRETED_MULTIPROCESSORS
-    return int(torch.cuda.get_device_properties(context.device).multi_processor_count)

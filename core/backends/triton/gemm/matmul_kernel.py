@@ -7,7 +7,8 @@ int8 stands for e4m3 that is to be decoded, and uint8 for pairs of NVFP4 values.
 import triton
 import triton.language as tl
 
-from core.backends.triton.gemm.launch import await_inputs
+from core.api.kernels.launch import await_inputs
+from core.api.kernels.tiles import add_splits, find_tile, tile_pairs, write_tile
 from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4
 
 
@@ -18,47 +19,6 @@ def _load(
     columns = start + tl.arange(0, BLOCK)[None, :]
     inside = live[:, None] if WIDTH % BLOCK == 0 else live[:, None] & (columns < WIDTH)
     return tl.load(row_ptrs[:, None] + columns, inside, other=0.0)
-
-
-@triton.jit
-def _add_splits(
-    part: tl.tensor, live: tl.tensor, parts_ptr: tl.tensor, arrivals_ptr: tl.tensor, SPLITS: tl.constexpr
-) -> tl.tuple:
-    """A tile's last split to arrive adds them all up, in a fixed order. Returns the sum, and if this is that one."""
-    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    SIZE: tl.constexpr = part.shape[0] * part.shape[1]
-    parts_ptr += tile * SPLITS * SIZE
-    offsets = tl.arange(0, part.shape[0])[:, None] * part.shape[1] + tl.arange(0, part.shape[1])[None, :]
-    tl.store(parts_ptr + tl.program_id(2) * SIZE + offsets, part, live[:, None])
-    tl.debug_barrier()  # One thread announces the stores of all.
-    is_last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == SPLITS - 1
-    total = tl.zeros_like(part)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(parts_ptr + split * SIZE + offsets, live[:, None] & is_last, other=0.0, cache_modifier=".cg")
-    tl.store(arrivals_ptr + tile, 0, is_last)
-    return total, is_last
-
-
-@triton.jit
-def _find_tile(
-    tile: tl.tensor,
-    count: tl.tensor,
-    tiles_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    first_expert: tl.tensor,
-    EXPERTS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-) -> tl.tuple:
-    """Its expert, and where its tokens or pairs start and stop."""
-    if tiles_ptr is None:
-        expert, start, stop = 0, tile * BLOCK_TOKENS, count
-    elif order_ptr is None:
-        expert, start = tl.load(tiles_ptr + tile) - first_expert, tile
-        stop = tl.where((expert >= 0) & (expert < EXPERTS), start + 1, start)
-    else:
-        expert = tl.load(tiles_ptr + 3 * tile)
-        start, stop = tl.load(tiles_ptr + 3 * tile + 1), tl.load(tiles_ptr + 3 * tile + 2)
-    return expert, start, stop
 
 
 @triton.jit(do_not_specialize=["count", "first_expert"])
@@ -90,21 +50,15 @@ def matmul(
     BAND: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A `GATED` product takes tokens to pairs in expert order, and activates them. The next takes those to pairs."""
-    await_inputs(EARLY)
+    await_inputs()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
-    expert, start, stop = _find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
+    expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start >= stop:
         return
-    places = start + tl.arange(0, BLOCK_TOKENS)
-    live = places < stop
-    pairs = places if order_ptr is None else tl.load(order_ptr + places, live, other=0)
-    sources = (pairs // TOP_K if GATED else places).to(tl.int64)
-    targets = (places if GATED else pairs).to(tl.int64)
-    if shares_ptr is not None:
-        shares = tl.load(shares_ptr + pairs, live)
+    live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, GATED, BLOCK_TOKENS)
+    shares = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
 
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     NVFP4: tl.constexpr = w_ptr.dtype.element_ty == tl.uint8
@@ -150,16 +104,8 @@ def matmul(
 
         y, keep = total.T if TRANSPOSED else total, live
         if SPLITS > 1:
-            y, is_last = _add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)
+            y, is_last = add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)
             keep &= is_last
         if row_scales_ptr is not None:
             y *= tl.load(row_scales_ptr + stacked, real)[None, :]
-        if bias_ptr is not None:
-            y += tl.load(bias_ptr + rows, real)[None, :]
-        if shares_ptr is not None:
-            y *= shares[:, None]
-        if GATED:
-            gate, up = tl.split(tl.reshape(y, [BLOCK_TOKENS, BLOCK_ROWS // 2, 2]))
-            y = gate * tl.sigmoid(gate) * up
-        outputs = first_row // FOLD + tl.arange(0, BLOCK_ROWS // FOLD)[None, :]
-        tl.store(out_ptr + targets[:, None] * (ROWS // FOLD) + outputs, y, keep[:, None] & (outputs < ROWS // FOLD))
+        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, shares, ROWS, GATED)

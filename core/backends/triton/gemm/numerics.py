@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from core.backends.triton.gemm.launch import await_inputs
+from core.api.kernels.launch import await_inputs
 
 GROUP = tl.constexpr(128)
 """The columns that share a scale, in FP8 activations and in `FP8_BLOCK` weights."""
@@ -45,10 +45,9 @@ def quantize(
     groups: tl.tensor,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK` groups of columns, of one token or several."""
-    await_inputs(EARLY)
+    await_inputs()
     PER_TOKEN: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     columns = (group % PER_TOKEN * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]

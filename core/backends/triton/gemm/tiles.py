@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from core.api import NVFP4, UNQUANTIZED
+from core.api.kernels.launch import ceil_div, largest_divisor
+from core.api.kernels.products import Work
 from core.backends.triton.gemm import FP8_FORMATS, WITHOUT_FP8
-from core.backends.triton.gemm.launch import ceil_div
 
 _FEWEST_TOKENS = 16  # That `tl.dot` takes.
 _FEWEST_STEPS_IN_A_SPLIT = 8
@@ -16,8 +17,6 @@ class Problem:
     architecture: str
     dtype: str
     weight_format: str
-    rows: int
-    columns: int
 
     @property
     def in_fp8(self) -> bool:
@@ -51,17 +50,18 @@ class Tile:
         return self.tokens < 64
 
 
-def choose_tile(problem: Problem, tokens: int, token_tiles: int, multiprocessors: int, routed: bool) -> Tile:
-    wide_programs = token_tiles * ceil_div(problem.rows, 128)
+def choose_tile(problem: Problem, work: Work, multiprocessors: int) -> Tile:
+    tokens, token_tiles, routed = work.tile_tokens, work.token_tiles, work.experts > 0
+    wide_programs = token_tiles * ceil_div(work.rows, 128)
     tile = _shape(problem, tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
-    row_tiles, steps = ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)
+    row_tiles, steps = ceil_div(work.rows, tile.rows), ceil_div(work.columns, tile.columns)
     programs = token_tiles * row_tiles
     tile = replace(tile, stages=min(tile.stages, steps + 1))
     if programs < 0.75 * multiprocessors:
         most = min(int(2.25 * multiprocessors / programs), steps // _FEWEST_STEPS_IN_A_SPLIT)
-        return replace(tile, splits=_largest_divisor(steps, most))
+        return replace(tile, splits=largest_divisor(steps, most))
     if problem.in_fp8 and steps <= 4:
-        tile = replace(tile, span=_largest_divisor(row_tiles, min(programs // (8 * multiprocessors), 16 // steps)))
+        tile = replace(tile, span=largest_divisor(row_tiles, min(programs // (8 * multiprocessors), 16 // steps)))
     return replace(tile, band=_BAND) if token_tiles >= _BAND and not routed else tile
 
 
@@ -79,7 +79,3 @@ def _shape(problem: Problem, tokens: int, is_busy: bool) -> Tile:
     if problem.weight_format == UNQUANTIZED:
         return Tile(tokens, 256, 64, stages=4, warps=8)
     return Tile(tokens, 128, 64, stages=3, warps=8)
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)

@@ -6,7 +6,7 @@ A pair is a token and one of its choices, numbered `token * top_k + choice`.
 import triton
 import triton.language as tl
 
-from core.backends.triton.gemm.launch import await_inputs
+from core.api.kernels.launch import await_inputs
 
 
 @triton.jit(do_not_specialize=["count", "first_expert"])
@@ -18,14 +18,13 @@ def sort_pairs(
     first_expert: tl.tensor,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """List this rank's pairs by expert in `order`, and cut the list into tiles: an expert, a start and a stop.
 
     A program takes one expert and needs nothing from the others, because tiles are numbered as if each expert had one
     more than it fills. That makes `count // BLOCK_TOKENS + experts` of them, of which the spare ones are empty.
     """
-    await_inputs(EARLY)
+    await_inputs()
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for block in range(0, count, BLOCK):
@@ -61,9 +60,8 @@ def sum_pairs(
     TOP_K: tl.constexpr,
     SHARDED: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)

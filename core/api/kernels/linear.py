@@ -1,0 +1,27 @@
+from torch import Tensor
+
+from core.api import BuildContext, LinearKernel, LinearNeed, Weights
+from core.api.kernels.launch import aligned, ceil_div
+from core.api.kernels.products import Matrix, Products, Routes, Work
+
+
+class TiledLinear(LinearKernel[Matrix]):
+    """Plans a product for each power of two of tokens."""
+
+    def __init__(self, need: LinearNeed, context: BuildContext, products: Products[Matrix]) -> None:
+        super().__init__(need, context)
+        self._products = products
+        self._tile_tokens = [products.tile_tokens(2**size) for size in range(context.max_tokens.bit_length() + 1)]
+        self._by_size = [
+            products.plan(Work(need.rows, need.columns, each, ceil_div(2**size, each)))
+            for size, each in enumerate(self._tile_tokens)
+        ]
+
+    def prepare(self, weights: Weights) -> Matrix:
+        return self._products.prepare(weights, gated=False)
+
+    def run(self, weights: Matrix, x: Tensor) -> Tensor:
+        if not (tokens := x.shape[0]):
+            return x.new_empty((0, self.need.rows))
+        size = (tokens - 1).bit_length()
+        return self._by_size[size](weights, aligned(x), tokens, ceil_div(tokens, self._tile_tokens[size]), Routes())

@@ -1,0 +1,89 @@
+"""Inside a matrix kernel: which tokens a program takes, and what it does with their product."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_splits(
+    part: tl.tensor, live: tl.tensor, parts_ptr: tl.tensor, arrivals_ptr: tl.tensor, SPLITS: tl.constexpr
+) -> tl.tuple:
+    """A tile's last split to arrive adds them all up, in a fixed order. Returns the sum, and if this is that one."""
+    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    SIZE: tl.constexpr = part.shape[0] * part.shape[1]
+    parts_ptr += tile * SPLITS * SIZE
+    offsets = tl.arange(0, part.shape[0])[:, None] * part.shape[1] + tl.arange(0, part.shape[1])[None, :]
+    tl.store(parts_ptr + tl.program_id(2) * SIZE + offsets, part, live[:, None])
+    tl.debug_barrier()  # One thread announces the stores of all.
+    is_last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == SPLITS - 1
+    total = tl.zeros_like(part)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts_ptr + split * SIZE + offsets, live[:, None] & is_last, other=0.0, cache_modifier=".cg")
+    tl.store(arrivals_ptr + tile, 0, is_last)
+    return total, is_last
+
+
+@triton.jit
+def find_tile(
+    tile: tl.tensor,
+    count: tl.tensor,
+    tiles_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    first_expert: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Its expert, and where its tokens or pairs start and stop."""
+    if tiles_ptr is None:
+        expert, start, stop = 0, tile * BLOCK_TOKENS, count
+    elif order_ptr is None:
+        expert, start = tl.load(tiles_ptr + tile) - first_expert, tile
+        stop = tl.where((expert >= 0) & (expert < EXPERTS), start + 1, start)
+    else:
+        expert = tl.load(tiles_ptr + 3 * tile)
+        start, stop = tl.load(tiles_ptr + 3 * tile + 1), tl.load(tiles_ptr + 3 * tile + 2)
+    return expert, start, stop
+
+
+@triton.jit
+def tile_pairs(
+    start: tl.tensor,
+    stop: tl.tensor,
+    order_ptr: tl.tensor,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Which of a tile's places are in use, their pairs, and the rows of the input and of the output for each."""
+    places = start + tl.arange(0, BLOCK_TOKENS)
+    live = places < stop
+    pairs = places if order_ptr is None else tl.load(order_ptr + places, live, other=0)
+    sources = (pairs // TOP_K if GATED else places).to(tl.int64)
+    targets = (places if GATED else pairs).to(tl.int64)
+    return live, pairs, sources, targets
+
+
+@triton.jit
+def write_tile(
+    y: tl.tensor,
+    out_ptr: tl.tensor,
+    targets: tl.tensor,
+    keep: tl.tensor,
+    first_row: tl.tensor,
+    bias_ptr: tl.tensor,
+    shares: tl.tensor,
+    ROWS: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    """`y` is `[tokens, rows]`. In a `GATED` product, rows of the gate and of the up projection alternate."""
+    FOLD: tl.constexpr = 2 if GATED else 1
+    if bias_ptr is not None:
+        rows = first_row + tl.arange(0, y.shape[1])
+        y += tl.load(bias_ptr + rows, rows < ROWS)[None, :]
+    if shares is not None:
+        y *= shares[:, None]
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
+        y = gate * tl.sigmoid(gate) * up
+    outputs = first_row // FOLD + tl.arange(0, y.shape[1])[None, :]
+    tl.store(out_ptr + targets[:, None] * (ROWS // FOLD) + outputs, y, keep[:, None] & (outputs < ROWS // FOLD))
