@@ -1,5 +1,6 @@
 """A model as pure data: every site that needs a backend, and every tensor that must be on disk."""
 
+from collections.abc import Container
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -113,6 +114,8 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     index_topk: int = 0
     index_heads: int = 0
     index_dim: int = 0
+    kv_source: str | None = None
+    """The earlier site whose cache it reads. It then has no keys, values or storage of its own."""
 
 
 WeightedSite = LinearSite | ExpertsSite
@@ -141,3 +144,7 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     @property
     def weighted_sites(self) -> tuple[WeightedSite, ...]:
         return *self.linears, *self.experts
+
+    def storing(self, sites: Container[str]) -> list[str]:
+        """Those of these attention sites that have a cache of their own."""
+        return [site.name for site in self.attentions if site.name in sites and not site.kv_source]

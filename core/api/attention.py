@@ -2,7 +2,8 @@
 
 A sequence's position `p` is cached in page `page_table[row, p // page_size]`, at offset `p % page_size`;
 that page times the page size, plus the offset, is its *slot*. Page 0 is the null page, which padding reads
-and writes. A step's keys and values are in the cache before any backend runs.
+and writes. A step's keys and values are in the cache before any backend runs, so a layer that reads another's
+cache is like any other. Under a window, entries for pages that no query sees are stale: they name some page of the cache.
 """
 
 from __future__ import annotations

@@ -90,7 +90,6 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     window: int = 0
     """How many positions a query sees, its own included; 0 for all."""
     soft_cap: float = 0.0
-    shared_kv: bool = False
     mask: Literal["chain", "tree"] = "chain"
     latent_dim: int = 0
     """MLA, which has one KV head: the width of the cached latent."""

@@ -3,16 +3,15 @@
 The device keeps each request's length, page table and last token. A decode step is told only its rows.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, KVCache
+from core.api import AttentionBatch
 from core.engine.sampler import Sampler
-from core.engine.sequences import DeviceSequences
-from core.layers.batch import Batch, LanguageModel, Span
+from core.engine.sequences import Caches, DeviceSequences
+from core.layers.batch import LanguageModel, Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +19,7 @@ class PrefillInputs:
     tokens: Tensor
     positions: Tensor
     slots: Tensor
+    """`[groups, tokens]`"""
     rows: Tensor
     lengths: Tensor
     query_starts: Tensor
@@ -45,7 +45,7 @@ class Forwarded:
 @dataclass(frozen=True, slots=True)
 class Forward:
     model: LanguageModel
-    caches: Mapping[str, KVCache]
+    caches: Caches
     taps: tuple[int, ...]
     state: DeviceSequences
     sampler: Sampler
@@ -63,9 +63,10 @@ class Forward:
         if prefill:
             inputs.append((prefill.tokens, prefill.positions, prefill.slots))
             spans.append(Span("prefill", slice(decoded, None), prefill.sequences(state.page_table)))
-        tokens, positions, slots = inputs[0] if len(inputs) == 1 else map(torch.cat, zip(*inputs, strict=True))
+        joined = (torch.cat(parts, dim=-1) for parts in zip(*inputs, strict=True))
+        tokens, positions, slots = inputs[0] if len(inputs) == 1 else joined
 
-        batch = Batch(positions, slots, spans, self.caches, prefill.peer_tokens if prefill else 0)
+        batch = state.batch(positions, slots, spans, self.caches, prefill.peer_tokens if prefill else 0)
         hidden_states, features = self.model(tokens, batch, self.taps)
         sampled = hidden_states
         if prefill:

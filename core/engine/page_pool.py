@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from core.engine.free_list import FreeList
 from core.engine.prefix_cache import Ints, Keys, Node, PrefixCache
-
-NULL_PAGE = 0
+from core.engine.sliding import TwinPool
 
 
 @dataclass(slots=True)
@@ -18,26 +16,28 @@ class Lease:
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, caching: bool) -> None:
+    def __init__(self, pages: int, page_size: int, caching: bool, twins: TwinPool | None = None) -> None:
         """`pages` does not count the null page."""
         self._page_size = page_size
         self._caching = caching
         self._cache = PrefixCache(page_size)
-        self._free = np.arange(pages, NULL_PAGE, -1, dtype=np.int32)
-        self._free_count = pages
+        self._free = FreeList(pages)
+        self._twins = twins
 
     @property
     def available(self) -> int:
-        return self._free_count + self._cache.idle_pages
+        return self._free.count + self._cache.idle_pages
 
     def allocate(self, count: int) -> Ints:
-        if count > self._free_count:
-            self._give_back(self._cache.evict(count - self._free_count))
-        self._free_count -= count
-        return self._free[self._free_count : self._free_count + count][::-1].copy()
+        if count > self._free.count:
+            self._give_back(self._cache.evict(count - self._free.count))
+        return self._free.take(count)
 
     def lease(self, tokens: Keys) -> tuple[Lease, Ints]:
         node, pages = self._cache.acquire(tokens)
+        if self._twins and (usable := self._twins.reusable(pages)) < len(pages):
+            longest, (node, pages) = node, self._cache.acquire(tokens[: usable * self._page_size])
+            self._cache.release(longest)
         return Lease(node, len(pages)), pages
 
     def share(self, lease: Lease, tokens: Keys, pages: Ints) -> None:
@@ -58,10 +58,14 @@ class PagePool:
     def _extend(self, lease: Lease, tokens: Keys, pages: Ints) -> Ints:
         """Returns the pages that the cache had no use for."""
         first, last = lease.shared, max(len(tokens) // self._page_size, lease.shared)
-        lease.node, duplicates = self._cache.extend(lease.node, tokens[first * self._page_size :], pages[first:last])
+        lease.node, originals = self._cache.extend(lease.node, tokens[first * self._page_size :], pages[first:last])
         lease.shared = last
-        return pages[first : first + duplicates]
+        copies = pages[first : first + len(originals)]
+        if self._twins:
+            self._twins.pass_on(copies, originals)
+        return copies
 
     def _give_back(self, pages: Ints) -> None:
-        self._free[self._free_count : self._free_count + len(pages)] = pages
-        self._free_count += len(pages)
+        self._free.put(pages)
+        if self._twins:
+            self._twins.forget(pages)

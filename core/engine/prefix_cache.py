@@ -42,10 +42,10 @@ class PrefixCache:
     def continues(self, node: Node, tokens: Keys) -> bool:
         return tokens[: self._page_size].tobytes() in node.children
 
-    def extend(self, node: Node, tokens: Keys, pages: Ints) -> tuple[Node, int]:
+    def extend(self, node: Node, tokens: Keys, pages: Ints) -> tuple[Node, Ints]:
         """Cache what follows a held node, and move the hold to its end.
 
-        Also returns how many of the leading pages were not taken, because their content is here already.
+        Leading pages whose content is here already are not taken. Also returns the cache's own in their place.
         """
         paged = self._paged(tokens)
         node, known = self._descend(node, paged)
@@ -53,7 +53,7 @@ class PrefixCache:
             leaf = Node(node, paged[len(known) :].copy(), pages[len(known) :].copy(), users=1)
             node.children[leaf.key] = leaf
             node = leaf
-        return node, len(known)
+        return node, known
 
     def release(self, node: Node) -> None:
         while node.parent is not None:

@@ -29,8 +29,7 @@ class RequestTable:
         self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
         self.page_counts = np.zeros(rows, np.int32)
 
-    def seat(self, request: Request, tokens: Ints, pages: Ints, cached: int) -> int:
-        row = self.free_rows.pop()
+    def seat(self, row: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
         self.ids[row] = request.id
         self.tokens[row, : len(tokens)] = tokens
         self.known[row], self.scheduled[row] = len(tokens), cached
@@ -42,10 +41,14 @@ class RequestTable:
         self.alternatives[row] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
         self.page_table[row, : len(pages)] = pages
         self.page_counts[row] = len(pages)
-        return row
 
     def pages(self, row: int) -> Ints:
         return self.page_table[row, : self.page_counts[row]]
+
+    def entries(self, row: int, start: int, stop: int) -> Ints:
+        """Flat indices into the page table."""
+        first = row * self.page_table.shape[1]
+        return np.arange(first + start, first + stop, dtype=np.int32)
 
     def cache_keys(self, tokens: Ints, count: int) -> Keys:
         """What the first `count` cached positions depend on: their tokens and, with a draft, the token after each."""

@@ -16,7 +16,7 @@ from core.engine.launched import Launched, PendingTokens
 from core.engine.logprobs import PendingLogprobs
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
-from core.engine.sequences import DeviceSequences
+from core.engine.sequences import Caches, DeviceSequences
 from core.engine.speculation.cycle import Cycle
 from core.engine.step import NO_LOGPROBS, Step
 from core.engine.transfer import download, upload_ints
@@ -47,11 +47,11 @@ class Runner:
         self._model = model
         self._planner = AttentionPlanner(plan, kernels)
         self._sampler = Sampler(context, ops, plan.model.vocab_size)
-        caches, taps = _allocate_caches(plan, "target", context, pages + 1), plan.draft.model.taps if plan.draft else ()
+        caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
         self._forward = Forward(model, caches, taps, DeviceSequences(plan, context), self._sampler)
         self._cycle = None
         if plan.speculation:
-            caches = _allocate_caches(plan, "draft", context, pages + 1)
+            caches = _allocate_caches(plan, "draft", context, pages)
             self._cycle = Cycle(plan, plan.speculation, context, self._forward, self._planner, draft, caches)
         decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
         self._graphs = DecodeGraphs(graph_batch_sizes, plan.step_width, self._device, decode, plan_decode)
@@ -59,9 +59,9 @@ class Runner:
     def launch(self, step: Step) -> Launched:
         self._sampler.admit(step.admissions)
         if len(step.new_entries):
-            self._planner.page_table.put(step.new_entries, step.new_pages)
+            self._planner.page_tables.put(step.new_entries, step.new_pages)
             entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
-            self._forward.state.page_table.view(-1)[entries] = pages
+            self._forward.state.page_tables.view(-1)[entries] = pages
 
         parts, prompt_logprobs = [], {}
         if self._cycle:
@@ -114,12 +114,12 @@ class Runner:
         self._planner.prefill(rows, lengths, query_starts)
 
         positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(counts)
-        pages = self._planner.page_table[rows.repeat(counts), positions // self._page_size]
+        pages = self._planner.page_tables[:, rows.repeat(counts), positions // self._page_size]
         decoded, last = len(step.decode_rows), is_last.astype(bool)
         arrays = {
             "tokens": np.concatenate([chunk.tokens for chunk in step.chunks]),
             "positions": positions,
-            "slots": pages * self._page_size + positions % self._page_size,
+            "slots": (pages * self._page_size + positions % self._page_size).flatten(),
             "rows": rows,
             "lengths": lengths,
             "query_starts": query_starts,
@@ -128,6 +128,7 @@ class Runner:
             "sampled_lengths": lengths[last],
         }
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
+        uploaded["slots"] = uploaded["slots"].view(pages.shape)
         return PrefillInputs(peer_tokens=step.peer_tokens, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
@@ -144,10 +145,12 @@ class Runner:
         return pending
 
 
-def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> dict[str, KVCache]:
-    return {
-        site: resolve_name(plan.kv.factories[binding.need.kv_layout])(binding.need, context, pages)
-        for binding in plan.bindings
-        if isinstance(binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill")
-        for site in binding.sites
-    }
+def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> Caches:
+    sizes = plan.kv.group_pages(pages)
+    caches: list[dict[str, KVCache]] = [{} for _ in sizes]
+    for binding in plan.bindings:
+        if isinstance(need := binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill"):
+            group, make = plan.kv.group_of(need), resolve_name(plan.kv.factories[need.kv_layout])
+            model = plan.draft.model if plan.draft and role == "draft" else plan.model
+            caches[group] |= {site: make(need, context, sizes[group] + 1) for site in model.storing(binding.sites)}
+    return caches

@@ -9,9 +9,10 @@ import numpy as np
 from core.engine.page_pool import Lease, PagePool
 from core.engine.prefix_cache import Ints
 from core.engine.request_table import RequestTable
+from core.engine.sliding import TwinPool, Windows
 from core.engine.step import Admission, Chunk, PromptScoring, Step, StepResult
 from core.messages import Details, FinishReason, Request, StepOutput
-from core.plan import Plan
+from core.plan import KVCost, Plan
 
 
 @dataclass(slots=True)
@@ -35,14 +36,22 @@ class _Running:
     lease: Lease
 
 
+def _make_windows(kv: KVCost, pages: int, table: RequestTable) -> Windows | None:
+    if not kv.sliding:
+        return None
+    twins = TwinPool(kv.group_pages(pages)[1], pages, kv.sliding.window, kv.page_size)
+    return Windows(twins, table, kv.page_size, kv.sliding.min_tokens // kv.page_size)
+
+
 class Scheduler:
     def __init__(self, plan: Plan, pages: int, seed: str = "") -> None:
         self._page_size = plan.kv.page_size
         self._chunk_size = plan.chunk_size
         self._width = plan.step_width
         self._seeds = random.Random(seed)
-        self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache)
         self._table = RequestTable(plan)
+        self.windows = _make_windows(plan.kv, pages, self._table)
+        self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache, self.windows.pool if self.windows else None)
         # Both by request id, oldest first.
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Running] = {}
@@ -70,14 +79,18 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until one in flight has been committed."""
-        table = self._table
+        table, windows = self._table, self.windows
         rows = table.decodable_rows()
-        while (shortfalls := self._shortfalls(rows)).sum() > self.pool.available:
+        if windows:
+            self._slide(windows, rows)
+        while (shortfalls := self._shortfalls(rows)).sum() > self._room_to_decode():
             if self._in_flight:
                 return None  # It may free pages, and a request can only be preempted with all its tokens known.
             self._preempt_newest()
             rows = table.decodable_rows()
         changed = [self._grow(rows, shortfalls)]
+        if windows:
+            windows.grow(changed[0])
         table.scheduled[rows] += self._width
 
         admissions, chunks, budget = [], [], self._chunk_size
@@ -86,17 +99,21 @@ class Scheduler:
                 if (admission := self._admit()) is None:
                     break
                 admissions.append(admission)
-                first_entry = admission.row * table.page_table.shape[1]
-                changed.append(first_entry + np.arange(table.page_counts[admission.row], dtype=np.int32))
-            chunks.append(self._next_chunk(budget))
-            budget -= len(chunks[-1].tokens)
+                changed.append(table.entries(admission.row, 0, table.page_counts[admission.row]))
+            if (chunk := self._next_chunk(budget)) is None:
+                break
+            chunks.append(chunk)
+            budget -= len(chunk.tokens)
         if not len(rows) and not chunks:
             return None
         sampled = np.append(rows, np.array([chunk.row for chunk in chunks if chunk.is_last], np.int32))
+        pages = table.page_table.take(entries := np.concatenate(changed))
+        if windows:
+            entries, pages = windows.add_changes(entries, pages)
         step = Step(
             admissions=admissions,
-            new_entries=(entries := np.concatenate(changed)),
-            new_pages=table.page_table.take(entries),
+            new_entries=entries,
+            new_pages=pages,
             decode_rows=rows,
             decode_lengths=table.scheduled[rows],
             chunks=chunks,
@@ -132,6 +149,16 @@ class Scheduler:
         self._release_ended()
         return StepOutput(tokens, dict(details))
 
+    def _slide(self, windows: Windows, rows: Ints) -> None:
+        table = self._table
+        windows.slide(rows, table.known[rows] - 1)  # Lower bounds: a step in flight may keep any number of guesses.
+        if self._prefilling:
+            row = np.array([self._prefilling.row], np.int32)
+            windows.slide(row, table.scheduled[row])
+
+    def _room_to_decode(self) -> int:
+        return min(self.pool.available, self.windows.pool.available) if self.windows else self.pool.available
+
     def _shortfalls(self, rows: Ints) -> Ints:
         needed = -(-(self._table.scheduled[rows] + self._width) // self._page_size)
         shortfalls: Ints = np.maximum(needed - self._table.page_counts[rows], 0)
@@ -148,7 +175,7 @@ class Scheduler:
         return np.concatenate(entries)
 
     def _admit(self) -> Admission | None:
-        """Seat the oldest waiting request, if its whole prompt fits: then no prefill ever waits for pages."""
+        """Seat the oldest waiting request, if its whole prompt fits: then only sliding layers can make it wait."""
         if not self._waiting or not self._table.free_rows:
             return None
         sequence = next(iter(self._waiting.values()))
@@ -159,23 +186,31 @@ class Scheduler:
         lease, cached = self.pool.lease(self._table.cache_keys(tokens, computed_from))
         missing = -(-len(tokens) // self._page_size) - len(cached)
         # A spare page for each running request keeps the newcomer from being preempted at once.
-        if missing + len(self._running) > self.pool.available:
+        spare, row = len(self._running), self._table.free_rows[-1]
+        fits = missing + spare <= self.pool.available
+        if not fits or (self.windows and not self.windows.seat(row, cached, missing, spare)):
             self.pool.release(lease, tokens[:0], cached)
             return None
         del self._waiting[request.id]
         reused = len(cached) * self._page_size
         if not sequence.preemptions:
             sequence.cached_tokens = reused
-        row = self._table.seat(request, tokens, np.append(cached, self.pool.allocate(missing)), reused)
+        self._table.seat(self._table.free_rows.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused)
         self._running[request.id] = self._prefilling = _Running(sequence, row, lease)
         return Admission(row, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
 
-    def _next_chunk(self, budget: int) -> Chunk:
+    def _next_chunk(self, budget: int) -> Chunk | None:
+        """None if the sliding layers have no room for one."""
         running = self._prefilling
         assert running is not None
         table, sequence, row = self._table, running.sequence, running.row
         start = int(table.scheduled[row])
-        table.scheduled[row] = stop = min(start + budget, len(sequence.tokens))
+        stop = min(start + budget, len(sequence.tokens))
+        if self.windows:
+            if (stop := min(stop, self.windows.reach(row))) == start:
+                return None
+            self.windows.cover(row, stop)
+        table.scheduled[row] = stop
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
         self.pool.share(running.lease, table.cached_keys(row), table.pages(row))
@@ -215,6 +250,8 @@ class Scheduler:
         busy |= {chunk.row for step in self._in_flight for chunk in step.chunks}
         for running in self._ended:
             if (row := running.row) not in busy:
+                if self.windows:
+                    self.windows.unseat(row)
                 self.pool.release(running.lease, self._table.cached_keys(row), self._table.pages(row))
                 self._table.free_rows.append(row)
         self._ended = [running for running in self._ended if running.row in busy]

@@ -51,7 +51,7 @@ class Chunk:
 class Step:
     admissions: list[Admission]
     new_entries: Ints
-    """Flat indices into the page table, which now hold `new_pages`."""
+    """Flat indices into the groups' page tables, laid end to end, which now hold `new_pages`."""
     new_pages: Ints
     decode_rows: Ints
     decode_lengths: Ints

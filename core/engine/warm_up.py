@@ -30,8 +30,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> 
     graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
-    tokens = min(max(free, 0) // plan.kv.bytes_per_token, plan.kv.max_tokens)
-    tokens -= tokens % plan.kv.page_size
+    tokens = min(plan.kv.tokens_within(free), plan.kv.max_tokens)
     if tokens < plan.kv.min_tokens:
         raise CoreError(
             f"the GPU's free memory holds {tokens:,} tokens of KV cache, but one full-length request takes "

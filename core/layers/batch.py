@@ -28,6 +28,11 @@ class Batch:
     """By attention site, each of the kind that its variant takes."""
     peer_tokens: int = 0
     """The most that any attention group has in this pass; 0 if all have equally many."""
+    sliding: "Batch | None" = None
+    """The same tokens with the slots, page table and caches of the sliding layers, if those are a group apart."""
+
+    def holding(self, site: str) -> "Batch":
+        return self.sliding if self.sliding and site in self.sliding.caches else self
 
 
 class LanguageModel(Protocol):

@@ -84,6 +84,7 @@ class Attention:
     kernels: Mapping[Phase | None, AttentionKernel[Any]]
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        batch = batch.holding(self.site)
         cache: GQACache = batch.caches[self.site]
         queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
         out = queries.new_empty(queries.shape)

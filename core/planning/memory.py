@@ -1,11 +1,11 @@
 """Sizes: how large a step may be, what that leaves for the KV pool, and what context the pool can hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from core.api import CPU, UNQUANTIZED, dtype_bytes
 from core.description import ModelDescription
-from core.plan import Binding, MemoryPlan
+from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan
 from core.planning.host import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
@@ -22,6 +22,7 @@ class Sizes:
     max_sequences: int
     chunk_size: int
     memory: MemoryPlan
+    cost: KVCost
     tokens: int
     min_tokens: int
     max_tokens: int
@@ -37,7 +38,7 @@ def fit(
     dtype: str,
     bindings: Sequence[Binding],
     weights: int,
-    bytes_per_token: int,
+    bytes_per_token: Mapping[int, int],
     page_size: int,
     step_width: int,
     max_context: int,
@@ -45,7 +46,10 @@ def fit(
     sharing: int,
     more_ranks: Sequence[Edit],
 ) -> Sizes:
-    """Attention `groups` divide the step's limits among them, and `sharing` ranks the device's memory."""
+    """Attention `groups` divide the step's limits among them, and `sharing` ranks the device's memory.
+
+    `bytes_per_token` is by the layers' window.
+    """
     device = replace(device, memory=device.memory // sharing)
 
     def whole_pages(tokens: float) -> int:
@@ -62,17 +66,20 @@ def fit(
     chunk = wanted if chunk == -1 else -(-chunk // groups)
     reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences * step_width, groups, on_gpu)
 
+    # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
+    cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
+
     ceiling = float("inf")
     if on_gpu and settings.mem_fraction_static:
-        ceiling = (settings.mem_fraction_static * device.memory - weights) / bytes_per_token
+        ceiling = cost.tokens_within(settings.mem_fraction_static * device.memory - weights)
     elif not on_gpu and not settings.max_total_tokens:
         asked = held_by_sequence(wanted) if settings.context_length else 0
-        ceiling = max(min(_CPU_POOL_BYTES / sharing / bytes_per_token, sequences * held_by_sequence(wanted)), asked)
+        ceiling = max(min(cost.tokens_within(_CPU_POOL_BYTES / sharing), sequences * held_by_sequence(wanted)), asked)
     max_tokens = whole_pages(min(ceiling, settings.max_total_tokens or ceiling, 2**31 - 1 - page_size))
-    tokens = min(max_tokens, whole_pages((device.memory - weights - reserve) / bytes_per_token))
+    tokens = min(max_tokens, cost.tokens_within(device.memory - weights - reserve))
 
     # The pool is an estimate on a GPU, so a context that is chosen for the operator leaves some room for error.
-    dependable = tokens if tokens == max_tokens else whole_pages(0.9 * tokens)
+    dependable = tokens if tokens == max_tokens else cost.tokens_within(0.9 * cost.size(tokens))
     longest = dependable - step_width + 1
     if on_gpu and sharing > 1:  # Each rank would otherwise take all the memory that it finds free.
         tokens = max_tokens = dependable
@@ -80,6 +87,7 @@ def fit(
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
     loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
+    loosen += (Edit("swa_full_tokens_ratio", cost.sliding.ratio / 4),) if cost.sliding else ()
     if longest < 2:
         edits = (
             *loosen,
@@ -89,8 +97,8 @@ def fit(
         problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
     elif settings.context_length and held_by_sequence(wanted) > tokens:
         message = (
-            f"a context of {wanted} tokens needs {size(wanted * bytes_per_token)} of KV cache, but the pool "
-            f"has memory for {tokens} tokens ({size(tokens * bytes_per_token)})"
+            f"a context of {wanted} tokens needs {size(cost.size(wanted))} of KV cache, but the pool "
+            f"has memory for {tokens} tokens ({size(cost.size(tokens))})"
         )
         problems.append(Problem(message, (Edit("context_length", longest), *loosen, *more_ranks)))
     elif not settings.context_length and wanted > longest:
@@ -106,12 +114,29 @@ def fit(
         max_sequences=sequences,
         chunk_size=chunk,
         memory=memory,
+        cost=cost,
         tokens=tokens,
         min_tokens=held_by_sequence(context),
         max_tokens=max_tokens if on_gpu else tokens,
         problems=tuple(problems),
         notes=tuple(notes),
     )
+
+
+def _cost(
+    bytes_per_token: Mapping[int, int], page_size: int, context: int, step_tokens: int, settings: Settings
+) -> KVCost:
+    total, windows = sum(bytes_per_token.values()), [window for window in bytes_per_token if window]
+    if not windows or max(windows) >= context or settings.disable_hybrid_swa_memory:
+        return KVCost(page_size=page_size, bytes_per_token=total, sliding=None)
+    full, pages = bytes_per_token.get(0, 0), -(-(max(windows) + step_tokens) // page_size)
+    sliding = SlidingPlan(
+        window=max(windows),
+        bytes_per_token=total - full,
+        min_tokens=(pages + 1) * page_size,  # The run may start anywhere in a page.
+        ratio=settings.swa_full_tokens_ratio,
+    )
+    return KVCost(page_size=page_size, bytes_per_token=full, sliding=sliding)
 
 
 _MEMORY_SETTINGS = ("max_total_tokens", "mem_fraction_static", "max_running_requests", "chunked_prefill_size")

@@ -1,5 +1,6 @@
 """The pure function from what is known to a Plan, or to all of its problems at once."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -56,10 +57,16 @@ def make_plan(
     demands = alternatives(served, wish.need, ranks.layout.ep, device, dtype, settings, registry)
     stack = negotiate(demands, settings, registry, host)
 
-    caches = [(d.need, len(d.sites)) for d in stack.demands if isinstance(d.need, AttentionNeed)]
-    caches = [(need, layers) for need, layers in caches if need.phase == "prefill"]
+    models = {each.role: each.model for each in served}
+    caches = [
+        (each.need, len(models[each.role].storing(each.sites)))
+        for each in stack.demands
+        if isinstance(each.need, AttentionNeed) and each.need.phase == "prefill"
+    ]
     shared, step_width = caches[0][0], wish.need.width if wish.need else 1
-    bytes_per_token = sum(registry.layouts[need.kv_layout].bytes_per_token(need) * layers for need, layers in caches)
+    bytes_per_token: Counter[int] = Counter()
+    for need, layers in caches:
+        bytes_per_token[need.window] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
     sizes = memory.fit(
         model,
         settings,
@@ -99,7 +106,8 @@ def make_plan(
             layout=shared.kv_layout,
             factories={need.kv_layout: registry.layouts[need.kv_layout].factory for need, _ in caches},
             page_size=shared.page_size,
-            bytes_per_token=bytes_per_token,
+            bytes_per_token=sizes.cost.bytes_per_token,
+            sliding=sizes.cost.sliding,
             tokens=sizes.tokens,
             min_tokens=sizes.min_tokens,
             max_tokens=sizes.max_tokens,

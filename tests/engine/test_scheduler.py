@@ -1,5 +1,6 @@
 """The scheduler against a simulated device, whose every token depends on all that its pages hold."""
 
+import itertools
 import random
 import zlib
 from collections import deque
@@ -13,12 +14,17 @@ from core.engine.page_pool import PagePool
 from core.engine.scheduler import Scheduler
 from core.engine.step import StepResult
 from core.messages import Request
+from core.plan import KVCost, SlidingPlan
 
-CONTEXT, PAGE, ROWS, STOP = 40, 4, 5, 0
+CONTEXT, PAGE, ROWS, STOP, WINDOW = 40, 4, 5, 0, 7
 
 
 def next_token(history):
     return zlib.crc32(bytes(history)) % 12
+
+
+def digest(history):
+    return zlib.crc32(bytes(history))
 
 
 def alone(request):
@@ -28,9 +34,10 @@ def alone(request):
     return tokens
 
 
-def make_plan(width=1, prefix_cache=True):
+def make_plan(width=1, prefix_cache=True, sliding_ratio=None):
+    sliding = sliding_ratio and SlidingPlan(window=WINDOW, bytes_per_token=1, min_tokens=24, ratio=sliding_ratio)
     return SimpleNamespace(
-        kv=SimpleNamespace(page_size=PAGE),
+        kv=KVCost(page_size=PAGE, bytes_per_token=1, sliding=sliding),
         chunk_size=10,
         step_width=width,
         seed=0,
@@ -43,29 +50,48 @@ def make_plan(width=1, prefix_cache=True):
 
 
 class Device:
-    """A step that is wider than one token writes all of them and keeps a random few, as speculation does."""
+    """A step that is wider than one token writes all of them and keeps a random few, as speculation does.
+
+    A sliding layer caches a digest of all that came before each position, and must find it there for a whole window.
+    """
 
     def __init__(self, plan, pages, rng):
         self.width, self.rng = plan.step_width, rng
-        self.table = np.zeros((ROWS + 1, plan.pages_per_sequence), np.int32)
+        self.tables = np.zeros((plan.kv.groups, ROWS + 1, plan.pages_per_sequence), np.int32)
+        self.table, self.slides = self.tables[0], plan.kv.groups > 1
+        self.digests = np.zeros((plan.kv.group_pages(pages)[-1] + 1, PAGE), np.int64)
         self.cache = np.full((pages + 1, PAGE), 255)
         self.lengths, self.last = [0] * (ROWS + 1), [0] * (ROWS + 1)
 
     def write(self, row, start, tokens):
         for position, token in enumerate(tokens, start):
             self.cache[self.table[row, position // PAGE], position % PAGE] = token
+            if self.slides:
+                self.digests[self.sliding_slot(row, position)] = digest(self.read(row, position + 1))
+
+    def sliding_slot(self, row, position):
+        assert (page := self.tables[1, row, position // PAGE])
+        return page, position % PAGE
+
+    def attend(self, row, start, stop):
+        for position in range(max(start + 1 - WINDOW, 0), stop) if self.slides else ():
+            assert self.digests[self.sliding_slot(row, position)] == digest(self.read(row, position + 1))
 
     def read(self, row, length):
         return self.cache[self.table[row]].flatten()[:length].tolist()
 
     def run(self, step):
-        self.table.put(step.new_entries, step.new_pages)
+        self.tables.put(step.new_entries, step.new_pages)
         for row in step.decode_rows:
             self.write(row, self.lengths[row], [self.last[row]] + [254] * (self.width - 1))
             self.lengths[row] += 1
         for chunk in step.chunks:
             self.write(chunk.row, chunk.start, chunk.tokens)
             self.lengths[chunk.row] = chunk.stop
+        for row in step.decode_rows:
+            self.attend(row, self.lengths[row] - 1, self.lengths[row] - 1 + self.width)
+        for chunk in step.chunks:
+            self.attend(chunk.row, chunk.start, chunk.stop)
         tokens, counts = np.full((len(step.sampled_rows), self.width), STOP, np.int32), []
         for index, row in enumerate(step.sampled_rows):
             counts.append(self.rng.randint(1, self.width) if index < len(step.decode_rows) else 1)
@@ -83,8 +109,13 @@ def make_request(number, prompt, max_tokens, stop_tokens=()):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("ahead", "width", "prefix_cache"), [(0, 1, True), (1, 1, True), (1, 3, True), (1, 1, False)])
-def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(seed, ahead, width, prefix_cache):
-    rng, plan, pages = random.Random(seed), make_plan(width, prefix_cache), 14
+@pytest.mark.parametrize(
+    ("pages", "sliding_ratio"), [(14, None), (14, 0.7), (40, 0.2)], ids=["one-group", "both-tight", "sliding-tight"]
+)
+def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
+    pages, sliding_ratio, seed, ahead, width, prefix_cache
+):
+    rng, plan = random.Random(seed), make_plan(width, prefix_cache, sliding_ratio)
     scheduler, device = Scheduler(plan, pages), Device(plan, pages, rng)
     stems = [rng.choices(range(12), k=24) for _ in range(3)]
     requests, received, finished, aborted, in_flight = [], {}, set(), set(), deque()
@@ -120,7 +151,28 @@ def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(se
         assert tokens == alone(request)[: None if request.id in finished else len(tokens)]
     assert preemptions > 0
     assert (reused > 0) == prefix_cache
-    assert sorted(scheduler.pool.allocate(scheduler.pool.available)) == list(range(1, pages + 1))
+    assert sorted(everything := scheduler.pool.allocate(scheduler.pool.available)) == list(range(1, pages + 1))
+    if sliding_ratio:
+        twins, count = scheduler.windows.pool, plan.kv.group_pages(pages)[1]
+        assert twins.available == count
+        assert sorted(twins.create(everything[:count])) == list(range(1, count + 1))
+
+
+def test_a_prefix_is_reused_as_far_as_its_window_survives_and_is_mended_by_computing_it_again():
+    plan, numbers = make_plan(sliding_ratio=0.1), itertools.count()
+    scheduler, device = Scheduler(plan, 60), Device(plan, 60, random.Random(0))
+
+    def reused(prompt):
+        scheduler.add(make_request(number := next(numbers), prompt, 1))
+        while not scheduler.idle:
+            output = scheduler.commit(device.run(scheduler.schedule()))
+        return output.details[number].cached_tokens
+
+    long = list(range(37))
+    assert reused(long) == 0
+    # The six sliding pages hold the end of it. The full layers still have it all.
+    assert [reused(long), reused(long[:13]), reused(long[:13])] == [36, 0, 12]
+    assert reused(long) == 12
 
 
 def test_a_page_is_not_reused_while_a_step_in_flight_writes_it():

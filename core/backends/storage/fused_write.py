@@ -16,7 +16,7 @@ def _store_saturated(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) ->
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])  # The second group's slots start wherever the first's end.
 def _transform_and_write(
     heads_ptr: tl.tensor,
     keys_ptr: tl.tensor,

@@ -73,12 +73,13 @@ class _Grouped(PlannedKernel):
         page_size, lengths = self.need.page_size, batch.lengths[first:last, None]
         tokens = slice(int(batch.query_starts[first]), int(batch.query_starts[last]))
         queries = (tokens.stop - tokens.start) // (last - first)
-        key_positions = np.arange(lengths.max())
+        oldest = np.maximum(lengths - queries + 1 - self.need.window, 0) if self.need.window else 0 * lengths
+        key_positions = oldest + np.arange((lengths - oldest).max())
         # Padding repeats the sequence's last key: a masked NaN of some other request would still spread.
         own = np.minimum(key_positions, lengths - 1)
         slots = batch.page_table[batch.rows[first:last, None], own // page_size] * page_size + own % page_size
-        distances = (lengths - queries + np.arange(queries))[:, None, :, None] - key_positions
-        visible = (distances >= 0) & (distances < (self.need.window or len(key_positions)))
+        distances = (lengths - queries + np.arange(queries))[:, None, :, None] - key_positions[:, None, None]
+        visible = (distances >= 0) & (distances < (self.need.window or lengths.max()))
         device = self.context.device
         return _Group(
             slice(first, last), tokens, torch.from_numpy(slots).to(device), torch.from_numpy(visible).to(device)

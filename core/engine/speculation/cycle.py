@@ -1,16 +1,17 @@
 """A decode step under speculation: propose, verify, and keep what held. Like `Forward`, it reads nothing back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pkgutil import resolve_name
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, Chunks, KVCache, Requests, SpeculativeWorker, Verified
+from core.api import BuildContext, Chunks, Requests, SpeculativeWorker, Verified
 from core.engine.attention_planner import AttentionPlanner
 from core.engine.forward import Forward, Forwarded, PrefillInputs
 from core.engine.prefix_cache import Ints
+from core.engine.sequences import Caches
 from core.engine.speculation.acceptance import ancestry, follow
 from core.engine.speculation.extension import Draft, Extender
 from core.engine.step import Admission, Chunk
@@ -28,7 +29,7 @@ class Cycle:
         forward: Forward,
         planner: AttentionPlanner,
         network: DraftNetwork | None,
-        draft_caches: Mapping[str, KVCache],
+        draft_caches: Caches,
     ) -> None:
         self._need = speculation.need
         self._device = context.device
@@ -53,7 +54,7 @@ class Cycle:
         self._worker.after_prefill(
             Chunks(
                 positions=inputs.positions,
-                slots=inputs.slots,
+                slots=inputs.slots[0],  # No draft has a window.
                 sequences=inputs.sequences(self._forward.state.page_table),
                 features=result.features,
                 following=following,
@@ -85,10 +86,11 @@ class Cycle:
         path = follow(forward.sampler, requests, logits, guesses.tokens, parents, need.depth)
         hidden_states, features = (each.view(*tokens.shape, -1) for each in (hidden_states, features))
         if is_tree:
-            slots = batch.slots.view(tokens.shape).long()
-            sources, destinations = slots.gather(1, path.nodes)[:, 1:].flatten(), slots[:, 1 : need.depth].flatten()
-            for cache in forward.caches.values():
-                cache.move(sources, destinations)
+            for group in filter(None, (batch, batch.sliding)):
+                slots = group.slots.view(tokens.shape).long()
+                sources, destinations = slots.gather(1, path.nodes)[:, 1:].flatten(), slots[:, 1 : need.depth].flatten()
+                for cache in group.caches.values():
+                    cache.move(sources, destinations)
             nodes = path.nodes[:, :, None]
             hidden_states, features = (each.take_along_dim(nodes, dim=1) for each in (hidden_states, features))
         self._worker.after_verify(requests, Verified(path.tokens, path.counts, features))

@@ -1,21 +1,20 @@
 """Running a few tokens for each request, past the length that the device knows for it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, Chunks, KVCache, Phase, Requests, Role
+from core.api import AttentionBatch, Chunks, Phase, Requests, Role
 from core.engine.attention_planner import AttentionPlanner
-from core.engine.sequences import DeviceSequences
+from core.engine.sequences import Caches, DeviceSequences
 from core.layers.batch import Batch, DraftNetwork, Span
 
 
 @dataclass(frozen=True, slots=True)
 class Extender:
     role: Role
-    caches: Mapping[str, KVCache]
+    caches: Caches
     state: DeviceSequences
     context_length: int
     planner: AttentionPlanner | None
@@ -34,7 +33,7 @@ class Extender:
             self.planner.uniform(phase, rows.cpu().numpy(), lengths.cpu().numpy(), count, False, self.role)
         sequences = AttentionBatch(self.state.page_table, rows, lengths, counting[: len(rows) + 1] * count, tree)
         spans = [Span(phase, slice(None), sequences)]
-        return Batch(positions, self.state.slots(rows[:, None], places), spans, self.caches)
+        return self.state.batch(positions, self.state.slots(rows[:, None], places), spans, self.caches)
 
 
 class Draft:
@@ -50,7 +49,7 @@ class Draft:
 
     def prefill(self, chunks: Chunks, features: Tensor) -> Tensor:
         spans = [Span("prefill", slice(None), chunks.sequences)]
-        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches, chunks.peer_tokens)
+        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches[0], chunks.peer_tokens)
         return self._network(chunks.following, features, batch)
 
     def extend(

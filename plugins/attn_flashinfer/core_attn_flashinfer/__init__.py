@@ -67,7 +67,7 @@ def _flashinfer() -> AttentionBackend:
         flags=[
             Flag(
                 name="flashinfer_prefill_kernel",
-                help="auto is FlashInfer's fa3 on sm90, unless the cache is e4m3, and its fa2 elsewhere",
+                help="auto is fa3 on sm90, unless the cache is e4m3 or heads are 256 wide, and otherwise fa2",
                 choices=("auto", "fa2"),
                 default="auto",
             )

@@ -17,7 +17,7 @@ from core.api import (
     torch_dtype,
 )
 from core_attn_flashinfer import FLOAT_WORKSPACE_BYTES
-from core_attn_flashinfer.staging import PageLists, PlanGuard, graph_buffers, page_lists, staged
+from core_attn_flashinfer.staging import PageLists, PlanGuard, graph_buffers, page_lists, staged, within_window
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
@@ -43,6 +43,8 @@ class _Paged(AttentionKernel[PagedKVCache]):
 
     def plan(self, batch: HostBatch) -> None:
         if len(batch.rows):
+            if self.need.window:
+                batch = within_window(batch, self.need.window, self.need.page_size)
             with self._guard:
                 self._plan(batch, page_lists(batch, self.need.page_size, self.context.device))
 
@@ -57,11 +59,12 @@ class _Paged(AttentionKernel[PagedKVCache]):
 class Prefill(_Paged):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
+        # fa3 cannot mix 16-bit queries with an 8-bit cache, and has not been tried on heads of 256.
+        only_fa2 = need.kv_dtype == E4M3 or need.head_dim == 256
         self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             float_workspace_buffer=self._workspace,
             kv_layout="NHD",
-            # fa3 cannot mix 16-bit queries with an 8-bit cache.
-            backend="fa2" if need.kv_dtype == E4M3 else context.options["flashinfer_prefill_kernel"],
+            backend="fa2" if only_fa2 else context.options["flashinfer_prefill_kernel"],
         )
 
     def _plan(self, batch: HostBatch, pages: PageLists) -> None:

@@ -1,6 +1,6 @@
 """Getting a step's host arrays to FlashInfer without waiting for the GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -42,6 +42,15 @@ class PageLists:
     indptr: Tensor
     indices: Tensor
     last_page_len: Tensor
+
+
+def within_window(batch: HostBatch, window: int, page_size: int) -> HostBatch:
+    """Without the leading pages that no query sees. Masks count from a sequence's end, so they stay as they were."""
+    skipped = np.maximum(batch.lengths - np.diff(batch.query_starts) + 1 - window, 0) // page_size
+    lengths = batch.lengths - skipped * page_size
+    columns = np.minimum(skipped[:, None] + np.arange(-(-lengths.max() // page_size)), batch.page_table.shape[1] - 1)
+    table = batch.page_table[batch.rows[:, None], columns]
+    return replace(batch, page_table=table, rows=np.arange(len(table), dtype=np.int32), lengths=lengths)
 
 
 def page_lists(batch: HostBatch, page_size: int, device: torch.device) -> PageLists:

@@ -8,7 +8,7 @@ import torch
 from core.api import E4M3, HostBatch
 from core.backends.storage.paged import PagedCache
 from core.testing import AttentionCase, assert_close, check_attention
-from core_attn_flashinfer.staging import page_lists
+from core_attn_flashinfer.staging import page_lists, within_window
 from tests.support.attention import check_every_size, run_without_tokens
 from tests.support.kernels import attention_need, context
 from tests.support.signatures import assert_call_fits
@@ -29,6 +29,17 @@ def test_page_lists_hold_each_sequences_own_pages():
     assert lists.indptr.tolist() == [0, 1, 2, 5]
     assert lists.indices.tolist() == [7, 0, 5, 9, 2]
     assert lists.last_page_len.tolist() == [4, 1, 1]
+
+
+def test_a_window_leaves_out_the_pages_that_no_query_sees():
+    table = np.array([[5, 9, 2, 4], [7, 3, 8, 6]], np.int32)
+    # The first queries are at positions 12, 7 and 0, and see three before them.
+    batch = HostBatch(table, np.array([1, 0, 1]), np.array([13, 16, 2]), np.array([0, 1, 10, 12]), captured=False)
+    trimmed = within_window(batch, 4, 4)
+    lists = page_lists(trimmed, 4, torch.device("cpu"))
+    assert trimmed.lengths.tolist() == [5, 12, 2]
+    assert lists.indices.tolist() == [8, 6, 9, 2, 4, 7]
+    assert lists.last_page_len.tolist() == [1, 4, 2]
 
 
 def checked_against(real, calls):
@@ -104,8 +115,9 @@ def test_attention_matches_the_formula(prefill_kernel, shape):
 
 
 @pytest.mark.gpu
-def test_a_replay_follows_the_latest_plan():
-    kernel = make_kernel("decode", head_dim=128)
+@pytest.mark.parametrize("shape", [{"head_dim": 128}, {"head_dim": 256, "group_size": 4, "window": 512}], ids=str)
+def test_a_replay_follows_the_latest_plan(shape):
+    kernel = make_kernel("decode", **shape)
     case = AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 3000), (1, 17), (1, 600)])
     out, graph = case.queries.new_empty(case.queries.shape), torch.cuda.CUDAGraph()
     kernel.plan(replace(case.host, lengths=np.ones(3, np.int32), captured=True))
