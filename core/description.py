@@ -136,6 +136,7 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     """Embeddings, norms and whatever else no backend holds."""
     unused_prefixes: tuple[str, ...]
     """Of tensors that the files may hold for another purpose, such as a draft layer."""
+    overflows_float16: bool = False
     draft_kind: DraftKind = "none"
     """A draft's factory also takes the target's torch model."""
     taps: tuple[int, ...] = ()

@@ -19,6 +19,17 @@ class Request(Struct, frozen=True, tag=True):
     stop_tokens: list[int]
     group: int = 0
     """The attention group that is to run it."""
+    grammar: str | None = None
+    """What its text must follow, in llguidance's JSON form. The `Vocabulary` has been sent before."""
+
+
+class Vocabulary(Struct, frozen=True, tag=True):
+    """What grammars need to know of the tokenizer. It is sent once, before the first request that has one."""
+
+    tokens: list[bytes]
+    special: list[int]
+    """They stand for no text."""
+    ends: list[int]
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -49,6 +60,8 @@ class Details(Struct, omit_defaults=True):
     preemptions: int = 0
     """Both are totals, sent with the first token after each admission."""
     finish_reason: FinishReason | None = None
+    failure: str | None = None
+    """Why the engine aborted it."""
 
 
 class StepOutput(Struct, frozen=True, tag=True):
@@ -77,7 +90,7 @@ class Failed(Struct, frozen=True, tag=True):
     """The one that failed its probe, if that is the cause."""
 
 
-Command = Request | Abort | Flush
+Command = Request | Vocabulary | Abort | Flush
 Event = StepOutput | Flushed | Ready | Failed
 
 

@@ -3,7 +3,7 @@
 A sequence's position `p` is cached in page `page_table[row, p // page_size]`, at offset `p % page_size`;
 that page times the page size, plus the offset, is its *slot*. Page 0 is the null page, which padding reads
 and writes. A step's keys and values are in the cache before any backend runs, so a layer that reads another's
-cache is like any other. Under a window, entries for pages that no query sees are stale: they name some page of the cache.
+cache is like any other. Under a window, entries for pages that no query sees are stale, and may name any page.
 """
 
 from __future__ import annotations
@@ -66,8 +66,10 @@ class QKTransform:
     cos_sin: Tensor
     """Float32 `[positions, head_dim]`: cosines, then sines. Element `i` pairs with `i + head_dim / 2`."""
     norm_weights: tuple[Tensor, Tensor] | None
-    """For queries and for keys."""
+    """For queries and for keys. They may be float32 when the heads are not."""
     norm_eps: float
+    norms_values: bool = False
+    """Value heads are normed too, without weights. Only with `norm_weights`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,10 @@ class GQACache(KVCache):
 
         Returns the queries, `[tokens, heads, head_dim]`. They may be a view of `qkv`, which is overwritten.
         """
+
+    @abstractmethod
+    def transform_queries(self, queries: Tensor, positions: Tensor, transform: QKTransform) -> Tensor:
+        """As `write`, for a later layer that reads this cache and so has only `[tokens, q]`."""
 
 
 class MLACache(KVCache):

@@ -30,7 +30,9 @@ class AttentionPlanner:
         query_starts = np.arange(0, (len(rows) + 1) * queries, queries, dtype=np.int32)
         self._plan(phase, role, rows, lengths, query_starts, captured)
 
-    def _plan(self, phase: Phase, role: Role | None, rows: Ints, lengths: Ints, query_starts: Ints, captured: bool) -> None:
+    def _plan(
+        self, phase: Phase, role: Role | None, rows: Ints, lengths: Ints, query_starts: Ints, captured: bool
+    ) -> None:
         for kernel_role, kernel_phase, kernel, page_table in self._kernels:
             if kernel_phase == phase and role in (None, kernel_role):
                 kernel.plan(HostBatch(page_table, rows, lengths, query_starts, captured))

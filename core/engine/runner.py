@@ -1,25 +1,24 @@
 """Starts steps on the device without waiting for them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, KVCache, Role
 from core.engine.attention_planner import AttentionPlanner
 from core.engine.forward import Forward, PrefillInputs
 from core.engine.graphs import DecodeGraphs
-from core.engine.launched import Launched, PendingTokens
+from core.engine.launched import Sampled, Started
 from core.engine.logprobs import PendingLogprobs
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
 from core.engine.speculation.cycle import Cycle
-from core.engine.step import NO_LOGPROBS, Step
-from core.engine.transfer import download, upload_ints
+from core.engine.step import Step
+from core.engine.transfer import upload_ints
 from core.layers.batch import DraftNetwork, LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
@@ -46,9 +45,10 @@ class Runner:
         self._page_size = plan.kv.page_size
         self._model = model
         self._planner = AttentionPlanner(plan, kernels)
-        self._sampler = Sampler(context, ops, plan.model.vocab_size)
+        self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
-        self._forward = Forward(model, caches, taps, DeviceSequences(plan, context), self._sampler)
+        self._forward = Forward(model, caches, taps, DeviceSequences(plan, context), self.sampler)
+        self.sequences = self._forward.state
         self._cycle = None
         if plan.speculation:
             caches = _allocate_caches(plan, "draft", context, pages)
@@ -56,8 +56,8 @@ class Runner:
         decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
         self._graphs = DecodeGraphs(graph_batch_sizes, plan.step_width, self._device, decode, plan_decode)
 
-    def launch(self, step: Step) -> Launched:
-        self._sampler.admit(step.admissions)
+    def launch(self, step: Step) -> Started:
+        self.sampler.admit(step.admissions)
         if len(step.new_entries):
             self._planner.page_tables.put(step.new_entries, step.new_pages)
             entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
@@ -69,22 +69,21 @@ class Runner:
             # The cycle runs apart from the chunks, so that it keeps its graph.
             if len(step.decode_rows) or step.peer_rows:
                 tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
-                parts.append(self._pending(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
+                parts.append(Sampled(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
                 step = step.without_decoding()
         elif not step.chunks:
             logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
-            parts.append(self._pending(step, tokens[:, None], lambda indices: logits[indices]))
+            parts.append(Sampled(step, tokens[:, None], lambda indices: logits[indices]))
         if step.chunks:
             if len(step.decode_rows):
                 self._plan_decode(step.decode_rows, step.decode_lengths, captured=False)
             (decode_rows,), inputs = upload_ints([step.decode_rows], self._device), self._prepare_prefill(step)
             result = self._forward(decode_rows, inputs)
             prompt_logprobs = self._score_prompts(step, result.hidden_states)
-            parts.append(self._pending(step, result.tokens[:, None], lambda indices: result.logits[indices]))
+            parts.append(Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]))
             if self._cycle:
                 self._cycle.after_prefill(step.chunks, inputs, result)
-        finished = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return Launched(parts, prompt_logprobs, finished)
+        return Started(parts, prompt_logprobs)
 
     def _decode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         result = self._forward(rows, None)
@@ -92,18 +91,6 @@ class Runner:
 
     def _plan_decode(self, rows: Ints, lengths: Ints, captured: bool) -> None:
         self._planner.uniform("decode", rows, lengths, 1, captured)
-
-    def _pending(
-        self, step: Step, tokens: Tensor, logits_of: Callable[[Tensor], Tensor], counts: Tensor | None = None
-    ) -> PendingTokens:
-        """`tokens` is `[rows, width]`, for the first of the step's sampled rows."""
-        logprobs, scored = None, np.flatnonzero(step.alternatives[: len(tokens)] != NO_LOGPROBS)
-        if len(scored):
-            (indices,) = upload_ints([scored], self._device)
-            alternatives = step.alternatives[scored].repeat(tokens.shape[1]).tolist()
-            logprobs = PendingLogprobs.start(logits_of(indices), tokens[indices].flatten(), alternatives)
-        counts = None if counts is None else download(counts)
-        return PendingTokens(download(tokens), counts, step.sampled_rows[scored].tolist(), logprobs)
 
     def _prepare_prefill(self, step: Step) -> PrefillInputs:
         rows, starts, lengths, is_last = np.array(

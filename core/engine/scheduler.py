@@ -77,6 +77,11 @@ class Scheduler:
             self._end(request_id)
             self._release_ended()
 
+    def request_ids(self, rows: Ints) -> list[int]:
+        """A row keeps its request until every step that uses it has been committed."""
+        ids: list[int] = self._table.ids[rows].tolist()
+        return ids
+
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until one in flight has been committed."""
         table, windows = self._table, self.windows
@@ -195,7 +200,9 @@ class Scheduler:
         reused = len(cached) * self._page_size
         if not sequence.preemptions:
             sequence.cached_tokens = reused
-        self._table.seat(self._table.free_rows.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused)
+        self._table.seat(
+            self._table.free_rows.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused
+        )
         self._running[request.id] = self._prefilling = _Running(sequence, row, lease)
         return Admission(row, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
 

@@ -1,7 +1,7 @@
 """The pages of sliding-window layers, which a request holds only while they are in its window.
 
 Such a page is the *twin* of the full layers' page for the same positions, and lives no longer than that does. So the
-prefix cache needs to know only the full pages. A twin that nobody holds is kept for prefix hits until its room is needed.
+prefix cache needs to know only the full pages. A twin that nobody holds is kept for hits until its room is needed.
 """
 
 from collections import OrderedDict

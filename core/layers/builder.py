@@ -34,6 +34,7 @@ class Builder:
         self._tensors = model.tensors
         self._linears = {site.name: site for site in model.linears}
         self._experts = {site.name: site for site in model.experts}
+        self._kv_sources = {site.name: site.kv_source for site in model.attentions}
         self._kernels: dict[str, dict[Phase | None, Any]] = {}
         for binding, kernel in kernels.items():
             for site in binding.sites:
@@ -81,7 +82,8 @@ class Builder:
         return Experts(self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.peers)
 
     def attention(self, name: str, transform: QKTransform) -> Attention:
-        return Attention(name, transform, self._kernels[name])
+        source = self._kv_sources[name]
+        return Attention(source or name, source is None, transform, self._kernels[name])
 
     def latent_attention(self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor) -> LatentAttention:
         return LatentAttention(name, transform, w_k, w_v, self._kernels[name])

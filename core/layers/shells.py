@@ -80,13 +80,18 @@ class Attention:
     """Writes a step's keys and values once, then gives each phase's backend its share of the queries."""
 
     site: str
+    """Whose cache it reads."""
+    writes: bool
     transform: QKTransform
     kernels: Mapping[Phase | None, AttentionKernel[Any]]
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         batch = batch.holding(self.site)
         cache: GQACache = batch.caches[self.site]
-        queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
+        if self.writes:
+            queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
+        else:
+            queries = cache.transform_queries(qkv, batch.positions, self.transform)
         out = queries.new_empty(queries.shape)
         for span in batch.spans:
             self.kernels[span.phase].run(queries[span.tokens], cache, span.sequences, out[span.tokens])

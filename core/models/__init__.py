@@ -7,10 +7,11 @@ from core.description import ModelDescription
 from core.errors import CheckpointError
 from core.models.deepseek import description as deepseek
 from core.models.deepseek import mtp_description
+from core.models.gemma import description as gemma
 from core.models.llama import description as llama
 
 _FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = {
-    architecture: family.describe for family in (llama, deepseek) for architecture in family.ARCHITECTURES
+    architecture: family.describe for family in (llama, deepseek, gemma) for architecture in family.ARCHITECTURES
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -66,6 +67,28 @@ def decoder_layer(
     )
 
 
+class Layer(Protocol):
+    @property
+    def attention_norm(self) -> AddNorm: ...
+
+    def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor: ...
+
+
+def run_layers(
+    layers: Sequence[Layer], norm: AddNorm, update: Tensor, batch: Batch, taps: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """As `LanguageModel`, from the embeddings on."""
+    residual, tapped = torch.zeros_like(update), {}
+    for index, layer in enumerate(layers):
+        normed = layer.attention_norm(update, residual)
+        if index in taps:
+            tapped[index] = residual.clone()
+        update = layer(normed, residual, batch)
+    hidden_states = norm(update, residual)
+    tapped[len(layers)] = residual
+    return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states
+
+
 class Decoder:
     def __init__(
         self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
@@ -78,16 +101,7 @@ class Decoder:
         self.logit_scale = multipliers.logits
 
     def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        update = self.embedding.partial(tokens)
-        residual, tapped = torch.zeros_like(update), {}
-        for index, layer in enumerate(self.layers):
-            normed = layer.attention_norm(update, residual)
-            if index in taps:
-                tapped[index] = residual.clone()
-            update = layer(normed, residual, batch)
-        hidden_states = self.norm(update, residual)
-        tapped[len(self.layers)] = residual
-        return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states
+        return run_layers(self.layers, self.norm, self.embedding.partial(tokens), batch, taps)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.head(hidden_states if self.logit_scale == 1 else hidden_states * self.logit_scale)

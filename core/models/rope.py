@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from core.checkpoint.config import LARGEST, Config, Count, Positive
 
-_Base = Annotated[float, Meta(gt=1, le=LARGEST)]
+Theta = Annotated[float, Meta(gt=1, le=LARGEST)]
 _Weight = Annotated[float, Meta(ge=0, le=LARGEST)]
 
 
@@ -28,12 +28,16 @@ def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
     saved, legacy = config.section("rope_parameters"), config.section("rope_scaling")
     # An override in the old spelling must win over the new one that the file was saved with.
     scaling = legacy if legacy.values else saved
-    theta = config.get("rope_theta", _Base, default_theta)
-    theta = scaling.get("rope_theta", _Base, saved.get("rope_theta", _Base, theta))
+    theta = config.get("rope_theta", Theta, default_theta)
     for holder in (config, scaling):
         if holder.get("partial_rotary_factor", float, 1.0) != 1:
             raise holder.error("partial_rotary_factor", "must be 1 for this architecture")
-    positions = config.require("max_position_embeddings", Count)
+    theta, positions = saved.get("rope_theta", Theta, theta), config.require("max_position_embeddings", Count)
+    return scaled_rope(scaling, theta, dim, positions)
+
+
+def scaled_rope(scaling: Config, theta: float, dim: int, positions: int) -> Rope:
+    theta = scaling.get("rope_theta", Theta, theta)
     plain = tuple(theta ** (-2 * pair / dim) for pair in range(dim // 2))
 
     match scaling.get("rope_type", str, scaling.get("type", str, "default")):

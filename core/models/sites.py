@@ -1,6 +1,8 @@
 """What the families' descriptions share: the frame of a decoder, and its two kinds of feed-forward layer."""
 
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from core.checkpoint.config import Config, Count
 from core.description import (
@@ -21,22 +23,58 @@ def layer_name(layer: int) -> str:
     return f"model.layers.{layer}"
 
 
+def per_layer(config: Config, key: str, kind: Any, default: list[Any]) -> list[Any]:
+    """A field with one value for all layers, or a list. A longer list serves a model that was cut short."""
+    value = config.get(key, kind | list[kind], default)
+    if not isinstance(value, list):
+        return [value] * len(default)
+    if len(value) < len(default):
+        raise config.error(key, f"has {len(value)} entries for {len(default)} layers")
+    return value[: len(default)]
+
+
+def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
+    kinds = ["sliding_attention" if slides else "full_attention" for slides in default]
+    kinds = per_layer(config, "layer_types", Literal["full_attention", "sliding_attention"], kinds)
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def check_heads(config: Config, heads: int, kv_heads: int, head_dim: int) -> None:
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide {heads} heads")
+    if head_dim % 2 or not head_dim:
+        raise config.error("head_dim", f"is {head_dim}; rotary embeddings need a positive, even size")
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    hidden: int
+    layers: int
+    vocabulary: int
+
+
+def _read_frame(config: Config) -> Frame:
+    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
+        raise config.error("hidden_act", f"is {activation!r}; only silu is supported")
+    return Frame(*(config.require(key, Count) for key in ("hidden_size", "num_hidden_layers", "vocab_size")))
+
+
 class Sites:
     """Collects a decoder's sites. Their names are the ones that `core.models.decoder` builds from."""
 
-    def __init__(self, config: Config) -> None:
-        if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-            raise config.error("hidden_act", f"is {activation!r}; only silu is supported")
+    def __init__(self, config: Config, frame: Frame | None = None) -> None:
+        frame = frame or _read_frame(config)
         self._config = config
-        self.hidden: int = config.require("hidden_size", Count)
-        self.layers = range(config.require("num_hidden_layers", Count))
+        self._vocabulary = frame.vocabulary
+        self.hidden = frame.hidden
+        self.layers = range(frame.layers)
         self.attentions: list[AttentionSite] = []
         self._linears: list[LinearSite] = []
         self._experts: list[ExpertsSite] = []
         self.tensors: dict[str, PlainTensor] = {}
 
-    def norm(self, name: str, width: int) -> None:
-        self.tensors[f"{name}.weight"] = PlainTensor((width,))
+    def norm(self, name: str, width: int, dtype: str | None = None) -> None:
+        self.tensors[f"{name}.weight"] = PlainTensor((width,), dtype)
 
     def layer_norm(self, name: str, width: int) -> None:
         self.tensors |= {f"{name}.{suffix}": PlainTensor((width,), "float32") for suffix in ("weight", "bias")}
@@ -100,19 +138,21 @@ class Sites:
             )
         )
 
+    def vocabulary(self, on_disk: Container[str], embedding: str, head: str, tied_by_default: bool = False) -> None:
+        self.tensors[f"{embedding}.weight"] = PlainTensor((self._vocabulary, self.hidden), cut=True)
+        tied = self._config.get("tie_word_embeddings", bool, tied_by_default) and f"{head}.weight" not in on_disk
+        parts = {embedding if tied else head: self._vocabulary}
+        self.linear(None, "lm_head", parts, self.hidden, plain=True, cut="rows")
+
     def describe(
         self, on_disk: Container[str], factory: str, max_context: int, unused_prefixes: Sequence[str] = ()
     ) -> ModelDescription:
         """Add what every decoder has: the embedding, the norms of the residual stream, and the head."""
-        vocab = self._config.require("vocab_size", Count)
-        self.tensors["model.embed_tokens.weight"] = PlainTensor((vocab, self.hidden), cut=True)
+        self.vocabulary(on_disk, "model.embed_tokens", "lm_head")
         for layer in self.layers:
             self.norm(f"{layer_name(layer)}.input_layernorm", self.hidden)
             self.norm(f"{layer_name(layer)}.post_attention_layernorm", self.hidden)
         self.norm("model.norm", self.hidden)
-        tied = self._config.get("tie_word_embeddings", bool, False) and "lm_head.weight" not in on_disk
-        head = {"model.embed_tokens" if tied else "lm_head": vocab}
-        self.linear(None, "lm_head", head, self.hidden, plain=True, cut="rows")
         return self.collected(factory, max_context, unused_prefixes)
 
     def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str]) -> ModelDescription:
@@ -121,7 +161,7 @@ class Sites:
             factory=factory,
             config=dict(self._config.values),
             hidden_size=self.hidden,
-            vocab_size=self._config.require("vocab_size", Count),
+            vocab_size=self._vocabulary,
             max_context=max_context,
             linears=tuple(self._linears),
             experts=tuple(self._experts),

@@ -17,13 +17,23 @@ class Ops:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
+    gelu_and_mul: Callable[[Tensor, Tensor | None], Tensor]
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
 
 
 def load_ops(fused: bool) -> Ops:
     if not fused:
-        return Ops(eager.rms_norm, eager.add_rms_norm, eager.silu_and_mul, eager.route, eager.sample)
+        return Ops(
+            eager.rms_norm, eager.add_rms_norm, eager.silu_and_mul, eager.gelu_and_mul, eager.route, eager.sample
+        )
     from core.ops.fused import elementwise, routing, sampling
 
-    return Ops(elementwise.rms_norm, elementwise.add_rms_norm, elementwise.silu_and_mul, routing.route, sampling.sample)
+    return Ops(
+        elementwise.rms_norm,
+        elementwise.add_rms_norm,
+        elementwise.silu_and_mul,
+        elementwise.gelu_and_mul,
+        routing.route,
+        sampling.sample,
+    )

@@ -12,6 +12,9 @@ from core.ops.sampling_tables import SamplingTables
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`weight` may be float32 when `x` is not."""
+    if weight.dtype != x.dtype:
+        return rms_norm(x.float(), weight, eps).to(x.dtype)
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
@@ -23,6 +26,14 @@ def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float, s
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return functional.silu(gate).mul_(up)
+
+
+def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
+    """In its tanh form. With a float32 threshold for each token, only a gate's excess over that counts."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    if thresholds is not None:
+        gate = (gate - thresholds[:, None]).relu_().to(up.dtype)
+    return functional.gelu(gate, approximate="tanh").mul_(up)
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:

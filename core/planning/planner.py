@@ -17,7 +17,7 @@ from core.planning.negotiation import negotiate
 from core.planning.problems import Edit, Problem
 from core.planning.providers import uncacheable
 from core.planning.registry import Registry
-from core.planning.settings import WITHOUT_EFFECT, Settings, flag, setting_infos, suggestion
+from core.planning.settings import Settings, flag, suggestion
 from core.planning.sharding import shard, split_faults
 from core.planning.speculation import wish_for
 from core.planning.stored import StoredModel, quantized_at_load
@@ -159,7 +159,8 @@ def _libraries(bindings: Sequence[Binding], registry: Registry, host: Host) -> d
 def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
     if settings.dtype != "auto":
         return _DTYPE_SPELLINGS.get(settings.dtype, settings.dtype)
-    return "float32" if device == CPU else "float16" if stored.dtype == "float16" else "bfloat16"
+    keeps_float16 = stored.dtype == "float16" and not stored.description.overflows_float16
+    return "float32" if device == CPU else "float16" if keeps_float16 else "bfloat16"
 
 
 def _formats(
@@ -179,6 +180,11 @@ def _formats(
 
 
 def _unmet_wishes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
+    if stored.description.overflows_float16:
+        for name in ("dtype", "kv_cache_dtype"):
+            if getattr(settings, name) in ("half", "float16"):
+                message = f"{flag(name)} is float16, which this model's activations overflow; bfloat16 holds them"
+                yield Problem(message, (Edit(name, "bfloat16"),))
     covered = stored.description.max_context
     if settings.context_length and settings.context_length > covered:
         yield Problem(
@@ -237,9 +243,6 @@ def _backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterat
 
 
 def _idle_flags(settings: Settings, model: ModelDescription) -> Iterator[str]:
-    for name in WITHOUT_EFFECT:
-        if getattr(settings, name):
-            yield f"{flag(name)} has no effect: {setting_infos()[name].help.text.removeprefix('accepted; ')}"
     if settings.ep_size > 1 and not model.experts:
         yield "--ep-size has no effect on a model without experts"
 

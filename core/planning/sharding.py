@@ -67,6 +67,8 @@ def _matrix_faults(site: WeightedSite, stored: WeightFormat, ways: int) -> Itera
             subject = f"the {size} {matrix.cut} of {part.module(0)}"
             if size % pieces:
                 yield f"{subject} do not divide among {pieces} ranks"
+            elif pieces > 1 and axis and stored.scattered_columns:
+                yield f"{subject} cannot be shared out, since {stored.name} scatters those that share a scale"
             elif pieces > 1 and (each := size // pieces) % block:
                 yield f"{subject} give each of {pieces} ranks {each}, which cuts {stored.name}'s scale block of {block}"
 

@@ -36,12 +36,8 @@ class Expected:
 
 
 def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
-    shape: tuple[int, ...] = spec.shape(part.rows, matrix.columns)
-    shapes = [(), (1,)] if spec.scalar else [(matrix.experts, *shape) if matrix.stacked_on_disk else shape]
-    if spec.block != (1, 1) and shapes == [shape]:
-        # ModelOpt writes a column of scales as a vector, and a grid of them with an axis of one after each.
-        shapes += [(shape[0], 1, shape[1], 1), *([shape[:1]] if shape[1] == 1 else [])]
-    return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), tuple(shapes), spec.dtype)
+    shapes = spec.shapes_on_disk(part.rows, matrix.columns, matrix.experts if matrix.stacked_on_disk else 0)
+    return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
 
 
 def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat], dtype: str) -> int:

@@ -18,7 +18,7 @@ def pair(request, tiny):
     else:
         path, model = tiny(request.param)
     limits = {"chunked_prefill_size": CHUNK, "max_total_tokens": 192, "max_running_requests": 6}
-    return Engine(path, dtype="float32", **limits), model
+    return Engine(path, dtype="float32", swa_full_tokens_ratio=1, **limits), model
 
 
 @pytest.fixture

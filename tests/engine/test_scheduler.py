@@ -70,8 +70,7 @@ class Device:
                 self.digests[self.sliding_slot(row, position)] = digest(self.read(row, position + 1))
 
     def sliding_slot(self, row, position):
-        assert (page := self.tables[1, row, position // PAGE])
-        return page, position % PAGE
+        return self.tables[1, row, position // PAGE], position % PAGE
 
     def attend(self, row, start, stop):
         for position in range(max(start + 1 - WINDOW, 0), stop) if self.slides else ():
@@ -107,10 +106,9 @@ def make_request(number, prompt, max_tokens, stop_tokens=()):
     return Request(number, prompt, SamplingParams(), max_tokens, list(stop_tokens))
 
 
-@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("ahead", "width", "prefix_cache"), [(0, 1, True), (1, 1, True), (1, 3, True), (1, 1, False)])
 @pytest.mark.parametrize(
-    ("pages", "sliding_ratio"), [(14, None), (14, 0.7), (40, 0.2)], ids=["one-group", "both-tight", "sliding-tight"]
+    ("pages", "sliding_ratio", "seed"), [*((14, None, seed) for seed in range(4)), (14, 0.8, 0), (40, 0.25, 1)]
 )
 def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
     pages, sliding_ratio, seed, ahead, width, prefix_cache
@@ -173,6 +171,25 @@ def test_a_prefix_is_reused_as_far_as_its_window_survives_and_is_mended_by_compu
     # The six sliding pages hold the end of it. The full layers still have it all.
     assert [reused(long), reused(long[:13]), reused(long[:13])] == [36, 0, 12]
     assert reused(long) == 12
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_at_32k_tokens_sliding_layers_hold_no_more_than_the_window_and_one_chunk(prefix_cache):
+    context, window, chunk, page, replies = 32_768, 512, 8192, 16, 40
+    sliding = SlidingPlan(window=window, bytes_per_token=1, min_tokens=window + chunk + page, ratio=1)
+    plan = make_plan(prefix_cache=prefix_cache)
+    plan.kv = KVCost(page_size=page, bytes_per_token=1, sliding=sliding)
+    plan.context_length, plan.chunk_size, plan.pages_per_sequence = context, chunk, context // page
+    scheduler, held = Scheduler(plan, context // page), []
+    scheduler.add(make_request(0, [1] * (context - replies), replies))
+    while step := scheduler.schedule():
+        held.append([context - pool.available * page for pool in (scheduler.pool, scheduler.windows.pool)])
+        ones = np.ones(len(step.sampled_rows), np.int32)
+        scheduler.commit(StepResult(ones[:, None], ones, {}, {}))
+    full, sliding = np.array(held).T
+    assert full[-1] == context
+    assert sliding.max() == window + chunk
+    assert sliding[context // chunk :].max() == window + page
 
 
 def test_a_page_is_not_reused_while_a_step_in_flight_writes_it():

@@ -35,7 +35,14 @@ def test_silu_and_mul(dtype, width):
     assert_close(elementwise.silu_and_mul(gate_up), eager.silu_and_mul(gate_up.float()))
 
 
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("sparse", [False, True])
+@each_dtype
+def test_gelu_and_mul(dtype, sparse):
+    gate_up, thresholds = 3 * noise(dtype, 5, 2 * 1100), noise("float32", 5) if sparse else None
+    assert_close(elementwise.gelu_and_mul(gate_up, thresholds), eager.gelu_and_mul(gate_up.float(), thresholds))
+
+
+@pytest.mark.parametrize("normed", ["", "qk", "qkv"])
 @pytest.mark.parametrize(("kv_heads", "group_size", "head_dim"), [(3, 3, 64), (1, 7, 40)])
 @each_dtype
 def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim):
@@ -48,8 +55,10 @@ def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim):
     def write(dtype, fused):
         need = attention_need("prefill", dtype, kv_heads, group_size, head_dim)
         cache, as_torch = PagedCache(need, context(dtype, fused_ops=fused), pages=3), getattr(torch, dtype)
-        transform = QKTransform(cos_sin, tuple(weights.to(as_torch)) if normed else None, 0.1)
+        transform = QKTransform(cos_sin, tuple(weights.to(as_torch)) if normed else None, 0.1, "v" in normed)
         queries = cache.write(qkv.to(as_torch, copy=True), positions, slots, transform)
+        alone = qkv[:, : need.heads * head_dim].to(as_torch, copy=True).contiguous()
+        assert torch.equal(cache.transform_queries(alone, positions, transform), queries)
         return queries, cache.keys.flatten(0, 1), cache.values.flatten(0, 1)
 
     for actual, expected in zip(write(dtype, fused=True), write("float32", fused=False), strict=True):
@@ -127,6 +136,8 @@ def launch_every_op(architecture):
     ops, x = load_ops(fused=True), noise("bfloat16", 1, 4096)
     zero, fused = torch.zeros(1, dtype=torch.int32, device=DEVICE), context("bfloat16", fused_ops=True)
     ops.silu_and_mul(ops.add_rms_norm(x, x, x[0], 1e-6, 1.0))
+    gains = x[0].float()
+    ops.gelu_and_mul(ops.rms_norm(x, gains, 1e-6), gains)
     ops.sample(x.repeat(1, 3), zero, zero, SamplingTables.allocate(1, 3 * 4096, DEVICE))
     for router in ("deepseek-v2", "deepseek-v3"):
         ops.route(moe_need("unquantized", **ROUTERS[router]), x.float(), x[0].float())
@@ -134,6 +145,10 @@ def launch_every_op(architecture):
         shared = {"kv_dtype": kv_dtype, "device": architecture}
         paged = PagedCache(attention_need("decode", "bfloat16", 8, 2, 128, **shared), fused, 1)
         paged.write(x, zero, zero, QKTransform(x[:, :128].float(), (x[0, :128], x[0, :128]), 1e-6))
+        gemma = PagedCache(attention_need("decode", "bfloat16", 2, 4, 256, **shared), fused, 1)
+        norms_all = QKTransform(x[:, :256].float(), (gains, gains), 1e-6, norms_values=True)
+        gemma.write(x[:, :3072], zero, zero, norms_all)
+        gemma.transform_queries(x[:, :2048], zero, norms_all)
         latent = LatentCache(mla_need("decode", "bfloat16", **shared), fused, 1)
         transform = LatentTransform(x[:, :64].float(), x[0, :512], 1e-6)
         latent.write(x[:, :3072].view(1, 16, 192), x[:, :576], zero, zero, transform)

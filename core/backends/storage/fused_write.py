@@ -30,6 +30,7 @@ def _transform_and_write(
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
@@ -48,11 +49,12 @@ def _transform_and_write(
     raw_second = tl.load(source + HALF, inside, other=0.0)
     angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM + pair
     cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
-    slot = tl.load(slots_ptr + token).to(tl.int64)
 
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if q_norm_ptr is not None:
         gain = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
+        if NORMS_VALUES:
+            raw_first, raw_second = (first * gain).to(raw_first.dtype), (second * gain).to(raw_first.dtype)
         q_norm, k_norm = q_norm_ptr + pair, k_norm_ptr + pair
         first *= gain * tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
         second *= gain * tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
@@ -61,19 +63,21 @@ def _transform_and_write(
 
     tl.store(source, new_first, inside & is_query)
     tl.store(source + HALF, new_second, inside & is_query)
-    key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM + pair
-    _store_saturated(key, new_first, inside & ~is_query & ~is_value)
-    _store_saturated(key + HALF, new_second, inside & ~is_query & ~is_value)
-    value = values_ptr + (slot * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM + pair
-    _store_saturated(value, new_first, inside & is_value)
-    _store_saturated(value + HALF, new_second, inside & is_value)
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + token).to(tl.int64)
+        key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM + pair
+        _store_saturated(key, new_first, inside & ~is_query & ~is_value)
+        _store_saturated(key + HALF, new_second, inside & ~is_query & ~is_value)
+        value = values_ptr + (slot * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM + pair
+        _store_saturated(value, new_first, inside & is_value)
+        _store_saturated(value + HALF, new_second, inside & is_value)
 
 
 def write_fused(
-    heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform
+    heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor | None, transform: QKTransform
 ) -> None:
     tokens, count, dim = heads.shape
-    kv_heads = keys.shape[2]
+    kv_heads = 0 if slots is None else keys.shape[2]
     _transform_and_write[tokens, triton.cdiv(count, _HEADS_PER_PROGRAM)](
         heads,
         keys,
@@ -86,6 +90,7 @@ def write_fused(
         Q_HEADS=count - 2 * kv_heads,
         KV_HEADS=kv_heads,
         DIM=dim,
+        NORMS_VALUES=transform.norms_values,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
         num_warps=2,

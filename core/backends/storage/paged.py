@@ -23,23 +23,34 @@ class PagedCache(PagedKVCache):
         self._write(heads, self.keys, self.values, positions, slots, transform)
         return heads[:, : self._heads]
 
+    def transform_queries(self, queries: Tensor, positions: Tensor, transform: QKTransform) -> Tensor:
+        heads = queries.view(len(queries), self._heads, self.keys.shape[-1])
+        self._write(heads, self.keys, self.values, positions, None, transform)
+        return heads
+
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         for pool in (self.keys, self.values):
             move(pool, sources, destinations)
 
 
 def write_eagerly(
-    heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform
+    heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor | None, transform: QKTransform
 ) -> None:
-    """`heads` is `[tokens, query + key + value heads, head_dim]`; its queries are transformed in place."""
-    kv_heads, dim = keys.shape[2:]
+    """`heads` is `[tokens, query + key + value heads, head_dim]`; its queries are transformed in place.
+
+    Without `slots`, it has only queries.
+    """
+    kv_heads, dim = 0 if slots is None else keys.shape[2], keys.shape[3]
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if transform.norm_weights:
         for part, weight in zip((q, k), transform.norm_weights, strict=True):
-            part.copy_(rms_norm(part, [dim], weight, transform.norm_eps))
+            part.copy_(rms_norm(part.to(weight.dtype), [dim], weight, transform.norm_eps))
+    if transform.norms_values:
+        v.copy_(rms_norm(v, [dim], eps=transform.norm_eps))
     cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-    rotated = heads[:, :-kv_heads]
+    rotated = heads[:, : heads.shape[1] - kv_heads]
     first, second = rotated.chunk(2, dim=-1)
     rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-    store(keys, slots, k)
-    store(values, slots, v)
+    if slots is not None:
+        store(keys, slots, k)
+        store(values, slots, v)

@@ -57,5 +57,11 @@ def core_attention_backends() -> list[AttentionBackend]:
         Offer(**mla, **verify, mask=ANY),
     ]
     return [
-        AttentionBackend(**_REFERENCE, offers=offers, factory=f"{__name__}.attention:make_kernel", auto_on_gpu=False)
+        AttentionBackend(
+            **_REFERENCE,
+            aliases=["torch_native"],
+            offers=offers,
+            factory=f"{__name__}.attention:make_kernel",
+            auto_on_gpu=False,
+        )
     ]

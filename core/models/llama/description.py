@@ -1,11 +1,10 @@
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Literal
 
 from core.checkpoint.config import Config, Count, Positive
 from core.description import EXPERT, AttentionSite, ModelDescription, Router
 from core.models.rope import Rope, read_rope
-from core.models.sites import Sites, layer_name
+from core.models.sites import Sites, check_heads, layer_name, read_sliding_layers
 
 LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = (
     "LlamaForCausalLM",
@@ -38,10 +37,7 @@ def read_shape(config: Config) -> LlamaShape:
     hidden, heads = config.require("hidden_size", Count), config.require("num_attention_heads", Count)
     kv_heads = config.get("num_key_value_heads", Count, heads)
     head_dim = config.get("head_dim", Count, 128 if architecture == QWEN3 else hidden // heads)
-    if heads % kv_heads:
-        raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide {heads} heads")
-    if head_dim % 2 or not head_dim:
-        raise config.error("head_dim", f"is {head_dim}; rotary embeddings need a positive, even size")
+    check_heads(config, heads, kv_heads, head_dim)
 
     def granite(key: str, elsewhere: float = 1.0) -> float:
         return float(config.get(key, Positive, 1.0)) if architecture == GRANITE_MOE else elsewhere
@@ -78,13 +74,8 @@ def _read_windows(config: Config, layers: int) -> list[int]:
     # Here a null differs from a missing field: it turns the window off.
     default = 0 if "sliding_window" in config.values or architecture == MIXTRAL else 4096
     window = config.get("sliding_window", Count, default)
-    kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
-    if kinds is None:
-        first = config.get("max_window_layers", int, 28) if architecture in (QWEN2, QWEN3) else 0
-        return [window if layer >= first else 0 for layer in range(layers)]
-    if len(kinds) < layers:
-        raise config.error("layer_types", f"has {len(kinds)} entries for {layers} layers")
-    return [window if kind == "sliding_attention" else 0 for kind in kinds[:layers]]
+    first = config.get("max_window_layers", int, 28) if architecture in (QWEN2, QWEN3) else 0
+    return [window if each else 0 for each in read_sliding_layers(config, [n >= first for n in range(layers)])]
 
 
 def add_attention(

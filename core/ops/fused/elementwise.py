@@ -45,17 +45,37 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @triton.jit
-def _silu_and_mul(gate_up_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gated(
+    gate_up_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up_ptr + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up_ptr + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    if thresholds_ptr is not None:
+        gate = tl.maximum(gate - tl.load(thresholds_ptr + token), 0.0)
+    # (1 + tanh(x)) / 2 is sigmoid(2 x), and the first factor is 2 sqrt(2 / pi).
+    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(opening) * up, inside)
+
+
+def _activate(gate_up: Tensor, thresholds: Tensor | None, gelu: bool) -> Tensor:
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty((tokens, width))
+    grid = tokens, triton.cdiv(width, _ACTIVATION_BLOCK)
+    _gated[grid](gate_up, thresholds, out, GELU=gelu, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
+    return out
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty((tokens, width))
-    _silu_and_mul[tokens, triton.cdiv(width, _ACTIVATION_BLOCK)](gate_up, out, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
-    return out
+    return _activate(gate_up, None, gelu=False)
+
+
+def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
+    return _activate(gate_up, thresholds, gelu=True)

@@ -1,0 +1,137 @@
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from core.checkpoint.config import Config, Count, Positive
+from core.description import AttentionSite, ModelDescription, PlainTensor
+from core.models.gemma.shape import GemmaShape, NanoShape, has_towers, is_nano, read_nano_shape, read_shape
+from core.models.sites import Sites
+
+ARCHITECTURES = (
+    "Gemma3ForCausalLM",
+    "Gemma3ForConditionalGeneration",
+    "Gemma3nForCausalLM",
+    "Gemma3nForConditionalGeneration",
+)
+_LAYER_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+_TOWERS = ("vision_tower.", "audio_tower.", "multi_modal_projector.")
+
+
+@dataclass(frozen=True, slots=True)
+class Embedder:
+    """Gemma 3n's way into the text model for a tower's features, and for a run of token ids that is the tower's."""
+
+    name: str
+    first_token: int
+    tokens: int
+    width: int
+    norm_eps: float
+
+
+def read_embedders(config: Config) -> list[Embedder]:
+    def read(kind: str, first_token: int, width: int) -> Embedder:
+        tower = config.section(f"{kind}_config")
+        return Embedder(
+            name=f"model.embed_{kind}",
+            first_token=tower.get("vocab_offset", Count, first_token),
+            tokens=tower.get("vocab_size", Count, 128),
+            width=tower.get("hidden_size", Count, width),
+            norm_eps=tower.get("rms_norm_eps", Positive, 1e-6),
+        )
+
+    return [read("vision", 262_144, 2048), read("audio", 262_272, 1536)] if has_towers(config) else []
+
+
+def find_root(config: Config, exists: Callable[[str], bool]) -> str:
+    """What the text model's names begin with: as published, unless the files have another known spelling."""
+    published = "model.language_model" if is_nano(config) else "language_model.model"
+    roots = [published if has_towers(config) else "model", "model.language_model", "language_model.model", "model"]
+    return next((root for root in roots if exists(f"{root}.embed_tokens.weight")), roots[0])
+
+
+def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
+    shape, root = read_shape(config), find_root(config, on_disk.__contains__)
+    sites, unused = Sites(config, shape.frame), [*_TOWERS, *(f"model.{name}" for name in _TOWERS)]
+    # Gemma 3 stores each gain less one, and 16 bits would round the sum.
+    gains = None if is_nano(config) else "float32"
+    for layer in sites.layers:
+        name = f"{root}.layers.{layer}"
+        unused += _add_attention(sites, shape, root, layer, gains)
+        sites.gated_mlp(layer, f"{name}.mlp", shape.widths[layer])
+        for place in _LAYER_NORMS:
+            sites.norm(f"{name}.{place}_layernorm", sites.hidden, gains)
+    sites.norm(f"{root}.norm", sites.hidden, gains)
+    if is_nano(config):
+        _add_nano(sites, read_nano_shape(config, shape.frame.layers), root)
+        _add_embedders(sites, config, shape)
+    head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
+    sites.vocabulary(on_disk, f"{root}.embed_tokens", head, tied_by_default=True)
+    factory = "core.models.gemma.nano:Gemma3n" if is_nano(config) else "core.models.gemma.modules:Gemma3"
+    return replace(sites.collected(factory, shape.context, unused), overflows_float16=True)
+
+
+def _add_attention(sites: Sites, shape: GemmaShape, root: str, layer: int, gains: str | None) -> list[str]:
+    """Returns the modules that a checkpoint may hold to no purpose."""
+    name, source, bias = f"{root}.layers.{layer}.self_attn", shape.kv_sources[layer], shape.attention_bias
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    stored = ["k_proj", "v_proj"] if source is None else []
+    projections, heads = {"q_proj": queries} | dict.fromkeys(stored, keys), dict.fromkeys(stored, shape.kv_heads)
+    sites.linear(layer, f"{name}.qkv", projections, sites.hidden, bias=bias, cut="rows", heads=heads)
+    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias, cut="columns")
+    for norm in ["q_norm", "k_norm"] if stored else ["q_norm"]:
+        sites.norm(f"{name}.{norm}", shape.head_dim, gains)
+    sites.attentions.append(
+        AttentionSite(
+            name=name,
+            layer=layer,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            scale=shape.attention_scale,
+            window=shape.windows[layer],
+            kv_source=None if stored else f"{root}.layers.{source}.self_attn",
+        )
+    )
+    return [] if stored else [f"{name}.{module}." for module in ("k_proj", "v_proj", "k_norm")]
+
+
+def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:
+    """Its matrices are small beside the layers' own, so every rank holds them whole."""
+    hidden, streams, inputs = sites.hidden, nano.streams, len(sites.layers) * nano.input_width
+
+    def whole(layer: int | None, name: str, rows: int, columns: int) -> None:
+        sites.linear(layer, name, {name.rpartition(".")[2]: rows}, columns)
+
+    sites.tensors[f"{root}.embed_tokens_per_layer.weight"] = PlainTensor((nano.input_vocabulary, inputs), cut=True)
+    whole(None, f"{root}.per_layer_model_projection", inputs, hidden)
+    sites.norm(f"{root}.per_layer_projection_norm", nano.input_width)
+    for stream in range(streams - 1):
+        whole(None, f"{root}.altup_projections.{stream}", hidden, hidden)
+        whole(None, f"{root}.altup_unembed_projections.{stream}", hidden, hidden)
+    for layer in sites.layers:
+        name = f"{root}.layers.{layer}"
+        sites.tensors |= {
+            f"{name}.altup.modality_router.weight": PlainTensor((streams, hidden)),
+            f"{name}.altup.prediction_coefs.weight": PlainTensor((streams**2, streams)),
+            f"{name}.altup.correction_coefs.weight": PlainTensor((streams, streams)),
+            f"{name}.altup.correct_output_scale": PlainTensor((hidden,)),
+        }
+        whole(layer, f"{name}.laurel.linear_left", nano.laurel_rank, hidden)
+        whole(layer, f"{name}.laurel.linear_right", hidden, nano.laurel_rank)
+        whole(layer, f"{name}.per_layer_input_gate", nano.input_width, hidden)
+        whole(layer, f"{name}.per_layer_projection", hidden, nano.input_width)
+        for norm in ("altup.router_norm", "laurel.post_laurel_norm", "post_per_layer_input_norm"):
+            sites.norm(f"{name}.{norm}", hidden)
+
+
+def _add_embedders(sites: Sites, config: Config, shape: GemmaShape) -> None:
+    stop = shape.frame.vocabulary
+    for each in reversed(read_embedders(config)):
+        if each.first_token + each.tokens != stop:
+            raise config.error("text_config.vocab_size", "must end with the vision tokens and then the audio tokens")
+        stop = each.first_token
+        sites.tensors[f"{each.name}.embedding.weight"] = PlainTensor((each.tokens, each.width))
+        sites.tensors[f"{each.name}.embedding_projection.weight"] = PlainTensor((sites.hidden, each.width))
+        sites.norm(f"{each.name}.hard_embedding_norm", each.width)
+        sites.norm(f"{each.name}.soft_embedding_norm", each.width)

@@ -1,0 +1,139 @@
+"""Gemma 3n. It carries several residual streams, `[tokens, streams, hidden]`, of which layers compute on the first."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear, rms_norm
+
+from core.checkpoint.config import Config
+from core.layers.batch import Batch
+from core.layers.builder import Builder
+from core.models.gemma.description import Embedder, read_embedders
+from core.models.gemma.modules import FeedForward, Gemma, Parts, SelfAttention
+from core.models.gemma.shape import NanoShape, read_nano_shape
+
+_HALF_POWER = 0.5**0.5
+
+
+class AltUp:
+    """Predicts every stream from all of them, and corrects the predictions by what the layer made of the first."""
+
+    def __init__(self, parts: Parts, name: str) -> None:
+        self.norm = parts.norm(f"{name}.router_norm")
+        self.router, self.prediction, self.correction = (
+            parts.builder.tensor(f"{name}.{matrix}.weight")
+            for matrix in ("modality_router", "prediction_coefs", "correction_coefs")
+        )
+
+    def predict(self, streams: Tensor) -> Tensor:
+        mixture = linear(self._route(streams[:, 0]), self.prediction)
+        return torch.baddbmm(streams, mixture.view(len(streams), len(self.router), -1), streams)
+
+    def correct(self, predictions: Tensor, computed: Tensor) -> Tensor:
+        shares = linear(self._route(computed), self.correction).add_(1)
+        return predictions.addcmul_(shares[:, :, None], (computed - predictions[:, 0])[:, None])
+
+    def _route(self, x: Tensor) -> Tensor:
+        return linear(self.norm(x), self.router).div_(x.shape[1]).tanh_()
+
+
+class Layer:
+    def __init__(self, parts: Parts, nano: NanoShape, index: int) -> None:
+        builder, name = parts.builder, parts.layer(index)
+        self.altup = AltUp(parts, f"{name}.altup")
+        self.attention_norm = parts.norm(f"{name}.input_layernorm")
+        self.attention = SelfAttention(parts, index)
+        self.laurel_down = builder.linear(f"{name}.laurel.linear_left")
+        self.laurel_up = builder.linear(f"{name}.laurel.linear_right")
+        self.laurel_norm = parts.norm(f"{name}.laurel.post_laurel_norm")
+        self.mlp_norm = parts.norm(f"{name}.pre_feedforward_layernorm")
+        self.mlp = FeedForward(parts, index, nano.cutoffs[index])
+        self.output_scale = builder.tensor(f"{name}.altup.correct_output_scale") if nano.scales_output else 1.0
+        self.input_gate = builder.linear(f"{name}.per_layer_input_gate")
+        self.input_projection = builder.linear(f"{name}.per_layer_projection")
+        self.input_norm = parts.norm(f"{name}.post_per_layer_input_norm")
+
+    def __call__(self, streams: Tensor, own_input: Tensor, batch: Batch) -> Tensor:
+        predictions = self.altup.predict(streams)
+        normed = self.attention_norm(predictions[:, 0])
+        laurel = self.laurel_norm(self.laurel_up(self.laurel_down(normed))).add_(normed)
+        x = self.attention(normed, batch).add_(predictions[:, 0]).add_(laurel).mul_(_HALF_POWER)
+        streams = self.altup.correct(predictions, self.mlp(self.mlp_norm(x)).add_(x))
+        gates = gelu(self.input_gate(streams[:, 0] * self.output_scale), approximate="tanh")
+        streams[:, 1:].add_(self.input_norm(self.input_projection(gates.mul_(own_input)))[:, None])
+        return streams
+
+
+class PerLayerInputs:
+    def __init__(self, parts: Parts, nano: NanoShape) -> None:
+        self.table = parts.builder.embedding(f"{parts.root}.embed_tokens_per_layer.weight")
+        self.table_scale = parts.embedding_scale(nano.input_width)
+        self.projection = parts.builder.linear(f"{parts.root}.per_layer_model_projection")
+        self.norm = parts.norm(f"{parts.root}.per_layer_projection_norm")
+        self.width = nano.input_width
+
+    def __call__(self, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
+        looked_up = self.table(tokens.masked_fill(tokens >= self.table.vocabulary, 0))
+        projected = self.projection(embedded).mul_(embedded.shape[1] ** -0.5)
+        normed = self.norm(projected.view(-1, self.width)).view_as(projected)
+        return normed.add_(looked_up, alpha=self.table_scale).mul_(_HALF_POWER).split(self.width, dim=1)
+
+
+class TowerEmbedding:
+    def __init__(self, embedder: Embedder, builder: Builder) -> None:
+        self.eps = embedder.norm_eps
+        self.projection = builder.tensor(f"{embedder.name}.embedding_projection.weight")
+        self.feature_gains = builder.tensor(f"{embedder.name}.soft_embedding_norm.weight")
+        table = builder.tensor(f"{embedder.name}.embedding.weight")
+        self.of_tokens = self._project(table, builder.tensor(f"{embedder.name}.hard_embedding_norm.weight"))
+
+    def of_features(self, features: Tensor) -> Tensor:
+        return self._project(features, self.feature_gains)
+
+    def _project(self, x: Tensor, gains: Tensor) -> Tensor:
+        projected = linear(rms_norm(x, gains.shape, gains, self.eps), self.projection)
+        return rms_norm(projected, projected.shape[1:], eps=self.eps)
+
+
+class Gemma3n(Gemma):
+    def __init__(self, config: Config, builder: Builder) -> None:
+        super().__init__(parts := Parts(config, builder))
+        nano, root = read_nano_shape(config, parts.shape.frame.layers), parts.root
+        self.tower_embeddings = towers = [TowerEmbedding(each, builder) for each in read_embedders(config)]
+        self.last_embeddings = torch.cat([each.of_tokens for each in towers]) if towers else None
+        """Of the ids at the end of the vocabulary, which are the towers'. The head still uses the plain table."""
+        self.inputs = PerLayerInputs(parts, nano)
+        self.spread = [builder.linear(f"{root}.altup_projections.{n}") for n in range(nano.streams - 1)]
+        self.layers = [Layer(parts, nano, index) for index in range(parts.shape.frame.layers)]
+        self.gather = [builder.linear(f"{root}.altup_unembed_projections.{n}") for n in range(nano.streams - 1)]
+        self.norm = parts.norm(f"{root}.norm")
+
+    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        embedded = self._embed(tokens)
+        streams = _at_first_ones_size([embedded, *(project(embedded) for project in self.spread)])
+        tapped = {}
+        for index, (layer, own_input) in enumerate(zip(self.layers, self.inputs(tokens, embedded), strict=True)):
+            if index in taps:
+                tapped[index] = streams[:, 0]
+            streams = layer(streams, own_input, batch)
+        first, *others = streams.unbind(dim=1)
+        gathered = [project(each.contiguous()) for project, each in zip(self.gather, others, strict=True)]
+        tapped[len(self.layers)] = joined = _at_first_ones_size([first, *gathered]).mean(dim=1)
+        hidden_states = self.norm(joined)
+        return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = self.embedding(tokens).mul_(self.embedding_scale)
+        if self.last_embeddings is None:
+            return embedded
+        rows = tokens - (self.embedding.vocabulary - len(self.last_embeddings))
+        return torch.where((rows < 0)[:, None], embedded, self.last_embeddings.index_select(0, rows.clamp(min=0)))
+
+
+def _at_first_ones_size(streams: Sequence[Tensor]) -> Tensor:
+    """Stacked, with each scaled to the root mean square of the first."""
+    stacked = torch.stack(list(streams), dim=1)
+    sizes = torch.linalg.vector_norm(stacked, dim=2, keepdim=True, dtype=torch.float32) * stacked.shape[2] ** -0.5
+    stacked[:, 1:].mul_(sizes[:, :1] / sizes[:, 1:].clamp(min=1e-5**0.5))
+    return stacked

@@ -1,0 +1,129 @@
+"""Gemma's settings. Published configs leave out whatever equals the default of transformers' config class."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Annotated
+
+from msgspec import Meta
+
+from core.checkpoint.config import Config, Count, Positive
+from core.models.rope import Rope, Theta, scaled_rope
+from core.models.sites import Frame, check_heads, per_layer, read_sliding_layers
+
+_GELU = "gelu_pytorch_tanh"
+_Share = Annotated[float, Meta(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GemmaShape:
+    frame: Frame
+    context: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    attention_scale: float
+    attention_bias: bool
+    norm_eps: float
+    logit_cap: float | None
+    ropes: dict[int, Rope]
+    """By window."""
+    windows: list[int]
+    """This and the next two have an entry for each layer. A window of 0 is full attention."""
+    kv_sources: list[int | None]
+    widths: list[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NanoShape:
+    """What Gemma 3n adds."""
+
+    streams: int
+    scales_output: bool
+    laurel_rank: int
+    input_vocabulary: int
+    input_width: int
+    """Both of the per-layer embeddings."""
+    cutoffs: list[float | None]
+    """For each layer with sparse activations, how many standard deviations above their mean the gates begin."""
+
+
+def is_nano(config: Config) -> bool:
+    return config.architecture.startswith("Gemma3n")
+
+
+def has_towers(config: Config) -> bool:
+    return config.architecture.endswith("ForConditionalGeneration")
+
+
+def text_config(config: Config) -> Config:
+    return config.section("text_config") if has_towers(config) else config
+
+
+def read_shape(config: Config) -> GemmaShape:
+    text, nano = text_config(config), is_nano(config)
+
+    def count(key: str, gemma3: int, gemma3n: int) -> int:
+        return int(text.get(key, Count, gemma3n if nano else gemma3))
+
+    if (activation := text.get("hidden_activation", str, _GELU)) != _GELU:
+        raise text.error("hidden_activation", f"is {activation!r}; only {_GELU} is supported")
+    for key, kind in [("attn_logit_softcapping", float), ("use_bidirectional_attention", bool)]:
+        if text.get(key, kind):
+            raise text.error(key, "is set, which is not supported")
+    layers, heads = count("num_hidden_layers", 26, 35), count("num_attention_heads", 8, 8)
+    kv_heads, head_dim = count("num_key_value_heads", 4, 2), count("head_dim", 256, 256)
+    check_heads(text, heads, kv_heads, head_dim)
+    period = 5 if nano else text.get("sliding_window_pattern", Count, 6)
+    slides = read_sliding_layers(text, [(layer + 1) % period != 0 for layer in range(layers)])
+    window, context = count("sliding_window", 4096, 512), count("max_position_embeddings", 131_072, 32_768)
+    windows = [window if each else 0 for each in slides]
+    return GemmaShape(
+        frame=Frame(count("hidden_size", 2304, 2048), layers, count("vocab_size", 262_208, 262_400)),
+        context=context,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        attention_scale=1.0 if nano else text.get("query_pre_attn_scalar", Positive, 256) ** -0.5,
+        attention_bias=text.get("attention_bias", bool, False),
+        norm_eps=text.get("rms_norm_eps", Positive, 1e-6),
+        logit_cap=text.get("final_logit_softcapping", Positive, 30.0 if nano else None),
+        ropes={each: _read_rope(text, bool(each), head_dim, context) for each in set(windows)},
+        windows=windows,
+        kv_sources=_read_kv_sources(text, windows) if nano else [None] * layers,
+        widths=per_layer(text, "intermediate_size", Count, [16_384 if nano else 9216] * layers),
+    )
+
+
+def read_nano_shape(config: Config, layers: int) -> NanoShape:
+    text = text_config(config)
+    if text.get("altup_active_idx", int, 0):
+        raise text.error("altup_active_idx", "must be 0")
+    usual = [0.95 if layer < 10 < layers else 0.0 for layer in range(layers)]
+    sparsities = per_layer(text, "activation_sparsity_pattern", _Share, usual)
+    return NanoShape(
+        streams=text.get("altup_num_inputs", Count, 4),
+        scales_output=text.get("altup_correct_scale", bool, True),
+        laurel_rank=text.get("laurel_rank", Count, 64),
+        input_vocabulary=text.get("vocab_size_per_layer_input", Count, 262_144),
+        input_width=text.get("hidden_size_per_layer_input", Count, 256),
+        cutoffs=[NormalDist().inv_cdf(share) if share else None for share in sparsities],
+    )
+
+
+def _read_rope(text: Config, slides: bool, dim: int, context: int) -> Rope:
+    """The older spelling has `rope_scaling` for the full layers alone. As an override it must win over the newer."""
+    saved = text.section("rope_parameters").section("sliding_attention" if slides else "full_attention")
+    legacy = text.section("rope_scaling")
+    theta = text.get("rope_local_base_freq", Theta, 1e4) if slides else text.get("rope_theta", Theta, 1e6)
+    scaling = legacy if legacy.values and not slides else saved
+    return scaled_rope(scaling, saved.get("rope_theta", Theta, theta), dim, context)
+
+
+def _read_kv_sources(text: Config, windows: list[int]) -> list[int | None]:
+    """Each of the last layers reads the cache of the last layer of its kind before them."""
+    shared = text.get("num_kv_shared_layers", Annotated[int, Meta(ge=0)], 15)
+    storing = max(len(windows) - shared, 0)
+    last_of_kind = {window: layer for layer, window in enumerate(windows[:storing])}
+    if set(windows) - last_of_kind.keys():
+        raise text.error("num_kv_shared_layers", f"is {shared}, which leaves a kind of layer with no cache to read")
+    return [None if layer < storing else last_of_kind[window] for layer, window in enumerate(windows)]
