@@ -4,7 +4,6 @@ from statistics import median
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from core import Engine, SamplingParams, embedded
 from core.backends.torch import linear, moe
@@ -12,15 +11,11 @@ from core.engine.build import build
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
 from tests.support.quantized import QUANTIZED, write_quantized
+from tests.support.stacks import as_on_a_gpu
 
 
 def test_triton_kernels_with_overlap_match_transformers(tiny, monkeypatch):
-    def build_as_on_a_gpu(plan):
-        factory = "core.backends.triton.attention.gqa:make_kernel"
-        bindings = tuple(replace(each, factory=factory) if each.phase else each for each in plan.bindings)
-        return build(replace(plan, bindings=bindings, fused_ops=True, overlap=True))
-
-    monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
+    monkeypatch.setattr(embedded, "build", lambda plan: build(as_on_a_gpu(plan)))
     folder, model = tiny("qwen3")
     engine = Engine(folder, dtype="float32", chunked_prefill_size=24, max_total_tokens=64, page_size=8)
     prompts = [random_prompt(30), random_prompt(6), random_prompt(7)]
