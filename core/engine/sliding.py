@@ -31,7 +31,8 @@ class TwinPool:
 
     def first_seen(self, positions: Ints) -> Ints:
         """For a query at each position, the index of the first page in its window."""
-        return np.maximum(positions - (self._window - 1), 0) // self._page_size
+        pages: Ints = np.maximum(positions - (self._window - 1), 0) // self._page_size
+        return pages
 
     def reusable(self, prefix: Ints) -> int:
         """The most leading pages of a cached prefix after which a query finds its whole window."""
@@ -95,7 +96,7 @@ class Windows:
     def seat(self, row: int, cached: Ints, missing: int, spare: int) -> bool:
         """Hold the window at the end of a cached prefix, if that leaves room for the rest of the prompt."""
         self._stops[row] = len(cached)
-        self._starts[row] = start = self.pool.first_seen(self._stops[row] * self._page_size)
+        self._starts[row] = start = int(self.pool.first_seen(self._stops[row] * self._page_size))
         twins = self.pool.hold(cached[start:])
         if min(missing, self._most_held - len(twins)) + spare > self.pool.available:
             self.pool.let_go(cached[start:])

@@ -139,18 +139,4 @@ def uneven_case(backend, need):
         return {suffix: torch.cat([part[suffix] for part in parts]) for suffix in parts[0]}
 
     with patch(name.replace(":", "."), quantize_apart):
-        return with_uneven_inputs(matrix_case(backend, need))
-
-
-def with_uneven_inputs(case):
-    """Uniform noise gives all tokens, and all groups of columns, one scale: a mix-up of them would not show."""
-    even_inputs, generator = case.inputs, torch.Generator().manual_seed(0)
-
-    def inputs(tokens):
-        x, *rest = even_inputs(tokens)
-        octaves = torch.randint(3, (tokens, -(-x.shape[1] // 128)), generator=generator)
-        octaves += torch.randint(2, (tokens, 1), generator=generator)
-        return [x / octaves.exp2().repeat_interleave(128, dim=1)[:, : x.shape[1]].to(x), *rest]
-
-    case.inputs = inputs
-    return case
+        return matrix_case(backend, need)

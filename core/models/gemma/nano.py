@@ -77,7 +77,7 @@ class PerLayerInputs:
         looked_up = self.table(tokens.masked_fill(tokens >= self.table.vocabulary, 0))
         projected = self.projection(embedded).mul_(embedded.shape[1] ** -0.5)
         normed = self.norm(projected.view(-1, self.width)).view_as(projected)
-        return normed.add_(looked_up, alpha=self.table_scale).mul_(_HALF_POWER).split(self.width, dim=1)
+        return torch.split(normed.add_(looked_up, alpha=self.table_scale).mul_(_HALF_POWER), self.width, dim=1)
 
 
 class TowerEmbedding:

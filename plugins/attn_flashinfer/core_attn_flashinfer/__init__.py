@@ -25,6 +25,7 @@ SCRATCH_BYTES = FLOAT_WORKSPACE_BYTES - MLA_WORKSPACE_BYTES
 _WRAPPER_BYTES = 24 * 8 * 2**20
 _HALVES = {"bfloat16", "float16"}
 _REQUIRES: list[Library | Tool] = [Library("flashinfer-python", ">=0.6.12,<0.6.13"), Tool("nvcc")]
+_UNBUILT = ["MissingJITCacheError"]
 _DEEPSEEK: dict[str, Any] = {
     "variant": "mla",
     "kv_layout": LATENT,
@@ -53,7 +54,7 @@ def _flashinfer() -> AttentionBackend:
         name="flashinfer",
         priority=60,
         offers=[
-            Offer(**gqa, phase="prefill", kv_dtype={*_HALVES, E4M3}, graph="host_planned"),
+            Offer(**gqa, phase="prefill", kv_dtype={*_HALVES, E4M3}),
             Offer(**mla, phase="prefill"),
             # Its decode plans on the host at every step, which the built-in kernels do without.
             Offer(**gqa, phase="decode", kv_dtype={*_HALVES, E4M3}, graph="host_planned", priority=40),
@@ -63,6 +64,7 @@ def _flashinfer() -> AttentionBackend:
         ],
         factory="core_attn_flashinfer.factory:make_kernel",
         requires=_REQUIRES,
+        unbuilt_errors=_UNBUILT,
         workspace_bytes=FLOAT_WORKSPACE_BYTES + _WRAPPER_BYTES,
         flags=[
             Flag(
@@ -93,6 +95,7 @@ def _trtllm_mla() -> AttentionBackend:
         offers=[Offer(**shared, **cache, **phase) for cache in caches for phase in phases],
         factory="core_attn_flashinfer.trtllm_mla:make_kernel",
         requires=_REQUIRES,
+        unbuilt_errors=_UNBUILT,
         workspace_bytes=MLA_WORKSPACE_BYTES + SCRATCH_BYTES,
     )
 
