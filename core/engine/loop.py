@@ -33,7 +33,7 @@ class EngineLoop:
         step = self.scheduler.schedule()
         if padded := keep_in_step(step, self._hosts, self._speculating) if self._hosts else step:
             started = self._runner.launch(padded)
-            self._launched += [(step, started.download())] if step else []
+            self._launched += [(step, started)] if step else []
         if len(self._launched) <= (self._steps_ahead if step else 0):
             return None
         oldest, launched = self._launched.popleft()

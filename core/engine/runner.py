@@ -11,7 +11,7 @@ from core.api import AttentionNeed, BuildContext, KVCache, Role
 from core.engine.attention_planner import AttentionPlanner
 from core.engine.forward import Forward, PrefillInputs
 from core.engine.graphs import DecodeGraphs
-from core.engine.launched import Sampled, Started
+from core.engine.launched import Launched, Sampled, Started
 from core.engine.logprobs import PendingLogprobs
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
@@ -56,7 +56,10 @@ class Runner:
         decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
         self._graphs = DecodeGraphs(graph_batch_sizes, plan.step_width, self._device, decode, plan_decode)
 
-    def launch(self, step: Step) -> Started:
+    def launch(self, step: Step) -> Launched:
+        return self.start(step).download()
+
+    def start(self, step: Step) -> Started:
         self.sampler.admit(step.admissions)
         if len(step.new_entries):
             self._planner.page_tables.put(step.new_entries, step.new_pages)

@@ -42,7 +42,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> 
 
 def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
     for step in steps:
-        runner.launch(step).download().wait()
+        runner.launch(step).wait()
 
 
 def _trial_steps(plan: Plan) -> Iterator[Step]:
