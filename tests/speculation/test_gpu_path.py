@@ -37,7 +37,7 @@ def test_a_cycle_could_be_captured_and_matches_transformers(name, shape, pair, m
 
     def build_as_on_a_gpu(plan):
         factory = "core.backends.triton.attention.factory:make_kernel"
-        experts = "core.backends.triton.gemm.moe:TritonMoE"
+        experts = "core.backends.triton.gemm.layers:make_moe"
         bindings = [
             replace(each, factory=factory) if each.phase in ("decode", "verify") else each for each in plan.bindings
         ]

@@ -1,5 +1,6 @@
 """Launching a kernel at little cost to the host, which is what limits a step outside a CUDA graph."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-BEFORE_HOPPER = {"sm80", "sm86", "sm89"}
 _INTERPRETED_MULTIPROCESSORS = 8
 
 
@@ -19,10 +19,9 @@ class Launch:
     The kernel's constants come last, and it calls `await_inputs` before it touches memory.
     """
 
-    def __init__(self, kernel: Any, architecture: str, **constants: Any) -> None:
-        early = architecture not in BEFORE_HOPPER and not triton.knobs.runtime.interpret
+    def __init__(self, kernel: Any, **constants: Any) -> None:
         self._kernel = kernel
-        self._keywords = constants | {"launch_pdl": early}
+        self._keywords = constants | {"launch_pdl": launches_early()}
         self._constants = [self._keywords[name] for name in kernel.arg_names if name in self._keywords]
         self._compiled: Any = None
 
@@ -34,11 +33,24 @@ class Launch:
 
 
 @triton.jit
-def await_inputs() -> None:
-    """From Hopper on, a kernel can be launched while the one before it still runs, and wait for it on the GPU."""
+def await_inputs(BRIEF: tl.constexpr = False) -> None:
+    """From Hopper on, a kernel can be launched while the one before it still runs, and wait for it on the GPU.
+
+    Every program must call this before it writes, or reads what a kernel wrote. A `BRIEF` kernel lets the next one
+    start even before that, so that a matrix kernel further on can fetch its weights meanwhile.
+    """
     if tl.target_info.cuda_capability_geq(9):
+        if BRIEF:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not BRIEF:
+            gdc_launch_dependents()
+
+
+@cache
+def launches_early() -> bool:
+    """The value of `launch_pdl` for a kernel that calls `await_inputs`."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 
 
 def aligned(tensor: Tensor) -> Tensor:

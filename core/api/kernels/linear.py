@@ -13,7 +13,7 @@ class TiledLinear(LinearKernel[Matrix]):
         self._products = products
         self._tile_tokens = [products.tile_tokens(2**size) for size in range(context.max_tokens.bit_length() + 1)]
         self._by_size = [
-            products.plan(Work(need.rows, need.columns, each, ceil_div(2**size, each)))
+            products.plan(Work(need.rows, need.columns, 2**size, each, ceil_div(2**size, each)))
             for size, each in enumerate(self._tile_tokens)
         ]
 

@@ -39,7 +39,6 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         self._by_size = [self._launches(2**size) for size in range(context.max_tokens.bit_length() + 1)]
         self._sum = Launch(
             sum_pairs,
-            need.device,
             WIDTH=need.hidden,
             EXPERTS=need.local_experts,
             TOP_K=need.top_k,
@@ -54,10 +53,10 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         sort, tile_count = None, pairs
         if tokens > 1 and 4 * pairs > need.experts:
             block, warps = (1024, 4) if pairs <= 2048 else (4096, 16)
-            sort = Launch(sort_pairs, need.device, BLOCK_TOKENS=tile_tokens, BLOCK=block, num_warps=warps)
+            sort = Launch(sort_pairs, BLOCK_TOKENS=tile_tokens, BLOCK=block, num_warps=warps)
             tile_count = pairs // tile_tokens + need.local_experts
 
-        tiles = tile_tokens, tile_count, need.local_experts, need.top_k
+        tiles = tokens, tile_tokens, tile_count, need.local_experts, need.top_k, sort is not None
         gate_up = self._products.plan(Work(2 * need.intermediate, need.hidden, *tiles, gated=True))
         return _Launches(tile_tokens, sort, gate_up, self._products.plan(Work(need.hidden, need.intermediate, *tiles)))
 

@@ -24,7 +24,7 @@ def sort_pairs(
     A program takes one expert and needs nothing from the others, because tiles are numbered as if each expert had one
     more than it fills. That makes `count // BLOCK_TOKENS + experts` of them, of which the spare ones are empty.
     """
-    await_inputs()
+    await_inputs(BRIEF=True)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for block in range(0, count, BLOCK):
@@ -61,7 +61,7 @@ def sum_pairs(
     SHARDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)

@@ -17,10 +17,14 @@ class Work:
 
     rows: int
     columns: int
+    tokens: int
+    """The most in a step."""
     tile_tokens: int
     token_tiles: int
     experts: int = 0
     top_k: int = 0
+    ordered: bool = False
+    """Its `Routes` have an `order`."""
     gated: bool = False
     """It takes tokens to pairs in expert order, and activates them. The experts' other product takes those to pairs."""
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from core.api import E4M3, AttentionNeed, BuildContext
+from core.api.kernels.launch import ceil_div, launches_early, multiprocessors
 from core_attn_nsa.indexer import Picks
 from core_attn_nsa.kernels.gathered import attend, merge
 from core_attn_nsa.pools import Pools
 from core_attn_nsa.scratch import Scratch
-from core_attn_nsa.tiling import ceil_div, multiprocessors, power_of_two, pressure
+from core_attn_nsa.tiling import power_of_two, pressure
 
 _MOST_SPLITS = 32
 
@@ -81,7 +82,10 @@ class TritonGathered(Gathered):
             queries.stride(0),
             **pools.row_shape,
             **self._attend,
+            launch_pdl=launches_early(),
         )
         if splits > 1:
-            merge[(heads * tokens,)](parts, log_totals, absorbed, splits, self._latent_dim, _MOST_SPLITS)
+            merge[(heads * tokens,)](
+                parts, log_totals, absorbed, splits, self._latent_dim, _MOST_SPLITS, launch_pdl=launches_early()
+            )
         torch.bmm(parts if splits == 1 else absorbed, w_v.mT, out=out.transpose(0, 1))

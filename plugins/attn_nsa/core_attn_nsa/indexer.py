@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, IndexQueries
+from core.api.kernels.launch import ceil_div, launches_early, multiprocessors
 from core_attn_nsa.kernels.scores import score
 from core_attn_nsa.kernels.selection import select
 from core_attn_nsa.pools import Pool
 from core_attn_nsa.scratch import Scratch
-from core_attn_nsa.tiling import ceil_div, multiprocessors, power_of_two, pressure
+from core_attn_nsa.tiling import power_of_two, pressure
 
 _BLOCK_KEYS = 64
 # Lengths in a decoding batch may be far apart, and the longest must not be left to one program.
@@ -115,6 +116,7 @@ class Indexer:
             queries.table.stride(0),
             queries.each,
             **self._score,
+            launch_pdl=launches_early(),
         )
         return scores
 
@@ -136,4 +138,5 @@ class Indexer:
             queries.each,
             0 if queries.tree is None else queries.tree.shape[2],
             **self._select,
+            launch_pdl=launches_early(),
         )

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from core.api import AttentionNeed, HostBatch
-from core_attn_nsa.tiling import KEY_BLOCK, ceil_div
+from core.api.kernels.launch import ceil_div
+from core_attn_nsa.tiling import KEY_BLOCK
 
 # Costs are in multiply-adds. They are estimates from the arithmetic, not timings.
 _PASS_COST = 3e10

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from core.api.kernels.launch import await_inputs
 from core.backends.triton.attention.columns import load_columns, store_columns
 from core.backends.triton.attention.softmax import NO_SCORE
 from core.backends.triton.attention.trees import tree_allows
@@ -45,6 +46,7 @@ def attend(
     `absorbed` is `[heads, tokens, LATENT]`, `parts` is `[heads, tokens, splits, LATENT]`, and `log_totals` says
     how to weigh the splits. Without `query_starts`, each sequence has one query.
     """
+    await_inputs(BRIEF=True)
     first, split, splits = tl.program_id(0) * BLOCK_PAIRS, tl.program_id(1), tl.num_programs(1)
     sequence = first_sequence + tl.program_id(2)
     if query_starts_ptr is None:
@@ -116,6 +118,7 @@ def merge_and_project(
 
     Merging is a product with a block-diagonal matrix of weights, so one compiled kernel takes any number of splits.
     """
+    await_inputs(BRIEF=True)
     head, per_block = tl.program_id(2).to(tl.int64), BLOCK_PARTS // splits
     first = tl.program_id(1) * per_block
     count = tl.minimum(per_block, tokens - first)

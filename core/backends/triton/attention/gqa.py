@@ -7,16 +7,15 @@ import triton
 from torch import Tensor
 
 from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
+from core.api.kernels.launch import launches_early, multiprocessors
 from core.backends.triton.attention import gqa_kernels as kernels
-from core.backends.triton.attention.tiling import block, multiprocessors, tile_pressure
+from core.backends.triton.attention.tiling import block, tile_pressure
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
-    if need.phase == "verify":
-        return Verify(need, context)
     return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
 
 
@@ -65,8 +64,8 @@ class Prefill(AttentionKernel[PagedKVCache]):
         )
 
 
-class _FewQueries(AttentionKernel[PagedKVCache]):
-    """Small batches split each sequence's keys over several programs, so that they still fill the GPU."""
+class Decode(AttentionKernel[PagedKVCache]):
+    """And verify. Small batches split each sequence's keys over several programs, so that they still fill the GPU."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
@@ -77,24 +76,19 @@ class _FewQueries(AttentionKernel[PagedKVCache]):
     def plan(self, batch: HostBatch) -> None:
         """The kernel reads all that it needs on the device."""
 
-    def _launch(
-        self,
-        kernel: Any,
-        blocks: int,
-        queries: Tensor,
-        cache: PagedKVCache,
-        batch: AttentionBatch,
-        out: Tensor,
-        **own: Any,
-    ) -> None:
-        """`blocks` is the number of programs for one split of a sequence."""
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         (tokens, heads, dim), sequences = queries.shape, batch.rows.shape[0]
-        splits = min(triton.next_power_of_2(triton.cdiv(self._programs, max(sequences, 1) * blocks)), _MOST_SPLITS)
+        if not tokens:
+            return
+        count = tokens // sequences
+        pairs = min(block(count * self.need.group_size), max(16, 64 // self._pressure))
+        blocks = self.need.kv_heads * triton.cdiv(count * self.need.group_size, pairs)
+        splits = min(triton.next_power_of_2(triton.cdiv(self._programs, sequences * blocks)), _MOST_SPLITS)
         parts, log_totals = out, None
         if splits > 1:
             parts = queries.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
             log_totals = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
-        kernel[blocks, splits, sequences](
+        kernels.few_queries[blocks, splits, sequences](
             queries,
             cache.keys,
             cache.values,
@@ -105,27 +99,14 @@ class _FewQueries(AttentionKernel[PagedKVCache]):
             batch.lengths,
             queries.stride(0),
             batch.page_table.stride(0),
-            **own,
+            None if self.need.phase == "decode" else count,
+            batch.tree,
+            0 if batch.tree is None else batch.tree.shape[2],
+            BLOCK_PAIRS=pairs,
             **self._constants,
+            launch_pdl=launches_early(),
         )
         if splits > 1:
             kernels.merge_splits[(tokens * heads,)](
-                parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=block(dim)
+                parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=block(dim), launch_pdl=launches_early()
             )
-
-
-class Decode(_FewQueries):
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
-        group = block(self.need.group_size)
-        self._launch(kernels.decode, self.need.kv_heads, queries, cache, batch, out, BLOCK_GROUP=group)
-
-
-class Verify(_FewQueries):
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
-        if not len(queries):
-            return
-        count, span = len(queries) // len(batch.rows), 0 if batch.tree is None else batch.tree.shape[2]
-        pairs = min(block(count * self.need.group_size), max(16, 64 // self._pressure))
-        blocks = self.need.kv_heads * triton.cdiv(count * self.need.group_size, pairs)
-        own = {"count": count, "tree_ptr": batch.tree, "span": span, "BLOCK_PAIRS": pairs}
-        self._launch(kernels.verify, blocks, queries, cache, batch, out, **own)

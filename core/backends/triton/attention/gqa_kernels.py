@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from core.api.kernels.launch import await_inputs
 from core.backends.triton.attention.columns import load_columns, store_columns
 from core.backends.triton.attention.softmax import empty_state, fold
 from core.backends.triton.attention.trees import tree_allows
@@ -117,60 +118,8 @@ def prefill(
     tl.store(out_ptr + (tokens * KV_HEADS * GROUP + head) * DIM + dims, out, inside)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
-def decode(
-    queries_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    query_stride: tl.tensor,
-    table_stride: tl.tensor,
-    scale: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-) -> None:
-    """One program takes one split of a sequence's keys, for all the query heads of one KV head.
-
-    `out` is `[sequences, heads, splits, DIM]`. With several splits, `log_totals` says how to weigh them.
-    """
-    kv_head, split, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(1)
-    length = tl.load(lengths_ptr + sequence)
-    pages_ptr = table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride
-    members = tl.arange(0, BLOCK_GROUP)
-    heads = kv_head * GROUP + members
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (members < GROUP)[:, None] & (dims < DIM)
-    q = tl.load(queries_ptr + sequence * query_stride + heads[:, None] * DIM + dims, inside, other=0.0)
-
-    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
-    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
-    start = oldest + split * share
-    peak, total, weighted = _attend(
-        empty_state(BLOCK_GROUP, BLOCK_DIM), q, tl.full([BLOCK_GROUP], length - 1, tl.int32),
-        keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, pages_ptr,
-        start, tl.minimum(start + share, length), scale,
-        KV_HEADS * DIM, DIM, PAGE_SIZE, 0, BLOCK_KEYS, MASKED=True,
-    )  # fmt: skip
-    total = tl.where(total > 0, total, 1.0)
-    results = (sequence * KV_HEADS * GROUP + heads) * splits + split
-    tl.store(out_ptr + results[:, None] * DIM + dims, weighted / total[:, None], inside)
-    if log_totals_ptr is not None:
-        tl.store(log_totals_ptr + results, peak + tl.log2(total), members < GROUP)
-
-
 @triton.jit(do_not_specialize=["table_stride", "count", "span"])
-def verify(
+def few_queries(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -194,7 +143,14 @@ def verify(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """As `decode`, for `count` queries a sequence. A program takes a block of one KV head's (query, head) pairs."""
+    """One program takes a block of one KV head's (query, head) pairs, and one split of a sequence's keys.
+
+    Each sequence has `count` queries, or one without it. `out` is `[tokens, heads, splits, DIM]`, and with several
+    splits `log_totals` says how to weigh them.
+    """
+    await_inputs(BRIEF=True)
+    if count is None:
+        count = 1
     kv_head, split, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
     pairs = tl.program_id(0) // KV_HEADS * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
     indices, heads = tl.minimum(pairs // GROUP, count - 1), kv_head * GROUP + pairs % GROUP
@@ -230,6 +186,7 @@ def merge_splits(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """One program takes one head of one query."""
+    await_inputs(BRIEF=True)
     head = tl.program_id(0)
     splits = head * SPLITS + tl.arange(0, SPLITS)
     dims = tl.arange(0, BLOCK_DIM)

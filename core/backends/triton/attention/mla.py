@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, LatentKVCache, MLAKernel
-from core.api.kernels.launch import ceil_div
+from core.api.kernels.launch import ceil_div, launches_early, multiprocessors
 from core.backends.triton.attention import SCRATCH_BYTES, absorbed_kernels, expanded_kernels
 from core.backends.triton.attention.mla_passes import KEY_BLOCK, Pass, key_blocks, plan_passes
-from core.backends.triton.attention.tiling import block, multiprocessors, tile_pressure
+from core.backends.triton.attention.tiling import block, tile_pressure
 
 _MOST_SPLITS = 64
 _SHORT_OF_ROOM = {"sm80", "sm100", "sm103"}
@@ -83,6 +83,7 @@ class Absorbed:
             batch.tree,
             None if batch.tree is None else batch.tree.shape[2],
             **self._attend,
+            launch_pdl=launches_early(),
         )
         grid = (
             ceil_div(self._need.value_dim, self._project["BLOCK_VALUE"]),
@@ -90,7 +91,16 @@ class Absorbed:
             heads,
         )
         absorbed_kernels.merge_and_project[grid](
-            parts, log_totals, w_v, out, w_v.stride(0), out.stride(0), tokens, splits, **self._project
+            parts,
+            log_totals,
+            w_v,
+            out,
+            w_v.stride(0),
+            out.stride(0),
+            tokens,
+            splits,
+            **self._project,
+            launch_pdl=launches_early(),
         )
 
 

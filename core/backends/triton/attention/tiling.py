@@ -1,6 +1,5 @@
 """What the attention kernels size their tiles and grids by."""
 
-import torch
 import triton
 
 from core.api import AttentionNeed, BuildContext
@@ -16,7 +15,3 @@ def block(size: int) -> int:
 def tile_pressure(need: AttentionNeed, context: BuildContext, width: int, tuned_width: int) -> int:
     """By what factor tiles must shrink from those for 16-bit rows of `tuned_width` on a GPU with room."""
     return max(1, block(width) * context.dtype.itemsize // (2 * tuned_width)) * (1 if need.device in _ROOMY else 2)
-
-
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4

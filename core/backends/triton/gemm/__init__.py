@@ -1,4 +1,4 @@
-"""Quantized linear layers and mixtures of experts, on one matrix kernel."""
+"""Linear layers and mixtures of experts, on one matrix kernel and one for very few tokens."""
 
 from typing import Any, get_args
 
@@ -26,7 +26,8 @@ WITHOUT_FP8 = {"sm80", "sm86"}
 
 _HALVES = {"float16", "bfloat16"}
 _WIDTH = MultipleOf(16)  # Which aligns every row for vector loads.
-_QUANTIZED: list[dict[str, Any]] = [
+_FORMATS: list[dict[str, Any]] = [
+    {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED},
     {"device": GPUS - WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
     {"device": WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
     {"device": GPUS, "dtype": _HALVES, "weight_format": NVFP4},
@@ -41,7 +42,7 @@ _BACKEND: dict[str, Any] = {
 
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
-    offers = [Offer(**each, rows=ANY, columns=_WIDTH, bias=ANY, graph="device_lengths") for each in _QUANTIZED]
+    offers = [Offer(**each, rows=ANY, columns=_WIDTH, bias=ANY, graph="device_lengths") for each in _FORMATS]
     return [QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_linear")]
 
 
@@ -53,7 +54,6 @@ def _require_whole_blocks(need: MoENeed) -> list[str]:
 
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
-    plain: dict[str, Any] = {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED}
     counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
     offers = [
         Offer(
@@ -65,6 +65,6 @@ def core_moe_runners() -> list[MoEBackend]:
             check=_require_whole_blocks,
             graph="device_lengths",
         )
-        for each in [plain, *_QUANTIZED]
+        for each in _FORMATS
     ]
     return [MoEBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_moe")]

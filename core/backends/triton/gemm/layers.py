@@ -2,12 +2,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from core.api import BuildContext, LinearNeed, MoENeed, Weights
+from core.api import UNQUANTIZED, BuildContext, LinearNeed, MoENeed, Weights
 from core.api.kernels.linear import TiledLinear
 from core.api.kernels.moe import TiledMoE
-from core.api.kernels.products import Work
+from core.api.kernels.products import Product, Routes, Work
 from core.backends.triton.gemm.matmul import Matmul, Matrix
+from core.backends.triton.gemm.matvec import Matvec, suits_matvec
 from core.backends.triton.gemm.tiles import Problem
 
 
@@ -27,11 +29,19 @@ class _Matmuls:
     def tile_tokens(self, tokens: int) -> int:
         return self._problem.tile_tokens(tokens)
 
-    def plan(self, work: Work) -> Matmul:
+    def plan(self, work: Work) -> Product[Matrix]:
+        if suits_matvec(self._problem, work):
+            return Matvec(self._problem, work)
+        if self._problem.weight_format == UNQUANTIZED and not work.experts:
+            return _by_cublas
         return Matmul(self._problem, work, self._device)
 
     def prepare(self, weights: Weights, gated: bool) -> Matrix:
         return Matrix.of(_interleaved(weights) if gated else weights, self._problem)
+
+
+def _by_cublas(matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
+    return linear(x, matrix.values, matrix.bias)
 
 
 def _interleaved(gate_up: Weights) -> Weights:

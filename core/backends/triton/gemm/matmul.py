@@ -48,12 +48,9 @@ class Matmul:
         self._arrivals = None
         if tile.splits > 1:
             self._arrivals = torch.zeros(work.token_tiles * self._row_programs, dtype=torch.int32, device=device)
-        self._quantize = Launch(
-            numerics.quantize, problem.architecture, COLUMNS=work.columns, BLOCK=_GROUPS_PER_PROGRAM
-        )
+        self._quantize = Launch(numerics.quantize, COLUMNS=work.columns, BLOCK=_GROUPS_PER_PROGRAM)
         self._multiply = Launch(
             matmul_kernel.matmul,
-            problem.architecture,
             ROWS=work.rows,
             COLUMNS=work.columns,
             EXPERTS=work.experts,

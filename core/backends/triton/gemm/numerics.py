@@ -47,7 +47,7 @@ def quantize(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK` groups of columns, of one token or several."""
-    await_inputs()
+    await_inputs(BRIEF=True)
     PER_TOKEN: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     columns = (group % PER_TOKEN * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from core.api import NVFP4, UNQUANTIZED
+from core.api import NVFP4, UNQUANTIZED, dtype_bytes
 from core.api.kernels.launch import ceil_div, largest_divisor
 from core.api.kernels.products import Work
 from core.backends.triton.gemm import FP8_FORMATS, WITHOUT_FP8
@@ -22,6 +22,11 @@ class Problem:
     def in_fp8(self) -> bool:
         """Whether inputs are rounded to meet the weights. If not, the weights are decoded to meet the inputs."""
         return self.weight_format in FP8_FORMATS and self.architecture not in WITHOUT_FP8
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one stored element, which in NVFP4 is two values."""
+        return dtype_bytes(self.dtype) if self.weight_format == UNQUANTIZED else 1
 
     def tile_tokens(self, tokens: int) -> int:
         """FP8 keeps a second accumulator, to scale, so its tiles are half the size."""

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from core.api.kernels.launch import await_inputs
 from core_attn_nsa.kernels.common import NO_SCORE, load_latents
 
 
@@ -34,6 +35,7 @@ def attend(
     `absorbed` is `[HEADS, tokens, LATENT]`, `parts` is `[HEADS, tokens, splits, LATENT]`, and `log_totals` says how
     to weigh the splits.
     """
+    await_inputs(BRIEF=True)
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token, tokens = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.num_programs(0) // BLOCKS
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -82,6 +84,7 @@ def merge(
     MOST_SPLITS: tl.constexpr,
 ) -> None:
     """One program takes one head of one query."""
+    await_inputs(BRIEF=True)
     pair, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, LATENT)
     own = pair * splits + lanes
     log_totals = tl.load(log_totals_ptr + own, lanes < splits, other=NO_SCORE)

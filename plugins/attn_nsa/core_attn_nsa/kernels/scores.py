@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from core.api.kernels.launch import await_inputs
 from core_attn_nsa.kernels.common import partners, positions_up_to, rotate_halves, slots_of, widen
 
 
@@ -37,6 +38,7 @@ def score(
 
     The splits follow the sequence's length on the device. A tile that will pick every position is not scored.
     """
+    await_inputs(BRIEF=True)
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # The longest first.
     if tile_starts_ptr is None:
         tiles = tl.cdiv(each, BLOCK_QUERIES)

@@ -6,6 +6,7 @@ Scores are compared as *ranks*, integers in the same order. Of equal ones, the e
 import triton
 import triton.language as tl
 
+from core.api.kernels.launch import await_inputs
 from core_attn_nsa.kernels.common import positions_up_to, slots_of
 
 _HIDDEN = tl.constexpr(-(2**31))
@@ -107,6 +108,7 @@ def select(
     It writes either `picks`, `[tokens, TOPK]` slots padded with -1, and their `counts`; or `mask`, a bit for each
     position, which is left out for a query that picks them all.
     """
+    await_inputs(BRIEF=True)
     token = tl.num_programs(0) - 1 - tl.program_id(0)  # The longest first.
     seen = positions_up_to(token, lengths_ptr, each)
     if mask_ptr is not None:  # noqa: SIM102 - The first test is made at compile time.

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from core.api import SparseTransform
+from core.api.kernels.launch import await_inputs, launches_early
 from core_attn_nsa.kernels.common import partners, rotate_halves
 from core_attn_nsa.pools import Pools
 
@@ -63,6 +64,7 @@ def _write(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """A token's first program writes its latent and the second its index key; the rest rotate its query heads."""
+    await_inputs(BRIEF=True)
     token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
     angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE
     slot, turned = tl.load(slots_ptr + token).to(tl.int64), tl.arange(0, ROPE)[None, :]
@@ -132,4 +134,5 @@ def write_fused(
         **pools.row_shape,
         BLOCK_HEADS=_BLOCK_HEADS,
         num_warps=2,
+        launch_pdl=launches_early(),
     )

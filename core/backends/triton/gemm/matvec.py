@@ -1,0 +1,56 @@
+"""The host's side of the kernel for very few tokens. Its shapes are the best of some 250 timed on an H200."""
+
+from torch import Tensor
+from triton import next_power_of_2
+
+from core.api import NVFP4
+from core.api.kernels.launch import Launch, ceil_div
+from core.api.kernels.products import Routes, Work
+from core.backends.triton.gemm import matvec_kernel
+from core.backends.triton.gemm.matmul import Matrix
+from core.backends.triton.gemm.tiles import Problem
+
+# Each token reads the matrix anew, from the L2 cache. Past this, tensor cores are faster.
+_MOST_REREAD_BYTES = 16 * 2**20
+_MOST_TOKENS = 8
+# Wider rows would not fit a program's registers.
+_MOST_ROW_BYTES = 56 * 2**10
+_BYTES_PER_LOAD = 16
+
+
+def suits_matvec(problem: Problem, work: Work) -> bool:
+    row_bytes = work.columns * problem.weight_bytes
+    if problem.weight_format == NVFP4 or work.ordered or row_bytes > _MOST_ROW_BYTES:
+        return False
+    reread = work.tokens * max(work.top_k, 1) * work.rows * row_bytes
+    return work.tokens == 1 or (work.tokens <= _MOST_TOKENS and reread <= _MOST_REREAD_BYTES)
+
+
+class Matvec:
+    def __init__(self, problem: Problem, work: Work) -> None:
+        row_bytes = work.columns * problem.weight_bytes
+        warps = 2 if row_bytes < 2**13 else 4 if row_bytes < 2**14 else 8
+        bytes_per_thread = 200 if problem.weight_bytes == 1 else 128
+        rows = min(max(next_power_of_2(ceil_div(32 * warps * bytes_per_thread, row_bytes)), 1 + work.gated), 32)
+        columns = min(32 * warps * _BYTES_PER_LOAD // problem.weight_bytes, next_power_of_2(work.columns))
+        if work.columns % columns == columns // 2:
+            columns //= 2
+        self._width = work.rows // 2 if work.gated else work.rows
+        self._programs = ceil_div(work.rows, rows)
+        self._multiply = Launch(
+            matvec_kernel.matvec,
+            ROWS=work.rows,
+            COLUMNS=work.columns,
+            EXPERTS=work.experts,
+            TOP_K=work.top_k,
+            GATED=work.gated,
+            BLOCK_ROWS=rows,
+            BLOCK_COLUMNS=columns,
+            num_warps=warps,
+        )
+
+    def __call__(self, matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
+        out = x.new_empty((count, self._width))
+        weights = matrix.values, matrix.block_scales, matrix.row_scales, matrix.bias
+        self._multiply((self._programs, count, 1), x, *weights, out, routes.tiles, routes.shares, routes.first_expert)
+        return out

@@ -1,0 +1,80 @@
+"""One token times a few rows of a matrix, without tensor cores. Formats show in the types, as in `matmul_kernel`."""
+
+import triton
+import triton.language as tl
+
+from core.api.kernels.launch import await_inputs
+from core.api.kernels.tiles import write_tile
+from core.backends.triton.gemm.numerics import GROUP, decode_e4m3
+
+
+@triton.jit(do_not_specialize=["first_expert"])
+def matvec(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    block_scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    first_expert: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """A program loads all of its weights into registers while the kernels before it still run, and only then waits.
+
+    A `GATED` product must wait first, for its experts. The one after it starts later than that, so it need not.
+    """
+    if GATED:
+        await_inputs()
+    first_row, pair, expert, is_local = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1), 0, True
+    if experts_ptr is not None:
+        expert = tl.load(experts_ptr + pair) - first_expert
+        is_local = (expert >= 0) & (expert < EXPERTS)
+        expert = tl.where(is_local, expert, 0)
+    rows, columns = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_COLUMNS)[None, :]
+    stacked = (expert * ROWS + (rows if ROWS % BLOCK_ROWS == 0 else tl.minimum(rows, ROWS - 1))).to(tl.int64)
+
+    VECTOR: tl.constexpr = 128 // w_ptr.dtype.element_ty.primitive_bitwidth
+    LANES: tl.constexpr = BLOCK_COLUMNS // VECTOR
+    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    FOLD: tl.constexpr = 2 if GATED else 1
+    weights: tl.tuple = ()
+    scales: tl.tuple = ()
+    for start in tl.static_range(0, COLUMNS, BLOCK_COLUMNS):
+        inside = (start + columns < COLUMNS) & is_local
+        weights += (tl.load(w_ptr + stacked[:, None] * COLUMNS + start + columns, inside, other=0.0),)
+        if block_scales_ptr is not None:
+            block = expert * ((ROWS + GROUP - 1) // GROUP) + first_row // (FOLD * GROUP) * FOLD
+            groups = (start + tl.arange(0, LANES)[None, :] * VECTOR) // GROUP
+            scale = tl.load(block_scales_ptr + block * GROUPS + groups, groups < GROUPS, other=0.0)
+            if GATED:
+                up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + groups, groups < GROUPS, other=0.0)
+                scale = tl.where(rows[:, None] & 1 == 0, scale, up_scale)
+            scales += (scale,)
+    if not GATED:
+        await_inputs()
+
+    x_ptr += (pair // TOP_K if GATED else pair) * COLUMNS
+    totals = tl.zeros([BLOCK_ROWS, LANES], tl.float32)
+    for step in tl.static_range(len(weights)):
+        # In the weights' shape, so that each thread loads the inputs that its own weights meet.
+        places = tl.broadcast_to(step * BLOCK_COLUMNS + columns, [BLOCK_ROWS, BLOCK_COLUMNS])
+        x, w = tl.load(x_ptr + places, places < COLUMNS, other=0.0), weights[step]
+        if w_ptr.dtype.element_ty == tl.int8:
+            w = decode_e4m3(w, tl.float16)
+        sums = tl.sum(tl.reshape(w.to(tl.float32) * x.to(tl.float32), [BLOCK_ROWS, LANES, VECTOR]), 2)
+        totals += sums if block_scales_ptr is None else sums * scales[step]
+
+    y = tl.sum(totals, 1)
+    if row_scales_ptr is not None:
+        y *= tl.load(row_scales_ptr + stacked)
+    target = tl.full([1], pair, tl.int64)
+    shares = None if shares_ptr is None else tl.load(shares_ptr + target)
+    write_tile(y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, shares, ROWS, GATED)
