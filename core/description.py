@@ -11,6 +11,7 @@ EXPERT = "{expert}"
 """Stands for an expert's number in a module's name."""
 Cut = Literal["rows", "columns"]
 """The axis that ranks share out. After a cut by columns, their results must be added up."""
+Modality = Literal["image", "audio"]
 
 
 class PlainTensor(Struct, frozen=True):
@@ -118,6 +119,22 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     """The earlier site whose cache it reads. It then has no keys, values or storage of its own."""
 
 
+class Tower(Struct, frozen=True, kw_only=True):
+    """An encoder of images or audio. It is a module of transformers', so it has no sites."""
+
+    kind: Modality
+    prefix: str
+    """Of its tensors on disk."""
+    published_parameters: int
+    """Assumed where there are no headers."""
+    libraries: tuple[str, ...]
+    tokens: int
+    """One input takes this many positions, which hold `token`, between the other two."""
+    token: int
+    opening_token: int
+    closing_token: int
+
+
 WeightedSite = LinearSite | ExpertsSite
 
 
@@ -136,6 +153,7 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     """Embeddings, norms and whatever else no backend holds."""
     unused_prefixes: tuple[str, ...]
     """Of tensors that the files may hold for another purpose, such as a draft layer."""
+    towers: tuple[Tower, ...] = ()
     overflows_float16: bool = False
     draft_kind: DraftKind = "none"
     """A draft's factory also takes the target's torch model."""

@@ -4,9 +4,20 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from core.description import Modality
 from core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort"]
+
+
+class Media(Struct, frozen=True):
+    """An image or a clip, ready for its tower, and the positions of the prompt that it fills."""
+
+    kind: Modality
+    start: int
+    stop: int
+    data: bytes
+    digest: bytes
 
 
 class Request(Struct, frozen=True, tag=True):
@@ -21,6 +32,7 @@ class Request(Struct, frozen=True, tag=True):
     """The attention group that is to run it."""
     grammar: str | None = None
     """What its text must follow, in llguidance's JSON form. The `Vocabulary` has been sent before."""
+    media: tuple[Media, ...] = ()
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

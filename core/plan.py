@@ -18,7 +18,7 @@ from core.api import (
     SpeculativeNeed,
     TensorSpec,
 )
-from core.description import ModelDescription
+from core.description import ModelDescription, Tower
 
 AnyNeed = LinearNeed | MoENeed | AttentionNeed | SpeculativeNeed
 
@@ -209,6 +209,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     model: ModelDescription
     """Like every shape and size here, it is one rank's share."""
     weights: WeightsPlan
+    towers: tuple[Tower, ...]
+    """Those of the model's that are loaded."""
     speculation: SpeculationPlan | None
     device: str
     """`cpu`, or a GPU architecture."""

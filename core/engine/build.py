@@ -23,6 +23,7 @@ from core.engine.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
+from core.media.towers import ENCODERS
 from core.ops import load_ops
 from core.plan import Plan, WeightsPlan
 
@@ -41,13 +42,17 @@ def build(plan: Plan, ranks: Ranks = ALONE, device: torch.device | None = None, 
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
         own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
         with open_weights(weights) as fill:
+            for encoder in encoders if role == "target" else ():
+                encoder.load(fill)
             builder = Builder(model, context, ops, own, Assembler(model, weights, context, fill), ranks)
             return resolve_name(model.factory)(Config(model.config), builder, *target)
 
     try:
+        encoders = [ENCODERS[tower.kind](tower, plan.model, context) for tower in plan.towers]
         model = load("target", plan.model, plan.weights)
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
-        make_runner = partial(Runner, plan, context, ops, model, draft, kernels)
+        towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
+        make_runner = partial(Runner, plan, context, ops, model, draft, towers, kernels)
         room = warm_up_and_measure(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
         # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed

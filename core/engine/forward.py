@@ -3,7 +3,7 @@
 The device keeps each request's length, page table and last token. A decode step is told only its rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from core.api import AttentionBatch
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
-from core.layers.batch import LanguageModel, Span
+from core.layers.batch import LanguageModel, Replacements, Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,7 @@ class PrefillInputs:
     sampled_rows: Tensor
     sampled_lengths: Tensor
     peer_tokens: int
+    replacements: Replacements | None
 
     def sequences(self, page_table: Tensor) -> AttentionBatch:
         return AttentionBatch(page_table, self.rows, self.lengths, self.query_starts)
@@ -67,6 +68,8 @@ class Forward:
         tokens, positions, slots = inputs[0] if len(inputs) == 1 else joined
 
         batch = state.batch(positions, slots, spans, self.caches, prefill.peer_tokens if prefill else 0)
+        if prefill and prefill.replacements:
+            batch = replace(batch, replacements=prefill.replacements)
         hidden_states, features = self.model(tokens, batch, self.taps)
         sampled = hidden_states
         if prefill:

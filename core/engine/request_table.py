@@ -1,10 +1,13 @@
 """The running requests, as preallocated arrays with a row each, so that a step needs no loop over them."""
 
+import hashlib
+from collections.abc import Sequence
+
 import numpy as np
 
 from core.engine.prefix_cache import Ints, Keys
 from core.engine.step import NO_LOGPROBS, NULL_ROW
-from core.messages import Request
+from core.messages import Media, Request
 from core.plan import Plan
 
 _NO_TOKEN = -1
@@ -50,16 +53,19 @@ class RequestTable:
         first = row * self.page_table.shape[1]
         return np.arange(first + start, first + stop, dtype=np.int32)
 
-    def cache_keys(self, tokens: Ints, count: int) -> Keys:
-        """What the first `count` cached positions depend on: their tokens and, with a draft, the token after each."""
+    def cache_keys(self, tokens: Ints, count: int, media: Sequence[Media]) -> Keys:
+        """What the first `count` cached positions depend on: their content and, with a draft, that of the next."""
+        if media:
+            tokens = _with_fingerprints(tokens, media)
         if not self._keyed_by_pairs:
             return tokens[:count]
         following = tokens[1 : count + 1]
-        return tokens[: len(following)].astype(np.int64) << 32 | following
+        pairs: Keys = tokens[: len(following)].astype(np.int64) << 32 | following.view(np.uint32)
+        return pairs
 
-    def cached_keys(self, row: int) -> Keys:
+    def cached_keys(self, row: int, media: Sequence[Media]) -> Keys:
         """Of the positions that are, or are about to be, in the row's pages."""
-        return self.cache_keys(self.tokens[row, : self.known[row]], self.scheduled[row])
+        return self.cache_keys(self.tokens[row, : self.known[row]], self.scheduled[row], media)
 
     def decodable_rows(self) -> Ints:
         """Leaves out requests that the steps in flight may bring to their length limit."""
@@ -81,3 +87,12 @@ class RequestTable:
         self.known[rows] += counts
         stopped = (kept & stops).any(axis=1)
         return counts, rows[stopped], rows[(kept & ends).any(axis=1) & ~stopped]
+
+
+def _with_fingerprints(tokens: Ints, media: Sequence[Media]) -> Ints:
+    """In place of each placeholder, a further 31 bits of its content's hash, as a negative number that no token has."""
+    keys = tokens.copy()
+    for each in media:
+        bits = hashlib.shake_256(each.kind.encode() + each.digest).digest(keys.itemsize * (each.stop - each.start))
+        keys[each.start : each.stop] = np.frombuffer(bits, np.int32) | np.iinfo(np.int32).min
+    return keys

@@ -13,6 +13,7 @@ from core.engine.forward import Forward, PrefillInputs
 from core.engine.graphs import DecodeGraphs
 from core.engine.launched import Launched, Sampled, Started
 from core.engine.logprobs import PendingLogprobs
+from core.engine.media import MediaEmbedder, Towers
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
@@ -35,6 +36,7 @@ class Runner:
         ops: Ops,
         model: LanguageModel,
         draft: DraftNetwork | None,
+        towers: Towers,
         kernels: Mapping[Binding, Any],
         *,
         pages: int,
@@ -44,6 +46,7 @@ class Runner:
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
+        self._embed_media = MediaEmbedder(towers, context.device)
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
@@ -119,7 +122,8 @@ class Runner:
         }
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
-        return PrefillInputs(peer_tokens=step.peer_tokens, **uploaded)
+        replacements = self._embed_media(step.chunks, decoded)
+        return PrefillInputs(peer_tokens=step.peer_tokens, replacements=replacements, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
         pending, start = {}, len(step.decode_rows)

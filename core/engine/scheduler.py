@@ -188,7 +188,7 @@ class Scheduler:
         prompt_length = len(request.prompt)
         # A position must be computed, not reused, if its logits are wanted.
         computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
-        lease, cached = self.pool.lease(self._table.cache_keys(tokens, computed_from))
+        lease, cached = self.pool.lease(self._table.cache_keys(tokens, computed_from, request.media))
         missing = -(-len(tokens) // self._page_size) - len(cached)
         # A spare page for each running request keeps the newcomer from being preempted at once.
         spare, row = len(self._running), self._table.free_rows[-1]
@@ -220,7 +220,7 @@ class Scheduler:
         table.scheduled[row] = stop
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
-        self.pool.share(running.lease, table.cached_keys(row), table.pages(row))
+        self.pool.share(running.lease, table.cached_keys(row, sequence.request.media), table.pages(row))
 
         scoring, scored = (None, sequence.tokens[sequence.next_scored : min(stop + 1, len(sequence.request.prompt))])
         if len(scored):
@@ -231,7 +231,8 @@ class Scheduler:
             self._prefilling = None
             table.decoding[row] = True
         following = 0 if is_last else int(sequence.tokens[stop])
-        return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring, following)
+        media = tuple(each for each in sequence.request.media if each.start < stop and start < each.stop)
+        return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring, following, media)
 
     def _preempt_newest(self) -> None:
         request_id = next(reversed(self._running))
@@ -259,6 +260,7 @@ class Scheduler:
             if (row := running.row) not in busy:
                 if self.windows:
                     self.windows.unseat(row)
-                self.pool.release(running.lease, self._table.cached_keys(row), self._table.pages(row))
+                keys = self._table.cached_keys(row, running.sequence.request.media)
+                self.pool.release(running.lease, keys, self._table.pages(row))
                 self._table.free_rows.append(row)
         self._ended = [running for running in self._ended if running.row in busy]

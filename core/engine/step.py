@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from core.engine.prefix_cache import Ints
-from core.messages import Logprob
+from core.messages import Logprob, Media
 from core.sampling import SamplingParams
 
 NULL_ROW = 0
@@ -41,6 +41,8 @@ class Chunk:
     scoring: PromptScoring | None
     following: int = 0
     """The prompt's next token, unless this is its last chunk."""
+    media: tuple[Media, ...] = ()
+    """Those that overlap it."""
 
     @property
     def stop(self) -> int:

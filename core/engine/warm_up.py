@@ -1,6 +1,7 @@
 """Trial steps of every size, so that nothing compiles while serving and the memory left for KV is known."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ import torch
 from core.engine.runner import Runner
 from core.engine.step import NULL_ROW, Chunk, PromptScoring, Step
 from core.errors import CoreError
+from core.media.towers import ENCODERS
+from core.messages import Media
 from core.plan import Plan
 
 # For what is loaded or captured after the measurement.
@@ -48,6 +51,10 @@ def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
 def _trial_steps(plan: Plan) -> Iterator[Step]:
     """The largest first, so that the others reuse its memory. Kernels choose their variants by size."""
     yield _null_step(plan, plan.max_sequences, plan.chunk_size, cached=0)
+    for tower in plan.towers:
+        step = _null_step(plan, 0, 1, cached=0)
+        media = Media(tower.kind, 0, tower.tokens, bytes(ENCODERS[tower.kind].largest_input), b"")
+        yield replace(step, chunks=[replace(step.chunks[0], media=(media,))])
     for power in range(plan.chunk_size.bit_length()):
         yield _null_step(plan, 0, 2**power, cached=0)
         yield _null_step(plan, 0, 2**power, cached=min(_TRIAL_PREFIX, plan.context_length // 2))

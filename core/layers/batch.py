@@ -17,6 +17,14 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
+class Replacements:
+    """What towers made of images and audio, in place of the embeddings of some of a step's tokens."""
+
+    indices: Tensor
+    embeddings: Tensor
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """One step's flat run of tokens: those being decoded first, then prompt chunks."""
 
@@ -30,6 +38,7 @@ class Batch:
     """The most that any attention group has in this pass; 0 if all have equally many."""
     sliding: "Batch | None" = None
     """The same tokens with the slots, page table and caches of the sliding layers, if those are a group apart."""
+    replacements: Replacements | None = None
 
     def holding(self, site: str) -> "Batch":
         return self.sliding if self.sliding and site in self.sliding.caches else self

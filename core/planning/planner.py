@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
 from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, Library, Role, SpeculativeNeed, WeightFormat
@@ -22,6 +23,7 @@ from core.planning.sharding import shard, split_faults
 from core.planning.speculation import wish_for
 from core.planning.stored import StoredModel, quantized_at_load
 from core.planning.tensors import has_cache_scales, weight_bytes
+from core.planning.towers import choose_towers
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
 
@@ -67,13 +69,14 @@ def make_plan(
     bytes_per_token: Counter[int] = Counter()
     for need, layers in caches:
         bytes_per_token[need.window] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
+    towers = choose_towers(settings, stored, host, dtype)
     sizes = memory.fit(
         model,
         settings,
         host.device,
         dtype=dtype,
         bindings=stack.bindings,
-        weights=sum(each.size for each in weights),
+        weights=sum(each.size for each in weights) + towers.size,
         bytes_per_token=bytes_per_token,
         page_size=shared.page_size,
         step_width=step_width,
@@ -83,16 +86,17 @@ def make_plan(
         more_ranks=more_ranks(settings, host),
     )
     problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
-    problems += (*ranks.problems, *unsplittable, *stack.problems, *sizes.problems)
+    problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
     notes = [*registry.failures, *host.notes, *_checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
-    notes += [*ranks.notes, *_unknown_names(settings, registry), *_idle_flags(settings, model)]
+    notes += [*ranks.notes, *towers.notes, *_unknown_names(settings, registry), *_idle_flags(settings, model)]
     if problems:
         return Outcome(None, problems, tuple(notes))
 
     graph_batch_sizes, graph_notes = _graphs(settings, stack.bindings, sizes.max_sequences, device)
     plan = Plan(
         model=model,
-        weights=weights[0],
+        weights=replace(weights[0], size=weights[0].size + towers.size),
+        towers=towers.loaded,
         speculation=_speculation(stack.bindings, DraftPlan(served[1].model, weights[1]) if draft else None),
         device=device,
         layout=ranks.layout,

@@ -1,4 +1,3 @@
-
 from core.testing import AttentionCase, check_attention
 from tests.support.kernels import GPU_TOKEN_COUNTS
 

@@ -1,6 +1,7 @@
 """Tiny checkpoints, written by transformers, with every tensor random."""
 
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -87,7 +88,7 @@ GEMMA3N_TOWERS = {
         "conf_num_hidden_layers": 1,
         "sscp_conv_channel_size": [4, 2],
     },
-    "audio_soft_tokens_per_image": 20,
+    "audio_soft_tokens_per_image": 12,
     "boa_token_id": 229,
     "eoa_token_id": 240,
     "audio_token_id": 241,
@@ -150,7 +151,7 @@ def without_timm():
     return patch.object(transformers.AutoModel, "from_config", from_config)
 
 
-def write_checkpoint(folder, family, **changes):
+def write_checkpoint(folder, family, with_timm=False, **changes):
     """Returns the transformers model, as the oracle."""
     fields = FAMILIES[family] | changes
     if "text_config" in fields:
@@ -159,7 +160,7 @@ def write_checkpoint(folder, family, **changes):
         fields = COMMON | fields
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     torch.manual_seed(0)
-    with without_timm():
+    with nullcontext() if with_timm else without_timm():
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     hidden, usual_gain = config.get_text_config().hidden_size, 0.0 if family.partition("-")[0] == "gemma3" else 1.0
     for name, tensor in model.state_dict().items():

@@ -19,10 +19,10 @@ def greedy(max_tokens=8, **changes):
 
 
 @torch.no_grad()
-def assert_matches(model, prompt, output, tolerance=1e-3):
+def assert_matches(model, prompt, output, tolerance=1e-3, **media):
     """Every token is transformers' greedy choice after those before it, with the same log-probabilities."""
     tokens = prompt + output.token_ids
-    logprobs = model(torch.tensor([tokens])).logits[0, :-1].float().log_softmax(-1)
+    logprobs = model(torch.tensor([tokens]), **media).logits[0, :-1].float().log_softmax(-1)
     assert output.token_ids == logprobs[len(prompt) - 1 :].argmax(-1).tolist()
     assert len(output.logprobs) == len(output.token_ids) > 0
     entries = [entry for entry in output.prompt_logprobs if entry.value is not None] + output.logprobs

@@ -125,4 +125,5 @@ def _similar_runs(batch: HostBatch) -> Iterator[tuple[int, int]]:
         if queries[last] != queries[first] or max(run) > 2 * min(run):
             yield first, last
             first = last
-    yield first, len(lengths)
+    if lengths:
+        yield first, len(lengths)

@@ -1,10 +1,12 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Annotated
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import AttentionSite, ModelDescription, PlainTensor
+from core.description import AttentionSite, Modality, ModelDescription, PlainTensor, Tower
 from core.models.gemma.shape import GemmaShape, NanoShape, has_towers, is_nano, read_nano_shape, read_shape
 from core.models.sites import Sites
 
@@ -22,6 +24,7 @@ _TOWERS = ("vision_tower.", "audio_tower.", "multi_modal_projector.")
 class Embedder:
     """Gemma 3n's way into the text model for a tower's features, and for a run of token ids that is the tower's."""
 
+    kind: Modality
     name: str
     first_token: int
     tokens: int
@@ -30,17 +33,18 @@ class Embedder:
 
 
 def read_embedders(config: Config) -> list[Embedder]:
-    def read(kind: str, first_token: int, width: int) -> Embedder:
-        tower = config.section(f"{kind}_config")
+    def read(kind: Modality, word: str, first_token: int, width: int) -> Embedder:
+        tower = config.section(f"{word}_config")
         return Embedder(
-            name=f"model.embed_{kind}",
+            kind=kind,
+            name=f"model.embed_{word}",
             first_token=tower.get("vocab_offset", Count, first_token),
             tokens=tower.get("vocab_size", Count, 128),
             width=tower.get("hidden_size", Count, width),
             norm_eps=tower.get("rms_norm_eps", Positive, 1e-6),
         )
 
-    return [read("vision", 262_144, 2048), read("audio", 262_272, 1536)] if has_towers(config) else []
+    return [read("image", "vision", 262_144, 2048), read("audio", "audio", 262_272, 1536)] if has_towers(config) else []
 
 
 def find_root(config: Config, exists: Callable[[str], bool]) -> str:
@@ -68,7 +72,35 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
     sites.vocabulary(on_disk, f"{root}.embed_tokens", head, tied_by_default=True)
     factory = "core.models.gemma.nano:Gemma3n" if is_nano(config) else "core.models.gemma.modules:Gemma3"
-    return replace(sites.collected(factory, shape.context, unused), overflows_float16=True)
+    towers = _read_towers(config, shape.frame.vocabulary) if is_nano(config) and has_towers(config) else ()
+    return replace(sites.collected(factory, shape.context, unused), towers=towers, overflows_float16=True)
+
+
+def _read_towers(config: Config, vocabulary: int) -> tuple[Tower, ...]:
+    def token(key: str, default: int) -> int:
+        return int(config.get(f"{key}_token_id", Annotated[int, Meta(ge=0, lt=vocabulary)], default))
+
+    image = Tower(
+        kind="image",
+        prefix="model.vision_tower.",
+        published_parameters=294_126_912,
+        libraries=("timm", "pillow"),
+        tokens=config.get("vision_soft_tokens_per_image", Count, 256),
+        token=token("image", 262_145),
+        opening_token=token("boi", 255_999),
+        closing_token=token("eoi", 262_144),
+    )
+    audio = Tower(
+        kind="audio",
+        prefix="model.audio_tower.",
+        published_parameters=681_348_640,
+        libraries=("soundfile",),
+        tokens=config.get("audio_soft_tokens_per_image", Count, 188),
+        token=token("audio", 262_273),
+        opening_token=token("boa", 256_000),
+        closing_token=token("eoa", 262_272),
+    )
+    return image, audio
 
 
 def _add_attention(sites: Sites, shape: GemmaShape, root: str, layer: int, gains: str | None) -> list[str]:

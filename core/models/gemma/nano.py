@@ -100,8 +100,8 @@ class Gemma3n(Gemma):
     def __init__(self, config: Config, builder: Builder) -> None:
         super().__init__(parts := Parts(config, builder))
         nano, root = read_nano_shape(config, parts.shape.frame.layers), parts.root
-        self.tower_embeddings = towers = [TowerEmbedding(each, builder) for each in read_embedders(config)]
-        self.last_embeddings = torch.cat([each.of_tokens for each in towers]) if towers else None
+        self.tower_embeddings = towers = {each.kind: TowerEmbedding(each, builder) for each in read_embedders(config)}
+        self.last_embeddings = torch.cat([each.of_tokens for each in towers.values()]) if towers else None
         """Of the ids at the end of the vocabulary, which are the towers'. The head still uses the plain table."""
         self.inputs = PerLayerInputs(parts, nano)
         self.spread = [builder.linear(f"{root}.altup_projections.{n}") for n in range(nano.streams - 1)]
@@ -111,6 +111,8 @@ class Gemma3n(Gemma):
 
     def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         embedded = self._embed(tokens)
+        if batch.replacements:
+            embedded.index_copy_(0, batch.replacements.indices, batch.replacements.embeddings)
         streams = _at_first_ones_size([embedded, *(project(embedded) for project in self.spread)])
         tapped = {}
         for index, (layer, own_input) in enumerate(zip(self.layers, self.inputs(tokens, embedded), strict=True)):

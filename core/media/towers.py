@@ -1,0 +1,74 @@
+"""Gemma 3n's towers, as transformers implements them. Every rank holds them whole."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.api import BuildContext
+from core.checkpoint.loader import Fill
+from core.description import Modality, ModelDescription, Tower
+from core.errors import CheckpointError, CoreError
+from core.media.formats import FRAMES_PER_SECOND, IMAGE_SIDE, MEL_BINS, MOST_SECONDS
+from core.models.gemma.nano import TowerEmbedding
+
+
+class Encoder(ABC):
+    """It is made without weights, so that a library which does not work is found before any are downloaded."""
+
+    section: str
+    """Of the config."""
+    largest_input: int
+    """In bytes."""
+
+    def __init__(self, tower: Tower, model: ModelDescription, context: BuildContext) -> None:
+        import transformers  # It takes seconds, and an engine has no other use for it.
+        from transformers.initialization import no_init_weights
+
+        self.tower = tower
+        self._context = context
+        try:
+            config = getattr(transformers.Gemma3nConfig.from_dict(copy.deepcopy(model.config)), self.section)
+            with no_init_weights():
+                self._module: Any = transformers.AutoModel.from_config(config, dtype=context.dtype)
+        except Exception as error:
+            raise CoreError(f"the {tower.kind} tower cannot be built: {error}; drop --enable-multimodal") from error
+        self._module.eval().to(context.device)
+
+    def load(self, fill: Fill) -> None:
+        for name, tensor in self._module.state_dict().items():
+            try:
+                fill([self.tower.prefix + name], tensor)
+            except (StopIteration, RuntimeError) as error:
+                wanted = f"{self.tower.prefix}{name} of shape {list(tensor.shape)}"
+                raise CheckpointError(f"the weight files lack {wanted}, for the {self.tower.kind} tower") from error
+
+    @abstractmethod
+    def __call__(self, data: Tensor, embedding: TowerEmbedding) -> Tensor:
+        """From the bytes of `Media.data`, on the device, to `[tower.tokens, hidden]`."""
+
+
+class ImageEncoder(Encoder):
+    section, largest_input = "vision_config", IMAGE_SIDE**2 * 3
+
+    def __call__(self, data: Tensor, embedding: TowerEmbedding) -> Tensor:
+        pixels = (data.view(1, IMAGE_SIDE, IMAGE_SIDE, 3).permute(0, 3, 1, 2) / 255).to(self._context.dtype)
+        grid = self._module(pixel_values=pixels.contiguous(), do_pooling=False).last_hidden_state
+        features = grid.reshape(-1, self.tower.tokens).T
+        return embedding.of_features(features * features.shape[1] ** 0.5)
+
+
+class AudioEncoder(Encoder):
+    section, largest_input = "audio_config", MOST_SECONDS * FRAMES_PER_SECOND * MEL_BINS * 4
+
+    def __call__(self, data: Tensor, embedding: TowerEmbedding) -> Tensor:
+        frames = data.view(torch.float32).view(1, -1, MEL_BINS).to(self._context.dtype)
+        is_padding = frames.new_zeros(frames.shape[:2], dtype=torch.bool)
+        heard = embedding.of_features(self._module(frames, is_padding).last_hidden_state[0, : self.tower.tokens])
+        # The vocabulary's last token stands for silence.
+        return torch.cat([heard, embedding.of_tokens[-1].expand(self.tower.tokens - len(heard), -1)])
+
+
+ENCODERS: dict[Modality, type[Encoder]] = {"image": ImageEncoder, "audio": AudioEncoder}
