@@ -157,8 +157,8 @@ def oracle_of(folder: Path, tensors):
 
 
 def write_quantized(folder: Path, case, **changes):
-    """Returns the oracle."""
-    (family, sizes), encode, quantization, plain = QUANTIZED[case]
+    """`case` is a key of `QUANTIZED`, or is like one of its values. Returns the oracle."""
+    (family, sizes), encode, quantization, plain = QUANTIZED[case] if isinstance(case, str) else case
     write_checkpoint(folder, family, **sizes | changes)
     stored, meant = {}, {}
     for name, tensor in read_tensors(folder).items():

@@ -1,0 +1,96 @@
+"""Between a plain matrix and each variant's tensors, which core hands over with the rows first."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from core_quant_int4.variants import PER_WORD, VARIANTS, Variant
+
+# GPTQ's first format stores each zero less one. GPTQModel subtracts this from whole words, so a zero of 0 borrows from
+# its neighbour, and only adding to the whole word gives both back.
+_ONES = 0x11111111
+
+
+class Unpacked(NamedTuple):
+    codes: Tensor
+    """uint8, `[rows, columns]`, with each group's columns side by side."""
+    zeros: Tensor
+    """uint8, `[rows, groups]`."""
+    scales: Tensor
+    order: Tensor | None
+    """With act-order, which column of the matrix each column of `codes` is."""
+
+
+@dataclass(frozen=True, slots=True)
+class Codec:
+    variant: Variant
+
+    def unpack(self, tensors: Mapping[str, Tensor]) -> Unpacked:
+        awq = self.variant.packing == "awq"
+        codes = _nibbles(tensors["qweight"], 0 if awq else 1, awq)
+        zeros = _nibbles(tensors["qzeros"] + self._zero_offset, 0, awq)
+        # Groups are of one size, so sorting finds them, and no `g_idx` can point outside the scales.
+        order = tensors["g_idx"][0].argsort(stable=True) if self.variant.act_order else None
+        return Unpacked(codes if order is None else codes[:, order], zeros, tensors["scales"], order)
+
+    def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        codes, zeros, scales, order = self.unpack(tensors)
+        matrix = (self._grouped(codes).float() - zeros[:, :, None]).mul_(scales[:, :, None])
+        matrix = matrix.flatten(1)[:, : codes.shape[1]]
+        return matrix if order is None else torch.empty_like(matrix).index_copy_(1, order, matrix)
+
+    def quantize(self, matrix: Tensor) -> dict[str, Tensor]:
+        """Rounds to the nearest, with no calibration. Act-order takes the columns by their size."""
+        awq, columns, tensors = self.variant.packing == "awq", matrix.shape[1], {}
+        order = matrix.float().norm(dim=0).argsort() if self.variant.act_order else None
+        groups = self._grouped(matrix.float() if order is None else matrix.float()[:, order])
+        low, high = groups.amin(dim=2).clamp_max(0), groups.amax(dim=2).clamp_min(0)
+        scales = ((high - low) / 15).clamp_min(1e-6).half()
+        zeros = (-low / scales).round().clamp(0, 15)
+        codes = ((groups / scales[:, :, None]).round() + zeros[:, :, None]).clamp(0, 15).flatten(1)[:, :columns]
+        if order is not None:
+            places = order.argsort()
+            codes, tensors["g_idx"] = codes[:, places], (places // self.variant.group).int()[None]
+        qzeros = _words(zeros, 0, awq) - self._zero_offset
+        return tensors | {"qweight": _words(codes, 0 if awq else 1, awq), "qzeros": qzeros, "scales": scales}
+
+    @property
+    def _zero_offset(self) -> int:
+        return _ONES if self.variant.packing == "gptq" else 0
+
+    def _grouped(self, matrix: Tensor) -> Tensor:
+        group = self.variant.group or matrix.shape[1]
+        return pad(matrix, (0, -matrix.shape[1] % group)).reshape(len(matrix), -1, group)
+
+
+def __getattr__(name: str) -> Codec:
+    """Each variant's codec, under its name, which is how its `WeightFormat` refers to it."""
+    if name not in VARIANTS:
+        raise AttributeError(name)
+    return Codec(VARIANTS[name])
+
+
+def _shifts(evens_first: bool) -> list[int]:
+    """Where in a word each of eight neighbours lies. AWQ fills the low half with the even ones."""
+    return [4 * (place // 2 + place % 2 * 4 if evens_first else place) for place in range(PER_WORD)]
+
+
+def _nibbles(words: Tensor, axis: int, evens_first: bool) -> Tensor:
+    nibbles = [(words >> shift).to(torch.uint8) & 15 for shift in _shifts(evens_first)]
+    return torch.stack(nibbles, dim=axis + 1).flatten(axis, axis + 1)
+
+
+def pack_last_axis(nibbles: Tensor, evens_first: bool) -> Tensor:
+    """From `[..., 8]` to int32 `[...]`."""
+    words = torch.zeros(nibbles.shape[:-1], dtype=torch.int32, device=nibbles.device)
+    for nibble, shift in zip(nibbles.unbind(-1), _shifts(evens_first), strict=True):
+        words |= nibble.int() << shift
+    return words
+
+
+def _words(nibbles: Tensor, axis: int, evens_first: bool) -> Tensor:
+    return pack_last_axis(torch.unflatten(nibbles, axis, (-1, PER_WORD)).movedim(axis + 1, -1), evens_first)

@@ -1,0 +1,138 @@
+"""Tokens times the transpose of a 4-bit matrix, or of each one's expert.
+
+The weights are the left operand, which tensor cores take from registers: they are decoded where they are used, and
+only packed words pass through shared memory.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from core.api.kernels.launch import await_inputs
+from core.api.kernels.tiles import add_splits, find_tile, tile_pairs, write_tile
+from core_quant_int4.layout import MAGIC
+
+_FLOAT16_MAGIC = tl.constexpr(MAGIC[torch.float16])
+_BFLOAT16_MAGIC = tl.constexpr(MAGIC[torch.bfloat16])
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _pair(words: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Two codes of each word, as floats with `MAGIC` added."""
+    MAGICS: tl.constexpr = (_BFLOAT16_MAGIC if dtype == tl.bfloat16 else _FLOAT16_MAGIC) * 0x10001
+    bits = words >> 4 * PAIR
+    if _INTERPRETED:
+        bits = bits & 0x000F000F | MAGICS
+    else:  # The same, in one instruction where the compiler would spend two.
+        operands = [bits, tl.full(bits.shape, MAGICS, tl.int32)]
+        bits = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;", "=r,r,r", operands, tl.int32, True, 1
+        )
+    return tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _decode(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`[rows, STEP]`. The reshaping only renames registers."""
+    ROWS: tl.constexpr = words.shape[0]
+    STEP: tl.constexpr = words.shape[1] * 8
+    even = tl.join(_pair(words, 0, dtype), _pair(words, 2, dtype))
+    odd = tl.join(_pair(words, 1, dtype), _pair(words, 3, dtype))
+    by_thread = tl.reshape(tl.join(even, odd), [ROWS, 4, 4, 2, 4])
+    codes = tl.reshape(tl.permute(by_thread, [0, 2, 4, 1, 3]), [ROWS, STEP])
+    spread = tl.broadcast_to(groups[:, :, None], [ROWS, groups.shape[1], STEP // groups.shape[1]])
+    bits = tl.reshape(spread, [ROWS, STEP])
+    return (codes - (bits >> 16).to(tl.int16).to(dtype, bitcast=True)) * bits.to(tl.int16).to(dtype, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["count", "first_expert"])
+def matmul(
+    x_ptr: tl.tensor,
+    words_ptr: tl.tensor,
+    groups_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    arrivals_ptr: tl.tensor,
+    count: tl.tensor,
+    tiles_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    first_expert: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GATHERED: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BAND: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """`GROUPS` is for one step. A `GATHERED` input is what `gather` wrote."""
+    await_inputs()
+    tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
+    expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
+    if start >= stop:
+        return
+    live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, GATED, BLOCK_TOKENS)
+    if GATHERED:
+        sources = (start + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
+    shares = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
+
+    PADDED_ROWS: tl.constexpr = (ROWS + STEP - 1) // STEP * STEP
+    STEPS: tl.constexpr = (COLUMNS + STEP - 1) // STEP
+    first_row, first_step = tl.program_id(0) // BAND * BLOCK_ROWS, tl.program_id(2) * (STEPS // SPLITS)
+    rows = ((expert * STEPS + first_step).to(tl.int64) * PADDED_ROWS + first_row + tl.arange(0, BLOCK_ROWS))[:, None]
+    word_ptrs = words_ptr + rows * 16 + tl.arange(0, 16)[None, :]
+    # A lone group is read twice over. Otherwise the compiler swaps the halves of every pair, and then swaps them back.
+    group_ptrs = groups_ptr + rows * GROUPS + (tl.arange(0, GROUPS) if GROUPS > 1 else tl.arange(0, 2) // 2)[None, :]
+    columns = first_step * STEP + tl.arange(0, STEP)[None, :]
+    x_ptrs = x_ptr + sources[:, None] * COLUMNS + columns
+    total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
+    for step in tl.range(STEPS // SPLITS, num_stages=STAGES):
+        inside = live[:, None] if COLUMNS % STEP == 0 else live[:, None] & (columns < COLUMNS - step * STEP)
+        x = tl.load(x_ptrs + step * STEP, inside, other=0.0)
+        words = tl.load(word_ptrs + step * (PADDED_ROWS * 16))
+        groups = tl.load(group_ptrs + step * (PADDED_ROWS * GROUPS))
+        total = tl.dot(_decode(words, groups, x.dtype), x.T, total)
+
+    y, keep = total.T, live
+    if SPLITS > 1:
+        y, is_last = add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)
+        keep &= is_last
+    write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, shares, ROWS, GATED)
+
+
+@triton.jit(do_not_specialize=["count", "first_expert"])
+def gather(
+    x_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    count: tl.tensor,
+    tiles_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    first_expert: tl.tensor,
+    COLUMNS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """For act-order: write each tile's inputs side by side, with the columns in the order that its matrix has them."""
+    await_inputs(BRIEF=True)
+    expert, start, stop = find_tile(tl.program_id(1), count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
+    if start < stop:
+        live, _pairs, sources, _targets = tile_pairs(start, stop, order_ptr, TOP_K, GATED, BLOCK_TOKENS)
+        columns = tl.program_id(0) * STEP + tl.arange(0, STEP)
+        chosen = tl.load(columns_ptr + expert * COLUMNS + columns, columns < COLUMNS, other=0)
+        inside = live[:, None] & (columns < COLUMNS)[None, :]
+        x = tl.load(x_ptr + sources[:, None] * COLUMNS + chosen[None, :], inside)
+        places = (start + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
+        tl.store(out_ptr + places[:, None] * COLUMNS + columns[None, :], x, inside)

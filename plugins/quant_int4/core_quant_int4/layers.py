@@ -1,0 +1,77 @@
+"""The host's side of the kernels."""
+
+import torch
+from torch import Tensor
+
+from core.api import BuildContext, LinearNeed, MoENeed, Weights
+from core.api.kernels.launch import Launch, ceil_div, multiprocessors
+from core.api.kernels.linear import TiledLinear
+from core.api.kernels.moe import TiledMoE
+from core.api.kernels.products import Routes, Work
+from core_quant_int4 import kernels, tiles
+from core_quant_int4.layout import STEP, Packed, groups_per_step
+from core_quant_int4.variants import VARIANTS, Variant
+
+
+def make_linear(need: LinearNeed, context: BuildContext) -> TiledLinear[Packed]:
+    return TiledLinear(need, context, _Products(need, context))
+
+
+def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Packed]:
+    return TiledMoE(need, context, _Products(need, context))
+
+
+class _Product:
+    def __init__(self, work: Work, variant: Variant, context: BuildContext) -> None:
+        self.tile = tile = tiles.choose_tile(work, multiprocessors(context.device))
+        self._work = work
+        self._row_programs = ceil_div(work.rows, tile.rows)
+        self._arrivals = None
+        if tile.splits > 1:
+            self._arrivals = torch.zeros(
+                work.token_tiles * self._row_programs, dtype=torch.int32, device=context.device
+            )
+        shape = {"COLUMNS": work.columns, "EXPERTS": work.experts, "TOP_K": work.top_k, "GATED": work.gated}
+        shape |= {"BLOCK_TOKENS": work.tile_tokens, "STEP": STEP, "num_warps": tile.warps}
+        self._gather = Launch(kernels.gather, **shape)
+        self._multiply = Launch(
+            kernels.matmul,
+            **shape,
+            ROWS=work.rows,
+            BLOCK_ROWS=tile.rows,
+            GROUPS=groups_per_step(variant),
+            GATHERED=variant.act_order,
+            SPLITS=tile.splits,
+            BAND=tile.band,
+            STAGES=tile.stages,
+            num_stages=tile.stages,
+        )
+
+    def __call__(self, matrix: Packed, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
+        work, tile, parts = self._work, self.tile, None
+        if matrix.order is not None:
+            scattered, x = x, x.new_empty((count, work.columns))
+            grid = (ceil_div(work.columns, STEP), token_tiles, 1)
+            self._gather(grid, scattered, matrix.order, x, count, routes.tiles, routes.order, routes.first_expert)
+        if tile.splits > 1:
+            programs = token_tiles * self._row_programs * tile.splits
+            parts = x.new_empty(programs * work.tile_tokens * tile.rows, dtype=torch.float32)
+        out = x.new_empty((count, work.rows // 2 if work.gated else work.rows))
+        grid = (self._row_programs * tile.band, ceil_div(token_tiles, tile.band), tile.splits)
+        weights = matrix.words, matrix.groups, matrix.bias
+        self._multiply(grid, x, *weights, out, parts, self._arrivals, count, *routes)
+        return out
+
+
+class _Products:
+    def __init__(self, need: LinearNeed | MoENeed, context: BuildContext) -> None:
+        self._architecture, self._variant, self._context = need.device, VARIANTS[need.weight_format], context
+
+    def tile_tokens(self, tokens: int) -> int:
+        return tiles.tile_tokens(self._architecture, tokens)
+
+    def plan(self, work: Work) -> _Product:
+        return _Product(work, self._variant, self._context)
+
+    def prepare(self, weights: Weights, gated: bool) -> Packed:
+        return Packed.of(weights, self._variant, self._context.dtype, gated)

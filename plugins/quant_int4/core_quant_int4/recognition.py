@@ -1,0 +1,84 @@
+"""Which variant a module is stored in, by the configs of AutoAWQ, AutoGPTQ, GPTQModel and transformers."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from core_quant_int4.variants import Packing, Variant
+
+Fields = Mapping[str, Any]
+_PACKINGS: dict[str, dict[str, Packing]] = {"awq": {"gemm": "awq"}, "gptq": {"gptq": "gptq", "gptq_v2": "gptq_v2"}}
+# For each setting, the keys that exporters have written it under, and the values that can be read. The first of these
+# holds where the config is silent.
+_BITS = ("bits", "w_bit", "wbits"), (4,)
+_GROUP = ("group_size", "q_group_size"), (128, 64, 32, -1)
+_FIXED = [
+    (("pack_dtype",), ("int32",)),
+    (("zero_point",), (True,)),
+    (("is_marlin_format",), (False,)),
+    (("lm_head",), (False,)),
+]
+_LAYOUT_KEYS = ("checkpoint_format", "format", "version")
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def stored_variant(quantization: Fields, module: str) -> Variant | None:
+    try:
+        return _variant(quantization, module)
+    except _Unreadable:
+        return None
+
+
+def explain(quantization: Fields, module: str) -> str | None:
+    try:
+        _variant(quantization, module)
+    except _Unreadable as cause:
+        return str(cause)
+    return None
+
+
+def _variant(quantization: Fields, module: str) -> Variant | None:
+    method = _method(quantization)
+    if method not in _PACKINGS or (fields := _fields_for(quantization, module)) is None:
+        return None
+
+    def read(keys: tuple[str, ...], readable: tuple[Any, ...]) -> Any:
+        key = next((key for key in keys if fields.get(key) is not None), None)
+        value = readable[0] if key is None else fields[key]
+        if (value := value.lower() if isinstance(value, str) else value) not in readable:
+            taken = " or ".join(map(json.dumps, readable))
+            raise _Unreadable(f"its {key} is {json.dumps(value)}, and {method.upper()} is read only with {taken}")
+        return value
+
+    for setting in (_BITS, *_FIXED):
+        read(*setting)
+    if fields.get("backend") == "llm-awq" or fields.get("adapter"):
+        raise _Unreadable("it has an adapter" if fields.get("adapter") else 'its backend "llm-awq" packs another way')
+    packing, group = _PACKINGS[method][read(_LAYOUT_KEYS, tuple(_PACKINGS[method]))], max(int(read(*_GROUP)), 0)
+    # Static groups are settled before the columns are reordered, so they stay runs of neighbours.
+    reordered = method == "gptq" and fields.get("desc_act") and not fields.get("static_groups")
+    return Variant(packing, group, act_order=bool(reordered and group))
+
+
+def _method(quantization: Fields) -> str:
+    if named := quantization.get("quant_method") or quantization.get("method"):
+        return str(named).lower()
+    # The side files of early exporters do not name it.
+    return "awq" if "w_bit" in quantization else "gptq" if {"bits", "desc_act"} <= quantization.keys() else ""
+
+
+def _fields_for(quantization: Fields, module: str) -> Fields | None:
+    """The config as it holds for this module, or None if the module was left unquantized."""
+    if any(entry in module for entry in quantization.get("modules_to_not_convert") or ()):
+        return None
+    chosen = quantization.get("modules_in_block_to_quantize")
+    if chosen and not module.endswith(tuple(name for names in chosen for name in names)):
+        return None
+    for rule, changes in (quantization.get("dynamic") or {}).items():
+        if re.match(rule.removeprefix("-:").removeprefix("+:"), module):
+            return None if rule.startswith("-:") else {**quantization, **changes}
+    return quantization

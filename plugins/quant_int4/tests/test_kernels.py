@@ -1,0 +1,67 @@
+import pytest
+
+import core_quant_int4
+from core.api import LinearNeed
+from core.testing import LinearCase, MoECase
+from tests.support.compilation import assert_compiles
+from tests.support.kernels import linear_need, make_kernel, moe_need
+
+LINEAR, *_formats = core_quant_int4.core_quant_methods()
+(MOE,) = core_quant_int4.core_moe_runners()
+FORMATS = {each.name: each for each in _formats}
+
+
+def case_for(need):
+    kind, backend = (LinearCase, LINEAR) if isinstance(need, LinearNeed) else (MoECase, MOE)
+    return kind(make_kernel(backend, need), FORMATS[need.weight_format])
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_every_format_with_a_partial_tile_and_step(weight_format):
+    case_for(linear_need(weight_format, 40, 160, bias=True)).check(3)
+
+
+@pytest.mark.parametrize(("cut", "columns", "tokens"), [("splits", 1024, 17), ("band", 32, 1031)])
+def test_every_way_to_cut_the_work(cut, columns, tokens):
+    kernel = make_kernel(LINEAR, linear_need("gptq_g32_act_order", 72, columns))
+    assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, cut) > 1
+    case = LinearCase(kernel, FORMATS["gptq_g32_act_order"])
+    for count in (0, tokens, tokens):
+        case.check(count)
+
+
+@pytest.mark.parametrize("weight_format", ["awq_g128", "gptq_g32_act_order"])
+def test_experts_of_one_rank_among_two(weight_format):
+    case = case_for(moe_need(weight_format, hidden=160, intermediate=64, experts=4, ep_size=2))
+    for tokens in (0, 1, 37):
+        case.check(tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "need",
+    [
+        linear_need("awq_g128", 6144, 4096, bias=True),
+        linear_need("gptq_g32_act_order", 2056, 7200, dtype="float16"),
+        moe_need("gptq_g128", hidden=2048, intermediate=768, experts=128, top_k=8),
+        moe_need("gptq_v2_g64_act_order", hidden=1024, intermediate=256, experts=16, ep_size=2, dtype="float16"),
+    ],
+    ids=lambda need: f"{need.KIND}-{need.weight_format}",
+)
+def test_real_layers_at_every_size_and_in_a_graph(need):
+    case = case_for(need)
+    for tokens in (1, 17, 1031):
+        case.check(tokens)
+    case.check(17, replay=True)
+
+
+def launch_smallest_and_largest(architecture):
+    common = {"device": architecture, "dtype": "bfloat16"}
+    linear = case_for(linear_need("awq_g128", 64, 1024, bias=True, **common))
+    linear.run(*linear.inputs(1))
+    experts = case_for(moe_need("gptq_g32_act_order", hidden=384, intermediate=32, experts=2, **common))
+    experts.run(*experts.inputs(200))
+
+
+def test_kernels_compile_within_shared_memory():
+    assert_compiles(f"{__name__}:launch_smallest_and_largest", "sm90")
