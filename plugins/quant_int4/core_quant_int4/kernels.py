@@ -1,6 +1,6 @@
 """Tokens times the transpose of a 4-bit matrix, or of each one's expert.
 
-The weights are the left operand, which tensor cores take from registers: they are decoded where they are used, and
+The weights are the left operand, which tensor cores take from registers: on Hopper they are decoded there, and
 only packed words pass through shared memory.
 """
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from core_quant_int4.variants import Packing, Variant
@@ -78,7 +79,17 @@ def _fields_for(quantization: Fields, module: str) -> Fields | None:
     chosen = quantization.get("modules_in_block_to_quantize")
     if chosen and not module.endswith(tuple(name for names in chosen for name in names)):
         return None
-    for rule, changes in (quantization.get("dynamic") or {}).items():
-        if re.match(rule.removeprefix("-:").removeprefix("+:"), module):
-            return None if rule.startswith("-:") else {**quantization, **changes}
-    return quantization
+    rules = quantization.get("dynamic") or {}
+    if (rule := _first_rule(tuple(rules), module)) is None:
+        return quantization
+    return None if rule.startswith("-:") else {**quantization, **rules[rule]}
+
+
+@lru_cache(maxsize=1)  # Each format asks about the same module in turn.
+def _first_rule(rules: tuple[str, ...], module: str) -> str | None:
+    return next((rule for rule, pattern in zip(rules, _compiled(rules), strict=True) if pattern.match(module)), None)
+
+
+@lru_cache(maxsize=2)  # Some exporters write a rule for each module, which is more than `re` caches.
+def _compiled(rules: tuple[str, ...]) -> list[re.Pattern[str]]:
+    return [re.compile(rule.removeprefix("-:").removeprefix("+:")) for rule in rules]
