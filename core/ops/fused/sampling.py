@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from core.api.kernels.launch import await_inputs, launches_early
 from core.ops import sampling_tables as column
 from core.ops.sampling_tables import SamplingTables
 
@@ -55,6 +56,7 @@ def _scan_blocks(
     BLOCK: tl.constexpr,
 ) -> None:
     """Adjust one block of one request's logits; note its winner, that one's score, its peak and its mass."""
+    await_inputs(BRIEF=True)
     index = tl.program_id(0).to(tl.int64)
     block = index * tl.num_programs(1) + tl.program_id(1)
     row = tl.load(rows_ptr + index).to(tl.int64)
@@ -98,6 +100,7 @@ def _choose(
     BLOCKS: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
 ) -> None:
+    await_inputs(BRIEF=True)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + index).to(tl.int64)
     knobs = knobs_ptr + row * _KNOBS
@@ -148,10 +151,11 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTabl
     scratch = scaled, noisy, summaries, winners
     _scan_blocks[count, blocks](
         logits, rows, positions, tables.knobs, tables.seeds, tables.occurrences, tables.biases, *scratch,
-        VOCAB=vocab, BLOCK=block, num_warps=8,
+        VOCAB=vocab, BLOCK=block, num_warps=8, launch_pdl=launches_early(),
     )  # fmt: skip
     _choose[(count,)](
         rows, tables.knobs, tables.occurrences, *scratch, tokens,
         VOCAB=vocab, BLOCK=block, BLOCKS=blocks, PADDED_BLOCKS=triton.next_power_of_2(blocks), num_warps=16,
+        launch_pdl=launches_early(),
     )  # fmt: skip
     return tokens
