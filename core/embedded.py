@@ -4,15 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
+import msgspec
+
+from core.chat.conversation import Conversation
 from core.engine.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
+from core.grammar.compiler import Constraint
 from core.plan import Plan
 from core.planning.registry import discover
 from core.planning.report import to_text
 from core.planning.settings import PLAN_ONLY, make_settings
 from core.planning.verdict import judge
 from core.sampling import SamplingParams, token_ids
-from core.text.frontend import Frontend
+from core.text.frontend import Frontend, TextSettings
 from core.text.generation import Generation, Output
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -45,7 +49,7 @@ class Engine:
         if verdict.plan.layout.ranks > 1 or verdict.plan.layout.collectives != "none":
             raise UsageError("an engine runs in this process, on one device; for several ranks, use `core serve`")
         self.plan: Plan = verdict.plan
-        self._frontend = Frontend(self.plan, settings.tokenizer_path, settings.skip_tokenizer_init)
+        self._frontend = Frontend(self.plan, TextSettings.among(settings))
         self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}
         self._mid_step = False
@@ -71,27 +75,32 @@ class Engine:
 
     def flush_cache(self) -> bool:
         """Forget all cached prefixes. Returns False, and does nothing, while a stream is open."""
-        while not self._unfinished and not self._loop.scheduler.idle:
+        while not self._unfinished and not self._loop.idle:
             self._step()
         return self._loop.flush_cache()
 
     def _start(self, prompt: Any, params: SamplingParams) -> Generation:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
+        constraint, grammar = Constraint.of(params), None
         if isinstance(prompt, str):
             tokens = self._frontend.tokenizer.encode(prompt)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            tokens = self._frontend.tokenizer.encode_chat(prompt, {})
+            tokens, turn = self._frontend.chat(_conversation(prompt))
+            constraint = turn.constraint(params.grammar)
         else:
             tokens = token_ids(prompt, "prompt")
-        return self._frontend.start(tokens, params)
+        if constraint:
+            grammar, vocabulary = self._frontend.compile(constraint)
+            self._loop.learn(vocabulary)
+        return self._frontend.start(tokens, params, grammar)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
         """Yield after every step, until these are finished. Other open streams advance too."""
         try:
             for generation in generations:
                 self._unfinished[generation.request.id] = generation
-                self._loop.scheduler.add(generation.request)
+                self._loop.add(generation.request)
             for generation in generations:
                 while not generation.finished:
                     self._step()
@@ -116,4 +125,11 @@ class Engine:
 
     def _drop(self, request_id: int) -> None:
         if self._unfinished.pop(request_id, None):
-            self._loop.scheduler.abort(request_id)
+            self._loop.abort(request_id)
+
+
+def _conversation(messages: Sequence[Any]) -> Conversation:
+    try:
+        return msgspec.convert({"messages": messages}, Conversation)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"the chat messages are invalid: {error}", "messages") from error

@@ -1,5 +1,6 @@
 """How one request's tokens are chosen, and when they end."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,8 @@ MAX_TOP_LOGPROBS = 100
 MAX_STOP_TOKENS = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_GRAMMAR_LENGTH = 2**19
+GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf")
 
 _INT32_MAX = 2**31 - 1
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -61,6 +64,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Report each token's log-probability, with this many alternatives."""
     prompt_logprobs_from: int | None = None
     """Report them for the prompt too, from this position on."""
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    """The text must follow one of these three. The request then ends with it, whatever `ignore_eos` says."""
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -81,6 +88,15 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise RequestError(f"stop takes at most {limits_text}", "stop")
         if len(self.stop_token_ids) > MAX_STOP_TOKENS:
             raise RequestError(f"at most {MAX_STOP_TOKENS} stop tokens are allowed", "stop_token_ids")
+        for name in GRAMMAR_FIELDS:
+            force_setattr(self, name, _grammar_text(name, getattr(self, name)))
+        if len(given := [name for name in GRAMMAR_FIELDS if getattr(self, name)]) > 1:
+            raise RequestError(f"{' and '.join(given)} cannot be combined; give one of them", given[0])
+
+    @property
+    def grammar(self) -> tuple[str, str] | None:
+        """The field that constrains the text, and its value."""
+        return next(((name, text) for name in GRAMMAR_FIELDS if (text := getattr(self, name))), None)
 
     @property
     def penalized(self) -> bool:
@@ -95,6 +111,19 @@ def token_ids(given: object, name: str) -> list[int]:
         if isinstance(tokens, list) and all(_is_a(int, kind) for kind in set(map(type, tokens))):
             return list(map(int, tokens))
     raise RequestError(f"{name} must hold token ids, as whole numbers", name)
+
+
+def _grammar_text(name: str, given: object) -> str | None:
+    if name == "json_schema" and isinstance(given, dict):
+        try:
+            given = json.dumps(given, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"json_schema is not JSON: {error}", name) from error
+    if not isinstance(given, str | None):
+        raise RequestError(f"{name} must be a string, not {type(given).__name__}", name)
+    if given and len(given) > MAX_GRAMMAR_LENGTH:
+        raise RequestError(f"{name} has {len(given):,} characters; at most {MAX_GRAMMAR_LENGTH:,} are allowed", name)
+    return given or None
 
 
 def _is_a(kind: type, given: type) -> bool:

@@ -1,3 +1,6 @@
+import re
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -56,7 +59,7 @@ def test_closing_a_stream_aborts_its_request(engine, monkeypatch):
     next(stream)
     assert not engine.flush_cache()
     stream.close()
-    monkeypatch.setattr(Runner, "launch", lambda *_: pytest.fail("the request is still running"))
+    monkeypatch.setattr(Runner, "start", lambda *_: pytest.fail("the request is still running"))
     assert engine.flush_cache()
 
 
@@ -66,7 +69,7 @@ def test_an_engine_that_was_interrupted_in_a_step_gives_no_more_text(folder, mon
 
     engine = Engine(folder, device="cpu")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "launch", interrupt)
+        patch.setattr(Runner, "start", interrupt)
         engine.generate([random_prompt(40)], greedy())
     with pytest.raises(CoreError, match="interrupted"):
         engine.generate([random_prompt(40)], greedy())
@@ -129,3 +132,24 @@ def test_a_refused_stack_raises_the_report_before_anything_is_built(folder, monk
     monkeypatch.setattr("core.embedded.build", lambda _: pytest.fail("it was built"))
     with pytest.raises(RefusedError, match=r"(?s)Refused.*nonesuch.*Fix"):
         Engine(folder, device="cpu", attention_backend="nonesuch")
+
+
+def test_a_template_file_replaces_the_models_and_a_grammar_waits_for_the_reasoning(tmp_path, folder):
+    """The tags are special tokens here, which must not vanish from the text."""
+    shutil.copytree(folder, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "model")
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ messages[0].content }}<think>", encoding="utf-8-sig")
+    engine = Engine(tmp_path / "model", device="cpu", chat_template=str(template))
+    bias = {tokenizer.convert_tokens_to_ids("</think>"): 3}
+    params = [SamplingParams(regex="[0-9]{3}", seed=seed, logit_bias=bias, ignore_eos=True) for seed in range(4)]
+    outputs = engine.generate([[{"role": "user", "content": "Hi"}]] * 4, params)
+    assert all(re.fullmatch(r"(?s).*</think>\n*[0-9]{3}", each.text) for each in outputs)
+    assert {(each.prompt_tokens, each.finish_reason) for each in outputs} == {(3, "stop")}
+    assert not all(each.text.startswith("</think>") for each in outputs)
+
+    template.write_text("{% for %}")
+    with pytest.raises(UsageError, match=r"--chat-template .* does not work"):
+        Engine(folder, device="cpu", chat_template=str(template))

@@ -2,14 +2,15 @@ from collections import deque
 
 import torch
 
-from core.engine.launched import Launched
+from core.engine.constraints import Constraints
+from core.engine.launched import Launched, Started
 from core.engine.peers import keep_in_step
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
 from core.engine.speculation.tally import AcceptanceLog
 from core.engine.step import Step
 from core.layers.groups import Ranks
-from core.messages import StepOutput
+from core.messages import Request, StepOutput, Vocabulary
 from core.plan import Plan
 
 
@@ -26,21 +27,71 @@ class EngineLoop:
         self._steps_ahead = 1 if plan.overlap else 0
         self._acceptance = AcceptanceLog() if plan.speculation else None
         self._launched: deque[tuple[Step, Launched]] = deque()
+        self._group = ranks.attention
+        self._constraints: Constraints | None = None
+        """Made when the first request with a grammar is about to come."""
+        self._unchecked: tuple[Step, Started] | None = None
+        """The newest step, while its tokens have yet to be held to their grammars."""
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and (self._constraints is None or self._constraints.idle)
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        if self._constraints is None:
+            self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._group)
+
+    def add(self, request: Request) -> None:
+        if request.grammar is None:
+            self.scheduler.add(request)
+        else:
+            assert self._constraints is not None, "the vocabulary comes first"
+            self._constraints.add(request)
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.abort(request_id)
+        if self._constraints:
+            self._constraints.forget(request_id)
 
     @torch.inference_mode()
     def step(self) -> StepOutput | None:
-        """Start a step, and finish one. With overlap it is the one before, so the device never runs dry."""
+        """Start a step, and finish one. With overlap it is the one before, so the device never runs dry.
+
+        A step's masks depend on the tokens of the step before. They are made here, while the device runs the step.
+        """
+        if constraints := self._constraints:
+            self._check_newest(constraints)
+            constraints.release_compiled()
         step = self.scheduler.schedule()
         if padded := keep_in_step(step, self._hosts, self._speculating) if self._hosts else step:
-            started = self._runner.launch(padded)
-            self._launched += [(step, started)] if step else []
-        if len(self._launched) <= (self._steps_ahead if step else 0):
-            return None
+            started = self._runner.start(padded)
+            if step and constraints and constraints.apply_to(step):
+                self._unchecked = step, started
+            elif step:
+                self._launched.append((step, started.download()))
+        if constraints and not self._steps_ahead:
+            self._check_newest(constraints)
+        if len(self._launched) + bool(self._unchecked) > (self._steps_ahead if step else 0):
+            return self._finish_oldest()
+        if constraints and not padded:
+            constraints.nap()
+        return None
+
+    def _check_newest(self, constraints: Constraints) -> None:
+        if self._unchecked:
+            (step, started), self._unchecked = self._unchecked, None
+            constraints.enforce(started)
+            self._launched.append((step, started.download()))
+
+    def _finish_oldest(self) -> StepOutput:
         oldest, launched = self._launched.popleft()
         result = launched.wait()
         if self._acceptance:
             self._acceptance.add(result.counts[: len(oldest.decode_rows)])
-        return self.scheduler.commit(result)
+        output = self.scheduler.commit(result)
+        if self._constraints:
+            self._constraints.advance(output)
+        return output
 
     @property
     def free_tokens(self) -> int:

@@ -17,7 +17,7 @@ import msgspec
 
 from core.engine.channel import Channel
 from core.errors import CoreError, PeerLostError, ProbeError
-from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request
+from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request, Vocabulary
 from core.plan import Plan
 
 if TYPE_CHECKING:
@@ -41,12 +41,14 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
 
 def serve(engine: "EngineLoop", channel: "Channel | SharedChannel") -> None:
     while True:
-        for command in channel.receive(engine.scheduler.idle):
+        for command in channel.receive(engine.idle):
             match command:
                 case Request():
-                    engine.scheduler.add(command)
+                    engine.add(command)
+                case Vocabulary():
+                    engine.learn(command)
                 case Abort():
-                    engine.scheduler.abort(command.id)
+                    engine.abort(command.id)
                 case Flush():
                     channel.send(Flushed(engine.flush_cache(), engine.free_tokens))
         if output := engine.step():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from core.api import BuildContext
@@ -44,6 +45,12 @@ class Sampler:
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         return self._sample(logits, rows, positions, self.tables)
+
+    def retract(self, rows: Tensor, tokens: Tensor, drawn: Tensor) -> None:
+        """Have the penalties forget those of `tokens`, which is `[rows, any]`, that `drawn` marks."""
+        occurrences = self.tables.occurrences
+        places = torch.add(tokens, rows[:, None].long(), alpha=occurrences.shape[1])
+        occurrences.view(-1).index_add_(0, places.flatten(), drawn.flatten().int(), alpha=-2)
 
     def _knobs(self, params: SamplingParams) -> list[float]:
         greedy = params.temperature < _LEAST_TEMPERATURE or params.top_k == 1 or params.top_p == 0

@@ -68,6 +68,9 @@ async def model_info(request: Request) -> Response:
             "model_type": config.get("model_type"),
             "architectures": [service.plan.model.architecture],
             "load_format": settings.load_format,
+            "tool_call_parser": service.frontend.dialect.tool_call_parser,
+            "reasoning_parser": service.frontend.dialect.reasoning_parser,
+            "preferred_sampling_params": service.frontend.chat_defaults,
             "has_image_understanding": False,
             "has_audio_understanding": False,
         }

@@ -9,7 +9,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from core.errors import CoreError, RequestError
-from core.messages import Abort, Command, Flush, Flushed, StepOutput
+from core.messages import Abort, Command, Flush, Flushed, StepOutput, Vocabulary
 from core.plan import Layout
 from core.server.engine_process import EngineProcesses
 from core.server.router import Router
@@ -63,6 +63,7 @@ class Dispatcher:
         self._flushed: asyncio.Queue[Flushed | None] = asyncio.Queue()
         """None if the engine has failed."""
         self._failure: RequestError | None = None
+        self._taught = False
 
     @property
     def alive(self) -> bool:
@@ -86,6 +87,12 @@ class Dispatcher:
         for _, job, _ in self._unfinished.values():
             job.wake(self._failure)
         self._flushed.put_nowait(None)
+
+    def teach(self, vocabulary: Vocabulary) -> None:
+        """Before the first request that has a grammar."""
+        for replica in range(0 if self._taught else self._layout.replicas):
+            self._engine.send(replica, [vocabulary])
+        self._taught = True
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
@@ -145,7 +152,7 @@ class Dispatcher:
                 elif generation.finished:
                     self._drop([request_id])
                 if job.streaming or generation.finished:
-                    job.wake()
+                    job.wake(RequestError(details.failure) if details and details.failure else None)
 
     def _drop(self, request_ids: list[int]) -> None:
         aborts: defaultdict[int, list[Command]] = defaultdict(list)

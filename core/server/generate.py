@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct, field
 
 from core.errors import RequestError
+from core.grammar.compiler import Constraint
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS, SamplingParams
 from core.server.dispatcher import Job
@@ -33,7 +34,7 @@ _UNIMPLEMENTED_SAMPLING: Unimplemented = {
     "min_new_tokens": (0,),
     "spaces_between_special_tokens": (True,),
     "stream_interval": (1,),
-    **dict.fromkeys(["json_schema", "regex", "ebnf", "structural_tag", "stop_regex", "custom_params"], ()),
+    **dict.fromkeys(["structural_tag", "stop_regex", "custom_params"], ()),
 }
 
 
@@ -54,6 +55,9 @@ class Sampling(Struct, forbid_unknown_fields=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
 
 
 _NAMED_ALIKE = set(Sampling.__struct_fields__) & set(SamplingParams.__struct_fields__)
@@ -148,7 +152,7 @@ async def generate(request: Request) -> Response:
         tokens = await service.tokenize(prompt)
         with known_as(prompt=param, **_OWN_NAMES):
             params = body.params(sampling, service.frontend.context_length - len(tokens))
-            generations += service.choices(tokens, params, sampling.n)
+            generations += service.choices(tokens, params, sampling.n, await service.compile(Constraint.of(params)))
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
     guesses = service.plan.speculation.need.draft_tokens - 1 if service.plan.speculation else 0

@@ -20,7 +20,7 @@ from core.server.dispatcher import Dispatcher
 from core.server.engine_process import EngineProcesses
 from core.server.nodes import StoppedError, linked
 from core.server.service import Service
-from core.text.frontend import Frontend
+from core.text.frontend import Frontend, TextSettings
 
 logger = logging.getLogger(__name__)
 
@@ -103,8 +103,7 @@ async def _run(verdict: Verdict, plan: Plan, listener: socket.socket, engine: En
         return min(pools)
 
     async def dispatch() -> None:
-        settings = verdict.settings
-        loading = asyncio.to_thread(Frontend, plan, settings.tokenizer_path, settings.skip_tokenizer_init)
+        loading = asyncio.to_thread(Frontend, plan, TextSettings.among(verdict.settings))
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
         gc.freeze()  # Otherwise a full collection walks all of transformers, and every stream waits for it.
         service.set_result(Service(verdict, plan, frontend, dispatcher, kv_tokens, int(time.time())))

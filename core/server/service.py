@@ -1,12 +1,14 @@
 import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request
 from msgspec.structs import replace
 
 from core.errors import RequestError
+from core.grammar.compiler import Constraint
 from core.plan import Plan
 from core.planning.verdict import Verdict
 from core.sampling import SamplingParams
@@ -18,6 +20,10 @@ MAX_CHOICES = 128
 MAX_SEQUENCES = 4096
 # Shorter texts are tokenized faster than a thread can be woken.
 _THREADED_FROM_CHARACTERS = 4096
+# Apart from the threads that tokenize, which slow grammars would otherwise use up.
+_COMPILING = ThreadPoolExecutor(thread_name_prefix="grammar")
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +50,22 @@ class Service:
             return prompt
         return await off_loop(len(prompt), lambda: self.frontend.tokenizer.encode(prompt, add_special_tokens))
 
-    def choices(self, prompt: Sequence[int], params: SamplingParams, count: int) -> list[Generation]:
+    async def compile(self, constraint: Constraint | None) -> str | None:
+        if constraint is None:
+            return None
+        grammar, vocabulary = await asyncio.wrap_future(_COMPILING.submit(self.frontend.compile, constraint))
+        self.dispatcher.teach(vocabulary)
+        return grammar
+
+    def choices(
+        self, prompt: Sequence[int], params: SamplingParams, count: int, grammar: str | None, is_chat: bool = False
+    ) -> list[Generation]:
         """Under one seed they would all be the same, so each takes the next."""
         seeds = [None if params.seed is None else (params.seed + index) % 2**63 for index in range(count)]
-        return [self.frontend.start(prompt, replace(params, seed=seed)) for seed in seeds]
+        return [self.frontend.start(prompt, replace(params, seed=seed), grammar, is_chat) for seed in seeds]
 
 
-async def off_loop(characters: int, tokenize: Callable[[], list[int]]) -> list[int]:
+async def off_loop(characters: int, tokenize: Callable[[], Result]) -> Result:
     return tokenize() if characters < _THREADED_FROM_CHARACTERS else await asyncio.to_thread(tokenize)
 
 

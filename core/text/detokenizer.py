@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import islice
 
 from core.text.tokenizer import Tokenizer
@@ -16,9 +16,9 @@ class Detokenizer:
     behind the tokens of the previous piece.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Container[int]) -> None:
         self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
+        self._skipped = skipped
         self._context = list(islice(filter(self._has_text, reversed(prompt)), _PROMPT_CONTEXT))[::-1]
         while _UNFINISHED in self._decode(self._context):
             del self._context[0]  # Stray bytes would spoil, or be completed by, the ones that follow.
@@ -43,7 +43,7 @@ class Detokenizer:
 
     def _has_text(self, token: int) -> bool:
         """One that has none cannot stand in for the context."""
-        return self._tokenizer.has_text(token, self._skip_special_tokens)
+        return token not in self._skipped and self._tokenizer.has_text(token)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special_tokens)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)

@@ -2,37 +2,92 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from functools import cached_property, partial
 
 import msgspec
 
-from core.checkpoint.config import read_json
+from core.chat import deepseek_v32
+from core.chat.conversation import Conversation
+from core.chat.dialect import Render, find_dialect
+from core.chat.names import AUTO
+from core.chat.reasoning import END_THINK, THINK
+from core.chat.template_file import read_template
+from core.chat.turn import Turn, next_turn
 from core.checkpoint.source import locate
-from core.errors import CheckpointError, RequestError
-from core.messages import Request
+from core.errors import RequestError, UsageError
+from core.grammar.compiler import Compiler, Constraint
+from core.messages import Request, Vocabulary
 from core.plan import Plan
 from core.sampling import SamplingParams
+from core.text import generation_config
 from core.text.generation import Generation
 from core.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
+_NO_TOKENIZER = "this needs a tokenizer, and the model was started with --skip-tokenizer-init"
+
+
+class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that the engine is not told of."""
+
+    tokenizer_path: str | None = None
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None
+    tool_call_parser: str | None = AUTO
+    reasoning_parser: str | None = AUTO
+    sampling_defaults: str = "model"
+
+    @classmethod
+    def among(cls, settings: object) -> "TextSettings":
+        return msgspec.convert(settings, cls, from_attributes=True)
+
 
 class Frontend:
-    def __init__(self, plan: Plan, tokenizer_path: str | None, skip_tokenizer: bool) -> None:
+    def __init__(self, plan: Plan, settings: TextSettings) -> None:
         self.context_length = plan.context_length
         self._vocab_size = plan.model.vocab_size
-        self._tokenizer = None if skip_tokenizer else _load_tokenizer(plan, tokenizer_path)
-        self._eos_tokens = _configured_eos_tokens(plan)
+        self._tokenizer = None if settings.skip_tokenizer_init else _load_tokenizer(plan, settings.tokenizer_path)
+        self._eos_tokens = generation_config.eos_tokens(plan)
         if self._tokenizer and self._tokenizer.eos_token is not None:
             self._eos_tokens.add(self._tokenizer.eos_token)
+        self.chat_defaults = generation_config.sampling_defaults(plan) if settings.sampling_defaults == "model" else {}
+        self._render = _renderer(plan, self._tokenizer, settings)
+        self.dialect = find_dialect(self._render, settings.tool_call_parser or AUTO, settings.reasoning_parser or AUTO)
+        markers = THINK, END_THINK, *self.dialect.tool_format.markers
+        self._marker_tokens = self._tokenizer.special_within(markers) if self._tokenizer else frozenset()
+        """Special tokens that parsers and grammars must see as text."""
+        self._compiler = Compiler()
         self._ids = itertools.count()
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise RequestError("this needs a tokenizer, and the model was started with --skip-tokenizer-init")
+            raise RequestError(_NO_TOKENIZER)
         return self._tokenizer
 
-    def start(self, prompt: Sequence[int], params: SamplingParams) -> Generation:
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if not (ends := sorted(token for token in self._eos_tokens if 0 <= token < self._vocab_size)):
+            raise RequestError("structured output needs an end token, and this model has none")
+        special = {token for token in self.tokenizer.special - self._marker_tokens if token < self._vocab_size}
+        tokens = list(map(self.tokenizer.token_bytes, range(self._vocab_size)))
+        return Vocabulary(tokens, sorted(special.union(ends)), ends)
+
+    def chat(self, conversation: Conversation) -> tuple[list[int], Turn]:
+        tokenizer = self.tokenizer
+        try:
+            turn = next_turn(conversation, self._render, self.dialect)
+        except RecursionError as error:
+            raise RequestError("the messages or the tools are nested too deeply", "messages") from error
+        return tokenizer.encode(turn.prompt, add_special_tokens=False), turn  # A template writes its own.
+
+    def compile(self, constraint: Constraint) -> tuple[str, Vocabulary]:
+        """The grammar, and what the engine must have been told before it. This can take seconds."""
+        vocabulary = self.vocabulary
+        return self._compiler.compile(constraint), vocabulary
+
+    def start(
+        self, prompt: Sequence[int], params: SamplingParams, grammar: str | None = None, is_chat: bool = False
+    ) -> Generation:
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
         room = self.context_length - len(prompt)
@@ -45,14 +100,16 @@ class Frontend:
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         if params.stop and self._tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", "stop")
+        ends = () if params.ignore_eos and not grammar else self._eos_tokens
         request = Request(
             id=next(self._ids),
             prompt=list(prompt),
             params=params,
             max_tokens=room if params.max_tokens is None else max(params.max_tokens, 1),
-            stop_tokens=sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos_tokens)}),
+            stop_tokens=sorted({*params.stop_token_ids, *ends}),
+            grammar=grammar,
         )
-        return Generation(request, self._tokenizer)
+        return Generation(request, self._tokenizer, self._marker_tokens if grammar or is_chat else frozenset())
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -66,14 +123,19 @@ def _load_tokenizer(plan: Plan, path: str | None) -> Tokenizer:
     return Tokenizer(locate(name, TOKENIZER_FILES, revision, source.cache_dir).folder)
 
 
-def _configured_eos_tokens(plan: Plan) -> set[int]:
-    path = Path(plan.weights.source.folder, "generation_config.json")
-    configs = {"config.json": plan.model.config, path.name: read_json(path) if path.exists() else {}}
-    tokens: set[int] = set()
-    for name, config in configs.items():
+def _renderer(plan: Plan, tokenizer: Tokenizer | None, settings: TextSettings) -> Render:
+    if tokenizer is None:
+        return _refuse
+    if settings.chat_template is not None:
+        render = partial(tokenizer.render_chat, template=read_template(settings.chat_template))
         try:
-            given = msgspec.convert(config.get("eos_token_id"), int | list[int] | None)
-        except msgspec.ValidationError as error:
-            raise CheckpointError(f"{name}: eos_token_id is invalid: {error}") from error
-        tokens.update([given] if isinstance(given, int) else given or [])
-    return tokens
+            render([{"role": "user", "content": "Hi"}], None, {})
+        except RequestError as error:
+            raise UsageError(f"--chat-template {settings.chat_template} does not work: {error.__cause__}") from error
+        return render
+    is_v32 = plan.model.config.get("model_type") == "deepseek_v32" or settings.tool_call_parser == "deepseekv32"
+    return deepseek_v32.render if is_v32 and not tokenizer.has_chat_template else tokenizer.render_chat
+
+
+def _refuse(*_: object) -> str:
+    raise RequestError(_NO_TOKENIZER)

@@ -17,6 +17,8 @@ class Output:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     matched_stop: str | int | None = None
+    failure: str | None = None
+    """Why the engine aborted it: its grammar proved too complex."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
@@ -27,11 +29,13 @@ class Output:
 
 
 class Generation:
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, shown: frozenset[int] = frozenset()) -> None:
+        """The special tokens that are `shown` are never skipped."""
         self.request = request
         self.finished = False
         self._params = params = request.params
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
+        skipped = tokenizer.special if tokenizer and params.skip_special_tokens else frozenset()
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, skipped - shown if shown else skipped)
         self._held = ""
         """Text that may turn out to begin a stop string."""
         self._output = Output(prompt_tokens=len(request.prompt))
@@ -46,10 +50,11 @@ class Generation:
         """Take in one step. If this finishes the request and the details do not, the engine must be told."""
         output, reason = self._output, details.finish_reason if details else None
         if details:
+            output.failure = details.failure
             output.prompt_logprobs += details.prompt_logprobs
             output.cached_tokens = max(output.cached_tokens, details.cached_tokens)
             output.preemptions = max(output.preemptions, details.preemptions)
-        if self._params.max_tokens == 0 and reason:
+        if self._params.max_tokens == 0 and tokens:
             self.finish("length")  # The engine made a token only because a step cannot end without one.
             return
         output.decode_steps += bool(tokens) and not (details and details.prefilled)

@@ -35,11 +35,14 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         added = self._backend.get_added_tokens_decoder()
         self._added = {token: each.content for token, each in added.items()}
-        self._special = {token for token, each in added.items() if each.special}
+        self.special = frozenset(token for token, each in added.items() if each.special)
         # Under these names a variable would be an order to transformers: `chat_template` replaces the template.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
         self.eos_token: int | None = self._pretrained.eos_token_id
+        self.has_chat_template = bool(self._pretrained.chat_template)
+        self._bos = [token for token in self._backend.encode("a").ids[:1] if token in self.special]
+        """The token that it puts before a text, if it has one."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -48,27 +51,39 @@ class Tokenizer:
             raise RequestError(f"the text has half of a surrogate pair at character {error.start}") from error
         # Unlike `encode`, the batch call lets other threads run.
         tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return tokens
+        # A prompt that a client has rendered from the chat template brings its own BOS.
+        return tokens[1:] if add_special_tokens and self._bos and tokens[:2] == self._bos * 2 else tokens
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        if not self._pretrained.chat_template:
-            raise RequestError("this model has no chat template, so it takes completions only", "messages")
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Any] | None,
+        variables: Mapping[str, Any],
+        template: str | None = None,
+    ) -> str:
+        """With the model's template, unless another is given. transformers runs it in Jinja's immutable sandbox."""
+        if not (template or self.has_chat_template):
+            hint = "it takes completions only, unless the server is given --chat-template"
+            raise RequestError(f"this model has no chat template, so {hint}", "messages")
         if reserved := self._reserved & variables.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         try:
-            text = self._pretrained.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **variables
+            text: str = self._pretrained.apply_chat_template(
+                list(messages), tools, chat_template=template, tokenize=False, add_generation_prompt=True, **variables
             )
         except Exception as error:
-            raise RequestError(f"the model's chat template rejects this request: {error}", "messages") from error
-        return self.encode(text, add_special_tokens=False)  # A template writes its own.
+            raise RequestError(f"the chat template rejects this request: {error}", "messages") from error
+        return text
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
         text: str = self._backend.decode(tokens, skip_special_tokens)
         return text
 
-    def has_text(self, token: int, skip_special_tokens: bool) -> bool:
-        return not (skip_special_tokens and token in self._special) and self._backend.id_to_token(token) is not None
+    def has_text(self, token: int) -> bool:
+        return self._backend.id_to_token(token) is not None
+
+    def special_within(self, texts: Sequence[str]) -> frozenset[int]:
+        return frozenset(token for token in self.special if any(self._added[token] in text for text in texts))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which need not be whole characters."""

@@ -1,4 +1,3 @@
-import openai
 import pytest
 import torch
 import transformers
@@ -10,7 +9,7 @@ from tests.support.server import CONTEXT, Server
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Its tokenizer puts a special token before a text, as most do."""
+    """Its tokenizer puts a special token before a text, as most do, and its sampling defaults are greedy."""
     folder = tmp_path_factory.mktemp("served")
     model = write_checkpoint(folder, "llama3.1", max_position_embeddings=CONTEXT)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -18,6 +17,7 @@ def checkpoint(tmp_path_factory):
         single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", EOS)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text('{"top_k": 1, "top_p": null}')
     return folder, model
 
 
@@ -34,7 +34,7 @@ def tokenizer(checkpoint):
 @pytest.fixture(scope="session")
 def shared_server(checkpoint):
     limits = ["--max-running-requests", 4, "--chunked-prefill-size", 32]
-    with Server(checkpoint[0], "--served-model-name", "org/tiny", *limits) as server:
+    with Server(checkpoint[0], "--served-model-name", "org/tiny", "--reasoning-parser", "qwen3", *limits) as server:
         yield server.ready()
 
 
@@ -48,8 +48,7 @@ def server(shared_server):
 
 @pytest.fixture
 def client(server):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=str(server.http.base_url.join("/v1")), api_key="none", http_client=http) as client:
+    with server.openai() as client:
         yield client
 
 

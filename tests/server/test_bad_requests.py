@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from core.chat.conversation import Conversation
 from core.server.control import AbortBody, DetokenizeBody, TokenizeBody
 from core.server.generate import GenerateBody, Sampling
 from core.server.openai.chat import ChatBody
@@ -20,6 +21,7 @@ GOOD = {
     "/abort_request": {"rid": "nobody"},
 }
 BODIES = dict(zip(GOOD, [CompletionBody, ChatBody, GenerateBody, TokenizeBody, DetokenizeBody, AbortBody], strict=True))
+BAD_SCHEMA = {"name": "bad", "schema": {"type": "sandwich"}}
 HUGE = "9" * 400
 # As JSON text, because Python's encoder cannot write some of them.
 ODD = [
@@ -52,7 +54,8 @@ def test_no_odd_value_in_any_field_gets_a_5xx_or_disturbs_a_running_request(serv
     bystander = {"input_ids": [1, 2, 3], "sampling_params": sampling, "rid": "bystander"}
     with server.streaming(GENERATE, **bystander) as events:
         next(events)
-        for name in BODIES.get(target, Sampling).__struct_fields__:
+        beside = Conversation.__struct_fields__ if target == CHAT else ()
+        for name in BODIES.get(target, Sampling).__struct_fields__ + beside:
             route, body = changed(target, **{name: "ODD"})
             for value in ODD:
                 response = server.http.post(route, content=json.dumps(body).replace('"ODD"', value))
@@ -89,6 +92,11 @@ def test_a_body_that_is_no_json_object_gets_400(server, route):
         (COMPLETIONS, "stop", [[1], ["a"] * 65, "a" * 1025]),
         (COMPLETIONS, "stop_token_ids", [[VOCAB], [True], [1] * 65]),
         (CHAT, "messages", [[], "Hi", [{"role": "king", "content": "Hi"}]]),
+        (CHAT, "tools", [[{"type": "function"}], [{"type": "search"}], [{"function": {"name": 'a"b'}}]]),
+        (CHAT, "tool_choice", ["required", "any", {"function": {"name": "f"}}]),
+        (CHAT, "response_format", [{"type": "json_schema"}, {"type": "json_schema", "json_schema": BAD_SCHEMA}]),
+        (COMPLETIONS, "regex", ["(", 5, "a" * (2**19 + 1)]),
+        ("sampling_params", "ebnf", ["root ::= nothing"]),
         (CHAT, "top_logprobs", [1, 101]),
         (CHAT, "max_completion_tokens", [-1, 2**31]),
         (GENERATE, "input_ids", [["Hi"], [[1], "Hi"], [True], [VOCAB], []]),
@@ -118,16 +126,14 @@ def test_one_request_cannot_ask_for_too_many_sequences(server):
         (COMPLETIONS, "suffix", "", "end"),
         (COMPLETIONS, "best_of", 1, 2),
         (COMPLETIONS, "min_tokens", 0, 1),
-        (COMPLETIONS, "regex", None, "a+"),
+        (COMPLETIONS, "guided_regex", None, "a+"),
         (CHAT, "best_of", 1, 2),
-        (CHAT, "tools", [], [{"type": "function"}]),
-        (CHAT, "tool_choice", "none", "required"),
-        (CHAT, "response_format", {"type": "text"}, {"type": "json_object"}),
+        (CHAT, "functions", [], [{"name": "f"}]),
         (CHAT, "chat_template", None, "mine"),
         (CHAT, "continue_final_message", False, True),
         (GENERATE, "lora_path", None, "adapter"),
         (GENERATE, "return_routed_experts", False, True),
-        ("sampling_params", "json_schema", None, "{}"),
+        ("sampling_params", "structural_tag", None, "{}"),
         ("sampling_params", "min_new_tokens", 0, 1),
     ],
 )

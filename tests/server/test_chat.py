@@ -44,6 +44,22 @@ def test_roles_parts_and_variables_reach_the_template(server, answer_to):
     assert reply["choices"][0]["message"]["content"] == answer_to(rendered)
 
 
+def test_the_models_sampling_defaults_fill_in_for_chat_only(server, answer_to):
+    options = {"n": 2, "seed": 0, "max_tokens": 12, "ignore_eos": True}
+
+    def texts(**more):
+        return {each["message"]["content"] for each in server.post(ROUTE, messages=HELLO, **options, **more)["choices"]}
+
+    assert texts() == texts(top_k=None) == {answer_to("<user>Hello<assistant>")}
+    assert len(texts(top_k=-1)) == 2
+    assert len({each["text"] for each in server.post("/v1/completions", prompt="Hi", **options)["choices"]}) == 2
+
+
+def test_a_prompt_that_brings_its_own_bos_gets_no_second(server):
+    once, twice = (server.post("/tokenize", prompt=lead + "Hi")["tokens"] for lead in ("", "<|endoftext|>"))
+    assert once == twice and len(once) == 3
+
+
 def test_max_completion_tokens_wins_over_max_tokens(server):
     assert server.post(ROUTE, messages=HELLO, max_completion_tokens=2, **GREEDY)["usage"]["completion_tokens"] == 2
 
@@ -83,10 +99,12 @@ def test_template_variables_cannot_be_arguments_of_transformers(server, variable
         {"role": "user"},
         {"role": "tool", "content": "4"},
         {"role": "assistant", "tool_calls": [{"id": "1"}]},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
+        {"role": "user", "content": "Hi", "tool_calls": [{"function": {"name": "f"}}]},
         {"role": "assistant", "function_call": {"name": "f"}},
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
         {"role": "user", "content": [{"type": "text"}]},
     ],
 )
 def test_a_message_that_would_lose_something_is_refused(server, message):
-    assert error_of(server.http.post(ROUTE, json={"messages": [message], **GREEDY}))["param"] == "messages"
+    assert error_of(server.http.post(ROUTE, json={"messages": [message], **GREEDY}))["param"].startswith("messages")

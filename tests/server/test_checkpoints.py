@@ -1,14 +1,10 @@
 """Every family and every weight format, from files to `/generate`, against transformers in float32."""
 
 import pytest
-import torch
-import transformers
 
-from core.messages import Logprob
-from core.text.generation import Output
-from tests.support.oracle import GRANITE, SMOLLM2, assert_matches, random_prompt
+from tests.support.oracle import assert_matches, random_prompt
 from tests.support.quantized import QUANTIZED, read_tensors, write_bfloat16, write_quantized
-from tests.support.server import Server
+from tests.support.server import Server, as_output
 
 PROMPTS = [random_prompt(length) for length in (3, 21, 40)]
 # The formats that a case's layers must have in memory. The head is unquantized in all of them.
@@ -28,17 +24,6 @@ FORMATS = {
     "compressed-channel": {"fp8_channel", "unquantized"},
     "compressed-block": {"fp8_block", "unquantized"},
 }
-
-
-def as_output(reply):
-    def logprobs(side):
-        chosen, best = (reply["meta_info"][f"{side}_{kind}_logprobs"] for kind in ("token", "top"))
-        return [
-            Logprob(token, value, [(rival, score) for score, rival, _ in top or ()])
-            for (value, token, _), top in zip(chosen, best, strict=True)
-        ]
-
-    return Output(token_ids=reply["output_ids"], logprobs=logprobs("output"), prompt_logprobs=logprobs("input"))
 
 
 def assert_serves(folder, oracle, formats, *flags):
@@ -74,19 +59,3 @@ def test_a_quantized_checkpoint_matches_transformers_on_its_dequantized_weights(
 
 def test_fp8_made_from_bfloat16_matches_transformers_on_rounded_weights(tmp_path):
     assert_serves(tmp_path, write_bfloat16(tmp_path, "deepseek-v3"), {"fp8_channel"}, "--quantization", "fp8")
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
-def test_a_published_model_chats_as_transformers_does(name):
-    messages = [{"role": "user", "content": "Name three rivers."}]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    with Server(name, "--max-total-tokens", 256, "--chunked-prefill-size", 64) as server:
-        chat = server.ready().post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=20)
-        sampling = {"temperature": 0, "max_new_tokens": 20}
-        scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
-        output = as_output(server.post("/generate", input_ids=prompt, sampling_params=sampling, **scoring))
-    assert_matches(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompt, output)
-    assert chat["usage"]["prompt_tokens"] == len(prompt)
-    assert chat["choices"][0]["message"]["content"] == tokenizer.decode(output.token_ids, skip_special_tokens=True)

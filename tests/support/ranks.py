@@ -11,7 +11,7 @@ from core.planning.registry import discover
 from core.planning.report import to_text
 from core.planning.settings import make_settings
 from core.planning.verdict import judge
-from core.text.frontend import Frontend
+from core.text.frontend import Frontend, TextSettings
 from tests.support.server import PATIENCE_S
 
 
@@ -49,24 +49,16 @@ def plan_for(folder, **flags):
     return verdict.plan
 
 
-def generate(plan, prompts, params):
-    """Prompts go to the attention groups in turn. Each rank must come to the same output as its group's first."""
+def on_every_rank(plan, work):
+    """Each rank's `work(loop, ranks)`."""
     ways, count = plan.layout.attention_tp, plan.layout.attention_dp
     (hosts,), attention, peers = _groups(1, plan.layout.tp), _groups(count, ways), _groups(ways, count)
 
     def run(rank):
         group, place = divmod(rank, ways)
+        own = Ranks(hosts[rank], attention[group][place], peers[place][group])
         try:
-            loop = build(plan, Ranks(hosts[rank], attention[group][place], peers[place][group]))
-            frontend = Frontend(plan, None, skip_tokenizer=True)
-            generations = [frontend.start(each, params) for each in prompts[group::count]]
-            for generation in generations:
-                loop.scheduler.add(generation.request)
-            while not hosts[rank].all_gather(torch.tensor([loop.scheduler.idle])).all():
-                if output := loop.step():
-                    for number in output.tokens.keys() | output.details.keys():
-                        generations[number].add(output.tokens.get(number, []), output.details.get(number))
-            return [generation.take() for generation in generations]
+            return work(build(plan, own), own)
         except Exception:
             for members in (hosts, *attention, *peers):
                 members[0].barrier.abort()
@@ -77,6 +69,24 @@ def generate(plan, prompts, params):
     futures_by_blame = sorted(futures, key=lambda each: isinstance(each.exception(), BrokenBarrierError))
     for future in futures_by_blame:
         future.result()
-    outputs = [future.result() for future in futures]
+    return [future.result() for future in futures]
+
+
+def generate(plan, prompts, params):
+    """Prompts go to the attention groups in turn. Each rank must come to the same output as its group's first."""
+    ways, count = plan.layout.attention_tp, plan.layout.attention_dp
+
+    def work(loop, ranks):
+        frontend = Frontend(plan, TextSettings(skip_tokenizer_init=True))
+        generations = [frontend.start(each, params) for each in prompts[ranks.peers.rank :: count]]
+        for generation in generations:
+            loop.add(generation.request)
+        while not ranks.hosts.all_gather(torch.tensor([loop.idle])).all():
+            if output := loop.step():
+                for number in output.tokens.keys() | output.details.keys():
+                    generations[number].add(output.tokens.get(number, []), output.details.get(number))
+        return [generation.take() for generation in generations]
+
+    outputs = on_every_rank(plan, work)
     assert all(own == outputs[rank - rank % ways] for rank, own in enumerate(outputs))
     return [outputs[index % count * ways][index // count] for index in range(len(prompts))]

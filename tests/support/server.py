@@ -15,6 +15,9 @@ from pathlib import Path
 
 import httpx
 
+from core.messages import Logprob
+from core.text.generation import Output
+
 PATIENCE_S = 120
 """Only so that a broken server fails a test instead of hanging it."""
 
@@ -96,6 +99,12 @@ class Server:
         assert "Traceback" not in self.log
         return status
 
+    def openai(self):
+        import openai
+
+        http = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=str(self.http.base_url.join("/v1")), api_key="none", http_client=http)
+
     def post(self, route, **body):
         response = self.http.post(route, json=body)
         assert response.status_code == 200, response.text
@@ -144,6 +153,19 @@ def error_of(response, status=400):
     assert error.keys() == {"message", "type", "param", "code"}
     assert error["message"] and error["type"] == ("invalid_request_error" if status < 500 else "server_error")
     return error
+
+
+def as_output(reply):
+    """A `/generate` reply that has log-probabilities and their alternatives."""
+
+    def logprobs(side):
+        chosen, best = (reply["meta_info"][f"{side}_{kind}_logprobs"] for kind in ("token", "top"))
+        return [
+            Logprob(token, value, [(rival, score) for score, rival, _ in top or ()])
+            for (value, token, _), top in zip(chosen, best, strict=True)
+        ]
+
+    return Output(token_ids=reply["output_ids"], logprobs=logprobs("output"), prompt_logprobs=logprobs("input"))
 
 
 CONTEXT = 8192

@@ -9,7 +9,7 @@ WORDS = ["the", " the", " cat", " ", "  ", "\n", "é", "ï", "你好", "世", "�
 
 
 def pieces(tokenizer, prompt, tokens, skip=True):
-    detokenizer = Detokenizer(tokenizer, prompt, skip)
+    detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special if skip else ())
     return [*map(detokenizer.add, tokens), detokenizer.rest()]
 
 

@@ -11,10 +11,12 @@ from core.text.generation import Generation
 class Pieces:
     """A tokenizer whose tokens are the given pieces of text."""
 
+    special = frozenset()
+
     def __init__(self, pieces):
         self.pieces = ["", *pieces]
 
-    def has_text(self, token, skip_special_tokens):
+    def has_text(self, token):
         return bool(self.pieces[token])
 
     def decode(self, tokens, skip_special_tokens):

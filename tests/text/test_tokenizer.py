@@ -28,7 +28,7 @@ def test_half_a_surrogate_pair_is_a_bad_request(tokenizer):
 
 def test_chat_without_a_template_is_a_bad_request(tokenizer):
     with pytest.raises(RequestError, match="no chat template"):
-        tokenizer.encode_chat([{"role": "user", "content": "Hi"}], {})
+        tokenizer.render_chat([{"role": "user", "content": "Hi"}], None, {})
 
 
 def test_a_damaged_tokenizer_is_named(tmp_path):

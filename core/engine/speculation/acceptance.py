@@ -22,6 +22,10 @@ class Path:
     tokens: Tensor
     counts: Tensor
 
+    @property
+    def last_tokens(self) -> Tensor:
+        return self.tokens.gather(1, self.counts[:, None].long() - 1)[:, 0]
+
 
 def ancestry(parents: Tensor, depth: int) -> Tensor:
     """`[requests, nodes, nodes]`: each node sees itself and its ancestors."""

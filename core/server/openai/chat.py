@@ -1,8 +1,11 @@
-from typing import Annotated, Any, Literal
+import secrets
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, field
+from msgspec import Meta
 
+from core.chat.conversation import Call, Conversation
+from core.chat.reply import ReplyParser
 from core.errors import RequestError
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS
@@ -16,9 +19,7 @@ router = APIRouter()
 
 _UNIMPLEMENTED = {
     **UNIMPLEMENTED,
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "echo": (False,),
@@ -32,69 +33,64 @@ _UNIMPLEMENTED = {
 }
 
 
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-
-    def for_template(self) -> dict[str, str]:
-        if self.tool_calls or self.function_call or self.role == "tool":
-            raise RequestError("tool calls and their results are not supported", "messages")
-        if self.content is None and self.role != "assistant":
-            raise RequestError(f"a {self.role} message needs content", "messages")
-        content = "\n".join(map(_text, self.content)) if isinstance(self.content, list) else self.content or ""
-        # Templates know OpenAI's developer role by its older name.
-        message = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        return message | {"name": self.name} if self.name else message
-
-
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    """The fields of `Conversation` stand beside these."""
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class _Reply:
+    """One choice: its message, or the deltas that add up to it."""
+
+    def __init__(self, parser: ReplyParser, streaming: bool) -> None:
+        self._parser = parser
+        self._streaming = streaming
+        self._begun = False
+        self._calls = 0
+
+    def including(self, output: Output) -> dict[str, Any]:
+        parsed = self._parser.feed(output.text, final=output.finish_reason is not None)
+        message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
+        self._begun = True
+        only_other = parsed.calls or (parsed.reasoning and self._streaming)
+        message["content"] = parsed.content or (None if only_other else "")
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        if parsed.calls:
+            message["tool_calls"] = list(map(self._described, parsed.calls))
+        reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
+        return {"delta" if self._streaming else "message": message, "finish_reason": reason}
+
+    def _described(self, call: Call) -> dict[str, Any]:
+        place = {"index": self._calls} if self._streaming else {}
+        self._calls += 1
+        return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call}
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    service = service_of(request)
-    body = parse(await read_object(request), ChatBody, _UNIMPLEMENTED)
+    service, fields = service_of(request), await read_object(request)
+    unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
+    body, conversation = parse(fields | unset, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    tokenizer, messages = service.frontend.tokenizer, [message.for_template() for message in body.messages]
-    characters = sum(len(message["content"]) for message in messages)
-    prompt = await off_loop(characters, lambda: tokenizer.encode_chat(messages, body.chat_template_kwargs))
-    with known_as(prompt="messages", max_tokens=limit):
+    prompt, turn = await off_loop(len(await request.body()), lambda: service.frontend.chat(conversation))
+    with known_as(prompt="messages", max_tokens=limit, **body.grammar_names):
         params = body.sampling(max_tokens=getattr(body, limit), logprobs=body.top_logprobs if body.logprobs else None)
-        generations = service.choices(prompt, params, body.n)
-    begun: set[int] = set()
+        grammar = await service.compile(turn.constraint(params.grammar))
+        generations = service.choices(prompt, params, body.n, grammar, is_chat=True)
+    tokenizer, replies = service.frontend.tokenizer, [_Reply(turn.parser(), body.stream) for _ in generations]
 
     def choice(index: int, output: Output) -> dict[str, Any]:
-        message = {"content": output.text} if index in begun else {"role": "assistant", "content": output.text}
-        begun.add(index)
         logprobs = {"content": [_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
-        return {"delta" if body.stream else "message": message, "logprobs": logprobs}
+        return replies[index].including(output) | {"logprobs": logprobs}
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return respond(service, body, generations, choice, prefix="chatcmpl", kind=kind)
-
-
-def _text(part: ContentPart) -> str:
-    if part.type != "text":
-        raise RequestError(f"content of type {part.type!r} is not supported; this model takes text", "messages")
-    if part.text is None:
-        raise RequestError("a text part needs its text", "messages")
-    return part.text
 
 
 def _entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:

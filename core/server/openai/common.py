@@ -3,19 +3,19 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from core.errors import RequestError
 from core.sampling import SamplingParams
 from core.server.dispatcher import Job
-from core.server.parsing import Unimplemented
+from core.server.parsing import Unimplemented, known_as
 from core.server.responses import JobResponse
 from core.server.service import MAX_CHOICES, Service
 from core.text.generation import Generation, Output
 
 UNIMPLEMENTED: Unimplemented = {
-    "response_format": ({"type": "text"},),
     "min_tokens": (0,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
@@ -26,7 +26,7 @@ UNIMPLEMENTED: Unimplemented = {
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
     "bad_words": ([],),
-    **dict.fromkeys(["json_schema", "regex", "ebnf", "stop_regex", "structural_tag", "structured_outputs"], ()),
+    **dict.fromkeys(["stop_regex", "structural_tag", "structured_outputs"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["lora_path", "cache_salt", "session_params", "custom_logit_processor"], ()),
     **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens"], ()),
@@ -37,6 +37,25 @@ UNIMPLEMENTED: Unimplemented = {
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("this type needs a json_schema, with the schema inside it")
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.schema
+        return {"type": "object"} if self.type == "json_object" else None
 
 
 class Body(Struct, kw_only=True):
@@ -58,14 +77,28 @@ class Body(Struct, kw_only=True):
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
     include_stop_str_in_output: bool = False
+    response_format: ResponseFormat = field(default_factory=lambda: ResponseFormat("text"))
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     rid: str | None = None
 
+    @property
+    def grammar_names(self) -> dict[str, str]:
+        """For `known_as`."""
+        return {} if self.response_format.schema is None else {"json_schema": "response_format"}
+
     def sampling(self, **route_specific: Any) -> SamplingParams:
         same = {name: getattr(self, name) for name in _NAMED_ALIKE}
         keep_stop = self.no_stop_trim or self.include_stop_str_in_output
-        return SamplingParams(**same | route_specific, keep_stop=keep_stop)
+        if (schema := self.response_format.schema) is not None:
+            if self.json_schema:
+                raise RequestError("response_format and json_schema cannot be combined; give one", "response_format")
+            same["json_schema"] = schema
+        with known_as(**self.grammar_names):
+            return SamplingParams(**same | route_specific, keep_stop=keep_stop)
 
 
 _NAMED_ALIKE = set(Body.__struct_fields__) & set(SamplingParams.__struct_fields__)
@@ -82,7 +115,7 @@ def respond(
     options = body.stream_options
 
     def full_choice(index: int, output: Output) -> dict[str, Any]:
-        return {"index": index, **choice(index, output), "finish_reason": output.finish_reason}
+        return {"index": index, "finish_reason": output.finish_reason, **choice(index, output)}
 
     def usage(outputs: Sequence[Output]) -> dict[str, Any]:
         prompt = sum(output.prompt_tokens for output in outputs[:: body.n])

@@ -3,9 +3,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from core.errors import RequestError
+from core.grammar.compiler import Constraint
 from core.messages import Logprob
 from core.server.openai.common import UNIMPLEMENTED, Body, respond
-from core.server.parsing import parse, read_object
+from core.server.parsing import known_as, parse, read_object
 from core.server.service import check_sequence_count, service_of, split_prompts
 from core.text.generation import Generation, Output
 from core.text.tokenizer import Tokenizer
@@ -45,7 +46,8 @@ async def completions(request: Request) -> Response:
             logprobs=body.logprobs,
             prompt_logprobs_from=0 if body.echo and body.logprobs is not None else None,
         )
-        generations += service.choices(tokens, params, body.n)
+        with known_as(**body.grammar_names):
+            generations += service.choices(tokens, params, body.n, await service.compile(Constraint.of(params)))
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n

@@ -1,0 +1,146 @@
+"""A conversation as OpenAI's clients send it."""
+
+import json
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from core.errors import RequestError
+
+# Wider than OpenAI's rule, since tool servers put dots, colons and slashes in names. None needs escaping in a call.
+ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
+
+
+class Function(Struct, omit_defaults=True):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def described(self) -> dict[str, Any]:
+        """What the model is shown."""
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {key: value for key, value in fields.items() if value is not None}
+
+    def schema(self) -> dict[str, Any]:
+        """Of its arguments, when they are enforced. It takes none but those that it lists, unless it says otherwise."""
+        schema = self.parameters or {"properties": {}}
+        listed, required = schema.get("properties"), schema.get("required", [])
+        plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+        complete = isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= listed.keys()
+        return {"type": "object", **schema} | ({"additionalProperties": False} if plain and complete else {})
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class Named(Struct):
+    name: str
+
+
+class NamedChoice(Struct):
+    function: Named
+    type: Literal["function"] = "function"
+
+
+class Call(Struct, frozen=True):
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+class PastFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(Struct):
+    function: PastFunction
+    id: str | None = None
+    type: Literal["function"] = "function"
+
+    def checked(self) -> Call:
+        name, given = self.function.name, self.function.arguments or {}
+        try:
+            arguments = msgspec.json.decode(given, type=dict[str, Any]) if isinstance(given, str) else given
+        except ValueError as error:
+            message = f"the arguments of an earlier call to {name} are not a JSON object: {error}"
+            raise RequestError(message, "messages") from error
+        return Call(name, given if isinstance(given, str) else to_json(arguments))
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Another name for the same."""
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Any = None
+
+    def __post_init__(self) -> None:
+        if self.function_call:
+            raise ValueError("function_call is not supported; use tool_calls")
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError(f"a {self.role} message cannot have tool_calls")
+
+    @property
+    def text(self) -> str:
+        return "\n".join(map(_text, self.content)) if isinstance(self.content, list) else self.content or ""
+
+
+class Conversation(Struct, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def offered(self) -> list[Function]:
+        """The functions that the model is told of."""
+        functions = [tool.function for tool in self.tools]
+        for name, count in Counter(each.name for each in functions).items():
+            if count > 1:
+                raise RequestError(f"tools has {count} functions named {name}", "tools")
+        return [] if self.tool_choice == "none" else functions
+
+    def callable(self) -> list[Function]:
+        functions = self.offered()
+        if isinstance(self.tool_choice, NamedChoice):
+            name = self.tool_choice.function.name
+            if not (functions := [each for each in functions if each.name == name]):
+                raise RequestError(f"tool_choice names {name!r}, which is not among the tools", "tool_choice")
+        if self.must_call and not functions:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        return functions
+
+
+def to_json(value: Any) -> str:
+    """With the spacing that chat templates use."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _text(part: ContentPart) -> str:
+    if part.type != "text":
+        raise RequestError(f"content of type {part.type!r} is not supported; this model takes text", "messages")
+    if part.text is None:
+        raise RequestError("a text part needs its text", "messages")
+    return part.text

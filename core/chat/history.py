@@ -1,0 +1,82 @@
+"""Messages in the form that a template takes. What it cannot say of tools is written into their text."""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from core.chat.conversation import Call, Function, Message, to_json
+from core.chat.dialect import Dialect
+from core.chat.tool_format import ToolFormat
+from core.errors import RequestError
+
+_EXAMPLE = Call("function_name", '{"argument_name": "value"}')
+
+
+def for_template(messages: Sequence[Message], functions: Sequence[Function], dialect: Dialect) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    previous = None
+    for message in _with_results_in_order(messages):
+        entry = _entry(message, dialect)
+        # Some templates want the roles to alternate, so results join the user's turn.
+        if previous and entry["role"] == entries[-1]["role"] == "user" and "tool" in (previous.role, message.role):
+            entries[-1]["content"] += "\n" + entry["content"]
+        else:
+            entries.append(entry)
+        previous = message
+    if functions and not dialect.prints_tools:
+        if entries[0]["role"] != "system":
+            entries.insert(0, {"role": "system", "content": ""})
+        parts = entries[0]["content"], _describe(functions, dialect.tool_format)
+        entries[0]["content"] = "\n\n".join(filter(None, parts))
+    return entries
+
+
+def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Templates leave the ids out, so only its place tells which call a result belongs to."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if not are_results:
+            ordered += run
+            continue
+        if not (calls := ordered[-1].tool_calls if ordered else None):
+            raise RequestError("a tool message must follow an assistant message that has tool_calls", "messages")
+        places = {call.id: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
+    return ordered
+
+
+def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
+    if message.role == "tool" and dialect.arguments_as is None:
+        return {"role": "user", "content": f"<tool_response>\n{message.text}\n</tool_response>"}
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+    }
+    # Templates know OpenAI's developer role by its older name.
+    entry: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+    entry |= {key: value for key, value in optional.items() if value}
+    if not (past := message.tool_calls):
+        return entry
+    calls = [each.checked() for each in past]
+    if dialect.arguments_as is None:
+        return entry | {"content": "\n".join(filter(None, [message.text, dialect.tool_format.write(calls)]))}
+    functions = [
+        {"name": call.name, "arguments": call.arguments if dialect.arguments_as is str else json.loads(call.arguments)}
+        for call in calls
+    ]
+    pairs = zip(past, functions, strict=True)
+    return entry | {"tool_calls": [{"id": each.id, "type": "function", "function": own} for each, own in pairs]}
+
+
+def _describe(functions: Sequence[Function], tool_format: ToolFormat) -> str:
+    sections = ["## Tools\nThese functions are available to you."]
+    for function in functions:
+        description = f"Description: {function.description}\n\n" if function.description else ""
+        sections.append(f"### {function.name}\n{description}Parameters: {to_json(function.parameters or {})}")
+    sections.append(f"To call a function, write exactly this form:\n{tool_format.write([_EXAMPLE])}")
+    if tool_format.parallel:
+        sections.append(f"To call several at once:\n{tool_format.write([_EXAMPLE] * 2)}")
+    sections.append("The arguments must fit the function's parameters. If no function is needed, answer as usual.")
+    return "\n\n".join(sections)

@@ -1,0 +1,73 @@
+"""From a conversation to all that its next reply needs: a prompt, a grammar and a parser."""
+
+from dataclasses import dataclass
+
+from core.chat.conversation import Conversation, Function, NamedChoice
+from core.chat.dialect import Dialect, Render
+from core.chat.history import for_template
+from core.chat.names import NONE
+from core.chat.reasoning import END_THINK, THINK, Thinking
+from core.chat.reply import ReplyParser
+from core.chat.tool_format import ToolFormat
+from core.errors import RequestError
+from core.grammar.compiler import Constraint
+from core.grammar.lark import ANSWER, ANY_TEXT, BREAKS, Rules, either, literal
+
+_NO_BRACE_FIRST = r"/(\s*[^\s{](?s:.*))?/"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    conversation: Conversation
+    prompt: str
+    thinking: Thinking
+    tool_format: ToolFormat
+    functions: list[Function]
+    """Those that the reply may call."""
+
+    def parser(self) -> ReplyParser:
+        thinking = self.thinking if self.conversation.separate_reasoning else Thinking.OFF
+        return ReplyParser(thinking, self.tool_format, {each.name for each in self.functions})
+
+    def constraint(self, answer: tuple[str, str] | None) -> Constraint | None:
+        """`answer` is what the content must follow. None if the reply is free."""
+        conversation, rules = self.conversation, Rules()
+        several = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, NamedChoice)
+        limited = self.functions and (not several or any(each.strict for each in self.functions))
+        if not (answer or conversation.must_call or limited):
+            return None
+        reply = self._with_calls(several, answer is not None, rules) if self.functions else ANSWER
+        frame = rules.starting_at(f"{self.thinking.rule(rules)} {reply}")
+        return Constraint(None if conversation.must_call else answer, frame)
+
+    def _with_calls(self, several: bool, has_answer: bool, rules: Rules) -> str:
+        tool_format = self.tool_format
+        calls, opening = rules.define(tool_format.rule(self.functions, several, rules)), literal(tool_format.opening)
+        if self.conversation.must_call:
+            return f"{BREAKS} {opening}{'?' * tool_format.bare} {calls}"
+        if has_answer:
+            return either(ANSWER, f"{BREAKS} {opening} {calls}")
+        text = _NO_BRACE_FIRST if tool_format.bare else ANY_TEXT
+        return either(text, f"{rules.through(tool_format.opening, text)}{'?' * tool_format.bare} {calls}")
+
+
+def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> Turn:
+    offered = conversation.offered()
+    if offered and dialect.tool_call_parser == NONE:
+        raise RequestError("tools need a parser, and the server was started with --tool-call-parser none", "tools")
+    tools = [{"type": "function", "function": each.described()} for each in offered if dialect.prints_tools]
+    messages = for_template(conversation.messages, offered, dialect)
+    prompt = render(messages, tools or None, conversation.chat_template_kwargs)
+    thinking = _thinking(prompt, dialect.reasoning_parser, after_tools=conversation.messages[-1].role == "tool")
+    return Turn(conversation, prompt, thinking, dialect.tool_format, conversation.callable())
+
+
+def _thinking(prompt: str, parser: str, after_tools: bool) -> Thinking:
+    """Whichever variable switches it, the prompt's end shows the outcome."""
+    ending = prompt.rstrip()
+    if parser == NONE or ending.endswith(END_THINK):
+        return Thinking.OFF
+    # R1 reasons unasked, except that it follows a tool's result with the answer itself.
+    if ending.endswith(THINK) or (parser == "deepseek-r1" and not after_tools):
+        return Thinking.BEGUN
+    return Thinking.OPTIONAL

@@ -1,0 +1,56 @@
+"""Holds a step's tokens to their grammars, after the step and outside its graph.
+
+A step samples every row freely. A row that has a grammar is then sampled again from the same logits, masked, and its
+first tokens serve as guesses: those that the masked draws repeat are kept, with the first draw that differs. A draw
+depends on the seed and the position alone, so the text is what masking inside the step would have given.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from core.api import Requests
+from core.engine.launched import Sampled
+from core.engine.prefix_cache import Ints
+from core.engine.sampler import Sampler
+from core.engine.sequences import DeviceSequences
+from core.engine.speculation.acceptance import follow
+from core.engine.transfer import upload, upload_ints
+
+_NO_GUESS = -1
+_BITS = 1 << np.arange(8, dtype=np.uint8)
+
+
+def guesses_of(part: Sampled, indices: Ints) -> list[list[int]]:
+    """Each row's tokens but the last. Only speculation has any, and only then does this wait for the device."""
+    if part.counts is None:
+        return [[] for _ in indices]
+    tokens, counts = part.tokens.cpu().numpy(), part.counts.cpu().numpy()
+    return [tokens[index, : counts[index] - 1].tolist() for index in indices]
+
+
+def redraw(part: Sampled, chosen: Ints, masks: NDArray[np.uint8], sampler: Sampler, state: DeviceSequences) -> None:
+    """Change the tokens and counts at the `chosen` indices, and what the device knows of those rows."""
+    device, (count, depth, _) = part.tokens.device, masks.shape
+    indices, rows = upload_ints([chosen, part.step.sampled_rows[chosen]], device)
+    free = part.tokens[indices, :depth]
+    counts = torch.ones_like(rows) if part.counts is None else part.counts[indices]
+    levels = state.counting[:depth]
+    sampler.retract(rows, free, levels < counts[:, None])
+
+    logits = part.logits_of(indices).view(count, part.tokens.shape[1], -1)[:, :depth]
+    logits = logits.masked_fill(_forbidden(masks, logits.shape[2], device), -torch.inf)
+    guesses = free[:, :-1].masked_fill(levels[1:] >= counts[:, None], _NO_GUESS)
+    before = Requests(rows, state.lengths[rows] - counts, last_tokens=rows[:0])
+    path = follow(sampler, before, logits, guesses, levels[None, :-1], depth)
+
+    part.tokens[indices, :depth] = path.tokens
+    if part.counts is not None:
+        part.counts[indices] = path.counts
+    state.advance(rows, before.lengths + path.counts, path.last_tokens)
+
+
+def _forbidden(masks: NDArray[np.uint8], vocab_size: int, device: torch.device) -> Tensor:
+    bits = upload(masks, device)[..., None] & upload(_BITS, device)
+    return bits.flatten(2)[:, :, :vocab_size] == 0

@@ -1,0 +1,1 @@
+"""Structured output, with llguidance. It is imported only once a request has a grammar."""

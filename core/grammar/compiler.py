@@ -1,0 +1,82 @@
+"""From what a request asks for to a grammar that is known to compile."""
+
+import json
+import signal
+import subprocess
+import sys
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+import msgspec
+
+from core.errors import RequestError
+from core.grammar.lark import ANSWER
+from core.sampling import MAX_GRAMMAR_LENGTH, SamplingParams
+
+_PATIENCE_S = 30
+_REMEMBERED = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    answer: tuple[str, str] | None
+    """`json_schema`, `regex` or `ebnf`, and its text."""
+    frame: str = f"start: {ANSWER}"
+    """The whole reply, in Lark: it may have reasoning before the answer, or tool calls in its place."""
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Constraint | None":
+        """For a text that is nothing but the answer."""
+        return cls(params.grammar) if params.grammar else None
+
+    @property
+    def param(self) -> str:
+        return self.answer[0] if self.answer else "tools"
+
+
+class Compiler:
+    """Tries each grammar in a process apart: llguidance recurses as deep as a schema's references go, and a long
+    enough chain of them overflows its stack. Safe to use from several threads, each of which takes a process.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[subprocess.Popen[str]] = []
+        self.compile = lru_cache(_REMEMBERED)(self._compile)
+        """Returns llguidance's JSON form, or raises `RequestError`."""
+        weakref.finalize(self, _end_all, self._idle)
+
+    def _compile(self, constraint: Constraint) -> str:
+        param = constraint.param
+        if len(constraint.frame) > MAX_GRAMMAR_LENGTH:
+            raise RequestError(f"tools are too large to enforce: over {MAX_GRAMMAR_LENGTH:,} characters", "tools")
+        process = self._take()
+        assert process.stdin is not None and process.stdout is not None
+        print(json.dumps([constraint.frame, constraint.answer]), file=process.stdin, flush=True)
+        if not (line := process.stdout.readline()):
+            process.communicate()
+            if process.returncode > 0:
+                raise RequestError("structured output cannot start; the server's log has the cause", status=500)
+            slow = process.returncode == -signal.SIGALRM
+            cause = f"it takes over {_PATIENCE_S} s to compile" if slow else "it is nested too deeply, or too large"
+            raise RequestError(f"{param} cannot be enforced: {cause}", param)
+        self._idle.append(process)
+        grammar, problem = msgspec.json.decode(line, type=tuple[str, str | None])
+        if problem:
+            raise RequestError(f"{param} cannot be enforced: {problem}", param)
+        return grammar
+
+    def _take(self) -> "subprocess.Popen[str]":
+        with suppress(IndexError):
+            while (process := self._idle.pop()).poll() is not None:
+                process.communicate()
+            return process
+        command = [sys.executable, "-P", "-m", "core.grammar.trial", str(_PATIENCE_S)]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def _end_all(processes: list["subprocess.Popen[str]"]) -> None:
+    for process in processes:
+        process.kill()
+        process.communicate()

@@ -1,0 +1,38 @@
+"""Making llguidance's matchers. Their limits count work, not time, so every rank meets them alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+_LONGEST_PROBLEM = 400
+
+
+@dataclass(frozen=True, slots=True)
+class _Pieces:
+    """What `TokenizerWrapper` reads."""
+
+    tokens: Sequence[bytes]
+    special_token_ids: Sequence[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # Only a grammar that forces tokens would encode anything.
+
+
+def make_tokenizer(tokens: Sequence[bytes], special: Sequence[int], ends: Sequence[int]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Pieces(tokens, special, ends[0])), eos_token=list(ends))
+
+
+def first_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """At the start of the text, for copying. It lets other threads run."""
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # The first mask is the slowest, since it builds much of the lexer.
+    return matcher
+
+
+def problem_of(matcher: LLMatcher) -> str | None:
+    if not matcher.is_error():
+        return None
+    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]

@@ -1,0 +1,39 @@
+"""What a model's publisher says about generating with it."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from core.checkpoint.config import read_json
+from core.errors import CheckpointError, RequestError
+from core.plan import Plan
+from core.sampling import SamplingParams
+
+_NAME = "generation_config.json"
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def eos_tokens(plan: Plan) -> set[int]:
+    tokens: set[int] = set()
+    for name, config in {"config.json": plan.model.config, _NAME: _read(plan)}.items():
+        try:
+            given = msgspec.convert(config.get("eos_token_id"), int | list[int] | None)
+        except msgspec.ValidationError as error:
+            raise CheckpointError(f"{name}: eos_token_id is invalid: {error}") from error
+        tokens.update([given] if isinstance(given, int) else given or [])
+    return tokens
+
+
+def sampling_defaults(plan: Plan) -> dict[str, Any]:
+    defaults = {name: value for name, value in _read(plan).items() if name in _SAMPLING and value is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise CheckpointError(f"{_NAME}: {error}; --sampling-defaults openai does without it") from error
+    return defaults
+
+
+def _read(plan: Plan) -> dict[str, Any]:
+    path = Path(plan.weights.source.folder, _NAME)
+    return read_json(path) if path.exists() else {}

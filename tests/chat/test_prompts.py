@@ -1,0 +1,164 @@
+"""What templates of each kind are given, and DeepSeek V3.2's prompt."""
+
+# ruff: noqa: RUF001
+
+import json
+from functools import partial
+
+import msgspec
+import pytest
+
+from core.chat import deepseek_v32
+from core.chat.conversation import Call, Conversation
+from core.chat.dialect import TOOL_FORMATS, find_dialect
+from core.chat.reasoning import Thinking
+from core.chat.turn import next_turn
+from core.errors import RequestError
+from core.text.tokenizer import Tokenizer
+from tests.support.chat import WEATHER, WRITERS
+from tests.support.checkpoints import TEMPLATE, write_tokenizer
+
+
+def template(call, before="", after=""):
+    calls = "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
+    return before + "{% for m in messages %}<{{ m.role }}>{{ m.content }}" + calls + "{% endfor %}<assistant>" + after
+
+
+PRINTED = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+BEGIN, END = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+TEMPLATES = {
+    "r1": template(
+        BEGIN + "function<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}\n```" + END, "", "<think>"
+    ),
+    "v3.1": template(
+        BEGIN + "{{ f.name + '<｜tool▁sep｜>' + f.arguments }}" + END, "", "{{ '<think>' if thinking else '</think>' }}"
+    ),
+    "qwen3": template(
+        '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
+        PRINTED,
+        "{{ '<think></think>\n' if enable_thinking is false }}",
+    ),
+    "llama": template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', PRINTED),
+    "foreign": template("[CALL]{{ f | tojson }}", PRINTED),
+    "plain": TEMPLATE,
+}
+ASK = {"role": "user", "content": "Rain?"}
+
+
+def calling(*cities, **more):
+    functions = [
+        {"name": "get_weather", "arguments": json.dumps({"city": city}, ensure_ascii=False)} for city in cities
+    ]
+    calls = [{"id": city, "type": "function", "function": each} for city, each in zip(cities, functions, strict=True)]
+    return {"role": "assistant", "content": None, "tool_calls": calls, **more}
+
+
+def result(city):
+    return {"role": "tool", "tool_call_id": city, "content": f"dry in {city}"}
+
+
+@pytest.fixture(scope="module")
+def renderer(tmp_path_factory):
+    write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
+    render = Tokenizer(str(folder)).render_chat
+    return lambda name: deepseek_v32.render if name == "v3.2" else partial(render, template=TEMPLATES.get(name, name))
+
+
+@pytest.fixture
+def turn(renderer):
+    def make(name, *messages, parsers=("auto", "auto"), **fields):
+        conversation = msgspec.convert({"messages": messages, **fields}, Conversation)
+        return next_turn(conversation, renderer(name), find_dialect(renderer(name), *parsers))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("name", "tool_parser", "reasoning_parser"),
+    [
+        ("r1", "deepseekv3", "deepseek-r1"),
+        ("v3.1", "deepseekv31", "deepseek-v3"),
+        ("v3.2", "deepseekv32", "deepseek-v3"),
+        ("qwen3", "qwen", "qwen3"),
+        ("llama", "llama3", "none"),
+        ("foreign", "qwen", "none"),
+        ("plain", "qwen", "none"),
+    ],
+)
+def test_auto_finds_the_formats_and_tools_calls_and_results_are_each_shown_once(
+    name, tool_parser, reasoning_parser, renderer, turn
+):
+    dialect = find_dialect(renderer(name), "auto", "auto")
+    assert (dialect.tool_call_parser, dialect.reasoning_parser) == (tool_parser, reasoning_parser)
+    prompt = turn(name, ASK, calling("Köln"), result("Köln"), tools=[WEATHER]).prompt
+    schema, call = json.dumps(WEATHER["function"]["parameters"]), [("get_weather", {"city": "Köln"})]
+    assert [prompt.count(each) for each in (schema, WRITERS[tool_parser](call), "dry in Köln")] == [1, 1, 1]
+    assert "The weather in a city" not in turn(name, ASK, tools=[WEATHER], tool_choice="none").prompt
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_several_calls_are_written_as_the_model_writes_them(name):
+    calls = [("f", {"x": "é", "y": [1]}), ("g", {})]
+    written = TOOL_FORMATS[name].write([Call(each, json.dumps(given, ensure_ascii=False)) for each, given in calls])
+    assert written == WRITERS[name](calls)
+
+
+def test_a_named_parser_that_the_template_does_not_know_still_gets_its_own_format(turn):
+    prompt = turn("qwen3", ASK, calling("Rome"), tools=[WEATHER], parsers=("deepseekv31", "auto")).prompt
+    assert WRITERS["deepseekv31"]([("get_weather", {"city": "Rome"})]) in prompt and "<tool_call>" not in prompt
+
+
+def test_results_follow_the_order_of_their_calls_and_join_the_users_turn(turn):
+    prompt = turn("plain", ASK, calling("A", "B"), result("B"), result("A"), ASK).prompt
+    responses = "".join(f"<tool_response>\ndry in {city}\n</tool_response>\n" for city in "AB")
+    assert prompt.endswith(f"</tool_call><user>{responses}Rain?<assistant>")
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "expected"),
+    [
+        ("r1", {}, Thinking.BEGUN),
+        ("v3.1", {}, Thinking.OFF),
+        ("v3.1", {"thinking": True}, Thinking.BEGUN),
+        ("v3.2", {"thinking": True}, Thinking.BEGUN),
+        ("qwen3", {}, Thinking.OPTIONAL),
+        ("qwen3", {"enable_thinking": False}, Thinking.OFF),
+        ("plain", {"lead": "<think>"}, Thinking.OFF),
+    ],
+)
+def test_the_prompts_end_says_whether_the_reply_begins_with_reasoning(name, variables, expected, turn):
+    assert turn(name, ASK, chat_template_kwargs=variables).thinking is expected
+
+
+def test_v32_keeps_reasoning_only_after_the_last_user_message(turn):
+    earlier = {"role": "assistant", "content": "No.", "reasoning_content": "dropped"}
+    messages = ASK, earlier, ASK, calling("A", "B", reasoning_content="kept"), result("A"), result("B")
+    system = {"role": "system", "content": "Be brief."}
+    calls = WRITERS["deepseekv32"]([("get_weather", {"city": city}) for city in "AB"])
+    assert turn("v3.2", system, *messages, chat_template_kwargs={"thinking": True}).prompt == (
+        "<｜begin▁of▁sentence｜>Be brief.<｜User｜>Rain?<｜Assistant｜></think>No.<｜end▁of▁sentence｜>"
+        f"<｜User｜>Rain?<｜Assistant｜><think>kept</think>\n\n{calls}<｜end▁of▁sentence｜>"
+        "\n\n<function_results>\n<result>dry in A</result>\n<result>dry in B</result>\n</function_results>\n\n<think>"
+    )
+    assert "kept" not in turn("v3.2", *messages).prompt
+
+
+@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}"])
+def test_a_template_cannot_leave_its_sandbox(source, turn):
+    with pytest.raises(RequestError, match="unsafe"):
+        turn(source, ASK)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [WEATHER, WEATHER]}, "tools"),
+        ({"tools": [WEATHER], "parsers": ("none", "auto")}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+    ],
+)
+def test_tools_that_cannot_be_offered_are_refused(fields, param, turn):
+    with pytest.raises(RequestError) as refusal:
+        turn("plain", ASK, **fields)
+    assert refusal.value.param == param

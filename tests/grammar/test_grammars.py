@@ -1,0 +1,190 @@
+"""What the grammars let through, judged by Python's `re`, by jsonschema and by the parsers. A token is a byte."""
+
+import json
+import random
+import re
+
+import jsonschema
+import msgspec
+import numpy as np
+import pytest
+
+from core.chat.conversation import Conversation
+from core.chat.dialect import TOOL_FORMATS, Dialect
+from core.chat.turn import next_turn
+from core.errors import RequestError
+from core.grammar import compiler as compiler_module
+from core.grammar.compiler import Compiler, Constraint
+from core.grammar.masks import Masks
+from core.messages import Vocabulary
+from tests.support.chat import WRITERS
+
+END = 256
+# Whole markers let a random walk find its way out of free text.
+MARKERS = ["<think>", "</think>", "</｜DSML｜parameter>", *(each.opening for each in TOOL_FORMATS.values())]  # noqa: RUF001
+TOKENS = [*(bytes([byte]) for byte in range(256)), b"<end>", *(each.encode() for each in MARKERS)]
+WEIGHTS = np.array([30 if each in b'"]},' or len(each) > 1 else 1 if each.isascii() else 0.1 for each in TOKENS])
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
+SCHEMAS = {
+    "get": {
+        "properties": {
+            "text": {"type": "string"},
+            "unit": {"type": "string", "enum": ["C", "Celsius"]},
+            "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
+            "at": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        },
+        "required": ["text", "at"],
+        "$defs": {"point": POINT},
+    },
+    "get_all": None,
+    "pick": {"anyOf": [POINT, {"type": "object", "properties": {}, "additionalProperties": False}]},
+}
+TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+USUAL = [("get", {"text": "a <b>\n", "unit": "Celsius", "at": [{"x": 1}, {"x": -2}]}), ("get_all", {})]
+every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    return Compiler()
+
+
+class Language:
+    masks = Masks(Vocabulary(TOKENS, [END], [END]))
+
+    def __init__(self, grammar):
+        self.compiled = self.masks.compile(grammar).result()
+
+    def allowed(self):
+        return np.unpackbits(self.masks.along([0], [[]])[0, 0], bitorder="little")[: len(TOKENS)]
+
+    def samples(self, count=10):
+        for seed in range(count):
+            rng, text = random.Random(seed), b""
+            self.masks.start(0, self.compiled)
+            while (token := rng.choices(range(len(TOKENS)), self.allowed() * WEIGHTS)[0]) != END:
+                assert self.masks.advance(0, [token]) is None
+                text += TOKENS[token]
+            yield text.decode()
+
+    def __contains__(self, text):
+        self.masks.start(0, self.compiled)
+        return all(self.allowed()[token] and not self.masks.advance(0, [token]) for token in [*text.encode(), END])
+
+
+@pytest.fixture
+def replies(compiler):
+    """The replies that a request allows, and how one is read."""
+
+    def make(name, prompt="", answer=None, **fields):
+        conversation = msgspec.convert({"messages": [{"role": "user", "content": ""}], **fields}, Conversation)
+        turn = next_turn(conversation, lambda *_: prompt, Dialect(name, "qwen3", None, prints_tools=False))
+        return Language(compiler.compile(turn.constraint(answer))), lambda text: turn.parser().feed(text, final=True)
+
+    return make
+
+
+def assert_valid(calls):
+    for call in calls:
+        jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name] or {"const": {}})
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "pattern"),
+    [
+        ("regex", r"^\d{2}/(é|b+)$", r"[0-9]{2}/(é|b+)"),
+        ("ebnf", 'root ::= item ("," item)?\nitem ::= [a-c] | "(" item ")"', r"\(*[a-c]\)*(,\(*[a-c]\)*)?"),
+        ("ebnf", 'start: WORD "!"\nWORD: /[xy]{1,3}/', r"[xy]{1,3}!"),
+    ],
+)
+def test_a_regex_or_a_grammar_gives_only_its_own_texts(kind, source, pattern, compiler):
+    texts = set(Language(compiler.compile(Constraint((kind, source)))).samples())
+    assert len(texts) > 5 and all(re.fullmatch(pattern, text) for text in texts)
+
+
+def test_json_may_be_compact_spaced_or_indented_but_not_blank_without_end(compiler):
+    language = Language(compiler.compile(Constraint(("json_schema", json.dumps(SCHEMAS["get"])))))
+    for style in ({"separators": (",", ":")}, {}, {"indent": 4}, {"indent": "\t"}):
+        assert json.dumps(USUAL[0][1], **style) in language
+    assert json.dumps(USUAL[0][1]).replace(":", ":" + "\n" * 40, 1) not in language
+
+
+@every_format
+def test_a_required_call_always_parses_and_fits_its_schema(name, replies):
+    language, read = replies(name, tools=TOOLS, tool_choice="required")
+    parsed = list(map(read, language.samples(8)))
+    assert all(each.calls and not each.content for each in parsed)
+    assert_valid([call for each in parsed for call in each.calls])
+    assert all(WRITERS[name]([call]) in language for call in USUAL)
+    assert (WRITERS[name](USUAL) in language) == (name != "llama3")
+
+
+@every_format
+def test_a_named_call_comes_once_after_the_reasoning(name, replies):
+    language, read = replies(name, "<think>", tools=TOOLS, tool_choice={"function": {"name": "get"}})
+    for parsed in map(read, language.samples(2)):
+        assert [call.name for call in parsed.calls] == ["get"]
+        assert_valid(parsed.calls)
+    assert "Why?\n</think>\n\n" + WRITERS[name](USUAL[:1]) in language
+    assert "Why?" not in language
+
+
+@every_format
+def test_without_parallel_calls_a_reply_is_text_or_ends_with_one_valid_call(name, replies):
+    language, _ = replies(name, tools=TOOLS, parallel_tool_calls=False)
+    one, lead = WRITERS[name](USUAL[:1]), "" if name == "llama3" else "Let me see.\n\n"
+    assert all(each in language for each in ("Just <b> text.", one, lead + one, f"<think>a</think>\n\n{lead}{one}"))
+    assert not any(each in language for each in (WRITERS[name](USUAL), WRITERS[name]([("get", {})])))
+
+
+@every_format
+def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(name, replies):
+    language, _ = replies(name, answer=("json_schema", json.dumps(POINT)), tools=TOOLS)
+    call = "<|python_tag|>" * (name == "llama3") + WRITERS[name](USUAL[:1])
+    assert all(each in language for each in ('{"x": 1}', call, '<think>\n{"y"</think>\n\n{"x": 1}'))
+    assert not any(each in language for each in ("Text", '{"x": 1}' + call, "<think>a</think>"))
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(replies):
+    function = {"name": "f", "parameters": {"properties": {"x": {"type": "array", "uniqueItems": True}}}}
+    replies("qwen", tools=[{"function": function}], tool_choice="required")
+    with pytest.raises(RequestError, match="uniqueItems"):
+        replies("qwen", tools=[{"function": function | {"strict": True}}])
+
+
+def chained(count):
+    links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(count)}
+    return json.dumps({"$ref": "#/$defs/0", "$defs": links | {str(count): {}}})
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "cause"),
+    [
+        ("json_schema", "{", "Expecting"),
+        ("json_schema", "[]", "JSON object"),
+        ("json_schema", '{"type": "sandwich"}', "sandwich"),
+        ("json_schema", '{"$ref": "#/nowhere"}', "nowhere"),
+        ("json_schema", '{"type": "integer", "minimum": 2, "maximum": 1}', "minimum"),
+        ("json_schema", chained(8000), "nested too deeply"),
+        ("regex", "(a", "unclosed"),
+        ("regex", "a(?=b)", "look-around"),
+        ("regex", "\ud83d", "surrogate"),
+        ("ebnf", "root ::= missing", "missing"),
+        ("ebnf", 'other ::= "a"', "root"),
+        ("ebnf", "root ::= " + "(" * 5000, "nested too deeply"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_a_bad_grammar_is_a_bad_request_and_the_next_still_compiles(kind, source, cause, compiler):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        compiler.compile(Constraint((kind, source)))
+    assert (refusal.value.param, refusal.value.status) == (kind, 400)
+    assert compiler.compile(Constraint(("regex", f"a{{{len(source)}}}")))
+
+
+def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(compiler_module, "_PATIENCE_S", 1e-4)
+    schema = {"properties": {f"k{n}": {"type": "string", "maxLength": n} for n in range(3000)}}
+    with pytest.raises(RequestError, match="to compile"):
+        Compiler().compile(Constraint(("json_schema", json.dumps(schema))))
