@@ -1,79 +1,147 @@
-"""The command line of `core serve` and `core plan`, generated from `Settings` and the plugins' flags."""
+"""From the words after `core serve` or `core plan` to what is asked for.
+
+A flag on the command line beats one in `--command`, which beats `--config`, which beats a variable.
+"""
 
 import argparse
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from core.cli import translation
+from core.cli.flags import GRAPH_SIZES, Flags, Given
+from core.cli.pasted import UNSET, Pasted, read_pasted
 from core.errors import UsageError
-from core.planning.providers import advice_for_flag
+from core.planning.files import read_text
+from core.planning.providers import flags_of_absent_plugins
 from core.planning.registry import Registry
-from core.planning.settings import (
-    PLAN_ONLY,
-    SettingInfo,
-    Settings,
-    core_flags,
-    flag,
-    make_settings,
-    setting_infos,
-    suggestion,
-)
+from core.planning.settings import COMMAND_FLAGS, PLAN_ONLY, Settings, flag, make_settings, setting_infos
+from core.planning.verdict import Leftovers
+
+_NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if not each.to_serve}
 
 
-def add_settings(parser: argparse.ArgumentParser, registry: Registry, *, to_serve: bool) -> None:
-    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
-    for name, info in setting_infos().items():
-        if to_serve and name in PLAN_ONLY:
-            # Declared all the same, or argparse would take --gpu as short for --gpu-id-step.
-            unshown: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-            parser.add_argument(flag(name), dest="plan_only", action="append", type=_always(flag(name)), **unshown)
-        else:
-            shown = f" (default: {info.default})" if isinstance(info.default, str | int) and info.default else ""
-            parser.add_argument(
-                flag(name),
-                *info.help.aliases,
-                dest=name,
-                default=argparse.SUPPRESS,
-                help=info.help.text + shown,
-                **_behaviour(info),
-            )
-    group = parser.add_argument_group("flags of plugins")
-    for name, each in registry.flags.items():
-        help_text = f"{each.help} (default: {each.default})".replace("%", "%%")
-        group.add_argument(
-            *map(flag, [name, *each.aliases]), choices=each.choices, default=argparse.SUPPRESS, help=help_text
-        )
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    settings: Settings
+    leftovers: Leftovers
+    json: bool
+    explain: bool
+    diff: str | None
 
 
-def read_settings(arguments: argparse.Namespace, registry: Registry) -> Settings:
-    given = vars(arguments)
-    values = {name: given[name] for name in setting_infos() if name in given}
-    model = arguments.positional_model
-    if model and values.setdefault("model_path", model) != model:
-        raise UsageError(f"two models are named: {model} and {values['model_path']}")
+def read_invocation(
+    words: Sequence[str], environment: Mapping[str, str], registry: Registry, *, to_serve: bool
+) -> Invocation:
+    flags = Flags(registry)
+    given = flags.read(words)
+    _check_command(given, to_serve)
+    pasted, notes = Pasted((), {}, 0), []
+    if (text := _last(given, "command")) is not None:
+        pasted = read_pasted(read_text(text, "--command") if text == "-" else text)
+        if UNSET in pasted.words[-1:] and not pasted.words[-2:][0].startswith("--"):
+            notes.append("--command ends in a variable that it does not set, so any flags in that are not planned")
+        given = _read_pasted_flags(pasted, flags) + given
+        notes += [f"--command holds {pasted.launches} launches, and this is the first"] if pasted.launches > 1 else []
+    if (path := _last(given, "config")) is not None:
+        from core.cli.config_file import read_config  # Loading PyYAML takes a twentieth of a plan.
+
+        given = read_config(path, flags) + given
+        _check_command(given, to_serve)
+
+    defaults = translation.settings_from_variables({**environment, **pasted.variables})
+    values = defaults | _values(given)
+    if (sizes := values.pop(GRAPH_SIZES, None)) is not None:
+        values.setdefault("cuda_graph_max_bs", _largest(sizes))
+        notes.append("of --cuda-graph-bs only the largest counts, as --cuda-graph-max-bs")
     if not values.get("model_path"):
         raise UsageError("name a model, as a folder or a hub id")
-    return make_settings(values, {name: given[name] for name in registry.flags if name in given})
+    own = {name: values.pop(name, None) for name in COMMAND_FLAGS}
+    options = {
+        name: values.pop(name) for name in [*registry.flags, *flags_of_absent_plugins(registry)] if name in values
+    }
+    lacked = list(translation.take_lacked_values(values))
+    settings = make_settings(values, options)
+    problems, idle = translation.foreign_flags(given, settings)
+    leftovers = Leftovers(
+        problems=(*problems, *lacked),
+        notes=(*notes, *idle, *translation.variable_notes(environment, pasted.variables, settings)),
+        variables=translation.variables_to_keep(pasted.variables),
+        spelt_out=frozenset(translation.settings_from_variables(environment)),
+    )
+    return Invocation(settings, leftovers, bool(own["json"]), bool(own["explain"]), own["diff"])
 
 
-def reject_unknown(words: Sequence[str], registry: Registry) -> None:
-    known = [*core_flags(), *registry.flag_spellings, "--json"]
-    complaints = [
-        f"this command does not take {name}"
-        if name in known
-        else f"there is no flag {name}{advice_for_flag(name, registry) or suggestion(name, known)}"
-        for name in (word.partition("=")[0] for word in words if word.startswith("--"))
-    ]
-    if words:
-        raise UsageError("; ".join(complaints) or f"cannot place the argument {words[0]!r}")
+def help_text(command: str, description: str, registry: Registry) -> str:
+    parser = argparse.ArgumentParser(
+        prog=f"core {command}",
+        usage="%(prog)s MODEL [flags]",
+        description=description,
+        epilog="`core flags` says what becomes of SGLang's other flags.",
+    )
+    hidden = _NOT_FOR_SERVE if command == "serve" else frozenset()
+
+    def add(group: Any, name: str, aliases: Sequence[str], value: str | None, text: str) -> None:
+        if name not in hidden:
+            behaviour = {"metavar": value} if value else {"action": "store_true"}
+            group.add_argument(flag(name), *aliases, help=text.replace("%", "%%"), **behaviour)
+
+    for name, own in COMMAND_FLAGS.items():
+        add(parser, name, (), own.value, own.help)
+    group = parser.add_argument_group("settings")
+    for name, info in setting_infos().items():
+        shown = f" (default: {info.default})" if isinstance(info.default, str | int) and info.default else ""
+        value = None if info.default is False else _choices(info.choices) if info.choices else "VALUE"
+        add(group, name, info.help.aliases, value, info.help.text + shown)
+    group = parser.add_argument_group("flags of plugins")
+    for name, each in registry.flags.items():
+        aliases = list(map(flag, each.aliases))
+        add(group, name, aliases, _choices(each.choices), f"{each.help} (default: {each.default})")
+    return parser.format_help()
 
 
-def _always(text: str) -> Callable[[str], str]:
-    return lambda _: text
+def _choices(choices: Sequence[str]) -> str:
+    return "{" + ",".join(choices) + "}"
 
 
-def _behaviour(info: SettingInfo) -> dict[str, Any]:
-    if info.default is False:
-        return {"action": "store_true"}
-    if get_origin(bare := get_args(info.type)[0]) is Literal:
-        return {"choices": get_args(bare)}
-    return {"action": "append" if info.default == () else "store", "metavar": "VALUE"}
+def _check_command(given: Sequence[Given], to_serve: bool) -> None:
+    if to_serve and (strangers := sorted({each.flag.name for each in given} & _NOT_FOR_SERVE)):
+        raise UsageError("; ".join(f"`core serve` does not take {flag(name)}; `core plan` does" for name in strangers))
+
+
+def _read_pasted_flags(pasted: Pasted, flags: Flags) -> list[Given]:
+    words = list(pasted.words)
+    while words[-1:] == [UNSET] and len(words) > 1 and not words[-2].startswith("--"):
+        words.pop()
+    try:
+        return flags.read(words)
+    except UsageError as error:
+        raise UsageError(f"in --command, {error}".replace(repr(UNSET)[1:-1], "$...").replace(UNSET, "$...")) from None
+
+
+def _last(given: Sequence[Given], name: str) -> str | None:
+    value: str | None = _values([each for each in given if each.flag.name == name]).get(name)
+    return value
+
+
+def _values(given: Sequence[Given]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for each in given:
+        name, info = each.flag.name, setting_infos().get(each.flag.name)
+        if each.flag.foreign:
+            continue
+        if info and info.default == ():
+            values[name] = values.get(name, ()) + each.values
+        elif each.flag.takes == "nothing":
+            values[name] = each.is_on
+        else:
+            values[name] = each.values[0] if each.flag.takes == "one" else each.values
+    if unset := [flag(name) for name, value in values.items() if value is not True and UNSET in "".join(value or "")]:
+        raise UsageError(f"only a shell could fill in {', '.join(unset)} in --command; give the value after it")
+    return values
+
+
+def _largest(sizes: Sequence[str]) -> int:
+    if not (sizes and all(each.isdecimal() for each in sizes)):
+        raise UsageError(f"--cuda-graph-bs takes batch sizes, such as 1 2 4, not {' '.join(sizes)!r}")
+    return max(map(int, sizes))

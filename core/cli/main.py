@@ -1,25 +1,26 @@
 import argparse
-import json
+import os
 import sys
 from collections.abc import Sequence
 
 from core import __version__
-from core.cli.arguments import add_settings, read_settings, reject_unknown
+from core.cli.arguments import help_text, read_invocation
 from core.cli.backends import add_backend_commands
+from core.cli.flag_tables import flag_tables
+from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.registry import Registry, discover
-from core.planning.report import to_json, to_text
-from core.planning.verdict import judge
 
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
+_MODEL_COMMANDS = {"serve": "serve a model over HTTP", "plan": "say what serve would choose or refuse"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    registry = discover()
-    arguments, unknown = _parser(registry).parse_known_args(argv)
-    unknown += getattr(arguments, "plan_only", [])
+    words, registry = list(sys.argv[1:] if argv is None else argv), discover()
     try:
-        reject_unknown(unknown, registry)
+        if words and words[0] in _MODEL_COMMANDS:
+            return _run_on_model(words[0], words[1:], registry)
+        arguments = _parser().parse_args(words)
         status: int = arguments.run(arguments, registry)
     except RefusedError as error:
         print(error, file=sys.stderr)
@@ -29,35 +30,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
+    except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILED
     return status
 
 
-def _parser(registry: Registry) -> argparse.ArgumentParser:
+def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int:
+    """argparse reads neither families of flags nor several sources, and would repeat a key in its errors."""
+    if "--help" in words or "-h" in words:
+        return _print(help_text(command, _MODEL_COMMANDS[command], registry).rstrip())
+    asked = read_invocation(words, os.environ, registry, to_serve=command == "serve")
+    if command == "plan":
+        return 0 if plan(asked, registry) else EXIT_REFUSED
+    from core.cli.serve import serve  # The web stack takes longer to import than a whole plan.
+
+    serve(asked, registry)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="core", description="An LLM inference server.")
     parser.add_argument("--version", action="version", version=f"core {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    serve = commands.add_parser("serve", usage="core serve MODEL [flags]", help="serve a model over HTTP")
-    add_settings(serve, registry, to_serve=True)
-    serve.set_defaults(run=_serve)
-
-    plan = commands.add_parser("plan", usage="core plan MODEL [flags]", help="say what serve would choose or refuse")
-    add_settings(plan, registry, to_serve=False)
-    plan.add_argument("--json", action="store_true", help="print the report as JSON")
-    plan.set_defaults(run=_plan)
-
+    for name, summary in _MODEL_COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    env = commands.add_parser("env", help="describe this host, for `core plan --env-report` on another")
+    env.set_defaults(run=lambda _, registry: _print(describe_host(registry)))
+    flags = commands.add_parser("flags", help="say what becomes of each of SGLang's flags")
+    flags.set_defaults(run=lambda *_: _print(flag_tables()))
     add_backend_commands(commands.add_parser)
     return parser
 
 
-def _serve(arguments: argparse.Namespace, registry: Registry) -> int:
-    from core.cli.serve import serve  # The web stack takes longer to import than a whole plan.
-
-    serve(read_settings(arguments, registry), registry)
+def _print(text: str) -> int:
+    print(text, flush=True)
     return 0
-
-
-def _plan(arguments: argparse.Namespace, registry: Registry) -> int:
-    verdict = judge(read_settings(arguments, registry), registry, to_serve=False)
-    print(json.dumps(to_json(verdict)) if arguments.json else to_text(verdict))
-    return 0 if verdict.plan else EXIT_REFUSED

@@ -1,7 +1,6 @@
 """Ways out of a refusal. Each is negotiated again, so a printed fix is one that works."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -18,53 +17,105 @@ class Fix:
     settings: Settings
 
     @property
-    def changes(self) -> set[str]:
-        """Another number for the same flag is no new way out."""
-        return {edit.setting if type(edit.value) is int else str(edit) for edit in self.edits}
-
-    @property
     def summary(self) -> str:
-        return "; ".join(map(str, self.edits))
+        """Edits of one verb share it: `drop --a, --b; use --c 2`."""
+        by_verb: dict[str, list[str]] = {}
+        for verb, _, subject in (str(edit).partition(" ") for edit in self.edits):
+            by_verb.setdefault(verb, []).append(subject)
+        return "; ".join(f"{verb} {', '.join(subjects)}" for verb, subjects in by_verb.items())
 
 
 def find_fixes(
-    settings: Settings, problems: Sequence[Problem], problems_of: Callable[[Settings], Sequence[Problem]]
-) -> list[Fix]:
-    """With many problems a broad search runs out of tries, so then it follows only the likeliest edit of each."""
-    if fixes := _search(settings, problems, problems_of, None):
-        return fixes
-    return [_pruned(fix, settings, problems_of) for fix in _search(settings, problems, problems_of, 1)]
-
-
-def _pruned(fix: Fix, original: Settings, problems_of: Callable[[Settings], Sequence[Problem]]) -> Fix:
-    """Without the edits that did not help."""
-    for doubted in fix.edits:
-        rest = tuple(edit for edit in fix.edits if edit is not doubted)
-        if not problems_of(edited := reduce(lambda settings, edit: edit.applied_to(settings), rest, original)):
-            fix = Fix(rest, edited)
-    return fix
-
-
-def _search(
     settings: Settings,
+    needed: Sequence[Edit],
     problems: Sequence[Problem],
     problems_of: Callable[[Settings], Sequence[Problem]],
-    breadth: int | None,
 ) -> list[Fix]:
-    """Breadth first, always mending the first problem that is left, so that the smallest fixes come first."""
-    fixes: list[Fix] = []
-    tried = [settings]
-    frontier = deque([(Fix((), settings), problems)] if problems else [])
-    while frontier and len(fixes) < _MOST_FIXES:
-        attempt, remaining = frontier.popleft()
-        if not remaining:
-            if not any(fix.changes <= attempt.changes for fix in fixes):
-                fixes.append(attempt)
+    """Each mends all the `problems`, and has the `needed` edits besides. The smallest come first."""
+    search = _Search(_apply(needed, settings), problems_of, (settings, problems))
+    found: list[tuple[Edit, ...]] = []
+    openings = [(), *((edit,) for each in search.problems(()) for edit in each.edits)]
+    for opening in openings:
+        if len(found) == _MOST_FIXES or search.is_spent:
+            break
+        if _repeats(opening, found) or (edits := search.complete(opening, found)) is None:
             continue
-        edits = next((problem.edits for problem in remaining if problem.edits), ())
-        for edit in [each for each in edits if each.applied_to(attempt.settings) != attempt.settings][:breadth]:
-            if len(tried) < _MOST_TRIES and (edited := edit.applied_to(attempt.settings)) not in tried:
-                tried.append(edited)
-                earlier = (e for e in attempt.edits if e.setting != edit.setting or isinstance(e.value, tuple))
-                frontier.append((Fix((*earlier, edit), edited), problems_of(edited)))
-    return fixes
+        if not _repeats(edits := search.prune(edits), found):
+            found = [*(each for each in found if not _repeats(each, [edits])), edits]
+    subjects = [edit.subject for edit in (*needed, *(edit for each in problems for edit in each.edits))]
+
+    def in_order_of_problems(edit: Edit) -> int:
+        return [*subjects, edit.subject].index(edit.subject)
+
+    merged = [_merge(needed, each) for each in sorted(found, key=len)]
+    return [Fix(tuple(sorted(each, key=in_order_of_problems)), _apply(each, settings)) for each in merged]
+
+
+class _Search:
+    def __init__(
+        self,
+        start: Settings,
+        problems_of: Callable[[Settings], Sequence[Problem]],
+        known: tuple[Settings, Sequence[Problem]],
+    ) -> None:
+        self._start = start
+        self._problems_of = problems_of
+        self._tried = [known]
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self._tried) > _MOST_TRIES
+
+    def problems(self, edits: Sequence[Edit]) -> Sequence[Problem]:
+        settings = _apply(edits, self._start)
+        for earlier, problems in self._tried:
+            if earlier == settings:
+                return problems
+        self._tried.append((settings, self._problems_of(settings)))
+        return self._tried[-1][1]
+
+    def complete(self, edits: tuple[Edit, ...], found: Sequence[Sequence[Edit]]) -> tuple[Edit, ...] | None:
+        """In rounds: each takes, for every problem that is left, the likeliest edit that has not had its turn."""
+        turns: list[tuple[str, Edit]] = []
+        while problems := self.problems(edits):
+            settings = _apply(edits, self._start)
+            chosen: dict[str, tuple[str, Edit]] = {}
+            for each in problems:
+                fresh = (e for e in each.edits if (each.message, e) not in turns and e.applied_to(settings) != settings)
+                if edit := next((e for e in fresh if not _repeats([*edits, e], found)), None):
+                    chosen.setdefault(edit.subject, (each.message, edit))  # An earlier problem has its way with a flag.
+            if self.is_spent or not chosen:
+                return None
+            turns += chosen.values()
+            # An edit that leaves its problem word for word as it was is taken back.
+            left = {each.message for each in self.problems(_merge(edits, (edit for _, edit in chosen.values())))}
+            edits = _merge(edits, (edit for message, edit in chosen.values() if message not in left))
+        return edits
+
+    def prune(self, edits: tuple[Edit, ...]) -> tuple[Edit, ...]:
+        """Without those that did not help. The later ones were less likely, so they are doubted first."""
+        for doubted in reversed(edits):
+            if not self.problems(rest := tuple(edit for edit in edits if edit is not doubted)):
+                edits = rest
+        return edits
+
+
+def _apply(edits: Iterable[Edit], settings: Settings) -> Settings:
+    return reduce(lambda edited, edit: edit.applied_to(edited), edits, settings)
+
+
+def _merge(earlier: Iterable[Edit], later: Iterable[Edit]) -> tuple[Edit, ...]:
+    merged = {edit.subject: edit for edit in earlier}
+    for edit in later:
+        merged.pop(edit.subject, None)
+        merged[edit.subject] = edit
+    return tuple(merged.values())
+
+
+def _repeats(edits: Sequence[Edit], found: Iterable[Sequence[Edit]]) -> bool:
+    """Whether they do all that a known fix does. Another number for the same flag is no new way out."""
+
+    def changes(some: Sequence[Edit]) -> set[str]:
+        return {edit.setting if type(edit.value) is int else str(edit) for edit in some}
+
+    return any(changes(each) <= changes(edits) for each in found)

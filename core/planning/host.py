@@ -1,6 +1,7 @@
-"""The machine that a plan is for: this one, or a named profile."""
+"""The machine that a plan is for: this one, a named profile, or one that a report describes."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -8,43 +9,19 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
+from msgspec.structs import replace as replace_fields
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from core.api import CPU, Library, Tool
 from core.errors import UsageError
+from core.planning.env_report import EnvReport, read_report
+from core.planning.files import read_text
+from core.planning.hardware import GIB, MIB, PROFILES, Device, card_named
 from core.planning.settings import Settings
 
-MIB, GIB = 2**20, 2**30
+__all__ = ["GIB", "MIB", "Device"]
 
-
-@dataclass(frozen=True, slots=True)
-class Device:
-    name: str
-    architecture: str
-    memory: int
-
-    def __str__(self) -> str:
-        return self.name if self.architecture == CPU else f"{self.name} ({self.architecture})"
-
-
-PROFILES = {
-    name: Device(name, architecture, mebibytes * MIB)
-    for name, architecture, mebibytes in [
-        ("a100", "sm80", 81_920),
-        ("a10", "sm86", 23_028),
-        ("l4", "sm89", 23_034),
-        ("l40s", "sm89", 46_068),
-        ("rtx4090", "sm89", 24_564),
-        ("h100", "sm90", 81_559),
-        ("h200", "sm90", 143_771),
-        ("h20", "sm90", 97_871),
-        ("b200", "sm100", 183_359),
-        ("gb200", "sm100", 189_471),
-        ("rtx5090", "sm120", 32_607),
-        ("rtxpro6000", "sm120", 97_887),
-    ]
-}
 TESTED_CUDA_VERSIONS = {"torch": "2.11.0", "triton": "3.6.0", "flashinfer-python": "0.6.12", "sglang-kernel": "0.4.4"}
 _MEDIA_LIBRARIES = ("timm", "pillow", "soundfile")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -67,25 +44,38 @@ class Host:
         return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
 
 
-def find_host(settings: Settings, requirements: Sequence[Library | Tool], plugins: Iterable[str] = ()) -> Host:
-    tools = frozenset(each.name for each in requirements if isinstance(each, Tool))
-    if settings.gpu is not None:
-        if (device := PROFILES.get(settings.gpu.lower())) is None:
-            raise UsageError(f"--gpu cannot be {settings.gpu!r}; the profiles are {', '.join(PROFILES)}")
-        if settings.device == "cpu":
-            raise UsageError("--gpu and --device cpu contradict each other")
-        versions = {name: Version(version) for name, version in TESTED_CUDA_VERSIONS.items()}
-        note = f"the {device.name} profile assumes an idle GPU, nvcc, and the tested library versions"
-        return Host(device, versions, tools, (note,))
-    libraries = {
-        "torch",
-        *_MEDIA_LIBRARIES,
-        *plugins,
-        *(each.name for each in requirements if isinstance(each, Library)),
-    }
+def find_host(
+    settings: Settings, requirements: Sequence[Library | Tool], plugins: Iterable[str] = (), visible: str | None = None
+) -> Host:
+    """`visible` stands in for this process's `CUDA_VISIBLE_DEVICES`."""
+    if settings.gpu is not None and settings.device == "cpu":
+        raise UsageError("--gpu and --device cpu contradict each other")
+    if settings.gpu is None and settings.env_report is None:
+        report, obstacle = inspect_host(requirements, plugins, visible, gpus=settings.device != "cpu")
+        return _host(settings, report, obstacle)
+    # Wherever the plan is for, the candidates are the plugins that are installed here.
+    versions = _installed_versions(plugins)
+    if settings.env_report is not None:
+        host = _reported_host(settings, settings.env_report, requirements)
+        return replace(host, versions={**host.versions, **versions})
+    device = _profile(settings.gpu or "")
+    versions |= {name: Version(version) for name, version in TESTED_CUDA_VERSIONS.items()}
+    note = f"the {device.name} profile assumes idle GPUs, nvcc, and the tested library versions"
+    return Host(device, versions, _tools(requirements), (note,))
+
+
+def inspect_host(
+    requirements: Sequence[Library | Tool], plugins: Iterable[str], visible: str | None = None, *, gpus: bool = True
+) -> tuple[EnvReport, str | None]:
+    """This one, and why its GPUs cannot be used, if it has some that cannot."""
+    libraries = {"torch", *_MEDIA_LIBRARIES, *plugins, *_libraries(requirements)}
     installed = _installed_versions(libraries)
-    device, notes, gpus = _own_device(settings, installed.get("torch"))
-    return Host(device, installed, frozenset(filter(_has_tool, tools)), notes, gpus)
+    cards, obstacle = _visible_gpus(visible) if gpus else ([], None)
+    if cards and (torch := installed.get("torch")) and torch.local == "cpu":
+        cards, obstacle = [], "the installed torch is a CPU build"
+    versions = {name: installed.get(name) for name in map(str, map(canonicalize_name, libraries))}
+    tools = frozenset(filter(_has_tool, _tools(requirements)))
+    return EnvReport(tuple(cards), _own_memory(), versions, tools), obstacle
 
 
 def parse_assumption(pin: str) -> tuple[str, Version]:
@@ -111,21 +101,48 @@ def _has_tool(name: str) -> bool:
     return bool(shutil.which(name) or shutil.which(name, path=Path(cuda_home, "bin")))
 
 
-def _own_device(settings: Settings, torch: Version | None) -> tuple[Device, tuple[str, ...], int]:
-    cpu = Device("CPU", CPU, _own_memory())
-    if settings.device == "cpu":
-        return cpu, (), 0
-    gpus, obstacle = _visible_gpus()
-    if gpus and torch and torch.local == "cpu":
-        gpus, obstacle = [], "the installed torch is a CPU build"
-    if not gpus and settings.device == "cuda":
+def _libraries(requirements: Sequence[Library | Tool]) -> set[str]:
+    return {canonicalize_name(each.name) for each in requirements if isinstance(each, Library)}
+
+
+def _tools(requirements: Sequence[Library | Tool]) -> frozenset[str]:
+    return frozenset(each.name for each in requirements if isinstance(each, Tool))
+
+
+def _profile(name: str) -> Device:
+    if (device := PROFILES.get(re.sub(r"[\s_-]", "", name.lower()))) is None:
+        raise UsageError(f"--gpu cannot be {name!r}; the profiles are {', '.join(PROFILES)}")
+    return device
+
+
+def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
+    versions = {name: version for name, version in report.versions.items() if version}
+    if settings.device == "cuda" and not report.gpus:
         cause = obstacle or "this host has no NVIDIA GPU"
         raise UsageError(f"--device is cuda, but {cause}; to plan for another host, use --gpu")
-    if not gpus:
-        return cpu, (f"the GPU is not used: {obstacle}",) if obstacle else (), 0
-    if settings.base_gpu_id >= len(gpus):
-        raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(gpus)}")
-    return gpus[settings.base_gpu_id], (), len(gpus)
+    if settings.device == "cpu" or not report.gpus:
+        notes = (f"the GPU is not used: {obstacle}",) if obstacle else ()
+        return Host(Device("CPU", CPU, report.host_memory), versions, report.tools, notes)
+    if settings.base_gpu_id >= len(report.gpus):
+        raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(report.gpus)}")
+    return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), len(report.gpus))
+
+
+def _reported_host(settings: Settings, path: str, requirements: Sequence[Library | Tool]) -> Host:
+    """With `--gpu` as well, only the libraries are the report's."""
+    report = read_report(read_text(path, "--env-report"), path)
+    host = _host(replace_fields(settings, device="cpu") if settings.gpu else settings, report, None)
+    if settings.gpu:
+        host = replace(host, device=_profile(settings.gpu))
+    elif not host.device.memory:
+        gap = f"does not say how much memory its {host.device.name} has" if report.gpus else "shows no GPU"
+        raise UsageError(f"--env-report {path} {gap}; add --gpu with the nearest profile, or use `core env`")
+    wanted = sorted(_libraries(requirements) | {"torch"})
+    found = [f"{name} {host.versions[name]}" for name in wanted if name in host.versions]
+    note = f"from the report: {', '.join([*found, *sorted(host.tools & _tools(requirements))]) or 'no library'}"
+    if unmentioned := [name for name in wanted if name not in report.versions]:
+        note += f"; taken as absent, since it does not mention them: {', '.join(unmentioned)}"
+    return replace(host, notes=(note,))
 
 
 def _own_memory() -> int:
@@ -136,7 +153,7 @@ def _own_memory() -> int:
     return min(limits)
 
 
-def _visible_gpus() -> tuple[list[Device], str | None]:
+def _visible_gpus(variable: str | None) -> tuple[list[Device], str | None]:
     """The GPUs, and why there are none on a host that seems to have some.
 
     They are in CUDA's order, given `CUDA_DEVICE_ORDER=PCI_BUS_ID`. NVML itself ignores `CUDA_VISIBLE_DEVICES`.
@@ -151,12 +168,13 @@ def _visible_gpus() -> tuple[list[Device], str | None]:
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-        variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+        variable = os.environ.get("CUDA_VISIBLE_DEVICES") if variable is None else variable
         gpus = [
             Device(
-                pynvml.nvmlDeviceGetName(handles[index]),
+                name := pynvml.nvmlDeviceGetName(handles[index]),
                 "sm{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handles[index])),
                 pynvml.nvmlDeviceGetMemoryInfo(handles[index]).total,
+                known.bandwidth if (known := card_named(name)) else 0,
             )
             for index in visible_indices(variable, uuids)
         ]

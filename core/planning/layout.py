@@ -10,7 +10,8 @@ from core.planning.host import Host
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 
-_GPUS_IN_A_NODE = 8
+GPUS_IN_A_NODE = 8
+_MOST_PROPOSED = 32
 _MOST_RANKS = 1024
 
 
@@ -54,13 +55,21 @@ def other_splits(settings: Settings) -> tuple[Edit, ...]:
     tp = settings.tp_size
     sizes = sorted({*_divisors(tp), *(2**n for n in range(tp.bit_length()))} - {tp}, reverse=True)
     groups = [size for size in _divisors(tp) if size > settings.ep_size]
-    return *(Edit("ep_size", size) for size in groups[:3]), *(Edit("tp_size", n) for n in sizes), Edit.drop("ep_size")
+    fewer = [size for size in _divisors(tp) if size < settings.ep_size]
+    return *(Edit("ep_size", size) for size in groups[:4] + fewer[::-1]), *(Edit("tp_size", n) for n in sizes)
 
 
 def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
-    """For a model that does not fit. Only the size of a node is guessed at; more nodes are the operator's to add."""
-    most = 0 if host.device.architecture == CPU else (host.gpus or _GPUS_IN_A_NODE) * settings.nnodes
-    return tuple(Edit("tp_size", 2**n) for n in range(most.bit_length()) if 2**n > settings.tp_size)
+    """For a model that does not fit. Further nodes are proposed only like one that is full of GPUs."""
+    if host.device.architecture == CPU:
+        return ()
+    in_node = host.gpus or GPUS_IN_A_NODE
+    most = max(in_node * settings.nnodes, _MOST_PROPOSED if in_node == GPUS_IN_A_NODE else 0)
+    sizes = [2**n for n in range(most.bit_length()) if 2**n > settings.tp_size]
+    return tuple(
+        Edit("tp_size", size, (Edit("nnodes", size // in_node),) if size > in_node * settings.nnodes else ())
+        for size in sizes
+    )
 
 
 def _data_parallelism(settings: Settings) -> tuple[int, int]:

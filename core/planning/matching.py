@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, Tool
 from core.api.offers import accepted
@@ -21,7 +23,7 @@ class Objection:
     text: str
     trait: str | None = None
     """None for a limit that spans traits, and for what the host lacks."""
-    edit: Edit | None = None
+    edits: tuple[Edit, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,17 +84,20 @@ def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> It
             version = host.version(requirement.name)
             found = f"found {version}" if version else "it is not installed"
             text = f"needs {requirement.name}{requirement.versions} ({found})"
-            yield Objection(text, edit=_install(requirement, _version_to_install(requirement)))
+            yield Objection(text, edits=_install(requirement, _version_to_install(requirement)))
 
 
 def _blame(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
     """Name the flags that chose the offer, and suggest doing without them."""
-    if not objections:
-        return ()
-    chosen = [Objection(f"is held to {flag(name)} {values[name]}", edit=Edit.drop_option(name)) for name in flags]
-    return *chosen, *objections
+    if not (objections and flags):
+        return tuple(objections)
+    first, *others = objections
+    held = " and ".join(f"{flag(name)} {values[name]}" for name in flags)
+    edits = (*map(Edit.drop_option, flags), *first.edits)
+    return replace(first, text=f"is held to {held}, which {first.text}", edits=edits), *others
 
 
+@lru_cache(maxsize=2**14)  # A search for fixes asks the same questions again and again.
 def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
     try:
         return offer.objections(need)
@@ -100,6 +105,7 @@ def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
         return [f"has a check that raised {type(error).__name__}: {error}"]
 
 
+@cache
 def _version_to_install(library: Library) -> str | None:
     """The tested one if the range allows it, or else the range's own lower end."""
     wanted = SpecifierSet(library.versions)
@@ -123,7 +129,12 @@ def _priority(backend: Backend, offer: Offer) -> int:
 
 def _in_range(library: Library, host: Host) -> bool:
     version = host.version(library.name)
-    return version is not None and SpecifierSet(library.versions).contains(version, prereleases=True)
+    return version is not None and _contains(library.versions, version)
+
+
+@cache
+def _contains(versions: str, version: Version) -> bool:
+    return SpecifierSet(versions).contains(version, prereleases=True)
 
 
 def _affects(defect: KnownDefect, need: Need, host: Host) -> bool:
@@ -135,8 +146,8 @@ def _defect(defect: KnownDefect, host: Host) -> Objection:
     library = f"{defect.library.name} {host.version(defect.library.name)}"
     fixed = f", fixed in {defect.fixed_in}" if defect.fixed_in else ""
     text = f"has a known defect with {library}{fixed}: {defect.summary} ({defect.link})"
-    return Objection(text, edit=_install(defect.library, defect.fixed_in))
+    return Objection(text, edits=_install(defect.library, defect.fixed_in))
 
 
-def _install(library: Library, version: str | None) -> Edit | None:
-    return Edit("assume", (f"{library.name}=={version}",)) if version else None
+def _install(library: Library, version: str | None) -> tuple[Edit, ...]:
+    return (Edit("assume", (f"{library.name}=={version}",)),) if version else ()

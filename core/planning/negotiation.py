@@ -11,8 +11,9 @@ from core.planning.layout import other_splits
 from core.planning.matching import Match, match
 from core.planning.pins import Pin, pin_for, read_pins
 from core.planning.problems import Edit, Problem
+from core.planning.providers import advice_for_backend
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, suggestion
+from core.planning.settings import Settings, flag, nearest, suggestion
 from core.planning.wording import layer_ranges
 
 _SETTING_BEHIND_TRAIT = {
@@ -24,6 +25,7 @@ _SETTING_BEHIND_TRAIT = {
     "mask": "speculative_eagle_topk",
 }
 
+_EXCLUDED = "is ruled out by --exclude-backend"
 _CUT_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "group_size", None}
 _SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk")
 
@@ -48,10 +50,51 @@ class Stack:
     """Lower is better: fewer objections, then higher priorities."""
 
 
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    match: Match
+    fate: str
+    """Empty for the one that was chosen."""
+
+    @property
+    def name(self) -> str:
+        return self.match.installed.backend.name
+
+    @property
+    def priority(self) -> int | None:
+        """None if it has no offer for this sort of site."""
+        return None if self.match.is_of_another_sort else self.match.priority
+
+
+@dataclass(frozen=True, slots=True)
+class Contest:
+    demand: Demand
+    candidates: tuple[Candidate, ...]
+    """Every installed backend of its kind: the chosen one, those that fit too, and then the rest."""
+    fitting: tuple[str, ...]
+    """The names of the first two sorts."""
+
+
+def contests(demands: Iterable[Demand], settings: Settings, registry: Registry, host: Host) -> list[Contest]:
+    """How each demand of a stack was decided."""
+    return list(map(_Negotiator(settings, registry, host).contest, demands))
+
+
 def negotiate(alternatives: Iterable[Sequence[Demand]], settings: Settings, registry: Registry, host: Host) -> Stack:
     """The best stack over alternatives that differ in what sites share. Among equals, the first wins."""
     negotiator = _Negotiator(settings, registry, host)
     return min(map(negotiator.settle, alternatives), key=lambda stack: stack.rank)
+
+
+@dataclass(frozen=True, slots=True)
+class _Cause:
+    lead: str
+    reasons: tuple[str, ...]
+    edits: tuple[Edit, ...]
+
+    def at(self, place: str) -> Problem:
+        message = f"{place}: {self.lead} {'; '.join(self.reasons)}"
+        return Problem(message, self.edits, (place, self.lead, *self.reasons))
 
 
 class _Negotiator:
@@ -64,28 +107,58 @@ class _Negotiator:
 
     def settle(self, demands: Sequence[Demand]) -> Stack:
         used = [pin_for(demand.role, demand.need, self._pins) for demand in demands]
-        unknown = [p for p in self._pins if p in used and not self._registry.find(p.selector.kind, p.backend)]
+        unknown = [pin for pin in self._pins if pin in used and not self._is_provided(pin)]
         notes = [_idle(pin, demands) for pin in self._pins if pin not in used]
         bindings = []
-        refused: dict[tuple[str, tuple[Edit, ...]], list[Demand]] = {}
+        refused: dict[_Cause, list[Demand]] = {}
+        refused_pins: set[Pin | None] = set()
         objections = priority = 0
-        for demand, pin in zip(demands, used, strict=True):
-            pin = None if pin in unknown else pin
+        for demand, wished in zip(demands, used, strict=True):
+            pin = self._binding_pin(demand, wished)
             matches = self._matches(demand.need, pin)
-            if pin and pin.selector.role != demand.role and matches[0].objections:
-                notes.append(f"the draft does without {pin}, which {matches[0].reasons}")
-                pin, matches = None, self._matches(demand.need, None)
+            if wished and not pin and wished not in (*unknown, *refused_pins):
+                notes.append(f"the draft does without {wished}, which {self._matches(demand.need, wished)[0].reasons}")
             if matches and not (best := matches[0]).objections:
                 bindings.append(_bind(demand, best))
                 priority += best.priority
                 notes += _passed_over(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
-                cause = self._cause(demand, matches, pin)
-                refused.setdefault(cause, []).append(demand)
+                refused.setdefault(self._cause(demand, matches, pin), []).append(demand)
+                refused_pins.add(pin)
         problems = [self._unknown_backend(pin) for pin in unknown]
-        problems += [Problem(f"{_where(each)}: {text}", edits) for (text, edits), each in refused.items()]
+        problems += [cause.at(where(each)) for cause, each in refused.items()]
         return Stack(demands, tuple(bindings), tuple(problems), tuple(dict.fromkeys(notes)), (objections, -priority))
+
+    def contest(self, demand: Demand) -> Contest:
+        pin = self._binding_pin(demand, pin_for(demand.role, demand.need, self._pins))
+        ranked = [*self._matches(demand.need, pin), *self._matches(demand.need, None)]
+        winner = ranked[0] if ranked and not ranked[0].objections else None
+        fates: dict[str, Candidate] = {}
+        for each in ranked:
+            lost = f"fits, but {flag(pin.setting)} pins {pin.backend}" if pin else ""
+            if winner and not pin and each is not winner:
+                lost = (
+                    f"fits, but {'has a lower priority' if each.priority < winner.priority else 'comes later by name'}"
+                )
+            fates.setdefault(each.installed.id, Candidate(each, "" if each is winner else each.reasons or lost))
+        fitting = tuple(each.name for each in fates.values() if not each.match.objections)
+        for barred in self._registry.of_kind(demand.need.KIND):
+            if barred.id not in fates:
+                found = match(barred, demand.need, self._host, self._settings.options, pinned=True)
+                rule = _EXCLUDED if barred.id in self._settings.exclude_backend else "is taken on a GPU only if pinned"
+                fates[barred.id] = Candidate(found, found.reasons if found.is_of_another_sort else rule)
+        in_order = sorted(fates.values(), key=lambda each: each.name if each.priority is None else "")
+        return Contest(demand, tuple(in_order), fitting)
+
+    def _is_provided(self, pin: Pin) -> bool:
+        return self._registry.find(pin.selector.kind, pin.backend) is not None
+
+    def _binding_pin(self, demand: Demand, pin: Pin | None) -> Pin | None:
+        """None where `auto` decides after all: the pin names nothing, or is the target's and fails the draft."""
+        if not (pin and self._is_provided(pin)):
+            return None
+        return None if pin.selector.role != demand.role and self._matches(demand.need, pin)[0].objections else pin
 
     def _find_matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
         """The candidates for a need, best first."""
@@ -100,7 +173,7 @@ class _Negotiator:
             matches, key=lambda m: (m.is_of_another_sort, len(m.objections), -m.priority, m.installed.backend.name)
         )
 
-    def _cause(self, demand: Demand, matches: list[Match], pin: Pin | None) -> tuple[str, tuple[Edit, ...]]:
+    def _cause(self, demand: Demand, matches: list[Match], pin: Pin | None) -> _Cause:
         need = demand.need
         matches = [each for each in matches if not each.is_of_another_sort] or matches
         matches = sorted(matches, key=lambda each: (len(each.objections), each.installed.id))
@@ -112,22 +185,27 @@ class _Negotiator:
         edits = [Edit.drop(pin.setting if pin else "exclude_backend")]
         edits += map(Edit.drop, _SPECULATIVE_SIZES if isinstance(need, SpeculativeNeed) else ())
         edits += [Edit.drop(setting) for setting in blamed if setting]
-        edits += [objection.edit for objection in objections if objection.edit]
+        edits += [edit for objection in objections for edit in objection.edits]
         edits += other_splits(self._settings) if self._settings.tp_size > 1 and _CUT_TRAITS & set(traits) else ()
         if demand.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
             edits.append(Edit.drop("speculative_algorithm"))
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)
         if pin:
-            return f"{flag(pin.setting)} pins {pin.backend}, which {matches[0].reasons}", changes
+            reasons = tuple(each.text for each in matches[0].objections)
+            return _Cause(f"{flag(pin.setting)} pins {pin.backend}, which", reasons, changes)
         lines = [f"{each.installed.backend.name} {each.reasons}" for each in matches]
         excluded = [each for each in self._registry.of_kind(need.KIND) if each.id in self._settings.exclude_backend]
-        lines += [f"{each.backend.name} is ruled out by --exclude-backend" for each in excluded]
-        return "\n".join(["no backend fits", *lines]), changes
+        lines += [f"{each.backend.name} {_EXCLUDED}" for each in excluded]
+        return _Cause("no backend fits:", tuple(lines), changes)
 
     def _unknown_backend(self, pin: Pin) -> Problem:
         names = [each.backend.name for each in self._registry.of_kind(pin.selector.kind)]
-        message = f"{pin}: no installed plugin provides this backend{suggestion(pin.backend, names)}"
-        return Problem(f"{message}; installed are {', '.join(names) or 'none'}", (Edit.drop(pin.setting),))
+        message, drop = f"{pin}: no installed plugin provides this backend", Edit.drop(pin.setting)
+        if advice := advice_for_backend(f"{pin.selector.kind}:{pin.backend}"):
+            return Problem(message + advice, (drop,))
+        message += f"{suggestion(pin.backend.lower(), names)}; installed are {', '.join(names) or 'none'}"
+        meant = nearest(pin.backend.lower(), names)
+        return Problem(message, (Edit(pin.setting, meant), drop) if meant else (drop,))
 
 
 def _idle(pin: Pin, demands: Sequence[Demand]) -> str:
@@ -163,7 +241,7 @@ def _bind(demand: Demand, chosen: Match) -> Binding:
     )
 
 
-def _where(demands: list[Demand]) -> str:
+def where(demands: Sequence[Demand]) -> str:
     if isinstance(need := demands[0].need, SpeculativeNeed):
         return f"the speculative worker ({need.algorithm})"
     roles = " and ".join(dict.fromkeys(demand.role for demand in demands))

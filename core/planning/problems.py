@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from core.planning.settings import Settings, flag, setting_infos
@@ -15,6 +16,8 @@ class Edit:
 
     setting: str
     value: Any
+    along: tuple["Edit", ...] = ()
+    """Others, without which it makes no sense."""
 
     @classmethod
     def drop(cls, setting: str) -> "Edit":
@@ -22,10 +25,30 @@ class Edit:
 
     @classmethod
     def drop_option(cls, name: str) -> "Edit":
-        """Of one of the backends' own flags."""
+        """Of a flag that is no setting: a backend's own, or one of SGLang's."""
         return cls(name, None)
 
+    @classmethod
+    def if_valid(cls, setting: str, value: Any) -> tuple["Edit", ...]:
+        """For a value from a file."""
+        try:
+            return (cls(setting, msgspec.convert(value, setting_infos()[setting].type)),)
+        except msgspec.ValidationError:
+            return ()
+
+    @property
+    def subject(self) -> str:
+        """A later edit of the same subject replaces this one."""
+        entry = self.value[0].partition("==")[0] if isinstance(self.value, tuple) and self.value else ""
+        return f"{self.setting} {entry}"
+
+    @property
+    def installs(self) -> tuple[str, ...]:
+        return tuple(self.value) if self.setting == "assume" else ()
+
     def applied_to(self, settings: Settings) -> Settings:
+        for edit in self.along:
+            settings = edit.applied_to(settings)
         if self.setting not in setting_infos():
             return replace(settings, options={k: v for k, v in settings.options.items() if k != self.setting})
         adds = isinstance(self.value, tuple) and self.value
@@ -39,7 +62,8 @@ class Edit:
             return f"add {flag(self.setting)}"
         value = " ".join(self.value) if isinstance(self.value, tuple) else self.value
         value = json.dumps(value) if isinstance(value, dict) else value
-        return f"install {value}" if self.setting == "assume" else f"use {flag(self.setting)} {value}"
+        others = "".join(f" {flag(edit.setting)} {edit.value}" for edit in self.along)
+        return f"install {value}" if self.installs else f"use {flag(self.setting)} {value}{others}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +71,5 @@ class Problem:
     message: str
     edits: tuple[Edit, ...] = ()
     """Alternatives, the likeliest first."""
+    outline: tuple[str, ...] = ()
+    """The message in parts, for a report to lay out: where it is, a lead, and then the reasons."""

@@ -1,130 +1,156 @@
-"""A verdict, for people and for programs."""
+"""A verdict, for people and for programs. The text is plain ASCII, and is wrapped only if given a width."""
 
 import shlex
 import textwrap
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from core.api import SpeculativeNeed
-from core.plan import Layout, Plan
+from core.planning.changes import Change
+from core.planning.fixes import Fix
+from core.planning.negotiation import Candidate, Demand, where
+from core.planning.problems import Problem
+from core.planning.record import SCHEMA
 from core.planning.settings import Settings, to_arguments
-from core.planning.verdict import Verdict
-from core.planning.wording import layer_ranges, size
+from core.planning.summary import binding_table, fact_table
+from core.planning.verdict import Leftovers, Verdict
+from core.planning.wording import counted
 
-SCHEMA = 1
-_SPECULATION = ("algorithm", "draft_kind", "steps", "top_k", "draft_tokens")
+UNWRAPPED = 10**6
 
 
-def to_json(verdict: Verdict) -> dict[str, Any]:
-    report: dict[str, Any] = {"schema": SCHEMA, "ok": verdict.plan is not None}
-    if plan := verdict.plan:
-        report |= {
-            "architecture": plan.model.architecture,
-            "device": plan.device,
-            "dtype": plan.dtype,
-            "context_length": plan.context_length,
-            "layout": asdict(plan.layout),
-            "kv": {
-                "dtype": plan.kv.dtype,
-                "layout": plan.kv.layout,
-                "page_size": plan.kv.page_size,
-                "tokens": plan.kv.tokens,
-                "bytes_per_token": plan.kv.bytes_per_token,
-            },
-            "memory": {"total": plan.memory.total, "weights": plan.memory.weights, "reserve": plan.memory.reserve},
-            "max_running_requests": plan.max_sequences,
-            "chunked_prefill_size": plan.chunk_size,
-            "graph_batch_sizes": list(plan.graph_batch_sizes),
-            "overlap": plan.overlap,
-            "prefix_cache": plan.prefix_cache,
-            "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},
-        }
-    return report | {
-        "bindings": _folded_bindings(plan) if plan else [],
+def to_json(verdict: Verdict, *, explain: bool = False) -> dict[str, Any]:
+    report = {"schema": SCHEMA, "ok": verdict.plan is not None, "bindings": [], **verdict.record}
+    report |= {
         "problems": [{"message": problem.message} for problem in verdict.problems],
-        "fixes": [{"summary": fix.summary, "args": to_arguments(fix.settings)} for fix in verdict.fixes],
+        "fixes": [{"summary": fix.summary, "args": plan_arguments(fix.settings, verdict)} for fix in verdict.fixes],
         "notes": list(verdict.notes),
     }
+    if explain:
+        report["explanation"] = [
+            {"site": site, "candidates": [_candidate(each) for each in candidates]}
+            for site, candidates in _folded_contests(verdict)
+        ]
+    return report
 
 
-def to_text(verdict: Verdict) -> str:
-    title = f"{verdict.settings.model_path} on {verdict.device}"
+def to_text(verdict: Verdict, width: int = UNWRAPPED, *, explain: bool = False) -> str:
+    sections: list[Iterable[str]] = [[title(verdict)]]
     if verdict.plan:
-        sections = [f"Servable: {title}", "\n".join(_plan_lines(verdict.plan))]
-    else:
-        sections = [f"Refused: {title}", "\n".join(_bullet(problem.message) for problem in verdict.problems)]
-    sections += [f"Fix: {fix.summary}\n  {command(fix.settings)}" for fix in verdict.fixes]
+        sections += [binding_table(verdict.record), fact_table(verdict.plan, verdict.record, verdict.device)]
+    for number, problem in enumerate(verdict.problems, 1):
+        sections.append(_problem(problem, f"{number:3}. " if len(verdict.problems) > 1 else "  ", width))
+    for number, fix in enumerate(verdict.fixes, 1):
+        sections.append(_fix(fix, f"Fix {number}: " if len(verdict.fixes) > 1 else "Fix: ", verdict.leftovers, width))
+    if verdict.problems and not verdict.fixes and any(problem.edits for problem in verdict.problems):
+        sections.append(["No change of flags that was tried mends this."])
+    if explain and verdict.contests:
+        sections.append(_explanation(verdict, width))
     if verdict.notes:
-        sections.append("\n".join(["Notes", *map(_bullet, verdict.notes)]))
-    return "\n\n".join(sections)
+        sections.append(bullets("Notes", verdict.notes, width))
+    return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def command(settings: Settings) -> str:
-    """The command that serves these settings, on the host that they describe."""
-    return shlex.join(["core", "serve", *to_arguments(replace(settings, gpu=None, assume=()))])
+def title(verdict: Verdict) -> str:
+    ranks = verdict.plan.layout.ranks if verdict.plan and verdict.plan.on_gpu and verdict.plan.node.gpu_step else 1
+    count = f"{ranks} x " if ranks > 1 else ""
+    return f"{'Servable' if verdict.plan else 'Refused'}: {verdict.settings.model_path} on {count}{verdict.device}"
 
 
-def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+def changes_text(verdict: Verdict, changes: Sequence[Change], path: str, width: int, *, explain: bool) -> str:
+    """A refusal follows in full, since its causes are what has changed."""
+    of_stack, others = ([str(each) for each in changes if each.of_stack is wanted] for wanted in (True, False))
+    headline = f"{counted(len(of_stack), 'change')} to the stack since {path}"
+    sections = [
+        [title(verdict) if verdict.plan else to_text(verdict, width)],
+        bullets(headline, of_stack, width)
+        if of_stack
+        else [f"Same {'stack' if verdict.plan else 'verdict'} as {path}"],
+        *([bullets("Other differences", others, width)] if others else []),
+        *([_explanation(verdict, width)] if explain and verdict.contests else []),
+        *([bullets("Notes", verdict.notes, width)] if verdict.plan and verdict.notes else []),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _bullet(text: str) -> str:
-    return "  - " + textwrap.indent(text, "      ").lstrip()
+def plan_arguments(settings: Settings, verdict: Verdict) -> list[str]:
+    return [word for flag in to_arguments(settings, verdict.leftovers.spelt_out) for word in flag]
 
 
-def _folded_bindings(plan: Plan) -> list[dict[str, Any]]:
-    """One entry for all the bindings that differ only in their shapes."""
-    keys = ("role", "kind", "phase", "weight_format", "activation_quant", "backend", "plugin")
-    layers: dict[tuple[Any, ...], set[int]] = {}
-    for binding in plan.bindings:
-        layers.setdefault(attrgetter(*keys)(binding), set()).update(binding.layers)
-    return [dict(zip(keys, group, strict=True), layers=sorted(members)) for group, members in layers.items()]
+def command(settings: Settings, leftovers: Leftovers, width: int = UNWRAPPED) -> str:
+    """The command that serves these settings, on the host that they describe. It is indented."""
+    flags = to_arguments(replace(settings, gpu=None, env_report=None, assume=()), leftovers.spelt_out)
+    variables = [f"{name}={shlex.quote(value)}" for name, value in leftovers.variables.items()]
+    pieces = [*variables, "core serve", *map(shlex.join, flags)]
+    lines = [f"  {pieces[0]}"]
+    for piece in pieces[1:]:
+        if len(f"{lines[-1]} {piece} \\") > width:
+            lines.append(f"      {piece}")
+        else:
+            lines[-1] += f" {piece}"
+    return " \\\n".join(lines)
 
 
-def _plan_lines(plan: Plan) -> Iterator[str]:
-    yield from table(
-        [
-            (
-                each["role"],
-                each["kind"],
-                each["phase"] or each["weight_format"] or "worker",
-                layer_ranges(each["layers"]) or ("head" if each["weight_format"] else ""),
-                each["backend"],
-                f"from {each['plugin']}",
-                "" if each["activation_quant"] == "none" else f"{each['activation_quant']} activations",
-            )
-            for each in _folded_bindings(plan)
-        ]
+def bullets(heading: str, items: Iterable[str], width: int) -> Iterator[str]:
+    yield heading
+    yield from (_paragraph(item, "  - ", width) for item in items)
+
+
+def _paragraph(text: str, lead: str, width: int) -> str:
+    """Any further lines of the text are commands, and are left whole."""
+    first, *commands = text.split("\n")
+    indent = " " * len(lead)
+    wrapped = textwrap.fill(
+        first, width, initial_indent=lead, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
-    kv, memory = plan.kv, plan.memory
-    steps = [f"{plan.max_sequences} requests", f"{plan.chunk_size:,} prompt tokens"]
-    steps += [f"CUDA graphs up to {plan.graph_batch_sizes[-1]}"] if plan.graph_batch_sizes else []
-    steps += ["overlapped"] if plan.overlap else []
-    uses = f"weights {size(memory.weights)}, KV {size(kv.tokens * kv.bytes_per_token)}"
-    yield ""
-    yield from table(
-        [
-            ("model", f"{plan.model.architecture} in {plan.dtype}, context {plan.context_length:,}"),
-            *([("ranks", _ranks(plan.layout))] if plan.layout.ranks > 1 else []),
-            ("KV cache", f"{kv.tokens:,} tokens in {kv.dtype}, pages of {kv.page_size}"),
-            ("memory", f"{uses}, reserve {size(memory.reserve)}, of {size(memory.total)}"),
-            ("a step", ", ".join(steps)),
-            *([("guesses", _guesses(plan.speculation.need))] if plan.speculation else []),
-        ]
-    )
+    return "\n".join([wrapped, *(f"{indent}  {each}" for each in commands)])
 
 
-def _ranks(layout: Layout) -> str:
-    counts = {"TP": layout.tp, "EP": layout.ep, "attention DP": layout.attention_dp, "replicas": layout.replicas}
-    shown = ", ".join(f"{name} {count}" for name, count in (counts | {"nodes": layout.nodes}).items() if count > 1)
-    return f"{layout.ranks} ({shown}); the figures below are each rank's"
+def _problem(problem: Problem, label: str, width: int) -> Iterator[str]:
+    if not problem.outline:
+        yield _paragraph(problem.message, label, width)
+        return
+    place, lead, *reasons = problem.outline
+    indent = " " * len(label)
+    yield label + place
+    if len(reasons) == 1:
+        yield _paragraph(f"{lead} {reasons[0]}", indent, width)
+    else:
+        yield indent + lead
+        yield from (_paragraph(reason, f"{indent}- ", width) for reason in reasons)
 
 
-def _guesses(need: SpeculativeNeed) -> str:
-    shape = "a chain" if need.top_k == 1 else f"a tree of top {need.top_k}"
-    return f"{need.algorithm}, {need.draft_tokens - 1} in {shape}, up to {need.depth - 1} ahead"
+def _fix(fix: Fix, label: str, leftovers: Leftovers, width: int) -> Iterator[str]:
+    yield _paragraph(fix.summary, label, width)
+    if installs := [pin for edit in fix.edits for pin in edit.installs]:
+        yield f"  {shlex.join(['pip', 'install', *installs])}"
+    if fix.settings.nnodes > 1 and not fix.settings.dist_init_addr:
+        yield "  # On each node, add its --node-rank, and --dist-init-addr HOST:PORT of node 0."
+    yield command(fix.settings, leftovers, width)
+
+
+def _folded_contests(verdict: Verdict) -> list[tuple[str, Sequence[Candidate]]]:
+    """Sites of one role and format that were decided in the same words are told together."""
+    alike: dict[tuple[Any, ...], tuple[list[Demand], Sequence[Candidate]]] = {}
+    for contest in verdict.contests:
+        demand, words = contest.demand, [(each.name, each.priority, each.fate) for each in contest.candidates]
+        key = (demand.role, demand.need.KIND, getattr(demand.need, "weight_format", None), *words)
+        alike.setdefault(key, ([], contest.candidates))[0].append(demand)
+    return [(where(demands), candidates) for demands, candidates in alike.values()]
+
+
+def _candidate(candidate: Candidate) -> dict[str, Any]:
+    about = {"backend": candidate.name, "plugin": candidate.match.installed.plugin, "priority": candidate.priority}
+    return about | {"lost_because": candidate.fate or None}
+
+
+def _explanation(verdict: Verdict, width: int) -> Iterator[str]:
+    yield "Candidates, with their priorities"
+    widest = max((len(each.name) for contest in verdict.contests for each in contest.candidates), default=0)
+    for site, candidates in _folded_contests(verdict):
+        yield f"  {site}"
+        for each in candidates:
+            priority = "" if each.priority is None else each.priority
+            lead = f"    {' ' if each.fate else '*'} {each.name:{widest}} {priority:4}  "
+            yield _paragraph(each.fate or "is chosen", lead, width)

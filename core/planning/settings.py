@@ -1,10 +1,12 @@
 """What an operator asks for. Each field is a flag, under SGLang's name for it."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -122,25 +124,48 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     speculative_draft_attention_backend: Annotated[str, Help("pin the draft's attention")] = "auto"
     speculative_moe_runner_backend: Annotated[str, Help("pin the draft's MoE layers")] = "auto"
-    enable_beta_spec: Annotated[bool, Help("accepted; speculation always overlaps")] = False
 
-    tool_call_parser: Annotated[str | None, Help("accepted; tool calls are not parsed")] = None
+    tool_call_parser: Annotated[str, Help("how the model writes tool calls; auto tells from its chat template")] = (
+        "auto"
+    )
     chat_template: Annotated[str | None, Help("a Jinja file to use in place of the model's template")] = None
     sampling_defaults: Annotated[
         Literal["model", "openai"], Help("model takes what a request leaves out from generation_config.json")
     ] = "model"
-    reasoning_parser: Annotated[str | None, Help("accepted; reasoning stays in the content")] = None
-    max_queued_requests: Annotated[Count | None, Help("accepted; the queue has no limit")] = None
+    reasoning_parser: Annotated[str, Help("how it marks its reasoning; auto tells from its chat template")] = "auto"
 
-    gpu: Annotated[str | None, Help("plan for this kind of GPU instead of this host")] = None
+    expect: Annotated[str | None, Help("refuse any stack but the one in this file, from `core plan --json`")] = None
+    gpu: Annotated[str | None, Help("plan for this kind of GPU instead of this host; `all` compares them")] = None
+    env_report: Annotated[
+        str | None, Help("plan for the host in this output of `core env` or `python -m sglang.check_env`")
+    ] = None
     assume: Annotated[tuple[str, ...], Help("plan as if DIST==VERSION were installed; repeatable")] = ()
 
     options: dict[str, str] = field(default_factory=dict)
     """The backends' own flags, where given."""
 
 
-WITHOUT_EFFECT = ("enable_beta_spec", "tool_call_parser", "reasoning_parser", "max_queued_requests")
-PLAN_ONLY = frozenset({"gpu", "assume"})
+PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
+_TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
+_SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+
+
+@dataclass(frozen=True, slots=True)
+class CommandFlag:
+    """It says where the settings come from, or how the verdict is shown."""
+
+    value: str | None
+    help: str
+    to_serve: bool = True
+
+
+COMMAND_FLAGS = {
+    "config": CommandFlag("FILE", "read flags from this YAML file"),
+    "command": CommandFlag("TEXT", "read flags from a pasted SGLang launch line; - reads it from stdin", False),
+    "explain": CommandFlag(None, "show every candidate for every site, and why it lost"),
+    "diff": CommandFlag("FILE", "show what has changed since this output of --json", False),
+    "json": CommandFlag(None, "print the report as JSON", False),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +173,11 @@ class SettingInfo:
     type: Any
     default: Any
     help: Help
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        bare = get_args(self.type)[0]
+        return get_args(bare) if get_origin(bare) is Literal else ()
 
 
 @cache
@@ -165,34 +195,57 @@ def flag(name: str) -> str:
 
 
 def core_flags() -> list[str]:
-    return [each for name, info in setting_infos().items() for each in (flag(name), *info.help.aliases)]
+    settings = [each for name, info in setting_infos().items() for each in (flag(name), *info.help.aliases)]
+    return [*settings, *map(flag, COMMAND_FLAGS)]
 
 
 def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Settings:
     """Check and convert values, given as Python objects or as the text of a command line."""
     infos = setting_infos()
-    converted: dict[str, Any] = {}
+    converted, complaints = {}, []
     for name, value in values.items():
         if name not in infos:
             raise UsageError(f"there is no setting {name}{suggestion(name, infos)}")
         try:
-            if isinstance(infos[name].default, dict) and isinstance(value, str):
-                value = msgspec.json.decode(value)
-            converted[name] = msgspec.convert(value, infos[name].type, strict=False)
-        except msgspec.DecodeError as error:
-            raise UsageError(f"{flag(name)} cannot be {value!r}: {error}") from error
-    if converted.get("chunked_prefill_size") == 0:
-        raise UsageError("--chunked-prefill-size cannot be 0; -1 takes a whole context in one step")
-    if (address := converted.get("dist_init_addr")) is not None:
-        converted["dist_init_addr"] = _host_and_port(address)
+            converted[name] = _convert(name, value, infos[name])
+        except (ValueError, RecursionError) as error:
+            complaints.append(f"{flag(name)} cannot be {value!r}: {error}")
+    if complaints:
+        raise UsageError("; ".join(complaints))
     return Settings(**converted, options=dict(options))
+
+
+def _convert(name: str, value: Any, info: SettingInfo) -> Any:
+    if isinstance(value, str):
+        if info.choices and (value := value.lower()) not in info.choices:
+            raise ValueError(f"it takes {', '.join(info.choices)}{suggestion(value, info.choices)}")
+        if isinstance(info.default, dict):
+            value = msgspec.json.decode(value)
+        elif name in _TOKEN_COUNTS:
+            value = _without_suffix(value)
+        elif name == "dist_init_addr":
+            value = _host_and_port(value)
+        elif name in ("mem_fraction_static", "swa_full_tokens_ratio") and value.startswith("."):
+            value = f"0{value}"
+    converted = msgspec.convert(value, info.type, strict=False)
+    if name == "chunked_prefill_size" and converted == 0:
+        raise ValueError("-1 takes a whole context in one step")
+    return converted
+
+
+def _without_suffix(text: str) -> int | str:
+    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([a-zA-Z]+)", text.strip())):
+        return text
+    if parts[2] not in _SUFFIXES:
+        raise ValueError("a size may end in k, M or G, for powers of 1000, or in Ki, Mi or Gi, for powers of 1024")
+    return int(Decimal(parts[1]) * _SUFFIXES[parts[2]])
 
 
 def _host_and_port(given: str) -> str:
     address = given.strip().removeprefix("tcp://")
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise UsageError(f"--dist-init-addr takes HOST:PORT, not {given!r}")
+        raise ValueError("it takes HOST:PORT")
     return address
 
 
@@ -204,15 +257,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {meant}?)" if (meant := nearest(word, known)) else ""
 
 
-def to_arguments(settings: Settings) -> list[str]:
-    """A command line that parses back to these settings."""
-    arguments = []
-    given = {name: value for name, i in setting_infos().items() if (value := getattr(settings, name)) != i.default}
+def to_arguments(settings: Settings, spelt_out: Collection[str] = ()) -> list[tuple[str, ...]]:
+    """A command line that parses back to these settings, flag by flag. Those `spelt_out` always appear."""
+    arguments: list[tuple[str, ...]] = []
+    values = {name: getattr(settings, name) for name in setting_infos()}
+    given = {name: v for name, v in values.items() if v != setting_infos()[name].default or name in spelt_out}
     for name, value in (given | settings.options).items():
         if value is True:
-            arguments.append(flag(name))
+            arguments.append((flag(name),))
             continue
         for item in value if isinstance(value, tuple) else [value]:
             text = msgspec.json.encode(item).decode() if isinstance(item, dict) else str(item)
-            arguments += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+            arguments.append((f"{flag(name)}={text}",) if text.startswith("-") else (flag(name), text))
     return arguments

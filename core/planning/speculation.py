@@ -7,7 +7,7 @@ from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_algorithm
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, setting_infos, suggestion
+from core.planning.settings import Settings, flag, nearest, setting_infos, suggestion
 from core.planning.stored import StoredModel
 
 _DEFAULT_STEPS = 3
@@ -81,9 +81,12 @@ def _algorithms(offers: list[Offer]) -> list[str]:
 
 def _unprovided(algorithm: str, offers: list[Offer]) -> Problem:
     installed = _algorithms(offers)
-    hint = advice_for_algorithm(algorithm) or suggestion(algorithm, installed)
-    message = f"--speculative-algorithm {algorithm}: no installed plugin provides it{hint}"
-    return Problem(f"{message}; installed are {', '.join(installed) or 'none'}", (_GIVE_UP,))
+    message = f"--speculative-algorithm {algorithm}: no installed plugin provides it"
+    if advice := advice_for_algorithm(algorithm):
+        return Problem(message + advice, (_GIVE_UP,))
+    message += f"{suggestion(algorithm, installed)}; installed are {', '.join(installed) or 'none'}"
+    meant = nearest(algorithm, installed)
+    return Problem(message, (Edit("speculative_algorithm", meant), _GIVE_UP) if meant else (_GIVE_UP,))
 
 
 def _lacks_draft(demand: str, settings: Settings, draft: StoredModel | None, offers: list[Offer]) -> Problem:

@@ -1,68 +1,169 @@
 """Planning from end to end: read the metadata and the host, negotiate, and look for fixes if refused."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 from core.checkpoint.metadata import Metadata, read_metadata
-from core.errors import CheckpointError
+from core.errors import CheckpointError, UsageError
 from core.plan import Plan
+from core.planning.changes import Change, changes_since
+from core.planning.checks import flag_notes, flag_problems
 from core.planning.fixes import Fix, find_fixes
-from core.planning.host import Device, find_host
+from core.planning.hardware import Device
+from core.planning.host import Host, find_host
+from core.planning.negotiation import Contest, Demand, contests
 from core.planning.planner import Outcome, make_plan
 from core.planning.problems import Edit, Problem
+from core.planning.record import read_saved, record_of
 from core.planning.registry import Registry
 from core.planning.settings import Settings
-from core.planning.stored import read_draft, read_model
+from core.planning.stored import StoredModel, read_draft, read_model
+
+
+@dataclass(frozen=True, slots=True)
+class Leftovers:
+    """What a command line held besides settings."""
+
+    problems: tuple[Problem, ...] = ()
+    """Every fix has all of their edits."""
+    notes: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """To go before the command of a fix."""
+    spelt_out: frozenset[str] = frozenset()
+    """The settings that the environment gives another default, so that a fix must always name them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
     settings: Settings
+    leftovers: Leftovers
     device: Device
     plan: Plan | None
+    record: Mapping[str, Any]
+    """The plan's fields in JSON; empty without one."""
+    contests: tuple[Contest, ...]
     problems: tuple[Problem, ...]
     fixes: tuple[Fix, ...]
     notes: tuple[str, ...]
 
 
-def judge(settings: Settings, registry: Registry, *, to_serve: bool) -> Verdict:
+def judge(settings: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None = None) -> Verdict:
     """A folder that has only a config can be planned, but not served."""
-    host = find_host(settings, registry.requirements, {each.plugin for each in registry.backends})
-    loads = settings.load_format != "dummy"
+    return Judge(settings, registry, to_serve=to_serve, leftovers=leftovers).verdict(settings)
 
-    @cache
-    def metadata_of(path: str, is_draft: bool) -> Metadata:
-        revision = None if is_draft else settings.revision
-        metadata = read_metadata(
-            path, revision=revision, cache_dir=settings.download_dir, weights=loads, is_draft=is_draft
+
+class Judge:
+    """Judges variations of one command, and reads each file only once."""
+
+    def __init__(self, original: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None) -> None:
+        self._original = original
+        self._registry = registry
+        self._to_serve = to_serve
+        self._leftovers = leftovers or Leftovers()
+        self._expected = read_saved(original.expect, "--expect") if original.expect else None
+        if self._expected and not self._expected.ok:
+            raise UsageError(f"--expect {original.expect} is a refusal, which has no stack to expect")
+        self._hosts: dict[str | None, Host] = {}
+        self._metadata = cache(self._read_metadata)
+        self._target = cache(self._read_target)
+        self._draft = cache(self._read_draft)
+
+    def verdict(self, settings: Settings, *, with_fixes: bool = True) -> Verdict:
+        outcome, leftovers = self.outcome(settings), self._leftovers
+        problems = (*leftovers.problems, *outcome.problems)
+        needed = [edit for problem in leftovers.problems for edit in problem.edits]
+        fixes = []
+        if problems and with_fixes:
+            fixes = find_fixes(settings, needed, outcome.problems, lambda edited: self.outcome(edited).problems)
+        plan = None if problems else outcome.plan
+        return Verdict(
+            settings=settings,
+            leftovers=leftovers,
+            device=self._host(settings).device,
+            plan=plan,
+            record=self._record(settings, plan) if plan else {},
+            contests=self._contests(settings, outcome.plan),
+            problems=problems,
+            fixes=tuple(fixes),
+            notes=(*leftovers.notes, *flag_notes(settings), *outcome.notes),
         )
-        if to_serve and loads and not metadata.headers:
-            raise CheckpointError(f"{path} has no safetensors weights; --load-format dummy serves random ones")
-        return metadata
 
-    try:
-        metadata = metadata_of(settings.model_path, False)
-        stored = read_model(metadata, settings.json_model_override_args, registry)
-    except CheckpointError as error:
-        return Verdict(settings, host.device, None, (Problem(str(error)),), (), registry.failures)
+    def outcome(self, settings: Settings) -> Outcome:
+        outcome = self._negotiated(settings)
+        problems = [*flag_problems(settings, self._registry), *outcome.problems]
+        changes = self._departures(settings, outcome.plan) if outcome.plan else []
+        problems += [each.as_problem(str(settings.expect)) for each in changes if each.of_stack]
+        notes = [f"since --expect {settings.expect}, {each}" for each in changes if not each.of_stack]
+        return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
 
-    def outcome_of(edited: Settings) -> Outcome:
-        target, draft, path = stored, None, edited.speculative_draft_model_path
-        try:
-            if edited.json_model_override_args != settings.json_model_override_args:
-                target = read_model(metadata, edited.json_model_override_args, registry)
-        except CheckpointError as error:
-            return Outcome(None, (Problem(str(error)),), ())
-        try:
-            if edited.speculative_algorithm:
-                own = metadata_of(path, True) if path and path != edited.model_path else None
-                draft = read_draft(target, own, registry)
-        except CheckpointError as error:
+    def _negotiated(self, settings: Settings) -> Outcome:
+        host, overrides = self._host(settings), json.dumps(settings.json_model_override_args)
+        if isinstance(target := self._target(overrides), str):
+            undo = (Edit.drop("json_model_override_args"),) if not isinstance(self._target("{}"), str) else ()
+            blame = "with --json-model-override-args, " if undo else ""
+            return Outcome(None, (Problem(blame + target, undo),), self._registry.failures)
+        path = settings.speculative_draft_model_path
+        own = None if path == settings.model_path else path
+        draft = self._draft(overrides, own) if settings.speculative_algorithm else None
+        if isinstance(draft, str):
             give_up = Edit.drop("speculative_algorithm")
-            problems = outcome_of(give_up.applied_to(edited)).problems
-            return Outcome(None, (*problems, Problem(f"the draft: {error}", (give_up,))), registry.failures)
-        return make_plan(edited, target, draft, registry, host)
+            problems = self._negotiated(give_up.applied_to(settings)).problems
+            return Outcome(None, (*problems, Problem(f"the draft: {draft}", (give_up,))), self._registry.failures)
+        return make_plan(settings, target, draft, self._registry, host)
 
-    outcome = outcome_of(settings)
-    fixes = find_fixes(settings, outcome.problems, lambda edited: outcome_of(edited).problems)
-    return Verdict(settings, host.device, outcome.plan, outcome.problems, tuple(fixes), outcome.notes)
+    def _departures(self, settings: Settings, plan: Plan) -> list[Change]:
+        if not (self._expected and settings.expect):
+            return []
+        return changes_since(self._expected, {"ok": True} | self._record(settings, plan))
+
+    def _record(self, settings: Settings, plan: Plan) -> dict[str, Any]:
+        chosen = {binding.id for binding in plan.bindings}
+        flags = [own for each in self._registry.backends if each.id in chosen for own in each.backend.flags]
+        options = {each.name: plan.options[each.name] for each in flags if plan.options[each.name] != each.default}
+        return record_of(plan, self._host(settings).device, self._contests(settings, plan), options)
+
+    def _contests(self, settings: Settings, plan: Plan | None) -> tuple[Contest, ...]:
+        demands = [Demand(b.role, b.need, b.sites, b.layers) for b in plan.bindings] if plan else []
+        return tuple(contests(demands, settings, self._registry, self._host(settings).assuming(settings.assume)))
+
+    def _host(self, settings: Settings) -> Host:
+        if settings.gpu not in self._hosts:
+            plugins = {each.plugin for each in self._registry.backends}
+            visible = self._leftovers.variables.get("CUDA_VISIBLE_DEVICES")
+            self._hosts[settings.gpu] = find_host(settings, self._registry.requirements, plugins, visible)
+        return self._hosts[settings.gpu]
+
+    # These three return the message of a failure, so that it is cached too.
+
+    def _read_metadata(self, path: str, is_draft: bool) -> Metadata | str:
+        settings, loads = self._original, self._original.load_format != "dummy"
+        revision = None if is_draft else settings.revision
+        try:
+            found = read_metadata(
+                path, revision=revision, cache_dir=settings.download_dir, weights=loads, is_draft=is_draft
+            )
+        except CheckpointError as error:
+            return str(error)
+        if self._to_serve and loads and not found.headers:
+            return f"{path} has no safetensors weights; --load-format dummy serves random ones"
+        return found
+
+    def _read_target(self, overrides: str) -> StoredModel | str:
+        metadata = self._metadata(self._original.model_path, False)
+        try:
+            return (
+                metadata if isinstance(metadata, str) else read_model(metadata, json.loads(overrides), self._registry)
+            )
+        except CheckpointError as error:
+            return str(error)
+
+    def _read_draft(self, overrides: str, path: str | None) -> StoredModel | str | None:
+        target, metadata = self._target(overrides), self._metadata(path, True) if path else None
+        assert not isinstance(target, str)
+        try:
+            return metadata if isinstance(metadata, str) else read_draft(target, metadata, self._registry)
+        except CheckpointError as error:
+            return str(error)

@@ -1,21 +1,56 @@
-"""How reports write sizes and layers."""
+"""How reports write sizes, layers, lists and tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+
+_MOST_RUNS = 4
 
 
 def size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-2, 5`. Models that alternate kinds of layer get `5, 11, ..., 59` and `0-61 but 5, 11, ..., 59`."""
+    ordered = sorted(set(numbers))
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    if len(runs) > _MOST_RUNS:
+        if steps := _progression(ordered):
+            return steps
+        if gaps := _progression(sorted(set(range(ordered[0], ordered[-1])) - set(ordered))):
+            return f"{ordered[0]}-{ordered[-1]} but {gaps}"
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
 def layer_ranges(layers: Iterable[int]) -> str:
     """`layers 0-2, 5`, or nothing for a site outside the layers."""
-    ordered = sorted(set(layers))
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return text and f"layer{'s' if len(ordered) > 1 else ''} {text}"
+    distinct = set(layers)
+    return f"layer{'s' if len(distinct) > 1 else ''} {ranges(distinct)}" if distinct else ""
 
 
 def some(items: list[str], shown: int = 3) -> str:
     more = f" and {len(items) - shown} more" if len(items) > shown else ""
     return ", ".join(items[:shown]) + more
+
+
+def listed(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> Iterator[str]:
+    """A column with nothing in it is left out."""
+    kept = [index for index, column in enumerate(zip(*rows, strict=True)) if any(column)]
+    cells = [[row[index] for index in kept] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _progression(numbers: Sequence[int]) -> str | None:
+    first, second, *_, last = numbers
+    return f"{first}, {second}, ..., {last}" if list(numbers) == list(range(first, last + 1, second - first)) else None

@@ -42,7 +42,7 @@ def core(capsys, monkeypatch):
 
 
 @pytest.fixture
-def plan(core):
+def plan(core, capsys):
     """Runs `core plan --json`. Whatever a test is about, each fix that it is offered must be accepted."""
 
     def run(*arguments):
@@ -52,6 +52,7 @@ def plan(core):
         assert report.json["ok"] == (status == 0)
         for fix in report.json["fixes"]:
             assert main(["plan", *fix["args"]]) == 0, fix
+        capsys.readouterr()
         return report
 
     return run

@@ -22,8 +22,8 @@ def built_in_plugins(install):
         ("--gpu h100 --assume triton==new", "DIST==VERSION"),
         ("--tp 0", "--tp-size cannot be '0'"),
         ("--mem-fraction-static 1.5", "--mem-fraction-static cannot be '1.5'"),
-        ("--chunked-prefill-size 0", "--chunked-prefill-size cannot be 0"),
-        ("--dtype int4", "invalid choice: 'int4'"),
+        ("--chunked-prefill-size 0", "--chunked-prefill-size cannot be '0'"),
+        ("--dtype int4", "--dtype cannot be 'int4': it takes auto, float32"),
         ("--json-model-override-args {", "--json-model-override-args cannot be '{'"),
         ("--model-path another", "two models are named"),
         ("another", "cannot place the argument 'another'"),
@@ -61,7 +61,7 @@ def test_the_json_of_a_plan(plan, model):
         ("target", "attention", "decode", [0, 1, 2, 3, 4, 5], "triton"),
         ("target", "moe", None, [3, 4, 5], "triton"),
         ("target", "quant", None, [0, 1, 2, 3, 4, 5], "triton"),
-        ("target", "quant", None, [], "torch"),
+        ("target", "quant", None, [], "triton"),
     ]
 
 
@@ -83,8 +83,8 @@ def test_the_text_folds_like_layers_into_ranges(core, model):
     status, output, errors = core("plan", folder, "--gpu b200")
     lines = [" ".join(line.split()) for line in output.splitlines()]
     assert (status, errors, lines[0]) == (0, "", f"Servable: {folder} on b200 (sm100)")
-    assert "target quant fp8_block layers 0-1, 3-35 triton from core-serve fp8 activations" in lines
-    assert "target quant unquantized layer 2 torch from core-serve" in lines
+    assert "target quant fp8_block 0-1, 3-35 triton core-serve fp8 torch" in lines
+    assert "target quant unquantized 2, head triton core-serve torch" in lines
 
 
 def test_plugins_shows_what_a_backend_declares_and_what_stops_it_here(install, core):

@@ -41,7 +41,7 @@ def test_a_pin_can_be_dropped_or_given_what_it_lacks(install, plan, model):
 
 
 def test_every_problem_is_listed_and_a_change_that_is_not_enough_is_not_offered(plan, model):
-    report = plan(model(DEEPSEEK | {"num_hidden_layers": 61}), "--gpu h100 --tp 8 --ep 3 --attention-backend nonesuch")
+    report = plan(model(DEEPSEEK | {"num_hidden_layers": 61}), "--gpu a10 --tp 8 --ep 3 --attention-backend nonesuch")
     ranks, backend, memory = report.refusal.splitlines()
     assert "3 expert groups" in ranks and "nonesuch" in backend and "does not fit in memory" in memory
     assert report.fixes == []

@@ -8,7 +8,8 @@ import pytest
 from packaging.version import Version
 
 from core.api import GPUS
-from core.planning.host import GIB, PROFILES, TESTED_CUDA_VERSIONS, visible_indices
+from core.planning.hardware import GIB, PROFILES
+from core.planning.host import TESTED_CUDA_VERSIONS, visible_indices
 from tests.planning.support import DENSE, SMALL
 
 CARDS = [

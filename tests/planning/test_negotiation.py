@@ -173,7 +173,7 @@ def test_a_gemm_pin_matches_its_own_formats_or_gets_a_note(install, h100, flag, 
 def test_a_backend_that_nothing_provides_is_a_refusal_with_the_nearest_name(h100):
     report = h100("--attention-backend tritn")
     assert "no installed plugin provides this backend (did you mean triton?)" in report.refusal
-    assert report.fixes == ["drop --attention-backend"]
+    assert report.fixes == ["use --attention-backend triton", "drop --attention-backend"]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
         (DENSE | {"num_attention_heads": 48, "num_key_value_heads": 6}, "--tp 4", "6 KV heads", "--tp-size 2"),
         (DENSE | {"intermediate_size": 12292}, "--tp 8", "the 12292 rows of", "--tp-size 4"),
         (MOE | FP8, "--tp 4", "192, which cuts fp8_block's scale block of 128", "--ep-size 2"),
-        (MOE | {"num_experts": 60}, "--tp 8 --ep 8", "60 experts do not divide into 8 groups", "drop --ep-size"),
+        (MOE | {"num_experts": 60}, "--tp 8 --ep 8", "60 experts do not divide into 8 groups", "--ep-size 4"),
         (MOE, "--tp 8 --dp 3 --enable-dp-attention", "does not divide into 3 attention groups", "--dp-size 2"),
         (MOE, "--tp 8 --attn-dp-size 3", "does not divide into 3 attention groups", "--attn-dp-size 2"),
         (MOE, "--tp 8 --nnodes 3", "does not divide into 3 nodes", "--nnodes 2"),
@@ -36,7 +36,7 @@ def test_a_split_that_cannot_work_is_refused_with_one_that_can(plan, model, conf
 
 def test_a_model_too_large_for_one_gpu_is_offered_the_fewest_that_hold_it(plan, model):
     assert plan(model(R1), "--gpu h200").fixes == ["use --tp-size 8"]
-    assert plan(model(R1), "--gpu h100 --tp 8").fixes == []
+    assert plan(model(R1), "--gpu h100 --tp 8").fixes == ["use --tp-size 16 --nnodes 2"]
 
 
 def test_a_rank_holds_its_share_and_what_cannot_be_shared(plan, model):
@@ -77,7 +77,7 @@ def test_one_fix_mends_many_pins(plan, model):
     }
     pins = "--moe-runner-backend flashinfer_trtllm --fp4-gemm-backend flashinfer_cutlass --nsa-decode-backend trtllm"
     report = plan(model(DEEPSEEK | sparse, NVFP4), "--gpu h200 --tp 8 --page-size 16 --kv-cache-dtype bfloat16", pins)
-    assert report.fixes[0] == "drop --nsa-decode-backend; drop --moe-runner-backend; drop --fp4-gemm-backend"
+    assert report.fixes[0] == "drop --nsa-decode-backend, --moe-runner-backend, --fp4-gemm-backend"
 
 
 def test_a_missing_address_is_a_note_in_a_plan_and_an_error_when_serving(core, plan, model):

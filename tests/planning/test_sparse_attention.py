@@ -26,8 +26,7 @@ def test_without_the_plugin_the_refusal_says_what_to_install(install, core, plan
     assert "--context-length is 999999" in report.refusal
     status, _, errors = core("serve", model(V32), "--load-format dummy --port 0")
     assert status == 3 and "install core-attn-nsa" in errors
-    status, _, errors = core("plan", model(V32), "--dsa-decode-backend trtllm")
-    assert status == 2 and "install core-attn-nsa" in errors
+    assert "absent; install core-attn-nsa" in plan(model(V32), "--dsa-decode-backend trtllm").refusal
 
 
 @pytest.mark.parametrize("backend", ["triton", "flashinfer", "torch"])
@@ -113,7 +112,7 @@ def test_an_offer_stands_only_under_its_flag_and_with_its_libraries(install, pla
     folder, pin = model(SMALL), "--attention-backend acme"
     assert plan(folder, pin).backends("attention") == {"acme"}
     assert {"drop --acme-mode", "install acme-kernels==2"} <= set(plan(folder, pin, "--acme-mode fast").fixes)
-    assert "--acme-mode none; offers nothing" in plan(folder, pin, "--acme-mode none").refusal
+    assert "--acme-mode none, which offers nothing" in plan(folder, pin, "--acme-mode none").refusal
 
 
 def test_a_plugin_whose_offer_names_a_strangers_flag_is_skipped(install, plan, model):

@@ -1,0 +1,57 @@
+"""`--config`: flags from a YAML file, as SGLang reads it."""
+
+import json
+from typing import Any
+
+import yaml
+
+from core.cli.flags import Flags, Given
+from core.errors import UsageError
+from core.planning.files import UNDECODED, read_text
+
+
+def read_config(path: str, flags: Flags) -> list[Given]:
+    text = read_text(path, "--config")
+    try:
+        # Scalars are taken as they were typed, since YAML would make 1.10 a number and `no` a boolean.
+        as_typed, as_read = yaml.load(text, yaml.BaseLoader), yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"--config {path} is not valid YAML{_place(error, text)}") from None
+    if as_read is None:
+        return []
+    if not isinstance(as_read, dict):
+        raise UsageError(f"--config {path} must map flags to values, as in `tp-size: 8`")
+    given, complaints = [], []
+    for key, typed in as_typed.items():
+        if (value := as_read.get(key, typed)) is None or value == []:
+            continue
+        try:
+            given.append(_given(flags, key, _words(typed, value)))
+        except UsageError as error:
+            complaints.append(str(error))
+    if complaints:
+        raise UsageError(f"in --config {path}, {'; '.join(complaints)}")
+    return [each for several in given for each in several]
+
+
+def _words(typed: Any, value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        return (json.dumps(value, default=str, skipkeys=True),)
+    return tuple(map(str, typed)) if isinstance(typed, list) else (typed,)
+
+
+def _given(flags: Flags, key: str, words: tuple[str, ...]) -> list[Given]:
+    known = flags.resolve("--" + key.lstrip("-"))
+    if known.name in ("config", "command"):
+        raise UsageError(f"{key} can be given only on the command line")
+    if not known.foreign and any(UNDECODED in word for word in words):
+        raise UsageError(f"{key} holds characters that cannot be read; save the file as UTF-8")
+    return [Given(known, (word,)) for word in words] if known.takes == "one" else [Given(known, words)]
+
+
+def _place(error: Exception, text: str) -> str:
+    """The library's own message quotes the line, which may hold a key."""
+    if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
+        return ""
+    tab = "; YAML allows no tab there" if text[mark.index : mark.index + 1] == "\t" else ""
+    return f" at line {mark.line + 1}, column {mark.column + 1}{tab}"

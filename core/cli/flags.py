@@ -1,0 +1,113 @@
+"""Which flag a word names, and the values that belong to it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from core.cli.sglang_flags import FOREIGN, Foreign, family_of
+from core.errors import UsageError
+from core.planning.providers import flags_of_absent_plugins
+from core.planning.registry import Registry
+from core.planning.settings import COMMAND_FLAGS, flag, setting_infos, suggestion
+from core.planning.wording import some
+
+GRAPH_SIZES = "cuda_graph_bs"
+_FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:=(.*))?", re.DOTALL)
+_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    name: str
+    """In snake case, whichever spelling led to it."""
+    takes: Literal["nothing", "one", "any"]
+    foreign: Foreign | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    flag: Known
+    values: tuple[str, ...] = ()
+
+    @property
+    def is_on(self) -> bool:
+        """Of a switch, to which a file or an `=` can give a value."""
+        if self.values and (len(self.values) > 1 or self.values[0].lower() not in _TRUTHS):
+            raise UsageError(f"{flag(self.flag.name)} is a switch, and takes no value but true or false")
+        return not self.values or _TRUTHS[self.values[0].lower()]
+
+
+class Flags:
+    def __init__(self, registry: Registry) -> None:
+        own = {flag(name): Known(name, "one" if each.value else "nothing") for name, each in COMMAND_FLAGS.items()}
+        for name, info in setting_infos().items():
+            known = Known(name, "nothing" if info.default is False else "one")
+            own |= dict.fromkeys([flag(name), *info.help.aliases], known)
+        own |= {flag(name): Known(name, "one") for name in flags_of_absent_plugins(registry)}
+        for name, each in registry.flags.items():
+            own |= dict.fromkeys(map(flag, [name, *each.aliases]), Known(name, "one"))
+        own |= dict.fromkeys(["--cuda-graph-bs", "--cuda-graph-bs-decode"], Known(GRAPH_SIZES, "any"))
+        self._own = own
+        self._all = {f"--{each.name}": _foreign(each.name, each) for each in FOREIGN if "*" not in each.name} | own
+
+    def resolve(self, word: str) -> Known:
+        """As SGLang does, take any prefix that is not ambiguous. A flag with an effect here wins a tie."""
+        spelling = word.replace("_", "-")
+        if not spelling.startswith("--"):
+            raise UsageError(f"there is no flag {word}{suggestion('-' + spelling, self._all)}")
+        if spelling in self._all:
+            return self._all[spelling]
+        longer = sorted(each for each in self._all if each.startswith(spelling))
+        meanings = {self._own[each] for each in longer if each in self._own} or {self._all[each] for each in longer}
+        if len(meanings) == 1:
+            return meanings.pop()
+        if meanings:
+            raise UsageError(f"{word} is short for more than one flag: {some(longer, 4)}")
+        if family := family_of(spelling[2:]):
+            return _foreign(spelling[2:], family)
+        raise UsageError(f"there is no flag {word}{suggestion(spelling, self._all)}")
+
+    def read(self, words: Sequence[str]) -> list[Given]:
+        """A word that belongs to no flag is the model. Every mistake is named at once, and no value is repeated."""
+        given, loose, complaints = [], [], []
+        rest = list(reversed(words))
+
+        def values(most: int) -> list[str]:
+            taken: list[str] = []
+            while rest and len(taken) < most and not (rest[-1].startswith("--") and _FLAG.fullmatch(rest[-1])):
+                taken.append(rest.pop())
+            return taken
+
+        while rest:
+            if not (parts := _FLAG.fullmatch(word := rest.pop())):
+                loose.append(word)
+                continue
+            try:
+                known = self.resolve(parts[1])
+            except UsageError as error:
+                complaints.append(str(error))
+                values(len(rest))
+                continue
+            most = {"nothing": 0, "one": 1, "any": len(rest)}[known.takes]
+            taken = values(most) if parts[2] is None else [parts[2]]
+            if known.takes == "one" and not taken:
+                complaints.append(f"{flag(known.name)} needs a value")
+            given.append(Given(known, tuple(taken)))
+        named = [each.values[0] for each in given if each.flag.name == "model_path" and each.values]
+        complaints += _misplaced(loose, named)
+        if complaints:
+            raise UsageError("; ".join(complaints))
+        return given + [Given(self._own["--model-path"], (model,)) for model in loose]
+
+
+def _foreign(name: str, foreign: Foreign) -> Known:
+    return Known(name.replace("-", "_"), "nothing" if foreign.is_switch else "any", foreign)
+
+
+def _misplaced(loose: Sequence[str], named: Sequence[str]) -> Iterable[str]:
+    if variables := [word.partition("=")[0] for word in loose if re.match(r"[A-Z_][A-Z\d_]*=", word)]:
+        return [f"a variable goes before the command, not among its flags: {', '.join(variables)}"]
+    if loose and named and loose[0] != named[-1]:
+        return [f"two models are named: {loose[0]} and {named[-1]}"]
+    return [f"cannot place the argument {word!r}" for word in loose[1:2]]

@@ -1,0 +1,54 @@
+"""`core plan` and `core env`."""
+
+import json
+import platform
+
+from core import __version__
+from core.cli import terminal
+from core.cli.arguments import Invocation
+from core.errors import UsageError
+from core.planning.changes import changes_since
+from core.planning.env_report import write_report
+from core.planning.host import inspect_host
+from core.planning.record import SCHEMA, read_saved
+from core.planning.registry import Registry
+from core.planning.report import changes_text, plan_arguments, to_json, to_text
+from core.planning.survey import ALL, survey, survey_text
+from core.planning.verdict import judge
+
+
+def plan(asked: Invocation, registry: Registry) -> bool:
+    """Returns whether the model is servable."""
+    if (asked.settings.gpu or "").lower() == ALL:
+        return _plan_for_all(asked, registry)
+    saved = read_saved(asked.diff, "--diff") if asked.diff else None
+    verdict = judge(asked.settings, registry, to_serve=False, leftovers=asked.leftovers)
+    report = to_json(verdict, explain=asked.explain)
+    changes = changes_since(saved, report) if saved else []
+    if asked.json:
+        rows = [{key: getattr(each, key) for key in ("subject", "before", "after", "of_stack")} for each in changes]
+        print(json.dumps(report | ({"changes": rows} if saved else {})))
+    elif asked.diff:
+        terminal.show(changes_text(verdict, changes, asked.diff, terminal.width(), explain=asked.explain))
+    else:
+        terminal.show(to_text(verdict, terminal.width(), explain=asked.explain))
+    return verdict.plan is not None
+
+
+def describe_host(registry: Registry) -> str:
+    report, obstacle = inspect_host(registry.requirements, {each.plugin for each in registry.backends})
+    about = [f"core: {__version__}", f"Python: {platform.python_version()}"]
+    return "\n".join([*about, *write_report(report), *([f"The GPU is not used: {obstacle}"] if obstacle else [])])
+
+
+def _plan_for_all(asked: Invocation, registry: Registry) -> bool:
+    if asked.diff or asked.explain or asked.settings.expect:
+        raise UsageError("--diff, --expect and --explain are about one plan; name a profile in place of --gpu all")
+    verdicts = survey(asked.settings, registry, asked.leftovers)
+    servable = any(each.plan for each in verdicts)
+    if asked.json:
+        rows = [{"gpu": v.device.name, "args": plan_arguments(v.settings, v), **to_json(v)} for v in verdicts]
+        print(json.dumps({"schema": SCHEMA, "ok": servable, "profiles": rows}))
+    else:
+        terminal.show(survey_text(verdicts, terminal.width()))
+    return servable

@@ -1,0 +1,252 @@
+"""The flags of SGLang 0.4 to 1.0 that are no setting here, and what becomes of each.
+
+One is refused if a server without it would answer differently, be less protected, or need other hardware. One that
+bears only on speed or on logs gets a note.
+
+`name` is a switch and `name=` takes values. `name=a|b` does too, and with those values asks for nothing. A name with
+`*` stands for a family.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    reason: str
+    refused: str = ""
+    noted: str = ""
+    protects: bool = False
+    """Without it, the server must not be offered to the network."""
+
+
+GROUPS = (
+    Group(
+        "core checks no keys, and would let everyone in; put a proxy that does in front of it",
+        refused="api-key= admin-api-key=",
+        protects=True,
+    ),
+    Group(
+        "core does not speak TLS; put a proxy that does in front of it",
+        refused="ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-keyfile-password=",
+        noted="enable-ssl-refresh",
+        protects=True,
+    ),
+    Group(
+        "core serves no LoRA adapters; merge one into the weights instead",
+        refused="enable-lora lora-paths= uno-lora-path=",
+        noted="max-lora-rank= max-loras-per-batch= lora-backend= *lora-* *-loras",
+    ),
+    Group(
+        "core runs encoders, prefill and decode in one server, without disaggregation",
+        refused="disaggregation-mode=null encoder-only language-only encoder-urls= enable-pdmux enable-pd-role-switch",
+        noted="""disaggregation-* encoder-* optimistic-prefill-* num-reserved-decode-tokens= pdmux-config-path=
+        sm-group-num= enable-adaptive-dispatch-to-encoder mooncake-ib-device=""",
+    ),
+    Group(
+        "core has no all-to-all (a2a) dispatch such as DeepEP; --ep-size shares out experts over plain collectives",
+        refused="moe-a2a-backend=none speculative-moe-a2a-backend=none enable-deepep-moe enable-ep-moe",
+        noted="""deepep-mode= deepep-* fuseep-mode= flashinfer-a2a-dispatch-type= *-waterfill
+        enable-two-batch-overlap enable-single-batch-overlap tbo-token-distribution-threshold=""",
+    ),
+    Group(
+        "experts stay on the ranks that loaded them",
+        refused="enable-eplb ep-num-redundant-experts=0 init-expert-location=trivial elastic-ep-backend=none",
+        noted="""eplb-* elastic-ep-* ep-dispatch-algorithm= *expert-distribution-* expert-balancedness-report-mode=
+        enable-elastic-expert-backup max-ep-size=""",
+    ),
+    Group(
+        "core has no pipeline parallelism; --tp-size can span nodes",
+        refused="pp-size=1 pipeline-parallel-size=1 pp=1",
+        noted="pp-max-micro-batch-size= pp-async-batch-depth= enable-dynamic-chunking",
+    ),
+    Group(
+        "core has no context parallelism",
+        refused="""attn-cp-size=1 attention-context-parallel-size=1 dcp-size=1 decode-context-parallel-size=1
+        enable-prefill-cp enable-*-context-parallel enable-kv-cache-sharding enable-dsa-cache-layer-split""",
+        noted="cp-* dcp-* *prefill-cp-mode enable-cp-decode-attn-tp",
+    ),
+    Group(
+        "experts are split by --tp-size and --ep-size alone",
+        refused="moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1",
+        noted="*-dwdp-size",
+    ),
+    Group(
+        "dense layers, shared experts and the head are always split as attention is",
+        noted="""moe-dense-tp-size= enable-dp-lm-head lm-head-vp-size= enable-tp-lm-head-all-to-all
+        shared-experts-tp-size= *-attn-tp *-attn-tp-* *layernorm-sp*""",
+    ),
+    Group(
+        "the KV cache lives on the device alone, with no tier in host memory or storage",
+        refused="""enable-hierarchical-cache enable-hicache enable-lmcache enable-flexkv enable-hisparse
+        enable-unified-cache-external-linker""",
+        noted="""hicache-* lmcache-config-file= flexkv-config-file= hisparse-config= unified-cache-*
+        hierarchical-sparse-attention-extra-config= enable-linker-mla-dedup""",
+    ),
+    Group(
+        "weights stay on the device, and are never offloaded",
+        refused="cpu-offload-gb=0 offload-group-size=-1 kt-weight-path= enable-paged-experts enable-memory-saver",
+        noted="offload-* kt-* paged-experts-* ple-offload-* *-weights-cpu-backup",
+    ),
+    Group(
+        "core generates text, and serves no embedding, scoring or diffusion models",
+        refused="is-embedding enable-mis dllm-algorithm= prefill-only-disable-kv-cache",
+        noted="dllm-* disable-normalize-embedding",
+    ),
+    Group(
+        "a request's output can depend on what it is batched with",
+        refused="enable-deterministic-inference rl-on-policy-target=",
+    ),
+    Group(
+        "--dtype, --quantization and --kv-cache-dtype alone set precision, for the draft too",
+        refused="""torchao-config= modelopt-quant= quantize-and-serve quantization-param-path= enable-fp32-lm-head
+        speculative-draft-model-quantization=unquant speculative-draft-kv-cache-dtype=auto indexer-kv-cache-dtype=auto
+        rl-quant-profile=""",
+        noted="""modelopt-* enable-tf32-matmul enable-quant-communications *-fp4-indexer qsa-indexer-dtype=
+        prefill-kv-cache-dequant-dtype= flashinfer-mxfp4-moe-precision=""",
+    ),
+    Group(
+        "core runs its own model code on a plain checkpoint, and no hooks",
+        refused="""model-impl=auto|sglang custom-weight-loader= forward-hooks= enable-custom-logit-processor
+        model-checksum= decrypted-config-file= decrypted-draft-config-file= training-free-loop= enable-watermark
+        checkpoint-engine-wait-weights-before-ready delete-ckpt-after-loading""",
+        noted="model-config-parser= watermark-*",
+    ),
+    Group(
+        "a draft is read from its main revision as the target is; download another into a folder",
+        refused="speculative-draft-model-revision=main speculative-draft-load-format=auto|safetensors",
+    ),
+    Group(
+        "the HTTP API does not have this option",
+        refused="""grpc-mode grpc-port= fastapi-root-path= allow-auto-truncate incremental-streaming-output
+        stream-output stream-response-default-include-usage enable-return-* return-input-ids return-output-ids
+        enable-response-store enable-streaming-session tool-server= sidecar= completion-template=
+        hf-chat-template-name= default-chat-template-kwargs= preferred-sampling-params= enable-strict-thinking
+        enable-priority-scheduling""",
+        noted="""grpc-* enable-http2 http2-* enable-http-worker-reuseport sidecar-args= return-hidden-states-mode=
+        return-aux-hidden-state-layer-ids= file-storage-path= weight-version= enable-prefill-weight-versions
+        trust-request-chat-template gated-launch-port= engine-info-bootstrap-port= sampling-mask-max-tokens= asr-*""",
+    ),
+    Group("replies always count their cached tokens", noted="enable-cache-report"),
+    Group("the queue has no limit", noted="max-queued-requests="),
+    Group("nothing times a step", noted="watchdog-timeout= soft-watchdog-timeout="),
+    Group(
+        "core exports no metrics, traces or events",
+        noted="""enable-metrics *-metrics *-metrics-* export-metrics-to-file-dir= extra-metric-labels= bucket-*
+        *-tokens-buckets collect-tokens-histogram enable-trace trace-modules= otlp-* kv-events-config=
+        load-publish-endpoint= load-snapshot-publish-interval=""",
+    ),
+    Group(
+        "--log-level alone says what is logged",
+        noted="""log-requests log-requests-level= log-requests-* log-level-http= log-schedule-decisions
+        decode-log-interval= show-time-cost uvicorn-access-log-exclude-prefixes= enable-request-time-stats-logging
+        crash-dump-folder= debug-* kv-canary* msprobe-dump-config= spec-trace-dir= enable-layerwise-nvtx-marker""",
+    ),
+    Group(
+        "requests start in order of arrival, and prompts share a step with decoding, up to --chunked-prefill-size",
+        noted="""schedule-policy= schedule-conservativeness= max-prefill-tokens= enable-mixed-chunk *priority*
+        prefill-max-requests= num-continuous-decode-steps= scheduler-recv-interval= *prefill-delayer*
+        prefill-decode-interval* min-free-slots-delay= max-running-requests-cap= retraction-policy= *uniboost*
+        shortest-prefill-aging-factor= load-balance-method= prefill-round-robin-balance""",
+    ),
+    Group("tokens are sent as soon as the client takes them", noted="stream-interval= batch-notify-size="),
+    Group(
+        "the layout of the KV cache and its eviction are not tunable",
+        noted="""swa-prefix-tails= *-swa-bounded-replay
+        radix-eviction-policy* radix-cache-backend= disable-chunked-prefix-cache enable-session-radix-cache
+        strip-thinking-cache enable-page-major-kv-layout enable-unified-memory hybrid-cache-checkpoints-level=""",
+    ),
+    Group(
+        "--disable-cuda-graph and --cuda-graph-max-bs alone tune CUDA graphs, and nothing is compiled by torch",
+        noted="""disable-prefill-cuda-graph disable-cuda-graph-padding enable-torch-compile torch-compile-max-bs=
+        enable-torch-compile-debug-mode cuda-graph-config= cuda-graph-backend-* cuda-graph-*-prefill context-bucket=
+        cuda-graph-prefill-max-context= cuda-graph-tc-compiler= cuda-graph-persistence* *piecewise-cuda-graph*
+        enable-breakable-cuda-graph enable-profile-cuda-graph enable-cudagraph-gc""",
+    ),
+    Group(
+        "ranks use plain NCCL or Gloo collectives",
+        noted="""disable-custom-all-reduce enable-nccl-nvls enable-symm-mem enable-torch-symm-mem enable-mscclpp
+        enable-p2p-check nccl-port= pre-warm-nccl *allreduce-fusion* enable-fused-moe-sum-all-reduce
+        boundary-reduction= disable-flashinfer-cutlass-moe-fp4-allgather enable-dp-attention-local-control-broadcast""",
+    ),
+    Group(
+        "it tunes a kernel of SGLang's; `core plugins` lists the backends here and their flags",
+        noted="""sampling-backend= bf16-gemm-backend= triton-attention-* flashinfer-mla-disable-ragged
+        enable-flashinfer-mla disable-flashinfer-autotune flashinfer-autotune-skip-ops= *-shared-experts-fusion
+        enable-fused-qk-norm-rope *dsa-topk-backend dsa-paged-mqa-logits-backend= dsa-triton-union=
+        enable-dsa-fused-indexer enable-flashindexer enable-flashmla-prefill-token-packing enable-lean-attention
+        enable-nvidia-megakernel *-megamoe""",
+    ),
+    Group(
+        "llguidance constrains all output, and is not tunable",
+        noted="grammar-backend= constrained-json-* disable-outlines-disk-cache",
+    ),
+    Group(
+        "it tunes SGLang's speculation; core verifies exactly, on the decode backend",
+        noted="""speculative-attention-mode= speculative-accept-threshold-* speculative-use-* speculative-ngram-*
+        speculative-token-map= speculative-adaptive* speculative-draft-window-size= speculative-draft-sink-size=
+        speculative-skip-dp-mlp-sync speculative-dflash-* speculative-dfly-* speculative-domino-* speculative-dspark-*
+        enable-multi-layer-eagle decoupled-spec-*""",
+    ),
+    Group("speculation overlaps with the host's work by default", noted="enable-beta-spec"),
+    Group(
+        "one process tokenizes, with the checkpoint's own tokenizer",
+        noted="""tokenizer-mode= tokenizer-backend= tokenizer-worker-num= detokenizer-worker-num= *-batch-tokenizer*
+        *-tokenizer-batch-*""",
+    ),
+    Group(
+        "start-up always reads safetensors files and warms up, and is not tunable",
+        noted="""skip-server-warmup warmups= model-loader-extra-config= weight-loader-* remote-instance-weight-loader-*
+        weight-cache-* modelexpress-config= startup-weight-load-mode= checkpoint-prepare-on-startup""",
+    ),
+    Group("it tunes SGLang's processes", noted="sleep-on-idle use-ray numa-node= gc-*"),
+    Group(
+        "images and audio are off unless --enable-multimodal is given", noted="disable-multimodal language-model-only"
+    ),
+    Group(
+        "it tunes SGLang's handling of images and audio",
+        noted="""mm-* *-mm-* *media* *image-processor* enable-token-space-processor
+        enable-precise-embedding-interpolation""",
+    ),
+    Group(
+        "it is for a model or a device that core does not serve",
+        noted="""*mamba* linear-attn-* *linear-replayssm* dsv4-* c128-page-size= inkling2-* *engram* mlx-*
+        enable-scattered-sconv enable-amd-monokernel moe-ascend-ops-config=""",
+    ),
+)
+
+LACKED_VALUES: Mapping[str, tuple[str, str]] = {
+    "kv_cache_dtype": ("fp8_e4m3", "fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16 fp4_e4m3_block16"),
+    "load_format": (
+        "auto",
+        """pt npcache sharded_state presharded gguf bitsandbytes mistral layered flash_rl remote remote_instance
+        fastsafetensors private runai_streamer""",
+    ),
+    "device": ("auto", "xpu hpu npu musa mps"),
+}
+"""Of settings that both have: the nearest value here, and SGLang's that are refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Foreign:
+    name: str
+    group: Group
+    refused: bool
+    is_switch: bool
+    neutral: tuple[str, ...]
+    """A flag that has none may hold a secret, so its value is never repeated."""
+
+
+def _read(group: Group) -> Iterator[Foreign]:
+    for refused, entries in [(True, group.refused), (False, group.noted)]:
+        for name, takes_values, neutral in (entry.partition("=") for entry in entries.split()):
+            is_switch = not takes_values and ("*" not in name or name.startswith("enable-"))
+            yield Foreign(name, group, refused, is_switch, tuple(filter(None, neutral.split("|"))))
+
+
+FOREIGN = tuple(each for group in GROUPS for each in _read(group))
+
+
+def family_of(name: str) -> Foreign | None:
+    return next((each for each in FOREIGN if "*" in each.name and fnmatchcase(name, each.name)), None)

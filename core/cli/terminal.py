@@ -1,0 +1,24 @@
+"""What a report gains on a terminal. In a pipe it is plain, and each of its sentences and commands is one line."""
+
+import os
+import re
+import shutil
+import sys
+
+from core.planning.report import UNWRAPPED
+
+_NARROWEST, _WIDEST = 60, 120
+_STYLES = {"Servable": "1;32", "Refused": "1;31"}
+_HEADING = re.compile(r"^(Servable|Refused|Fix(?: \d)?|Notes|Candidates)\b", re.M)
+
+
+def width() -> int:
+    if not (sys.stdout.isatty() or os.environ.get("COLUMNS")):
+        return UNWRAPPED
+    return min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
+
+
+def show(report: str) -> None:
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        report = _HEADING.sub(lambda found: f"\x1b[{_STYLES.get(found[1], '1')}m{found[1]}\x1b[0m", report)
+    print(report, flush=True)
