@@ -10,6 +10,7 @@ from core.chat.conversation import Conversation
 from core.engine.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
+from core.messages import Media
 from core.plan import Plan
 from core.planning.registry import discover
 from core.planning.report import to_text
@@ -83,17 +84,18 @@ class Engine:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         constraint, grammar = Constraint.of(params), None
+        media: tuple[Media, ...] = ()
         if isinstance(prompt, str):
             tokens = self._frontend.tokenizer.encode(prompt)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            tokens, turn = self._frontend.chat(_conversation(prompt))
+            tokens, media, turn = self._frontend.chat(_conversation(prompt))
             constraint = turn.constraint(params.grammar)
         else:
             tokens = token_ids(prompt, "prompt")
         if constraint:
             grammar, vocabulary = self._frontend.compile(constraint)
             self._loop.learn(vocabulary)
-        return self._frontend.start(tokens, params, grammar)
+        return self._frontend.start(tokens, params, grammar, media=media)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
         """Yield after every step, until these are finished. Other open streams advance too."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
+from core.description import Modality
 from core.errors import RequestError
 
 # Wider than OpenAI's rule, since tool servers put dots, colons and slashes in names. None needs escaping in a call.
@@ -73,9 +74,31 @@ class PastCall(Struct):
         return Call(name, given if isinstance(given, str) else to_json(arguments))
 
 
+class Link(Struct):
+    url: str
+
+
+class InputAudio(Struct):
+    data: str
+    """Its format is told from the bytes, whatever the client calls it."""
+
+
+_MODALITIES: dict[str, Modality] = {"image_url": "image", "audio_url": "audio", "input_audio": "audio"}
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
+    image_url: Link | str | None = None
+    audio_url: Link | str | None = None
+    input_audio: InputAudio | None = None
+
+    @property
+    def source(self) -> str:
+        """Of an image or audio."""
+        if (given := getattr(self, self.type)) is None:
+            raise RequestError(f"a part of type {self.type} needs its {self.type}", "messages")
+        return given.url if isinstance(given, Link) else given.data if isinstance(given, InputAudio) else str(given)
 
 
 class Message(Struct):
@@ -96,6 +119,21 @@ class Message(Struct):
             raise ValueError(f"a {self.role} message needs content")
         if self.tool_calls and self.role != "assistant":
             raise ValueError(f"a {self.role} message cannot have tool_calls")
+
+    @property
+    def attachments(self) -> list[tuple[Modality, str]]:
+        parts = self.content if isinstance(self.content, list) and self.role == "user" else []
+        return [(_MODALITIES[part.type], part.source) for part in parts if part.type in _MODALITIES]
+
+    @property
+    def template_content(self) -> str | list[dict[str, str]]:
+        """Text, unless it has attachments: a template puts a placeholder for each of those parts."""
+        if not (isinstance(self.content, list) and self.attachments):
+            return self.text
+        return [
+            {"type": _MODALITIES[part.type]} if part.type in _MODALITIES else {"type": "text", "text": _text(part)}
+            for part in self.content
+        ]
 
     @property
     def text(self) -> str:
@@ -140,7 +178,8 @@ def to_json(value: Any) -> str:
 
 def _text(part: ContentPart) -> str:
     if part.type != "text":
-        raise RequestError(f"content of type {part.type!r} is not supported; this model takes text", "messages")
+        where = " outside a user's message" if part.type in _MODALITIES else ""
+        raise RequestError(f"content of type {part.type!r} is not supported{where}", "messages")
     if part.text is None:
         raise RequestError("a text part needs its text", "messages")
     return part.text

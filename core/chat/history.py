@@ -20,7 +20,7 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
         entry = _entry(message, dialect)
         # Some templates want the roles to alternate, so results join the user's turn.
         if previous and entry["role"] == entries[-1]["role"] == "user" and "tool" in (previous.role, message.role):
-            entries[-1]["content"] += "\n" + entry["content"]
+            entries[-1]["content"] = _joined(entries[-1]["content"], entry["content"])
         else:
             entries.append(entry)
         previous = message
@@ -30,6 +30,13 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
         parts = entries[0]["content"], _describe(functions, dialect.tool_format)
         entries[0]["content"] = "\n\n".join(filter(None, parts))
     return entries
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n{second}"
+    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in (first, second))
+    return [part for parts in lists for part in parts]
 
 
 def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
@@ -55,7 +62,8 @@ def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
         "reasoning_content": message.reasoning_content or message.reasoning,
     }
     # Templates know OpenAI's developer role by its older name.
-    entry: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+    role = "system" if message.role == "developer" else message.role
+    entry: dict[str, Any] = {"role": role, "content": message.template_content}
     entry |= {key: value for key, value in optional.items() if value}
     if not (past := message.tool_calls):
         return entry

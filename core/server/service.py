@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
+from core.messages import Media
 from core.plan import Plan
 from core.planning.verdict import Verdict
 from core.sampling import SamplingParams
@@ -58,11 +59,17 @@ class Service:
         return grammar
 
     def choices(
-        self, prompt: Sequence[int], params: SamplingParams, count: int, grammar: str | None, is_chat: bool = False
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        count: int,
+        grammar: str | None,
+        is_chat: bool = False,
+        media: tuple[Media, ...] = (),
     ) -> list[Generation]:
         """Under one seed they would all be the same, so each takes the next."""
         seeds = [None if params.seed is None else (params.seed + index) % 2**63 for index in range(count)]
-        return [self.frontend.start(prompt, replace(params, seed=seed), grammar, is_chat) for seed in seeds]
+        return [self.frontend.start(prompt, replace(params, seed=seed), grammar, is_chat, media) for seed in seeds]
 
 
 async def off_loop(characters: int, tokenize: Callable[[], Result]) -> Result:

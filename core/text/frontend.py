@@ -16,7 +16,8 @@ from core.chat.turn import Turn, next_turn
 from core.checkpoint.source import locate
 from core.errors import RequestError, UsageError
 from core.grammar.compiler import Compiler, Constraint
-from core.messages import Request, Vocabulary
+from core.media.attachments import Attachment, MediaReader
+from core.messages import Media, Request, Vocabulary
 from core.plan import Plan
 from core.sampling import SamplingParams
 from core.text import generation_config
@@ -56,6 +57,7 @@ class Frontend:
         self._marker_tokens = self._tokenizer.special_within(markers) if self._tokenizer else frozenset()
         """Special tokens that parsers and grammars must see as text."""
         self._compiler = Compiler()
+        self._media = MediaReader(plan)
         self._ids = itertools.count()
 
     @property
@@ -72,13 +74,16 @@ class Frontend:
         tokens = list(map(self.tokenizer.token_bytes, range(self._vocab_size)))
         return Vocabulary(tokens, sorted(special.union(ends)), ends)
 
-    def chat(self, conversation: Conversation) -> tuple[list[int], Turn]:
+    def chat(self, conversation: Conversation) -> tuple[list[int], tuple[Media, ...], Turn]:
         tokenizer = self.tokenizer
+        attachments = [Attachment(*each) for message in conversation.messages for each in message.attachments]
+        self._media.check(attachments)  # First, since a template for text alone would fail on them obscurely.
         try:
             turn = next_turn(conversation, self._render, self.dialect)
         except RecursionError as error:
             raise RequestError("the messages or the tools are nested too deeply", "messages") from error
-        return tokenizer.encode(turn.prompt, add_special_tokens=False), turn  # A template writes its own.
+        tokenize = partial(tokenizer.encode, add_special_tokens=False)  # A template writes its own.
+        return *self._media.encode(turn.prompt, attachments, tokenize, tokenizer.token_text), turn
 
     def compile(self, constraint: Constraint) -> tuple[str, Vocabulary]:
         """The grammar, and what the engine must have been told before it. This can take seconds."""
@@ -86,7 +91,12 @@ class Frontend:
         return self._compiler.compile(constraint), vocabulary
 
     def start(
-        self, prompt: Sequence[int], params: SamplingParams, grammar: str | None = None, is_chat: bool = False
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        grammar: str | None = None,
+        is_chat: bool = False,
+        media: tuple[Media, ...] = (),
     ) -> Generation:
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
@@ -108,6 +118,7 @@ class Frontend:
             max_tokens=room if params.max_tokens is None else max(params.max_tokens, 1),
             stop_tokens=sorted({*params.stop_token_ids, *ends}),
             grammar=grammar,
+            media=media,
         )
         return Generation(request, self._tokenizer, self._marker_tokens if grammar or is_chat else frozenset())
 
