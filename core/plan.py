@@ -205,6 +205,10 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     gpu_step: int
 
 
+# A longer step keeps the GPU busy for as long as the host takes to launch the next.
+_GRAPH_TOKEN_COUNTS = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     model: ModelDescription
     """Like every shape and size here, it is one rank's share."""
@@ -247,6 +251,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def max_step_tokens(self) -> int:
         return self.chunk_size + self.max_sequences * self.step_width
+
+    @property
+    def graph_token_counts(self) -> tuple[int, ...]:
+        """For steps that hold prompts. Attention groups would have to agree on their padding, so they have none."""
+        if not self.graph_batch_sizes or self.layout.attention_dp > 1:
+            return ()
+        return tuple(count for count in _GRAPH_TOKEN_COUNTS if count <= self.max_step_tokens)
 
     @property
     def pages_per_sequence(self) -> int:

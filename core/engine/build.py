@@ -53,13 +53,13 @@ def build(plan: Plan, ranks: Ranks = ALONE, device: torch.device | None = None, 
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
         make_runner = partial(Runner, plan, context, ops, model, draft, towers, kernels)
-        room = warm_up_and_measure(plan, partial(make_runner, pages=0, graph_batch_sizes=()))
+        room = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
         # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed
         rooms, seeds = ranks.hosts.all_gather(torch.tensor([[room, seed]])).T.tolist()
         kv_tokens = min(rooms)
         pages = kv_tokens // plan.kv.page_size
-        runner = make_runner(pages=pages, graph_batch_sizes=plan.graph_batch_sizes)
+        runner = make_runner(pages=pages, captures=True)
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
     scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.peers.rank}")

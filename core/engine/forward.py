@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch
+from core.engine.piecewise import PiecewiseGraphs
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
 from core.layers.batch import LanguageModel, Replacements, Span
@@ -50,6 +51,7 @@ class Forward:
     taps: tuple[int, ...]
     state: DeviceSequences
     sampler: Sampler
+    piecewise: PiecewiseGraphs
 
     def __call__(self, decode_rows: Tensor, prefill: PrefillInputs | None) -> Forwarded:
         decoded, state = len(decode_rows), self.state
@@ -63,14 +65,18 @@ class Forward:
             spans.append(Span("decode", slice(0, decoded), sequences))
         if prefill:
             inputs.append((prefill.tokens, prefill.positions, prefill.slots))
-            spans.append(Span("prefill", slice(decoded, None), prefill.sequences(state.page_table)))
+            own = slice(decoded, decoded + len(prefill.tokens))
+            spans.append(Span("prefill", own, prefill.sequences(state.page_table)))
         joined = (torch.cat(parts, dim=-1) for parts in zip(*inputs, strict=True))
         tokens, positions, slots = inputs[0] if len(inputs) == 1 else joined
 
         batch = state.batch(positions, slots, spans, self.caches, prefill.peer_tokens if prefill else 0)
         if prefill and prefill.replacements:
             batch = replace(batch, replacements=prefill.replacements)
-        hidden_states, features = self.model(tokens, batch, self.taps)
+        if prefill and not prefill.replacements and len(tokens) <= self.piecewise.largest:
+            hidden_states, features = self.piecewise.run(tokens, slots, batch)
+        else:
+            hidden_states, features = self.model(tokens, batch, self.taps)
         sampled = hidden_states
         if prefill:
             sampled = hidden_states.index_select(0, prefill.sampled_indices)

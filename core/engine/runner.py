@@ -14,6 +14,7 @@ from core.engine.graphs import DecodeGraphs
 from core.engine.launched import Launched, Sampled, Started
 from core.engine.logprobs import PendingLogprobs
 from core.engine.media import MediaEmbedder, Towers
+from core.engine.piecewise import PiecewiseGraphs
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
@@ -40,7 +41,7 @@ class Runner:
         kernels: Mapping[Binding, Any],
         *,
         pages: int,
-        graph_batch_sizes: tuple[int, ...],
+        captures: bool,
     ) -> None:
         """`pages` does not count the null page."""
         self._device = context.device
@@ -50,14 +51,16 @@ class Runner:
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
-        self._forward = Forward(model, caches, taps, DeviceSequences(plan, context), self.sampler)
-        self.sequences = self._forward.state
+        self.sequences = DeviceSequences(plan, context)
+        batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
+        piecewise = PiecewiseGraphs(token_counts, model, taps, self.sequences, caches)
+        self._forward = Forward(model, caches, taps, self.sequences, self.sampler, piecewise)
         self._cycle = None
         if plan.speculation:
             caches = _allocate_caches(plan, "draft", context, pages)
             self._cycle = Cycle(plan, plan.speculation, context, self._forward, self._planner, draft, caches)
         decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
-        self._graphs = DecodeGraphs(graph_batch_sizes, plan.step_width, self._device, decode, plan_decode)
+        self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
 
     def launch(self, step: Step) -> Launched:
         return self.start(step).download()

@@ -32,6 +32,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> 
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
+    graph_bytes += _FRAGMENTATION * step_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
     tokens = min(plan.kv.tokens_within(free), plan.kv.max_tokens)
     if tokens < plan.kv.min_tokens:

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +14,10 @@ class Span:
     phase: Phase
     tokens: slice
     sequences: AttentionBatch
+
+
+Attend = Callable[..., None]
+"""Takes a `Span`, its rows of the output, and its rows of each input. It must hold no activations of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +43,22 @@ class Batch:
     sliding: "Batch | None" = None
     """The same tokens with the slots, page table and caches of the sliding layers, if those are a group apart."""
     replacements: Replacements | None = None
+    interrupt: Callable[[Attend, Sequence[Tensor]], None] | None = None
+    """While a graph is captured in pieces, this takes each attention, to run it between them later."""
 
     def holding(self, site: str) -> "Batch":
         return self.sliding if self.sliding and site in self.sliding.caches else self
+
+    def attend(self, attend: Attend, shape: Sequence[int], *inputs: Tensor) -> Tensor:
+        """`shape` is that of one token's result, which comes back flat."""
+        # No span covers a graph's padding, and whatever lay in its rows would reach routers and the null page.
+        out = (inputs[0].new_zeros if self.interrupt else inputs[0].new_empty)((inputs[0].shape[0], *shape))
+        (self.interrupt or self.for_each_span)(attend, (out, *inputs))
+        return out.flatten(1)
+
+    def for_each_span(self, attend: Attend, tensors: Sequence[Tensor]) -> None:
+        for span in self.spans:
+            attend(span, *[each[span.tokens] for each in tensors])
 
 
 class LanguageModel(Protocol):

@@ -79,7 +79,7 @@ class Builder:
             first_expert=share.first_expert,
             routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )
-        return Experts(self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.peers)
+        return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.peers)
 
     def attention(self, name: str, transform: QKTransform) -> Attention:
         source = self._kv_sources[name]

@@ -16,10 +16,9 @@ from core.api import (
     Phase,
     QKTransform,
 )
-from core.layers.batch import Batch
+from core.layers.batch import Batch, Span
 from core.layers.groups import Group
 from core.ops import Ops
-from core.ops.eager import router_logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +33,7 @@ class Linear:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
+    ops: Ops
     router: Tensor
     kernel: MoEKernel[Any]
     weights: Any
@@ -44,7 +44,8 @@ class Experts:
         if missing := max(peer_tokens - x.shape[0], 0):
             return self(pad(x, (0, 0, 0, missing)), 0)[:-missing]
         pooled = self.peers.all_gather(x)
-        return self.peers.reduce_scatter(self.kernel.run(self.weights, pooled, router_logits(pooled, self.router)))
+        logits = self.ops.router_logits(pooled, self.router)
+        return self.peers.reduce_scatter(self.kernel.run(self.weights, pooled, logits))
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,10 +93,11 @@ class Attention:
             queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
         else:
             queries = cache.transform_queries(qkv, batch.positions, self.transform)
-        out = queries.new_empty(queries.shape)
-        for span in batch.spans:
-            self.kernels[span.phase].run(queries[span.tokens], cache, span.sequences, out[span.tokens])
-        return out.flatten(1)
+
+        def attend(span: Span, out: Tensor, queries: Tensor) -> None:
+            self.kernels[span.phase].run(queries, cache, span.sequences, out)
+
+        return batch.attend(attend, queries.shape[1:], queries)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,8 +113,8 @@ class LatentAttention:
     def __call__(self, queries: Tensor, latents: Tensor, batch: Batch) -> Tensor:
         cache: MLACache = batch.caches[self.site]
         cache.write(queries, latents, batch.positions, batch.slots, self.transform)
-        out = queries.new_empty((len(queries), *self.w_v.shape[:2]))
-        for span in batch.spans:
-            kernel = self.kernels[span.phase]
-            kernel.run(queries[span.tokens], cache, self.w_k, self.w_v, span.sequences, out[span.tokens])
-        return out.flatten(1)
+
+        def attend(span: Span, out: Tensor, queries: Tensor) -> None:
+            self.kernels[span.phase].run(queries, cache, self.w_k, self.w_v, span.sequences, out)
+
+        return batch.attend(attend, self.w_v.shape[:2], queries)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from core.api import IndexQueries, Phase, SparseMLACache, SparseMLAKernel, SparseTransform
-from core.layers.batch import Batch
+from core.layers.batch import Batch, Span
 from core.layers.shells import Linear
 
 
@@ -28,16 +28,16 @@ class SparseAttention:
         self, queries: Tensor, latents: Tensor, index_keys: Tensor, x: Tensor, compressed: Tensor, batch: Batch
     ) -> Tensor:
         """The index weights are projected from `x`, and the index queries from `compressed`."""
-
-        def index(tokens: slice) -> IndexQueries:
-            weights = self.index_weights(x[tokens])
-            heads = self.index_queries(compressed[tokens]).view(*weights.shape, index_keys.shape[1])
-            return IndexQueries(heads, weights, batch.positions[tokens], self.transform.latent.cos_sin)
-
         cache: SparseMLACache = batch.caches[self.site]
         cache.write(queries, latents, index_keys, batch.positions, batch.slots, self.transform)
-        out = queries.new_empty((len(queries), *self.w_v.shape[:2]))
-        for span in batch.spans:
-            kernel, own = self.kernels[span.phase], span.tokens
-            kernel.run(queries[own], partial(index, own), cache, self.w_k, self.w_v, span.sequences, out[own])
-        return out.flatten(1)
+
+        def attend(span: Span, out: Tensor, queries: Tensor, *index_inputs: Tensor) -> None:
+            index = partial(self._index, *index_inputs)
+            self.kernels[span.phase].run(queries, index, cache, self.w_k, self.w_v, span.sequences, out)
+
+        return batch.attend(attend, self.w_v.shape[:2], queries, x, compressed, batch.positions)
+
+    def _index(self, x: Tensor, compressed: Tensor, positions: Tensor) -> IndexQueries:
+        weights = self.index_weights(x)
+        heads = self.index_queries(compressed).view(*weights.shape, len(self.transform.key_weight))
+        return IndexQueries(heads, weights, positions, self.transform.latent.cos_sin)

@@ -18,6 +18,7 @@ class Ops:
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
     gelu_and_mul: Callable[[Tensor, Tensor | None], Tensor]
+    router_logits: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
 
@@ -25,7 +26,13 @@ class Ops:
 def load_ops(fused: bool) -> Ops:
     if not fused:
         return Ops(
-            eager.rms_norm, eager.add_rms_norm, eager.silu_and_mul, eager.gelu_and_mul, eager.route, eager.sample
+            eager.rms_norm,
+            eager.add_rms_norm,
+            eager.silu_and_mul,
+            eager.gelu_and_mul,
+            eager.router_logits,
+            eager.route,
+            eager.sample,
         )
     from core.ops.fused import elementwise, routing, sampling
 
@@ -34,6 +41,7 @@ def load_ops(fused: bool) -> Ops:
         elementwise.add_rms_norm,
         elementwise.silu_and_mul,
         elementwise.gelu_and_mul,
+        routing.router_logits,
         routing.route,
         sampling.sample,
     )

@@ -28,6 +28,13 @@ def test_add_rms_norm(dtype, width):
     assert_close(residual, expected_residual)
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 9])
+@each_dtype
+def test_router_logits(dtype, tokens):
+    x, weight = noise(dtype, tokens, 72), noise(dtype, 5, 72)
+    assert_close(routing.router_logits(x, weight), (x.double() @ weight.double().T).float())
+
+
 @pytest.mark.parametrize("width", [24, 1536])
 @each_dtype
 def test_silu_and_mul(dtype, width):
@@ -139,6 +146,7 @@ def launch_every_op(architecture):
     gains = x[0].float()
     ops.gelu_and_mul(ops.rms_norm(x, gains, 1e-6), gains)
     ops.sample(x.repeat(1, 3), zero, zero, SamplingTables.allocate(1, 3 * 4096, DEVICE))
+    ops.router_logits(x, x)
     for router in ("deepseek-v2", "deepseek-v3"):
         ops.route(moe_need("unquantized", **ROUTERS[router]), x.float(), x[0].float())
     for kv_dtype in ("bfloat16", E4M3):
@@ -146,7 +154,7 @@ def launch_every_op(architecture):
         paged = PagedCache(attention_need("decode", "bfloat16", 8, 2, 128, **shared), fused, 1)
         paged.write(x, zero, zero, QKTransform(x[:, :128].float(), (x[0, :128], x[0, :128]), 1e-6))
         gemma = PagedCache(attention_need("decode", "bfloat16", 2, 4, 256, **shared), fused, 1)
-        norms_all = QKTransform(x[:, :256].float(), (gains, gains), 1e-6, norms_values=True)
+        norms_all = QKTransform(x[:, :256].float(), (gains[:256], gains[:256]), 1e-6, norms_values=True)
         gemma.write(x[:, :3072], zero, zero, norms_all)
         gemma.transform_queries(x[:, :2048], zero, norms_all)
         latent = LatentCache(mla_need("decode", "bfloat16", **shared), fused, 1)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from core.api import LatentTransform, QKTransform
+from core.api.kernels.launch import await_inputs, launches_early
 
 _HEADS_PER_PROGRAM = 8
 
@@ -44,7 +45,15 @@ def _transform_and_write(
     is_query = head < Q_HEADS
     is_value = head >= Q_HEADS + KV_HEADS
 
+    if q_norm_ptr is not None:
+        q_norm, k_norm = q_norm_ptr + pair, k_norm_ptr + pair
+        first_gains = tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
+        second_gains = tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
+    await_inputs(BRIEF=True)
+
     source = heads_ptr + (token * HEADS + head) * DIM + pair
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + token).to(tl.int64)
     raw_first = tl.load(source, inside, other=0.0)
     raw_second = tl.load(source + HALF, inside, other=0.0)
     angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM + pair
@@ -55,16 +64,14 @@ def _transform_and_write(
         gain = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
         if NORMS_VALUES:
             raw_first, raw_second = (first * gain).to(raw_first.dtype), (second * gain).to(raw_first.dtype)
-        q_norm, k_norm = q_norm_ptr + pair, k_norm_ptr + pair
-        first *= gain * tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
-        second *= gain * tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
+        first *= gain * first_gains
+        second *= gain * second_gains
     new_first = tl.where(is_value, raw_first, (first * cos - second * sin).to(raw_first.dtype))
     new_second = tl.where(is_value, raw_second, (second * cos + first * sin).to(raw_first.dtype))
 
     tl.store(source, new_first, inside & is_query)
     tl.store(source + HALF, new_second, inside & is_query)
     if slots_ptr is not None:
-        slot = tl.load(slots_ptr + token).to(tl.int64)
         key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM + pair
         _store_saturated(key, new_first, inside & ~is_query & ~is_value)
         _store_saturated(key + HALF, new_second, inside & ~is_query & ~is_value)
@@ -94,6 +101,7 @@ def write_fused(
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
         num_warps=2,
+        launch_pdl=launches_early(),
     )
 
 
@@ -118,6 +126,7 @@ def _transform_and_write_latent(
     BLOCK_ROPE: tl.constexpr,
 ) -> None:
     """A token's last program writes its latent; the others rotate a block of its query heads each."""
+    await_inputs(BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK_ROPE // 2)[None, :]
     angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE + pairs
@@ -169,4 +178,5 @@ def write_latent_fused(
         BLOCK_LATENT=triton.next_power_of_2(latent_dim),
         BLOCK_ROPE=triton.next_power_of_2(rope_dim),
         num_warps=2,
+        launch_pdl=launches_early(),
     )

@@ -2,6 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from core.api.kernels.launch import await_inputs, launches_early
+
 _ACTIVATION_BLOCK = 1024
 
 
@@ -22,6 +24,7 @@ def _rms_norm(
     inside = columns < WIDTH
     offsets = token * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside)
+    await_inputs(BRIEF=True)
     x = tl.load(x_ptr + token * x_stride + columns, inside, other=0.0).to(tl.float32)
     if residual_ptr is not None:
         x = x * scale + tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
@@ -35,7 +38,17 @@ def add_rms_norm(update: Tensor, residual: Tensor | None, weight: Tensor, eps: f
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 4), 16)
     _rms_norm[(tokens,)](
-        update, residual, weight, out, update.stride(0), eps, float(scale), WIDTH=width, BLOCK=block, num_warps=warps
+        update,
+        residual,
+        weight,
+        out,
+        update.stride(0),
+        eps,
+        float(scale),
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=warps,
+        launch_pdl=launches_early(),
     )
     return out
 
@@ -53,6 +66,7 @@ def _gated(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs(BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -69,7 +83,7 @@ def _activate(gate_up: Tensor, thresholds: Tensor | None, gelu: bool) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, width))
     grid = tokens, triton.cdiv(width, _ACTIVATION_BLOCK)
-    _gated[grid](gate_up, thresholds, out, GELU=gelu, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
+    _gated[grid](gate_up, thresholds, out, GELU=gelu, WIDTH=width, BLOCK=_ACTIVATION_BLOCK, launch_pdl=launches_early())
     return out
 
 

@@ -1,4 +1,4 @@
-"""From router logits to each token's experts and weights, in one kernel."""
+"""The router's logits, and from them each token's experts and weights in one kernel."""
 
 import torch
 import triton
@@ -6,6 +6,31 @@ import triton.language as tl
 from torch import Tensor
 
 from core.api import MoENeed
+from core.api.kernels.launch import await_inputs, launches_early
+from core.ops import eager
+
+# Past this, cuBLAS is faster.
+_MOST_SCORED_TOKENS = 8
+
+
+@triton.jit
+def _score(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, logits_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    expert, token, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    weights = tl.load(weight_ptr + expert * WIDTH + columns, columns < WIDTH, other=0.0)
+    await_inputs(BRIEF=True)
+    x = tl.load(x_ptr + token * WIDTH + columns, columns < WIDTH, other=0.0)
+    tl.store(logits_ptr + token * tl.num_programs(0) + expert, tl.sum(x.to(tl.float32) * weights.to(tl.float32)))
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    tokens, (experts, width) = x.shape[0], weight.shape
+    if tokens > _MOST_SCORED_TOKENS:
+        return eager.router_logits(x, weight)
+    logits, block = x.new_empty((tokens, experts), dtype=torch.float32), triton.next_power_of_2(width)
+    _score[experts, tokens](x, weight, logits, WIDTH=width, BLOCK=block, launch_pdl=launches_early())
+    return logits
 
 
 @triton.jit
@@ -25,6 +50,7 @@ def _route(
     BLOCK_MEMBERS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    await_inputs(BRIEF=True)
     EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
     LOWEST: tl.constexpr = -float("inf")
     token = tl.program_id(0).to(tl.int64)
@@ -83,5 +109,6 @@ def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, T
         BLOCK_MEMBERS=triton.next_power_of_2(group_size),
         BLOCK_K=triton.next_power_of_2(need.top_k),
         num_warps=1,
+        launch_pdl=launches_early(),
     )
     return experts, weights

@@ -1,0 +1,50 @@
+"""Prefill graphs. Without a GPU, a recording stands in for them: it too replays only the operations that it saw."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from core import Engine
+from core.checks.graphs import _Recording
+from core.engine import piecewise
+from core.plan import Plan
+from tests.support.checkpoints import write_checkpoint
+from tests.support.oracle import assert_matches, greedy, random_prompt
+
+
+class RecordedGraph(_Recording):
+    def capture_begin(self, pool):
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The token counts of the steps that graphs ran."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+        monkeypatch.setattr(piecewise, "_on_a_side_stream", nullcontext)
+        monkeypatch.setattr(piecewise, "_borrowed", lambda tensor: tensor)
+    monkeypatch.setattr(Plan, "graph_token_counts", (8, 16))
+    counts, run = [], piecewise.PiecewiseGraphs.run
+    monkeypatch.setattr(piecewise.PiecewiseGraphs, "run", lambda *args: counts.append(len(args[1])) or run(*args))
+    return counts
+
+
+DENSE = {"first_k_dense_replace": 9}  # The reference experts cannot be captured.
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("qwen3", {}), ("gemma3n", {}), ("deepseek-v3", DENSE), ("deepseek-v3.2", DENSE)]
+)
+def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, replayed, tmp_path):
+    model = write_checkpoint(tmp_path, family, **changes)
+    engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=15, max_total_tokens=512, max_running_requests=4)
+    prompts = [random_prompt(length) for length in (3, 20, 42)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(9, prompt_logprobs_from=0)), strict=True):
+        assert_matches(model, prompt, output)
+    assert replayed == [15, 16, 7]
