@@ -48,9 +48,13 @@ def build(plan: Plan, ranks: Ranks = ALONE, device: torch.device | None = None, 
             return resolve_name(model.factory)(Config(model.config), builder, *target)
 
     try:
+        held = _allocated(plan)
         encoders = [ENCODERS[tower.kind](tower, plan.model, context) for tower in plan.towers]
         model = load("target", plan.model, plan.weights)
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
+        if plan.on_gpu:
+            taken = (_allocated(plan) - held) / 2**30
+            logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
         make_runner = partial(Runner, plan, context, ops, model, draft, towers, kernels)
         room = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
@@ -76,6 +80,10 @@ def select_device(plan: Plan, number: int) -> torch.device:
     device = torch.device("cuda", plan.node.first_gpu + number % plan.layout.local_ranks * plan.node.gpu_step)
     torch.cuda.set_device(device)
     return device
+
+
+def _allocated(plan: Plan) -> int:
+    return torch.cuda.memory_allocated() if plan.on_gpu else 0
 
 
 def _context(plan: Plan, device: torch.device) -> BuildContext:
