@@ -64,6 +64,9 @@ from core.api.storage import (
 )
 
 API_VERSION = 1
+"""It rises with any change that could break a plugin. A plugin's module says which it was written for, as a literal
+`CORE_API_VERSION`; one that does not is taken to be for version 1. Core skips a plugin that is for another.
+"""
 
 __all__ = [
     "ANY",

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import fields
 
-from core.api.needs import Need
+from core.api.needs import CPU, GPUS, Need
 
 if TYPE_CHECKING:
     from core.api.declarations import Library, Tool
@@ -131,6 +132,22 @@ class Offer:
         self.when: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in (when or {}).items()}
         self.requires = requires
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
+
+    @property
+    def devices(self) -> frozenset[str]:
+        """Among those that core knows."""
+        return frozenset(each for each in (CPU, *GPUS) if each in self.traits["device"])
+
+    @property
+    def summary(self) -> str:
+        """What tells it from a backend's other offers."""
+        telling = ("algorithm", "weight_format", "variant", "phase", "mask")
+        parts = [
+            f"{name.replace('_', ' ')} {shorten(str(self.traits[name]), 60, placeholder=' ...')}"
+            for name in telling
+            if name in self.traits
+        ]
+        return "; ".join(parts + [f"--{name.replace('_', '-')} {values}" for name, values in self.when.items()])
 
     def objections(self, need: Need) -> list[Mismatch | str]:
         """Every reason why this offer does not cover the need; none if it does."""

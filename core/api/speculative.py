@@ -1,7 +1,8 @@
 """The interface of speculative workers. A worker guesses; core owns the models, the pages and the graphs.
 
 Core also verifies. It samples the target at a guess's position just as it would without speculation, and keeps the
-guess if the two agree. So no worker can change what is generated, only how soon.
+guess if the two agree. So a wrong guess changes only how soon tokens come. That holds as long as a worker writes to
+none of the tensors that it is given, and makes well-formed trees; `core verify` tests its output for both.
 
 Except for `admit`, every method is fixed-shape tensor code that never waits for the device, so that a whole cycle can
 be captured. Tokens and indices are int32. Rows run from 0, which is padding, to `BuildContext.max_sequences`.

@@ -31,7 +31,7 @@ class PagedCase(ABC):
     ) -> None:
         self._need, self._context = need, context
         self._generator = torch.Generator(context.device).manual_seed(0)
-        self._pages = ShuffledPages(shapes, need.page_size, context.device)
+        self._pages = ShuffledPages(shapes, need.page_size, need.window, context.device)
         self.host = self._pages.host
         with Guards() as self._cache_guards:
             self.cache = make_cache(need, context, self._pages.count)

@@ -12,7 +12,7 @@ from core.api import AttentionBatch, HostBatch
 class ShuffledPages:
     """Pages and rows are out of order, so that a kernel which assumes an order fails."""
 
-    def __init__(self, shapes: Sequence[tuple[int, int]], page_size: int, device: torch.device) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, int]], page_size: int, window: int, device: torch.device) -> None:
         """Each shape is a sequence's number of queries and its whole length."""
         queries, lengths = np.array(shapes, np.int32).T.copy()
         shuffle, counts = np.random.default_rng(0).permutation, -(-lengths // page_size)
@@ -22,8 +22,10 @@ class ShuffledPages:
         self.count = 1 + int(counts.sum())
         """With the null page."""
         self.slots = []
-        for row, own, length in zip(rows, pages, lengths, strict=True):
+        for row, own, count, length in zip(rows, pages, queries, lengths, strict=True):
             table[row, : len(own)] = own
+            if window:  # The engine has given these pages to others.
+                table[row, : max(length - count - window + 1, 0) // page_size] = pages[0][0]
             slots = (own[:, None] * page_size + np.arange(page_size)).flatten()[:length]
             self.slots.append(torch.tensor(slots, dtype=torch.int32, device=device))
         self.host = HostBatch(table, rows, lengths, np.append(0, queries.cumsum()).astype(np.int32), captured=False)

@@ -2,17 +2,62 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
 
+from core.api import Kind
 from core.cli.plugins import describe_plugins
 from core.planning.registry import Registry
 
 
 def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     plugins = add_command("plugins", help="list the installed backends and what they offer")
+    _add_names(plugins)
     plugins.add_argument("--gpu", metavar="NAME", help="judge them for this kind of GPU instead of this host")
     plugins.set_defaults(run=_plugins)
 
+    new = add_command("new-plugin", help="write a working plugin to start from")
+    new.add_argument("kind", choices=get_args(Kind))
+    new.add_argument("name", metavar="NAME", help="of its backend, and of the folder to write")
+    new.set_defaults(run=_new_plugin)
+
+    verify = add_command("verify", help="test what backends claim against the reference")
+    _add_names(verify)
+    add = verify.add_argument
+    add("--offer", type=int, metavar="N", help="only this offer, as `core plugins` numbers them")
+    add("--case", metavar="TRAIT=VALUE,...", help="only the case with these values, and typical ones otherwise")
+    add("--device", choices=["auto", "cpu"], default="auto", help="auto is the GPU, if there is one")
+    add("--interpret", action="store_true", help="run a GPU's Triton kernels on the CPU, in Triton's interpreter")
+    add("--bench", action="store_true", help="then time each offer beside the other backends that fit")
+    add("--jobs", type=_positive, metavar="N", help="how many cases run at once (default: one a core, up to 16)")
+    add("--time-limit", type=_positive, metavar="SECONDS", help="report what has run by then, and fail")
+    add("--record", type=Path, metavar="FOLDER", help="also write each report as FOLDER/DEVICE/KIND-NAME.json")
+    verify.set_defaults(run=_verify)
+
+
+def _add_names(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a backend's name, or KIND:NAME (default: all)")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
 
 def _plugins(arguments: argparse.Namespace, registry: Registry) -> int:
-    print(describe_plugins(registry, arguments.gpu))
+    print(describe_plugins(registry, arguments.names, arguments.gpu))
     return 0
+
+
+def _new_plugin(arguments: argparse.Namespace, registry: Registry) -> int:
+    from core.cli.new_plugin import write_plugin
+
+    print(write_plugin(arguments.kind, arguments.name, registry))
+    return 0
+
+
+def _verify(arguments: argparse.Namespace, registry: Registry) -> int:
+    from core.cli.verify import verify  # It imports torch.
+
+    return verify(arguments)

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from core.api import CPU, GPUS, Library, OneOf, Tool
+from core.api import API_VERSION, Backend, Library, Offer, OneOf, Tool
 from core.planning.host import Host, find_host
 from core.planning.matching import unmet_requirements
 from core.planning.registry import Installed, Registry
@@ -12,50 +12,76 @@ from core.planning.settings import Settings, flag
 _WIDTH = 100
 
 
-def describe_plugins(registry: Registry, gpu: str | None) -> str:
+def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) -> str:
     host = find_host(Settings(model_path="", gpu=gpu), registry.requirements)
-    sections = [f"Backends on {host.device}", *("\n".join(_backend_lines(each, host)) for each in registry.backends)]
-    sections.append(f"weight formats: {', '.join(registry.formats)}\nKV layouts: {', '.join(registry.layouts)}")
+    shown = [each for name in names for each in registry.named(name)] or registry.backends
+    sections = [f"Backends on {host.device}"]
+    sections += ["\n".join(_backend_lines(each, host)) for each in shown]
+    if not names:
+        lists = {"core.api": [f"version {API_VERSION}"], "formats": registry.formats, "layouts": registry.layouts}
+        sections.append(
+            "\n".join(["Shared by all", *(_field(label, ", ".join(each)) for label, each in lists.items())])
+        )
     return "\n\n".join([*sections, *registry.failures])
 
 
-def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
-    backend, device = installed.backend, host.device.architecture
-    obstacles = [objection.text for objection in unmet_requirements(backend.requires, host)]
-    if not any(device in offer.traits["device"] for offer in backend.offers):
-        obstacles.insert(0, f"does not run on {device}")
-    offered = {each for each in (CPU, *GPUS) if any(each in offer.traits["device"] for offer in backend.offers)}
+def offer_terms(offer: Offer) -> list[str]:
+    terms = [f"{trait} {accepted}" for trait, accepted in offer.traits.items()] + [f"graph {offer.graph}"]
+    terms += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
+    terms += [] if offer.priority is None else [f"priority {offer.priority}"]
+    terms += [f"with {flag(name)} {values}" for name, values in offer.when.items()]
+    terms += [f"requires {listed(offer.requires)}"] if offer.requires else []
+    return terms + (["limits that span traits"] if offer.check else [])
 
+
+def listed(requirements: Sequence[Library | Tool]) -> str:
+    return ", ".join(each.name + (each.versions if isinstance(each, Library) else "") for each in requirements)
+
+
+def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
+    backend = installed.backend
     yield f"{installed.id}  (from {installed.plugin}, priority {backend.priority})"
-    yield _field("here", f"not usable: {'; '.join(obstacles)}" if obstacles else "usable")
+    yield _field("here", _usability(backend, host))
     if backend.aliases:
         yield _field("aliases", ", ".join(backend.aliases))
     if not backend.auto_on_gpu:
         yield _field("auto", "never chosen on a GPU unless pinned")
     if backend.auto_requires:
-        yield _field("auto", f"chosen unpinned only with {_listed(backend.auto_requires)}")
-    for offer in backend.offers:
-        traits = [f"{trait} {accepted}" for trait, accepted in offer.traits.items()] + [f"graph {offer.graph}"]
-        traits += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
-        traits += [] if offer.priority is None else [f"priority {offer.priority}"]
-        traits += [f"with {flag(name)} {values}" for name, values in offer.when.items()]
-        traits += [f"requires {_listed(offer.requires)}"] if offer.requires else []
-        if offer.has_run_on is not None and (untried := backend.has_run_on - offer.has_run_on):
-            traits.append(f"this offer has never run on {OneOf(frozenset(untried))}")
-        yield _field("offers", "; ".join(traits))
+        yield _field("auto", f"chosen unpinned only with {listed(backend.auto_requires)}")
+    for number, offer in enumerate(backend.offers, 1):
+        terms = offer_terms(offer)
+        if offer.has_run_on is not None and (untried := (backend.has_run_on & offer.devices) - offer.has_run_on):
+            terms.append(f"this offer has never run on {OneOf(frozenset(untried))}")
+        yield _field(f"offer {number}", "; ".join(terms))
     if backend.requires:
-        yield _field("requires", _listed(backend.requires))
+        yield _field("requires", listed(backend.requires))
     for defect in backend.defects:
         yield _field("defect", f"{defect.library.name}{defect.library.versions}: {defect.summary} {defect.link}")
     for each in backend.flags:
         spellings = ", ".join(map(flag, [each.name, *each.aliases]))
         yield _field("flag", f"{spellings} {{{','.join(each.choices)}}}: {each.help}")
-    if unproven := offered - backend.has_run_on:
-        yield _field("never run", f"on {OneOf(frozenset(unproven))}")
+    if unproven := frozenset().union(*(offer.devices for offer in backend.offers)) - backend.has_run_on:
+        yield _field("never run", f"on {OneOf(unproven)}")
 
 
-def _listed(requirements: Sequence[Library | Tool]) -> str:
-    return ", ".join(each.name + (each.versions if isinstance(each, Library) else "") for each in requirements)
+def _usability(backend: Backend, host: Host) -> str:
+    device = host.device.architecture
+    lacking = {
+        number: [each.text for each in unmet_requirements(offer.requires, host)]
+        for number, offer in enumerate(backend.offers, 1)
+        if device in offer.traits["device"]
+    }
+    obstacles = [] if lacking else [f"does not run on {device}"]
+    obstacles += [each.text for each in unmet_requirements(backend.requires, host)]
+    partial = [f"offer {number} {text}" for number, texts in lacking.items() for text in texts]
+    if obstacles or all(lacking.values()):
+        return f"not usable: {'; '.join(obstacles + partial)}"
+    usable = [str(number) for number, texts in lacking.items() if not texts]
+    which = "" if len(usable) == len(backend.offers) else f", by offer{'s' * (len(usable) > 1)} {', '.join(usable)}"
+    unasked = [f"{each.text} unless it is pinned" for each in unmet_requirements(backend.auto_requires, host)]
+    defective = [each.library for each in backend.defects if not any(unmet_requirements([each.library], host))]
+    defects = [f"{each.name} {host.version(each.name)} has the defect below" for each in defective]
+    return "; ".join([f"usable{which}", *partial, *unasked, *defects])
 
 
 def _field(label: str, text: str) -> str:

@@ -18,7 +18,7 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
     try:
         factory = resolve_name(binding.factory)
         if isinstance(need, SpeculativeNeed):
-            return None  # A worker needs its draft, so it can only be imported. It cannot make a token wrong.
+            return None  # A worker needs its draft, so it can only be imported.
         kernel = factory(need, context)
         match need:
             case LinearNeed():

@@ -1,4 +1,4 @@
-"""Checks of a kernel against plain float32 formulas. The start-up probe runs them, and so can a plugin's tests."""
+"""The conformance kit: cases made from a backend's own offers, and the checks behind them for cases of your own."""
 
 from core.checks import (
     AttentionCase,
@@ -11,15 +11,24 @@ from core.checks import (
     check_sparse_attention,
     probe_sparse_attention,
 )
+from core.testing.design import Case
+from core.testing.helpers import assert_verified, cases, check, verify
+from core.testing.reports import Report
 
 __all__ = [
     "AttentionCase",
+    "Case",
     "Codec",
     "LinearCase",
     "MoECase",
+    "Report",
     "SparseCase",
     "assert_close",
+    "assert_verified",
+    "cases",
+    "check",
     "check_attention",
     "check_sparse_attention",
     "probe_sparse_attention",
+    "verify",
 ]

@@ -1,6 +1,7 @@
 """Plugins that others write: broken ones, and one that brings a weight format."""
 
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,9 +21,23 @@ def with_flag(name, default="a"):
 
 BROKEN = {
     "ZeroDivisionError": SimpleNamespace(core_moe_runners=hookimpl(lambda: 1 / 0)),
-    "unknown hook 'core_moe_runner'": SimpleNamespace(core_moe_runner=hookimpl(lambda: [attention()])),
-    "no function marked with core.api.hookimpl": SimpleNamespace(core_attention_backends=lambda: [attention()]),
-    "returned a AttentionBackend, not a MoEBackend": SimpleNamespace(core_moe_runners=hookimpl(lambda: [attention()])),
+    "unknown hook core_moe_runner (did you mean core_moe_runners?)": SimpleNamespace(
+        core_moe_runner=hookimpl(lambda: [attention()])
+    ),
+    "no function marked with core.api.hookimpl": SimpleNamespace(),
+    "its core_attention_backends is not marked": SimpleNamespace(core_attention_backends=lambda: [attention()]),
+    "written for version 2 of core.api, and this core has version 1": SimpleNamespace(
+        CORE_API_VERSION=2, **vars(plugin(attention()))
+    ),
+    "returned NoneType, not a list of MoEBackend": SimpleNamespace(core_moe_runners=hookimpl(lambda: None)),
+    "returned AttentionBackend, not a list": SimpleNamespace(core_attention_backends=hookimpl(lambda: attention())),
+    "offers of acme are not a list of Offer": plugin(attention(offers=attention_offer())),
+    "requires 'torch', which is neither": plugin(attention(requires=["torch"])),
+    "has_run_on of acme is 'cpu', not a set": plugin(attention(has_run_on="cpu")),
+    "unknown 'int8'": plugin(attention(offers=[attention_offer(activation_quant="int8")])),
+    "names its code as <class 'dict'>": plugin(replace(attention(), factory=dict)),
+    "'my kernel' cannot be a name": plugin(attention("my kernel")),
+    "AttentionBackend in its list, not MoEBackend": SimpleNamespace(core_moe_runners=hookimpl(lambda: [attention()])),
     "acme has no offers": plugin(attention(offers=[])),
     "leaves out dtype, phase": plugin(attention(offers=[Offer(device=ANY)])),
     "unknown trait windw (did you mean window?)": plugin(attention(offers=[attention_offer(windw=ANY)])),

@@ -1,0 +1,117 @@
+"""Asking one plugin for its declarations, and refusing any that are malformed, with the cause."""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+from typing import get_args
+
+import pluggy
+from packaging.specifiers import SpecifierSet
+
+from core.api import (
+    API_VERSION,
+    ActivationQuant,
+    AttentionBackend,
+    Backend,
+    Flag,
+    GraphSupport,
+    KVLayout,
+    Library,
+    MoEBackend,
+    Offer,
+    QuantBackend,
+    SpeculativeBackend,
+    Tool,
+    WeightFormat,
+)
+from core.api.hooks import PROJECT, Hooks
+from core.api.offers import neutral_values
+from core.planning.settings import core_flags, flag, suggestion
+
+Declaration = Backend | WeightFormat | KVLayout
+_RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
+    "core_quant_methods": (QuantBackend, WeightFormat),
+    "core_moe_runners": (MoEBackend,),
+    "core_attention_backends": (AttentionBackend, KVLayout),
+    "core_speculative_workers": (SpeculativeBackend,),
+}
+_IMPORT_PATH = re.compile(r"[\w.]+(:[\w.]+)?")
+
+
+def declarations_of(plugin: object) -> Iterator[Declaration]:
+    if (version := getattr(plugin, "CORE_API_VERSION", 1)) != API_VERSION:
+        raise ValueError(f"it is written for version {version!r} of core.api, and this core has version {API_VERSION}")
+    # A manager for each plugin: one's exception would otherwise abort the call for all.
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    marked = [each.name for each in manager.get_hookcallers(plugin) or ()]
+    if unknown := next((name for name in marked if name not in _RETURNS), None):
+        raise ValueError(f"it has the unknown hook {unknown}{suggestion(unknown, _RETURNS)}")
+    if unmarked := next((name for name in _RETURNS if name not in marked and hasattr(plugin, name)), None):
+        raise ValueError(f"its {unmarked} is not marked with core.api.hookimpl")
+    if not marked:
+        raise ValueError("it has no function marked with core.api.hookimpl")
+    for hook in marked:
+        expected = " or ".join(each.__name__ for each in _RETURNS[hook])
+        for result in getattr(manager.hook, hook)() or [None]:  # pluggy drops a result of None.
+            if not isinstance(result, list | tuple | Iterator):
+                raise TypeError(f"{hook} returned {type(result).__name__}, not a list of {expected}")
+            for declaration in result:
+                if not isinstance(declaration, _RETURNS[hook]):
+                    raise TypeError(f"{hook} returned {type(declaration).__name__} in its list, not {expected}")
+                _check_names(declaration)
+                if isinstance(declaration, Backend):
+                    _validate(declaration)
+                yield declaration
+
+
+def requirements_of(backend: Backend) -> list[Library | Tool]:
+    by_offers = [each for offer in backend.offers for each in offer.requires]
+    return [*backend.requires, *by_offers, *backend.auto_requires, *(defect.library for defect in backend.defects)]
+
+
+def names_of(named: Backend | Flag) -> tuple[str, ...]:
+    return named.name, *named.aliases
+
+
+def _check_names(declaration: Declaration) -> None:
+    name = declaration.name
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name) or name == "auto":
+        raise ValueError(f"{name!r} cannot be a name on a command line")
+    path = declaration.dequantize if isinstance(declaration, WeightFormat) else declaration.factory
+    if not isinstance(path, str) or not _IMPORT_PATH.fullmatch(path):
+        raise TypeError(f"{name} names its code as {path!r}, not as a string 'module:attribute'")
+
+
+def _validate(backend: Backend) -> None:
+    neutral = neutral_values(backend.NEED)
+    if not backend.offers:
+        raise ValueError(f"{backend.name} has no offers")
+    if not isinstance(backend.offers, list | tuple) or not all(isinstance(each, Offer) for each in backend.offers):
+        raise TypeError(f"the offers of {backend.name} are not a list of Offer")
+    if not isinstance(backend.has_run_on, Set):
+        raise TypeError(f"has_run_on of {backend.name} is {backend.has_run_on!r}, not a set")
+    for offer in backend.offers:
+        if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
+            raise ValueError(f"an offer of {backend.name} leaves out {', '.join(missing)}, which every need has")
+        if strangers := offer.when.keys() - {each.name for each in backend.flags}:
+            raise ValueError(f"an offer of {backend.name} depends on {flag(min(strangers))}, which is not its flag")
+        if offer.graph not in get_args(GraphSupport):
+            raise ValueError(f"an offer of {backend.name} has the unknown graph support {offer.graph!r}")
+        if offer.activation_quant not in get_args(ActivationQuant):
+            raise ValueError(f"an offer of {backend.name} rounds activations to the unknown {offer.activation_quant!r}")
+    for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
+        if unknown := next((trait for trait in traits if trait not in neutral), None):
+            raise ValueError(f"{backend.name} names the unknown trait {unknown}{suggestion(unknown, neutral)}")
+    for requirement in requirements_of(backend):
+        if not isinstance(requirement, Library | Tool):
+            raise TypeError(f"{backend.name} requires {requirement!r}, which is neither a Library nor a Tool")
+        if isinstance(requirement, Library):
+            SpecifierSet(requirement.versions)
+    if not isinstance(backend.priority, int):
+        raise TypeError(f"the priority of {backend.name} is {backend.priority!r}, not an integer")
+    for each in backend.flags:
+        if taken := set(map(flag, names_of(each))) & {*core_flags(), "--help", "--json"}:
+            raise ValueError(f"the flag {min(taken)} of {backend.name} is one of core's own")
+        if each.default not in each.choices:
+            raise ValueError(f"the default of {flag(each.name)} is none of its choices")

@@ -1,0 +1,209 @@
+"""From an offer to a few cases that have, between them, every value that it claims.
+
+Each case may compile kernels of its own, so values share cases: this is a covering design, not a cross product.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from core.api import E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
+from core.api.offers import Accepted, neutral_values
+from core.errors import UsageError
+from core.planning.registry import Installed
+from core.planning.settings import suggestion
+from core.testing.machine import Machine
+from core.testing.shapes import hides, is_possible
+from core.testing.traits import PUBLISHED, PUBLISHED_MLA, Choices, choices
+
+Values = Mapping[str, Any]
+"""By trait, and by the names of the backend's own flags."""
+
+_DRAWS = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    """Some case must have this value, and with it those that are `given`."""
+
+    trait: str
+    value: Any
+    given: Values = field(default_factory=dict)
+    telling: bool = True
+    """The case must not hide a fault in the trait."""
+
+    @property
+    def values(self) -> Values:
+        return {**self.given, self.trait: self.value}
+
+
+@dataclass(frozen=True)
+class Case:
+    design: "Design"
+    values: Values
+
+    def __str__(self) -> str:
+        return f"{self.design.installed.id} --offer {self.design.number} --case {self.differences}"
+
+    @cached_property
+    def need(self) -> Need:
+        return self.design.need(self.values)
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        return {each.name: self.values.get(each.name, each.default) for each in self.design.installed.backend.flags}
+
+    @property
+    def differences(self) -> str:
+        """From the typical values. `Design.parse` reads it back."""
+        shown = [name for name, value in self.values.items() if value != self.design.typical[name]] or ["dtype"]
+        return ",".join(f"{name}={self.values[name]}" for name in shown)
+
+    def meets(self, goal: Goal) -> bool:
+        return goal.values.items() <= self.values.items() and not (goal.telling and hides(self.need, goal.trait))
+
+
+class Design:
+    def __init__(self, machine: Machine, installed: Installed, number: int) -> None:
+        """Offers are numbered from 1."""
+        self.machine, self.installed, self.number = machine, installed, number
+        self.offer: Offer = installed.backend.offers[number - 1]
+        kind = installed.backend.NEED
+        traits = {name: self.offer.traits.get(name, neutral) for name, neutral in neutral_values(kind).items()}
+        del traits["device"]
+        self.choices = {name: choices(kind, name, each, machine) for name, each in traits.items()} | self._flags()
+        self._accepted: Mapping[str, Accepted] = traits
+        self.typical: Values = {name: each.pool[0] for name, each in self.choices.items() if each.pool}
+
+    def need(self, values: Values) -> Need:
+        kind = self.installed.backend.NEED
+        fields = {name: values[name] for name in self._accepted}
+        # Neither is the usual value, so that a kernel which assumes it fails.
+        fields |= {"scale": 0.8 * max(values["head_dim"], 1) ** -0.5} if kind is AttentionNeed else {}
+        fields |= {"routed_scale": 1.5} if kind is MoENeed else {}
+        return kind(device=self.machine.device_for(self.offer), **fields)
+
+    @cached_property
+    def goals(self) -> list[Goal]:
+        """Those that some case can meet."""
+        goals = []
+        for trait, each in self.choices.items():
+            for alternatives in [*([sample] for sample in each.samples), *each.named]:
+                for given in self._settings(trait, alternatives[0]):
+                    wishes = (Goal(trait, value, given, telling) for value in alternatives for telling in (True, False))
+                    goal = next((wish for wish in wishes if self.nearest([wish])), None)
+                    goals += [goal] if goal and goal not in goals else []
+        return goals + (self.published_sizes if self.machine.has_gpu else [])
+
+    @cached_property
+    def published_sizes(self) -> list[Goal]:
+        """As many of them as go together."""
+        if not (plain := self.nearest([])) or self.installed.kind == "speculative":
+            return []
+        sizes = PUBLISHED if plain.values.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
+        given: dict[str, Any] = {}
+        for name, size in sizes.items():
+            if size in self._accepted.get(name, ()) and self.nearest([Goal(name, size, given, telling=False)]):
+                given[name] = size
+        return [Goal(*given.popitem(), given, telling=False)] if given else []
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """The first is the typical one."""
+        cases = [first] if (first := self.nearest([])) else []
+        while unmet := [goal for goal in self.goals if not any(case.meets(goal) for case in cases)]:
+            taken: list[Goal] = []
+            for goal in unmet:
+                if wider := self.nearest([*taken, goal]):
+                    taken, case = [*taken, goal], wider
+            cases.append(case)
+        return cases
+
+    def timed_cases(self) -> list[Case]:
+        """One for each phase, at published sizes."""
+        phases = [[Goal("phase", each)] for each in self.choices["phase"].pool] if "phase" in self.choices else [[]]
+        return [case for phase in phases if (case := self.nearest(phase + self.published_sizes))]
+
+    def nearest(self, goals: Sequence[Goal]) -> Case | None:
+        """A case that meets all the goals, and is otherwise as typical as a short search can make it."""
+        fixed: dict[str, Any] = {}
+        for goal in goals:
+            if any(fixed.setdefault(name, value) != value for name, value in goal.values.items()):
+                return None
+        if len(self.typical) < len(self.choices):
+            return None
+
+        def serves(values: Values) -> bool:
+            need = self.need(values)
+            if not is_possible(need, self.machine) or any(goal.telling and hides(need, goal.trait) for goal in goals):
+                return False
+            try:
+                return not (self.offer.check and list(self.offer.check(need)))
+            except Exception:
+                return True  # Running the case reports it.
+
+        start = {**self.typical, **fixed}
+        changes = next((each for each in self._changes(fixed) if serves(start | each)), None)
+        if changes is None:
+            return None
+        for name in list(changes):
+            if serves(start | (fewer := {other: value for other, value in changes.items() if other != name})):
+                changes = fewer
+        return Case(self, start | changes)
+
+    def parse(self, text: str) -> Case | None:
+        """`trait=value,...`; None if this offer has no such case."""
+        goals = []
+        for name, _, word in (each.strip().partition("=") for each in text.split(",") if each.strip()):
+            name, word = name.strip().removeprefix("--").replace("-", "_"), word.strip()
+            if name not in self.choices:
+                hint = suggestion(name, self.choices) or f"; they are {', '.join(self.choices)}"
+                raise UsageError(f"{self.installed.id} has no trait or flag called {name}{hint}")
+            value = _read(word, self.choices[name].pool)
+            if value not in self._accepted.get(name, self.choices[name].pool) or self.machine.excludes(name, value):
+                return None
+            goals.append(Goal(name, value, telling=False))
+        return self.nearest(goals)
+
+    def _flags(self) -> dict[str, Choices]:
+        """A flag that chooses among offers has no bearing on those that do not name it."""
+        backend, found = self.installed.backend, {}
+        for each in backend.flags:
+            if each.name in self.offer.when or not any(each.name in offer.when for offer in backend.offers):
+                allowed = self.offer.when.get(each.name, OneOf(frozenset(each.choices)))
+                values = [value for value in dict.fromkeys([each.default, *each.choices]) if value in allowed]
+                found[each.name] = Choices(values, [[value] for value in values], [], {})
+        return found
+
+    def _settings(self, trait: str, value: Any) -> list[Values]:
+        """What a value must be tried with."""
+        if trait == "routing":  # Each method ranks groups in its own way.
+            grouped = [{"groups": each} for each in self.choices["groups"].pool if each > 1]
+            return [*grouped[:1], {"groups": 1} if 1 in self.choices["groups"].pool else {}]
+        # Phases and variants tend to have kernels of their own, and each must implement these features.
+        if (trait in ("window", "soft_cap") and value) or (trait, value) in (("mask", "tree"), ("kv_dtype", E4M3)):
+            phases, variants = (self.choices[name].pool for name in ("phase", "variant"))
+            return [{"phase": phase, "variant": variant} for phase in phases for variant in variants]
+        return [{}]
+
+    def _changes(self, fixed: Values) -> Iterator[dict[str, Any]]:
+        """None, then every one by itself, then several at random."""
+        free = {name: each.pool for name, each in self.choices.items() if name not in fixed and len(each.pool) > 1}
+        yield {}
+        yield from ({name: value} for name, pool in free.items() for value in pool[1:])
+        rng = random.Random(0)
+        for _ in range(_DRAWS if free else 0):
+            yield {name: rng.choice(pool) for name, pool in free.items() if rng.random() < 0.5}
+
+
+def _read(word: str, pool: Sequence[Any]) -> Any:
+    if known := [each for each in pool if str(each).lower() == word.lower()]:
+        return known[0]
+    if pool and type(pool[0]) in (int, float):
+        try:
+            return type(pool[0])(word)
+        except ValueError:
+            raise UsageError(f"--case has {word!r} where a number belongs") from None
+    return word

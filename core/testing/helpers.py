@@ -1,0 +1,41 @@
+"""`core verify` for a test suite. Cases run in the calling process, where a debugger can reach them."""
+
+from unittest import SkipTest
+
+from core.testing import trials
+from core.testing.design import Case
+from core.testing.machine import Machine
+from core.testing.reports import Report, first_failure
+from core.testing.trials import verdict
+from core.testing.verification import Selection, run_selection, select
+
+
+def verify(name: str, *, interpret: bool = False, offer: int | None = None, case: str | None = None) -> list[Report]:
+    """A report for each installed backend of this NAME, or for the one KIND:NAME. The keywords are the command's flags.
+
+    `interpret` takes `TRITON_INTERPRET=1` in the environment, from before Triton is imported.
+    """
+    return run_selection(Machine.find(interpret), Selection([name], offer, case))
+
+
+def assert_verified(name: str, *, interpret: bool = False, offer: int | None = None, case: str | None = None) -> None:
+    """Fails, with the table of claims, if a case fails or if none can run."""
+    reports = verify(name, interpret=interpret, offer=offer, case=case)
+    if any(each.failed for each in reports) or not any(each.ran for each in reports):
+        raise AssertionError("\n\n".join([*(each.summary for each in reports), *map(str, reports)]))
+
+
+def cases(name: str, *, interpret: bool = False) -> list[Case]:
+    """Those that can run here, for `pytest.mark.parametrize("case", cases(NAME), ids=str)` and then `check`."""
+    chosen = select(Machine.find(interpret), Selection([name]))
+    return [case for each in chosen.values() if not isinstance(each, str) for case in each]
+
+
+def check(case: Case) -> None:
+    """Skips the test if the case turns out not to be runnable."""
+    outcomes = trials.run(case)
+    if verdict(outcomes) == "not run":
+        raise SkipTest(next(iter(outcomes.values())).detail)
+    if verdict(outcomes) == "failed":
+        failure = first_failure(case, outcomes)
+        raise AssertionError(f"{failure.check}: {failure.message}\n{failure.command}")

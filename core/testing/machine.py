@@ -1,0 +1,87 @@
+"""Where cases run, and what cannot run there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from core.api import CPU, GPUS, BuildContext, Library, Offer
+from core.checks.matrices import ACTIVATIONS
+from core.ops import load_ops
+from core.planning.host import Host, find_host
+from core.planning.matching import unmet_requirements
+from core.planning.registry import Installed, Registry, discover
+from core.planning.settings import Settings
+
+CONTEXT_LENGTH = 8192
+_IMITATED_FIRST = "sm90"
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    registry: Registry
+    host: Host
+    interprets: bool
+    """Triton's interpreter stands in for a GPU."""
+
+    @classmethod
+    def find(cls, interpret: bool = False, cpu: bool = False) -> Self:
+        registry = discover()
+        settings = Settings(model_path="", device="cpu" if interpret or cpu else "auto")
+        return cls(registry, find_host(settings, registry.requirements), interpret)
+
+    def __str__(self) -> str:
+        return "Triton's interpreter" if self.interprets else str(self.host.device)
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.host.device.architecture != CPU
+
+    @property
+    def large_batch(self) -> int:
+        """A prime, so that no tile divides it."""
+        return 67 if self.interprets else 1031
+
+    def device_for(self, offer: Offer) -> str:
+        own = self.host.device.architecture
+        imitable = [_IMITATED_FIRST, *sorted(GPUS)] if self.interprets else []
+        return next((each for each in imitable if each in offer.traits["device"]), own)
+
+    def obstacles(self, installed: Installed, offer: Offer, *, named: bool) -> list[str]:
+        """Why none of an offer's cases can run. To name a backend is to pin it, however long it takes to build."""
+        backend = installed.backend
+        if self.device_for(offer) not in offer.traits["device"]:
+            return [f"it is for {offer.traits['device']}"]
+        required = [*backend.requires, *offer.requires]
+        if self.interprets:
+            if installed.kind == "speculative":
+                return ["a worker runs on a whole engine, which is not interpreted"]
+            if others := {each.name for each in required if isinstance(each, Library)} - {"torch", "triton"}:
+                return [f"the kernels of {', '.join(sorted(others))} cannot be interpreted"]
+        unasked = [] if named else unmet_requirements(backend.auto_requires, self.host)
+        unmet = [f"it {each.text}" for each in unmet_requirements(required, self.host)]
+        return unmet or [f"it {each.text} unless it is named" for each in unasked]
+
+    def excludes(self, trait: str, value: Any) -> str | None:
+        """Why no case here can have this value."""
+        installed = {"weight_format": self.registry.formats, "kv_layout": self.registry.layouts}
+        if value not in installed.get(trait, [value]):
+            return "no installed plugin declares it"
+        if trait == "activation" and value not in ACTIVATIONS:
+            return "core has no formula for it"
+        if self.interprets and value == "bfloat16":
+            return "the interpreter computes it wrongly"
+        return "it takes a GPU" if (trait, value) == ("overlap", True) and not self.has_gpu else None
+
+    def context(self, dtype: str, options: Mapping[str, str]) -> BuildContext:
+        return BuildContext(
+            device=torch.device("cuda", torch.cuda.current_device()) if self.has_gpu else torch.device("cpu"),
+            dtype=getattr(torch, dtype),
+            max_sequences=128,
+            max_tokens=2048,
+            context_length=CONTEXT_LENGTH,
+            fused_ops=self.has_gpu,
+            options={name: each.default for name, each in self.registry.flags.items()} | dict(options),
+            route=load_ops(self.has_gpu).route,
+        )

@@ -1,0 +1,85 @@
+"""Cases in processes of their own: they compile side by side, and one that crashes takes no other with it."""
+
+import multiprocessing
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection, wait
+
+import torch
+
+from core.testing import trials
+from core.testing.design import Case, Design
+from core.testing.machine import Machine
+from core.testing.trials import Outcomes, verdict, whole
+
+
+def run_apart(
+    machine: Machine, queue: deque[Case], jobs: int, deadline: float | None
+) -> Iterator[tuple[Case, Outcomes]]:
+    """Until the queue, which may grow meanwhile, is empty, or `time.monotonic()` reaches the deadline."""
+    idle: list[_Process] = []
+    busy: dict[object, tuple[_Process, Case]] = {}
+    try:
+        while queue or busy:
+            while queue and len(busy) < jobs:
+                process, case = idle.pop() if idle else _Process(machine), queue.popleft()
+                busy[process.connection] = process, case
+                process.start(case)
+            patience = None if deadline is None else deadline - time.monotonic()
+            if patience is not None and patience <= 0:
+                return
+            for connection in wait([process.connection for process, _ in busy.values()], patience):
+                process, case = busy.pop(connection)
+                if verdict(outcomes := process.finish()) == "failed":
+                    process.stop()  # Its memory, or its GPU context, may be beyond repair.
+                else:
+                    idle.append(process)
+                yield case, outcomes
+    finally:
+        for process in [*idle, *(process for process, _ in busy.values())]:
+            process.stop()
+
+
+class _Process:
+    def __init__(self, machine: Machine) -> None:
+        # A fork spares each process the import of torch, but CUDA does not survive one.
+        forks = sys.platform == "linux" and not torch.cuda.is_initialized()
+        context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, machine.interprets, machine.has_gpu), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def start(self, case: Case) -> None:
+        self.connection.send((case.design.installed.id, case.design.number, case.values))
+
+    def finish(self) -> Outcomes:
+        with suppress(EOFError, ConnectionError):
+            outcomes: Outcomes = self.connection.recv()
+            return outcomes
+        self._process.join()
+        code = self._process.exitcode or 0
+        return whole("failed", f"its process ended: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.connection.close()
+
+
+def _serve(connection: Connection, interpret: bool, has_gpu: bool) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
+    torch.set_num_threads(1)
+    machine, parent = Machine.find(interpret, cpu=not has_gpu), multiprocessing.parent_process()
+    design = cache(lambda name, number: Design(machine, machine.registry.named(name)[0], number))
+    while parent and wait([connection, parent.sentinel]) == [connection]:
+        name, number, values = connection.recv()
+        outcomes = trials.run(Case(design(name, number), values))
+        if has_gpu and verdict(outcomes) != "failed":
+            torch.cuda.empty_cache()
+        connection.send(outcomes)

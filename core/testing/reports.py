@@ -1,0 +1,159 @@
+"""From the outcomes of cases to a verdict on each claim, for people and as a record."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from core.testing.design import Case, Design
+from core.testing.trials import Outcome, Outcomes, Status, verdict
+
+Results = Sequence[tuple[Case, Outcomes]]
+
+_FAILURES_SHOWN = 3
+_WIDTH = 100
+
+
+class Claim(Struct, frozen=True, omit_defaults=True):
+    name: str
+    """A trait, a flag or a check."""
+    status: Status
+    values: list[str] = []
+    reason: str = ""
+
+
+class Failure(Struct, frozen=True):
+    check: str
+    message: str
+    command: str
+
+
+class OfferReport(Struct, frozen=True, omit_defaults=True):
+    number: int
+    summary: str
+    obstacle: str = ""
+    """Why none of it could run."""
+    passed: int = 0
+    """A count of cases."""
+    claims: list[Claim] = []
+    failures: list[Failure] = []
+    """One for each case that failed, the simplest first."""
+
+
+class Report(Struct, frozen=True):
+    backend: str
+    hardware: str
+    libraries: dict[str, str]
+    offers: list[OfferReport]
+    finished: bool
+
+    @property
+    def ran(self) -> bool:
+        return any(each.passed or each.failures for each in self.offers)
+
+    @property
+    def failed(self) -> bool:
+        return any(each.failures for each in self.offers)
+
+    @property
+    def summary(self) -> str:
+        passed, failed = sum(each.passed for each in self.offers), sum(len(each.failures) for each in self.offers)
+        counts = f"{failed} of {_cases(passed + failed)} failed" if failed else f"{_cases(passed)} passed"
+        return f"{self.backend}: {counts if self.ran else 'nothing ran'}{'' if self.finished else ', and time ran out'}"
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [f"{self.backend} on {self.hardware}", *(line for each in self.offers for line in _lines(each))]
+        )
+
+
+def judge_offer(design: Design, results: Results, whole: bool) -> OfferReport:
+    """Unless the `whole` offer was to be tried, values that no case had go unmentioned."""
+    failed = sorted((each for each in results if verdict(each[1]) == "failed"), key=lambda each: len(str(each[0])))
+    rows: dict[tuple[str, Status, str], list[str]] = {}
+    for name, value, outcome in [*_values(design, results, whole), *_checks(results)]:
+        rows.setdefault((name, outcome.status, outcome.detail), []).extend([] if value is None else [str(value)])
+    return OfferReport(
+        design.number,
+        design.offer.summary,
+        passed=sum(verdict(outcomes) == "passed" for _, outcomes in results),
+        claims=[Claim(name, status, values, reason) for (name, status, reason), values in rows.items()],
+        failures=[first_failure(*each) for each in failed],
+    )
+
+
+def first_failure(case: Case, outcomes: Outcomes) -> Failure:
+    check, outcome = next(each for each in outcomes.items() if each[1].status == "failed")
+    machine = case.design.machine
+    where = " --interpret" if machine.interprets else "" if machine.has_gpu else " --device cpu"
+    words = [case.design.installed.id, "--offer", str(case.design.number), "--case", case.differences]
+    return Failure(check, outcome.detail, f"core verify {shlex.join(words)}{where}")
+
+
+def _values(design: Design, results: Results, whole: bool) -> Iterator[tuple[str, Any, Outcome]]:
+    """A value is cleared by any case that passed with it, so the blame falls on those that are not."""
+    for trait, choices in design.choices.items():
+        if trait not in design.offer.traits and trait in design.installed.backend.NEED.__struct_fields__:
+            continue
+        found: dict[Any, list[Outcome]] = {}
+        for goal in design.goals if whole else ():
+            if goal.trait == trait:
+                tried = [_of_case(outcomes) for case, outcomes in results if case.meets(goal)]
+                best = _first(tried, "passed", "failed") or Outcome("not run", "time ran out")
+                found.setdefault(goal.value, []).append(best)
+        for case, outcomes in results:
+            if verdict(outcomes) == "passed" or not whole:
+                found.setdefault(case.values[trait], [_of_case(outcomes)])
+        if whole:
+            lost = {
+                edge[0]: "no layer that the offer takes here has it"
+                for edge in choices.named
+                if not found.keys() & edge
+            }
+            found |= {value: [Outcome("not run", reason)] for value, reason in {**lost, **choices.excluded}.items()}
+        for value in sorted(found):
+            yield trait, value, _first(found[value], "failed", "not run") or Outcome("passed")
+
+
+def _checks(results: Results) -> Iterator[tuple[str, None, Outcome]]:
+    made = [outcomes for _, outcomes in results if verdict(outcomes) != "not run"]
+    for name in dict.fromkeys(name for outcomes in made for name in outcomes):
+        if outcome := _first([each[name] for each in made if name in each], "failed", "passed"):
+            yield name, None, outcome if outcome.status == "not run" else Outcome(outcome.status)
+
+
+def _of_case(outcomes: Outcomes) -> Outcome:
+    return next(iter(outcomes.values())) if (status := verdict(outcomes)) == "not run" else Outcome(status)
+
+
+def _first(outcomes: Sequence[Outcome], *statuses: Status) -> Outcome | None:
+    """That of the first of these statuses, or else any."""
+    ranked = (each for status in statuses for each in outcomes if each.status == status)
+    return next(ranked, outcomes[0] if outcomes else None)
+
+
+def _cases(count: int) -> str:
+    return f"{count} case{'s' * (count != 1)}"
+
+
+def _lines(offer: OfferReport) -> Iterator[str]:
+    yield _wrapped(f"  offer {offer.number}: ", offer.summary)
+    if offer.obstacle:
+        yield _wrapped(f"    {'not run':9}", offer.obstacle)
+    width = max((len(each.name) for each in offer.claims if each.values), default=0)
+    for claim in offer.claims:
+        status, reason = claim.status.replace("failed", "FAILED"), claim.reason and f"({claim.reason})"
+        text = f"{', '.join(claim.values)} {reason}".strip()
+        yield _wrapped(f"    {status:9}{claim.name:{width}}  ", text)
+    for failure in offer.failures[:_FAILURES_SHOWN]:
+        yield f"\n    {failure.check}: {textwrap.indent(failure.message, ' ' * 6).lstrip()}\n      {failure.command}"
+    if (more := len(offer.failures) - _FAILURES_SHOWN) > 0:
+        yield f"\n    and {_cases(more)} more"
+
+
+def _wrapped(lead: str, text: str) -> str:
+    indent = " " * len(lead)
+    wrapped = textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)
+    return wrapped or lead.rstrip()

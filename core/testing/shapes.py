@@ -1,0 +1,95 @@
+"""Which needs a model could have. An offer takes each trait by itself, so it also accepts many that none has."""
+
+import math
+from functools import cache
+from pkgutil import resolve_name
+
+import torch
+
+from core.api import AttentionNeed, LinearNeed, MoENeed, Need, SpeculativeNeed, WeightFormat
+from core.testing.machine import Machine
+
+_MOST_WEIGHTS = 2**29
+
+
+def is_possible(need: Need, machine: Machine) -> bool:
+    formats = machine.registry.formats
+    match need:
+        case LinearNeed():
+            return _holds(formats[need.weight_format], need.rows, need.columns)
+        case MoENeed():
+            return _can_route(need) and _holds_experts(formats[need.weight_format], need)
+        case AttentionNeed():
+            return need.variant in machine.registry.layouts[need.kv_layout].variants and _can_attend(need)
+        case SpeculativeNeed():
+            is_whole = need.top_k > 1 or need.draft_tokens == need.steps + 1
+            return is_whole and min(need.steps, need.top_k, need.draft_tokens - 1) > 0
+    raise TypeError(need)
+
+
+def hides(need: Need, trait: str) -> bool:
+    """Whether a kernel that got this trait wrong could give the right answer all the same."""
+    if isinstance(need, SpeculativeNeed):
+        return trait in ("steps", "top_k") and getattr(need, trait) >= need.draft_tokens
+    if not isinstance(need, MoENeed):
+        return False
+    keeps_every_group = 1 < need.groups == need.kept_groups
+    if trait == "routing":
+        return keeps_every_group or not 1 < need.top_k < _eligible(need)
+    return keeps_every_group and trait in ("groups", "kept_groups")
+
+
+def _eligible(need: MoENeed) -> int:
+    return need.kept_groups * need.experts // need.groups
+
+
+def _can_route(need: MoENeed) -> bool:
+    if not (0 < need.kept_groups <= need.groups and need.ep_size > 0 and 0 < need.top_k <= _eligible(need)):
+        return False
+    has_merits = need.groups == 1 or need.experts >= 2 * need.groups
+    return has_merits and need.experts % need.groups == need.experts % need.ep_size == 0
+
+
+def _holds_experts(stored: WeightFormat, need: MoENeed) -> bool:
+    can_join = all(need.intermediate % (spec.block[0] or 1) == 0 for spec in stored.tensors)
+    fits = 3 * need.local_experts * need.hidden * need.intermediate <= _MOST_WEIGHTS
+    sizes = need.intermediate, need.hidden
+    return can_join and fits and _holds(stored, *sizes) and _holds(stored, *sizes[::-1])
+
+
+def _holds(stored: WeightFormat, rows: int, columns: int) -> bool:
+    if min(rows, columns) < 1:
+        return False
+    height, width = (math.lcm(*(spec.block[axis] or 1 for spec in stored.tensors)) for axis in (0, 1))
+    if rows % height == columns % width == 0:
+        return True
+    # Only its codec knows whether a format's last block may be partial.
+    sample = height + rows % height, width + columns % width
+    return stored.quantize is not None and _survives(stored.quantize, stored.dequantize, sample)
+
+
+@cache
+def _survives(quantize: str, dequantize: str, shape: tuple[int, int]) -> bool:
+    try:
+        return bool(resolve_name(dequantize)(resolve_name(quantize)(torch.ones(shape))).shape == shape)
+    except Exception:
+        return False
+
+
+def _can_attend(need: AttentionNeed) -> bool:
+    latent, index = (
+        (need.latent_dim, need.rope_dim, need.value_dim),
+        (need.index_topk, need.index_heads, need.index_dim),
+    )
+    if min(need.kv_heads, need.group_size, need.head_dim, need.page_size) < 1 or need.window < 0:
+        return False
+    if need.mask == "tree" and (need.phase != "verify" or need.window):
+        return False
+    if need.variant == "gqa":
+        return need.head_dim % 2 == 0 and not any(latent + index)
+    if need.kv_heads > 1 or min(latent) < 1 or need.rope_dim % 2 or need.rope_dim >= need.head_dim:
+        return False
+    if need.variant == "mla":
+        return not any(index)
+    has_indexer = min(index) > 0 and need.index_dim >= need.rope_dim and need.index_dim % 2 == 0
+    return has_indexer and not need.window and not need.soft_cap

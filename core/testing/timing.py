@@ -1,0 +1,89 @@
+"""How long a backend takes, beside the others that fit the same need."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from core.api import AttentionNeed, SpeculativeNeed
+from core.checks.graphs import capture
+from core.planning.matching import match
+from core.testing.design import Case, Design
+from core.testing.trials import describe, make_kernel, matrix_case, paged_case
+
+Workload = tuple[str, Callable[[], object]]
+
+_CACHED = 1024
+_SECONDS = 0.3
+_CALLS_IN_A_GRAPH = 10
+
+
+def timings(case: Case) -> Iterator[list[str]]:
+    """Rows of a table, its heading first."""
+    design, heading = case.design, None
+    for installed in sorted(
+        design.machine.registry.of_kind(design.installed.kind), key=lambda b: b != design.installed
+    ):
+        is_own = installed == design.installed
+        fit = match(installed, case.need, design.machine.host, case.options, pinned=is_own)
+        if fit.objections:
+            continue
+        number = design.number if is_own else list(installed.backend.offers).index(fit.offer) + 1
+        try:
+            with torch.inference_mode():
+                rival = Case(Design(design.machine, installed, number), case.values)
+                seconds = {name: _median_seconds(run, rival) for name, run in _workloads(rival)}
+        except Exception as error:
+            yield [installed.backend.name, describe(error).splitlines()[0]]
+            continue
+        if not heading:
+            yield (heading := ["", *seconds])
+        yield [installed.backend.name, *(f"{each * 1e6:,.0f} µs" for each in seconds.values())]
+
+
+def _workloads(case: Case) -> Iterator[Workload]:
+    if isinstance(need := case.need, SpeculativeNeed):
+        from core.testing.workers import engines, requests
+
+        with engines(case, need) as (engine, _):
+            yield "six requests to a tiny model", partial(engine.generate, *requests(need, 0))
+        return
+    kernel = make_kernel(case)
+    if isinstance(need, AttentionNeed):
+        yield from _attention_workloads(kernel, need, case)
+        return
+    layer = matrix_case(kernel, case)
+    for tokens in (1, 64, 1024):
+        yield f"{tokens:,} token{'s' * (tokens > 1)}", partial(layer.run, *layer.inputs(tokens))
+
+
+def _attention_workloads(kernel: Any, need: AttentionNeed, case: Case) -> Iterator[Workload]:
+    queries = {"prefill": _CACHED, "decode": 1, "verify": 4}[need.phase]
+    for count in (1, 2) if need.phase == "prefill" else (1, 64):
+        layer = paged_case(need, case.design.machine, [(queries, _CACHED)] * count)
+        kernel.plan(replace(layer.host, captured=_is_captured(case)))
+        yield f"{count} x {_CACHED:,} tokens", partial(layer.run, kernel, layer.new_out())
+
+
+def _is_captured(case: Case) -> bool:
+    design = case.design
+    is_kernel = design.installed.kind != "speculative" and case.values.get("phase") != "prefill"
+    return is_kernel and design.machine.has_gpu and design.offer.graph != "none"
+
+
+def _median_seconds(run: Callable[[], object], case: Case) -> float:
+    calls, samples = 1, list[float]()
+    if _is_captured(case):
+        calls, once = _CALLS_IN_A_GRAPH, run
+        _, run = capture(lambda: [once() for _ in range(calls)], torch.device("cuda"))
+    while len(samples) < 4 or sum(samples[1:]) < _SECONDS:
+        start = time.perf_counter()
+        run()
+        if case.design.machine.has_gpu:
+            torch.cuda.synchronize()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples[1:]) / calls

@@ -1,0 +1,111 @@
+"""Verifying backends from end to end: design the cases, run them, and narrow down what did not pass."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from core.api import Library
+from core.errors import UsageError
+from core.planning.registry import Installed
+from core.testing import trials
+from core.testing.design import Case, Design
+from core.testing.machine import Machine
+from core.testing.processes import run_apart
+from core.testing.reports import OfferReport, Report, Results, judge_offer
+from core.testing.trials import Outcomes, verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    names: Sequence[str] = ()
+    """Empty for every installed backend."""
+    offer: int | None = None
+    case: str | None = None
+
+
+def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | str]:
+    """Each offer's cases, or why it has none here."""
+    named = {each.id: each for name in selection.names for each in machine.registry.named(name)}
+    backends, chosen = list(named.values()) or machine.registry.backends, dict[Design, list[Case] | str]()
+    for installed in backends:
+        for number, offer in enumerate(installed.backend.offers, 1):
+            if selection.offer not in (None, number):
+                continue
+            design = Design(machine, installed, number)
+            if obstacles := machine.obstacles(installed, offer, named=bool(named)):
+                chosen[design] = "; ".join(obstacles)
+            elif selection.case is not None:
+                chosen[design] = [case] if (case := design.parse(selection.case)) else "it takes no such case here"
+            else:
+                chosen[design] = design.cases or _why_empty(design)
+    if not chosen:
+        raise UsageError(f"there is no offer {selection.offer}; `core plugins` numbers them")
+    return chosen
+
+
+def run_selection(
+    machine: Machine,
+    selection: Selection,
+    jobs: int = 0,
+    time_limit: float | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Report]:
+    """With no `jobs`, the cases run in this process, and to their end."""
+    deadline = None if time_limit is None else time.monotonic() + time_limit
+    chosen = select(machine, selection)
+    planned = {design: list(cases) for design, cases in chosen.items() if not isinstance(cases, str)}
+    results: dict[Design, list[tuple[Case, Outcomes]]] = {design: [] for design in planned}
+    # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
+    turns = [case for turn in zip_longest(*planned.values()) for case in turn if case]
+    queue = deque(sorted(turns, key=lambda case: case.design.installed.kind != "speculative"))
+    narrowed = set(planned) if selection.case is not None else set()
+    for case, outcomes in run_apart(machine, queue, jobs, deadline) if jobs else _run_here(queue):
+        results[design := case.design].append((case, outcomes))
+        if len(results[design]) == len(planned[design]) and design not in narrowed:
+            narrowed.add(design)
+            planned[design] += (more := _narrower_cases(design, results[design]))
+            queue += more
+        progress(sum(map(len, results.values())), sum(map(len, planned.values())))
+
+    def judged(design: Design) -> OfferReport:
+        if isinstance(obstacle := chosen[design], str):
+            return OfferReport(design.number, design.offer.summary, obstacle)
+        return judge_offer(design, results[design], whole=selection.case is None)
+
+    reports = []
+    for installed in {design.installed.id: design.installed for design in chosen}.values():
+        own = [design for design in chosen if design.installed is installed]
+        finished = all(len(results[design]) == len(planned[design]) for design in own if design in planned)
+        reports.append(
+            Report(installed.id, str(machine), _libraries(installed, machine), [*map(judged, own)], finished)
+        )
+    return reports
+
+
+def _run_here(queue: deque[Case]) -> Iterator[tuple[Case, Outcomes]]:
+    while queue:
+        yield (case := queue.popleft()), trials.run(case)
+
+
+def _narrower_cases(design: Design, results: Results) -> list[Case]:
+    """A case that did not pass leaves all its values in doubt. These try each of them on an otherwise typical layer."""
+    passed = [case for case, outcomes in results if verdict(outcomes) == "passed"]
+    doubted = [goal for goal in design.goals if passed and not any(case.meets(goal) for case in passed)]
+    narrower = {str(case): case for goal in doubted if (case := design.nearest([goal]))}
+    return [case for case in narrower.values() if all(case != tried for tried, _ in results)]
+
+
+def _why_empty(design: Design) -> str:
+    for trait, choices in design.choices.items():
+        if not choices.pool:
+            reasons = [f"{trait} {value}: {reason}" for value, reason in choices.excluded.items()]
+            return "; ".join(reasons) or f"it names no {trait}"
+    return "no layer was found that it takes"
+
+
+def _libraries(installed: Installed, machine: Machine) -> dict[str, str]:
+    required = [*installed.backend.requires, *(each for offer in installed.backend.offers for each in offer.requires)]
+    names = sorted({"torch", *(each.name for each in required if isinstance(each, Library))})
+    return {name: str(version) for name in names if (version := machine.host.version(name))}

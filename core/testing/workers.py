@@ -1,0 +1,116 @@
+"""A speculative worker on a real engine, against the same model on a CPU in float32 and without speculation.
+
+Core verifies guesses, so a bad one only costs time. But a worker holds core's own tensors, and its tree becomes the
+target's mask. It can change the output by writing to the one or by misshaping the other.
+"""
+
+import io
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from core.api import SpeculativeNeed
+from core.embedded import Engine
+from core.planning.registry import CORE_DISTRIBUTION
+from core.sampling import SamplingParams
+from core.testing.design import Case
+from core.testing.tiny_models import write_models
+from core.testing.trials import Check, NotRun
+from core.text.generation import Output
+
+_VOCABULARY = 16
+"""So few that a random draft is often right."""
+_LOGPROB_TOLERANCES = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.2}
+_NEW_TOKENS = 20
+_ROUNDS = 4
+
+
+def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
+    with engines(case, need) as (engine, plain):
+        prompts, outputs = [], []
+        for seed in range(_ROUNDS):
+            prompts += (batch := requests(need, seed))[0]
+            outputs += engine.generate(*batch)
+            if any(each.accepted_guesses for each in outputs):
+                break
+        scoring = SamplingParams(max_tokens=0, logprobs=1, prompt_logprobs_from=0)
+        scored = plain.generate(
+            [prompt + each.token_ids for prompt, each in zip(prompts, outputs, strict=True)], scoring
+        )
+
+    def lossless() -> None:
+        for index, (output, reference) in enumerate(zip(outputs, scored, strict=True)):
+            _compare(output, reference, index, _LOGPROB_TOLERANCES[need.dtype])
+
+    def useful() -> None:
+        if not any(each.accepted_guesses for each in outputs):
+            raise AssertionError(f"no guess held in {len(outputs)} requests, over a vocabulary of {_VOCABULARY}")
+
+    def replayed() -> None:
+        if not engine.plan.graph_batch_sizes:
+            raise NotRun("it takes a GPU")
+        lossless()
+
+    yield "lossless output", lossless
+    yield "some guesses hold", useful
+    if case.design.offer.graph == "device_lengths":
+        yield "graph replay", replayed
+
+
+@contextmanager
+def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]]:
+    """One with the case's worker, and a plain one. All their other backends are core's own."""
+    machine, worker = case.design.machine, case.design.installed
+    others = [
+        each for each in machine.registry.backends if each.plugin != CORE_DISTRIBUTION or each.kind == worker.kind
+    ]
+    shared: dict[str, Any] = {
+        "exclude_backend": [each.id for each in others if each != worker],
+        "skip_tokenizer_init": True,
+        "max_total_tokens": 2048,
+    }
+    speculating = shared | {
+        "device": "cuda" if machine.has_gpu else "cpu",
+        "dtype": need.dtype,
+        "speculative_algorithm": need.algorithm,
+        "speculative_num_steps": need.steps,
+        "speculative_eagle_topk": need.top_k,
+        "speculative_num_draft_tokens": need.draft_tokens,
+        "disable_overlap_schedule": not need.overlap,
+        # Fewer than there are requests, so that rows are used again. Prompts come in several chunks.
+        "max_running_requests": 4,
+        "chunked_prefill_size": 16,
+    }
+    with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):  # Without the progress bars.
+        draft = write_models(Path(folder), need.draft_kind, _vocabulary(need), speculating, machine.registry)
+        engine = Engine(folder, **speculating, **case.options, speculative_draft_model_path=draft and str(draft))
+        yield engine, Engine(folder, **shared, device="cpu")
+
+
+def requests(need: SpeculativeNeed, seed: int) -> tuple[list[list[int]], list[SamplingParams]]:
+    """The even ones are greedy. The last shares a prefix with the first."""
+    rng = random.Random(seed)
+    prompts = [rng.choices(range(_vocabulary(need)), k=length) for length in (37, 1, 9, 18, 5)]
+    prompts.append(prompts[0][:34])
+    params = [
+        SamplingParams(max_tokens=_NEW_TOKENS - n, temperature=n % 2, seed=n, logprobs=0) for n in range(len(prompts))
+    ]
+    return prompts, params
+
+
+def _vocabulary(need: SpeculativeNeed) -> int:
+    return max(_VOCABULARY, need.top_k)
+
+
+def _compare(output: Output, reference: Output, request: int, tolerance: float) -> None:
+    """Each token is judged after those before it, so a near tie that rounding tips does not count."""
+    expected = reference.prompt_logprobs[-len(output.token_ids) :]
+    for place, (own, plain) in enumerate(zip(output.logprobs, expected, strict=True)):
+        where, (best, highest), value = f"token {place} of request {request}", plain.top[0], plain.value or 0.0
+        if request % 2 == 0 and value < highest - tolerance:
+            raise AssertionError(f"{where} is {plain.token}, but the target's greedy choice is {best}")
+        if not abs((own.value or 0.0) - value) <= tolerance:
+            raise AssertionError(f"{where} has the log-probability {own.value:.3f}, but the target gives {value:.3f}")

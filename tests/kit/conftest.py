@@ -1,0 +1,34 @@
+import tomllib
+from itertools import count
+
+import pytest
+
+from core.cli.main import main
+from tests.planning.conftest import core, plan  # noqa: F401
+
+NUMBERS = count()
+
+
+@pytest.fixture
+def scaffold(tmp_path, monkeypatch):
+    """`scaffold(kind, old, new, ...)` writes a new plugin, edits its source, and returns its name.
+
+    It is found by its own entry point, as pip would install it. No two share a name, as their modules stay imported.
+    """
+
+    def write(kind, *edits):
+        monkeypatch.chdir(tmp_path)
+        folder = tmp_path / (name := f"acme-{next(NUMBERS)}")
+        assert main(["new-plugin", kind, name]) == 0
+        for old, new in zip(edits[::2], edits[1::2], strict=True):
+            (source,) = [each for each in folder.glob("core_*/*.py") if old in each.read_text()]
+            source.write_text(source.read_text().replace(old, new))
+        project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        (info := folder / f"{project['name'].replace('-', '_')}-0.1.0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: 0.1.0\n")
+        ((entry, module),) = project["entry-points"]["core.plugins"].items()
+        (info / "entry_points.txt").write_text(f"[core.plugins]\n{entry} = {module}\n")
+        monkeypatch.syspath_prepend(folder)
+        return name
+
+    return write
