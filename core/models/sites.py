@@ -39,11 +39,31 @@ def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
     return [kind == "sliding_attention" for kind in kinds]
 
 
-def check_heads(config: Config, heads: int, kv_heads: int, head_dim: int) -> None:
-    if heads % kv_heads:
-        raise config.error("num_key_value_heads", f"is {kv_heads}, which does not divide {heads} heads")
-    if head_dim % 2 or not head_dim:
-        raise config.error("head_dim", f"is {head_dim}; rotary embeddings need a positive, even size")
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """Of grouped-query attention."""
+
+    queries: int
+    keys: int
+    dim: int
+
+    def check(self, config: Config) -> None:
+        if self.queries % self.keys:
+            raise config.error("num_key_value_heads", f"is {self.keys}, which does not divide {self.queries} heads")
+        if self.dim % 2 or not self.dim:
+            raise config.error("head_dim", f"is {self.dim}; rotary embeddings need a positive, even size")
+
+    def site(self, name: str, layer: int, scale: float, window: int, kv_source: str | None = None) -> AttentionSite:
+        return AttentionSite(
+            name=name,
+            layer=layer,
+            heads=self.queries,
+            kv_heads=self.keys,
+            head_dim=self.dim,
+            scale=scale,
+            window=window,
+            kv_source=kv_source,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +119,17 @@ class Sites:
         self._linears.append(
             LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
         )
+
+    def grouped_attention(self, site: AttentionSite, inputs: int, input_bias: bool, output_bias: bool) -> None:
+        """With its projections."""
+        queries, stored = site.heads * site.head_dim, [] if site.kv_source else ["k_proj", "v_proj"]
+        parts = {"q_proj": queries} | dict.fromkeys(stored, site.kv_heads * site.head_dim)
+        heads = dict.fromkeys(stored, site.kv_heads)
+        self.linear(site.layer, f"{site.name}.qkv", parts, inputs, bias=input_bias, cut="rows", heads=heads)
+        self.linear(
+            site.layer, f"{site.name}.output", {"o_proj": self.hidden}, queries, bias=output_bias, cut="columns"
+        )
+        self.attentions.append(site)
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
         self.linear(

@@ -6,7 +6,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import AttentionSite, Modality, ModelDescription, PlainTensor, Tower
+from core.description import Modality, ModelDescription, PlainTensor, Tower
 from core.models.gemma.shape import GemmaShape, NanoShape, has_towers, is_nano, read_nano_shape, read_shape
 from core.models.sites import Sites
 
@@ -105,27 +105,13 @@ def _read_towers(config: Config, vocabulary: int) -> tuple[Tower, ...]:
 
 def _add_attention(sites: Sites, shape: GemmaShape, root: str, layer: int, gains: str | None) -> list[str]:
     """Returns the modules that a checkpoint may hold to no purpose."""
-    name, source, bias = f"{root}.layers.{layer}.self_attn", shape.kv_sources[layer], shape.attention_bias
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    stored = ["k_proj", "v_proj"] if source is None else []
-    projections, heads = {"q_proj": queries} | dict.fromkeys(stored, keys), dict.fromkeys(stored, shape.kv_heads)
-    sites.linear(layer, f"{name}.qkv", projections, sites.hidden, bias=bias, cut="rows", heads=heads)
-    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias, cut="columns")
-    for norm in ["q_norm", "k_norm"] if stored else ["q_norm"]:
-        sites.norm(f"{name}.{norm}", shape.head_dim, gains)
-    sites.attentions.append(
-        AttentionSite(
-            name=name,
-            layer=layer,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            scale=shape.attention_scale,
-            window=shape.windows[layer],
-            kv_source=None if stored else f"{root}.layers.{source}.self_attn",
-        )
-    )
-    return [] if stored else [f"{name}.{module}." for module in ("k_proj", "v_proj", "k_norm")]
+    name, source = f"{root}.layers.{layer}.self_attn", shape.kv_sources[layer]
+    shared = None if source is None else f"{root}.layers.{source}.self_attn"
+    site = shape.heads.site(name, layer, shape.attention_scale, shape.windows[layer], shared)
+    sites.grouped_attention(site, sites.hidden, shape.attention_bias, shape.attention_bias)
+    for norm in ["q_norm"] if shared else ["q_norm", "k_norm"]:
+        sites.norm(f"{name}.{norm}", site.head_dim, gains)
+    return [f"{name}.{module}." for module in ("k_proj", "v_proj", "k_norm")] if shared else []
 
 
 def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:

@@ -12,55 +12,41 @@ from core.layers.builder import Builder
 from core.models.gemma.description import Embedder, read_embedders
 from core.models.gemma.modules import FeedForward, Gemma, Parts, SelfAttention
 from core.models.gemma.shape import NanoShape, read_nano_shape
-
-_HALF_POWER = 0.5**0.5
-
-
-class AltUp:
-    """Predicts every stream from all of them, and corrects the predictions by what the layer made of the first."""
-
-    def __init__(self, parts: Parts, name: str) -> None:
-        self.norm = parts.norm(f"{name}.router_norm")
-        self.router, self.prediction, self.correction = (
-            parts.builder.tensor(f"{name}.{matrix}.weight")
-            for matrix in ("modality_router", "prediction_coefs", "correction_coefs")
-        )
-
-    def predict(self, streams: Tensor) -> Tensor:
-        mixture = linear(self._route(streams[:, 0]), self.prediction)
-        return torch.baddbmm(streams, mixture.view(len(streams), len(self.router), -1), streams)
-
-    def correct(self, predictions: Tensor, computed: Tensor) -> Tensor:
-        shares = linear(self._route(computed), self.correction).add_(1)
-        return predictions.addcmul_(shares[:, :, None], (computed - predictions[:, 0])[:, None])
-
-    def _route(self, x: Tensor) -> Tensor:
-        return linear(self.norm(x), self.router).div_(x.shape[1]).tanh_()
+from core.ops.streams import streams_class
 
 
 class Layer:
     def __init__(self, parts: Parts, nano: NanoShape, index: int) -> None:
         builder, name = parts.builder, parts.layer(index)
-        self.altup = AltUp(parts, f"{name}.altup")
-        self.attention_norm = parts.norm(f"{name}.input_layernorm")
+
+        def weight(module: str) -> Tensor:
+            return builder.tensor(f"{name}.{module}.weight")
+
+        output_scale = builder.tensor(f"{name}.altup.correct_output_scale")
+        self.streams = streams_class(builder.context.fused_ops)(
+            router_gains=weight("altup.router_norm"),
+            router=weight("altup.modality_router"),
+            prediction=weight("altup.prediction_coefs"),
+            correction=weight("altup.correction_coefs"),
+            attention_gains=weight("input_layernorm"),
+            laurel_gains=weight("laurel.post_laurel_norm"),
+            mlp_gains=weight("pre_feedforward_layernorm"),
+            output_scale=output_scale if nano.scales_output else torch.ones_like(output_scale),
+            eps=parts.shape.norm_eps,
+        )
         self.attention = SelfAttention(parts, index)
         self.laurel_down = builder.linear(f"{name}.laurel.linear_left")
         self.laurel_up = builder.linear(f"{name}.laurel.linear_right")
-        self.laurel_norm = parts.norm(f"{name}.laurel.post_laurel_norm")
-        self.mlp_norm = parts.norm(f"{name}.pre_feedforward_layernorm")
         self.mlp = FeedForward(parts, index, nano.cutoffs[index])
-        self.output_scale = builder.tensor(f"{name}.altup.correct_output_scale") if nano.scales_output else 1.0
         self.input_gate = builder.linear(f"{name}.per_layer_input_gate")
         self.input_projection = builder.linear(f"{name}.per_layer_projection")
         self.input_norm = parts.norm(f"{name}.post_per_layer_input_norm")
 
     def __call__(self, streams: Tensor, own_input: Tensor, batch: Batch) -> Tensor:
-        predictions = self.altup.predict(streams)
-        normed = self.attention_norm(predictions[:, 0])
-        laurel = self.laurel_norm(self.laurel_up(self.laurel_down(normed))).add_(normed)
-        x = self.attention(normed, batch).add_(predictions[:, 0]).add_(laurel).mul_(_HALF_POWER)
-        streams = self.altup.correct(predictions, self.mlp(self.mlp_norm(x)).add_(x))
-        gates = gelu(self.input_gate(streams[:, 0] * self.output_scale), approximate="tanh")
+        streams, normed = self.streams.predict(streams)
+        laurel = self.laurel_up(self.laurel_down(normed))
+        x, normed = self.streams.merge(streams, normed, laurel, self.attention(normed, batch))
+        gates = gelu(self.input_gate(self.streams.correct(streams, x, self.mlp(normed))), approximate="tanh")
         streams[:, 1:].add_(self.input_norm(self.input_projection(gates.mul_(own_input)))[:, None])
         return streams
 
@@ -77,7 +63,7 @@ class PerLayerInputs:
         looked_up = self.table(tokens.masked_fill(tokens >= self.table.vocabulary, 0))
         projected = self.projection(embedded).mul_(embedded.shape[1] ** -0.5)
         normed = self.norm(projected.view(-1, self.width)).view_as(projected)
-        return torch.split(normed.add_(looked_up, alpha=self.table_scale).mul_(_HALF_POWER), self.width, dim=1)
+        return torch.split(normed.add_(looked_up, alpha=self.table_scale).mul_(0.5**0.5), self.width, dim=1)
 
 
 class TowerEmbedding:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from core.checkpoint.config import Config, Count, Positive
 from core.models.rope import Rope, Theta, scaled_rope
-from core.models.sites import Frame, check_heads, per_layer, read_sliding_layers
+from core.models.sites import Frame, Heads, per_layer, read_sliding_layers
 
 _GELU = "gelu_pytorch_tanh"
 _Share = Annotated[float, Meta(ge=0, lt=1)]
@@ -18,9 +18,7 @@ _Share = Annotated[float, Meta(ge=0, lt=1)]
 class GemmaShape:
     frame: Frame
     context: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    heads: Heads
     attention_scale: float
     attention_bias: bool
     norm_eps: float
@@ -70,9 +68,9 @@ def read_shape(config: Config) -> GemmaShape:
     for key, kind in [("attn_logit_softcapping", float), ("use_bidirectional_attention", bool)]:
         if text.get(key, kind):
             raise text.error(key, "is set, which is not supported")
-    layers, heads = count("num_hidden_layers", 26, 35), count("num_attention_heads", 8, 8)
-    kv_heads, head_dim = count("num_key_value_heads", 4, 2), count("head_dim", 256, 256)
-    check_heads(text, heads, kv_heads, head_dim)
+    layers = count("num_hidden_layers", 26, 35)
+    heads = Heads(count("num_attention_heads", 8, 8), count("num_key_value_heads", 4, 2), count("head_dim", 256, 256))
+    heads.check(text)
     period = 5 if nano else text.get("sliding_window_pattern", Count, 6)
     slides = read_sliding_layers(text, [(layer + 1) % period != 0 for layer in range(layers)])
     window, context = count("sliding_window", 4096, 512), count("max_position_embeddings", 131_072, 32_768)
@@ -81,13 +79,11 @@ def read_shape(config: Config) -> GemmaShape:
         frame=Frame(count("hidden_size", 2304, 2048), layers, count("vocab_size", 262_208, 262_400)),
         context=context,
         heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
         attention_scale=1.0 if nano else text.get("query_pre_attn_scalar", Positive, 256) ** -0.5,
         attention_bias=text.get("attention_bias", bool, False),
         norm_eps=text.get("rms_norm_eps", Positive, 1e-6),
         logit_cap=text.get("final_logit_softcapping", Positive, 30.0 if nano else None),
-        ropes={each: _read_rope(text, bool(each), head_dim, context) for each in set(windows)},
+        ropes={each: _read_rope(text, bool(each), heads.dim, context) for each in set(windows)},
         windows=windows,
         kv_sources=_read_kv_sources(text, windows) if nano else [None] * layers,
         widths=per_layer(text, "intermediate_size", Count, [16_384 if nano else 9216] * layers),

@@ -2,9 +2,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import EXPERT, AttentionSite, ModelDescription, Router
+from core.description import EXPERT, ModelDescription, Router
 from core.models.rope import Rope, read_rope
-from core.models.sites import Sites, check_heads, layer_name, read_sliding_layers
+from core.models.sites import Heads, Sites, layer_name, read_sliding_layers
 
 LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = (
     "LlamaForCausalLM",
@@ -20,9 +20,7 @@ LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LlamaShape:
     layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    heads: Heads
     qk_norm: bool
     norm_eps: float
     rope: Rope
@@ -34,10 +32,10 @@ class LlamaShape:
 
 def read_shape(config: Config) -> LlamaShape:
     architecture = config.architecture
-    hidden, heads = config.require("hidden_size", Count), config.require("num_attention_heads", Count)
-    kv_heads = config.get("num_key_value_heads", Count, heads)
-    head_dim = config.get("head_dim", Count, 128 if architecture == QWEN3 else hidden // heads)
-    check_heads(config, heads, kv_heads, head_dim)
+    hidden, queries = config.require("hidden_size", Count), config.require("num_attention_heads", Count)
+    head_dim = config.get("head_dim", Count, 128 if architecture == QWEN3 else hidden // queries)
+    heads = Heads(queries, config.get("num_key_value_heads", Count, queries), head_dim)
+    heads.check(config)
 
     def granite(key: str, elsewhere: float = 1.0) -> float:
         return float(config.get(key, Positive, 1.0)) if architecture == GRANITE_MOE else elsewhere
@@ -45,8 +43,6 @@ def read_shape(config: Config) -> LlamaShape:
     return LlamaShape(
         layers=config.require("num_hidden_layers", Count),
         heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
         qk_norm=architecture in (QWEN3, QWEN3_MOE),
         norm_eps=config.get("rms_norm_eps", Positive, 1e-5 if architecture == MIXTRAL else 1e-6),
         rope=read_rope(config, head_dim, default_theta=1e6 if architecture == MIXTRAL else 1e4),
@@ -83,25 +79,11 @@ def add_attention(
 ) -> None:
     architecture = config.architecture
     bias = architecture not in (MISTRAL, MIXTRAL, QWEN2) and config.get("attention_bias", bool, False)
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    heads = dict.fromkeys(["k_proj", "v_proj"], shape.kv_heads)
-    sites.linear(layer, f"{name}.qkv", projections, inputs, bias=bias or architecture == QWEN2, cut="rows", heads=heads)
-    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias, cut="columns")
+    site = shape.heads.site(name, layer, shape.attention_scale, window)
+    sites.grouped_attention(site, inputs, bias or architecture == QWEN2, bias)
     if shape.qk_norm:
-        sites.norm(f"{name}.q_norm", shape.head_dim)
-        sites.norm(f"{name}.k_norm", shape.head_dim)
-    sites.attentions.append(
-        AttentionSite(
-            name=name,
-            layer=layer,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            scale=shape.attention_scale,
-            window=window,
-        )
-    )
+        sites.norm(f"{name}.q_norm", site.head_dim)
+        sites.norm(f"{name}.k_norm", site.head_dim)
 
 
 def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
