@@ -146,7 +146,7 @@ def without_timm():
     real = transformers.AutoModel.from_config
 
     def from_config(config, **keywords):
-        return PatchTower(config) if config.model_type == "gemma3n_vision" else real(config, **keywords)
+        return (PatchTower._from_config if config.model_type == "gemma3n_vision" else real)(config, **keywords)
 
     return patch.object(transformers.AutoModel, "from_config", from_config)
 

@@ -112,6 +112,7 @@ def _correct(
     for i in tl.static_range(COUNT):
         share = 1 + tl.sum(_row(correction_ptr + i * COUNT, COUNT, LANES) * route)
         corrected = _row(predictions_ptr + i * WIDTH, WIDTH, BLOCK) + share * error
+        tl.debug_barrier()  # In a narrow row, several warps read what one of them is about to overwrite.
         _store_row(predictions_ptr + i * WIDTH, corrected, WIDTH)
         if i == 0:
             _store_row(out_ptr + start, corrected * _row(scale_ptr, WIDTH, BLOCK), WIDTH)

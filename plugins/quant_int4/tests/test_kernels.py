@@ -1,6 +1,6 @@
-import core_quant_int4
 import pytest
 
+import core_quant_int4
 from core.api import LinearNeed
 from core.testing import LinearCase, MoECase
 from tests.support.compilation import assert_compiles

@@ -5,10 +5,11 @@ Each was given 32 rows of `(CODES - zeros) * SCALES` in groups of 32 columns. Th
 
 from pkgutil import resolve_name
 
-import core_quant_int4
 import numpy as np
 import pytest
 import torch
+
+import core_quant_int4
 
 FORMATS = {each.name: each for each in core_quant_int4.core_quant_methods()[1:]}
 ROW, COLUMN, GROUP = torch.arange(8)[:, None], torch.arange(64), torch.arange(2)
