@@ -55,6 +55,8 @@ def read_pasted(text: str) -> Pasted:
         for name, value in [] if line.lstrip().startswith("#") else _ASSIGNMENT.findall(line):
             variables[name] = _expand(value, variables)
     rest = text[start:].lstrip("" if launches else None)
+    if own_line.count("`") % 2:  # Markdown's inline code.
+        rest = rest.partition("`")[0]
     if wrapper := re.search(r"""\s-l?c\s+(['"])(?!.*\1)""", own_line):  # As in bash -c "...".
         rest = _expand(_first_word(wrapper[1] + rest), variables)
     words = [each for word in _words(rest) for each in _fields(word, variables)]

@@ -1,111 +1,88 @@
 """From the models' sites to distinct needs, once for each way of settling what the sites share."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any, TypeVar
 
-from core.api import (
-    LATENT,
-    PAGED,
-    AttentionNeed,
-    LinearNeed,
-    MoENeed,
-    OneOf,
-    Phase,
-    Role,
-    SpeculativeNeed,
-    WeightFormat,
-)
-from core.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription, WeightedSite
-from core.plan import AnyNeed
+from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, Phase, Role, SpeculativeNeed
+from core.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription
 from core.planning.negotiation import Demand
 from core.planning.registry import Registry
 from core.planning.settings import Settings
 
 # Best first: small pages waste less memory and share more of a prefix, and very small ones read slowly.
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
+_Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite)
+_SAME_IN_NEED = (
+    *("variant", "kv_heads", "head_dim", "scale", "window"),
+    *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Alike:
+    """Sites that agree in all that the model itself puts into their need."""
+
+    need: type[LinearNeed | MoENeed | AttentionNeed]
+    shape: Mapping[str, Any]
+    sites: tuple[str, ...]
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Served:
     role: Role
     model: ModelDescription
-    formats: Mapping[str, WeightFormat]
-    """In memory, by site."""
+    attentions: Sequence[Alike]
+    weighted: Sequence[Alike]
+
+    def demand(self, alike: Alike, **rest: Any) -> Demand:
+        return Demand(self.role, alike.need(**alike.shape, **rest), alike.sites, alike.layers)
+
+
+def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str], ep_size: int) -> Served:
+    """`formats` names each site's, in memory."""
+
+    def linear(site: LinearSite) -> dict[str, Any]:
+        sizes = {"rows": site.matrix.rows, "columns": site.matrix.columns}
+        return sizes | {"weight_format": formats[site.name], "bias": site.bias}
+
+    def moe(site: ExpertsSite) -> dict[str, Any]:
+        routing = {
+            key: getattr(site.router, key) for key in ("top_k", "routing", "groups", "kept_groups", "routed_scale")
+        }
+        sizes = {"hidden": site.down.rows, "intermediate": site.down.columns, "experts": site.down.experts * ep_size}
+        return routing | sizes | {"weight_format": formats[site.name], "ep_size": ep_size}
+
+    def attention(site: AttentionSite) -> dict[str, Any]:
+        return {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
+
+    linears = _alike(LinearNeed, [site for site in model.linears if not site.expanded], linear)
+    attentions = _alike(AttentionNeed, model.attentions, attention)
+    return Served(role, model, attentions, _alike(MoENeed, model.experts, moe) + linears)
 
 
 def alternatives(
-    served: list[Served],
+    served: Sequence[Served],
     speculative: SpeculativeNeed | None,
-    ep_size: int,
     device: str,
     dtype: str,
     settings: Settings,
     registry: Registry,
 ) -> Iterator[list[Demand]]:
-    def linear_need(site: LinearSite, weight_format: str) -> LinearNeed:
-        return LinearNeed(
-            device=device,
-            dtype=dtype,
-            weight_format=weight_format,
-            rows=site.matrix.rows,
-            columns=site.matrix.columns,
-            bias=site.bias,
-        )
-
-    def moe_need(site: ExpertsSite, weight_format: str) -> MoENeed:
-        return MoENeed(
-            device=device,
-            dtype=dtype,
-            weight_format=weight_format,
-            hidden=site.down.rows,
-            intermediate=site.down.columns,
-            experts=site.down.experts * ep_size,
-            ep_size=ep_size,
-            top_k=site.router.top_k,
-            routing=site.router.routing,
-            groups=site.router.groups,
-            kept_groups=site.router.kept_groups,
-            routed_scale=site.router.routed_scale,
-        )
-
-    def attention_need(site: AttentionSite, phase: Phase, layout: str, page_size: int) -> AttentionNeed:
-        return AttentionNeed(
-            device=device,
-            dtype=dtype,
-            phase=phase,
-            mask="tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain",
-            variant=site.variant,
-            kv_heads=site.kv_heads,
-            group_size=max(site.heads // site.kv_heads, 1),
-            head_dim=site.head_dim,
-            scale=site.scale,
-            window=site.window,
-            latent_dim=site.latent_dim,
-            rope_dim=site.rope_dim,
-            value_dim=site.value_dim,
-            index_topk=site.index_topk,
-            index_heads=site.index_heads,
-            index_dim=site.index_dim,
-            kv_dtype={"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype),
-            kv_layout=layout,
-            page_size=page_size,
-        )
-
-    def weighted(each: Served) -> list[Demand]:
-        experts = ((site, moe_need(site, each.formats[site.name].name)) for site in each.model.experts)
-        linears = ((s, linear_need(s, each.formats[s.name].name)) for s in each.model.linears if not s.expanded)
-        return _distinct(each.role, experts) + _distinct(each.role, linears)
-
-    settled = [weighted(each) for each in served]
+    kv_dtype = {"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
+    settled = [[each.demand(alike, device=device, dtype=dtype) for alike in each.weighted] for each in served]
     worker = [Demand("draft", speculative, ("worker",), ())] if speculative else []
     layout_choices = product(*(_layouts(each.model, registry) for each in served))
     for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
         demands = []
         for each, layout, own in zip(served, layouts, settled, strict=True):
-            sites = product(_phases(each.role, speculative), each.model.attentions)
-            needs = ((site, attention_need(site, phase, layout, page_size)) for phase, site in sites)
-            demands += _distinct(each.role, needs) + own
+            cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
+            for phase, alike in product(_phases(each.role, speculative), each.attentions):
+                mask = "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
+                demands.append(each.demand(alike, device=device, dtype=dtype, phase=phase, mask=mask, **cache))
+            demands += own
         yield demands + worker
 
 
@@ -131,16 +108,20 @@ def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
     return list(dict.fromkeys([*_PAGE_SIZES, *listed]))
 
 
-def _distinct(role: Role, needs: Iterable[tuple[WeightedSite | AttentionSite, AnyNeed]]) -> list[Demand]:
-    grouped: dict[AnyNeed, list[WeightedSite | AttentionSite]] = {}
-    for site, need in needs:
-        grouped.setdefault(need, []).append(site)
+def _alike(
+    need: type[LinearNeed | MoENeed | AttentionNeed],
+    sites: Iterable[_Site],
+    shape_of: Callable[[_Site], dict[str, Any]],
+) -> list[Alike]:
+    grouped: dict[tuple[tuple[str, Any], ...], list[_Site]] = {}
+    for site in sites:
+        grouped.setdefault(tuple(shape_of(site).items()), []).append(site)
     return [
-        Demand(
-            role,
+        Alike(
             need,
-            tuple(site.name for site in sites),
-            tuple(sorted({site.layer for site in sites if site.layer is not None})),
+            dict(shape),
+            tuple(site.name for site in members),
+            tuple(sorted({site.layer for site in members if site.layer is not None})),
         )
-        for need, sites in grouped.items()
+        for shape, members in grouped.items()
     ]

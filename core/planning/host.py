@@ -17,10 +17,8 @@ from core.api import CPU, Library, Tool
 from core.errors import UsageError
 from core.planning.env_report import EnvReport, read_report
 from core.planning.files import read_text
-from core.planning.hardware import GIB, MIB, PROFILES, Device, card_named
+from core.planning.hardware import PROFILES, Device, card_named
 from core.planning.settings import Settings
-
-__all__ = ["GIB", "MIB", "Device"]
 
 TESTED_CUDA_VERSIONS = {"torch": "2.11.0", "triton": "3.6.0", "flashinfer-python": "0.6.12", "sglang-kernel": "0.4.4"}
 _MEDIA_LIBRARIES = ("timm", "pillow", "soundfile")

@@ -50,13 +50,14 @@ def arrange(settings: Settings, host: Host) -> Arrangement:
     return Arrangement(layout, node, sharing, problems, tuple(_notes(settings, layout)))
 
 
-def other_splits(settings: Settings) -> tuple[Edit, ...]:
-    """For a model that this split cannot cut."""
+def other_splits(settings: Settings, of_experts: bool) -> tuple[Edit, ...]:
+    """For a site that this split cannot cut."""
     tp = settings.tp_size
     sizes = sorted({*_divisors(tp), *(2**n for n in range(tp.bit_length()))} - {tp}, reverse=True)
     groups = [size for size in _divisors(tp) if size > settings.ep_size]
     fewer = [size for size in _divisors(tp) if size < settings.ep_size]
-    return *(Edit("ep_size", size) for size in groups[:4] + fewer[::-1]), *(Edit("tp_size", n) for n in sizes)
+    regrouped = groups + fewer[::-1] if of_experts else []
+    return *(Edit("ep_size", size) for size in regrouped), *(Edit("tp_size", size) for size in sizes)
 
 
 def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:

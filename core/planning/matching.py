@@ -12,7 +12,7 @@ from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, Tool
 from core.api.offers import accepted
 from core.planning.host import TESTED_CUDA_VERSIONS, Host
 from core.planning.problems import Edit
-from core.planning.registry import Installed
+from core.planning.registry import Installed, Registry
 from core.planning.settings import flag
 
 _DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase", "algorithm"})
@@ -46,6 +46,22 @@ class Match:
     @property
     def reasons(self) -> str:
         return "; ".join(each.text for each in self.objections)
+
+
+class Matcher:
+    """`match` on one host, asked only once about anything."""
+
+    def __init__(self, registry: Registry, host: Host) -> None:
+        self.registry = registry
+        self.host = host
+        self._known: dict[tuple[object, ...], Match] = {}
+
+    def match(self, installed: Installed, need: Need, options: Mapping[str, str], *, pinned: bool) -> Match:
+        backend = installed.backend
+        key = (backend.name, need, pinned, *[options.get(each.name) for each in backend.flags])
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = match(installed, need, self.host, options, pinned=pinned)
+        return found
 
 
 def match(installed: Installed, need: Need, host: Host, options: Mapping[str, str], *, pinned: bool) -> Match:
@@ -97,7 +113,7 @@ def _blame(objections: list[Objection], flags: Sequence[str], values: Mapping[st
     return replace(first, text=f"is held to {held}, which {first.text}", edits=edits), *others
 
 
-@lru_cache(maxsize=2**14)  # A search for fixes asks the same questions again and again.
+@lru_cache(maxsize=2**14)  # The answer is the same whatever libraries a fix assumes.
 def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
     try:
         return offer.objections(need)

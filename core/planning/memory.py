@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from core.api import CPU, UNQUANTIZED, dtype_bytes
+from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
 from core.description import ModelDescription
 from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan
-from core.planning.host import GIB, MIB, Device
+from core.planning.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 from core.planning.wording import size
@@ -100,7 +100,8 @@ def fit(
             f"a context of {wanted} tokens needs {size(cost.size(wanted))} of KV cache, but the pool "
             f"has memory for {tokens} tokens ({size(cost.size(tokens))})"
         )
-        problems.append(Problem(message, (Edit("context_length", longest), *loosen, *more_ranks)))
+        edits = (Edit("context_length", longest), *loosen, *more_ranks, Edit("kv_cache_dtype", E4M3))
+        problems.append(Problem(message, edits))
     elif not settings.context_length and wanted > longest:
         context = longest
         hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
-from core.planning.host import Host
 from core.planning.layout import other_splits
-from core.planning.matching import Match, match
+from core.planning.matching import Match, Matcher
 from core.planning.pins import Pin, pin_for, read_pins
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_backend
-from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, nearest, suggestion
 from core.planning.wording import layer_ranges
 
@@ -75,14 +73,14 @@ class Contest:
     """The names of the first two sorts."""
 
 
-def contests(demands: Iterable[Demand], settings: Settings, registry: Registry, host: Host) -> list[Contest]:
+def contests(demands: Iterable[Demand], settings: Settings, matcher: Matcher) -> list[Contest]:
     """How each demand of a stack was decided."""
-    return list(map(_Negotiator(settings, registry, host).contest, demands))
+    return list(map(_Negotiator(settings, matcher).contest, demands))
 
 
-def negotiate(alternatives: Iterable[Sequence[Demand]], settings: Settings, registry: Registry, host: Host) -> Stack:
+def negotiate(alternatives: Iterable[Sequence[Demand]], settings: Settings, matcher: Matcher) -> Stack:
     """The best stack over alternatives that differ in what sites share. Among equals, the first wins."""
-    negotiator = _Negotiator(settings, registry, host)
+    negotiator = _Negotiator(settings, matcher)
     return min(map(negotiator.settle, alternatives), key=lambda stack: stack.rank)
 
 
@@ -98,10 +96,10 @@ class _Cause:
 
 
 class _Negotiator:
-    def __init__(self, settings: Settings, registry: Registry, host: Host) -> None:
+    def __init__(self, settings: Settings, matcher: Matcher) -> None:
         self._settings = settings
-        self._registry = registry
-        self._host = host
+        self._registry = matcher.registry
+        self._match = partial(matcher.match, options=settings.options)
         self._pins = read_pins(settings)
         self._matches = cache(self._find_matches)  # Only attention's needs differ between alternatives.
 
@@ -145,7 +143,7 @@ class _Negotiator:
         fitting = tuple(each.name for each in fates.values() if not each.match.objections)
         for barred in self._registry.of_kind(demand.need.KIND):
             if barred.id not in fates:
-                found = match(barred, demand.need, self._host, self._settings.options, pinned=True)
+                found = self._match(barred, demand.need, pinned=True)
                 rule = _EXCLUDED if barred.id in self._settings.exclude_backend else "is taken on a GPU only if pinned"
                 fates[barred.id] = Candidate(found, found.reasons if found.is_of_another_sort else rule)
         in_order = sorted(fates.values(), key=lambda each: each.name if each.priority is None else "")
@@ -163,9 +161,9 @@ class _Negotiator:
     def _find_matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
         """The candidates for a need, best first."""
         if pin and (pinned := self._registry.find(need.KIND, pin.backend)):
-            return [match(pinned, need, self._host, self._settings.options, pinned=True)]
+            return [self._match(pinned, need, pinned=True)]
         matches = [
-            match(each, need, self._host, self._settings.options, pinned=False)
+            self._match(each, need, pinned=False)
             for each in self._registry.of_kind(need.KIND)
             if each.id not in self._settings.exclude_backend and (need.device == CPU or each.backend.auto_on_gpu)
         ]
@@ -186,7 +184,9 @@ class _Negotiator:
         edits += map(Edit.drop, _SPECULATIVE_SIZES if isinstance(need, SpeculativeNeed) else ())
         edits += [Edit.drop(setting) for setting in blamed if setting]
         edits += [edit for objection in objections for edit in objection.edits]
-        edits += other_splits(self._settings) if self._settings.tp_size > 1 and _CUT_TRAITS & set(traits) else ()
+        mismatched = {objection.trait for each in matches if not each.offered for objection in each.objections}
+        if self._settings.tp_size > 1 and _CUT_TRAITS & mismatched:
+            edits += other_splits(self._settings, isinstance(need, MoENeed))
         if demand.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
             edits.append(Edit.drop("speculative_algorithm"))
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)

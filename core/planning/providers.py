@@ -1,4 +1,4 @@
-"""The plugins that SGLang's flags or core's models ask for, so that a refusal can give the command that installs one."""
+"""The plugins that SGLang's flags or core's models ask for, and the commands that install them."""
 
 import json
 import shlex

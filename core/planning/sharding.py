@@ -36,10 +36,10 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
     )
 
 
-def split_faults(model: ModelDescription, formats: Mapping[str, WeightFormat], layout: Layout) -> list[str]:
-    """Why the layout cannot cut this model; each kind of fault once."""
+def split_faults(model: ModelDescription, formats: Mapping[str, WeightFormat], layout: Layout) -> dict[str, bool]:
+    """Why the layout cannot cut this model, each kind of fault once, and whether it lies in the experts."""
     if layout.tp == 1:
-        return []
+        return {}
     faults, ways = {}, layout.attention_tp
     for site in model.attentions:
         if site.heads % ways:
@@ -55,7 +55,7 @@ def split_faults(model: ModelDescription, formats: Mapping[str, WeightFormat], l
             among = layout.experts_tp if isinstance(weighted, ExpertsSite) else ways
             for fault in _matrix_faults(weighted, formats[weighted.name], among):
                 faults.setdefault(type(weighted).__name__, fault)
-    return list(faults.values())
+    return {fault: kind in ("experts", ExpertsSite.__name__) for kind, fault in faults.items()}
 
 
 def _matrix_faults(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:

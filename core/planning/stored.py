@@ -13,14 +13,14 @@ from core.errors import CheckpointError
 from core.models import describe, describe_own_draft
 from core.models.eagle import description as eagle
 from core.models.sites import layer_name
-from core.planning.problems import Edit, Problem
+from core.planning.overrides import overridden, override_problems
+from core.planning.problems import Problem
 from core.planning.registry import Registry
-from core.planning.settings import nearest, suggestion
 from core.planning.tensors import Headers, expected_tensor, header_problems
 from core.planning.wording import some
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class StoredModel:
     metadata: Metadata
     description: ModelDescription
@@ -33,12 +33,9 @@ class StoredModel:
 
 def read_model(metadata: Metadata, overrides: Mapping[str, Any], registry: Registry) -> StoredModel:
     """Raises `CheckpointError` if the config describes nothing that the rest of planning could work on."""
-    config = Config({**metadata.config, **overrides})
+    config = Config(overridden(metadata.config, overrides))
     stored = _as_stored(describe(config, metadata.headers), config, metadata, registry)
-    respelt, strangers = _respell(overrides, metadata.config, config)
-    edits = (Edit("json_model_override_args", respelt),)
-    problems = [Problem(f"--json-model-override-args sets {each}", edits) for each in strangers]
-    return replace(stored, problems=(*problems, *stored.problems))
+    return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
 
 
 def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registry) -> StoredModel | None:
@@ -87,32 +84,12 @@ def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, We
     }
 
 
-def _respell(
-    overrides: Mapping[str, Any], saved: Mapping[str, Any], config: Config, prefix: str = ""
-) -> tuple[dict[str, Any], list[str]]:
-    """The overrides with each key that nothing reads corrected or left out, and a complaint about each such key."""
-    known = {*saved, *config.asked}
-    respelt, strangers = {}, []
-    for key, value in overrides.items():
-        if key not in known:
-            strangers.append(f"{prefix}{key}, which this model lacks{suggestion(key, known)}")
-            if (meant := nearest(key, known)) and meant not in overrides:
-                respelt[meant] = value
-        elif isinstance(value, dict) and key in config.sections:
-            before = saved[key] if isinstance(saved.get(key), dict) else {}
-            respelt[key], inner = _respell(value, before, config.sections[key], f"{prefix}{key}.")
-            strangers += inner
-        else:
-            respelt[key] = value
-    return respelt, strangers
-
-
 def _unreadable(quantization: Mapping[str, Any], registry: Registry) -> Problem:
     # Any of its short fields may be the cause; the long ones are lists of modules.
     fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
     return Problem(
         f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
-        f"installed are {', '.join(registry.formats)}"
+        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/models.md)"
     )
 
 

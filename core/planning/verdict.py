@@ -14,12 +14,14 @@ from core.planning.checks import flag_notes, flag_problems
 from core.planning.fixes import Fix, find_fixes
 from core.planning.hardware import Device
 from core.planning.host import Host, find_host
-from core.planning.negotiation import Contest, Demand, contests
+from core.planning.matching import Matcher
+from core.planning.negotiation import Contest, contests
 from core.planning.planner import Outcome, make_plan
 from core.planning.problems import Edit, Problem
 from core.planning.record import read_saved, record_of
 from core.planning.registry import Registry
 from core.planning.settings import Settings
+from core.planning.shares import Shares
 from core.planning.stored import StoredModel, read_draft, read_model
 
 
@@ -67,6 +69,8 @@ class Judge:
         if self._expected and not self._expected.ok:
             raise UsageError(f"--expect {original.expect} is a refusal, which has no stack to expect")
         self._hosts: dict[str | None, Host] = {}
+        self._matchers: dict[tuple[object, ...], Matcher] = {}
+        self._shares = Shares()
         self._metadata = cache(self._read_metadata)
         self._target = cache(self._read_target)
         self._draft = cache(self._read_draft)
@@ -84,8 +88,8 @@ class Judge:
             leftovers=leftovers,
             device=self._host(settings).device,
             plan=plan,
-            record=self._record(settings, plan) if plan else {},
-            contests=self._contests(settings, outcome.plan),
+            record=self._record(settings, plan, outcome) if plan else {},
+            contests=self._contests(settings, outcome),
             problems=problems,
             fixes=tuple(fixes),
             notes=(*leftovers.notes, *flag_notes(settings), *outcome.notes),
@@ -94,13 +98,13 @@ class Judge:
     def outcome(self, settings: Settings) -> Outcome:
         outcome = self._negotiated(settings)
         problems = [*flag_problems(settings, self._registry), *outcome.problems]
-        changes = self._departures(settings, outcome.plan) if outcome.plan else []
+        changes = self._departures(settings, outcome)
         problems += [each.as_problem(str(settings.expect)) for each in changes if each.of_stack]
         notes = [f"since --expect {settings.expect}, {each}" for each in changes if not each.of_stack]
         return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
 
     def _negotiated(self, settings: Settings) -> Outcome:
-        host, overrides = self._host(settings), json.dumps(settings.json_model_override_args)
+        matcher, overrides = self._matcher(settings), json.dumps(settings.json_model_override_args)
         if isinstance(target := self._target(overrides), str):
             undo = (Edit.drop("json_model_override_args"),) if not isinstance(self._target("{}"), str) else ()
             blame = "with --json-model-override-args, " if undo else ""
@@ -112,22 +116,26 @@ class Judge:
             give_up = Edit.drop("speculative_algorithm")
             problems = self._negotiated(give_up.applied_to(settings)).problems
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", (give_up,))), self._registry.failures)
-        return make_plan(settings, target, draft, self._registry, host)
+        return make_plan(settings, target, draft, matcher, self._shares)
 
-    def _departures(self, settings: Settings, plan: Plan) -> list[Change]:
-        if not (self._expected and settings.expect):
+    def _departures(self, settings: Settings, outcome: Outcome) -> list[Change]:
+        if not (self._expected and settings.expect and outcome.plan):
             return []
-        return changes_since(self._expected, {"ok": True} | self._record(settings, plan))
+        return changes_since(self._expected, {"ok": True} | self._record(settings, outcome.plan, outcome))
 
-    def _record(self, settings: Settings, plan: Plan) -> dict[str, Any]:
+    def _record(self, settings: Settings, plan: Plan, outcome: Outcome) -> dict[str, Any]:
         chosen = {binding.id for binding in plan.bindings}
         flags = [own for each in self._registry.backends if each.id in chosen for own in each.backend.flags]
         options = {each.name: plan.options[each.name] for each in flags if plan.options[each.name] != each.default}
-        return record_of(plan, self._host(settings).device, self._contests(settings, plan), options)
+        return record_of(plan, self._host(settings).device, self._contests(settings, outcome), options)
 
-    def _contests(self, settings: Settings, plan: Plan | None) -> tuple[Contest, ...]:
-        demands = [Demand(b.role, b.need, b.sites, b.layers) for b in plan.bindings] if plan else []
-        return tuple(contests(demands, settings, self._registry, self._host(settings).assuming(settings.assume)))
+    def _contests(self, settings: Settings, outcome: Outcome) -> tuple[Contest, ...]:
+        return tuple(contests(outcome.demands, settings, self._matcher(settings)))
+
+    def _matcher(self, settings: Settings) -> Matcher:
+        if (key := (settings.gpu, settings.assume)) not in self._matchers:
+            self._matchers[key] = Matcher(self._registry, self._host(settings).assuming(settings.assume))
+        return self._matchers[key]
 
     def _host(self, settings: Settings) -> Host:
         if settings.gpu not in self._hosts:

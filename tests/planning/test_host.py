@@ -103,3 +103,15 @@ def test_a_containers_memory_limit_bounds_a_cpu_plan(plan, model, tmp_path, monk
     (tmp_path / "memory.max").write_text(f"{limit}\n")
     monkeypatch.setattr("core.planning.host._CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
     assert plan(model(SMALL), "--device cpu").status == status
+
+
+@pytest.mark.parametrize("flags", ["", "--base-gpu-id 1", "--device cpu"])
+def test_a_plan_for_the_output_of_core_env_is_the_plan_on_that_host(two_gpus, core, plan, model, tmp_path, flags):
+    (path := tmp_path / "env.txt").write_text(core("env")[1])
+    here, there = (plan(model(SMALL), flags, *more).json | {"notes": []} for more in ([], ["--env-report", path]))
+    assert here["memory"].pop("total") // 2**20 == there["memory"].pop("total") // 2**20
+    assert here == there
+
+
+def test_the_visible_devices_of_a_pasted_command_count(two_gpus, plan, model):
+    assert plan(model(SMALL), "--command 'CUDA_VISIBLE_DEVICES=1 sglang serve'").json["device"] == "sm100"

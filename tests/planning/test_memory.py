@@ -1,6 +1,6 @@
 import pytest
 
-from core.planning.host import GIB
+from core.planning.hardware import GIB
 from tests.planning.support import DEEPSEEK, DENSE, FP8, NVFP4, SMALL, attention, plugin
 
 # Qwen3-8B's published count, and the part of it that is in the layers' matrices.

@@ -1,0 +1,59 @@
+"""What a plan assumed, what in it is untried, and which flags changed nothing."""
+
+from collections.abc import Iterator
+
+from packaging.utils import canonicalize_name
+
+from core.api import E4M3, Library
+from core.description import ModelDescription
+from core.plan import Plan
+from core.planning.host import parse_assumption
+from core.planning.registry import Registry
+from core.planning.settings import Settings, flag, suggestion
+from core.planning.stored import StoredModel
+from core.planning.tensors import has_cache_scales
+
+
+def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:
+    if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
+        covered = draft.description.max_context
+        yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
+    if draft and stored.metadata.headers and not draft.metadata.headers:
+        yield "the draft has no weight files, so its tensors are assumed from the config"
+    if not stored.metadata.headers and settings.load_format != "dummy":
+        yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
+    if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers):
+        yield "the checkpoint's KV scales are not applied: the cache holds values as they are, up to 448"
+
+
+def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterator[str]:
+    chosen = {binding.id for binding in plan.bindings}
+    used = [each for each in registry.backends if each.id in chosen]
+    partly_tried = {each.id for each in used if plan.device in each.backend.has_run_on}
+    untried = [each for each in plan.bindings if not each.has_run]
+    if unproven := sorted(
+        {f"{b.id} for {b.phase or b.weight_format}" if b.id in partly_tried else b.id for b in untried}
+    ):
+        yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
+    for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
+        yield f"{flag(name)} has no effect: its backend was not chosen"
+    for name in sorted(chosen & set(settings.exclude_backend)):
+        yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
+
+
+def idle_flags(settings: Settings, model: ModelDescription) -> Iterator[str]:
+    if settings.ep_size > 1 and not model.experts:
+        yield "--ep-size has no effect on a model without experts"
+
+
+def unknown_names(settings: Settings, registry: Registry) -> Iterator[str]:
+    ids = [each.id for each in registry.backends]
+    for name in settings.exclude_backend:
+        if name not in ids:
+            kinds = " or ".join(each for each in ids if each.endswith(f":{name}"))
+            hint = f" (did you mean {kinds}?)" if kinds else suggestion(name, ids)
+            yield f"--exclude-backend {name} names no installed backend{hint}"
+    libraries = {canonicalize_name(each.name) for each in registry.requirements if isinstance(each, Library)}
+    for name in dict(map(parse_assumption, settings.assume)):
+        if name not in libraries:
+            yield f"--assume has no effect for {name}, which no backend asks for{suggestion(name, libraries)}"
