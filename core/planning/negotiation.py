@@ -119,7 +119,7 @@ class _Negotiator:
             if matches and not (best := matches[0]).objections:
                 bindings.append(_bind(demand, best))
                 priority += best.priority
-                notes += _passed_over(matches)
+                notes += () if wished else _passed_over(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
                 refused.setdefault(self._cause(demand, matches, pin), []).append(demand)
