@@ -47,6 +47,13 @@ def await_inputs(BRIEF: tl.constexpr = False) -> None:
             gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start to bring the lines at these addresses into the L2 cache. It reads no value, so it need not wait."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
 @cache
 def launches_early() -> bool:
     """The value of `launch_pdl` for a kernel that calls `await_inputs`."""

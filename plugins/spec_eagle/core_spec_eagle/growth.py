@@ -1,5 +1,7 @@
 """From the features that predict the next token to a chain or a tree of guesses."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,11 +10,19 @@ from core.api import DraftModel, Guesses, Requests, SpeculativeNeed
 
 def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: Requests, features: Tensor) -> Guesses:
     features = features[:, None]
-    tokens = [draft.target_tokens(draft.logits(features).argmax(dim=-1))]
+    tokens = [draft.target_tokens(_argmax(draft.logits(features)))]
     for step in range(need.draft_tokens - 2):
         features = draft.extend(requests, tokens[-1], features, offset=step)
-        tokens.append(draft.target_tokens(draft.logits(features).argmax(dim=-1)))
+        tokens.append(draft.target_tokens(_argmax(draft.logits(features))))
     return Guesses(torch.cat(tokens, dim=1), parents=None)
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """In two stages, because torch gives a row to one block of threads, which takes 37 µs over a real vocabulary."""
+    width = math.gcd(logits.shape[-1], 128)
+    peaks, places = torch.unflatten(logits, -1, (-1, width)).max(dim=-1)
+    best = peaks.argmax(dim=-1, keepdim=True)
+    return torch.add(places.gather(-1, best), best, alpha=width)[..., 0]
 
 
 def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: Requests, features: Tensor) -> Guesses:

@@ -3,10 +3,15 @@
 import triton
 import triton.language as tl
 
-from core.api.kernels.launch import await_inputs
+from core.api.kernels.launch import await_inputs, prefetch
 from core.backends.triton.attention.columns import load_columns, store_columns
 from core.backends.triton.attention.softmax import empty_state, fold
 from core.backends.triton.attention.trees import tree_allows
+
+
+@triton.jit
+def _slots(positions: tl.tensor, pages_ptr: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(pages_ptr + positions // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @triton.jit
@@ -38,8 +43,7 @@ def _attend(
         positions = block + tl.arange(0, BLOCK_KEYS)
         # Past the end, the last key is read again; its score is masked below.
         cached = tl.minimum(positions, stop - 1) if MASKED else positions
-        slots = tl.load(pages_ptr + cached // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + cached % PAGE_SIZE
-        offsets = slots[:, None] * SLOT_STRIDE + dims
+        offsets = _slots(cached, pages_ptr, PAGE_SIZE)[:, None] * SLOT_STRIDE + dims
         if q.shape[1] == DIM:
             k, v = tl.load(keys_ptr + offsets), tl.load(values_ptr + offsets)
         else:
@@ -148,24 +152,30 @@ def few_queries(
     Each sequence has `count` queries, or one without it. `out` is `[tokens, heads, splits, DIM]`, and with several
     splits `log_totals` says how to weigh them.
     """
-    await_inputs(BRIEF=True)
     if count is None:
         count = 1
     kv_head, split, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
+    keys_ptr += kv_head * DIM
+    values_ptr += kv_head * DIM
+    # Lengths and pages were settled before the first layer, so the first keys can be on their way during the wait.
+    length, splits = tl.load(lengths_ptr + sequence), tl.num_programs(1)
+    pages_ptr = table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride
+    oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
+    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+    start = oldest + split * share
+    first_slots = _slots(tl.minimum(start + tl.arange(0, BLOCK_KEYS), length - 1), pages_ptr, PAGE_SIZE)
+    halves = first_slots[:, None] * (KV_HEADS * DIM) + tl.arange(0, 2)[None, :] * (DIM // 2)
+    prefetch(keys_ptr + halves)
+    prefetch(values_ptr + halves)
+    await_inputs(BRIEF=True)
+
     pairs = tl.program_id(0) // KV_HEADS * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
     indices, heads = tl.minimum(pairs // GROUP, count - 1), kv_head * GROUP + pairs % GROUP
     tokens, real = (sequence * count + indices).to(tl.int64), pairs < count * GROUP
     q = load_columns(queries_ptr + tokens * query_stride + heads * DIM, DIM, BLOCK_DIM)
-
-    length, splits = tl.load(lengths_ptr + sequence), tl.num_programs(1)
-    oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
-    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
-    start = oldest + split * share
     tree = None if tree_ptr is None else (tree_ptr + tokens * span, length - span, span)
     peak, total, weighted = _attend(
-        empty_state(BLOCK_PAIRS, BLOCK_DIM), q, length - count + indices,
-        keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM,
-        table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride,
+        empty_state(BLOCK_PAIRS, BLOCK_DIM), q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
         start, tl.minimum(start + share, length), scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree,
     )  # fmt: skip
