@@ -115,8 +115,11 @@ def test_heads_of_256_in_bfloat16_under_graphs_stray_no_further_than_on_a_cpu(ba
     flags = {"dtype": "bfloat16", "max_total_tokens": 2048, "max_running_requests": 8, "chunked_prefill_size": 64}
     prompts = [random_prompt(5 + 19 * n) for n in range(11)]
 
+    # Sampled: greedy text repeats itself, and so do its errors, which makes their mean unsteady.
+    params = [greedy(50 - 3 * n, temperature=1, seed=n) for n in range(11)]
+
     def mean_gap(engine):
-        gaps = logprob_gaps(model, prompts, engine.generate(prompts, [greedy(50 - 3 * n) for n in range(11)]))
+        gaps = logprob_gaps(model, prompts, engine.generate(prompts, params))
         return sum(gaps) / len(gaps)
 
     engine = Engine(tmp_path, attention_backend=backend, **flags)

@@ -126,7 +126,8 @@ FAMILIES = {
     "kimi-k2": DEEPSEEK_V3 | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1},
     "gemma3": GEMMA3 | {"final_logit_softcapping": 4.0},
     "gemma3-with-tower": {"model_type": "gemma3", "text_config": GEMMA3, "vision_config": SIGLIP},
-    "gemma3n": GEMMA3N,
+    # In transformers 5.17, the text-only class fails on ids past the per-layer table.
+    "gemma3n": GEMMA3N | {"vocab_size_per_layer_input": VOCAB},
     "gemma3n-with-towers": {"model_type": "gemma3n", "text_config": GEMMA3N, **GEMMA3N_TOWERS},
 }
 

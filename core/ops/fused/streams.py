@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from core.api.kernels.launch import await_inputs, launches_early
 from core.ops.streams import Streams
 
 
@@ -49,6 +50,7 @@ def _predict(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs(BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     streams_ptr += token * COUNT * WIDTH
     route = _route(
@@ -79,6 +81,7 @@ def _merge(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs(BRIEF=True)
     start = tl.program_id(0).to(tl.int64) * WIDTH
     x = _row(predictions_ptr + start * COUNT, WIDTH, BLOCK) + _row(attended_ptr + start, WIDTH, BLOCK)
     x += _row(normed_ptr + start, WIDTH, BLOCK)
@@ -104,6 +107,7 @@ def _correct(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs(BRIEF=True)
     start = tl.program_id(0).to(tl.int64) * WIDTH
     predictions_ptr += start * COUNT
     computed = _row(x_ptr + start, WIDTH, BLOCK) + _row(update_ptr + start, WIDTH, BLOCK)
@@ -143,4 +147,5 @@ class FusedStreams(Streams):
     @property
     def _shape(self) -> dict[str, int]:
         count, width = self.router.shape
-        return {"COUNT": count, "WIDTH": width, "BLOCK": triton.next_power_of_2(width), "num_warps": 8}
+        block = triton.next_power_of_2(width)
+        return {"COUNT": count, "WIDTH": width, "BLOCK": block, "num_warps": 8, "launch_pdl": launches_early()}
