@@ -133,7 +133,7 @@ GROUPS = (
     Group("nothing times a step", noted="watchdog-timeout= soft-watchdog-timeout="),
     Group(
         "core exports no metrics, traces or events",
-        noted="""enable-metrics *-metrics *-metrics-* export-metrics-to-file-dir= extra-metric-labels= bucket-*
+        noted="""enable-metrics *-metrics *-metrics-* export-metrics-to-file* extra-metric-labels= bucket-*
         *-tokens-buckets collect-tokens-histogram enable-trace trace-modules= otlp-* kv-events-config=
         load-publish-endpoint= load-snapshot-publish-interval=""",
     ),
@@ -158,7 +158,7 @@ GROUPS = (
         strip-thinking-cache enable-page-major-kv-layout enable-unified-memory hybrid-cache-checkpoints-level=""",
     ),
     Group(
-        "--disable-cuda-graph and --cuda-graph-max-bs alone tune CUDA graphs, and nothing is compiled by torch",
+        "--disable-cuda-graph turns off the graphs of both decoding and prompts, and torch compiles nothing",
         noted="""disable-prefill-cuda-graph disable-cuda-graph-padding enable-torch-compile torch-compile-max-bs=
         enable-torch-compile-debug-mode cuda-graph-config= cuda-graph-backend-* cuda-graph-*-prefill context-bucket=
         cuda-graph-prefill-max-context= cuda-graph-tc-compiler= cuda-graph-persistence* *piecewise-cuda-graph*

@@ -13,6 +13,7 @@ from core.planning.wording import size
 
 _CPU_POOL_BYTES = 2 * GIB
 _CUDA_RUNTIME_BYTES = 1536 * MIB  # The driver's share, the context, library handles, graphs, and slack.
+_GRAPHED_TOKENS = 2048  # The graphs of steps with prompts keep the activations of the largest.
 _SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
 
 
@@ -68,6 +69,7 @@ def fit(
 
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
+    reserve += _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
 
     ceiling = float("inf")
     if on_gpu and settings.mem_fraction_static:
@@ -155,6 +157,12 @@ def _default_chunk(device: Device) -> int:
     return 2048 if device.memory < 30 * GIB else 4096 if device.memory < 60 * GIB else 8192
 
 
+def _rope_bytes(model: ModelDescription, positions: int) -> int:
+    """A table of float32 sines and cosines for each kind of layer."""
+    widths = {site.window: site.rope_dim or site.head_dim for site in model.attentions}
+    return positions * sum(widths.values()) * dtype_bytes("float32")
+
+
 def _reserve(
     model: ModelDescription,
     dtype: str,
@@ -167,7 +175,8 @@ def _reserve(
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
     widest = max(widths + [groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
-    activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
+    graphed = min(tokens, _GRAPHED_TOKENS) if on_gpu and groups == 1 else 0
+    activations = (tokens + graphed) * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
     sampler = sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
     workspaces = sum(binding.workspace_bytes for binding in bindings)
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)

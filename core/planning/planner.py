@@ -90,8 +90,9 @@ def make_plan(
         sharing=ranks.sharing,
         more_ranks=more_ranks(settings, host),
     )
+    refused = [each for each in stack.problems if not (unsplittable and _follows_from_split(each))]
     problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
-    problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
+    problems += (*ranks.problems, *unsplittable, *refused, *towers.problems, *sizes.problems)
     notes = [*registry.failures, *host.notes, *checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
     notes += [*ranks.notes, *towers.notes, *unknown_names(settings, registry), *idle_flags(settings, model)]
     if problems:
@@ -135,6 +136,12 @@ def make_plan(
     )
     notes += [*sizes.notes, *graph_notes, *backend_notes(plan, settings, registry)]
     return Outcome(plan, (), tuple(notes), stack.demands)
+
+
+def _follows_from_split(problem: Problem) -> bool:
+    """That no backend takes the shapes of a split that cannot be made is no second cause."""
+    settings = {edit.setting for edit in problem.edits}
+    return "tp_size" in settings and not any(name.endswith("_backend") for name in settings)
 
 
 def _speculation(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:

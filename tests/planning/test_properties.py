@@ -23,6 +23,7 @@ from tests.support.ranks import generate
 
 SEEDS = int(os.environ.get("PLAN_SEEDS", 0))
 REGISTRY = discover()
+PLUGINS = [(each.dist.name, each) for each in entry_points(group=GROUP)]
 
 MTP = {"num_nextn_predict_layers": 1}
 SPARSE = {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
@@ -98,6 +99,7 @@ def spelt(flags):
 @pytest.mark.parametrize("seed", range(SEEDS or 30))
 def test_any_command_gets_a_verdict_that_keeps_its_word(core, plan, model, monkeypatch, seed):
     rng = random.Random(seed)
+    monkeypatch.setattr("core.cli.main.discover", lambda: REGISTRY)
     config, (quantization, exported) = rng.choice(CONFIGS), rng.choice([({}, None), (FP8, None), ({}, NVFP4)])
     bare = model(config | quantization, exported), "--gpu", rng.choice(list(PROFILES))
     flags = some_flags(rng, ANYWHERE | ON_A_GPU, 7)
@@ -114,8 +116,7 @@ def test_any_command_gets_a_verdict_that_keeps_its_word(core, plan, model, monke
         assert report.fixes or plan(*bare).status == 3, f"only flags are at fault: {flags}\n{report.refusal}"
     assert core("plan", *bare, *spelt(flags), "--explain")[0] == report.status
 
-    plugins = [(each.dist.name, each) for each in entry_points(group=GROUP)]
-    monkeypatch.setattr("core.cli.main.discover", lambda: collect(rng.sample(plugins, len(plugins))))
+    monkeypatch.setattr("core.cli.main.discover", lambda: collect(rng.sample(PLUGINS, len(PLUGINS))))
     assert json.loads(core("plan", *bare, *spelt(flags), "--explain --json")[1]) == report.json
 
 
