@@ -148,10 +148,10 @@ class Design:
         changes = next((each for each in self._changes(fixed) if serves(start | each)), None)
         if changes is None:
             return None
-        for name in list(changes):
-            if serves(start | (fewer := {other: value for other, value in changes.items() if other != name})):
-                changes = fewer
-        return Case(self, start | changes)
+        values = start | changes
+        for name in [*changes, *changes]:  # Twice: one value may be all that keeps another from the typical.
+            values = next(filter(serves, (values | {name: each} for each in self.choices[name].pool)))
+        return Case(self, values)
 
     def parse(self, text: str) -> Case | None:
         """`trait=value,...`; None if this offer has no such case."""
@@ -189,13 +189,13 @@ class Design:
         return [{}]
 
     def _changes(self, fixed: Values) -> Iterator[dict[str, Any]]:
-        """None, then every one by itself, then several at random."""
+        """None, then every one by itself, then all at random, with a taste for the typical."""
         free = {name: each.pool for name, each in self.choices.items() if name not in fixed and len(each.pool) > 1}
         yield {}
         yield from ({name: value} for name, pool in free.items() for value in pool[1:])
         rng = random.Random(0)
         for _ in range(_DRAWS if free else 0):
-            yield {name: rng.choice(pool) for name, pool in free.items() if rng.random() < 0.5}
+            yield {name: pool[int(len(pool) * rng.random() ** 3)] for name, pool in free.items()}
 
 
 def _read(word: str, pool: Sequence[Any]) -> Any:

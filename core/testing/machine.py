@@ -39,9 +39,9 @@ class Machine:
         return self.host.device.architecture != CPU
 
     @property
-    def large_batch(self) -> int:
-        """A prime, so that no tile divides it."""
-        return 67 if self.interprets else 1031
+    def batch_sizes(self) -> tuple[int, int]:
+        """A small one and a large one. They are primes, so that no tile divides them."""
+        return (5, 67) if self.interprets else (17, 1031)
 
     def device_for(self, offer: Offer) -> str:
         own = self.host.device.architecture

@@ -26,7 +26,6 @@ Check = tuple[str, Callable[[], object]]
 
 _SETTING_UP = "setting up"
 _NO_STRAY_WRITES = "no stray writes"
-_SMALL_BATCH = 17
 _GUESSES = 4
 
 
@@ -115,11 +114,11 @@ def _checks(case: Case) -> Iterator[Check]:
     is_captured = offer.graph != "none" and not GPUS.isdisjoint(offer.devices)
     replay = ("graph replay" if machine.has_gpu else "graph replay, emulated") if is_captured else None
     if isinstance(case.need, LinearNeed | MoENeed):
-        layer = matrix_case(kernel, case)
-        for tokens in (1, 0, _SMALL_BATCH, machine.large_batch):
+        layer, (small, large) = matrix_case(kernel, case), machine.batch_sizes
+        for tokens in (1, 0, small, large):
             yield {0: "no tokens", 1: "one token"}.get(tokens, f"{tokens:,} tokens"), partial(layer.check, tokens)
         if replay:
-            yield replay, partial(layer.check, _SMALL_BATCH, replay=True)
+            yield replay, partial(layer.check, small, replay=True)
     elif isinstance(case.need, AttentionNeed):
         yield from _attention_checks(kernel, case, case.need, replay)
 
@@ -128,10 +127,11 @@ def _attention_checks(kernel: Any, case: Case, need: AttentionNeed, replay: str 
     machine, offer = case.design.machine, case.design.offer
     # Past a window or the indexer's picks: up to there, a kernel that ignored them would pass.
     reach = min(max(need.window, need.index_topk, 64) * 3 // 2 + 38, CONTEXT_LENGTH)
-    page, large, few = min(need.page_size, 256), machine.large_batch, 1 if need.phase == "decode" else _GUESSES
+    (small, large), page = machine.batch_sizes, min(need.page_size, 256)
+    few = 1 if need.phase == "decode" else _GUESSES
     if need.phase == "prefill":
         mixed = [(7, 7), (33, reach), (1, 2 * page), (page + 1, page + 1)]
-        many = [(large, large + 77), (_SMALL_BATCH, _SMALL_BATCH)]
+        many = [(large, large + 77), (small, small)]
     else:
         mixed = [(few, length) for length in (9, reach, 9 * page, page + 9, 65)]
         many = [(few, large), *((few, 9 + 37 * n % 90) for n in range(large // 16))]
