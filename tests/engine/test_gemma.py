@@ -51,8 +51,9 @@ def test_through_triton_with_overlap(tiny, monkeypatch):
     check(Engine(folder, **CRAMPED), model, [random_prompt(11)], tokens=2)
 
 
-def test_guesses_are_verified_over_both_groups(tmp_path):
-    pair = drafts.ngram(tmp_path, "gemma3n")
+@pytest.mark.parametrize(("speculator", "family"), [(drafts.ngram, "gemma3n"), (drafts.eagle3, "gemma3")])
+def test_guesses_are_verified_over_both_groups(speculator, family, tmp_path):
+    pair = speculator(tmp_path, family)
     engine = pair.engine(**drafts.CHAIN, **CRAMPED, swa_full_tokens_ratio=0.01)
     outputs = check(engine, pair.target, [drafts.prompt(30), drafts.prompt(3)], 30)
     assert any(output.accepted_guesses for output in outputs)
