@@ -51,7 +51,7 @@ def test_through_triton_with_overlap(tiny, monkeypatch):
     check(Engine(folder, **CRAMPED), model, [random_prompt(11)], tokens=2)
 
 
-@pytest.mark.parametrize(("speculator", "family"), [(drafts.ngram, "gemma3n"), (drafts.eagle3, "gemma3")])
+@pytest.mark.parametrize(("speculator", "family"), [(drafts.ngram, "gemma3n"), (drafts.eagle, "qwen2")])
 def test_guesses_are_verified_over_both_groups(speculator, family, tmp_path):
     pair = speculator(tmp_path, family)
     engine = pair.engine(**drafts.CHAIN, **CRAMPED, swa_full_tokens_ratio=0.01)
