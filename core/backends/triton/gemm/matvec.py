@@ -16,7 +16,6 @@ _MOST_TOKENS = 8
 # Wider rows would not fit a program's registers.
 _MOST_ROW_BYTES = 56 * 2**10
 _BYTES_PER_LOAD = 16
-_AHEAD_BYTES = 10 * 2**20
 
 
 def suits_matvec(problem: Problem, work: Work) -> bool:
@@ -47,7 +46,6 @@ class Matvec:
             GATED=work.gated,
             BLOCK_ROWS=rows,
             BLOCK_COLUMNS=columns,
-            AHEAD=0 if work.experts else _AHEAD_BYTES // row_bytes,
             num_warps=warps,
         )
 

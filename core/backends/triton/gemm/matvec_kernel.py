@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from core.api.kernels.launch import await_inputs, prefetch
+from core.api.kernels.launch import await_inputs
 from core.api.kernels.tiles import write_tile
 from core.backends.triton.gemm.numerics import GROUP, decode_e4m3
 
@@ -26,12 +26,10 @@ def matvec(
     GATED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """A program loads all of its weights into registers while the kernels before it still run, and only then waits.
 
     A `GATED` product must wait first, for its experts. The one after it starts later than that, so it need not.
-    The programs for the first `AHEAD` rows fill the GPU, so they also bring as many more rows into the L2 cache.
     """
     if GATED:
         await_inputs()
@@ -60,11 +58,6 @@ def matvec(
                 up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + groups, groups < GROUPS, other=0.0)
                 scale = tl.where(rows[:, None] & 1 == 0, scale, up_scale)
             scales += (scale,)
-    if AHEAD:  # noqa: SIM102 - The first test is made at compile time.
-        if first_row < min(AHEAD, ROWS - AHEAD):
-            LINES: tl.constexpr = triton.cdiv(BLOCK_ROWS * COLUMNS, 8 * VECTOR)
-            lines = tl.minimum(tl.arange(0, triton.next_power_of_2(LINES)), LINES - 1) * (8 * VECTOR)
-            prefetch(w_ptr + tl.minimum(first_row + AHEAD, ROWS - BLOCK_ROWS).to(tl.int64) * COLUMNS + lines)
     if not GATED:
         await_inputs()
 
