@@ -33,6 +33,8 @@ class Request(Struct, frozen=True, tag=True):
     grammar: str | None = None
     """What its text must follow, in llguidance's JSON form. The `Vocabulary` has been sent before."""
     media: tuple[Media, ...] = ()
+    cache_salt: str = ""
+    """It shares cached prefixes only with requests that have the same."""
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
@@ -70,16 +72,46 @@ class Details(Struct, omit_defaults=True):
     """The step ran a chunk of its prompt, and did not decode it."""
     cached_tokens: int = 0
     preemptions: int = 0
-    """Both are totals, sent with the first token after each admission."""
+    queued_s: float = 0.0
+    """From its arrival to its first admission. All three are totals, sent with each chunk of its prompt."""
     finish_reason: FinishReason | None = None
     failure: str | None = None
     """Why the engine aborted it."""
+    server_fault: bool = False
+    """The failure is the model's, not the request's."""
 
 
 class StepOutput(Struct, frozen=True, tag=True):
     tokens: dict[int, list[int]]
     """By request id, as are the details."""
     details: dict[int, Details]
+
+
+class Status(Struct, frozen=True, tag=True, kw_only=True):
+    """Each attention group sends one ten times a second while it is busy, and one as it falls idle."""
+
+    place: int
+    """The group's number, counted over all replicas."""
+    running: int
+    queued: int
+    used_tokens: int
+    """Held by running requests. What is only cached does not count."""
+    kv_tokens: int
+    prompt_tokens: int
+    """Of the requests that have been admitted. This and the rest are totals since start-up."""
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    decodes: int
+    """One for each request in each decode step."""
+    decoded_tokens: int
+    """What those gave. Per decode, it is the accept length."""
+
+
+class Alive(Struct, frozen=True, tag=True):
+    """From `Ready` on, a replica sends about one a second, busy or idle, for as long as none of its ranks is stuck."""
+
+    replica: int
 
 
 class Flushed(Struct, frozen=True, tag=True):
@@ -103,7 +135,7 @@ class Failed(Struct, frozen=True, tag=True):
 
 
 Command = Request | Vocabulary | Abort | Flush
-Event = StepOutput | Flushed | Ready | Failed
+Event = StepOutput | Status | Alive | Flushed | Ready | Failed
 
 
 class Meeting(Struct, frozen=True, kw_only=True):
