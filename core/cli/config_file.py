@@ -1,6 +1,7 @@
 """`--config`: flags from a YAML file, as SGLang reads it."""
 
 import json
+import re
 from typing import Any
 
 import yaml
@@ -11,7 +12,7 @@ from core.planning.files import UNDECODED, read_text
 
 
 def read_config(path: str, flags: Flags) -> list[Given]:
-    text = read_text(path, "--config")
+    text = re.sub(r"(?m)^```.*", "", read_text(path, "--config"))  # As copied from Markdown.
     try:
         # Scalars are taken as they were typed, since YAML would make 1.10 a number and `no` a boolean.
         as_typed, as_read = yaml.load(text, yaml.BaseLoader), yaml.safe_load(text)

@@ -91,6 +91,8 @@ class Flags:
                 continue
             most = {"nothing": 0, "one": 1, "any": len(rest)}[known.takes]
             taken = values(most) if parts[2] is None else [parts[2]]
+            if known.name == "command" and not taken and rest and " " in rest[-1]:  # It may start with a flag.
+                taken = [rest.pop()]
             if known.takes == "one" and not taken:
                 complaints.append(f"{flag(known.name)} needs a value")
             given.append(Given(known, tuple(taken)))

@@ -1,4 +1,5 @@
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ _MODEL_COMMANDS = {"serve": "serve a model over HTTP", "plan": "say what serve w
 
 def main(argv: Sequence[str] | None = None) -> int:
     words, registry = list(sys.argv[1:] if argv is None else argv), discover()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a report may be beyond the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if words and words[0] in _MODEL_COMMANDS:
             return _run_on_model(words[0], words[1:], registry)

@@ -45,6 +45,7 @@ def read_pasted(text: str) -> Pasted:
     text = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY).replace("\r\n", "\n").replace("\r", "\n"))
     text = _LOST_CONTINUATION.sub(" ", _CONTINUATION.sub(" ", text))
     launches = list(_LAUNCHER.finditer(text))
+    launches = [each for each in launches if " --" in text[each.end() :].partition("\n")[0]] or launches  # Not prose.
     # A leading # is a comment, unless it is all there is: then it is root's prompt.
     launches = [each for each in launches if not _line_before(text, each).lstrip().startswith("#")] or launches
     if not launches and not text.lstrip().startswith("--"):

@@ -56,7 +56,7 @@ def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def variables_to_keep(pasted: Mapping[str, str]) -> dict[str, str]:
     """Those that a fix repeats. Only names that libraries are known to read qualify, since any other may be secret."""
     wanted = {name: value for name, value in pasted.items() if _OF_LIBRARIES.fullmatch(name) and UNSET not in value}
-    return {name: value for name, value in wanted.items() if not _SECRET.search(name)}
+    return {name: value for name, value in wanted.items() if not _SECRET.search(name) and "@" not in value}
 
 
 def variable_notes(own: Mapping[str, str], pasted: Mapping[str, str], settings: Settings) -> Iterator[str]:

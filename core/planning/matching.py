@@ -8,12 +8,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, Tool
-from core.api.offers import accepted
+from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, OneOf, Tool
+from core.api.offers import accepted, neutral_values
 from core.planning.host import TESTED_CUDA_VERSIONS, Host
 from core.planning.problems import Edit
 from core.planning.registry import Installed, Registry
 from core.planning.settings import flag
+from core.planning.wording import some
 
 _DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase", "algorithm"})
 
@@ -77,7 +78,9 @@ def match(installed: Installed, need: Need, host: Host, options: Mapping[str, st
         key=lambda pair: (*_distance(need, *pair), -_priority(backend, pair[0])),
     )
     objections = [
-        Objection(f"cannot run {each}", each.trait) if isinstance(each, Mismatch) else Objection(each)
+        Objection(f"cannot run {_described(each, need, standing)}", each.trait)
+        if isinstance(each, Mismatch)
+        else Objection(each)
         for each in _defining(mismatches) or mismatches
     ]
     objections += unmet_requirements(offer.requires, host)
@@ -128,6 +131,16 @@ def _version_to_install(library: Library) -> str | None:
     ends = sorted(each.version.removesuffix(".*") for each in wanted if each.operator in ("==", ">=", "~="))
     candidates = [TESTED_CUDA_VERSIONS.get(canonicalize_name(library.name)), *ends]
     return next((each for each in candidates if each and wanted.contains(each, prereleases=True)), None)
+
+
+def _described(mismatch: Mismatch, need: Need, offers: Sequence[Offer]) -> str:
+    """Of a backend for another sort of site, the nearest offer says little, so this names the sorts of them all."""
+    if mismatch.trait in _DEFINING_TRAITS:
+        sorts = [each.traits.get(mismatch.trait, neutral_values(type(need))[mismatch.trait]) for each in offers]
+        if all(isinstance(each, OneOf) and mismatch.needed not in each for each in sorts):
+            names = sorted({str(name) for each in sorts if isinstance(each, OneOf) for name in each.values})
+            return f"{mismatch.trait.replace('_', ' ')} {mismatch.needed} (it takes {some(names, 5)})"
+    return str(mismatch)
 
 
 def _defining(objections: list[Mismatch | str]) -> list[Mismatch | str]:

@@ -206,6 +206,8 @@ def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Sett
     for name, value in values.items():
         if name not in infos:
             raise UsageError(f"there is no setting {name}{suggestion(name, infos)}")
+        if isinstance(value, str) and re.search(r"://[^/\s]*@", value):
+            raise UsageError(f"{flag(name)} takes no URL, and this one holds credentials")
         try:
             converted[name] = _convert(name, value, infos[name])
         except (ValueError, RecursionError) as error:

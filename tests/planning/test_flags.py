@@ -96,7 +96,10 @@ def test_a_key_is_refused_and_its_fix_stays_off_the_network(core, plan, model, g
     assert status == 3 and "api-key" in errors and SECRET not in errors
 
 
-@pytest.mark.parametrize("given", [f"--apikey {SECRET}", f"--apikey={SECRET}", f"HF_TOKEN={SECRET}"])
+@pytest.mark.parametrize(
+    "given",
+    [f"--apikey {SECRET}", f"--apikey={SECRET}", f"HF_TOKEN={SECRET}", f"--tokenizer-path s3://me:{SECRET}@a/b"],
+)
 def test_a_usage_error_repeats_no_secret(core, given):
     status, _, errors = core("plan m", given)
     assert status == 2 and SECRET not in errors
@@ -125,6 +128,7 @@ def test_a_variable_pins_a_backend_and_a_fix_overrides_it(plan, model, monkeypat
 
 
 YAML = """\
+```yaml
 # Größe
 model-path: m
 tensor_parallel_size: 2
@@ -137,6 +141,7 @@ context-length: 4k
 cuda-graph-bs: [1, 16]
 exclude-backend: [a, b]
 json-model-override-args: {rope_theta: 5000}
+```
 """
 
 

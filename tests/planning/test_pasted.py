@@ -35,6 +35,7 @@ SECRET = "hf_hunter2"
         f"{LAUNCH}\u00a0\u2014model \u201cm\u201d \u2013tp 2",
         f"docker run --gpus all -p 1:1 -e A=1 image \\\n  {LAUNCH} --model m --tp 2",
         f"docker run image bash -c \"cd /srv && {LAUNCH} --model 'm' --tp 2\"",
+        f"I use sglang serve a lot.\n{LAUNCH} --model m --tp 2",
         "--model m --tp 2",
     ],
 )
