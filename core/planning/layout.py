@@ -132,5 +132,5 @@ def _notes(settings: Settings, layout: Layout) -> Iterator[str]:
         yield "to serve, every node needs --dist-init-addr HOST:PORT, an address of node 0"
     if settings.nnodes == 1 and settings.dist_init_addr:
         yield "--dist-init-addr has no effect on one node"
-    if layout.collectives == "nccl":
-        yield "collectives over NCCL have never been run"
+    if layout.collectives == "nccl" and layout.tp > 1:
+        yield "NCCL across GPUs has never been run"

@@ -51,7 +51,12 @@ def _compressed_tensors(quantization: Fields, module: str) -> str | None:
 
 
 def _lists(entries: Sequence[str], module: str) -> bool:
-    plain, patterns = _compiled(tuple(entries))
+    return bool(entries) and _names(tuple(entries), module)
+
+
+@lru_cache(maxsize=16)  # Each format asks in turn.
+def _names(entries: tuple[str, ...], module: str) -> bool:
+    plain, patterns = _compiled(entries)
     path = module.split(".")
     # A plain entry is any run of whole components: `mlp.gate` does not name `mlp.gate_proj`.
     runs = (".".join(path[start:stop]) for start in range(len(path)) for stop in range(start + 1, len(path) + 1))
