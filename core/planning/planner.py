@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from msgspec.structs import replace
 
 from core.api import CPU, UNQUANTIZED, AttentionNeed, Library, SpeculativeNeed, WeightFormat
-from core.plan import Binding, DraftPlan, KVPlan, Plan, SpeculationPlan
+from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning import memory
-from core.planning.demands import alternatives
+from core.planning.demands import Served, alternatives
 from core.planning.host import Host
 from core.planning.layout import arrange, more_ranks, other_splits
 from core.planning.matching import Matcher
@@ -19,7 +20,7 @@ from core.planning.problems import Edit, Problem
 from core.planning.providers import uncacheable
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag
-from core.planning.shares import Shares
+from core.planning.shares import Share, Shares
 from core.planning.speculation import wish_for
 from core.planning.stored import StoredModel
 from core.planning.towers import choose_towers
@@ -49,27 +50,21 @@ def make_plan(
         return Outcome(None, (*absent, *others), registry.failures)
     wish = wish_for(settings, draft, registry, device, dtype)
     ranks, draft = arrange(settings, host), wish.draft
-    dummy = settings.load_format == "dummy"
-    held = [shares.of("target", stored, made_at_load, ranks.layout, dtype, dummy)]
-    held += [shares.of("draft", draft, None, ranks.layout, dtype, dummy)] if draft else []
-    served, weights = [each.served for each in held], [each.weights for each in held]
-    unsplittable = [
-        Problem(
-            f"--tp-size {settings.tp_size} cannot split the {each.served.role}: {fault}", other_splits(settings, moe)
-        )
-        for each in held
-        for fault, moe in each.faults.items()
-        if each is held[0] or fault not in held[0].faults
-    ]
-    model = served[0].model
-    stack = negotiate(alternatives(served, wish.need, device, dtype, settings, registry), settings, matcher)
 
-    models = {each.role: each.model for each in served}
-    caches = [
-        (each.need, len(models[each.role].storing(each.sites)))
-        for each in stack.demands
-        if isinstance(each.need, AttentionNeed) and each.need.phase == "prefill"
-    ]
+    def shares_under(layout: Layout) -> list[Share]:
+        dummy = settings.load_format == "dummy"
+        target = shares.of("target", stored, made_at_load, layout, dtype, dummy)
+        return [target, shares.of("draft", draft, None, layout, dtype, dummy)] if draft else [target]
+
+    held = shares_under(ranks.layout)
+    served, weights, model = [each.served for each in held], [each.weights for each in held], held[0].served.model
+    unsplittable = [_cannot_split(settings, each) for each in held if each.faults][:1]
+    # That no backend takes the shapes of a split that cannot be made would be no second cause.
+    shapes = shares_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else held
+    demands = alternatives([each.served for each in shapes], wish.need, device, dtype, settings, registry)
+    stack = negotiate(demands, settings, matcher)
+
+    caches = _caches(served, stack.demands)
     shared, step_width = caches[0][0], wish.need.width if wish.need else 1
     bytes_per_token: Counter[int] = Counter()
     for need, layers in caches:
@@ -90,9 +85,8 @@ def make_plan(
         sharing=ranks.sharing,
         more_ranks=more_ranks(settings, host),
     )
-    refused = [each for each in stack.problems if not (unsplittable and _follows_from_split(each))]
     problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
-    problems += (*ranks.problems, *unsplittable, *refused, *towers.problems, *sizes.problems)
+    problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
     notes = [*registry.failures, *host.notes, *checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
     notes += [*ranks.notes, *towers.notes, *unknown_names(settings, registry), *idle_flags(settings, model)]
     if problems:
@@ -138,10 +132,20 @@ def make_plan(
     return Outcome(plan, (), tuple(notes), stack.demands)
 
 
-def _follows_from_split(problem: Problem) -> bool:
-    """That no backend takes the shapes of a split that cannot be made is no second cause."""
-    settings = {edit.setting for edit in problem.edits}
-    return "tp_size" in settings and not any(name.endswith("_backend") for name in settings)
+def _cannot_split(settings: Settings, share: Share) -> Problem:
+    lead, faults = f"--tp-size {settings.tp_size} cannot split the {share.served.role}:", list(share.faults)
+    edits = other_splits(settings, of_experts=all(share.faults.values()))
+    return Problem(f"{lead} {'; '.join(faults)}", edits, ("", lead, *faults))
+
+
+def _caches(served: Sequence[Served], demands: Sequence[Demand]) -> list[tuple[AttentionNeed, int]]:
+    """Each kind of cache on one rank, and how many layers have one of their own."""
+    caches = []
+    for each, demand in product(served, demands):
+        if demand.role == each.role and isinstance(need := demand.need, AttentionNeed) and need.phase == "prefill":
+            heads = next(site.kv_heads for site in each.model.attentions if site.name == demand.sites[0])
+            caches.append((replace(need, kv_heads=heads), len(each.model.storing(demand.sites))))
+    return caches
 
 
 def _speculation(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:

@@ -72,4 +72,4 @@ class Problem:
     edits: tuple[Edit, ...] = ()
     """Alternatives, the likeliest first."""
     outline: tuple[str, ...] = ()
-    """The message in parts, for a report to lay out: where it is, a lead, and then the reasons."""
+    """The message in parts, for a report to lay out: where it is (if anywhere), a lead, and then the reasons."""

@@ -113,11 +113,13 @@ def _problem(problem: Problem, label: str, width: int) -> Iterator[str]:
         return
     place, lead, *reasons = problem.outline
     indent = " " * len(label)
-    yield label + place
+    if place:
+        yield label + place
+        label = indent
     if len(reasons) == 1:
-        yield _paragraph(f"{lead} {reasons[0]}", indent, width)
+        yield _paragraph(f"{lead} {reasons[0]}", label, width)
     else:
-        yield indent + lead
+        yield label + lead
         yield from (_paragraph(reason, f"{indent}- ", width) for reason in reasons)
 
 

@@ -1,6 +1,7 @@
 """From a whole model to what one rank holds of it. All ranks' shares have the same shapes."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -81,6 +82,7 @@ def _pieces(part: Part, ways: int) -> int:
     return min(ways, part.heads or ways)
 
 
+@lru_cache(maxsize=256)  # Every layer asks the same.
 def _starts(total: int, pieces: int, ways: int, offset: int = 0) -> tuple[int, ...]:
     """Where they do not come out even, the last shares overlap, so that none needs padding."""
     share = _share(total, pieces)

@@ -101,3 +101,10 @@ def test_requests_follow_their_prefix_until_its_place_is_much_the_busier():
     assert [router.place([*stem, n]) for n in range(6)] == [2, 2, 2, 2, 0, 0]
     router.release(1)
     assert (router.place([2]), router.place(other)) == (1, 1)
+
+
+def test_a_split_that_cannot_be_made_is_one_cause_and_hides_no_other(plan, model):
+    report = plan(model(DEEPSEEK, NVFP4), "--gpu h200 --tp 6 --fp4-gemm-backend flashinfer_cutlass")
+    split, pin = report.refusal.splitlines()
+    assert "128 attention heads" in split and "experts.0.gate_proj" in split
+    assert pin.endswith("cannot run device sm90 (it takes sm100, sm103, sm120)")
