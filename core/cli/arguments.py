@@ -5,7 +5,7 @@ A flag on the command line beats one in `--command`, which beats `--config`, whi
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from core.cli import translation
@@ -15,7 +15,7 @@ from core.errors import UsageError
 from core.planning.files import read_text
 from core.planning.providers import flags_of_absent_plugins
 from core.planning.registry import Registry
-from core.planning.settings import COMMAND_FLAGS, PLAN_ONLY, Settings, flag, make_settings, setting_infos
+from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLE, PLAN_ONLY, Settings, flag, make_settings, setting_infos
 from core.planning.verdict import Leftovers
 
 _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if not each.to_serve}
@@ -28,6 +28,7 @@ class Invocation:
     json: bool
     explain: bool
     diff: str | None
+    api_key: str | None = field(repr=False)
 
 
 def read_invocation(
@@ -63,13 +64,16 @@ def read_invocation(
     lacked = list(translation.take_lacked_values(values))
     settings = make_settings(values, options)
     problems, idle = translation.foreign_flags(given, settings)
+    key = own["api_key"] if own["api_key"] is not None else pasted.variables.get(KEY_VARIABLE)
     leftovers = Leftovers(
         problems=(*problems, *lacked),
         notes=(*notes, *idle, *translation.variable_notes(environment, pasted.variables, settings)),
         variables=translation.variables_to_keep(pasted.variables),
         spelt_out=frozenset(translation.settings_from_variables(environment)),
+        had_key=key is not None,
     )
-    return Invocation(settings, leftovers, bool(own["json"]), bool(own["explain"]), own["diff"])
+    key = _usable_key(environment.get(KEY_VARIABLE) if key is None else key) if to_serve else None
+    return Invocation(settings, leftovers, bool(own["json"]), bool(own["explain"]), own["diff"], key)
 
 
 def help_text(command: str, description: str, registry: Registry) -> str:
@@ -136,9 +140,17 @@ def _values(given: Sequence[Given]) -> dict[str, Any]:
             values[name] = each.is_on
         else:
             values[name] = each.values[0] if each.flag.takes == "one" else each.values
-    if unset := [flag(name) for name, value in values.items() if value is not True and UNSET in "".join(value or "")]:
+    texts = {name: "".join(value) for name, value in values.items() if not isinstance(value, bool)}
+    if unset := [flag(name) for name, text in texts.items() if UNSET in text and name != "api_key"]:
         raise UsageError(f"only a shell could fill in {', '.join(unset)} in --command; give the value after it")
     return values
+
+
+def _usable_key(key: str | None) -> str | None:
+    """A shell variable that was never set must not open the server."""
+    if key is not None and not key.strip():
+        raise UsageError(f"--api-key or {KEY_VARIABLE} is empty; to serve without a key, leave it out")
+    return key and key.strip()
 
 
 def _largest(sizes: Sequence[str]) -> int:

@@ -25,7 +25,9 @@ def read_config(path: str, flags: Flags) -> list[Given]:
     given, complaints = [], []
     for key, typed in as_typed.items():
         if (value := as_read.get(key, typed)) is None or value == []:
-            continue
+            if key.replace("_", "-").lstrip("-") != "api-key":
+                continue
+            typed = ""  # To be refused as an empty key is.
         try:
             given.append(_given(flags, key, _words(typed, value)))
         except UsageError as error:

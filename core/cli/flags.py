@@ -1,7 +1,7 @@
 """Which flag a word names, and the values that belong to it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -97,7 +97,11 @@ class Flags:
                 complaints.append(f"{flag(known.name)} needs a value")
             given.append(Given(known, tuple(taken)))
         named = [each.values[0] for each in given if each.flag.name == "model_path" and each.values]
-        complaints += _misplaced(loose, named)
+        misplaced = _misplaced(loose, named)
+        has_key = any(each.flag.name == "api_key" for each in given)
+        complaints += (
+            ["an argument has no place; a key with spaces needs quotes"] if misplaced and has_key else misplaced
+        )
         if complaints:
             raise UsageError("; ".join(complaints))
         return given + [Given(self._own["--model-path"], (model,)) for model in loose]
@@ -107,7 +111,7 @@ def _foreign(name: str, foreign: Foreign) -> Known:
     return Known(name.replace("-", "_"), "nothing" if foreign.is_switch else "any", foreign)
 
 
-def _misplaced(loose: Sequence[str], named: Sequence[str]) -> Iterable[str]:
+def _misplaced(loose: Sequence[str], named: Sequence[str]) -> list[str]:
     if variables := [word.partition("=")[0] for word in loose if re.match(r"[A-Z_][A-Z\d_]*=", word)]:
         return [f"a variable goes before the command, not among its flags: {', '.join(variables)}"]
     if loose and named and loose[0] != named[-1]:

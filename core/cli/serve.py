@@ -15,6 +15,8 @@ from core.server.run import run_server
 
 def serve(asked: Invocation, registry: Registry) -> None:
     settings = asked.settings
+    if asked.api_key:
+        raise RefusedError("Refused: this server checks no keys, and would let everyone in")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(settings.log_level.upper())
     if settings.nnodes > 1 and not settings.dist_init_addr:

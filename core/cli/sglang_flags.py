@@ -23,8 +23,8 @@ class Group:
 
 GROUPS = (
     Group(
-        "core checks no keys, and would let everyone in; put a proxy that does in front of it",
-        refused="api-key= admin-api-key=",
+        "one key, --api-key, guards every route",
+        refused="admin-api-key=",
         protects=True,
     ),
     Group(
@@ -119,8 +119,8 @@ GROUPS = (
     ),
     Group(
         "the HTTP API does not have this option",
-        refused="""grpc-mode grpc-port= fastapi-root-path= allow-auto-truncate incremental-streaming-output
-        stream-output stream-response-default-include-usage enable-return-* return-input-ids return-output-ids
+        refused="""grpc-mode grpc-port= fastapi-root-path= allow-auto-truncate
+        stream-response-default-include-usage enable-return-* return-input-ids return-output-ids
         enable-response-store enable-streaming-session tool-server= sidecar= completion-template=
         hf-chat-template-name= default-chat-template-kwargs= preferred-sampling-params= enable-strict-thinking
         enable-priority-scheduling""",
@@ -129,18 +129,19 @@ GROUPS = (
         trust-request-chat-template gated-launch-port= engine-info-bootstrap-port= sampling-mask-max-tokens= asr-*""",
     ),
     Group("replies always count their cached tokens", noted="enable-cache-report"),
-    Group("the queue has no limit", noted="max-queued-requests="),
-    Group("nothing times a step", noted="watchdog-timeout= soft-watchdog-timeout="),
+    Group("--watchdog-timeout is the only watchdog", noted="soft-watchdog-timeout="),
+    Group("/metrics is always served", noted="enable-metrics"),
+    Group("the load is logged every 10 s", noted="decode-log-interval="),
     Group(
-        "core exports no metrics, traces or events",
-        noted="""enable-metrics *-metrics *-metrics-* export-metrics-to-file* extra-metric-labels= bucket-*
+        "core exports its own metrics only, and no traces or events",
+        noted="""*-metrics *-metrics-* export-metrics-to-file* extra-metric-labels= bucket-*
         *-tokens-buckets collect-tokens-histogram enable-trace trace-modules= otlp-* kv-events-config=
         load-publish-endpoint= load-snapshot-publish-interval=""",
     ),
     Group(
-        "--log-level alone says what is logged",
-        noted="""log-requests log-requests-level= log-requests-* log-level-http= log-schedule-decisions
-        decode-log-interval= show-time-cost uvicorn-access-log-exclude-prefixes= enable-request-time-stats-logging
+        "--log-level and --log-requests say what is logged",
+        noted="""log-requests-level= log-requests-* log-level-http= log-schedule-decisions
+        show-time-cost uvicorn-access-log-exclude-prefixes= enable-request-time-stats-logging
         crash-dump-folder= debug-* kv-canary* msprobe-dump-config= spec-trace-dir= enable-layerwise-nvtx-marker""",
     ),
     Group(

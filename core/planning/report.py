@@ -12,7 +12,7 @@ from core.planning.fixes import Fix
 from core.planning.negotiation import Candidate, Demand, where
 from core.planning.problems import Problem
 from core.planning.record import SCHEMA
-from core.planning.settings import Settings, to_arguments
+from core.planning.settings import KEY_VARIABLE, Settings, to_arguments
 from core.planning.summary import binding_table, fact_table
 from core.planning.verdict import Leftovers, Verdict
 from core.planning.wording import counted
@@ -83,6 +83,7 @@ def command(settings: Settings, leftovers: Leftovers, width: int = UNWRAPPED) ->
     flags = to_arguments(replace(settings, gpu=None, env_report=None, assume=()), leftovers.spelt_out)
     variables = [f"{name}={shlex.quote(value)}" for name, value in leftovers.variables.items()]
     pieces = [*variables, "core serve", *map(shlex.join, flags)]
+    pieces += [f'--api-key "${KEY_VARIABLE}"'] if leftovers.had_key else []
     lines = [f"  {pieces[0]}"]
     for piece in pieces[1:]:
         if len(f"{lines[-1]} {piece} \\") > width:

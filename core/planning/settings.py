@@ -56,6 +56,20 @@ class Settings(Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535), Help("0 takes any free port")] = 30000
     served_model_name: Annotated[str | None, Help("the model's name in the API; by default its path")] = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Help("debug logs every request")] = "info"
+    log_requests: Annotated[bool, Help("log each request's prompt, parameters and outcome")] = False
+    incremental_streaming_output: Annotated[
+        bool, Help("each event of a /generate stream holds only what is new", "--stream-output")
+    ] = False
+    max_queued_requests: Annotated[
+        Annotated[int, Meta(ge=0, le=2**31 - 1)] | None,
+        Help("requests that may wait; one more gets a 503. By default there is no limit"),
+    ] = None
+    watchdog_timeout: Annotated[
+        float, Meta(ge=2, le=10**9), Help("seconds of silence from the engine, after which the server exits")
+    ] = 300.0
+    drain_timeout: Annotated[
+        float, Meta(ge=0, le=10**9), Help("seconds that open requests get to finish after SIGTERM")
+    ] = 25.0
 
     device: Annotated[Literal["auto", "cpu", "cuda"], Help("auto takes a GPU if there is one")] = "auto"
     base_gpu_id: Annotated[int, Meta(ge=0), Help("the first of the visible GPUs to use")] = 0
@@ -152,14 +166,16 @@ _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi":
 
 @dataclass(frozen=True, slots=True)
 class CommandFlag:
-    """It says where the settings come from, or how the verdict is shown."""
+    """No setting, so that it reaches no report: it is secret, or says how to read or show the rest."""
 
     value: str | None
     help: str
     to_serve: bool = True
 
 
+KEY_VARIABLE = "CORE_API_KEY"
 COMMAND_FLAGS = {
+    "api_key": CommandFlag("KEY", f"the bearer token that clients must send; `ps` does not show {KEY_VARIABLE}"),
     "config": CommandFlag("FILE", "read flags from this YAML file"),
     "command": CommandFlag("TEXT", "read flags from a pasted SGLang launch line; - reads it from stdin", False),
     "explain": CommandFlag(None, "show every candidate for every site, and why it lost"),

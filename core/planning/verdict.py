@@ -20,7 +20,7 @@ from core.planning.planner import Outcome, make_plan
 from core.planning.problems import Edit, Problem
 from core.planning.record import read_saved, record_of
 from core.planning.registry import Registry
-from core.planning.settings import Settings
+from core.planning.settings import KEY_VARIABLE, Settings
 from core.planning.shares import Shares
 from core.planning.stored import StoredModel, read_draft, read_model
 
@@ -36,6 +36,8 @@ class Leftovers:
     """To go before the command of a fix."""
     spelt_out: frozenset[str] = frozenset()
     """The settings that the environment gives another default, so that a fix must always name them."""
+    had_key: bool = False
+    """The command gave an API key, which a fix must neither show nor lose."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,7 @@ class Judge:
         fixes = []
         if problems and with_fixes:
             fixes = find_fixes(settings, needed, outcome.problems, lambda edited: self.outcome(edited).problems)
+        keyless = f"fixes take the API key from {KEY_VARIABLE}, and their JSON leaves it out"
         plan = None if problems else outcome.plan
         return Verdict(
             settings=settings,
@@ -92,7 +95,12 @@ class Judge:
             contests=self._contests(settings, outcome),
             problems=problems,
             fixes=tuple(fixes),
-            notes=(*leftovers.notes, *flag_notes(settings), *outcome.notes),
+            notes=(
+                *leftovers.notes,
+                *[keyless] * bool(fixes and leftovers.had_key),
+                *flag_notes(settings),
+                *outcome.notes,
+            ),
         )
 
     def outcome(self, settings: Settings) -> Outcome:

@@ -87,18 +87,47 @@ def test_a_flag_that_asks_for_nothing_gets_a_note(plan, model):
         assert f"{name} has no effect" in report.notes
 
 
-@pytest.mark.parametrize("given", [f"--api-key {SECRET}", f"--api-key={SECRET}", f"--admin-api {SECRET}"])
-def test_a_key_is_refused_and_its_fix_stays_off_the_network(core, plan, model, given):
+@pytest.mark.parametrize("given", [f"--ssl-keyfile-password={SECRET}", f"--admin-api {SECRET}"])
+def test_a_protection_that_core_lacks_is_refused_and_its_fix_stays_off_the_network(core, plan, model, given):
     arguments = model(SMALL), "--device cpu --load-format dummy --port 0 --host 0.0.0.0", given
     (fix,) = plan(*arguments).json["fixes"]
     assert "--host" not in fix["args"] and SECRET not in str(plan(*arguments))
     status, _, errors = core("serve", *arguments, "--host 127.0.0.1")
-    assert status == 3 and "api-key" in errors and SECRET not in errors
+    assert status == 3 and SECRET not in errors
+
+
+def test_a_fix_neither_shows_nor_loses_the_key(core, plan, model):
+    arguments = model(SMALL), f"--gpu h100 --tp 3 --api-key {SECRET}"
+    output = core("plan", *arguments)[1]
+    assert '--tp-size 2 --api-key "$CORE_API_KEY"\n' in output and SECRET not in output + str(plan(*arguments))
+
+
+def test_the_key_comes_from_a_flag_a_file_or_a_variable_and_is_never_empty(tmp_path):
+    def key(*arguments, **environment):
+        asked = read_invocation(words(["m", *arguments]), environment, REGISTRY, to_serve=True)
+        assert SECRET not in repr(asked)
+        return asked.api_key
+
+    (path := tmp_path / "flags.yaml").write_text(f"api-key: {SECRET}")
+    assert (
+        key("--api-key", SECRET, CORE_API_KEY="x") == key(CORE_API_KEY=f"{SECRET}\n") == key("--config", path) == SECRET
+    )
+    assert key() is None
+    path.write_text("api-key:")
+    for empty in (lambda: key("--api-key ''"), lambda: key(CORE_API_KEY=" "), lambda: key("--config", path)):
+        with pytest.raises(UsageError, match="is empty"):
+            empty()
 
 
 @pytest.mark.parametrize(
     "given",
-    [f"--apikey {SECRET}", f"--apikey={SECRET}", f"HF_TOKEN={SECRET}", f"--tokenizer-path s3://me:{SECRET}@a/b"],
+    [
+        f"--apikey {SECRET}",
+        f"--apikey={SECRET}",
+        f"HF_TOKEN={SECRET}",
+        f"--api-key a {SECRET}",
+        f"--tokenizer-path s3://me:{SECRET}@a/b",
+    ],
 )
 def test_a_usage_error_repeats_no_secret(core, given):
     status, _, errors = core("plan m", given)
