@@ -9,6 +9,7 @@ from core.planning.settings import Settings
 
 _MOST_FIXES = 3
 _MOST_TRIES = 40
+_MOST_TRIES_FOR_ANOTHER = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ def find_fixes(
     found: list[tuple[Edit, ...]] = []
     openings = [(), *((edit,) for each in search.problems(()) for edit in each.edits)]
     for opening in openings:
-        if len(found) == _MOST_FIXES or search.is_spent:
+        if len(found) == _MOST_FIXES or search.is_spent(bool(found)):
             break
         if _repeats(opening, found) or (edits := search.complete(opening, found)) is None:
             continue
@@ -47,7 +48,7 @@ def find_fixes(
     def in_order_of_problems(edit: Edit) -> int:
         return [*subjects, edit.subject].index(edit.subject)
 
-    merged = [_merge(needed, each) for each in sorted(found, key=len)]
+    merged = [_merge(needed, each) for each in sorted(found, key=_flags_changed)]
     return [Fix(tuple(sorted(each, key=in_order_of_problems)), _apply(each, settings)) for each in merged]
 
 
@@ -62,9 +63,8 @@ class _Search:
         self._problems_of = problems_of
         self._tried = [known]
 
-    @property
-    def is_spent(self) -> bool:
-        return len(self._tried) > _MOST_TRIES
+    def is_spent(self, has_a_fix: bool) -> bool:
+        return len(self._tried) > (_MOST_TRIES_FOR_ANOTHER if has_a_fix else _MOST_TRIES)
 
     def problems(self, edits: Sequence[Edit]) -> Sequence[Problem]:
         settings = _apply(edits, self._start)
@@ -84,7 +84,7 @@ class _Search:
                 fresh = (e for e in each.edits if (each.message, e) not in turns and e.applied_to(settings) != settings)
                 if edit := next((e for e in fresh if not _repeats([*edits, e], found)), None):
                     chosen.setdefault(edit.subject, (each.message, edit))  # An earlier problem has its way with a flag.
-            if self.is_spent or not chosen:
+            if self.is_spent(bool(found)) or not chosen:
                 return None
             turns += chosen.values()
             # An edit that leaves its problem word for word as it was is taken back.
@@ -98,6 +98,10 @@ class _Search:
             if not self.problems(rest := tuple(edit for edit in edits if edit is not doubted)):
                 edits = rest
         return edits
+
+
+def _flags_changed(edits: Sequence[Edit]) -> int:
+    return sum(1 + len(edit.along) for edit in edits)
 
 
 def _apply(edits: Iterable[Edit], settings: Settings) -> Settings:
@@ -116,6 +120,6 @@ def _repeats(edits: Sequence[Edit], found: Iterable[Sequence[Edit]]) -> bool:
     """Whether they do all that a known fix does. Another number for the same flag is no new way out."""
 
     def changes(some: Sequence[Edit]) -> set[str]:
-        return {edit.setting if type(edit.value) is int else str(edit) for edit in some}
+        return {edit.setting if type(edit.value) is int and not edit.along else str(edit) for edit in some}
 
     return any(changes(each) <= changes(edits) for each in found)
