@@ -1,4 +1,4 @@
-"""The flags of SGLang 0.4 to 1.0 that are no setting here, and what becomes of each.
+"""The flags of SGLang 0.5 and 1.0, and a few older ones, that are no setting here, and what becomes of each.
 
 One is refused if a server without it would answer differently, be less protected, or need other hardware. One that
 bears only on speed or on logs gets a note.
@@ -172,9 +172,14 @@ GROUPS = (
         boundary-reduction= disable-flashinfer-cutlass-moe-fp4-allgather enable-dp-attention-local-control-broadcast""",
     ),
     Group(
+        "a backend is named by --attention-backend or --moe-runner-backend",
+        refused="""enable-flashinfer-mla enable-flashmla enable-flashinfer-moe enable-flashinfer-cutlass-moe
+        enable-flashinfer-trtllm-moe enable-triton-kernel-moe""",
+    ),
+    Group(
         "it tunes a kernel of SGLang's; `core plugins` lists the backends here and their flags",
         noted="""sampling-backend= bf16-gemm-backend= triton-attention-* flashinfer-mla-disable-ragged
-        enable-flashinfer-mla disable-flashinfer-autotune flashinfer-autotune-skip-ops= *-shared-experts-fusion
+        disable-flashinfer-autotune flashinfer-autotune-skip-ops= *-shared-experts-fusion
         enable-fused-qk-norm-rope *dsa-topk-backend dsa-paged-mqa-logits-backend= dsa-triton-union=
         enable-dsa-fused-indexer enable-flashindexer enable-flashmla-prefill-token-packing enable-lean-attention
         enable-nvidia-megakernel *-megamoe""",
@@ -218,7 +223,7 @@ GROUPS = (
 )
 
 LACKED_VALUES: Mapping[str, tuple[str, str]] = {
-    "kv_cache_dtype": ("fp8_e4m3", "fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16 fp4_e4m3_block16"),
+    "kv_cache_dtype": ("fp8_e4m3", "fp8 fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16 fp4_e4m3_block16"),
     "load_format": (
         "auto",
         """pt npcache sharded_state presharded gguf bitsandbytes mistral layered flash_rl remote remote_instance

@@ -27,4 +27,4 @@ def decode_bytes(plan: Plan) -> int:
     # Of the plain tensors, an embedding is only looked up, and the rest are small.
     read = replace(plan.model, tensors={}, experts=tuple(map(chosen, plan.model.experts)))
     formats = {site: plan.weights.formats[name] for site, name in plan.weights.site_formats.items()}
-    return weight_bytes(read, formats, plan.dtype)  # type: ignore[arg-type]
+    return weight_bytes(read, formats, plan.dtype)

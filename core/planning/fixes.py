@@ -42,7 +42,7 @@ def find_fixes(
         if _repeats(opening, found) or (edits := search.complete(opening, found)) is None:
             continue
         if not _repeats(edits := search.prune(edits), found):
-            found = [*(each for each in found if not _repeats(each, [edits])), edits]
+            found = [*(each for each in found if not all(edit in each for edit in edits)), edits]
     subjects = [edit.subject for edit in (*needed, *(edit for each in problems for edit in each.edits))]
 
     def in_order_of_problems(edit: Edit) -> int:
@@ -120,6 +120,6 @@ def _repeats(edits: Sequence[Edit], found: Iterable[Sequence[Edit]]) -> bool:
     """Whether they do all that a known fix does. Another number for the same flag is no new way out."""
 
     def changes(some: Sequence[Edit]) -> set[str]:
-        return {edit.setting if type(edit.value) is int and not edit.along else str(edit) for edit in some}
+        return {edit.setting if type(edit.value) is int else str(edit) for edit in some}
 
     return any(changes(each) <= changes(edits) for each in found)

@@ -8,6 +8,7 @@ from itertools import product
 from core.api import TensorSpec, WeightFormat, dtype_bytes
 from core.checkpoint.headers import TensorHeader
 from core.description import LinearSite, Matrix, ModelDescription, Part
+from core.plan import FormatPlan
 from core.planning.problems import Problem
 from core.planning.wording import some
 
@@ -40,7 +41,7 @@ def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
     return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
 
 
-def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat], dtype: str) -> int:
+def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | FormatPlan], dtype: str) -> int:
     """`formats` is by site."""
     total = sum(math.prod(each.shape) * dtype_bytes(each.dtype or dtype) for each in model.tensors.values())
     for site in model.weighted_sites:
