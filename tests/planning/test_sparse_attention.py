@@ -4,6 +4,7 @@ import pytest
 
 from core.api import Flag, Library
 from tests.planning.support import DEEPSEEK, FP8, SMALL, attention, attention_offer, plugin
+from tests.support.sparse import NSA
 
 INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 V32 = DEEPSEEK | FP8 | INDEXER | {"architectures": ["DeepseekV32ForCausalLM"]}
@@ -15,7 +16,8 @@ FP8_CACHE = "--kv-cache-dtype fp8_e4m3"
 def test_every_gpu_gets_sparse_attention(plan, model, gpu, flags):
     report = plan(model(V32 | {"num_hidden_layers": 4}), "--gpu", gpu, flags)
     assert report.backends("attention") == {"nsa"}
-    assert any(note.startswith("never run on") and "attention:nsa" in note for note in report.json["notes"])
+    untried = any(note.startswith("never run on") and "attention:nsa" in note for note in report.json["notes"])
+    assert untried == (report.json["device"] not in NSA.has_run_on)
     assert "without CUDA graphs" not in report.notes
 
 
