@@ -6,6 +6,7 @@ A flag on the command line beats one in `--command`, which beats `--config`, whi
 import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from core.cli import translation
@@ -37,15 +38,14 @@ def read_invocation(
     flags = Flags(registry)
     given = flags.read(words)
     _check_command(given, to_serve)
-    pasted, notes = Pasted((), {}, 0), []
+    pasted = Pasted((), {}, 0)
+    notes: list[str] = []
     if (text := _last(given, "command")) is not None:
         pasted = read_pasted(read_text(text, "--command") if text == "-" else text)
-        if UNSET in pasted.words[-1:] and not pasted.words[-2:][0].startswith("--"):
-            notes.append("--command ends in a variable that it does not set, so any flags in that are not planned")
-        given = _read_pasted_flags(pasted, flags) + given
-        notes += [f"--command holds {pasted.launches} launches, and this is the first"] if pasted.launches > 1 else []
+        from_paste, notes = _read_pasted_flags(pasted, flags)
+        given = from_paste + given
     if (path := _last(given, "config")) is not None:
-        from core.cli.config_file import read_config  # Loading PyYAML takes a twentieth of a plan.
+        from core.cli.config_file import read_config  # Only this needs PyYAML, which is slow to import.
 
         given = read_config(path, flags) + given
         _check_command(given, to_serve)
@@ -53,8 +53,8 @@ def read_invocation(
     defaults = translation.settings_from_variables({**environment, **pasted.variables})
     values = defaults | _values(given)
     if (sizes := values.pop(GRAPH_SIZES, None)) is not None:
-        values.setdefault("cuda_graph_max_bs", _largest(sizes))
-        notes.append("of --cuda-graph-bs only the largest counts, as --cuda-graph-max-bs")
+        largest = values.setdefault("cuda_graph_max_bs", _largest(sizes))
+        notes.append(f"--cuda-graph-bs gives way to --cuda-graph-max-bs {largest}; core picks the smaller sizes")
     if not values.get("model_path"):
         raise UsageError("name a model, as a folder or a hub id")
     own = {name: values.pop(name, None) for name in COMMAND_FLAGS}
@@ -113,12 +113,17 @@ def _check_command(given: Sequence[Given], to_serve: bool) -> None:
         raise UsageError("; ".join(f"`core serve` does not take {flag(name)}; `core plan` does" for name in strangers))
 
 
-def _read_pasted_flags(pasted: Pasted, flags: Flags) -> list[Given]:
-    words = list(pasted.words)
-    while words[-1:] == [UNSET] and len(words) > 1 and not words[-2].startswith("--"):
-        words.pop()
+def _read_pasted_flags(pasted: Pasted, flags: Flags) -> tuple[list[Given], list[str]]:
+    def is_a_value(before: str) -> bool:
+        return before.startswith("--") and "=" not in before and flags.resolve(before).takes != "nothing"
+
     try:
-        return flags.read(words)
+        later = [word for before, word in pairwise(pasted.words) if word != UNSET or is_a_value(before)]
+        words = [*pasted.words[:1], *later]
+        notes = [f"--command holds {pasted.launches} launches, and this is the first"] if pasted.launches > 1 else []
+        if len(words) < len(pasted.words):
+            notes.append("--command uses a variable that it does not set, so any flags in that are not planned")
+        return flags.read(words), notes
     except UsageError as error:
         raise UsageError(f"in --command, {error}".replace(repr(UNSET)[1:-1], "$...").replace(UNSET, "$...")) from None
 

@@ -73,7 +73,7 @@ def test_a_line_that_cannot_be_read_is_a_usage_error(core, text, complaint):
 
 def test_a_fix_keeps_the_libraries_variables_and_no_secret(core, model, monkeypatch):
     variables = f"export HF_TOKEN={SECRET}\nCUDA_VISIBLE_DEVICES=2,3 NCCL_AUTH={SECRET} MINE={SECRET} SGL_X={SECRET}"
-    line = f"{variables} {LAUNCH} --model {model(SMALL)} --tp 3 --api-key <your key> --watchdog-timeout 9 $MORE"
+    line = f"{variables} {LAUNCH} --model {model(SMALL)} $MORE --tp 3 --api-key <your key> --log-requests $MORE"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(line.encode("utf-16"))))
     status, output, _ = core("plan --gpu h100 --command -")
     assert status == 3 and "\n  CUDA_VISIBLE_DEVICES=2,3 core serve " in output
