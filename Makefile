@@ -11,7 +11,7 @@ DEV_INSTALLED := $(INSTALLED)-dev
 FLASH_MLA := .venv/share/sgl_kernel/flash_mla.py
 CPU_TORCH := $(shell grep '^torch==' constraints/cpu.txt)+cpu
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint docs
 
 install: $(INSTALLED)
 
@@ -21,10 +21,13 @@ serve: $(INSTALLED)
 test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(FLASH_MLA))
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy core $(dir $(wildcard plugins/*/core_*/__init__.py))
+	$(BIN)/mypy core docs $(dir $(wildcard plugins/*/core_*/__init__.py))
 	$(BIN)/lint-imports
 
 $(INSTALLED): pyproject.toml constraints/$(PLATFORM).txt $(PLUGINS:=/pyproject.toml)

@@ -6,18 +6,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-from core.errors import UsageError
 
 
 @contextmanager
 def mended_interpreter() -> Iterator[None]:
     """It loses the carry when it rounds to e4m3, which halves some values. Torch rounds as a GPU does."""
-    if not triton.knobs.runtime.interpret:
-        raise UsageError("to interpret kernels, set TRITON_INTERPRET=1 before Triton is imported")
     original = InterpreterBuilder.create_fp_to_fp
 
     def convert(self: Any, source: Any, target: Any, rounding: Any) -> Any:

@@ -1,5 +1,6 @@
 """Where cases run, and what cannot run there."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,6 +9,7 @@ import torch
 
 from core.api import CPU, GPUS, BuildContext, Library, Offer
 from core.checks.matrices import ACTIVATIONS
+from core.errors import UsageError
 from core.ops import load_ops
 from core.planning.host import Host, find_host
 from core.planning.matching import unmet_requirements
@@ -27,6 +29,8 @@ class Machine:
 
     @classmethod
     def find(cls, interpret: bool = False, cpu: bool = False) -> Self:
+        if interpret and os.environ.get("TRITON_INTERPRET") != "1":
+            raise UsageError("to interpret kernels, set TRITON_INTERPRET=1 before Triton is imported")
         registry = discover()
         settings = Settings(model_path="", device="cpu" if interpret or cpu else "auto")
         return cls(registry, find_host(settings, registry.requirements), interpret)
@@ -41,7 +45,7 @@ class Machine:
     @property
     def batch_sizes(self) -> tuple[int, int]:
         """A small one and a large one. They are primes, so that no tile divides them."""
-        return (5, 67) if self.interprets else (17, 1031)
+        return (11, 67) if self.interprets else (17, 1031)
 
     def device_for(self, offer: Offer) -> str:
         own = self.host.device.architecture

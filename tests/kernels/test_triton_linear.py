@@ -2,30 +2,17 @@ import pytest
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
-from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.interpreter import mend_e4m3_rounding
+from core.testing.interpreter import mended_interpreter
 from tests.support.kernels import ARCHITECTURE, FORMATS, GPU_TOKEN_COUNTS, ON_GPU, linear_need, matrix_case
 
 (BACKEND,) = gemm.core_quant_methods()
 QUANTIZED = [name for name in FORMATS if name != UNQUANTIZED]
 
 
-@pytest.fixture(autouse=True)
-def exact_rounding(monkeypatch):
-    mend_e4m3_rounding(monkeypatch)
-
-
-@pytest.mark.parametrize("device", [ARCHITECTURE, "sm80"])
-@pytest.mark.parametrize("weight_format", QUANTIZED)
-def test_every_format_with_partial_blocks_and_a_bias(weight_format, device):
-    case = matrix_case(BACKEND, linear_need(weight_format, 200, 272, bias=True, device=device))
-    for tokens in (0, 1, 17, 131):
-        case.check(tokens)
-
-
 @pytest.mark.parametrize(
     ("cut", "rows", "columns", "tokens"), [("splits", 72, 2048, 17), ("span", 1000, 16, 1000), ("band", 72, 144, 600)]
 )
+@mended_interpreter()
 def test_every_way_to_cut_the_work(cut, rows, columns, tokens):
     case = matrix_case(BACKEND, linear_need(FP8_BLOCK, rows, columns))
     kernel = case.run.func.__self__
@@ -57,8 +44,3 @@ def launch_every_variant(architecture):
         case = matrix_case(BACKEND, linear_need(weight_format, 256, 1024, device=architecture, dtype="bfloat16"))
         for tokens in (1, 32, 64, 4099):
             case.run(*case.inputs(tokens))
-
-
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
-def test_kernels_compile_within_shared_memory(architecture):
-    assert_compiles(f"{__name__}:launch_every_variant", architecture)

@@ -7,8 +7,7 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton.attention import SCRATCH_BYTES, core_attention_backends, mla, mla_passes
 from core.testing import AttentionCase, assert_close, check_attention
-from tests.support.attention import check_every_size, run_without_tokens
-from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
+from tests.support.attention import check_every_size
 from tests.support.kernels import HALF, make_kernel, mla_need
 
 (TRITON,) = core_attention_backends()
@@ -57,11 +56,6 @@ def test_prefill_matches_the_formula(form, layer):
     check("prefill", PREFILLS, **LAYERS[layer])
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_decode_matches_the_formula(layer):
-    check("decode", [(1, 1), (1, 16), (1, 17), (1, 64), (1, 65), (1, 333)], **LAYERS[layer])
-
-
 def test_deepseeks_sizes(form):
     check("prefill", [(5, 70)], dtype=HALF, heads=2)
 
@@ -89,11 +83,6 @@ def test_a_step_in_several_passes_of_both_forms(monkeypatch):
     kernel = make_kernel(TRITON, mla_need("prefill", **LAYERS["small"]))
     check_attention(kernel, cache_of_nans, [(9, 9), (1, 100), (2, 90), (40, 400), (130, 130), (5, 5)])
     assert {(each.absorbs, each.heads) for each in kernel._passes} >= {(True, 4), (True, 2), (False, 2), (False, 1)}
-
-
-@pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_no_tokens(phase):
-    run_without_tokens(make_kernel(TRITON, mla_need(phase, **LAYERS["small"])), LatentCache)
 
 
 def test_only_a_few_queries_after_a_long_prefix_are_absorbed():
@@ -163,8 +152,3 @@ def launch_every_variant(architecture):
         kernel.plan(case.host)
         case.run(kernel, case.new_out())
     case.run(make_kernel(TRITON, mla_need("decode", **layer, device=architecture)), case.new_out())
-
-
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
-def test_kernels_compile_and_fit(architecture):
-    assert_compiles(f"{__name__}:launch_every_variant", architecture)

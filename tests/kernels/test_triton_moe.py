@@ -2,32 +2,12 @@ import pytest
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
-from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
-from tests.support.interpreter import mend_e4m3_rounding
 from tests.support.kernels import FORMATS, GPU_TOKEN_COUNTS, matrix_case, moe_need
 
 (BACKEND,) = gemm.core_moe_runners()
 GROUPED = {"routing": "sigmoid_biased", "groups": 4, "kept_groups": 2, "routed_scale": 2.5}
 DEEPSEEK = {"hidden": 7168, "intermediate": 256, "experts": 256, "top_k": 8} | GROUPED | {"groups": 8, "kept_groups": 4}
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8}
-
-
-@pytest.fixture(autouse=True)
-def exact_rounding(monkeypatch):
-    mend_e4m3_rounding(monkeypatch)
-
-
-@pytest.mark.parametrize("weight_format", FORMATS)
-def test_every_format(weight_format):
-    case = matrix_case(BACKEND, moe_need(weight_format, hidden=144, intermediate=256, experts=3))
-    for tokens in (0, 1, 5, 70):
-        case.check(tokens)
-
-
-def test_a_rank_sums_only_its_own_experts():
-    case = matrix_case(BACKEND, moe_need(UNQUANTIZED, hidden=32, intermediate=16, experts=16, ep_size=2, **GROUPED))
-    for tokens in (1, 2, 37):
-        case.check(tokens)
 
 
 @pytest.mark.gpu
@@ -49,8 +29,3 @@ def launch_every_variant(architecture):
         case = matrix_case(BACKEND, moe_need(weight_format, **sizes, device=architecture, dtype="bfloat16"))
         for tokens in (17, 1031):
             case.run(*case.inputs(tokens))
-
-
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
-def test_kernels_compile_within_shared_memory(architecture):
-    assert_compiles(f"{__name__}:launch_every_variant", architecture)

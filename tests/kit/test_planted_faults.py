@@ -7,6 +7,9 @@ import pytest
 from core.testing import assert_verified, verify
 
 WITH_WINDOW = 'graph="none",', 'graph="none", window=ANY,'
+# Fewer claims make fewer cases.
+NARROW = '{"float32", "float16", "bfloat16"}', '"float32"'
+SMALL_HEADS = *NARROW, "head_dim=ANY", "head_dim=8", "kv_heads=ANY", "kv_heads=1"
 CAPTURED = 'graph="none",', 'graph="host_planned",'
 # Fixed shapes, so that a graph can hold it. Each case below says where `lengths` comes from.
 ON_THE_DEVICE = (
@@ -42,7 +45,7 @@ def test_gate_and_up_swapped(scaffold):
 
 
 def test_a_claimed_window_ignored(scaffold, core):
-    name = scaffold("attention", *WITH_WINDOW, '{"prefill", "decode", "verify"}', '"decode"')
+    name = scaffold("attention", *WITH_WINDOW, *SMALL_HEADS, '{"prefill", "decode", "verify"}', '"decode"')
     failed, first = failures(name)
     assert {claim: values for claim, values in failed.items() if values} == {"window": ["20", "150"]}
     assert "--case window=20" in first.command
@@ -52,7 +55,7 @@ def test_a_claimed_window_ignored(scaffold, core):
 
 def test_a_window_honoured_in_one_phase_only(scaffold):
     honoured = 'visible = (distances >= 0) & (distances < (self.need.phase != "verify" and self.need.window or length))'
-    name = scaffold("attention", *WITH_WINDOW, "visible = distances >= 0", honoured, '"prefill", ', "")
+    name = scaffold("attention", *WITH_WINDOW, *SMALL_HEADS, "visible = distances >= 0", honoured, '"prefill", ', "")
     failed, first = failures(name)
     assert failed["window"] == ["20", "150"] and "phase=verify,window=20" in first.command
 
@@ -83,7 +86,9 @@ def test_a_claimed_routing_method_computed_wrongly(scaffold):
         "            shares *= self.need.routed_scale / shares.sum(dim=1, keepdim=True)\n"
         "        out = torch.zeros_like"
     )
-    failed, first = failures(scaffold("moe", "        out = torch.zeros_like", biased))
+    failed, first = failures(
+        scaffold("moe", *NARROW, "hidden=ANY", "hidden=32", "        out = torch.zeros_like", biased)
+    )
     assert {claim: values for claim, values in failed.items() if values} == {"routing": ["sigmoid_biased"]}
     assert "--case routing=sigmoid_biased" in first.command
 
@@ -91,7 +96,7 @@ def test_a_claimed_routing_method_computed_wrongly(scaffold):
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("in a real graph", marks=pytest.mark.gpu)])
 def test_stale_lengths_under_graph_replay(scaffold, where):
     def reading(source):
-        return scaffold("attention", *CAPTURED, *ON_THE_DEVICE, "LENGTH", source)
+        return scaffold("attention", *CAPTURED, *SMALL_HEADS, *ON_THE_DEVICE, "LENGTH", source)
 
     assert_verified(reading("batch.lengths[index]"), case="phase=decode")
     failed, first = failures(reading("length"), case="phase=decode")

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction
 
 
 def drop_idle_work():
@@ -23,15 +22,3 @@ def drop_idle_work():
         return self.rewrite()(*args, **kwargs)
 
     InterpretedFunction.__call__ = call_without_scanning
-
-
-def mend_e4m3_rounding(monkeypatch):
-    """It loses the carry when it rounds to e4m3, which halves some values. Torch rounds as a GPU does."""
-    original = InterpreterBuilder.create_fp_to_fp
-
-    def convert(self, source, target, rounding):
-        if target.scalar != tl.float8e4nv:
-            return original(self, source, target, rounding)
-        return TensorHandle(torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), target.scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", convert)

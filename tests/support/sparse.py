@@ -5,7 +5,6 @@ from pkgutil import resolve_name
 
 import torch
 
-from core.api import AttentionBatch
 from core.testing import SparseCase, check_sparse_attention
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG, core_attention_backends
 from core_attn_nsa.cache import SparseCache
@@ -43,12 +42,7 @@ def check(kernel, shapes, **how):
 
 
 def run_without_tokens(kernel):
-    case = SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])
-    host, batch, out = case.host, case.batch, case.new_out()
-    kernel.plan(replace(host, rows=host.rows[:0], lengths=host.lengths[:0], query_starts=host.query_starts[:1]))
-    empty = AttentionBatch(batch.page_table, batch.rows[:0], batch.lengths[:0], batch.query_starts[:1])
-    kernel.run(case.queries[:0], lambda: case.index[:0], case.cache, *case.matrices, empty, out[:0])
-    assert out.isnan().all()
+    SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)]).check_without_tokens(kernel)
 
 
 def check_every_size(kernel, replay=False):

@@ -23,4 +23,4 @@ def core_speculative_workers() -> list[SpeculativeBackend]:
         graph="device_lengths",
     )
     factory = f"{__name__}.worker:PromptLookup"
-    return [SpeculativeBackend(name="ngram", priority=50, offers=[offer], factory=factory, has_run_on={CPU})]
+    return [SpeculativeBackend(name="ngram", priority=50, offers=[offer], factory=factory, has_run_on={CPU, "sm90"})]

@@ -48,13 +48,12 @@ def core_attention_backends() -> list[AttentionBackend]:
     gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY}
     mla: dict[str, Any] = {**shared, "variant": "mla", "kv_layout": LATENT, "kv_heads": 1}
     mla |= dict.fromkeys(["latent_dim", "rope_dim", "value_dim"], ANY)
-    verify: dict[str, Any] = {"phase": "verify", "has_run_on": {CPU}}
     offers = [
         Offer(**gqa, phase={"prefill", "decode"}, window=ANY),
         Offer(**mla, phase={"prefill", "decode"}),
-        Offer(**gqa, **verify, window=ANY),
-        Offer(**gqa, **verify, mask="tree"),  # A window would have to count a node's depth, not its place.
-        Offer(**mla, **verify, mask=ANY),
+        Offer(**gqa, phase="verify", window=ANY),
+        Offer(**gqa, phase="verify", mask="tree"),  # A window would have to count a node's depth, not its place.
+        Offer(**mla, phase="verify", mask=ANY),
     ]
     return [
         AttentionBackend(

@@ -17,6 +17,8 @@ from core.api import (
     hookimpl,
 )
 
+CORE_API_VERSION = 1
+
 FLOAT_WORKSPACE_BYTES = 512 * 2**20
 # MLA's kernels need less of it, and prefill takes the rest for expanded keys or absorbed queries.
 MLA_WORKSPACE_BYTES = 128 * 2**20
@@ -37,7 +39,7 @@ _DEEPSEEK: dict[str, Any] = {
 }
 
 # A chain is verified as a short prefill. That needs exact lengths, which costs a speculative cycle its graph.
-_VERIFY: dict[str, Any] = {"phase": "verify", "priority": 30, "has_run_on": set()}
+_VERIFY: dict[str, Any] = {"phase": "verify", "priority": 30}
 
 
 def _flashinfer() -> AttentionBackend:

@@ -22,6 +22,8 @@ from core.api import (
 )
 from core_attn_nsa import layout
 
+CORE_API_VERSION = 1
+
 SCRATCH_BYTES = 512 * 2**20
 """The most that one phase's kernel works in, however long the sequences are."""
 PREFILL_FLAG, DECODE_FLAG = "nsa_prefill_backend", "nsa_decode_backend"
@@ -122,7 +124,7 @@ def core_attention_backends() -> list[AttentionBackend | KVLayout]:
             factory=f"{__name__}.factory:make_kernel",
             workspace_bytes=SCRATCH_BYTES,
             flags=[_flag(PREFILL_FLAG, "prefill"), _flag(DECODE_FLAG, "decode and verify")],
-            has_run_on={CPU},
+            has_run_on={CPU, "sm90"},
         ),
         KVLayout(
             name=layout.NAME,

@@ -3,8 +3,8 @@ import torch
 
 from core.api import E4M3, LatentTransform, SparseTransform
 from core.testing import assert_close
+from core.testing.interpreter import mended_interpreter
 from core_attn_nsa.cache import SparseCache
-from tests.support.interpreter import mend_e4m3_rounding
 from tests.support.kernels import ARCHITECTURE, DEVICE, HALF, context
 from tests.support.sparse import LAYOUT, sparse_need
 
@@ -57,8 +57,8 @@ def test_index_keys_lose_only_e4m3s_rounding():
 
 
 @pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
-def test_the_fused_write_matches_the_eager_one(monkeypatch, kv_dtype):
-    mend_e4m3_rounding(monkeypatch)
+@mended_interpreter()
+def test_the_fused_write_matches_the_eager_one(kv_dtype):
     (fused, queries), (eager, expected) = written(kv_dtype, fused=True), written(kv_dtype)
     assert fused._write is not eager._write or ARCHITECTURE in ("sm80", "sm86")
     assert_close(queries, expected)

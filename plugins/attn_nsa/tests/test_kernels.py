@@ -10,7 +10,6 @@ from core.api import E4M3
 from core.testing import SparseCase, assert_close, probe_sparse_attention
 from core_attn_nsa import decode, gathered, passes, prefill, reference
 from core_attn_nsa.cache import SparseCache
-from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
 from tests.support.kernels import HALF
 from tests.support.sparse import (
     SMALL,
@@ -176,8 +175,3 @@ def launch_every_variant(architecture):
         kernel.plan(case.host)
         case.run(kernel, case.new_out())
     SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])
-
-
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
-def test_kernels_compile_and_fit(architecture):
-    assert_compiles(f"{__name__}:launch_every_variant", architecture)

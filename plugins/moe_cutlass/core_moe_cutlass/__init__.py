@@ -18,6 +18,8 @@ from core.api import (
     hookimpl,
 )
 
+CORE_API_VERSION = 1
+
 GEMM_WORKSPACE_BYTES = 2**20
 _BLACKWELL = {"sm100", "sm103", "sm120"}
 _WITH_FP8 = {"sm89", "sm90", *_BLACKWELL}
@@ -56,6 +58,7 @@ def core_moe_runners() -> list[MoEBackend]:
             ],
             factory=f"{__name__}.fused:FusedExperts",
             requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            unbuilt_errors=["MissingJITCacheError"],
             auto_requires=[Library("flashinfer-jit-cache")],  # Without it, the first call compiles for over an hour.
         ),
     ]

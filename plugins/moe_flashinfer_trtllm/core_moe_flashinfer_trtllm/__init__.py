@@ -20,6 +20,8 @@ from core.api import (
     hookimpl,
 )
 
+CORE_API_VERSION = 1
+
 # The most experts, and the largest top-k, that each router is compiled for.
 _ROUTERS = {"softmax": (256, 8), "softmax_renormalized": (2048, 32), "sigmoid_biased": (1024, 32)}
 
@@ -85,6 +87,7 @@ def core_moe_runners() -> list[MoEBackend]:
             ],
             factory=f"{__name__}.kernels:make_kernel",
             requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            unbuilt_errors=["MissingJITCacheError"],
             defects=[_QUANTIZER_OVERRUN],
         )
     ]

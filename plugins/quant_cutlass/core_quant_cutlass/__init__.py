@@ -17,6 +17,8 @@ from core.api import (
     hookimpl,
 )
 
+CORE_API_VERSION = 1
+
 _BLACKWELL = {"sm100", "sm103", "sm120"}
 _SHARED: dict[str, Any] = {"dtype": {"bfloat16", "float16"}, "bias": ANY, "graph": "device_lengths"}
 
@@ -62,6 +64,7 @@ def core_quant_methods() -> list[QuantBackend]:
             offers=[nvfp4],
             factory=f"{__name__}.nvfp4:NVFP4Linear",
             requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            unbuilt_errors=["MissingJITCacheError"],
             workspace_bytes=32 * 2**20,
         ),
     ]

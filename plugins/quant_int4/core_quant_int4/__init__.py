@@ -8,7 +8,12 @@ from core_quant_int4.variants import PER_WORD, VARIANTS, Variant
 
 CORE_API_VERSION = 1
 
-_BACKEND: dict[str, Any] = {"name": "triton_int4", "priority": 50, "requires": [Library("triton", ">=3.6")]}
+_BACKEND: dict[str, Any] = {
+    "name": "triton_int4",
+    "priority": 50,
+    "requires": [Library("triton", ">=3.6")],
+    "has_run_on": {"sm90"},
+}
 _SHARED: dict[str, Any] = {
     "device": GPUS,
     "dtype": {"float16", "bfloat16"},

@@ -4,6 +4,8 @@ from typing import Any
 
 from core.api import ANY, CPU, Between, Offer, SpeculativeBackend, SpeculativeNeed, hookimpl
 
+CORE_API_VERSION = 1
+
 
 def _check_size(need: SpeculativeNeed) -> list[str]:
     most = 1 + need.top_k + (need.steps - 1) * need.top_k**2
@@ -27,4 +29,4 @@ def core_speculative_workers() -> list[SpeculativeBackend]:
         Offer(algorithm="EAGLE3", draft_kind="eagle3", **shared),
     ]
     factory = f"{__name__}.worker:EagleWorker"
-    return [SpeculativeBackend(name="eagle", priority=50, offers=offers, factory=factory, has_run_on={CPU})]
+    return [SpeculativeBackend(name="eagle", priority=50, offers=offers, factory=factory, has_run_on={CPU, "sm90"})]

@@ -53,7 +53,7 @@ def core_attention_backends() -> list[AttentionBackend]:
         "page_size": ANY,
         "check": _check_cache,
     }
-    verify: dict[str, Any] = {**shared, "phase": "verify", "graph": "device_lengths", "has_run_on": set()}
+    verify: dict[str, Any] = {**shared, "phase": "verify", "graph": "device_lengths"}
     return [
         AttentionBackend(
             name="triton",

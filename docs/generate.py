@@ -1,0 +1,108 @@
+"""Writes support.md from this repository's declarations, and verified.md from the records in verified/."""
+
+import sys
+import tomllib
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+
+import msgspec
+
+from core.api import CPU, GPUS, OneOf
+from core.cli.plugins import listed
+from core.planning.registry import Installed, discover
+from core.testing.reports import Claim, Report
+
+DOCS = Path(__file__).parent
+NOTICE = "<!-- Written by `make docs`. Change the declarations or the records, not this page. -->"
+TITLES = {
+    "attention": "Attention",
+    "moe": "MoE runners",
+    "quant": "Linear layers",
+    "speculative": "Speculative workers",
+}
+
+
+def pages() -> dict[Path, str]:
+    texts = {DOCS / "support.md": _support(), DOCS / "verified.md": _verified()}
+    return {path: "\n".join([NOTICE, "", *lines, ""]) for path, lines in texts.items()}
+
+
+def _support() -> Iterator[str]:
+    yield "# What each backend supports\n"
+    yield "A row is one offer. `core plugins` prints all of its traits; [Backends](backends.md) says how one is chosen."
+    yield "**An offer is untried on hardware except where its last column says.**"
+    yield "[Verified claims](verified.md) has the details."
+    files = [DOCS.parent / "pyproject.toml", *DOCS.parent.glob("plugins/*/pyproject.toml")]
+    folders = {tomllib.loads(each.read_text())["project"]["name"]: each.parent for each in files}
+    registry = discover()
+    shipped = [each for each in registry.backends if each.plugin in folders]
+    if missing := folders.keys() - {each.plugin for each in shipped}:
+        sys.exit("\n".join([f"not installed, or not loaded: {', '.join(sorted(missing))}", *registry.failures]))
+    for kind, title in TITLES.items():
+        yield f"\n## {title}\n"
+        ranked = sorted((each for each in shipped if each.kind == kind), key=lambda each: -each.backend.priority)
+        rows = (row for each in ranked for row in _offer_rows(each, folders[each.plugin]))
+        yield from _table(["Backend", "Offer", "Priority", "Runs", "Needs", "Offered on", "Has run on"], rows)
+
+
+def _offer_rows(installed: Installed, folder: Path) -> Iterator[list[str]]:
+    backend = installed.backend
+    name = f"`{backend.name}`" if folder == DOCS.parent else f"[`{backend.name}`](../plugins/{folder.name})"
+    for number, offer in enumerate(backend.offers, 1):
+        runs = [
+            offer.summary,
+            *(f"{each} {offer.traits[each]}" for each in ("dtype", "kv_dtype") if each in offer.traits),
+        ]
+        runs += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
+        proven = offer.devices & (backend.has_run_on if offer.has_run_on is None else offer.has_run_on)
+        yield [
+            name if number == 1 else "",
+            str(number),
+            str(backend.priority if offer.priority is None else offer.priority),
+            "; ".join(runs),
+            listed([*backend.requires, *offer.requires]),
+            _devices(offer.devices) + ("" if backend.auto_on_gpu else " (a GPU only if pinned)"),
+            _devices(proven) or "**Never**",
+        ]
+
+
+def _verified() -> Iterator[str]:
+    yield "# Verified claims\n"
+    yield "What `core verify --record docs/verified` found. An offer that is not listed under a device has not been"
+    yield "verified there. Values share cases, so a row vouches for each of its values, but not for every combination."
+    yield "[Support](support.md) says what each offer is."
+    for folder in sorted(DOCS.glob("verified/*/")):
+        reports = [msgspec.json.decode(each.read_bytes(), type=Report) for each in sorted(folder.glob("*.json"))]
+        libraries = sorted({f"{name} {version}" for each in reports for name, version in each.libraries.items()})
+        yield f"\n## {' and '.join(sorted({each.hardware for each in reports}))}\n\nWith {', '.join(libraries)}.\n"
+        yield from _table(["Backend", "Offer", "Cases passed", "Passed", "Failed or not run"], _claim_rows(reports))
+
+
+def _claim_rows(reports: list[Report]) -> Iterator[list[str]]:
+    for report in reports:
+        for offer in (each for each in report.offers if not each.obstacle):
+            passed = "; ".join(_claim(each) for each in offer.claims if each.status == "passed")
+            rest = "; ".join(
+                f"{_claim(each)}: {each.reason or '**failed**'}" for each in offer.claims if each.status != "passed"
+            )
+            count = f"{offer.passed} of {offer.passed + len(offer.failures)}"
+            yield [f"`{report.backend}`", str(offer.number), count, passed, rest]
+
+
+def _claim(claim: Claim) -> str:
+    return f"`{claim.name}` {', '.join(claim.values)}" if claim.values else claim.name
+
+
+def _devices(devices: Set[str]) -> str:
+    gpus = "every GPU" if devices >= GPUS else str(OneOf(frozenset(devices - {CPU})))
+    return ", ".join(filter(None, ["CPU" if CPU in devices else "", gpus]))
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
+    yield f"| {' | '.join(header)} |\n{'|---' * len(header)}|"
+    yield from (f"| {' | '.join(row)} |" for row in rows)
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)

@@ -1,0 +1,66 @@
+import json
+import os
+import re
+import runpy
+import signal
+import socket
+import subprocess
+import sysconfig
+import venv
+from contextlib import suppress
+from pathlib import Path
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_generated_pages_are_current():
+    stale = [
+        path.name for path, text in runpy.run_path(DOCS / "generate.py")["pages"]().items() if path.read_text() != text
+    ]
+    assert not stale, "run `make docs`"
+
+
+def environment_over_this_one(folder):
+    """It sees all that is installed here, and keeps what is installed in it to itself. Pip stays off the network."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    for name in ("core", "pip"):
+        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec python -m {name} "$@"\n')
+        (folder / "bin" / name).chmod(0o755)
+    offline = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0", "no_proxy": "*"}
+    return os.environ | offline | {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+def test_the_guides_commands_lead_from_nothing_to_a_served_backend(tiny, tmp_path):
+    guide = (DOCS / "writing-a-plugin.md").read_text()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
+    # This model has a window, so only the mended backend can serve it.
+    script = script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny("mistral")[0])).replace("30000", str(port))
+    with (tmp_path / "log").open("w") as log:
+        environment = environment_over_this_one(tmp_path / "environment")
+        shell = subprocess.Popen(
+            ["bash", "-ec", f"{script}wait"],
+            cwd=tmp_path,
+            env=environment,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        status = shell.wait(timeout=600)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    output = (tmp_path / "log").read_text()
+    assert status == 0, output
+
+    verdicts = re.findall(r"^attention:acme: .*(passed|failed)$", output, re.MULTILINE)
+    assert verdicts == ["passed", "failed", "passed"] and "\ncaught\n" in output
+    (shown,) = re.findall(r"```text\n(.*?)```", guide, re.DOTALL)
+    assert set(shown.splitlines()) <= set(output.splitlines())
+    planned, served = re.findall(r"target +attention .*", output)
+    assert re.search(r"core-serve .*acme", planned) and re.search(r" acme +core-acme", served)
+    assert json.loads(re.search(r'\{"id".*\}', output)[0])["usage"]["completion_tokens"] > 0
