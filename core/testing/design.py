@@ -100,9 +100,9 @@ class Design:
     @cached_property
     def published_sizes(self) -> list[Goal]:
         """As many of them as go together."""
-        if not (plain := self.nearest([])) or self.installed.kind == "speculative":
+        if not self._first or self.installed.kind == "speculative":
             return []
-        sizes = PUBLISHED if plain.values.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
+        sizes = PUBLISHED if self._first.values.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
         given: dict[str, Any] = {}
         for name, size in sizes.items():
             if size in self._accepted.get(name, ()) and self.nearest([Goal(name, size, given, telling=False)]):
@@ -112,7 +112,7 @@ class Design:
     @cached_property
     def cases(self) -> list[Case]:
         """The first is the typical one."""
-        cases = [first] if (first := self.nearest([])) else []
+        cases = [self._first] if self._first else []
         while unmet := [goal for goal in self.goals if not any(case.meets(goal) for case in cases)]:
             taken: list[Goal] = []
             for goal in unmet:
@@ -167,6 +167,11 @@ class Design:
             goals.append(Goal(name, value, telling=False))
         return self.nearest(goals)
 
+    @cached_property
+    def _first(self) -> Case | None:
+        """The typical values need not go together."""
+        return self.nearest([])
+
     def _flags(self) -> dict[str, Choices]:
         """A flag that chooses among offers has no bearing on those that do not name it."""
         backend, found = self.installed.backend, {}
@@ -189,10 +194,12 @@ class Design:
         return [{}]
 
     def _changes(self, fixed: Values) -> Iterator[dict[str, Any]]:
-        """None, then every one by itself, then all at random, with a taste for the typical."""
+        """None; then one at a time, to the typical values and to the first case; then all at random."""
         free = {name: each.pool for name, each in self.choices.items() if name not in fixed and len(each.pool) > 1}
-        yield {}
-        yield from ({name: value} for name, pool in free.items() for value in pool[1:])
+        first = self._first.values if fixed and self._first else self.typical
+        for base in ({}, {name: first[name] for name in free}):
+            yield base
+            yield from (base | {name: value} for name, pool in free.items() for value in pool)
         rng = random.Random(0)
         for _ in range(_DRAWS if free else 0):
             yield {name: pool[int(len(pool) * rng.random() ** 3)] for name, pool in free.items()}

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core import Engine, SamplingParams
-from core.api import ANY, Flag, Library, Offer, TensorSpec, WeightFormat, hookimpl
+from core.api import ANY, Flag, KnownDefect, Library, Offer, TensorSpec, WeightFormat, hookimpl
 from core.cli import main
 from tests.planning.support import DENSE, attention, attention_offer, plugin
 from tests.support.checkpoints import edit_config
@@ -116,3 +116,21 @@ def test_a_weight_format_needs_only_a_dequantizer_to_be_planned_and_served(insta
 
     monkeypatch.setattr("core.embedded.discover", main.discover)
     assert greedy(packed) == greedy(plain) != greedy(tiny("qwen3")[0])
+
+
+def test_an_offer_can_be_untried_where_its_backend_has_run(install, core, plan, model):
+    offers = [attention_offer(phase="prefill"), attention_offer(phase="decode", has_run_on=set())]
+    install(acme=plugin(attention(offers=offers, has_run_on={"sm90"})))
+    assert "vouches for them: attention:acme for decode" in plan(model(DENSE), "--gpu h100").notes
+    assert "this offer has never run on sm90" in " ".join(core("plugins acme")[1].split())
+
+
+def test_plugins_says_which_offers_are_usable_here_and_what_the_others_lack(install, core):
+    offers = [attention_offer(), attention_offer(requires=[Library("acme-lib")]), attention_offer(device="sm100")]
+    defect = KnownDefect(library=Library("torch", ">=2"), summary="it hangs", link="https://example.com/7")
+    install(acme=plugin(attention(offers=offers, defects=[defect])))
+    output = " ".join(core("plugins attention:acme --gpu h100")[1].split())
+    assert (
+        "here usable, by offer 1; offer 2 needs acme-lib (it is not installed); torch 2.11.0 has the defect" in output
+    )
+    assert "triton" not in output
