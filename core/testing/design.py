@@ -61,6 +61,10 @@ class Case:
         shown = [name for name, value in self.values.items() if value != self.design.typical[name]] or ["dtype"]
         return ",".join(f"{name}={self.values[name]}" for name in shown)
 
+    def changed_for(self, goal: Goal) -> "Case | None":
+        kept = self.values.items() - self.design.typical.items()
+        return self.design.nearest([goal, *(Goal(*each, telling=False) for each in kept if each[0] not in goal.values)])
+
     def meets(self, goal: Goal) -> bool:
         return goal.values.items() <= self.values.items() and not (goal.telling and hides(self.need, goal.trait))
 

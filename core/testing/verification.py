@@ -2,13 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from core.api import Library
 from core.errors import UsageError
-from core.planning.registry import Installed
 from core.testing import trials
 from core.testing.design import Case, Design
 from core.testing.machine import Machine
@@ -60,11 +59,9 @@ def run_selection(
     # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
     turns = [case for turn in zip_longest(*planned.values()) for case in turn if case]
     queue = deque(sorted(turns, key=lambda case: case.design.installed.kind != "speculative"))
-    narrowed = set(planned) if selection.case is not None else set()
     for case, outcomes in run_apart(machine, queue, jobs, deadline) if jobs else _run_here(queue):
         results[design := case.design].append((case, outcomes))
-        if len(results[design]) == len(planned[design]) and design not in narrowed:
-            narrowed.add(design)
+        if len(results[design]) == len(planned[design]) and selection.case is None:
             planned[design] += (more := _narrower_cases(design, results[design]))
             queue += more
         progress(sum(map(len, results.values())), sum(map(len, planned.values())))
@@ -77,10 +74,9 @@ def run_selection(
     reports = []
     for installed in {design.installed.id: design.installed for design in chosen}.values():
         own = [design for design in chosen if design.installed is installed]
-        finished = all(len(results[design]) == len(planned[design]) for design in own if design in planned)
-        reports.append(
-            Report(installed.id, str(machine), _libraries(installed, machine), [*map(judged, own)], finished)
-        )
+        runnable = [design for design in own if design in planned]
+        finished = all(len(results[design]) == len(planned[design]) for design in runnable)
+        reports.append(Report(installed.id, str(machine), _libraries(runnable, machine), [*map(judged, own)], finished))
     return reports
 
 
@@ -90,11 +86,20 @@ def _run_here(queue: deque[Case]) -> Iterator[tuple[Case, Outcomes]]:
 
 
 def _narrower_cases(design: Design, results: Results) -> list[Case]:
-    """A case that did not pass leaves all its values in doubt. These try each of them on an otherwise typical layer."""
-    passed = [case for case, outcomes in results if verdict(outcomes) == "passed"]
+    """A case that did not pass leaves all its values in doubt. These try each of them on an otherwise typical layer.
+
+    A value that could not run there is then tried with each case that passed: a library builds only some combinations.
+    """
+    passed, failed = ([case for case, found in results if verdict(found) == each] for each in ("passed", "failed"))
     doubted = [goal for goal in design.goals if passed and not any(case.meets(goal) for case in passed)]
-    narrower = {str(case): case for goal in doubted if (case := design.nearest([goal]))}
-    return [case for case in narrower.values() if all(case != tried for tried, _ in results)]
+    unbuilt = [goal for goal in doubted if not any(case.meets(goal) for case in failed)]
+    tried = {str(case) for case, _ in results}
+
+    def untried(cases: Iterable[Case | None]) -> list[Case]:
+        return list({str(case): case for case in cases if case and str(case) not in tried}.values())
+
+    alone = untried(design.nearest([goal]) for goal in doubted)
+    return alone or untried(case.changed_for(goal) for goal in unbuilt for case in passed)
 
 
 def _why_empty(design: Design) -> str:
@@ -105,7 +110,7 @@ def _why_empty(design: Design) -> str:
     return "no layer was found that it takes"
 
 
-def _libraries(installed: Installed, machine: Machine) -> dict[str, str]:
-    required = [*installed.backend.requires, *(each for offer in installed.backend.offers for each in offer.requires)]
+def _libraries(designs: Sequence[Design], machine: Machine) -> dict[str, str]:
+    required = [each for design in designs for each in (*design.installed.backend.requires, *design.offer.requires)]
     names = sorted({"torch", *(each.name for each in required if isinstance(each, Library))})
     return {name: str(version) for name in names if (version := machine.host.version(name))}

@@ -105,7 +105,9 @@ def test_a_hang_is_ended_by_the_time_limit(scaffold, core):
 
 
 def test_kernels_that_are_not_built_are_not_run_and_the_record_says_so(scaffold, core, tmp_path):
-    unbuilt = f"        if x.dtype.itemsize == 2:\n            raise FileNotFoundError\n{LINEAR}"
+    """A bias is built for one width alone, which the kit has to find."""
+    lacking = "x.dtype.itemsize == 2 or (bias is not None and matrix.shape != (256, 328))"
+    unbuilt = f"        if {lacking}:\n            raise FileNotFoundError\n{LINEAR}"
     declared = "offers=[offer],", 'offers=[offer], unbuilt_errors=["FileNotFoundError"],'
     name = scaffold("quant", *UNQUANTIZED, LINEAR, unbuilt, *declared)
     assert core("verify --device cpu --record records", name)[0] == 0
