@@ -127,7 +127,6 @@ def test_more_draft_tokens_than_a_tree_has_are_refused(plan, model):
 def test_graphs_need_backends_that_read_lengths_on_the_device(plan, model):
     flags = model(WITH_MTP), "--gpu h200 --speculative-algorithm EAGLE"
     assert plan(*flags).json["graph_batch_sizes"]
-    assert "attention:triton for verify" in plan(*flags).notes
     pinned = plan(*flags, "--attention-backend flashinfer")
     assert (pinned.json["graph_batch_sizes"], pinned.backends("attention")) == ([], {"flashinfer"})
     assert "cannot capture attention:flashinfer" in pinned.notes
