@@ -6,6 +6,7 @@ import random
 import shlex
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import pairwise
 
 import pytest
 
@@ -96,24 +97,31 @@ def spelt(flags):
     return [f"{name}={value}" for name, value in flags.items()]
 
 
+def assert_honoured(flags, report):
+    for binding in report["bindings"]:
+        governing = (pin for pin in PINS if pin in flags and all(binding[k] in v for k, v in PINS[pin].items()))
+        assert binding["backend"] == flags.get(next(governing, None), binding["backend"])
+    kept = {"--context-length": report["context_length"], "--page-size": report["kv"]["page_size"]}
+    assert all(int(flags.get(name, value)) == value for name, value in kept.items())
+    assert report["kv"]["tokens"] >= report["context_length"] and report["full_length_requests"]
+
+
 @pytest.mark.parametrize("seed", range(SEEDS or 30))
 def test_any_command_gets_a_verdict_that_keeps_its_word(core, plan, model, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr("core.cli.main.discover", lambda: REGISTRY)
     config, (quantization, exported) = rng.choice(CONFIGS), rng.choice([({}, None), (FP8, None), ({}, NVFP4)])
     bare = model(config | quantization, exported), "--gpu", rng.choice(list(PROFILES))
-    flags = some_flags(rng, ANYWHERE | ON_A_GPU, 7)
+    flags = some_flags(rng, ANYWHERE | ON_A_GPU, 6)
+    flags |= {pin: rng.choice(ON_A_GPU[pin]) for pin in rng.sample(list(PINS), rng.randint(0, 2))}
     report = plan(*bare, *spelt(flags), "--explain")  # It plans each fix again.
 
     if report.status == 0:
-        for binding in report.json["bindings"]:
-            governing = (pin for pin in PINS if pin in flags and all(binding[k] in v for k, v in PINS[pin].items()))
-            assert binding["backend"] == flags.get(next(governing, None), binding["backend"])
-        kept = {"--context-length": report.json["context_length"], "--page-size": report.json["kv"]["page_size"]}
-        assert all(int(flags.get(name, value)) == value for name, value in kept.items())
-        assert report.json["kv"]["tokens"] >= report.json["context_length"] and report.json["full_length_requests"]
+        assert_honoured(flags, report.json)
     else:
         assert report.fixes or plan(*bare).status == 3, f"only flags are at fault: {flags}\n{report.refusal}"
+    for arguments in (fix["args"] for fix in report.json["fixes"][:1]):
+        assert_honoured(dict(pairwise(arguments)), plan(shlex.join(arguments)).json)
     assert core("plan", *bare, *spelt(flags), "--explain")[0] == report.status
 
     monkeypatch.setattr("core.cli.main.discover", lambda: collect(rng.sample(PLUGINS, len(PLUGINS))))
