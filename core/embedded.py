@@ -10,17 +10,16 @@ from core.chat.conversation import Conversation
 from core.engine.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
-from core.messages import Media
 from core.plan import Plan
 from core.planning.registry import discover
 from core.planning.report import to_text
 from core.planning.settings import PLAN_ONLY, make_settings
 from core.planning.verdict import judge
 from core.sampling import SamplingParams, token_ids
-from core.text.frontend import Frontend, TextSettings
+from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
 
 _SERVER_ONLY = frozenset({"host", "port", "served_model_name"})
@@ -56,7 +55,7 @@ class Engine:
         self._mid_step = False
 
     def generate(
-        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Sequence[Input], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Output]:
         """Complete the prompts together, under one set of parameters or under one each."""
         if isinstance(prompts, str):
@@ -69,7 +68,7 @@ class Engine:
             pass
         return [generation.take() for generation in generations]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Output]:
+    def stream(self, prompt: Input, params: SamplingParams | None = None) -> Iterator[Output]:
         """Yield a completion piece by piece. Closing the iterator early aborts the request."""
         generation = self._start(prompt, params or SamplingParams())
         return (generation.take() for _ in self._run([generation]) if generation.has_news)
@@ -80,22 +79,21 @@ class Engine:
             self._step()
         return self._loop.flush_cache()
 
-    def _start(self, prompt: Any, params: SamplingParams) -> Generation:
+    def _start(self, given: Any, params: SamplingParams) -> Generation:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         constraint, grammar = Constraint.of(params), None
-        media: tuple[Media, ...] = ()
-        if isinstance(prompt, str):
-            tokens = self._frontend.tokenizer.encode(prompt)
-        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            tokens, media, turn = self._frontend.chat(_conversation(prompt))
+        if isinstance(given, str):
+            prompt = Prompt(self._frontend.tokenizer.encode(given))
+        elif isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
+            prompt, turn = self._frontend.chat(_conversation(given))
             constraint = turn.constraint(params.grammar)
         else:
-            tokens = token_ids(prompt, "prompt")
+            prompt = Prompt(token_ids(given, "prompt"))
         if constraint:
             grammar, vocabulary = self._frontend.compile(constraint)
             self._loop.learn(vocabulary)
-        return self._frontend.start(tokens, params, grammar, media=media)
+        return self._frontend.start(prompt, params, grammar)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
         """Yield after every step, until these are finished. Other open streams advance too."""

@@ -1,17 +1,23 @@
-"""The requests that have a grammar. Each rank follows them by itself, and comes to the same masks."""
+"""The requests that have a grammar. Each rank follows them by itself, and comes to the same masks.
 
+Slow work goes to other threads while its request waits: compiling, and the masks of a step that took too long, until
+they prove quick. Ranks see different times, so they vote on these, and thereby keep scheduling alike.
+"""
+
+import time
 from collections import OrderedDict
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TYPE_CHECKING
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
-from core.engine.launched import Started
+from core.engine.launched import Sampled, Started
 from core.engine.redraw import guesses_of, redraw
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
 from core.engine.step import Step
-from core.engine.transfer import upload
 from core.layers.groups import Group
 from core.messages import Details, Request, StepOutput, Vocabulary
 
@@ -20,21 +26,27 @@ if TYPE_CHECKING:
 
 _REMEMBERED = 32
 _NAP_S = 0.002
+# A step's masks may take the first, and the second for each. Typical ones take a tenth of that.
+_STEP_BUDGET_S, _MASK_BUDGET_S = 0.01, 0.0005
+_QUICK_MASK_S = 0.005
 
 
 class Constraints:
-    def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, group: Group) -> None:
-        """`group` is the ranks that run the same requests."""
+    def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, hosts: Group) -> None:
+        """`hosts` are the ranks that run the same requests."""
         from core.grammar.masks import Masks
 
         self._masks = Masks(vocabulary)
         self._scheduler = scheduler
         self._runner = runner
-        self._group = group
+        self._hosts = hosts
         self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
         self._compiling: dict[str, Future[LLMatcher]] = {}
         self._held: dict[int, Request] = {}
-        """They reach the scheduler once their grammar has been compiled, by another thread."""
+        """They reach the scheduler once their grammar has been compiled."""
+        self._slow: set[int] = set()
+        self._preparing: dict[int, Future[tuple[bytes, float]]] = {}
+        """Those of the slow requests that are paused until their next mask is ready."""
 
     @property
     def idle(self) -> bool:
@@ -54,30 +66,38 @@ class Constraints:
 
     def forget(self, request_id: int) -> None:
         self._held.pop(request_id, None)
+        self._slow.discard(request_id)
+        self._preparing.pop(request_id, None)
         self._masks.forget(request_id)
 
-    def release_compiled(self) -> None:
-        for grammar in self._ready_everywhere():
+    def release_ready(self) -> None:
+        """Let the requests go on whose grammar, or next mask, every rank now has."""
+        for grammar in list(compress(self._compiling, self._unanimous([f.done() for f in self._compiling.values()]))):
             self._compiled[grammar] = self._compiling.pop(grammar).result()
             for request in [each for each in self._held.values() if each.grammar == grammar]:
                 self.add(self._held.pop(request.id))
             if len(self._compiled) > _REMEMBERED:
                 self._compiled.popitem(last=False)
+        ready = list(compress(self._preparing, self._unanimous([f.done() for f in self._preparing.values()])))
+        quick = self._unanimous([self._preparing.pop(each).result()[1] < _QUICK_MASK_S for each in ready])
+        self._slow.difference_update(compress(ready, quick))
+        for request_id in ready:
+            self._scheduler.pause(request_id, False)
 
     def nap(self) -> None:
-        """For an engine that has nothing to do but wait for a grammar."""
-        wait(self._compiling.values(), _NAP_S, FIRST_COMPLETED)
+        """For an engine that has nothing to do but wait for the other threads."""
+        futures: list[Future[Any]] = [*self._compiling.values(), *self._preparing.values()]
+        wait(futures, _NAP_S, FIRST_COMPLETED)
 
     def apply_to(self, step: Step) -> bool:
         return bool(self._masks) and any(each in self._masks for each in self._scheduler.request_ids(step.sampled_rows))
 
     def enforce(self, started: Started) -> None:
-        """Every step before this one must have been committed."""
+        """Every step before this one must have been committed, and none after it scheduled."""
         for part in started.parts:
             ids = self._scheduler.request_ids(part.step.sampled_rows[: len(part.tokens)])
-            if len(chosen := np.flatnonzero([each in self._masks for each in ids]).astype(np.int32)):
-                masks = self._masks.along([ids[index] for index in chosen], guesses_of(part, chosen))
-                redraw(part, chosen, masks, self._runner.sampler, self._runner.sequences)
+            if chosen := [index for index, each in enumerate(ids) if each in self._masks]:
+                self._enforce(part, chosen, [ids[index] for index in chosen])
 
     def advance(self, output: StepOutput) -> None:
         """Take in a committed step. A request whose grammar has failed is aborted, and `output` says so."""
@@ -90,12 +110,24 @@ class Constraints:
                 output.details[request_id] = Details(finish_reason="abort", failure=failure)
                 self._scheduler.abort(request_id)
             if (details := output.details.get(request_id)) and details.finish_reason:
-                self._masks.forget(request_id)
+                self.forget(request_id)
+            elif request_id in self._slow:
+                self._preparing[request_id] = self._masks.prepare(request_id)
 
-    def _ready_everywhere(self) -> list[str]:
-        """Ranks finish compiling at different times, and must admit a request in the same step."""
-        ready = [future.done() for future in self._compiling.values()]
-        if ready and self._group.size > 1:
-            own = upload(np.array([ready], np.int32), self._runner.sequences.lengths.device)
-            ready = self._group.all_gather(own).all(dim=0).tolist()
-        return [grammar for grammar, done in zip(self._compiling, ready, strict=True) if done]
+    def _enforce(self, part: Sampled, chosen: list[int], ids: list[int]) -> None:
+        guessed = zip(ids, guesses_of(part, chosen), strict=True)
+        paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in guessed]
+        start = time.perf_counter()
+        masks = self._masks.along(ids, paths)
+        spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
+        redraw(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
+        if not all(self._unanimous([spare > 0])):
+            self._slow.update(ids)  # Which of them it was shows once each is timed alone.
+        for request_id in self._slow.intersection(ids):
+            self._preparing.pop(request_id, None)  # It is still there if a preemption ended the pause.
+            self._scheduler.pause(request_id, True)
+
+    def _unanimous(self, votes: list[bool]) -> list[bool]:
+        if votes and self._hosts.size > 1:
+            votes = self._hosts.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
+        return votes

@@ -27,7 +27,7 @@ class EngineLoop:
         self._steps_ahead = 1 if plan.overlap else 0
         self._acceptance = AcceptanceLog() if plan.speculation else None
         self._launched: deque[tuple[Step, Launched]] = deque()
-        self._group = ranks.attention
+        self._attention_hosts = ranks.attention_hosts
         self._constraints: Constraints | None = None
         """Made when the first request with a grammar is about to come."""
         self._unchecked: tuple[Step, Started] | None = None
@@ -39,7 +39,7 @@ class EngineLoop:
 
     def learn(self, vocabulary: Vocabulary) -> None:
         if self._constraints is None:
-            self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._group)
+            self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._attention_hosts)
 
     def add(self, request: Request) -> None:
         if request.grammar is None:
@@ -61,7 +61,7 @@ class EngineLoop:
         """
         if constraints := self._constraints:
             self._check_newest(constraints)
-            constraints.release_compiled()
+            constraints.release_ready()
         step = self.scheduler.schedule()
         if padded := keep_in_step(step, self._hosts, self._speculating) if self._hosts else step:
             started = self._runner.start(padded)

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.api import Requests
 from core.engine.launched import Sampled
 from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
@@ -22,7 +21,7 @@ _NO_GUESS = -1
 _BITS = 1 << np.arange(8, dtype=np.uint8)
 
 
-def guesses_of(part: Sampled, indices: Ints) -> list[list[int]]:
+def guesses_of(part: Sampled, indices: list[int]) -> list[list[int]]:
     """Each row's tokens but the last. Only speculation has any, and only then does this wait for the device."""
     if part.counts is None:
         return [[] for _ in indices]
@@ -30,25 +29,33 @@ def guesses_of(part: Sampled, indices: Ints) -> list[list[int]]:
     return [tokens[index, : counts[index] - 1].tolist() for index in indices]
 
 
-def redraw(part: Sampled, chosen: Ints, masks: NDArray[np.uint8], sampler: Sampler, state: DeviceSequences) -> None:
-    """Change the tokens and counts at the `chosen` indices, and what the device knows of those rows."""
-    device, (count, depth, _) = part.tokens.device, masks.shape
-    indices, rows = upload_ints([chosen, part.step.sampled_rows[chosen]], device)
-    free = part.tokens[indices, :depth]
-    counts = torch.ones_like(rows) if part.counts is None else part.counts[indices]
-    levels = state.counting[:depth]
-    sampler.retract(rows, free, levels < counts[:, None])
+def redraw(
+    part: Sampled,
+    chosen: Ints,
+    paths: list[list[int]],
+    masks: NDArray[np.uint8],
+    sampler: Sampler,
+    state: DeviceSequences,
+) -> None:
+    """Change the tokens and counts at the `chosen` indices, and what the device knows of those rows.
 
-    logits = part.logits_of(indices).view(count, part.tokens.shape[1], -1)[:, :depth]
+    `paths` are the guesses that may be kept, and `masks` hold before and after each.
+    """
+    device, (count, depth, _), width = part.tokens.device, masks.shape, part.tokens.shape[1]
+    padded = [token for path in paths for token in path + [_NO_GUESS] * (depth - 1 - len(path))]
+    indices, rows, guesses = upload_ints([chosen, part.step.sampled_rows[chosen], padded], device)
+    counts = torch.ones_like(rows) if part.counts is None else part.counts[indices]
+    sampler.retract(rows, part.tokens[indices], state.counting[:width] < counts[:, None])
+
+    logits = part.logits_of(indices).view(count, width, -1)[:, :depth]
     logits = logits.masked_fill(_forbidden(masks, logits.shape[2], device), -torch.inf)
-    guesses = free[:, :-1].masked_fill(levels[1:] >= counts[:, None], _NO_GUESS)
-    before = Requests(rows, state.lengths[rows] - counts, last_tokens=rows[:0])
-    path = follow(sampler, before, logits, guesses, levels[None, :-1], depth)
+    lengths, chain = state.lengths[rows] - counts, state.counting[None, : depth - 1]
+    path = follow(sampler, rows, lengths, logits, guesses.view(count, depth - 1), chain, depth)
 
     part.tokens[indices, :depth] = path.tokens
     if part.counts is not None:
         part.counts[indices] = path.counts
-    state.advance(rows, before.lengths + path.counts, path.last_tokens)
+    state.advance(rows, lengths + path.counts, path.last_tokens)
 
 
 def _forbidden(masks: NDArray[np.uint8], vocab_size: int, device: torch.device) -> Tensor:

@@ -30,7 +30,11 @@ def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
         ways, everyone = layout.attention_tp, list(range(layout.tp))
         attention = [everyone[first : first + ways] for first in range(0, layout.tp, ways)]
         peers = [everyone[first::ways] for first in range(ways)]
-        return Ranks(TorchGroup(distributed.group.WORLD), _own(attention, layout), _own(peers, layout))
+        hosts = TorchGroup(distributed.group.WORLD)
+        on_devices = [_own(partition, layout, layout.collectives) for partition in (attention, peers)]
+        return Ranks(
+            hosts, on_devices[0], on_devices[1], hosts if ways == layout.tp else _own(attention, layout, "gloo")
+        )
     except RuntimeError as error:
         raise PeerLostError(f"the ranks could not meet: {error}") from error
 
@@ -44,9 +48,9 @@ def _store(layout: Layout, rank: int, meeting: Meeting) -> Any:
     )
 
 
-def _own(partition: list[list[int]], layout: Layout) -> Group:
+def _own(partition: list[list[int]], layout: Layout, backend: str) -> Group:
     """A lone rank has groups only because a backend was named for it, to try its collectives out."""
     if len(partition[0]) == 1 and layout.tp > 1:
         return Group()
-    group, _ = distributed.new_subgroups_by_enumeration(partition, timeout=_PATIENCE, backend=layout.collectives)
+    group, _ = distributed.new_subgroups_by_enumeration(partition, timeout=_PATIENCE, backend=backend)
     return TorchGroup(group)

@@ -29,11 +29,12 @@ class RequestTable:
         self.stop_tokens = np.full((rows, 1), _NO_TOKEN, np.int32)
         self.alternatives = np.zeros(rows, np.int32)
         self.decoding = np.zeros(rows, np.bool_)
+        self.paused = np.zeros(rows, np.bool_)
         self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
         self.page_counts = np.zeros(rows, np.int32)
 
     def seat(self, row: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
-        self.ids[row] = request.id
+        self.ids[row], self.paused[row] = request.id, False
         self.tokens[row, : len(tokens)] = tokens
         self.known[row], self.scheduled[row] = len(tokens), cached
         self.limits[row] = len(request.prompt) + request.max_tokens
@@ -69,7 +70,7 @@ class RequestTable:
 
     def decodable_rows(self) -> Ints:
         """Leaves out requests that the steps in flight may bring to their length limit."""
-        return np.flatnonzero(self.decoding & (self.scheduled + 1 < self.limits)).astype(np.int32)
+        return np.flatnonzero(self.decoding & ~self.paused & (self.scheduled + 1 < self.limits)).astype(np.int32)
 
     def append(self, rows: Ints, tokens: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
         """Record each row's tokens up to its end, if it reaches one.

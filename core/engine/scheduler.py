@@ -77,6 +77,11 @@ class Scheduler:
             self._end(request_id)
             self._release_ended()
 
+    def pause(self, request_id: int, paused: bool) -> None:
+        """A paused request keeps its row and pages, but is not decoded. A preemption ends the pause."""
+        if running := self._running.get(request_id):
+            self._table.paused[running.row] = paused
+
     def request_ids(self, rows: Ints) -> list[int]:
         """A row keeps its request until every step that uses it has been committed."""
         ids: list[int] = self._table.ids[rows].tolist()

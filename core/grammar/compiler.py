@@ -17,6 +17,7 @@ from core.sampling import MAX_GRAMMAR_LENGTH, SamplingParams
 
 _PATIENCE_S = 30
 _REMEMBERED = 64
+_MOST_IDLE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,10 @@ class Compiler:
             slow = process.returncode == -signal.SIGALRM
             cause = f"it takes over {_PATIENCE_S} s to compile" if slow else "it is nested too deeply, or too large"
             raise RequestError(f"{param} cannot be enforced: {cause}", param)
-        self._idle.append(process)
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(process)
+        else:
+            process.communicate()
         grammar, problem = msgspec.json.decode(line, type=tuple[str, str | None])
         if problem:
             raise RequestError(f"{param} cannot be enforced: {problem}", param)

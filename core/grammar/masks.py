@@ -1,5 +1,6 @@
 """Which tokens each request may take next."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -16,15 +17,17 @@ from core.grammar.matchers import first_matcher, make_tokenizer, problem_of
 from core.messages import Vocabulary
 
 _MASK_THREADS = 4
+_BACKGROUND_THREADS = 32
 
 
 class Masks:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = make_tokenizer(vocabulary.tokens, vocabulary.special, vocabulary.ends)
-        self._compiling = ThreadPoolExecutor(thread_name_prefix="grammar")
+        self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "grammar")
         self._executor = LLExecutor(_MASK_THREADS)
         self._matchers: dict[int, LLMatcher] = {}
-        """By request id."""
+        self._prepared: dict[int, Future[tuple[bytes, float]]] = {}
+        """Both by request id."""
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._matchers
@@ -33,13 +36,14 @@ class Masks:
         return len(self._matchers)
 
     def compile(self, grammar: str) -> Future[LLMatcher]:
-        return self._compiling.submit(first_matcher, self._tokenizer, grammar)
+        return self._background.submit(first_matcher, self._tokenizer, grammar)
 
     def start(self, request_id: int, compiled: LLMatcher) -> None:
         self._matchers[request_id] = compiled.deep_copy()
 
     def forget(self, request_id: int) -> None:
         self._matchers.pop(request_id, None)
+        self._prepared.pop(request_id, None)
 
     def advance(self, request_id: int, tokens: list[int]) -> str | None:
         """Returns what went wrong, if the grammar has proved too complex."""
@@ -50,16 +54,36 @@ class Masks:
                 matcher.consume_token(token)
         return problem_of(matcher)
 
+    def prepare(self, request_id: int) -> Future[tuple[bytes, float]]:
+        """Have another thread make its next mask. The result also says how many CPU seconds that took."""
+        future = self._prepared[request_id] = self._background.submit(_timed_mask, self._matchers[request_id])
+        return future
+
+    def has_prepared(self, request_id: int) -> bool:
+        return request_id in self._prepared
+
     def along(self, request_ids: Sequence[int], paths: Sequence[list[int]]) -> NDArray[np.uint8]:
         """`[requests, longest path + 1, bytes]`, a bit for each token: the masks before and after each token of a path.
 
-        Past a token that the grammar forbids, they mean nothing.
+        Past a token that the grammar forbids, they mean nothing. A request whose mask was prepared has an empty path.
         """
         depth = max(map(len, paths)) + 1
         words = allocate_token_bitmask(len(paths) * depth, self._tokenizer.vocab_size)
-        jobs = [(self._matchers[each], index * depth, paths[index]) for index, each in enumerate(request_ids)]
-        if single := [(matcher, place) for matcher, place, path in jobs if not path]:
+        single, several = [], []
+        for index, (request_id, path) in enumerate(zip(request_ids, paths, strict=True)):
+            if prepared := self._prepared.pop(request_id, None):
+                words[index * depth] = np.frombuffer(prepared.result()[0], np.int32, words.shape[1])
+            elif path:
+                several.append((self._matchers[request_id], index * depth, path))
+            else:
+                single.append((self._matchers[request_id], index * depth))
+        if single:
             fill_next_token_bitmask_par(self._executor, single, words)
-        if several := [job for job in jobs if job[2]]:
+        if several:
             fill_next_token_bitmask_par_with_draft_tokens(self._executor, several, words)
         return words.view(np.uint8).reshape(len(paths), depth, -1)
+
+
+def _timed_mask(matcher: LLMatcher) -> tuple[bytes, float]:
+    start = time.thread_time()
+    return matcher.compute_bitmask(), time.thread_time() - start

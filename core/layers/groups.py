@@ -75,6 +75,8 @@ class Ranks:
     """Those that run the same requests, each with a share of the heads, the dense layers and the vocabulary."""
     peers: Group
     """One from each attention group. They pool their tokens for the routed experts, which span all ranks."""
+    attention_hosts: Group
+    """The same ranks as `attention`, for tensors in host memory."""
 
 
-ALONE = Ranks(Group(), Group(), Group())
+ALONE = Ranks(Group(), Group(), Group(), Group())

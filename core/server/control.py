@@ -59,6 +59,7 @@ async def model(request: Request, name: str) -> Response:
 async def model_info(request: Request) -> Response:
     service = service_of(request)
     settings, config = service.verdict.settings, service.plan.model.config
+    inputs = {tower.kind for tower in service.plan.towers}
     return json_response(
         {
             "model_path": settings.model_path,
@@ -71,8 +72,8 @@ async def model_info(request: Request) -> Response:
             "tool_call_parser": service.frontend.dialect.tool_call_parser,
             "reasoning_parser": service.frontend.dialect.reasoning_parser,
             "preferred_sampling_params": service.frontend.chat_defaults,
-            "has_image_understanding": False,
-            "has_audio_understanding": False,
+            "has_image_understanding": "image" in inputs,
+            "has_audio_understanding": "audio" in inputs,
         }
     )
 

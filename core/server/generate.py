@@ -16,6 +16,7 @@ from core.server.dispatcher import Job
 from core.server.parsing import Unimplemented, known_as, parse, read_object
 from core.server.responses import JobResponse
 from core.server.service import MAX_CHOICES, check_sequence_count, service_of, split_prompts
+from core.text.frontend import Prompt
 from core.text.generation import Generation, Output
 from core.text.tokenizer import Tokenizer
 
@@ -152,7 +153,9 @@ async def generate(request: Request) -> Response:
         tokens = await service.tokenize(prompt)
         with known_as(prompt=param, **_OWN_NAMES):
             params = body.params(sampling, service.frontend.context_length - len(tokens))
-            generations += service.choices(tokens, params, sampling.n, await service.compile(Constraint.of(params)))
+            generations += service.choices(
+                Prompt(tokens), params, sampling.n, await service.compile(Constraint.of(params))
+            )
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
     guesses = service.plan.speculation.need.draft_tokens - 1 if service.plan.speculation else 0

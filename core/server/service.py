@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
-from core.messages import Media
 from core.plan import Plan
 from core.planning.verdict import Verdict
 from core.sampling import SamplingParams
 from core.server.dispatcher import Dispatcher
-from core.text.frontend import Frontend
+from core.text.frontend import Frontend, Prompt
 from core.text.generation import Generation
 
 MAX_CHOICES = 128
@@ -58,18 +57,10 @@ class Service:
         self.dispatcher.teach(vocabulary)
         return grammar
 
-    def choices(
-        self,
-        prompt: Sequence[int],
-        params: SamplingParams,
-        count: int,
-        grammar: str | None,
-        is_chat: bool = False,
-        media: tuple[Media, ...] = (),
-    ) -> list[Generation]:
+    def choices(self, prompt: Prompt, params: SamplingParams, count: int, grammar: str | None) -> list[Generation]:
         """Under one seed they would all be the same, so each takes the next."""
         seeds = [None if params.seed is None else (params.seed + index) % 2**63 for index in range(count)]
-        return [self.frontend.start(prompt, replace(params, seed=seed), grammar, is_chat, media) for seed in seeds]
+        return [self.frontend.start(prompt, replace(params, seed=seed), grammar) for seed in seeds]
 
 
 async def off_loop(characters: int, tokenize: Callable[[], Result]) -> Result:

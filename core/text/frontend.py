@@ -1,6 +1,7 @@
 """One request on its way in: checked against the model, so that nothing can fail in the engine."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 
@@ -33,13 +34,19 @@ class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_path: str | None = None
     skip_tokenizer_init: bool = False
     chat_template: str | None = None
-    tool_call_parser: str | None = AUTO
-    reasoning_parser: str | None = AUTO
+    tool_call_parser: str = AUTO
+    reasoning_parser: str = AUTO
     sampling_defaults: str = "model"
 
     @classmethod
     def among(cls, settings: object) -> "TextSettings":
         return msgspec.convert(settings, cls, from_attributes=True)
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    tokens: Sequence[int]
+    media: tuple[Media, ...] = ()
+    is_chat: bool = False
 
 
 class Frontend:
@@ -52,11 +59,13 @@ class Frontend:
             self._eos_tokens.add(self._tokenizer.eos_token)
         self.chat_defaults = generation_config.sampling_defaults(plan) if settings.sampling_defaults == "model" else {}
         self._render = _renderer(plan, self._tokenizer, settings)
-        self.dialect = find_dialect(self._render, settings.tool_call_parser or AUTO, settings.reasoning_parser or AUTO)
+        self.dialect = find_dialect(self._render, settings.tool_call_parser, settings.reasoning_parser)
         markers = THINK, END_THINK, *self.dialect.tool_format.markers
         self._marker_tokens = self._tokenizer.special_within(markers) if self._tokenizer else frozenset()
         """Special tokens that parsers and grammars must see as text."""
         self._compiler = Compiler()
+        self._listing = threading.Lock()
+        """Or a burst of first requests would each list the vocabulary."""
         self._media = MediaReader(plan)
         self._ids = itertools.count()
 
@@ -67,14 +76,14 @@ class Frontend:
         return self._tokenizer
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
+    def _vocabulary(self) -> Vocabulary:
         if not (ends := sorted(token for token in self._eos_tokens if 0 <= token < self._vocab_size)):
             raise RequestError("structured output needs an end token, and this model has none")
         special = {token for token in self.tokenizer.special - self._marker_tokens if token < self._vocab_size}
         tokens = list(map(self.tokenizer.token_bytes, range(self._vocab_size)))
         return Vocabulary(tokens, sorted(special.union(ends)), ends)
 
-    def chat(self, conversation: Conversation) -> tuple[list[int], tuple[Media, ...], Turn]:
+    def chat(self, conversation: Conversation) -> tuple[Prompt, Turn]:
         tokenizer = self.tokenizer
         attachments = [Attachment(*each) for message in conversation.messages for each in message.attachments]
         self._media.check(attachments)  # First, since a template for text alone would fail on them obscurely.
@@ -83,29 +92,24 @@ class Frontend:
         except RecursionError as error:
             raise RequestError("the messages or the tools are nested too deeply", "messages") from error
         tokenize = partial(tokenizer.encode, add_special_tokens=False)  # A template writes its own.
-        return *self._media.encode(turn.prompt, attachments, tokenize, tokenizer.token_text), turn
+        tokens, media = self._media.encode(turn.prompt, attachments, tokenize, tokenizer.token_text)
+        return Prompt(tokens, media, is_chat=True), turn
 
     def compile(self, constraint: Constraint) -> tuple[str, Vocabulary]:
         """The grammar, and what the engine must have been told before it. This can take seconds."""
-        vocabulary = self.vocabulary
+        with self._listing:
+            vocabulary = self._vocabulary
         return self._compiler.compile(constraint), vocabulary
 
-    def start(
-        self,
-        prompt: Sequence[int],
-        params: SamplingParams,
-        grammar: str | None = None,
-        is_chat: bool = False,
-        media: tuple[Media, ...] = (),
-    ) -> Generation:
-        if not prompt:
+    def start(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> Generation:
+        if not (length := len(prompt.tokens)):
             raise RequestError("the prompt is empty", "prompt")
-        room = self.context_length - len(prompt)
+        room = self.context_length - length
         if room < (1 if params.max_tokens is None else params.max_tokens):
             asked = f" and {params.max_tokens} more were asked for" if params.max_tokens and room >= 0 else ""
-            message = f"the prompt has {len(prompt)} tokens{asked}, but the context holds {self.context_length}"
+            message = f"the prompt has {length} tokens{asked}, but the context holds {self.context_length}"
             raise RequestError(message + " with the reply", "prompt")
-        self.check_tokens(prompt, "prompt")
+        self.check_tokens(prompt.tokens, "prompt")
         self.check_tokens(params.logit_bias, "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         if params.stop and self._tokenizer is None:
@@ -113,14 +117,14 @@ class Frontend:
         ends = () if params.ignore_eos and not grammar else self._eos_tokens
         request = Request(
             id=next(self._ids),
-            prompt=list(prompt),
+            prompt=list(prompt.tokens),
             params=params,
             max_tokens=room if params.max_tokens is None else max(params.max_tokens, 1),
             stop_tokens=sorted({*params.stop_token_ids, *ends}),
             grammar=grammar,
-            media=media,
+            media=prompt.media,
         )
-        return Generation(request, self._tokenizer, self._marker_tokens if grammar or is_chat else frozenset())
+        return Generation(request, self._tokenizer, self._marker_tokens if grammar or prompt.is_chat else frozenset())
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

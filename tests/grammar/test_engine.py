@@ -1,13 +1,16 @@
 """Masks in the engine, against transformers with the forbidden logits taken out."""
 
 import json
+import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import replace
 
 from core import SamplingParams, embedded
+from core.engine import constraints
 from core.messages import Request, Vocabulary
 from tests.support import ranks
 from tests.support.drafts import CHAIN, TREE, prompt
@@ -56,6 +59,16 @@ def run(loop, given, is_done=None):
     return tokens, details
 
 
+def until_one_ends(loop):
+    """The requests that got tokens meanwhile, and those that ended."""
+    heard, ended = set(), set()
+    while not ended:
+        if output := loop.step():
+            heard |= output.tokens.keys()
+            ended = {number for number, each in output.details.items() if each.finish_reason}
+    return heard, ended
+
+
 def joined(steps):
     return [token for step in steps for token in step]
 
@@ -71,6 +84,12 @@ def assert_greedy(model, given, tokens, details):
         for place, row in enumerate(logprobs):
             letters = LETTERS if not request.grammar else CYCLE[place % len(CYCLE)] if place < LENGTH else "$"
             assert text[place] == max(map(LETTERS.index, letters), key=row.__getitem__)
+
+
+@pytest.fixture(autouse=True)
+def no_mask_is_slow(monkeypatch):
+    """A busy machine would otherwise decide which path a test takes."""
+    monkeypatch.setattr(constraints, "_STEP_BUDGET_S", PATIENCE_S)
 
 
 @pytest.fixture
@@ -129,17 +148,34 @@ def test_requests_go_on_while_a_grammar_compiles_and_are_not_sampled_twice(loop_
         patch.setattr("core.engine.constraints.redraw", lambda *_: pytest.fail("a free request was redrawn"))
         tokens, _ = run(loop, [slow, aborted, free], lambda loop: loop.scheduler.idle)
     assert [len(tokens[number]) for number in range(3)] == [30, 0, 0]
-    quick, ended = replace(slow, id=3, grammar=grammar_of("ab")), []
-    loop.add(quick)
-    while not ended:
-        ended = [n for n, each in output.details.items() if each.finish_reason] if (output := loop.step()) else []
-    assert ended == [3] and not loop.idle
+    loop.add(replace(slow, id=3, grammar=grammar_of("ab")))
+    assert until_one_ends(loop) == ({3}, {3}) and not loop.idle
     loop.abort(aborted.id)
     may_compile.set()
-    heard = set()
-    while not loop.idle:
-        heard |= output.tokens.keys() if (output := loop.step()) else set()
-    assert heard == {slow.id}
+    assert until_one_ends(loop) == ({slow.id}, {slow.id})
+
+
+@pytest.mark.parametrize(("flags", "quick_s"), [(PLAIN, 0), (CHAIN, PATIENCE_S)], ids=["slow", "quick after all"])
+def test_masks_that_are_made_aside_give_the_same_text_and_hold_up_nobody(flags, quick_s, loop_of, pair, monkeypatch):
+    from core.grammar import masks
+
+    make_now, may_make = masks._timed_mask, threading.Event()
+    monkeypatch.setattr(masks, "_timed_mask", lambda matcher: may_make.wait(PATIENCE_S) and make_now(matcher))
+    monkeypatch.setattr(constraints, "_STEP_BUDGET_S", -1)
+    monkeypatch.setattr(constraints, "_QUICK_MASK_S", quick_s)
+    loop, (free, slow) = loop_of("ngram", flags | CRAMPED, overlap=True), requests(2)
+    loop.learn(VOCABULARY)
+    loop.add(slow)
+    while not loop.step():
+        pass
+    loop.add(free)
+    assert until_one_ends(loop) == ({free.id}, {free.id})
+    loop.abort(slow.id)
+    may_make.set()
+    given = requests(6)
+    tokens, details = run(loop, given)
+    assert_greedy(pair("ngram").target, given, tokens, details)
+    assert any(each.preemptions for number in (1, 2, 4, 5) for each in details[number])
 
 
 @pytest.mark.parametrize("flags", [PLAIN, CHAIN], ids=["plain", "chain"])
@@ -154,7 +190,7 @@ def test_a_grammar_that_proves_too_complex_ends_only_its_own_request(flags, loop
     assert_greedy(pair("ngram").target, given, tokens, details)
 
 
-def test_ranks_admit_a_request_together_though_one_compiles_later(pair, monkeypatch):
+def test_ranks_schedule_alike_though_their_threads_take_different_times(pair, monkeypatch):
     from core.grammar import masks
 
     compile_now, first, stepped = masks.first_matcher, threading.Lock(), threading.Event()
@@ -174,6 +210,8 @@ def test_ranks_admit_a_request_together_though_one_compiles_later(pair, monkeypa
         return run(loop, given, is_done)
 
     monkeypatch.setattr(masks, "first_matcher", first_matcher)
+    # And each rank has its own idea of which masks are slow.
+    monkeypatch.setattr(constraints, "time", SimpleNamespace(perf_counter=lambda: 2 * PATIENCE_S * random.random()))
     given, plan = requests(3), ranks.plan_for(pair("ngram").folder, tp_size=2, **pair("ngram").flags)
     one, other = ranks.on_every_rank(replace(plan, overlap=True), work)
     assert one == other

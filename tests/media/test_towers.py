@@ -1,7 +1,6 @@
 """Requests with images and audio, against transformers' processor and model."""
 
 import shutil
-from functools import partialmethod
 from importlib.util import find_spec
 from statistics import median
 
@@ -82,12 +81,11 @@ def test_after_preemption(made, stand_in):
 
 
 @needs_soundfile
-def test_on_two_ranks(made, stand_in, monkeypatch):
+def test_on_two_ranks(made, stand_in):
     parts, plan = [picture(0), sound(0)], ranks.plan_for(made.folder, **FLAGS, tp_size=2, chunked_prefill_size=16)
     conversation = msgspec.convert({"messages": [user_message(*parts)]}, Conversation)
-    tokens, media, _ = Frontend(plan, TextSettings()).chat(conversation)
-    monkeypatch.setattr(Frontend, "start", partialmethod(Frontend.start, media=media))
-    (output,) = ranks.generate(plan, [tokens], greedy(3))
+    encoded, _ = Frontend(plan, TextSettings()).chat(conversation)
+    (output,) = ranks.generate(plan, [encoded], greedy(3))
     prompt, inputs = made.processed(*parts)
     assert_matches(made.model, prompt, output, **inputs)
 

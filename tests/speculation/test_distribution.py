@@ -39,11 +39,11 @@ def test_the_distribution_is_the_targets(shape, pair):
 def test_it_fails_if_acceptance_favours_the_draft(pair, monkeypatch):
     follow = cycle.follow
 
-    def leniently(sampler, requests, logits, guesses, parents, depth):
+    def leniently(sampler, rows, lengths, logits, guesses, parents, depth):
         """Doubles the odds of each guess, as giving it a second try would."""
         bonus = torch.full_like(guesses[..., None], TEMPERATURE * 0.69, dtype=logits.dtype)
         logits[:, :-1].scatter_add_(2, guesses[..., None].long(), bonus)
-        return follow(sampler, requests, logits, guesses, parents, depth)
+        return follow(sampler, rows, lengths, logits, guesses, parents, depth)
 
     monkeypatch.setattr(cycle, "follow", leniently)
     assert p_value(pair("eagle"), CHAIN) < 1e-4

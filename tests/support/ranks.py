@@ -11,7 +11,7 @@ from core.planning.registry import discover
 from core.planning.report import to_text
 from core.planning.settings import make_settings
 from core.planning.verdict import judge
-from core.text.frontend import Frontend, TextSettings
+from core.text.frontend import Frontend, Prompt, TextSettings
 from tests.support.server import PATIENCE_S
 
 
@@ -56,7 +56,7 @@ def on_every_rank(plan, work):
 
     def run(rank):
         group, place = divmod(rank, ways)
-        own = Ranks(hosts[rank], attention[group][place], peers[place][group])
+        own = Ranks(hosts[rank], attention[group][place], peers[place][group], attention[group][place])
         try:
             return work(build(plan, own), own)
         except Exception:
@@ -78,7 +78,8 @@ def generate(plan, prompts, params):
 
     def work(loop, ranks):
         frontend = Frontend(plan, TextSettings(skip_tokenizer_init=True))
-        generations = [frontend.start(each, params) for each in prompts[ranks.peers.rank :: count]]
+        own = [each if isinstance(each, Prompt) else Prompt(each) for each in prompts[ranks.peers.rank :: count]]
+        generations = [frontend.start(each, params) for each in own]
         for generation in generations:
             loop.add(generation.request)
         while not ranks.hosts.all_gather(torch.tensor([loop.idle])).all():

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from core.api import Requests
 from core.engine.sampler import Sampler
 from core.engine.step import NULL_ROW
 
@@ -37,11 +36,14 @@ def ancestry(parents: Tensor, depth: int) -> Tensor:
     return visible.contiguous()
 
 
-def follow(sampler: Sampler, requests: Requests, logits: Tensor, guesses: Tensor, parents: Tensor, depth: int) -> Path:
+def follow(
+    sampler: Sampler, rows: Tensor, lengths: Tensor, logits: Tensor, guesses: Tensor, parents: Tensor, depth: int
+) -> Path:
     """`logits` is `[requests, nodes, vocabulary]`. Sampling level by level lets penalties count each token."""
-    rows, each = requests.rows, torch.arange(len(logits), device=logits.device)
-    nodes, counts = [torch.zeros_like(each)], torch.ones_like(rows)
-    tokens = [sampler.sample(logits[:, 0].contiguous(), rows, requests.lengths + 1)]
+    flat = logits.flatten(0, 1)
+    roots = torch.arange(0, len(flat), logits.shape[1], device=logits.device)
+    nodes, counts = [torch.zeros_like(roots)], torch.ones_like(rows)
+    tokens = [sampler.sample(logits[:, 0].contiguous(), rows, lengths + 1)]
     for level in range(1, depth):
         held, child = ((parents == nodes[-1][:, None]) & (guesses == tokens[-1][:, None])).max(dim=1)
         held &= counts == level
@@ -49,5 +51,5 @@ def follow(sampler: Sampler, requests: Requests, logits: Tensor, guesses: Tensor
         nodes.append(child + 1)
         # Once a request's guesses have failed, it samples as padding, so that its penalties count nothing more.
         live_rows = torch.where(held, rows, NULL_ROW)
-        tokens.append(sampler.sample(logits[each, nodes[-1]], live_rows, requests.lengths + (level + 1)))
+        tokens.append(sampler.sample(flat.index_select(0, roots + nodes[-1]), live_rows, lengths + (level + 1)))
     return Path(torch.stack(nodes, dim=1), torch.stack(tokens, dim=1), counts)

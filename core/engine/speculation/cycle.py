@@ -83,7 +83,7 @@ class Cycle:
         hidden_states, features = forward.model(tokens.flatten(), batch, forward.taps)
         logits = forward.model.logits(hidden_states).view(*tokens.shape, -1)
 
-        path = follow(forward.sampler, requests, logits, guesses.tokens, parents, need.depth)
+        path = follow(forward.sampler, rows, requests.lengths, logits, guesses.tokens, parents, need.depth)
         hidden_states, features = (each.view(*tokens.shape, -1) for each in (hidden_states, features))
         if is_tree:
             for group in filter(None, (batch, batch.sliding)):
@@ -94,6 +94,5 @@ class Cycle:
             nodes = path.nodes[:, :, None]
             hidden_states, features = (each.take_along_dim(nodes, dim=1) for each in (hidden_states, features))
         self._worker.after_verify(requests, Verified(path.tokens, path.counts, features))
-        last_tokens = path.tokens.gather(1, path.counts[:, None].long() - 1)[:, 0]
-        state.advance(rows, requests.lengths + path.counts, last_tokens)
+        state.advance(rows, requests.lengths + path.counts, path.last_tokens)
         return path.tokens, hidden_states, path.counts

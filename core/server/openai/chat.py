@@ -81,11 +81,11 @@ async def chat_completions(request: Request) -> Response:
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     # A tiny file can take long to decode.
     size = sys.maxsize if any(each.attachments for each in conversation.messages) else len(await request.body())
-    prompt, media, turn = await off_loop(size, lambda: service.frontend.chat(conversation))
+    prompt, turn = await off_loop(size, lambda: service.frontend.chat(conversation))
     with known_as(prompt="messages", max_tokens=limit, **body.grammar_names):
         params = body.sampling(max_tokens=getattr(body, limit), logprobs=body.top_logprobs if body.logprobs else None)
         grammar = await service.compile(turn.constraint(params.grammar))
-        generations = service.choices(prompt, params, body.n, grammar, is_chat=True, media=media)
+        generations = service.choices(prompt, params, body.n, grammar)
     tokenizer, replies = service.frontend.tokenizer, [_Reply(turn.parser(), body.stream) for _ in generations]
 
     def choice(index: int, output: Output) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from core.messages import Logprob
 from core.server.openai.common import UNIMPLEMENTED, Body, respond
 from core.server.parsing import known_as, parse, read_object
 from core.server.service import check_sequence_count, service_of, split_prompts
+from core.text.frontend import Prompt
 from core.text.generation import Generation, Output
 from core.text.tokenizer import Tokenizer
 
@@ -47,7 +48,7 @@ async def completions(request: Request) -> Response:
             prompt_logprobs_from=0 if body.echo and body.logprobs is not None else None,
         )
         with known_as(**body.grammar_names):
-            generations += service.choices(tokens, params, body.n, await service.compile(Constraint.of(params)))
+            generations += service.choices(Prompt(tokens), params, body.n, await service.compile(Constraint.of(params)))
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
