@@ -13,7 +13,7 @@ _HEADS_PER_PROGRAM = 8
 @triton.jit
 def _store_saturated(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if pointers.dtype.element_ty.is_fp8():
-        values = tl.clamp(values.to(tl.float32), -448.0, 448.0)
+        values = tl.clamp(values.to(tl.float32), -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 

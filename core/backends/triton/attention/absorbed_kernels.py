@@ -92,9 +92,11 @@ def attend(
         peak = new_peak
 
     total = tl.sum(totals, 0)
-    total = tl.where(total > 0, total, 1.0)
+    total = tl.where(total == 0, 1.0, total)
+    # Merging multiplies other sequences' parts by zero, so a NaN may travel only in the total.
+    attended = tl.where(total[None, :] > 0, weighted / total[None, :], 0.0)
     results, real = (head * tokens + token) * splits + split, pairs < count * heads
-    store_columns(parts_ptr + results * LATENT, tl.trans((weighted / total[None, :]).to(q.dtype)), real, LATENT)
+    store_columns(parts_ptr + results * LATENT, tl.trans(attended.to(q.dtype)), real, LATENT)
     tl.store(log_totals_ptr + results, peak + tl.log2(total), real)
 
 
