@@ -88,7 +88,7 @@ class StepOutput(Struct, frozen=True, tag=True):
 
 
 class Status(Struct, frozen=True, tag=True, kw_only=True):
-    """Each attention group sends one ten times a second while it is busy, and one as it falls idle."""
+    """Each attention group sends one when it has changed: up to ten a second, and at once on falling idle."""
 
     place: int
     """The group's number, counted over all replicas."""

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
@@ -31,13 +32,22 @@ logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def build(plan: Plan, ranks: Ranks = ALONE, device: torch.device | None = None, replica: int = 0) -> EngineLoop:
+def build(
+    plan: Plan,
+    ranks: Ranks = ALONE,
+    device: torch.device | None = None,
+    replica: int = 0,
+    pulse: Callable[[], None] | None = None,
+) -> EngineLoop:
+    """On a CPU, where one step can take many minutes, every layer calls `pulse`."""
     context = _context(plan, device or select_device(plan, 0))
     # Experts see the tokens of all attention groups at once.
     pooled = replace(context, max_tokens=context.max_tokens * ranks.peers.size)
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
     kernels = {each: probed_kernel(each, plan, pooled if each.kind == "moe" else context) for each in plan.bindings}
     ops = load_ops(plan.fused_ops)
+    if pulse and not plan.on_gpu:
+        ops = replace(ops, rms_norm=_after(pulse, ops.rms_norm), add_rms_norm=_after(pulse, ops.add_rms_norm))
 
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
         own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
@@ -80,6 +90,14 @@ def select_device(plan: Plan, number: int) -> torch.device:
     device = torch.device("cuda", plan.node.first_gpu + number % plan.layout.local_ranks * plan.node.gpu_step)
     torch.cuda.set_device(device)
     return device
+
+
+def _after(pulse: Callable[[], None], operation: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def pulsing(*arguments: Any) -> torch.Tensor:
+        pulse()
+        return operation(*arguments)
+
+    return pulsing
 
 
 def _allocated(plan: Plan) -> int:

@@ -52,6 +52,10 @@ class Constraints:
     def idle(self) -> bool:
         return not self._compiling
 
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
     def add(self, request: Request) -> None:
         grammar = request.grammar
         assert grammar is not None
@@ -103,6 +107,8 @@ class Constraints:
         """Take in a committed step. A request whose grammar has failed is aborted, and `output` says so."""
         if not self._masks:
             return
+        for request_id in [each for each, details in output.details.items() if details.failure]:
+            self.forget(request_id)
         for request_id in [each for each in output.tokens if each in self._masks]:
             if problem := self._masks.advance(request_id, output.tokens[request_id]):
                 del output.tokens[request_id]

@@ -7,10 +7,8 @@ from core.engine.launched import Launched, Started
 from core.engine.peers import keep_in_step
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
-from core.engine.speculation.tally import AcceptanceLog
-from core.engine.step import Step
 from core.layers.groups import Ranks
-from core.messages import Request, StepOutput, Vocabulary
+from core.messages import Request, Status, StepOutput, Vocabulary
 from core.plan import Plan
 
 
@@ -25,17 +23,19 @@ class EngineLoop:
         self._hosts = ranks.hosts if has_experts and ranks.peers.size > 1 else None
         """Only where attention groups must keep in step."""
         self._steps_ahead = 1 if plan.overlap else 0
-        self._acceptance = AcceptanceLog() if plan.speculation else None
-        self._launched: deque[tuple[Step, Launched]] = deque()
         self._attention_hosts = ranks.attention_hosts
+        self._launched: deque[Launched] = deque()
         self._constraints: Constraints | None = None
         """Made when the first request with a grammar is about to come."""
-        self._unchecked: tuple[Step, Started] | None = None
+        self._unchecked: Started | None = None
         """The newest step, while its tokens have yet to be held to their grammars."""
 
     @property
     def idle(self) -> bool:
         return self.scheduler.idle and (self._constraints is None or self._constraints.idle)
+
+    def status(self, place: int) -> Status:
+        return self.scheduler.status(place, self._constraints.held if self._constraints else 0)
 
     def learn(self, vocabulary: Vocabulary) -> None:
         if self._constraints is None:
@@ -66,9 +66,9 @@ class EngineLoop:
         if padded := keep_in_step(step, self._hosts, self._speculating) if self._hosts else step:
             started = self._runner.start(padded)
             if step and constraints and constraints.apply_to(step):
-                self._unchecked = step, started
+                self._unchecked = started
             elif step:
-                self._launched.append((step, started.download()))
+                self._launched.append(started.download())
         if constraints and not self._steps_ahead:
             self._check_newest(constraints)
         if len(self._launched) + bool(self._unchecked) > (self._steps_ahead if step else 0):
@@ -79,16 +79,12 @@ class EngineLoop:
 
     def _check_newest(self, constraints: Constraints) -> None:
         if self._unchecked:
-            (step, started), self._unchecked = self._unchecked, None
+            started, self._unchecked = self._unchecked, None
             constraints.enforce(started)
-            self._launched.append((step, started.download()))
+            self._launched.append(started.download())
 
     def _finish_oldest(self) -> StepOutput:
-        oldest, launched = self._launched.popleft()
-        result = launched.wait()
-        if self._acceptance:
-            self._acceptance.add(result.counts[: len(oldest.decode_rows)])
-        output = self.scheduler.commit(result)
+        output = self.scheduler.commit(self._launched.popleft().wait(), self._runner.sampler.faults)
         if self._constraints:
             self._constraints.advance(output)
         return output

@@ -18,25 +18,27 @@ class Lease:
 class PagePool:
     def __init__(self, pages: int, page_size: int, caching: bool, twins: TwinPool | None = None) -> None:
         """`pages` does not count the null page."""
+        self.pages = pages
         self._page_size = page_size
         self._caching = caching
         self._cache = PrefixCache(page_size)
-        self._free = FreeList(pages)
+        self.free = FreeList(pages)
         self._twins = twins
+        self._free_lists = [self.free, twins.free] if twins else [self.free]
 
     @property
     def available(self) -> int:
-        return self._free.count + self._cache.idle_pages
+        return self.free.count + self._cache.idle_pages
 
     def allocate(self, count: int) -> Ints:
-        if count > self._free.count:
-            self._give_back(self._cache.evict(count - self._free.count))
-        return self._free.take(count)
+        if count > self.free.count:
+            self._give_back(self._cache.evict(count - self.free.count))
+        return self.free.take(count)
 
-    def lease(self, tokens: Keys) -> tuple[Lease, Ints]:
-        node, pages = self._cache.acquire(tokens)
+    def lease(self, tokens: Keys, salt: str = "") -> tuple[Lease, Ints]:
+        node, pages = self._cache.acquire(tokens, salt)
         if self._twins and (usable := self._twins.reusable(pages)) < len(pages):
-            longest, (node, pages) = node, self._cache.acquire(tokens[: usable * self._page_size])
+            longest, (node, pages) = node, self._cache.acquire(tokens[: usable * self._page_size], salt)
             self._cache.release(longest)
         return Lease(node, len(pages)), pages
 
@@ -52,6 +54,15 @@ class PagePool:
         self._give_back(pages[lease.shared :])
         self._cache.release(lease.node)
 
+    def distrust(self, lease: Lease) -> None:
+        """Its request met NaN: in its cached pages, in its own, or in what an earlier owner left in one."""
+        self._cache.hide(lease.node)
+        for each in self._free_lists:
+            each.soil()
+
+    def take_to_wipe(self) -> tuple[list[int], ...]:
+        return tuple(each.take_to_wipe() for each in self._free_lists)
+
     def flush(self) -> None:
         self._give_back(self._cache.evict(self._cache.idle_pages))
 
@@ -66,6 +77,6 @@ class PagePool:
         return copies
 
     def _give_back(self, pages: Ints) -> None:
-        self._free.put(pages)
+        self.free.put(pages)
         if self._twins:
             self._twins.forget(pages)

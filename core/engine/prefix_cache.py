@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ Keys = NDArray[np.int32 | np.int64]
 _NONE: Ints = np.empty(0, np.int32)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     parent: "Node | None"
     tokens: Keys
@@ -30,14 +31,15 @@ class Node:
 class PrefixCache:
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
-        self._root = Node(None, _NONE, _NONE)
+        self._roots: WeakValueDictionary[str, Node] = WeakValueDictionary()
+        """A tree for each salt, which lasts as long as it has a page or a user."""
         # Least recently used first. A node is always released after its children, so the first is a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self.idle_pages = 0
 
-    def acquire(self, tokens: Keys) -> tuple[Node, Ints]:
+    def acquire(self, tokens: Keys, salt: str) -> tuple[Node, Ints]:
         """The pages of the longest cached prefix, which stay cached until the node is released."""
-        return self._descend(self._root, self._paged(tokens))
+        return self._descend(self._roots.setdefault(salt, Node(None, _NONE, _NONE)), self._paged(tokens))
 
     def continues(self, node: Node, tokens: Keys) -> bool:
         return tokens[: self._page_size].tobytes() in node.children
@@ -62,6 +64,15 @@ class PrefixCache:
                 self._idle[node] = None
                 self.idle_pages += len(node.pages)
             node = node.parent
+
+    @staticmethod
+    def hide(node: Node) -> None:
+        """Let no later request find a held node, or any that shares a page with it. They are evicted as usual."""
+        while node.parent is not None and node.parent.parent is not None:
+            node = node.parent
+        if node.parent is not None:
+            del node.parent.children[node.key]
+            node.parent = Node(None, _NONE, _NONE, children={node.key: node})
 
     def evict(self, count: int) -> Ints:
         """Give up `count` of the idle pages, from the ends of the prefixes that were used longest ago."""

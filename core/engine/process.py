@@ -11,11 +11,13 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from core.engine.channel import Channel
+from core.engine.reports import Pulse, StatusReport
 from core.errors import CoreError, PeerLostError, ProbeError
 from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request, Vocabulary
 from core.plan import Plan
@@ -39,7 +41,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     log_level: str
 
 
-def serve(engine: "EngineLoop", channel: "Channel | SharedChannel") -> None:
+def serve(engine: "EngineLoop", channel: "Channel | SharedChannel", place: int, pulse: Callable[[], None]) -> None:
+    report = StatusReport(channel.send, engine, place)
     while True:
         for command in channel.receive(engine.idle):
             match command:
@@ -53,6 +56,8 @@ def serve(engine: "EngineLoop", channel: "Channel | SharedChannel") -> None:
                     channel.send(Flushed(engine.flush_cache(), engine.free_tokens))
         if output := engine.step():
             channel.send(output)
+        report()
+        pulse()
 
 
 def _exit_with_parent(folder: str) -> None:
@@ -70,16 +75,19 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     plan = assignment.plan
     device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
     ranks = join(plan.layout, assignment.rank, assignment.meeting)
-    engine = build(plan, ranks, device, assignment.replica)
+    # Other nodes have no watchdog. If one of their ranks is stuck, so are the first node's.
+    pulse = Pulse(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
+    engine = build(plan, ranks, device, assignment.replica, pulse)
     gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.
     if assignment.rank == 0:
         channel.send(Ready(engine.kv_tokens))
-    serve(engine, SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel)
+    place = assignment.replica * plan.layout.attention_dp + ranks.peers.rank
+    serve(engine, SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel, place, pulse)
 
 
 def main() -> None:
-    for from_terminal in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(from_terminal, signal.SIG_IGN)  # These reach the whole group; the parent decides.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # A terminal or systemd sends these to every process; the parent decides.
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return
     assignment = msgspec.json.decode(line, type=Assignment)

@@ -20,13 +20,14 @@ from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
 from core.engine.speculation.cycle import Cycle
 from core.engine.step import Step
-from core.engine.transfer import upload_ints
+from core.engine.transfer import upload, upload_ints
 from core.layers.batch import DraftNetwork, LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
 
 # A long prompt's logits would not fit at once.
 _SCORED_AT_ONCE = 256
+_WIPED_AT_ONCE = 4096
 
 
 class Runner:
@@ -56,8 +57,11 @@ class Runner:
         piecewise = PiecewiseGraphs(token_counts, model, taps, self.sequences, caches)
         self._forward = Forward(model, caches, taps, self.sequences, self.sampler, piecewise)
         self._cycle = None
+        self._caches = [list(group.values()) for group in caches]
+        self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if plan.speculation:
             caches = _allocate_caches(plan, "draft", context, pages)
+            self._caches[0] += caches[0].values()  # No draft has a window.
             self._cycle = Cycle(plan, plan.speculation, context, self._forward, self._planner, draft, caches)
         decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
         self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
@@ -67,6 +71,8 @@ class Runner:
 
     def start(self, step: Step) -> Started:
         self.sampler.admit(step.admissions)
+        if any(step.wiped):
+            self._wipe(step.wiped)
         if len(step.new_entries):
             self._planner.page_tables.put(step.new_entries, step.new_pages)
             entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
@@ -93,6 +99,16 @@ class Runner:
             if self._cycle:
                 self._cycle.after_prefill(step.chunks, inputs, result)
         return Started(parts, prompt_logprobs)
+
+    def _wipe(self, wiped: tuple[list[int], ...]) -> None:
+        """Copy a page that is never written, since only its layout knows what a cache's bytes mean."""
+        for pages, caches, blank in zip(wiped, self._caches, self._blank_pages, strict=True):
+            slots = (np.array(pages, np.int64)[:, None] * self._page_size + np.arange(self._page_size)).flatten()
+            for start in range(0, len(slots), _WIPED_AT_ONCE):
+                destinations = upload(slots[start : start + _WIPED_AT_ONCE], self._device)
+                sources = destinations % self._page_size + blank * self._page_size
+                for cache in caches:
+                    cache.move(sources, destinations)
 
     def _decode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         result = self._forward(rows, None)
@@ -143,11 +159,12 @@ class Runner:
 
 
 def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> Caches:
+    """Each has the null page before the pool's pages, and a blank one after them."""
     sizes = plan.kv.group_pages(pages)
     caches: list[dict[str, KVCache]] = [{} for _ in sizes]
     for binding in plan.bindings:
         if isinstance(need := binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill"):
             group, make = plan.kv.group_of(need), resolve_name(plan.kv.factories[need.kv_layout])
             model = plan.draft.model if plan.draft and role == "draft" else plan.model
-            caches[group] |= {site: make(need, context, sizes[group] + 1) for site in model.storing(binding.sites)}
+            caches[group] |= {site: make(need, context, sizes[group] + 2) for site in model.storing(binding.sites)}
     return caches

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from core.api import BuildContext
+from core.engine.prefix_cache import Ints
 from core.engine.step import Admission
 from core.engine.transfer import upload
 from core.ops import Ops
@@ -25,6 +26,7 @@ class Sampler:
         self._sample = ops.sample
         self._vocab_size = vocab_size
         self.tables = SamplingTables.allocate(context.max_sequences + 1, vocab_size, context.device)
+        self.faults: Ints = self.tables.faults.numpy()
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         if not admissions:
@@ -34,6 +36,7 @@ class Sampler:
         self.tables.knobs[rows] = upload(knobs, self._device)
         self.tables.seeds[rows] = upload(np.array([each.seed for each in admissions], np.int64), self._device)
         for each in admissions:
+            self.faults[each.row] = column.NO_FAULT  # No step in flight uses the row.
             if each.params.penalized:
                 occurrences = 2 * np.bincount(each.generated, minlength=self._vocab_size).astype(np.int32)
                 occurrences[each.prompt] |= 1

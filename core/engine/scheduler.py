@@ -1,18 +1,22 @@
 """Decides what each step runs. It works ahead of the device, and learns the results a step late."""
 
 import random
+import time
 from collections import OrderedDict, defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
 from core.engine.page_pool import Lease, PagePool
-from core.engine.prefix_cache import Ints
+from core.engine.prefix_cache import Ints, Keys
 from core.engine.request_table import RequestTable
 from core.engine.sliding import TwinPool, Windows
 from core.engine.step import Admission, Chunk, PromptScoring, Step, StepResult
-from core.messages import Details, FinishReason, Request, StepOutput
+from core.engine.totals import Totals
+from core.messages import Details, FinishReason, Request, Status, StepOutput
 from core.plan import KVCost, Plan
+
+_NOT_FINITE = "the model's logits were not finite: its weights may be damaged, or its numbers may overflow their type"
 
 
 @dataclass(slots=True)
@@ -25,8 +29,12 @@ class _Sequence:
     """As of the last time that it began to wait."""
     next_scored: int
     """The first prompt position whose log-probability is still owed; the prompt's length if there is none."""
+    arrived: float = field(default_factory=time.monotonic)
+    queued_s: float = 0.0
     cached_tokens: int = 0
     preemptions: int = 0
+    suspect: bool = False
+    """Its logits were not finite once. It has since neither used the prefix cache nor added to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +68,24 @@ class Scheduler:
         self._ended: list[_Running] = []
         """They keep their rows and pages until no step in flight uses them."""
         self._in_flight: list[Step] = []
+        self._refused: _Sequence | None = None
+        """It did not fit, and no page has been released since. Each try takes time in proportion to its prompt."""
+        self._totals = Totals()
 
     @property
     def idle(self) -> bool:
         return not (self._waiting or self._running or self._in_flight)
+
+    def status(self, place: int, held: int) -> Status:
+        """`held` more requests wait elsewhere."""
+        return Status(
+            place=place,
+            running=len(self._running),
+            queued=len(self._waiting) + held,
+            used_tokens=(self.pool.pages - self.pool.available) * self._page_size,
+            kv_tokens=self.pool.pages * self._page_size,
+            **asdict(self._totals),
+        )
 
     def add(self, request: Request) -> None:
         params = request.params
@@ -124,6 +146,7 @@ class Scheduler:
             admissions=admissions,
             new_entries=entries,
             new_pages=pages,
+            wiped=self.pool.take_to_wipe(),
             decode_rows=rows,
             decode_lengths=table.scheduled[rows],
             chunks=chunks,
@@ -133,31 +156,66 @@ class Scheduler:
         self._in_flight.append(step)
         return step
 
-    def commit(self, result: StepResult) -> StepOutput:
-        """Take in the result of the oldest step in flight. Requests that ended meanwhile hear nothing of it."""
+    def commit(self, result: StepResult, faults: Ints) -> StepOutput:
+        """Take in the result of the oldest step in flight. Requests that ended meanwhile hear nothing of it.
+
+        `faults` is the sampler's. A later step may be writing to it, but only of positions that are not yet known.
+        """
         step, table = self._in_flight.pop(0), self._table
         table.scheduled[step.decode_rows] -= self._width - result.counts[: len(step.decode_rows)]
         counts, stopped, exhausted = table.append(step.sampled_rows, result.tokens, result.counts)
-        ids = table.ids[step.sampled_rows].tolist()
-        tokens = {i: row[:n] for i, row, n in zip(ids, result.tokens.tolist(), counts.tolist(), strict=True) if n}
-
         details: defaultdict[int, Details] = defaultdict(Details)
+        faulty = faults[step.sampled_rows] < table.known[step.sampled_rows]
+        if (unscorable := result.rows_with_nan_scores()) or faulty.any():
+            faulty |= np.isin(step.sampled_rows, unscorable)
+            table.known[step.sampled_rows[faulty]] -= counts[faulty]
+            counts[faulty] = 0
+            for each in filter(None, map(self._seated, sorted({*step.sampled_rows[faulty], *unscorable}))):
+                if not self._retry(each, step):
+                    own = details[each.sequence.request.id]
+                    own.finish_reason, own.failure, own.server_fault = "abort", _NOT_FINITE, True
+        ids, kept = table.ids[step.sampled_rows].tolist(), counts.tolist()
+        tokens = {i: row[:n] for i, row, n in zip(ids, result.tokens.tolist(), kept, strict=True) if n}
+        self._totals.add_step(kept, len(step.decode_rows))
+
         for row, logprobs in result.logprobs.items():
             if (request_id := int(table.ids[row])) in tokens:
                 details[request_id].logprobs = logprobs[: len(tokens[request_id])]
         for chunk in step.chunks:
-            if running := self._running.get(request_id := int(table.ids[chunk.row])):
-                details[request_id].prefilled = True
-                details[request_id].prompt_logprobs = result.prompt_logprobs.get(chunk.row, [])
-                details[request_id].cached_tokens = running.sequence.cached_tokens
-                details[request_id].preemptions = running.sequence.preemptions
+            if running := self._seated(chunk.row):
+                sequence, own = running.sequence, details[running.sequence.request.id]
+                own.prefilled, own.prompt_logprobs = True, result.prompt_logprobs.get(chunk.row, [])
+                own.cached_tokens, own.preemptions = sequence.cached_tokens, sequence.preemptions
+                own.queued_s = sequence.queued_s
         endings: dict[FinishReason, Ints] = {"stop": stopped, "length": exhausted}
         for reason, rows in endings.items():
-            for request_id in table.ids[rows].tolist():
-                details[request_id].finish_reason = reason
-                self._end(request_id)
+            for running in filter(None, map(self._seated, rows.tolist())):
+                details[running.sequence.request.id].finish_reason = reason
+                self._end(running.sequence.request.id)
         self._release_ended()
         return StepOutput(tokens, dict(details))
+
+    def _seated(self, row: int) -> _Running | None:
+        """None if the row's request has ended, or has started again in another."""
+        running = self._running.get(int(self._table.ids[row]))
+        return running if running and running.row == row else None
+
+    def _retry(self, running: _Running, step: Step) -> bool:
+        """End a request whose logits were not finite. The first time, it waits to be computed again by itself.
+
+        NaN spreads even to earlier positions of its chunk, so a prefix that was shared may be all that is wrong.
+        """
+        sequence = running.sequence
+        self.pool.distrust(running.lease)
+        if sequence.suspect:
+            self._end(sequence.request.id)
+            return False
+        sequence.suspect = True
+        for chunk in (chunk for each in (step, *self._in_flight) for chunk in each.chunks):
+            if chunk.row == running.row and chunk.scoring:
+                sequence.next_scored = min(sequence.next_scored, chunk.start + chunk.scoring.offset + 1)
+        self._requeue(running)
+        return True
 
     def _slide(self, windows: Windows, rows: Ints) -> None:
         table = self._table
@@ -188,23 +246,28 @@ class Scheduler:
         """Seat the oldest waiting request, if its whole prompt fits: then only sliding layers can make it wait."""
         if not self._waiting or not self._table.free_rows:
             return None
-        sequence = next(iter(self._waiting.values()))
+        if (sequence := next(iter(self._waiting.values()))) is self._refused:
+            return None
         request, tokens = sequence.request, sequence.tokens
         prompt_length = len(request.prompt)
         # A position must be computed, not reused, if its logits are wanted.
         computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
-        lease, cached = self.pool.lease(self._table.cache_keys(tokens, computed_from, request.media))
+        keys = self._table.cache_keys(tokens, 0 if sequence.suspect else computed_from, request.media)
+        lease, cached = self.pool.lease(keys, request.cache_salt)
         missing = -(-len(tokens) // self._page_size) - len(cached)
         # A spare page for each running request keeps the newcomer from being preempted at once.
         spare, row = len(self._running), self._table.free_rows[-1]
         fits = missing + spare <= self.pool.available
         if not fits or (self.windows and not self.windows.seat(row, cached, missing, spare)):
             self.pool.release(lease, tokens[:0], cached)
+            self._refused = None if fits else sequence
             return None
         del self._waiting[request.id]
         reused = len(cached) * self._page_size
-        if not sequence.preemptions:
-            sequence.cached_tokens = reused
+        if not (sequence.preemptions or sequence.suspect):
+            sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
+            self._totals.prompt_tokens += prompt_length
+            self._totals.cached_tokens += reused
         self._table.seat(
             self._table.free_rows.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused
         )
@@ -225,7 +288,7 @@ class Scheduler:
         table.scheduled[row] = stop
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
-        self.pool.share(running.lease, table.cached_keys(row, sequence.request.media), table.pages(row))
+        self.pool.share(running.lease, self._keys_to_cache(running), table.pages(row))
 
         scoring, scored = (None, sequence.tokens[sequence.next_scored : min(stop + 1, len(sequence.request.prompt))])
         if len(scored):
@@ -239,13 +302,22 @@ class Scheduler:
         media = tuple(each for each in sequence.request.media if each.start < stop and start < each.stop)
         return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring, following, media)
 
+    def _keys_to_cache(self, running: _Running) -> Keys:
+        sequence = running.sequence
+        return sequence.tokens[:0] if sequence.suspect else self._table.cached_keys(running.row, sequence.request.media)
+
     def _preempt_newest(self) -> None:
-        request_id = next(reversed(self._running))
-        running = self._running[request_id]
-        running.sequence.tokens = self._table.tokens[running.row, : self._table.known[running.row]].copy()
+        """The oldest is never preempted, and none is admitted before an older one. So every request finishes."""
+        running = next(reversed(self._running.values()))
         running.sequence.preemptions += 1
-        self._end(request_id)
+        self._totals.preemptions += 1
+        self._requeue(running)
         self._release_ended()
+
+    def _requeue(self, running: _Running) -> None:
+        request_id = running.sequence.request.id
+        running.sequence.tokens = self._table.tokens[running.row, : self._table.known[running.row]].copy()
+        self._end(request_id)
         self._waiting[request_id] = running.sequence
         self._waiting.move_to_end(request_id, last=False)
 
@@ -265,7 +337,7 @@ class Scheduler:
             if (row := running.row) not in busy:
                 if self.windows:
                     self.windows.unseat(row)
-                keys = self._table.cached_keys(row, running.sequence.request.media)
-                self.pool.release(running.lease, keys, self._table.pages(row))
+                self.pool.release(running.lease, self._keys_to_cache(running), self._table.pages(row))
                 self._table.free_rows.append(row)
+                self._refused = None
         self._ended = [running for running in self._ended if running.row in busy]

@@ -19,7 +19,7 @@ class TwinPool:
     def __init__(self, pages: int, full_pages: int, window: int, page_size: int) -> None:
         self._window = window
         self._page_size = page_size
-        self._free = FreeList(pages)
+        self.free = FreeList(pages)
         self._twins = np.full(full_pages + 1, NULL_PAGE, np.int32)
         self._users = np.zeros(full_pages + 1, np.int32)
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -27,7 +27,7 @@ class TwinPool:
 
     @property
     def available(self) -> int:
-        return self._free.count + len(self._idle)
+        return self.free.count + len(self._idle)
 
     def first_seen(self, positions: Ints) -> Ints:
         """For a query at each position, the index of the first page in its window."""
@@ -42,9 +42,9 @@ class TwinPool:
 
     def create(self, pages: Ints) -> Ints:
         """New twins, already held."""
-        if (short := len(pages) - self._free.count) > 0:
+        if (short := len(pages) - self.free.count) > 0:
             self._destroy(np.array([self._idle.popitem(last=False)[0] for _ in range(short)], np.int32))
-        self._twins[pages] = twins = self._free.take(len(pages))
+        self._twins[pages] = twins = self.free.take(len(pages))
         self._users[pages] = 1
         return twins
 
@@ -73,7 +73,7 @@ class TwinPool:
         self._destroy(twinned)
 
     def _destroy(self, pages: Ints) -> None:
-        self._free.put(self._twins[pages])
+        self.free.put(self._twins[pages])
         self._twins[pages] = NULL_PAGE
 
 

@@ -1,5 +1,6 @@
 """What the scheduler asks the runner to do, and what comes back."""
 
+import math
 from dataclasses import dataclass, replace
 
 from core.engine.prefix_cache import Ints
@@ -55,6 +56,8 @@ class Step:
     new_entries: Ints
     """Flat indices into the groups' page tables, laid end to end, which now hold `new_pages`."""
     new_pages: Ints
+    wiped: tuple[list[int], ...] = ()
+    """For each group, the pages to zero first. A library's kernel may read past a sequence's end, at a weight of 0."""
     decode_rows: Ints
     decode_lengths: Ints
     """Upper bounds, this step's tokens included."""
@@ -85,3 +88,6 @@ class StepResult:
     logprobs: dict[int, list[Logprob]]
     prompt_logprobs: dict[int, list[Logprob]]
     """Both by row."""
+
+    def rows_with_nan_scores(self) -> list[int]:
+        return [row for row, own in self.prompt_logprobs.items() if any(math.isnan(each.value or 0) for each in own)]

@@ -1,5 +1,6 @@
 """The operations in plain torch: what a CPU runs, and what the Triton kernels are tested against."""
 
+import math
 import random
 
 import torch
@@ -64,12 +65,15 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTabl
     """Choose the token for each position, as int32, and count it for the penalties.
 
     A draw depends on the request's seed and the position alone, so batching and preemption do not change it.
+    After a fault, which `tables` records, it is still some token of the vocabulary.
     """
     tokens = []
     for raw, row, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
         knobs = tables.knobs[row].tolist()
         adjusted = adjust(raw, row, tables)
-        if knobs[column.TEMPERATURE] == 0:
+        if not math.isfinite(adjusted.max()):
+            token, tables.faults[row] = 0, min(position, int(tables.faults[row]))
+        elif knobs[column.TEMPERATURE] == 0:
             token = int(adjusted.argmax())
         else:
             cumulative = distribution(adjusted, knobs).cumsum(0, dtype=torch.float64)

@@ -65,8 +65,8 @@ def test_layers_that_share_a_cache_own_none(tiny):
     engine = Engine(tiny("gemma3n")[0], **CRAMPED)
     kv, groups = engine.plan.kv, engine._loop._runner._forward.caches
     assert [list(caches) for caches in groups] == [[f"model.layers.{n}.self_attn" for n in ns] for ns in ([1], [0, 2])]
-    # The first page is the null page.
-    assert sum(2 * cache.keys[1:].nbytes for caches in groups for cache in caches.values()) == kv.size(kv.tokens)
+    # The first page is the null page, and the last is blank.
+    assert sum(2 * cache.keys[1:-1].nbytes for caches in groups for cache in caches.values()) == kv.size(kv.tokens)
 
 
 def test_a_checkpoint_as_published_has_unused_keys_and_values(tiny, tmp_path):

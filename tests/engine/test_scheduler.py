@@ -1,109 +1,18 @@
-"""The scheduler against a simulated device, whose every token depends on all that its pages hold."""
+"""The scheduler against a simulated device."""
 
 import itertools
 import random
-import zlib
 from collections import deque
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from core import SamplingParams
 from core.engine.page_pool import PagePool
 from core.engine.scheduler import Scheduler
 from core.engine.step import StepResult
-from core.messages import Request
 from core.plan import KVCost, SlidingPlan
-
-CONTEXT, PAGE, ROWS, STOP, WINDOW = 40, 4, 5, 0, 14
-
-
-def next_token(history):
-    return zlib.crc32(bytes(history)) % 12
-
-
-def digest(history):
-    return zlib.crc32(bytes(history))
-
-
-def alone(request):
-    tokens = []
-    while len(tokens) < request.max_tokens and not set(tokens) & set(request.stop_tokens):
-        tokens.append(next_token(request.prompt + tokens))
-    return tokens
-
-
-def make_plan(width=1, prefix_cache=True, sliding_ratio=None):
-    sliding = sliding_ratio and SlidingPlan(window=WINDOW, bytes_per_token=1, min_tokens=28, ratio=sliding_ratio)
-    return SimpleNamespace(
-        kv=KVCost(page_size=PAGE, bytes_per_token=1, sliding=sliding),
-        chunk_size=10,
-        step_width=width,
-        seed=0,
-        draft=None,
-        prefix_cache=prefix_cache,
-        max_sequences=ROWS,
-        context_length=CONTEXT,
-        pages_per_sequence=-(-(CONTEXT + width - 1) // PAGE),
-    )
-
-
-class Device:
-    """A step that is wider than one token writes all of them and keeps a random few, as speculation does.
-
-    A sliding layer caches a digest of all that came before each position, and must find it there for a whole window.
-    """
-
-    def __init__(self, plan, pages, rng):
-        self.width, self.rng = plan.step_width, rng
-        self.tables = np.zeros((plan.kv.groups, ROWS + 1, plan.pages_per_sequence), np.int32)
-        self.table, self.slides = self.tables[0], plan.kv.groups > 1
-        self.digests = np.zeros((plan.kv.group_pages(pages)[-1] + 1, PAGE), np.int64)
-        self.cache = np.full((pages + 1, PAGE), 255)
-        self.lengths, self.last = [0] * (ROWS + 1), [0] * (ROWS + 1)
-
-    def write(self, row, start, tokens):
-        for position, token in enumerate(tokens, start):
-            self.cache[self.table[row, position // PAGE], position % PAGE] = token
-            if self.slides:
-                self.digests[self.sliding_slot(row, position)] = digest(self.read(row, position + 1))
-
-    def sliding_slot(self, row, position):
-        return self.tables[1, row, position // PAGE], position % PAGE
-
-    def attend(self, row, start, stop):
-        for position in range(max(start + 1 - WINDOW, 0), stop) if self.slides else ():
-            assert self.digests[self.sliding_slot(row, position)] == digest(self.read(row, position + 1))
-
-    def read(self, row, length):
-        return self.cache[self.table[row]].flatten()[:length].tolist()
-
-    def run(self, step):
-        self.tables.put(step.new_entries, step.new_pages)
-        for row in step.decode_rows:
-            self.write(row, self.lengths[row], [self.last[row]] + [254] * (self.width - 1))
-            self.lengths[row] += 1
-        for chunk in step.chunks:
-            self.write(chunk.row, chunk.start, chunk.tokens)
-            self.lengths[chunk.row] = chunk.stop
-        for row in step.decode_rows:
-            self.attend(row, self.lengths[row] - 1, self.lengths[row] - 1 + self.width)
-        for chunk in step.chunks:
-            self.attend(chunk.row, chunk.start, chunk.stop)
-        tokens, counts = np.full((len(step.sampled_rows), self.width), STOP, np.int32), []
-        for index, row in enumerate(step.sampled_rows):
-            counts.append(self.rng.randint(1, self.width) if index < len(step.decode_rows) else 1)
-            for offset in range(counts[-1]):
-                if offset:
-                    self.write(row, self.lengths[row], [self.last[row]])
-                    self.lengths[row] += 1
-                tokens[index, offset] = self.last[row] = next_token(self.read(row, self.lengths[row]))
-        return StepResult(tokens, np.array(counts, np.int32), {}, {})
-
-
-def make_request(number, prompt, max_tokens, stop_tokens=()):
-    return Request(number, prompt, SamplingParams(), max_tokens, list(stop_tokens))
+from tests.support.simulation import CONTEXT, NO_FAULTS, POISON, STOP, Device, alone, make_plan, make_request
 
 
 @pytest.mark.parametrize(("ahead", "width", "prefix_cache"), [(0, 1, True), (1, 1, True), (1, 3, True), (1, 1, False)])
@@ -132,7 +41,7 @@ def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
         if step := scheduler.schedule():
             in_flight.append(device.run(step))
         if len(in_flight) > (ahead if step else 0):
-            output = scheduler.commit(in_flight.popleft())
+            output = scheduler.commit(in_flight.popleft(), NO_FAULTS)
             assert not (output.tokens.keys() | output.details.keys()) & (aborted | finished)
             for number, tokens in output.tokens.items():
                 received.setdefault(number, []).extend(tokens)
@@ -163,7 +72,7 @@ def test_a_prefix_is_reused_as_far_as_its_window_survives_and_is_mended_by_compu
     def reused(prompt):
         scheduler.add(make_request(number := next(numbers), prompt, 1))
         while not scheduler.idle:
-            output = scheduler.commit(device.run(scheduler.schedule()))
+            output = scheduler.commit(device.run(scheduler.schedule()), NO_FAULTS)
         return output.details[number].cached_tokens
 
     long = list(range(37))
@@ -184,11 +93,52 @@ def test_at_32k_tokens_sliding_layers_hold_no_more_than_the_window_and_one_chunk
     while step := scheduler.schedule():
         held.append([context - pool.available * page for pool in (scheduler.pool, scheduler.windows.pool)])
         ones = np.ones(len(step.sampled_rows), np.int32)
-        scheduler.commit(StepResult(ones[:, None], ones, {}, {}))
+        scheduler.commit(StepResult(ones[:, None], ones, {}, {}), NO_FAULTS)
     full, sliding = np.array(held).T
     assert full[-1] == context
     assert sliding.max() == window + chunk
     assert sliding[context // chunk :].max() == window + page
+
+
+def test_a_prefix_is_shared_only_under_one_salt_even_within_a_step():
+    scheduler, device = Scheduler(make_plan(), 60), Device(make_plan(), 60, random.Random(0))
+    details = {}
+    for number, salt in enumerate(["", "a", "b", "a", "", "b "]):
+        scheduler.add(make_request(number, [1] * 5, 1, salt=salt))
+    while step := scheduler.schedule():
+        details |= scheduler.commit(device.run(step), NO_FAULTS).details
+    assert [details[number].cached_tokens for number in range(6)] == [0, 0, 0, 4, 4, 0]
+    status = scheduler.status(place=0, held=0)
+    assert (status.prompt_tokens, status.cached_tokens, status.generated_tokens, status.decodes) == (30, 8, 6, 0)
+
+
+@pytest.mark.parametrize(("abandoned", "computed"), [(False, [9, 1]), (True, [1, 9, 9])])
+def test_nan_leaves_the_prefix_cache_with_the_first_request_that_it_reaches(abandoned, computed):
+    scheduler, device, chunks = Scheduler(make_plan(), 60), Device(make_plan(), 60, random.Random(0)), []
+    scheduler.add(make_request(0, [1] * 8 + [POISON], 1))
+    if abandoned:
+        result = device.run(scheduler.schedule())
+        scheduler.abort(0)
+        scheduler.commit(result, device.faults)
+    for number in (1, 2, None):
+        while step := scheduler.schedule():
+            chunks += [len(chunk.tokens) for chunk in step.chunks if POISON not in chunk.tokens]
+            scheduler.commit(device.run(step), device.faults)
+        scheduler.add(make_request(number, [1] * 9, 1))
+    assert chunks == computed
+
+
+def test_a_request_that_does_not_fit_is_not_tried_again_until_pages_are_released(monkeypatch):
+    scheduler, device = Scheduler(make_plan(), 10), Device(make_plan(), 10, random.Random(0))
+    monkeypatch.setattr(scheduler.pool, "lease", lease := Mock(wraps=scheduler.pool.lease))
+    scheduler.add(make_request(0, [1] * 8, 30))
+    scheduler.add(make_request(1, [2] * 36, 1))
+    loads = []
+    while step := scheduler.schedule():
+        loads.append(scheduler.status(place=0, held=0))
+        scheduler.commit(device.run(step), NO_FAULTS)
+    assert scheduler.idle and lease.call_count == 3
+    assert [(each.running, each.queued, each.used_tokens) for each in loads[:2]] == [(1, 1, 8), (1, 1, 12)]
 
 
 def test_a_page_is_not_reused_while_a_step_in_flight_writes_it():
@@ -197,7 +147,7 @@ def test_a_page_is_not_reused_while_a_step_in_flight_writes_it():
     scheduler.schedule()
     scheduler.abort(0)
     assert scheduler.pool.available == 8
-    scheduler.commit(StepResult(np.ones((1, 1), np.int32), np.ones(1, np.int32), {}, {}))
+    scheduler.commit(StepResult(np.ones((1, 1), np.int32), np.ones(1, np.int32), {}, {}), NO_FAULTS)
     assert scheduler.pool.available == 10
 
 

@@ -214,6 +214,8 @@ def test_ranks_schedule_alike_though_their_threads_take_different_times(pair, mo
     monkeypatch.setattr(constraints, "time", SimpleNamespace(perf_counter=lambda: 2 * PATIENCE_S * random.random()))
     given, plan = requests(3), ranks.plan_for(pair("ngram").folder, tp_size=2, **pair("ngram").flags)
     one, other = ranks.on_every_rank(replace(plan, overlap=True), work)
+    for each in (each for _, details in (one, other) for own in details.values() for each in own):
+        each.queued_s = 0  # By each rank's own clock.
     assert one == other
     assert_greedy(pair("ngram").target, given, *one)
 

@@ -1,6 +1,7 @@
 """Both samplers against transformers' logits processors."""
 
 from dataclasses import replace
+from math import inf, nan
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from core.engine.sampler import Sampler
 from core.engine.step import Admission
 from core.ops import load_ops
 from core.ops.fused import sampling
+from core.ops.sampling_tables import NO_FAULT
 from tests.support.kernels import DEVICE, HALF, ON_GPU, context
 
 pytestmark = pytest.mark.parametrize("fused", [False, True], ids=["eager", "triton"])
@@ -107,9 +109,15 @@ def test_penalties_and_bias_follow_the_history(fused):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_p": 0.5}], ids=str)
-def test_logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary(fused, settings):
-    tokens = draw(fused, SamplingParams(**settings), 2, torch.full([VOCAB], torch.nan))
-    assert ((tokens >= 0) & (tokens < VOCAB)).all()
+def test_the_first_position_with_no_token_to_draw_is_recorded_and_gets_some_token(fused, settings):
+    logits = LOGITS.repeat(7, 1)
+    logits[0], logits[1, 40], logits[2, 3], logits[3], logits[4, 1:] = nan, nan, inf, -inf, -inf
+    logits[6] = nan
+    sampler = make_sampler(fused, *[SamplingParams(**settings)] * 6)
+    for position in (9, 7, 8):
+        tokens = sampler.sample(logits.to(DEVICE), ints([1, 2, 3, 4, 5, 6, 0]), ints([position] * 7)).cpu()
+        assert ((tokens >= 0) & (tokens < VOCAB)).all()
+    assert sampler.faults[1:].tolist() == [7, 7, 7, 7, NO_FAULT, NO_FAULT]
 
 
 @pytest.mark.gpu

@@ -64,6 +64,7 @@ def _scan_blocks(
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < VOCAB
     scores = tl.load(logits_ptr + index * VOCAB + tokens, inside, other=-float("inf")).to(tl.float32)
+    scores = tl.where(scores == scores, scores, float("inf"))  # A maximum would pass over NaN.
     if tl.load(knobs + _PENALIZED) != 0:
         seen = tl.load(occurrences_ptr + row * VOCAB + tokens, inside, other=0)
         repetition = tl.load(knobs + _REPETITION)
@@ -88,8 +89,10 @@ def _scan_blocks(
 @triton.jit
 def _choose(
     rows_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
     knobs_ptr: tl.tensor,
     occurrences_ptr: tl.tensor,
+    faults_ptr: tl.tensor,
     scaled_ptr: tl.tensor,
     noisy_ptr: tl.tensor,
     summaries_ptr: tl.tensor,
@@ -107,8 +110,10 @@ def _choose(
     blocks = tl.arange(0, PADDED_BLOCKS)
     real = blocks < BLOCKS
     summaries = summaries_ptr + 3 * (index * BLOCKS + blocks)
-    best_block = tl.argmax(tl.load(summaries, real, other=-float("inf")), 0)
+    best, best_block = tl.max(tl.load(summaries, real, other=-float("inf")), 0, return_indices=True)
     token = tl.load(winners_ptr + index * BLOCKS + tl.minimum(best_block, BLOCKS - 1))
+    if tl.abs(best) == float("inf"):
+        tl.store(faults_ptr + row, tl.minimum(tl.load(faults_ptr + row), tl.load(positions_ptr + index)))
 
     top_k, top_p, log_min_p = tl.load(knobs + _TOP_K), tl.load(knobs + _TOP_P), tl.load(knobs + _LOG_MIN_P)
     filtered = (top_k < VOCAB) | (top_p < 1) | (log_min_p > -float("inf"))
@@ -154,7 +159,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTabl
         VOCAB=vocab, BLOCK=block, num_warps=8, launch_pdl=launches_early(),
     )  # fmt: skip
     _choose[(count,)](
-        rows, tables.knobs, tables.occurrences, *scratch, tokens,
+        rows, positions, tables.knobs, tables.occurrences, tables.faults, *scratch, tokens,
         VOCAB=vocab, BLOCK=block, BLOCKS=blocks, PADDED_BLOCKS=triton.next_power_of_2(blocks), num_warps=16,
         launch_pdl=launches_early(),
     )  # fmt: skip
