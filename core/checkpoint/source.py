@@ -4,8 +4,9 @@
 """
 
 import re
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from core.errors import CheckpointError
@@ -33,7 +34,19 @@ def fetch(source: Source, files: Sequence[str]) -> None:
     """Download, with progress bars, whichever of the files are not here yet."""
     missing = [file for file in files if not Path(source.folder, file).exists()]
     if source.repo and missing:
+        began = time.time()
         _snapshot(source.repo, missing, source.revision, source.cache_dir, quiet=False)
+        _remove_stale_parts(source, missing, began)
+
+
+def _remove_stale_parts(source: Source, files: Sequence[str], before: float) -> None:
+    """A process that is killed leaves the file that it was writing, and the hub's client never looks at that again."""
+    for file in files:
+        whole = Path(source.folder, file).resolve()
+        for part in whole.parent.glob(f"{whole.name}.*.incomplete"):
+            with suppress(OSError):
+                if part.stat().st_mtime < before:  # Where locks do not work, another node may be writing a newer one.
+                    part.unlink()
 
 
 def _snapshot(repo: str, files: Sequence[str], revision: str | None, cache_dir: str | None, quiet: bool) -> str:
