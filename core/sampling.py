@@ -11,6 +11,7 @@ from msgspec.structs import force_setattr
 from core.errors import RequestError
 
 MAX_TOP_LOGPROBS = 100
+MAX_LOGIT_BIASES = 2**15
 MAX_STOP_TOKENS = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -18,7 +19,7 @@ MAX_GRAMMAR_LENGTH = 2**19
 GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf")
 
 _INT32_MAX = 2**31 - 1
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, _INT32_MAX),
     "temperature": (float, 0, 100),
     "top_k": (int, -1, _INT32_MAX),
@@ -70,12 +71,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The text must follow one of these three. The request then ends with it, whatever `ignore_eos` says."""
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
+        for name, limits in RANGES.items():
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
                 force_setattr(self, name, _checked(name, value, *limits))
         if not isinstance(self.logit_bias, Mapping):
             raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+        if len(self.logit_bias) > MAX_LOGIT_BIASES:
+            raise RequestError(f"logit_bias takes at most {MAX_LOGIT_BIASES:,} entries", "logit_bias")
         biases = [_checked("logit_bias", bias, float, -100, 100) for bias in self.logit_bias.values()]
         force_setattr(self, "logit_bias", dict(zip(token_ids(self.logit_bias, "logit_bias"), biases, strict=True)))
         force_setattr(self, "stop_token_ids", tuple(token_ids(self.stop_token_ids, "stop_token_ids")))

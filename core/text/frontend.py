@@ -25,6 +25,8 @@ from core.text import generation_config
 from core.text.generation import Generation
 from core.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
+_PIECE = 2**16
+_ROOMY_CHARACTERS_PER_TOKEN = 8
 _NO_TOKENIZER = "this needs a tokenizer, and the model was started with --skip-tokenizer-init"
 
 
@@ -47,6 +49,7 @@ class Prompt(msgspec.Struct, frozen=True):
     tokens: Sequence[int]
     media: tuple[Media, ...] = ()
     is_chat: bool = False
+    cache_salt: str = ""
 
 
 class Frontend:
@@ -83,6 +86,17 @@ class Frontend:
         tokens = list(map(self.tokenizer.token_bytes, range(self._vocab_size)))
         return Vocabulary(tokens, sorted(special.union(ends)), ends)
 
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text far past the context is refused after its first pieces. Whole, it could take a minute."""
+        if len(text) > max(_PIECE, _ROOMY_CHARACTERS_PER_TOKEN * self.context_length):
+            pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+            counts = itertools.accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces)
+            # Cuts add tokens, but nowhere near as many again.
+            if any(count > 2 * self.context_length for count in counts):
+                message = f"the prompt has {len(text):,} characters, far more than fit"
+                raise RequestError(f"{message}: the context holds {self.context_length} tokens", "prompt")
+        return self.tokenizer.encode(text, add_special_tokens)
+
     def chat(self, conversation: Conversation) -> tuple[Prompt, Turn]:
         tokenizer = self.tokenizer
         attachments = [Attachment(*each) for message in conversation.messages for each in message.attachments]
@@ -91,7 +105,7 @@ class Frontend:
             turn = next_turn(conversation, self._render, self.dialect)
         except RecursionError as error:
             raise RequestError("the messages or the tools are nested too deeply", "messages") from error
-        tokenize = partial(tokenizer.encode, add_special_tokens=False)  # A template writes its own.
+        tokenize = partial(self.encode, add_special_tokens=False)  # A template writes its own.
         tokens, media = self._media.encode(turn.prompt, attachments, tokenize, tokenizer.token_text)
         return Prompt(tokens, media, is_chat=True), turn
 
@@ -123,6 +137,7 @@ class Frontend:
             stop_tokens=sorted({*params.stop_token_ids, *ends}),
             grammar=grammar,
             media=prompt.media,
+            cache_salt=prompt.cache_salt,
         )
         return Generation(request, self._tokenizer, self._marker_tokens if grammar or prompt.is_chat else frozenset())
 

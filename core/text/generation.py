@@ -18,7 +18,7 @@ class Output:
     finish_reason: FinishReason | None = None
     matched_stop: str | int | None = None
     failure: str | None = None
-    """Why the engine aborted it: its grammar proved too complex."""
+    """Why the engine aborted it: its grammar proved too complex, or its logits were not finite."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
@@ -45,6 +45,19 @@ class Generation:
     @property
     def has_news(self) -> bool:
         return bool(self._output.token_ids or self._output.finish_reason)
+
+    @property
+    def totals(self) -> Output:
+        """The counts alone."""
+        output = self._output
+        return Output(
+            prompt_tokens=output.prompt_tokens,
+            completion_tokens=output.completion_tokens,
+            cached_tokens=output.cached_tokens,
+            preemptions=output.preemptions,
+            decode_steps=output.decode_steps,
+            accepted_guesses=output.accepted_guesses,
+        )
 
     def add(self, tokens: list[int], details: Details | None) -> None:
         """Take in one step. If this finishes the request and the details do not, the engine must be told."""
@@ -82,15 +95,7 @@ class Generation:
             self._output.finish_reason, self.finished = reason, True
 
     def take(self) -> Output:
-        taken = self._output
-        self._output = Output(
-            prompt_tokens=taken.prompt_tokens,
-            completion_tokens=taken.completion_tokens,
-            cached_tokens=taken.cached_tokens,
-            preemptions=taken.preemptions,
-            decode_steps=taken.decode_steps,
-            accepted_guesses=taken.accepted_guesses,
-        )
+        taken, self._output = self._output, self.totals
         return taken
 
     def _add_text(self, piece: str) -> None:

@@ -79,6 +79,11 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens)
         return text
 
+    def decode_batch(self, batch: Sequence[Sequence[int]], skip_special_tokens: bool) -> list[str]:
+        """Unlike `decode`, it lets other threads run."""
+        texts: list[str] = self._backend.decode_batch(batch, skip_special_tokens)
+        return texts
+
     def has_text(self, token: int) -> bool:
         return self._backend.id_to_token(token) is not None
 
