@@ -22,7 +22,18 @@ from core.text.generation import Generation, Output
 Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
 
-_SERVER_ONLY = frozenset({"host", "port", "served_model_name"})
+_SERVER_ONLY = frozenset(
+    {
+        "host",
+        "port",
+        "served_model_name",
+        "max_queued_requests",
+        "watchdog_timeout",
+        "drain_timeout",
+        "log_requests",
+        "incremental_streaming_output",
+    }
+)
 
 
 class Engine:

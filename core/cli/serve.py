@@ -15,8 +15,6 @@ from core.server.run import run_server
 
 def serve(asked: Invocation, registry: Registry) -> None:
     settings = asked.settings
-    if asked.api_key:
-        raise RefusedError("Refused: this server checks no keys, and would let everyone in")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(settings.log_level.upper())
     if settings.nnodes > 1 and not settings.dist_init_addr:
@@ -28,7 +26,7 @@ def serve(asked: Invocation, registry: Registry) -> None:
             raise RefusedError(report)
         terminal.show(f"{report}\n")
         try:
-            run_server(verdict, verdict.plan, listener)
+            run_server(verdict, verdict.plan, listener, asked.api_key)
         except ProbeError as error:
             raise CoreError(f"{error}\n{_way_around(error.backend, asked, registry)}") from error
 

@@ -1,4 +1,5 @@
 import asyncio
+from functools import cache
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -7,20 +8,26 @@ from starlette.requests import ClientDisconnect
 
 from core import __version__
 from core.errors import RequestError
-from core.server import control, generate
+from core.server import control, generate, openapi
+from core.server.access import RequireKey
+from core.server.dispatcher import SERVER_FAULT
 from core.server.openai import chat, completions
-from core.server.responses import error_response
+from core.server.responses import error_response, json_response
 from core.server.service import Service
 
 
-def make_app(service: asyncio.Future[Service]) -> FastAPI:
+def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:
     """Every route answers 503 until `service` is done."""
-    app = FastAPI(title="core", version=__version__)
+    app = FastAPI(title="core", version=__version__, openapi_url=None)
     app.state.service = service
     for module in (completions, chat, generate, control):
         app.include_router(module.router)
     for failure in (RequestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _explain)
+    described = cache(lambda: openapi.document(app, needs_key=bool(api_key)))
+    app.add_api_route("/openapi.json", lambda: json_response(described()), include_in_schema=False)
+    if api_key:
+        app.add_middleware(RequireKey, key=api_key)
     return app
 
 
@@ -38,4 +45,4 @@ async def _explain(request: Request, error: Exception) -> Response:
             return error_response(RequestError(f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
         case ClientDisconnect():
             return error_response(RequestError("the body was cut off"))
-    return error_response(RequestError("the server failed; its log has the cause", status=500))
+    return error_response(RequestError(SERVER_FAULT, status=500))

@@ -11,9 +11,11 @@ from fastapi.responses import PlainTextResponse
 from core import __version__
 from core.errors import RequestError
 from core.planning.report import to_json
+from core.server.limits import MAX_TOKENIZE_CHARACTERS, check_sequence_count
+from core.server.metrics import exposition
 from core.server.parsing import parse, read_object
 from core.server.responses import json_response
-from core.server.service import Service, service_of, split_prompts
+from core.server.service import Service, off_loop, service_of, split_prompts
 
 router = APIRouter()
 
@@ -38,8 +40,18 @@ class DetokenizeBody(msgspec.Struct):
 
 
 @router.get("/health")
+@router.get("/health_generate", include_in_schema=False)
+@router.get("/ready")
 async def health(request: Request) -> Response:
-    return Response(status_code=200 if service_of(request).dispatcher.alive else 503)
+    service_of(request).dispatcher.check_open()
+    return Response()
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    service = service_of(request)
+    families = service.dispatcher.metrics.families(service.model_name, service.all_kv_tokens, service.guesses)
+    return Response(exposition(families), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @router.get("/v1/models")
@@ -83,7 +95,7 @@ async def model_info(request: Request) -> Response:
 async def server_info(request: Request) -> Response:
     service = service_of(request)
     plan = service.plan
-    resolved = {
+    resolved: dict[str, Any] = {
         "served_model_name": service.model_name,
         "dtype": plan.dtype,
         "context_length": plan.context_length,
@@ -93,7 +105,10 @@ async def server_info(request: Request) -> Response:
         "chunked_prefill_size": plan.chunk_size,
         "max_total_num_tokens": service.kv_tokens,
     }
-    about = {"version": __version__, "internal_states": [resolved], "plan": to_json(service.verdict)}
+    state, total = dict(resolved), service.dispatcher.metrics.total
+    if service.guesses and total.decodes:
+        state["avg_spec_accept_length"] = total.decoded_tokens / total.decodes
+    about = {"version": __version__, "internal_states": [state], "plan": to_json(service.verdict)}
     return json_response(msgspec.to_builtins(service.verdict.settings) | resolved | about)
 
 
@@ -122,7 +137,11 @@ async def tokenize(request: Request) -> Response:
     service.check_model(body.model)
     is_batch = isinstance(body.prompt, list)
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    tokens = [await service.tokenize(text, body.add_special_tokens) for text in texts]
+    check_sequence_count(len(texts), "prompt")
+    if (size := sum(map(len, texts))) > MAX_TOKENIZE_CHARACTERS:
+        raise RequestError(f"prompt has {size:,} characters; the limit is {MAX_TOKENIZE_CHARACTERS:,}", "prompt")
+    encode = service.frontend.tokenizer.encode
+    tokens = await off_loop(size, lambda: [encode(text, body.add_special_tokens) for text in texts])
     counts = list(map(len, tokens))
     answer = {"tokens": tokens, "count": counts} if is_batch else {"tokens": tokens[0], "count": counts[0]}
     return json_response({**answer, "max_model_len": service.plan.context_length})
@@ -133,10 +152,10 @@ async def detokenize(request: Request) -> Response:
     service = service_of(request)
     body = parse(await read_object(request), DetokenizeBody, {})
     service.check_model(body.model)
-    batch, texts = split_prompts(body.tokens, "tokens", takes_text=False), []
+    batch, tokenizer = split_prompts(body.tokens, "tokens", takes_text=False), service.frontend.tokenizer
     for tokens in batch:
         service.frontend.check_tokens(tokens, "tokens")
-        texts.append(service.frontend.tokenizer.decode(tokens, body.skip_special_tokens))
+    texts = await off_loop(sum(map(len, batch)), lambda: tokenizer.decode_batch(batch, body.skip_special_tokens))
     text = texts if batch is body.tokens else texts[0]
     return json_response({"text": text, "prompt": text})  # SGLang's clients read one, vLLM's the other.
 

@@ -1,73 +1,62 @@
 """Hands the engine's output to the HTTP requests that wait for it."""
 
 import asyncio
+import logging
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from core.errors import CoreError, RequestError
-from core.messages import Abort, Command, Flush, Flushed, StepOutput, Vocabulary
+from core.messages import Abort, Command, Details, Flush, Flushed, Status, StepOutput, Vocabulary
 from core.plan import Layout
+from core.server import request_log
 from core.server.engine_process import EngineProcesses
+from core.server.job import Job
+from core.server.metrics import Metrics, Outcome
 from core.server.router import Router
-from core.text.generation import Generation, Output
+from core.text.generation import Generation
+
+logger = logging.getLogger(__name__)
+
+SHUTTING_DOWN = "the server is shutting down"
+SERVER_FAULT = "the server failed; its log has the cause"
 
 
-class Job:
-    """The generations of one HTTP request, each with the name that `/abort_request` knows it by."""
-
-    def __init__(self, generations: Sequence[Generation], names: Sequence[str], streaming: bool) -> None:
-        self.generations = generations
-        self.names = names
-        self.streaming = streaming
-        self._changed = asyncio.Event()
-        self._failure: RequestError | None = None
-
-    def wake(self, failure: RequestError | None = None) -> None:
-        self._failure = failure or self._failure
-        self._changed.set()
-
-    async def updates(self) -> AsyncIterator[list[tuple[int, Output]]]:
-        """New output, by index. A reader that falls behind gets fewer and larger updates, not a queue."""
-        unfinished = len(self.generations)
-        while unfinished:
-            await self._changed.wait()
-            self._changed.clear()
-            if self._failure:
-                raise self._failure
-            news = [
-                (index, each.take())
-                for index, each in enumerate(self.generations)
-                if each.has_news and (self.streaming or each.finished)
-            ]
-            unfinished -= sum(output.finish_reason is not None for _, output in news)
-            if news:
-                yield news
-
-    async def outputs(self) -> list[Output]:
-        finished = {index: output async for news in self.updates() for index, output in news}
-        return [finished[index] for index in range(len(finished))]
+@dataclass(slots=True)
+class _Open:
+    generation: Generation
+    job: Job
+    name: str
+    place: int
+    answered: bool = False
+    """Its first token has come."""
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineProcesses, layout: Layout) -> None:
+    def __init__(self, engine: EngineProcesses, layout: Layout, max_running: int, max_queued: int | None) -> None:
+        """`max_running` holds for each attention group, and `max_queued` for all together."""
+        self.metrics = Metrics()
         self._engine = engine
         self._layout = layout
+        self._max_running = max_running
+        self._max_queued = max_queued
         self._router = Router(layout.replicas * layout.attention_dp)
-        self._places: dict[int, int] = {}
-        self._unfinished: dict[int, tuple[Generation, Job, str]] = {}
+        self._last_steps = [0.0] * (layout.replicas * layout.attention_dp)
+        self._unfinished: dict[int, _Open] = {}
+        self._jobs = 0
+        """A job lasts until its reply is written, which a slow reader delays."""
+        self._drained: asyncio.Event | None = None
+        """None until a drain begins."""
         self._flushing = asyncio.Lock()
         self._flushed: asyncio.Queue[Flushed | None] = asyncio.Queue()
         """None if the engine has failed."""
         self._failure: RequestError | None = None
         self._taught = False
-
-    @property
-    def alive(self) -> bool:
-        return self._failure is None
 
     async def run(self) -> NoReturn:
         try:
@@ -75,6 +64,8 @@ class Dispatcher:
                 for event in await self._engine.receive():
                     if isinstance(event, StepOutput):
                         self._deliver(event)
+                    elif isinstance(event, Status):
+                        self.metrics.statuses[event.place] = event
                     elif isinstance(event, Flushed):
                         self._flushed.put_nowait(event)
         except CoreError as error:
@@ -82,11 +73,35 @@ class Dispatcher:
             raise
 
     def fail(self, cause: str) -> None:
-        """End every open request with an error, and take no more."""
-        self._failure = RequestError(cause, status=503)
-        for _, job, _ in self._unfinished.values():
-            job.wake(self._failure)
+        """End every open request with an error, and take no more. The first cause stands."""
+        self._failure = self._failure or RequestError(cause, status=503)
+        for each in self._unfinished.values():
+            each.job.wake(self._failure)
         self._flushed.put_nowait(None)
+
+    async def drain(self, timeout: float) -> None:
+        """Take no more requests, and wait for those that are open."""
+        self._drained = asyncio.Event()
+        if self._jobs:
+            logger.info("Stopping: %d open requests get %g s to finish", self._jobs, timeout)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), timeout)
+
+    def check_open(self) -> None:
+        if self._failure or self._drained:
+            raise RequestError(str(self._failure or SHUTTING_DOWN), status=503)
+
+    def check_room(self) -> None:
+        """Sequences are counted here as they come, since a burst would outrun the engine's reports."""
+        self.check_open()
+        if self._max_queued is None:
+            return
+        # A group that keeps some waiting, as when its KV pool is full, has no more seats than it is using.
+        crowded = [max(each.running, 1) for each in self.metrics.statuses.values() if each.queued]
+        seats = sum(crowded) + self._max_running * (len(self._last_steps) - len(crowded))
+        if len(self._unfinished) >= seats + self._max_queued:
+            self.metrics.refused += 1
+            raise RequestError("The request queue is full.", status=503)
 
     def teach(self, vocabulary: Vocabulary) -> None:
         """Before the first request that has a grammar."""
@@ -97,29 +112,32 @@ class Dispatcher:
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """Whatever is unfinished when the block is left, as on a disconnect, is aborted."""
-        if self._failure:
-            job.wake(self._failure)
+        self.check_room()
         commands: defaultdict[int, list[Command]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
             request = generation.request
-            self._unfinished[request.id] = generation, job, name
-            self._places[request.id] = self._router.place(request.prompt)
-            replica, group = divmod(self._places[request.id], self._layout.attention_dp)
+            place = self._router.place(request.prompt, request.cache_salt)
+            self._unfinished[request.id] = _Open(generation, job, name, place)
+            replica, group = divmod(place, self._layout.attention_dp)
             commands[replica].append(replace(request, group=group))
-        for replica, own in commands.items():
-            self._engine.send(replica, own)
+        self._jobs += 1
         try:
+            for replica, own in commands.items():
+                self._engine.send(replica, own)
             yield
         finally:
-            self._drop([generation.request.id for generation in job.generations])
+            self._drop([generation.request.id for generation in job.generations], "error" if self._failure else "abort")
+            self._jobs -= 1
+            if self._drained and not self._jobs:
+                self._drained.set()
 
     def abort(self, name: str | None) -> None:
         """Finish the requests of that name, or all of them, with what they have so far."""
-        chosen = {key: entry for key, entry in self._unfinished.items() if name in (None, entry[2])}
-        for generation, job, _ in chosen.values():
-            generation.finish("abort")
-            job.wake()
-        self._drop(list(chosen))
+        chosen = {key: each for key, each in self._unfinished.items() if name in (None, each.name)}
+        for each in chosen.values():
+            each.generation.finish("abort")
+            each.job.wake()
+        self._drop(list(chosen), "abort")
 
     async def flush_cache(self) -> int | None:
         """The free tokens of the fullest pool, or None if a request is open."""
@@ -142,28 +160,56 @@ class Dispatcher:
             return [] if self._failure else answers
 
     def _deliver(self, step: StepOutput) -> None:
+        now, place, decodes, decoded = time.monotonic(), None, 0, 0
         for request_id in step.tokens.keys() | step.details.keys():
             if entry := self._unfinished.get(request_id):
-                generation, job, _ = entry
-                details = step.details.get(request_id)
-                generation.add(step.tokens.get(request_id, []), details)
-                if details and details.finish_reason:
-                    self._forget(request_id)
-                elif generation.finished:
-                    self._drop([request_id])
-                if job.streaming or generation.finished:
-                    job.wake(RequestError(details.failure) if details and details.failure else None)
+                place, tokens, details = entry.place, step.tokens.get(request_id, []), step.details.get(request_id)
+                if tokens and not (details and details.prefilled):
+                    decodes, decoded = decodes + 1, decoded + len(tokens)
+                elif tokens and details and not entry.answered:
+                    entry.answered = True
+                    self.metrics.answered(entry.job.streaming, now - entry.job.arrived, details.queued_s)
+                self._advance(request_id, entry, tokens, details)
+        if place is not None:
+            # Whatever decodes in a step was in the step before, so one measurement serves them all.
+            if decodes:
+                self.metrics.inter_token.add((now - self._last_steps[place]) * decodes / decoded, decoded)
+            self._last_steps[place] = now
 
-    def _drop(self, request_ids: list[int]) -> None:
+    def _advance(self, request_id: int, entry: _Open, tokens: list[int], details: Details | None) -> None:
+        try:
+            entry.generation.add(tokens, details)
+        except Exception:
+            logger.exception("A request's tokens could not be turned into text")
+            entry.job.wake(RequestError(SERVER_FAULT, status=500))
+            self._drop([request_id], "error")
+            return
+        if details and details.failure:
+            entry.job.wake(RequestError(details.failure, status=500 if details.server_fault else 400))
+            self._forget(request_id, "error")
+        elif entry.generation.finished:
+            entry.job.wake()
+            if details and details.finish_reason:
+                self._forget(request_id, "done")
+            else:
+                self._drop([request_id], "done")
+        elif entry.job.streaming:
+            entry.job.wake()
+
+    def _drop(self, request_ids: list[int], outcome: Outcome) -> None:
+        """End those that the engine does not know to have ended."""
         aborts: defaultdict[int, list[Command]] = defaultdict(list)
         for request_id in request_ids:
             if request_id in self._unfinished:
-                aborts[self._forget(request_id) // self._layout.attention_dp].append(Abort(request_id))
+                aborts[self._forget(request_id, outcome) // self._layout.attention_dp].append(Abort(request_id))
         for replica, own in aborts.items():
             self._engine.send(replica, own)
 
-    def _forget(self, request_id: int) -> int:
+    def _forget(self, request_id: int, outcome: Outcome) -> int:
         """Returns where it ran."""
-        del self._unfinished[request_id]
-        self._router.release(place := self._places.pop(request_id))
-        return place
+        entry = self._unfinished.pop(request_id)
+        self._router.release(entry.place)
+        seconds = time.monotonic() - entry.job.arrived
+        self.metrics.ended(entry.job.streaming, seconds, outcome, entry.generation.totals)
+        request_log.ended(entry.name, outcome, seconds)
+        return entry.place

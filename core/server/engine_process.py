@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from core.engine.process import Assignment
 from core.errors import CoreError, ProbeError
-from core.messages import Command, Event, Failed, Meeting, addresses
+from core.messages import Alive, Command, Event, Failed, Meeting, addresses
 from core.plan import Plan
 from core.server.addresses import loopback_interface
 
@@ -23,7 +23,7 @@ _LIVENESS_INTERVAL_S = 0.2
 
 
 class EngineProcesses:
-    def __init__(self, plan: Plan, log_level: str) -> None:
+    def __init__(self, plan: Plan, log_level: str, watchdog_timeout: float) -> None:
         self._plan = plan
         self._log_level = log_level
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -42,7 +42,10 @@ class EngineProcesses:
         self._poller = zmq.asyncio.Poller()
         self._poller.register(self._events, zmq.POLLIN)
         self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
-        self._next_check = 0.0
+        self._last_check = 0.0
+        self._watchdog_timeout = watchdog_timeout
+        self._silences: dict[int, float] = {}
+        """Seconds, for each replica. Loading and compiling take as long as they take, so it is empty until then."""
 
     def start(self, meeting: Meeting | None) -> None:
         """Without a meeting of nodes, each replica's ranks meet in a file and talk over loopback."""
@@ -63,12 +66,15 @@ class EngineProcesses:
                 process.stdin.write(msgspec.json.encode(assignment) + b"\n")
                 process.stdin.flush()
 
+    def start_watchdog(self) -> None:
+        self._silences = dict.fromkeys(range(self._plan.layout.replicas), 0.0)
+
     def send(self, replica: int, commands: list[Command]) -> None:
         with suppress(zmq.Again):  # The queue has no limit, so the engine is gone; `receive` reports that.
             self._commands[replica].send(msgspec.msgpack.encode(commands), zmq.NOBLOCK)
 
     async def receive(self) -> list[Event]:
-        """Wait for events, and return all that have arrived. Raises `CoreError` once any rank has stopped."""
+        """Wait for events, and return all that have arrived. Raises `CoreError` once a rank is dead or stuck."""
         await asyncio.sleep(0)
         while True:
             death = self._first_death()
@@ -100,12 +106,18 @@ class EngineProcesses:
 
     def _first_death(self) -> str | None:
         """Looked for on a timer, since one replica can keep events coming while another is dead."""
-        if (now := asyncio.get_running_loop().time()) < self._next_check:
+        if (elapsed := asyncio.get_running_loop().time() - self._last_check) < _LIVENESS_INTERVAL_S / 2:
             return None
-        self._next_check = now + _LIVENESS_INTERVAL_S / 2
+        self._last_check += elapsed
         for name, process in self._processes.items():
             if (status := process.poll()) is not None:
                 return f"{name} was killed by signal {-status}" if status < 0 else f"{name} exited with status {status}"
+        for replica in self._silences:
+            # Time in which this process was not listening, as after Ctrl-Z, is not held against the engine.
+            self._silences[replica] += min(elapsed, 2 * _LIVENESS_INTERVAL_S)
+            if self._silences[replica] > self._watchdog_timeout:
+                name = f"replica {replica}" if self._plan.layout.replicas > 1 else "the engine"
+                return f"{name} has been stuck for {self._watchdog_timeout:g} s (--watchdog-timeout)"
         return None
 
     def _drain(self) -> list[Event]:
@@ -114,5 +126,8 @@ class EngineProcesses:
             event = self._decoder.decode(self._events.recv())
             if isinstance(event, Failed):
                 raise ProbeError(event.message, event.backend) if event.backend else CoreError(event.message)
-            events.append(event)
+            if not isinstance(event, Alive):
+                events.append(event)
+            elif self._silences:
+                self._silences[event.replica] = 0
         return events

@@ -1,4 +1,4 @@
-"""SGLang's `/generate`. Each event of a stream repeats all that the request has produced so far."""
+"""SGLang's `/generate`. By default, each event of a stream repeats all that the request has produced so far."""
 
 import time
 import uuid
@@ -12,24 +12,25 @@ from core.errors import RequestError
 from core.grammar.compiler import Constraint
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS, SamplingParams
-from core.server.dispatcher import Job
+from core.server.job import Job
+from core.server.limits import MAX_CHOICES, Label, check_sequence_count
 from core.server.parsing import Unimplemented, known_as, parse, read_object
 from core.server.responses import JobResponse
-from core.server.service import MAX_CHOICES, check_sequence_count, service_of, split_prompts
+from core.server.service import Service, service_of, split_prompts
+from core.server.submission import Submission
 from core.text.frontend import Prompt
-from core.text.generation import Generation, Output
-from core.text.tokenizer import Tokenizer
+from core.text.generation import Output
 
 router = APIRouter()
 
 _DEFAULT_MAX_TOKENS = 128
-_OWN_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
+OWN_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
 _UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
     "priority": (0,),
     **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
-    **dict.fromkeys(["input_embeds", "lora_path", "cache_salt", "session_params", "custom_logit_processor"], ()),
+    **dict.fromkeys(["input_embeds", "lora_path", "session_params", "custom_logit_processor"], ()),
 }
 _UNIMPLEMENTED_SAMPLING: Unimplemented = {
     "min_new_tokens": (0,),
@@ -68,7 +69,8 @@ class GenerateBody(Struct):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: list[Any] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
-    rid: str | list[str] | None = None
+    rid: Label | list[Label] | None = None
+    cache_salt: Label | list[Label] = ""
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
@@ -91,12 +93,12 @@ class GenerateBody(Struct):
 class _Reply:
     """Accumulates one generation's output."""
 
-    def __init__(self, name: str, body: GenerateBody, tokenizer: Tokenizer | None, guesses: int) -> None:
-        """`guesses` is how many each decode step verifies."""
-        self._guesses = guesses
+    def __init__(self, name: str, body: GenerateBody, service: Service) -> None:
+        self._guesses = service.guesses
+        self._incremental = service.verdict.settings.incremental_streaming_output
         self._name = name
         self._body = body
-        self._tokenizer = tokenizer
+        self._tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
         self._text = ""
         self._token_ids: list[int] = []
@@ -105,6 +107,8 @@ class _Reply:
         self._logprobs: dict[str, list[Any]] = {key: [] for key in keys if body.return_logprob}
 
     def including(self, output: Output) -> dict[str, Any]:
+        if self._incremental:
+            self._text, self._token_ids, self._logprobs = "", [], {key: [] for key in self._logprobs}
         self._text += output.text
         self._token_ids += output.token_ids
         self._add_logprobs("input", output.prompt_logprobs)
@@ -137,30 +141,31 @@ class _Reply:
 @router.post("/generate")
 @router.put("/generate")
 async def generate(request: Request) -> Response:
-    service = service_of(request)
+    submission = Submission(service := service_of(request))
     body = parse(await read_object(request), GenerateBody, _UNIMPLEMENTED)
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids", "text")
     param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
     prompts = split_prompts(given, param, takes_text=param == "text")
-    each_sampling = _for_each(body.sampling_params, len(prompts), "sampling_params")
-    samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
+    given_sampling = body.sampling_params
+    if isinstance(given_sampling, list):
+        each_sampling = _for_each(given_sampling, len(prompts), "sampling_params")
+        samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
+    else:
+        samplings = [parse(given_sampling, Sampling, _UNIMPLEMENTED_SAMPLING)] * len(prompts)
     check_sequence_count(sum(sampling.n for sampling in samplings))
+    rids, salts = _for_each(body.rid, len(prompts), "rid"), _for_each(body.cache_salt, len(prompts), "cache_salt")
 
-    generations: list[Generation] = []
     names: list[str] = []
-    for prompt, sampling, rid in zip(prompts, samplings, _for_each(body.rid, len(prompts), "rid"), strict=True):
-        tokens = await service.tokenize(prompt)
-        with known_as(prompt=param, **_OWN_NAMES):
+    for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
+        with known_as(prompt=param, **OWN_NAMES):
+            tokens = await service.tokenize(prompt)
             params = body.params(sampling, service.frontend.context_length - len(tokens))
-            generations += service.choices(
-                Prompt(tokens), params, sampling.n, await service.compile(Constraint.of(params))
-            )
+            grammar = await service.compile(Constraint.of(params))
+            await submission.add(Prompt(tokens, cache_salt=salt), params, sampling.n, grammar)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
-    tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
-    guesses = service.plan.speculation.need.draft_tokens - 1 if service.plan.speculation else 0
-    replies = [_Reply(name, body, tokenizer, guesses) for name in names]
-    is_batch = prompts is given or len(generations) > 1
+    replies = [_Reply(name, body, service) for name in names]
+    is_batch = prompts is given or len(names) > 1
 
     def whole(outputs: list[Output]) -> Any:
         answers = list(map(_Reply.including, replies, outputs))
@@ -170,7 +175,7 @@ async def generate(request: Request) -> Response:
         async for news in job.updates():
             yield [replies[i].including(output) | ({"index": i} if is_batch else {}) for i, output in news]
 
-    return JobResponse(service.dispatcher, Job(generations, names, body.stream), whole, events)
+    return JobResponse(service.dispatcher, submission.job(names, body.stream), whole, events)
 
 
 def _for_each(value: Any, prompts: int, param: str) -> list[Any]:

@@ -9,18 +9,37 @@ import msgspec
 from fastapi import Request
 
 from core.errors import RequestError
+from core.server.limits import check_body_size, check_json_shape
+from core.server.service import off_loop
 
 Body = TypeVar("Body")
 Unimplemented = Mapping[str, tuple[Any, ...]]
 """Fields that other servers act on and this one does not, each with the values that ask for nothing."""
 
 _UTF8_BOM = b"\xef\xbb\xbf"
+_SCANNED_PER_TOKENIZED = 64
+"""Bytes, in the same time."""
+
+
+async def read_body(request: Request) -> bytes:
+    check_body_size(int(request.headers.get("content-length", 0)))
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        check_body_size(size := size + len(chunk))  # A chunked body states no length.
+        chunks.append(chunk)
+    body = b"".join(chunks).removeprefix(_UTF8_BOM)
+    await off_loop(size // _SCANNED_PER_TOKENIZED, lambda: check_json_shape(body))
+    return body
 
 
 async def read_object(request: Request) -> dict[str, Any]:
+    return decode_object(await read_body(request))
+
+
+def decode_object(body: bytes) -> dict[str, Any]:
     try:
-        return msgspec.json.decode((await request.body()).removeprefix(_UTF8_BOM), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not a valid JSON object: {error}") from error
 
 

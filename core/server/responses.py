@@ -1,6 +1,7 @@
 """JSON, errors and event streams. A reply that waits for the engine also watches for a disconnect."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -9,11 +10,26 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from core.errors import RequestError
-from core.server.dispatcher import Dispatcher, Job
+from core.server.dispatcher import SERVER_FAULT, Dispatcher
+from core.server.job import Job
+from core.server.service import off_loop
 from core.text.generation import Output
+
+logger = logging.getLogger(__name__)
 
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorBody(msgspec.Struct):
+    error: Error
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -24,9 +40,9 @@ def error_response(error: RequestError) -> Response:
     return json_response(_error_body(error), error.status)
 
 
-def _error_body(error: RequestError) -> dict[str, Any]:
+def _error_body(error: RequestError) -> ErrorBody:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}}
+    return ErrorBody(Error(str(error), kind, error.param, error.status))
 
 
 class JobResponse(Response):
@@ -57,7 +73,9 @@ class JobResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = json_response(self._whole(await self._job.outputs()))
+            outputs = await self._job.outputs()
+            scored = sum(len(each.prompt_logprobs) + len(each.logprobs) for each in outputs)
+            response = json_response(await off_loop(scored, lambda: self._whole(outputs)))
         except RequestError as error:
             response = error_response(error)
         await response(scope, receive, send)
@@ -70,6 +88,9 @@ class JobResponse(Response):
                 await send({"type": "http.response.body", "body": b"".join(map(_frame, events)), "more_body": True})
         except RequestError as error:
             last = _frame(_error_body(error))
+        except Exception:
+            logger.exception("A stream failed")
+            last = _frame(_error_body(RequestError(SERVER_FAULT, status=500)))
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
 

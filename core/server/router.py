@@ -15,11 +15,11 @@ class Router:
         self._seen: OrderedDict[int, int] = OrderedDict()
         """From the hash of a prefix to where it last went."""
 
-    def place(self, prompt: Sequence[int]) -> int:
+    def place(self, prompt: Sequence[int], salt: str = "") -> int:
         """Where its longest known prefix went, unless that is much the busier."""
         powers = range(len(prompt).bit_length() if len(self._open) > 1 else 0)
         lengths = [2**power for power in powers if 2**power >= _SHORTEST_PREFIX]
-        keys = [hash(tuple(prompt[:length])) for length in lengths]
+        keys = [hash((salt, tuple(prompt[:length]))) for length in lengths]
         chosen = idlest = self._open.index(min(self._open))
         for known in (self._seen[key] for key in keys if key in self._seen):
             chosen = known if self._open[known] < self._open[idlest] + _TOLERATED_LEAD else chosen

@@ -5,21 +5,17 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fastapi import Request
-from msgspec.structs import replace
 
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
 from core.plan import Plan
 from core.planning.verdict import Verdict
-from core.sampling import SamplingParams
 from core.server.dispatcher import Dispatcher
-from core.text.frontend import Frontend, Prompt
-from core.text.generation import Generation
+from core.server.limits import check_sequence_count
+from core.text.frontend import Frontend
 
-MAX_CHOICES = 128
-MAX_SEQUENCES = 4096
-# Shorter texts are tokenized faster than a thread can be woken.
-_THREADED_FROM_CHARACTERS = 4096
+# Less work is done faster than a thread can be woken.
+_THREADED_FROM = 4096
 # Apart from the threads that tokenize, which slow grammars would otherwise use up.
 _COMPILING = ThreadPoolExecutor(thread_name_prefix="grammar")
 
@@ -35,11 +31,21 @@ class Service:
     frontend: Frontend
     dispatcher: Dispatcher
     kv_tokens: int
+    """Of each attention group's pool."""
     started: int
 
     @property
     def model_name(self) -> str:
         return self.verdict.settings.served_model_name or self.verdict.settings.model_path
+
+    @property
+    def guesses(self) -> int:
+        """How many each decode step verifies."""
+        return self.plan.speculation.need.draft_tokens - 1 if self.plan.speculation else 0
+
+    @property
+    def all_kv_tokens(self) -> int:
+        return self.kv_tokens * self.plan.layout.replicas * self.plan.layout.attention_dp
 
     def check_model(self, name: str | None) -> None:
         if name is not None and name != self.model_name:
@@ -48,7 +54,7 @@ class Service:
     async def tokenize(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str):
             return prompt
-        return await off_loop(len(prompt), lambda: self.frontend.tokenizer.encode(prompt, add_special_tokens))
+        return await off_loop(len(prompt), lambda: self.frontend.encode(prompt, add_special_tokens))
 
     async def compile(self, constraint: Constraint | None) -> str | None:
         if constraint is None:
@@ -57,14 +63,10 @@ class Service:
         self.dispatcher.teach(vocabulary)
         return grammar
 
-    def choices(self, prompt: Prompt, params: SamplingParams, count: int, grammar: str | None) -> list[Generation]:
-        """Under one seed they would all be the same, so each takes the next."""
-        seeds = [None if params.seed is None else (params.seed + index) % 2**63 for index in range(count)]
-        return [self.frontend.start(prompt, replace(params, seed=seed), grammar) for seed in seeds]
 
-
-async def off_loop(characters: int, tokenize: Callable[[], Result]) -> Result:
-    return tokenize() if characters < _THREADED_FROM_CHARACTERS else await asyncio.to_thread(tokenize)
+async def off_loop(size: int, work: Callable[[], Result]) -> Result:
+    """`size` is in characters or tokens."""
+    return work() if size < _THREADED_FROM else await asyncio.to_thread(work)
 
 
 def service_of(request: Request) -> Service:
@@ -81,12 +83,8 @@ def split_prompts(given: Any, param: str, takes_text: bool = True) -> list[Any]:
         return takes_text if isinstance(item, str) else isinstance(item, list) and set(map(type, item)) <= {int}
 
     prompts = [given] if is_prompt(given) else given
+    check_sequence_count(len(prompts) if isinstance(prompts, list) else 1, param)
     if not isinstance(prompts, list) or not (prompts[0] is given or all(map(is_prompt, prompts))):
         one = "text or a list of token ids" if takes_text else "a list of token ids"
         raise RequestError(f"{param} must be {one}, or a list of those", param)
     return prompts
-
-
-def check_sequence_count(count: int) -> None:
-    if count > MAX_SEQUENCES:
-        raise RequestError(f"prompts times n is {count}; one request may ask for at most {MAX_SEQUENCES}", "n")

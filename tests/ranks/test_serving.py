@@ -142,6 +142,22 @@ def test_two_nodes_answer_as_one_rank_and_the_second_ends_with_the_first(family,
     assert_as_on_one_rank(folder, prompts, replies)
 
 
+def test_sigterm_to_every_node_lets_open_requests_finish(long_lived):
+    flags = f"--tp 2 --nnodes 2 --max-total-tokens {CONTEXT} --drain-timeout 1000 --max-running-requests 1"
+    sampling = {"max_new_tokens": 8, "ignore_eos": True}
+    with nodes(long_lived, flags, flags) as (first, second):
+        with (
+            first.ready().streaming("/generate", **endless(rid="ahead")),
+            first.streaming("/generate", input_ids=[1], sampling_params=sampling) as events,
+        ):
+            for node in (second, first):
+                node.process.terminate()
+                wait_for(lambda node=node: "Stopping" in node.log)
+            first.http.post("/abort_request", json={"rid": "ahead"})
+            *_, last = events
+        assert len(last["output_ids"]) == 8 and (first.ended(), second.ended()) == (0, 0)
+
+
 def test_nodes_that_differ_all_stop_before_loading_and_say_how(tiny):
     flags = "--tp 3 --nnodes 3 --attn-dp-size 3"
     with nodes(tiny("qwen3")[0], flags, flags, f"{flags} --context-length 128") as servers:

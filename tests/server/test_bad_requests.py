@@ -115,6 +115,38 @@ def test_a_bad_value_is_refused_under_the_name_that_the_client_used(server, rout
         assert error_of(post(server, route, **{name: value}))["param"].startswith(name), value
 
 
+def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as connection:
+        connection.sendall(b"POST /generate HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n" % (2**26 + 1))
+        assert connection.makefile().readline().startswith("HTTP/1.1 413")
+    chunked = server.http.post(GENERATE, content=(b" " * 2**20 for _ in range(65)))
+    assert "64 MiB" in error_of(chunked, 413)["message"]
+
+
+def test_depth_counts_brackets_outside_strings_only(server):
+    def nested(levels):
+        return server.http.post("/tokenize", content=f'{{"prompt": "\\\\", "a": {"[" * levels}"\\"[["{"]" * levels}}}')
+
+    assert nested(127).status_code == 200
+    assert "128 levels" in error_of(nested(128))["message"]
+
+
+def test_input_past_a_limit_is_refused_with_the_limit(server):
+    for route, fields, limit in [
+        (COMPLETIONS, {"logit_bias": dict.fromkeys(range(2**15 + 1), 1)}, "32,768"),
+        (COMPLETIONS, {"prompt": [[1] * 8000] * 21, "echo": True, "logprobs": 100}, "16,777,216"),
+        (COMPLETIONS, {"prompt": "Hi there. " * 2**20}, "far more than fit"),
+        (COMPLETIONS, {"cache_salt": "a" * 1025}, "1024"),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi there. " * 2**20}]}, "far more than fit"),
+        (CHAT, {"messages": [{}] * (2**15 + 1)}, "32,768"),
+        ("/tokenize", {"prompt": "a" * (2**23 + 1)}, "8,388,608"),
+        ("/detokenize", {"tokens": [[]] * 4097}, "4096"),
+    ]:
+        assert limit in error_of(post(server, route, **fields))["message"]
+    many = server.http.post("/detokenize", content=b'{"tokens": [' + b"1," * 2**22 + b"1]}")
+    assert "4,194,304" in error_of(many, 413)["message"]
+
+
 def test_one_request_cannot_ask_for_too_many_sequences(server):
     assert "4096" in error_of(post(server, COMPLETIONS, prompt=["a"] * 33, n=128))["message"]
     assert "4096" in error_of(post(server, GENERATE, input_ids=[[1]] * 4097))["message"]

@@ -75,7 +75,7 @@ def test_a_flush_outlasts_the_step_of_a_request_that_has_ended():
             return [await self.events.get()]
 
     async def flush():
-        dispatcher = Dispatcher(OverlappingEngine(), SimpleNamespace(replicas=2, attention_dp=1))
+        dispatcher = Dispatcher(OverlappingEngine(), SimpleNamespace(replicas=2, attention_dp=1), 4, None)
         dispatching = asyncio.create_task(dispatcher.run())
         flushed = await dispatcher.flush_cache()
         dispatching.cancel()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -11,9 +12,11 @@ from contextlib import suppress
 
 import httpx
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_config
-from tests.support.server import Server, endless, error_of, wait_for
+from tests.support.server import CONTEXT, Server, endless, error_of, wait_for
 
 PLUGIN = """
 from core.api import ANY, Offer, QuantBackend, hookimpl
@@ -137,21 +140,58 @@ def test_a_signal_during_start_up_leaves_nothing_behind(folder, tmp_path, number
         assert server.ended() == status
 
 
-@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
-def test_a_signal_ends_open_streams_and_leaves_nothing_behind(folder, send, number):
-    with Server(folder, "--skip-tokenizer-init") as server:
+@pytest.mark.parametrize(("number", "drain"), [(signal.SIGINT, 1000), (signal.SIGTERM, 0.2)])
+def test_ctrl_c_or_the_end_of_a_drain_ends_open_streams_and_leaves_nothing_behind(folder, number, drain):
+    with Server(folder, "--skip-tokenizer-init", "--drain-timeout", drain) as server:
         with server.ready().streaming("/generate", **endless()) as events:
             next(events)
-            send(server.process.pid, number)
+            os.killpg(server.process.pid, number)
             *_, last = events
         assert "shutting down" in last["error"]["message"]
         assert server.ended() == 0
 
 
-def test_killing_a_busy_server_leaves_nothing_behind(folder):
-    with Server(folder, "--skip-tokenizer-init") as server, server.ready().unanswered("/generate", **endless()):
-        server.wait_until_busy()
-        server.process.kill()
+def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(folder):
+    sampling = {"max_new_tokens": 40, "ignore_eos": True}
+    with Server(folder, "--skip-tokenizer-init", "--drain-timeout", 1000, "--max-running-requests", 1) as server:
+        with (
+            server.ready().streaming("/generate", **endless(rid="ahead")),
+            server.streaming("/generate", input_ids=[1], sampling_params=sampling) as events,
+        ):
+            os.killpg(server.process.pid, signal.SIGTERM)  # To the ranks too, as systemd sends it.
+            wait_for(lambda: server.http.get("/ready").status_code == 503)
+            assert "shutting down" in error_of(server.http.post("/generate", json=endless()), 503)["message"]
+            server.http.post("/abort_request", json={"rid": "ahead"})
+            *_, last = events
+        assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 40}
+        assert server.ended() == 0
+
+
+def test_a_stuck_engine_fails_open_requests_and_the_server(folder):
+    with Server(folder, "--skip-tokenizer-init", "--watchdog-timeout", 3) as server:
+        with server.ready().streaming("/generate", **endless()) as events:
+            next(events)
+            (engine,) = set(server.processes) - {server.process.pid}
+            os.kill(engine, signal.SIGSTOP)
+            *_, last = events
+        assert last["error"]["code"] == 503 and "--watchdog-timeout" in last["error"]["message"]
+        assert server.ended() == 1
+        assert server.log.splitlines()[-1] == "core: the engine has been stuck for 3 s (--watchdog-timeout)"
+
+
+def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping(folder):
+    with Server(folder, "--skip-tokenizer-init", "--drain-timeout", 0.2) as server, server.ready().unread(400):
+        server.process.terminate()
+        assert server.ended() == 0
+
+
+def test_killing_the_http_process_cuts_open_streams_and_leaves_nothing_behind(folder):
+    with Server(folder, "--skip-tokenizer-init") as server:
+        with server.ready().streaming("/generate", **endless()) as events:
+            next(events)
+            server.process.kill()
+            with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+                list(events)
         assert server.ended() == -signal.SIGKILL
 
 
@@ -166,6 +206,22 @@ def test_killing_the_engine_fails_open_requests_and_the_server(folder):
         assert last["error"] == error_of(whole.result(), 503)
         assert server.ended() == 1
         assert server.log.splitlines()[-1] == "core: the engine process was killed by signal 9"
+
+
+def test_logits_that_are_not_finite_fail_their_request_alone(folder):
+    for shard in folder.glob("*.safetensors"):
+        if (name := "model.embed_tokens.weight") in (tensors := load_file(shard)):
+            tensors[name][7] = torch.nan
+            save_file(tensors, shard)
+    sampling = {"max_new_tokens": CONTEXT - 8, "ignore_eos": True, "logit_bias": {7: -100}}
+    with Server(folder, "--skip-tokenizer-init") as server:
+        with server.ready().streaming("/generate", input_ids=[1], sampling_params=sampling, rid="sound") as events:
+            error = error_of(server.http.post("/generate", json={"input_ids": [1, 7]}), 500)
+            assert "not finite" in error["message"]
+            assert server.stream("/generate", input_ids=[1, 7]) == [{"error": error}]
+            server.http.post("/abort_request", json={"rid": "sound"})
+            assert all("error" not in each for each in events)
+        assert re.search(r"^core:num_failed_requests_total.* 2.0$", server.http.get("/metrics").text, re.MULTILINE)
 
 
 @pytest.mark.parametrize("flags", [[], ["--trust-remote-code"]])

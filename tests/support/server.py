@@ -131,6 +131,19 @@ class Server:
             connection.sendall((head + content).encode())
             yield connection
 
+    @contextmanager
+    def unread(self, count):
+        """A stream of that many tokens and far more bytes than the sockets hold. The engine has finished it."""
+        sampling = {"max_new_tokens": count, "ignore_eos": True}
+        body = {"input_ids": [1], "sampling_params": sampling, "return_logprob": True, "top_logprobs_num": 100}
+        small_window = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)])
+        with (
+            httpx.Client(base_url=self.http.base_url, transport=small_window, timeout=PATIENCE_S) as slow,
+            slow.stream("POST", "/generate", json=body | {"stream": True}) as response,
+        ):
+            assert self.flush(PATIENCE_S).status_code == 200
+            yield response
+
     def flush(self, timeout=0):
         return self.http.post("/flush_cache", params={"timeout": timeout})
 

@@ -4,15 +4,18 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
+from msgspec.structs import replace
 
 from core.chat.conversation import Call, Conversation
 from core.chat.reply import ReplyParser
 from core.errors import RequestError
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS
+from core.server.limits import MAX_MESSAGES
 from core.server.openai.common import UNIMPLEMENTED, Body, respond
-from core.server.parsing import known_as, parse, read_object
+from core.server.parsing import decode_object, known_as, parse, read_body
 from core.server.service import off_loop, service_of
+from core.server.submission import Submission
 from core.text.generation import Output
 from core.text.tokenizer import Tokenizer
 
@@ -72,7 +75,10 @@ class _Reply:
 
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    service, fields = service_of(request), await read_object(request)
+    submission = Submission(service := service_of(request))
+    fields = decode_object(content := await read_body(request))
+    if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_MESSAGES:
+        raise RequestError(f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}", "messages")
     unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
     body, conversation = parse(fields | unset, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
     service.check_model(body.model)
@@ -80,20 +86,20 @@ async def chat_completions(request: Request) -> Response:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     # A tiny file can take long to decode.
-    size = sys.maxsize if any(each.attachments for each in conversation.messages) else len(await request.body())
-    prompt, turn = await off_loop(size, lambda: service.frontend.chat(conversation))
+    size = sys.maxsize if any(each.attachments for each in conversation.messages) else len(content)
     with known_as(prompt="messages", max_tokens=limit, **body.grammar_names):
+        prompt, turn = await off_loop(size, lambda: service.frontend.chat(conversation))
         params = body.sampling(max_tokens=getattr(body, limit), logprobs=body.top_logprobs if body.logprobs else None)
         grammar = await service.compile(turn.constraint(params.grammar))
-        generations = service.choices(prompt, params, body.n, grammar)
-    tokenizer, replies = service.frontend.tokenizer, [_Reply(turn.parser(), body.stream) for _ in generations]
+        await submission.add(replace(prompt, cache_salt=body.cache_salt), params, body.n, grammar)
+    tokenizer, replies = service.frontend.tokenizer, [_Reply(turn.parser(), body.stream) for _ in range(body.n)]
 
     def choice(index: int, output: Output) -> dict[str, Any]:
         logprobs = {"content": [_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
         return replies[index].including(output) | {"logprobs": logprobs}
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return respond(service, body, generations, choice, prefix="chatcmpl", kind=kind)
+    return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind)
 
 
 def _entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from msgspec import Meta, Struct, field
 
 from core.errors import RequestError
 from core.sampling import SamplingParams
-from core.server.dispatcher import Job
+from core.server.job import Job
+from core.server.limits import MAX_CHOICES, Label
 from core.server.parsing import Unimplemented, known_as
 from core.server.responses import JobResponse
-from core.server.service import MAX_CHOICES, Service
-from core.text.generation import Generation, Output
+from core.server.service import Service
+from core.server.submission import Submission
+from core.text.generation import Output
 
 UNIMPLEMENTED: Unimplemented = {
     "min_tokens": (0,),
@@ -28,7 +30,7 @@ UNIMPLEMENTED: Unimplemented = {
     "bad_words": ([],),
     **dict.fromkeys(["stop_regex", "structural_tag", "structured_outputs"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-    **dict.fromkeys(["lora_path", "cache_salt", "session_params", "custom_logit_processor"], ()),
+    **dict.fromkeys(["lora_path", "session_params", "custom_logit_processor"], ()),
     **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["custom_params", "logits_processors"], ()),
 }
@@ -83,7 +85,8 @@ class Body(Struct, kw_only=True):
     ebnf: str | None = None
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
-    rid: str | None = None
+    rid: Label | None = None
+    cache_salt: Label = ""
 
     @property
     def grammar_names(self) -> dict[str, str]:
@@ -108,11 +111,11 @@ Choice = Callable[[int, Output], dict[str, Any]]
 
 
 def respond(
-    service: Service, body: Body, generations: Sequence[Generation], choice: Choice, *, prefix: str, kind: str
+    service: Service, body: Body, submission: Submission, choice: Choice, *, prefix: str, kind: str
 ) -> JobResponse:
     name = body.rid or f"{prefix}-{uuid.uuid4().hex}"
     envelope = {"id": name, "object": kind, "created": int(time.time()), "model": service.model_name}
-    options = body.stream_options
+    options, generations = body.stream_options, submission.generations
 
     def full_choice(index: int, output: Output) -> dict[str, Any]:
         return {"index": index, "finish_reason": output.finish_reason, **choice(index, output)}
@@ -143,4 +146,4 @@ def respond(
         if options.include_usage:
             yield [envelope | {"choices": [], "usage": usage(latest)}]
 
-    return JobResponse(service.dispatcher, Job(generations, [name] * len(generations), body.stream), whole, events)
+    return JobResponse(service.dispatcher, submission.job([name] * len(generations), body.stream), whole, events)

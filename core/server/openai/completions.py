@@ -5,11 +5,13 @@ from fastapi import APIRouter, Request, Response
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
 from core.messages import Logprob
+from core.server.limits import check_sequence_count
 from core.server.openai.common import UNIMPLEMENTED, Body, respond
 from core.server.parsing import known_as, parse, read_object
-from core.server.service import check_sequence_count, service_of, split_prompts
+from core.server.service import service_of, split_prompts
+from core.server.submission import Submission
 from core.text.frontend import Prompt
-from core.text.generation import Generation, Output
+from core.text.generation import Output
 from core.text.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -28,7 +30,7 @@ class CompletionBody(Body, kw_only=True):
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    service = service_of(request)
+    submission = Submission(service := service_of(request))
     body = parse(await read_object(request), CompletionBody, _UNIMPLEMENTED)
     service.check_model(body.model)
     if body.best_of not in (None, 1, body.n):
@@ -37,7 +39,6 @@ async def completions(request: Request) -> Response:
     prompts = split_prompts(body.prompt, "prompt")
     check_sequence_count(len(prompts) * body.n)
 
-    generations: list[Generation] = []
     echoes: list[str] = []
     for prompt in prompts:
         tokens = await service.tokenize(prompt, body.add_special_tokens)
@@ -48,11 +49,12 @@ async def completions(request: Request) -> Response:
             prompt_logprobs_from=0 if body.echo and body.logprobs is not None else None,
         )
         with known_as(**body.grammar_names):
-            generations += service.choices(Prompt(tokens), params, body.n, await service.compile(Constraint.of(params)))
+            grammar = await service.compile(Constraint.of(params))
+            await submission.add(Prompt(tokens, cache_salt=body.cache_salt), params, body.n, grammar)
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
-    offsets = [0] * len(generations)
+    offsets = [0] * len(echoes)
 
     def choice(index: int, output: Output) -> dict[str, Any]:
         echo, echoes[index] = echoes[index], ""
@@ -66,7 +68,7 @@ async def completions(request: Request) -> Response:
         logprobs, offsets[index] = _logprobs(entries, offsets[index], tokenizer)
         return {"text": text, "logprobs": logprobs}
 
-    return respond(service, body, generations, choice, prefix="cmpl", kind="text_completion")
+    return respond(service, body, submission, choice, prefix="cmpl", kind="text_completion")
 
 
 def _logprobs(entries: list[Logprob], offset: int, tokenizer: Tokenizer) -> tuple[dict[str, Any], int]:

@@ -1,0 +1,168 @@
+"""What the server has done, for Prometheus and for the log. Nothing here is paid for by the token."""
+
+import logging
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Literal
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from core.messages import Status
+from core.text.generation import Output
+
+logger = logging.getLogger(__name__)
+
+Outcome = Literal["done", "abort", "error"]
+Labels = dict[str, str]
+
+REPORT_INTERVAL_S = 10
+_BOUNDS_S = [float(f"{digit}e{power}") for power in range(-4, 4) for digit in (1, 1.5, 2, 3, 5, 7)]
+
+
+class Durations:
+    """Unlike prometheus_client's histogram, it takes all the tokens of a step in one call."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS_S) + 1)
+        self.sum = 0.0
+
+    def add(self, seconds: float, count: int = 1) -> None:
+        self._counts[bisect_left(_BOUNDS_S, seconds)] += count
+        self.sum += seconds * count
+
+    @property
+    def buckets(self) -> list[tuple[str, int]]:
+        return list(zip([*map(str, _BOUNDS_S), "+Inf"], accumulate(self._counts), strict=True))
+
+
+@dataclass(slots=True)
+class _Served:
+    """Kept apart for streams and for whole replies."""
+
+    done: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    first_token: Durations = field(default_factory=Durations)
+    end_to_end: Durations = field(default_factory=Durations)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.statuses: dict[int, Status] = {}
+        """The latest from each attention group that has had a request."""
+        self.refused = 0
+        self.inter_token = Durations()
+        self._queue_time = Durations()
+        self._served = {False: _Served(), True: _Served()}
+        self._cached_tokens = 0
+        self._outcomes: Counter[Outcome] = Counter()
+        self._reported, self._reported_at = self.total, time.monotonic()
+        self._throughput = self._hit_rate = self._accept_length = 0.0
+        """Between the last two reports. A ratio keeps its value while nothing adds to it."""
+
+    @property
+    def total(self) -> Status:
+        statuses = self.statuses.values()
+        return Status(**{name: sum(getattr(each, name) for each in statuses) for name in Status.__struct_fields__})
+
+    def answered(self, streaming: bool, seconds: float, queued_s: float) -> None:
+        """A sequence has got its first token."""
+        self._served[streaming].first_token.add(seconds)
+        self._queue_time.add(queued_s)
+
+    def ended(self, streaming: bool, seconds: float, outcome: Outcome, totals: Output) -> None:
+        served = self._served[streaming]
+        self._outcomes[outcome] += 1
+        if outcome == "done":
+            served.done += 1
+            served.end_to_end.add(seconds)
+        if outcome == "done" or totals.completion_tokens:  # Otherwise its prompt may never have run.
+            served.prompt_tokens += totals.prompt_tokens
+            served.generated_tokens += totals.completion_tokens
+            self._cached_tokens += totals.cached_tokens
+
+    def report(self, kv_tokens: int, speculating: bool) -> None:
+        """Renew the rates, and log them unless the server has been idle."""
+        before, now, seconds = self._reported, self.total, time.monotonic() - self._reported_at
+        self._reported, self._reported_at = now, self._reported_at + seconds
+        self._throughput = (now.generated_tokens - before.generated_tokens) / seconds
+        if prompt_tokens := now.prompt_tokens - before.prompt_tokens:
+            self._hit_rate = (now.cached_tokens - before.cached_tokens) / prompt_tokens
+        if decodes := now.decodes - before.decodes:
+            self._accept_length = (now.decoded_tokens - before.decoded_tokens) / decodes
+        if now != before or now.running or now.queued:
+            line = f"{self._throughput:,.1f} tokens/s out, {prompt_tokens / seconds:,.1f} in; {now.running} running, "
+            line += f"{now.queued} queued; KV {now.used_tokens / kv_tokens:.1%} used; cache hits {self._hit_rate:.1%}"
+            logger.info(line + (f"; accept length {self._accept_length:.2f}" if speculating else ""))
+
+    def families(self, model_name: str, kv_tokens: int, guesses: int) -> Iterator[Metric]:
+        """Those that start with `sglang:` have SGLang's names and labels, so that its dashboards work."""
+        server = {"model_name": model_name, "engine_type": "unified"}
+        yield from self._of_engine(server | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}, kv_tokens, guesses)
+        yield from self._of_requests(server)
+
+    def _of_engine(self, labels: Labels, kv_tokens: int, guesses: int) -> Iterator[Metric]:
+        total, accept_length = self.total, self._accept_length if guesses else 0
+        for name, meaning, value in [
+            ("num_running_reqs", "Sequences that are running", total.running),
+            ("num_queue_reqs", "Sequences that are waiting", total.queued),
+            ("num_used_tokens", "KV tokens that running sequences hold", total.used_tokens),
+            ("max_total_num_tokens", "KV tokens in all pools", kv_tokens),
+            ("token_usage", "The share of the KV pools in use", total.used_tokens / kv_tokens),
+            ("gen_throughput", "Generated tokens a second", self._throughput),
+            ("cache_hit_rate", "The share of prompt tokens found in the prefix cache", self._hit_rate),
+            ("spec_accept_length", "Tokens gained by a verification", accept_length),
+            ("spec_accept_rate", "The share of guesses accepted", accept_length and (accept_length - 1) / guesses),
+        ]:
+            gauge = GaugeMetricFamily(f"sglang:{name}", meaning, labels=list(labels))
+            gauge.add_metric(list(labels.values()), value)
+            yield gauge
+        yield _counter("sglang:num_retracted_requests", "Preemptions", [(labels, total.preemptions)])
+        yield _histogram("queue_time", "From arrival at the engine to admission", [(labels, self._queue_time)])
+
+    def _of_requests(self, labels: Labels) -> Iterator[Metric]:
+        kinds = [(labels | {"is_streaming": str(key).lower()}, each) for key, each in self._served.items()]
+        for name, meaning, series in [
+            ("sglang:prompt_tokens", "Cached ones included", [(own, each.prompt_tokens) for own, each in kinds]),
+            ("sglang:generation_tokens", "Generated tokens", [(own, each.generated_tokens) for own, each in kinds]),
+            ("sglang:cached_tokens", "Prefix cache hits", [(labels | {"cache_source": "device"}, self._cached_tokens)]),
+            ("sglang:num_requests", "Sequences that ran to their end", [(own, each.done) for own, each in kinds]),
+            ("sglang:num_aborted_requests", "Sequences aborted or abandoned", [(labels, self._outcomes["abort"])]),
+            ("core:num_failed_requests", "Sequences that ended with an error", [(labels, self._outcomes["error"])]),
+            ("core:num_refused_requests", "HTTP requests that met a full queue", [(labels, self.refused)]),
+        ]:
+            yield _counter(name, meaning, series)
+        yield _histogram("time_to_first_token", "From arrival", [(own, each.first_token) for own, each in kinds])
+        yield _histogram("e2e_request_latency", "From arrival", [(own, each.end_to_end) for own, each in kinds])
+        yield _histogram("inter_token_latency", "From one token to the next", [(labels, self.inter_token)])
+
+
+def _counter(name: str, meaning: str, series: Sequence[tuple[Labels, int]]) -> Metric:
+    family = CounterMetricFamily(name, meaning, labels=list(series[0][0]))
+    for labels, count in series:
+        family.add_metric(list(labels.values()), count)
+    return family
+
+
+def _histogram(name: str, meaning: str, series: Sequence[tuple[Labels, Durations]]) -> Metric:
+    family = HistogramMetricFamily(f"sglang:{name}_seconds", meaning, labels=list(series[0][0]))
+    for labels, durations in series:
+        family.add_metric(list(labels.values()), durations.buckets, durations.sum)
+    return family
+
+
+@dataclass(frozen=True, slots=True)
+class _Collected:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def exposition(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Collected(families))
