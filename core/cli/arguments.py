@@ -72,7 +72,7 @@ def read_invocation(
         spelt_out=frozenset(translation.settings_from_variables(environment)),
         had_key=key is not None,
     )
-    key = _usable_key(environment.get(KEY_VARIABLE) if key is None else key) if to_serve else None
+    key = usable_key(environment.get(KEY_VARIABLE) if key is None else key) if to_serve else None
     return Invocation(settings, leftovers, bool(own["json"]), bool(own["explain"]), own["diff"], key)
 
 
@@ -151,10 +151,12 @@ def _values(given: Sequence[Given]) -> dict[str, Any]:
     return values
 
 
-def _usable_key(key: str | None) -> str | None:
+def usable_key(key: str | None) -> str | None:
     """A shell variable that was never set must not open the server."""
     if key is not None and not key.strip():
-        raise UsageError(f"--api-key or {KEY_VARIABLE} is empty; to serve without a key, leave it out")
+        raise UsageError(f"--api-key or {KEY_VARIABLE} is empty; to do without a key, leave it out")
+    if key and not key.strip().isprintable():
+        raise UsageError(f"--api-key or {KEY_VARIABLE} holds a line break or a control character, which no header can")
     return key and key.strip()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from core.api import Kind
+from core.cli.numbers import positive
 from core.cli.plugins import describe_plugins
 from core.planning.registry import Registry
 
@@ -29,20 +30,14 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     add("--device", choices=["auto", "cpu"], default="auto", help="auto is the GPU, if there is one")
     add("--interpret", action="store_true", help="run a GPU's Triton kernels on the CPU, in Triton's interpreter")
     add("--bench", action="store_true", help="then time each offer beside the other backends that fit")
-    add("--jobs", type=_positive, metavar="N", help="how many cases run at once (default: one a core, up to 16)")
-    add("--time-limit", type=_positive, metavar="SECONDS", help="report what has run by then, and fail")
+    add("--jobs", type=positive, metavar="N", help="how many cases run at once (default: one a core, up to 16)")
+    add("--time-limit", type=positive, metavar="SECONDS", help="report what has run by then, and fail")
     add("--record", type=Path, metavar="FOLDER", help="also write each report as FOLDER/DEVICE/KIND-NAME.json")
     verify.set_defaults(run=_verify)
 
 
 def _add_names(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="a backend's name, or KIND:NAME (default: all)")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _plugins(arguments: argparse.Namespace, registry: Registry) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from core import __version__
 from core.cli.arguments import help_text, read_invocation
 from core.cli.backends import add_backend_commands
+from core.cli.bench import add_bench_command
 from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
@@ -62,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     env.set_defaults(run=lambda _, registry: _print(describe_host(registry)))
     flags = commands.add_parser("flags", help="say what becomes of each of SGLang's flags")
     flags.set_defaults(run=lambda *_: _print(flag_tables()))
+    add_bench_command(commands.add_parser)
     add_backend_commands(commands.add_parser)
     return parser
 

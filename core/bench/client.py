@@ -1,0 +1,121 @@
+"""Sends a workload, with no more requests open at once than it allows."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from core.bench.replies import Reply, ReplyError, ReplyReader, complaint
+from core.bench.workload import Workload
+from core.errors import CoreError, UsageError
+
+_ROUTES = {"completions": "/completions", "chat": "/chat/completions"}
+_WARM_UP_TOKENS = 8
+_MOST_ERROR_BYTES = 2**16
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    url: str
+    """With or without its scheme, its `/v1` and a route."""
+    model: str | None = None
+    """By default, the first that the server lists."""
+    api_key: str | None = field(default=None, repr=False)
+    timeout: float = 600
+    """Seconds of silence after which a request fails."""
+
+    @property
+    def base(self) -> str:
+        url = self.url.strip()
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+        except ValueError:
+            is_sound = False
+        if "@" in url or not is_sound:  # It is not repeated, as it may hold a password.
+            raise UsageError("the URL must be like http://HOST:PORT or https://HOST/v1; a key goes in --api-key")
+        path = parts.path.rstrip("/").removesuffix(_ROUTES["chat"]).removesuffix(_ROUTES["completions"])
+        return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    model: str
+    seconds: float
+    replies: list[Reply]
+    failures: Counter[str]
+
+
+def run(target: Target, workload: Workload, seed: str, *, warm_up: bool = True) -> Run:
+    """The warm-up is one wave of short replies, to prompts of its own, which are no use in a prefix cache."""
+    return asyncio.run(_run(target, workload, seed, warm_up))
+
+
+async def _run(target: Target, workload: Workload, seed: str, warm_up: bool) -> Run:
+    key = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=key | {"Content-Type": "application/json"},
+        timeout=aiohttp.ClientTimeout(sock_connect=target.timeout, sock_read=target.timeout),
+    ) as session:
+        model, url = target.model or await _first_model(session, target.base), target.base + _ROUTES[workload.api]
+        if warm_up:
+            wave, few = min(workload.requests, workload.concurrency), min(workload.output_tokens[1], _WARM_UP_TOKENS)
+            short = replace(workload, requests=wave, output_tokens=(few, few), rate=None)
+            if not (trial := await _send_all(session, url, short, model, f"warm-up {seed}")).replies:
+                raise CoreError(f"no request to {url} succeeded: {trial.failures.most_common(1)[0][0]}")
+        return await _send_all(session, url, workload, model, seed)
+
+
+async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
+    try:
+        async with session.get(f"{base}/models", allow_redirects=False) as response:
+            await _require_success(response)
+            return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+    except (aiohttp.ClientError, ReplyError) as error:
+        raise CoreError(f"cannot ask {base} for its models: {_cause(error)}") from None
+    except (msgspec.DecodeError, LookupError, TypeError):
+        raise CoreError(f"{base}/models lists no model; name one with --model") from None
+
+
+async def _send_all(session: aiohttp.ClientSession, url: str, workload: Workload, model: str, seed: str) -> Run:
+    encoded = [(each.arrival, msgspec.json.encode(each.body)) for each in workload.draw(model, seed)]
+    replies, failures, start = list[Reply](), Counter[str](), time.perf_counter()
+
+    async def send_in_turn(unsent: Iterator[tuple[float, bytes]]) -> None:
+        for arrival, body in unsent:
+            await asyncio.sleep(start + arrival - time.perf_counter())
+            # At a set rate, a request that waits for room is late, and its figures must show that.
+            began = start + arrival if workload.rate else time.perf_counter()
+            try:
+                replies.append(await _stream(session, url, body, began))
+            except (aiohttp.ClientError, ReplyError) as error:
+                failures[_cause(error)] += 1
+
+    await asyncio.gather(*map(send_in_turn, [iter(encoded)] * min(workload.concurrency, workload.requests)))
+    return Run(model, time.perf_counter() - start, replies, failures)
+
+
+async def _stream(session: aiohttp.ClientSession, url: str, body: bytes, began: float) -> Reply:
+    reader = ReplyReader()
+    async with session.post(url, data=body, allow_redirects=False) as response:
+        await _require_success(response)
+        async for content in response.content.iter_any():
+            reader.feed(content, time.perf_counter() - began)
+    return reader.reply()
+
+
+async def _require_success(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise ReplyError(f"HTTP {response.status}: {complaint(await response.content.read(_MOST_ERROR_BYTES))}")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "the server was silent for longer than --timeout"
+    return complaint((str(error) or type(error).__name__).encode())

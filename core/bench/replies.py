@@ -1,0 +1,102 @@
+"""Reads one streamed reply, and notes when its text came."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+_LONGEST_COMPLAINT = 300
+
+
+class ReplyError(Exception):
+    """A request got no whole reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    moments: "array[float]"
+    """When each piece of output came, in seconds since the request was sent."""
+
+
+class _Choice(Struct):
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def is_greeting(self) -> bool:
+        """Some servers name the role before they have a token."""
+        return self.delta is not None and [key for key, value in self.delta.items() if value] == ["role"]
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+class ReplyReader:
+    """Takes the bytes of server-sent events, cut anywhere."""
+
+    def __init__(self) -> None:
+        self._unfinished_line = b""
+        self._moments = array("d")
+        self._usage: _Usage | None = None
+        self._has_finished = False
+
+    def feed(self, content: bytes, moment: float) -> None:
+        *lines, self._unfinished_line = (self._unfinished_line + content).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[len("data:") :].strip()) not in (b"", b"[DONE]"):
+                self._take(data, moment)
+
+    def reply(self) -> Reply:
+        if not self._has_finished:
+            raise ReplyError("the stream ended without a finish_reason")
+        if not (usage := self._usage):
+            raise ReplyError("the server ignored stream_options.include_usage, so its tokens cannot be counted")
+        cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+        return Reply(usage.prompt_tokens, usage.completion_tokens, cached or 0, self._moments)
+
+    def _take(self, data: bytes, moment: float) -> None:
+        try:
+            event = _decode_event(data)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ReplyError(f"an event is not in OpenAI's format: {error}") from None
+        if event.error:
+            raise ReplyError(complaint(data))
+        self._usage = event.usage or self._usage
+        for choice in event.choices or ():
+            self._has_finished |= choice.finish_reason is not None
+            if choice.finish_reason or not choice.is_greeting:
+                self._moments.append(moment)
+
+
+def complaint(body: bytes) -> str:
+    """What an error's body says, on one line that is safe to print."""
+    said: Any = body.decode(errors="replace")
+    try:
+        found = msgspec.json.decode(said)
+        for key in ("error", "detail", "message"):
+            found = found.get(key, found) if isinstance(found, dict) else found
+        said = found if isinstance(found, str) else said
+    except msgspec.DecodeError:
+        pass
+    return "".join(each for each in " ".join(said.split()) if each.isprintable())[:_LONGEST_COMPLAINT]
