@@ -1,4 +1,4 @@
-"""Writes support.md from this repository's declarations, and verified.md from the records in verified/."""
+"""Writes support.md from this repository's declarations, verified.md from the records in verified/, and the chart."""
 
 import sys
 import tomllib
@@ -11,9 +11,10 @@ from core.api import CPU, GPUS, OneOf
 from core.cli.plugins import listed
 from core.planning.registry import Installed, discover
 from core.testing.reports import Claim, Report
+from docs import chart
 
 DOCS = Path(__file__).parent
-NOTICE = "<!-- Written by `make docs`. Change the declarations or the records, not this page. -->"
+NOTICE = "<!-- Written by `make docs`. Change what it is made from, not this file. -->"
 TITLES = {
     "attention": "Attention",
     "moe": "MoE runners",
@@ -24,6 +25,7 @@ TITLES = {
 
 def pages() -> dict[Path, str]:
     texts = {DOCS / "support.md": _support(), DOCS / "verified.md": _verified()}
+    texts[DOCS / "performance.svg"] = chart.draw(chart.read_ratios((DOCS / "performance.md").read_text()))
     return {path: "\n".join([NOTICE, "", *lines, ""]) for path, lines in texts.items()}
 
 

@@ -1,0 +1,105 @@
+"""Write random weights at a published model's widths, whole or cut down, for `compare.py`.
+
+Both servers must load the same files: their own dummy weights would differ, and route to different experts.
+"""
+
+import argparse
+import json
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from core.api import E4M3, torch_dtype
+from core.checkpoint.metadata import read_metadata
+from core.checkpoint.source import locate
+from core.planning.registry import discover
+from core.planning.stored import read_draft, read_model
+from core.planning.tensors import Expected, expected_tensors
+
+SPREAD = 0.02
+FP8_SCALE = 2**-11
+LOUD = 32.0
+"""An embedding this large drowns the layers' updates. An MTP layer that passes it on then guesses well."""
+SPLIT_BY_RANKS = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size")
+EMBEDDING = "model.embed_tokens.weight"
+SHARED_WITH_MTP = {
+    "embed_tokens.weight": EMBEDDING,
+    "shared_head.norm.weight": "model.norm.weight",
+    "shared_head.head.weight": "lm_head.weight",
+}
+
+
+def cut_down(config: dict, layers: int | None, ranks: int) -> dict:
+    cut = {key: value // ranks if key in SPLIT_BY_RANKS and value else value for key, value in config.items()}
+    cut.pop("auto_map", None)
+    if layers:
+        cut["num_hidden_layers"] = layers
+        cut |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in cut else {}
+    return cut
+
+
+def random_tensor(name: str, expected: Expected, has_mtp: bool) -> torch.Tensor:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    noise = SPREAD * torch.randn(expected.shapes[0], device=device)
+    if expected.dtype == E4M3:
+        noise /= FP8_SCALE
+    elif name.endswith("_scale_inv"):
+        noise.fill_(FP8_SCALE)
+    elif name.endswith("norm.weight"):
+        noise += 1
+    elif name.endswith("correction_bias"):
+        noise /= 10
+    elif name.endswith("eh_proj.weight"):
+        noise.div_(2).fill_diagonal_(LOUD)
+    elif name == EMBEDDING and has_mtp:
+        noise *= LOUD / SPREAD
+    return noise.to(torch_dtype(expected.dtype or "bfloat16")).cpu()
+
+
+def write_weights(folder: Path) -> None:
+    """A file for each layer. Core's own description of the model says which tensors there are."""
+    registry = discover()
+    target = read_model(read_metadata(str(folder), revision=None, cache_dir=None, weights=False), {}, registry)
+    draft = read_draft(target, None, registry)
+    files, index, outside = defaultdict(dict), {}, {}
+    for model in filter(None, (target, draft)):
+        if others := {each.name for each in model.formats.values()} - {"unquantized", "fp8_block"}:
+            raise SystemExit(f"it writes BF16 and block FP8, and not {', '.join(others)}")
+        for module, expected in expected_tensors(model.description, model.formats):
+            layer = module.split(".")[2] if module.startswith("model.layers.") else None
+            files[layer][module + expected.suffixes[-1]] = expected
+    for layer in sorted(files, key=lambda each: int(each or -1)):
+        tensors = {name: random_tensor(name, each, draft is not None) for name, each in files[layer].items()}
+        outside = outside or tensors
+        if draft and layer == str(draft.description.attentions[0].layer):
+            tensors |= {f"model.layers.{layer}.{own}": outside[shared] for own, shared in SHARED_WITH_MTP.items()}
+        save_file(tensors, folder / (file := f"model-{layer or 'ends'}.safetensors"), {"format": "pt"})
+        index |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub id or a folder; only its config and its tokenizer are read")
+    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("--layers", type=int, help="keep this many, of which DeepSeek's first is dense")
+    parser.add_argument("--one-rank-in", type=int, default=1, metavar="N", help="keep one TP rank's heads and widths")
+    arguments = parser.parse_args()
+    if arguments.out.exists():
+        parser.error(f"{arguments.out} exists")
+
+    published = Path(locate(arguments.model, ["config.json", "tokenizer*"], None, None).folder)
+    config = json.loads((published / "config.json").read_text())
+    arguments.out.mkdir(parents=True)
+    (arguments.out / "config.json").write_text(json.dumps(cut_down(config, arguments.layers, arguments.one_rank_in)))
+    for file in published.glob("tokenizer*"):
+        shutil.copyfile(file, arguments.out / file.name)
+    torch.manual_seed(0)
+    write_weights(arguments.out)
+
+
+if __name__ == "__main__":
+    main()
