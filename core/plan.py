@@ -65,6 +65,20 @@ class Binding(Struct, frozen=True, kw_only=True):
         return self.need.phase if isinstance(self.need, AttentionNeed) else None
 
 
+class Tuned(Struct, frozen=True):
+    """What `core tune` found fastest for one of a backend's choices."""
+
+    backend: str
+    """As KIND:NAME."""
+    shape: str
+    tokens: int
+    knobs: dict[str, int]
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.backend, self.shape, self.tokens
+
+
 class FormatPlan(Struct, frozen=True):
     name: str
     tensors: tuple[TensorSpec, ...]
@@ -226,6 +240,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     bindings: tuple[Binding, ...]
     options: dict[str, str]
     """The values of the backends' own flags."""
+    tuning: tuple[Tuned, ...]
     kv: KVPlan
     memory: MemoryPlan
     context_length: int
@@ -243,6 +258,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def draft(self) -> DraftPlan | None:
         return self.speculation.draft if self.speculation else None
+
+    def format_of(self, binding: Binding) -> FormatPlan:
+        weights = self.draft.weights if binding.role == "draft" and self.draft else self.weights
+        return weights.formats[str(binding.weight_format)]
 
     @property
     def on_gpu(self) -> bool:

@@ -62,6 +62,7 @@ from core.api.storage import (
     dtype_bytes,
     torch_dtype,
 )
+from core.api.tuning import Choose
 
 API_VERSION = 1
 """It rises with any change that could break a plugin. A plugin's module says which it was written for, as a literal
@@ -90,6 +91,7 @@ __all__ = [
     "Backend",
     "Between",
     "BuildContext",
+    "Choose",
     "Chunks",
     "DraftKind",
     "DraftModel",

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from core.api.tuning import Choose, choose_first
+
 if TYPE_CHECKING:
     import torch
 
@@ -29,3 +31,5 @@ class BuildContext:
 
     It returns int32 global expert numbers and float32 weights, `routed_scale` included, both `[tokens, top_k]`.
     """
+    choose: Choose = choose_first
+    """For a linear or MoE kernel that has several ways to run, such as tiles."""

@@ -1,4 +1,4 @@
-"""From the words after `core serve` or `core plan` to what is asked for.
+"""From the words after `core serve`, `core plan` or `core tune` to what is asked for.
 
 A flag on the command line beats one in `--command`, which beats `--config`, which beats a variable.
 """
@@ -83,7 +83,7 @@ def help_text(command: str, description: str, registry: Registry) -> str:
         description=description,
         epilog="`core flags` says what becomes of SGLang's other flags.",
     )
-    hidden = _NOT_FOR_SERVE if command == "serve" else frozenset()
+    hidden = frozenset() if command == "plan" else _NOT_FOR_SERVE
 
     def add(group: Any, name: str, aliases: Sequence[str], value: str | None, text: str) -> None:
         if name not in hidden:
@@ -110,7 +110,7 @@ def _choices(choices: Sequence[str]) -> str:
 
 def _check_command(given: Sequence[Given], to_serve: bool) -> None:
     if to_serve and (strangers := sorted({each.flag.name for each in given} & _NOT_FOR_SERVE)):
-        raise UsageError("; ".join(f"`core serve` does not take {flag(name)}; `core plan` does" for name in strangers))
+        raise UsageError("; ".join(f"only `core plan` takes {flag(name)}" for name in strangers))
 
 
 def _read_pasted_flags(pasted: Pasted, flags: Flags) -> tuple[list[Given], list[str]]:

@@ -3,6 +3,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pkgutil import resolve_name
 
 from core import __version__
 from core.cli.arguments import help_text, read_invocation
@@ -14,7 +15,11 @@ from core.errors import CoreError, RefusedError, UsageError
 from core.planning.registry import Registry, discover
 
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
-_MODEL_COMMANDS = {"serve": "serve a model over HTTP", "plan": "say what serve would choose or refuse"}
+_MODEL_COMMANDS = {
+    "serve": "serve a model over HTTP",
+    "plan": "say what serve would choose or refuse",
+    "tune": "find the fastest kernel tiles for a model on this GPU, and write them to --tuning-table",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,12 +49,10 @@ def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int
     """argparse reads neither families of flags nor several sources, and would repeat a key in its errors."""
     if "--help" in words or "-h" in words:
         return _print(help_text(command, _MODEL_COMMANDS[command], registry).rstrip())
-    asked = read_invocation(words, os.environ, registry, to_serve=command == "serve")
+    asked = read_invocation(words, os.environ, registry, to_serve=command != "plan")
     if command == "plan":
         return 0 if plan(asked, registry) else EXIT_REFUSED
-    from core.cli.serve import serve  # The web stack takes longer to import than a whole plan.
-
-    serve(asked, registry)
+    resolve_name(f"core.cli.{command}:{command}")(asked, registry)  # Either takes longer to import than a whole plan.
     return 0
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from core.api import BuildContext, Role
+from core.api import BuildContext, Choose, Role
 from core.checkpoint.assembly import Assembler
 from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
@@ -20,13 +20,14 @@ from core.engine.loop import EngineLoop
 from core.engine.probe import probed_kernel
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
+from core.engine.tuned import TunedChoices
 from core.engine.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
 from core.media.towers import ENCODERS
 from core.ops import load_ops
-from core.plan import Plan, WeightsPlan
+from core.plan import Binding, Plan, WeightsPlan
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,8 @@ def build(
     pulse: Callable[[], None] | None = None,
 ) -> EngineLoop:
     """On a CPU, where one step can take many minutes, every layer calls `pulse`."""
-    context = _context(plan, device or select_device(plan, 0))
-    # Experts see the tokens of all attention groups at once.
-    pooled = replace(context, max_tokens=context.max_tokens * ranks.peers.size)
-    logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
-    kernels = {each: probed_kernel(each, plan, pooled if each.kind == "moe" else context) for each in plan.bindings}
+    context = build_context(plan, device or select_device(plan, 0))
+    kernels = _probed_kernels(plan, context)
     ops = load_ops(plan.fused_ops)
     if pulse and not plan.on_gpu:
         ops = replace(ops, rms_norm=_after(pulse, ops.rms_norm), add_rms_norm=_after(pulse, ops.add_rms_norm))
@@ -104,7 +102,24 @@ def _allocated(plan: Plan) -> int:
     return torch.cuda.memory_allocated() if plan.on_gpu else 0
 
 
-def _context(plan: Plan, device: torch.device) -> BuildContext:
+def _probed_kernels(plan: Plan, context: BuildContext) -> dict[Binding, Any]:
+    logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
+    tuned = TunedChoices(plan.tuning)
+    kernels = {
+        each: probed_kernel(each, plan, kernel_context(plan, each, context, partial(tuned.choose, each.id)))
+        for each in plan.bindings
+    }
+    if plan.tuning:
+        logger.info("%d of the tuning table's choices are for this model's shapes", len(tuned.taken))
+    return kernels
+
+
+def kernel_context(plan: Plan, binding: Binding, shared: BuildContext, choose: Choose) -> BuildContext:
+    groups = plan.layout.attention_dp if binding.kind == "moe" else 1  # Experts see all groups' tokens at once.
+    return replace(shared, max_tokens=shared.max_tokens * groups, choose=choose)
+
+
+def build_context(plan: Plan, device: torch.device) -> BuildContext:
     return BuildContext(
         device=device,
         dtype=getattr(torch, plan.dtype),

@@ -14,7 +14,6 @@ _SHAPES = {"prefill": [(5, 5), (3, 38)], "decode": [(1, 5), (1, 38)], "verify": 
 
 def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
     need = binding.need
-    formats = (plan.draft.weights if binding.role == "draft" and plan.draft else plan.weights).formats
     try:
         factory = resolve_name(binding.factory)
         if isinstance(need, SpeculativeNeed):
@@ -22,9 +21,9 @@ def probed_kernel(binding: Binding, plan: Plan, context: BuildContext) -> Any:
         kernel = factory(need, context)
         match need:
             case LinearNeed():
-                LinearCase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+                LinearCase(kernel, plan.format_of(binding), binding.activation_quant).check(_TOKENS)
             case MoENeed():
-                MoECase(kernel, formats[need.weight_format], binding.activation_quant).check(_TOKENS)
+                MoECase(kernel, plan.format_of(binding), binding.activation_quant).check(_TOKENS)
             case AttentionNeed(variant="sparse_mla"):
                 make_cache = resolve_name(plan.kv.factories[need.kv_layout])
                 probe_sparse_attention(kernel, make_cache, binding.activation_quant)

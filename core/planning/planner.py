@@ -24,6 +24,7 @@ from core.planning.shares import Share, Shares
 from core.planning.speculation import wish_for
 from core.planning.stored import StoredModel
 from core.planning.towers import choose_towers
+from core.planning.tuning import Table
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
 
@@ -38,7 +39,12 @@ class Outcome:
 
 
 def make_plan(
-    settings: Settings, stored: StoredModel, draft: StoredModel | None, matcher: Matcher, shares: Shares
+    settings: Settings,
+    stored: StoredModel,
+    draft: StoredModel | None,
+    table: Table | None,
+    matcher: Matcher,
+    shares: Shares,
 ) -> Outcome:
     """The last two remember their answers, for the next plan that differs by a flag."""
     registry, host, model = matcher.registry, matcher.host, stored.description
@@ -87,6 +93,7 @@ def make_plan(
     )
     problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
+    problems += (*table.problems_on(host.device),) if table else ()
     notes = [*registry.failures, *host.notes, *checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
     notes += [*ranks.notes, *towers.notes, *unknown_names(settings, registry), *idle_flags(settings, model)]
     if problems:
@@ -105,6 +112,7 @@ def make_plan(
         dtype=dtype,
         bindings=stack.bindings,
         options={name: each.default for name, each in registry.flags.items()} | settings.options,
+        tuning=table.choices_for(stack.bindings) if table else (),
         kv=KVPlan(
             dtype=shared.kv_dtype,
             layout=shared.kv_layout,

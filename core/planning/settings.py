@@ -126,6 +126,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     fp4_gemm_backend: Annotated[str, Help("pin the NVFP4 linear layers only")] = "auto"
     moe_runner_backend: Annotated[str, Help("pin the MoE layers")] = "auto"
     exclude_backend: Annotated[tuple[str, ...], Help("keep auto from taking KIND:NAME; repeatable")] = ()
+    tuning_table: Annotated[str | None, Help("the file of kernel tiles that `core tune` writes")] = None
 
     speculative_algorithm: Annotated[str | None, Help("guess tokens ahead: NGRAM, EAGLE, NEXTN or EAGLE3")] = None
     speculative_draft_model_path: Annotated[

@@ -62,7 +62,7 @@ def has_cache_scales(headers: Headers) -> bool:
 
 def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat], headers: Headers) -> list[Problem]:
     missing, misshapen, mistyped, accounted_for = [], [], [], set()
-    for module, tensor in _expected_tensors(model, formats):
+    for module, tensor in expected_tensors(model, formats):
         if (name := tensor.find(module, headers)) is None:
             missing.append(" or ".join(module + suffix for suffix in tensor.suffixes))
             continue
@@ -87,7 +87,7 @@ def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat]
     return [Problem(f"the weight files {fault} {some(names)}") for fault, names in faults.items() if names]
 
 
-def _expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:
+def expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:
     for name, tensor in model.tensors.items():
         yield name, Expected(("",), (tensor.shape,), tensor.dtype)
     for site in model.weighted_sites:

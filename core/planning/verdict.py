@@ -23,6 +23,7 @@ from core.planning.registry import Registry
 from core.planning.settings import KEY_VARIABLE, Settings
 from core.planning.shares import Shares
 from core.planning.stored import StoredModel, read_draft, read_model
+from core.planning.tuning import read_table
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,7 @@ class Judge:
         self._expected = read_saved(original.expect, "--expect") if original.expect else None
         if self._expected and not self._expected.ok:
             raise UsageError(f"--expect {original.expect} is a refusal, which has no stack to expect")
+        self._table = read_table(original.tuning_table) if original.tuning_table else None
         self._hosts: dict[str | None, Host] = {}
         self._matchers: dict[tuple[object, ...], Matcher] = {}
         self._shares = Shares()
@@ -124,7 +126,8 @@ class Judge:
             give_up = Edit.drop("speculative_algorithm")
             problems = self._negotiated(give_up.applied_to(settings)).problems
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", (give_up,))), self._registry.failures)
-        return make_plan(settings, target, draft, matcher, self._shares)
+        table = self._table if settings.tuning_table else None
+        return make_plan(settings, target, draft, table, matcher, self._shares)
 
     def _departures(self, settings: Settings, outcome: Outcome) -> list[Change]:
         if not (self._expected and settings.expect and outcome.plan):

@@ -1,7 +1,5 @@
 """How long a backend takes, beside the others that fit the same need."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,7 +8,7 @@ from typing import Any
 import torch
 
 from core.api import AttentionNeed, SpeculativeNeed
-from core.checks.graphs import capture
+from core.checks.timing import seconds_a_call
 from core.planning.matching import match
 from core.testing.design import Case, Design
 from core.testing.trials import describe, make_kernel, matrix_case, paged_case
@@ -76,14 +74,5 @@ def _is_captured(case: Case) -> bool:
 
 
 def _median_seconds(run: Callable[[], object], case: Case) -> float:
-    calls, samples = 1, list[float]()
-    if _is_captured(case):
-        calls, once = _CALLS_IN_A_GRAPH, run
-        _, run = capture(lambda: [once() for _ in range(calls)], torch.device("cuda"))
-    while len(samples) < 4 or sum(samples[1:]) < _SECONDS:
-        start = time.perf_counter()
-        run()
-        if case.design.machine.has_gpu:
-            torch.cuda.synchronize()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples[1:]) / calls
+    device, in_graph = torch.device("cuda" if case.design.machine.has_gpu else "cpu"), _is_captured(case)
+    return seconds_a_call([run] * (_CALLS_IN_A_GRAPH if in_graph else 1), device, _SECONDS, in_graph)

@@ -41,7 +41,7 @@ def test_a_model_must_be_named(core):
 
 def test_serve_does_not_take_the_flags_that_imagine_another_host(core, model):
     status, _, errors = core("serve", model(SMALL), "--gpu h100 --assume triton==3.6")
-    assert status == 2 and "does not take --gpu" in errors and "does not take --assume" in errors
+    assert status == 2 and "only `core plan` takes --gpu" in errors and "takes --assume" in errors
 
 
 def test_serve_refuses_with_the_report_that_plan_prints(core, model):

@@ -1,16 +1,19 @@
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from core.api import UNQUANTIZED, BuildContext, LinearNeed, MoENeed, Weights
+from core.api.kernels.launch import multiprocessors
 from core.api.kernels.linear import TiledLinear
 from core.api.kernels.moe import TiledMoE
 from core.api.kernels.products import Product, Routes, Work
 from core.backends.triton.gemm.matmul import Matmul, Matrix
-from core.backends.triton.gemm.matvec import Matvec, suits_matvec
-from core.backends.triton.gemm.tiles import Problem
+from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_for
+from core.backends.triton.gemm.tiles import Problem, Tile, tiles_for
 
 
 def make_linear(need: LinearNeed, context: BuildContext) -> TiledLinear[Matrix]:
@@ -21,23 +24,37 @@ def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Matrix]:
     return TiledMoE(need, context, _Matmuls(need, context))
 
 
+@dataclass(frozen=True, slots=True)
+class _Cublas:
+    """A candidate with nothing to set."""
+
+
 class _Matmuls:
     def __init__(self, need: LinearNeed | MoENeed, context: BuildContext) -> None:
         self._problem = Problem(need.device, need.dtype, need.weight_format)
-        self._device = context.device
+        self._context = context
 
     def tile_tokens(self, tokens: int) -> int:
         return self._problem.tile_tokens(tokens)
 
     def plan(self, work: Work) -> Product[Matrix]:
-        if suits_matvec(self._problem, work):
-            return Matvec(self._problem, work)
-        if self._problem.weight_format == UNQUANTIZED and not work.experts:
-            return _by_cublas
-        return Matmul(self._problem, work, self._device)
+        experts = f" of {work.experts} experts, top {work.top_k}{', gated' * work.gated}" if work.experts else ""
+        shape = f"{self._problem.weight_format} {self._problem.dtype} {work.rows}x{work.columns}{experts}"
+        match self._context.choose(shape, work.tokens, self._candidates(work)):
+            case Strip() as strip:
+                return Matvec(work, strip)
+            case Tile() as tile:
+                return Matmul(self._problem, work, tile, self._context.device)
+        return _by_cublas
 
     def prepare(self, weights: Weights, gated: bool) -> Matrix:
         return Matrix.of(_interleaved(weights) if gated else weights, self._problem)
+
+    def _candidates(self, work: Work) -> Iterator[Strip | Tile | _Cublas]:
+        problem = self._problem
+        strips, tiles = strips_for(problem, work), tiles_for(problem, work, multiprocessors(self._context.device))
+        library = [_Cublas()] if problem.weight_format == UNQUANTIZED and not work.experts else []
+        return chain(strips, library, tiles) if beats_tiles(problem, work) else chain(library, tiles, strips)
 
 
 def _by_cublas(matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED, Weights
-from core.api.kernels.launch import Launch, aligned, ceil_div, multiprocessors
+from core.api.kernels.launch import Launch, aligned, ceil_div
 from core.api.kernels.products import Routes, Work
 from core.backends.triton.gemm import matmul_kernel, numerics
-from core.backends.triton.gemm.tiles import Problem, choose_tile
+from core.backends.triton.gemm.tiles import Problem, Tile
 
 _GROUPS_PER_PROGRAM = 16
 
@@ -39,8 +39,8 @@ class Matrix:
 
 
 class Matmul:
-    def __init__(self, problem: Problem, work: Work, device: torch.device) -> None:
-        self.tile = tile = choose_tile(problem, work, multiprocessors(device))
+    def __init__(self, problem: Problem, work: Work, tile: Tile, device: torch.device) -> None:
+        self.tile = tile
         self._in_fp8 = problem.in_fp8
         self._width = work.rows // 2 if work.gated else work.rows
         self._row_programs = ceil_div(work.rows, tile.rows * tile.span)

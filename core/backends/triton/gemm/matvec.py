@@ -1,5 +1,9 @@
 """The host's side of the kernel for very few tokens. Its shapes are the best of some 250 timed on an H200."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
 from torch import Tensor
 from triton import next_power_of_2
 
@@ -13,30 +17,46 @@ from core.backends.triton.gemm.tiles import Problem
 # Each token reads the matrix anew, from the L2 cache. Past this, tensor cores are faster.
 _MOST_REREAD_BYTES = 16 * 2**20
 _MOST_TOKENS = 8
+_MOST_ROWS = 32
 # Wider rows would not fit a program's registers.
 _MOST_ROW_BYTES = 56 * 2**10
 _BYTES_PER_LOAD = 16
 
 
-def suits_matvec(problem: Problem, work: Work) -> bool:
+@dataclass(frozen=True, slots=True)
+class Strip:
+    """The rows of one program."""
+
+    rows: int
+    columns: int
+    """Of one load."""
+    warps: int
+
+
+def strips_for(problem: Problem, work: Work) -> Iterator[Strip]:
+    """The best guess, and then its neighbours, for `core tune`. Nothing, if the kernel cannot do the work."""
     row_bytes = work.columns * problem.weight_bytes
-    if problem.weight_format == NVFP4 or work.ordered or row_bytes > _MOST_ROW_BYTES:
-        return False
-    reread = work.tokens * max(work.top_k, 1) * work.rows * row_bytes
-    return work.tokens == 1 or (work.tokens <= _MOST_TOKENS and reread <= _MOST_REREAD_BYTES)
-
-
-class Matvec:
-    def __init__(self, problem: Problem, work: Work) -> None:
-        row_bytes = work.columns * problem.weight_bytes
-        warps = 2 if row_bytes < 2**13 else 4 if row_bytes < 2**14 else 8
-        bytes_per_thread = 200 if problem.weight_bytes == 1 else 128
-        rows = min(max(next_power_of_2(ceil_div(32 * warps * bytes_per_thread, row_bytes)), 1 + work.gated), 32)
+    if problem.weight_format == NVFP4 or work.ordered or row_bytes > _MOST_ROW_BYTES or work.tokens > _MOST_TOKENS:
+        return
+    guess = 2 if row_bytes < 2**13 else 4 if row_bytes < 2**14 else 8
+    bytes_per_thread = 200 if problem.weight_bytes == 1 else 128
+    for warps, load in product((guess, 2 * guess, guess // 2), (1, 0.5, 2)):
+        rows = next_power_of_2(ceil_div(int(32 * warps * bytes_per_thread * load), row_bytes))
         columns = min(32 * warps * _BYTES_PER_LOAD // problem.weight_bytes, next_power_of_2(work.columns))
         if work.columns % columns == columns // 2:
             columns //= 2
+        yield Strip(min(max(rows, 1 + work.gated), _MOST_ROWS), columns, warps)
+
+
+def beats_tiles(problem: Problem, work: Work) -> bool:
+    reread = work.tokens * max(work.top_k, 1) * work.rows * work.columns * problem.weight_bytes
+    return work.tokens == 1 or reread <= _MOST_REREAD_BYTES
+
+
+class Matvec:
+    def __init__(self, work: Work, strip: Strip) -> None:
         self._width = work.rows // 2 if work.gated else work.rows
-        self._programs = ceil_div(work.rows, rows)
+        self._programs = ceil_div(work.rows, strip.rows)
         self._multiply = Launch(
             matvec_kernel.matvec,
             ROWS=work.rows,
@@ -44,9 +64,9 @@ class Matvec:
             EXPERTS=work.experts,
             TOP_K=work.top_k,
             GATED=work.gated,
-            BLOCK_ROWS=rows,
-            BLOCK_COLUMNS=columns,
-            num_warps=warps,
+            BLOCK_ROWS=strip.rows,
+            BLOCK_COLUMNS=strip.columns,
+            num_warps=strip.warps,
         )
 
     def __call__(self, matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:

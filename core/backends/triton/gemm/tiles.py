@@ -1,5 +1,6 @@
 """How a product is cut into programs. The shapes are the best of some 450 that were timed on an H200."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from core.api import NVFP4, UNQUANTIZED, dtype_bytes
@@ -10,6 +11,8 @@ from core.backends.triton.gemm import FP8_FORMATS, WITHOUT_FP8
 _FEWEST_TOKENS = 16  # That `tl.dot` takes.
 _FEWEST_STEPS_IN_A_SPLIT = 8
 _BAND = 8
+_SCALE_BLOCK = 128
+_MOST_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,19 +58,48 @@ class Tile:
         return self.tokens < 64
 
 
-def choose_tile(problem: Problem, work: Work, multiprocessors: int) -> Tile:
-    tokens, token_tiles, routed = work.tile_tokens, work.token_tiles, work.experts > 0
-    wide_programs = token_tiles * ceil_div(work.rows, 128)
-    tile = _shape(problem, tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
+def tiles_for(problem: Problem, work: Work, multiprocessors: int) -> Iterator[Tile]:
+    """The best guess, and then its neighbours, for `core tune`."""
+    wide_programs = work.token_tiles * ceil_div(work.rows, 128)
+    shape = _shape(problem, work.tile_tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
+    yield (guess := _spread(shape, problem, work, multiprocessors))
+    for neighbour in _neighbours(shape, problem):
+        yield _spread(neighbour, problem, work, multiprocessors)
+    steps = ceil_div(work.columns, guess.columns)
+    if guess.splits > 1:
+        yield from (
+            replace(guess, splits=largest_divisor(steps, most)) for most in (guess.splits - 1, 2 * guess.splits)
+        )
+    elif guess.span > 1 or guess.band > 1:
+        yield replace(guess, span=1, band=1)
+    elif wide_programs < 2 * multiprocessors:
+        yield replace(guess, splits=largest_divisor(steps, 2))
+
+
+def _neighbours(shape: Tile, problem: Problem) -> Iterator[Tile]:
+    """An FP8 tile must lie within one block of scales."""
+    is_blocked = problem.weight_format in FP8_FORMATS
+    yield replace(shape, rows=shape.rows // 2)
+    if 2 * shape.rows <= (_SCALE_BLOCK if is_blocked else _MOST_ROWS):
+        yield replace(shape, rows=2 * shape.rows, stages=min(shape.stages, 3))
+    if not is_blocked:
+        yield replace(shape, columns=shape.columns // 2, stages=shape.stages + 1)
+        yield replace(shape, columns=2 * shape.columns, stages=max(shape.stages - 1, 2))
+    yield from (replace(shape, stages=shape.stages + more) for more in (-1, 1))
+    yield replace(shape, warps=4 if shape.warps == 8 else 8)
+
+
+def _spread(tile: Tile, problem: Problem, work: Work, multiprocessors: int) -> Tile:
+    """Makes enough programs to fill the GPU, and long enough ones to fill their pipelines."""
     row_tiles, steps = ceil_div(work.rows, tile.rows), ceil_div(work.columns, tile.columns)
-    programs = token_tiles * row_tiles
+    programs = work.token_tiles * row_tiles
     tile = replace(tile, stages=min(tile.stages, steps + 1))
     if programs < 0.75 * multiprocessors:
         most = min(int(2.25 * multiprocessors / programs), steps // _FEWEST_STEPS_IN_A_SPLIT)
         return replace(tile, splits=largest_divisor(steps, most))
     if problem.in_fp8 and steps <= 4:
         tile = replace(tile, span=largest_divisor(row_tiles, min(programs // (8 * multiprocessors), 16 // steps)))
-    return replace(tile, band=_BAND) if token_tiles >= _BAND and not routed else tile
+    return replace(tile, band=_BAND) if work.token_tiles >= _BAND and not work.experts else tile
 
 
 def _shape(problem: Problem, tokens: int, is_busy: bool) -> Tile:

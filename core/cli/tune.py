@@ -1,0 +1,74 @@
+"""`core tune`: time the candidates of the kernels that a command would serve with, and keep the winners."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from core.cli import terminal
+from core.cli.arguments import Invocation
+from core.errors import CoreError, RefusedError, UsageError
+from core.planning.hardware import GIB, Device
+from core.planning.registry import Registry
+from core.planning.report import to_text
+from core.planning.tuning import FLAG, SCHEMA, Table, read_table
+from core.planning.verdict import judge
+from core.planning.wording import counted
+from core.tuning.search import Finding, rounds_by_shape, search
+
+_MOST_JOBS = 16
+_MEMORY_OF_A_JOB = 6 * GIB
+
+
+def tune(asked: Invocation, registry: Registry) -> None:
+    if asked.settings.tuning_table in (None, "", "-"):
+        raise UsageError(f"name the file to write, or to add to, with {FLAG}")
+    path = Path(asked.settings.tuning_table).expanduser().resolve()
+    verdict = judge(replace(asked.settings, tuning_table=None), registry, to_serve=False, leftovers=asked.leftovers)
+    if verdict.plan is None:
+        raise RefusedError(to_text(verdict, terminal.width(), explain=asked.explain))
+    table = _existing(path, verdict.device)
+    if not (shapes := rounds_by_shape(verdict.plan)):
+        raise CoreError(f"no backend of this model has anything to tune on {verdict.device}")
+    _save(table, path)  # To fail now, if it cannot be written.
+    print(f"Tuning {counted(len(shapes), 'shape')} on {verdict.device}", flush=True)
+    for finding in search(shapes, _jobs(verdict.device)):
+        retuned = {(finding.backend, finding.shape, tokens) for tokens in finding.sizes}
+        kept = [each for each in table.choices if each.key not in retuned]
+        _save(table := replace(table, choices=(*kept, *(each.choice for each in finding.wins))), path)
+        print(*_lines(finding), sep="\n", flush=True)
+    print(f"{path} holds {counted(len(table.choices), 'choice')}; `core serve` takes it with {FLAG}")
+
+
+def _existing(path: Path, device: Device) -> Table:
+    if not path.exists():
+        return Table(SCHEMA, device.architecture, device.name, ())
+    table = read_table(str(path))
+    if (table.architecture, table.device) != (device.architecture, device.name):
+        raise UsageError(f"{path} was made on {table.device!r}, and this is {device.name!r}; name another file")
+    return table
+
+
+def _jobs(device: Device) -> int:
+    return max(1, min(os.cpu_count() or 1, _MOST_JOBS, device.memory // _MEMORY_OF_A_JOB))
+
+
+def _save(table: Table, path: Path) -> None:
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        unfinished.write_bytes(table.encoded())
+        unfinished.replace(path)
+    except OSError as error:
+        raise CoreError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _lines(finding: Finding) -> Iterator[str]:
+    yield f"\n{finding.backend} {finding.shape}: {counted(finding.tried, 'candidate')} over {len(finding.sizes)} sizes"
+    for each in finding.wins:
+        knobs = " ".join(f"{name}={value}" for name, value in each.choice.knobs.items())
+        yield f"  {counted(each.choice.tokens, 'token'):>12}  {each.gain:.2f} x  {knobs}".rstrip()
+    if not finding.wins:
+        yield "  its own choices stand"
+    if finding.faults:
+        yield f"  {len(finding.faults)} left out, such as for {finding.faults[0].splitlines()[0][:160]}"

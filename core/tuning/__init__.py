@@ -1,0 +1,1 @@
+"""Finds the fastest of the candidates that a Plan's linear and MoE kernels list."""

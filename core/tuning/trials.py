@@ -1,0 +1,91 @@
+"""One candidate for each size of step, built into a kernel, checked against the reference, and timed."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import cycle, islice
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from core.api import Choose, LinearNeed
+from core.api.tuning import Knobs, choose_first
+from core.checks import LinearCase, MoECase
+from core.checks.timing import seconds_a_call
+from core.engine.build import build_context, kernel_context, select_device
+from core.engine.tuned import TunedChoices
+from core.plan import Binding, Plan, Tuned
+
+_SECONDS = 0.02
+_CALLS = 48
+_MOST_TOKENS_IN_A_ROUND = 2**15
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    plan: Plan
+    binding: Binding
+    choices: tuple[Tuned, ...]
+    """Of one shape. The kernel's other choices keep their first candidate."""
+
+    @torch.inference_mode()
+    def faults(self) -> list[str | None]:
+        """For each choice. It leaves the kernels in the compiler's cache."""
+        case = self._case(self._kernel())
+        return [_fault(case, each.tokens) for each in self.choices]
+
+    @torch.inference_mode()
+    def seconds(self) -> Iterator[float]:
+        kernel = self._kernel()
+        device, layers = kernel.context.device, [self._case(kernel) for _ in range(_copies(kernel))]
+        for choice in self.choices:
+            count = max(len(layers), min(_CALLS, _MOST_TOKENS_IN_A_ROUND // choice.tokens))
+            calls = [partial(each.run, *each.inputs(choice.tokens)) for each in islice(cycle(layers), count)]
+            yield seconds_a_call(calls, device, _SECONDS, self.plan.on_gpu and self.binding.graph != "none")
+
+    def _kernel(self) -> Any:
+        return _kernel(self.plan, self.binding, partial(TunedChoices(self.choices).choose, self.binding.id))
+
+    def _case(self, kernel: Any) -> LinearCase | MoECase:
+        kind = LinearCase if isinstance(kernel.need, LinearNeed) else MoECase
+        return kind(kernel, self.plan.format_of(self.binding), self.binding.activation_quant)
+
+
+@torch.inference_mode()
+def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
+    """By shape, the candidates for each size of step."""
+    found: dict[str, list[list[Tuned]]] = {}
+
+    def record(shape: str, tokens: int, candidates: Iterable[Knobs]) -> Knobs:
+        listed = list(candidates)
+        distinct = [each for index, each in enumerate(listed) if each not in listed[:index]]
+        if len(distinct) > 1:
+            found.setdefault(shape, []).append([Tuned(binding.id, shape, tokens, asdict(each)) for each in distinct])
+        return choose_first(shape, tokens, distinct)
+
+    most = _kernel(plan, binding, record).context.max_tokens
+    return {shape: [each for each in sizes if each[0].tokens <= most] for shape, sizes in found.items()}
+
+
+def _kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:
+    context = kernel_context(plan, binding, build_context(plan, select_device(plan, 0)), choose)
+    return resolve_name(binding.factory)(binding.need, context)
+
+
+def _fault(case: LinearCase | MoECase, tokens: int) -> str | None:
+    try:
+        case.check(tokens)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _copies(kernel: Any) -> int:
+    """In a model, other layers push a matrix out of the L2 cache between its uses. Experts take turns by themselves."""
+    need, device = kernel.need, kernel.context.device
+    if device.type != "cuda" or not isinstance(need, LinearNeed):
+        return 1
+    cached = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(math.ceil(2 * cached / (need.rows * need.columns)), _CALLS)

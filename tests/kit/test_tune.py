@@ -1,0 +1,111 @@
+"""`core tune`, on a plugin whose candidates have set costs in place of times."""
+
+import json
+import sys
+
+import pytest
+
+from core import Engine
+from tests.support.oracle import assert_matches, greedy, random_prompt
+
+WAYS = """
+from dataclasses import dataclass
+
+@dataclass
+class Way:
+    number: int
+
+USED = []
+
+class Linear(LinearKernel[Prepared]):
+    def __init__(self, need, context):
+        super().__init__(need, context)
+        shape = f"{need.rows}x{need.columns}"
+        self._ways = [context.choose(shape, tokens, map(Way, range(4))) for tokens in (1, 2)]
+
+    def prepare(self, weights):
+        return weights.tensors["weight"], weights.bias
+
+    def run(self, weights, x):
+        USED.append(way := (len(x), self._ways[len(x) > 1].number))
+        return linear(x, *weights) * (-1 if way[1] == 3 else 1)
+
+class Unused:
+"""
+# By tokens and way. Way 3 is the fastest, and wrong. For two tokens, way 1 gains too little.
+COSTS = {(1, 0): 100, (1, 1): 120, (1, 2): 50, (1, 3): 1, (2, 0): 100, (2, 1): 99, (2, 2): 150, (2, 3): 1}
+OTHER_MODELS = {"backend": "quant:other", "shape": "8x8", "tokens": 1, "knobs": {"rows": 8}}
+
+
+@pytest.fixture
+def tuning(scaffold, core, tiny, tmp_path, monkeypatch):
+    name, costs = scaffold("quant", "class Linear(LinearKernel[Prepared]):\n", WAYS), dict(COSTS)
+    flags = f"--device cpu --gemm-backend {name} --tuning-table"
+
+    def used():
+        (module,) = [each for each in sys.modules if each.startswith(f"core_{name.replace('-', '_')}.")]
+        return sys.modules[module].USED
+
+    def cost(calls, *_):
+        calls[0]()
+        return costs[used()[-1]]
+
+    def tune(file="table.json", jobs=1):
+        monkeypatch.setattr("core.cli.tune._jobs", lambda _: jobs)
+        return core("tune", tiny("qwen3")[0], flags, tmp_path / file)
+
+    monkeypatch.setattr("core.tuning.trials.seconds_a_call", cost)
+    tune.name, tune.costs, tune.used = name, costs, used
+    return tune
+
+
+def test_the_fastest_right_candidate_is_kept_and_then_serves(tuning, tiny, tmp_path):
+    status, output, _ = tuning(jobs=2)
+    choices = json.loads((tmp_path / "table.json").read_text())["choices"]
+    assert status == 0 and {(each["tokens"], each["knobs"]["number"]) for each in choices} == {(1, 2)}
+    assert output.count("2.00 x  number=2") == output.count("2 left out") == len(choices) > 1
+
+    folder, model = tiny("qwen3")
+    options = {"gemm_backend": tuning.name, "tuning_table": str(tmp_path / "table.json"), "max_total_tokens": 256}
+    engine = Engine(folder, device="cpu", skip_tokenizer_init=True, **options)
+    tuning.used().clear()
+    assert_matches(model, random_prompt(21), *engine.generate([random_prompt(21)], greedy()))
+    assert {(tokens > 1, way) for tokens, way in tuning.used()} == {(False, 2), (True, 0)}
+
+
+def test_tuning_again_replaces_its_own_choices_and_keeps_the_others(tuning, tmp_path):
+    assert tuning()[0] == 0
+    table = json.loads((path := tmp_path / "table.json").read_text())
+    path.write_text(json.dumps(table | {"choices": [OTHER_MODELS, *table["choices"]]}, indent=2), "utf-16")
+    tuning.costs[1, 2] = 200
+    assert tuning()[0] == 0 and json.loads(path.read_text())["choices"] == [OTHER_MODELS]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("my notes", "is not a table"),
+        ('{"schema": 1, "ok": true}', "is not a table"),
+        ('{"schema": 2}', "from a later core"),
+        ('{"schema": 1, "architecture": "sm90", "device": "H200", "choices": []}', "was made on 'H200'"),
+    ],
+)
+def test_a_file_that_it_cannot_add_to_is_left_alone(tuning, tmp_path, content, cause):
+    (tmp_path / "table.json").write_text(content)
+    status, _, errors = tuning()
+    assert status == 2 and cause in errors and (tmp_path / "table.json").read_text() == content
+
+
+def test_it_says_at_once_why_it_cannot_start(tuning, core, tiny, tmp_path):
+    assert "cannot write" in tuning("absent/table.json")[2] and not tuning.used()
+    assert "name the file" in core("tune", tiny("qwen3")[0])[2]
+    assert "anything to tune" in core("tune --device cpu --tuning-table", tmp_path / "t.json", tiny("qwen3")[0])[2]
+
+
+def test_another_architectures_table_is_refused_with_a_fix(plan, tiny, tmp_path):
+    table = {"schema": 1, "architecture": "sm90", "device": "H200", "choices": [OTHER_MODELS]}
+    (path := tmp_path / "table.json").write_text(json.dumps(table))
+    assert plan(tiny("qwen3")[0], "--gpu h100 --tuning-table", path).json["ok"]
+    refusal = plan(tiny("qwen3")[0], "--gpu a100 --tuning-table", path).json
+    assert "made on sm90, and this is sm80" in refusal["problems"][0]["message"]
+    assert "--tuning-table" not in refusal["fixes"][0]["args"]
