@@ -98,12 +98,13 @@ def test_latent_norm_rope_and_write(dtype, heads, latent_dim, rope_dim):
 
 
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_an_fp8_cache_saturates(fused):
+def test_an_fp8_cache_saturates_but_keeps_nan(fused):
     cache = PagedCache(attention_need("prefill", HALF, 1, 1, kv_dtype=E4M3), context(HALF, fused_ops=fused), pages=1)
     qkv, zero = noise(HALF, 1, 96), torch.zeros(1, dtype=torch.int32, device=DEVICE)
-    qkv[0, 64:67] = torch.tensor([1000, -1000, 0.3])
+    qkv[0, 64:68] = torch.tensor([1000, -1000, 0.3, torch.nan])
     cache.write(qkv, zero, zero, QKTransform(noise("float32", 1, 32), None, 0.0))
     assert cache.values[0, 0, 0, :3].tolist() == [448, -448, 0.3125]
+    assert cache.values[0, 0, 0, 3].float().isnan()
 
 
 ROUTERS = {
