@@ -1,39 +1,24 @@
 """Concurrent requests to `core serve` on the CPU, against transformers' batched `generate`, both in float32."""
 
 import argparse
+import json
 import random
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import httpx
 import torch
+from serving import Server, serving
 from transformers import AutoModelForCausalLM
 
 REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 8, 128, 64
 
 
-@contextmanager
-def serving(model: str) -> Iterator[httpx.Client]:
-    command = [sys.executable, "-m", "core", "serve", model, "--device=cpu", "--dtype=float32", "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            ready = next(line for line in server.stderr if line.startswith("Ready at "))
-            with httpx.Client(base_url=ready.split()[2].rstrip(","), timeout=600, trust_env=False) as client:
-                yield client
-        finally:
-            server.terminate()
-
-
-def with_core(client: httpx.Client, prompts: list[list[int]]) -> list[list[int]]:
+def with_core(server: Server, prompts: list[list[int]]) -> list[list[int]]:
     def complete(prompt: list[int]) -> list[int]:
         sampling = {"temperature": 0, "max_new_tokens": OUTPUT_TOKENS, "ignore_eos": True}
-        reply = client.post("/generate", json={"input_ids": prompt, "sampling_params": sampling})
-        return reply.raise_for_status().json()["output_ids"]
+        reply = server.post("/generate", {"input_ids": prompt, "sampling_params": sampling})
+        return json.loads(reply)["output_ids"]
 
     with ThreadPoolExecutor(len(prompts)) as pool:
         return list(pool.map(complete, prompts))
@@ -54,12 +39,12 @@ def main() -> None:
     model, rng = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32), random.Random(0)
     rates: dict[str, list[float]] = {"core": [], "transformers": []}
     agreeing = 0
-    with serving(arguments.model) as client:
+    with serving(arguments.model, "--device=cpu", "--dtype=float32") as server:
         for _ in range(arguments.rounds + 1):
             # New prompts in every round, so that the prefix cache plays no part.
             prompts = [rng.choices(range(model.config.vocab_size), k=PROMPT_TOKENS) for _ in range(REQUESTS)]
             outputs = []
-            for name, run, subject in (("core", with_core, client), ("transformers", with_transformers, model)):
+            for name, run, subject in (("core", with_core, server), ("transformers", with_transformers, model)):
                 start = time.perf_counter()
                 outputs.append(run(subject, prompts))
                 rates[name].append(REQUESTS * OUTPUT_TOKENS / (time.perf_counter() - start))

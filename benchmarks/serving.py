@@ -1,0 +1,102 @@
+"""What the benchmarks over HTTP share: a server to run against, and a tiny model for it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+ALPHABET = "".join(map(chr, range(ord("!"), ord("p"))))
+"""The tiny model has a token for each of these, so its text shows its tokens, and one to end on."""
+PATIENCE_S = 120
+
+
+def send(connection: HTTPConnection, route: str, body: Any) -> None:
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    connection.request("POST", route, content, {"content-type": "application/json"})
+
+
+def receive(connection: HTTPConnection) -> HTTPResponse:
+    if (response := connection.getresponse()).status != 200:
+        raise HTTPException(f"status {response.status}: {response.read(300)!r}")
+    return response
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    pid: int
+    log: Path
+
+    def connect(self) -> HTTPConnection:
+        return HTTPConnection(self.address, timeout=PATIENCE_S)
+
+    def post(self, route: str, body: Any = b"") -> str:
+        with closing(self.connect()) as connection:
+            send(connection, route, body)
+            return receive(connection).read().decode()
+
+    def resident_mib(self) -> dict[str, float]:
+        """Of each of its processes."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError, IndexError):
+                pid, fields = int(path.parent.name), path.read_text().rpartition(")")[2].split()
+                if self.pid in (pid, int(fields[1])):
+                    name = "HTTP process" if pid == self.pid else f"engine process {pid}"
+                    found[name] = int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return found
+
+
+@contextmanager
+def serving(model: str | Path, *flags: str) -> Iterator[Server]:
+    command = [sys.executable, "-m", "core", "serve", str(model), "--port=0", *flags]
+    with tempfile.NamedTemporaryFile("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            log = Path(file.name)
+            while not (ready := re.search(r"Ready at http://(\S+),", log.read_text(errors="replace"))):
+                if process.poll() is not None:
+                    sys.exit(log.read_text(errors="replace"))
+                time.sleep(0.1)
+            yield Server(ready[1], process.pid, log)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+
+
+@contextmanager
+def tiny_model(context: int, alphabet: Sequence[str] = ALPHABET) -> Iterator[Path]:
+    """Two layers of Qwen3 with random weights. Its chat template only joins the messages."""
+    widths = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 128, "vocab_size": len(alphabet) + 1}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen3Config(**widths, **counts, max_position_embeddings=context, eos_token_id=len(alphabet))
+    torch.manual_seed(0)
+    model = transformers.Qwen3ForCausalLM(config)
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        tensor.copy_(tensor.bfloat16())  # So that they are the same in every dtype.
+    letters = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="<|end|>", chat_template=template
+    )
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        yield Path(folder)
