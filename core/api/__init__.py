@@ -1,4 +1,4 @@
-"""Everything that a plugin may import. Importing it loads neither torch nor a kernel library."""
+"""What a plugin may import: these names, and `core.api.kernels`. Importing it loads no torch and no kernel library."""
 
 from core.api.attention import (
     AttentionBatch,
@@ -11,6 +11,7 @@ from core.api.attention import (
     MLACache,
     MLAKernel,
     PagedKVCache,
+    PlannedKernel,
     QKTransform,
 )
 from core.api.context import BuildContext
@@ -31,6 +32,7 @@ from core.api.moe import ExpertWeights, MoEKernel
 from core.api.needs import (
     CPU,
     GPUS,
+    GPUS_WITHOUT_FP8,
     AttentionNeed,
     DraftKind,
     Kind,
@@ -79,6 +81,7 @@ __all__ = [
     "FP8_TENSOR",
     "FP8_TENSOR_STATIC",
     "GPUS",
+    "GPUS_WITHOUT_FP8",
     "LATENT",
     "NVFP4",
     "PAGED",
@@ -123,6 +126,7 @@ __all__ = [
     "OneOf",
     "PagedKVCache",
     "Phase",
+    "PlannedKernel",
     "QKTransform",
     "QuantBackend",
     "Requests",

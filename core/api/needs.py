@@ -26,6 +26,8 @@ DraftKind = Literal["none", "mtp", "eagle", "eagle3"]
 
 CPU = "cpu"
 GPUS = frozenset({"sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120"})
+GPUS_WITHOUT_FP8 = frozenset({"sm80", "sm86"})
+"""They have no FP8 instructions, and Triton has no e4m3 type on them."""
 
 
 class Need(Struct, frozen=True, kw_only=True, tag=True):

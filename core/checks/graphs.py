@@ -22,12 +22,12 @@ def capture(run: Callable[[], Result], device: torch.device) -> tuple[Result, Ca
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             return run(), graph.replay
-    recording = _Recording()
+    recording = Recording()
     with recording, recording.of_interpreted_kernels():
         return run(), recording.replay
 
 
-class _Recording(TorchDispatchMode):
+class Recording(TorchDispatchMode):
     """Keeps each operation with the memory and the Python values that it was given. No Python runs again."""
 
     def __init__(self) -> None:

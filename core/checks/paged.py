@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import ActivationQuant, AttentionBatch, AttentionNeed, BuildContext, HostBatch
-from core.api.attention import PlannedKernel
+from core.api import ActivationQuant, AttentionBatch, AttentionNeed, BuildContext, HostBatch, PlannedKernel
 from core.checks.compare import assert_close
 from core.checks.graphs import capture
 from core.checks.guards import Guards, StrayWrite, guarded

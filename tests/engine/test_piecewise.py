@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from core import Engine
-from core.checks.graphs import _Recording
+from core.checks.graphs import Recording
 from core.engine import piecewise
 from core.plan import Plan
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, random_prompt
 
 
-class RecordedGraph(_Recording):
+class RecordedGraph(Recording):
     def capture_begin(self, pool):
         self.__enter__()
 

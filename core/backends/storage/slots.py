@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor
 
-from core.api import E4M3, AttentionNeed, BuildContext
-
-_TRITON_LACKS_E4M3 = {"sm80", "sm86"}
+from core.api import E4M3, GPUS_WITHOUT_FP8, AttentionNeed, BuildContext
 
 
 def fuses_write(need: AttentionNeed, context: BuildContext) -> bool:
-    return context.fused_ops and not (need.kv_dtype == E4M3 and need.device in _TRITON_LACKS_E4M3)
+    return context.fused_ops and not (need.kv_dtype == E4M3 and need.device in GPUS_WITHOUT_FP8)
 
 
 def store(pool: Tensor, slots: Tensor, values: Tensor) -> None:

@@ -15,8 +15,8 @@ from core.api import (
     LatentKVCache,
     MLAKernel,
     PagedKVCache,
+    PlannedKernel,
 )
-from core.api.attention import PlannedKernel
 
 
 @dataclass(frozen=True, slots=True)

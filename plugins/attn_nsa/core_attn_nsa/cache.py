@@ -2,8 +2,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
 
-from core.api import E4M3, AttentionNeed, BuildContext, SparseMLACache, SparseTransform
-from core_attn_nsa.layout import LACKS_E4M3
+from core.api import E4M3, GPUS_WITHOUT_FP8, AttentionNeed, BuildContext, SparseMLACache, SparseTransform
 from core_attn_nsa.pools import Pools
 from core_attn_nsa.rope import rotate_halves, rotate_neighbours
 
@@ -13,7 +12,7 @@ class SparseCache(SparseMLACache):
         self.pools = Pools.allocate(need, context, pages)
         self._write = write_eagerly
         tileable = all(size.bit_count() == 1 for size in (need.latent_dim, need.rope_dim, need.index_dim))
-        if context.fused_ops and tileable and not (need.kv_dtype == E4M3 and need.device in LACKS_E4M3):
+        if context.fused_ops and tileable and not (need.kv_dtype == E4M3 and need.device in GPUS_WITHOUT_FP8):
             from core_attn_nsa.kernels.write import write_fused
 
             self._write = write_fused

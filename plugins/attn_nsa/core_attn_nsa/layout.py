@@ -9,8 +9,6 @@ from core.api import E4M3, AttentionNeed, dtype_bytes
 
 NAME = "sparse_latent"
 GROUP = 128
-LACKS_E4M3 = frozenset({"sm80", "sm86"})
-"""Where Triton has no such type."""
 
 
 def rotary_offset(need: AttentionNeed) -> int:

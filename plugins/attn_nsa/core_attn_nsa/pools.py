@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from core.api import E4M3, AttentionNeed, BuildContext, torch_dtype
+from core.api import E4M3, GPUS_WITHOUT_FP8, AttentionNeed, BuildContext, torch_dtype
 from core_attn_nsa import layout
 
 _E4M3_MAX = 448.0
@@ -63,7 +63,7 @@ class Pools:
         if need.kv_dtype != E4M3:
             latents = Pool(by_slot[:, :offset].view(dtype))
             return cls(rows, latents, rotary, Pool(rows.new_zeros(shape, dtype=dtype)))
-        codes = torch.uint8 if need.device in layout.LACKS_E4M3 else torch.float8_e4m3fn
+        codes = torch.uint8 if need.device in GPUS_WITHOUT_FP8 else torch.float8_e4m3fn
         scales = by_slot[:, need.latent_dim : offset].view(torch.float32)[:, : need.latent_dim // layout.GROUP]
         keys = Pool(rows.new_zeros(shape).view(codes), rows.new_zeros((len(by_slot), 1), dtype=torch.float32))
         return cls(rows, Pool(by_slot[:, : need.latent_dim].view(codes), scales), rotary, keys)

@@ -4,6 +4,7 @@ from core.api import (
     ANY,
     E4M3,
     GPUS,
+    GPUS_WITHOUT_FP8,
     LATENT,
     PAGED,
     AttentionBackend,
@@ -19,7 +20,6 @@ SCRATCH_BYTES = 512 * 2**20
 """The most that a pass of MLA prefill holds in expanded keys or absorbed queries."""
 
 _FLOATS = {"float32", "float16", "bfloat16"}
-_LACKS_E4M3 = {"sm80", "sm86"}
 _GQA: dict[str, Any] = {
     "kv_layout": PAGED,
     "kv_heads": ANY,
@@ -39,7 +39,7 @@ _MLA: dict[str, Any] = {
 
 
 def _check_cache(need: AttentionNeed) -> list[str]:
-    if need.kv_dtype == E4M3 and need.device in _LACKS_E4M3:
+    if need.kv_dtype == E4M3 and need.device in GPUS_WITHOUT_FP8:
         return [f"cannot read an {E4M3} cache on {need.device} (it needs sm89 or later)"]
     return need.require_uniform_dtype()
 

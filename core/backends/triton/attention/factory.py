@@ -1,5 +1,4 @@
-from core.api import AttentionNeed, BuildContext
-from core.api.attention import PlannedKernel
+from core.api import AttentionNeed, BuildContext, PlannedKernel
 from core.backends.triton.attention import gqa, mla
 
 

@@ -9,6 +9,7 @@ from core.api import (
     FP8_TENSOR,
     FP8_TENSOR_STATIC,
     GPUS,
+    GPUS_WITHOUT_FP8,
     NVFP4,
     UNQUANTIZED,
     Library,
@@ -22,14 +23,13 @@ from core.api import (
 )
 
 FP8_FORMATS = {FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC}
-WITHOUT_FP8 = {"sm80", "sm86"}
 
 _HALVES = {"float16", "bfloat16"}
 _WIDTH = MultipleOf(16)  # Which aligns every row for vector loads.
 _FORMATS: list[dict[str, Any]] = [
     {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED},
-    {"device": GPUS - WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
-    {"device": WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
+    {"device": GPUS - GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
+    {"device": GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
     {"device": GPUS, "dtype": _HALVES, "weight_format": NVFP4},
 ]
 _BACKEND: dict[str, Any] = {

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from core.api import NVFP4, UNQUANTIZED, dtype_bytes
+from core.api import GPUS_WITHOUT_FP8, NVFP4, UNQUANTIZED, dtype_bytes
 from core.api.kernels.launch import ceil_div, largest_divisor
 from core.api.kernels.products import Work
-from core.backends.triton.gemm import FP8_FORMATS, WITHOUT_FP8
+from core.backends.triton.gemm import FP8_FORMATS
 
 _FEWEST_TOKENS = 16  # That `tl.dot` takes.
 _FEWEST_STEPS_IN_A_SPLIT = 8
@@ -24,7 +24,7 @@ class Problem:
     @property
     def in_fp8(self) -> bool:
         """Whether inputs are rounded to meet the weights. If not, the weights are decoded to meet the inputs."""
-        return self.weight_format in FP8_FORMATS and self.architecture not in WITHOUT_FP8
+        return self.weight_format in FP8_FORMATS and self.architecture not in GPUS_WITHOUT_FP8
 
     @property
     def weight_bytes(self) -> int:
