@@ -51,7 +51,11 @@ def _existing(path: Path, device: Device) -> Table:
 
 
 def _jobs(device: Device) -> int:
-    return max(1, min(os.cpu_count() or 1, _MOST_JOBS, device.memory // _MEMORY_OF_A_JOB))
+    return max(1, min(_cores(), _MOST_JOBS, device.memory // _MEMORY_OF_A_JOB))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _save(table: Table, path: Path) -> None:
@@ -64,7 +68,8 @@ def _save(table: Table, path: Path) -> None:
 
 
 def _lines(finding: Finding) -> Iterator[str]:
-    yield f"\n{finding.backend} {finding.shape}: {counted(finding.tried, 'candidate')} over {len(finding.sizes)} sizes"
+    tried = f"{counted(finding.tried, 'candidate')} over {counted(len(finding.sizes), 'size')}"
+    yield f"\n{finding.backend} {finding.shape}: {tried}"
     for each in finding.wins:
         knobs = " ".join(f"{name}={value}" for name, value in each.choice.knobs.items())
         yield f"  {counted(each.choice.tokens, 'token'):>12}  {each.gain:.2f} x  {knobs}".rstrip()

@@ -1,14 +1,14 @@
 """Tries every candidate, and keeps those that clearly beat a backend's own first choice."""
 
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from core.errors import CoreError
 from core.plan import Plan, Tuned
 from core.tuning.trials import Trial, candidates_of
+from core.tuning.workers import Workers
 
 _LEAST_GAIN = 1.03
 """Anything less is noise, and would only pin a choice that a later release may make better."""
@@ -28,7 +28,7 @@ class Finding:
     wins: list[Win]
     tried: int
     faults: list[str]
-    """Of the candidates that did not compile, or that differed from the reference."""
+    """Of the candidates that did not compile, that crashed, or that differed from the reference."""
 
 
 def rounds_by_shape(plan: Plan) -> list[list[Trial]]:
@@ -42,17 +42,10 @@ def rounds_by_shape(plan: Plan) -> list[list[Trial]]:
 
 
 def search(shapes: list[list[Trial]], jobs: int) -> Iterator[Finding]:
-    """Compiling takes nearly all the time, so other processes do it. They are idle while this one measures."""
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        try:
-            for rounds in shapes:
-                yield _judge(rounds, list((pool.map if jobs > 1 else map)(Trial.faults, rounds)))
-        except BrokenExecutor as error:
-            raise CoreError(
-                "a candidate crashed its process; `core verify` can tell which backend is at fault"
-            ) from error
-        finally:
-            pool.shutdown(cancel_futures=True)
+    """The workers are idle while this process measures."""
+    with closing(Workers(jobs)) as workers:
+        for rounds in shapes:
+            yield _judge(rounds, workers.faults(rounds))
 
 
 def _judge(rounds: list[Trial], faults: list[list[str | None]]) -> Finding:
@@ -67,7 +60,7 @@ def _judge(rounds: list[Trial], faults: list[list[str | None]]) -> Finding:
                 fastest[choice.tokens] = seconds, choice
     # The best of many is partly lucky, so it must win again.
     best = replace(own, choices=tuple(fastest[each.tokens][1] for each in own.choices))
-    rematch = zip(own.choices, best.choices, list(own.seconds()), list(best.seconds()), strict=True)
+    rematch = zip(own.choices, best.choices, own.seconds(), best.seconds(), strict=True)
     wins = [Win(new, before / after) for old, new, before, after in rematch if new != old]
     return Finding(
         backend=own.binding.id,

@@ -21,6 +21,8 @@ from core.plan import Binding, Plan, Tuned
 _SECONDS = 0.02
 _CALLS = 48
 _MOST_TOKENS_IN_A_ROUND = 2**15
+_MOST_OUTPUTS = 2**28
+"""A check takes some 20 bytes for each. This leaves out the head at a whole chunk, which no step gives it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,18 +32,28 @@ class Trial:
     choices: tuple[Tuned, ...]
     """Of one shape. The kernel's other choices keep their first candidate."""
 
-    @torch.inference_mode()
     def faults(self) -> list[str | None]:
-        """For each choice. It leaves the kernels in the compiler's cache."""
-        case = self._case(self._kernel())
-        return [_fault(case, each.tokens) for each in self.choices]
+        """For each choice. It leaves the kernels in the compiler's cache, and the GPU's memory to other processes."""
+        found = self._faults()
+        torch.cuda.empty_cache()
+        return found
+
+    def seconds(self) -> list[float]:
+        found = list(self._seconds())
+        torch.cuda.empty_cache()
+        return found
 
     @torch.inference_mode()
-    def seconds(self) -> Iterator[float]:
+    def _faults(self) -> list[str | None]:
+        case = self._case(self._kernel())
+        return [_fault(case, each.tokens, self.plan.on_gpu) for each in self.choices]
+
+    @torch.inference_mode()
+    def _seconds(self) -> Iterator[float]:
         kernel = self._kernel()
         device, layers = kernel.context.device, [self._case(kernel) for _ in range(_copies(kernel))]
         for choice in self.choices:
-            count = max(len(layers), min(_CALLS, _MOST_TOKENS_IN_A_ROUND // choice.tokens))
+            count = min(_CALLS, math.ceil(_MOST_TOKENS_IN_A_ROUND / choice.tokens))
             calls = [partial(each.run, *each.inputs(choice.tokens)) for each in islice(cycle(layers), count)]
             yield seconds_a_call(calls, device, _SECONDS, self.plan.on_gpu and self.binding.graph != "none")
 
@@ -66,7 +78,13 @@ def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
         return choose_first(shape, tokens, distinct)
 
     most = _kernel(plan, binding, record).context.max_tokens
+    if isinstance(binding.need, LinearNeed):
+        most = min(most, _MOST_OUTPUTS // binding.need.rows)
     return {shape: [each for each in sizes if each[0].tokens <= most] for shape, sizes in found.items()}
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:
@@ -74,11 +92,16 @@ def _kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:
     return resolve_name(binding.factory)(binding.need, context)
 
 
-def _fault(case: LinearCase | MoECase, tokens: int) -> str | None:
+def _fault(case: LinearCase | MoECase, tokens: int, on_gpu: bool) -> str | None:
+    """Raises what may not be this candidate's fault, and what spoils the process for the next."""
     try:
         case.check(tokens)
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
+            raise
+        if on_gpu:
+            torch.cuda.synchronize()
+        return described(error)
     return None
 
 

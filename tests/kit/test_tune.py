@@ -1,11 +1,14 @@
 """`core tune`, on a plugin whose candidates have set costs in place of times."""
 
 import json
+import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from core import Engine
+from core.tuning.workers import Workers
 from tests.support.oracle import assert_matches, greedy, random_prompt
 
 WAYS = """
@@ -50,8 +53,10 @@ def tuning(scaffold, core, tiny, tmp_path, monkeypatch):
         calls[0]()
         return costs[used()[-1]]
 
-    def tune(file="table.json", jobs=1):
-        monkeypatch.setattr("core.cli.tune._jobs", lambda _: jobs)
+    def tune(file="table.json", apart=False):
+        monkeypatch.setattr("core.cli.tune._jobs", lambda _: 1)
+        if not apart:
+            monkeypatch.setattr("core.tuning.workers._pool", ThreadPoolExecutor)
         return core("tune", tiny("qwen3")[0], flags, tmp_path / file)
 
     monkeypatch.setattr("core.tuning.trials.seconds_a_call", cost)
@@ -60,7 +65,7 @@ def tuning(scaffold, core, tiny, tmp_path, monkeypatch):
 
 
 def test_the_fastest_right_candidate_is_kept_and_then_serves(tuning, tiny, tmp_path):
-    status, output, _ = tuning(jobs=2)
+    status, output, _ = tuning(apart=True)
     choices = json.loads((tmp_path / "table.json").read_text())["choices"]
     assert status == 0 and {(each["tokens"], each["knobs"]["number"]) for each in choices} == {(1, 2)}
     assert output.count("2.00 x  number=2") == output.count("2 left out") == len(choices) > 1
@@ -71,6 +76,34 @@ def test_the_fastest_right_candidate_is_kept_and_then_serves(tuning, tiny, tmp_p
     tuning.used().clear()
     assert_matches(model, random_prompt(21), *engine.generate([random_prompt(21)], greedy()))
     assert {(tokens > 1, way) for tokens, way in tuning.used()} == {(False, 2), (True, 0)}
+
+
+class Crowded:
+    """A trial that fails as many times as it is told, as one does while others hold the memory."""
+
+    choices = ("one size", "another")
+
+    def __init__(self, failures):
+        self.failures = failures
+
+    def faults(self):
+        self.failures -= 1
+        if self.failures >= 0:
+            raise RuntimeError("out of memory")
+        return [None, "wrong"]
+
+
+def test_a_trial_is_blamed_for_a_crash_only_if_it_crashes_alone(monkeypatch):
+    monkeypatch.setattr("core.tuning.workers._pool", ThreadPoolExecutor)
+    faults = Workers(4).faults([Crowded(1), Crowded(0), Crowded(99), Crowded(1), Crowded(1)])
+    assert faults.pop(2) == ["RuntimeError: out of memory"] * 2 and faults == [[None, "wrong"]] * 4
+
+
+def test_a_wide_layer_is_not_tried_at_sizes_whose_check_would_fill_the_gpu(tuning, tiny, tmp_path, monkeypatch):
+    vocabulary = tiny("qwen3")[1].config.vocab_size
+    monkeypatch.setattr("core.tuning.trials._MOST_OUTPUTS", 2 * vocabulary - 1)
+    output = tuning()[1]
+    assert re.search(rf" {vocabulary}x\d+: 4 candidates over 1 size\n", output) and "over 2 sizes" in output
 
 
 def test_tuning_again_replaces_its_own_choices_and_keeps_the_others(tuning, tmp_path):

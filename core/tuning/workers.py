@@ -1,0 +1,33 @@
+"""Compiles and checks candidates in other processes: compiling takes nearly all the time, and a kernel may crash."""
+
+import multiprocessing
+from concurrent.futures import Executor, ProcessPoolExecutor
+
+from core.tuning.trials import Trial, described
+
+
+class Workers:
+    def __init__(self, jobs: int) -> None:
+        self._jobs = jobs
+        self._pool = _pool(jobs)
+
+    def faults(self, trials: list[Trial]) -> list[list[str | None]]:
+        """Trials can run each other out of memory, and a crash ends all, so only one that fails alone is blamed."""
+        futures = {index: self._pool.submit(each.faults) for index, each in enumerate(trials)}
+        errors = {index: error for index, each in futures.items() if (error := each.exception())}
+        found = {index: each.result() for index, each in futures.items() if index not in errors}
+        if errors:
+            self.close()  # After a bad access, a process can use its GPU no more.
+            self._pool = _pool(self._jobs)
+            if len(trials) == 1:
+                return [[described(errors[0])] * len(trials[0].choices)]
+        for half in filter(None, [list(errors)[::2], list(errors)[1::2]]):
+            found.update(zip(half, self.faults([trials[index] for index in half]), strict=True))
+        return [found[index] for index in futures]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _pool(jobs: int) -> Executor:
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
