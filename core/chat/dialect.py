@@ -40,6 +40,8 @@ class Dialect:
     arguments_as: type[str] | type[dict[str, Any]] | None
     """How the template takes the arguments of earlier calls. None if it cannot write calls in the parser's format."""
     prints_tools: bool
+    one_round_only: bool = False
+    """It writes a conversation's first calls in that format, and garbles later ones. R1's does."""
 
     @property
     def tool_format(self) -> ToolFormat:
@@ -53,7 +55,7 @@ def find_dialect(render: Render, tool_call_parser: str, reasoning_parser: str) -
         except RequestError:
             return ""
 
-    written = _formats_written(probe)
+    written = _formats_written(probe, rounds=1)
     tool_parser = TOOL_CALL_ALIASES.get(tool_call_parser, tool_call_parser)
     if tool_parser == AUTO:
         tool_parser = next(iter(written), _FALLBACK)
@@ -65,20 +67,21 @@ def find_dialect(render: Render, tool_call_parser: str, reasoning_parser: str) -
         arguments_as=arguments_as,
         # A template that asks for calls in some other format must not be given the tools.
         prints_tools=arguments_as is not None and _DESCRIPTION in probe(_QUESTION, tools=[_TOOL]),
+        one_round_only=tool_parser in written and tool_parser not in _formats_written(probe, rounds=2),
     )
 
 
-def _formats_written(probe: Callable[..., str]) -> dict[str, Any]:
-    """The formats in which the template writes an earlier call, each with the type of arguments that makes it do so."""
+def _formats_written(probe: Callable[..., str], rounds: int) -> dict[str, Any]:
+    """The formats in which the template writes earlier calls, each with the type of arguments that makes it do so."""
     written = {}
     # Text wins where both work: it keeps the model's own spacing, and so the cached prefix.
     for arguments in (json.loads(_CALL.arguments), _CALL.arguments):
         call = {"id": "call00001", "type": "function", "function": {"name": _CALL.name, "arguments": arguments}}
         calling = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "content": "!", "name": _CALL.name, "tool_call_id": call["id"]}
-        prompt = "".join(probe(_QUESTION, calling, result, tools=[_TOOL]).split())
+        prompt = "".join(probe(_QUESTION, *[calling, result] * rounds, tools=[_TOOL]).split())
         for name, tool_format in TOOL_FORMATS.items():
-            if "".join(tool_format.write([_CALL]).split()) in prompt:
+            if prompt.count("".join(tool_format.write([_CALL]).split())) >= rounds:
                 written[name] = type(arguments)
     return written
 

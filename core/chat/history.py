@@ -1,9 +1,13 @@
 """Messages in the form that a template takes. What it cannot say of tools is written into their text."""
 
 import json
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
+
+from msgspec import structs
 
 from core.chat.conversation import Call, Function, Message, to_json
 from core.chat.dialect import Dialect
@@ -14,9 +18,14 @@ _EXAMPLE = Call("function_name", '{"argument_name": "value"}')
 
 
 def for_template(messages: Sequence[Message], functions: Sequence[Function], dialect: Dialect) -> list[dict[str, Any]]:
+    messages = _with_results_in_order(messages)
+    if dialect.one_round_only and sum(bool(each.tool_calls) for each in messages) > 1:
+        dialect = replace(dialect, arguments_as=None)
+    if dialect.arguments_as is not None and not dialect.tool_format.parallel:
+        messages = _one_call_a_turn(messages)
     entries: list[dict[str, Any]] = []
     previous = None
-    for message in _with_results_in_order(messages):
+    for message in messages:
         entry = _entry(message, dialect)
         # Some templates want the roles to alternate, so results join the user's turn.
         if previous and entry["role"] == entries[-1]["role"] == "user" and "tool" in (previous.role, message.role):
@@ -51,6 +60,20 @@ def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
         places = {call.id: place for place, call in enumerate(calls)}
         ordered += sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
     return ordered
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """A model may make several calls though its template takes one. Each gets a turn, followed by its result."""
+    turns: list[Message] = []
+    rest = deque(messages)
+    while rest:
+        if not (message := rest.popleft()).tool_calls:
+            turns.append(message)
+        for place, call in enumerate(message.tool_calls or ()):
+            turns.append(structs.replace(Message("assistant") if place else message, tool_calls=[call]))
+            if rest and rest[0].role == "tool" and rest[0].tool_call_id in (call.id, None):
+                turns.append(rest.popleft())
+    return turns
 
 
 def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:

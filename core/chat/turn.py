@@ -14,6 +14,7 @@ from core.grammar.compiler import Constraint
 from core.grammar.lark import ANSWER, ANY_TEXT, BREAKS, Rules, either, literal
 
 _NO_BRACE_FIRST = r"/(\s*[^\s{](?s:.*))?/"
+_REASONING_FIRST = rf"/\s*{THINK}(?s:.*)/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,8 @@ class Turn:
         if has_answer:
             return either(ANSWER, f"{BREAKS} {opening} {calls}")
         text = _NO_BRACE_FIRST if tool_format.bare else ANY_TEXT
+        if self.thinking is Thinking.OPTIONAL:  # Or reasoning that mentions the marker would have to go on as a call.
+            text = rules.without(text, _REASONING_FIRST)
         return either(text, f"{rules.through(tool_format.opening, text)}{'?' * tool_format.bare} {calls}")
 
 

@@ -23,6 +23,12 @@ class Rules:
         self._lines.append(f"{name}{options}: {body}")
         return name
 
+    def without(self, text: str, unwanted: str) -> str:
+        """A terminal for what the first matches and the second does not."""
+        name = f"TEXT{len(self._lines)}"
+        self._lines.append(f"{name}: {text} & ~{unwanted}")
+        return name
+
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """What the terminal `text` matches, up to and including the first `marker`."""
         return self.define(f"{text} {literal(marker)}", "[lazy]")

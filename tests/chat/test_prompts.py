@@ -39,6 +39,14 @@ TEMPLATES = {
         "{{ '<think></think>\n' if enable_thinking is false }}",
     ),
     "llama": template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', PRINTED),
+    "one call a turn": template(
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}{{ raise_exception("") if not loop.first }}'
+    ),
+    "one block": template(
+        "{{ '' if seen.any else '<｜tool▁calls▁begin｜>' }}{% set seen.any = true %}"
+        "<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}" + END,
+        "{% set seen = namespace(any=false) %}",
+    ),
     "foreign": template("[CALL]{{ f | tojson }}", PRINTED),
     "plain": TEMPLATE,
 }
@@ -112,6 +120,22 @@ def test_results_follow_the_order_of_their_calls_and_join_the_users_turn(turn):
     prompt = turn("plain", ASK, calling("A", "B"), result("B"), result("A"), ASK).prompt
     responses = "".join(f"<tool_response>\ndry in {city}\n</tool_response>\n" for city in "AB")
     assert prompt.endswith(f"</tool_call><user>{responses}Rain?<assistant>")
+
+
+def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result(turn):
+    prompt = turn("one call a turn", ASK, calling("A", "B", content="So."), result("B"), result("A"), ASK).prompt
+    first, second = (WRITERS["llama3"]([("get_weather", {"city": city})]) + f"<tool>dry in {city}" for city in "AB")
+    assert prompt == f"<user>Rain?<assistant>So.{first}<assistant>{second}<user>Rain?<assistant>"
+
+
+def test_a_template_that_opens_only_its_first_block_of_calls_is_not_given_a_second(turn):
+    first, second = ([calling(city), result(city)] for city in "AB")
+    assert "<tool>dry in A" in turn("one block", ASK, *first).prompt
+    assert "<tool>dry in B" in turn("v3.1", ASK, *first, *second).prompt
+    prompt = turn("one block", ASK, *first, *second).prompt
+    for city in "AB":
+        block = WRITERS["deepseekv31"]([("get_weather", {"city": city})])
+        assert f"<assistant>{block}<user><tool_response>\ndry in {city}" in prompt
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,12 @@ def test_a_regex_or_a_grammar_gives_only_its_own_texts(kind, source, pattern, co
     assert len(texts) > 5 and all(re.fullmatch(pattern, text) for text in texts)
 
 
+def test_a_row_of_the_vocabulary_that_has_no_token_is_never_allowed(compiler):
+    masks = Masks(Vocabulary([b"a", b"", b"<end>", b""], [2], [2]))
+    masks.start(0, masks.compile(compiler.compile(Constraint(("regex", ".*")))).result())
+    assert masks.along([0], [[]])[0, 0, 0] == 0b0101
+
+
 def test_json_may_be_compact_spaced_or_indented_but_not_blank_without_end(compiler):
     language = Language(compiler.compile(Constraint(("json_schema", json.dumps(SCHEMAS["get"])))))
     for style in ({"separators": (",", ":")}, {}, {"indent": 4}, {"indent": "\t"}):
@@ -136,6 +142,15 @@ def test_without_parallel_calls_a_reply_is_text_or_ends_with_one_valid_call(name
     one, lead = WRITERS[name](USUAL[:1]), "" if name == "llama3" else "Let me see.\n\n"
     assert all(each in language for each in ("Just <b> text.", one, lead + one, f"<think>a</think>\n\n{lead}{one}"))
     assert not any(each in language for each in (WRITERS[name](USUAL), WRITERS[name]([("get", {})])))
+
+
+@every_format
+@pytest.mark.parametrize("prompt", ["", "<think>"])
+def test_reasoning_may_mention_the_marker_of_a_call_without_making_one(name, prompt, replies):
+    language, _ = replies(name, prompt, tools=TOOLS, parallel_tool_calls=False)
+    thought, one = f"<think>I could use {TOOL_FORMATS[name].opening} here.", WRITERS[name](USUAL[:1])
+    assert all(f"{thought}</think>\n\n{answer}" in language for answer in (one, "No need."))
+    assert thought not in language
 
 
 @every_format
