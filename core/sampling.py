@@ -1,5 +1,6 @@
 """How one request's tokens are chosen, and when they end."""
 
+import copy
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
@@ -83,9 +84,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         force_setattr(self, "logit_bias", dict(zip(token_ids(self.logit_bias, "logit_bias"), biases, strict=True)))
         force_setattr(self, "stop_token_ids", tuple(token_ids(self.stop_token_ids, "stop_token_ids")))
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not (isinstance(stops, Sequence) and all(isinstance(stop, str) for stop in stops)):
+        if not (isinstance(stops, Sequence) and all(issubclass(kind, str) for kind in set(map(type, stops)))):
             raise RequestError("stop must be a string or a list of strings", "stop")
-        force_setattr(self, "stop", tuple(stop for stop in stops if stop))
+        force_setattr(self, "stop", tuple(filter(None, stops)))
         if len(self.stop) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
             limits_text = f"{MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"stop takes at most {limits_text}", "stop")
@@ -95,6 +96,13 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             force_setattr(self, name, _grammar_text(name, getattr(self, name)))
         if len(given := [name for name in GRAMMAR_FIELDS if getattr(self, name)]) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be combined; give one of them", given[0])
+
+    def varied(self, **numbers: int) -> "SamplingParams":
+        """A copy for another sequence of a batch. Checking its biases again could take longer than running it."""
+        other = copy.copy(self)
+        for name, value in numbers.items():
+            force_setattr(other, name, _checked(name, value, *RANGES[name]))
+        return other
 
     @property
     def grammar(self) -> tuple[str, str] | None:

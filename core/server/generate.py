@@ -77,12 +77,11 @@ class GenerateBody(Struct):
     top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     return_text_in_logprobs: bool = False
 
-    def params(self, sampling: Sampling, room: int) -> SamplingParams:
-        default = max(1, min(_DEFAULT_MAX_TOKENS, room))
+    def params(self, sampling: Sampling) -> SamplingParams:
         scores_prompt = self.return_logprob and self.logprob_start_len >= 0
         return SamplingParams(
             **{name: getattr(sampling, name) for name in _NAMED_ALIKE},
-            max_tokens=default if sampling.max_new_tokens is None else sampling.max_new_tokens,
+            max_tokens=sampling.max_new_tokens,
             seed=sampling.sampling_seed,
             keep_stop=sampling.no_stop_trim,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
@@ -159,10 +158,12 @@ async def generate(request: Request) -> Response:
     names: list[str] = []
     for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
         with known_as(prompt=param, **OWN_NAMES):
+            if not names or isinstance(given_sampling, list):
+                params = body.params(sampling)
+                grammar = await service.compile(Constraint.of(params))
             tokens = await service.tokenize(prompt)
-            params = body.params(sampling, service.frontend.context_length - len(tokens))
-            grammar = await service.compile(Constraint.of(params))
-            await submission.add(Prompt(tokens, cache_salt=salt), params, sampling.n, grammar)
+            own = submission.fitted(params, tokens, _DEFAULT_MAX_TOKENS)
+            await submission.add(Prompt(tokens, cache_salt=salt), own, sampling.n, grammar)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     replies = [_Reply(name, body, service) for name in names]
     is_batch = prompts is given or len(names) > 1

@@ -10,6 +10,8 @@ from core.errors import RequestError
 MAX_BODY_BYTES = 2**26
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 2**22
+MAX_JSON_BRANCHES = 2**18
+"""Objects, arrays and keys, which take far longer to decode than the token ids that fill a large body."""
 MAX_CHOICES = 128
 MAX_SEQUENCES = 4096
 MAX_INPUT_SIZE = 2**24
@@ -20,7 +22,7 @@ MAX_MESSAGES = 2**15
 Label = Annotated[str, Meta(max_length=1024)]
 """A `rid` or a `cache_salt`."""
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 def check_body_size(size: int) -> None:
@@ -29,16 +31,19 @@ def check_body_size(size: int) -> None:
 
 
 def check_json_shape(body: bytes) -> None:
-    """Before it is decoded: as Python objects, a body of many small values takes thirty times its size."""
-    if len(body) <= MAX_JSON_VALUES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+    """Before it is decoded, which no thread can do without stopping every stream."""
+    if len(body) <= MAX_JSON_BRANCHES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opens, commas = (marks == ord("[")) | (marks == ord("{")), marks == ord(",")
-    if len(marks) - np.count_nonzero(opens) > MAX_JSON_VALUES or len(marks) > 2 * MAX_JSON_VALUES:
+    opens, closes = (marks == ord("[")) | (marks == ord("{")), (marks == ord("]")) | (marks == ord("}"))
+    if np.count_nonzero(closes | (marks == ord(","))) > MAX_JSON_VALUES:
         raise RequestError(f"the body has more than the limit of {MAX_JSON_VALUES:,} JSON values", status=413)
-    if np.where(opens[~commas], 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
+    if np.count_nonzero(opens | (marks == ord(":"))) > MAX_JSON_BRANCHES:
+        message = f"the body has more than the limit of {MAX_JSON_BRANCHES:,} JSON objects, arrays and keys"
+        raise RequestError(message, status=413)
+    if np.where(opens[opens | closes], 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise RequestError(f"the body is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
 

@@ -3,8 +3,6 @@
 import asyncio
 import time
 
-from msgspec.structs import replace
-
 from core.errors import RequestError
 from core.sampling import SamplingParams
 from core.server import request_log
@@ -33,11 +31,16 @@ class Submission:
             raise RequestError(f"{message} and parameter values; split the request", "n")
         for index in range(count):
             # Under one seed they would all be the same, so each takes the next.
-            own = replace(params, seed=(params.seed + index) % 2**63) if params.seed is not None else params
+            own = params.varied(seed=(params.seed + index) % 2**63) if params.seed is not None else params
             self.generations.append(self._frontend.start(prompt, own, grammar))
             if time.monotonic() - self._turn_began > _TURN_S:
                 await asyncio.sleep(0)
                 self._turn_began = time.monotonic()
+
+    def fitted(self, params: SamplingParams, tokens: list[int], default: int) -> SamplingParams:
+        """A route's default length shrinks to fit the context."""
+        room = self._frontend.context_length - len(tokens)
+        return params.varied(max_tokens=max(1, min(default, room))) if params.max_tokens is None else params
 
     def job(self, names: list[str], streaming: bool) -> Job:
         job = Job(self.generations, names, streaming, self._arrived)

@@ -135,6 +135,8 @@ def test_input_past_a_limit_is_refused_with_the_limit(server):
     for route, fields, limit in [
         (COMPLETIONS, {"logit_bias": dict.fromkeys(range(2**15 + 1), 1)}, "32,768"),
         (COMPLETIONS, {"prompt": [[1] * 8000] * 21, "echo": True, "logprobs": 100}, "16,777,216"),
+        (COMPLETIONS, {"prompt": ["a"] * 32, "n": 128, "stop": ["a" * 1024] * 8}, "16,777,216"),
+        (COMPLETIONS, {"regex": "a" * (2**19 + 1)}, "524,288"),
         (COMPLETIONS, {"prompt": "Hi there. " * 2**20}, "far more than fit"),
         (COMPLETIONS, {"cache_salt": "a" * 1025}, "1024"),
         (CHAT, {"messages": [{"role": "user", "content": "Hi there. " * 2**20}]}, "far more than fit"),
@@ -145,6 +147,9 @@ def test_input_past_a_limit_is_refused_with_the_limit(server):
         assert limit in error_of(post(server, route, **fields))["message"]
     many = server.http.post("/detokenize", content=b'{"tokens": [' + b"1," * 2**22 + b"1]}")
     assert "4,194,304" in error_of(many, 413)["message"]
+    for wide in (dict.fromkeys(range(2**18), 1), [[]] * 2**18):
+        assert "262,144" in error_of(post(server, COMPLETIONS, unknown=wide), 413)["message"]
+    assert post(server, COMPLETIONS, unknown=":[" * 2**18).status_code == 200
 
 
 def test_one_request_cannot_ask_for_too_many_sequences(server):

@@ -154,7 +154,7 @@ def test_a_client_that_stops_reading_delays_nobody_and_gets_merged_events(server
 
 def test_others_are_answered_while_a_huge_text_is_tokenized(server):
     answered = 0
-    with server.unanswered("/tokenize", prompt="Hi there. " * 2**18) as huge:
+    with server.unanswered("/tokenize", prompt="Hi there. " * 2**17) as huge:
         while not select.select([huge], [], [], 0)[0]:
             answered += server.http.get("/health").status_code == 200
         assert huge.recv(12) == b"HTTP/1.1 200"

@@ -39,18 +39,16 @@ async def completions(request: Request) -> Response:
     prompts = split_prompts(body.prompt, "prompt")
     check_sequence_count(len(prompts) * body.n)
 
+    scores_prompt = body.echo and body.logprobs is not None
+    params = body.sampling(logprobs=body.logprobs, prompt_logprobs_from=0 if scores_prompt else None)
+    with known_as(**body.grammar_names):
+        grammar = await service.compile(Constraint.of(params))
+
     echoes: list[str] = []
     for prompt in prompts:
         tokens = await service.tokenize(prompt, body.add_special_tokens)
-        default = max(1, min(_DEFAULT_MAX_TOKENS, service.frontend.context_length - len(tokens)))
-        params = body.sampling(
-            max_tokens=default if body.max_tokens is None else body.max_tokens,
-            logprobs=body.logprobs,
-            prompt_logprobs_from=0 if body.echo and body.logprobs is not None else None,
-        )
-        with known_as(**body.grammar_names):
-            grammar = await service.compile(Constraint.of(params))
-            await submission.add(Prompt(tokens, cache_salt=body.cache_salt), params, body.n, grammar)
+        own = submission.fitted(params, tokens, _DEFAULT_MAX_TOKENS)
+        await submission.add(Prompt(tokens, cache_salt=body.cache_salt), own, body.n, grammar)
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
