@@ -42,6 +42,8 @@ class Binding(Struct, frozen=True, kw_only=True):
     backend: str
     plugin: str
     factory: str
+    libraries: tuple[str, ...]
+    """Those that the backend and its chosen offer require."""
     graph: GraphSupport
     activation_quant: ActivationQuant
     workspace_bytes: int
@@ -219,8 +221,9 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     gpu_step: int
 
 
-# A longer step keeps the GPU busy for as long as the host takes to launch the next.
-_GRAPH_TOKEN_COUNTS = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
+MOST_GRAPHED_TOKENS = 2048
+"""A longer step keeps the GPU busy for as long as the host takes to launch the next."""
+_GRAPH_TOKEN_COUNTS = (16, 32, *range(64, 1024, 64), *range(1024, MOST_GRAPHED_TOKENS + 1, 128))
 
 
 class Plan(Struct, frozen=True, kw_only=True):

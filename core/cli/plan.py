@@ -21,7 +21,7 @@ def plan(asked: Invocation, registry: Registry) -> bool:
     """Returns whether the model is servable."""
     if (asked.settings.gpu or "").lower() == ALL:
         return _plan_for_all(asked, registry)
-    saved = read_saved(asked.diff, "--diff") if asked.diff else None
+    saved = read_saved(asked.diff, "--diff") if asked.diff is not None else None
     verdict = judge(asked.settings, registry, to_serve=False, leftovers=asked.leftovers)
     report = to_json(verdict, explain=asked.explain)
     changes = changes_since(saved, report) if saved else []

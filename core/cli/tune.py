@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,10 +11,11 @@ from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.hardware import GIB, Device
+from core.planning.host import usable_cores
 from core.planning.registry import Registry
 from core.planning.report import to_text
 from core.planning.tuning import FLAG, SCHEMA, Table, read_table
-from core.planning.verdict import judge
+from core.planning.verdict import Judge
 from core.planning.wording import counted
 from core.tuning.search import Finding, rounds_by_shape, search
 
@@ -25,7 +27,8 @@ def tune(asked: Invocation, registry: Registry) -> None:
     if asked.settings.tuning_table in (None, "", "-"):
         raise UsageError(f"name the file to write, or to add to, with {FLAG}")
     path = Path(asked.settings.tuning_table).expanduser().resolve()
-    verdict = judge(replace(asked.settings, tuning_table=None), registry, to_serve=False, leftovers=asked.leftovers)
+    settings = replace(asked.settings, tuning_table=None)
+    verdict = Judge(settings, registry, to_serve=False, leftovers=asked.leftovers, counts_gpus=False).verdict(settings)
     if verdict.plan is None:
         raise RefusedError(to_text(verdict, terminal.width(), explain=asked.explain))
     table = _existing(path, verdict.device)
@@ -51,11 +54,7 @@ def _existing(path: Path, device: Device) -> Table:
 
 
 def _jobs(device: Device) -> int:
-    return max(1, min(_cores(), _MOST_JOBS, device.memory // _MEMORY_OF_A_JOB))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(usable_cores(), _MOST_JOBS, device.memory // _MEMORY_OF_A_JOB))
 
 
 def _save(table: Table, path: Path) -> None:
@@ -64,6 +63,8 @@ def _save(table: Table, path: Path) -> None:
         unfinished.write_bytes(table.encoded())
         unfinished.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            unfinished.unlink()
         raise CoreError(f"cannot write {path}: {error.strerror}") from error
 
 

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from core.errors import CoreError, UsageError
+from core.planning.host import usable_cores
 from core.planning.wording import table
 from core.testing.machine import Machine
 from core.testing.reports import Report
@@ -31,7 +32,7 @@ def verify(arguments: argparse.Namespace) -> int:
     folder = arguments.record and _make_folder(arguments.record / machine.host.device.architecture)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Threads do not survive a fork.
-    jobs = arguments.jobs or min(os.cpu_count() or 1, _MOST_JOBS_UNASKED)
+    jobs = arguments.jobs or min(usable_cores(), _MOST_JOBS_UNASKED)
     reports = run_selection(machine, selection, jobs, arguments.time_limit, _show_progress)
     torch.set_num_threads(threads)
     for report in reports:

@@ -70,6 +70,10 @@ def requirements_of(backend: Backend) -> list[Library | Tool]:
     return [*backend.requires, *by_offers, *backend.auto_requires, *(defect.library for defect in backend.defects)]
 
 
+def libraries_of(backend: Backend, offer: Offer) -> tuple[str, ...]:
+    return tuple(each.name for each in (*backend.requires, *offer.requires) if isinstance(each, Library))
+
+
 def names_of(named: Backend | Flag) -> tuple[str, ...]:
     return named.name, *named.aliases
 

@@ -15,6 +15,8 @@ _MOST_BYTES = 16 * 2**20
 
 def read_text(path: str, flag: str) -> str:
     """`-` is standard input."""
+    if not path:  # As from a shell variable that was never set.
+        raise UsageError(f"{flag} is empty, and needs the name of a file")
     try:
         if path == "-":
             content = _drain(sys.stdin.buffer)

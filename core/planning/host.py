@@ -32,11 +32,15 @@ class Host:
     """Of the libraries that some backend names and that are installed, by canonical name."""
     tools: frozenset[str]
     notes: tuple[str, ...] = ()
-    gpus: int = 0
-    """How many are visible; 0 for a profile, which has as many as the flags ask for."""
+    gpus: tuple[Device, ...] = ()
+    """Those that are visible. A profile lists none, and has as many as the flags ask for."""
 
     def version(self, library: str) -> Version | None:
         return self.versions.get(canonicalize_name(library))
+
+    def versions_of(self, libraries: Iterable[str]) -> dict[str, str]:
+        """Of torch and of these, where they are installed."""
+        return {name: str(version) for name in sorted({"torch", *libraries}) if (version := self.version(name))}
 
     def assuming(self, pins: Iterable[str]) -> "Host":
         return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
@@ -74,6 +78,10 @@ def inspect_host(
     versions = {name: installed.get(name) for name in map(str, map(canonicalize_name, libraries))}
     tools = frozenset(filter(_has_tool, _tools(requirements)))
     return EnvReport(tuple(cards), _own_memory(), versions, tools), obstacle
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parse_assumption(pin: str) -> tuple[str, Version]:
@@ -123,7 +131,7 @@ def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
         return Host(Device("CPU", CPU, report.host_memory), versions, report.tools, notes)
     if settings.base_gpu_id >= len(report.gpus):
         raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(report.gpus)}")
-    return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), len(report.gpus))
+    return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), report.gpus)
 
 
 def _reported_host(settings: Settings, path: str, requirements: Sequence[Library | Tool]) -> Host:

@@ -9,6 +9,7 @@ from core.plan import Layout, NodePlan
 from core.planning.host import Host
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
+from core.planning.wording import listed
 
 GPUS_IN_A_NODE = 8
 _MOST_PROPOSED = 32
@@ -64,7 +65,7 @@ def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
     """For a model that does not fit. Further nodes are proposed only like one that is full of GPUs."""
     if host.device.architecture == CPU:
         return ()
-    in_node = host.gpus or GPUS_IN_A_NODE
+    in_node = len(host.gpus) or GPUS_IN_A_NODE
     most = max(in_node * settings.nnodes, _MOST_PROPOSED if in_node == GPUS_IN_A_NODE else 0)
     sizes = [2**n for n in range(most.bit_length()) if 2**n > settings.tp_size]
     return tuple(
@@ -116,10 +117,16 @@ def _misplaced(settings: Settings, layout: Layout, host: Host) -> Iterator[Probl
     elif layout.collectives == "nccl" and layout.tp > 1 and not settings.gpu_id_step:
         message = "with --gpu-id-step 0 the ranks share a GPU, which NCCL does not allow"
         yield Problem(message, (Edit.drop("gpu_id_step"), Edit("dist_backend", "gloo")))
-    last = settings.base_gpu_id + (layout.local_ranks - 1) * settings.gpu_id_step
-    if on_gpu and host.gpus and last >= host.gpus:
-        message = f"this node's {layout.local_ranks} ranks need GPUs up to number {last}, but {host.gpus} are visible"
-        yield Problem(message, (Edit.drop("base_gpu_id"), Edit.drop("gpu_id_step"), *_fewer_ranks(settings)))
+    last, visible = settings.base_gpu_id + (layout.local_ranks - 1) * settings.gpu_id_step, len(host.gpus)
+    elsewhere = Edit.drop("base_gpu_id"), Edit.drop("gpu_id_step"), *_fewer_ranks(settings)
+    used = {each.architecture: each for each in host.gpus[settings.base_gpu_id : last + 1 : settings.gpu_id_step or 1]}
+    if visible and last >= visible:
+        message = f"this node's {layout.local_ranks} ranks need GPUs up to number {last}, but {visible} are visible"
+        yield Problem(message, elsewhere)
+    elif len(used) > 1:
+        yield Problem(
+            f"ranks need GPUs of one architecture, and would get {listed(map(str, used.values()))}", elsewhere
+        )
 
 
 def _fewer_ranks(settings: Settings) -> tuple[Edit, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
 from core.description import ModelDescription
-from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan
+from core.plan import MOST_GRAPHED_TOKENS, Binding, KVCost, MemoryPlan, SlidingPlan
 from core.planning.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
@@ -13,8 +13,8 @@ from core.planning.wording import size
 
 _CPU_POOL_BYTES = 2 * GIB
 _CUDA_RUNTIME_BYTES = 1536 * MIB  # The driver's share, the context, library handles, graphs, and slack.
-_GRAPHED_TOKENS = 2048  # The graphs of steps with prompts keep the activations of the largest.
 _SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
+_MEMORY_SETTINGS = ("max_total_tokens", "mem_fraction_static", "max_running_requests", "chunked_prefill_size")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,11 +91,8 @@ def fit(
     loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
     loosen += (Edit("swa_full_tokens_ratio", cost.sliding.ratio / 4),) if cost.sliding else ()
     if longest < 2:
-        edits = (
-            *loosen,
-            *more_ranks,
-            *_lighter_weights(dtype, bindings),
-        )  # Those last, since they change the model's output.
+        # Lighter weights come last, since they change the model's output.
+        edits = (*loosen, *more_ranks, *_lighter_weights(dtype, bindings))
         problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
     elif settings.context_length and held_by_sequence(wanted) > tokens:
         message = (
@@ -142,9 +139,6 @@ def _cost(
     return KVCost(page_size=page_size, bytes_per_token=full, sliding=sliding)
 
 
-_MEMORY_SETTINGS = ("max_total_tokens", "mem_fraction_static", "max_running_requests", "chunked_prefill_size")
-
-
 def _lighter_weights(dtype: str, bindings: Sequence[Binding]) -> tuple[Edit, ...]:
     if dtype == "float32":
         return (Edit("dtype", "bfloat16"),)
@@ -174,8 +168,9 @@ def _reserve(
 ) -> int:
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
     widest = max(widths + [groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
+    # The graphs of steps with prompts keep the activations of the largest.
+    graphed = min(tokens, MOST_GRAPHED_TOKENS) if on_gpu and groups == 1 else 0
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
-    graphed = min(tokens, _GRAPHED_TOKENS) if on_gpu and groups == 1 else 0
     activations = (tokens + graphed) * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
     sampler = sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
     workspaces = sum(binding.workspace_bytes for binding in bindings)

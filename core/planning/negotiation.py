@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
+from core.planning.declarations import libraries_of
 from core.planning.layout import other_splits
 from core.planning.matching import Match, Matcher
 from core.planning.pins import Pin, pin_for, read_pins
@@ -234,6 +235,7 @@ def _bind(demand: Demand, chosen: Match) -> Binding:
         backend=backend.name,
         plugin=chosen.installed.plugin,
         factory=backend.factory,
+        libraries=libraries_of(backend, chosen.offer),
         graph=chosen.offer.graph,
         activation_quant=chosen.offer.activation_quant,
         workspace_bytes=backend.workspace_bytes if workspace is None else workspace,

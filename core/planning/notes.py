@@ -37,6 +37,8 @@ def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterato
         yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
     for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
         yield f"{flag(name)} has no effect: its backend was not chosen"
+    if settings.tuning_table and not plan.tuning:
+        yield "--tuning-table has no effect: it has no choice for any of these backends"
     for name in sorted(chosen & set(settings.exclude_backend)):
         yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
 

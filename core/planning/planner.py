@@ -7,11 +7,10 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from core.api import CPU, UNQUANTIZED, AttentionNeed, Library, SpeculativeNeed, WeightFormat
+from core.api import CPU, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning import memory
 from core.planning.demands import Served, alternatives
-from core.planning.host import Host
 from core.planning.layout import arrange, more_ranks, other_splits
 from core.planning.matching import Matcher
 from core.planning.negotiation import Demand, negotiate
@@ -108,7 +107,7 @@ def make_plan(
         device=device,
         layout=ranks.layout,
         node=ranks.node,
-        libraries=_libraries(stack.bindings, registry, host),
+        libraries=host.versions_of(name for each in stack.bindings for name in (each.plugin, *each.libraries)),
         dtype=dtype,
         bindings=stack.bindings,
         options={name: each.default for name, each in registry.flags.items()} | settings.options,
@@ -162,13 +161,6 @@ def _speculation(bindings: Sequence[Binding], draft: DraftPlan | None) -> Specul
             exact = any(each.graph != "device_lengths" for each in bindings if each.phase in ("decode", "verify"))
             return SpeculationPlan(need=worker.need, factory=worker.factory, draft=draft, host_planned=exact)
     return None
-
-
-def _libraries(bindings: Sequence[Binding], registry: Registry, host: Host) -> dict[str, str]:
-    chosen = [each for each in registry.backends if each.id in {binding.id for binding in bindings}]
-    required = [need.name for each in chosen for need in each.backend.requires if isinstance(need, Library)]
-    names = sorted({"torch", *required, *(each.plugin for each in chosen)})
-    return {name: str(version) for name in names if (version := host.version(name))}
 
 
 def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:

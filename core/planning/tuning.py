@@ -30,8 +30,9 @@ class Table(_Versioned, frozen=True):
         return msgspec.json.encode(self).replace(b'{"backend":', b'\n{"backend":') + b"\n"
 
     def choices_for(self, bindings: Sequence[Binding]) -> tuple[Tuned, ...]:
+        """In one order, since nodes compare them."""
         chosen = {each.id for each in bindings}
-        return tuple(each for each in self.choices if each.backend in chosen)
+        return tuple(sorted((each for each in self.choices if each.backend in chosen), key=lambda each: each.key))
 
     def problems_on(self, device: Device) -> list[Problem]:
         """Another architecture's tiles may not even fit in shared memory."""

@@ -63,16 +63,26 @@ def judge(settings: Settings, registry: Registry, *, to_serve: bool, leftovers: 
 class Judge:
     """Judges variations of one command, and reads each file only once."""
 
-    def __init__(self, original: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None) -> None:
+    def __init__(
+        self,
+        original: Settings,
+        registry: Registry,
+        *,
+        to_serve: bool,
+        leftovers: Leftovers | None,
+        counts_gpus: bool = True,
+    ) -> None:
+        """Unless it `counts_gpus`, the host has as many like its first as the flags ask for."""
+        self._counts_gpus = counts_gpus
         self._original = original
         self._registry = registry
         self._to_serve = to_serve
         self._leftovers = leftovers or Leftovers()
-        self._expected = read_saved(original.expect, "--expect") if original.expect else None
+        self._expected = read_saved(original.expect, "--expect") if original.expect is not None else None
         if self._expected and not self._expected.ok:
             raise UsageError(f"--expect {original.expect} is a refusal, which has no stack to expect")
-        self._table = read_table(original.tuning_table) if original.tuning_table else None
-        self._hosts: dict[str | None, Host] = {}
+        self._table = read_table(original.tuning_table) if original.tuning_table is not None else None
+        self._hosts: dict[tuple[str | None, int], Host] = {}
         self._matchers: dict[tuple[object, ...], Matcher] = {}
         self._shares = Shares()
         self._metadata = cache(self._read_metadata)
@@ -144,16 +154,17 @@ class Judge:
         return tuple(contests(outcome.demands, settings, self._matcher(settings)))
 
     def _matcher(self, settings: Settings) -> Matcher:
-        if (key := (settings.gpu, settings.assume)) not in self._matchers:
+        if (key := (settings.gpu, settings.base_gpu_id, settings.assume)) not in self._matchers:
             self._matchers[key] = Matcher(self._registry, self._host(settings).assuming(settings.assume))
         return self._matchers[key]
 
     def _host(self, settings: Settings) -> Host:
-        if settings.gpu not in self._hosts:
+        if (key := (settings.gpu, settings.base_gpu_id)) not in self._hosts:
             plugins = {each.plugin for each in self._registry.backends}
             visible = self._leftovers.variables.get("CUDA_VISIBLE_DEVICES")
-            self._hosts[settings.gpu] = find_host(settings, self._registry.requirements, plugins, visible)
-        return self._hosts[settings.gpu]
+            host = find_host(settings, self._registry.requirements, plugins, visible)
+            self._hosts[key] = host if self._counts_gpus else replace(host, gpus=())
+        return self._hosts[key]
 
     # These three return the message of a failure, so that it is cached too.
 

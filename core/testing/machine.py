@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import torch
 
-from core.api import CPU, GPUS, BuildContext, Library, Offer
+from core.api import CPU, GPUS, BuildContext, Offer
 from core.checks.matrices import ACTIVATIONS
 from core.errors import UsageError
 from core.ops import load_ops
+from core.planning.declarations import libraries_of
 from core.planning.host import Host, find_host
 from core.planning.matching import unmet_requirements
 from core.planning.registry import Installed, Registry, discover
@@ -57,14 +58,13 @@ class Machine:
         backend = installed.backend
         if self.device_for(offer) not in offer.traits["device"]:
             return [f"it is for {offer.traits['device']}"]
-        required = [*backend.requires, *offer.requires]
         if self.interprets:
             if installed.kind == "speculative":
                 return ["a worker runs on a whole engine, which is not interpreted"]
-            if others := {each.name for each in required if isinstance(each, Library)} - {"torch", "triton"}:
+            if others := set(libraries_of(backend, offer)) - {"torch", "triton"}:
                 return [f"the kernels of {', '.join(sorted(others))} cannot be interpreted"]
         unasked = [] if named else unmet_requirements(backend.auto_requires, self.host)
-        unmet = [f"it {each.text}" for each in unmet_requirements(required, self.host)]
+        unmet = [f"it {each.text}" for each in unmet_requirements([*backend.requires, *offer.requires], self.host)]
         return unmet or [f"it {each.text} unless it is named" for each in unasked]
 
     def excludes(self, trait: str, value: Any) -> str | None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from core.api import Library
 from core.errors import UsageError
+from core.planning.declarations import libraries_of
 from core.testing import trials
 from core.testing.design import Case, Design
 from core.testing.machine import Machine
@@ -76,7 +76,10 @@ def run_selection(
         own = [design for design in chosen if design.installed is installed]
         runnable = [design for design in own if design in planned]
         finished = all(len(results[design]) == len(planned[design]) for design in runnable)
-        reports.append(Report(installed.id, str(machine), _libraries(runnable, machine), [*map(judged, own)], finished))
+        used = machine.host.versions_of(
+            name for each in runnable for name in libraries_of(installed.backend, each.offer)
+        )
+        reports.append(Report(installed.id, str(machine), used, [*map(judged, own)], finished))
     return reports
 
 
@@ -108,9 +111,3 @@ def _why_empty(design: Design) -> str:
             reasons = [f"{trait} {value}: {reason}" for value, reason in choices.excluded.items()]
             return "; ".join(reasons) or f"it names no {trait}"
     return "no layer was found that it takes"
-
-
-def _libraries(designs: Sequence[Design], machine: Machine) -> dict[str, str]:
-    required = [each for design in designs for each in (*design.installed.backend.requires, *design.offer.requires)]
-    names = sorted({"torch", *(each.name for each in required if isinstance(each, Library))})
-    return {name: str(version) for name in names if (version := machine.host.version(name))}

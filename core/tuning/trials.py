@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from pkgutil import resolve_name
 from typing import Any
 
+import msgspec
 import torch
 
 from core.api import Choose, LinearNeed
@@ -16,6 +17,7 @@ from core.checks import LinearCase, MoECase
 from core.checks.timing import seconds_a_call
 from core.engine.build import build_context, kernel_context, select_device
 from core.engine.tuned import TunedChoices
+from core.errors import CoreError
 from core.plan import Binding, Plan, Tuned
 
 _SECONDS = 0.02
@@ -74,7 +76,7 @@ def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
         listed = list(candidates)
         distinct = [each for index, each in enumerate(listed) if each not in listed[:index]]
         if len(distinct) > 1:
-            found.setdefault(shape, []).append([Tuned(binding.id, shape, tokens, asdict(each)) for each in distinct])
+            found.setdefault(shape, []).append([_storable(binding, shape, tokens, each) for each in distinct])
         return choose_first(shape, tokens, distinct)
 
     most = _kernel(plan, binding, record).context.max_tokens
@@ -85,6 +87,15 @@ def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _storable(binding: Binding, shape: str, tokens: int, candidate: Any) -> Tuned:
+    """A table with one choice that cannot be read back would lose all its others."""
+    try:
+        fields = {"backend": binding.id, "shape": shape, "tokens": tokens, "knobs": asdict(candidate)}
+        return msgspec.convert(fields, Tuned)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise CoreError(f"{binding.id} lists {candidate!r}, not a dataclass of integers: {error}") from error
 
 
 def _kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:

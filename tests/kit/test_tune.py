@@ -11,6 +11,7 @@ from core import Engine
 from core.tuning.workers import Workers
 from tests.support.oracle import assert_matches, greedy, random_prompt
 
+LINEAR = "class Linear(LinearKernel[Prepared]):\n"
 WAYS = """
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ OTHER_MODELS = {"backend": "quant:other", "shape": "8x8", "tokens": 1, "knobs": 
 
 @pytest.fixture
 def tuning(scaffold, core, tiny, tmp_path, monkeypatch):
-    name, costs = scaffold("quant", "class Linear(LinearKernel[Prepared]):\n", WAYS), dict(COSTS)
+    name, costs = scaffold("quant", LINEAR, WAYS), dict(COSTS)
     flags = f"--device cpu --gemm-backend {name} --tuning-table"
 
     def used():
@@ -135,10 +136,18 @@ def test_it_says_at_once_why_it_cannot_start(tuning, core, tiny, tmp_path):
     assert "anything to tune" in core("tune --device cpu --tuning-table", tmp_path / "t.json", tiny("qwen3")[0])[2]
 
 
+def test_candidates_that_a_table_cannot_hold_are_refused_before_it_is_written(scaffold, core, tiny, tmp_path):
+    name = scaffold("quant", LINEAR, WAYS.replace("range(4)", "['wide', 'narrow']"))
+    status, _, errors = core("tune --device cpu --tuning-table t.json --gemm-backend", name, tiny("qwen3")[0])
+    assert status == 1 and "lists Way(number='wide'), not a dataclass of integers" in errors
+    assert not (tmp_path / "t.json").exists()
+
+
 def test_another_architectures_table_is_refused_with_a_fix(plan, tiny, tmp_path):
     table = {"schema": 1, "architecture": "sm90", "device": "H200", "choices": [OTHER_MODELS]}
     (path := tmp_path / "table.json").write_text(json.dumps(table))
-    assert plan(tiny("qwen3")[0], "--gpu h100 --tuning-table", path).json["ok"]
+    report = plan(tiny("qwen3")[0], "--gpu h100 --tuning-table", path)
+    assert report.status == 0 and "--tuning-table has no effect" in report.notes
     refusal = plan(tiny("qwen3")[0], "--gpu a100 --tuning-table", path).json
     assert "made on sm90, and this is sm80" in refusal["problems"][0]["message"]
     assert "--tuning-table" not in refusal["fixes"][0]["args"]

@@ -81,6 +81,19 @@ def test_a_base_gpu_that_is_not_there_is_a_usage_error(two_gpus, core, model):
     assert status == 2 and "the visible GPUs number 2" in errors
 
 
+def test_ranks_cannot_mix_architectures(two_gpus, plan, model):
+    report = plan(model(SMALL), "--tp 2")
+    assert "would get NVIDIA A10 (sm86) and NVIDIA B200 (sm100)" in report.refusal
+    assert report.fixes == ["drop --tp-size"]
+
+
+def test_tuning_for_many_ranks_takes_one_gpu(two_gpus, core, model, tmp_path, monkeypatch):
+    plans = []
+    monkeypatch.setattr("core.cli.tune.rounds_by_shape", plans.append)
+    core("tune", model(DENSE), "--tp 8 --tuning-table", tmp_path / "tiles.json")
+    assert [(each.device, each.layout.tp) for each in plans] == [("sm86", 8)]
+
+
 @pytest.mark.parametrize("cause", ["torch is a CPU build", "names no whole GPU", "driver does not answer"])
 def test_a_gpu_that_goes_unused_is_explained(two_gpus, core, plan, model, monkeypatch, cause):
     def mismatched():

@@ -114,6 +114,9 @@ def test_an_offer_stands_only_under_its_flag_and_with_its_libraries(install, pla
     folder, pin = model(SMALL), "--attention-backend acme"
     assert plan(folder, pin).backends("attention") == {"acme"}
     assert {"drop --acme-mode", "install acme-kernels==2"} <= set(plan(folder, pin, "--acme-mode fast").fixes)
+    installed = "--assume acme-kernels==2.5"
+    assert plan(folder, pin, installed, "--acme-mode fast").json["libraries"]["acme-kernels"] == "2.5"
+    assert "acme-kernels" not in plan(folder, pin, installed).json["libraries"]
     assert "--acme-mode none, which offers nothing" in plan(folder, pin, "--acme-mode none").refusal
 
 
