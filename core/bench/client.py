@@ -1,6 +1,7 @@
 """Sends a workload, with no more requests open at once than it allows."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ class Run:
 
 
 def run(target: Target, workload: Workload, seed: str, *, warm_up: bool = True) -> Run:
-    """The warm-up is one wave of short replies, to prompts of its own, which are no use in a prefix cache."""
+    """The warm-up is one wave of short replies, to prompts of its own. At a rate, it is a second's worth."""
     return asyncio.run(_run(target, workload, seed, warm_up))
 
 
@@ -60,12 +61,14 @@ async def _run(target: Target, workload: Workload, seed: str, warm_up: bool) -> 
     key = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),  # Or a load balancer's cookie would send everything to one replica.
         headers=key | {"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(sock_connect=target.timeout, sock_read=target.timeout),
     ) as session:
         model, url = target.model or await _first_model(session, target.base), target.base + _ROUTES[workload.api]
         if warm_up:
-            wave, few = min(workload.requests, workload.concurrency), min(workload.output_tokens[1], _WARM_UP_TOKENS)
+            wave = min(workload.requests, workload.concurrency, math.ceil(workload.rate or workload.requests))
+            few = min(workload.output_tokens[1], _WARM_UP_TOKENS)
             short = replace(workload, requests=wave, output_tokens=(few, few), rate=None)
             if not (trial := await _send_all(session, url, short, model, f"warm-up {seed}")).replies:
                 raise CoreError(f"no request to {url} succeeded: {trial.failures.most_common(1)[0][0]}")

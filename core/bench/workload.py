@@ -14,7 +14,7 @@ land large last later life light line little long look make many might more most
 night number old open other over own part people place play point public right room same say school see seem set show
 side small sound state still study such take tell thing think time turn under use very want water way well where word
 work world write year young""".split()  # noqa: SIM905
-_SPECIAL_IDS = 0.01
+_SPECIAL_SHARE = 0.01
 """Many vocabularies begin with special tokens, so prompts leave out this share of the ids."""
 
 
@@ -51,7 +51,7 @@ class Workload:
             arrival += gap / self.rate if self.rate else 0
 
     def _tokens(self, rng: random.Random, count: int) -> list[Any]:
-        ids = range(int(self.vocabulary * _SPECIAL_IDS), self.vocabulary)
+        ids = range(int(self.vocabulary * _SPECIAL_SHARE), self.vocabulary)
         return rng.choices(_WORDS, k=count) if self.api == "chat" else rng.choices(ids, k=count)
 
     def _prompt(self, tokens: list[Any]) -> dict[str, Any]:

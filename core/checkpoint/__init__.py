@@ -1,1 +1,1 @@
-"""A model's files. Only `loader` imports torch or reads weight data."""
+"""A model's files. Only `loader` reads weight data, and only it and `assembly` import torch."""

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from typing import get_args
 
@@ -14,8 +15,9 @@ from core.cli.numbers import amount, positive, span, whole
 from core.errors import UsageError
 from core.planning.settings import KEY_VARIABLE
 
-_MOST_TOKENS = 200_000_000
+_MOST_REQUESTS, _MOST_TOKENS = 1_000_000, 200_000_000
 """Prompts are all made before the clock starts."""
+_OTHER_FILES = 256
 
 
 def add_bench_command(add_command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -46,8 +48,10 @@ def _bench(arguments: argparse.Namespace) -> int:
 
     arguments.concurrency = arguments.concurrency or (arguments.requests if arguments.rate else 16)
     workload = Workload(**{each.name: getattr(arguments, each.name) for each in fields(Workload)})
-    if workload.requests * (workload.shared_prefix + workload.input_tokens[1]) > _MOST_TOKENS:
-        raise UsageError(f"the prompts of one run may hold {_MOST_TOKENS:,} tokens in all; lower --requests")
+    tokens = workload.requests * (workload.shared_prefix + workload.input_tokens[1])
+    if workload.requests > _MOST_REQUESTS or tokens > _MOST_TOKENS:
+        raise UsageError(f"a run may have {_MOST_REQUESTS:,} prompts, of {_MOST_TOKENS:,} tokens; lower --requests")
+    _allow_connections(workload.concurrency)
     key = usable_key(os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key)
     target, seed = Target(arguments.url, arguments.model, key, arguments.timeout), arguments.seed or os.urandom(4).hex()
     figures = summarize(run(target, workload, seed, warm_up=arguments.warm_up))
@@ -57,3 +61,13 @@ def _bench(arguments: argparse.Namespace) -> int:
     else:
         print(f"{figures.model!r} at {target.base}, seed {seed}", *as_lines(figures), sep="\n")
     return 1 if figures.failures else 0
+
+
+def _allow_connections(count: int) -> None:
+    """Each is an open file, and a shell often allows 1,024."""
+    import resource  # Windows has none, and can still plan.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := count + _OTHER_FILES):
+        with suppress(ValueError, OSError):  # The requests that fail will say why.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

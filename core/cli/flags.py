@@ -9,8 +9,8 @@ from core.cli.sglang_flags import FOREIGN, Foreign, family_of
 from core.errors import UsageError
 from core.planning.providers import flags_of_absent_plugins
 from core.planning.registry import Registry
-from core.planning.settings import COMMAND_FLAGS, flag, setting_infos, suggestion
-from core.planning.wording import some
+from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
+from core.planning.wording import some, suggestion
 
 GRAPH_SIZES = "cuda_graph_bs"
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:=(.*))?", re.DOTALL)

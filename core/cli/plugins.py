@@ -25,7 +25,7 @@ def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) 
     return "\n\n".join([*sections, *registry.failures])
 
 
-def offer_terms(offer: Offer) -> list[str]:
+def _offer_terms(offer: Offer) -> list[str]:
     terms = [f"{trait} {accepted}" for trait, accepted in offer.traits.items()] + [f"graph {offer.graph}"]
     terms += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
     terms += [] if offer.priority is None else [f"priority {offer.priority}"]
@@ -49,7 +49,7 @@ def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
     if backend.auto_requires:
         yield _field("auto", f"chosen unpinned only with {listed(backend.auto_requires)}")
     for number, offer in enumerate(backend.offers, 1):
-        terms = offer_terms(offer)
+        terms = _offer_terms(offer)
         if offer.has_run_on is not None and (untried := (backend.has_run_on & offer.devices) - offer.has_run_on):
             terms.append(f"this offer has never run on {OneOf(frozenset(untried))}")
         yield _field(f"offer {number}", "; ".join(terms))

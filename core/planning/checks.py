@@ -10,7 +10,8 @@ from core.errors import UsageError
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_flag
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, suggestion
+from core.planning.settings import Settings, flag
+from core.planning.wording import suggestion
 
 _PARSERS: Mapping[str, tuple[Sequence[str], Mapping[str, str]]] = {
     "tool_call_parser": (names.TOOL_CALL_PARSERS, names.TOOL_CALL_ALIASES),

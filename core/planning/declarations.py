@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Set
+from types import UnionType
 from typing import get_args
 
 import pluggy
@@ -18,14 +19,17 @@ from core.api import (
     Library,
     MoEBackend,
     Offer,
+    OneOf,
     QuantBackend,
     SpeculativeBackend,
     Tool,
     WeightFormat,
+    dtype_bytes,
 )
 from core.api.hooks import PROJECT, Hooks
 from core.api.offers import neutral_values
-from core.planning.settings import core_flags, flag, suggestion
+from core.planning.settings import core_flags, flag
+from core.planning.wording import suggestion
 
 Declaration = Backend | WeightFormat | KVLayout
 _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
@@ -33,6 +37,13 @@ _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     "core_moe_runners": (MoEBackend,),
     "core_attention_backends": (AttentionBackend, KVLayout),
     "core_speculative_workers": (SpeculativeBackend,),
+}
+_FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
+    **dict.fromkeys(["priority", "workspace_bytes"], (int, "an integer")),
+    **dict.fromkeys(["has_run_on", "variants"], (Set, "a set")),
+    **dict.fromkeys(
+        ["aliases", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"], (list | tuple | Set, "a list")
+    ),
 }
 _IMPORT_PATH = re.compile(r"[\w.]+(:[\w.]+)?")
 
@@ -60,6 +71,7 @@ def declarations_of(plugin: object) -> Iterator[Declaration]:
                 if not isinstance(declaration, _RETURNS[hook]):
                     raise TypeError(f"{hook} returned {type(declaration).__name__} in its list, not {expected}")
                 _check_names(declaration)
+                _check_fields(declaration, declaration.name)
                 if isinstance(declaration, Backend):
                     _validate(declaration)
                 yield declaration
@@ -87,15 +99,35 @@ def _check_names(declaration: Declaration) -> None:
         raise TypeError(f"{name} names its code as {path!r}, not as a string 'module:attribute'")
 
 
+def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:
+    """In an offer, None leaves a field to the backend."""
+    for name, value in ((name, getattr(declared, name)) for name in _FIELDS if hasattr(declared, name)):
+        kind, description = _FIELDS[name]
+        if not (isinstance(value, kind) or (value is None and isinstance(declared, Offer))):
+            raise TypeError(f"{name} of {owner} is {value!r}, not {description}")
+    for spec in declared.tensors if isinstance(declared, WeightFormat) else ():
+        try:
+            dtype_bytes(spec.dtype or "float32")
+        except KeyError:
+            raise ValueError(f"the {spec.suffix} of {owner} has the unknown dtype {spec.dtype!r}") from None
+
+
+def _check_page_sizes(offer: Offer, owner: str) -> None:
+    """The planner takes page sizes from offers, so a malformed one would stop every plan."""
+    sizes = offer.traits.get("page_size")
+    if isinstance(sizes, OneOf) and (wrong := [each for each in sizes.values if type(each) is not int or each < 1]):
+        raise ValueError(f"page_size of {owner} has {min(map(repr, wrong))}, not an integer above 0")
+
+
 def _validate(backend: Backend) -> None:
     neutral = neutral_values(backend.NEED)
     if not backend.offers:
         raise ValueError(f"{backend.name} has no offers")
     if not isinstance(backend.offers, list | tuple) or not all(isinstance(each, Offer) for each in backend.offers):
         raise TypeError(f"the offers of {backend.name} are not a list of Offer")
-    if not isinstance(backend.has_run_on, Set):
-        raise TypeError(f"has_run_on of {backend.name} is {backend.has_run_on!r}, not a set")
     for offer in backend.offers:
+        _check_fields(offer, f"an offer of {backend.name}")
+        _check_page_sizes(offer, backend.name)
         if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
             raise ValueError(f"an offer of {backend.name} leaves out {', '.join(missing)}, which every need has")
         if strangers := offer.when.keys() - {each.name for each in backend.flags}:
@@ -112,9 +144,8 @@ def _validate(backend: Backend) -> None:
             raise TypeError(f"{backend.name} requires {requirement!r}, which is neither a Library nor a Tool")
         if isinstance(requirement, Library):
             SpecifierSet(requirement.versions)
-    if not isinstance(backend.priority, int):
-        raise TypeError(f"the priority of {backend.name} is {backend.priority!r}, not an integer")
     for each in backend.flags:
+        _check_fields(each, flag(each.name))
         if taken := set(map(flag, names_of(each))) & {*core_flags(), "--help", "--json"}:
             raise ValueError(f"the flag {min(taken)} of {backend.name} is one of core's own")
         if each.default not in each.choices:

@@ -12,8 +12,8 @@ from core.planning.matching import Match, Matcher
 from core.planning.pins import Pin, pin_for, read_pins
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_backend
-from core.planning.settings import Settings, flag, nearest, suggestion
-from core.planning.wording import layer_ranges
+from core.planning.settings import Settings, flag
+from core.planning.wording import layer_ranges, nearest, suggestion
 
 _SETTING_BEHIND_TRAIT = {
     "kv_dtype": "kv_cache_dtype",

@@ -9,9 +9,10 @@ from core.description import ModelDescription
 from core.plan import Plan
 from core.planning.host import parse_assumption
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, suggestion
+from core.planning.settings import Settings, flag
 from core.planning.stored import StoredModel
 from core.planning.tensors import has_cache_scales
+from core.planning.wording import suggestion
 
 
 def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from core.checkpoint.config import Config
 from core.planning.problems import Edit, Problem
-from core.planning.settings import nearest
+from core.planning.wording import nearest
 
 _TEXT, _FULL = "text_config", "full_attention"
 _MERGED = (_TEXT, "vision_config", "audio_config", "rope_parameters", _FULL, "sliding_attention")

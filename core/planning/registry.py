@@ -1,22 +1,16 @@
 """Finding plugins and collecting what they declare. One that is broken is reported and skipped."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 
-from core.api import (
-    Backend,
-    Flag,
-    Kind,
-    KVLayout,
-    Library,
-    Tool,
-    WeightFormat,
-)
+from core.api import Backend, Flag, Kind, KVLayout, Library, Tool, WeightFormat
 from core.errors import UsageError
 from core.planning.declarations import Declaration, declarations_of, names_of, requirements_of
-from core.planning.settings import flag, suggestion
+from core.planning.wording import suggestion
 
 GROUP = "core.plugins"
 CORE_DISTRIBUTION = "core-serve"
@@ -67,10 +61,6 @@ class Registry:
         return {own.name: own for each in self.backends for own in each.backend.flags}
 
     @property
-    def flag_spellings(self) -> list[str]:
-        return [flag(name) for each in self.flags.values() for name in names_of(each)]
-
-    @property
     def requirements(self) -> list[Library | Tool]:
         return [requirement for each in self.backends for requirement in requirements_of(each.backend)]
 
@@ -93,7 +83,8 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
     failures = []
     for name, plugin in plugins:
         try:
-            declarations = list(declarations_of(plugin.load() if isinstance(plugin, EntryPoint) else plugin))
+            with redirect_stdout(sys.stderr):  # A library's banner would spoil `--json`.
+                declarations = list(declarations_of(plugin.load() if isinstance(plugin, EntryPoint) else plugin))
             claims = [claim for declaration in declarations for claim in _claims(declaration)]
             for index, claim in enumerate(claims):
                 if claim in owners or claim in claims[:index]:

@@ -1,8 +1,7 @@
 """What an operator asks for. Each field is a flag, under SGLang's name for it."""
 
-import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -12,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from core.errors import UsageError
+from core.planning.wording import suggestion
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
@@ -266,14 +266,6 @@ def _host_and_port(given: str) -> str:
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError("it takes HOST:PORT")
     return address
-
-
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    return f" (did you mean {meant}?)" if (meant := nearest(word, known)) else ""
 
 
 def to_arguments(settings: Settings, spelt_out: Collection[str] = ()) -> list[tuple[str, ...]]:

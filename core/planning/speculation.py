@@ -7,8 +7,9 @@ from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_algorithm
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, nearest, setting_infos, suggestion
+from core.planning.settings import Settings, flag, setting_infos
 from core.planning.stored import StoredModel
+from core.planning.wording import nearest, suggestion
 
 _DEFAULT_STEPS = 3
 _DRAFT_NAMES = {"mtp": "an MTP layer in the target", "eagle": "an EAGLE draft", "eagle3": "an EAGLE3 draft"}

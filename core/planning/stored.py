@@ -59,10 +59,10 @@ def _as_stored(model: ModelDescription, config: Config, metadata: Metadata, regi
     quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
     if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
         quantization = {}
-    claims = {name: _claimant(quantization, name, registry) for name in _quantizable(model)}
+    claims, causes = _claims(quantization, list(_quantizable(model)), registry)
     by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
-    if causes := _explanations(quantization, [name for name, each in claims.items() if not each], registry):
+    if causes:
         problems += [Problem(f"the checkpoint's quantization cannot be read: {cause}") for cause in causes]
     elif quantization and model.draft_kind != "mtp" and not any(claims.values()):  # Exporters often skip an MTP layer.
         problems.append(_unreadable(quantization, registry))
@@ -73,13 +73,13 @@ def _as_stored(model: ModelDescription, config: Config, metadata: Metadata, regi
     return StoredModel(metadata, model, dtype, formats, tuple(problems))
 
 
-def is_quantizable(site: WeightedSite) -> bool:
+def _is_quantizable(site: WeightedSite) -> bool:
     return not (isinstance(site, LinearSite) and site.plain)
 
 
 def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, WeightFormat]:
     return {
-        site.name: stored.formats[site.name] if not is_quantizable(site) or _is_expanded(site) else target
+        site.name: stored.formats[site.name] if not _is_quantizable(site) or _is_expanded(site) else target
         for site in stored.description.weighted_sites
     }
 
@@ -102,26 +102,34 @@ def _parts(site: WeightedSite) -> Iterator[tuple[Matrix, Part]]:
 
 
 def _quantizable(model: ModelDescription) -> Iterator[str]:
-    return (part.module(0) for site in model.weighted_sites if is_quantizable(site) for _, part in _parts(site))
+    return (part.module(0) for site in model.weighted_sites if _is_quantizable(site) for _, part in _parts(site))
 
 
-def _claimant(quantization: Mapping[str, Any], module: str, registry: Registry) -> WeightFormat | None:
-    return next((each for each in registry.formats.values() if _ask(each, each.match, quantization, module)), None)
+def _claims(
+    quantization: Mapping[str, Any], modules: Sequence[str], registry: Registry
+) -> tuple[dict[str, WeightFormat | None], list[str]]:
+    """Each module's format, and what the formats have to say of the modules that have none.
 
+    One plugin's format may trip over the config of another's, so that counts only if none can read it.
+    """
+    claims: dict[str, WeightFormat | None] = dict.fromkeys(modules)
+    unclaimed, causes, faults = modules if quantization else [], [], []
 
-def _explanations(quantization: Mapping[str, Any], modules: Sequence[str], registry: Registry) -> list[str]:
-    askers = {each.explain: each for each in registry.formats.values()}  # A family of formats shares one function.
-    causes = (_ask(each, explain, quantization, module) for explain, each in askers.items() for module in modules)
-    return list(dict.fromkeys(filter(None, causes)))
+    def ask(asked: WeightFormat, question: Callable[[Mapping[str, Any], str], Any]) -> dict[str, Any]:
+        try:
+            return {module: answer for module in unclaimed if (answer := question(quantization, module))}
+        except Exception as error:
+            faults.append(f"the quantization config is malformed for {asked.name}: {error!r}")
+            return {}
 
-
-def _ask(
-    asked: WeightFormat, question: Callable[[Mapping[str, Any], str], Any], quantization: Mapping[str, Any], module: str
-) -> Any:
-    try:
-        return question(quantization, module) if quantization else None
-    except Exception as error:
-        raise CheckpointError(f"the quantization config is malformed for {asked.name}: {error!r}") from error
+    for each in registry.formats.values():
+        claims |= dict.fromkeys(ask(each, each.match), each)
+        unclaimed = [module for module in unclaimed if not claims[module]]
+    for each in {each.explain: each for each in registry.formats.values()}.values():  # A family shares one function.
+        causes += ask(each, each.explain).values()
+    if faults and not any(claims.values()):
+        raise CheckpointError(faults[0])
+    return claims, list(dict.fromkeys(causes))
 
 
 def _formats_by_module(

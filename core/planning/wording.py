@@ -1,5 +1,6 @@
-"""How reports write sizes, layers, lists and tables."""
+"""How reports write sizes, layers, lists, suggestions and tables."""
 
+import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -40,6 +41,14 @@ def some(items: list[str], shown: int = 3) -> str:
 def listed(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return f" (did you mean {meant}?)" if (meant := nearest(word, known)) else ""
 
 
 def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from core.planning.wording import counted
 from core.testing.design import Case, Design
 from core.testing.trials import Outcome, Outcomes, Status, verdict
 
@@ -60,7 +61,8 @@ class Report(Struct, frozen=True):
     @property
     def summary(self) -> str:
         passed, failed = sum(each.passed for each in self.offers), sum(len(each.failures) for each in self.offers)
-        counts = f"{failed} of {_cases(passed + failed)} failed" if failed else f"{_cases(passed)} passed"
+        cases = counted(passed + failed, "case")
+        counts = f"{failed} of {cases} failed" if failed else f"{cases} passed"
         return f"{self.backend}: {counts if self.ran else 'nothing ran'}{'' if self.finished else ', and time ran out'}"
 
     def __str__(self) -> str:
@@ -134,10 +136,6 @@ def _first(outcomes: Sequence[Outcome], *statuses: Status) -> Outcome | None:
     return next(ranked, outcomes[0] if outcomes else None)
 
 
-def _cases(count: int) -> str:
-    return f"{count} case{'s' * (count != 1)}"
-
-
 def _lines(offer: OfferReport) -> Iterator[str]:
     yield _wrapped(f"  offer {offer.number}: ", offer.summary)
     if offer.obstacle:
@@ -150,7 +148,7 @@ def _lines(offer: OfferReport) -> Iterator[str]:
     for failure in offer.failures[:_FAILURES_SHOWN]:
         yield f"\n    {failure.check}: {textwrap.indent(failure.message, ' ' * 6).lstrip()}\n      {failure.command}"
     if (more := len(offer.failures) - _FAILURES_SHOWN) > 0:
-        yield f"\n    and {_cases(more)} more"
+        yield f"\n    and {counted(more, 'case')} more"
 
 
 def _wrapped(lead: str, text: str) -> str:

@@ -62,6 +62,7 @@ DEEPSEEK = {
     "vocab_size": 129280,
     "max_position_embeddings": 163840,
 }
+SPARSE = {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 SMALL = DENSE | {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -72,6 +73,7 @@ SMALL = DENSE | {
     "vocab_size": 256,
     "max_position_embeddings": 512,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}}
 NVFP4 = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
 

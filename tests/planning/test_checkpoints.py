@@ -6,10 +6,9 @@ import os
 
 import pytest
 
-from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL
+from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, YARN
 
 UP = "model.layers.1.mlp.up_proj"
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 FP8_BY_TENSOR = {"quantization_config": {"quant_method": "fp8"}}
 
 
@@ -81,6 +80,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_the_field_at_fault(h100, m
     ("file", "text", "complaint"),
     [
         ("config.json", '{"a": 1,}', "config.json is not valid JSON"),
+        pytest.param("config.json", "[" * 10**5, "config.json is not valid JSON", id="nested"),
         ("config.json", "[]", "config.json must hold a JSON object"),
         ("hf_quant_config.json", "", "hf_quant_config.json is not valid JSON"),
         ("hf_quant_config.json", '{"quantization": "NVFP4"}', 'hf_quant_config.json: quantization is "NVFP4"'),

@@ -6,9 +6,7 @@ import shlex
 import pytest
 
 from core.api import Library
-from tests.planning.support import DEEPSEEK, DENSE, MOE, attention, attention_offer, plugin
-
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+from tests.planning.support import DEEPSEEK, DENSE, MOE, YARN, attention, attention_offer, plugin
 
 
 def override(fields):

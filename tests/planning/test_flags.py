@@ -9,7 +9,7 @@ from core.cli.sglang_flags import FOREIGN
 from core.errors import UsageError
 from core.planning.providers import PROVIDERS
 from core.planning.registry import discover
-from core.planning.settings import core_flags
+from core.planning.settings import core_flags, flag
 from tests.planning.support import DEEPSEEK, NVFP4, SMALL, words
 
 REGISTRY = discover()
@@ -61,7 +61,8 @@ def test_a_mistake_is_named_with_what_was_meant(typed, complaint):
 
 
 def test_every_foreign_flag_is_answered_by_name_and_no_free_value_is_repeated():
-    assert not {f"--{each.name}" for each in FOREIGN} & {*core_flags(), *REGISTRY.flag_spellings}
+    of_plugins = [flag(name) for each in REGISTRY.flags.values() for name in (each.name, *each.aliases)]
+    assert not {f"--{each.name}" for each in FOREIGN} & {*core_flags(), *of_plugins}
     for each in FOREIGN:
         name = "--" + each.name.replace("*", "zz")
         value = [] if each.is_switch else ["7" if each.neutral else SECRET]

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core import Engine, SamplingParams
-from core.api import ANY, Flag, KnownDefect, Library, Offer, TensorSpec, WeightFormat, hookimpl
+from core.api import ANY, Flag, KnownDefect, KVLayout, Library, Offer, TensorSpec, WeightFormat, hookimpl
 from core.cli import main
-from tests.planning.support import DENSE, attention, attention_offer, plugin
+from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
 from tests.support.checkpoints import edit_config
 
 
@@ -19,6 +19,16 @@ def with_flag(name, default="a"):
     return plugin(attention(flags=[Flag(name=name, help="", choices=["a", "b"], default=default)]))
 
 
+def dequantize(tensors):
+    return tensors["codes"].float() * tensors["step"]
+
+
+INT8 = WeightFormat(
+    name="acme_int8",
+    match=lambda quantization, module: quantization.get("quant_method") == "acme" and ".mlp." in module,
+    tensors=[TensorSpec("codes", "int8"), TensorSpec("step", "float32", block=(1, 0))],
+    dequantize="tests.planning.test_plugins:dequantize",
+)
 BROKEN = {
     "ZeroDivisionError": SimpleNamespace(core_moe_runners=hookimpl(lambda: 1 / 0)),
     "unknown hook core_moe_runner (did you mean core_moe_runners?)": SimpleNamespace(
@@ -43,6 +53,14 @@ BROKEN = {
     "unknown trait windw (did you mean window?)": plugin(attention(offers=[attention_offer(windw=ANY)])),
     "unknown graph support 'yes'": plugin(attention(offers=[attention_offer(graph="yes")])),
     "priority of acme is 'high'": plugin(attention(priority="high")),
+    "priority of an offer of acme is 'low'": plugin(attention(offers=[attention_offer(priority="low")])),
+    "workspace_bytes of acme is 1000000000.0, not an integer": plugin(attention(workspace_bytes=1e9)),
+    "aliases of acme is 'old', not a list": plugin(attention(aliases="old")),
+    "page_size of acme has '64', not an integer": plugin(attention(offers=[attention_offer(page_size={16, "64"})])),
+    "variants of wide is ['gqa'], not a set": plugin(
+        KVLayout(name="wide", variants=["gqa"], bytes_per_token=len, factory="nowhere:cache")
+    ),
+    "codes of acme_int8 has the unknown dtype 'int9'": plugin(replace(INT8, tensors=[TensorSpec("codes", "int9")])),
     "InvalidSpecifier": plugin(attention(requires=[Library("acme-lib", "1.0")])),
     "name 'triton' is taken by core-serve": plugin(attention(), attention("triton")),
     "--page-size of acme is one of core's own": with_flag("page_size"),
@@ -77,16 +95,16 @@ def test_an_installed_plugin_that_fails_to_import_is_reported(plan, model, tmp_p
     assert report.status == 0 and f"plugin acme was skipped: {cause}" in report.notes
 
 
-def dequantize(tensors):
-    return tensors["codes"].float() * tensors["step"]
+def test_what_a_plugin_prints_stays_out_of_the_json(install, plan, model):
+    install(acme=SimpleNamespace(core_attention_backends=hookimpl(lambda: print("Acme 1.0") or [attention()])))
+    assert plan(model(DENSE), "--gpu h100").backends("attention") == {"acme"}
 
 
-INT8 = WeightFormat(
-    name="acme_int8",
-    match=lambda quantization, module: quantization.get("quant_method") == "acme" and ".mlp." in module,
-    tensors=[TensorSpec("codes", "int8"), TensorSpec("step", "float32", block=(1, 0))],
-    dequantize="tests.planning.test_plugins:dequantize",
-)
+def test_a_format_that_trips_over_anothers_config_does_not_stop_it(install, plan, model):
+    install(acme=plugin(replace(INT8, match=lambda quantization, module: quantization["bits"] == 8)))
+    assert plan(model(DENSE | FP8), "--gpu h100").backends("quant", weight_format="fp8_block") == {"triton"}
+    refusal = plan(model(DENSE | {"quantization_config": {"quant_method": "acme"}}), "--gpu h100").refusal
+    assert "malformed for acme_int8: KeyError('bits')" in refusal
 
 
 def test_a_weight_format_needs_only_a_dequantizer_to_be_planned_and_served(install, plan, tiny, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from core.planning.hardware import PROFILES
 from core.planning.registry import GROUP, collect, discover
 from core.planning.report import to_text
 from core.planning.verdict import judge
-from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4
+from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SPARSE
 from tests.support.checkpoints import FAMILIES
 from tests.support.drafts import PAIRS
 from tests.support.quantized import QUANTIZED, write_quantized
@@ -27,7 +27,6 @@ REGISTRY = discover()
 PLUGINS = [(each.dist.name, each) for each in entry_points(group=GROUP)]
 
 MTP = {"num_nextn_predict_layers": 1}
-SPARSE = {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 CONFIGS = [
     DENSE | {"num_hidden_layers": 8},
     DENSE | {"num_hidden_layers": 4, "num_attention_heads": 28, "num_key_value_heads": 4},

@@ -6,7 +6,7 @@ from core.planning.registry import discover
 from core.planning.settings import make_settings
 from core.planning.verdict import judge
 from core.server.router import Router
-from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL
+from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, SPARSE
 
 R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
 
@@ -69,14 +69,8 @@ def test_ranks_that_share_a_gpu_cannot_each_take_all_of_it(model):
 
 
 def test_one_fix_mends_many_pins(plan, model):
-    sparse = {
-        "architectures": ["DeepseekV32ForCausalLM"],
-        "index_topk": 2048,
-        "index_n_heads": 64,
-        "index_head_dim": 128,
-    }
     pins = "--moe-runner-backend flashinfer_trtllm --fp4-gemm-backend flashinfer_cutlass --nsa-decode-backend trtllm"
-    report = plan(model(DEEPSEEK | sparse, NVFP4), "--gpu h200 --tp 8 --page-size 16 --kv-cache-dtype bfloat16", pins)
+    report = plan(model(DEEPSEEK | SPARSE, NVFP4), "--gpu h200 --tp 8 --page-size 16 --kv-cache-dtype bfloat16", pins)
     assert report.fixes[0] == "drop --nsa-decode-backend, --moe-runner-backend, --fp4-gemm-backend"
 
 

@@ -9,10 +9,20 @@ import pytest
 
 from core.planning.hardware import PROFILES
 from core.planning.wording import ranges
-from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, attention, attention_offer, plugin, write_model
+from tests.planning.support import (
+    DEEPSEEK,
+    DENSE,
+    FP8,
+    MOE,
+    NVFP4,
+    SPARSE,
+    attention,
+    attention_offer,
+    plugin,
+    write_model,
+)
 
-V32 = DEEPSEEK | {"architectures": ["DeepseekV32ForCausalLM"], "num_hidden_layers": 61, "num_nextn_predict_layers": 1}
-V32 |= {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+V32 = DEEPSEEK | SPARSE | {"num_hidden_layers": 61, "num_nextn_predict_layers": 1}
 V32_NVFP4 = NVFP4 | {"exclude_modules": ["lm_head", "model.layers.61*", "*_a_proj*", "*_b_proj", "*indexer*"]}
 
 

@@ -3,11 +3,10 @@
 import pytest
 
 from core.api import Flag, Library
-from tests.planning.support import DEEPSEEK, FP8, SMALL, attention, attention_offer, plugin
+from tests.planning.support import DEEPSEEK, FP8, SMALL, SPARSE, attention, attention_offer, plugin
 from tests.support.sparse import NSA
 
-INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
-V32 = DEEPSEEK | FP8 | INDEXER | {"architectures": ["DeepseekV32ForCausalLM"]}
+V32 = DEEPSEEK | FP8 | SPARSE
 FP8_CACHE = "--kv-cache-dtype fp8_e4m3"
 
 

@@ -1,6 +1,7 @@
 """`core bench`, against core and against a server that misbehaves."""
 
 import json
+import resource
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -75,6 +76,22 @@ def test_failures_are_counted_by_cause_and_the_key_is_sent_but_not_shown(bench, 
     assert {(key, "ignore_eos" in body) for key, body in seen} == {("Bearer sesame", False)} and "sesame" not in output
 
 
+def test_at_a_rate_the_warm_up_is_a_seconds_requests_and_not_the_whole_run(bench, stranger):
+    url, seen = stranger
+    bench(url, "--model m --requests 6 --rate 2.5 --input-tokens 8 --output-tokens 9 --seed 1")
+    assert [body["max_tokens"] for _, body in seen] == [8] * 3 + [9] * 6
+
+
+def test_it_may_open_more_connections_than_the_shell_allows_files(bench, stranger):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1000, before[1]))
+        bench(stranger[0], "--model m --no-warm-up --requests 3 --concurrency 1000")
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 def test_a_server_that_is_silent_or_absent_is_named(bench):
     with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -93,6 +110,7 @@ def test_a_server_that_is_silent_or_absent_is_named(bench):
         ("--requests 0", "above 0"),
         ("--rate nan", "above 0"),
         ("--requests 1,000,000 --input-tokens 1,000", "lower --requests"),
+        ("--requests 100,000,000 --input-tokens 1", "lower --requests"),
         ("--api-key 'ses\name'", "line break"),
     ],
 )
