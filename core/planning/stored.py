@@ -113,7 +113,7 @@ def _claims(
     One plugin's format may trip over the config of another's, so that counts only if none can read it.
     """
     claims: dict[str, WeightFormat | None] = dict.fromkeys(modules)
-    unclaimed, causes, faults = modules if quantization else [], [], []
+    unclaimed, causes, faults = modules if quantization else [], list[str](), list[str]()
 
     def ask(asked: WeightFormat, question: Callable[[Mapping[str, Any], str], Any]) -> dict[str, Any]:
         try:
