@@ -13,6 +13,8 @@ LARGEST = 1e30
 """A bound on floats, because Python reads `Infinity` as JSON."""
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
+_MOST = {"num_hidden_layers": 1024, **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 2**14)}
+"""A plan walks over each of these, so a slip of the finger would hang it."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -45,9 +47,12 @@ class Config:
         if value is None:
             return default
         try:
-            return msgspec.convert(value, kind, strict=False)
+            converted = msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError as error:
             raise self.error(key, f"is {json.dumps(value)}: {error}") from error
+        if key in _MOST and converted > _MOST[key]:
+            raise self.error(key, f"is {converted}, and {_MOST[key]} is the most")
+        return converted
 
     def require(self, key: str, kind: Any) -> Any:
         value = self.get(key, kind)

@@ -14,7 +14,13 @@ from core.planning.wording import size
 _CPU_POOL_BYTES = 2 * GIB
 _CUDA_RUNTIME_BYTES = 1536 * MIB  # The driver's share, the context, library handles, graphs, and slack.
 _SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
-_MEMORY_SETTINGS = ("max_total_tokens", "mem_fraction_static", "max_running_requests", "chunked_prefill_size")
+_MEMORY_SETTINGS = (
+    "max_total_tokens",
+    "mem_fraction_static",
+    "max_running_requests",
+    "chunked_prefill_size",
+    "page_size",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from packaging.utils import canonicalize_name
 
 from core.api import E4M3, Library
-from core.description import ModelDescription
 from core.plan import Plan
 from core.planning.host import parse_assumption
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag
+from core.planning.settings import Settings, flag, given_settings
 from core.planning.stored import StoredModel
 from core.planning.tensors import has_cache_scales
 from core.planning.wording import suggestion
@@ -38,15 +37,26 @@ def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterato
         yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
     for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
         yield f"{flag(name)} has no effect: its backend was not chosen"
+    if (largest := settings.cuda_graph_max_bs) and largest not in plan.graph_batch_sizes:
+        cause = f"a step has at most {plan.max_sequences} requests" if plan.graph_batch_sizes else "there are no graphs"
+        yield f"--cuda-graph-max-bs {largest} has no effect: {cause}"
     if settings.tuning_table and not plan.tuning:
         yield "--tuning-table has no effect: it has no choice for any of these backends"
     for name in sorted(chosen & set(settings.exclude_backend)):
         yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
 
 
-def idle_flags(settings: Settings, model: ModelDescription) -> Iterator[str]:
+def idle_flags(settings: Settings, stored: StoredModel) -> Iterator[str]:
+    model = stored.description
     if settings.ep_size > 1 and not model.experts:
         yield "--ep-size has no effect on a model without experts"
+    if settings.enable_dp_attention and settings.dp_size == settings.attn_dp_size == 1:
+        yield "--enable-dp-attention has no effect without --dp-size"
+    if settings.revision and not stored.metadata.source.repo:
+        yield "--revision has no effect on a folder"
+    if not any(site.window for site in model.attentions):
+        for name in given_settings(settings, ["swa_full_tokens_ratio", "disable_hybrid_swa_memory"]):
+            yield f"{flag(name)} has no effect on a model without sliding layers"
 
 
 def unknown_names(settings: Settings, registry: Registry) -> Iterator[str]:

@@ -94,7 +94,7 @@ def make_plan(
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
     problems += (*table.problems_on(host.device),) if table else ()
     notes = [*registry.failures, *host.notes, *checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
-    notes += [*ranks.notes, *towers.notes, *unknown_names(settings, registry), *idle_flags(settings, model)]
+    notes += [*ranks.notes, *towers.notes, *unknown_names(settings, registry), *idle_flags(settings, stored)]
     if problems:
         return Outcome(None, problems, tuple(notes), stack.demands)
 

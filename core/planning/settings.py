@@ -1,7 +1,7 @@
 """What an operator asks for. Each field is a flag, under SGLang's name for it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -162,6 +162,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
+_FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "drain_timeout")
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
@@ -244,7 +245,7 @@ def _convert(name: str, value: Any, info: SettingInfo) -> Any:
             value = _without_suffix(value)
         elif name == "dist_init_addr":
             value = _host_and_port(value)
-        elif name in ("mem_fraction_static", "swa_full_tokens_ratio") and value.startswith("."):
+        elif name in _FRACTIONS and value.startswith("."):
             value = f"0{value}"
     converted = msgspec.convert(value, info.type, strict=False)
     if name == "chunked_prefill_size" and converted == 0:
@@ -266,6 +267,11 @@ def _host_and_port(given: str) -> str:
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError("it takes HOST:PORT")
     return address
+
+
+def given_settings(settings: Settings, names: Iterable[str]) -> list[str]:
+    """Those of these that are not at their defaults."""
+    return [name for name in names if getattr(settings, name) != setting_infos()[name].default]
 
 
 def to_arguments(settings: Settings, spelt_out: Collection[str] = ()) -> list[tuple[str, ...]]:

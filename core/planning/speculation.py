@@ -7,7 +7,7 @@ from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_algorithm
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag, setting_infos
+from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.stored import StoredModel
 from core.planning.wording import nearest, suggestion
 
@@ -72,7 +72,7 @@ def _sizes(settings: Settings) -> tuple[int, int, int]:
 
 def _given(settings: Settings, ending: str = "") -> list[str]:
     names = [name for name in setting_infos() if name.startswith("speculative_") and name.endswith(ending)]
-    return [name for name in names if getattr(settings, name) != setting_infos()[name].default]
+    return given_settings(settings, names)
 
 
 def _algorithms(offers: list[Offer]) -> list[str]:

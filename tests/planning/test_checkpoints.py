@@ -53,6 +53,9 @@ def h100(install, plan):
     [
         (DENSE | {"hidden_size": None}, "config.json: hidden_size is missing"),
         (DENSE | {"num_hidden_layers": "many"}, 'num_hidden_layers is "many"'),
+        (DENSE | {"num_hidden_layers": 10**8}, "num_hidden_layers is 100000000, and 1024 is the most"),
+        ({"architectures": ["Gemma3ForCausalLM"], "num_hidden_layers": 10**8}, "1024 is the most"),
+        (MOE | {"num_experts": 10**9}, "num_experts is 1000000000, and 16384 is the most"),
         (DENSE | {"vocab_size": 0}, "vocab_size is 0"),
         (DENSE | {"architectures": []}, "architectures is []"),
         (DENSE | {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported; these are: Deepseek"),

@@ -20,6 +20,7 @@ def override(fields):
         ("--gpu h100 --ep 2", ["drop --ep-size", "use --tp-size 2"]),
         ("--gpu h100 --speculative-algorithm EAGLE", ["drop --speculative-algorithm"]),
         ("--gpu h100 --context-length 50000", ["use --context-length 40960"]),
+        ("--gpu h100 --page-size 1000000000", ["drop --page-size"]),
         ("--gpu h100 --quantization awq", ["drop --quantization"]),
         ("--gpu h100 --assume triton==3.1", ["install triton==3.6.0"]),
         ("--gpu h100 --kv-cache-dtype float16", ["drop --kv-cache-dtype"]),

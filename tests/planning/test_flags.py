@@ -24,7 +24,7 @@ def settings(*arguments):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("--mem-frac .7 --tp=2", "--mem-fraction-static 0.7 --tp-size 2"),
+        ("--mem-frac .7 --tp=2 --drain .5", "--mem-fraction-static 0.7 --tp-size 2 --drain-timeout 0.5"),
         ("--speculative-algo NGRAM --context-len 99", "--speculative-algorithm NGRAM --context-length 99"),
         ("--tensor_parallel_size 2 --trust-remote-code=true", "--tp-size 2 --trust-remote-code"),
         ("--disable-decode-cuda-graph --dsa-decode-backend triton", "--disable-cuda-graph --nsa-decode-backend triton"),

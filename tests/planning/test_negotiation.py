@@ -16,7 +16,7 @@ from core.api import (
     QuantBackend,
     Tool,
 )
-from tests.planning.support import DENSE, FP8, MOE, NVFP4, attention, attention_offer, plugin
+from tests.planning.support import DENSE, FP8, MOE, NVFP4, SMALL, attention, attention_offer, plugin
 
 WINDOWED = DENSE | {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 30}
 DEFECT = KnownDefect(
@@ -182,6 +182,11 @@ def test_a_backend_that_nothing_provides_is_a_refusal_with_the_nearest_name(h100
         ("--exclude-backend acme", "names no installed backend (did you mean attention:acme?)"),
         ("--exclude-backend attention:acme --attention-backend acme", "another flag pins this backend"),
         ("--assume tritn==3.6", "no effect for tritn, which no backend asks for (did you mean triton?)"),
+        ("--enable-dp-attention", "--enable-dp-attention has no effect without --dp-size"),
+        ("--revision v2", "--revision has no effect on a folder"),
+        ("--swa-full-tokens-ratio 0.5", "--swa-full-tokens-ratio has no effect on a model without sliding layers"),
+        ("--cuda-graph-max-bs 512", "--cuda-graph-max-bs 512 has no effect: a step has at most 256 requests"),
+        ("--cuda-graph-max-bs 8 --disable-cuda-graph", "has no effect: there are no graphs"),
         ("--attention-backend triton --acme-tiles big", "--acme-tiles has no effect"),
         (
             "--attention-backend torch --prefill-attention-backend acme --decode-attention-backend acme",
@@ -236,3 +241,21 @@ def test_a_backend_is_marked_only_on_devices_where_it_never_ran(install, core, p
     )
     (section,) = [each for each in core("plugins")[1].split("\n\n") if each.startswith("attention:acme")]
     assert section.endswith("never run  on sm100")
+
+
+def test_an_offer_stands_only_under_its_flag_and_with_its_libraries(install, plan, model):
+    mode = Flag(name="acme_mode", help="", choices=("plain", "fast", "none"), default="plain")
+    fast = attention_offer(when={"acme_mode": "fast"}, requires=[Library("acme-kernels", ">=2")])
+    install(acme=plugin(attention(offers=[attention_offer(when={"acme_mode": "plain"}), fast], flags=[mode])))
+    folder, pin = model(SMALL), "--attention-backend acme"
+    assert plan(folder, pin).backends("attention") == {"acme"}
+    assert {"drop --acme-mode", "install acme-kernels==2"} <= set(plan(folder, pin, "--acme-mode fast").fixes)
+    installed = "--assume acme-kernels==2.5"
+    assert plan(folder, pin, installed, "--acme-mode fast").json["libraries"]["acme-kernels"] == "2.5"
+    assert "acme-kernels" not in plan(folder, pin, installed).json["libraries"]
+    assert "--acme-mode none, which offers nothing" in plan(folder, pin, "--acme-mode none").refusal
+
+
+def test_a_plugin_whose_offer_names_a_strangers_flag_is_skipped(install, plan, model):
+    install(acme=plugin(attention(offers=[attention_offer(when={"other": "x"})])))
+    assert "depends on --other, which is not its flag" in plan(model(SMALL)).notes

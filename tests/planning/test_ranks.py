@@ -5,7 +5,6 @@ from core.errors import UsageError
 from core.planning.registry import discover
 from core.planning.settings import make_settings
 from core.planning.verdict import judge
-from core.server.router import Router
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, SPARSE
 
 R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
@@ -87,14 +86,6 @@ def test_a_missing_address_is_a_note_in_a_plan_and_an_error_when_serving(core, p
 def test_the_python_engine_has_one_rank(model):
     with pytest.raises(UsageError, match="for several ranks, use `core serve`"):
         Engine(model(SMALL), device="cpu", load_format="dummy", tp_size=2)
-
-
-def test_requests_follow_their_prefix_until_its_place_is_much_the_busier():
-    router, stem, other = Router(3), list(range(40)), list(range(1, 41))
-    assert [router.place(prompt) for prompt in ([1], other, stem)] == [0, 1, 2]
-    assert [router.place([*stem, n]) for n in range(6)] == [2, 2, 2, 2, 0, 0]
-    router.release(1)
-    assert (router.place([2]), router.place(other)) == (1, 1)
 
 
 def test_a_split_that_cannot_be_made_is_one_cause_and_hides_no_other(plan, model):

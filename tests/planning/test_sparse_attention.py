@@ -2,8 +2,7 @@
 
 import pytest
 
-from core.api import Flag, Library
-from tests.planning.support import DEEPSEEK, FP8, SMALL, SPARSE, attention, attention_offer, plugin
+from tests.planning.support import DEEPSEEK, FP8, SPARSE
 from tests.support.sparse import NSA
 
 V32 = DEEPSEEK | FP8 | SPARSE
@@ -104,21 +103,3 @@ def test_the_flags_have_no_effect_on_a_dense_model(plan, model):
 )
 def test_an_impossible_indexer_is_named(plan, model, change, key):
     assert key in plan(model(V32 | change), "--gpu h200").refusal
-
-
-def test_an_offer_stands_only_under_its_flag_and_with_its_libraries(install, plan, model):
-    mode = Flag(name="acme_mode", help="", choices=("plain", "fast", "none"), default="plain")
-    fast = attention_offer(when={"acme_mode": "fast"}, requires=[Library("acme-kernels", ">=2")])
-    install(acme=plugin(attention(offers=[attention_offer(when={"acme_mode": "plain"}), fast], flags=[mode])))
-    folder, pin = model(SMALL), "--attention-backend acme"
-    assert plan(folder, pin).backends("attention") == {"acme"}
-    assert {"drop --acme-mode", "install acme-kernels==2"} <= set(plan(folder, pin, "--acme-mode fast").fixes)
-    installed = "--assume acme-kernels==2.5"
-    assert plan(folder, pin, installed, "--acme-mode fast").json["libraries"]["acme-kernels"] == "2.5"
-    assert "acme-kernels" not in plan(folder, pin, installed).json["libraries"]
-    assert "--acme-mode none, which offers nothing" in plan(folder, pin, "--acme-mode none").refusal
-
-
-def test_a_plugin_whose_offer_names_a_strangers_flag_is_skipped(install, plan, model):
-    install(acme=plugin(attention(offers=[attention_offer(when={"other": "x"})])))
-    assert "depends on --other, which is not its flag" in plan(model(SMALL)).notes
