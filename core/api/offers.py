@@ -156,4 +156,7 @@ class Offer:
             for trait, neutral in neutral_values(type(need)).items()
             if (needed := getattr(need, trait)) not in (offered := self.traits.get(trait, neutral))
         ]
-        return mismatches or list(self.check(need) if self.check else [])
+        if mismatches or not self.check:
+            return mismatches
+        reasons = self.check(need)
+        return [reasons] if reasons and isinstance(reasons, str) else list(reasons)

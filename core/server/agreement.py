@@ -8,7 +8,15 @@ import msgspec
 from core.plan import Plan
 
 # Paths and free memory are each node's own, and rank 0 tells the rest its seed.
-_OWN = {"node", "source", "total", "tokens", "max_tokens", "seed"}
+_OWN = {
+    "node",
+    "weights.source",
+    "speculation.draft.weights.source",
+    "memory.total",
+    "kv.tokens",
+    "kv.max_tokens",
+    "seed",
+}
 _MOST_NAMED = 3
 
 
@@ -30,10 +38,11 @@ def differences(ours: dict[str, str], theirs: dict[str, str], node: int) -> str 
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if path in _OWN:
+        return
     if isinstance(value, dict):
         for key, inner in value.items():
-            if key not in _OWN:
-                yield from _leaves(inner, f"{path}.{key}" if path else key)
+            yield from _leaves(inner, f"{path}.{key}" if path else key)
     elif isinstance(value, list | tuple) and any(isinstance(each, dict) for each in value):
         for index, inner in enumerate(value):
             yield from _leaves(inner, f"{path}[{index}]")

@@ -17,6 +17,7 @@ from core.engine.process import Assignment
 from core.errors import CoreError, ProbeError
 from core.messages import Alive, Command, Event, Failed, Meeting, addresses
 from core.plan import Plan
+from core.planning.host import usable_cores
 from core.server.addresses import loopback_interface
 
 _LIVENESS_INTERVAL_S = 0.2
@@ -98,7 +99,7 @@ class EngineProcesses:
     def _spawn(self, listener: int | None, quiet: bool) -> "subprocess.Popen[bytes]":
         defaults = {"TQDM_DISABLE": "1"} if quiet else {}
         if (ranks := self._plan.layout.local_ranks) > 1:
-            defaults["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // ranks, 1))
+            defaults["OMP_NUM_THREADS"] = str(max(usable_cores() // ranks, 1))
         # -P keeps a file in the working directory from shadowing a library.
         command = [sys.executable, "-P", "-m", "core.engine.process"]
         inherited = [] if listener is None else [listener]

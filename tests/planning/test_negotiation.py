@@ -68,6 +68,7 @@ def test_a_check_is_asked_only_about_needs_whose_traits_match():
     offer = attention_offer(head_dim=128, check=lambda need: [f"dislikes {need.heads} heads"])
     assert offer.objections(need()) == ["dislikes 32 heads"]
     assert [each.trait for each in offer.objections(need(head_dim=64))] == ["head_dim"]
+    assert attention_offer(check=lambda need: "has one reason").objections(need()) == ["has one reason"]
 
 
 def test_auto_takes_the_highest_priority_that_fits_layer_by_layer(install, h100):
