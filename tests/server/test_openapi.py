@@ -1,5 +1,7 @@
 """schemathesis writes requests from the OpenAPI document."""
 
+import json
+
 import jsonschema
 import pytest
 import schemathesis
@@ -29,16 +31,18 @@ def test_the_document_and_the_server_agree_on_a_body(server, document, route, go
         assert validator.is_valid(body) == (status == 200) and server.http.post(route, json=body).status_code == status
 
 
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 @pytest.mark.parametrize("route", ROUTES)
-def test_no_generated_request_gets_a_5xx(server, document, route):
+def test_no_generated_request_gets_a_5xx(server, document, route, mode):
     operation = schemathesis.openapi.from_dict(document)[route]["POST"]
 
-    @settings(max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-    @given(operation.as_strategy())
+    @settings(max_examples=8, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+    @given(operation.as_strategy(generation_mode=mode))
     def check(case):
-        # Another model's name would get most of them a 404, and the default length of a chat takes long.
-        brief = {"model": None, "n": 1, "max_tokens": 2, "max_completion_tokens": 2}
-        response = server.http.post(route, json=case.body | brief)
+        if isinstance(case.body, dict):
+            # Another model's name would get most of them a 404, and the default length of a chat takes long.
+            case.body |= {"model": None, "n": 1, "max_tokens": 2, "max_completion_tokens": 2}
+        response = server.http.post(route, content=case.body if isinstance(case.body, bytes) else json.dumps(case.body))
         assert response.status_code < 500 and '"server_error"' not in response.text
 
     check()
