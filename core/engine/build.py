@@ -31,6 +31,8 @@ from core.plan import Binding, Plan, WeightsPlan
 
 logger = logging.getLogger(__name__)
 
+_CPU_KERNELS_KEPT = 128
+
 
 @torch.inference_mode()
 def build(
@@ -81,6 +83,10 @@ def build(
 def select_device(plan: Plan, number: int) -> torch.device:
     """For a rank, numbered over all replicas and nodes."""
     if not plan.on_gpu:
+        # oneDNN, and torch's layer over it, keep a kernel of about 0.4 MiB for each of the last 1,024 matrix shapes.
+        # Nearly every size of step is a new shape, so memory would creep up for hours.
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, str(_CPU_KERNELS_KEPT))
         return torch.device("cpu")
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML's order, which the planner saw.
     if not torch.cuda.is_available():
