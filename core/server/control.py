@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from core import __version__
 from core.errors import RequestError
 from core.planning.report import to_json
-from core.server.limits import MAX_TOKENIZE_CHARACTERS, check_sequence_count
+from core.server.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
 from core.server.metrics import exposition
 from core.server.parsing import parse, read_object
 from core.server.responses import json_response
@@ -138,8 +138,7 @@ async def tokenize(request: Request) -> Response:
     is_batch = isinstance(body.prompt, list)
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     check_sequence_count(len(texts), "prompt")
-    if (size := sum(map(len, texts))) > MAX_TOKENIZE_CHARACTERS:
-        raise RequestError(f"prompt has {size:,} characters; the limit is {MAX_TOKENIZE_CHARACTERS:,}", "prompt")
+    size = check_characters(texts, MAX_TOKENIZE_CHARACTERS, "prompt")
     encode = service.frontend.tokenizer.encode
     tokens = await off_loop(size, lambda: [encode(text, body.add_special_tokens) for text in texts])
     counts = list(map(len, tokens))

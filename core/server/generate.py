@@ -13,9 +13,10 @@ from core.grammar.compiler import Constraint
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS, SamplingParams
 from core.server.job import Job
-from core.server.limits import MAX_CHOICES, Label, check_sequence_count
+from core.server.limits import Label, check_sequence_count
 from core.server.parsing import Unimplemented, known_as, parse, read_object
 from core.server.responses import JobResponse
+from core.server.sampling_fields import SamplingFields
 from core.server.service import Service, service_of, split_prompts
 from core.server.submission import Submission
 from core.text.frontend import Prompt
@@ -40,29 +41,9 @@ _UNIMPLEMENTED_SAMPLING: Unimplemented = {
 }
 
 
-class Sampling(Struct, forbid_unknown_fields=True):
+class Sampling(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     max_new_tokens: int | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = -1
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
     sampling_seed: int | None = None
-    stop: str | list[str] = field(default_factory=list)
-    stop_token_ids: list[int] = field(default_factory=list)
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    no_stop_trim: bool = False
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-
-
-_NAMED_ALIKE = set(Sampling.__struct_fields__) & set(SamplingParams.__struct_fields__)
 
 
 class GenerateBody(Struct):
@@ -80,7 +61,7 @@ class GenerateBody(Struct):
     def params(self, sampling: Sampling) -> SamplingParams:
         scores_prompt = self.return_logprob and self.logprob_start_len >= 0
         return SamplingParams(
-            **{name: getattr(sampling, name) for name in _NAMED_ALIKE},
+            **sampling.keywords(),
             max_tokens=sampling.max_new_tokens,
             seed=sampling.sampling_seed,
             keep_stop=sampling.no_stop_trim,

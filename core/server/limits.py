@@ -1,5 +1,6 @@
 """How much one HTTP request may ask for. `core.sampling` has the limits on each sequence's parameters."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import numpy as np
@@ -16,6 +17,8 @@ MAX_CHOICES = 128
 MAX_SEQUENCES = 4096
 MAX_INPUT_SIZE = 2**24
 """Each sequence gets its own copy of a prompt and its parameters, so a small body can ask for gigabytes."""
+MAX_PROMPT_CHARACTERS = 2**24
+"""Otherwise a batch would be found too large only after a minute of tokenizing."""
 MAX_TOKENIZE_CHARACTERS = 2**23
 MAX_MESSAGES = 2**15
 
@@ -50,3 +53,9 @@ def check_json_shape(body: bytes) -> None:
 def check_sequence_count(count: int, param: str = "n") -> None:
     if count > MAX_SEQUENCES:
         raise RequestError(f"prompts times n is {count}; one request may ask for at most {MAX_SEQUENCES}", param)
+
+
+def check_characters(texts: Iterable[str], limit: int, param: str) -> int:
+    if (count := sum(map(len, texts))) > limit:
+        raise RequestError(f"{param} has {count:,} characters; the limit is {limit:,}", param)
+    return count

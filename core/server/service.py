@@ -11,7 +11,7 @@ from core.grammar.compiler import Constraint
 from core.plan import Plan
 from core.planning.verdict import Verdict
 from core.server.dispatcher import Dispatcher
-from core.server.limits import check_sequence_count
+from core.server.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
 from core.text.frontend import Frontend
 
 # Less work is done faster than a thread can be woken.
@@ -87,4 +87,5 @@ def split_prompts(given: Any, param: str, takes_text: bool = True) -> list[Any]:
     if not isinstance(prompts, list) or not (prompts[0] is given or all(map(is_prompt, prompts))):
         one = "text or a list of token ids" if takes_text else "a list of token ids"
         raise RequestError(f"{param} must be {one}, or a list of those", param)
+    check_characters((each for each in prompts if isinstance(each, str)), MAX_PROMPT_CHARACTERS, param)
     return prompts

@@ -135,6 +135,7 @@ def test_input_past_a_limit_is_refused_with_the_limit(server):
     for route, fields, limit in [
         (COMPLETIONS, {"logit_bias": dict.fromkeys(range(2**15 + 1), 1)}, "32,768"),
         (COMPLETIONS, {"prompt": [[1] * 8000] * 21, "echo": True, "logprobs": 100}, "16,777,216"),
+        (COMPLETIONS, {"prompt": ["a" * 4097] * 4096}, "characters; the limit is 16,777,216"),
         (COMPLETIONS, {"prompt": ["a"] * 32, "n": 128, "stop": ["a" * 1024] * 8}, "16,777,216"),
         (COMPLETIONS, {"regex": "a" * (2**19 + 1)}, "524,288"),
         (COMPLETIONS, {"prompt": "Hi there. " * 2**20}, "far more than fit"),

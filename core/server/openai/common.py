@@ -3,16 +3,17 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from core.errors import RequestError
 from core.sampling import SamplingParams
 from core.server.job import Job
-from core.server.limits import MAX_CHOICES, Label
+from core.server.limits import Label
 from core.server.parsing import Unimplemented, known_as
 from core.server.responses import JobResponse
+from core.server.sampling_fields import SamplingFields
 from core.server.service import Service
 from core.server.submission import Submission
 from core.text.generation import Output
@@ -60,29 +61,12 @@ class ResponseFormat(Struct):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Body(Struct, kw_only=True):
+class Body(SamplingFields, kw_only=True):
     model: str | None = None
     max_tokens: int | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = -1
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
-    stop: str | list[str] = field(default_factory=list)
-    stop_token_ids: list[int] = field(default_factory=list)
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    no_stop_trim: bool = False
     include_stop_str_in_output: bool = False
     response_format: ResponseFormat = field(default_factory=lambda: ResponseFormat("text"))
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
-    ebnf: str | None = None
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     rid: Label | None = None
@@ -94,7 +78,7 @@ class Body(Struct, kw_only=True):
         return {} if self.response_format.schema is None else {"json_schema": "response_format"}
 
     def sampling(self, **route_specific: Any) -> SamplingParams:
-        same = {name: getattr(self, name) for name in _NAMED_ALIKE}
+        same: dict[str, Any] = self.keywords() | {"max_tokens": self.max_tokens, "seed": self.seed}
         keep_stop = self.no_stop_trim or self.include_stop_str_in_output
         if (schema := self.response_format.schema) is not None:
             if self.json_schema:
@@ -103,8 +87,6 @@ class Body(Struct, kw_only=True):
         with known_as(**self.grammar_names):
             return SamplingParams(**same | route_specific, keep_stop=keep_stop)
 
-
-_NAMED_ALIKE = set(Body.__struct_fields__) & set(SamplingParams.__struct_fields__)
 
 Choice = Callable[[int, Output], dict[str, Any]]
 """A route's own fields of the choice with this index: called once, or for each piece of a stream."""
