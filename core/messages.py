@@ -96,7 +96,6 @@ class Status(Struct, frozen=True, tag=True, kw_only=True):
     queued: int
     used_tokens: int
     """Held by running requests. What is only cached does not count."""
-    kv_tokens: int
     prompt_tokens: int
     """Of the requests that have been admitted. This and the rest are totals since start-up."""
     cached_tokens: int

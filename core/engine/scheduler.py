@@ -83,7 +83,6 @@ class Scheduler:
             running=len(self._running),
             queued=len(self._waiting) + held,
             used_tokens=(self.pool.pages - self.pool.available) * self._page_size,
-            kv_tokens=self.pool.pages * self._page_size,
             **asdict(self._totals),
         )
 

@@ -167,7 +167,7 @@ class Serving(RuleBasedStateMachine):
         assert self.scheduler.idle and not self.open
         self.each_page_has_one_owner()
         status = self.scheduler.status(0, 0)
-        assert (status.running, status.queued, status.used_tokens, status.kv_tokens) == (0, 0, 0, self.pages * PAGE)
+        assert (status.running, status.queued, status.used_tokens) == (0, 0, 0)
         assert status.generated_tokens == sum(map(len, self.tokens.values()))
         self.flush()
         assert not self.scheduler.pool._cache._roots

@@ -27,7 +27,7 @@ def _quantize(
     else:
         scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-10) / E4M3_MAX
         tl.store(scales_ptr + groups * tl.num_programs(0) + token, scales, groups < GROUPS)
-    tl.store(values_ptr + places, tl.clamp(x / scales, -E4M3_MAX, E4M3_MAX), groups < GROUPS)
+    tl.store(values_ptr + places, tl.clamp(x / scales, -E4M3_MAX, E4M3_MAX, tl.PropagateNan.ALL), groups < GROUPS)
 
 
 def quantize_fp8(
