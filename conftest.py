@@ -5,6 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+os.environ["COLUMNS"] = ""  # Reports would wrap at it, and importing readline sets it for every child.
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
     if find_spec("triton"):

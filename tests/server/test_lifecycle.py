@@ -118,7 +118,15 @@ def test_a_failed_probe_prints_a_command_that_serves(folder, tmp_path):
         server.ready().post("/v1/completions", prompt="Hi")
 
 
-def test_every_route_is_503_until_a_request_can_be_served(folder, tmp_path):
+@pytest.fixture
+def without_nohup():
+    """Under `nohup` a server would inherit an ignored SIGHUP, and rightly outlive one."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
+
+
+def test_every_route_is_503_until_a_request_can_be_served(folder, tmp_path, without_nohup):
     with on_known_port(folder, plugins=write_plugin(tmp_path, GATED_KERNEL)) as server:
         error_of(wait_for(lambda: health(server)), 503)
         error_of(server.http.get("/v1/models"), 503)
