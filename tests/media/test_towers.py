@@ -22,6 +22,7 @@ from tests.support.quantized import read_tensors, write_tensors
 FLAGS = {"dtype": "float32", "enable_multimodal": True, "page_size": 4, "swa_full_tokens_ratio": 1}
 FLAGS |= {"max_running_requests": 4, "max_total_tokens": 512}
 needs_soundfile = pytest.mark.skipif(not find_spec("soundfile"), reason="soundfile is not installed")
+each_medium = pytest.mark.parametrize("make", [picture, pytest.param(sound, marks=needs_soundfile)])
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def test_images_and_audio_cut_by_chunks_beside_requests_that_decode(made, stand_
     )
 
 
-@pytest.mark.parametrize("make", [picture, pytest.param(sound, marks=needs_soundfile)])
+@each_medium
 def test_the_prefix_cache_tells_content_apart(make, made, stand_in):
     engine = Engine(made.folder, **FLAGS)
     outputs = [check(engine, made, [["A", make(seed), text]])[0] for seed, text in [(0, "x"), (1, "x"), (0, "y")]]
@@ -75,9 +76,10 @@ def test_the_prefix_cache_tells_content_apart(make, made, stand_in):
     assert [output.cached_tokens for output in outputs] == [0, 8, 28 if make is picture else 24]
 
 
-def test_after_preemption(made, stand_in):
+@each_medium
+def test_after_preemption(make, made, stand_in):
     engine = Engine(made.folder, **FLAGS | {"max_total_tokens": 80}, disable_radix_cache=True)
-    assert any(output.preemptions for output in check(engine, made, [[picture(0)], [picture(1)]], tokens=12))
+    assert any(output.preemptions for output in check(engine, made, [[make(0)], [make(1)]], tokens=12))
 
 
 @needs_soundfile
