@@ -19,7 +19,7 @@ from tests.support.quantized import write_deepseek_with_mtp
 from tests.support.server import CONTEXT, Server, endless, wait_for
 
 SMALL = "--dtype float32 --max-total-tokens 1024 --skip-tokenizer-init"
-# From public crash reports, as their operators typed them, less the port, the host and the backends that need Blackwell.
+# From public crash reports, as operators typed them, less the port, the host and the backends that need Blackwell.
 INCIDENT_000 = """--trust-remote-code --quantization modelopt_fp4 --tp 8 --speculative-algorithm=EAGLE
     --kv-cache-dtype fp8_e4m3 --enable-beta-spec"""
 INCIDENT_002 = """--trust-remote-code --tensor-parallel-size 8 --tool-call-parser deepseekv32
