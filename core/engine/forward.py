@@ -57,10 +57,9 @@ class Forward:
         decoded, state = len(decode_rows), self.state
         inputs, spans = [], []
         if decoded:
-            positions = state.lengths.index_select(0, decode_rows)
-            slots = state.slots(decode_rows, positions)
-            inputs.append((state.last_tokens.index_select(0, decode_rows), positions, slots))
-            rows, lengths = decode_rows, positions + 1
+            rows, requests = decode_rows, state.requests(decode_rows)
+            positions, slots, lengths = state.locate(requests, range(1))
+            inputs.append((requests.last_tokens, positions, slots))
             sequences = AttentionBatch(state.page_table, rows, lengths, state.counting[: decoded + 1])
             spans.append(Span("decode", slice(0, decoded), sequences))
         if prefill:

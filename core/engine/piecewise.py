@@ -47,7 +47,7 @@ class PiecewiseGraphs:
         self.largest = max(sizes, default=0)
         self._sizes = sizes
         self._model, self._taps, self._state, self._caches = model, taps, state, caches
-        self._inputs = state.lengths.new_zeros((2 + len(caches), self.largest))
+        self._inputs = state.page_table.new_zeros((2 + len(caches), self.largest))
         """Tokens, positions, and each group's slots. Zeros pad them, and so write to the null page."""
         self._pieces: dict[int, _Pieces] = {}
         if sizes:

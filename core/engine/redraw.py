@@ -49,7 +49,7 @@ def redraw(
 
     logits = part.logits_of(indices).view(count, width, -1)[:, :depth]
     logits = logits.masked_fill(_forbidden(masks, logits.shape[2], device), -torch.inf)
-    lengths, chain = state.lengths[rows] - counts, state.counting[None, : depth - 1]
+    lengths, chain = state.requests(rows).lengths - counts, state.counting[None, : depth - 1]
     path = follow(sampler, rows, lengths, logits, guesses.view(count, depth - 1), chain, depth)
 
     part.tokens[indices, :depth] = path.tokens

@@ -52,7 +52,7 @@ class Runner:
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
-        self.sequences = DeviceSequences(plan, context)
+        self.sequences = DeviceSequences(plan, context, ops)
         batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
         piecewise = PiecewiseGraphs(token_counts, model, taps, self.sequences, caches)
         self._forward = Forward(model, caches, taps, self.sequences, self.sampler, piecewise)

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, KVCache
-from core.engine.step import NULL_ROW
+from core.api import BuildContext, KVCache, Requests
 from core.layers.batch import Batch, Span
+from core.ops import Ops
 from core.plan import Plan
 
 Caches = Sequence[Mapping[str, KVCache]]
@@ -16,23 +16,26 @@ Caches = Sequence[Mapping[str, KVCache]]
 
 
 class DeviceSequences:
-    def __init__(self, plan: Plan, context: BuildContext) -> None:
+    def __init__(self, plan: Plan, context: BuildContext, ops: Ops) -> None:
         rows = plan.max_sequences + 1
+        self.last_position = plan.context_length - 1
+        self._ops = ops
         self._page_size = plan.kv.page_size
         shape = plan.kv.groups, rows, plan.pages_per_sequence
         self.page_tables = torch.zeros(shape, dtype=torch.int32, device=context.device)
         self.page_table = self.page_tables[0]
         """The first group's."""
-        self.lengths = self.page_table.new_zeros(rows)
-        self.last_tokens = self.page_table.new_zeros(rows)
+        self._progress = self.page_table.new_zeros((2, rows))
         self.counting = torch.arange(max(rows, plan.step_width), dtype=torch.int32, device=context.device)
         """0, 1, 2 and so on, for slicing."""
 
-    def slots(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """`[groups, positions]`, the last flat. `rows` is broadcast to `positions`."""
-        entries = torch.add(positions // self._page_size, rows, alpha=self.page_table.shape[1])
-        pages = self.page_tables.flatten(1).index_select(1, entries.flatten())
-        return torch.add(positions.flatten() % self._page_size, pages, alpha=self._page_size)
+    def requests(self, rows: Tensor) -> Requests:
+        return Requests(rows, *self._progress.index_select(1, rows).unbind())
+
+    def locate(self, requests: Requests, ahead: range) -> tuple[Tensor, Tensor, Tensor]:
+        """Positions and `[groups, tokens]` slots for tokens past each length, and the lengths with those tokens."""
+        rows, starts = requests.rows, requests.lengths
+        return self._ops.locate(self.page_tables, self._page_size, rows, starts, ahead, self.last_position)
 
     def batch(self, positions: Tensor, slots: Tensor, spans: list[Span], caches: Caches, peer_tokens: int = 0) -> Batch:
         """`spans` are those of the first group."""
@@ -44,7 +47,4 @@ class DeviceSequences:
         return Batch(positions, slots[0], spans, caches[0], peer_tokens, sliding)
 
     def advance(self, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:
-        indices = rows.long()
-        self.last_tokens.index_copy_(0, indices, last_tokens)
-        self.lengths.index_copy_(0, indices, lengths)
-        self.lengths[NULL_ROW].zero_()
+        self._ops.advance(self._progress, rows, lengths, last_tokens)

@@ -21,6 +21,8 @@ class Ops:
     router_logits: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
+    locate: Callable[[Tensor, int, Tensor, Tensor, range, int], tuple[Tensor, Tensor, Tensor]]
+    advance: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
 def load_ops(fused: bool) -> Ops:
@@ -33,8 +35,10 @@ def load_ops(fused: bool) -> Ops:
             eager.router_logits,
             eager.route,
             eager.sample,
+            eager.locate,
+            eager.advance,
         )
-    from core.ops.fused import elementwise, routing, sampling
+    from core.ops.fused import elementwise, progress, routing, sampling
 
     return Ops(
         elementwise.rms_norm,
@@ -44,4 +48,6 @@ def load_ops(fused: bool) -> Ops:
         routing.router_logits,
         routing.route,
         sampling.sample,
+        progress.locate,
+        progress.advance,
     )

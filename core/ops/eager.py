@@ -61,6 +61,24 @@ def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, T
     return experts.int(), weights * need.routed_scale
 
 
+def locate(
+    page_tables: Tensor, page_size: int, rows: Tensor, starts: Tensor, ahead: range, last_position: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the tokens that lie `ahead` of each row's start: positions, `[groups, tokens]` slots, and the rows' ends.
+
+    Guesses can overshoot the context, and with it the table of rotations. So no position is past `last_position`.
+    """
+    places = starts[:, None] + torch.arange(ahead.start, ahead.stop, dtype=starts.dtype, device=starts.device)
+    slots = page_tables[:, rows[:, None], places // page_size] * page_size + places % page_size
+    return places.flatten().clamp(max=last_position), slots.flatten(1), starts + ahead.stop
+
+
+def advance(progress: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:
+    """`progress` has every row's length, and below it the last token. Row 0 is padding, and keeps its zeros."""
+    progress.index_copy_(1, rows.long(), torch.stack([lengths, last_tokens]))
+    progress[:, 0].zero_()
+
+
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
     """Choose the token for each position, as int32, and count it for the penalties.
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -140,6 +142,38 @@ def test_routing(router):
     assert len(set(chosen) & set(range(need.experts))) == need.top_k
 
 
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+@pytest.mark.parametrize(("requests", "ahead"), [(0, range(1)), (1, range(1)), (5, range(2, 3)), (99, range(3, 6))])
+@pytest.mark.parametrize(("groups", "page_size"), [(1, 1), (2, 3), (1, 16)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_locate(fused, groups, page_size, requests, ahead):
+    rng, last = random.Random(0), 39
+    tables = [[rng.sample(range(10**6), 50) for _ in range(7)] for _ in range(groups)]
+    rows, starts = rng.choices(range(7), k=requests), rng.choices(range(last + 1), k=requests)
+    tokens = [(row, start + step) for row, start in zip(rows, starts, strict=True) for step in ahead]
+    strided = ints(starts).repeat_interleave(2)[1::2]
+    positions, slots, lengths = load_ops(fused).locate(ints(tables), page_size, ints(rows), strided, ahead, last)
+    assert positions.tolist() == [min(place, last) for _, place in tokens]
+    for table, own in zip(tables, slots.tolist(), strict=True):
+        assert own == [table[row][place // page_size] * page_size + place % page_size for row, place in tokens]
+    assert lengths.tolist() == [start + ahead[-1] + 1 for start in starts]
+    assert {positions.dtype, slots.dtype, lengths.dtype} == {torch.int32}
+
+
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize("fused", [False, True])
+def test_advance_changes_its_rows_and_no_others_and_ignores_padding(fused, count):
+    expected = [[0, *range(1000, 1400)], [0, *range(2000, 2400)]]
+    progress, rows = ints(expected), [*random.Random(0).sample(range(1, 401), count), 0, 0]
+    load_ops(fused).advance(progress, ints(rows), ints(rows) + 5, ints(rows) + 7)
+    for row in rows[:count]:
+        expected[0][row], expected[1][row] = row + 5, row + 7
+    assert progress.tolist() == expected
+
+
 def launch_every_op(architecture):
     ops, x = load_ops(fused=True), noise("bfloat16", 1, 4096)
     zero, fused = torch.zeros(1, dtype=torch.int32, device=DEVICE), context("bfloat16", fused_ops=True)
@@ -147,6 +181,8 @@ def launch_every_op(architecture):
     gains = x[0].float()
     ops.gelu_and_mul(ops.rms_norm(x, gains, 1e-6), gains)
     ops.sample(x.repeat(1, 3), zero, zero, SamplingTables.allocate(1, 3 * 4096, DEVICE))
+    ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1)
+    ops.advance(zero.repeat(2, 1), zero, zero, zero)
     ops.router_logits(x, x)
     for router in ("deepseek-v2", "deepseek-v3"):
         ops.route(moe_need("unquantized", **ROUTERS[router]), x.float(), x[0].float())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, Chunks, Requests, SpeculativeWorker, Verified
+from core.api import BuildContext, Chunks, SpeculativeWorker, Verified
 from core.engine.attention_planner import AttentionPlanner
 from core.engine.forward import Forward, Forwarded, PrefillInputs
 from core.engine.prefix_cache import Ints
@@ -36,10 +36,10 @@ class Cycle:
         self._forward = forward
         self._planner_ahead = None if speculation.host_planned else planner
         exact = planner if speculation.host_planned else None
-        self._target = Extender("target", forward.caches, forward.state, plan.context_length, exact)
+        self._target = Extender("target", forward.caches, forward.state, exact)
         draft = None
         if network and speculation.draft:
-            extender = Extender("draft", draft_caches, forward.state, plan.context_length, exact)
+            extender = Extender("draft", draft_caches, forward.state, exact)
             draft = Draft(network, speculation.draft.model.hidden_size, extender)
         self._worker: SpeculativeWorker = resolve_name(speculation.factory)(self._need, context, draft)
 
@@ -74,7 +74,7 @@ class Cycle:
     def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `[rows, depth]` tokens, the hidden state that each was sampled from, and how many are real."""
         forward, state, need = self._forward, self._forward.state, self._need
-        requests = Requests(rows, state.lengths.index_select(0, rows), state.last_tokens.index_select(0, rows))
+        requests = state.requests(rows)
         guesses = self._worker.propose(requests)
         is_tree = guesses.parents is not None
         parents = state.counting[None, : need.draft_tokens - 1] if guesses.parents is None else guesses.parents

@@ -16,24 +16,20 @@ class Extender:
     role: Role
     caches: Caches
     state: DeviceSequences
-    context_length: int
     planner: AttentionPlanner | None
     """Only if some backend must know exact lengths. Then the host waits for them before every pass."""
 
     def batch(self, requests: Requests, count: int, offset: int, tree: Tensor | None) -> Batch:
-        rows, counting = requests.rows, self.state.counting
-        starts, lengths = requests.lengths[:, None], requests.lengths + (offset + count)
-        places = starts + counting[offset : offset + count]
-        # A node's position follows from its depth, wherever it is cached.
-        positions = places if tree is None else starts + tree.sum(dim=-1, dtype=torch.int32) - 1
-        # Guesses can overshoot the context, and with it the table of rotations. The scheduler keeps none of those.
-        positions = positions.flatten().clamp(max=self.context_length - 1)
+        rows, state = requests.rows, self.state
+        positions, slots, lengths = state.locate(requests, range(offset, offset + count))
+        if tree is not None:  # A node's position follows from its depth, wherever it is cached.
+            depths = tree.sum(dim=-1, dtype=torch.int32) - 1
+            positions = (requests.lengths[:, None] + depths).flatten().clamp(max=state.last_position)
         phase: Phase = "decode" if count == 1 else "verify"
         if self.planner:
             self.planner.uniform(phase, rows.cpu().numpy(), lengths.cpu().numpy(), count, False, self.role)
-        sequences = AttentionBatch(self.state.page_table, rows, lengths, counting[: len(rows) + 1] * count, tree)
-        spans = [Span(phase, slice(None), sequences)]
-        return self.state.batch(positions, self.state.slots(rows[:, None], places), spans, self.caches)
+        sequences = AttentionBatch(state.page_table, rows, lengths, state.counting[: len(rows) + 1] * count, tree)
+        return state.batch(positions, slots, [Span(phase, slice(None), sequences)], self.caches)
 
 
 class Draft:
