@@ -91,15 +91,21 @@ class Dispatcher:
         if self._failure or self._drained:
             raise RequestError(str(self._failure or SHUTTING_DOWN), status=503)
 
-    def check_room(self) -> None:
+    def check_room(self, sequences: int) -> None:
         """Sequences are counted here as they come, since a burst would outrun the engine's reports."""
         self.check_open()
         if self._max_queued is None:
             return
+        if sequences > (most := self._max_running * len(self._last_steps) + self._max_queued):
+            # Not a 503, which a client would retry for ever.
+            message = f"prompts times n is {sequences}, but at most {most} sequences may be running and queued"
+            raise RequestError(f"{message} (--max-running-requests, --max-queued-requests); split the request", "n")
+        if not self._unfinished:
+            return  # The last reports may still tell of a queue.
         # A group that keeps some waiting, as when its KV pool is full, has no more seats than it is using.
         crowded = [max(each.running, 1) for each in self.metrics.statuses.values() if each.queued]
         seats = sum(crowded) + self._max_running * (len(self._last_steps) - len(crowded))
-        if len(self._unfinished) >= seats + self._max_queued:
+        if len(self._unfinished) + sequences > seats + self._max_queued:
             self.metrics.refused += 1
             raise RequestError("The request queue is full.", status=503)
 
@@ -112,7 +118,7 @@ class Dispatcher:
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """Whatever is unfinished when the block is left, as on a disconnect, is aborted."""
-        self.check_room()
+        self.check_room(len(job.generations))
         commands: defaultdict[int, list[Command]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
             request = generation.request

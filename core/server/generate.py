@@ -13,7 +13,7 @@ from core.grammar.compiler import Constraint
 from core.messages import Logprob
 from core.sampling import MAX_TOP_LOGPROBS, SamplingParams
 from core.server.job import Job
-from core.server.limits import Label, check_sequence_count
+from core.server.limits import Label
 from core.server.parsing import Unimplemented, known_as, parse, read_object
 from core.server.responses import JobResponse
 from core.server.sampling_fields import SamplingFields
@@ -133,7 +133,7 @@ async def generate(request: Request) -> Response:
         samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
     else:
         samplings = [parse(given_sampling, Sampling, _UNIMPLEMENTED_SAMPLING)] * len(prompts)
-    check_sequence_count(sum(sampling.n for sampling in samplings))
+    submission.expect(sum(sampling.n for sampling in samplings))
     rids, salts = _for_each(body.rid, len(prompts), "rid"), _for_each(body.cache_salt, len(prompts), "cache_salt")
 
     names: list[str] = []

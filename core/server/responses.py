@@ -62,23 +62,24 @@ class JobResponse(Response):
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._dispatcher.running(self._job):
-            async with asyncio.TaskGroup() as group:
-                reply = group.create_task(
-                    self._stream(send) if self._job.streaming else self._answer(scope, receive, send)
-                )
-                watch = group.create_task(_disconnection(receive))
-                reply.add_done_callback(lambda _: watch.cancel())
-                watch.add_done_callback(lambda _: reply.cancel())
+        async with asyncio.TaskGroup() as group:
+            reply = group.create_task(self._reply(scope, receive, send))
+            watch = group.create_task(_disconnection(receive))
+            reply.add_done_callback(lambda _: watch.cancel())
+            watch.add_done_callback(lambda _: reply.cancel())
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The job ends in the turn of the loop that writes its last byte, so a drain never finds it open after that."""
+        try:
+            with self._dispatcher.running(self._job):
+                await (self._stream(send) if self._job.streaming else self._answer(scope, receive, send))
+        except RequestError as error:
+            await error_response(error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            outputs = await self._job.outputs()
-            scored = sum(len(each.prompt_logprobs) + len(each.logprobs) for each in outputs)
-            response = json_response(await off_loop(scored, lambda: self._whole(outputs)))
-        except RequestError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+        outputs = await self._job.outputs()
+        scored = sum(len(each.prompt_logprobs) + len(each.logprobs) for each in outputs)
+        await json_response(await off_loop(scored, lambda: self._whole(outputs)))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -7,7 +7,7 @@ from core.errors import RequestError
 from core.sampling import SamplingParams
 from core.server import request_log
 from core.server.job import Job
-from core.server.limits import MAX_INPUT_SIZE
+from core.server.limits import MAX_INPUT_SIZE, check_sequence_count
 from core.server.service import Service
 from core.text.frontend import Prompt
 from core.text.generation import Generation
@@ -18,11 +18,17 @@ _TURN_S = 0.005
 class Submission:
     def __init__(self, service: Service) -> None:
         """Made before the body is read, so that a server with no room refuses at no cost."""
-        service.dispatcher.check_room()
+        service.dispatcher.check_room(1)
+        self._dispatcher = service.dispatcher
         self._frontend = service.frontend
         self._arrived = self._turn_began = time.monotonic()
         self._size = 0
         self.generations: list[Generation] = []
+
+    def expect(self, sequences: int) -> None:
+        """Refuses a batch that has no room before it is tokenized."""
+        check_sequence_count(sequences)
+        self._dispatcher.check_room(sequences)
 
     async def add(self, prompt: Prompt, params: SamplingParams, count: int, grammar: str | None) -> None:
         self._size += count * _input_size(prompt, params, grammar)

@@ -1,13 +1,10 @@
 import logging
 from types import SimpleNamespace
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from core.errors import RequestError
 from core.messages import Status
 from core.server import metrics
-from core.server.dispatcher import Dispatcher
 
 
 def status(place, **counts):
@@ -28,16 +25,6 @@ def test_the_load_is_logged_for_each_interval_with_work_in_it(caplog, monkeypatc
     assert caplog.messages == [line.format(10.0), line.format(20.0)]
     values = {each.name: each.samples[0].value for each in tracked.families("m", 1000, guesses=5)}
     assert (values["sglang:spec_accept_rate"], values["sglang:gen_throughput"]) == (0.25, 0)
-
-
-def test_requests_that_wait_for_kv_fill_the_queue_though_seats_are_free():
-    dispatcher = Dispatcher(None, SimpleNamespace(replicas=1, attention_dp=1), max_running=100, max_queued=2)
-    dispatcher._unfinished = dict.fromkeys(range(5))
-    dispatcher.metrics.statuses[0] = status(0, running=4, queued=1)
-    dispatcher.check_room()
-    dispatcher.metrics.statuses[0] = status(0, running=3, queued=2)
-    with pytest.raises(RequestError, match="queue is full"):
-        dispatcher.check_room()
 
 
 def test_names_and_labels_are_sglangs():

@@ -87,6 +87,22 @@ def test_a_full_queue_gets_503_before_a_stream_starts(guarded):
     wait_for(lambda: metrics(guarded)["num_aborted_requests_total"] == before["num_aborted_requests_total"] + 4)
 
 
+def test_every_sequence_of_a_batch_needs_room(guarded):
+    def statuses(count):
+        bodies = {
+            "/generate": {"input_ids": [[1]] * count, "sampling_params": {"max_new_tokens": 1}},
+            "/v1/completions": {"prompt": [[1]] * count, "max_tokens": 1, "stream": True},
+            "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "n": count, "max_tokens": 1},
+        }
+        return {guarded.http.post(route, json=body).status_code for route, body in bodies.items()}
+
+    assert [statuses(count) for count in (3, 4)] == [{200}, {400}]
+    with guarded.streaming("/generate", **endless(sampling_params=ONE_ENDLESS)):
+        assert [statuses(count) for count in (3, 4)] == [{503}, {400}]
+        assert guarded.http.post("/v1/completions", json={"prompt": "Hi", "n": 2, "max_tokens": 1}).status_code == 200
+    assert "at most 3 sequences" in error_of(guarded.http.post("/generate", json=endless()))["message"]
+
+
 def test_metrics_add_up_to_what_clients_were_told(guarded):
     wait_for(lambda: metrics(guarded)["num_running_reqs"] == 0)
     before, body = metrics(guarded), {"prompt": list(range(1, 70)), "max_tokens": 5, "ignore_eos": True}

@@ -82,6 +82,7 @@ async def chat_completions(request: Request) -> Response:
     unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
     body, conversation = parse(fields | unset, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
     service.check_model(body.model)
+    submission.expect(body.n)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"

@@ -5,7 +5,6 @@ from fastapi import APIRouter, Request, Response
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
 from core.messages import Logprob
-from core.server.limits import check_sequence_count
 from core.server.openai.common import UNIMPLEMENTED, Body, respond
 from core.server.parsing import known_as, parse, read_object
 from core.server.service import service_of, split_prompts
@@ -37,7 +36,7 @@ async def completions(request: Request) -> Response:
         raise RequestError("best_of is not supported; leave it out", "best_of")
     tokenizer = service.frontend.tokenizer
     prompts = split_prompts(body.prompt, "prompt")
-    check_sequence_count(len(prompts) * body.n)
+    submission.expect(len(prompts) * body.n)
 
     scores_prompt = body.echo and body.logprobs is not None
     params = body.sampling(logprobs=body.logprobs, prompt_logprobs_from=0 if scores_prompt else None)

@@ -1,0 +1,75 @@
+"""Moments that a real server passes through too quickly to be caught in. The engine is a stand-in."""
+
+import asyncio
+import logging
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from core.errors import RequestError
+from core.messages import Request, Status
+from core.sampling import SamplingParams
+from core.server.dispatcher import Dispatcher
+from core.server.job import Job
+from core.server.responses import JobResponse
+from core.text.generation import Generation
+
+
+def dispatcher_with(max_running, max_queued, replicas=1):
+    engine = SimpleNamespace(send=lambda *_: None)
+    return Dispatcher(engine, SimpleNamespace(replicas=replicas, attention_dp=1), max_running, max_queued)
+
+
+def job_of(ids, streaming=False):
+    requests = [Request(id=each, prompt=[1], params=SamplingParams(), max_tokens=1, stop_tokens=[]) for each in ids]
+    return Job([Generation(each, None) for each in requests], ["name"] * len(ids), streaming, time.monotonic())
+
+
+def report(dispatcher, **counts):
+    dispatcher.metrics.statuses[0] = Status(**dict.fromkeys(Status.__struct_fields__, 0) | counts)
+
+
+def test_requests_that_wait_for_kv_fill_the_queue_though_seats_are_free():
+    dispatcher = dispatcher_with(max_running=100, max_queued=2)
+    with dispatcher.running(job_of(range(5))):
+        report(dispatcher, running=4, queued=1)
+        dispatcher.check_room(1)
+        report(dispatcher, running=3, queued=2)
+        with pytest.raises(RequestError, match="queue is full"):
+            dispatcher.check_room(1)
+    dispatcher.check_room(102)  # Idle, though the engine has yet to say so.
+
+
+def test_a_batch_is_refused_whole_if_others_took_its_room_while_it_was_tokenized():
+    dispatcher = dispatcher_with(max_running=2, max_queued=1, replicas=2)
+    dispatcher.check_room(5)
+    with dispatcher.running(job_of([0])):
+        with pytest.raises(RequestError, match="queue is full"), dispatcher.running(job_of(range(1, 6))):
+            pass
+        dispatcher.check_room(4)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_request_is_no_longer_open_once_its_last_byte_is_written(caplog, streaming):
+    caplog.set_level(logging.INFO, "core.server.dispatcher")
+    dispatcher, job, drains = dispatcher_with(1, None), job_of([0], streaming), []
+
+    async def events(job):
+        async for _ in job.updates():
+            yield [{}]
+
+    async def receive():
+        dispatcher.abort(None)
+        await asyncio.Event().wait()
+
+    async def send(message):
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            drains.append(asyncio.create_task(dispatcher.drain(1000)))
+
+    async def answer_and_stop():
+        await JobResponse(dispatcher, job, lambda _: {}, events)({"type": "http"}, receive, send)
+        await drains[0]
+
+    asyncio.run(answer_and_stop())
+    assert "open requests" not in caplog.text
