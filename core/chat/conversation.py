@@ -28,10 +28,12 @@ class Function(Struct, omit_defaults=True):
     def schema(self) -> dict[str, Any]:
         """Of its arguments, when they are enforced. It takes none but those that it lists, unless it says otherwise."""
         schema = self.parameters or {"properties": {}}
+        if "object" not in (kinds if isinstance(kinds := schema.get("type", "object"), list) else [kinds]):
+            raise RequestError(f"the parameters of {self.name} must have the type object, not {kinds!r}", "tools")
         listed, required = schema.get("properties"), schema.get("required", [])
         plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema"}
         complete = isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= listed.keys()
-        return {"type": "object", **schema} | ({"additionalProperties": False} if plain and complete else {})
+        return {**schema, "type": "object"} | ({"additionalProperties": False} if plain and complete else {})
 
 
 class Tool(Struct):

@@ -1,5 +1,6 @@
 """From a conversation to all that its next reply needs: a prompt, a grammar and a parser."""
 
+import json
 from dataclasses import dataclass
 
 from core.chat.conversation import Conversation, Function, NamedChoice
@@ -11,7 +12,7 @@ from core.chat.reply import ReplyParser
 from core.chat.tool_format import ToolFormat
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
-from core.grammar.lark import ANSWER, ANY_TEXT, BREAKS, Rules, either, literal
+from core.grammar.lark import ANSWER, ANY_TEXT, BREAKS, Rules, either, literal, with_options
 
 _NO_BRACE_FIRST = r"/(\s*[^\s{](?s:.*))?/"
 _REASONING_FIRST = rf"/\s*{THINK}(?s:.*)/"
@@ -39,7 +40,8 @@ class Turn:
             return None
         reply = self._with_calls(several, answer is not None, rules) if self.functions else ANSWER
         frame = rules.starting_at(f"{self.thinking.rule(rules)} {reply}")
-        return Constraint(None if conversation.must_call else answer, frame)
+        schemas = [(each.name, json.dumps(with_options(each.schema(), not each.strict))) for each in self.functions]
+        return Constraint(None if conversation.must_call else answer, frame, tuple(schemas))
 
     def _with_calls(self, several: bool, has_answer: bool, rules: Rules) -> str:
         tool_format = self.tool_format

@@ -26,6 +26,8 @@ class Constraint:
     """`json_schema`, `regex` or `ebnf`, and its text."""
     frame: str = f"start: {ANSWER}"
     """The whole reply, in Lark: it may have reasoning before the answer, or tool calls in its place."""
+    functions: tuple[tuple[str, str], ...] = ()
+    """The names and schemas of those in the frame, so that an error can say which is at fault."""
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Constraint | None":
@@ -49,9 +51,18 @@ class Compiler:
         weakref.finalize(self, _end_all, self._idle)
 
     def _compile(self, constraint: Constraint) -> str:
-        param = constraint.param
         if len(constraint.frame) > MAX_GRAMMAR_LENGTH:
             raise RequestError(f"tools are too large to enforce: over {MAX_GRAMMAR_LENGTH:,} characters", "tools")
+        grammar, problem = self._try(constraint, constraint.param)
+        if not problem:
+            return grammar
+        for name, schema in constraint.functions:
+            if own := self._try(Constraint(("json_schema", schema)), "tools")[1]:
+                raise RequestError(f"the parameters of {name} cannot be enforced: {own}", "tools")
+        raise RequestError(f"{constraint.param} cannot be enforced: {problem}", constraint.param)
+
+    def _try(self, constraint: Constraint, param: str) -> tuple[str, str | None]:
+        """The grammar, and what llguidance has against it."""
         process = self._take()
         assert process.stdin is not None and process.stdout is not None
         print(json.dumps([constraint.frame, constraint.answer]), file=process.stdin, flush=True)
@@ -66,10 +77,7 @@ class Compiler:
             self._idle.append(process)
         else:
             process.communicate()
-        grammar, problem = msgspec.json.decode(line, type=tuple[str, str | None])
-        if problem:
-            raise RequestError(f"{param} cannot be enforced: {problem}", param)
-        return grammar
+        return msgspec.json.decode(line, type=tuple[str, str | None])
 
     def _take(self) -> "subprocess.Popen[str]":
         with suppress(IndexError):

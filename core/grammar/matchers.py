@@ -35,4 +35,5 @@ def first_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 def problem_of(matcher: LLMatcher) -> str | None:
     if not matcher.is_error():
         return None
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]
+    problem = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]
+    return "it allows no next token" if problem == "NoExtensionBias" else problem

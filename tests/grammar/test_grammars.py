@@ -168,6 +168,31 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(rep
         replies("qwen", tools=[{"function": function | {"strict": True}}])
 
 
+@every_format
+def test_enforced_arguments_are_an_object_whatever_else_the_schema_allows(name, replies):
+    tools = [{"function": {"name": "f", "parameters": POINT | {"type": ["null", "object"]}}}]
+    language, read = replies(name, tools=tools, tool_choice="required")
+    call = WRITERS[name]([("f", {"x": 1})])
+    assert call in language and all(read(text).calls for text in language.samples(4))
+    assert '{"x": 1}' not in call or call.replace('{"x": 1}', "null") not in language
+
+
+@pytest.mark.parametrize("answer", [None, ("regex", "a")])
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"type": "string"}, "must have the type object, not 'string'"),
+        ({"properties": {"x": {"type": "str"}}}, "cannot be enforced: Invalid type: str"),
+    ],
+)
+def test_a_tool_that_cannot_be_enforced_is_named(replies, answer, parameters, cause):
+    lenient = {"function": {"name": "lenient", "parameters": {"properties": {"x": {"uniqueItems": True}}}}}
+    tools = [lenient, {"function": {"name": "bad", "parameters": parameters}}]
+    with pytest.raises(RequestError) as refusal:
+        replies("qwen", answer=answer, tools=tools, parallel_tool_calls=False)
+    assert (str(refusal.value), refusal.value.param) == (f"the parameters of bad {cause}", "tools")
+
+
 def chained(count):
     links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(count)}
     return json.dumps({"$ref": "#/$defs/0", "$defs": links | {str(count): {}}})
@@ -184,6 +209,7 @@ def chained(count):
         ("json_schema", chained(8000), "nested too deeply"),
         ("regex", "(a", "unclosed"),
         ("regex", "a(?=b)", "look-around"),
+        ("regex", r"[^\s\S]", "allows no next token"),
         ("regex", "\ud83d", "surrogate"),
         ("ebnf", "root ::= missing", "missing"),
         ("ebnf", 'other ::= "a"', "root"),
