@@ -30,6 +30,7 @@ _UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
     "priority": (0,),
+    "extra_key": ("",),
     **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
     **dict.fromkeys(["input_embeds", "lora_path", "session_params", "custom_logit_processor"], ()),
 }

@@ -35,7 +35,9 @@ class Generation:
         self.finished = False
         self._params = params = request.params
         skipped = tokenizer.special if tokenizer and params.skip_special_tokens else frozenset()
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, skipped - shown if shown else skipped)
+        self.skipped = skipped - shown if shown else skipped
+        """The tokens that are left out of the text."""
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, self.skipped)
         self._held = ""
         """Text that may turn out to begin a stop string."""
         self._output = Output(prompt_tokens=len(request.prompt))

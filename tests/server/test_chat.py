@@ -35,6 +35,16 @@ def test_each_streamed_choice_names_its_role_once(client, answer_to):
     assert (last.object, last.choices, last.usage.completion_tokens) == ("chat.completion.chunk", [], 24)
 
 
+def test_the_openai_client_puts_several_streamed_choices_together(client):
+    options = {"model": "org/tiny", "messages": HELLO, "n": 3, "logprobs": True, "extra_body": GREEDY}
+    with client.chat.completions.stream(**options) as stream:
+        chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        choices = stream.current_completion_snapshot.choices
+    assert [len(each.logprobs.content) for each in choices] == [12] * 3
+    # In order, whichever sample the engine answers first.
+    assert [(each.index, each.logprobs) for each in chunks[:3]] == [(0, None), (1, None), (2, None)]
+
+
 def test_roles_parts_and_variables_reach_the_template(server, answer_to):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": "Be"}, {"role": "assistant"}, {"role": "user", "content": parts}]

@@ -130,6 +130,18 @@ def test_echo_decodes_a_prompt_of_token_ids(server, tokenizer):
     assert texts(server.post(ROUTE, prompt=tokenizer.encode("né"), echo=True, max_tokens=0)) == ["né"]
 
 
+@pytest.mark.parametrize(
+    ("as_ids", "skip", "expected"),
+    [(True, True, [0, 1, 1, 2, 2]), (False, True, [0, 1, 14, 15, 15]), (True, False, [0, 1, 14, 15, 28])],
+)
+def test_a_token_that_is_left_out_of_the_text_moves_no_offset(server, tokenizer, as_ids, skip, expected):
+    text = "a<|endoftext|>b"
+    prompt = tokenizer.encode(text, add_special_tokens=False) if as_ids else text
+    options = {"add_special_tokens": False, "skip_special_tokens": skip, "logit_bias": {EOS: 100}, **GREEDY}
+    (choice,) = server.post(ROUTE, prompt=prompt, echo=True, logprobs=0, max_tokens=2, **options)["choices"]
+    assert choice["logprobs"]["text_offset"] == expected
+
+
 def test_a_stream_ends_with_usage_only_when_asked(server):
     request = {"prompt": "Hi", "max_tokens": 6, **GREEDY}
     events = server.stream(ROUTE, **request)

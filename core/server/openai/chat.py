@@ -32,8 +32,11 @@ _UNIMPLEMENTED = {
     "continue_final_message": (False,),
     "add_special_tokens": (False,),
     "documents": ([],),
+    "stream_reasoning": (True,),
+    "return_prompt_token_ids": (False,),
+    "return_meta_info": (False,),
     **dict.fromkeys(["audio", "prediction", "reasoning_effort", "verbosity", "web_search_options"], ()),
-    "chat_template": (),
+    **dict.fromkeys(["chat_template", "input_ids", "reasoning"], ()),
 }
 
 
@@ -53,6 +56,10 @@ class _Reply:
         self._streaming = streaming
         self._begun = False
         self._calls = 0
+
+    def opening(self, index: int) -> dict[str, Any]:
+        self._begun = True
+        return {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def including(self, output: Output) -> dict[str, Any]:
         parsed = self._parser.feed(output.text, final=output.finish_reason is not None)
@@ -100,7 +107,9 @@ async def chat_completions(request: Request) -> Response:
         return replies[index].including(output) | {"logprobs": logprobs}
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind)
+    # OpenAI's client needs the choices to appear in order, and counts the logprobs in a later one's first chunk twice.
+    openings = [each.opening(index) for index, each in enumerate(replies)] if body.stream and body.n > 1 else []
+    return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind, openings=openings)
 
 
 def _entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -29,6 +29,7 @@ UNIMPLEMENTED: Unimplemented = {
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
     "bad_words": ([],),
+    "extra_key": ("",),
     **dict.fromkeys(["stop_regex", "structural_tag", "structured_outputs"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["lora_path", "session_params", "custom_logit_processor"], ()),
@@ -49,14 +50,18 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    misplaced: dict[str, Any] | None = field(default=None, name="schema")
+    """Where some other servers take it."""
 
     def __post_init__(self) -> None:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("this type needs a json_schema, with the schema inside it")
+        if self.type != "json_schema" and (self.json_schema or self.misplaced):
+            raise ValueError('a schema must be given as {"type": "json_schema", "json_schema": {"schema": ...}}')
 
     @property
     def schema(self) -> dict[str, Any] | None:
-        if self.type == "json_schema" and self.json_schema:
+        if self.json_schema:
             return self.json_schema.schema
         return {"type": "object"} if self.type == "json_object" else None
 
@@ -93,8 +98,16 @@ Choice = Callable[[int, Output], dict[str, Any]]
 
 
 def respond(
-    service: Service, body: Body, submission: Submission, choice: Choice, *, prefix: str, kind: str
+    service: Service,
+    body: Body,
+    submission: Submission,
+    choice: Choice,
+    *,
+    prefix: str,
+    kind: str,
+    openings: Sequence[dict[str, Any]] = (),
 ) -> JobResponse:
+    """A stream sends the choices in `openings` just ahead of its first output, which clients time."""
     name = body.rid or f"{prefix}-{uuid.uuid4().hex}"
     envelope = {"id": name, "object": kind, "created": int(time.time()), "model": service.model_name}
     options, generations = body.stream_options, submission.generations
@@ -117,14 +130,14 @@ def respond(
 
     async def events(job: Job) -> AsyncIterator[list[Any]]:
         latest = [Output(prompt_tokens=len(each.request.prompt)) for each in generations]
+        choices = list(openings)
         async for news in job.updates():
-            chunks = []
             for index, output in news:
                 latest[index] = output
-                chunks.append(envelope | {"choices": [full_choice(index, output)]})
-                if options.continuous_usage_stats:
-                    chunks[-1]["usage"] = usage(latest)
-            yield chunks
+                choices.append(full_choice(index, output))
+            shared = envelope | {"usage": usage(latest)} if options.continuous_usage_stats else envelope
+            yield [shared | {"choices": [each]} for each in choices]
+            choices = []
         if options.include_usage:
             yield [envelope | {"choices": [], "usage": usage(latest)}]
 

@@ -1,3 +1,5 @@
+from collections.abc import Container
+from itertools import accumulate
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -51,29 +53,28 @@ async def completions(request: Request) -> Response:
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
-    offsets = [0] * len(echoes)
+    ends = [0] * len(echoes)
 
     def choice(index: int, output: Output) -> dict[str, Any]:
         echo, echoes[index] = echoes[index], ""
         text = echo + output.text
         if body.logprobs is None:
             return {"text": text, "logprobs": None}
+        offsets: list[int] = []
         if output.prompt_logprobs:
+            is_decoded = not isinstance(prompts[index // body.n], str)
+            skipped = tokenizer.special if is_decoded and body.skip_special_tokens else ()
+            widths = _widths(output.prompt_logprobs, skipped, tokenizer)
             # Counted back from the echo's end: a BOS token or a leading space may have no place in its text.
-            offsets[index] = len(echo) - sum(_width(each.token, tokenizer) for each in output.prompt_logprobs)
-        entries = output.prompt_logprobs + output.logprobs
-        logprobs, offsets[index] = _logprobs(entries, offsets[index], tokenizer)
-        return {"text": text, "logprobs": logprobs}
+            *offsets, ends[index] = (max(each, 0) for each in accumulate(widths, initial=len(echo) - sum(widths)))
+        widths = _widths(output.logprobs, submission.generations[index].skipped, tokenizer)
+        *offsets, ends[index] = *offsets, *accumulate(widths, initial=ends[index])
+        return {"text": text, "logprobs": _logprobs(output.prompt_logprobs + output.logprobs, offsets, tokenizer)}
 
     return respond(service, body, submission, choice, prefix="cmpl", kind="text_completion")
 
 
-def _logprobs(entries: list[Logprob], offset: int, tokenizer: Tokenizer) -> tuple[dict[str, Any], int]:
-    """Also returns the text offset of the token that comes next."""
-    offsets = []
-    for entry in entries:
-        offsets.append(max(offset, 0))
-        offset += _width(entry.token, tokenizer)
+def _logprobs(entries: list[Logprob], offsets: list[int], tokenizer: Tokenizer) -> dict[str, Any]:
     return {
         "tokens": [tokenizer.token_text(entry.token) for entry in entries],
         "token_logprobs": [entry.value for entry in entries],
@@ -82,9 +83,10 @@ def _logprobs(entries: list[Logprob], offset: int, tokenizer: Tokenizer) -> tupl
             for entry in entries
         ],
         "text_offset": offsets,
-    }, offset
+    }
 
 
-def _width(token: int, tokenizer: Tokenizer) -> int:
-    """A character counts for the token that holds its first byte."""
-    return sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token))
+def _widths(entries: list[Logprob], skipped: Container[int], tokenizer: Tokenizer) -> list[int]:
+    """In characters of the text. One counts for the token that holds its first byte."""
+    pieces = (b"" if each.token in skipped else tokenizer.token_bytes(each.token) for each in entries)
+    return [sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces]
