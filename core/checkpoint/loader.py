@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from tqdm import tqdm
 
 from core.checkpoint.pickled import PICKLED
@@ -17,9 +18,11 @@ from core.plan import WeightsPlan
 
 Index = tuple[int | slice, ...]
 
+_STAGED_FROM_BYTES = 2**18
+
 
 class Fill(Protocol):
-    def __call__(self, names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
+    def __call__(self, names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
         """Copy the tensor that has one of the names, or a part of it, converting its dtype and repeating a scalar.
 
         `index` and the axes of `destination` are in the file's order.
@@ -36,7 +39,7 @@ def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
             fill = _open_files([Path(weights.source.folder, file) for file in weights.files], stack)
         progress = stack.enter_context(tqdm(desc="Loading weights", total=weights.size, unit="B", unit_scale=True))
 
-        def fill_and_count(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
+        def fill_and_count(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
             fill(names, destination, index)
             progress.update(min(destination.nbytes, progress.total - progress.n))
 
@@ -62,7 +65,7 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
             raise CheckpointError(f"cannot load {path}: {error}") from error
         holders.update(dict.fromkeys(file.keys(), file))
 
-    def fill(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
+    def fill(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
         name = next(name for name in names if name in holders)
         source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
         if index and source.dim() != destination.dim() + sum(isinstance(each, int) for each in index):
@@ -71,12 +74,28 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
         source = source[index]
         if not destination.is_contiguous():  # A transposition, which a GPU does far sooner than the host.
             source = source.to(destination.device)
-        destination.copy_(source.reshape(destination.shape if source.numel() > 1 else ()))
+        source = source.reshape(destination.shape if source.numel() > 1 else ())
+        if destination.is_cuda and not source.is_cuda and source.nbytes >= _STAGED_FROM_BYTES:
+            copy_in_stages(source, destination)
+        else:
+            destination.copy_(source)
 
     return fill
 
 
-def _fill_at_random(names: Sequence[str], destination: torch.Tensor, index: Index = ()) -> None:
+def copy_in_stages(source: Tensor, destination: Tensor, stage_bytes: int = 2**26) -> None:
+    """All of torch's threads read the file into pinned memory, while the GPU takes the stage before.
+
+    Left to itself, the driver reads pageable memory on one thread.
+    """
+    rows = max(stage_bytes * len(source) // source.nbytes, 1)
+    for read, written in zip(source.split(rows), destination.split(rows), strict=True):
+        stage = torch.empty(read.shape, dtype=read.dtype, pin_memory=destination.is_cuda).copy_(read)
+        torch.get_device_module(destination.device).synchronize()  # Or pinned stages would pile up behind a slow bus.
+        written.copy_(stage, non_blocking=True)
+
+
+def _fill_at_random(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
     if destination.is_floating_point():
         # e4m3 cannot be drawn in place, and a float32 copy of the whole could outweigh a layer.
         for piece in torch.atleast_1d(destination).chunk(8):

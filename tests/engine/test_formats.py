@@ -10,8 +10,10 @@ from transformers import DynamicCache
 
 from core import Engine
 from core.api import dtype_bytes
+from core.checkpoint.loader import copy_in_stages
 from core.engine import build as building
 from tests.support.checkpoints import write_checkpoint
+from tests.support.kernels import DEVICE
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
 from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
 
@@ -118,3 +120,13 @@ def test_dummy_weights_in_a_quantized_format_generate(case, tmp_path):
     (tmp_path / "model.safetensors").unlink()
     (output,) = on_cpu(tmp_path, load_format="dummy", chunked_prefill_size=16).generate(PROMPTS[:1], greedy())
     assert [entry.value < 0 for entry in output.logprobs] == [True] * 8
+
+
+@pytest.mark.parametrize("stage_bytes", [1, 100, 10**6])
+@pytest.mark.parametrize("index", [(), (slice(3, 10), slice(2, 7)), (4,)])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_copy_in_stages_is_the_whole_slice(stored, index, stage_bytes):
+    source = torch.randn(11, 9).to(stored)[index]
+    destination = torch.full(source.shape, torch.nan, device=DEVICE)
+    copy_in_stages(source, destination, stage_bytes)
+    assert torch.equal(destination.cpu(), source.float())
