@@ -4,15 +4,18 @@
 """
 
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from pkgutil import resolve_name
 
 from core.errors import CheckpointError
 from core.plan import Source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FETCHING = threading.Lock()
 
 
 def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str | None) -> Source:
@@ -32,11 +35,27 @@ def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str
 
 def fetch(source: Source, files: Sequence[str]) -> None:
     """Download, with progress bars, whichever of the files are not here yet."""
-    missing = [file for file in files if not Path(source.folder, file).exists()]
-    if source.repo and missing:
-        began = time.time()
-        _snapshot(source.repo, missing, source.revision, source.cache_dir, quiet=False)
-        _remove_stale_parts(source, missing, began)
+    with _FETCHING:
+        if source.repo and (missing := _missing(source, files)):
+            began = time.time()
+            _snapshot(source.repo, missing, source.revision, source.cache_dir, quiet=False)
+            _remove_stale_parts(source, missing, began)
+
+
+def fetch_ahead(source: Source, files: Sequence[str]) -> None:
+    """Begin what a later `fetch` waits for. A download cannot be stopped, and holds up an orderly exit."""
+
+    def attempt() -> None:
+        with suppress(CheckpointError):  # `fetch` tries again, and reports it.
+            fetch(source, files)
+
+    if source.repo and _missing(source, files):
+        resolve_name("huggingface_hub:snapshot_download")  # Two threads that import it at once could each get half.
+        threading.Thread(target=attempt, daemon=True).start()
+
+
+def _missing(source: Source, files: Sequence[str]) -> list[str]:
+    return [file for file in files if not Path(source.folder, file).exists()]
 
 
 def _remove_stale_parts(source: Source, files: Sequence[str], before: float) -> None:

@@ -20,6 +20,7 @@ from core.engine.loop import EngineLoop
 from core.engine.probe import probed_kernel
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
+from core.engine.stopwatch import Stopwatch
 from core.engine.tuned import TunedChoices
 from core.engine.warm_up import warm_up_and_measure
 from core.errors import CoreError
@@ -41,10 +42,13 @@ def build(
     device: torch.device | None = None,
     replica: int = 0,
     pulse: Callable[[], None] | None = None,
+    stopwatch: Stopwatch | None = None,
 ) -> EngineLoop:
     """On a CPU, where one step can take many minutes, every layer calls `pulse`."""
+    stopwatch = stopwatch or Stopwatch()
     context = build_context(plan, device or select_device(plan, 0))
     kernels = _probed_kernels(plan, context)
+    stopwatch.lap("probes")
     ops = load_ops(plan.fused_ops)
     if pulse and not plan.on_gpu:
         ops = replace(ops, rms_norm=_after(pulse, ops.rms_norm), add_rms_norm=_after(pulse, ops.add_rms_norm))
@@ -62,6 +66,7 @@ def build(
         encoders = [ENCODERS[tower.kind](tower, plan.model, context) for tower in plan.towers]
         model = load("target", plan.model, plan.weights)
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
+        stopwatch.lap("weights")
         if plan.on_gpu:
             taken = (_allocated(plan) - held) / 2**30
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
@@ -71,11 +76,14 @@ def build(
         # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed
         rooms, seeds = ranks.hosts.all_gather(torch.tensor([[room, seed]])).T.tolist()
+        stopwatch.lap("warm-up")
         kv_tokens = min(rooms)
         pages = kv_tokens // plan.kv.page_size
         runner = make_runner(pages=pages, captures=True)
+        stopwatch.lap("KV pool and graphs")
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
+    logger.info("The engine started in %s", stopwatch)
     scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.peers.rank}")
     return EngineLoop(plan, scheduler, runner, ranks, kv_tokens)
 

@@ -1,4 +1,4 @@
-"""Makes each chosen kernel and tries it on a few tokens, before any weights are downloaded or loaded."""
+"""Makes each chosen kernel and tries it on a few tokens, before any weights are loaded."""
 
 from pkgutil import resolve_name
 from typing import Any

@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from core.checkpoint.source import fetch_ahead
 from core.engine.channel import Channel
 from core.engine.reports import Pulse, StatusReport
+from core.engine.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
 from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request, Vocabulary
 from core.plan import Plan
@@ -67,17 +69,25 @@ def _exit_with_parent(folder: str) -> None:
 
 
 def _run(assignment: Assignment, channel: Channel) -> None:
+    plan, stopwatch = assignment.plan, Stopwatch()
+    gc.disable()  # Imports make many objects and little garbage.
     # torch takes seconds to import, and the parent may not last them.
     from core.engine.build import build, select_device
     from core.engine.lockstep import SharedChannel
     from core.engine.rendezvous import join
 
-    plan = assignment.plan
+    gc.freeze()
+    gc.enable()
+    stopwatch.lap("imports")
+    for weights in (plan.weights, *([plan.draft.weights] if plan.draft else [])):
+        if not weights.dummy:
+            fetch_ahead(weights.source, weights.files)
     device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
     ranks = join(plan.layout, assignment.rank, assignment.meeting)
+    stopwatch.lap("device and ranks")
     # Other nodes have no watchdog. If one of their ranks is stuck, so are the first node's.
     pulse = Pulse(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
-    engine = build(plan, ranks, device, assignment.replica, pulse)
+    engine = build(plan, ranks, device, assignment.replica, pulse, stopwatch)
     gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.
     if assignment.rank == 0:
         channel.send(Ready(engine.kv_tokens))

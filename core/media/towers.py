@@ -16,7 +16,7 @@ from core.models.gemma.nano import TowerEmbedding
 
 
 class Encoder(ABC):
-    """It is made without weights, so that a library which does not work is found before any are downloaded."""
+    """It is made without weights, so that a library which does not work is found before any are loaded."""
 
     section: str
     """Of the config."""

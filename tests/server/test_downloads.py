@@ -1,9 +1,10 @@
-"""A download that is cut off, against a hub on loopback."""
+"""Downloads, against a hub on loopback."""
 
 import hashlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -11,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.server import PATIENCE_S, wait_for
+from tests.server.test_lifecycle import GATED_KERNEL, write_plugin
+from tests.support.server import PATIENCE_S, Server, wait_for
 
 COMMIT = "c" * 40
 FILES = {"a.safetensors": b"small", "b.safetensors": random.Random(0).randbytes(24 * 2**20)}
@@ -22,27 +24,28 @@ fetch(locate("org/tiny", ["a.safetensors"], None, sys.argv[1]), ["a.safetensors"
 """
 
 
-def digest(name):
-    return hashlib.sha256(FILES[name]).hexdigest()
+def digest(content):
+    return hashlib.sha256(content).hexdigest()
 
 
 class Hub(BaseHTTPRequestHandler):
     """The first answer for the large file stops half way, and is cut once `server.cut` is set."""
 
     def do_HEAD(self):
-        name = self.path.rpartition("/")[2]
-        self.begin(200, len(FILES[name]), {"ETag": f'"{digest(name)}"', "X-Repo-Commit": COMMIT})
+        content = self.server.files[self.path.rpartition("/")[2]]
+        self.begin(200, len(content), {"ETag": f'"{digest(content)}"', "X-Repo-Commit": COMMIT})
 
     def do_GET(self):
+        files = self.server.files
         if self.path.startswith("/api/"):
-            tree = [{"type": "file", "path": name, "size": len(FILES[name]), "oid": digest(name)} for name in FILES]
-            model = {"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
+            tree = [{"type": "file", "path": name, "size": len(own), "oid": digest(own)} for name, own in files.items()]
+            model = {"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             content = json.dumps(tree if "/tree/" in self.path else model).encode()
             self.begin(200, len(content), {})
             self.wfile.write(content)
             return
         name, start = self.path.rpartition("/")[2], int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-        content, size = FILES[name][start:], len(FILES[name])
+        content, size = files[name][start:], len(files[name])
         is_cut = name == "b.safetensors" and (name, 0) not in self.server.asked
         self.server.asked.append((name, start))
         self.begin(206 if start else 200, len(content), {"Content-Range": f"bytes {start}-{size - 1}/{size}"})
@@ -60,18 +63,25 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.asked, hub.cut = [], threading.Event()
+        hub.files, hub.asked, hub.cut = FILES, [], threading.Event()
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub
         hub.cut.set()
         hub.shutdown()
 
 
-def download(hub, folder):
-    """In a process of its own, since the hub's client reads its address as it is imported."""
-    own = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    own |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder), "no_proxy": "*"}
-    return subprocess.Popen([sys.executable, "-c", FETCH, folder], env=own)
+@pytest.fixture(autouse=True)
+def only_this_hub(hub, tmp_path, monkeypatch):
+    """For new processes: the hub's client reads its address as it is imported."""
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "*")
+
+
+def download(folder):
+    return subprocess.Popen([sys.executable, "-c", FETCH, folder])
 
 
 def downloaded(folder):
@@ -80,17 +90,32 @@ def downloaded(folder):
 
 def test_a_dropped_connection_resumes_within_the_file(hub, tmp_path):
     hub.cut.set()
-    assert download(hub, tmp_path).wait(PATIENCE_S) == 0
+    assert download(tmp_path).wait(PATIENCE_S) == 0
     assert downloaded(tmp_path) == FILES
     assert len(hub.asked) == 3 and hub.asked[-1][1] > 0
 
 
 def test_a_killed_download_keeps_its_whole_files_and_leaves_no_part(hub, tmp_path):
-    first = download(hub, tmp_path)
+    first = download(tmp_path)
     wait_for(lambda: ("b.safetensors", 0) in hub.asked)
     first.kill()
     first.wait()
     assert list(tmp_path.rglob("*.incomplete"))
-    assert download(hub, tmp_path).wait(PATIENCE_S) == 0
+    assert download(tmp_path).wait(PATIENCE_S) == 0
     assert downloaded(tmp_path) == FILES and not list(tmp_path.rglob("*.incomplete"))
     assert [name for name, _ in hub.asked].count("a.safetensors") == 1
+
+
+def test_weights_download_while_kernels_are_probed(hub, checkpoint, continuation, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in checkpoint[0].iterdir()}
+    weights = {name for name in hub.files if name.endswith(".safetensors")}
+    flags = "--download-dir", tmp_path, "--skip-tokenizer-init"
+    with Server("org/tiny", *flags, plugins=write_plugin(tmp_path, GATED_KERNEL)) as server:
+        wait_for(lambda: server.process.poll() is not None or weights <= downloaded(tmp_path).keys())
+        assert "Loading weights" not in server.log
+        (tmp_path / "open").touch()
+        reply = server.ready().post(
+            "/generate", input_ids=[5, 6], sampling_params={"temperature": 0, "max_new_tokens": 3}
+        )
+        assert reply["output_ids"] == continuation([5, 6], 3)
+        assert re.search(r"The engine started in [\d.]+ s: imports [\d.]+, .*probes [\d.]+, weights", server.log)

@@ -1,0 +1,18 @@
+"""Where the time of a start-up goes."""
+
+import time
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._since = time.perf_counter()
+        self._laps: dict[str, float] = {}
+
+    def lap(self, phase: str) -> None:
+        """The phase that has just ended."""
+        now = time.perf_counter()
+        self._laps[phase], self._since = now - self._since, now
+
+    def __str__(self) -> str:
+        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in self._laps.items())
+        return f"{sum(self._laps.values()):.1f} s: {phases}"
