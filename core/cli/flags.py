@@ -14,6 +14,16 @@ from core.planning.wording import some, suggestion
 
 GRAPH_SIZES = "cuda_graph_bs"
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:=(.*))?", re.DOTALL)
+# As left by a word processor's dashes, quotes around a flag and its value, or a space after a line's backslash.
+_MANGLED = re.compile(r"\s*[-\u2010-\u2015\u2212]+[a-zA-Z][\w-]*|\s+$")
+_OF_VLLM = {
+    "--max-model-len": "--context-length",
+    "--gpu-memory-utilization": "--mem-fraction-static",
+    "--max-num-seqs": "--max-running-requests",
+    "--max-num-batched-tokens": "--chunked-prefill-size",
+    "--enforce-eager": "--disable-cuda-graph",
+}
+"""The nearest spelling of these means something else."""
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
@@ -66,19 +76,14 @@ class Flags:
             raise UsageError(f"{word} is short for more than one flag: {some(longer, 4)}")
         if family := family_of(spelling[2:]):
             return _foreign(spelling[2:], family)
+        if spelling in _OF_VLLM:
+            raise UsageError(f"there is no flag {word} (it is vLLM's; did you mean {_OF_VLLM[spelling]}?)")
         raise UsageError(f"there is no flag {word}{suggestion(spelling, self._all)}")
 
     def read(self, words: Sequence[str]) -> list[Given]:
         """A word that belongs to no flag is the model. Every mistake is named at once, and no value is repeated."""
         given, loose, complaints = [], [], []
         rest = list(reversed(words))
-
-        def values(most: int) -> list[str]:
-            taken: list[str] = []
-            while rest and len(taken) < most and not (rest[-1].startswith("--") and _FLAG.fullmatch(rest[-1])):
-                taken.append(rest.pop())
-            return taken
-
         while rest:
             if not (parts := _FLAG.fullmatch(word := rest.pop())):
                 loose.append(word)
@@ -87,10 +92,10 @@ class Flags:
                 known = self.resolve(parts[1])
             except UsageError as error:
                 complaints.append(str(error))
-                values(len(rest))
+                while rest and not _is_flag(rest[-1]):
+                    rest.pop()
                 continue
-            most = {"nothing": 0, "one": 1, "any": len(rest)}[known.takes]
-            taken = values(most) if parts[2] is None else [parts[2]]
+            taken = _take_values(known, rest) if parts[2] is None else [parts[2]]
             if known.name == "command" and not taken and rest and " " in rest[-1]:  # It may start with a flag.
                 taken = [rest.pop()]
             if known.takes == "one" and not taken:
@@ -107,6 +112,21 @@ class Flags:
         return given + [Given(self._own["--model-path"], (model,)) for model in loose]
 
 
+def _is_flag(word: str) -> bool:
+    return word.startswith("--") and bool(_FLAG.fullmatch(word))
+
+
+def _take_values(known: Known, rest: list[str]) -> list[str]:
+    """`rest` is reversed. A flag that takes any number must not swallow a mistyped one after it."""
+    if known.takes == "nothing":
+        return [rest.pop()] if rest and rest[-1].lower() in ("true", "false") else []
+    may_be_a_switch = known.foreign and "*" in known.foreign.name
+    taken = [rest.pop()] if rest and not may_be_a_switch and not _is_flag(rest[-1]) else []
+    while known.takes == "any" and rest and not _MANGLED.match(rest[-1]):
+        taken.append(rest.pop())
+    return taken
+
+
 def _foreign(name: str, foreign: Foreign) -> Known:
     return Known(name.replace("-", "_"), "nothing" if foreign.is_switch else "any", foreign)
 
@@ -114,6 +134,8 @@ def _foreign(name: str, foreign: Foreign) -> Known:
 def _misplaced(loose: Sequence[str], named: Sequence[str]) -> list[str]:
     if variables := [word.partition("=")[0] for word in loose if re.match(r"[A-Z_][A-Z\d_]*=", word)]:
         return [f"a variable goes before the command, not among its flags: {', '.join(variables)}"]
+    if mangled := next(filter(None, map(_MANGLED.match, loose)), None):
+        return [f"{mangled[0]!a} is no flag as typed; check its dashes and quotes, and for a space after a backslash"]
     if loose and named and loose[0] != named[-1]:
         return [f"two models are named: {loose[0]} and {named[-1]}"]
     return [f"cannot place the argument {word!r}" for word in loose[1:2]]

@@ -21,12 +21,28 @@ _CONTINUATION = re.compile(r"(?:\\|(?<=[ \t])[`^])[ \t]*\n(?:[ \t]*(?:#.*)?\n)*(
 # What is left of one whose backslash, or whose line break, was lost on the way.
 _LOST_CONTINUATION = re.compile(r"(?:[ \t]+\\?[ \t]*#.*)?\n(?:[ \t]*(?:#.*)?\n)*(?=[ \t]*--[a-z])|[ \t]\\[ \t]+(?=--)")
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|`[^`\n]+`"
-_PIECE = rf"""'[^']*'|"(?:[^"\\]|\\.)*"|{_SUBSTITUTION}|\$\{{[^}}]*\}}|\\.|[^\s'"\\|&;<>`]"""
-_WORD = re.compile(rf"[ \t]*(?!#|\d?[<>])(<[\w -]+>|(?:{_PIECE})+)|[ \t]*(<[\w -]+>)", re.DOTALL)
-_REDIRECTION = re.compile(r"[ \t]*(?:\d|&)?>>?&?[ \t]*[^\s|;&]+")
-_ASSIGNMENT = re.compile(rf"""(?:(?<![^\s;"'])|\$env:)([A-Za-z_]\w*)=((?:{_PIECE})*)""")
-_EXPANSION = re.compile(rf"\$(?P<bare>\w+)|\$\{{(?P<name>\w+)(?::?-(?P<fallback>[^}}]*))?\}}|{_SUBSTITUTION}|\$[@*{{]")
-_QUOTING = re.compile(rf"""'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"|\\(?P<escaped>.)|{_EXPANSION.pattern}""")
+_QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
+_PLACEHOLDER = r"<\w(?:[\w ./:-]*\w)?>"  # As in <your key>.
+_PIECE = rf"""{_QUOTED}|{_SUBSTITUTION}|{_PLACEHOLDER}|\$\{{[^}}]*\}}|\([^()\s]*\)|\\.|[^\s'"\\|&;<>`)]"""
+_WORD = re.compile(rf"[ \t]*(?!#|\d[<>])((?:{_PIECE})+)", re.DOTALL)
+_REDIRECTION = re.compile(r"[ \t]*(?:\d|&)?(?:>>?&?|<)[ \t]*[^\s|;&]+")
+_NAME = r"[A-Za-z_]\w*"
+_ASSIGNMENT = re.compile(
+    rf"""(?<!\S)(?=["']{_NAME}=)(?P<whole>{_QUOTED})"""  # As in docker's -e "A=1".
+    rf"""|(?:(?<![^\s;"'(])|\$env:)(?P<name>{_NAME})(?P<adds>\+?)=(?P<value>(?:{_PIECE})*)"""
+)
+_QUOTED_VALUE = re.compile(rf"(?<!\S){_NAME}\+?=(?:{_QUOTED})")
+_ARRAY = re.compile(rf"""(?<!\S)({_NAME})(\+?)=\(((?:{_QUOTED}|{_SUBSTITUTION}|(?<=\s)#.*|[^()'"`])*+)\)""")
+_ELEMENTS = re.compile(rf'("?)\$\{{({_NAME})\[[@*]\]\}}\1')
+_NO_COMMAND = re.compile(r"(?m)^[ \t]*#.*|(?<![^\s;])(?:echo|printf)[ \t][^\n;&|]*")
+# As in bash -c "..." or ssh host '...'. A quote that closes on the line is matched only to be passed over.
+_WRAPPER = re.compile(rf"""(?<!\w)(?:{_QUOTED})|(?<=[ \t=])(['"])""")
+_EXPANSION = re.compile(
+    rf"\$(?P<bare>\w+)|\$\{{(?P<name>\w+)(?::?[-=](?P<fallback>[^}}]*))?\}}|{_SUBSTITUTION}|\$\{{[^}}]*\}}|\$[@*]"
+)
+_QUOTING = re.compile(
+    rf"""'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"|\\(?P<escaped>.)|{_EXPANSION.pattern}|{_PLACEHOLDER}"""
+)
 _IN_QUOTES = re.compile(rf"""\\(?P<escaped>["\\$`])|{_EXPANSION.pattern}""")
 
 UNSET = "\0"
@@ -51,17 +67,37 @@ def read_pasted(text: str) -> Pasted:
     if not launches and not text.lstrip().startswith("--"):
         raise UsageError("--command holds no `python -m sglang.launch_server`, `sglang serve` or `core serve`")
     start, own_line = (launches[0].end(), _line_before(text, launches[0])) if launches else (0, "")
-    variables: dict[str, str] = {}
-    for line in [*text[:start].split("\n")[:-1], own_line.lstrip("# \t")]:
-        for name, value in [] if line.lstrip().startswith("#") else _ASSIGNMENT.findall(line):
-            variables[name] = _expand(value, variables)
-    rest = text[start:].lstrip("" if launches else None)
+    before = text[:start].rpartition("\n")[0] + "\n" + own_line.lstrip("# \t")
+    before = _QUOTED_VALUE.sub(lambda found: found[0].replace("\n", " "), _NO_COMMAND.sub("", before))
+    variables = _variables(_ARRAY.sub("", before))
+    rest = _with_arrays(text[start:].lstrip("" if launches else None), before)
     if own_line.count("`") % 2:  # Markdown's inline code.
         rest = rest.partition("`")[0]
-    if wrapper := re.search(r"""\s-l?c\s+(['"])(?!.*\1)""", own_line):  # As in bash -c "...".
-        rest = _expand(_first_word(wrapper[1] + rest), variables)
+    if quote := next(filter(None, _WRAPPER.findall(own_line.lstrip())), None):
+        rest = _expand(_first_word(quote + rest), variables)
     words = [each for word in _words(rest) for each in _fields(word, variables)]
     return Pasted(tuple(words), variables, len(launches))
+
+
+def _variables(text: str) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    lines = re.sub(r"(?<!\S)(?:Environment|--env)=", "", text).split("\n")  # Of systemd and docker.
+    for found in (each for line in lines for each in _ASSIGNMENT.finditer(line)):
+        if found["whole"]:
+            name, _, value = _expand(found["whole"], variables).partition("=")
+        else:
+            name, value = found["name"], _expand(found["value"], variables)
+        variables[name] = (variables.get(name, "") if found["adds"] else "") + value
+    return variables
+
+
+def _with_arrays(command: str, before: str) -> str:
+    """With each `"${ARGS[@]}"` that the text before it sets replaced by its words, as they were typed."""
+    arrays: dict[str, list[str]] = {}
+    for name, adds, body in _ARRAY.findall(before):
+        words = [word for line in body.split("\n") for word in _words(line)]
+        arrays[name] = (arrays.get(name, []) if adds else []) + words
+    return _ELEMENTS.sub(lambda found: " ".join(arrays.get(found[2], [found[0]])), command)
 
 
 def _line_before(text: str, found: re.Match[str]) -> str:
@@ -78,9 +114,11 @@ def _words(text: str) -> Iterator[str]:
     while found := _WORD.match(text, position) or _REDIRECTION.match(text, position):
         position = found.end()
         if found.re is _WORD:
-            yield UNSET if found[2] else found[1]  # A placeholder, as in <your key>.
+            yield found[1]
     if text[position:].lstrip(" \t")[:1] in ("'", '"'):
         raise UsageError("--command has a quotation mark that is never closed")
+    if re.match(r"[ \t]*\)[^|&;\n]* --", text[position:]):
+        raise UsageError("--command has a closing parenthesis among its flags")
 
 
 def _fields(word: str, variables: Mapping[str, str]) -> list[str]:

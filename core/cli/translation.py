@@ -21,6 +21,7 @@ _OF_LIBRARIES = re.compile(
     r"(CUDA|NCCL|GLOO|FI|UCX|NVSHMEM|TRTLLM|FLASHINFER|TRITON|TORCH|PYTORCH|OMP)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL")
+_HOLDS_MORE = re.compile(r"@|\s\w+=")  # Credentials in a URL, or another variable within the same quotes.
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -56,7 +57,7 @@ def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def variables_to_keep(pasted: Mapping[str, str]) -> dict[str, str]:
     """Those that a fix repeats. Only names that libraries are known to read qualify, since any other may be secret."""
     wanted = {name: value for name, value in pasted.items() if _OF_LIBRARIES.fullmatch(name) and UNSET not in value}
-    return {name: value for name, value in wanted.items() if not _SECRET.search(name) and "@" not in value}
+    return {name: value for name, value in wanted.items() if not _SECRET.search(name) and not _HOLDS_MORE.search(value)}
 
 
 def variable_notes(own: Mapping[str, str], pasted: Mapping[str, str], settings: Settings) -> Iterator[str]:

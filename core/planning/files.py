@@ -1,6 +1,7 @@
 """Text files that an operator hands to the planner, however an editor or a shell encoded them."""
 
 import json
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -21,7 +22,7 @@ def read_text(path: str, flag: str) -> str:
         if path == "-":
             content = _drain(sys.stdin.buffer)
         else:
-            with Path(path).expanduser().open("rb") as file:
+            with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 - Path's raises for an unknown user.
                 content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{flag} cannot read {path}: {error.strerror}") from error

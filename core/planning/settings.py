@@ -163,6 +163,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 _FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "drain_timeout")
+_NUMBERS = {"int": ("a whole number", "4096"), "float": ("a number", "0.85")}
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
@@ -247,13 +248,20 @@ def _convert(name: str, value: Any, info: SettingInfo) -> Any:
             value = _host_and_port(value)
         elif name in _FRACTIONS and value.startswith("."):
             value = f"0{value}"
-    converted = msgspec.convert(value, info.type, strict=False)
+    try:
+        converted = msgspec.convert(value, info.type, strict=False)
+    except msgspec.ValidationError as error:
+        if not (number := re.match(r"Expected `(int|float)[^`]*`( [<>]=? \S+)?", str(error))):
+            raise
+        wanted, example = _NUMBERS[number[1]]
+        raise ValueError(f"it takes {wanted}{number[2] or f', written as in {example}'}") from error
     if name == "chunked_prefill_size" and converted == 0:
         raise ValueError("-1 takes a whole context in one step")
     return converted
 
 
 def _without_suffix(text: str) -> int | str:
+    text = re.sub(r"(?<=\d)_(?=\d)", "", text)  # Python and YAML both read 100_000.
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([a-zA-Z]+)", text.strip())):
         return text
     if parts[2] not in _SUFFIXES:

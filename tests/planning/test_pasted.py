@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from core.cli.pasted import read_pasted
+from core.cli.pasted import UNSET, read_pasted
 from tests.planning.support import SMALL
 
 LAUNCH = "python3 -m sglang.launch_server"
@@ -36,6 +36,15 @@ SECRET = "hf_hunter2"
         f"docker run image bash -c \"cd /srv && {LAUNCH} --model 'm' --tp 2\"",
         f"I use sglang serve a lot.\n{LAUNCH} --model m --tp 2",
         "--model m --tp 2",
+        f"ssh gpu-1 'cd /srv && A=\"x y\" {LAUNCH} --model m --tp 2'",
+        f'tmux new -d -s "my server" "{LAUNCH} --model m --tp 2"',
+        f'sbatch --wrap="{LAUNCH} --model m --tp 2" -N 1',
+        f"Here's mine, it's short: {LAUNCH} --model m --tp 2",
+        f"(cd /srv && {LAUNCH} --model m --tp 2) &",
+        f"{LAUNCH} --model m </dev/null >log --tp 2",
+        f'X="\n  --model m\n"\nX+=" --tp 2"\n{LAUNCH} $X',
+        f'TP=2\necho "TP=$TP, starting"\n{LAUNCH} --model m --tp $TP',
+        f'M=m\nA=(\n  --model "$M"  # it\'s (so far) small\n  # --dp 2\n)\nA+=(--tp 2)\n{LAUNCH} "${{A[@]}}"',
     ],
 )
 def test_a_launch_line_is_found_however_it_was_copied(text):
@@ -46,6 +55,25 @@ def test_quotes_are_read_as_a_shell_reads_them():
     arguments = r"""'{"a": "$B #c"}' "{\"a\": \"$B\\n\"}" a\ b '' x#y "it's" -1 --c="d e"f"""
     by_sh = subprocess.run(["sh", "-c", f"B=1; printf '%s\\n' {arguments}"], capture_output=True, text=True).stdout
     assert list(read_pasted(f"B=1; {LAUNCH} {arguments}").words) == by_sh.splitlines()
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        'docker run -e "A=1" -e "B=x y" image',
+        "docker run -e 'A=1' --env=B='x y' image",
+        'Environment="A=1" "B=x y"\nExecStart=/usr/bin/env',
+        "docker run image bash -c \"A=1 B='x y'",
+    ],
+)
+def test_one_variable_never_takes_in_the_next_which_may_be_secret(before):
+    closing = '"' * (before.count('"') % 2)
+    assert read_pasted(f"{before} {LAUNCH} --model m{closing}").variables.items() >= {("A", "1"), ("B", "x y")}
+
+
+def test_what_only_a_shell_or_the_reader_could_fill_in_stays_within_its_word():
+    words = read_pasted(f'{LAUNCH} --dist-init-addr <ip>:5000 --port=<port> "${{MORE[@]}}" ${{A%/}} > log').words
+    assert words == ("--dist-init-addr", f"{UNSET}:5000", f"--port={UNSET}", UNSET, UNSET)
 
 
 def test_nothing_in_it_is_run_or_read_from_the_environment(core, plan, model, tmp_path, monkeypatch):
@@ -62,6 +90,7 @@ def test_nothing_in_it_is_run_or_read_from_the_environment(core, plan, model, tm
     [
         ("vllm serve m", "holds no `python -m sglang.launch_server`"),
         (f"{LAUNCH} --model 'm", "never closed"),
+        (f"{LAUNCH} --model m) --tp 2", "closing parenthesis"),
         (f"{LAUNCH} --model m --tpp 2", "in --command, there is no flag --tpp"),
     ],
 )
@@ -72,6 +101,7 @@ def test_a_line_that_cannot_be_read_is_a_usage_error(core, text, complaint):
 
 def test_a_fix_keeps_the_libraries_variables_and_no_secret(core, model, monkeypatch):
     variables = f"export HF_TOKEN={SECRET}\nCUDA_VISIBLE_DEVICES=2,3 NCCL_AUTH={SECRET} MINE={SECRET} SGL_X={SECRET}"
+    variables = f"sh -c 'NCCL_DEBUG=INFO OTHER={SECRET} ./warm-up'\n{variables}"
     line = f"{variables} {LAUNCH} --model {model(SMALL)} $MORE --tp 3 --api-key <your key> --log-requests $MORE"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(line.encode("utf-16"))))
     status, output, _ = core("plan --gpu h100 --command -")
