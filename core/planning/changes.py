@@ -1,18 +1,24 @@
 """How a plan differs from a saved one."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from core.planning.problems import Edit, Problem
 from core.planning.record import SavedBinding, SavedPlan
-from core.planning.settings import flag
+from core.planning.settings import flag, setting_infos
 from core.planning.wording import layer_ranges, size
 
 _HEAD = -1
 _ABSENT = "none"
+_SPECULATION = "speculation"
+_SPECULATIVE_SIZES = {
+    "steps": "speculative_num_steps",
+    "top_k": "speculative_eagle_topk",
+    "draft_tokens": "speculative_num_draft_tokens",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,14 @@ def changes_since(saved: SavedPlan, record: Mapping[str, Any]) -> list[Change]:
     return [each for each in changes if each.before != each.after]
 
 
+def causes_among(changes: Sequence[Change]) -> list[Change]:
+    """Those of the stack, less the sites that come and go with speculation."""
+    one_sided = [each for each in changes if _ABSENT in (each.before, each.after)]
+    is_switched = any(each.subject == _SPECULATION for each in one_sided)
+    following = [each for each in one_sided if is_switched and each.subject != _SPECULATION]
+    return [each for each in changes if each.of_stack and each not in following]
+
+
 def _shared_choices(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
     for subject, before, after, setting in [
         ("architecture", old.architecture, new.architecture, None),
@@ -54,21 +68,30 @@ def _shared_choices(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
         ("EP size", old.layout.get("ep"), new.layout["ep"], "ep_size"),
         ("attention groups", old.layout.get("attention_dp"), new.layout["attention_dp"], "attn_dp_size"),
         ("replicas", old.layout.get("replicas"), new.layout["replicas"], "dp_size"),
-        ("nodes", old.layout.get("nodes"), new.layout["nodes"], None),
+        ("nodes", old.layout.get("nodes"), new.layout["nodes"], "nnodes"),
     ]:
         if before is not None:
             yield Change(subject, str(before), str(after), True, Edit.if_valid(setting, before) if setting else ())
-    undo = () if old.speculation else (Edit.drop("speculative_algorithm"),)
-    yield Change("speculation", _speculation(old), _speculation(new), True, undo)
+    yield Change(_SPECULATION, _speculation(old), _speculation(new), True, _speculation_edits(old))
     if old.options is not None and new.options is not None:
         for name in sorted(old.options | new.options):
             before, after = (each.get(name, "its default") for each in (old.options, new.options))
-            yield Change(flag(name), before, after, True, (Edit.drop_option(name),))
+            undo = () if name in setting_infos() else (Edit(name, old.options.get(name)),)
+            yield Change(flag(name), before, after, True, undo)
+
+
+def _speculation_edits(saved: SavedPlan) -> tuple[Edit, ...]:
+    fields = saved.speculation or {}
+    sizes = tuple(
+        edit for key, name in _SPECULATIVE_SIZES.items() if key in fields for edit in Edit.if_valid(name, fields[key])
+    )
+    algorithms = Edit.if_valid("speculative_algorithm", fields.get("algorithm"))
+    return tuple(replace(each, along=sizes) for each in algorithms)
 
 
 def _speculation(plan: SavedPlan) -> str:
     fields = plan.speculation or {}
-    sizes = (f"{key} {fields.get(key)}" for key in ("steps", "top_k", "draft_tokens"))
+    sizes = (f"{key} {fields.get(key)}" for key in _SPECULATIVE_SIZES)
     return f"{fields.get('algorithm')} with {', '.join(sizes)}" if fields else _ABSENT
 
 

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from core.chat import names
 from core.chat.template_file import read_template
 from core.errors import UsageError
@@ -34,6 +36,13 @@ def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
             read_template(settings.chat_template)
         except UsageError as error:
             yield Problem(str(error), (Edit.drop("chat_template"),))
+
+
+def without_refused_options(settings: Settings, registry: Registry) -> Settings:
+    """No offer stands under a value that its flag lacks, and that would pass for a cause of its own."""
+    flags = registry.flags
+    options = {name: v for name, v in settings.options.items() if name not in flags or v in flags[name].choices}
+    return replace(settings, options=options)
 
 
 def flag_notes(settings: Settings) -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace as replace_fields
@@ -19,6 +20,7 @@ from core.planning.env_report import EnvReport, read_report
 from core.planning.files import read_text
 from core.planning.hardware import PROFILES, Device, card_named
 from core.planning.settings import Settings
+from core.planning.wording import counted
 
 TESTED_CUDA_VERSIONS = {"torch": "2.11.0", "triton": "3.6.0", "flashinfer-python": "0.6.12", "sglang-kernel": "0.4.4"}
 _MEDIA_LIBRARIES = ("timm", "pillow", "soundfile")
@@ -59,11 +61,11 @@ def find_host(
     versions = _installed_versions(plugins)
     if settings.env_report is not None:
         host = _reported_host(settings, settings.env_report, requirements)
-        return replace(host, versions={**host.versions, **versions})
+        return _limited(replace(host, versions={**host.versions, **versions}), visible)
     device = _profile(settings.gpu or "")
     versions |= {name: Version(version) for name, version in TESTED_CUDA_VERSIONS.items()}
     note = f"the {device.name} profile assumes idle GPUs, nvcc, and the tested library versions"
-    return Host(device, versions, _tools(requirements), (note,))
+    return _limited(Host(device, versions, _tools(requirements), (note,)), visible)
 
 
 def inspect_host(
@@ -132,6 +134,19 @@ def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
     if settings.base_gpu_id >= len(report.gpus):
         raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(report.gpus)}")
     return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), report.gpus)
+
+
+def _limited(host: Host, visible: str | None) -> Host:
+    """Another host, under a pasted `CUDA_VISIBLE_DEVICES`. Only the count is taken: a report may number them anew."""
+    if visible is None or host.device.architecture == CPU:
+        return host
+    entries = takewhile(re.compile(r"\d+|(GPU|MIG)-\S+").fullmatch, map(str.strip, visible.split(",")))
+    if not (count := len(set(entries))):
+        raise UsageError(f"CUDA_VISIBLE_DEVICES={visible} in --command hides every GPU")
+    if count >= len(host.gpus) > 0:
+        return host
+    note = f"CUDA_VISIBLE_DEVICES={visible} leaves {counted(count, 'GPU')}, and a fix uses no more"
+    return replace(host, gpus=(host.device,) * count, notes=(*host.notes, note))
 
 
 def _reported_host(settings: Settings, path: str, requirements: Sequence[Library | Tool]) -> Host:

@@ -94,6 +94,12 @@ def fit(
     context, problems, notes = wanted, [], []
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
+    # Every guess of every request has its logits, which for a wide tree can outweigh the model.
+    guesses = _sampler_bytes(model, sequences * (step_width - 1))
+    crowded = sequences > 1 and tokens < max_tokens and guesses > cost.size(tokens) / 2
+    if crowded:
+        fewer = [Edit("max_running_requests", n * groups) for n in (64, 16, 4, 1) if n < sequences]
+        loosen = (*fewer, *(each for each in loosen if each.setting != "max_running_requests"))
     loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
     loosen += (Edit("swa_full_tokens_ratio", cost.sliding.ratio / 4),) if cost.sliding else ()
     if longest < 2:
@@ -111,6 +117,9 @@ def fit(
         context = longest
         hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
         notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}")
+    if crowded:
+        held = f"the guesses of {sequences * groups} requests reserve {size(guesses)}"
+        notes.append(f"{held}; a lower --max-running-requests leaves more for the KV cache")
     if settings.max_total_tokens and tokens < whole_pages(settings.max_total_tokens):
         notes.append(f"--max-total-tokens is {settings.max_total_tokens}, but there is memory for {tokens}")
     if settings.mem_fraction_static and not on_gpu:
@@ -163,6 +172,10 @@ def _rope_bytes(model: ModelDescription, positions: int) -> int:
     return positions * sum(widths.values()) * dtype_bytes("float32")
 
 
+def _sampler_bytes(model: ModelDescription, rows: int) -> int:
+    return rows * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+
+
 def _reserve(
     model: ModelDescription,
     dtype: str,
@@ -178,7 +191,7 @@ def _reserve(
     graphed = min(tokens, MOST_GRAPHED_TOKENS) if on_gpu and groups == 1 else 0
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
     activations = (tokens + graphed) * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
-    sampler = sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    sampler = _sampler_bytes(model, sampled)
     workspaces = sum(binding.workspace_bytes for binding in bindings)
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)
 

@@ -183,7 +183,8 @@ def _made_at_load(
         return makers[wanted], []
     message = f"--quantization is {wanted}, but the checkpoint's weights are {' and '.join(sorted(found))}"
     hint = "" if quantized else f", and only {', '.join(makers)} can be made while they load"
-    return None, [Problem(message + hint, (Edit.drop("quantization"),))]
+    meant = (Edit("quantization", wanted.lower()),) if wanted.lower() in makers and not quantized else ()
+    return None, [Problem(message + hint, (*meant, Edit.drop("quantization")))]
 
 
 def _unmet_wishes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:

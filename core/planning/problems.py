@@ -50,13 +50,18 @@ class Edit:
         for edit in self.along:
             settings = edit.applied_to(settings)
         if self.setting not in setting_infos():
-            return replace(settings, options={k: v for k, v in settings.options.items() if k != self.setting})
+            options = settings.options | {self.setting: self.value}
+            return replace(settings, options={name: value for name, value in options.items() if value is not None})
+        if self.setting == "speculative_algorithm" and self.value is None:  # Its other flags would have no effect.
+            idle = {name: info.default for name, info in setting_infos().items() if name.startswith("speculative_")}
+            return replace(settings, **idle)
         adds = isinstance(self.value, tuple) and self.value
         value = getattr(settings, self.setting) + self.value if adds else self.value
         return replace(settings, **{self.setting: value})
 
     def __str__(self) -> str:
-        if self.setting not in setting_infos() or self.value == setting_infos()[self.setting].default:
+        info = setting_infos().get(self.setting)
+        if self.value == (info.default if info else None):
             return f"drop {flag(self.setting)}"
         if self.value is True:
             return f"add {flag(self.setting)}"

@@ -29,7 +29,7 @@ def wish_for(settings: Settings, draft: StoredModel | None, registry: Registry, 
     if not settings.speculative_algorithm:
         return Speculation(notes=tuple(f"{flag(name)} has no effect without an algorithm" for name in _given(settings)))
     algorithm = settings.speculative_algorithm.upper()
-    offers = [offer for each in registry.of_kind("speculative") for offer in each.backend.offers]
+    offers = _offers(registry)
     if not (fitting := [offer for offer in offers if algorithm in offer.traits["algorithm"]]):
         return Speculation(problems=(_unprovided(algorithm, offers),))
 
@@ -59,6 +59,17 @@ def wish_for(settings: Settings, draft: StoredModel | None, registry: Registry, 
         overlap=overlap,
     )
     return Speculation(need, draft, tuple(_draft_problems(draft, top_k)) if draft else (), tuple(notes))
+
+
+def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
+    """If not, whatever is wrong with the draft is no cause of a refusal."""
+    algorithm = (settings.speculative_algorithm or "").upper()
+    fitting = [offer for offer in _offers(registry) if algorithm and algorithm in offer.traits["algorithm"]]
+    return any(kind in offer.traits["draft_kind"] for offer in fitting for kind in _DRAFT_NAMES)
+
+
+def _offers(registry: Registry) -> list[Offer]:
+    return [offer for each in registry.of_kind("speculative") for offer in each.backend.offers]
 
 
 def _sizes(settings: Settings) -> tuple[int, int, int]:

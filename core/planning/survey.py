@@ -1,5 +1,6 @@
 """`--gpu all`: for each profile, the fewest GPUs that serve a model."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -19,7 +20,8 @@ _COUNTS = (*range(1, GPUS_IN_A_NODE + 1), 16, 24, 32, 48, 64)
 
 def survey(settings: Settings, registry: Registry, leftovers: Leftovers) -> list[Verdict]:
     """A profile that never serves it gets the refusal that came closest."""
-    judge = Judge(settings, registry, to_serve=False, leftovers=leftovers)
+    variables = {name: value for name, value in leftovers.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+    judge = Judge(settings, registry, to_serve=False, leftovers=dataclasses.replace(leftovers, variables=variables))
     return [judge.verdict(_fewest(replace(settings, gpu=name), judge), with_fixes=False) for name in PROFILES]
 
 

@@ -1,6 +1,7 @@
 """Planning from end to end: read the metadata and the host, negotiate, and look for fixes if refused."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -9,8 +10,8 @@ from typing import Any
 from core.checkpoint.metadata import Metadata, read_metadata
 from core.errors import CheckpointError, UsageError
 from core.plan import Plan
-from core.planning.changes import Change, changes_since
-from core.planning.checks import flag_notes, flag_problems
+from core.planning.changes import Change, causes_among, changes_since
+from core.planning.checks import flag_notes, flag_problems, without_refused_options
 from core.planning.fixes import Fix, find_fixes
 from core.planning.hardware import Device
 from core.planning.host import Host, find_host
@@ -22,6 +23,7 @@ from core.planning.record import read_saved, record_of
 from core.planning.registry import Registry
 from core.planning.settings import KEY_VARIABLE, Settings
 from core.planning.shares import Shares
+from core.planning.speculation import may_take_a_draft
 from core.planning.stored import StoredModel, read_draft, read_model
 from core.planning.tuning import read_table
 
@@ -58,6 +60,10 @@ class Verdict:
 def judge(settings: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None = None) -> Verdict:
     """A folder that has only a config can be planned, but not served."""
     return Judge(settings, registry, to_serve=to_serve, leftovers=leftovers).verdict(settings)
+
+
+def _is_same_place(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 class Judge:
@@ -116,10 +122,10 @@ class Judge:
         )
 
     def outcome(self, settings: Settings) -> Outcome:
-        outcome = self._negotiated(settings)
+        outcome = self._negotiated(without_refused_options(settings, self._registry))
         problems = [*flag_problems(settings, self._registry), *outcome.problems]
         changes = self._departures(settings, outcome)
-        problems += [each.as_problem(str(settings.expect)) for each in changes if each.of_stack]
+        problems += [each.as_problem(str(settings.expect)) for each in causes_among(changes)]
         notes = [f"since --expect {settings.expect}, {each}" for each in changes if not each.of_stack]
         return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
 
@@ -130,12 +136,13 @@ class Judge:
             blame = "with --json-model-override-args, " if undo else ""
             return Outcome(None, (Problem(blame + target, undo),), self._registry.failures)
         path = settings.speculative_draft_model_path
-        own = None if path == settings.model_path else path
-        draft = self._draft(overrides, own) if settings.speculative_algorithm else None
+        own = path if path and not _is_same_place(path, settings.model_path) else None
+        draft = self._draft(overrides, own) if may_take_a_draft(settings, self._registry) else None
         if isinstance(draft, str):
             give_up = Edit.drop("speculative_algorithm")
             problems = self._negotiated(give_up.applied_to(settings)).problems
-            return Outcome(None, (*problems, Problem(f"the draft: {draft}", (give_up,))), self._registry.failures)
+            edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
+            return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
         table = self._table if settings.tuning_table else None
         return make_plan(settings, target, draft, table, matcher, self._shares)
 
@@ -151,7 +158,8 @@ class Judge:
         return record_of(plan, self._host(settings).device, self._contests(settings, outcome), options)
 
     def _contests(self, settings: Settings, outcome: Outcome) -> tuple[Contest, ...]:
-        return tuple(contests(outcome.demands, settings, self._matcher(settings)))
+        negotiated = without_refused_options(settings, self._registry)
+        return tuple(contests(outcome.demands, negotiated, self._matcher(settings)))
 
     def _matcher(self, settings: Settings) -> Matcher:
         if (key := (settings.gpu, settings.base_gpu_id, settings.assume)) not in self._matchers:

@@ -10,7 +10,7 @@ from core.errors import UsageError
 from core.planning.providers import PROVIDERS
 from core.planning.registry import discover
 from core.planning.settings import core_flags, flag
-from tests.planning.support import DEEPSEEK, NVFP4, SMALL, words
+from tests.planning.support import DEEPSEEK, NVFP4, SMALL, SPARSE, words
 
 REGISTRY = discover()
 SECRET = "sk-hunter2"
@@ -31,6 +31,8 @@ def settings(*arguments):
         ("--cuda-graph-bs 1 48 8 --tp 2", "--cuda-graph-max-bs-decode 48 --tp 2"),
         ("--context-length 32Ki --max-total-tokens 1.5M", "--context-length 32768 --max-total-tokens 1500000"),
         ("--chunked-prefill-size 2k --log-level INFO", "--chunked-prefill-size 2000"),
+        ("--max-total-tokens 100_000", "--max-total-tokens 100000"),
+        ("--trust-remote-code True --log-requests false --enable-lora false", "--trust-remote-code"),
         ("--tp 2 --tp 4 --enable-metrics --lora-backend triton", "--tp 4"),
     ],
 )
@@ -48,6 +50,16 @@ def test_spellings_of_the_same_settings(typed, meant):
         ),
         ("--enable-metircs", "did you mean --enable-metrics?"),
         ("-tp 2", "did you mean --tp?"),
+        ("--schedule-policy lpm -tp 2", "did you mean --tp?"),
+        ("--disable-shared-experts-fusion \u2013tp 2", r"'\u2013tp' is no flag as typed"),
+        ("--max-prefill-tokens 8192 '--tp 2'", "'--tp' is no flag as typed"),
+        ("--cuda-graph-bs 1 2 ' '", "a space after a backslash"),
+        ("--max-model-len 4096", "it is vLLM's; did you mean --context-length?"),
+        (
+            "--mem-frac 85% --tp 0",
+            "a number, written as in 0.85; --tp-size cannot be '0': it takes a whole number >= 1",
+        ),
+        ("--config '~no-such-user/flags.yaml'", "cannot read ~no-such-user/flags.yaml"),
         ("--tp", "--tp-size needs a value"),
         ("--trust-remote-code=maybe", "is a switch"),
         ("--prot 1 --hots x", "--prot (did you mean --port?); there is no flag --hots"),
@@ -127,6 +139,8 @@ def test_the_key_comes_from_a_flag_a_file_or_a_variable_and_is_never_empty(tmp_p
         f"--apikey={SECRET}",
         f"HF_TOKEN={SECRET}",
         f"--api-key a {SECRET}",
+        f"--admin-api-key -{SECRET} --tpp 2",
+        f"' --api-key {SECRET}'",
         f"--tokenizer-path s3://me:{SECRET}@a/b",
     ],
 )
@@ -139,6 +153,7 @@ def test_a_plugins_flag_with_a_value_that_it_lacks_is_a_refusal(plan, model):
     report = plan(model(SMALL), "--gpu h100 --dsa-decode-backend tilelang")
     assert "tilelang is not supported; it takes auto" in report.refusal
     assert report.fixes == ["drop --nsa-decode-backend"]
+    assert len(plan(model(DEEPSEEK | SPARSE), "--gpu h200 --dsa-decode-backend fa3").json["problems"]) == 1
 
 
 def test_a_chat_template_must_be_readable_unless_it_is_on_another_host(plan, model):

@@ -128,3 +128,11 @@ def test_a_plan_for_the_output_of_core_env_is_the_plan_on_that_host(two_gpus, co
 
 def test_the_visible_devices_of_a_pasted_command_count(two_gpus, plan, model):
     assert plan(model(SMALL), "--command 'CUDA_VISIBLE_DEVICES=1 sglang serve'").json["device"] == "sm100"
+
+
+def test_the_visible_devices_of_a_pasted_command_bound_another_host_and_its_fixes(plan, model):
+    large = model(DENSE | {"num_hidden_layers": 256})
+    one, two = (f"--gpu h100 --command 'CUDA_VISIBLE_DEVICES={each} sglang serve'" for each in ("3", "2,3"))
+    assert plan(large, one).fixes == ["use --quantization fp8"]
+    assert "use --tp-size 2" in plan(large, two).fixes
+    assert "but 2 are visible" in plan(large, two, "--tp 4").refusal

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from core import Engine
+from core.api import Flag
 from core.errors import RefusedError
 from tests.planning.support import DENSE, MOE, SMALL, attention, attention_offer, plugin
 
@@ -43,6 +44,19 @@ def test_a_new_plugin_shows_in_the_diff_and_is_refused_until_it_is_excluded(save
     assert status == 0 and "2 changes to the stack" in output and "page size: 16 -> 64" in output
     assert "target layers 0-35, attention (decode): triton from core-serve -> acme from acme" in output
     assert plan(*arguments, "--expect", path).fixes == ["use --page-size 16", "use --exclude-backend attention:acme"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--speculative-algorithm NGRAM --speculative-num-steps 2", "--nnodes 2", "--acme-tiles b"],
+)
+def test_a_flag_that_was_lost_is_one_cause_and_a_fix_brings_it_back(install, core, plan, model, tmp_path, flags):
+    tiles = Flag(name="acme_tiles", help="", choices=["a", "b"], default="a")
+    install(acme=plugin(attention(flags=[tiles])))
+    arguments = model(SMALL), "--gpu h100 --tp 2"
+    (path := tmp_path / "plan.json").write_text(core("plan", *arguments, flags, "--json")[1])
+    report = plan(*arguments, "--expect", path)
+    assert len(report.json["problems"]) == 1 and report.fixes[0].startswith(f"use {flags}")
 
 
 def test_versions_and_estimates_are_shown_but_not_enforced(save, plan, model):
