@@ -2,22 +2,28 @@
 
 import re
 from collections.abc import Iterator, Mapping, Set
+from functools import cache
 from types import UnionType
-from typing import get_args
+from typing import Any, get_args
 
 import pluggy
+from msgspec.structs import fields
 from packaging.specifiers import SpecifierSet
 
 from core.api import (
     API_VERSION,
+    E4M3,
     ActivationQuant,
     AttentionBackend,
     Backend,
+    Between,
     Flag,
     GraphSupport,
     KVLayout,
     Library,
     MoEBackend,
+    MultipleOf,
+    Need,
     Offer,
     OneOf,
     QuantBackend,
@@ -27,7 +33,7 @@ from core.api import (
     dtype_bytes,
 )
 from core.api.hooks import PROJECT, Hooks
-from core.api.offers import neutral_values
+from core.api.offers import Accepted, accepted, neutral_values
 from core.planning.settings import core_flags, flag
 from core.planning.wording import suggestion
 
@@ -44,6 +50,18 @@ _FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(
         ["aliases", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"], (list | tuple | Set, "a list")
     ),
+}
+_PLAIN_TRAITS: Mapping[type, tuple[tuple[type, ...], str]] = {
+    int: ((int,), "an integer"),
+    float: ((int, float), "a number"),
+    bool: ((bool,), "True or False"),
+    str: ((str,), "a string"),
+}
+_NAMED_TRAITS = {
+    "device": (r"cpu|sm\d+", "'cpu' or an architecture such as 'sm90'"),
+    "dtype": ("float32|float16|bfloat16", "'float32', 'float16' or 'bfloat16'"),
+    "kv_dtype": (f"float32|float16|bfloat16|{E4M3}", f"'float32', 'float16', 'bfloat16' or {E4M3!r}"),
+    "algorithm": ("[^a-z]+", "a name in capitals"),
 }
 _IMPORT_PATH = re.compile(r"[\w.]+(:[\w.]+)?")
 
@@ -112,11 +130,40 @@ def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:
             raise ValueError(f"the {spec.suffix} of {owner} has the unknown dtype {spec.dtype!r}") from None
 
 
-def _check_page_sizes(offer: Offer, owner: str) -> None:
-    """The planner takes page sizes from offers, so a malformed one would stop every plan."""
-    sizes = offer.traits.get("page_size")
-    if isinstance(sizes, OneOf) and (wrong := [each for each in sizes.values if type(each) is not int or each < 1]):
-        raise ValueError(f"page_size of {owner} has {min(map(repr, wrong))}, not an integer above 0")
+def _check_trait(trait: str, offered: Accepted, kind: Any, owner: str) -> None:
+    """A value that no need can have matches nothing, and `core verify` could build no layer from it."""
+    match offered:
+        case OneOf(values):
+            for value in sorted(values, key=repr):
+                if wanted := _wanted_instead(trait, value, kind):
+                    raise ValueError(f"{trait} of {owner} has {value!r}, not {wanted}")
+        case MultipleOf(step, up_to):
+            if kind is not int or not _is_range(1, step, int) or not _is_range(step, up_to or step, int):
+                raise ValueError(f"{trait} of {owner} cannot be {offered!r}")
+        case Between(low, high):
+            if kind not in (int, float) or not _is_range(low, high, int | float):
+                raise ValueError(f"{trait} of {owner} cannot be {offered!r}")
+
+
+def _is_range(low: Any, high: Any, kind: type | UnionType) -> bool:
+    return all(isinstance(each, kind) for each in (low, high)) and bool(low <= high)
+
+
+def _wanted_instead(trait: str, value: object, kind: Any) -> str | None:
+    if trait in _NAMED_TRAITS:
+        pattern, wanted = _NAMED_TRAITS[trait]
+        return None if isinstance(value, str) and re.fullmatch(pattern, value) else wanted
+    if names := get_args(kind):
+        return None if value in names else f"one of {', '.join(names)}"
+    if trait == "page_size":  # The planner takes them from offers, and divides by them.
+        return None if type(value) is int and value > 0 else "an integer above 0"
+    types, wanted = _PLAIN_TRAITS[kind]
+    return None if type(value) in types else wanted
+
+
+@cache
+def _trait_types(need: type[Need]) -> Mapping[str, Any]:
+    return {each.name: each.type for each in fields(need)}
 
 
 def _validate(backend: Backend) -> None:
@@ -127,7 +174,6 @@ def _validate(backend: Backend) -> None:
         raise TypeError(f"the offers of {backend.name} are not a list of Offer")
     for offer in backend.offers:
         _check_fields(offer, f"an offer of {backend.name}")
-        _check_page_sizes(offer, backend.name)
         if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
             raise ValueError(f"an offer of {backend.name} leaves out {', '.join(missing)}, which every need has")
         if strangers := offer.when.keys() - {each.name for each in backend.flags}:
@@ -139,6 +185,8 @@ def _validate(backend: Backend) -> None:
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
         if unknown := next((trait for trait in traits if trait not in neutral), None):
             raise ValueError(f"{backend.name} names the unknown trait {unknown}{suggestion(unknown, neutral)}")
+        for trait, spec in traits.items():
+            _check_trait(trait, accepted(spec), _trait_types(backend.NEED)[trait], backend.name)
     for requirement in requirements_of(backend):
         if not isinstance(requirement, Library | Tool):
             raise TypeError(f"{backend.name} requires {requirement!r}, which is neither a Library nor a Tool")

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from core.api import E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
-from core.api.offers import Accepted, neutral_values
+from core.api.offers import Accepted, Mismatch, neutral_values
 from core.errors import UsageError
 from core.planning.registry import Installed
 from core.planning.wording import suggestion
@@ -157,8 +157,8 @@ class Design:
             values = next(filter(serves, (values | {name: each} for each in self.choices[name].pool)))
         return Case(self, values)
 
-    def parse(self, text: str) -> Case | None:
-        """`trait=value,...`; None if this offer has no such case."""
+    def parse(self, text: str) -> Case | str:
+        """`trait=value,...`; or why this offer has no such case."""
         goals = []
         for name, _, word in (each.strip().partition("=") for each in text.split(",") if each.strip()):
             name, word = name.strip().removeprefix("--").replace("-", "_"), word.strip()
@@ -166,10 +166,12 @@ class Design:
                 hint = suggestion(name, self.choices) or f"; they are {', '.join(self.choices)}"
                 raise UsageError(f"{self.installed.id} has no trait or flag called {name}{hint}")
             value = _read(word, self.choices[name].pool)
-            if value not in self._accepted.get(name, self.choices[name].pool) or self.machine.excludes(name, value):
-                return None
+            if value not in (offered := self._accepted.get(name) or OneOf(frozenset(self.choices[name].pool))):
+                return f"it does not offer {Mismatch(name, value, offered)}"
+            if reason := self.machine.excludes(name, value):
+                return f"{name} {value}: {reason}"
             goals.append(Goal(name, value, telling=False))
-        return self.nearest(goals)
+        return self.nearest(goals) or "no layer that it takes has these values"
 
     @cached_property
     def _first(self) -> Case | None:

@@ -31,12 +31,12 @@ def timings(case: Case) -> Iterator[list[str]]:
         if fit.objections:
             continue
         number = design.number if is_own else list(installed.backend.offers).index(fit.offer) + 1
+        rival = Case(Design(design.machine, installed, number), case.values)
         try:
             with torch.inference_mode():
-                rival = Case(Design(design.machine, installed, number), case.values)
                 seconds = {name: _median_seconds(run, rival) for name, run in _workloads(rival)}
         except Exception as error:
-            yield [installed.backend.name, describe(error).splitlines()[0]]
+            yield [installed.backend.name, describe(error, rival).splitlines()[0]]
             continue
         if not heading:
             yield (heading := ["", *seconds])

@@ -61,11 +61,11 @@ def run(case: Case) -> Outcomes:
         name = _SETTING_UP
         try:
             for name, check in list(_checks(case)):
-                outcomes |= _attempt(name, check)
+                outcomes |= _attempt(name, check, case)
         except Exception as error:
             if _is_unbuilt(error, case):
                 return whole("not run", "its library has not built this kernel")
-            outcomes[name] = Outcome("failed", describe(error))
+            outcomes[name] = Outcome("failed", describe(error, case))
     if verdict(outcomes) == "passed" and not isinstance(case.need, SpeculativeNeed):
         outcomes[_NO_STRAY_WRITES] = Outcome("passed")
     return outcomes
@@ -90,7 +90,7 @@ def paged_case(need: AttentionNeed, machine: Machine, shapes: Shapes) -> PagedCa
     return SparseCase(need, context, resolve_name(make_cache), shapes, span)
 
 
-def _attempt(name: str, check: Callable[[], object]) -> Outcomes:
+def _attempt(name: str, check: Callable[[], object], case: Case) -> Outcomes:
     """Other errors end the case: after one, a GPU may answer everything with the same."""
     try:
         check()
@@ -99,7 +99,7 @@ def _attempt(name: str, check: Callable[[], object]) -> Outcomes:
     except StrayWrite as error:
         return dict.fromkeys([name, _NO_STRAY_WRITES], Outcome("failed", str(error)))
     except AssertionError as error:
-        return {name: Outcome("failed", describe(error))}
+        return {name: Outcome("failed", describe(error, case))}
     return {name: Outcome("passed")}
 
 
@@ -161,9 +161,16 @@ def _is_unbuilt(error: BaseException | None, case: Case) -> bool:
     return error is not None and (type(error).__name__ in names or _is_unbuilt(error.__cause__, case))
 
 
-def describe(error: Exception) -> str:
-    """With the place, unless it is one of the kit's own findings."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    if isinstance(error, AssertionError) and Path(frame.filename).parent.parent == Path(__file__).parent.parent:
+def describe(error: Exception, case: Case) -> str:
+    """With the place, unless it is one of the kit's own findings.
+
+    That is the backend's last line, if it was running: below it lie only torch and the kit's guards.
+    """
+    places = list(traceback.walk_tb(error.__traceback__))
+    innermost = Path(places[-1][0].f_code.co_filename)
+    if isinstance(error, AssertionError) and innermost.parent.parent == Path(__file__).parent.parent:
         return str(error)
-    return f"{type(error).__name__}: {str(error).strip()[-1500:]} ({frame.filename}:{frame.lineno})"
+    package = case.design.installed.backend.factory.partition(":")[0].rsplit(".", 1)[0]
+    own = [each for each in places if f"{each[0].f_globals.get('__name__')}.".startswith(f"{package}.")]
+    frame, line = (own or places)[-1]
+    return f"{type(error).__name__}: {str(error).strip()[-1500:]} ({frame.f_code.co_filename}:{line})"

@@ -36,7 +36,7 @@ def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | 
             if obstacles := machine.obstacles(installed, offer, named=bool(named)):
                 chosen[design] = "; ".join(obstacles)
             elif selection.case is not None:
-                chosen[design] = [case] if (case := design.parse(selection.case)) else "it takes no such case here"
+                chosen[design] = found if isinstance(found := design.parse(selection.case), str) else [found]
             else:
                 chosen[design] = design.cases or _why_empty(design)
     if not chosen:

@@ -116,6 +116,16 @@ def test_a_captured_kernel_that_waits_for_the_device(scaffold, core):
     assert status == 1 and "reads a tensor's values on the host" in output
 
 
+def test_an_error_inside_torch_is_placed_at_the_backends_own_line(scaffold):
+    _, first = failures(scaffold("quant", "linear(x, matrix,", "linear(x, matrix[:, 1:],"), case="")
+    assert first.message.startswith("RuntimeError") and first.message.endswith("kernel.py:17)")
+
+
+def test_a_case_outside_the_offer_is_not_run_and_says_why(scaffold):
+    (report,) = verify(scaffold("attention"), case="window=20")
+    assert report.offers[0].obstacle == "it does not offer window 20 (it takes 0)"
+
+
 def test_a_worker_that_accepts_a_wrong_token(scaffold):
     """Core does the accepting. All that a worker can do is to write its guess over core's verdict."""
     name = scaffold(

@@ -9,7 +9,19 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core import Engine, SamplingParams
-from core.api import ANY, Flag, KnownDefect, KVLayout, Library, Offer, TensorSpec, WeightFormat, hookimpl
+from core.api import (
+    ANY,
+    Between,
+    Flag,
+    KnownDefect,
+    KVLayout,
+    Library,
+    MultipleOf,
+    Offer,
+    TensorSpec,
+    WeightFormat,
+    hookimpl,
+)
 from core.cli import main
 from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
 from tests.support.checkpoints import edit_config
@@ -17,6 +29,10 @@ from tests.support.checkpoints import edit_config
 
 def with_flag(name, default="a"):
     return plugin(attention(flags=[Flag(name=name, help="", choices=["a", "b"], default=default)]))
+
+
+def with_offer(**traits):
+    return plugin(attention(offers=[attention_offer(**traits)]))
 
 
 def dequantize(tensors):
@@ -57,6 +73,13 @@ BROKEN = {
     "workspace_bytes of acme is 1000000000.0, not an integer": plugin(attention(workspace_bytes=1e9)),
     "aliases of acme is 'old', not a list": plugin(attention(aliases="old")),
     "page_size of acme has '64', not an integer": plugin(attention(offers=[attention_offer(page_size={16, "64"})])),
+    "device of acme has 'cuda', not 'cpu' or an architecture": with_offer(device="cuda"),
+    "dtype of acme has torch.bfloat16, not 'float32'": with_offer(dtype=torch.bfloat16),
+    "kv_dtype of acme has 'bf16'": with_offer(kv_dtype={"bf16", "float16"}),
+    "phase of acme has 'extend', not one of prefill, decode, verify": with_offer(phase={"extend", "decode"}),
+    "head_dim of acme has range(64, 257), not an integer": with_offer(head_dim=range(64, 257)),
+    "head_dim of acme cannot be MultipleOf(step=0": with_offer(head_dim=MultipleOf(0)),
+    "window of acme cannot be Between(low=64, high=1)": with_offer(window=Between(64, 1)),
     "variants of wide is ['gqa'], not a set": plugin(
         KVLayout(name="wide", variants=["gqa"], bytes_per_token=len, factory="nowhere:cache")
     ),
