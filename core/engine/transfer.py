@@ -15,7 +15,7 @@ _INTS_PER_ALIGNMENT = 4
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     # torch's allocator keeps a pinned buffer until the copy out of it has run.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def upload_ints(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:

@@ -51,6 +51,7 @@ def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
 
 def _trial_steps(plan: Plan) -> Iterator[Step]:
     """The largest first, so that the others reuse its memory. Kernels choose their variants by size."""
+    prefix = min(_TRIAL_PREFIX, plan.context_length // 2)
     yield _null_step(plan, plan.max_sequences, plan.chunk_size, cached=0)
     for tower in plan.towers:
         step = _null_step(plan, 0, 1, cached=0)
@@ -58,7 +59,8 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
         yield replace(step, chunks=[replace(step.chunks[0], media=(media,))])
     for power in range(plan.chunk_size.bit_length()):
         yield _null_step(plan, 0, 2**power, cached=0)
-        yield _null_step(plan, 0, 2**power, cached=min(_TRIAL_PREFIX, plan.context_length // 2))
+        yield _null_step(plan, 0, 2**power, cached=prefix)
+    yield _null_step(plan, 1, 0, cached=prefix)
     for power in range(plan.max_sequences.bit_length()):
         yield _null_step(plan, 2**power, 0, cached=0)
     # cuBLAS has a kernel for every few sizes in between, and takes milliseconds to load each.
@@ -80,7 +82,7 @@ def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> St
         new_entries=nothing,
         new_pages=nothing,
         decode_rows=rows,
-        decode_lengths=np.full_like(rows, plan.step_width),
+        decode_lengths=np.full_like(rows, cached + plan.step_width),
         chunks=chunks,
         sampled_rows=rows,
         alternatives=np.ones_like(rows),

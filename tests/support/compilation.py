@@ -15,15 +15,19 @@ SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227}
 
 def assert_compiles(launcher, architecture):
     """`launcher` is `module:function`. Called with the architecture, it launches kernels, which then only compile."""
+    assert int(run_without_interpreter(__name__, launcher, architecture)) <= SHARED_MEMORY_KIB[architecture] * 1024
+
+
+def run_without_interpreter(module, *arguments):
     done = subprocess.run(
-        [sys.executable, "-m", __name__, launcher, architecture],
+        [sys.executable, "-m", module, *arguments],
         env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout) <= SHARED_MEMORY_KIB[architecture] * 1024
+    return done.stdout
 
 
 def _compile_only(launcher, architecture):

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model
+from tests.support.rehearsal import rehearse
+
+SHALLOW = DEEPSEEK | FP8 | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
+TREES = {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 8}
+STACKS = {
+    "moe": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton"}),
+    "mla with trees": (SHALLOW | {"num_nextn_predict_layers": 1}, {"attention_backend": "triton"} | TREES),
+    "sparse without graphs": (SHALLOW | SPARSE, {"disable_cuda_graph": True, "kv_cache_dtype": "fp8_e4m3"}),
+}
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_no_triton_kernel_compiles_while_serving(stack, tmp_path):
+    config, flags = STACKS[stack]
+    starting, serving = rehearse(model_path=str(write_model(tmp_path, config)), **flags)
+    assert serving and not set(serving) - set(starting)
