@@ -46,9 +46,17 @@ class Compiler:
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
+        self._busy: set[subprocess.Popen[str]] = set()
+        self._closed = False
         self.compile = lru_cache(_REMEMBERED)(self._compile)
         """Returns llguidance's JSON form, or raises `RequestError`."""
         weakref.finalize(self, _end_all, self._idle)
+
+    def close(self) -> None:
+        """Trials fail from now on, running ones too: Python does not exit while a thread waits for one."""
+        self._closed = True
+        for process in self._busy.copy():
+            process.kill()
 
     def _compile(self, constraint: Constraint) -> str:
         if len(constraint.frame) > MAX_GRAMMAR_LENGTH:
@@ -65,8 +73,14 @@ class Compiler:
         """The grammar, and what llguidance has against it."""
         process = self._take()
         assert process.stdin is not None and process.stdout is not None
-        print(json.dumps([constraint.frame, constraint.answer]), file=process.stdin, flush=True)
-        if not (line := process.stdout.readline()):
+        self._busy.add(process)
+        if self._closed:
+            process.kill()
+        with suppress(BrokenPipeError):
+            print(json.dumps([constraint.frame, constraint.answer]), file=process.stdin, flush=True)
+        line = process.stdout.readline()
+        self._busy.remove(process)
+        if not line:
             process.communicate()
             if process.returncode > 0:
                 raise RequestError("structured output cannot start; the server's log has the cause", status=500)

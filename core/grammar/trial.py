@@ -47,8 +47,8 @@ def _serve(seconds: float) -> None:
 
 
 def main() -> None:
-    for from_terminal in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(from_terminal, signal.SIG_IGN)  # It ends when its input closes.
+    for to_the_group in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(to_the_group, signal.SIG_IGN)  # It ends when its input closes.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)

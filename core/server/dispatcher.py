@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NoReturn
@@ -41,6 +41,8 @@ class Dispatcher:
     def __init__(self, engine: EngineProcesses, layout: Layout, max_running: int, max_queued: int | None) -> None:
         """`max_running` holds for each attention group, and `max_queued` for all together."""
         self.metrics = Metrics()
+        self.on_close: Callable[[], None] = lambda: None
+        """Called when it stops taking requests."""
         self._engine = engine
         self._layout = layout
         self._max_running = max_running
@@ -75,6 +77,7 @@ class Dispatcher:
     def fail(self, cause: str) -> None:
         """End every open request with an error, and take no more. The first cause stands."""
         self._failure = self._failure or RequestError(cause, status=503)
+        self.on_close()
         for each in self._unfinished.values():
             each.job.wake(self._failure)
         self._flushed.put_nowait(None)
@@ -82,6 +85,7 @@ class Dispatcher:
     async def drain(self, timeout: float) -> None:
         """Take no more requests, and wait for those that are open."""
         self._drained = asyncio.Event()
+        self.on_close()
         if self._jobs:
             logger.info("Stopping: %d open requests get %g s to finish", self._jobs, timeout)
             with suppress(TimeoutError):

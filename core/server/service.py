@@ -34,6 +34,9 @@ class Service:
     """Of each attention group's pool."""
     started: int
 
+    def __post_init__(self) -> None:
+        self.dispatcher.on_close = self.frontend.stop_compiling
+
     @property
     def model_name(self) -> str:
         return self.verdict.settings.served_model_name or self.verdict.settings.model_path
@@ -59,7 +62,10 @@ class Service:
     async def compile(self, constraint: Constraint | None) -> str | None:
         if constraint is None:
             return None
-        grammar, vocabulary = await asyncio.wrap_future(_COMPILING.submit(self.frontend.compile, constraint))
+        try:
+            grammar, vocabulary = await asyncio.wrap_future(_COMPILING.submit(self.frontend.compile, constraint))
+        finally:
+            self.dispatcher.check_open()  # A trial that was cut short says nothing about the grammar.
         self.dispatcher.teach(vocabulary)
         return grammar
 

@@ -31,6 +31,7 @@ class Submission:
         self._dispatcher.check_room(sequences)
 
     async def add(self, prompt: Prompt, params: SamplingParams, count: int, grammar: str | None) -> None:
+        self._dispatcher.check_open()  # The rest of a batch can take longer to tokenize than a server has to stop.
         self._size += count * _input_size(prompt, params, grammar)
         if self._size > MAX_INPUT_SIZE:
             message = f"over all prompts and samples, the input is past the limit of {MAX_INPUT_SIZE:,} tokens"

@@ -115,6 +115,9 @@ class Frontend:
             vocabulary = self._vocabulary
         return self._compiler.compile(constraint), vocabulary
 
+    def stop_compiling(self) -> None:
+        self._compiler.close()
+
     def start(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> Generation:
         if not (length := len(prompt.tokens)):
             raise RequestError("the prompt is empty", "prompt")

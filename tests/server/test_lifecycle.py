@@ -187,6 +187,19 @@ def test_a_stuck_engine_fails_open_requests_and_the_server(folder):
         assert server.log.splitlines()[-1] == "core: the engine has been stuck for 3 s (--watchdog-timeout)"
 
 
+def test_a_grammar_that_is_being_compiled_gets_503_and_cannot_keep_the_server_from_stopping(folder):
+    with Server(folder) as server:
+        before = set(server.ready().processes)
+        error_of(server.http.post("/v1/completions", json={"prompt": "Hi", "regex": "("}))
+        (trial,) = set(server.processes) - before
+        os.kill(trial, signal.SIGSTOP)
+        with server.unanswered("/v1/completions", prompt="Hi", regex="a") as connection:
+            server.post("/v1/completions", prompt="Hi", max_tokens=1)
+            server.process.terminate()
+            assert connection.recv(12) == b"HTTP/1.1 503"
+        assert server.ended() == 0
+
+
 def test_a_client_that_never_reads_cannot_keep_the_server_from_stopping(folder):
     with Server(folder, "--skip-tokenizer-init", "--drain-timeout", 0.2) as server, server.ready().unread(400):
         server.process.terminate()
