@@ -1,12 +1,11 @@
-from pathlib import Path
-
 from core.errors import UsageError
+from core.paths import typed_path
 
 
 def read_template(path: str) -> str:
     """The text of `--chat-template`. Raises `UsageError` if it cannot be read."""
     try:
-        source = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        source = typed_path(path).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise UsageError(f"--chat-template takes a Jinja file, and {path} cannot be read: {cause}") from error

@@ -12,6 +12,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from core.errors import CheckpointError
+from core.paths import typed_path
 from core.plan import Source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -20,14 +21,14 @@ _FETCHING = threading.Lock()
 
 def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str | None) -> Source:
     """Resolve a folder or hub id. From the hub, download those of `files` (patterns) that it has."""
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.is_dir():
         return Source(str(path.resolve()))
     if path.exists():
         raise CheckpointError(f"{name} is a file; give the folder that holds the model")
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"there is no folder {name}")
-    cache_dir = cache_dir and str(Path(cache_dir).expanduser())
+    cache_dir = cache_dir and str(typed_path(cache_dir))
     folder = _snapshot(name, files, revision, cache_dir, quiet=True)
     # The folder is named after the commit: later downloads must not follow a branch that has moved.
     return Source(folder, name, Path(folder).name, cache_dir)

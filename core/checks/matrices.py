@@ -173,6 +173,8 @@ def _result(
     else:
         with guarded(inputs, "its inputs"):
             out = run(*inputs)
+    if not isinstance(out, Tensor):
+        raise AssertionError(f"run must return a tensor, not {type(out).__name__}")
     if out.dtype != x.dtype or not out.is_contiguous():
         raise AssertionError(f"the result must be contiguous {x.dtype}, but is {out.dtype} with strides {out.stride()}")
     return out

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, RefusedError, UsageError
+from core.paths import typed_path
 from core.planning.hardware import GIB, Device
 from core.planning.host import usable_cores
 from core.planning.registry import Registry
@@ -26,7 +27,7 @@ _MEMORY_OF_A_JOB = 6 * GIB
 def tune(asked: Invocation, registry: Registry) -> None:
     if asked.settings.tuning_table in (None, "", "-"):
         raise UsageError(f"name the file to write, or to add to, with {FLAG}")
-    path = Path(asked.settings.tuning_table).expanduser().resolve()
+    path = typed_path(asked.settings.tuning_table).resolve()
     settings = replace(asked.settings, tuning_table=None)
     verdict = Judge(settings, registry, to_serve=False, leftovers=asked.leftovers, counts_gpus=False).verdict(settings)
     if verdict.plan is None:

@@ -1,13 +1,12 @@
 """Text files that an operator hands to the planner, however an editor or a shell encoded them."""
 
 import json
-import os
 import sys
 from functools import cache
-from pathlib import Path
 from typing import BinaryIO
 
 from core.errors import UsageError
+from core.paths import typed_path
 
 UNDECODED = "\N{REPLACEMENT CHARACTER}"
 """Stands for bytes of a legacy encoding, which do no harm in a comment or in prose."""
@@ -22,7 +21,7 @@ def read_text(path: str, flag: str) -> str:
         if path == "-":
             content = _drain(sys.stdin.buffer)
         else:
-            with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 - Path's raises for an unknown user.
+            with typed_path(path).open("rb") as file:
                 content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{flag} cannot read {path}: {error.strerror}") from error

@@ -139,5 +139,15 @@ def test_a_worker_that_accepts_a_wrong_token(scaffold):
     assert "lossless output" in failed and "but the target's greedy choice is" in first.message
 
 
+def test_a_worker_that_returns_too_many_guesses_is_told_the_shape(scaffold):
+    _, first = failures(scaffold("speculative", "chain[1:], dim=1)", "chain, dim=1)"), case="")
+    assert "propose must return tokens of [requests, draft_tokens - 1]" in first.message
+
+
+def test_a_kernel_that_returns_nothing_is_told_so(scaffold):
+    _, first = failures(scaffold("quant", "return linear(", "linear("), case="")
+    assert "run must return a tensor, not NoneType" in first.message
+
+
 def test_a_worker_that_only_guesses_badly_is_lossless(scaffold):
     assert_verified(scaffold("speculative", "chain[1:], dim=1)", "chain[1:], dim=1) * 0 + 7"), case="")

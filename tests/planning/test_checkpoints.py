@@ -103,6 +103,7 @@ def test_a_damaged_file_is_named(h100, model, file, text, complaint):
 def test_a_path_that_holds_no_model_is_named(h100, model, tmp_path):
     assert "has no config.json" in h100(tmp_path).refusal
     assert "there is no folder" in h100(tmp_path / "absent").refusal
+    assert "there is no folder ~no-such-user/model" in h100("~no-such-user/model").refusal
     assert "give the folder" in h100(model(SMALL) / "config.json").refusal
 
 

@@ -76,6 +76,8 @@ class Cycle:
         forward, state, need = self._forward, self._forward.state, self._need
         requests = state.requests(rows)
         guesses = self._worker.propose(requests)
+        if (shape := tuple(guesses.tokens.shape)) != (wanted := (len(rows), need.draft_tokens - 1)):
+            raise ValueError(f"propose must return tokens of [requests, draft_tokens - 1] = {wanted}, not {shape}")
         is_tree = guesses.parents is not None
         parents = state.counting[None, : need.draft_tokens - 1] if guesses.parents is None else guesses.parents
         batch = self._target.batch(requests, need.draft_tokens, 0, ancestry(parents, need.depth) if is_tree else None)
