@@ -113,10 +113,13 @@ class Message(Struct):
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
+    tools: Any = None
 
     def __post_init__(self) -> None:
         if self.function_call:
             raise ValueError("function_call is not supported; use tool_calls")
+        if self.tools:
+            raise ValueError("tools go beside the messages, not in one")
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
         if self.tool_calls and self.role != "assistant":

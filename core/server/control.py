@@ -42,6 +42,8 @@ class DetokenizeBody(msgspec.Struct):
 @router.get("/health")
 @router.get("/health_generate", include_in_schema=False)
 @router.get("/ready")
+@router.head("/health", include_in_schema=False)  # As some probes ask.
+@router.head("/ready", include_in_schema=False)
 async def health(request: Request) -> Response:
     service_of(request).dispatcher.check_open()
     return Response()

@@ -112,6 +112,7 @@ def test_template_variables_cannot_be_arguments_of_transformers(server, variable
         {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
         {"role": "user", "content": "Hi", "tool_calls": [{"function": {"name": "f"}}]},
         {"role": "assistant", "function_call": {"name": "f"}},
+        {"role": "system", "content": "Hi", "tools": [{"type": "function", "function": {"name": "f"}}]},
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
         {"role": "user", "content": [{"type": "text"}]},
     ],

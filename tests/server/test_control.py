@@ -14,6 +14,11 @@ from tests.support.server import CONTEXT, endless, error_of
 LONG_ENOUGH_S = 30
 
 
+@pytest.mark.parametrize("route", ["/health", "/ready"])
+def test_a_probe_may_ask_with_head(server, route):
+    assert server.http.head(route).status_code == 200
+
+
 def test_the_model_is_listed_under_its_served_name(server, client, checkpoint):
     (card,) = client.models.list().data
     assert (card.id, card.root, card.max_model_len) == ("org/tiny", str(checkpoint[0]), CONTEXT)
