@@ -60,7 +60,7 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
     for power in range(plan.chunk_size.bit_length()):
         yield _null_step(plan, 0, 2**power, cached=0)
         yield _null_step(plan, 0, 2**power, cached=prefix)
-    yield _null_step(plan, 1, 0, cached=prefix)
+    yield _null_step(plan, 1, 0, cached=prefix)  # Outside a graph, short sequences may skip a kernel.
     for power in range(plan.max_sequences.bit_length()):
         yield _null_step(plan, 2**power, 0, cached=0)
     # cuBLAS has a kernel for every few sizes in between, and takes milliseconds to load each.

@@ -66,7 +66,8 @@ def locate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the tokens that lie `ahead` of each row's start: positions, `[groups, tokens]` slots, and the rows' ends.
 
-    Guesses can overshoot the context, and with it the table of rotations. So no position is past `last_position`.
+    Guesses can overshoot the context, and with it the table of rotations. The scheduler keeps none of those, so
+    positions stop at `last_position`.
     """
     places = starts[:, None] + torch.arange(ahead.start, ahead.stop, dtype=starts.dtype, device=starts.device)
     slots = page_tables[:, rows[:, None], places // page_size] * page_size + places % page_size

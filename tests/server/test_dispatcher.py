@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from core.errors import RequestError
-from core.messages import Request, Status
+from core.messages import Request
 from core.sampling import SamplingParams
 from core.server.dispatcher import Dispatcher
 from core.server.job import Job
 from core.server.responses import JobResponse
 from core.text.generation import Generation
+from tests.server.test_metrics import status
 
 
 def dispatcher_with(max_running, max_queued, replicas=1):
@@ -27,7 +28,7 @@ def job_of(ids, streaming=False):
 
 
 def report(dispatcher, **counts):
-    dispatcher.metrics.statuses[0] = Status(**dict.fromkeys(Status.__struct_fields__, 0) | counts)
+    dispatcher.metrics.statuses[0] = status(0, **counts)
 
 
 def test_requests_that_wait_for_kv_fill_the_queue_though_seats_are_free():
