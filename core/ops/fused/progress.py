@@ -1,4 +1,4 @@
-"""The bookkeeping before and after a pass, which would take torch a dozen launches.
+"""The bookkeeping before and after a pass, which would take torch ten launches.
 
 Neither kernel launches early: attention reads lengths before it waits for the kernel ahead of it.
 """
