@@ -16,6 +16,7 @@ from core_attn_nsa.scratch import Scratch
 from core_attn_nsa.tiling import power_of_two, pressure
 
 _MOST_SPLITS = 32
+_SHARED_HEADS = 32
 
 
 class Gathered(ABC):
@@ -45,23 +46,29 @@ class TritonGathered(Gathered):
         keys = 16 if pressure(need) > 1 else 64 if need.device == "sm90" else 32
         self._head_blocks = ceil_div(need.heads, heads)
         self._most_splits = min(ceil_div(need.index_topk, keys), _MOST_SPLITS)
-        self._attend: dict[str, Any] = {
+        self._can_share = heads < _SHARED_HEADS <= most_heads
+        common: dict[str, Any] = {
             "scale": need.scale * math.log2(math.e),
             "HEADS": need.heads,
             "PLAIN": self._plain,
             "TOPK": need.index_topk,
-            "BLOCK_HEADS": heads,
             "BLOCK_KEYS": keys,
             "num_warps": 8 if heads > 16 or need.kv_dtype == E4M3 else 4,
             "num_stages": 2,
+            "launch_pdl": launches_early(),
         }
+        self._alone = common | {"SHARED": False, "BLOCK_HEADS": heads}
+        self._shared = common | {"SHARED": True, "BLOCK_HEADS": _SHARED_HEADS}
 
     def run(
         self, queries: Tensor, pools: Pools, w_k: Tensor, w_v: Tensor, picks: Picks, scratch: Scratch, out: Tensor
     ) -> None:
         tokens, heads, _ = queries.shape
         programs = tokens * self._head_blocks
-        splits = min(max(self._programs // programs, 1), self._most_splits)
+        # While all queries run at once, reading latents for several saves less than a second launch costs.
+        chain = picks.chain if self._can_share and programs > self._programs else 1
+        shared_programs = tokens // chain * ceil_div(chain * heads, _SHARED_HEADS)
+        splits = min(max(self._programs // (shared_programs if chain > 1 else programs), 1), self._most_splits)
         absorbed = scratch.take(queries.dtype, heads, tokens, self._latent_dim)
         torch.bmm(queries[..., : self._plain].transpose(0, 1), w_k, out=absorbed)
         if splits == 1:
@@ -69,21 +76,11 @@ class TritonGathered(Gathered):
         else:  # These are small: one block of heads for each multiprocessor.
             parts = queries.new_empty((heads, tokens, splits, self._latent_dim))
             log_totals = queries.new_empty((heads, tokens, splits), dtype=torch.float32)
-        attend[programs, splits](
-            absorbed,
-            queries,
-            pools.latents.values,
-            pools.latents.scales,
-            pools.rotary.values,
-            picks.slots,
-            picks.counts,
-            parts,
-            log_totals,
-            queries.stride(0),
-            **pools.row_shape,
-            **self._attend,
-            launch_pdl=launches_early(),
-        )
+        tensors = pools.latents.values, pools.latents.scales, pools.rotary.values, picks.slots, picks.counts
+        arguments = absorbed, queries, *tensors, parts, log_totals, queries.stride(0), chain
+        attend[programs, splits](*arguments, **pools.row_shape, **self._alone)
+        if chain > 1:
+            attend[shared_programs, splits](*arguments, **pools.row_shape, **self._shared)
         if splits > 1:
             merge[(heads * tokens,)](
                 parts, log_totals, absorbed, splits, self._latent_dim, _MOST_SPLITS, launch_pdl=launches_early()

@@ -43,6 +43,8 @@ class Picks:
     slots: Tensor
     """`[tokens, index_topk]`, padded with -1."""
     counts: Tensor
+    chain: int
+    """The queries come in runs of this many, in which each sees one position more than the one before."""
 
 
 class Indexer:
@@ -72,9 +74,9 @@ class Indexer:
 
     def picks(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Picks:
         """`index` may be None if no sequence is longer than `index_topk`."""
-        picks = Picks(scratch.take(torch.int32, queries.tokens, self._topk), scratch.take(torch.int32, queries.tokens))
-        self._choose(queries, self._scores(queries, index, keys, scratch), picks.slots, picks.counts, None)
-        return picks
+        slots, counts = scratch.take(torch.int32, queries.tokens, self._topk), scratch.take(torch.int32, queries.tokens)
+        self._choose(queries, self._scores(queries, index, keys, scratch), slots, counts, None)
+        return Picks(slots, counts, queries.each if queries.tree is None else 1)
 
     def mask(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Tensor:
         """A bit for each position. The rows of queries that pick all they see are not written."""

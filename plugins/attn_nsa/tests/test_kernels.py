@@ -81,6 +81,14 @@ def test_picks_are_split_and_merged(monkeypatch, heads, multiprocessors):
     check(small("triton", "decode", heads=heads, index_topk=200), [(1, 300), (1, 3)][: 1 if heads > 4 else 2])
 
 
+@pytest.mark.parametrize(("heads", "queries", "layer"), [(16, 4, "small"), (12, 5, "small"), (4, 3, "e4m3")])
+def test_short_chains_share_their_latents_beside_long_ones(monkeypatch, heads, queries, layer):
+    monkeypatch.setattr(gathered, "multiprocessors", lambda device: 17)  # With four heads, that makes two splits.
+    kernel = small("triton", "verify", layer, heads=heads, index_topk=70)
+    # At 66, only the last two queries reach into a second block of keys. At 71, only the last leaves a position out.
+    check(kernel, [(queries, length) for length in (queries, 66, 71, 69, 70, 150)])
+
+
 def test_a_prefill_in_several_passes_of_both_forms(monkeypatch):
     monkeypatch.setattr(prefill, "SCRATCH_BYTES", 62_000)
     monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
@@ -156,6 +164,7 @@ def test_decode_and_verify_on_the_gpu(heads, kv_dtype, phase, replay):
     kernel, (each, span) = sparse_kernel("triton", need), (4, 6) if phase == "verify" else (1, 0)
     check_every_size(kernel, replay)
     check(kernel, [(each, 6 + 37 * n) for n in range(67)] + [(each, 40_000)], replay=replay, tree_span=span)
+    check(kernel, [(each, 6 + 37 * n) for n in range(67)], replay=replay)
 
 
 def launch_every_variant(architecture):
@@ -174,4 +183,8 @@ def launch_every_variant(architecture):
         case = SparseCase(kernel.need, eager, SparseCache, shapes, tree_span=int(phase == "verify"))
         kernel.plan(case.host)
         case.run(kernel, case.new_out())
+    few_heads = sparse_kernel("triton", sparse_need("verify", "bfloat16", **layer | {"heads": 16}), fused_ops=True)
+    chains = SparseCase(few_heads.need, eager, SparseCache, [(4, 4)] * 3)
+    few_heads.plan(chains.host)
+    chains.run(few_heads, chains.new_out())
     SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])

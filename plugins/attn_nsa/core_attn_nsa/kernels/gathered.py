@@ -7,7 +7,7 @@ from core.api.kernels.launch import await_inputs
 from core_attn_nsa.kernels.common import NO_SCORE, load_latents
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["chain"])
 def attend(
     absorbed_ptr: tl.tensor,
     queries_ptr: tl.tensor,
@@ -19,6 +19,7 @@ def attend(
     parts_ptr: tl.tensor,
     log_totals_ptr: tl.tensor,
     query_stride: tl.tensor,
+    chain: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     PLAIN: tl.constexpr,
@@ -27,6 +28,7 @@ def attend(
     ROPE: tl.constexpr,
     LATENT_STRIDE: tl.constexpr,
     ROTARY_STRIDE: tl.constexpr,
+    SHARED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
@@ -34,32 +36,42 @@ def attend(
 
     `absorbed` is `[HEADS, tokens, LATENT]`, `parts` is `[HEADS, tokens, splits, LATENT]`, and `log_totals` says how
     to weigh the splits.
+
+    In a `chain` of queries that pick all they see, each one's picks begin the next one's. With `SHARED`, a program
+    takes the heads of such a chain together, and reads their latents once. Without it, it skips those chains.
     """
     await_inputs(BRIEF=True)
-    BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    token, tokens = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.num_programs(0) // BLOCKS
+    together = chain if SHARED else 1
+    blocks = (together * HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    first, tokens = tl.program_id(0) // blocks * together, tl.num_programs(0) // blocks * together
+    last = (first + together - 1).to(tl.int64)
+    count = tl.load(counts_ptr + last)
+    if ((chain > 1) & (tl.load(counts_ptr + (first // chain + 1) * chain - 1) < TOPK)) != SHARED:
+        return
     split, splits = tl.program_id(1), tl.num_programs(1)
-    lanes = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    heads, dims, turned = tl.minimum(lanes, HEADS - 1), tl.arange(0, LATENT)[None, :], tl.arange(0, ROPE)[None, :]
+    lanes = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    real, lanes = lanes < together * HEADS, tl.minimum(lanes, together * HEADS - 1)
+    token, heads = (first + lanes // HEADS).to(tl.int64), lanes % HEADS
+    dims, turned = tl.arange(0, LATENT)[None, :], tl.arange(0, ROPE)[None, :]
     pairs = heads.to(tl.int64) * tokens + token
     q = tl.load(absorbed_ptr + pairs[:, None] * LATENT + dims)
-    q_rope = tl.load(queries_ptr + token * query_stride + heads[:, None] * (PLAIN + ROPE) + PLAIN + turned)
+    q_rope = tl.load(queries_ptr + (token * query_stride + heads * (PLAIN + ROPE))[:, None] + PLAIN + turned)
 
-    count = tl.load(counts_ptr + token)
     share = tl.cdiv(count, splits * BLOCK_KEYS) * BLOCK_KEYS
     stop = tl.minimum((split + 1) * share, count)
+    stops = tl.minimum(stop, tl.load(counts_ptr + token))[None, :] if SHARED else stop
     # Keys run down the tiles: Hopper's matrix instruction wants 64 rows, and one rank may have only 16 heads.
     peak = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
     totals = tl.zeros([BLOCK_KEYS, BLOCK_HEADS], tl.float32)
     weighted = tl.zeros([LATENT, BLOCK_HEADS], tl.float32)
     for block in range(split * share, stop, BLOCK_KEYS):
         places = block + tl.arange(0, BLOCK_KEYS)
-        slots = tl.load(picks_ptr + token * TOPK + tl.minimum(places, stop - 1)).to(tl.int64)
+        slots = tl.load(picks_ptr + last * TOPK + tl.minimum(places, stop - 1)).to(tl.int64)
         latents = load_latents(latents_ptr, scales_ptr, slots, q.dtype, LATENT, LATENT_STRIDE)
         rotary = tl.load(rotary_ptr + slots[:, None] * ROTARY_STRIDE + turned)
         scores = tl.dot(rotary, tl.trans(q_rope), input_precision="ieee")
         scores = tl.dot(latents, tl.trans(q), scores, input_precision="ieee") * scale
-        scores = tl.where(places[:, None] < stop, scores, -float("inf"))
+        scores = tl.where(places[:, None] < stops, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         shares, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
         totals = totals * decay + shares  # Summing over the keys crosses warps, so it waits for the end.
@@ -70,8 +82,8 @@ def attend(
     total = tl.where(total > 0, total, 1.0)
     results = pairs * splits + split
     attended = tl.trans((weighted / total[None, :]).to(q.dtype))
-    tl.store(parts_ptr + results[:, None] * LATENT + dims, attended, lanes[:, None] < HEADS)
-    tl.store(log_totals_ptr + results, peak + tl.log2(total), lanes < HEADS)
+    tl.store(parts_ptr + results[:, None] * LATENT + dims, attended, real[:, None])
+    tl.store(log_totals_ptr + results, peak + tl.log2(total), real)
 
 
 @triton.jit(do_not_specialize=["splits"])
