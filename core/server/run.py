@@ -1,51 +1,12 @@
-"""The server's life: take the port, start the engine, answer, and stop when either side does."""
+"""The server's life: start the engine, and answer until either side stops."""
 
-import asyncio
-import gc
-import logging
-import signal
 import socket
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 
-import uvicorn
-
-from core.messages import Ready
 from core.plan import Plan
 from core.planning.verdict import Verdict
-from core.server import request_log
-from core.server.access import warn_if_unguarded
-from core.server.addresses import BACKLOG
-from core.server.app import make_app
-from core.server.dispatcher import SHUTTING_DOWN, Dispatcher
 from core.server.engine_process import EngineProcesses
-from core.server.metrics import REPORT_INTERVAL_S
-from core.server.nodes import StoppedError, linked
-from core.server.service import Service
-from core.text.frontend import Frontend, TextSettings
-
-logger = logging.getLogger(__name__)
-
-_SHUTDOWN_GRACE_S = 3
-# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
-_KEEP_ALIVE_S = 75
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again on its way out, which skips stopping the engine."""
-        yield
-
-    def stop(self) -> None:
-        self.should_exit = True
-        asyncio.get_running_loop().call_later(_SHUTDOWN_GRACE_S, self._hang_up)
-
-    def _hang_up(self) -> None:
-        """On clients that neither read nor send. uvicorn would cancel their tasks, with a traceback each."""
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+from core.server.supervision import keep_ranks
 
 
 def run_server(verdict: Verdict, plan: Plan, listener: socket.socket | None, api_key: str | None) -> None:
@@ -55,114 +16,12 @@ def run_server(verdict: Verdict, plan: Plan, listener: socket.socket | None, api
     """
     import uvloop
 
-    request_log.enable(verdict.settings.log_requests)
-    if listener:
-        warn_if_unguarded(listener.getsockname()[0], api_key)
     with closing(EngineProcesses(plan, verdict.settings.log_level, verdict.settings.watchdog_timeout)) as engine:
-        uvloop.run(_run(verdict, plan, listener, engine, api_key) if listener else _keep_ranks(verdict, plan, engine))
+        if plan.layout.nodes == 1:
+            engine.start(None)
+        if listener is None:
+            uvloop.run(keep_ranks(verdict, plan, engine))
+            return
+        from core.server.answering import answer  # This takes seconds, in which the ranks import torch.
 
-
-async def _with_ranks(plan: Plan, engine: EngineProcesses, work: Callable[[], Awaitable[None]]) -> None:
-    """Start the ranks once the nodes agree, and do the work until it or another node fails."""
-    async with linked(plan) as nodes:
-
-        async def start_and_work() -> None:
-            engine.start(await nodes.meet())
-            await work()
-
-        tasks = [asyncio.create_task(start_and_work()), asyncio.create_task(nodes.watch())]
-        try:
-            await next(asyncio.as_completed(tasks))
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _until_a_signal(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    task = asyncio.create_task(work)
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
-    return task
-
-
-async def _keep_ranks(verdict: Verdict, plan: Plan, engine: EngineProcesses) -> None:
-    loop = asyncio.get_running_loop()
-
-    def outlast_drain() -> None:
-        """An orchestrator signals all nodes at once, and node 0's open requests need these ranks."""
-        loop.add_signal_handler(signal.SIGTERM, keeping.cancel)  # A second one does not wait.
-        loop.call_later(verdict.settings.drain_timeout + _SHUTDOWN_GRACE_S, keeping.cancel)
-        logger.info("Stopping once node 0 has, or after --drain-timeout")
-
-    async def watch() -> None:
-        loop.add_signal_handler(signal.SIGTERM, outlast_drain)
-        logger.info("Node %d has joined; node 0 answers HTTP", plan.node.rank)
-        await engine.receive()  # These ranks speak only to say that they have failed.
-
-    keeping = _until_a_signal(_with_ranks(plan, engine, watch))
-    with suppress(asyncio.CancelledError, StoppedError):
-        await keeping
-
-
-async def _run(
-    verdict: Verdict, plan: Plan, listener: socket.socket, engine: EngineProcesses, api_key: str | None
-) -> None:
-    loop, settings = asyncio.get_running_loop(), verdict.settings
-    dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
-    service: asyncio.Future[Service] = loop.create_future()
-    verbose = settings.log_level == "debug"
-    server = _Server(
-        uvicorn.Config(
-            make_app(service, api_key),
-            log_level="info" if verbose else "warning",
-            access_log=verbose,
-            lifespan="off",
-            ws="none",
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S + 1,
-        )
-    )
-
-    async def smallest_pool() -> int:
-        pools: list[int] = []
-        while len(pools) < plan.layout.replicas:
-            pools += [event.kv_tokens for event in await engine.receive() if isinstance(event, Ready)]
-        return min(pools)
-
-    async def dispatch() -> None:
-        loading = asyncio.to_thread(Frontend, plan, TextSettings.among(settings))
-        frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
-        gc.freeze()  # Otherwise a full collection walks all of transformers, and every stream waits for it.
-        service.set_result(Service(verdict, plan, frontend, dispatcher, kv_tokens, int(time.time())))
-        logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
-        report_later()
-        engine.start_watchdog()
-        await dispatcher.run()
-
-    def report_later() -> None:
-        loop.call_later(REPORT_INTERVAL_S, report)
-
-    def report() -> None:
-        dispatcher.metrics.report(service.result().all_kv_tokens, plan.speculation is not None)
-        report_later()
-
-    def drain() -> None:
-        loop.add_signal_handler(signal.SIGTERM, backend.cancel)  # A second one does not wait.
-        loop.create_task(dispatcher.drain(settings.drain_timeout)).add_done_callback(lambda _: backend.cancel())
-
-    http, backend = asyncio.create_task(server.serve([listener])), _until_a_signal(_with_ranks(plan, engine, dispatch))
-    loop.add_signal_handler(signal.SIGTERM, drain)
-    await asyncio.wait([http, backend], return_when=asyncio.FIRST_COMPLETED)
-    failure = backend.exception() if backend.done() and not backend.cancelled() else None
-    dispatcher.fail(str(failure or SHUTTING_DOWN))
-    server.stop()
-    await http
-    if failure:
-        raise failure
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        uvloop.run(answer(verdict, plan, listener, engine, api_key))
