@@ -5,7 +5,9 @@ Each tensor is read straight into its place, so loading holds little besides the
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import count
 from pkgutil import resolve_name
 
 import torch
@@ -19,6 +21,8 @@ from core.plan import WeightsPlan
 
 # Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
 _STRIPS = 16
+# An expert that is smaller is copied sooner than a thread is handed the interpreter.
+_THREADED_FROM_BYTES, _MOST_THREADS = 2**18, 8
 _PLAIN, _BIAS = TensorSpec("weight"), TensorSpec("bias", block=(1, 0))
 
 
@@ -63,13 +67,23 @@ class Assembler:
 
     def _read(self, matrix: Matrix, share: Share, spec: TensorSpec) -> Tensor:
         whole = self._allocate(matrix, spec)
-        for expert, destination in enumerate(whole.unbind() if matrix.experts else [whole]):
+        destinations = whole.unbind() if matrix.experts else [whole]
+
+        @torch.inference_mode()  # Each thread has a mode of its own.
+        def read(expert: int, destination: Tensor) -> None:
             if spec.block[0]:
                 heights = [spec.shape(part.rows, matrix.columns)[0] for part in matrix.parts]
                 for part, rows in zip(matrix.parts, destination.split(heights), strict=True):
                     self._copy(matrix, part, share, expert, spec, rows)
             else:
                 self._copy_common(matrix, share, expert, spec, destination)
+
+        # Random weights must be drawn in order.
+        if matrix.experts and destinations[0].nbytes >= _THREADED_FROM_BYTES and not self._weights.dummy:
+            with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+                list(pool.map(read, count(), destinations))
+        else:
+            list(map(read, count(), destinations))
         return whole
 
     def _copy_common(self, matrix: Matrix, share: Share, expert: int, spec: TensorSpec, into: Tensor) -> None:
@@ -114,8 +128,8 @@ class Assembler:
         row = skipped + (part.starts[share.place] if part.starts else 0)
         column = matrix.column_starts[share.place] if matrix.column_starts else 0
         index: Index = tuple(
-            _span(start // block if block else 0, count)
-            for start, block, count in zip((row, column), spec.block, into.shape, strict=True)
+            _span(start // block if block else 0, size)
+            for start, block, size in zip((row, column), spec.block, into.shape, strict=True)
         )
         if spec.transposed:
             index, into = index[::-1], into.T
@@ -134,8 +148,8 @@ class Assembler:
         )
 
 
-def _span(start: int, count: int) -> slice:
-    return slice(start, start + count)
+def _span(start: int, size: int) -> slice:
+    return slice(start, start + size)
 
 
 def _strip_rows(matrix: Matrix, specs: Sequence[TensorSpec]) -> int:

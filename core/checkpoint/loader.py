@@ -18,14 +18,15 @@ from core.plan import WeightsPlan
 
 Index = tuple[int | slice, ...]
 
-_STAGED_FROM_BYTES = 2**18
+# torch's threads spin until the last is done. On busy cores, that makes many small copies twenty times slower.
+_STAGED_FROM_BYTES = 2**24
 
 
 class Fill(Protocol):
     def __call__(self, names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
         """Copy the tensor that has one of the names, or a part of it, converting its dtype and repeating a scalar.
 
-        `index` and the axes of `destination` are in the file's order.
+        `index` and the axes of `destination` are in the file's order. Several threads may call it at once.
         """
 
 

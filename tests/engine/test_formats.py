@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from core import Engine
 from core.api import dtype_bytes
+from core.checkpoint import assembly
 from core.checkpoint.loader import copy_in_stages
 from core.engine import build as building
 from tests.support.checkpoints import write_checkpoint
@@ -120,6 +121,14 @@ def test_dummy_weights_in_a_quantized_format_generate(case, tmp_path):
     (tmp_path / "model.safetensors").unlink()
     (output,) = on_cpu(tmp_path, load_format="dummy", chunked_prefill_size=16).generate(PROMPTS[:1], greedy())
     assert [entry.value < 0 for entry in output.logprobs] == [True] * 8
+
+
+@pytest.mark.parametrize("family", ["granite-moe", "deepseek-v3"])
+def test_experts_that_are_read_on_threads_match_transformers(family, tiny, monkeypatch):
+    monkeypatch.setattr(assembly, "_THREADED_FROM_BYTES", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    folder, model = tiny(family)
+    assert_matches(model, PROMPTS[2], on_cpu(folder).generate(PROMPTS[2:], greedy())[0])
 
 
 @pytest.mark.parametrize("stage_bytes", [1, 100, 10**6])
