@@ -49,16 +49,16 @@ def _transform_and_write(
         q_norm, k_norm = q_norm_ptr + pair, k_norm_ptr + pair
         first_gains = tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
         second_gains = tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
+    # Positions and slots were settled before the first layer, so they need not wait.
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + token).to(tl.int64)
+    angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM + pair
+    cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
     await_inputs(BRIEF=True)
 
     source = heads_ptr + (token * HEADS + head) * DIM + pair
-    if slots_ptr is not None:
-        slot = tl.load(slots_ptr + token).to(tl.int64)
     raw_first = tl.load(source, inside, other=0.0)
     raw_second = tl.load(source + HALF, inside, other=0.0)
-    angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM + pair
-    cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
-
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if q_norm_ptr is not None:
         gain = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
@@ -126,12 +126,14 @@ def _transform_and_write_latent(
     BLOCK_ROPE: tl.constexpr,
 ) -> None:
     """A token's last program writes its latent; the others rotate a block of its query heads each."""
-    await_inputs(BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK_ROPE // 2)[None, :]
     angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE + pairs
     cos, sin = tl.load(angles, pairs < ROPE // 2), tl.load(angles + ROPE // 2, pairs < ROPE // 2)
-    rotary = tl.arange(0, BLOCK_ROPE)[None, :]
+    rotary, dims = tl.arange(0, BLOCK_ROPE)[None, :], tl.arange(0, BLOCK_LATENT)
+    destination = cache_ptr + tl.load(slots_ptr + token).to(tl.int64) * (LATENT + ROPE)
+    gains = tl.load(norm_ptr + dims, dims < LATENT)
+    await_inputs(BRIEF=True)
     if tl.program_id(1) < tl.num_programs(1) - 1:
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         queries = queries_ptr + token * query_stride + heads * DIM + DIM - ROPE + rotary
@@ -139,10 +141,8 @@ def _transform_and_write_latent(
         tl.store(queries, _rotate_neighbours(tl.load(queries, inside), cos, sin), inside)
     else:
         source = latents_ptr + token * latent_stride
-        destination = cache_ptr + tl.load(slots_ptr + token).to(tl.int64) * (LATENT + ROPE)
-        dims = tl.arange(0, BLOCK_LATENT)
         latent = tl.load(source + dims, dims < LATENT, other=0.0).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(norm_ptr + dims, dims < LATENT)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * gains
         _store_saturated(destination + dims, latent, dims < LATENT)
         key = _rotate_neighbours(tl.load(source + LATENT + rotary, rotary < ROPE), cos, sin)
         _store_saturated(destination + LATENT + rotary, key, rotary < ROPE)
