@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from core.errors import RequestError
@@ -62,11 +63,14 @@ class JobResponse(Response):
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as group:
-            reply = group.create_task(self._reply(scope, receive, send))
-            watch = group.create_task(_disconnection(receive))
-            reply.add_done_callback(lambda _: watch.cancel())
-            watch.add_done_callback(lambda _: reply.cancel())
+        try:
+            async with asyncio.TaskGroup() as group:
+                watch = group.create_task(_fail_on_disconnect(receive))
+                # As a task of its own, it would reach the engine only after the rest of a burst had been parsed.
+                await self._reply(scope, receive, send)
+                watch.cancel()
+        except* ClientDisconnect:
+            pass
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The job ends in the turn of the loop that writes its last byte, so a drain never finds it open after that."""
@@ -99,6 +103,7 @@ def _frame(event: Any) -> bytes:
     return b"data: " + _encode(event) + b"\n\n"
 
 
-async def _disconnection(receive: Receive) -> None:
+async def _fail_on_disconnect(receive: Receive) -> NoReturn:
     while (await receive())["type"] != "http.disconnect":
         pass
+    raise ClientDisconnect

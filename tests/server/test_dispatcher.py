@@ -74,3 +74,22 @@ def test_a_request_is_no_longer_open_once_its_last_byte_is_written(caplog, strea
 
     asyncio.run(answer_and_stop())
     assert "open requests" not in caplog.text
+
+
+def test_each_request_of_a_burst_reaches_the_engine_before_the_next_is_parsed():
+    order = []
+    engine = SimpleNamespace(send=lambda _, commands: order.append(f"{type(commands[0]).__name__} {commands[0].id}"))
+    dispatcher = Dispatcher(engine, SimpleNamespace(replicas=1, attention_dp=1), 2, None)
+
+    async def receive():
+        return {"type": "http.disconnect"}
+
+    async def handle(number):
+        order.append(f"parsed {number}")
+        await JobResponse(dispatcher, job_of([number]), None, None)({"type": "http"}, receive, None)
+
+    async def burst():
+        await asyncio.gather(handle(0), handle(1))
+
+    asyncio.run(burst())
+    assert order == ["parsed 0", "Request 0", "parsed 1", "Request 1", "Abort 0", "Abort 1"]
