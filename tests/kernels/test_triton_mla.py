@@ -5,7 +5,7 @@ import triton
 
 from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
-from core.backends.triton.attention import SCRATCH_BYTES, core_attention_backends, mla, mla_passes
+from core.backends.triton.attention import SCRATCH_BYTES, absorbed_kernels, core_attention_backends, mla, mla_passes
 from core.testing import AttentionCase, assert_close, check_attention
 from tests.support.attention import check_every_size
 from tests.support.kernels import HALF, make_kernel, mla_need
@@ -74,6 +74,14 @@ def test_keys_are_split_and_merged(monkeypatch, phase, shapes, heads):
     monkeypatch.setattr(mla, "multiprocessors", lambda device: 70 if len(shapes) > 1 else 10)
     monkeypatch.setattr(mla_passes, "_ABSORBED_SLOWDOWN", 0)
     check(phase, shapes, **LAYERS["small"] | {"heads": heads})
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("lengths", [[1], [700], [300, 5, 70]], ids=str)
+def test_few_tokens_are_merged_without_tensor_cores(monkeypatch, layer, lengths):
+    monkeypatch.setattr(mla, "multiprocessors", lambda device: 27)
+    monkeypatch.delattr(absorbed_kernels, "merge_and_project")
+    check("decode", [(1, length) for length in lengths], **LAYERS[layer])
 
 
 def test_a_step_in_several_passes_of_both_forms(monkeypatch):
@@ -152,3 +160,6 @@ def launch_every_variant(architecture):
         kernel.plan(case.host)
         case.run(kernel, case.new_out())
     case.run(make_kernel(TRITON, mla_need("decode", **layer, device=architecture)), case.new_out())
+    kernel = make_kernel(TRITON, mla_need("decode", "bfloat16", heads=1, device=architecture))
+    case = AttentionCase(kernel.need, kernel.context, LatentCache, [(1, 5)])
+    case.run(kernel, case.new_out())

@@ -142,3 +142,35 @@ def merge_and_project(
         out = tl.dot(merged, tl.trans(w_v), out, input_precision="ieee")
     out_ptr += (first + lanes).to(tl.int64)[:, None] * out_stride + head * VALUE + values[None, :]
     tl.store(out_ptr, out, (lanes < count)[:, None] & (values < VALUE)[None, :])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_and_project_few(
+    parts_ptr: tl.tensor,
+    log_totals_ptr: tl.tensor,
+    w_v_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    w_v_stride: tl.tensor,
+    out_stride: tl.tensor,
+    splits: tl.tensor,
+    LATENT: tl.constexpr,
+    VALUE: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
+) -> None:
+    """The same without tensor cores, and a token to a program, which loads its weights before its inputs are ready."""
+    token, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    values, columns = tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE), tl.arange(0, BLOCK_LATENT)[None, :]
+    w_v_ptr += head * w_v_stride + tl.minimum(values, VALUE - 1) * LATENT
+    w_v = tl.load(w_v_ptr[:, None] + columns, columns < LATENT, other=0.0)
+    await_inputs(BRIEF=True)
+
+    lanes = tl.arange(0, BLOCK_PARTS)
+    parts, real = (head * tl.num_programs(1) + token) * splits + lanes, lanes < splits
+    log_totals = tl.load(log_totals_ptr + parts, real, other=2 * NO_SCORE)
+    attended = tl.load(parts_ptr + parts[:, None] * LATENT + columns, real[:, None] & (columns < LATENT), other=0.0)
+    mixture = tl.exp2(log_totals - tl.max(log_totals))
+    merged = tl.sum(attended * mixture[:, None], 0)
+    out = tl.sum(w_v * merged[None, :], 1) / tl.sum(mixture)
+    tl.store(out_ptr + token * out_stride + head * VALUE + values, out, values < VALUE)

@@ -49,6 +49,7 @@ class Absorbed:
             "BLOCK_LATENT": min(block(need.latent_dim), 128 // pressure),
             "BLOCK_VALUE": min(block(need.value_dim), 128 if need.phase == "prefill" else 32),
         }
+        self._project_few = self._project | {"BLOCK_LATENT": block(need.latent_dim), "BLOCK_VALUE": 16, "num_warps": 8}
 
     def run(
         self, step: Pass, queries: Tensor, cache: Tensor, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
@@ -85,23 +86,18 @@ class Absorbed:
             **self._attend,
             launch_pdl=launches_early(),
         )
-        grid = (
-            ceil_div(self._need.value_dim, self._project["BLOCK_VALUE"]),
-            ceil_div(tokens, _MOST_SPLITS // splits),
-            heads,
-        )
-        absorbed_kernels.merge_and_project[grid](
-            parts,
-            log_totals,
-            w_v,
-            out,
-            w_v.stride(0),
-            out.stride(0),
-            tokens,
-            splits,
-            **self._project,
-            launch_pdl=launches_early(),
-        )
+        self._merge(parts, log_totals, w_v, out)
+
+    def _merge(self, parts: Tensor, log_totals: Tensor, w_v: Tensor, out: Tensor) -> None:
+        heads, tokens, splits = log_totals.shape
+        arguments, early = (parts, log_totals, w_v, out, w_v.stride(0), out.stride(0)), launches_early()
+        grid = ceil_div(self._need.value_dim, self._project_few["BLOCK_VALUE"]), tokens, heads
+        if self._need.phase == "decode" and math.prod(grid) <= self._programs:
+            absorbed_kernels.merge_and_project_few[grid](*arguments, splits, **self._project_few, launch_pdl=early)
+            return
+        value_blocks = ceil_div(self._need.value_dim, self._project["BLOCK_VALUE"])
+        grid = value_blocks, ceil_div(tokens, _MOST_SPLITS // splits), heads
+        absorbed_kernels.merge_and_project[grid](*arguments, tokens, splits, **self._project, launch_pdl=early)
 
 
 class Expanded:
