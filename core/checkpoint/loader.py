@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from core.checkpoint.pickled import PICKLED
 from core.checkpoint.source import fetch
 from core.errors import CheckpointError
 from core.plan import WeightsPlan
+from core.progress import progress
 
 Index = tuple[int | slice, ...]
 
@@ -38,14 +38,14 @@ def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
         else:
             fetch(weights.source, weights.files)
             fill = _open_files([Path(weights.source.folder, file) for file in weights.files], stack)
-        progress = stack.enter_context(tqdm(desc="Loading weights", total=weights.size, unit="B", unit_scale=True))
+        bar = stack.enter_context(progress("Loading weights", total=weights.size, unit="B", unit_scale=True))
 
         def fill_and_count(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
             fill(names, destination, index)
-            progress.update(min(destination.nbytes, progress.total - progress.n))
+            bar.update(min(destination.nbytes, bar.total - bar.n))
 
         yield fill_and_count
-        progress.update(progress.total - progress.n)
+        bar.update(bar.total - bar.n)
 
 
 class _Pickled:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from core.engine.prefix_cache import Ints
 from core.engine.step import NULL_ROW
 from core.engine.transfer import upload
+from core.progress import progress
 
 Decode = Callable[[Tensor], Sequence[Tensor]]
 """From rows to tensors that have an entry for each."""
@@ -34,7 +34,7 @@ class DecodeGraphs:
         self._outputs: list[Tensor] = []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         # Largest first: the others then fit in the memory that it leaves in the shared pool.
-        for size in tqdm(sizes[::-1], desc="Capturing CUDA graphs", disable=not sizes):
+        for size in progress("Capturing CUDA graphs", iterable=sizes[::-1]) if sizes else ():
             self._graphs[size] = self._capture(size)
 
     def run(self, rows: Ints, lengths: Ints, least: int) -> Sequence[Tensor]:

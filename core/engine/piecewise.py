@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from core.engine.sequences import Caches, DeviceSequences
 from core.layers.batch import Attend, Batch, LanguageModel
+from core.progress import progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class PiecewiseGraphs:
             with _on_a_side_stream():
                 pool = torch.cuda.graph_pool_handle()
                 # Largest first: the others then fit in the memory that it leaves in the shared pool.
-                for size in tqdm(sizes[::-1], desc="Capturing prefill graphs"):
+                for size in progress("Capturing prefill graphs", iterable=sizes[::-1]):
                     self._pieces[size] = self._capture(size, pool)
 
     def run(self, tokens: Tensor, slots: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

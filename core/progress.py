@@ -1,0 +1,24 @@
+"""Progress as a bar on a terminal, and as a line now and then in a log."""
+
+import io
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_LINE_INTERVAL_S = 10
+_LINE = "{desc}: {percentage:.0f}%, {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
+
+
+class _Lines(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if line := text.strip():
+            sys.stderr.write(line + "\n")
+        return len(text)
+
+
+def progress(description: str, **options: Any) -> "tqdm[Any]":
+    """Takes tqdm's options."""
+    if not sys.stderr.isatty():
+        options |= {"file": _Lines(), "bar_format": _LINE, "mininterval": _LINE_INTERVAL_S, "miniters": 1}
+    return tqdm(desc=description, **options)
