@@ -19,7 +19,9 @@ serve: $(INSTALLED)
 	$(BIN)/core serve $(MODEL) $(ARGS)
 
 test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(FLASH_MLA))
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	@# Hundreds of processes share the bytecode. Reordering would leave the longest files, which have few tests, for last.
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m docs.generate

@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from importlib.util import find_spec
@@ -5,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+gc.set_threshold(50_000)  # Every full collection walks all of torch and transformers.
 os.environ["COLUMNS"] = ""  # Reports would wrap at it, and importing readline sets it for every child.
 
 if not torch.cuda.is_available():
