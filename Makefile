@@ -21,7 +21,7 @@ serve: $(INSTALLED)
 test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(FLASH_MLA))
 	@# Hundreds of processes share the bytecode. Reordering would leave the longest files, which have few tests, for last.
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder $(ARGS)
+		--dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m docs.generate

@@ -11,7 +11,7 @@ from tests.support.oracle import SMOLLM2, assert_matches, greedy, random_prompt
 CHUNK = 48
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(SMOLLM2, marks=pytest.mark.hub)])
+@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(SMOLLM2, marks=[pytest.mark.hub, pytest.mark.slow])])
 def pair(request, tiny):
     if request.param == SMOLLM2:
         path, model = SMOLLM2, transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

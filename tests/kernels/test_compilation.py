@@ -10,6 +10,7 @@ LAUNCHERS = [
     *(f"tests.kernels.test_{each}" for each in ("attention", "verify", "triton_mla", "triton_linear", "triton_moe")),
     "plugins.attn_nsa.tests.test_kernels",
 ]
+ALWAYS = {"sm89", "sm90"}  # The least shared memory, and the most used.
 
 
 def launch_every_variant(architecture):
@@ -17,6 +18,9 @@ def launch_every_variant(architecture):
         import_module(module).launch_every_variant(architecture)
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+@pytest.mark.parametrize(
+    "architecture",
+    [each if each in ALWAYS else pytest.param(each, marks=pytest.mark.slow) for each in SHARED_MEMORY_KIB],
+)
 def test_kernels_compile_and_fit_in_shared_memory(architecture):
     assert_compiles(f"{__name__}:launch_every_variant", architecture)

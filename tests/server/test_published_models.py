@@ -46,6 +46,7 @@ def assert_chats_as_transformers_does(server, name):
     assert chat["choices"][0]["message"]["content"] == tokenizer.decode(output.token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_granite_chats_as_transformers_does():
     with Server(GRANITE, "--max-total-tokens", 256, "--chunked-prefill-size", 64) as server:
         assert_chats_as_transformers_does(server.ready(), GRANITE)
