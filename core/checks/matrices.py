@@ -1,5 +1,6 @@
 """Random linear and MoE layers in any weight format, with the answers that their dequantized weights give."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pkgutil import resolve_name
@@ -143,11 +144,11 @@ class MoECase:
         expected, usual = torch.zeros_like(x, dtype=torch.float32), shares.new_zeros(tokens)
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
-            gate, up = linear(x.float(), self._random.dequantize(gate_up).float()).chunk(2, dim=-1)
-            share = (shares * is_this).sum(dim=1, keepdim=True)
-            gate, matrix = ACTIVATIONS[self._need.activation](gate), self._random.dequantize(down).float()
-            expected += share * linear(gate * up, matrix)
-            usual = usual.hypot(share[:, 0] * gate.norm(dim=1) * up.norm(dim=1) * matrix.norm() / matrix.shape[1])
+            first, second = (self._random.dequantize(each).float() for each in (gate_up, down))
+            gate, up = linear(x.float(), first).chunk(2, dim=-1)
+            share, gate = (shares * is_this).sum(dim=1, keepdim=True), ACTIVATIONS[self._need.activation](gate)
+            expected += share * linear(gate * up, second)
+            usual = usual.hypot(share[:, 0] * _usual_norm(gate, up, first, second))
         if self._activation_quant != "none":
             usual *= 1 + _FEW_TERMS / min(self._need.hidden, self._need.intermediate)
         assert_close(_result(self.run, self.inputs, inputs, replay), expected, self._activation_quant, usual)
@@ -156,6 +157,14 @@ class MoECase:
         experts = [matrices[expert % len(matrices)] for expert in range(self._need.local_experts)]
         tensors = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in matrices[0]}
         return Weights(tensors, None, self._random.dequantize)
+
+
+def _usual_norm(gate: Tensor, up: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Term by term, since a few outweigh the rest. A factor errs by a part of its row's usual value, not of its own."""
+    gate_rows, up_rows = (each / each.norm() for each in gate_up.norm(dim=1).chunk(2))
+    usual_gate, usual_up = gate.norm(dim=1, keepdim=True) * gate_rows, up.norm(dim=1, keepdim=True) * up_rows
+    norms: Tensor = ((usual_gate * up).hypot(gate * usual_up) * down.norm(dim=0)).norm(dim=1)
+    return norms / math.sqrt(2)
 
 
 def _result(
