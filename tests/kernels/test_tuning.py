@@ -1,6 +1,7 @@
 """The candidates that the `triton` backends list for `core tune`."""
 
-from dataclasses import replace
+import re
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,9 +20,9 @@ from tests.support.kernels import FORMATS, context, linear_need, moe_need, offer
 (LINEAR,), (MOE,) = gemm.core_quant_methods(), gemm.core_moe_runners()
 
 
-def build(need, choose):
+def build(need, choose, **limits):
     backend = LINEAR if isinstance(need, LinearNeed) else MOE
-    kernel = resolve_name(backend.factory)(need, replace(context(need.dtype), choose=choose))
+    kernel = resolve_name(backend.factory)(need, replace(context(need.dtype), choose=choose, **limits))
     return kernel, offer_for(backend, need).activation_quant
 
 
@@ -69,3 +70,33 @@ def test_a_table_of_schema_1_still_names_candidates(monkeypatch, caplog):
 
     build(linear, partial((stale := TunedChoices([edited])).choose, "quant:triton"))
     assert not stale.taken and "no such candidate" in caplog.text
+
+
+def first_choices(shape, monkeypatch, device="sm90"):
+    """By tokens, what a kernel takes without a table of the user's, for a shape as tables spell it."""
+    monkeypatch.setattr("core.backends.triton.gemm.layers.multiprocessors", lambda _: 132)
+    weight_format, dtype = shape.split()[:2]
+    rows, columns, *counts = map(int, re.findall(r"\d+", shape.partition(dtype)[2]))
+    need = linear_need(weight_format, rows, columns, device=device, dtype=dtype)
+    if counts:
+        hidden, intermediate = (columns, rows // 2) if shape.endswith("gated") else (rows, columns)
+        sizes = {"hidden": hidden, "intermediate": intermediate, "experts": counts[0], "top_k": counts[1]}
+        need = moe_need(weight_format, device=device, dtype=dtype, **sizes)
+    taken = {}
+
+    def take(own_shape, tokens, candidates):
+        first = next(iter(candidates))
+        taken.update({tokens: asdict(first)} if own_shape == shape else {})
+        return first
+
+    build(need, take, max_tokens=8192 + 256)
+    return taken
+
+
+def test_every_shipped_choice_is_taken_on_its_own_architecture_alone(monkeypatch):
+    table = read_table(str(Path(gemm.__file__).with_name("sm90.json")))
+    assert table.architecture == "sm90" and table.choices
+    for each in table.choices:
+        own = first_choices(each.shape, monkeypatch)
+        assert own[each.tokens] == each.knobs != first_choices(each.shape, monkeypatch, device="sm100")[each.tokens]
+        assert own[16384] == own[8192] or each.tokens != 8192

@@ -13,6 +13,7 @@ from core.api.kernels.moe import TiledMoE
 from core.api.kernels.products import Product, Routes, Work
 from core.backends.triton.gemm.matmul import Matmul, Matrix
 from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_for
+from core.backends.triton.gemm.measured import measured_first
 from core.backends.triton.gemm.tiles import Problem, Tile, tiles_for
 
 
@@ -40,7 +41,8 @@ class _Matmuls:
     def plan(self, work: Work) -> Product[Matrix]:
         experts = f" of {work.experts} experts, top {work.top_k}{', gated' * work.gated}" if work.experts else ""
         shape = f"{self._problem.weight_format} {self._problem.dtype} {work.rows}x{work.columns}{experts}"
-        match self._context.choose(shape, work.tokens, self._candidates(work)):
+        candidates = measured_first(self._problem.architecture, shape, work.tokens, self._candidates(work))
+        match self._context.choose(shape, work.tokens, candidates):
             case Strip() as strip:
                 return Matvec(work, strip)
             case Tile() as tile:
