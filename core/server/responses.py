@@ -86,6 +86,7 @@ class JobResponse(Response):
         await json_response(await off_loop(scored, lambda: self._whole(outputs)))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
+        await asyncio.sleep(0)  # Headers take a third of a request's time here, and can wait for the rest of a burst.
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         last = b""
         try:

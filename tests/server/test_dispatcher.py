@@ -76,7 +76,8 @@ def test_a_request_is_no_longer_open_once_its_last_byte_is_written(caplog, strea
     assert "open requests" not in caplog.text
 
 
-def test_each_request_of_a_burst_reaches_the_engine_before_the_next_is_parsed():
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_request_of_a_burst_reaches_the_engine_before_the_next_is_parsed_or_any_is_answered(streaming):
     order = []
     engine = SimpleNamespace(send=lambda _, commands: order.append(f"{type(commands[0]).__name__} {commands[0].id}"))
     dispatcher = Dispatcher(engine, SimpleNamespace(replicas=1, attention_dp=1), 2, None)
@@ -84,12 +85,16 @@ def test_each_request_of_a_burst_reaches_the_engine_before_the_next_is_parsed():
     async def receive():
         return {"type": "http.disconnect"}
 
+    async def send(message):
+        order.append(message["type"])
+
     async def handle(number):
         order.append(f"parsed {number}")
-        await JobResponse(dispatcher, job_of([number]), None, None)({"type": "http"}, receive, None)
+        await JobResponse(dispatcher, job_of([number], streaming), None, Job.updates)({"type": "http"}, receive, send)
 
     async def burst():
         await asyncio.gather(handle(0), handle(1))
 
     asyncio.run(burst())
-    assert order == ["parsed 0", "Request 0", "parsed 1", "Request 1", "Abort 0", "Abort 1"]
+    headers = ["http.response.start"] * 2 * streaming
+    assert order == ["parsed 0", "Request 0", "parsed 1", "Request 1", *headers, "Abort 0", "Abort 1"]
