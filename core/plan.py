@@ -221,9 +221,17 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     gpu_step: int
 
 
-MOST_GRAPHED_TOKENS = 2048
-"""A longer step keeps the GPU busy for as long as the host takes to launch the next."""
-_GRAPH_TOKEN_COUNTS = (16, 32, *range(64, 1024, 64), *range(1024, MOST_GRAPHED_TOKENS + 1, 128))
+_ALWAYS_GRAPHED_TOKENS = 2048
+_BUSY_PRODUCTS = 2**37
+"""Tokens times a matrix's weights. A GPU takes longer over this many than the host takes to launch the next matrix."""
+
+
+def most_graphed_tokens(model: ModelDescription, step_tokens: int) -> int:
+    """Graphs keep their activations, so only a model with light layers, which waits for the host, has long ones."""
+    sizes = [site.matrix.rows * site.matrix.columns for site in model.linears if site.layer is not None]
+    sizes += [site.router.top_k * each.rows * each.columns for site in model.experts for each in site.matrices]
+    is_light = step_tokens * sum(sizes) < _BUSY_PRODUCTS * len(sizes)
+    return step_tokens if is_light else min(step_tokens, _ALWAYS_GRAPHED_TOKENS)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -279,7 +287,12 @@ class Plan(Struct, frozen=True, kw_only=True):
         """For steps that hold prompts. Attention groups would have to agree on their padding, so they have none."""
         if not self.graph_batch_sizes or self.layout.attention_dp > 1:
             return ()
-        return tuple(count for count in _GRAPH_TOKEN_COUNTS if count <= self.max_step_tokens)
+        most = most_graphed_tokens(self.model, self.chunk_size + self.max_sequences)
+        ladder = [16, 32, *range(64, 1024, 64), *range(1024, 2048, 128)]
+        ladder += [2**power * eighths // 8 for power in range(11, most.bit_length()) for eighths in range(8, 16)]
+        # Under load, most steps are a whole chunk and the requests that decode.
+        ladder += [self.chunk_size + decoding for decoding in (0, 64, 128)]
+        return (*sorted({count for count in ladder if count < most}), most)
 
     @property
     def pages_per_sequence(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
 from core.description import ModelDescription
-from core.plan import MOST_GRAPHED_TOKENS, Binding, KVCost, MemoryPlan, SlidingPlan
+from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
 from core.planning.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
@@ -71,7 +71,10 @@ def fit(
     sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // groups)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
     chunk = wanted if chunk == -1 else -(-chunk // groups)
-    reserve = _reserve(model, dtype, bindings, chunk + sequences * step_width, sequences * step_width, groups, on_gpu)
+    # The graphs of steps with prompts keep the activations of the largest.
+    graphed = most_graphed_tokens(model, chunk + sequences) if on_gpu and groups == 1 else 0
+    sampled = sequences * step_width
+    reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, groups, on_gpu)
 
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
@@ -187,10 +190,8 @@ def _reserve(
 ) -> int:
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
     widest = max(widths + [groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
-    # The graphs of steps with prompts keep the activations of the largest.
-    graphed = min(tokens, MOST_GRAPHED_TOKENS) if on_gpu and groups == 1 else 0
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
-    activations = (tokens + graphed) * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
+    activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
     sampler = _sampler_bytes(model, sampled)
     workspaces = sum(binding.workspace_bytes for binding in bindings)
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)

@@ -1,6 +1,7 @@
 """Prefill graphs. Without a GPU, a recording stands in for them: it too replays only the operations that it saw."""
 
 from contextlib import nullcontext
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ from core import Engine
 from core.checks.graphs import Recording
 from core.engine import piecewise
 from core.plan import Plan
+from core.planning.registry import discover
+from core.planning.settings import make_settings
+from core.planning.verdict import judge
+from tests.planning.support import DENSE, write_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, random_prompt
 
@@ -35,11 +40,11 @@ def replayed(monkeypatch):
     return counts
 
 
-DENSE = {"first_k_dense_replace": 9}  # The reference experts cannot be captured.
+NO_EXPERTS = {"first_k_dense_replace": 9}  # The reference experts cannot be captured.
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [("qwen3", {}), ("gemma3n", {}), ("deepseek-v3", DENSE), ("deepseek-v3.2", DENSE)]
+    ("family", "changes"), [("qwen3", {}), ("gemma3n", {}), ("deepseek-v3", NO_EXPERTS), ("deepseek-v3.2", NO_EXPERTS)]
 )
 def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, replayed, tmp_path):
     model = write_checkpoint(tmp_path, family, **changes)
@@ -48,3 +53,11 @@ def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, re
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(9, prompt_logprobs_from=0)), strict=True):
         assert_matches(model, prompt, output)
     assert replayed == [15, 16, 7]
+
+
+@pytest.mark.parametrize(("hidden", "longest"), [(1024, 8192 + 256), (4096, 2048)], ids=["light", "heavy"])
+def test_only_light_layers_have_graphs_for_whole_chunks_and_none_pads_much(hidden, longest, tmp_path):
+    folder = write_model(tmp_path, DENSE | {"hidden_size": hidden, "intermediate_size": 3 * hidden})
+    settings = make_settings({"model_path": str(folder), "gpu": "h200"}, {})
+    counts = judge(settings, discover(), to_serve=False).plan.graph_token_counts
+    assert counts[-1] == longest and all(0 < after - size <= max(64, size // 8) for size, after in pairwise(counts))
