@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -39,3 +39,10 @@ class LinearKernel(ABC, Generic[Prepared]):
     @abstractmethod
     def run(self, weights: Prepared, x: Tensor) -> Tensor:
         """Map `[tokens, columns]` to a new, contiguous `[tokens, rows]`, the bias included."""
+
+    def warm_up(self, weights: Prepared, token_counts: Sequence[int]) -> None:
+        """Do one-time work, such as autotuning, for steps of these sizes. By default there is none.
+
+        Core calls this once at start-up on a GPU, with random weights, before it probes the kernel and captures graphs.
+        A kernel that overrides it is probed in full at every start, because it may choose other variants each time.
+        """

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic
 
@@ -39,3 +40,6 @@ class MoEKernel(ABC, Generic[Prepared]):
     @abstractmethod
     def run(self, weights: Prepared, x: Tensor, router_logits: Tensor) -> Tensor:
         """Route `[tokens, hidden]` by float32 logits, and return the weighted sum over this rank's experts."""
+
+    def warm_up(self, weights: Prepared, token_counts: Sequence[int]) -> None:
+        """Do one-time work, such as autotuning, for steps of these sizes. See `LinearKernel.warm_up`."""
