@@ -1,14 +1,18 @@
 """Names, dtypes and shapes from safetensors headers, without reading a byte of weight data."""
 
+import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from core.api import E4M3
 from core.checkpoint.config import read_json
 from core.checkpoint.pickled import PICKLED, read_outline
-from core.checkpoint.source import hub_errors
 from core.errors import CheckpointError
 from core.plan import Source
 
@@ -63,60 +67,54 @@ def draft_files(source: Source) -> tuple[str, ...]:
         return files
     if (folder / PICKLED).exists():
         return (PICKLED,)
-    from huggingface_hub import file_exists
+    from core.checkpoint.hub import open_remote
 
-    with hub_errors(source.repo):
-        found = [name for name in (files[0], PICKLED) if file_exists(source.repo, name, revision=source.revision)]
-    if not found:
-        raise CheckpointError(f"{source.repo} has neither {files[0]} nor {PICKLED}")
-    return (found[0],)
+    for name in (files[0], PICKLED):
+        with suppress(FileNotFoundError), open_remote(source, name):
+            return (name,)
+    raise CheckpointError(f"{source.repo} has neither {files[0]} nor {PICKLED}")
 
 
 def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHeader]:
     if files == (PICKLED,):
-        return {name: TensorHeader(*outline) for name, outline in _read_pickled(source).items()}
-
-    def read(file: str) -> dict[str, _Entry]:
-        path = Path(source.folder, file)
-        if source.repo and not path.exists():
-            return _read_remote(source.repo, source.revision, file)
-        return _read_local(path)
-
+        with _open(source, PICKLED) as (file, label):
+            return {name: TensorHeader(*outline) for name, outline in read_outline(file, label).items()}
     with ThreadPoolExecutor(16) as pool:
         return {
             name: TensorHeader(_TORCH_NAMES.get(entry.dtype, entry.dtype), entry.shape)
-            for entries in pool.map(read, files)
+            for entries in pool.map(partial(_read_safetensors, source), files)
             for name, entry in entries.items()
         }
 
 
-def _read_pickled(source: Source) -> dict[str, tuple[str, tuple[int, ...]]]:
-    path = Path(source.folder, PICKLED)
+@contextmanager
+def _open(source: Source, name: str) -> Iterator[tuple[IO[bytes], str]]:
+    """Open a weight file on disk, or on the hub if it is not downloaded yet. Also yields its name for messages."""
+    path = Path(source.folder, name)
     if source.repo and not path.exists():
-        from huggingface_hub import HfFileSystem
+        from core.checkpoint.hub import open_remote
 
-        # It seeks by range request, so that only the archive's index and its pickle are fetched.
-        with hub_errors(source.repo):
-            remote = HfFileSystem().open(f"{source.repo}/{PICKLED}", "rb", revision=source.revision, block_size=2**16)
+        try:
+            remote = open_remote(source, name)
+        except FileNotFoundError as error:
+            raise CheckpointError(f"{source.repo} has no {name}; only safetensors weights are loaded") from error
         with remote:
-            return read_outline(remote, f"{PICKLED} of {source.repo}")
+            yield remote, f"{name} of {source.repo}"
+        return
     try:
         with path.open("rb") as file:
-            return read_outline(file, str(path))
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _read_local(path: Path) -> dict[str, _Entry]:
-    try:
-        size = path.stat().st_size
-        with path.open("rb", buffering=0) as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = file.read(length) if length <= _MAX_HEADER_BYTES else None
+            yield file, str(path)
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} is missing") from error
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _read_safetensors(source: Source, name: str) -> dict[str, _Entry]:
+    with _open(source, name) as (file, path):
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= _MAX_HEADER_BYTES else None
+        size = file.seek(0, os.SEEK_END)
     if header is None:
         hint = "; it may be a Git LFS pointer (run `git lfs pull`)" if size < 1024 else ""
         raise CheckpointError(f"{path} is not a safetensors file{hint}")
@@ -132,16 +130,3 @@ def _read_local(path: Path) -> dict[str, _Entry]:
     if size < expected:
         raise CheckpointError(f"{path} is truncated: it has {size:,} of {expected:,} bytes")
     return entries
-
-
-def _read_remote(repo: str, revision: str | None, file: str) -> dict[str, _Entry]:
-    from huggingface_hub import errors, parse_safetensors_file_metadata
-
-    with hub_errors(repo):
-        try:
-            tensors = parse_safetensors_file_metadata(repo, file, revision=revision).tensors
-        except errors.EntryNotFoundError:
-            tensors = None
-    if tensors is None:
-        raise CheckpointError(f"{repo} has no {file}; only safetensors weights are loaded")
-    return {name: _Entry(info.dtype, tuple(info.shape), info.data_offsets) for name, info in tensors.items()}

@@ -1,15 +1,15 @@
 """Finding a model's files, in a folder or on the Hugging Face hub.
 
-`huggingface_hub` is imported only for a hub id, because it takes longer to load than a whole plan.
+`core.checkpoint.hub` is imported only for a hub id, because the hub's client takes longer to load than a whole plan.
 """
 
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 
 from core.errors import CheckpointError
 from core.paths import typed_path
@@ -28,18 +28,19 @@ def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str
         raise CheckpointError(f"{name} is a file; give the folder that holds the model")
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"there is no folder {name}")
-    cache_dir = cache_dir and str(typed_path(cache_dir))
-    folder = _snapshot(name, files, revision, cache_dir, quiet=True)
-    # The folder is named after the commit: later downloads must not follow a branch that has moved.
-    return Source(folder, name, Path(folder).name, cache_dir)
+    from core.checkpoint.hub import snapshot
+
+    return snapshot(name, files, revision, cache_dir and str(typed_path(cache_dir)))
 
 
 def fetch(source: Source, files: Sequence[str]) -> None:
     """Download, with progress bars, whichever of the files are not here yet."""
     with _FETCHING:
         if source.repo and (missing := _missing(source, files)):
+            from core.checkpoint.hub import download
+
             began = time.time()
-            _snapshot(source.repo, missing, source.revision, source.cache_dir, quiet=False)
+            download(source, missing)
             _remove_stale_parts(source, missing, began)
 
 
@@ -51,7 +52,7 @@ def fetch_ahead(source: Source, files: Sequence[str]) -> None:
             fetch(source, files)
 
     if source.repo and _missing(source, files):
-        resolve_name("huggingface_hub:snapshot_download")  # Two threads that import it at once could each get half.
+        import_module("core.checkpoint.hub")  # Two threads that import it at once could each get half.
         threading.Thread(target=attempt, daemon=True).start()
 
 
@@ -67,34 +68,3 @@ def _remove_stale_parts(source: Source, files: Sequence[str], before: float) -> 
             with suppress(OSError):
                 if part.stat().st_mtime < before:  # Where locks do not work, another node may be writing a newer one.
                     part.unlink()
-
-
-def _snapshot(repo: str, files: Sequence[str], revision: str | None, cache_dir: str | None, quiet: bool) -> str:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    silence = quiet and not are_progress_bars_disabled()
-    if silence:
-        disable_progress_bars()
-    try:
-        with hub_errors(repo):
-            return snapshot_download(repo, revision=revision, cache_dir=cache_dir, allow_patterns=list(files))
-    finally:
-        if silence:
-            enable_progress_bars()
-
-
-@contextmanager
-def hub_errors(repo: str) -> Iterator[None]:
-    """Turn whatever the hub's client raises, from HTTP, the network or the disk, into one line."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise CheckpointError(f"{repo} is gated: accept its terms on the hub, and set HF_TOKEN") from error
-    except errors.RepositoryNotFoundError as error:
-        raise CheckpointError(f"{repo} is neither a folder nor a hub model that you can read") from error
-    except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise CheckpointError(f"{repo} is not a folder, and the hub did not supply it: {cause}") from error
