@@ -3,11 +3,15 @@
 The interpreter lets through code that the compiler rejects, and knows nothing of shared memory.
 """
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
+from tempfile import NamedTemporaryFile
+
+from tests.support.sass import clobbered_operands
 
 # For one block, from the CUDA programming guide.
 SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227}
@@ -15,7 +19,9 @@ SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227}
 
 def assert_compiles(launcher, architecture):
     """`launcher` is `module:function`. Called with the architecture, it launches kernels, which then only compile."""
-    assert int(run_without_interpreter(__name__, launcher, architecture)) <= SHARED_MEMORY_KIB[architecture] * 1024
+    shared_memory, races = json.loads(run_without_interpreter(__name__, launcher, architecture))
+    assert shared_memory <= SHARED_MEMORY_KIB[architecture] * 1024
+    assert not races, f"these kernels overwrite the registers of a wgmma in flight: {races}"
 
 
 def run_without_interpreter(module, *arguments):
@@ -52,7 +58,17 @@ def _compile_only(launcher, architecture):
     triton.runtime.driver.set_active(Driver())
     JITFunction.__getitem__ = compiler
     resolve_name(launcher)(architecture)
-    print(max(each.metadata.shared for each in compiled))
+    on_hopper = {each.hash: each for each in compiled if "wgmma" in each.asm["ptx"]}.values()
+    races = [(each.name, found[0]) for each in on_hopper if (found := clobbered_operands(_disassemble(each)))]
+    print(json.dumps([max(each.metadata.shared for each in compiled), races]))
+
+
+def _disassemble(kernel):
+    from triton import knobs
+
+    with NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        return subprocess.check_output([knobs.nvidia.nvdisasm.path, "--print-code", cubin.name], text=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,19 @@ import triton.language as tl
 
 
 @triton.jit
+def await_dot(total: tl.tensor) -> tl.tensor:
+    """Wait for the `tl.dot` that made the float32 `total`. Call it in a loop that computes that dot's left operand.
+
+    On Hopper the dot runs asynchronously and reads such an operand from registers. Triton 3.6 leaves it in flight as
+    the loop turns, and the assembler reuses those registers at once, which corrupts the product. Any use of the
+    result makes Triton wait; this one costs no instruction.
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
+    return total
+
+
+@triton.jit
 def add_splits(
     part: tl.tensor, live: tl.tensor, parts_ptr: tl.tensor, arrivals_ptr: tl.tensor, SPLITS: tl.constexpr
 ) -> tl.tuple:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from core.api.kernels.launch import await_inputs
-from core.api.kernels.tiles import add_splits, find_tile, tile_pairs, write_tile
+from core.api.kernels.tiles import add_splits, await_dot, find_tile, tile_pairs, write_tile
 from core_quant_int4.layout import MAGIC
 
 _FLOAT16_MAGIC = tl.constexpr(MAGIC[torch.float16])
@@ -100,7 +100,7 @@ def matmul(
         x = tl.load(x_ptrs + step * STEP, inside, other=0.0)
         words = tl.load(word_ptrs + step * (PADDED_ROWS * 16))
         groups = tl.load(group_ptrs + step * (PADDED_ROWS * GROUPS))
-        total = tl.dot(_decode(words, groups, x.dtype), x.T, total)
+        total = await_dot(tl.dot(_decode(words, groups, x.dtype), x.T, total))
 
     y, keep = total.T, live
     if SPLITS > 1:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from core.api.kernels.launch import await_inputs
-from core.api.kernels.tiles import add_splits, find_tile, tile_pairs, write_tile
+from core.api.kernels.tiles import add_splits, await_dot, find_tile, tile_pairs, write_tile
 from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4
 
 
@@ -99,6 +99,8 @@ def matmul(
             left, right = (w, x.T) if TRANSPOSED else (x, w.T)
             if scale is None:
                 total = tl.dot(left, right, total, input_precision="ieee")
+                if TRANSPOSED and w_ptr.dtype.element_ty.is_int():  # The left operand was decoded in registers.
+                    total = await_dot(total)
             else:
                 total += tl.dot(left, right) * scale
 
