@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Keeps passed probes out of the user's cache, and an earlier run's from standing in for this one's."""
+    os.environ["CORE_CACHE_DIR"] = str(tmp_path_factory.mktemp("core-cache"))
+
+
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
     """`pair(name)` is a tiny target with what speculates for it. They are shared: do not change them."""

@@ -9,6 +9,8 @@ from core.api import DraftKind, Routing, Variant
 
 EXPERT = "{expert}"
 """Stands for an expert's number in a module's name."""
+LM_HEAD = "lm_head"
+"""The name of the site that turns hidden states into logits."""
 Cut = Literal["rows", "columns"]
 """The axis that ranks share out. After a cut by columns, their results must be added up."""
 Modality = Literal["image", "audio"]

@@ -18,6 +18,8 @@ from core.checks.paged import MakeCache, PagedCase
 
 Kernel = AttentionKernel[Any] | MLAKernel[Any]
 
+_SCORES_AT_ONCE = 2**27
+
 
 class AttentionCase(PagedCase):
     """Random sequences on shuffled pages and rows, with the answer that a plain formula gives for them."""
@@ -84,16 +86,25 @@ def check_attention(
 
 
 def _distances(queries: int, keys: int, device: torch.device) -> Tensor:
-    positions = torch.arange(keys, device=device)
+    positions = torch.arange(keys, dtype=torch.int32, device=device)
     return positions[-queries:, None] - positions
 
 
 def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The answer, and its usual norm."""
+    """The answer, and its usual norm. Queries go in blocks, since a long prompt's scores would not fit at once."""
     distances = _distances(len(q), len(k), q.device)
     hidden = (distances < 0) | (distances >= (need.window or len(k)))
     if tree is not None:
         hidden[:, -tree.shape[1] :] |= ~tree
+    block = max(_SCORES_AT_ONCE // (need.heads * len(k)), 1)
+    parts = [
+        _attend_block(need, own, k, v, mask) for own, mask in zip(q.split(block), hidden.split(block), strict=True)
+    ]
+    answer, usual = map(torch.cat, zip(*parts, strict=True))
+    return answer, usual
+
+
+def _attend_block(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     scores = torch.einsum("qhd,khd->hqk", q, k) * need.scale
     if need.soft_cap:
         scores = (scores / need.soft_cap).tanh() * need.soft_cap

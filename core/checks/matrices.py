@@ -20,7 +20,7 @@ from core.api import (
     Weights,
     torch_dtype,
 )
-from core.checks.compare import assert_close
+from core.checks.compare import assert_close_in_blocks
 from core.checks.graphs import capture
 from core.checks.guards import guarded
 from core.ops import eager
@@ -105,16 +105,20 @@ class LinearCase:
         bias = self._random.activations(need.rows) if need.bias else None
         self._matrix = self._random.dequantize(tensors).to(torch.float32, copy=True)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
-        self.run = partial(kernel.run, kernel.prepare(Weights(tensors, bias, self._random.dequantize)))
+        self._column_norms = self._matrix.norm(dim=0)
+        self.weights = kernel.prepare(Weights(tensors, bias, self._random.dequantize))
+        self.run = partial(kernel.run, self.weights)
 
     def inputs(self, tokens: int) -> list[Tensor]:
         return [self._random.tokens(tokens, self._columns)]
 
     def check(self, tokens: int, replay: bool = False) -> None:
-        (x,) = inputs = self.inputs(tokens)
-        expected = linear(x.float(), self._matrix, self._bias)
-        usual = (x.float() * self._matrix.norm(dim=0)).norm(dim=1)
-        assert_close(_result(self.run, self.inputs, inputs, replay), expected, self._activation_quant, usual)
+        inputs = self.inputs(tokens)
+        result = _result(self.run, self.inputs, inputs, replay)
+        assert_close_in_blocks(result, (tokens, len(self._matrix)), self._reference, inputs, self._activation_quant)
+
+    def _reference(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return linear(x.float(), self._matrix, self._bias), (x.float() * self._column_norms).norm(dim=1)
 
 
 class MoECase:
@@ -129,7 +133,8 @@ class MoECase:
         self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
         weights = ExpertWeights(self._stacked(self._gate_ups), self._stacked(self._downs), self._first, self._bias)
-        self.run = partial(kernel.run, kernel.prepare(weights))
+        self.weights = kernel.prepare(weights)
+        self.run = partial(kernel.run, self.weights)
 
     def inputs(self, tokens: int) -> list[Tensor]:
         logits, nudge = (self._random.uniform(tokens, self._need.experts, bound=each) for each in (1.7, _CLOSE_CALL))
@@ -139,9 +144,13 @@ class MoECase:
         return [self._random.tokens(tokens, self._need.hidden), logits]
 
     def check(self, tokens: int, replay: bool = False) -> None:
-        x, logits = inputs = self.inputs(tokens)
+        inputs = self.inputs(tokens)
+        result = _result(self.run, self.inputs, inputs, replay)
+        assert_close_in_blocks(result, (tokens, self._need.hidden), self._reference, inputs, self._activation_quant)
+
+    def _reference(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         experts, shares = eager.route(self._need, logits, self._bias)
-        expected, usual = torch.zeros_like(x, dtype=torch.float32), shares.new_zeros(tokens)
+        expected, usual = torch.zeros_like(x, dtype=torch.float32), shares.new_zeros(len(x))
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
             first, second = (self._random.dequantize(each).float() for each in (gate_up, down))
@@ -151,7 +160,7 @@ class MoECase:
             usual = usual.hypot(share[:, 0] * _usual_norm(gate, up, first, second))
         if self._activation_quant != "none":
             usual *= 1 + _FEW_TERMS / min(self._need.hidden, self._need.intermediate)
-        assert_close(_result(self.run, self.inputs, inputs, replay), expected, self._activation_quant, usual)
+        return expected, usual
 
     def _stacked(self, matrices: list[Mapping[str, Tensor]]) -> Weights:
         experts = [matrices[expert % len(matrices)] for expert in range(self._need.local_experts)]

@@ -17,7 +17,7 @@ from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
 from core.description import ModelDescription
 from core.engine.loop import EngineLoop
-from core.engine.probe import probed_kernel
+from core.engine.probe import Prober
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
 from core.engine.stopwatch import Stopwatch
@@ -118,11 +118,18 @@ def _allocated(plan: Plan) -> int:
 
 def _probed_kernels(plan: Plan, context: BuildContext) -> dict[Binding, Any]:
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
-    tuned = TunedChoices(plan.tuning)
+    tuned, prober = TunedChoices(plan.tuning), Prober(plan, context.device)
     kernels = {
-        each: probed_kernel(each, plan, kernel_context(plan, each, context, partial(tuned.choose, each.id)))
+        each: prober.probed_kernel(each, kernel_context(plan, each, context, partial(tuned.choose, each.id)))
         for each in plan.bindings
     }
+    logger.info(
+        "%d steps matched the reference; %d kernels had passed at every size in an earlier start",
+        prober.steps_checked,
+        prober.kernels_cached,
+    )
+    if plan.on_gpu:
+        torch.cuda.empty_cache()  # Or long-lived weights would split the reference's large blocks, and pin them.
     if plan.tuning:
         logger.info("%d of the tuning table's choices are for this model's shapes", len(tuned.taken))
     return kernels

@@ -19,14 +19,12 @@ from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
 from core.engine.speculation.cycle import Cycle
-from core.engine.step import Step
+from core.engine.step import SCORED_AT_ONCE, Step
 from core.engine.transfer import upload, upload_ints
 from core.layers.batch import DraftNetwork, LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
 
-# A long prompt's logits would not fit at once.
-_SCORED_AT_ONCE = 256
 _WIPED_AT_ONCE = 4096
 
 
@@ -152,7 +150,7 @@ class Runner:
                 states = hidden_states[start + scoring.offset :][: len(targets)]
                 pending[chunk.row] = [
                     PendingLogprobs.start(self._model.logits(part), tokens, [scoring.alternatives] * len(tokens))
-                    for part, tokens in zip(states.split(_SCORED_AT_ONCE), targets.split(_SCORED_AT_ONCE), strict=True)
+                    for part, tokens in zip(states.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
                 ]
             start += len(chunk.tokens)
         return pending

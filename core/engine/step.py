@@ -10,6 +10,8 @@ from core.sampling import SamplingParams
 NULL_ROW = 0
 """The row of padding. Its page table holds only the null page."""
 NO_LOGPROBS = -1
+SCORED_AT_ONCE = 256
+"""How many prompt tokens the head scores in one call. A long prompt's logits would not fit at once."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,10 +58,10 @@ def stand_ins(variants):
     yield patch.object(piecewise, "_borrowed", lambda tensor: tensor)
     for module in (launched, logprobs):
         yield patch.object(module, "download", lambda tensor: torch.ones_like(tensor, device="cpu"))
-    yield patch.object(build, "probed_kernel", unprobed_kernel)
+    yield patch.object(build.Prober, "probed_kernel", unprobed_kernel)
 
 
-def unprobed_kernel(binding, plan, context):
+def unprobed_kernel(prober, binding, context):
     return None if binding.kind == "speculative" else resolve_name(binding.factory)(binding.need, context)
 
 
