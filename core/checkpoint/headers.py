@@ -102,7 +102,7 @@ def _open(source: Source, name: str) -> Iterator[tuple[IO[bytes], str]]:
             yield remote, f"{name} of {source.repo}"
         return
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:  # A buffer would read ahead into the weights.
             yield file, str(path)
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} is missing") from error
@@ -112,9 +112,10 @@ def _open(source: Source, name: str) -> Iterator[tuple[IO[bytes], str]]:
 
 def _read_safetensors(source: Source, name: str) -> dict[str, _Entry]:
     with _open(source, name) as (file, path):
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
         length = int.from_bytes(file.read(8), "little")
         header = file.read(length) if length <= _MAX_HEADER_BYTES else None
-        size = file.seek(0, os.SEEK_END)
     if header is None:
         hint = "; it may be a Git LFS pointer (run `git lfs pull`)" if size < 1024 else ""
         raise CheckpointError(f"{path} is not a safetensors file{hint}")

@@ -29,6 +29,8 @@ _COMMIT = r"^[0-9a-f]{40}\Z"
 _RETRIED_STATUSES = (429, *range(500, 600))
 _PARALLEL_DOWNLOADS = 8
 _READ_AHEAD_BYTES = 2**17  # Most safetensors headers fit, and so take one request.
+_FILES_OF_COMMIT: dict[tuple[str, str], list[str]] = {}
+"""By repo and commit. A mirror that has since reported another commit may have no info for this one any more."""
 
 
 class _Sibling(msgspec.Struct):
@@ -52,24 +54,27 @@ def snapshot(repo: str, patterns: Sequence[str], revision: str | None, cache_dir
     def source_at(commit: str) -> Source:
         return Source(str(root / "snapshots" / commit), repo, commit, cache_dir)
 
-    with _hub_errors(repo):
-        try:
-            info = _model_info(repo, revision)
-        except errors.RevisionNotFoundError:
-            raise
-        except Exception:
-            cached = source_at(ref.read_text() if not is_commit and ref.is_file() else revision)
-            if Path(cached.folder).is_dir():
-                return cached
-            raise
-    source = source_at(revision if is_commit else info.sha)
-    names = [each.rfilename for each in info.siblings]
+    commit = revision
+    if (repo, revision) not in _FILES_OF_COMMIT:
+        with _hub_errors(repo):
+            try:
+                info = _model_info(repo, revision)
+            except errors.RevisionNotFoundError:
+                raise
+            except Exception:
+                cached = source_at(ref.read_text() if not is_commit and ref.is_file() else revision)
+                if Path(cached.folder).is_dir():
+                    return cached
+                raise
+        commit = revision if is_commit else info.sha
+        _FILES_OF_COMMIT[repo, commit] = [each.rfilename for each in info.siblings]
+    wanted = [name for name in _FILES_OF_COMMIT[repo, commit] if any(fnmatchcase(name, each) for each in patterns)]
     with _without_progress_bars():
-        download(source, [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)])
+        download(source_at(commit), wanted)
     if not is_commit:
         with suppress(OSError), _replacing(ref) as new_ref:  # The cache may be mounted read-only.
-            new_ref.write_text(info.sha)
-    return source
+            new_ref.write_text(commit)
+    return source_at(commit)
 
 
 def download(source: Source, files: Sequence[str]) -> None:

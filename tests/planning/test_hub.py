@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from safetensors.torch import save
 
+from core.checkpoint import hub
 from core.checkpoint.headers import TensorHeader
 from core.checkpoint.metadata import read_metadata
 from core.checkpoint.source import fetch, locate
@@ -33,6 +34,7 @@ def mirror(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(hub, "_FILES_OF_COMMIT", {})
         monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda _: None))
         huggingface_hub.close_session()  # A session reads the proxy variables as it opens.
         yield mirror
@@ -58,6 +60,17 @@ def test_files_of_one_commit_end_in_one_folder_whatever_commits_the_mirror_repor
     assert mirror.revisions == {source.revision}
 
 
+def test_the_tokenizer_comes_though_the_mirror_has_forgotten_the_commit(mirror):
+    commit = metadata().source.revision
+    mirror.refusals[commit] = [404]
+    assert Path(locate("org/tiny", ["tokenizer*"], commit, None).folder, "tokenizer.json").exists()
+
+
+def test_a_commit_that_the_user_names_is_the_one_fetched(mirror):
+    source = locate("org/tiny", ["config.json"], commit := "a" * 40, None)
+    assert Path(source.folder).name == commit and mirror.revisions == {commit}
+
+
 def test_a_new_commit_with_the_same_weights_downloads_nothing_again(mirror):
     first = download_all()
     mirror.asked.clear()
@@ -68,6 +81,7 @@ def test_a_new_commit_with_the_same_weights_downloads_nothing_again(mirror):
 @pytest.mark.parametrize("outage", ["offline", "failing"])
 def test_a_cached_model_needs_no_hub(outage, mirror, monkeypatch):
     source = download_all()
+    hub._FILES_OF_COMMIT.clear()  # As in a new process.
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
     mirror.refusals = {"main": [503] * 99, source.revision: [503] * 99}
     assert download_all() == source
