@@ -1,7 +1,7 @@
 """The one place that reads weight data."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Protocol
@@ -90,10 +90,13 @@ def copy_in_stages(source: Tensor, destination: Tensor, stage_bytes: int = 2**26
     Left to itself, the driver reads pageable memory on one thread.
     """
     rows = max(stage_bytes * len(source) // source.nbytes, 1)
-    for read, written in zip(source.split(rows), destination.split(rows), strict=True):
-        stage = torch.empty(read.shape, dtype=read.dtype, pin_memory=destination.is_cuda).copy_(read)
-        torch.get_device_module(destination.device).synchronize()  # Or pinned stages would pile up behind a slow bus.
-        written.copy_(stage, non_blocking=True)
+    device = destination.device
+    # A new thread's current device is GPU 0, where pinning memory or waiting would create a context.
+    with torch.cuda.device(device) if destination.is_cuda else nullcontext():
+        for read, written in zip(source.split(rows), destination.split(rows), strict=True):
+            stage = torch.empty(read.shape, dtype=read.dtype, pin_memory=destination.is_cuda).copy_(read)
+            torch.get_device_module(device).synchronize(device)  # Or pinned stages would pile up behind a slow bus.
+            written.copy_(stage, non_blocking=True)
 
 
 def _fill_at_random(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:

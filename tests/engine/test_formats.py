@@ -1,6 +1,8 @@
 """Loading: quantized weights, quantizing on the way in, 8-bit caches, and what that costs in memory."""
 
 import weakref
+from contextlib import contextmanager
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -139,3 +141,20 @@ def test_a_copy_in_stages_is_the_whole_slice(stored, index, stage_bytes):
     destination = torch.full(source.shape, torch.nan, device=DEVICE)
     copy_in_stages(source, destination, stage_bytes)
     assert torch.equal(destination.cpu(), source.float())
+
+
+def test_a_copy_in_stages_pins_and_waits_on_its_destinations_gpu_and_not_the_threads(monkeypatch):
+    gpu, current, used, empty = torch.device("cuda", 3), [torch.device("cuda", 0)], [], torch.empty
+
+    @contextmanager
+    def on_device(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    destination = MagicMock(device=gpu, is_cuda=True, split=lambda rows: [MagicMock()])
+    monkeypatch.setattr(torch.cuda, "device", on_device)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: used.append(device or current[-1]))
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, pin_memory: used.append(current[-1]) or empty(shape))
+    copy_in_stages(torch.ones(4, 4), destination)
+    assert used == [gpu, gpu]
