@@ -83,7 +83,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
         if not weights.dummy:
             fetch_ahead(weights.source, weights.files)
     device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
-    ranks = join(plan.layout, assignment.rank, assignment.meeting)
+    ranks = join(plan.layout, assignment.rank, assignment.meeting, plan.node.timeout)
     stopwatch.lap("device and ranks")
     # Other nodes have no watchdog. If one of their ranks is stuck, so are the first node's.
     pulse = Pulse(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)

@@ -15,8 +15,11 @@ from core.plan import Layout
 _PATIENCE = timedelta(days=1)
 
 
-def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
-    """On a GPU, the rank's device must already be the current one."""
+def join(layout: Layout, rank: int, meeting: Meeting, timeout: float) -> Ranks:
+    """Make this rank's process groups. On a GPU, the rank's device must already be the current one.
+
+    The ranks of a single node wait `timeout` seconds for each other. Several nodes have already met by now.
+    """
     if layout.collectives == "none":
         return ALONE
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -25,7 +28,7 @@ def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
             os.environ[variable] = meeting.interface
     try:
         distributed.init_process_group(
-            "gloo", store=_store(layout, rank, meeting), rank=rank, world_size=layout.tp, timeout=_PATIENCE
+            "gloo", store=_store(layout, rank, meeting, timeout), rank=rank, world_size=layout.tp, timeout=_PATIENCE
         )
         ways, everyone = layout.attention_tp, list(range(layout.tp))
         attention = [everyone[first : first + ways] for first in range(0, layout.tp, ways)]
@@ -39,13 +42,27 @@ def join(layout: Layout, rank: int, meeting: Meeting) -> Ranks:
         raise PeerLostError(f"the ranks could not meet: {error}") from error
 
 
-def _store(layout: Layout, rank: int, meeting: Meeting) -> Any:
+def _store(layout: Layout, rank: int, meeting: Meeting, timeout: float) -> Any:
     stores: Any = distributed  # Its stubs do not export them.
     if meeting.file:
-        return stores.FileStore(meeting.file, layout.tp)
+        store = stores.FileStore(meeting.file, layout.tp)
+        # It would give up after 300 s, also when NCCL reads it at the first collective, after the weights have loaded.
+        store.set_timeout(_PATIENCE)
+        _wait_for_ranks(store, rank, layout.tp, timeout)
+        return store
     return stores.TCPStore(
         meeting.host, meeting.port, layout.tp, is_master=rank == 0, timeout=_PATIENCE, master_listen_fd=meeting.listener
     )
+
+
+def _wait_for_ranks(store: Any, rank: int, count: int, timeout: float) -> None:
+    keys = [f"arrived/{each}" for each in range(count)]
+    store.set(keys[rank], "")
+    try:
+        store.wait(keys, timedelta(seconds=timeout))
+    except RuntimeError as error:
+        if absent := [f"rank {each}" for each, key in enumerate(keys) if not store.check([key])]:
+            raise PeerLostError(f"{', '.join(absent)} did not arrive within {timeout:g} s (--dist-timeout)") from error
 
 
 def _own(partition: list[list[int]], layout: Layout, backend: str) -> Group:

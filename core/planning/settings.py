@@ -87,7 +87,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     nnodes: Annotated[Count, Help("hosts that the ranks are spread over")] = 1
     node_rank: Annotated[int, Meta(ge=0), Help("which of them this is; node 0 answers HTTP")] = 0
     dist_init_addr: Annotated[str | None, Help("HOST:PORT of node 0, where the nodes meet", "--nccl-init-addr")] = None
-    dist_timeout: Annotated[Count, Help("seconds to wait for the other nodes")] = 600
+    dist_timeout: Annotated[Count, Help("seconds to wait for the other nodes or ranks")] = 600
     dist_backend: Annotated[Literal["auto", "gloo", "nccl"], Help("auto is NCCL on GPUs and Gloo on a CPU")] = "auto"
 
     mem_fraction_static: Annotated[
