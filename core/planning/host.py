@@ -18,7 +18,7 @@ from core.api import CPU, Library, Tool
 from core.errors import UsageError
 from core.planning.env_report import EnvReport, read_report
 from core.planning.files import read_text
-from core.planning.hardware import PROFILES, Device, card_named
+from core.planning.hardware import PROFILES, Device
 from core.planning.settings import Settings
 from core.planning.wording import counted
 
@@ -175,45 +175,6 @@ def _own_memory() -> int:
 
 
 def _visible_gpus(variable: str | None) -> tuple[list[Device], str | None]:
-    """The GPUs, and why there are none on a host that seems to have some.
+    from core.planning.gpus import visible_gpus  # Only a plan for this host pays for importing pynvml.
 
-    They are in CUDA's order, given `CUDA_DEVICE_ORDER=PCI_BUS_ID`. NVML itself ignores `CUDA_VISIBLE_DEVICES`.
-    """
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        return [], None if absent else f"the NVIDIA driver does not answer ({error})"
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-        variable = os.environ.get("CUDA_VISIBLE_DEVICES") if variable is None else variable
-        gpus = [
-            Device(
-                name := pynvml.nvmlDeviceGetName(handles[index]),
-                "sm{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handles[index])),
-                pynvml.nvmlDeviceGetMemoryInfo(handles[index]).total,
-                known.bandwidth if (known := card_named(name)) else 0,
-            )
-            for index in visible_indices(variable, uuids)
-        ]
-        return gpus, f"CUDA_VISIBLE_DEVICES={variable} names no whole GPU" if handles and not gpus else None
-    except pynvml.NVMLError as error:
-        raise UsageError(f"the GPU cannot be inspected ({error}); --device cpu does without it") from error
-    finally:
-        pynvml.nvmlShutdown()
-
-
-def visible_indices(variable: str | None, uuids: Sequence[str]) -> list[int]:
-    """Read `CUDA_VISIBLE_DEVICES` as CUDA does: indices or UUID prefixes, up to the first invalid entry."""
-    if variable is None:
-        return list(range(len(uuids)))
-    indices = []
-    for entry in map(str.strip, variable.split(",")):
-        matches = [i for i, uuid in enumerate(uuids) if entry == str(i) or (entry and uuid.startswith(entry))]
-        if len(matches) != 1:
-            break
-        indices += matches
-    return indices
+    return visible_gpus(variable, _own_memory())

@@ -8,14 +8,21 @@ import pytest
 from packaging.version import Version
 
 from core.api import GPUS
+from core.planning.gpus import visible_indices
 from core.planning.hardware import GIB, PROFILES
-from core.planning.host import TESTED_CUDA_VERSIONS, visible_indices
+from core.planning.host import TESTED_CUDA_VERSIONS
 from tests.planning.support import DENSE, SMALL
 
 CARDS = [
-    SimpleNamespace(name="NVIDIA A10", uuid="GPU-aa11", capability=(8, 6), total=24 * GIB),
-    SimpleNamespace(name="NVIDIA B200", uuid="GPU-ab22", capability=(10, 0), total=180 * GIB),
+    SimpleNamespace(name="NVIDIA A10", uuid="GPU-aa11", capability=(8, 6), total=24 * GIB, mig=None),
+    SimpleNamespace(name="NVIDIA B200", uuid="GPU-ab22", capability=(10, 0), total=180 * GIB, mig=None),
 ]
+
+
+def answer(value):
+    if isinstance(value, pynvml.NVMLError):
+        raise value
+    return value
 
 
 @pytest.fixture
@@ -28,11 +35,14 @@ def two_gpus(install, monkeypatch):
         "nvmlDeviceGetHandleByIndex": CARDS.__getitem__,
         "nvmlDeviceGetUUID": lambda card: card.uuid,
         "nvmlDeviceGetName": lambda card: card.name,
-        "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
-        "nvmlDeviceGetMemoryInfo": lambda card: card,
+        "nvmlDeviceGetCudaComputeCapability": lambda card: answer(card.capability),
+        "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(total=answer(card.total)),
+        "nvmlDeviceGetMigMode": lambda card: answer(pynvml.NVMLError_NotSupported() if card.mig is None else [1, 1]),
+        "nvmlDeviceGetMaxMigDeviceCount": lambda card: len(card.mig),
+        "nvmlDeviceGetMigDeviceHandleByIndex": lambda card, index: answer(card.mig[index]),
     }
-    for name, answer in answers.items():
-        monkeypatch.setattr(pynvml, name, answer)
+    for name, function in answers.items():
+        monkeypatch.setattr(pynvml, name, function)
     versions = {"torch": Version("2.11.0"), "triton": Version("3.6.0")}
     monkeypatch.setattr("core.planning.host._installed_versions", lambda _: versions)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -74,6 +84,56 @@ def test_the_base_gpu_counts_among_the_visible_ones(two_gpus, plan, model, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     report = plan(model(SMALL), "--base-gpu-id", base).json
     assert (report["device"], report["memory"]["total"]) == (["sm86", "sm100"][card], CARDS[card].total)
+
+
+def split_by_mig(monkeypatch, sizes):
+    """As in a container: the card itself may not be asked its memory, and its first place is empty."""
+    unknown = pynvml.NVMLError_InvalidArgument()
+    instances = [
+        SimpleNamespace(name=f"NVIDIA B200 MIG 1g.{size}gb", uuid=f"MIG-{size}", capability=unknown, total=size * GIB)
+        for size in sizes
+    ]
+    monkeypatch.setattr(CARDS[1], "mig", [pynvml.NVMLError_NotFound(), *instances])
+    monkeypatch.setattr(CARDS[1], "total", pynvml.NVMLError_NoPermission())
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "size"),
+    [
+        (None, "sm100", 23),
+        ("1", "sm100", 23),
+        ("MIG-45", "sm100", 45),
+        ("MIG-45,MIG-23", "sm100", 45),
+        ("0", "sm86", 24),
+    ],
+)
+def test_under_mig_the_plan_is_for_the_first_visible_instance(
+    two_gpus, plan, model, monkeypatch, visible, device, size
+):
+    split_by_mig(monkeypatch, [23, 45])
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    report = plan(model(SMALL)).json
+    assert (report["device"], report["memory"]["total"]) == (device, size * GIB)
+    assert plan(model(SMALL), "--tp 2").fixes == ["drop --tp-size"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "visible", "cause"), [([], "1", "has no instance"), ([23], "2", "names no whole GPU")]
+)
+def test_a_mig_instance_that_is_not_there_is_explained(two_gpus, plan, model, monkeypatch, sizes, visible, cause):
+    split_by_mig(monkeypatch, sizes)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    report = plan(model(SMALL))
+    assert report.json["device"] == "cpu" and cause in report.notes
+
+
+def test_a_gpu_with_unified_memory_has_the_hosts(two_gpus, plan, model, monkeypatch):
+    for name, value in {"name": "NVIDIA GB10", "capability": (12, 1), "total": pynvml.NVMLError_NotSupported()}.items():
+        monkeypatch.setattr(CARDS[0], name, value)
+    monkeypatch.setattr("core.planning.host._own_memory", lambda: 120 * GIB)
+    report = plan(model(SMALL), "--attention-backend torch").json
+    assert (report["device"], report["memory"]["total"]) == ("sm121", 120 * GIB)
 
 
 def test_a_base_gpu_that_is_not_there_is_a_usage_error(two_gpus, core, model):
