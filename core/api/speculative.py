@@ -4,8 +4,9 @@ Core also verifies. It samples the target at a guess's position just as it would
 guess if the two agree. So a wrong guess changes only how soon tokens come. That holds as long as a worker writes to
 none of the tensors that it is given, and makes well-formed trees; `core verify` tests its output for both.
 
-Except for `admit`, every method is fixed-shape tensor code that never waits for the device, so that a whole cycle can
-be captured. Tokens and indices are int32. Rows run from 0, which is padding, to `BuildContext.max_sequences`.
+Except for `admit` and `correct`, every method is fixed-shape tensor code that never waits for the device, so that a
+whole cycle can be captured. Tokens and indices are int32.
+Rows run from 0, which is padding, to `BuildContext.max_sequences`.
 """
 
 from __future__ import annotations
@@ -106,3 +107,11 @@ class SpeculativeWorker(ABC):
 
     @abstractmethod
     def after_verify(self, requests: Requests, verified: Verified) -> None: ...
+
+    def correct(self, requests: Requests, counts: Tensor) -> None:  # noqa: B027
+        """Learn that a grammar changed the tokens that `after_verify` or `after_prefill` last reported. Optional.
+
+        Each of these requests kept only `counts` of those tokens, and the last that it kept is now its `last_tokens`.
+        Core calls this outside any graph, just before their next `propose`, so the draft may run as in `after_verify`.
+        A worker that ignores it proposes from text that was never generated, and fewer of its draft tokens hold.
+        """

@@ -126,7 +126,8 @@ class Constraints:
         start = time.perf_counter()
         masks = self._masks.along(ids, paths)
         spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
-        redraw(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
+        counts = redraw(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
+        self._runner.note_resampled(part.step.sampled_rows[chosen], counts)
         if not all(self._unanimous([spare > 0])):
             self._slow.update(ids)  # Which of them it was shows once each is timed alone.
         for request_id in self._slow.intersection(ids):

@@ -36,10 +36,11 @@ def redraw(
     masks: NDArray[np.uint8],
     sampler: Sampler,
     state: DeviceSequences,
-) -> None:
+) -> Tensor:
     """Change the tokens and counts at the `chosen` indices, and what the device knows of those rows.
 
-    `paths` are the guesses that may be kept, and `masks` hold before and after each.
+    `paths` are the guesses that may be kept, and `masks` hold before and after each. Returns how many tokens each
+    row now has from this step, or 0 for a row that is unchanged.
     """
     device, (count, depth, _), width = part.tokens.device, masks.shape, part.tokens.shape[1]
     padded = [token for path in paths for token in path + [_NO_GUESS] * (depth - 1 - len(path))]
@@ -49,13 +50,16 @@ def redraw(
 
     logits = part.logits_of(indices).view(count, width, -1)[:, :depth]
     logits = logits.masked_fill(_forbidden(masks, logits.shape[2], device), -torch.inf)
-    lengths, chain = state.requests(rows).lengths - counts, state.counting[None, : depth - 1]
+    before = state.requests(rows)
+    lengths, chain = before.lengths - counts, state.counting[None, : depth - 1]
     path = follow(sampler, rows, lengths, logits, guesses.view(count, depth - 1), chain, depth)
 
     part.tokens[indices, :depth] = path.tokens
     if part.counts is not None:
         part.counts[indices] = path.counts
-    state.advance(rows, lengths + path.counts, path.last_tokens)
+    last_tokens = path.last_tokens
+    state.advance(rows, lengths + path.counts, last_tokens)
+    return path.counts * ((path.counts != counts) | (last_tokens != before.last_tokens))
 
 
 def _forbidden(masks: NDArray[np.uint8], vocab_size: int, device: torch.device) -> Tensor:

@@ -79,6 +79,7 @@ class Runner:
         parts, prompt_logprobs = [], {}
         if self._cycle:
             self._cycle.admit(step.admissions)
+            self._cycle.correct(step.decode_rows, step.decode_lengths)
             # The cycle runs apart from the chunks, so that it keeps its graph.
             if len(step.decode_rows) or step.peer_rows:
                 tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
@@ -97,6 +98,11 @@ class Runner:
             if self._cycle:
                 self._cycle.after_prefill(step.chunks, inputs, result)
         return Started(parts, prompt_logprobs)
+
+    def note_resampled(self, rows: Ints, counts: Tensor) -> None:
+        """Record what `redraw` returned for these rows, for the speculative worker if there is one."""
+        if self._cycle:
+            self._cycle.note_resampled(rows, counts)
 
     def _wipe(self, wiped: tuple[list[int], ...]) -> None:
         """Copy a page that is never written, since only its layout knows what a cache's bytes mean."""

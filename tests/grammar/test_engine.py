@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from core import SamplingParams, embedded
+from core.backends.ngram.worker import PromptLookup
 from core.engine import constraints
 from core.messages import Request, Vocabulary
 from tests.support import ranks
@@ -231,3 +232,19 @@ def test_under_graphs_with_overlap_the_text_is_the_best_that_the_grammar_allows(
     for number, steps in run(engine._loop, sampled)[0].items():
         text = [LETTERS[token] for token in joined(steps)]
         assert not number % 3 or all(map(str.__contains__, CYCLE * (LENGTH // len(CYCLE)) + ["$"], text))
+
+
+@pytest.mark.parametrize(("flags", "overlap"), [(CHAIN, False), (TREE, True)])
+def test_the_ngram_worker_proposes_from_the_text_that_the_grammar_left(flags, overlap, loop_of, monkeypatch):
+    histories, propose = [], PromptLookup.propose
+
+    def proposing(self, requests):
+        histories.append(self._history[int(requests.rows), : int(requests.lengths) + 1].tolist())
+        return propose(self, requests)
+
+    monkeypatch.setattr(PromptLookup, "propose", proposing)
+    loop = loop_of("ngram", flags | {"max_running_requests": 1}, overlap=overlap)
+    for request in requests(3)[1:]:  # The second takes the row of the first.
+        histories.clear()
+        text = [*request.prompt, *joined(run(loop, [request])[0][request.id])]
+        assert histories and all(each[: len(text)] == text[: len(each)] for each in histories)

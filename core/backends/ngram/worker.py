@@ -46,6 +46,9 @@ class PromptLookup(SpeculativeWorker):
         places = requests.lengths[:, None] + self._counting[1 : self._need.depth + 1]
         self._history[requests.rows[:, None], places] = verified.tokens
 
+    def correct(self, requests: Requests, counts: Tensor) -> None:
+        self._history[requests.rows, requests.lengths] = requests.last_tokens
+
     def _merits(self, recent: Tensor) -> Tensor:
         """Of each place as the start of a continuation. It depends on the tokens just before."""
         matching, lengths = recent != _NO_TOKEN, torch.zeros_like(recent)

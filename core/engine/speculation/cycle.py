@@ -42,9 +42,14 @@ class Cycle:
             extender = Extender("draft", draft_caches, forward.state, exact)
             draft = Draft(network, speculation.draft.model.hidden_size, extender)
         self._worker: SpeculativeWorker = resolve_name(speculation.factory)(self._need, context, draft)
+        self._resampled: dict[int, int] = {}
+        """By row, how many tokens of its latest step a grammar left, until the worker has been told."""
+        # A draft's experts gather from every DP-attention group, so one group cannot run an extra pass alone.
+        self._corrects = not (plan.draft and plan.draft.model.experts and plan.layout.attention_dp > 1)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         for each in admissions:
+            self._resampled.pop(each.row, None)
             self._worker.admit(each.row, upload(np.append(each.prompt, each.generated), self._device))
 
     def after_prefill(self, chunks: Sequence[Chunk], inputs: PrefillInputs, result: Forwarded) -> None:
@@ -63,6 +68,22 @@ class Cycle:
                 peer_tokens=inputs.peer_tokens,
             )
         )
+
+    def note_resampled(self, rows: Ints, counts: Tensor) -> None:
+        """Remember the rows whose tokens a grammar changed. It waits for the device, to spare the others a pass."""
+        if self._corrects:
+            self._resampled |= {row: count for row, count in zip(rows.tolist(), counts.tolist(), strict=True) if count}
+
+    def correct(self, rows: Ints, lengths: Ints) -> None:
+        """Tell the worker which of the rows that are about to decode were resampled. `lengths` are upper bounds.
+
+        It is not told sooner, because only now are there pages past each request's length for its draft to write to.
+        """
+        if self._resampled and (stale := np.isin(rows, list(self._resampled))).any():
+            rows = rows[stale]
+            self.plan(rows, lengths[stale], captured=False)
+            on_device, counts = upload_ints([rows, list(map(self._resampled.pop, rows.tolist()))], self._device)
+            self._worker.correct(self._forward.state.requests(on_device), counts)
 
     def plan(self, rows: Ints, lengths: Ints, captured: bool) -> None:
         """`lengths` are upper bounds."""

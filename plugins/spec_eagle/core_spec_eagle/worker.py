@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from core.api import BuildContext, Chunks, DraftModel, Guesses, Requests, SpeculativeNeed, SpeculativeWorker, Verified
 from core_spec_eagle.growth import grow_chain, grow_tree
@@ -12,9 +15,13 @@ class EagleWorker(SpeculativeWorker):
         self._draft = draft
         self._latest = torch.zeros((context.max_sequences + 1, draft.width), dtype=context.dtype, device=context.device)
         """By row, the draft's features that predict what follows the request's last token."""
+        self._inputs = self._latest.new_zeros((len(self._latest), need.depth, draft.width))
+        """By row, the target's projected features that went with each token of the latest step, for `correct`."""
 
     def after_prefill(self, chunks: Chunks) -> None:
-        features = self._draft.prefill(chunks, self._draft.project(chunks.features))
+        inputs = self._draft.project(chunks.features)
+        self._inputs[chunks.last_rows, 0] = inputs[chunks.last_indices]
+        features = self._draft.prefill(chunks, inputs)
         self._latest[chunks.last_rows] = features[chunks.last_indices]
 
     def propose(self, requests: Requests) -> Guesses:
@@ -23,6 +30,15 @@ class EagleWorker(SpeculativeWorker):
 
     def after_verify(self, requests: Requests, verified: Verified) -> None:
         # The guesses that held were cached with the draft's own features, so they are run again.
-        features = self._draft.extend(requests, verified.tokens, self._draft.project(verified.features), offset=0)
+        self._inputs[requests.rows] = inputs = self._draft.project(verified.features)
+        features = self._draft.extend(requests, verified.tokens, inputs, offset=0)
         last = verified.counts[:, None, None].long() - 1
         self._latest[requests.rows] = features.take_along_dim(last, dim=1)[:, 0]
+
+    def correct(self, requests: Requests, counts: Tensor) -> None:
+        # Only the last cached position saw a wrong token. Repeats pad the pass to the shape that `after_verify` runs,
+        # since the draft of a tree has no kernel for single tokens.
+        tokens = requests.last_tokens[:, None].repeat(1, self._need.depth)
+        inputs = self._inputs[requests.rows, counts - 1][:, None].repeat(1, self._need.depth, 1)
+        features = self._draft.extend(replace(requests, lengths=requests.lengths - 1), tokens, inputs, offset=0)
+        self._latest[requests.rows] = features[:, 0]

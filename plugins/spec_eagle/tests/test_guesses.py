@@ -1,9 +1,12 @@
 """Correct output does not prove a correct draft, so here the guesses themselves are checked."""
 
+import json
+
 import pytest
 import torch
 
 from core.engine.speculation.extension import Draft
+from core.messages import Request, Vocabulary
 from core_spec_eagle.worker import EagleWorker
 from tests.support import drafts
 from tests.support.drafts import CHAIN, HIDDEN, TREE, VOCAB, prompt
@@ -78,6 +81,22 @@ def test_a_tree_holds_the_likeliest_paths_of_a_plain_beam_search(name, pair, cyc
         for token, parent in zip(guesses.tokens[0].tolist(), guesses.parents[0].tolist(), strict=True):
             paths.append((*paths[parent], token))
         assert set(paths[1:]) == {path for _, path in sorted(met, reverse=True)[:8]}
+
+
+@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize("name", ["mtp", "eagle3"])
+def test_the_draft_follows_the_tokens_that_a_grammar_resampled(name, shape, pair, cycles):
+    pytest.importorskip("llguidance")
+    loop, text = pair(name).engine(**shape, page_size=4)._loop, prompt(8)
+    loop.learn(Vocabulary([bytes([ord("a") + token]) for token in range(VOCAB)], [0], [0]))
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([bc][b-l][b-l][d-g])+/"}]})
+    loop.add(Request(0, list(text), greedy(24, temperature=1, seed=0), 24, [], grammar=grammar))
+    while not loop.idle:
+        text += output.tokens.get(0, []) if (output := loop.step()) else []
+    assert len(cycles) > 5
+    for length, _, logits in cycles:
+        expected = plain_logits(pair(name).draft, text[: length + 1], [])
+        torch.testing.assert_close(logits[0][0], expected, atol=1e-4, rtol=1e-4)
 
 
 def count_upwards(folder):
