@@ -265,6 +265,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     prefix_cache: bool
     fused_ops: bool
     seed: int | None
+    prefill_graphs: bool = False
+    """Whether steps that hold prompts run in CUDA graphs. They may even where decode steps cannot."""
 
     @property
     def draft(self) -> DraftPlan | None:
@@ -284,8 +286,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def graph_token_counts(self) -> tuple[int, ...]:
-        """For steps that hold prompts. Attention groups would have to agree on their padding, so they have none."""
-        if not self.graph_batch_sizes or self.layout.attention_dp > 1:
+        """The token counts for which prefill graphs are captured."""
+        if not self.prefill_graphs:
             return ()
         most = most_graphed_tokens(self.model, self.chunk_size + self.max_sequences)
         ladder = [16, 32, *range(64, 1024, 64), *range(1024, 2048, 128)]

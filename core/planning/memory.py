@@ -52,6 +52,7 @@ def fit(
     groups: int,
     sharing: int,
     more_ranks: Sequence[Edit],
+    prefill_graphs: bool,
 ) -> Sizes:
     """Attention `groups` divide the step's limits among them, and `sharing` ranks the device's memory.
 
@@ -72,7 +73,7 @@ def fit(
     chunk = settings.chunked_prefill_size or _default_chunk(device)
     chunk = wanted if chunk == -1 else -(-chunk // groups)
     # The graphs of steps with prompts keep the activations of the largest.
-    graphed = most_graphed_tokens(model, chunk + sequences) if on_gpu and groups == 1 else 0
+    graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
     sampled = sequences * step_width
     reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, groups, on_gpu)
 

@@ -38,7 +38,8 @@ def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterato
     for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
         yield f"{flag(name)} has no effect: its backend was not chosen"
     if (largest := settings.cuda_graph_max_bs) and largest not in plan.graph_batch_sizes:
-        cause = f"a step has at most {plan.max_sequences} requests" if plan.graph_batch_sizes else "there are no graphs"
+        most = f"a step has at most {plan.max_sequences} requests"
+        cause = most if plan.graph_batch_sizes else "there are no graphs for decoding"
         yield f"--cuda-graph-max-bs {largest} has no effect: {cause}"
     if settings.tuning_table and not plan.tuning:
         yield "--tuning-table has no effect: it has no choice for any of these backends"

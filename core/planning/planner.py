@@ -11,6 +11,7 @@ from core.api import CPU, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFor
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning import memory
 from core.planning.demands import Served, alternatives
+from core.planning.graphs import choose_graphs
 from core.planning.layout import arrange, more_ranks, other_splits
 from core.planning.matching import Matcher
 from core.planning.negotiation import Demand, negotiate
@@ -75,6 +76,7 @@ def make_plan(
     for need, layers in caches:
         bytes_per_token[need.window] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
     towers = choose_towers(settings, stored, host, dtype)
+    graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
     sizes = memory.fit(
         model,
         settings,
@@ -89,6 +91,7 @@ def make_plan(
         groups=ranks.layout.attention_dp,
         sharing=ranks.sharing,
         more_ranks=more_ranks(settings, host),
+        prefill_graphs=graphs.prefill,
     )
     problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
@@ -98,7 +101,6 @@ def make_plan(
     if problems:
         return Outcome(None, problems, tuple(notes), stack.demands)
 
-    graph_batch_sizes, graph_notes = _graphs(settings, stack.bindings, sizes.max_sequences, device)
     plan = Plan(
         model=model,
         weights=replace(weights[0], size=weights[0].size + towers.size),
@@ -128,14 +130,15 @@ def make_plan(
         max_sequences=sizes.max_sequences,
         chunk_size=sizes.chunk_size,
         step_width=step_width,
-        graph_batch_sizes=graph_batch_sizes,
+        graph_batch_sizes=graphs.batch_sizes(settings, sizes.max_sequences),
+        prefill_graphs=graphs.prefill,
         # A CPU step ends before the call that starts it returns: there is nothing to overlap with.
         overlap=device != CPU and not settings.disable_overlap_schedule,
         prefix_cache=not settings.disable_radix_cache,
         fused_ops=device != CPU,
         seed=settings.random_seed,
     )
-    notes += [*sizes.notes, *graph_notes, *backend_notes(plan, settings, registry)]
+    notes += [*sizes.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
     return Outcome(plan, (), tuple(notes), stack.demands)
 
 
@@ -205,19 +208,3 @@ def _unmet_wishes(settings: Settings, stored: StoredModel, draft: StoredModel | 
             f"--context-length is {settings.context_length}, but the draft covers {covered} positions",
             (Edit("context_length", covered), Edit.drop("speculative_algorithm")),
         )
-
-
-def _graphs(
-    settings: Settings, bindings: Sequence[Binding], max_sequences: int, device: str
-) -> tuple[tuple[int, ...], list[str]]:
-    if device == CPU or settings.disable_cuda_graph:
-        return (), []
-    if settings.dist_backend == "gloo":
-        return (), ["decoding runs without CUDA graphs, which cannot capture Gloo's collectives"]
-    # Between the passes of a speculative cycle, the host has no chance to plan.
-    capturable = {"device_lengths"} if settings.speculative_algorithm else {"device_lengths", "host_planned"}
-    if blockers := sorted({each.id for each in bindings if each.graph not in capturable and each.phase != "prefill"}):
-        return (), [f"decoding runs without CUDA graphs, which cannot capture {' or '.join(blockers)}"]
-    largest = min(settings.cuda_graph_max_bs or max_sequences, max_sequences)
-    ladder = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 64)]
-    return (*(size for size in ladder if size < largest), largest), []

@@ -108,6 +108,7 @@ def record_of(plan: Plan, device: Device, contests: Sequence[Contest], options: 
         "max_running_requests": plan.max_sequences,
         "chunked_prefill_size": plan.chunk_size,
         "graph_batch_sizes": list(plan.graph_batch_sizes),
+        "prefill_graphs": plan.prefill_graphs,
         "overlap": plan.overlap,
         "prefix_cache": plan.prefix_cache,
         "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},

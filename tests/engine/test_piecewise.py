@@ -14,7 +14,9 @@ from core.planning.registry import discover
 from core.planning.settings import make_settings
 from core.planning.verdict import judge
 from tests.planning.support import DENSE, write_model
+from tests.support import drafts
 from tests.support.checkpoints import write_checkpoint
+from tests.support.drafts import CHAIN
 from tests.support.oracle import assert_matches, greedy, random_prompt
 
 
@@ -35,11 +37,16 @@ def replayed(monkeypatch):
         monkeypatch.setattr(piecewise, "_on_a_side_stream", nullcontext)
         monkeypatch.setattr(piecewise, "_borrowed", lambda tensor: tensor)
     monkeypatch.setattr(Plan, "graph_token_counts", (8, 16))
+    return count_replays(monkeypatch)
+
+
+def count_replays(monkeypatch):
     counts, run = [], piecewise.PiecewiseGraphs.run
     monkeypatch.setattr(piecewise.PiecewiseGraphs, "run", lambda *args: counts.append(len(args[1])) or run(*args))
     return counts
 
 
+SMALL_STEPS = {"chunked_prefill_size": 15, "max_total_tokens": 512, "max_running_requests": 4}
 NO_EXPERTS = {"first_k_dense_replace": 9}  # The reference experts cannot be captured.
 
 
@@ -61,3 +68,27 @@ def test_only_light_layers_have_graphs_for_whole_chunks_and_none_pads_much(hidde
     settings = make_settings({"model_path": str(folder), "gpu": "h200"}, {})
     counts = judge(settings, discover(), to_serve=False).plan.graph_token_counts
     assert counts[-1] == longest and all(0 < after - size <= max(64, size // 8) for size, after in pairwise(counts))
+
+
+@pytest.mark.parametrize("name", ["ngram", "eagle"])
+def test_prefill_graphs_serve_a_speculating_engine_that_has_no_decode_graphs(name, replayed, pair):
+    engine = pair(name).engine(**CHAIN, **SMALL_STEPS, device="auto", dtype="float32", disable_cuda_graph=True)
+    assert not engine.plan.graph_batch_sizes
+    assert_all_match(engine, pair(name).target)
+    assert replayed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "flags"), [("ngram", {"speculative_algorithm": None}), ("eagle", CHAIN)])
+def test_a_gpu_runs_prefill_graphs_around_attention_that_cannot_be_captured(name, flags, pair, monkeypatch):
+    counts = count_replays(monkeypatch)
+    engine = pair(name).engine(**flags, **SMALL_STEPS, device="cuda", dtype="float32", attention_backend="torch")
+    assert engine.plan.graph_token_counts and not engine.plan.graph_batch_sizes
+    assert_all_match(engine, pair(name).target)
+    assert counts
+
+
+def assert_all_match(engine, model):
+    prompts = [drafts.prompt(length) for length in (3, 20, 42)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(9)), strict=True):
+        assert_matches(model, prompt, output)

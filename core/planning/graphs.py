@@ -1,0 +1,44 @@
+"""Which steps run in CUDA graphs. It is decided before memory is sized, since graphs keep memory of their own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from core.api import CPU
+from core.plan import Binding, Layout
+from core.planning.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class GraphChoice:
+    decode: bool
+    prefill: bool
+    notes: tuple[str, ...] = ()
+
+    def batch_sizes(self, settings: Settings, max_sequences: int) -> tuple[int, ...]:
+        """The batch sizes for which a decode graph is captured."""
+        if not self.decode:
+            return ()
+        largest = min(settings.cuda_graph_max_bs or max_sequences, max_sequences)
+        ladder = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 64)]
+        return (*(size for size in ladder if size < largest), largest)
+
+
+def choose_graphs(settings: Settings, bindings: Sequence[Binding], layout: Layout, device: str) -> GraphChoice:
+    """Keep each kind of graph unless it would have to hold something that cannot be captured."""
+    if device == CPU or settings.disable_cuda_graph:
+        return GraphChoice(False, False)
+    if settings.dist_backend == "gloo":
+        return GraphChoice(False, False, (_note(False, "Gloo's collectives"),))
+    # Prefill graphs hold only the target's linear and MoE layers: attention runs between them, and a draft after them.
+    held = [each for each in bindings if each.role == "target" and each.kind in ("quant", "moe")]
+    # DP-attention groups would have to agree on their padding.
+    prefill = layout.attention_dp == 1 and all(each.graph != "none" for each in held)
+    # Between the passes of a speculative step, the host has no chance to plan.
+    capturable = {"device_lengths"} if settings.speculative_algorithm else {"device_lengths", "host_planned"}
+    blockers = sorted({each.id for each in bindings if each.graph not in capturable and each.phase != "prefill"})
+    return GraphChoice(not blockers, prefill, (_note(prefill, " or ".join(blockers)),) if blockers else ())
+
+
+def _note(keeps_prefill: bool, blockers: str) -> str:
+    prefill = "prefill keeps its graphs" if keeps_prefill else "prefill has none either"
+    return f"decoding runs without CUDA graphs, which cannot capture {blockers}; {prefill}"
