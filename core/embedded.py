@@ -45,15 +45,15 @@ class Engine:
 
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
         registry = discover()
+        options = {name: flags.pop(name) for name in registry.flags if name in flags}
         if hypothetical := PLAN_ONLY & flags.keys():
             raise UsageError(f"{min(hypothetical)} is for `core plan`; an engine runs on this host as it is")
         if unused := _SERVER_ONLY & flags.keys():
             raise UsageError(f"{min(unused)} is for `core serve`; an engine has no HTTP server")
-        options = {name: flags.pop(name) for name in registry.flags if name in flags}
         for name, value in options.items():
             if value not in (choices := registry.flags[name].choices):
                 raise UsageError(f"{name} cannot be {value!r}; it takes {', '.join(choices)}")
-        settings = make_settings({"model_path": fspath(model_path), **flags}, options)
+        settings = make_settings({"model_path": fspath(model_path), **flags}, options, registry.unknown_flag_hint)
         verdict = judge(settings, registry, to_serve=True)
         if verdict.plan is None:
             raise RefusedError(to_text(verdict))

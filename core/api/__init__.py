@@ -67,8 +67,9 @@ from core.api.storage import (
 from core.api.tuning import Choose
 
 API_VERSION = 1
-"""It rises with any change that could break a plugin. A plugin's module says which it was written for, as a literal
-`CORE_API_VERSION`; one that does not is taken to be for version 1. Core skips a plugin that is for another.
+"""It rises when a trait gains values that `ANY` should cover. A plugin's module says which it is for, as a literal
+`CORE_API_VERSION`; one that does not is taken to be for version 1. Core runs plugins of earlier versions too, and skips
+a plugin that is for a later one.
 """
 
 __all__ = [

@@ -2,6 +2,8 @@
 
 Every field is a trait that offers are matched against, except those in `PARAMETERS`. A field's default is
 its neutral value: the only one that an offer accepts by leaving the trait out.
+
+The exported literals never gain a value, because plugins offer `get_args(Routing)` and the like.
 """
 
 from typing import ClassVar, Literal

@@ -59,8 +59,13 @@ class Between:
 
 @dataclass(frozen=True, slots=True)
 class Anything:
+    """The type of `ANY`. For a trait such as `routing` or `mask`, it means the values of the plugin's API version."""
+
+    known: frozenset[Any] | None = None
+    """Those values. Core fills them in as it loads the plugin; None sets no limit."""
+
     def __contains__(self, value: Any) -> bool:
-        return True
+        return self.known is None or value in self.known
 
     def __str__(self) -> str:
         return "any"
@@ -94,7 +99,10 @@ class Mismatch:
     offered: Accepted
 
     def __str__(self) -> str:
-        return f"{self.trait.replace('_', ' ')} {self.needed} (it takes {self.offered})"
+        offered = self.offered
+        if isinstance(offered, Anything) and offered.known is not None:
+            offered = OneOf(offered.known)
+        return f"{self.trait.replace('_', ' ')} {self.needed} (it takes {offered})"
 
 
 class Offer:

@@ -51,16 +51,16 @@ def read_invocation(
         _check_command(given, to_serve)
 
     defaults = translation.settings_from_variables({**environment, **pasted.variables})
-    values = defaults | _values(given)
+    values = defaults | _values([each for each in given if not each.flag.of_plugin])
     if (sizes := values.pop(GRAPH_SIZES, None)) is not None:
         largest = values.setdefault("cuda_graph_max_bs", _largest(sizes))
         notes.append(f"--cuda-graph-bs gives way to --cuda-graph-max-bs {largest}; core picks the smaller sizes")
     if not values.get("model_path"):
         raise UsageError("name a model, as a folder or a hub id")
     own = {name: values.pop(name, None) for name in COMMAND_FLAGS}
-    options = {
-        name: values.pop(name) for name in [*registry.flags, *flags_of_absent_plugins(registry)] if name in values
-    }
+    of_plugins = _values([each for each in given if each.flag.of_plugin])
+    in_order = [*registry.flags, *flags_of_absent_plugins(registry)]
+    options = {name: of_plugins[name] for name in in_order if name in of_plugins}
     lacked = list(translation.take_lacked_values(values))
     settings = make_settings(values, options)
     problems, idle = translation.foreign_flags(given, settings)
@@ -82,6 +82,7 @@ def help_text(command: str, description: str, registry: Registry) -> str:
         usage="%(prog)s MODEL [flags]",
         description=description,
         epilog="`core flags` says what becomes of SGLang's other flags.",
+        conflict_handler="resolve",  # A plugin's flag, added last, replaces one of core's that has yielded to it.
     )
     hidden = frozenset() if command == "plan" else _NOT_FOR_SERVE
 
@@ -109,7 +110,9 @@ def _choices(choices: Sequence[str]) -> str:
 
 
 def _check_command(given: Sequence[Given], to_serve: bool) -> None:
-    if to_serve and (strangers := sorted({each.flag.name for each in given} & _NOT_FOR_SERVE)):
+    if to_serve and (
+        strangers := sorted({each.flag.name for each in given if not each.flag.of_plugin} & _NOT_FOR_SERVE)
+    ):
         raise UsageError("; ".join(f"only `core plan` takes {flag(name)}" for name in strangers))
 
 
@@ -139,7 +142,7 @@ def _values(given: Sequence[Given]) -> dict[str, Any]:
         name, info = each.flag.name, setting_infos().get(each.flag.name)
         if each.flag.foreign:
             continue
-        if info and info.default == ():
+        if info and info.default == () and not each.flag.of_plugin:
             values[name] = values.get(name, ()) + each.values
         elif each.flag.takes == "nothing":
             values[name] = each.is_on

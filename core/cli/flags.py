@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from core.cli.abbreviations import released_spellings
 from core.cli.sglang_flags import FOREIGN, Foreign, family_of
 from core.errors import UsageError
 from core.planning.providers import flags_of_absent_plugins
@@ -33,6 +34,7 @@ class Known:
     """In snake case, whichever spelling led to it."""
     takes: Literal["nothing", "one", "any"]
     foreign: Foreign | None = None
+    of_plugin: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,31 +56,37 @@ class Flags:
         for name, info in setting_infos().items():
             known = Known(name, "nothing" if info.default is False else "one")
             own |= dict.fromkeys([flag(name), *info.help.aliases], known)
-        own |= {flag(name): Known(name, "one") for name in flags_of_absent_plugins(registry)}
+        own |= {flag(name): Known(name, "one", of_plugin=True) for name in flags_of_absent_plugins(registry)}
         for name, each in registry.flags.items():
-            own |= dict.fromkeys(map(flag, [name, *each.aliases]), Known(name, "one"))
+            own |= dict.fromkeys(map(flag, [name, *each.aliases]), Known(name, "one", of_plugin=True))
         own |= dict.fromkeys(["--cuda-graph-bs", "--cuda-graph-bs-decode"], Known(GRAPH_SIZES, "any"))
         self._own = own
         self._all = {f"--{each.name}": _foreign(each.name, each) for each in FOREIGN if "*" not in each.name} | own
+        self._eras = [*released_spellings(registry), (own.keys(), self._all.keys())]
+        self._hint = registry.unknown_flag_hint
 
     def resolve(self, word: str) -> Known:
-        """As SGLang does, take any prefix that is not ambiguous. A flag with an effect here wins a tie."""
+        """As SGLang does, take any prefix that is not ambiguous. A flag with an effect here wins a tie.
+
+        The flags of each release are tried before those that came later, so that an abbreviation keeps its meaning.
+        """
         spelling = word.replace("_", "-")
         if not spelling.startswith("--"):
             raise UsageError(f"there is no flag {word}{suggestion('-' + spelling, self._all)}")
         if spelling in self._all:
             return self._all[spelling]
         longer = sorted(each for each in self._all if each.startswith(spelling))
-        meanings = {self._own[each] for each in longer if each in self._own} or {self._all[each] for each in longer}
-        if len(meanings) == 1:
-            return meanings.pop()
-        if meanings:
+        for effective, foreign in self._eras:
+            spellings = [each for each in longer if each in effective] or [each for each in longer if each in foreign]
+            if len(meanings := {self._all[each] for each in spellings}) == 1:
+                return meanings.pop()
+        if longer:
             raise UsageError(f"{word} is short for more than one flag: {some(longer, 4)}")
         if family := family_of(spelling[2:]):
             return _foreign(spelling[2:], family)
         if spelling in _OF_VLLM:
             raise UsageError(f"there is no flag {word} (it is vLLM's; did you mean {_OF_VLLM[spelling]}?)")
-        raise UsageError(f"there is no flag {word}{suggestion(spelling, self._all)}")
+        raise UsageError(f"there is no flag {word}{suggestion(spelling, self._all)}{self._hint}")
 
     def read(self, words: Sequence[str]) -> list[Given]:
         """A word that belongs to no flag is the model. Every mistake is named at once, and no value is repeated."""

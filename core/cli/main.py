@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from core import __version__
+from core.cli.abbreviations import spelt_out
 from core.cli.arguments import help_text, read_invocation
 from core.cli.backends import add_backend_commands
 from core.cli.bench import add_bench_command
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words and words[0] in _MODEL_COMMANDS:
             return _run_on_model(words[0], words[1:], registry)
-        arguments = _parser().parse_args(words)
+        arguments = _parser().parse_args(spelt_out(words))
         status: int = arguments.run(arguments, registry)
     except RefusedError as error:
         print(error, file=sys.stderr)

@@ -22,7 +22,7 @@ def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) 
         sections.append(
             "\n".join(["Shared by all", *(_field(label, ", ".join(each)) for label, each in lists.items())])
         )
-    return "\n\n".join([*sections, *registry.failures])
+    return "\n\n".join([*sections, *registry.failures, *registry.yielded])
 
 
 def _offer_terms(offer: Offer) -> list[str]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
+from core.api import Kind
 from core.planning.problems import Edit, Problem
 from core.planning.record import SavedBinding, SavedPlan
 from core.planning.settings import flag, setting_infos
@@ -97,6 +98,8 @@ def _speculation(plan: SavedPlan) -> str:
 
 def _sites(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
     before, after = _by_layer(old), _by_layer(new)
+    # A plan that was saved before a kind of backend existed says nothing about it, so its sites are only noted.
+    compared_kinds = {*get_args(Kind), *(each.kind for each in old.bindings)}
     folded: dict[tuple[str, str, str, str, str], tuple[list[int], list[Edit]]] = {}
     for role, kind, part, layer in before | after:
         was, now = (each.get((role, kind, part, layer), []) for each in (before, after))
@@ -110,11 +113,11 @@ def _sites(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
         places = [layer_ranges(set(layers) - {_HEAD}), "head" if _HEAD in layers and kind == "quant" else ""]
         place = " ".join([role, " and ".join(filter(None, places))]).strip()
         subject = f"{place}, {kind} ({part})" if part else f"{place}, {kind}"
-        yield Change(subject, was_text, now_text, True, tuple(dict.fromkeys(undo)))
+        yield Change(subject, was_text, now_text, kind in compared_kinds, tuple(dict.fromkeys(undo)))
 
 
 def _by_layer(plan: SavedPlan) -> dict[tuple[str, str, str, int], list[SavedBinding]]:
-    """So that two plans compare however their layers were folded."""
+    """So that two plans compare however their layers were folded, and however one backend's sites were split."""
     sites: dict[tuple[str, str, str, int], list[SavedBinding]] = {}
     for each in plan.bindings:
         for layer in each.layers + [_HEAD] * (each.head or not each.layers):

@@ -12,7 +12,7 @@ from core.errors import UsageError
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_flag
 from core.planning.registry import Registry
-from core.planning.settings import Settings, flag
+from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.wording import suggestion
 
 _PARSERS: Mapping[str, tuple[Sequence[str], Mapping[str, str]]] = {
@@ -26,11 +26,18 @@ def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
         if (name := getattr(settings, setting)) not in (*known, *aliases):
             yield Problem(_not_among(setting, name, known), (Edit.drop(setting),))
     for name, value in settings.options.items():
-        if name not in registry.flags:
+        if name in registry.skipped_flags:
+            message = f"{flag(name)} belongs to a plugin that did not load: {registry.skipped_flags[name]}"
+            yield Problem(message, (Edit.drop_option(name),))
+        elif name not in registry.flags:
             message = f"{flag(name)} belongs to a plugin that is absent{advice_for_flag(name)}"
             yield Problem(message, (Edit.drop_option(name),))
         elif value not in registry.flags[name].choices:
             yield Problem(_not_among(name, value, registry.flags[name].choices), (Edit.drop_option(name),))
+    of_plugins = registry.flag_spellings
+    for name in given_settings(settings, (name for name in setting_infos() if flag(name) in of_plugins)):
+        # No command line could repeat this setting, so no fix may rely on it.
+        yield Problem(f"core's own {flag(name)} cannot be set while a plugin has that flag", (Edit.drop(name),))
     if settings.chat_template and not _template_is_elsewhere(settings):
         try:
             read_template(settings.chat_template)
@@ -45,7 +52,8 @@ def without_refused_options(settings: Settings, registry: Registry) -> Settings:
     return replace(settings, options=options)
 
 
-def flag_notes(settings: Settings) -> Iterator[str]:
+def flag_notes(settings: Settings, registry: Registry) -> Iterator[str]:
+    yield from registry.yielded
     if _template_is_elsewhere(settings):
         yield f"--chat-template {settings.chat_template} is not on this host, so it was not checked"
 

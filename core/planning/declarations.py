@@ -11,7 +11,6 @@ from msgspec.structs import fields
 from packaging.specifiers import SpecifierSet
 
 from core.api import (
-    API_VERSION,
     E4M3,
     ActivationQuant,
     AttentionBackend,
@@ -34,7 +33,8 @@ from core.api import (
 )
 from core.api.hooks import PROJECT, Hooks
 from core.api.offers import Accepted, accepted, neutral_values
-from core.planning.settings import core_flags, flag
+from core.planning.released import RELEASED_FLAGS
+from core.planning.settings import flag
 from core.planning.wording import suggestion
 
 Declaration = Backend | WeightFormat | KVLayout
@@ -63,12 +63,13 @@ _NAMED_TRAITS = {
     "kv_dtype": (f"float32|float16|bfloat16|{E4M3}", f"'float32', 'float16', 'bfloat16' or {E4M3!r}"),
     "algorithm": ("[^a-z]+", "a name in capitals"),
 }
+# Core's later flags yield to a plugin's. The first release did not reserve the two spellings of --cuda-graph-bs.
+_RESERVED_FLAGS = (RELEASED_FLAGS[0].effective | {"--help"}) - {"--cuda-graph-bs", "--cuda-graph-bs-decode"}
 _IMPORT_PATH = re.compile(r"[\w.]+(:[\w.]+)?")
 
 
 def declarations_of(plugin: object) -> Iterator[Declaration]:
-    if (version := getattr(plugin, "CORE_API_VERSION", 1)) != API_VERSION:
-        raise ValueError(f"it is written for version {version!r} of core.api, and this core has version {API_VERSION}")
+    """What a plugin's hooks return. Each is of the right class, but has yet to pass `check_declaration`."""
     # A manager for each plugin: one's exception would otherwise abort the call for all.
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(Hooks)
@@ -88,11 +89,15 @@ def declarations_of(plugin: object) -> Iterator[Declaration]:
             for declaration in result:
                 if not isinstance(declaration, _RETURNS[hook]):
                     raise TypeError(f"{hook} returned {type(declaration).__name__} in its list, not {expected}")
-                _check_names(declaration)
-                _check_fields(declaration, declaration.name)
-                if isinstance(declaration, Backend):
-                    _validate(declaration)
                 yield declaration
+
+
+def check_declaration(declaration: Declaration) -> None:
+    """Raises an error that names the cause if the declaration is malformed."""
+    _check_names(declaration)
+    _check_fields(declaration, declaration.name)
+    if isinstance(declaration, Backend):
+        _validate(declaration)
 
 
 def requirements_of(backend: Backend) -> list[Library | Tool]:
@@ -194,7 +199,7 @@ def _validate(backend: Backend) -> None:
             SpecifierSet(requirement.versions)
     for each in backend.flags:
         _check_fields(each, flag(each.name))
-        if taken := set(map(flag, names_of(each))) & {*core_flags(), "--help", "--json"}:
+        if taken := set(map(flag, names_of(each))) & _RESERVED_FLAGS:
             raise ValueError(f"the flag {min(taken)} of {backend.name} is one of core's own")
         if each.default not in each.choices:
             raise ValueError(f"the default of {flag(each.name)} is none of its choices")

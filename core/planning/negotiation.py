@@ -9,11 +9,11 @@ from core.plan import AnyNeed, Binding
 from core.planning.declarations import libraries_of
 from core.planning.layout import other_splits
 from core.planning.matching import Match, Matcher
-from core.planning.pins import Pin, pin_for, read_pins
+from core.planning.pins import Pin, pin_for, read_pins, within_offered_formats
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_backend
 from core.planning.settings import Settings, flag
-from core.planning.wording import layer_ranges, nearest, suggestion
+from core.planning.wording import layer_ranges, listed, nearest, suggestion
 
 _SETTING_BEHIND_TRAIT = {
     "kv_dtype": "kv_cache_dtype",
@@ -74,15 +74,16 @@ class Contest:
     """The names of the first two sorts."""
 
 
-def contests(demands: Iterable[Demand], settings: Settings, matcher: Matcher) -> list[Contest]:
+def contests(demands: Sequence[Demand], settings: Settings, matcher: Matcher) -> list[Contest]:
     """How each demand of a stack was decided."""
-    return list(map(_Negotiator(settings, matcher).contest, demands))
+    return list(map(_Negotiator(settings, matcher, demands).contest, demands))
 
 
 def negotiate(alternatives: Iterable[Sequence[Demand]], settings: Settings, matcher: Matcher) -> Stack:
     """The best stack over alternatives that differ in what sites share. Among equals, the first wins."""
-    negotiator = _Negotiator(settings, matcher)
-    return min(map(negotiator.settle, alternatives), key=lambda stack: stack.rank)
+    first, *others = alternatives
+    negotiator = _Negotiator(settings, matcher, first)
+    return min(map(negotiator.settle, [first, *others]), key=lambda stack: stack.rank)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,17 +98,25 @@ class _Cause:
 
 
 class _Negotiator:
-    def __init__(self, settings: Settings, matcher: Matcher) -> None:
+    def __init__(self, settings: Settings, matcher: Matcher, demands: Sequence[Demand]) -> None:
+        """`demands` are those of any alternative: they all have the same linear layers."""
         self._settings = settings
         self._registry = matcher.registry
         self._match = partial(matcher.match, options=settings.options)
-        self._pins = read_pins(settings)
+        self._pins: list[Pin] = []
+        self._pin_notes: list[str] = []
+        for given in read_pins(settings):  # The narrower pins come first, and keep what they match.
+            unpinned = ((each.role, each.need) for each in demands if not pin_for(each.role, each.need, self._pins))
+            pin, left = within_offered_formats(given, unpinned, self._registry)
+            self._pins.append(pin)
+            if left:
+                self._pin_notes.append(f"{pin} leaves the {listed(left)} layers to auto: it does not offer them")
         self._matches = cache(self._find_matches)  # Only attention's needs differ between alternatives.
 
     def settle(self, demands: Sequence[Demand]) -> Stack:
         used = [pin_for(demand.role, demand.need, self._pins) for demand in demands]
         unknown = [pin for pin in self._pins if pin in used and not self._is_provided(pin)]
-        notes = [_idle(pin, demands) for pin in self._pins if pin not in used]
+        notes = self._pin_notes + [_idle(pin, demands) for pin in self._pins if pin not in used]
         bindings = []
         refused: dict[_Cause, list[Demand]] = {}
         refused_pins: set[Pin | None] = set()

@@ -20,6 +20,12 @@ def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel
         yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
     if draft and stored.metadata.headers and not draft.metadata.headers:
         yield "the draft has no weight files, so its tensors are assumed from the config"
+    for taken, other in stored.rivals:
+        both = f"the weight formats {taken} and {other} both match the checkpoint"
+        yield f"{both}; {taken} is used, and --quantization {other} would choose the other"
+    for taken, other in draft.rivals if draft else ():
+        if (taken, other) not in stored.rivals:
+            yield f"the weight formats {taken} and {other} both match the draft; {taken} is used"
     if not stored.metadata.headers and settings.load_format != "dummy":
         yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
     if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers):

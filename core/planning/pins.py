@@ -1,6 +1,7 @@
 """Flags that name a backend. A pin is honoured or refused on the sites that it matches, never swapped."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from core.api import (
     FP8_BLOCK,
@@ -15,6 +16,7 @@ from core.api import (
     Phase,
     Role,
 )
+from core.planning.registry import Registry
 from core.planning.settings import Settings, flag
 
 
@@ -61,6 +63,24 @@ class Pin:
 def read_pins(settings: Settings) -> list[Pin]:
     given = {setting: getattr(settings, setting) for setting in _SELECTORS}
     return [Pin(setting, _SELECTORS[setting], name) for setting, name in given.items() if name != "auto"]
+
+
+def within_offered_formats(pin: Pin, needs: Iterable[tuple[Role, Need]], registry: Registry) -> tuple[Pin, list[str]]:
+    """Narrow `--gemm-backend` to the weight formats that its backend offers, and list those that it leaves to `auto`.
+
+    A quantized checkpoint usually has an unquantized head, which a kernel for one format cannot run. If the backend
+    offers none of the target's formats, the pin keeps them all, so that it is refused rather than ignored.
+    """
+    if pin.setting != "gemm_backend" or not (installed := registry.find("quant", pin.backend)):
+        return pin, []
+    linears = [(role, need.weight_format) for role, need in needs if isinstance(need, LinearNeed)]
+    formats = {name for _, name in linears}
+    offered = {name for name in formats if any(name in o.traits["weight_format"] for o in installed.backend.offers)}
+    if not any(role == "target" and name in offered for role, name in linears):
+        return pin, []
+    return replace(pin, selector=replace(pin.selector, weight_formats=tuple(sorted(offered)))), sorted(
+        formats - offered
+    )
 
 
 def pin_for(role: Role, need: Need, pins: list[Pin]) -> Pin | None:

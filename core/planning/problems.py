@@ -18,6 +18,8 @@ class Edit:
     value: Any
     along: tuple["Edit", ...] = ()
     """Others, without which it makes no sense."""
+    is_option: bool = False
+    """The flag is no setting of core's, even if one has the same name."""
 
     @classmethod
     def drop(cls, setting: str) -> "Edit":
@@ -26,7 +28,7 @@ class Edit:
     @classmethod
     def drop_option(cls, name: str) -> "Edit":
         """Of a flag that is no setting: a backend's own, or one of SGLang's."""
-        return cls(name, None)
+        return cls(name, None, is_option=True)
 
     @classmethod
     def if_valid(cls, setting: str, value: Any) -> tuple["Edit", ...]:
@@ -49,7 +51,7 @@ class Edit:
     def applied_to(self, settings: Settings) -> Settings:
         for edit in self.along:
             settings = edit.applied_to(settings)
-        if self.setting not in setting_infos():
+        if self.is_option or self.setting not in setting_infos():
             options = settings.options | {self.setting: self.value}
             return replace(settings, options={name: value for name, value in options.items() if value is not None})
         if self.setting == "speculative_algorithm" and self.value is None:  # Its other flags would have no effect.
@@ -60,7 +62,7 @@ class Edit:
         return replace(settings, **{self.setting: value})
 
     def __str__(self) -> str:
-        info = setting_infos().get(self.setting)
+        info = None if self.is_option else setting_infos().get(self.setting)
         if self.value == (info.default if info else None):
             return f"drop {flag(self.setting)}"
         if self.value is True:

@@ -69,7 +69,8 @@ def advice_for_flag(name: str) -> str:
 
 def flags_of_absent_plugins(registry: Registry) -> list[str]:
     installed = {each.plugin for each in registry.backends}
-    return [name for each in PROVIDERS if each.distribution not in installed for name in each.flags]
+    shipped = [name for each in PROVIDERS if each.distribution not in installed for name in each.flags]
+    return list(dict.fromkeys([*shipped, *registry.skipped_flags]))
 
 
 def _advice(brings_it: Callable[[Provider], bool]) -> str:

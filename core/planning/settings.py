@@ -121,7 +121,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     attention_backend: Annotated[str, Help("pin attention; `core plugins` lists the names")] = "auto"
     prefill_attention_backend: Annotated[str, Help("pin attention for prefill only")] = "auto"
     decode_attention_backend: Annotated[str, Help("pin attention for decode and verify only")] = "auto"
-    gemm_backend: Annotated[str, Help("pin the linear layers")] = "auto"
+    gemm_backend: Annotated[str, Help("pin the linear layers whose formats the backend offers")] = "auto"
     fp8_gemm_backend: Annotated[str, Help("pin the FP8 linear layers only")] = "auto"
     fp4_gemm_backend: Annotated[str, Help("pin the NVFP4 linear layers only")] = "auto"
     moe_runner_backend: Annotated[str, Help("pin the MoE layers")] = "auto"
@@ -218,13 +218,13 @@ def core_flags() -> list[str]:
     return [*settings, *map(flag, COMMAND_FLAGS)]
 
 
-def make_settings(values: Mapping[str, Any], options: Mapping[str, str]) -> Settings:
-    """Check and convert values, given as Python objects or as the text of a command line."""
+def make_settings(values: Mapping[str, Any], options: Mapping[str, str], hint: str = "") -> Settings:
+    """Check and convert values, given as Python objects or as text. `hint` ends the error for an unknown name."""
     infos = setting_infos()
     converted, complaints = {}, []
     for name, value in values.items():
         if name not in infos:
-            raise UsageError(f"there is no setting {name}{suggestion(name, infos)}")
+            raise UsageError(f"there is no setting {name}{suggestion(name, infos)}{hint}")
         if isinstance(value, str) and re.search(r"://[^/\s]*@", value):
             raise UsageError(f"{flag(name)} takes no URL, and this one holds credentials")
         try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from core.models import describe, describe_own_draft
 from core.models.eagle import description as eagle
 from core.models.sites import layer_name
 from core.planning.overrides import overridden, override_problems
-from core.planning.problems import Problem
+from core.planning.problems import Edit, Problem
 from core.planning.registry import Registry
 from core.planning.tensors import Headers, expected_tensor, header_problems
 from core.planning.wording import some
@@ -29,12 +30,18 @@ class StoredModel:
     formats: Mapping[str, WeightFormat]
     """By site."""
     problems: tuple[Problem, ...]
+    rivals: tuple[tuple[str, str], ...] = ()
+    """Pairs of weight formats that match the same module: the one that was taken, and one that was not."""
+    preferred: str | None = None
+    """The value of `--quantization` that decided between such formats."""
 
 
-def read_model(metadata: Metadata, overrides: Mapping[str, Any], registry: Registry) -> StoredModel:
+def read_model(
+    metadata: Metadata, overrides: Mapping[str, Any], registry: Registry, preferred: str | None = None
+) -> StoredModel:
     """Raises `CheckpointError` if the config describes nothing that the rest of planning could work on."""
     config = Config(overridden(metadata.config, overrides))
-    stored = _as_stored(describe(config, metadata.headers), config, metadata, registry)
+    stored = _as_stored(describe(config, metadata.headers), config, metadata, registry, preferred)
     return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
 
 
@@ -42,7 +49,8 @@ def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registr
     """Without metadata of its own, it is the one in the target's checkpoint, if there is one."""
     if metadata:
         config = Config(metadata.config)
-        return _as_stored(eagle.describe(config, metadata.headers, target.description), config, metadata, registry)
+        draft = eagle.describe(config, metadata.headers, target.description)
+        return _as_stored(draft, config, metadata, registry, target.preferred)
     config = Config(target.description.config)
     if not (model := describe_own_draft(config)):
         return None
@@ -50,16 +58,20 @@ def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registr
     headers = {name: header for name, header in target.metadata.headers.items() if name.startswith(prefix)}
     if target.metadata.headers and not headers:
         return None  # Some publishers strip the layer, and leave the config as it was.
-    return _as_stored(model, config, replace(target.metadata, headers=headers), registry)
+    return _as_stored(model, config, replace(target.metadata, headers=headers), registry, target.preferred)
 
 
-def _as_stored(model: ModelDescription, config: Config, metadata: Metadata, registry: Registry) -> StoredModel:
+def _as_stored(
+    model: ModelDescription, config: Config, metadata: Metadata, registry: Registry, preferred: str | None
+) -> StoredModel:
     headers, problems = metadata.headers, []
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
     quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
     if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
         quantization = {}
-    claims, causes = _claims(quantization, list(_quantizable(model)), registry)
+    candidates = sorted(registry.formats.values(), key=lambda f: (f.name != preferred, preferred not in f.spellings))
+    claims, causes = _claims(quantization, list(_quantizable(model)), candidates)
+    rivals = tuple(dict.fromkeys(_rivals(quantization, claims, candidates)))
     by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
     if causes:
@@ -70,7 +82,9 @@ def _as_stored(model: ModelDescription, config: Config, metadata: Metadata, regi
         problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))
     elif headers:
         problems += header_problems(model, formats, headers)
-    return StoredModel(metadata, model, dtype, formats, tuple(problems))
+    others = tuple(Edit("quantization", other) for _, other in rivals)
+    problems = [replace(each, edits=(*each.edits, *others)) for each in problems]
+    return StoredModel(metadata, model, dtype, formats, tuple(problems), rivals, preferred)
 
 
 def _is_quantizable(site: WeightedSite) -> bool:
@@ -106,9 +120,9 @@ def _quantizable(model: ModelDescription) -> Iterator[str]:
 
 
 def _claims(
-    quantization: Mapping[str, Any], modules: Sequence[str], registry: Registry
+    quantization: Mapping[str, Any], modules: Sequence[str], candidates: Sequence[WeightFormat]
 ) -> tuple[dict[str, WeightFormat | None], list[str]]:
-    """Each module's format, and what the formats have to say of the modules that have none.
+    """Each module's format, which is the first candidate to match it, and what they say of the modules that have none.
 
     One plugin's format may trip over the config of another's, so that counts only if none can read it.
     """
@@ -122,14 +136,27 @@ def _claims(
             faults.append(f"the quantization config is malformed for {asked.name}: {error!r}")
             return {}
 
-    for each in registry.formats.values():
+    for each in candidates:
         claims |= dict.fromkeys(ask(each, each.match), each)
         unclaimed = [module for module in unclaimed if not claims[module]]
-    for each in {each.explain: each for each in registry.formats.values()}.values():  # A family shares one function.
+    for each in {each.explain: each for each in candidates}.values():  # A family shares one function.
         causes += ask(each, each.explain).values()
     if faults and not any(claims.values()):
         raise CheckpointError(faults[0])
     return claims, list(dict.fromkeys(causes))
+
+
+def _rivals(
+    quantization: Mapping[str, Any], claims: Mapping[str, WeightFormat | None], candidates: Sequence[WeightFormat]
+) -> Iterator[tuple[str, str]]:
+    """The name of a module's format, and that of a later candidate which matches the module too."""
+    claimed: dict[str, WeightFormat] = {}
+    for each in candidates:
+        with suppress(Exception):  # It tripped over another format's config, and so is no rival.
+            yield from (
+                (taken.name, each.name) for module, taken in claimed.items() if each.match(quantization, module)
+            )
+        claimed |= {module: each for module, taken in claims.items() if taken is each}
 
 
 def _formats_by_module(

@@ -116,7 +116,7 @@ class Judge:
             notes=(
                 *leftovers.notes,
                 *[keyless] * bool(fixes and leftovers.had_key),
-                *flag_notes(settings),
+                *flag_notes(settings, self._registry),
                 *outcome.notes,
             ),
         )
@@ -131,13 +131,16 @@ class Judge:
 
     def _negotiated(self, settings: Settings) -> Outcome:
         matcher, overrides = self._matcher(settings), json.dumps(settings.json_model_override_args)
-        if isinstance(target := self._target(overrides), str):
+        target = self._target(overrides)
+        # Reading the model again for every value of --quantization is worthwhile only if there is a choice to make.
+        preferred = settings.quantization if not isinstance(target, str) and target.rivals else None
+        if isinstance(target := self._target(overrides, preferred) if preferred else target, str):
             undo = (Edit.drop("json_model_override_args"),) if not isinstance(self._target("{}"), str) else ()
             blame = "with --json-model-override-args, " if undo else ""
             return Outcome(None, (Problem(blame + target, undo),), self._registry.failures)
         path = settings.speculative_draft_model_path
         own = path if path and not _is_same_place(path, settings.model_path) else None
-        draft = self._draft(overrides, own) if may_take_a_draft(settings, self._registry) else None
+        draft = self._draft(target, own) if may_take_a_draft(settings, self._registry) else None
         if isinstance(draft, str):
             give_up = Edit.drop("speculative_algorithm")
             problems = self._negotiated(give_up.applied_to(settings)).problems
@@ -189,18 +192,16 @@ class Judge:
             return f"{path} has no safetensors weights; --load-format dummy serves random ones"
         return found
 
-    def _read_target(self, overrides: str) -> StoredModel | str:
-        metadata = self._metadata(self._original.model_path, False)
+    def _read_target(self, overrides: str, preferred: str | None = None) -> StoredModel | str:
+        if isinstance(metadata := self._metadata(self._original.model_path, False), str):
+            return metadata
         try:
-            return (
-                metadata if isinstance(metadata, str) else read_model(metadata, json.loads(overrides), self._registry)
-            )
+            return read_model(metadata, json.loads(overrides), self._registry, preferred)
         except CheckpointError as error:
             return str(error)
 
-    def _read_draft(self, overrides: str, path: str | None) -> StoredModel | str | None:
-        target, metadata = self._target(overrides), self._metadata(path, True) if path else None
-        assert not isinstance(target, str)
+    def _read_draft(self, target: StoredModel, path: str | None) -> StoredModel | str | None:
+        metadata = self._metadata(path, True) if path else None
         try:
             return metadata if isinstance(metadata, str) else read_draft(target, metadata, self._registry)
         except CheckpointError as error:

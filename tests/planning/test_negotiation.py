@@ -171,6 +171,20 @@ def test_a_gemm_pin_matches_its_own_formats_or_gets_a_note(install, h100, flag, 
     assert (f"{flag} acme matches no layer" in report.notes) == (not pinned)
 
 
+def test_a_gemm_pin_binds_the_formats_that_its_backend_offers_and_is_never_ignored(install, h100):
+    offer = Offer(device=ANY, dtype="bfloat16", weight_format="fp8_block", rows=ANY, columns=ANY)
+    install(acme=plugin(QuantBackend(name="acme", priority=-1, offers=[offer], factory="nowhere:kernel")))
+    report = h100("--gemm-backend acme", config=DENSE | FP8)
+    assert report.backends("quant", weight_format="fp8_block") == {"acme"}
+    assert report.backends("quant", head=True) == {"triton"}
+    assert "--gemm-backend acme leaves the unquantized layers to auto" in report.notes
+
+    assert "cannot run dtype float16" in h100("--gemm-backend acme --dtype half", config=DENSE | FP8).refusal
+    for flags, config in [("", DENSE), ("--fp8-gemm-backend triton", DENSE | FP8)]:
+        refusal = h100("--gemm-backend acme", flags, config=config).refusal
+        assert "--gemm-backend pins acme, which cannot run weight format unquantized" in refusal
+
+
 def test_a_backend_that_nothing_provides_is_a_refusal_with_the_nearest_name(h100):
     report = h100("--attention-backend tritn")
     assert "no installed plugin provides this backend (did you mean triton?)" in report.refusal

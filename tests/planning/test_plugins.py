@@ -1,5 +1,6 @@
 """Plugins that others write: broken ones, and one that brings a weight format."""
 
+import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from core import Engine, SamplingParams
+from core import CoreError, Engine, SamplingParams
 from core.api import (
     ANY,
     Between,
@@ -175,3 +176,26 @@ def test_plugins_says_which_offers_are_usable_here_and_what_the_others_lack(inst
         "here usable, by offer 1; offer 2 needs acme-lib (it is not installed); torch 2.11.0 has the defect" in output
     )
     assert "triton" not in output
+
+
+def test_the_flag_of_a_skipped_plugin_is_refused_with_the_cause(install, plan, model):
+    install(broken=with_flag("acme_tiles", default="c"))
+    report = plan(model(DENSE), "--gpu h100 --acme-tiles b")
+    assert "--acme-tiles belongs to a plugin that did not load: plugin broken was skipped" in report.refusal
+    assert report.fixes == ["drop --acme-tiles"]
+
+
+def test_a_shipped_plugin_that_was_skipped_is_not_called_absent(install, plan, model):
+    install(**{"core-attn-nsa": BROKEN["ZeroDivisionError"]})
+    refusal = plan(model(DENSE), "--gpu h100 --nsa-decode-backend triton").refusal
+    assert "ZeroDivisionError" in refusal and "pip install" not in refusal
+
+
+def test_an_unknown_flag_may_be_that_of_a_plugin_that_declared_nothing(install, core, model, monkeypatch):
+    install(broken=BROKEN["ZeroDivisionError"])
+    hint = "unless it is a skipped plugin's (plugin broken was skipped: ZeroDivisionError"
+    status, _, errors = core("plan", model(DENSE), "--acme-tiles b")
+    assert status == 2 and hint in errors
+    monkeypatch.setattr("core.embedded.discover", main.discover)
+    with pytest.raises(CoreError, match=re.escape(hint)):
+        Engine(model(DENSE), acme_tiles="b")

@@ -105,3 +105,10 @@ def test_a_split_through_groups_is_refused_with_a_fix(plan, quantization, model,
     report = plan(quantization, "--tp-size", "4", model=model)
     assert cause in refusal(report)
     assert report["fixes"]
+
+
+def test_pinning_the_kernel_leaves_an_unquantized_head_to_auto(plan):
+    report = plan(AWQ, "--gemm-backend", "triton_int4")
+    linears = {(each["weight_format"], each["backend"]) for each in report["bindings"] if each["kind"] == "quant"}
+    assert linears == {("awq_g128", "triton_int4"), ("unquantized", "triton")}
+    assert "--gemm-backend triton_int4 leaves the unquantized layers to auto: it does not offer them" in report["notes"]
