@@ -1,27 +1,43 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
-PLATFORM ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+# Names a file in constraints/: cpu, cuda, or blackwell if a GPU has compute capability 10 or above.
+CAPABILITIES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+\.[0-9]+$$')
+PLATFORM ?= $(if $(filter-out 5.% 6.% 7.% 8.% 9.%,$(CAPABILITIES)),blackwell,$(if $(CAPABILITIES),cuda,cpu))
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints/$(PLATFORM).txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 INSTALLED := .venv/installed-$(PLATFORM)
 DEV_INSTALLED := $(INSTALLED)-dev
-FLASH_MLA := .venv/share/sgl_kernel/flash_mla.py
+SGL_KERNEL := .venv/share/sgl_kernel/version.py
+# FlashInfer as Blackwell gets it, and the newest release of each library that the plugins declare.
+LATER_FLASHINFERS := $(subst ==,@,$(shell grep '^flashinfer-python==' constraints/blackwell.txt)) flashinfer-python@0.7.8
+LATER_SGL_KERNEL := sglang-kernel@0.4.10
+LIBRARY_TESTS := $(addprefix plugins/,attn_flashinfer attn_nsa/tests/test_libraries.py moe_cutlass moe_flashinfer_trtllm quant_cutlass)
 CPU_TORCH := $(shell grep '^torch==' constraints/cpu.txt)+cpu
 
-.PHONY: install serve test lint docs
+.PHONY: install media serve test test-libraries lint docs
 
 install: $(INSTALLED)
+
+media: $(INSTALLED)
+	$(PIP) -e '.[media]'
 
 serve: $(INSTALLED)
 	$(BIN)/core serve $(MODEL) $(ARGS)
 
-test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(FLASH_MLA))
+test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(SGL_KERNEL))
 	@# Hundreds of processes share the bytecode. Reordering would leave the longest files, which have few tests, for last.
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
 		--dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+
+# The tests of calls into kernel libraries again, against the Python sources of later releases than `make test` uses.
+test-libraries: $(DEV_INSTALLED) $(patsubst %,.venv/share/%/unpacked,$(LATER_FLASHINFERS) $(LATER_SGL_KERNEL))
+	for release in $(LATER_FLASHINFERS); do \
+		PYTHONPATH=.venv/share/$$release:.venv/share/$(LATER_SGL_KERNEL) OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= \
+			$(BIN)/pytest $(LIBRARY_TESTS) $(ARGS) || exit; \
+	done
 
 docs: $(INSTALLED)
 	$(BIN)/python -m docs.generate
@@ -38,17 +54,19 @@ ifeq ($(PLATFORM)-$(shell uname),cpu-Linux)
 	@# PyPI's torch for Linux is a CUDA build of several gigabytes, and pins a Triton of its own.
 	$(PIP) --no-deps $(CPU_TORCH) 2>/dev/null || $(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu $(CPU_TORCH)
 endif
-	$(PIP) -e . $(foreach plugin,$(PLUGINS),-e './$(plugin)$(if $(filter cuda,$(PLATFORM)),[cuda])')
+	$(PIP) -e . $(foreach plugin,$(PLUGINS),-e './$(plugin)$(if $(filter-out cpu,$(PLATFORM)),[cuda])')
 	touch $@
 
 $(DEV_INSTALLED): $(INSTALLED)
 	$(PIP) -e '.[dev]'
 	@# Plugins' calls are tested against the real signatures. FlashInfer imports without its CUDA dependencies.
-	$(PIP) --no-deps $(shell grep '^flashinfer-python==' constraints/cuda.txt)
+	$(PIP) --no-deps $(shell grep -h '^flashinfer-python==' constraints/$(PLATFORM).txt constraints/cuda.txt | head -1)
 	touch $@
 
-# sgl_kernel unpacks to 2 GB and cannot be imported without CUDA. Its signatures need only this one file of it.
-$(FLASH_MLA): constraints/cuda.txt | $(INSTALLED)
-	$(BIN)/python -m pip download --quiet --no-deps --dest $(@D) $(shell grep '^sglang-kernel==' constraints/cuda.txt)
-	$(BIN)/python -c 'import sys, zipfile; zipfile.ZipFile(sys.argv[1]).extract("sgl_kernel/$(@F)", ".venv/share")' $(@D)/*.whl
-	rm $(@D)/*.whl
+# sgl_kernel unpacks to 2 GB and cannot be imported without CUDA. Its signatures need only its Python files.
+$(SGL_KERNEL): constraints/cuda.txt | $(INSTALLED)
+	$(BIN)/python -m tests.support.wheels .venv/share $(shell grep '^sglang-kernel==' constraints/cuda.txt)
+
+.venv/share/%/unpacked: | $(INSTALLED)
+	$(BIN)/python -m tests.support.wheels $(@D) $(subst @,==,$*)
+	touch $@

@@ -10,6 +10,7 @@ from core.chat.conversation import Conversation
 from core.engine.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
+from core.paths import add_scripts_to_path
 from core.plan import Plan
 from core.planning.registry import discover
 from core.planning.report import to_text
@@ -44,6 +45,7 @@ class Engine:
     """
 
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
+        add_scripts_to_path()
         registry = discover()
         options = {name: flags.pop(name) for name in registry.flags if name in flags}
         if hypothetical := PLAN_ONLY & flags.keys():

@@ -1,6 +1,7 @@
 """Paths that users type, and where core keeps its own files."""
 
 import os
+import sysconfig
 from pathlib import Path
 
 
@@ -13,3 +14,13 @@ def cache_folder() -> Path:
     """Where core keeps what it can compute again: `CORE_CACHE_DIR`, or else `core` in the user's cache folder."""
     default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/core"
     return typed_path(os.environ.get("CORE_CACHE_DIR") or default)
+
+
+def add_scripts_to_path() -> None:
+    """Append this Python environment's scripts folder to `PATH`, for this process and its children.
+
+    Kernel libraries start build tools such as `ninja` by name. pip installs those beside `core`, in a folder that
+    is on `PATH` only while the virtual environment is activated.
+    """
+    if (scripts := sysconfig.get_path("scripts")) not in (folders := os.get_exec_path()):
+        os.environ["PATH"] = os.pathsep.join([*folders, scripts])

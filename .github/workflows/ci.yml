@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, "test ARGS='-m slow'"]
+        target: [lint, test, test-libraries, "test ARGS='-m slow'"]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -15,6 +15,10 @@ class Library:
     name: str
     versions: str = ""
     """A PEP 440 range such as `>=0.6.7,<0.8`."""
+    same_version_as: str | None = None
+    """Another required distribution whose version this one must have, as prebuilt kernels match their library."""
+    index_url: str | None = None
+    """The package index that has it, if PyPI does not. A printed fix passes it to pip."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +80,12 @@ class Backend:
     """
     has_run_on: Set[str] = frozenset()
     """The devices that it has really been run on. Reports say so when a plan takes it anywhere else."""
+    measured_on: Set[str] = frozenset()
+    """The devices on which its priority comes from timing it against other backends.
+
+    On any other GPU, a plan notes that the ranking is unmeasured. To rank differently on one architecture, make a
+    separate offer for that `device`, with a `priority` of its own.
+    """
 
 
 class QuantBackend(Backend):

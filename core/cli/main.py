@@ -13,6 +13,7 @@ from core.cli.bench import add_bench_command
 from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
+from core.paths import add_scripts_to_path
 from core.planning.registry import Registry, discover
 
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
@@ -24,6 +25,7 @@ _MODEL_COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    add_scripts_to_path()
     words, registry = list(sys.argv[1:] if argv is None else argv), discover()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a report may be beyond the locale.
         sys.stdout.reconfigure(errors="backslashreplace")

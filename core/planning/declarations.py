@@ -46,7 +46,7 @@ _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
 }
 _FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(["priority", "workspace_bytes"], (int, "an integer")),
-    **dict.fromkeys(["has_run_on", "variants"], (Set, "a set")),
+    **dict.fromkeys(["has_run_on", "measured_on", "variants"], (Set, "a set")),
     **dict.fromkeys(
         ["aliases", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"], (list | tuple | Set, "a list")
     ),

@@ -1,11 +1,22 @@
-"""GPUs by name: the profiles that `--gpu` takes, and what a card's name says of its memory."""
+"""GPUs by name: the profiles that `--gpu` takes, the libraries that they assume, and each card's memory."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from core.api import CPU
 
 MIB, GIB = 2**20, 2**30
+
+# These two repeat constraints/cuda.txt and constraints/blackwell.txt, which an installed package does not have.
+_CUDA_VERSIONS = {
+    "torch": "2.11.0",
+    "triton": "3.6.0",
+    "flashinfer-python": "0.6.12",
+    "flashinfer-cubin": "0.6.12",
+    "sglang-kernel": "0.4.4",
+}
+_BLACKWELL_VERSIONS = _CUDA_VERSIONS | {"flashinfer-python": "0.6.18.post1", "flashinfer-cubin": "0.6.18.post1"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +68,12 @@ _CARDS = [
     _card("h20 3e", "sm90", 143_771, 4800),
     *PROFILES.values(),
 ]
+
+
+def recommended_versions(architecture: str) -> Mapping[str, str]:
+    """The library versions that `make serve` installs for a GPU architecture, and that `--gpu` assumes."""
+    is_blackwell = architecture != CPU and int(architecture.removeprefix("sm")) >= 100
+    return _BLACKWELL_VERSIONS if is_blackwell else _CUDA_VERSIONS
 
 
 def card_named(name: str) -> Device | None:

@@ -18,11 +18,10 @@ from core.api import CPU, Library, Tool
 from core.errors import UsageError
 from core.planning.env_report import EnvReport, read_report
 from core.planning.files import read_text
-from core.planning.hardware import PROFILES, Device
+from core.planning.hardware import PROFILES, Device, recommended_versions
 from core.planning.settings import Settings
 from core.planning.wording import counted
 
-TESTED_CUDA_VERSIONS = {"torch": "2.11.0", "triton": "3.6.0", "flashinfer-python": "0.6.12", "sglang-kernel": "0.4.4"}
 _MEDIA_LIBRARIES = ("timm", "pillow", "soundfile")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -63,8 +62,8 @@ def find_host(
         host = _reported_host(settings, settings.env_report, requirements)
         return _limited(replace(host, versions={**host.versions, **versions}), visible)
     device = _profile(settings.gpu or "")
-    versions |= {name: Version(version) for name, version in TESTED_CUDA_VERSIONS.items()}
-    note = f"the {device.name} profile assumes idle GPUs, nvcc, and the tested library versions"
+    versions |= {name: Version(version) for name, version in recommended_versions(device.architecture).items()}
+    note = f"the {device.name} profile assumes idle GPUs, nvcc, and the library versions that `make serve` installs"
     return _limited(Host(device, versions, _tools(requirements), (note,)), visible)
 
 

@@ -10,7 +10,8 @@ from packaging.version import Version
 
 from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, OneOf, Tool
 from core.api.offers import accepted, neutral_values
-from core.planning.host import TESTED_CUDA_VERSIONS, Host
+from core.planning.hardware import recommended_versions
+from core.planning.host import Host
 from core.planning.problems import Edit
 from core.planning.registry import Installed, Registry
 from core.planning.settings import flag
@@ -103,7 +104,22 @@ def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> It
             version = host.version(requirement.name)
             found = f"found {version}" if version else "it is not installed"
             text = f"needs {requirement.name}{requirement.versions} ({found})"
-            yield Objection(text, edits=_install(requirement, _version_to_install(requirement)))
+            yield Objection(
+                text, edits=_install(requirement, _version_to_install(requirement, host.device.architecture))
+            )
+        elif (wanted := _version_to_match(requirement, requirements, host)) not in (
+            None,
+            host.version(requirement.name),
+        ):
+            found = f"found {host.version(requirement.name)}"
+            text = f"needs {requirement.name}=={wanted} to match {requirement.same_version_as} ({found})"
+            yield Objection(text, edits=_install(requirement, str(wanted)))
+
+
+def _version_to_match(library: Library, requirements: Sequence[Library | Tool], host: Host) -> Version | None:
+    """The version of the library's `same_version_as`. None if that one is out of range, and so must change first."""
+    leaders = (each for each in requirements if isinstance(each, Library) and each.name == library.same_version_as)
+    return next((host.version(each.name) for each in leaders if _in_range(each, host)), None)
 
 
 def _blame(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
@@ -125,11 +141,11 @@ def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
 
 
 @cache
-def _version_to_install(library: Library) -> str | None:
-    """The tested one if the range allows it, or else the range's own lower end."""
+def _version_to_install(library: Library, architecture: str) -> str | None:
+    """The version recommended for the GPU if the library's range allows it, or else the range's own lower end."""
     wanted = SpecifierSet(library.versions)
     ends = sorted(each.version.removesuffix(".*") for each in wanted if each.operator in ("==", ">=", "~="))
-    candidates = [TESTED_CUDA_VERSIONS.get(canonicalize_name(library.name)), *ends]
+    candidates = [recommended_versions(architecture).get(canonicalize_name(library.name)), *ends]
     return next((each for each in candidates if each and wanted.contains(each, prereleases=True)), None)
 
 
@@ -175,8 +191,11 @@ def _defect(defect: KnownDefect, host: Host) -> Objection:
     library = f"{defect.library.name} {host.version(defect.library.name)}"
     fixed = f", fixed in {defect.fixed_in}" if defect.fixed_in else ""
     text = f"has a known defect with {library}{fixed}: {defect.summary} ({defect.link})"
-    return Objection(text, edits=_install(defect.library, defect.fixed_in))
+    # The first release with the fix may have other defects, which the recommended one does not.
+    mended = replace(defect.library, versions=f">={defect.fixed_in}")
+    version = _version_to_install(mended, host.device.architecture) if defect.fixed_in else None
+    return Objection(text, edits=_install(defect.library, version))
 
 
 def _install(library: Library, version: str | None) -> tuple[Edit, ...]:
-    return (Edit("assume", (f"{library.name}=={version}",)),) if version else ()
+    return (Edit("assume", (f"{library.name}=={version}",), index_url=library.index_url),) if version else ()

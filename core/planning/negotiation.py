@@ -9,6 +9,7 @@ from core.plan import AnyNeed, Binding
 from core.planning.declarations import libraries_of
 from core.planning.layout import other_splits
 from core.planning.matching import Match, Matcher
+from core.planning.notes import ranking_notes
 from core.planning.pins import Pin, pin_for, read_pins, within_offered_formats
 from core.planning.problems import Edit, Problem
 from core.planning.providers import advice_for_backend
@@ -102,6 +103,7 @@ class _Negotiator:
         """`demands` are those of any alternative: they all have the same linear layers."""
         self._settings = settings
         self._registry = matcher.registry
+        self._device = matcher.host.device.architecture
         self._match = partial(matcher.match, options=settings.options)
         self._pins: list[Pin] = []
         self._pin_notes: list[str] = []
@@ -118,6 +120,7 @@ class _Negotiator:
         unknown = [pin for pin in self._pins if pin in used and not self._is_provided(pin)]
         notes = self._pin_notes + [_idle(pin, demands) for pin in self._pins if pin not in used]
         bindings = []
+        rankings = []
         refused: dict[_Cause, list[Demand]] = {}
         refused_pins: set[Pin | None] = set()
         objections = priority = 0
@@ -129,11 +132,13 @@ class _Negotiator:
             if matches and not (best := matches[0]).objections:
                 bindings.append(_bind(demand, best))
                 priority += best.priority
+                rankings.append(matches)
                 notes += () if wished else _passed_over(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
                 refused.setdefault(self._cause(demand, matches, pin), []).append(demand)
                 refused_pins.add(pin)
+        notes += ranking_notes(rankings, self._device)
         problems = [self._unknown_backend(pin) for pin in unknown]
         problems += [cause.at(where(each)) for cause, each in refused.items()]
         return Stack(demands, tuple(bindings), tuple(problems), tuple(dict.fromkeys(notes)), (objections, -priority))

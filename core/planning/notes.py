@@ -1,12 +1,13 @@
 """What a plan assumed, what in it is untried, and which flags changed nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from packaging.utils import canonicalize_name
 
-from core.api import E4M3, Library
+from core.api import CPU, E4M3, Library
 from core.plan import Plan
 from core.planning.host import parse_assumption
+from core.planning.matching import Match
 from core.planning.registry import Registry
 from core.planning.settings import Settings, flag, given_settings
 from core.planning.stored import StoredModel
@@ -51,6 +52,18 @@ def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterato
         yield "--tuning-table has no effect: it has no choice for any of these backends"
     for name in sorted(chosen & set(settings.exclude_backend)):
         yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
+
+
+def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[str]:
+    """Name the choices of `auto` that rest on no timing on this GPU. Each ranking is one need's matches, best first."""
+    unmeasured = set()
+    for ranking in rankings:
+        # The torch reference, of priority 0, and whatever ranks below it make no claim to speed.
+        top_two = [each.installed for each in ranking if not each.objections and each.priority > 0][:2]
+        if len(top_two) == 2 and not all(device in each.backend.measured_on for each in top_two):
+            unmeasured.add(f"{top_two[0].id} over {top_two[1].backend.name}")
+    if unmeasured and device != CPU:
+        yield f"auto's ranking is unmeasured on {device}, so a pin may be faster: {', '.join(sorted(unmeasured))}"
 
 
 def idle_flags(settings: Settings, stored: StoredModel) -> Iterator[str]:

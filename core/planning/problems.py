@@ -20,6 +20,8 @@ class Edit:
     """Others, without which it makes no sense."""
     is_option: bool = False
     """The flag is no setting of core's, even if one has the same name."""
+    index_url: str | None = None
+    """For an install, the package index that has the distribution, if PyPI does not."""
 
     @classmethod
     def drop(cls, setting: str) -> "Edit":

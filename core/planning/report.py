@@ -127,7 +127,8 @@ def _problem(problem: Problem, label: str, width: int) -> Iterator[str]:
 def _fix(fix: Fix, label: str, leftovers: Leftovers, width: int) -> Iterator[str]:
     yield _paragraph(fix.summary, label, width)
     if installs := [pin for edit in fix.edits for pin in edit.installs]:
-        yield f"  {shlex.join(['pip', 'install', *installs])}"
+        indexes = sorted({f"--extra-index-url={edit.index_url}" for edit in fix.edits if edit.index_url})
+        yield f"  {shlex.join(['pip', 'install', *indexes, *installs])}"
     if fix.settings.nnodes > 1 and not fix.settings.dist_init_addr:
         yield "  # On each node, add its --node-rank, and --dist-init-addr HOST:PORT of node 0."
     yield command(fix.settings, leftovers, width)

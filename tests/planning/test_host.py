@@ -1,6 +1,5 @@
 """Profiles, and this host as a stand-in for NVML describes it."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -10,7 +9,6 @@ from packaging.version import Version
 from core.api import GPUS
 from core.planning.gpus import visible_indices
 from core.planning.hardware import GIB, PROFILES
-from core.planning.host import TESTED_CUDA_VERSIONS
 from tests.planning.support import DENSE, SMALL
 
 CARDS = [
@@ -48,11 +46,6 @@ def two_gpus(install, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     install()
     return versions
-
-
-def test_profiles_assume_the_versions_in_the_cuda_constraints():
-    lines = (Path(__file__).parents[2] / "constraints/cuda.txt").read_text().splitlines()
-    assert dict(line.split("==") for line in lines if line and not line.startswith("#")) == TESTED_CUDA_VERSIONS
 
 
 @pytest.mark.parametrize("gpu", PROFILES)

@@ -250,7 +250,7 @@ def test_only_a_decode_backend_that_cannot_be_captured_turns_graphs_off(install,
 
 def test_a_backend_is_marked_only_on_devices_where_it_never_ran(install, core, plan, model):
     install(acme=plugin(attention(offers=[attention_offer(device={"sm90", "sm100"})], has_run_on={"sm90"})))
-    assert "attention:acme" not in plan(model(DENSE), "--gpu h100").notes
+    assert "never run" not in plan(model(DENSE), "--gpu h100").notes
     assert "never run on sm100, so only the start-up probe vouches for them: attention:acme" in (
         plan(model(DENSE), "--gpu b200").notes
     )

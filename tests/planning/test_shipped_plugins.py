@@ -29,7 +29,7 @@ def test_a_pin_on_that_flashinfer_is_refused_with_the_release_that_mends_it(plan
     report = plan(nvfp4, "--gpu b200", OLD_FLASHINFER, PIN)
     assert "flashinfer_trtllm" in report.refusal
     assert "known defect with flashinfer-python 0.6.3, fixed in 0.6.7" in report.refusal
-    assert report.fixes == ["drop --moe-runner-backend", "install flashinfer-python==0.6.12"]
+    assert report.fixes == ["drop --moe-runner-backend", "install flashinfer-python==0.6.18.post1"]
 
 
 def test_core_plugins_marks_backends_that_never_ran_on_their_hardware(core):

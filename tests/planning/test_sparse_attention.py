@@ -65,7 +65,7 @@ def test_a_kernel_that_fits_settles_the_page_size(plan, model, prefix, kernel, f
         ("trtllm", "--gpu b200 --assume flashinfer-python==0.6.3", "needs flashinfer-python"),
         ("flashmla_sparse", "--gpu a100", "device sm80"),
         ("flashmla_sparse", f"--gpu h200 {FP8_CACHE}", "kv dtype fp8_e4m3"),
-        ("flashmla_sparse", "--gpu h200 --assume sglang-kernel==0.4.10", "needs sglang-kernel"),
+        ("flashmla_sparse", "--gpu h200 --assume sglang-kernel==0.4.3", "needs sglang-kernel"),
         ("flashmla_kv", "--gpu h200", "kv dtype bfloat16"),
         ("flashmla_kv", f"--gpu h200 {FP8_CACHE} --page-size 16", "page size 16"),
     ],

@@ -27,13 +27,33 @@ def stand_in(monkeypatch, module, emulation):
     real = getattr(module, emulation.__name__)
 
     @wraps(real)
-    def call(**arguments):
-        assert_call_fits(real, **arguments)
-        bound = inspect.signature(real).bind(**arguments)
+    def call(*positional, **arguments):
+        assert_call_fits(real, *positional, **arguments)
+        bound = inspect.signature(real).bind(*positional, **arguments)
         bound.apply_defaults()
         return emulation(SimpleNamespace(**bound.arguments))
 
     monkeypatch.setattr(module, emulation.__name__, call)
+
+
+def autotuned_token_counts(monkeypatch, module, name, operand_name):
+    """A list that gets the token count of each call of `module.name` that FlashInfer's real autotuner would tune."""
+    from flashinfer.autotuner import AutoTuner
+
+    counts, function = [], getattr(module, name)
+
+    def call(**arguments):
+        if AutoTuner.get().is_tuning_mode:
+            counts.append(len(arguments[operand_name]))
+        return function(**arguments)
+
+    monkeypatch.setattr(module, name, call)
+    return counts
+
+
+def warm_up(case, token_counts):
+    """Warm up the kernel of a `matrix_case`, on the case's weights."""
+    case.run.func.__self__.warm_up(case.weights, token_counts)
 
 
 def operand(tensor, dtype, *shape):

@@ -26,7 +26,8 @@ SCRATCH_BYTES = FLOAT_WORKSPACE_BYTES - MLA_WORKSPACE_BYTES
 # Each wrapper keeps 8 MiB of its own, and decoding has one for each captured batch size.
 _WRAPPER_BYTES = 24 * 8 * 2**20
 _HALVES = {"bfloat16", "float16"}
-_REQUIRES: list[Library | Tool] = [Library("flashinfer-python", ">=0.6.12,<0.6.13"), Tool("nvcc")]
+_REQUIRES: list[Library | Tool] = [Library("flashinfer-python", ">=0.6.12,<0.7.9"), Tool("nvcc")]
+_CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
 _UNBUILT = ["MissingJITCacheError"]
 _DEEPSEEK: dict[str, Any] = {
     "variant": "mla",
@@ -58,7 +59,8 @@ def _flashinfer() -> AttentionBackend:
         offers=[
             Offer(**gqa, phase="prefill", kv_dtype={*_HALVES, E4M3}),
             Offer(**mla, phase="prefill"),
-            # Its decode plans on the host at every step, which the built-in kernels do without.
+            # Its decode plans on the host at every step, which the built-in kernels do without. Blackwell ranks it no
+            # higher: it is the same fa2 kernel there, and a draft that took it would lose its CUDA graphs.
             Offer(**gqa, phase="decode", kv_dtype={*_HALVES, E4M3}, graph="host_planned", priority=40),
             Offer(**mla, phase="decode", graph="host_planned", priority=40),
             Offer(**gqa, **_VERIFY, kv_dtype={*_HALVES, E4M3}),
@@ -77,6 +79,7 @@ def _flashinfer() -> AttentionBackend:
             )
         ],
         has_run_on={"sm90"},
+        measured_on={"sm90"},
     )
 
 
@@ -90,13 +93,13 @@ def _trtllm_mla() -> AttentionBackend:
     }
     # The absorbed kernel takes its queries in the cache's dtype.
     caches: list[dict[str, Any]] = [{"kv_dtype": "bfloat16"}, {"kv_dtype": E4M3, "activation_quant": "fp8"}]
-    phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": "decode", "graph": "device_lengths"}, _VERIFY]
+    phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": {"decode", "verify"}, "graph": "device_lengths"}]
     return AttentionBackend(
         name="trtllm_mla",
         priority=100,
         offers=[Offer(**shared, **cache, **phase) for cache in caches for phase in phases],
         factory="core_attn_flashinfer.trtllm_mla:make_kernel",
-        requires=_REQUIRES,
+        requires=[*_REQUIRES, _CUBINS],
         unbuilt_errors=_UNBUILT,
         workspace_bytes=MLA_WORKSPACE_BYTES + SCRATCH_BYTES,
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, LatentKVCache, MLAKernel
 from core_attn_flashinfer import MLA_WORKSPACE_BYTES
 from core_attn_flashinfer.latent import LatentPrefill, heads_that_fit, multiply_heads
-from core_attn_flashinfer.staging import PlanGuard, graph_buffers, page_lists, staged
+from core_attn_flashinfer.staging import PlanGuard, graph_buffers, page_lists, staged, wrapper_backend
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
@@ -56,7 +56,7 @@ class Prefill(LatentPrefill):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         workspace = torch.empty(MLA_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)
-        backend = context.options["flashinfer_prefill_kernel"]
+        backend = wrapper_backend(need, context.options["flashinfer_prefill_kernel"])
         self._absorbed = _Absorbed(need, context, workspace, backend=backend)
         self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(
             float_workspace_buffer=workspace, kv_layout="NHD", backend=backend
@@ -108,7 +108,7 @@ class Decode(MLAKernel[LatentKVCache]):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._workspace = torch.empty(MLA_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)
-        self._planned = self._eager = _Absorbed(need, context, self._workspace)
+        self._planned = self._eager = _Absorbed(need, context, self._workspace, backend=wrapper_backend(need))
         self._captured: dict[int, _Absorbed] = {}
         self._buffers = graph_buffers(context, need.page_size)
 
@@ -121,6 +121,7 @@ class Decode(MLAKernel[LatentKVCache]):
                 self.need,
                 self.context,
                 self._workspace,
+                backend=wrapper_backend(self.need),
                 use_cuda_graph=True,
                 qo_indptr=torch.empty_like(self._buffers.indptr[: size + 1]),
                 kv_indptr=self._buffers.indptr[: size + 1],

@@ -17,7 +17,15 @@ from core.api import (
     torch_dtype,
 )
 from core_attn_flashinfer import FLOAT_WORKSPACE_BYTES
-from core_attn_flashinfer.staging import PageLists, PlanGuard, graph_buffers, page_lists, staged, within_window
+from core_attn_flashinfer.staging import (
+    PageLists,
+    PlanGuard,
+    graph_buffers,
+    page_lists,
+    staged,
+    within_window,
+    wrapper_backend,
+)
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
@@ -64,7 +72,7 @@ class Prefill(_Paged):
         self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             float_workspace_buffer=self._workspace,
             kv_layout="NHD",
-            backend="fa2" if only_fa2 else context.options["flashinfer_prefill_kernel"],
+            backend="fa2" if only_fa2 else wrapper_backend(need, context.options["flashinfer_prefill_kernel"]),
         )
 
     def _plan(self, batch: HostBatch, pages: PageLists) -> None:

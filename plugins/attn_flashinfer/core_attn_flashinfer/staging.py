@@ -6,7 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, HostBatch
+from core.api import AttentionNeed, BuildContext, HostBatch
+
+
+def wrapper_backend(need: AttentionNeed, requested: str = "auto") -> str:
+    """The `backend` to give a FlashInfer wrapper: fa2, except on sm90, where the library may take fa3.
+
+    On Blackwell, `auto` in FlashInfer 0.7 may take other kernels, with other rules for layouts and CUDA graphs.
+    """
+    return requested if need.device == "sm90" else "fa2"
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:

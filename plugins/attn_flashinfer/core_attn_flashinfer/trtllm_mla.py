@@ -18,11 +18,14 @@ _MOST_SEQUENCES = 8192
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
-    return Decode(need, context) if need.phase == "decode" else Prefill(need, context)
+    return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
 
 
 class _Absorbed:
-    """The decode kernel, with the products before and after it. Each query has its own pages and length."""
+    """The decode kernel, with the products before and after it.
+
+    The queries are divided equally among the rows of `table`, and are the last positions of their sequence.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self._need = need
@@ -55,7 +58,7 @@ class _Absorbed:
         if missing := -table.shape[1] % (_TABLE_TOKENS // need.page_size):
             table = pad(table, (0, missing))
         flashinfer.mla.trtllm_batch_decode_with_kv_cache_mla(
-            query=absorbed[:, None],
+            query=absorbed.unflatten(0, (len(table), -1)),
             kv_cache=cache,
             workspace_buffer=self.workspace,
             qk_nope_head_dim=plain,
@@ -64,7 +67,7 @@ class _Absorbed:
             block_tables=table,
             seq_lens=lengths,
             max_seq_len=table.shape[1] * need.page_size,  # A graph freezes it, so it is all that the table can hold.
-            out=attended[:, None],
+            out=attended.unflatten(0, (len(table), -1)),
             bmm1_scale=need.scale,
             bmm2_scale=1.0,
             backend="trtllm-gen",
@@ -73,6 +76,8 @@ class _Absorbed:
 
 
 class Decode(MLAKernel[LatentKVCache]):
+    """Decodes, and verifies chains of draft tokens. It reads lengths on the device, so CUDA graphs can capture both."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._absorbed = _Absorbed(need, context)

@@ -15,7 +15,7 @@ from core.testing import AttentionCase, assert_close, check_attention
 from core_attn_flashinfer import SCRATCH_BYTES, core_attention_backends, latent
 from tests.support.attention import check_every_size, run_without_tokens
 from tests.support.kernels import make_kernel, mla_need, offer_for
-from tests.support.signatures import assert_call_fits
+from tests.support.signatures import assert_call_fits, check_trtllm_mla_shapes
 
 flashinfer = pytest.importorskip("flashinfer")
 
@@ -73,9 +73,7 @@ def trtllm_ragged(query, key, value, out, seq_lens, cum_seq_lens_q, cum_seq_lens
 
 
 def trtllm_decode(query, kv_cache, block_tables, seq_lens, kv_lora_rank, qk_rope_head_dim, out, **rest):
-    flashinfer.mla._core._check_trtllm_gen_mla_shape(
-        query, kv_cache, kv_lora_rank, qk_rope_head_dim, 0, block_tables, kv_cache.shape[1]
-    )
+    check_trtllm_mla_shapes(query, kv_cache, kv_lora_rank, qk_rope_head_dim, 0, block_tables)
     assert (query.dtype, out.dtype) == (kv_cache.dtype, torch.bfloat16)
     assert block_tables.dtype == seq_lens.dtype == torch.int32 and seq_lens.max() <= rest["max_seq_len"]
     assert all(each.is_contiguous() for each in (query, block_tables, seq_lens, out))
@@ -97,6 +95,7 @@ def emulated_wrapper(real, emulation):
     class Wrapper:
         def __init__(self, **arguments):
             assert_call_fits(real.__init__, self, **arguments)
+            self.backend = arguments.get("backend", "auto")
 
         def plan(self, **arguments):
             assert_call_fits(real.plan, self, **arguments)
@@ -156,8 +155,32 @@ def test_decode_matches_the_formula(emulated, layer, captured):
     assert_close(out, case.expected, offer_for(LAYERS[layer][0], kernel.need).activation_quant)
 
 
+@pytest.mark.parametrize("layer", ["trtllm", "trtllm-e4m3"])
+@pytest.mark.parametrize("queries", [1, 4])
+def test_trtllm_mla_verifies_from_the_lengths_on_the_device(emulated, layer, queries):
+    kernel = kernel_for(layer, "verify")
+    offer = offer_for(TRTLLM, kernel.need)
+    case = AttentionCase(kernel.need, kernel.context, LatentCache, [(queries, 4), (queries, 66), (queries, 130)])
+    # Under speculation, the host knows only upper bounds of the lengths and of the queries.
+    bounds = {"lengths": case.host.lengths + 9, "query_starts": 6 * np.arange(4, dtype=np.int32)}
+    kernel.plan(replace(case.host, **bounds, captured=True))
+    case.run(kernel, out := case.new_out())
+    assert_close(out, case.expected, offer.activation_quant)
+    assert offer.graph == "device_lengths"
+
+
+@pytest.mark.parametrize(("device", "backend"), [("sm90", "auto"), ("sm100", "fa2"), ("sm120", "fa2")])
+def test_only_on_sm90_does_the_library_choose_its_kernel(emulated, device, backend):
+    prefill, decode = (
+        make_kernel(FLASHINFER, mla_need(each, "bfloat16", device=device)) for each in ("prefill", "decode")
+    )
+    decode.plan(replace(AttentionCase(decode.need, decode.context, LatentCache, [(1, 5)]).host, captured=True))
+    wrappers = [prefill._ragged, *(each._wrapper for each in (prefill._absorbed, decode._eager, decode._planned))]
+    assert {each.backend for each in wrappers} == {backend}
+
+
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
 def test_no_tokens(emulated, layer, phase):
     run_without_tokens(kernel_for(layer, phase), LatentCache)
 

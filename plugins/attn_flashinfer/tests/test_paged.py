@@ -48,6 +48,8 @@ def checked_against(real, calls):
     def method(name):
         def call(self, **arguments):
             assert_call_fits(getattr(real, name), self, **arguments)
+            if name == "plan" and hasattr(real, "_plan_impl"):  # A later `plan` takes any keyword, and passes it on.
+                assert_call_fits(real._plan_impl, self, **arguments)
             calls[name] = arguments
 
         return call
@@ -70,6 +72,12 @@ def test_an_e4m3_cache_takes_fa2(calls, phase):
     kernel.plan(AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 5)]).host)
     assert calls["__init__"]["backend"] == "fa2"
     assert (calls["plan"]["q_data_type"], calls["plan"]["kv_data_type"]) == (torch.bfloat16, torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(("device", "backend"), [("sm90", "auto"), ("sm100", "fa2")])
+def test_only_on_sm90_does_the_library_choose_its_kernel(calls, device, backend):
+    make_kernel("prefill", head_dim=128, device=device)
+    assert calls["__init__"]["backend"] == backend
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

@@ -30,7 +30,9 @@ PREFILL_FLAG, DECODE_FLAG = "nsa_prefill_backend", "nsa_decode_backend"
 
 _FLOATS = {"float32", "float16", "bfloat16"}
 _TRITON = Library("triton", ">=3.6")  # The indexer is Triton's under the libraries' attention too.
-_SGL_KERNEL = Library("sglang-kernel", "==0.4.4")
+_SGL_KERNEL = Library("sglang-kernel", ">=0.4.4,<0.4.11")
+_FLASHINFER = Library("flashinfer-python", ">=0.6.12,<0.7.9")
+_CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
 _ANY_SHAPE: dict[str, Any] = {
     "dtype": _FLOATS,
     "kv_dtype": {*_FLOATS, E4M3},
@@ -80,7 +82,7 @@ _KERNELS: dict[str, dict[str, Any]] = {
         "device": {"sm100", "sm103"},
         "group_size": {8, 16, 32, 64, 128},  # The kernels' tiles of heads must divide it.
         "page_size": {32, 64},
-        "requires": [_TRITON, Library("flashinfer-python", ">=0.6.12,<0.6.13"), Tool("nvcc")],
+        "requires": [_TRITON, _FLASHINFER, _CUBINS, Tool("nvcc")],
     },
 }
 

@@ -1,10 +1,5 @@
 """FlashMLA and TensorRT-LLM. Without the hardware, each call is held to its real signature and then emulated."""
 
-import sys
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, tl
@@ -12,6 +7,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, tl
 from core.api import E4M3
 from tests.support.emulation import operand, stand_in
 from tests.support.kernels import ARCHITECTURE, ON_GPU
+from tests.support.signatures import check_trtllm_mla_shapes, sgl_kernel_module
 from tests.support.sparse import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
 
 BF16 = torch.bfloat16
@@ -64,10 +60,8 @@ def flash_mla_with_kvcache(call):
 
 
 def trtllm_batch_decode_with_kv_cache_mla(call):
-    from flashinfer.mla._core import _check_trtllm_gen_mla_shape
-
     sizes = call.kv_lora_rank, call.qk_rope_head_dim, call.sparse_mla_top_k
-    _check_trtllm_gen_mla_shape(call.query, call.kv_cache, *sizes, call.block_tables, call.kv_cache.shape[1])
+    check_trtllm_mla_shapes(call.query, call.kv_cache, *sizes, call.block_tables)
     tokens, _, heads, _ = call.query.shape
     q, picks = (
         operand(call.query, BF16, tokens, 1, heads, 576),
@@ -83,19 +77,6 @@ def trtllm_batch_decode_with_kv_cache_mla(call):
     )
 
 
-def real_flash_mla(monkeypatch):
-    """The library's own file, without its package, which needs CUDA. `make test` puts a copy in the environment."""
-    package = find_spec("sgl_kernel")
-    path = (Path(package.origin).parent if package else Path(sys.prefix, "share", "sgl_kernel")) / "flash_mla.py"
-    if not path.exists():
-        pytest.skip("needs sgl_kernel's flash_mla.py")
-    spec = spec_from_file_location("flash_mla", path)
-    module = module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "sgl_kernel", SimpleNamespace(flash_mla=module))
-    spec.loader.exec_module(module)
-    return module
-
-
 @pytest.fixture
 def emulated(monkeypatch, name):
     if ON_GPU:
@@ -103,7 +84,7 @@ def emulated(monkeypatch, name):
     if name == "trtllm":
         stand_in(monkeypatch, pytest.importorskip("flashinfer").mla, trtllm_batch_decode_with_kv_cache_mla)
     else:
-        module = real_flash_mla(monkeypatch)
+        module = sgl_kernel_module(monkeypatch, "flash_mla")
         for each in (flash_mla_sparse_fwd, get_mla_metadata, flash_mla_with_kvcache):
             stand_in(monkeypatch, module, each)
         monkeypatch.setattr("core_attn_nsa.flashmla.flash_mla", module)

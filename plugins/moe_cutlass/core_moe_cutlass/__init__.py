@@ -35,16 +35,22 @@ def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int,
 
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
+    # One thread block sets up the GEMMs, with a thread for each expert.
+    grouped: dict[str, Any] = {"experts": Between(1, 1024), "activation_quant": "fp8"}
     return [
         MoEBackend(
             name="cutlass",
             priority=40,  # Behind the built-in kernels, which are as fast or faster at every size on sm90.
-            # One thread block sets up the GEMMs, with a thread for each expert.
-            offers=[_offer(FP8_BLOCK, {"sm90", "sm100"}, 128, 128, experts=Between(1, 1024), activation_quant="fp8")],
+            offers=[
+                _offer(FP8_BLOCK, {"sm90"}, 128, 128, **grouped),
+                # Unmeasured. The library has kernels written for sm100, and the built-in tiles were chosen on sm90.
+                _offer(FP8_BLOCK, {"sm100"}, 128, 128, **grouped, priority=60),
+            ],
             factory=f"{__name__}.grouped:GroupedExperts",
-            requires=[Library("sglang-kernel", "==0.4.4")],
+            requires=[Library("sglang-kernel", ">=0.4.4,<0.4.11")],
             workspace_bytes=GEMM_WORKSPACE_BYTES,
             has_run_on={"sm90"},
+            measured_on={"sm90"},
         ),
         MoEBackend(
             name="flashinfer_cutlass",
@@ -57,7 +63,7 @@ def core_moe_runners() -> list[MoEBackend]:
                 _offer(NVFP4, _BLACKWELL, 128, 64, activation_quant="nvfp4", priority=80),
             ],
             factory=f"{__name__}.fused:FusedExperts",
-            requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            requires=[Library("flashinfer-python", ">=0.6.12,<0.7.9"), Tool("nvcc")],
             unbuilt_errors=["MissingJITCacheError"],
             auto_requires=[Library("flashinfer-jit-cache")],  # Without it, the first call compiles for over an hour.
         ),

@@ -1,6 +1,6 @@
 """FlashInfer's `cutlass_fused_moe`: one call for everything after routing. It infers its mode from dtypes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import flashinfer
@@ -61,6 +61,17 @@ class FusedExperts(MoEKernel[Layer]):
             tune_max_num_tokens=self.context.max_tokens,
         )
         return out
+
+    def warm_up(self, weights: Layer, token_counts: Sequence[int]) -> None:
+        """Run FlashInfer's autotuner, without which every call takes a fallback tactic.
+
+        The library keeps its choices for the life of the process. The first call tunes every bucket of token counts.
+        """
+        need, device = self.need, self.context.device
+        with flashinfer.autotune():
+            for tokens in sorted(token_counts, reverse=True):
+                x = torch.randn(tokens, need.hidden, dtype=self.context.dtype, device=device)
+                self.run(weights, x, torch.randn(tokens, need.experts, dtype=torch.float32, device=device))
 
 
 def _block_fp8_scales(gate_up: Tensors, down: Tensors) -> list[Tensor]:

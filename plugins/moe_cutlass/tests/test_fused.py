@@ -104,3 +104,11 @@ def test_what_the_library_lacks_is_not_offered(weight_format, changes):
 def test_only_a_pin_starts_the_long_build():
     assert Library("flashinfer-jit-cache") in BACKEND.auto_requires
     assert Library("flashinfer-jit-cache") not in BACKEND.requires
+
+
+def test_only_warm_up_runs_the_autotuner(monkeypatch):
+    tuned = emulation.autotuned_token_counts(monkeypatch, flashinfer.fused_moe, "cutlass_fused_moe", "input")
+    case = uneven_case(BACKEND, moe_need(UNQUANTIZED))
+    emulation.warm_up(case, [1, 16])
+    case.check(3)
+    assert tuned == [16, 1]

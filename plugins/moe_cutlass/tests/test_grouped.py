@@ -1,12 +1,14 @@
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from core.api import FP8_BLOCK, UNQUANTIZED
 from core_moe_cutlass import core_moe_runners
 from tests.support.emulation import uneven_case
-from tests.support.kernels import ARCHITECTURE, GPU_TOKEN_COUNTS, moe_need
+from tests.support.kernels import ARCHITECTURE, GPU_TOKEN_COUNTS, moe_need, offer_for
+from tests.support.sgl_emulation import emulate_sgl_kernel
 
 BACKEND, _ = core_moe_runners()
-(OFFER,) = BACKEND.offers
+OFFER = BACKEND.offers[0]
 DEEPSEEK = {"experts": 256, "top_k": 8, "routing": "sigmoid_biased", "groups": 8, "kept_groups": 4, "routed_scale": 2.5}
 
 
@@ -14,7 +16,7 @@ DEEPSEEK = {"experts": 256, "top_k": 8, "routing": "sigmoid_biased", "groups": 8
 @pytest.mark.parametrize(("intermediate", "ep_size"), [(128, 1), (256, 1), (2048, 8)])
 def test_deepseek_fits(device, intermediate, ep_size):
     sizes = {"hidden": 7168, "intermediate": intermediate, "ep_size": ep_size}
-    assert not OFFER.objections(moe_need(FP8_BLOCK, device=device, **sizes, **DEEPSEEK))
+    assert offer_for(BACKEND, moe_need(FP8_BLOCK, device=device, **sizes, **DEEPSEEK))
 
 
 @pytest.mark.parametrize(
@@ -27,8 +29,17 @@ def test_a_refusal_names_the_trait(change):
     assert [mismatch.trait for mismatch in OFFER.objections(need)] == list(change)
 
 
+@pytest.mark.parametrize("shape", [{}, {"experts": 18, "top_k": 3, "ep_size": 2}], ids=["one rank", "two ranks"])
+def test_calls_fit_the_library_and_match_the_formula(monkeypatch, shape):
+    version = emulate_sgl_kernel(monkeypatch, "core_moe_cutlass.grouped")
+    assert version in SpecifierSet(BACKEND.requires[0].versions)
+    case = uneven_case(BACKEND, moe_need(FP8_BLOCK, hidden=384, **shape))
+    for tokens in (0, 1, 17):
+        case.check(tokens)
+
+
 @pytest.mark.gpu
-@pytest.mark.skipif(ARCHITECTURE not in OFFER.traits["device"], reason="not offered on this GPU")
+@pytest.mark.skipif(ARCHITECTURE not in ("sm90", "sm100"), reason="not offered on this GPU")
 @pytest.mark.parametrize(
     "shape",
     [

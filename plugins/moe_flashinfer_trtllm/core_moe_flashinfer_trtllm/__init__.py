@@ -10,7 +10,6 @@ from core.api import (
     UNQUANTIZED,
     ActivationQuant,
     Between,
-    KnownDefect,
     Library,
     MoEBackend,
     MoENeed,
@@ -19,19 +18,13 @@ from core.api import (
     Tool,
     hookimpl,
 )
+from core_moe_flashinfer_trtllm.defects import DEFECTS
 
 CORE_API_VERSION = 1
 
 # The most experts, and the largest top-k, that each router is compiled for.
 _ROUTERS = {"softmax": (256, 8), "softmax_renormalized": (2048, 32), "sigmoid_biased": (1024, 32)}
-
-_QUANTIZER_OVERRUN = KnownDefect(
-    library=Library("flashinfer-python", ">=0.6.2,<0.6.7"),
-    traits={"weight_format": NVFP4},
-    summary="fp4_quantize writes past its scale buffer when a step has 1,024 tokens or more and not a multiple of 16",
-    link="https://github.com/flashinfer-ai/flashinfer/issues/2704",
-    fixed_in="0.6.7",
-)
+_CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
 
 
 def _limits(need: MoENeed) -> Iterator[str]:
@@ -86,8 +79,8 @@ def core_moe_runners() -> list[MoEBackend]:
                 _offer(NVFP4, "nvfp4", hidden=256, intermediate=64),
             ],
             factory=f"{__name__}.kernels:make_kernel",
-            requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            requires=[Library("flashinfer-python", ">=0.6.12,<0.7.9"), _CUBINS, Tool("nvcc")],
             unbuilt_errors=["MissingJITCacheError"],
-            defects=[_QUANTIZER_OVERRUN],
+            defects=DEFECTS,
         )
     ]

@@ -1,7 +1,7 @@
 """One library call routes a step and runs its experts. Releases add parameters mid-list, so all go by keyword."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -56,6 +56,9 @@ class _Experts(MoEKernel[Layer]):
             local_num_experts=need.local_experts,
             activation_type=fused_moe.ActivationType.Swiglu.value,
             tune_max_num_tokens=self.context.max_tokens,
+            # With programmatic dependent launch, these kernels can hang while another stream is busy:
+            # https://github.com/sgl-project/sglang/pull/34789, https://github.com/flashinfer-ai/flashinfer/issues/4172
+            enable_pdl=False,
         )
 
     def run(self, weights: Layer, x: Tensor, router_logits: Tensor) -> Tensor:
@@ -63,6 +66,17 @@ class _Experts(MoEKernel[Layer]):
             return torch.empty_like(x)
         out = weights(x.contiguous(), router_logits.contiguous())
         return out if self._router_scales or self.need.routed_scale == 1 else out.mul_(self.need.routed_scale)
+
+    def warm_up(self, weights: Layer, token_counts: Sequence[int]) -> None:
+        """Run FlashInfer's autotuner, without which every call takes a fallback tactic.
+
+        The library keeps its choices for the life of the process. The first call tunes every bucket of token counts.
+        """
+        need, device = self.need, self.context.device
+        with flashinfer.autotune():
+            for tokens in sorted(token_counts, reverse=True):
+                x = torch.randn(tokens, need.hidden, dtype=self.context.dtype, device=device)
+                self.run(weights, x, torch.randn(tokens, need.experts, dtype=torch.float32, device=device))
 
     @abstractmethod
     def _bind(self, gate_up: Tensors, down: Tensors, **shared: Any) -> Layer:

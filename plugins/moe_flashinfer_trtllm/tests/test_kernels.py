@@ -34,7 +34,7 @@ def routed(call, x, matrices, *rest):
         methods.Renormalize: "softmax_renormalized",
         methods.DeepSeekV3: "sigmoid_biased",
     }[call.routing_method_type]
-    assert call.do_finalize
+    assert call.do_finalize and call.enable_pdl is False
     assert call.activation_type == fused_moe.ActivationType.Swiglu
     fields = {"routing": routing, "experts": call.num_experts, "top_k": call.top_k}
     bias = None
@@ -167,6 +167,23 @@ def test_a_lost_routing_method_is_caught(monkeypatch, weight_format):
     monkeypatch.setattr(kernels, "partial", losing_it)
     with pytest.raises(AssertionError, match=r"\(routing_method_type\) must be <class 'int'>"):
         uneven_case(BACKEND, need_of(weight_format)).check(1)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "function"),
+    [
+        (UNQUANTIZED, "trtllm_bf16_moe"),
+        (FP8_BLOCK, "trtllm_fp8_block_scale_moe"),
+        (FP8_TENSOR_STATIC, "trtllm_fp8_per_tensor_scale_moe"),
+        (NVFP4, "trtllm_fp4_block_scale_moe"),
+    ],
+)
+def test_only_warm_up_runs_the_autotuner(monkeypatch, weight_format, function):
+    tuned = emulation.autotuned_token_counts(monkeypatch, fused_moe, function, "hidden_states")
+    case = uneven_case(BACKEND, need_of(weight_format))
+    emulation.warm_up(case, [1, 16])
+    case.check(3)
+    assert tuned == [16, 1]
 
 
 def blank_experts(need, bias=None):

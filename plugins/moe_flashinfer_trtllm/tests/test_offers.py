@@ -62,7 +62,7 @@ def test_a_refusal_names_the_limit(weight_format, changes, reason):
 
 
 def test_the_quantizer_overrun_is_declared_for_its_releases_and_format():
-    (defect,) = BACKEND.defects
+    (defect,) = [each for each in BACKEND.defects if "fp4_quantize" in each.summary]
     releases = ["0.6.1", "0.6.2", "0.6.6", defect.fixed_in, "0.6.12"]
     assert list(SpecifierSet(defect.library.versions).filter(releases)) == ["0.6.2", "0.6.6"]
     assert defect.traits == {"weight_format": NVFP4}

@@ -23,24 +23,32 @@ _BLACKWELL = {"sm100", "sm103", "sm120"}
 _SHARED: dict[str, Any] = {"dtype": {"bfloat16", "float16"}, "bias": ANY, "graph": "device_lengths"}
 
 
-@hookimpl
-def core_quant_methods() -> list[QuantBackend]:
+def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | None = None) -> list[Offer]:
     by_block = Offer(
-        device={"sm90", "sm100"},
+        device=block_devices,
         weight_format=FP8_BLOCK,
         rows=ANY,  # A partial last block is padded.
         columns=MultipleOf(128),
         activation_quant="fp8",
+        priority=priority,
+        # Later releases drop `fp8_blockwise_scaled_mm`. This one loads with torch 2.11 only, and does not tell pip.
+        requires=[Library("sglang-kernel", "==0.4.4"), Library("torch", "==2.11.*")],
         **_SHARED,
     )
     by_row = Offer(
-        device={"sm89", "sm90", *_BLACKWELL},
+        device=row_devices,
         weight_format={FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC},
         rows=MultipleOf(8),
         columns=MultipleOf(16),
         activation_quant="fp8",
+        priority=priority,
         **_SHARED,
     )
+    return [by_block, by_row]
+
+
+@hookimpl
+def core_quant_methods() -> list[QuantBackend]:
     nvfp4 = Offer(
         device=_BLACKWELL,
         weight_format=NVFP4,
@@ -53,17 +61,22 @@ def core_quant_methods() -> list[QuantBackend]:
         QuantBackend(
             name="cutlass",
             priority=40,  # On sm90 the built-in kernels decode in half the time, and prefill in a third more.
-            offers=[by_block, by_row],
+            offers=[
+                *_fp8_offers({"sm90"}, {"sm89", "sm90"}),
+                # Unmeasured. The library has kernels written for Blackwell, and the built-in tiles were chosen on sm90.
+                *_fp8_offers({"sm100"}, _BLACKWELL, priority=60),
+            ],
             factory=f"{__name__}.fp8:make_kernel",
-            requires=[Library("sglang-kernel", "==0.4.4")],
+            requires=[Library("sglang-kernel", ">=0.4.4,<0.4.11")],
             has_run_on={"sm90"},
+            measured_on={"sm90"},
         ),
         QuantBackend(
             name="flashinfer_cutlass",
             priority=100,
             offers=[nvfp4],
             factory=f"{__name__}.nvfp4:NVFP4Linear",
-            requires=[Library("flashinfer-python", ">=0.6.12,<0.6.14"), Tool("nvcc")],
+            requires=[Library("flashinfer-python", ">=0.6.12,<0.7.9"), Tool("nvcc")],
             unbuilt_errors=["MissingJITCacheError"],
             workspace_bytes=32 * 2**20,
         ),

@@ -1,5 +1,6 @@
 """NVFP4 linear layers on FlashInfer's `mm_fp4`, with activations rounded to 4 bits too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import flashinfer
@@ -55,3 +56,13 @@ class NVFP4Linear(LinearKernel[Layer]):
         if weights.row_factors is not None:
             out *= weights.row_factors
         return out if weights.bias is None else out.add_(weights.bias)
+
+    def warm_up(self, weights: Layer, token_counts: Sequence[int]) -> None:
+        """Run FlashInfer's autotuner, without which `mm_fp4` takes a fallback tactic.
+
+        The library keeps its choices for the life of the process. A call tunes every bucket up to its own token count.
+        """
+        context = self.context
+        with flashinfer.autotune():
+            for tokens in sorted(token_counts, reverse=True):
+                self.run(weights, torch.randn(tokens, self.need.columns, dtype=context.dtype, device=context.device))

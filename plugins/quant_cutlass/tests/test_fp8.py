@@ -1,9 +1,11 @@
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
 from core_quant_cutlass import core_quant_methods
 from tests.support.emulation import uneven_case
-from tests.support.kernels import GPU_TOKEN_COUNTS, linear_need, matrix_case
+from tests.support.kernels import GPU_TOKEN_COUNTS, linear_need, matrix_case, offer_for
+from tests.support.sgl_emulation import emulate_sgl_kernel
 
 BACKEND, _ = core_quant_methods()
 
@@ -28,6 +30,20 @@ def is_offered(need):
 )
 def test_offers_follow_the_kernels_limits(weight_format, device, rows, columns, offered):
     assert is_offered(linear_need(weight_format, rows, columns, device=device)) == offered
+
+
+@pytest.mark.parametrize("weight_format", [FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC])
+def test_a_release_is_accepted_exactly_if_the_calls_work_with_it(monkeypatch, weight_format):
+    version = emulate_sgl_kernel(monkeypatch, "core_quant_cutlass.fp8")
+    need = linear_need(weight_format, 200, 256, bias=True)
+    ranges = [each for each in (*BACKEND.requires, *offer_for(BACKEND, need).requires) if each.name == "sglang-kernel"]
+    case = matrix_case(BACKEND, need)
+    if all(version in SpecifierSet(each.versions) for each in ranges):
+        for tokens in (0, 1, 17):
+            case.check(tokens)
+    else:
+        with pytest.raises(AttributeError, match="fp8_blockwise_scaled_mm"):
+            case.check(1)
 
 
 @pytest.mark.gpu

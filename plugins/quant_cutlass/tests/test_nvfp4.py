@@ -46,3 +46,13 @@ def test_prepared_weights_give_the_right_answer(monkeypatch, make_case, rows, co
 def test_architectures_are_those_that_the_library_names(device):
     offered = not OFFER.objections(linear_need(NVFP4, 2112, 7168, device=device))
     assert offered == flashinfer.mm_fp4.is_backend_supported("cutlass", int(device.removeprefix("sm")))
+
+
+def test_only_warm_up_runs_the_autotuner(monkeypatch):
+    for each in (emulation.fp4_quantize, emulation.block_scale_interleave, mm_fp4):
+        emulation.stand_in(monkeypatch, flashinfer, each)
+    tuned = emulation.autotuned_token_counts(monkeypatch, flashinfer, "mm_fp4", "a")
+    case = matrix_case(BACKEND, linear_need(NVFP4, 256, 512, device="sm100"))
+    emulation.warm_up(case, [1, 16])
+    case.check(3)
+    assert tuned == [16, 1]

@@ -58,6 +58,7 @@ def core_attention_backends() -> list[AttentionBackend]:
         AttentionBackend(
             name="triton",
             priority=50,
+            measured_on={"sm90"},
             offers=[
                 Offer(**shared, **_GQA, phase={"prefill", "decode"}, window=ANY, graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="decode", graph="device_lengths"),

@@ -37,6 +37,7 @@ _BACKEND: dict[str, Any] = {
     "priority": 50,
     "requires": [Library("triton", ">=3.6")],
     "has_run_on": {"sm90"},
+    "measured_on": {"sm90"},
 }
 
 
