@@ -1,5 +1,6 @@
 """What the engine is told and what it answers: the same objects in one process or over a socket."""
 
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
@@ -147,6 +148,11 @@ class Meeting(Struct, frozen=True, kw_only=True):
     """Rank 0's file descriptor of that port."""
     interface: str | None
     """The network interface for collectives."""
+
+
+def probe_note(folder: str, pid: int) -> Path:
+    """The file in which a rank keeps a `Failed` for the probe that it is running, in case the kernel kills it."""
+    return Path(folder, f"probe{pid}")
 
 
 def addresses(folder: str, replica: int) -> tuple[str, str]:

@@ -4,6 +4,9 @@ A sequence's position `p` is cached in page `page_table[row, p // page_size]`, a
 that page times the page size, plus the offset, is its *slot*. Page 0 is the null page, which padding reads
 and writes. A step's keys and values are in the cache before any backend runs, so a layer that reads another's
 cache is like any other. Under a window, entries for pages that no query sees are stale, and may name any page.
+
+Positions, slots, lengths and page tables are never written by the kernel just before a backend's, so a kernel under
+programmatic dependent launch may read them before it waits.
 """
 
 from __future__ import annotations

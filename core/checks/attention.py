@@ -58,19 +58,19 @@ class AttentionCase(PagedCase):
 
     def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         need = self._need
+        transform, positions = QKTransform(self._no_rotation(need.head_dim), None, 0.0), torch.zeros_like(slots)
         qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
-        transform = QKTransform(self._no_rotation(need.head_dim), None, 0.0)
-        self.cache.write(qkv.flatten(1).clone(), torch.zeros_like(slots), slots, transform)
+        self.cache.write(qkv.flatten(1).clone(), positions, slots, transform)
         k, v = self._as_cached(qkv[:, need.heads :]).repeat_interleave(need.group_size, dim=1).chunk(2, dim=1)
         return qkv[:, : need.heads], k, v
 
     def _write_latents(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        need = self._need
+        need, positions = self._need, torch.zeros_like(slots)
         q, raw = self._noise(len(slots), need.heads, need.head_dim), self._noise(len(slots), need.latent_dim)
         # Latents that the cache holds exactly, under a norm that leaves them so: its epsilon dwarfs their mean.
         latents, rotary = self._as_cached(raw), self._as_cached(self._noise(len(slots), need.rope_dim))
         transform = LatentTransform(self._no_rotation(need.rope_dim), torch.full_like(raw[0], 2.0**15), 2.0**30)
-        self.cache.write(q.clone(), torch.cat([latents, rotary], dim=1).to(q.dtype), slots * 0, slots, transform)
+        self.cache.write(q.clone(), torch.cat([latents, rotary], dim=1).to(q.dtype), positions, slots, transform)
         plain, v = (torch.einsum("kl,hdl->khd", latents, matrix.float()) for matrix in self.matrices)
         return q, torch.cat([plain, rotary[:, None].expand(-1, need.heads, -1)], dim=-1), v
 

@@ -47,7 +47,7 @@ def _assert_shape(actual: Tensor, shape: Sequence[int]) -> None:
 
 def _errors(actual: Tensor, expected: Tensor, usual: Tensor | None) -> Tensor:
     expected = expected.float().flatten(1)
-    sizes = expected.norm(dim=1).clamp_min(1e-30)
+    sizes: Tensor = expected.norm(dim=1).clamp_min(1e-30)
     distances: Tensor = (actual.float().flatten(1) - expected).norm(dim=1)
     return distances / (sizes if usual is None else sizes.maximum(usual))
 

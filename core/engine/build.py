@@ -17,7 +17,7 @@ from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
 from core.description import ModelDescription
 from core.engine.loop import EngineLoop
-from core.engine.probe import Prober
+from core.engine.probe import OnProbe, Prober
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
 from core.engine.stopwatch import Stopwatch
@@ -43,11 +43,12 @@ def build(
     replica: int = 0,
     pulse: Callable[[], None] | None = None,
     stopwatch: Stopwatch | None = None,
+    on_probe: OnProbe = lambda failure: None,
 ) -> EngineLoop:
     """On a CPU, where one step can take many minutes, every layer calls `pulse`."""
     stopwatch = stopwatch or Stopwatch()
     context = build_context(plan, device or select_device(plan, 0))
-    kernels = _probed_kernels(plan, context)
+    kernels = _probed_kernels(plan, context, on_probe)
     stopwatch.lap("probes")
     ops = load_ops(plan.fused_ops)
     if pulse and not plan.on_gpu:
@@ -116,9 +117,9 @@ def _allocated(plan: Plan) -> int:
     return torch.cuda.memory_allocated() if plan.on_gpu else 0
 
 
-def _probed_kernels(plan: Plan, context: BuildContext) -> dict[Binding, Any]:
+def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dict[Binding, Any]:
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
-    tuned, prober = TunedChoices(plan.tuning), Prober(plan, context.device)
+    tuned, prober = TunedChoices(plan.tuning), Prober(plan, context.device, on_probe)
     kernels = {
         each: prober.probed_kernel(each, kernel_context(plan, each, context, partial(tuned.choose, each.id)))
         for each in plan.bindings

@@ -18,12 +18,22 @@ from core.checks import AttentionCase, LinearCase, MoECase, SparseCase
 from core.engine.probe_cache import ProbeCache
 from core.engine.probe_cases import AttentionProbe, MatrixProbe, Probe, all_probes, quick_probe, token_counts
 from core.errors import CoreError, ProbeError
+from core.messages import Failed
 from core.plan import Binding, Plan
+
+OnProbe = Callable[[Failed | None], None]
+"""Called with the failure to report should the process die in the probe that follows, and with None after it.
+
+A kernel can crash where Python cannot catch it: after an illegal memory access, torch's destructors abort.
+"""
 
 
 class Prober:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    """Makes and probes the kernels of one plan on one device."""
+
+    def __init__(self, plan: Plan, device: torch.device, on_probe: OnProbe) -> None:
         self._plan = plan
+        self._on_probe = on_probe
         self._cache = ProbeCache(plan, device)
         self.steps_checked = 0
         self.kernels_cached = 0
@@ -32,7 +42,7 @@ class Prober:
     def probed_kernel(self, binding: Binding, context: BuildContext) -> Any:
         """Makes a binding's kernel, or raises `ProbeError` if it crashes or disagrees with the reference."""
         plan, need = self._plan, binding.need
-        with _blaming(binding):
+        with self._blaming(binding):
             factory = resolve_name(binding.factory)
             if isinstance(need, SpeculativeNeed):
                 return None  # A worker needs its draft, so it can only be imported.
@@ -47,7 +57,7 @@ class Prober:
             return kernel
         if isinstance(need, AttentionNeed):
             # A kernel keeps buffers for each batch size that is captured, and those must be the engine's own.
-            with _blaming(binding):
+            with self._blaming(binding):
                 check = self._checker(binding, factory(need, context))
         self._run(binding, check, probes)
         self._cache.record_pass(key)
@@ -65,9 +75,25 @@ class Prober:
 
     def _run(self, binding: Binding, check: Callable[[Any], None], probes: list[Probe]) -> None:
         for probe in probes:
-            with _blaming(binding, probe):
+            with self._blaming(binding, probe):
                 check(probe)
             self.steps_checked += 1
+
+    @contextmanager
+    def _blaming(self, binding: Binding, probe: Probe | None = None) -> Iterator[None]:
+        """Turns any exception into a `ProbeError` that names the backend, its site and the bucket of step sizes."""
+        site = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase, _shape(binding)]))
+        where = f"{site}, in {probe}" if probe else site
+        message = f"{binding.backend} failed its probe for {where}"
+        self._on_probe(Failed(message, binding.id))
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            advice = "stop whatever else uses the GPU, or lower --chunked-prefill-size"
+            raise CoreError(f"the GPU has too little free memory to probe {where}; {advice}") from error
+        except Exception as error:
+            raise ProbeError(f"{message}: {type(error).__name__}: {error}", binding.id) from error
+        self._on_probe(None)
 
 
 def _check_matrix(case: LinearCase | MoECase, probe: MatrixProbe) -> None:
@@ -88,21 +114,6 @@ def _tunes_itself(kernel: Any) -> bool:
     """An autotuner may choose other variants at each start, so an earlier pass says nothing about this one."""
     warm_up = getattr(type(kernel), "warm_up", None)
     return warm_up not in (None, LinearKernel.warm_up, MoEKernel.warm_up)
-
-
-@contextmanager
-def _blaming(binding: Binding, probe: Probe | None = None) -> Iterator[None]:
-    """Turns any exception into a `ProbeError` that names the backend, its site and the bucket of step sizes."""
-    try:
-        yield
-    except Exception as error:
-        site = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase, _shape(binding)]))
-        where = f"{site}, in {probe}" if probe else site
-        if isinstance(error, torch.OutOfMemoryError):
-            advice = "stop whatever else uses the GPU, or lower --chunked-prefill-size"
-            raise CoreError(f"the GPU has too little free memory to probe {where}; {advice}") from error
-        message = f"{binding.backend} failed its probe for {where}: {type(error).__name__}: {error}"
-        raise ProbeError(message, binding.id) from error
 
 
 def _shape(binding: Binding) -> str | None:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -21,7 +22,7 @@ from core.engine.channel import Channel
 from core.engine.reports import Pulse, StatusReport
 from core.engine.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
-from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request, Vocabulary
+from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request, Vocabulary, probe_note
 from core.plan import Plan
 
 if TYPE_CHECKING:
@@ -68,6 +69,14 @@ def _exit_with_parent(folder: str) -> None:
     os._exit(1)
 
 
+def _note_probe(folder: str, failure: Failed | None) -> None:
+    note = probe_note(folder, os.getpid())
+    if failure:
+        note.write_bytes(msgspec.json.encode(failure))
+    else:
+        note.unlink()
+
+
 def _run(assignment: Assignment, channel: Channel) -> None:
     plan, stopwatch = assignment.plan, Stopwatch()
     gc.disable()  # Imports make many objects and little garbage.
@@ -87,7 +96,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     stopwatch.lap("device and ranks")
     # Other nodes have no watchdog. If one of their ranks is stuck, so are the first node's.
     pulse = Pulse(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
-    engine = build(plan, ranks, device, assignment.replica, pulse, stopwatch)
+    engine = build(plan, ranks, device, assignment.replica, pulse, stopwatch, partial(_note_probe, assignment.folder))
     gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.
     if assignment.rank == 0:
         channel.send(Ready(engine.kv_tokens))

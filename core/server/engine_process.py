@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from core.engine.process import Assignment
 from core.errors import CoreError, ProbeError
-from core.messages import Alive, Command, Event, Failed, Meeting, addresses
+from core.messages import Alive, Command, Event, Failed, Meeting, addresses, probe_note
 from core.plan import Plan
 from core.planning.host import usable_cores
 from core.server.addresses import loopback_interface
@@ -84,7 +85,7 @@ class EngineProcesses:
             arrived = await self._poller.poll(0 if death else 1000 * _LIVENESS_INTERVAL_S)
             events = self._drain() if arrived else []
             if death:
-                raise CoreError(death)
+                raise self._probe_crash() or CoreError(death)
             if events:
                 return events
 
@@ -112,13 +113,22 @@ class EngineProcesses:
         self._last_check += elapsed
         for name, process in self._processes.items():
             if (status := process.poll()) is not None:
-                return f"{name} was killed by signal {-status}" if status < 0 else f"{name} exited with status {status}"
+                return f"{name} {_ending(status)}"
         for replica in self._silences:
             # Time in which this process was not listening, as after Ctrl-Z, is not held against the engine.
             self._silences[replica] += min(elapsed, 2 * _LIVENESS_INTERVAL_S)
             if self._silences[replica] > self._watchdog_timeout:
                 name = f"replica {replica}" if self._plan.layout.replicas > 1 else "the engine"
                 return f"{name} has been stuck for {self._watchdog_timeout:g} s (--watchdog-timeout)"
+        return None
+
+    def _probe_crash(self) -> ProbeError | None:
+        """Blames the backend whose probe a rank died in. A SIGKILL comes from outside, so it blames none."""
+        for process in self._processes.values():
+            note = probe_note(self._folder, process.pid)
+            if (status := process.returncode) not in (None, -signal.SIGKILL) and note.exists():
+                failed = msgspec.json.decode(note.read_bytes(), type=Failed)
+                return ProbeError(f"{failed.message}: the process {_ending(status)}", str(failed.backend))
         return None
 
     def _drain(self) -> list[Event]:
@@ -132,3 +142,7 @@ class EngineProcesses:
             elif self._silences:
                 self._silences[event.replica] = 0
         return events
+
+
+def _ending(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -83,7 +83,7 @@ def binding_of(plan, kind):
 def start(plan, kind="quant", factory=None):
     factory = factory or {"quant": "linear_kernel", "moe": "moe_kernel"}.get(kind, "attention_kernel")
     binding = replace(binding_of(plan, kind), backend="acme", factory=f"acme_kernels:{factory}")
-    prober = Prober(plan, CPU)
+    prober = Prober(plan, CPU, lambda failure: None)
     with torch.inference_mode():
         prober.probed_kernel(binding, build.build_context(plan, CPU))
     return prober
@@ -205,8 +205,8 @@ def test_backends_launch_no_triton_variant_that_the_probe_did_not(stack, tmp_pat
     def note(metadata):
         launches.add((metadata.get()["name"], metadata.get()["function"]))
 
-    def probe_and_note(plan, context):
-        kernels = probe(plan, context)
+    def probe_and_note(*arguments):
+        kernels = probe(*arguments)
         probed.update(launches)
         return kernels
 

@@ -38,6 +38,7 @@ class Kernel(LinearKernel):
         return torch.nn.functional.linear(x, weights.dequantize(weights.tensors), weights.bias)
 """
 WRONG_KERNEL = KERNEL.replace("weights.bias)", "weights.bias) + 1")
+CRASHING_KERNEL = KERNEL.replace("return torch", "32 < len(x) <= 64 and __import__('os').abort()\n        return torch")
 GATED_KERNEL = KERNEL + "while not pathlib.Path(__file__).with_name('open').exists(): time.sleep(0.02)"
 
 
@@ -116,6 +117,12 @@ def test_a_failed_probe_prints_a_command_that_serves(folder, tmp_path):
     assert (program, verb) == ("core", "serve")
     with Server(*arguments, plugins=plugins) as server:
         server.ready().post("/v1/completions", prompt="Hi")
+
+
+def test_a_kernel_that_kills_its_process_in_the_probe_is_named(folder, tmp_path):
+    log = failure(folder, plugins=write_plugin(tmp_path, CRASHING_KERNEL))
+    assert "acme failed its probe" in log and "33 to 64 tokens (tried with 33): the process was killed" in log
+    assert "--exclude-backend quant:acme" in log
 
 
 @pytest.fixture

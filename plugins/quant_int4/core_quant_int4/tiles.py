@@ -1,4 +1,4 @@
-"""How a product is cut into programs. The shapes follow from the GPUs' limits; none has been timed."""
+"""How a product is cut into programs. The shapes follow from the GPUs' limits, and from a few timings on an H200."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from core_quant_int4.layout import STEP
 _FEWEST_TOKENS = 16  # That `tl.dot` takes.
 _FEWEST_STEPS_IN_A_SPLIT = 4
 _BAND = 8
+_ROWS, _WARPS = 64, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +29,10 @@ def tile_tokens(architecture: str, tokens: int) -> int:
 
 
 def choose_tile(work: Work, multiprocessors: int) -> Tile:
-    # A program with few tokens decodes and multiplies by turns, and has only 4 KiB of weights on their way for each
-    # stage. It takes several on a multiprocessor to keep both its memory and its arithmetic busy.
-    rows, stages, resident = (64, 4, 4) if work.tile_tokens <= 32 else (128, 3, 1)
-    steps, programs = ceil_div(work.columns, STEP), work.token_tiles * ceil_div(work.rows, rows)
+    # A program decodes and multiplies by turns, and has only 4 KiB of weights on their way for each stage. It takes
+    # several on a multiprocessor to keep both its memory and its arithmetic busy.
+    stages, resident = (4, 4) if work.tile_tokens <= 32 else (3, 2)
+    steps, programs = ceil_div(work.columns, STEP), work.token_tiles * ceil_div(work.rows, _ROWS)
     splits = largest_divisor(steps, min(resident * multiprocessors // programs, steps // _FEWEST_STEPS_IN_A_SPLIT))
     band = _BAND if work.token_tiles >= _BAND and not work.experts and splits == 1 else 1
-    return Tile(rows, warps=rows // 16, stages=min(stages, steps // splits + 1), splits=splits, band=band)
+    return Tile(_ROWS, _WARPS, stages=min(stages, steps // splits + 1), splits=splits, band=band)

@@ -42,6 +42,7 @@ def test_experts_of_one_rank_among_two(weight_format):
     "need",
     [
         linear_need("awq_g128", 6144, 4096, bias=True),
+        linear_need("awq_g128", 24576, 4096),
         linear_need("gptq_g32_act_order", 2056, 7200, dtype="float16"),
         moe_need("gptq_g128", hidden=2048, intermediate=768, experts=128, top_k=8),
         moe_need("gptq_v2_g64_act_order", hidden=1024, intermediate=256, experts=16, ep_size=2, dtype="float16"),
@@ -50,7 +51,7 @@ def test_experts_of_one_rank_among_two(weight_format):
 )
 def test_real_layers_at_every_size_and_in_a_graph(need):
     case = case_for(need)
-    for tokens in (1, 17, 1031):
+    for tokens in (1, 17, 33, 64, 65, 1031):
         case.check(tokens)
     case.check(17, replay=True)
 
@@ -58,10 +59,11 @@ def test_real_layers_at_every_size_and_in_a_graph(need):
 def launch_smallest_and_largest(architecture):
     common = {"device": architecture, "dtype": "bfloat16"}
     linear = case_for(linear_need("awq_g128", 64, 1024, bias=True, **common))
-    linear.run(*linear.inputs(1))
+    for tokens in (1, 64):
+        linear.run(*linear.inputs(tokens))
     experts = case_for(moe_need("gptq_g32_act_order", hidden=384, intermediate=32, experts=2, **common))
     experts.run(*experts.inputs(200))
 
 
-def test_kernels_compile_within_shared_memory():
+def test_kernels_compile_within_shared_memory_and_without_a_register_race():
     assert_compiles(f"{__name__}:launch_smallest_and_largest", "sm90")
