@@ -14,7 +14,7 @@ from core.api import (
     QKTransform,
     torch_dtype,
 )
-from core.checks.paged import MakeCache, PagedCase
+from core.checks.paged import USUAL, MakeCache, PagedCase, Variation
 
 Kernel = AttentionKernel[Any] | MLAKernel[Any]
 
@@ -25,10 +25,15 @@ class AttentionCase(PagedCase):
     """Random sequences on shuffled pages and rows, with the answer that a plain formula gives for them."""
 
     def __init__(
-        self, need: AttentionNeed, context: BuildContext, make_cache: MakeCache, shapes: Sequence[tuple[int, int]]
+        self,
+        need: AttentionNeed,
+        context: BuildContext,
+        make_cache: MakeCache,
+        shapes: Sequence[tuple[int, int]],
+        variation: Variation = USUAL,
     ) -> None:
         """Each shape is a sequence's number of queries and its whole length."""
-        super().__init__(need, context, make_cache, shapes)
+        super().__init__(need, context, make_cache, shapes, variation)
         tree = (
             self._random_tree(len(shapes), shapes[0][0], int(self.host.lengths.min())) if need.mask == "tree" else None
         )
@@ -60,7 +65,9 @@ class AttentionCase(PagedCase):
         need = self._need
         transform, positions = QKTransform(self._no_rotation(need.head_dim), None, 0.0), torch.zeros_like(slots)
         qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
-        self.cache.write(qkv.flatten(1).clone(), positions, slots, transform)
+        self._enlarge_logits(qkv[:, : need.heads], qkv[:, need.heads : -need.kv_heads])
+        for step in self._steps(len(slots)):
+            self.cache.write(qkv[step].flatten(1).clone(), positions[step], slots[step], transform)
         k, v = self._as_cached(qkv[:, need.heads :]).repeat_interleave(need.group_size, dim=1).chunk(2, dim=1)
         return qkv[:, : need.heads], k, v
 
@@ -70,9 +77,15 @@ class AttentionCase(PagedCase):
         # Latents that the cache holds exactly, under a norm that leaves them so: its epsilon dwarfs their mean.
         latents, rotary = self._as_cached(raw), self._as_cached(self._noise(len(slots), need.rope_dim))
         transform = LatentTransform(self._no_rotation(need.rope_dim), torch.full_like(raw[0], 2.0**15), 2.0**30)
-        self.cache.write(q.clone(), torch.cat([latents, rotary], dim=1).to(q.dtype), positions, slots, transform)
+        self._enlarge_logits(q, rotary)
+        joined = torch.cat([latents, rotary], dim=1).to(q.dtype)
+        for step in self._steps(len(slots)):
+            self.cache.write(q[step].clone(), joined[step], positions[step], slots[step], transform)
+        return self._expanded(q, latents, rotary)
+
+    def _expanded(self, q: Tensor, latents: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         plain, v = (torch.einsum("kl,hdl->khd", latents, matrix.float()) for matrix in self.matrices)
-        return q, torch.cat([plain, rotary[:, None].expand(-1, need.heads, -1)], dim=-1), v
+        return q, torch.cat([plain, rotary[:, None].expand(-1, self._need.heads, -1)], dim=-1), v
 
 
 def check_attention(

@@ -1,6 +1,7 @@
 """Random linear and MoE layers in any weight format, with the answers that their dequantized weights give."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pkgutil import resolve_name
@@ -20,7 +21,7 @@ from core.api import (
     Weights,
     torch_dtype,
 )
-from core.checks.compare import assert_close_in_blocks
+from core.checks.compare import assert_close, assert_close_in_blocks
 from core.checks.graphs import capture
 from core.checks.guards import guarded
 from core.ops import eager
@@ -31,6 +32,9 @@ _CLOSE_CALL = 1e-4
 """Routers may differ on a token whose choice of experts turns on so small a change in its logits."""
 _FEW_TERMS = 48
 """Narrow experts do not average rounding out: in FP8, the worst of many tokens errs by 0.19 at 16 wide, 0.09 at 128."""
+_FAR_OFF = 0.3
+_LARGE_LOGIT = 128.0
+_LARGE_ACTIVATION = 256
 ACTIVATIONS = {"silu": silu}
 
 
@@ -48,10 +52,11 @@ class Codec(Protocol):
 
 
 class _Random:
-    def __init__(self, context: BuildContext, codec: Codec) -> None:
+    def __init__(self, context: BuildContext, codec: Codec, layer: int = 0) -> None:
         self._context = context
         self._codec = codec
-        self._generator = torch.Generator(context.device).manual_seed(0)
+        self._generator = torch.Generator(context.device).manual_seed(layer)
+        self._gain = 0.75**layer  # So that two layers differ in their scales too.
         self.dequantize = resolve_name(codec.dequantize)
 
     def uniform(self, *shape: int, bound: float = 1.7) -> Tensor:
@@ -80,7 +85,7 @@ class _Random:
     def matrix(self, rows: int, columns: int, gain: float = 1.0) -> Mapping[str, Tensor]:
         if self._codec.quantize is None:
             return {spec.suffix: self._noise(spec, rows, columns) for spec in self._codec.tensors}
-        matrix = self.uniform(rows, columns, bound=2 * gain * columns**-0.5)
+        matrix = self.uniform(rows, columns, bound=2 * gain * self._gain * columns**-0.5)
         # Stretches of unlike size give unlike scales, so that a kernel which mixes them up fails.
         for axis, stretch in [(0, 1), (0, 128), (1, 16), (1, 64), (1, 128)]:
             places = torch.arange(matrix.shape[axis], device=matrix.device)
@@ -97,10 +102,61 @@ class _Random:
         return (limits.min + (noise.double() + 1) / 2 * (limits.max - limits.min)).to(dtype)
 
 
-class LinearCase:
-    def __init__(self, kernel: LinearKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none") -> None:
-        need, self._random = kernel.need, _Random(kernel.context, codec)
-        self._columns, self._activation_quant = need.columns, activation_quant
+class MatrixCase(ABC):
+    """One layer of random weights, prepared by a kernel. Each `layer` number gives other weights."""
+
+    run: Callable[..., Tensor]
+    _width: int
+    _activation_quant: ActivationQuant
+
+    @abstractmethod
+    def inputs(self, tokens: int) -> list[Tensor]:
+        """Draw new arguments for `run`."""
+
+    @abstractmethod
+    def large_inputs(self, tokens: int) -> list[Tensor]:
+        """Draw arguments for `run` with values as large as a real model's outliers."""
+
+    @abstractmethod
+    def _reference(self, *inputs: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        """The right result for the arguments of `run`, and each token's usual norm as `assert_close` takes it."""
+
+    def check(self, tokens: int, replay: bool = False) -> None:
+        self.check_on(self.inputs(tokens), replay)
+
+    def check_on(self, inputs: list[Tensor], replay: bool = False) -> Tensor:
+        """Run the kernel on these inputs, fail unless its result is close to the reference, and return the result."""
+        result, shape = _result(self.run, self.inputs, inputs, replay), (len(inputs[0]), self._width)
+        assert_close_in_blocks(result, shape, self._reference, inputs, self._activation_quant)
+        return result
+
+    def wrong_outputs(self, tokens: int) -> list[int]:
+        """The places in a token's result that are far from the reference over this many tokens."""
+        inputs = self.inputs(tokens)
+        expected, _ = self._reference(*inputs)
+        errors = (self.run(*inputs) - expected).norm(dim=0) / expected.norm(dim=0)
+        places: list[int] = (~(errors <= _FAR_OFF)).nonzero().flatten().tolist()
+        return places
+
+    def checker_up_to(self, most: int) -> Callable[[int], None]:
+        """Return a check of any number of tokens up to `most`. All its calls share one computation of the reference."""
+        drawn = self.inputs(most)
+        expected, usual = self._reference(*drawn)
+
+        def check(tokens: int) -> None:
+            last = slice(most - tokens, most)  # So that what an earlier call left in a buffer is not right by luck.
+            result = _result(self.run, self.inputs, [each[last].clone() for each in drawn], replay=False)
+            assert_close(result, expected[last], self._activation_quant, usual[last])
+
+        return check
+
+
+class LinearCase(MatrixCase):
+    def __init__(
+        self, kernel: LinearKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none", layer: int = 0
+    ) -> None:
+        need, self._random = kernel.need, _Random(kernel.context, codec, layer)
+        self._columns, self._width, self._activation_quant = need.columns, need.rows, activation_quant
         tensors = self._random.joined(need.rows, need.columns)
         bias = self._random.activations(need.rows) if need.bias else None
         self._matrix = self._random.dequantize(tensors).to(torch.float32, copy=True)
@@ -112,21 +168,23 @@ class LinearCase:
     def inputs(self, tokens: int) -> list[Tensor]:
         return [self._random.tokens(tokens, self._columns)]
 
-    def check(self, tokens: int, replay: bool = False) -> None:
-        inputs = self.inputs(tokens)
-        result = _result(self.run, self.inputs, inputs, replay)
-        assert_close_in_blocks(result, (tokens, len(self._matrix)), self._reference, inputs, self._activation_quant)
+    def large_inputs(self, tokens: int) -> list[Tensor]:
+        """A kernel that rounds activations gets the usual ones, since it may saturate at a calibrated scale."""
+        return [each * (_LARGE_ACTIVATION if self._activation_quant == "none" else 1) for each in self.inputs(tokens)]
 
     def _reference(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return linear(x.float(), self._matrix, self._bias), (x.float() * self._column_norms).norm(dim=1)
 
 
-class MoECase:
+class MoECase(MatrixCase):
     """Under expert parallelism, the kernel plays the last rank."""
 
-    def __init__(self, kernel: MoEKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none") -> None:
+    def __init__(
+        self, kernel: MoEKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none", layer: int = 0
+    ) -> None:
         self._need = need = kernel.need
-        self._random, self._activation_quant = _Random(kernel.context, codec), activation_quant
+        self._width = need.hidden
+        self._random, self._activation_quant = _Random(kernel.context, codec, layer), activation_quant
         distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
         self._gate_ups = [self._random.joined(2 * need.intermediate, need.hidden) for _ in distinct]
         self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
@@ -137,16 +195,24 @@ class MoECase:
         self.run = partial(kernel.run, self.weights)
 
     def inputs(self, tokens: int) -> list[Tensor]:
-        logits, nudge = (self._random.uniform(tokens, self._need.experts, bound=each) for each in (1.7, _CLOSE_CALL))
+        return self._with_logits(self._random.uniform(tokens, self._need.experts))
+
+    def large_inputs(self, tokens: int) -> list[Tensor]:
+        """Router logits whose exponentials overflow or vanish, but among which the choice of experts is still clear."""
+        need, places = self._need, self._random.uniform(tokens, self._need.experts).argsort(dim=1)
+        if need.routing != "sigmoid_biased":
+            signs = 1 - 2 * (torch.arange(tokens, device=places.device)[:, None] % 2)
+            return self._with_logits(places * (4 / need.experts) + signs * _LARGE_LOGIT)
+        # Saturated sigmoids tie, so a token has only one at each end. A lone choice must keep a weight to scale.
+        logits = self._random.uniform(tokens, need.experts).masked_fill(places == 0, _LARGE_LOGIT)
+        return self._with_logits(logits.masked_fill(places == 1, -_LARGE_LOGIT) if need.top_k > 1 else logits)
+
+    def _with_logits(self, logits: Tensor) -> list[Tensor]:
+        tokens, nudge = len(logits), self._random.uniform(*logits.shape, bound=_CLOSE_CALL)
         above, below = (eager.route(self._need, logits + each, self._bias)[0].sort().values for each in (nudge, -nudge))
         if (clear := (above == below).all(dim=1)).any():
             logits[~clear] = logits[clear][0]
         return [self._random.tokens(tokens, self._need.hidden), logits]
-
-    def check(self, tokens: int, replay: bool = False) -> None:
-        inputs = self.inputs(tokens)
-        result = _result(self.run, self.inputs, inputs, replay)
-        assert_close_in_blocks(result, (tokens, self._need.hidden), self._reference, inputs, self._activation_quant)
 
     def _reference(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         experts, shares = eager.route(self._need, logits, self._bias)

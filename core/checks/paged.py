@@ -1,9 +1,10 @@
 """What the cases of all kinds of attention share: a cache, and the ways to run a kernel on it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,25 @@ from core.checks.pages import ShuffledPages
 
 MakeCache = Callable[[AttentionNeed, BuildContext, int], Any]
 
+_LARGE_LOGIT = 128
+"""In float32, the exponential of seven eighths of this overflows, and that of its negative is zero."""
+_FEWEST_WRITTEN_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Variation:
+    """How an attention case departs from the usual one of its shapes."""
+
+    seed: int = 0
+    """Cases that differ only in this have the same pages and other contents, as two layers of one step do."""
+    far_slots: bool = False
+    """Some of the pages lie past slot 32,767, and some past slot 65,535."""
+    large_logits: bool = False
+    """Attention logits exceed 100 in size, with either sign."""
+
+
+USUAL = Variation()
+
 
 class PagedCase(ABC):
     queries: Tensor
@@ -26,11 +46,16 @@ class PagedCase(ABC):
     _usual: Tensor
 
     def __init__(
-        self, need: AttentionNeed, context: BuildContext, make_cache: MakeCache, shapes: Sequence[tuple[int, int]]
+        self,
+        need: AttentionNeed,
+        context: BuildContext,
+        make_cache: MakeCache,
+        shapes: Sequence[tuple[int, int]],
+        variation: Variation = USUAL,
     ) -> None:
-        self._need, self._context = need, context
-        self._generator = torch.Generator(context.device).manual_seed(0)
-        self._pages = ShuffledPages(shapes, need.page_size, need.window, context.device)
+        self._need, self._context, self._variation = need, context, variation
+        self._generator = torch.Generator(context.device).manual_seed(variation.seed)
+        self._pages = ShuffledPages(shapes, need.page_size, need.window, context.device, variation.far_slots)
         self.host = self._pages.host
         with Guards() as self._cache_guards:
             self.cache = make_cache(need, context, self._pages.count)
@@ -54,20 +79,26 @@ class PagedCase(ABC):
 
         The host's lengths are up to `slack` too long, as they may be for a kernel that offers `device_lengths`.
         """
-        self._cache_guards.check()
         room = self.host.page_table.shape[1] * self._need.page_size
         host = replace(self.host, lengths=np.minimum(self.host.lengths + slack, room), captured=replay)
-        if replay:
-            out = self.new_out()
-            with self._as_padding() as padding:
-                kernel.plan(padding)
-                _, again = capture(lambda: self.run(kernel, out), out.device)
+        if not replay:
             kernel.plan(host)
-            again()
-        else:
-            kernel.plan(host)
-            with guarded(self._cache_guards.memory, "the cache"):
-                self.run(kernel, out := self.new_out())
+            self.check_planned(kernel, activation_quant)
+            return
+        self._cache_guards.check()
+        out = self.new_out()
+        with self._as_padding() as padding:
+            kernel.plan(padding)
+            _, again = capture(lambda: self.run(kernel, out), out.device)
+        kernel.plan(host)
+        again()
+        assert_close(out, self.expected, activation_quant, self._usual)
+
+    def check_planned(self, kernel: PlannedKernel, activation_quant: ActivationQuant = "none") -> None:
+        """Run a kernel that has already planned this case's batch, and compare its result with the formula's."""
+        self._cache_guards.check()
+        with guarded(self._cache_guards.memory, "the cache"):
+            self.run(kernel, out := self.new_out())
         assert_close(out, self.expected, activation_quant, self._usual)
 
     def check_without_tokens(self, kernel: PlannedKernel) -> None:
@@ -99,6 +130,25 @@ class PagedCase(ABC):
         yield HostBatch(host.page_table * 0, host.rows * 0, shortest, host.query_starts, captured=True)
         for buffer, values in zip(buffers, saved, strict=True):
             buffer.copy_(values)
+
+    def _steps(self, tokens: int) -> list[slice]:
+        """The parts in which to write a long sequence: a cache may rely on `max_tokens`."""
+        most = max(self._context.max_tokens, _FEWEST_WRITTEN_AT_ONCE)
+        return [slice(start, start + most) for start in range(0, tokens, most)]
+
+    def _enlarge_logits(self, queries: Tensor, keys: Tensor) -> None:
+        """If the variation asks for large logits, change the queries and the keys in place to give them.
+
+        Noise that was merely scaled up would let rounding choose among the keys. Here a query has one element and a
+        key has one of two values there, so any two logits either tie exactly or lie far apart.
+        """
+        if not self._variation.large_logits:
+            return
+        size = 2.0 ** math.ceil(math.log2(_LARGE_LOGIT / self._need.scale)) / 32
+        queries.zero_()
+        queries[..., -1] = torch.where(self._noise(*queries.shape[:-1]) > 0, size, -size)
+        keys[..., -2] = 0  # MLA's rope turns it into the last element.
+        keys[..., -1] = torch.where(self._noise(*keys.shape[:-1]) > 0, 32, 28)
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._context.device).to(self._context.dtype)

@@ -20,7 +20,7 @@ from core.api import (
     SparseTransform,
     torch_dtype,
 )
-from core.checks.paged import MakeCache, PagedCase
+from core.checks.paged import USUAL, MakeCache, PagedCase, Variation
 
 _ANGLES = 61
 _QUERIES_AT_ONCE = 64
@@ -39,9 +39,10 @@ class SparseCase(PagedCase):
         make_cache: MakeCache,
         shapes: Sequence[tuple[int, int]],
         tree_span: int = 0,
+        variation: Variation = USUAL,
     ) -> None:
         """Each shape is a sequence's number of queries and its whole length. A `tree_span` adds a random mask."""
-        super().__init__(need, context, make_cache, shapes)
+        super().__init__(need, context, make_cache, shapes, variation)
         self._transform = self._exact_transform()
         tree = self._tree(len(shapes), shapes[0][0], tree_span) if tree_span else None
 
@@ -86,13 +87,15 @@ class SparseCase(PagedCase):
         cached = self._noise(length, need.latent_dim + need.rope_dim).to(torch_dtype(need.kv_dtype)).to(q.dtype)
         # Half of each key is 1 and half -1, which is what the layer norm makes of it again.
         signs = (self._below(2**30, length, need.index_dim).argsort(dim=1) % 2 * 2 - 1).to(q.dtype)
+        self._enlarge_logits(q, cached)
         rotated = q.clone()
-        self.cache.write(rotated, cached, 4 * signs + 1, positions, slots, transform)
+        for step in self._steps(length):
+            self.cache.write(rotated[step], cached[step], 4 * signs[step] + 1, positions[step], slots[step], transform)
 
         index_queries = self._noise(count, need.index_heads, need.index_dim).to(torch.float8_e4m3fn).to(q.dtype)
-        keys = _turn_start(signs * transform.key_weight + transform.key_bias, cos, sin)
-        cached, last = _turn_end(cached.float(), cos, sin), (cos[-count:, None], sin[-count:, None])
-        asking = _turn_end(q[-count:].float(), *last), _turn_start(index_queries.float(), *last), visible
+        keys = turn_start(signs * transform.key_weight + transform.key_bias, cos, sin)
+        cached, last = turn_end(cached.float(), cos, sin), (cos[-count:, None], sin[-count:, None])
+        asking = turn_end(q[-count:].float(), *last), turn_start(index_queries.float(), *last), visible
         weights, answers = [], []
         for own, index, seen in zip(*(each.split(_QUERIES_AT_ONCE) for each in asking), strict=True):
             drawn, picked = self._pick(torch.einsum("qhd,kd->qhk", index, keys).relu(), seen)
@@ -150,14 +153,14 @@ def probe_sparse_attention(
             check_sparse_attention(kernel, make_cache, shapes, activation_quant, tree_span=span)
 
 
-def _turn_start(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def turn_start(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The indexer's rope."""
     half = cos.shape[-1]
     turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.complex(cos, sin)
     return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
 
 
-def _turn_end(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def turn_end(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """MLA's rope."""
     start = x.shape[-1] - 2 * cos.shape[-1]
     turned = torch.complex(x[..., start::2], x[..., start + 1 :: 2]) * torch.complex(cos, sin)

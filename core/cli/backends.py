@@ -23,7 +23,7 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     new.set_defaults(run=_new_plugin)
 
     verify = add_command("verify", help="test what backends claim against the reference")
-    _add_names(verify)
+    _add_names(verify, "a backend's name or KIND:NAME, format:NAME, layout:NAME, or a plugin's distribution")
     add = verify.add_argument
     add("--offer", type=int, metavar="N", help="only this offer, as `core plugins` numbers them")
     add("--case", metavar="TRAIT=VALUE,...", help="only the case with these values, and typical ones otherwise")
@@ -36,8 +36,8 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     verify.set_defaults(run=_verify)
 
 
-def _add_names(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a backend's name, or KIND:NAME (default: all)")
+def _add_names(parser: argparse.ArgumentParser, what: str = "a backend's name, or KIND:NAME") -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{what} (default: all)")
 
 
 def _plugins(arguments: argparse.Namespace, registry: Registry) -> int:

@@ -13,6 +13,7 @@ from core.planning.host import usable_cores
 from core.planning.wording import table
 from core.testing.machine import Machine
 from core.testing.reports import Report
+from core.testing.subjects import Storage, subjects_named
 from core.testing.timing import timings
 from core.testing.verification import Selection, run_selection, select
 
@@ -46,7 +47,8 @@ def verify(arguments: argparse.Namespace) -> int:
     if is_sound and arguments.bench:
         _bench(machine, selection)
     ran = {each.backend for each in reports if each.ran}
-    each_name_ran = all(any(each.id in ran for each in machine.registry.named(name)) for name in selection.names)
+    named = (subjects_named(machine.registry, name) for name in selection.names)
+    each_name_ran = all(any(each.id in ran for each in subjects) for subjects in named)
     return 0 if is_sound and ran and each_name_ran else 1
 
 
@@ -70,7 +72,7 @@ def _as_lines(report: Report) -> bytes:
 
 def _bench(machine: Machine, selection: Selection) -> None:
     for design, cases in select(machine, selection).items():
-        if isinstance(cases, str):
+        if isinstance(cases, str) or isinstance(design.installed, Storage):
             continue
         for case in cases if selection.case is not None else design.timed_cases():
             print(f"\n{case}")

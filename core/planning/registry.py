@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 
@@ -44,6 +44,8 @@ class Registry:
     """The flags of plugins that were skipped, where they are known, each with its plugin's entry in `failures`."""
     yielded: tuple[str, ...]
     """A note on each of this project's newer names that gave way to a plugin's."""
+    owners: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """The plugin that declared each name, by keys such as `("weight format", "nvfp4")` and `("KV layout", "paged")`."""
 
     def of_kind(self, kind: Kind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]
@@ -136,6 +138,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
         failures=tuple(failures),
         skipped_flags={name: failure for name, failure in skipped_flags.items() if flag(name) not in taken},
         yielded=(*notes, *_core_flag_notes(owners)),
+        owners=owners,
     )
 
 

@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from core.api import E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
@@ -16,10 +17,13 @@ from core.planning.registry import Installed
 from core.planning.wording import suggestion
 from core.testing.machine import Machine
 from core.testing.shapes import hides, is_possible
-from core.testing.traits import PUBLISHED, PUBLISHED_MLA, Choices, choices
+from core.testing.traits import NARROW, PUBLISHED, PUBLISHED_MLA, WIDE, WIDE_INTERPRETED, Choices, choices
 
 Values = Mapping[str, Any]
-"""By trait, and by the names of the backend's own flags."""
+"""By trait, by the names of the backend's own flags, and under `BATCHES`."""
+
+BATCHES = "batches"
+"""Chosen like a trait. With `large`, a case also runs the batches of real sizes, which take too long for every case."""
 
 _DRAWS = 400
 
@@ -56,6 +60,10 @@ class Case:
         return {each.name: self.values.get(each.name, each.default) for each in self.design.installed.backend.flags}
 
     @property
+    def has_large_batches(self) -> bool:
+        return self.values.get(BATCHES) == "large"
+
+    @property
     def differences(self) -> str:
         """From the typical values. `Design.parse` reads it back."""
         shown = [name for name, value in self.values.items() if value != self.design.typical[name]] or ["dtype"]
@@ -78,6 +86,7 @@ class Design:
         traits = {name: self.offer.traits.get(name, neutral) for name, neutral in neutral_values(kind).items()}
         del traits["device"]
         self.choices = {name: choices(kind, name, each, machine) for name, each in traits.items()} | self._flags()
+        self.choices[BATCHES] = Choices(["small", "large"], [], [], {})
         self._accepted: Mapping[str, Accepted] = traits
         self.typical: Values = {name: each.pool[0] for name, each in self.choices.items() if each.pool}
 
@@ -99,18 +108,12 @@ class Design:
                     wishes = (Goal(trait, value, given, telling) for value in alternatives for telling in (True, False))
                     goal = next((wish for wish in wishes if self.nearest([wish])), None)
                     goals += [goal] if goal and goal not in goals else []
-        return goals + (self.published_sizes if self.machine.has_gpu else [])
+        return goals + (self.published_sizes if self.machine.has_gpu else self._wide_layers()) + self._large_batches()
 
     @cached_property
     def published_sizes(self) -> list[Goal]:
         """As many of them as go together."""
-        if not self._first or self.installed.kind == "speculative":
-            return []
-        sizes = PUBLISHED if self._first.values.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
-        given: dict[str, Any] = {}
-        for name, size in sizes.items():
-            if size in self._accepted.get(name, ()) and self.nearest([Goal(name, size, given, telling=False)]):
-                given[name] = size
+        given = self._published({})
         return [Goal(*given.popitem(), given, telling=False)] if given else []
 
     @cached_property
@@ -178,6 +181,50 @@ class Design:
         """The typical values need not go together."""
         return self.nearest([])
 
+    def _with_sizes(self, given: Values, sizes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Add to the given values, for each trait in turn, the first of its sizes that still leaves a case."""
+        values = dict(given)
+        for name in (name for name in sizes if name in self._accepted and name not in given):
+            offered = (Goal(name, each, values, telling=False) for each in sizes[name] if each in self._accepted[name])
+            if goal := next((each for each in offered if self.nearest([each])), None):
+                values[name] = goal.value
+        return values
+
+    def _published(self, given: Values) -> dict[str, Any]:
+        if not self._first or self.installed.kind == "speculative":
+            return dict(given)
+        sizes = PUBLISHED if {**self._first.values, **given}.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
+        return self._with_sizes(given, {name: [size] for name, size in sizes.items()})
+
+    def _narrow(self, given: Values) -> dict[str, Any]:
+        pools = {name: sorted(self.choices[name].pool) for name in NARROW if name in self._accepted}
+        return self._with_sizes(given, {name: [n for n in pool if n >= NARROW[name]] for name, pool in pools.items()})
+
+    def _wide_layers(self) -> list[Goal]:
+        """Real sizes that a CPU has time for: each dimension of a layer in turn, with the others narrow."""
+        goals = []
+        for name, sizes in (WIDE_INTERPRETED if self.machine.interprets else WIDE).items():
+            if wide := self._with_sizes({}, {name: sizes}):
+                given = self._narrow(wide)
+                goals.append(Goal(name, given.pop(name), given, telling=False))
+        return goals
+
+    def _large_batches(self) -> list[Goal]:
+        """Large batches go with each value that tends to have code of its own; a GPU, which compiles, gets fewer."""
+        pools, machine = {name: each.pool for name, each in self.choices.items()}, self.machine
+        together = [name for name in ("phase", "variant", "kv_layout") if name in pools]
+        settings = [dict(zip(together, each, strict=True)) for each in product(*(pools[name] for name in together))]
+        if not machine.has_gpu and not machine.interprets:
+            listed = ["weight_format"] * isinstance(self._accepted.get("weight_format"), OneOf)
+            apart = [name for name in ("dtype", "kv_dtype", "mask", "draft_kind", *listed) if name in pools]
+            settings += [{name: value} for name in apart for value in pools[name]]
+        goals = []
+        for setting in (each for each in settings if self.nearest([Goal(BATCHES, "large", each)])):
+            # A window would hide the far positions, and a soft cap the large logits.
+            given = self._with_sizes(setting, {"window": [0], "soft_cap": [0.0]})
+            goals.append(Goal(BATCHES, "large", self._published(given) if machine.has_gpu else self._narrow(given)))
+        return goals
+
     def _flags(self) -> dict[str, Choices]:
         """A flag that chooses among offers has no bearing on those that do not name it."""
         backend, found = self.installed.backend, {}
@@ -202,6 +249,7 @@ class Design:
     def _changes(self, fixed: Values) -> Iterator[dict[str, Any]]:
         """None; then one at a time, to the typical values and to the first case; then all at random."""
         free = {name: each.pool for name, each in self.choices.items() if name not in fixed and len(each.pool) > 1}
+        free.pop(BATCHES, None)
         first = self._first.values if fixed and self._first else self.typical
         for base in ({}, {name: first[name] for name in free}):
             yield base

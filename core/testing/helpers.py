@@ -13,6 +13,7 @@ from core.testing.verification import Selection, run_selection, select
 def verify(name: str, *, interpret: bool = False, offer: int | None = None, case: str | None = None) -> list[Report]:
     """A report for each installed backend of this NAME, or for the one KIND:NAME. The keywords are the command's flags.
 
+    NAME may also be that of a weight format, a KV layout or a plugin's distribution.
     `interpret` takes `TRITON_INTERPRET=1` in the environment, from before Triton is imported.
     """
     return run_selection(Machine.find(interpret), Selection([name], offer, case))

@@ -18,6 +18,8 @@ from core.planning.registry import Installed, Registry, discover
 from core.planning.settings import Settings
 
 CONTEXT_LENGTH = 8192
+MOST_SEQUENCES = 128
+MOST_TOKENS = 2048
 _IMITATED_FIRST = "sm90"
 
 
@@ -47,6 +49,11 @@ class Machine:
     def batch_sizes(self) -> tuple[int, int]:
         """A small one and a large one. They are primes, so that no tile divides them."""
         return (11, 67) if self.interprets else (17, 1031)
+
+    @property
+    def largest_batch(self) -> tuple[int, int]:
+        """The most tokens and the most sequences that a case with large batches tries."""
+        return (129, 9) if self.interprets else (MOST_TOKENS, MOST_SEQUENCES)
 
     def device_for(self, offer: Offer) -> str:
         own = self.host.device.architecture
@@ -82,8 +89,8 @@ class Machine:
         return BuildContext(
             device=torch.device("cuda", torch.cuda.current_device()) if self.has_gpu else torch.device("cpu"),
             dtype=getattr(torch, dtype),
-            max_sequences=128,
-            max_tokens=2048,
+            max_sequences=MOST_SEQUENCES,
+            max_tokens=MOST_TOKENS,
             context_length=CONTEXT_LENGTH,
             fused_ops=self.has_gpu,
             options={name: each.default for name, each in self.registry.flags.items()} | dict(options),

@@ -15,6 +15,7 @@ import torch
 from core.testing import trials
 from core.testing.design import Case, Design
 from core.testing.machine import Machine
+from core.testing.subjects import subjects_named
 from core.testing.trials import Outcomes, verdict, whole
 
 
@@ -76,7 +77,7 @@ def _serve(connection: Connection, interpret: bool, has_gpu: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
     torch.set_num_threads(1)
     machine, parent = Machine.find(interpret, cpu=not has_gpu), multiprocessing.parent_process()
-    design = cache(lambda name, number: Design(machine, machine.registry.named(name)[0], number))
+    design = cache(lambda name, number: Design(machine, subjects_named(machine.registry, name)[0], number))
     while parent and wait([connection, parent.sentinel]) == [connection]:
         name, number, values = connection.recv()
         outcomes = trials.run(Case(design(name, number), values))

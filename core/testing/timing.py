@@ -11,7 +11,8 @@ from core.api import AttentionNeed, SpeculativeNeed
 from core.checks.timing import seconds_a_call
 from core.planning.matching import match
 from core.testing.design import Case, Design
-from core.testing.trials import describe, make_kernel, matrix_case, paged_case
+from core.testing.kernels import make_kernel, matrix_case, paged_case
+from core.testing.trials import describe
 
 Workload = tuple[str, Callable[[], object]]
 

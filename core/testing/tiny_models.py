@@ -15,7 +15,7 @@ from core.planning.report import to_text
 from core.planning.settings import make_settings
 from core.planning.verdict import judge
 
-_SHARED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "max_position_embeddings": 512}
+_SHARED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 _LLAMA = _SHARED | {"architectures": ["LlamaForCausalLM"], "num_key_value_heads": 1, "num_hidden_layers": 2}
 _EAGLE = _LLAMA | {"num_hidden_layers": 1, "bias": False}
 # Every token takes both experts, so that rounding cannot change its route.
@@ -35,14 +35,15 @@ _DRAFTS: dict[DraftKind, dict[str, Any]] = {
 
 
 def write_models(
-    folder: Path, kind: DraftKind, vocabulary: int, flags: dict[str, Any], registry: Registry
+    folder: Path, kind: DraftKind, vocabulary: int, flags: dict[str, Any], registry: Registry, context_length: int = 512
 ) -> Path | None:
     """The target goes in `folder`. Returns the draft's, if it has one of its own. `flags` ask for the speculation."""
     draft = folder / "draft" if kind in _DRAFTS else None
+    sizes = {"vocab_size": vocabulary, "max_position_embeddings": context_length}
     for place, config in [(folder, _WITH_MTP if kind == "mtp" else _LLAMA), (draft, _DRAFTS.get(kind, {}))]:
         if place:
             place.mkdir(exist_ok=True)
-            (place / "config.json").write_text(json.dumps(config | {"vocab_size": vocabulary}))
+            (place / "config.json").write_text(json.dumps(config | sizes))
     paths = {"model_path": str(folder), "speculative_draft_model_path": draft and str(draft)}
     verdict = judge(make_settings(flags | paths, {}), registry, to_serve=False)
     if (plan := verdict.plan) is None:

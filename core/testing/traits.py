@@ -60,6 +60,28 @@ PUBLISHED_MLA: Mapping[str, int] = {
     "index_heads": 64,
     "index_dim": 128,
 }
+# Without a GPU, a case takes a real size in one of these at a time, and is narrow in the rest. Each is the first
+# that the offer takes.
+WIDE: Mapping[str, Sequence[int]] = {
+    **dict.fromkeys(["rows", "columns"], (4608, 2048, 1024)),
+    **dict.fromkeys(["hidden", "intermediate"], (2304, 2048, 1024)),
+    "experts": (288, 256, 128, 64),
+    "kv_heads": (16, 8),
+    "group_size": (16,),
+    "head_dim": (256,),
+    "latent_dim": (512,),
+    "window": (2100,),
+}
+WIDE_INTERPRETED: Mapping[str, Sequence[int]] = dict.fromkeys(["rows", "columns", "hidden", "intermediate"], (640,))
+# A narrow case has the smallest sizes that the offer takes, from these up.
+NARROW: Mapping[str, int] = {
+    **dict.fromkeys(["rows", "columns", "hidden", "intermediate", "latent_dim", "value_dim", "index_dim"], 32),
+    "experts": 4,
+    "kv_heads": 1,
+    "group_size": 2,
+    "rope_dim": 16,
+    "head_dim": 32,
+}
 _LARGEST = 16384
 _LARGEST_BY_TRAIT: Mapping[str, int] = {
     **dict.fromkeys(["window", "index_topk", "experts"], 4096),

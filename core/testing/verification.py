@@ -13,6 +13,7 @@ from core.testing.design import Case, Design
 from core.testing.machine import Machine
 from core.testing.processes import run_apart
 from core.testing.reports import OfferReport, Report, Results, judge_offer
+from core.testing.subjects import left_out, subjects_named
 from core.testing.trials import Outcomes, verdict
 
 
@@ -26,8 +27,10 @@ class Selection:
 
 def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | str]:
     """Each offer's cases, or why it has none here."""
-    named = {each.id: each for name in selection.names for each in machine.registry.named(name)}
-    backends, chosen = list(named.values()) or machine.registry.backends, dict[Design, list[Case] | str]()
+    named = {each.id: each for name in selection.names for each in subjects_named(machine.registry, name)}
+    backends, chosen = list(named.values() or machine.registry.backends), dict[Design, list[Case] | str]()
+    if selection.offer is None and selection.case is None:
+        backends += left_out(machine.registry, backends)
     for installed in backends:
         for number, offer in enumerate(installed.backend.offers, 1):
             if selection.offer not in (None, number):

@@ -6,19 +6,20 @@ target's mask. It can change the output by writing to the one or by misshaping t
 
 import io
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from core.api import SpeculativeNeed
+from core.checks.causes import NotRun, blaming
 from core.embedded import Engine
 from core.planning.registry import CORE_DISTRIBUTION
 from core.sampling import SamplingParams
 from core.testing.design import Case
+from core.testing.kernels import Check
 from core.testing.tiny_models import write_models
-from core.testing.trials import Check, NotRun
 from core.text.generation import Output
 
 _VOCABULARY = 16
@@ -26,6 +27,10 @@ _VOCABULARY = 16
 _LOGPROB_TOLERANCES = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.2}
 _NEW_TOKENS = 20
 _ROUNDS = 4
+_CONTEXT_LENGTHS = {False: 512, True: 4200}
+"""By whether the case has large batches."""
+_CROWD = 67
+_FEW_GUESSES = 8
 
 
 def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
@@ -36,14 +41,8 @@ def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
             outputs += engine.generate(*batch)
             if any(each.accepted_guesses for each in outputs):
                 break
-        scoring = SamplingParams(max_tokens=0, logprobs=1, prompt_logprobs_from=0)
-        scored = plain.generate(
-            [prompt + each.token_ids for prompt, each in zip(prompts, outputs, strict=True)], scoring
-        )
-
-    def lossless() -> None:
-        for index, (output, reference) in enumerate(zip(outputs, scored, strict=True)):
-            _compare(output, reference, index, _LOGPROB_TOLERANCES[need.dtype])
+        lossless = _scored(plain, need, prompts, outputs)
+        large = list(_large_checks(engine, plain, need, lossless)) if case.has_large_batches else []
 
     def useful() -> None:
         if not any(each.accepted_guesses for each in outputs):
@@ -58,6 +57,41 @@ def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
     yield "some guesses hold", useful
     if case.design.offer.graph == "device_lengths":
         yield "graph replay", replayed
+    yield from large
+
+
+def _large_checks(engine: Engine, plain: Engine, need: SpeculativeNeed, control: Callable[[], None]) -> Iterator[Check]:
+    """Requests that reach the bounds of the worker's `BuildContext`. `control` checks those that do not."""
+    context, rows, rng = engine.plan.context_length, engine.plan.max_sequences, random.Random(0)
+
+    def trial(lengths: list[int], new_tokens: int, cause: str) -> Callable[[], None]:
+        prompts = [rng.choices(range(_vocabulary(need)), k=length) for length in lengths]
+        with blaming(cause):
+            outputs = engine.generate(prompts, SamplingParams(max_tokens=new_tokens, temperature=0, logprobs=0))
+        return blaming(cause, control)(_scored(plain, need, prompts, outputs))
+
+    cause = f"the worker fails with {rows} requests at once: its rows run from 0 to BuildContext.max_sequences"
+    yield "every row in use", trial([1 + row % 5 for row in range(rows)], 6, cause)
+    cause = (
+        f"the worker fails on a request that fills the context of {context:,} tokens: size it for "
+        "BuildContext.context_length, and for the guesses that reach past that"
+    )
+    yield "a request that fills the context", trial([context - _NEW_TOKENS], _NEW_TOKENS, cause)
+
+
+def _scored(
+    plain: Engine, need: SpeculativeNeed, prompts: list[list[int]], outputs: list[Output]
+) -> Callable[[], None]:
+    """Score the outputs without speculation, and return the check that they are lossless."""
+    texts = [prompt + each.token_ids for prompt, each in zip(prompts, outputs, strict=True)]
+    scoring = [SamplingParams(max_tokens=0, logprobs=1, prompt_logprobs_from=len(each) - 1) for each in prompts]
+    scored = plain.generate(texts, scoring)
+
+    def lossless() -> None:
+        for index, (output, reference) in enumerate(zip(outputs, scored, strict=True)):
+            _compare(output, reference, index, _LOGPROB_TOLERANCES[need.dtype])
+
+    return lossless
 
 
 @contextmanager
@@ -67,10 +101,13 @@ def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]
     others = [
         each for each in machine.registry.backends if each.plugin != CORE_DISTRIBUTION or each.kind == worker.kind
     ]
+    context = _CONTEXT_LENGTHS[case.has_large_batches]
+    # A GPU would capture a graph for each batch size, and a CPU is slow to verify many large trees.
+    is_crowded = case.has_large_batches and not machine.has_gpu and need.draft_tokens <= _FEW_GUESSES
     shared: dict[str, Any] = {
         "exclude_backend": [each.id for each in others if each != worker],
         "skip_tokenizer_init": True,
-        "max_total_tokens": 2048,
+        "max_total_tokens": context + 1536,
     }
     speculating = shared | {
         "device": "cuda" if machine.has_gpu else "cpu",
@@ -80,12 +117,12 @@ def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]
         "speculative_eagle_topk": need.top_k,
         "speculative_num_draft_tokens": need.draft_tokens,
         "disable_overlap_schedule": not need.overlap,
-        # Fewer than there are requests, so that rows are used again. Prompts come in several chunks.
-        "max_running_requests": 4,
-        "chunked_prefill_size": 16,
+        # Usually fewer than there are requests, so that rows are used again, and prompts come in several chunks.
+        "max_running_requests": _CROWD if is_crowded else 4,
+        "chunked_prefill_size": 1024 if is_crowded else 16,
     }
     with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):  # Without the progress bars.
-        draft = write_models(Path(folder), need.draft_kind, _vocabulary(need), speculating, machine.registry)
+        draft = write_models(Path(folder), need.draft_kind, _vocabulary(need), speculating, machine.registry, context)
         engine = Engine(folder, **speculating, **case.options, speculative_draft_model_path=draft and str(draft))
         yield engine, Engine(folder, **shared, device="cpu")
 

@@ -1,5 +1,6 @@
 import tomllib
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -24,11 +25,32 @@ def scaffold(tmp_path, monkeypatch):
             (source,) = [each for each in folder.glob("core_*/*.py") if old in each.read_text()]
             source.write_text(source.read_text().replace(old, new))
         project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
-        (info := folder / f"{project['name'].replace('-', '_')}-0.1.0.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: 0.1.0\n")
         ((entry, module),) = project["entry-points"]["core.plugins"].items()
-        (info / "entry_points.txt").write_text(f"[core.plugins]\n{entry} = {module}\n")
-        monkeypatch.syspath_prepend(folder)
+        install(monkeypatch, folder, project["name"], entry, module)
         return name
 
     return write
+
+
+@pytest.fixture
+def one_file_plugin(tmp_path, monkeypatch):
+    """`one_file_plugin(file, old, new, ...)` installs an edited copy of a file in outside/, and returns its name."""
+
+    def write(file, *edits):
+        source, name = (Path(__file__).parent / "outside" / file).read_text(), f"acme_{next(NUMBERS)}"
+        for old, new in zip(edits[::2], edits[1::2], strict=True):
+            assert old in source
+            source = source.replace(old, new)
+        (folder := tmp_path / name).mkdir()
+        (folder / f"{name}.py").write_text(source)
+        install(monkeypatch, folder, f"core-{name}", name, name)
+        return name
+
+    return write
+
+
+def install(monkeypatch, folder, distribution, entry, module):
+    (info := folder / f"{distribution.replace('-', '_')}-0.1.0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 0.1.0\n")
+    (info / "entry_points.txt").write_text(f"[core.plugins]\n{entry} = {module}\n")
+    monkeypatch.syspath_prepend(folder)

@@ -8,6 +8,7 @@ import pytest
 
 from core import Engine
 from core.testing import assert_verified, cases, check
+from tests.kit.planted import LINEAR
 from tests.support.oracle import assert_matches, greedy, random_prompt
 
 PINS = {
@@ -16,7 +17,6 @@ PINS = {
     "attention": "attention_backend",
     "speculative": "speculative_algorithm",
 }
-LINEAR = "        return linear(x, matrix, bias)\n"
 UNQUANTIZED = "weight_format=ANY", 'weight_format="unquantized"'
 
 

@@ -5,11 +5,9 @@ import shlex
 import pytest
 
 from core.testing import assert_verified, verify
+from tests.kit.planted import LINEAR, NARROW, SMALL_HEADS, failures
 
 WITH_WINDOW = 'graph="none",', 'graph="none", window=ANY,'
-# Fewer claims make fewer cases.
-NARROW = '{"float32", "float16", "bfloat16"}', '"float32"'
-SMALL_HEADS = *NARROW, "head_dim=ANY", "head_dim=8", "kv_heads=ANY", "kv_heads=1"
 CAPTURED = 'graph="none",', 'graph="host_planned",'
 # Fixed shapes, so that a graph can hold it. Each case below says where `lengths` comes from.
 ON_THE_DEVICE = (
@@ -18,7 +16,6 @@ ON_THE_DEVICE = (
     "positions[start - stop :, None] - positions",
     "(real + torch.arange(start - stop, 0, device=queries.device))[:, None] - positions",
 )
-LINEAR = "        return linear(x, matrix, bias)\n"
 
 
 def overrun(tokens):
@@ -31,13 +28,6 @@ def overrun(tokens):
     )
 
 
-def failures(name, **selection):
-    """The claims that failed, and the simplest case that did."""
-    ((offer,),) = [report.offers for report in verify(name, **selection)]
-    assert offer.failures
-    return {claim.name: claim.values for claim in offer.claims if claim.status == "failed"}, offer.failures[0]
-
-
 def test_gate_and_up_swapped(scaffold):
     failed, first = failures(scaffold("moe", "gate, up =", "up, gate ="), case="")
     assert {"one token", "17 tokens", "1,031 tokens"} <= failed.keys() and "no tokens" not in failed
@@ -47,7 +37,7 @@ def test_gate_and_up_swapped(scaffold):
 def test_a_claimed_window_ignored(scaffold, core):
     name = scaffold("attention", *WITH_WINDOW, *SMALL_HEADS, '{"prefill", "decode", "verify"}', '"decode"')
     failed, first = failures(name)
-    assert {claim: values for claim, values in failed.items() if values} == {"window": ["20", "150"]}
+    assert {claim: values for claim, values in failed.items() if values} == {"window": ["20", "150", "2100"]}
     assert "--case window=20" in first.command
     status, output, _ = core(shlex.join(shlex.split(first.command)[1:]))
     assert status == 1 and "FAILED   window" in output and first.command in output
@@ -57,7 +47,7 @@ def test_a_window_honoured_in_one_phase_only(scaffold):
     honoured = 'visible = (distances >= 0) & (distances < (self.need.phase != "verify" and self.need.window or length))'
     name = scaffold("attention", *WITH_WINDOW, *SMALL_HEADS, "visible = distances >= 0", honoured, '"prefill", ', "")
     failed, first = failures(name)
-    assert failed["window"] == ["20", "150"] and "phase=verify,window=20" in first.command
+    assert failed["window"][:2] == ["20", "150"] and "phase=verify,window=20" in first.command
 
 
 def test_a_write_past_the_output_at_1031_tokens(scaffold):

@@ -1,0 +1,117 @@
+"""The checks that a case of an attention backend runs."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from core.api import AttentionNeed
+from core.checks.causes import NotRun, blaming, bucket_counts, check_each_count
+from core.checks.paged import USUAL, Variation
+from core.checks.sharing import check_host_batch_is_copied, check_one_plan
+from core.testing.design import Case
+from core.testing.kernels import Check, Shapes, is_thorough, paged_case, replay_name
+from core.testing.layout_trials import FAR_SLOTS, LayoutTrials, checks_layout
+from core.testing.machine import CONTEXT_LENGTH
+
+_GUESSES = 4
+_MOST_GUESSES = 32
+_PAST_2048 = 2311
+
+
+def attention_checks(kernel: Any, case: Case, need: AttentionNeed) -> Iterator[Check]:
+    """Each check comes before those that its fault would fail too, since a report shows a case's first failure.
+
+    `kernel` is None for a layout that no installed kernel can read.
+    """
+    trials, layout = _Trials(kernel, case, need), LayoutTrials(case, need) if checks_layout(case, need) else None
+    yield from layout.alone() if layout else ()
+    if kernel is None:
+        yield "what the cache holds", _unreadable
+        return
+    yield from trials.small_batches()
+    if is_thorough(case):
+        yield from trials.sharing()
+        large_logits = Variation(large_logits=True)
+        cause = "it is wrong only for large logits, whose exponentials overflow or vanish"
+        yield "large logits", partial(trials.compare, cause, trials.pair, large_logits)
+    yield from layout.read_back(kernel, trials.mixed) if layout else ()
+    if case.has_large_batches:
+        yield from trials.large_batches()
+
+
+def _unreadable() -> None:
+    raise NotRun("no installed backend reads this layout")
+
+
+class _Trials:
+    def __init__(self, kernel: Any, case: Case, need: AttentionNeed) -> None:
+        self._kernel, self._need, self._replay = kernel, need, replay_name(case)
+        self._machine, offer = case.design.machine, case.design.offer
+        self._activation_quant = offer.activation_quant
+        self._slack = 3 if offer.graph == "device_lengths" and need.phase != "prefill" else 0
+        # Even under a tree mask, not every call has a tree. Nor has each as many queries.
+        self._chain = replace(need, mask="chain")
+        self._few = few = 1 if need.phase == "decode" else _GUESSES
+        # Past a window or the indexer's picks: up to there, a kernel that ignored them would pass.
+        reach = min(max(need.window, need.index_topk, 64) * 3 // 2 + 38, CONTEXT_LENGTH)
+        page = min(need.page_size, 256)
+        if need.phase == "prefill":
+            self.mixed = [(7, 7), (33, reach), (1, 2 * page), (page + 1, page + 1)]
+        else:
+            self.mixed = [(few, length) for length in (9, reach, 9 * page, page + 9, 65)]
+        self.pair = self.mixed[:2]
+
+    def check(self, shapes: Shapes, variation: Variation = USUAL, replay: bool = False, chain: bool = False) -> None:
+        layer = paged_case(self._chain if chain else self._need, self._machine, shapes, variation)
+        layer.check(self._kernel, self._activation_quant, replay, self._slack)
+
+    def compare(self, cause: str, shapes: Shapes, variation: Variation = USUAL, replay: bool = False) -> None:
+        """Check these shapes, and blame the cause if the kernel fails them but passes the usual mixed lengths."""
+        with blaming(cause, control=partial(self.check, self.mixed, replay=replay)):
+            self.check(shapes, variation, replay)
+
+    def small_batches(self) -> Iterator[Check]:
+        few, (small, large) = self._few, self._machine.batch_sizes
+        if self._need.phase == "prefill":
+            many = [(large, large + 77), (small, small)]
+        else:
+            many = [(few, large), *((few, 9 + 37 * n % 90) for n in range(large // 16))]
+        yield "one sequence", partial(self.check, [(min(few, 3), min(few, 3))], chain=True)
+        yield "no tokens", lambda: paged_case(self._need, self._machine, [(1, 1)]).check_without_tokens(self._kernel)
+        yield "mixed lengths and prefixes on shuffled pages", partial(self.check, self.mixed)
+        yield f"{large:,} tokens", partial(self.compare, f"it is right for short sequences, not {large:,} tokens", many)
+        if self._replay:
+            yield self._replay, partial(self.check, self.mixed, replay=True)
+
+    def sharing(self) -> Iterator[Check]:
+        kernel, quant, layer = self._kernel, self._activation_quant, partial(paged_case, self._chain, self._machine)
+        yield "HostBatch is copied", lambda: check_host_batch_is_copied(kernel, layer(self.pair), quant)
+        yield (
+            "two layers on one plan",
+            lambda: check_one_plan(kernel, layer(self.pair), layer(self.pair, Variation(seed=1)), quant),
+        )
+
+    def large_batches(self) -> Iterator[Check]:
+        few, phase, (tokens, sequences) = self._few, self._need.phase, self._machine.largest_batch
+        long = [(33 if phase == "prefill" else few, CONTEXT_LENGTH), (few, _PAST_2048)]
+        cause = f"it is wrong only for long sequences, of {_PAST_2048:,} and {CONTEXT_LENGTH:,} positions"
+        yield f"{CONTEXT_LENGTH:,} positions", partial(self.compare, cause, long)
+        if self._replay:
+            yield f"{CONTEXT_LENGTH:,} positions in a graph", partial(self.compare, cause, long, replay=True)
+        yield "slots past 32,767", partial(self.compare, FAR_SLOTS, self.mixed, Variation(far_slots=True))
+
+        def of_sequences(count: int) -> None:
+            self.check([(few, 9 + 37 * n % 60) for n in range(count)])
+
+        def of_queries(count: int) -> None:
+            self.check([(count, count + 77)])
+
+        yield (
+            "every bucket of batch sizes",
+            partial(check_each_count, bucket_counts(sequences), "sequences", of_sequences),
+        )
+        if phase != "decode":
+            counts = bucket_counts(tokens if phase == "prefill" else _MOST_GUESSES)
+            yield "every bucket of token counts", partial(check_each_count, counts, "tokens", of_queries)

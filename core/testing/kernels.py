@@ -1,0 +1,59 @@
+"""The kernel of a case, and the layers to try it on."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from core.api import GPUS, AttentionNeed, LinearNeed
+from core.checks import AttentionCase, LinearCase, MoECase, SparseCase
+from core.checks.paged import USUAL, MakeCache, PagedCase, Variation
+from core.testing.design import Case
+from core.testing.machine import Machine
+
+Shapes = list[tuple[int, int]]
+"""Each sequence's number of queries and its whole length."""
+Check = tuple[str, Callable[[], object]]
+"""A name for the report, and a function that raises if the check fails."""
+
+
+def make_kernel(case: Case) -> Any:
+    context = case.design.machine.context(case.need.dtype, case.options)
+    return resolve_name(case.design.installed.backend.factory)(case.need, context)
+
+
+def matrix_case(kernel: Any, case: Case, layer: int = 0) -> LinearCase | MoECase:
+    kind = LinearCase if isinstance(kernel.need, LinearNeed) else MoECase
+    stored = case.design.machine.registry.formats[kernel.need.weight_format]
+    return kind(kernel, stored, case.design.offer.activation_quant, layer)
+
+
+def paged_case(
+    need: AttentionNeed,
+    machine: Machine,
+    shapes: Shapes,
+    variation: Variation = USUAL,
+    make_cache: MakeCache | None = None,
+) -> PagedCase:
+    context, make_cache = machine.context(need.dtype, {}), make_cache or cache_factory(need, machine)
+    if need.variant != "sparse_mla":
+        return AttentionCase(need, context, make_cache, shapes, variation)
+    span = min(2 * shapes[0][0] + 1, *(length for _, length in shapes)) if need.mask == "tree" else 0
+    return SparseCase(need, context, make_cache, shapes, span, variation)
+
+
+def cache_factory(need: AttentionNeed, machine: Machine) -> MakeCache:
+    factory: MakeCache = resolve_name(machine.registry.layouts[need.kv_layout].factory)
+    return factory
+
+
+def replay_name(case: Case) -> str | None:
+    """The name of the check of graph replay, or None if the case's kernel is never captured."""
+    offer = case.design.offer
+    if offer.graph == "none" or GPUS.isdisjoint(offer.devices) or case.values.get("phase") == "prefill":
+        return None
+    return "graph replay" if case.design.machine.has_gpu else "graph replay, emulated"
+
+
+def is_thorough(case: Case) -> bool:
+    """Whether a case gets the checks that cost little anywhere but in Triton's interpreter."""
+    return case.has_large_batches or not case.design.machine.interprets

@@ -1,0 +1,67 @@
+"""The checks that a case of a linear or MoE backend runs."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from core.api import LinearNeed
+from core.checks.causes import blaming, bucket_counts, check_each_count
+from core.checks.formats import check_round_trip
+from core.checks.sharing import check_results_last, check_two_layers
+from core.testing.design import Case
+from core.testing.kernels import Check, is_thorough, matrix_case, replay_name
+
+_SMALLEST_TILE = 16
+
+
+def matrix_checks(kernel: Any, case: Case) -> Iterator[Check]:
+    """The format's own check comes first, before a layer is made: its faults would be blamed on the kernel."""
+    need, machine = kernel.need, case.design.machine
+    is_linear, (small, large) = isinstance(need, LinearNeed), machine.batch_sizes
+    shape = (need.rows, need.columns) if is_linear else (need.hidden, need.intermediate)
+    stored, layer = machine.registry.formats[need.weight_format], cache(partial(matrix_case, kernel, case))
+
+    def check(tokens: int, replay: bool = False) -> None:
+        layer().check(tokens, replay)
+
+    def few_tokens(tokens: int) -> None:
+        """If the first rows of the weights come out right, say where the wrong ones begin."""
+        try:
+            check(tokens)
+        except AssertionError as error:
+            with suppress(Exception):
+                if (wrong := layer().wrong_outputs(small)) and wrong[0] >= _SMALLEST_TILE:
+                    error.add_note(f"the result is wrong only past the first {wrong[0]:,} rows of the weights")
+            raise
+
+    def many_tokens() -> None:
+        with blaming(f"it is right for {small} tokens, but not for {large:,}", partial(check, small)):
+            check(large)
+
+    def large_values() -> None:
+        what = "large activations" if is_linear else "large router logits, whose exponentials overflow or vanish"
+        with blaming(f"it is wrong only for {what}", partial(check, small)):
+            layer().check_on(layer().large_inputs(small))
+
+    def results_last() -> None:
+        for tokens in (1, small, *[large] * case.has_large_batches):
+            check_results_last(layer(), tokens)
+
+    def every_bucket() -> None:
+        most, _ = machine.largest_batch
+        check_each_count(bucket_counts(most), "tokens", layer().checker_up_to(most))
+
+    yield "quantize and dequantize agree", partial(check_round_trip, stored, kernel.context, *shape)
+    for name, tokens in {"one token": 1, "no tokens": 0, f"{small} tokens": small}.items():
+        yield name, partial(few_tokens, tokens)
+    yield f"{large:,} tokens", many_tokens
+    if replay := replay_name(case):
+        yield replay, partial(check, small, replay=True)
+    if case.has_large_batches:
+        yield "every bucket of token counts", every_bucket
+    if is_thorough(case):
+        yield "large activations" if is_linear else "large router logits", large_values
+        yield "results outlast later calls", results_last
+        # Last, since a kernel that fails it has lost the first layer.
+        yield "two layers on one kernel", lambda: check_two_layers(layer(), partial(layer, 1), small)

@@ -1,0 +1,19 @@
+"""What the tests of planted faults share."""
+
+from core.testing import verify
+
+# Fewer claims make fewer cases.
+NARROW = '{"float32", "float16", "bfloat16"}', '"float32"'
+SMALL_HEADS = *NARROW, "head_dim=ANY", "head_dim=8", "kv_heads=ANY", "kv_heads=1"
+LINEAR = "        return linear(x, matrix, bias)\n"
+
+
+def failures(name, **selection):
+    """The claims that failed, and the simplest case that did."""
+    ((offer,),) = [report.offers for report in verify(name, **selection)]
+    assert offer.failures
+    return {claim.name: claim.values for claim in offer.claims if claim.status == "failed"}, offer.failures[0]
+
+
+def failed_checks(failed):
+    return {claim for claim, values in failed.items() if not values}
