@@ -44,8 +44,8 @@ class Registry:
     """The flags of plugins that were skipped, where they are known, each with its plugin's entry in `failures`."""
     yielded: tuple[str, ...]
     """A note on each of this project's newer names that gave way to a plugin's."""
-    owners: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """The plugin that declared each name, by keys such as `("weight format", "nvfp4")` and `("KV layout", "paged")`."""
+    owners: Mapping[Claim, str] = field(default_factory=dict)
+    """The plugin that declared each name."""
 
     def of_kind(self, kind: Kind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]

@@ -214,9 +214,9 @@ class Design:
         pools, machine = {name: each.pool for name, each in self.choices.items()}, self.machine
         together = [name for name in ("phase", "variant", "kv_layout") if name in pools]
         settings = [dict(zip(together, each, strict=True)) for each in product(*(pools[name] for name in together))]
-        if not machine.has_gpu and not machine.interprets:
+        if not machine.has_gpu and not machine.interprets and self.installed.kind != "speculative":
             listed = ["weight_format"] * isinstance(self._accepted.get("weight_format"), OneOf)
-            apart = [name for name in ("dtype", "kv_dtype", "mask", "draft_kind", *listed) if name in pools]
+            apart = [name for name in ("dtype", "kv_dtype", "mask", *listed) if name in pools]
             settings += [{name: value} for name in apart for value in pools[name]]
         goals = []
         for setting in (each for each in settings if self.nearest([Goal(BATCHES, "large", each)])):

@@ -23,6 +23,7 @@ from core.api import (
     PagedKVCache,
     QuantBackend,
 )
+from core.planning.clashes import Claim
 from core.planning.registry import CORE_DISTRIBUTION, Installed, Registry, discover
 
 _FLOATS = {"float32", "float16", "bfloat16"}
@@ -101,11 +102,11 @@ def _storage(registry: Registry) -> Iterator[Storage]:
         offer = Offer(device=ANY, dtype=_FLOATS, weight_format=name, rows=ANY, columns=ANY)
         factory = registry.named("quant:torch")[0].backend.factory
         linear = QuantBackend(name=name, priority=0, offers=[offer], factory=factory)
-        yield Storage(linear, registry.owners.get(("weight format", name), ""))
+        yield Storage(linear, registry.owners.get(Claim("format", name), ""))
     for name, layout in registry.layouts.items():
         offers = list(_layout_offers(layout))
         attention = AttentionBackend(name=name, priority=0, offers=offers, factory=f"{__name__}:make_reader")
-        yield Storage(attention, registry.owners.get(("KV layout", name), ""))
+        yield Storage(attention, registry.owners.get(Claim("layout", name), ""))
 
 
 def _layout_offers(layout: KVLayout) -> Iterator[Offer]:
