@@ -113,5 +113,5 @@ class _Trials:
             partial(check_each_count, bucket_counts(sequences), "sequences", of_sequences),
         )
         if phase != "decode":
-            counts = bucket_counts(tokens) if phase == "prefill" else bucket_counts(_MOST_GUESSES)[1:]  # Never just one.
+            counts = bucket_counts(tokens) if phase == "prefill" else bucket_counts(_MOST_GUESSES)[1:]  # Never one.
             yield "every bucket of token counts", partial(check_each_count, counts, "tokens", of_queries)
