@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from core.planning.wording import counted
 from core.testing.design import Case, Design
+from core.testing.traits import WIDE
 from core.testing.trials import Outcome, Outcomes, Status, verdict
 
 Results = Sequence[tuple[Case, Outcomes]]
@@ -74,15 +76,16 @@ class Report(Struct, frozen=True):
 def judge_offer(design: Design, results: Results, whole: bool) -> OfferReport:
     """Unless the `whole` offer was to be tried, values that no case had go unmentioned."""
     failed = sorted((each for each in results if verdict(each[1]) == "failed"), key=lambda each: len(str(each[0])))
+    passed = [case for case, outcomes in results if verdict(outcomes) == "passed"]
     rows: dict[tuple[str, Status, str], list[str]] = {}
     for name, value, outcome in [*_values(design, results, whole), *_checks(results)]:
         rows.setdefault((name, outcome.status, outcome.detail), []).extend([] if value is None else [str(value)])
     return OfferReport(
         design.number,
         design.offer.summary,
-        passed=sum(verdict(outcomes) == "passed" for _, outcomes in results),
+        passed=len(passed),
         claims=[Claim(name, status, values, reason) for (name, status, reason), values in rows.items()],
-        failures=[first_failure(*each) for each in failed],
+        failures=[_with_sizes(first_failure(*each), each[0], passed) for each in failed],
     )
 
 
@@ -92,6 +95,17 @@ def first_failure(case: Case, outcomes: Outcomes) -> Failure:
     where = " --interpret" if machine.interprets else "" if machine.has_gpu else " --device cpu"
     words = [case.design.installed.id, "--offer", str(case.design.number), "--case", case.differences]
     return Failure(check, outcome.detail, f"core verify {shlex.join(words)}{where}")
+
+
+def _with_sizes(failure: Failure, case: Case, passed: Sequence[Case]) -> Failure:
+    """Add to a failure's message each dimension in which its layer is larger than any that passed."""
+    largest = {name: max(each.values[name] for each in passed) for name in WIDE if passed and name in case.values}
+    notes = [
+        f"it fails with {name} {case.values[name]:,}, and the largest that passed is {size:,}"
+        for name, size in largest.items()
+        if case.values[name] > size > 0
+    ]
+    return replace(failure, message="\n".join([failure.message, *notes]))
 
 
 def _values(design: Design, results: Results, whole: bool) -> Iterator[tuple[str, Any, Outcome]]:

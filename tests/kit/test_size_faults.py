@@ -19,8 +19,8 @@ def spoilt(statement):
 @pytest.mark.parametrize(
     ("statement", "blamed", "cause"),
     [
-        ("out[:, 512:] = 0", "rows", "wrong only past the first 512 rows of the weights"),
-        ("out = linear(x[:, :1024], matrix[:, :1024], bias)", "columns", "differ from the reference"),
+        ("out[:, 512:] = 0", "one token", "wrong only past the first 512 rows of the weights"),
+        ("out = linear(x[:, :1024], matrix[:, :1024], bias)", "columns", "and the largest that passed is 328"),
         ("out[512:] = 0", "1,031 tokens", "token 512 has"),
         ("out *= 1 + (33 <= len(x) <= 64)", "batches", "wrong for 33, 48, 64 tokens, and right for the other counts"),
         ("out *= 1 + (len(x) > 1536)", "batches", "wrong for 2048 tokens"),
@@ -30,7 +30,7 @@ def spoilt(statement):
 def test_a_linear_kernel_and_the_command_that_repeats_its_failure(scaffold, statement, blamed, cause):
     failed, first = failures(name := scaffold("quant", *UNQUANTIZED, LINEAR, spoilt(statement)))
     assert blamed in failed and cause in first.message
-    assert cause in failures(name, case=shlex.split(first.command)[6])[1].message
+    assert first.message.startswith(failures(name, case=shlex.split(first.command)[6])[1].message)
 
 
 @pytest.mark.parametrize(
