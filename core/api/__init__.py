@@ -20,11 +20,9 @@ from core.api.declarations import (
     Backend,
     Flag,
     KnownDefect,
-    Library,
     MoEBackend,
     QuantBackend,
     SpeculativeBackend,
-    Tool,
 )
 from core.api.hooks import hookimpl
 from core.api.linear import LinearKernel, Weights
@@ -46,6 +44,7 @@ from core.api.needs import (
     Variant,
 )
 from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
+from core.api.requirements import Library, Tool
 from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
 from core.api.speculative import Chunks, DraftModel, Guesses, Requests, SpeculativeWorker, Verified
 from core.api.storage import (

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
 from textwrap import shorten
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec.structs import fields
 
 from core.api.needs import CPU, GPUS, Need
-
-if TYPE_CHECKING:
-    from core.api.declarations import Library, Tool
+from core.api.requirements import Library, Tool
 
 GraphSupport = Literal["none", "host_planned", "device_lengths"]
 """Whether `run` can be captured in a CUDA graph, and whether a replay needs exact lengths on the host."""
@@ -128,7 +126,7 @@ class Offer:
         has_run_on: Set[str] | None = None,
         workspace_bytes: int | None = None,
         when: Mapping[str, object] | None = None,
-        requires: "Sequence[Library | Tool]" = (),
+        requires: Sequence[Library | Tool] = (),
         **traits: object,
     ) -> None:
         self.graph = graph

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from core.api import AttentionNeed, HostBatch, Phase, Role
-from core.engine.prefix_cache import Ints
+from core.engine.step import Ints
 from core.plan import Binding, Plan
 
 

@@ -20,6 +20,7 @@ from core.engine.loop import EngineLoop
 from core.engine.probe import OnProbe, Prober
 from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
+from core.engine.speculation.cycle import Cycle
 from core.engine.stopwatch import Stopwatch
 from core.engine.tuned import TunedChoices
 from core.engine.warm_up import warm_up_and_measure
@@ -72,7 +73,8 @@ def build(
             taken = (_allocated(plan) - held) / 2**30
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
-        make_runner = partial(Runner, plan, context, ops, model, draft, towers, kernels)
+        speculative = partial(Cycle, plan, plan.speculation, context, draft) if plan.speculation else None
+        make_runner = partial(Runner, plan, context, ops, model, speculative, towers, kernels)
         room = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
         # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed

@@ -1,6 +1,6 @@
 import numpy as np
 
-from core.engine.prefix_cache import Ints
+from core.engine.step import Ints
 
 NULL_PAGE = 0
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.engine.prefix_cache import Ints
-from core.engine.step import NULL_ROW
+from core.engine.step import NULL_ROW, Ints
 from core.engine.transfer import upload
 from core.progress import progress
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from core.engine.free_list import FreeList
-from core.engine.prefix_cache import Ints, Keys, Node, PrefixCache
+from core.engine.prefix_cache import Keys, Node, PrefixCache
 from core.engine.sliding import TwinPool
+from core.engine.step import Ints
 
 
 @dataclass(slots=True)

@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int32]
+from core.engine.step import Ints
+
 Keys = NDArray[np.int32 | np.int64]
 """Tokens, or whatever else stands for what a position holds."""
 _NONE: Ints = np.empty(0, np.int32)

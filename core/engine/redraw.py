@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from core.engine.launched import Sampled
-from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
 from core.engine.sequences import DeviceSequences
 from core.engine.speculation.acceptance import follow
+from core.engine.step import Ints
 from core.engine.transfer import upload, upload_ints
 
 _NO_GUESS = -1

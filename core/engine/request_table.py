@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from core.engine.prefix_cache import Ints, Keys
-from core.engine.step import NO_LOGPROBS, NULL_ROW
+from core.engine.prefix_cache import Keys
+from core.engine.step import NO_LOGPROBS, NULL_ROW, Ints
 from core.messages import Media, Request
 from core.plan import Plan
 

@@ -15,13 +15,12 @@ from core.engine.launched import Launched, Sampled, Started
 from core.engine.logprobs import PendingLogprobs
 from core.engine.media import MediaEmbedder, Towers
 from core.engine.piecewise import PiecewiseGraphs
-from core.engine.prefix_cache import Ints
 from core.engine.sampler import Sampler
 from core.engine.sequences import Caches, DeviceSequences
-from core.engine.speculation.cycle import Cycle
-from core.engine.step import SCORED_AT_ONCE, Step
+from core.engine.speculative import MakeSpeculativeDecode
+from core.engine.step import SCORED_AT_ONCE, Ints, Step
 from core.engine.transfer import upload, upload_ints
-from core.layers.batch import DraftNetwork, LanguageModel
+from core.layers.batch import LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
 
@@ -35,7 +34,7 @@ class Runner:
         context: BuildContext,
         ops: Ops,
         model: LanguageModel,
-        draft: DraftNetwork | None,
+        make_speculative: MakeSpeculativeDecode | None,
         towers: Towers,
         kernels: Mapping[Binding, Any],
         *,
@@ -57,10 +56,10 @@ class Runner:
         self._cycle = None
         self._caches = [list(group.values()) for group in caches]
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
-        if plan.speculation:
+        if make_speculative:
             caches = _allocate_caches(plan, "draft", context, pages)
             self._caches[0] += caches[0].values()  # No draft has a window.
-            self._cycle = Cycle(plan, plan.speculation, context, self._forward, self._planner, draft, caches)
+            self._cycle = make_speculative(self._forward, self._planner, caches)
         decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
         self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
 

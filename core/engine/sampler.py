@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from core.api import BuildContext
-from core.engine.prefix_cache import Ints
-from core.engine.step import Admission
+from core.engine.step import Admission, Ints
 from core.engine.transfer import upload
 from core.ops import Ops
 from core.ops import sampling_tables as column

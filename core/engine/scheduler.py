@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from core.engine.page_pool import Lease, PagePool
-from core.engine.prefix_cache import Ints, Keys
+from core.engine.prefix_cache import Keys
 from core.engine.request_table import RequestTable
 from core.engine.sliding import TwinPool, Windows
-from core.engine.step import Admission, Chunk, PromptScoring, Step, StepResult
+from core.engine.step import Admission, Chunk, Ints, PromptScoring, Step, StepResult
 from core.engine.totals import Totals
 from core.messages import Details, FinishReason, Request, Status, StepOutput
 from core.plan import KVCost, Plan

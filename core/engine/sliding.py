@@ -9,8 +9,8 @@ from collections import OrderedDict
 import numpy as np
 
 from core.engine.free_list import NULL_PAGE, FreeList
-from core.engine.prefix_cache import Ints
 from core.engine.request_table import RequestTable
+from core.engine.step import Ints
 
 
 class TwinPool:

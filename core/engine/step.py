@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 
-from core.engine.prefix_cache import Ints
+import numpy as np
+from numpy.typing import NDArray
+
 from core.messages import Logprob, Media
 from core.sampling import SamplingParams
 
+Ints = NDArray[np.int32]
 NULL_ROW = 0
 """The row of padding. Its page table holds only the null page."""
 NO_LOGPROBS = -1

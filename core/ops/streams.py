@@ -43,11 +43,3 @@ class Streams:
 
     def _route(self, x: Tensor) -> Tensor:
         return torch.tanh(linear(rms_norm(x, self.router_gains, self.eps), self.router) / x.shape[1])
-
-
-def streams_class(fused: bool) -> type[Streams]:
-    if not fused:
-        return Streams
-    from core.ops.fused.streams import FusedStreams
-
-    return FusedStreams

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from core.ops.streams import streams_class
+from core.models.gemma.nano import streams_class
 from core.testing import assert_close
 from tests.support.compilation import assert_compiles
 from tests.support.kernels import DEVICE, HALF

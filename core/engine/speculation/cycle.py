@@ -10,11 +10,10 @@ from torch import Tensor
 from core.api import BuildContext, Chunks, SpeculativeWorker, Verified
 from core.engine.attention_planner import AttentionPlanner
 from core.engine.forward import Forward, Forwarded, PrefillInputs
-from core.engine.prefix_cache import Ints
 from core.engine.sequences import Caches
 from core.engine.speculation.acceptance import ancestry, follow
 from core.engine.speculation.extension import Draft, Extender
-from core.engine.step import Admission, Chunk
+from core.engine.step import Admission, Chunk, Ints
 from core.engine.transfer import upload, upload_ints
 from core.layers.batch import DraftNetwork
 from core.plan import Plan, SpeculationPlan
@@ -26,9 +25,9 @@ class Cycle:
         plan: Plan,
         speculation: SpeculationPlan,
         context: BuildContext,
+        network: DraftNetwork | None,
         forward: Forward,
         planner: AttentionPlanner,
-        network: DraftNetwork | None,
         draft_caches: Caches,
     ) -> None:
         self._need = speculation.need

@@ -12,7 +12,7 @@ from core.layers.builder import Builder
 from core.models.gemma.description import Embedder, read_embedders
 from core.models.gemma.modules import FeedForward, Gemma, Parts, SelfAttention
 from core.models.gemma.shape import NanoShape, read_nano_shape
-from core.ops.streams import streams_class
+from core.ops.streams import Streams
 
 
 class Layer:
@@ -125,3 +125,12 @@ def _at_first_ones_size(streams: Sequence[Tensor]) -> Tensor:
     sizes = torch.linalg.vector_norm(stacked, dim=2, keepdim=True, dtype=torch.float32) * stacked.shape[2] ** -0.5
     stacked[:, 1:].mul_(sizes[:, :1] / sizes[:, 1:].clamp(min=1e-5**0.5))
     return stacked
+
+
+def streams_class(fused: bool) -> type[Streams]:
+    """Chooses between the plain and the Triton implementation. Triton is imported only if it is chosen."""
+    if not fused:
+        return Streams
+    from core.ops.fused.streams import FusedStreams
+
+    return FusedStreams
