@@ -18,9 +18,9 @@ from msgspec.structs import replace
 from serving import ALPHABET, tiny_model
 
 from core import Engine, SamplingParams, embedded
-from core.engine.build import build
-from core.engine.forward import Forward, Forwarded, PrefillInputs
-from core.engine.loop import EngineLoop
+from core.engine.runner.forward import Forward, Forwarded, PrefillInputs
+from core.engine.worker.build import build
+from core.engine.worker.loop import EngineLoop
 from core.messages import Request
 
 RUNNING, ROUNDS = 16, 2

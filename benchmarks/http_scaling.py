@@ -20,12 +20,12 @@ from serving import tiny_model
 from tokenizers.pre_tokenizers import ByteLevel
 
 from core.messages import Command, Details, Event, Request, StepOutput
-from core.planning.registry import discover
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
-from core.planning.verdict import judge
-from core.server.app import make_app
-from core.server.dispatcher import Dispatcher
-from core.server.service import Service
+from core.server.client.dispatcher import Dispatcher
+from core.server.client.service import Service
+from core.server.protocols.app import make_app
 from core.text.frontend import Frontend, TextSettings
 
 WORDS = ["the", "request", "is", "naïve", "and", "its", "reply", "long,"]

@@ -21,16 +21,16 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from core import SamplingParams
 from core.bench.workload import Workload
 from core.cli.arguments import read_invocation
-from core.engine.build import build
-from core.engine.launched import Launched, Started
-from core.engine.loop import EngineLoop
-from core.engine.runner import Runner
+from core.engine.runner.launched import Launched, Started
+from core.engine.runner.runner import Runner
 from core.engine.step import Step, StepResult
+from core.engine.worker.build import build
+from core.engine.worker.loop import EngineLoop
 from core.messages import Request
 from core.plan import Plan
-from core.planning.registry import discover
-from core.planning.report import to_text
-from core.planning.verdict import judge
+from core.planning.explain.report import to_text
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import discover
 from core.planning.wording import table
 
 IDLE = "(idle)"

@@ -1,23 +1,30 @@
 """An LLM inference server that negotiates its backends before any weights load."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from core.messages import sampling_params as sampling
+from core.plan import description
 
 if TYPE_CHECKING:
     from core.embedded import Engine
     from core.errors import CoreError, RequestError
-    from core.sampling import SamplingParams
+    from core.messages.sampling_params import SamplingParams
     from core.text.generation import Output
 
 __version__ = "0.1.0"
 __all__ = ["CoreError", "Engine", "Output", "RequestError", "SamplingParams"]
+
+# Release 0.1.0 defined public classes in these two modules, so imports and pickles may still name them.
+sys.modules.update({"core.description": description, "core.sampling": sampling})
 
 _HOMES = {
     "CoreError": "core.errors",
     "Engine": "core.embedded",
     "Output": "core.text.generation",
     "RequestError": "core.errors",
-    "SamplingParams": "core.sampling",
+    "SamplingParams": "core.messages.sampling_params",
 }
 
 

@@ -7,18 +7,18 @@ from typing import Any
 import msgspec
 
 from core.chat.conversation import Conversation
-from core.engine.build import build
+from core.engine.worker.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
-from core.paths import add_scripts_to_path
+from core.messages.sampling_params import SamplingParams, token_ids
 from core.plan import Plan
-from core.planning.registry import discover
-from core.planning.report import to_text
+from core.planning.explain.report import to_text
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import discover
 from core.planning.settings import PLAN_ONLY, make_settings
-from core.planning.verdict import judge
-from core.sampling import SamplingParams, token_ids
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
+from core.utils.paths import add_scripts_to_path
 
 Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""

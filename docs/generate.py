@@ -9,7 +9,7 @@ import msgspec
 
 from core.api import CPU, GPUS, OneOf
 from core.cli.plugins import listed
-from core.planning.registry import Installed, discover
+from core.planning.inputs.registry import Installed, discover
 from core.testing.reports import Claim, Report
 from docs import chart
 

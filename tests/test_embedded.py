@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from core import CoreError, Engine, RequestError, SamplingParams
-from core.engine.runner import Runner
+from core.engine.runner.runner import Runner
 from core.errors import RefusedError, UsageError
 from tests.support.checkpoints import VOCAB
 from tests.support.oracle import assert_matches, greedy, random_prompt

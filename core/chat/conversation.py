@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from core.description import Modality
 from core.errors import RequestError
+from core.plan.description import Modality
 
 # Wider than OpenAI's rule, since tool servers put dots, colons and slashes in names. None needs escaping in a call.
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]

@@ -1,5 +1,5 @@
 from core.errors import UsageError
-from core.paths import typed_path
+from core.utils.paths import typed_path
 
 
 def read_template(path: str) -> str:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
 from core.checkpoint.loader import Fill, Index
-from core.description import Matrix, ModelDescription, Part
 from core.errors import CheckpointError
 from core.plan import WeightsPlan
+from core.plan.description import Matrix, ModelDescription, Part
 
 # Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
 _STRIPS = 16

@@ -14,7 +14,7 @@ from core.checkpoint.pickled import PICKLED
 from core.checkpoint.source import fetch
 from core.errors import CheckpointError
 from core.plan import WeightsPlan
-from core.progress import progress
+from core.utils.progress import progress
 
 Index = tuple[int | slice, ...]
 

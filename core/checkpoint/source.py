@@ -12,8 +12,8 @@ from importlib import import_module
 from pathlib import Path
 
 from core.errors import CheckpointError
-from core.paths import typed_path
 from core.plan import Source
+from core.utils.paths import typed_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FETCHING = threading.Lock()

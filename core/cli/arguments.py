@@ -13,11 +13,11 @@ from core.cli import translation
 from core.cli.flags import GRAPH_SIZES, Flags, Given
 from core.cli.pasted import UNSET, Pasted, read_pasted
 from core.errors import UsageError
-from core.planning.files import read_text
-from core.planning.providers import flags_of_absent_plugins
-from core.planning.registry import Registry
+from core.planning.explain.result import Leftovers
+from core.planning.inputs.files import read_text
+from core.planning.inputs.providers import flags_of_absent_plugins
+from core.planning.inputs.registry import Registry
 from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLE, PLAN_ONLY, Settings, flag, make_settings, setting_infos
-from core.planning.verdict import Leftovers
 
 _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if not each.to_serve}
 

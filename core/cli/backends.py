@@ -8,7 +8,7 @@ from typing import get_args
 from core.api import Kind
 from core.cli.numbers import positive
 from core.cli.plugins import describe_plugins
-from core.planning.registry import Registry
+from core.planning.inputs.registry import Registry
 
 
 def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) -> None:

@@ -8,7 +8,7 @@ import yaml
 
 from core.cli.flags import Flags, Given
 from core.errors import UsageError
-from core.planning.files import UNDECODED, read_text
+from core.planning.inputs.files import UNDECODED, read_text
 
 
 def read_config(path: str, flags: Flags) -> list[Given]:

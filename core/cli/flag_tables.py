@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from core.cli.sglang_flags import FOREIGN, GROUPS, LACKED_VALUES, Foreign
 from core.cli.translation import IDLE_VARIABLES, SETTING_VARIABLES
-from core.planning.providers import PROVIDERS
+from core.planning.inputs.providers import PROVIDERS
 from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
 
 _INTRODUCTION = """\

@@ -8,8 +8,8 @@ from typing import Literal
 from core.cli.abbreviations import released_spellings
 from core.cli.sglang_flags import FOREIGN, Foreign, family_of
 from core.errors import UsageError
-from core.planning.providers import flags_of_absent_plugins
-from core.planning.registry import Registry
+from core.planning.inputs.providers import flags_of_absent_plugins
+from core.planning.inputs.registry import Registry
 from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
 from core.planning.wording import some, suggestion
 

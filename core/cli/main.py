@@ -13,8 +13,8 @@ from core.cli.bench import add_bench_command
 from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
-from core.paths import add_scripts_to_path
-from core.planning.registry import Registry, discover
+from core.planning.inputs.registry import Registry, discover
+from core.utils.paths import add_scripts_to_path
 
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
 _MODEL_COMMANDS = {

@@ -10,7 +10,7 @@ from string import Template
 
 from core.api import API_VERSION, Kind
 from core.errors import CoreError, UsageError
-from core.planning.registry import Registry
+from core.planning.inputs.registry import Registry
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
 _PINS = {

@@ -7,14 +7,14 @@ from core import __version__
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import UsageError
-from core.planning.changes import changes_since
-from core.planning.env_report import write_report
-from core.planning.host import inspect_host
-from core.planning.record import SCHEMA, read_saved
-from core.planning.registry import Registry
-from core.planning.report import changes_text, plan_arguments, to_json, to_text
-from core.planning.survey import ALL, survey, survey_text
-from core.planning.verdict import judge
+from core.planning.explain.changes import changes_since
+from core.planning.explain.record import SCHEMA, read_saved
+from core.planning.explain.report import changes_text, plan_arguments, to_json, to_text
+from core.planning.explain.result import judge
+from core.planning.explain.survey import ALL, survey, survey_text
+from core.planning.inputs.env_report import write_report
+from core.planning.inputs.host import inspect_host
+from core.planning.inputs.registry import Registry
 
 
 def plan(asked: Invocation, registry: Registry) -> bool:

@@ -4,13 +4,13 @@ from contextlib import nullcontext
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, ProbeError, RefusedError, UsageError
-from core.planning.pins import read_pins
+from core.planning.explain.report import command, to_text
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import Registry
 from core.planning.problems import Edit
-from core.planning.registry import Registry
-from core.planning.report import command, to_text
-from core.planning.verdict import judge
+from core.planning.solve.pins import read_pins
 from core.server.addresses import listen
-from core.server.run import run_server
+from core.server.launch.run import run_server
 
 
 def serve(asked: Invocation, registry: Registry) -> None:

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 
-from core.planning.report import UNWRAPPED
+from core.planning.explain.report import UNWRAPPED
 
 _NARROWEST, _WIDEST = 60, 120
 _STYLES = {"Servable": "1;32", "Refused": "1;31"}

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, RefusedError, UsageError
-from core.paths import typed_path
-from core.planning.hardware import GIB, Device
-from core.planning.host import usable_cores
-from core.planning.registry import Registry
-from core.planning.report import to_text
-from core.planning.tuning import FLAG, SCHEMA, Table, read_table
-from core.planning.verdict import Judge
+from core.planning.explain.report import to_text
+from core.planning.explain.result import Judge
+from core.planning.inputs.hardware import GIB, Device
+from core.planning.inputs.host import usable_cores
+from core.planning.inputs.registry import Registry
+from core.planning.inputs.tuning import FLAG, SCHEMA, Table, read_table
 from core.planning.wording import counted
 from core.tuning.search import Finding, rounds_by_shape, search
+from core.utils.paths import typed_path
 
 _MOST_JOBS = 16
 _MEMORY_OF_A_JOB = 6 * GIB

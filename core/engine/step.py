@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.messages import Logprob, Media
-from core.sampling import SamplingParams
+from core.messages.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
 NULL_ROW = 0

@@ -13,7 +13,7 @@ import msgspec
 
 from core.errors import RequestError
 from core.grammar.lark import ANSWER
-from core.sampling import MAX_GRAMMAR_LENGTH, SamplingParams
+from core.messages.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 
 _PATIENCE_S = 30
 _REMEMBERED = 64

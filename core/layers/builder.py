@@ -7,13 +7,16 @@ from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
 from core.checkpoint.assembly import Assembler, Share
-from core.description import ModelDescription
+from core.layers.attention import Attention, LatentAttention
+from core.layers.experts import Experts
 from core.layers.groups import Ranks
-from core.layers.shells import AddNorm, Attention, Experts, LatentAttention, Linear, Norm
+from core.layers.linear import Linear
+from core.layers.norm import AddNorm, Norm
 from core.layers.sparse import SparseAttention
 from core.layers.vocabulary import Embedding, Head
 from core.ops import Ops
 from core.plan import Binding
+from core.plan.description import ModelDescription
 
 
 class Builder:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core.api import IndexQueries, Phase, SparseMLACache, SparseMLAKernel, SparseTransform
 from core.layers.batch import Batch, Span
-from core.layers.shells import Linear
+from core.layers.linear import Linear
 
 
 @dataclass(frozen=True, slots=True)

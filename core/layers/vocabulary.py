@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from core.layers.groups import Group
-from core.layers.shells import Linear
+from core.layers.linear import Linear
 
 
 class Embedding:

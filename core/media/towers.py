@@ -9,10 +9,10 @@ from torch import Tensor
 
 from core.api import BuildContext
 from core.checkpoint.loader import Fill
-from core.description import Modality, ModelDescription, Tower
 from core.errors import CheckpointError, CoreError
 from core.media.formats import FRAMES_PER_SECOND, IMAGE_SIDE, MEL_BINS, MOST_SECONDS
 from core.models.gemma.nano import TowerEmbedding
+from core.plan.description import Modality, ModelDescription, Tower
 
 
 class Encoder(ABC):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core.layers.batch import Batch
 from core.layers.builder import Builder
-from core.layers.shells import AddNorm
+from core.layers.norm import AddNorm
 from core.models.sites import layer_name
 
 SelfAttention = Callable[[Tensor, Batch], Tensor]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from core.checkpoint.config import Config, Count
-from core.description import (
+from core.plan.description import (
     EXPERT,
     AttentionSite,
     Cut,

@@ -1,6 +1,6 @@
 """The conformance kit: cases made from a backend's own offers, and the checks behind them for cases of your own."""
 
-from core.checks import (
+from core.kernel_checks import (
     AttentionCase,
     Codec,
     LinearCase,

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from core.api import AttentionNeed
-from core.checks.causes import NotRun, blaming, bucket_counts, check_each_count
-from core.checks.paged import USUAL, Variation
-from core.checks.sharing import check_host_batch_is_copied, check_one_plan
+from core.kernel_checks.causes import NotRun, blaming, bucket_counts, check_each_count
+from core.kernel_checks.paged import USUAL, Variation
+from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_plan
 from core.testing.design import Case
 from core.testing.kernels import Check, Shapes, is_thorough, paged_case, replay_name
 from core.testing.layout_trials import FAR_SLOTS, LayoutTrials, checks_layout

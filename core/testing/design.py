@@ -13,7 +13,7 @@ from typing import Any
 from core.api import E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
 from core.api.offers import Accepted, Mismatch, neutral_values
 from core.errors import UsageError
-from core.planning.registry import Installed
+from core.planning.inputs.registry import Installed
 from core.planning.wording import suggestion
 from core.testing.machine import Machine
 from core.testing.shapes import hides, is_possible

@@ -5,8 +5,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from core.api import GPUS, AttentionNeed, LinearNeed
-from core.checks import AttentionCase, LinearCase, MoECase, SparseCase
-from core.checks.paged import USUAL, MakeCache, PagedCase, Variation
+from core.kernel_checks import AttentionCase, LinearCase, MoECase, SparseCase
+from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
 from core.testing.design import Case
 from core.testing.machine import Machine
 

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from core.api import LATENT, PAGED, AttentionNeed
-from core.checks.causes import blaming, bucket_counts, check_each_count
-from core.checks.layouts import LayoutCase
-from core.checks.paged import USUAL, Variation
-from core.checks.stored import moved_case, transformed_case
-from core.checks.transforms import Stage, Transforms, stages_of
+from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
+from core.kernel_checks.layouts import LayoutCase
+from core.kernel_checks.paged import USUAL, Variation
+from core.kernel_checks.stored import moved_case, transformed_case
+from core.kernel_checks.transforms import Stage, Transforms, stages_of
 from core.testing.design import Case
 from core.testing.kernels import Check, Shapes, cache_factory, is_thorough, paged_case
 

@@ -8,14 +8,14 @@ from typing import Any, Self
 import torch
 
 from core.api import CPU, GPUS, BuildContext, Offer
-from core.checks.matrices import ACTIVATIONS
 from core.errors import UsageError
+from core.kernel_checks.matrices import ACTIVATIONS
 from core.ops import load_ops
-from core.planning.declarations import libraries_of
-from core.planning.host import Host, find_host
-from core.planning.matching import unmet_requirements
-from core.planning.registry import Installed, Registry, discover
+from core.planning.inputs.declarations import libraries_of
+from core.planning.inputs.host import Host, find_host
+from core.planning.inputs.registry import Installed, Registry, discover
 from core.planning.settings import Settings
+from core.planning.solve.matching import unmet_requirements
 
 CONTEXT_LENGTH = 8192
 MOST_SEQUENCES = 128

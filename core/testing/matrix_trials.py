@@ -6,9 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 from core.api import LinearNeed
-from core.checks.causes import blaming, bucket_counts, check_each_count
-from core.checks.formats import check_round_trip
-from core.checks.sharing import check_results_last, check_two_layers
+from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
+from core.kernel_checks.formats import check_round_trip
+from core.kernel_checks.sharing import check_results_last, check_two_layers
 from core.testing.design import Case
 from core.testing.kernels import Check, is_thorough, matrix_case, replay_name
 

@@ -23,8 +23,8 @@ from core.api import (
     PagedKVCache,
     QuantBackend,
 )
-from core.planning.clashes import Claim
-from core.planning.registry import CORE_DISTRIBUTION, Installed, Registry, discover
+from core.planning.inputs.clashes import Claim
+from core.planning.inputs.registry import CORE_DISTRIBUTION, Installed, Registry, discover
 
 _FLOATS = {"float32", "float16", "bfloat16"}
 # A layout does not say which shapes it takes, so these are the commonest.

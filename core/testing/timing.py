@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from core.api import AttentionNeed, SpeculativeNeed
-from core.checks.timing import seconds_a_call
-from core.planning.matching import match
+from core.kernel_checks.timing import seconds_a_call
+from core.planning.solve.matching import match
 from core.testing.design import Case, Design
 from core.testing.kernels import make_kernel, matrix_case, paged_case
 from core.testing.trials import describe

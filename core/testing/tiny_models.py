@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import save_file
 
 from core.api import DraftKind
-from core.description import ModelDescription
 from core.errors import RefusedError
-from core.planning.registry import Registry
-from core.planning.report import to_text
+from core.plan.description import ModelDescription
+from core.planning.explain.report import to_text
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import Registry
 from core.planning.settings import make_settings
-from core.planning.verdict import judge
 
 _SHARED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 _LLAMA = _SHARED | {"architectures": ["LlamaForCausalLM"], "num_key_value_heads": 1, "num_hidden_layers": 2}

@@ -10,9 +10,9 @@ import torch
 from msgspec import Struct
 
 from core.api import AttentionNeed, SpeculativeNeed
-from core.checks.causes import NotRun
-from core.checks.guards import StrayWrite
-from core.planning.matching import match
+from core.kernel_checks.causes import NotRun
+from core.kernel_checks.guards import StrayWrite
+from core.planning.solve.matching import match
 from core.testing.attention_trials import attention_checks
 from core.testing.design import Case
 from core.testing.kernels import Check, make_kernel

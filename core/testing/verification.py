@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from core.errors import UsageError
-from core.planning.declarations import libraries_of
+from core.planning.inputs.declarations import libraries_of
 from core.testing import trials
 from core.testing.design import Case, Design
 from core.testing.machine import Machine

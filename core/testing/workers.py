@@ -13,10 +13,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from core.api import SpeculativeNeed
-from core.checks.causes import NotRun, blaming
 from core.embedded import Engine
-from core.planning.registry import CORE_DISTRIBUTION
-from core.sampling import SamplingParams
+from core.kernel_checks.causes import NotRun, blaming
+from core.messages.sampling_params import SamplingParams
+from core.planning.inputs.registry import CORE_DISTRIBUTION
 from core.testing.design import Case
 from core.testing.kernels import Check
 from core.testing.tiny_models import write_models

@@ -19,8 +19,8 @@ from core.errors import RequestError, UsageError
 from core.grammar.compiler import Compiler, Constraint
 from core.media.attachments import Attachment, MediaReader
 from core.messages import Media, Request, Vocabulary
+from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
-from core.sampling import SamplingParams
 from core.text import generation_config
 from core.text.generation import Generation
 from core.text.tokenizer import TOKENIZER_FILES, Tokenizer

@@ -7,8 +7,8 @@ import msgspec
 
 from core.checkpoint.config import read_json
 from core.errors import CheckpointError, RequestError
+from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
-from core.sampling import SamplingParams
 
 _NAME = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

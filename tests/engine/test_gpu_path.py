@@ -7,7 +7,7 @@ import torch
 
 from core import Engine, SamplingParams, embedded
 from core.backends.torch import linear, moe
-from core.engine.build import build
+from core.engine.worker.build import build
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
 from tests.support.quantized import QUANTIZED, write_quantized

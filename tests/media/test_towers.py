@@ -11,7 +11,7 @@ import torch
 from core import Engine
 from core.chat.conversation import Conversation
 from core.errors import CheckpointError, RefusedError, RequestError
-from core.planning import host
+from core.planning.inputs import host
 from core.text.frontend import Frontend, TextSettings
 from tests.support import ranks
 from tests.support.checkpoints import FAMILIES, without_timm

@@ -12,10 +12,10 @@ import pytest
 
 from core import SamplingParams
 from core.cli.arguments import read_invocation
-from core.planning.hardware import PROFILES
-from core.planning.registry import GROUP, collect, discover
-from core.planning.report import to_text
-from core.planning.verdict import judge
+from core.planning.explain.report import to_text
+from core.planning.explain.result import judge
+from core.planning.inputs.hardware import PROFILES
+from core.planning.inputs.registry import GROUP, collect, discover
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SPARSE
 from tests.support.checkpoints import FAMILIES
 from tests.support.drafts import PAIRS

@@ -12,7 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from core.server.access import warn_if_unguarded
+from core.server.protocols.access import warn_if_unguarded
 from tests.support.server import CONTEXT, Server, endless, error_of, wait_for
 
 KEY = "sk-open-sesame"

@@ -5,12 +5,12 @@ from threading import Barrier, BrokenBarrierError
 
 import torch
 
-from core.engine.build import build
+from core.engine.worker.build import build
 from core.layers.groups import Group, Ranks
-from core.planning.registry import discover
-from core.planning.report import to_text
+from core.planning.explain.report import to_text
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
-from core.planning.verdict import judge
 from core.text.frontend import Frontend, Prompt, TextSettings
 from tests.support.server import PATIENCE_S
 

@@ -18,11 +18,13 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from core import SamplingParams
 from core.api.kernels import launch
-from core.engine import build, launched, logprobs, piecewise
+from core.engine.runner import launched, piecewise
+from core.engine.sampling import logprobs
+from core.engine.worker import build
 from core.messages import Request
-from core.planning.registry import discover
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
-from core.planning.verdict import judge
 from tests.support.compilation import run_without_interpreter
 
 MULTIPROCESSORS, FREE_BYTES = 132, 100 * 2**30

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch, Chunks, Phase, Requests, Role
-from core.engine.attention_planner import AttentionPlanner
-from core.engine.sequences import Caches, DeviceSequences
+from core.engine.runner.attention_planner import AttentionPlanner
+from core.engine.runner.sequences import Caches, DeviceSequences
 from core.layers.batch import Batch, DraftNetwork, Span
 
 

@@ -5,9 +5,9 @@ from typing import Annotated
 from msgspec import Meta
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import AttentionSite, Cut, ModelDescription, Router
 from core.models.rope import Rope, read_rope
 from core.models.sites import Sites, layer_name
+from core.plan.description import AttentionSite, Cut, ModelDescription, Router
 
 V2, V3, V32 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
 

@@ -1,9 +1,9 @@
 from msgspec.structs import replace
 
 from core.checkpoint.config import Config
-from core.description import ModelDescription
 from core.models.deepseek.description import add_layer, read_shape
 from core.models.sites import Sites, layer_name
+from core.plan.description import ModelDescription
 
 
 def describe(config: Config) -> ModelDescription:

@@ -6,9 +6,9 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import Modality, ModelDescription, PlainTensor, Tower
 from core.models.gemma.shape import GemmaShape, NanoShape, has_towers, is_nano, read_nano_shape, read_shape
 from core.models.sites import Sites
+from core.plan.description import Modality, ModelDescription, PlainTensor, Tower
 
 ARCHITECTURES = (
     "Gemma3ForCausalLM",

@@ -10,8 +10,8 @@ from core.checkpoint.config import Config
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.layers.groups import Group
+from core.layers.norm import AddNorm, Norm
 from core.layers.rope import cos_sin_table
-from core.layers.shells import AddNorm, Norm
 from core.models.decoder import run_layers
 from core.models.gemma.description import find_root
 from core.models.gemma.shape import is_nano, read_shape

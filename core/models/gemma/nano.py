@@ -12,7 +12,7 @@ from core.layers.builder import Builder
 from core.models.gemma.description import Embedder, read_embedders
 from core.models.gemma.modules import FeedForward, Gemma, Parts, SelfAttention
 from core.models.gemma.shape import NanoShape, read_nano_shape
-from core.ops.streams import Streams
+from core.models.gemma.streams import Streams
 
 
 class Layer:
@@ -131,6 +131,6 @@ def streams_class(fused: bool) -> type[Streams]:
     """Chooses between the plain and the Triton implementation. Triton is imported only if it is chosen."""
     if not fused:
         return Streams
-    from core.ops.fused.streams import FusedStreams
+    from core.models.gemma.fused_streams import FusedStreams
 
     return FusedStreams

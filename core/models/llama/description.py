@@ -2,9 +2,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from core.checkpoint.config import Config, Count, Positive
-from core.description import EXPERT, ModelDescription, Router
 from core.models.rope import Rope, read_rope
 from core.models.sites import Heads, Sites, layer_name, read_sliding_layers
+from core.plan.description import EXPERT, ModelDescription, Router
 
 LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = (
     "LlamaForCausalLM",

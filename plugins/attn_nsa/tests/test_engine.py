@@ -1,11 +1,11 @@
-"""The whole model. `tests/engine/test_models.py` holds it against transformers on the host's own stack."""
+"""The whole model. `tests/models/test_models.py` holds it against transformers on the host's own stack."""
 
 import pytest
 import torch
 from msgspec.structs import replace
 
 from core import Engine, embedded
-from core.engine.build import build
+from core.engine.worker.build import build
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
@@ -20,7 +20,7 @@ def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
         return build(replace(plan, options=options, fused_ops=True, overlap=True))
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
-    monkeypatch.setattr("core.engine.probe._check_attention", lambda *arguments: None)  # Slow, interpreted.
+    monkeypatch.setattr("core.engine.worker.probe._check_attention", lambda *arguments: None)  # Slow, interpreted.
     model = write_checkpoint(tmp_path, "deepseek-v3.2", num_hidden_layers=1, index_topk=4)
     engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=7, page_size=4, **LIMITS)
     prompts = [random_prompt(4), random_prompt(9)]

@@ -1,0 +1,1 @@
+"""The model runner: turns a scheduled step into a forward pass, with or without CUDA graphs."""

@@ -1,0 +1,173 @@
+"""Starts steps on the device without waiting for them."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from core.api import AttentionNeed, BuildContext, KVCache, Role
+from core.engine.runner.attention_planner import AttentionPlanner
+from core.engine.runner.forward import Forward, PrefillInputs
+from core.engine.runner.graphs import DecodeGraphs
+from core.engine.runner.launched import Launched, Sampled, Started
+from core.engine.runner.media import MediaEmbedder, Towers
+from core.engine.runner.piecewise import PiecewiseGraphs
+from core.engine.runner.sequences import Caches, DeviceSequences
+from core.engine.runner.speculative import MakeSpeculativeDecode
+from core.engine.sampling.logprobs import PendingLogprobs
+from core.engine.sampling.sampler import Sampler
+from core.engine.step import SCORED_AT_ONCE, Ints, Step
+from core.engine.transfer import upload, upload_ints
+from core.layers.batch import LanguageModel
+from core.ops import Ops
+from core.plan import Binding, Plan
+
+_WIPED_AT_ONCE = 4096
+
+
+class Runner:
+    def __init__(
+        self,
+        plan: Plan,
+        context: BuildContext,
+        ops: Ops,
+        model: LanguageModel,
+        make_speculative: MakeSpeculativeDecode | None,
+        towers: Towers,
+        kernels: Mapping[Binding, Any],
+        *,
+        pages: int,
+        captures: bool,
+    ) -> None:
+        """`pages` does not count the null page."""
+        self._device = context.device
+        self._page_size = plan.kv.page_size
+        self._model = model
+        self._embed_media = MediaEmbedder(towers, context.device)
+        self._planner = AttentionPlanner(plan, kernels)
+        self.sampler = Sampler(context, ops, plan.model.vocab_size)
+        caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
+        self.sequences = DeviceSequences(plan, context, ops)
+        batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
+        piecewise = PiecewiseGraphs(token_counts, model, taps, self.sequences, caches)
+        self._forward = Forward(model, caches, taps, self.sequences, self.sampler, piecewise)
+        self._cycle = None
+        self._caches = [list(group.values()) for group in caches]
+        self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
+        if make_speculative:
+            caches = _allocate_caches(plan, "draft", context, pages)
+            self._caches[0] += caches[0].values()  # No draft has a window.
+            self._cycle = make_speculative(self._forward, self._planner, caches)
+        decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
+        self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
+
+    def launch(self, step: Step) -> Launched:
+        return self.start(step).download()
+
+    def start(self, step: Step) -> Started:
+        self.sampler.admit(step.admissions)
+        if any(step.wiped):
+            self._wipe(step.wiped)
+        if len(step.new_entries):
+            self._planner.page_tables.put(step.new_entries, step.new_pages)
+            entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
+            self._forward.state.page_tables.view(-1)[entries] = pages
+
+        parts, prompt_logprobs = [], {}
+        if self._cycle:
+            self._cycle.admit(step.admissions)
+            self._cycle.correct(step.decode_rows, step.decode_lengths)
+            # The cycle runs apart from the chunks, so that it keeps its graph.
+            if len(step.decode_rows) or step.peer_rows:
+                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
+                parts.append(Sampled(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
+                step = step.without_decoding()
+        elif not step.chunks:
+            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
+            parts.append(Sampled(step, tokens[:, None], lambda indices: logits[indices]))
+        if step.chunks:
+            if len(step.decode_rows):
+                self._plan_decode(step.decode_rows, step.decode_lengths, captured=False)
+            (decode_rows,), inputs = upload_ints([step.decode_rows], self._device), self._prepare_prefill(step)
+            result = self._forward(decode_rows, inputs)
+            prompt_logprobs = self._score_prompts(step, result.hidden_states)
+            parts.append(Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]))
+            if self._cycle:
+                self._cycle.after_prefill(step.chunks, inputs, result)
+        return Started(parts, prompt_logprobs)
+
+    def note_resampled(self, rows: Ints, counts: Tensor) -> None:
+        """Record what `redraw` returned for these rows, for the speculative worker if there is one."""
+        if self._cycle:
+            self._cycle.note_resampled(rows, counts)
+
+    def _wipe(self, wiped: tuple[list[int], ...]) -> None:
+        """Copy a page that is never written, since only its layout knows what a cache's bytes mean."""
+        for pages, caches, blank in zip(wiped, self._caches, self._blank_pages, strict=True):
+            slots = (np.array(pages, np.int64)[:, None] * self._page_size + np.arange(self._page_size)).flatten()
+            for start in range(0, len(slots), _WIPED_AT_ONCE):
+                destinations = upload(slots[start : start + _WIPED_AT_ONCE], self._device)
+                sources = destinations % self._page_size + blank * self._page_size
+                for cache in caches:
+                    cache.move(sources, destinations)
+
+    def _decode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        result = self._forward(rows, None)
+        return result.logits, result.tokens
+
+    def _plan_decode(self, rows: Ints, lengths: Ints, captured: bool) -> None:
+        self._planner.uniform("decode", rows, lengths, 1, captured)
+
+    def _prepare_prefill(self, step: Step) -> PrefillInputs:
+        rows, starts, lengths, is_last = np.array(
+            [(chunk.row, chunk.start, chunk.stop, chunk.is_last) for chunk in step.chunks], np.int32
+        ).T.copy()
+        counts = lengths - starts
+        query_starts = np.append(0, counts.cumsum()).astype(np.int32)
+        self._planner.prefill(rows, lengths, query_starts)
+
+        positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(counts)
+        pages = self._planner.page_tables[:, rows.repeat(counts), positions // self._page_size]
+        decoded, last = len(step.decode_rows), is_last.astype(bool)
+        arrays = {
+            "tokens": np.concatenate([chunk.tokens for chunk in step.chunks]),
+            "positions": positions,
+            "slots": (pages * self._page_size + positions % self._page_size).flatten(),
+            "rows": rows,
+            "lengths": lengths,
+            "query_starts": query_starts,
+            "sampled_indices": np.append(np.arange(decoded), decoded + query_starts[1:][last] - 1),
+            "sampled_rows": step.sampled_rows,
+            "sampled_lengths": lengths[last],
+        }
+        uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
+        uploaded["slots"] = uploaded["slots"].view(pages.shape)
+        replacements = self._embed_media(step.chunks, decoded)
+        return PrefillInputs(peer_tokens=step.peer_tokens, replacements=replacements, **uploaded)
+
+    def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
+        pending, start = {}, len(step.decode_rows)
+        for chunk in step.chunks:
+            if scoring := chunk.scoring:
+                (targets,) = upload_ints([scoring.tokens], self._device)
+                states = hidden_states[start + scoring.offset :][: len(targets)]
+                pending[chunk.row] = [
+                    PendingLogprobs.start(self._model.logits(part), tokens, [scoring.alternatives] * len(tokens))
+                    for part, tokens in zip(states.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
+                ]
+            start += len(chunk.tokens)
+        return pending
+
+
+def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> Caches:
+    """Each has the null page before the pool's pages, and a blank one after them."""
+    sizes = plan.kv.group_pages(pages)
+    caches: list[dict[str, KVCache]] = [{} for _ in sizes]
+    for binding in plan.bindings:
+        if isinstance(need := binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill"):
+            group, make = plan.kv.group_of(need), resolve_name(plan.kv.factories[need.kv_layout])
+            model = plan.draft.model if plan.draft and role == "draft" else plan.model
+            caches[group] |= {site: make(need, context, sizes[group] + 2) for site in model.storing(binding.sites)}
+    return caches

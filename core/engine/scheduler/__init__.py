@@ -1,0 +1,1 @@
+"""Continuous batching: chooses which requests run in each step. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Structured output: holds requests to their grammars by resampling tokens under a mask."""

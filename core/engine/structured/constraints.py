@@ -1,0 +1,140 @@
+"""The requests that have a grammar. Each rank follows them by itself, and comes to the same masks.
+
+Slow work goes to other threads while its request waits: compiling, and the masks of a step that took too long, until
+they prove quick. Ranks see different times, so they vote on these, and thereby keep scheduling alike.
+"""
+
+import time
+from collections import OrderedDict
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from core.engine.runner.launched import Sampled, Started
+from core.engine.runner.runner import Runner
+from core.engine.scheduler.scheduler import Scheduler
+from core.engine.step import Step
+from core.engine.structured.resample import guesses_of, redraw
+from core.layers.groups import Group
+from core.messages import Details, Request, StepOutput, Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_REMEMBERED = 32
+_NAP_S = 0.002
+# A step's masks may take the first, and the second for each. Typical ones take a tenth of that.
+_STEP_BUDGET_S, _MASK_BUDGET_S = 0.01, 0.0005
+_QUICK_MASK_S = 0.005
+
+
+class Constraints:
+    def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, hosts: Group) -> None:
+        """`hosts` are the ranks that run the same requests."""
+        from core.grammar.masks import Masks
+
+        self._masks = Masks(vocabulary)
+        self._scheduler = scheduler
+        self._runner = runner
+        self._hosts = hosts
+        self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._compiling: dict[str, Future[LLMatcher]] = {}
+        self._held: dict[int, Request] = {}
+        """They reach the scheduler once their grammar has been compiled."""
+        self._slow: set[int] = set()
+        self._preparing: dict[int, Future[tuple[bytes, float]]] = {}
+        """Those of the slow requests that are paused until their next mask is ready."""
+
+    @property
+    def idle(self) -> bool:
+        return not self._compiling
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    def add(self, request: Request) -> None:
+        grammar = request.grammar
+        assert grammar is not None
+        if grammar in self._compiled:
+            self._compiled.move_to_end(grammar)
+            self._masks.start(request.id, self._compiled[grammar])
+            self._scheduler.add(request)
+            return
+        self._held[request.id] = request
+        if grammar not in self._compiling:
+            self._compiling[grammar] = self._masks.compile(grammar)
+
+    def forget(self, request_id: int) -> None:
+        self._held.pop(request_id, None)
+        self._slow.discard(request_id)
+        self._preparing.pop(request_id, None)
+        self._masks.forget(request_id)
+
+    def release_ready(self) -> None:
+        """Let the requests go on whose grammar, or next mask, every rank now has."""
+        for grammar in list(compress(self._compiling, self._unanimous([f.done() for f in self._compiling.values()]))):
+            self._compiled[grammar] = self._compiling.pop(grammar).result()
+            for request in [each for each in self._held.values() if each.grammar == grammar]:
+                self.add(self._held.pop(request.id))
+            if len(self._compiled) > _REMEMBERED:
+                self._compiled.popitem(last=False)
+        ready = list(compress(self._preparing, self._unanimous([f.done() for f in self._preparing.values()])))
+        quick = self._unanimous([self._preparing.pop(each).result()[1] < _QUICK_MASK_S for each in ready])
+        self._slow.difference_update(compress(ready, quick))
+        for request_id in ready:
+            self._scheduler.pause(request_id, False)
+
+    def nap(self) -> None:
+        """For an engine that has nothing to do but wait for the other threads."""
+        futures: list[Future[Any]] = [*self._compiling.values(), *self._preparing.values()]
+        wait(futures, _NAP_S, FIRST_COMPLETED)
+
+    def apply_to(self, step: Step) -> bool:
+        return bool(self._masks) and any(each in self._masks for each in self._scheduler.request_ids(step.sampled_rows))
+
+    def enforce(self, started: Started) -> None:
+        """Every step before this one must have been committed, and none after it scheduled."""
+        for part in started.parts:
+            ids = self._scheduler.request_ids(part.step.sampled_rows[: len(part.tokens)])
+            if chosen := [index for index, each in enumerate(ids) if each in self._masks]:
+                self._enforce(part, chosen, [ids[index] for index in chosen])
+
+    def advance(self, output: StepOutput) -> None:
+        """Take in a committed step. A request whose grammar has failed is aborted, and `output` says so."""
+        if not self._masks:
+            return
+        for request_id in [each for each, details in output.details.items() if details.failure]:
+            self.forget(request_id)
+        for request_id in [each for each in output.tokens if each in self._masks]:
+            if problem := self._masks.advance(request_id, output.tokens[request_id]):
+                del output.tokens[request_id]
+                failure = f"the grammar is too complex to follow: {problem}"
+                output.details[request_id] = Details(finish_reason="abort", failure=failure)
+                self._scheduler.abort(request_id)
+            if (details := output.details.get(request_id)) and details.finish_reason:
+                self.forget(request_id)
+            elif request_id in self._slow:
+                self._preparing[request_id] = self._masks.prepare(request_id)
+
+    def _enforce(self, part: Sampled, chosen: list[int], ids: list[int]) -> None:
+        guessed = zip(ids, guesses_of(part, chosen), strict=True)
+        paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in guessed]
+        start = time.perf_counter()
+        masks = self._masks.along(ids, paths)
+        spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
+        counts = redraw(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
+        self._runner.note_resampled(part.step.sampled_rows[chosen], counts)
+        if not all(self._unanimous([spare > 0])):
+            self._slow.update(ids)  # Which of them it was shows once each is timed alone.
+        for request_id in self._slow.intersection(ids):
+            self._preparing.pop(request_id, None)  # It is still there if a preemption ended the pause.
+            self._scheduler.pause(request_id, True)
+
+    def _unanimous(self, votes: list[bool]) -> list[bool]:
+        if votes and self._hosts.size > 1:
+            votes = self._hosts.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
+        return votes

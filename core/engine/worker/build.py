@@ -1,0 +1,156 @@
+"""From a Plan to a running engine: probe, load, size the pool, capture."""
+
+import logging
+import os
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from core.api import BuildContext, Choose, Role
+from core.checkpoint.assembly import Assembler
+from core.checkpoint.config import Config
+from core.checkpoint.loader import open_weights
+from core.engine.runner.runner import Runner
+from core.engine.scheduler.scheduler import Scheduler
+from core.engine.speculation.speculative_step import Cycle
+from core.engine.worker.loop import EngineLoop
+from core.engine.worker.probe import OnProbe, Prober
+from core.engine.worker.stopwatch import Stopwatch
+from core.engine.worker.tuned import TunedChoices
+from core.engine.worker.warm_up import warm_up_and_measure
+from core.errors import CoreError
+from core.layers.builder import Builder
+from core.layers.groups import ALONE, Ranks
+from core.media.towers import ENCODERS
+from core.ops import load_ops
+from core.plan import Binding, Plan, WeightsPlan
+from core.plan.description import ModelDescription
+
+logger = logging.getLogger(__name__)
+
+_CPU_KERNELS_KEPT = 128
+
+
+@torch.inference_mode()
+def build(
+    plan: Plan,
+    ranks: Ranks = ALONE,
+    device: torch.device | None = None,
+    replica: int = 0,
+    pulse: Callable[[], None] | None = None,
+    stopwatch: Stopwatch | None = None,
+    on_probe: OnProbe = lambda failure: None,
+) -> EngineLoop:
+    """On a CPU, where one step can take many minutes, every layer calls `pulse`."""
+    stopwatch = stopwatch or Stopwatch()
+    context = build_context(plan, device or select_device(plan, 0))
+    kernels = _probed_kernels(plan, context, on_probe)
+    stopwatch.lap("probes")
+    ops = load_ops(plan.fused_ops)
+    if pulse and not plan.on_gpu:
+        ops = replace(ops, rms_norm=_after(pulse, ops.rms_norm), add_rms_norm=_after(pulse, ops.add_rms_norm))
+
+    def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
+        own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
+        with open_weights(weights) as fill:
+            for encoder in encoders if role == "target" else ():
+                encoder.load(fill)
+            builder = Builder(model, context, ops, own, Assembler(model, weights, context, fill), ranks)
+            return resolve_name(model.factory)(Config(model.config), builder, *target)
+
+    try:
+        held = _allocated(plan)
+        encoders = [ENCODERS[tower.kind](tower, plan.model, context) for tower in plan.towers]
+        model = load("target", plan.model, plan.weights)
+        draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
+        stopwatch.lap("weights")
+        if plan.on_gpu:
+            taken = (_allocated(plan) - held) / 2**30
+            logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
+        towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
+        speculative = partial(Cycle, plan, plan.speculation, context, draft) if plan.speculation else None
+        make_runner = partial(Runner, plan, context, ops, model, speculative, towers, kernels)
+        room = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
+        # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
+        seed = random.getrandbits(63) if plan.seed is None else plan.seed
+        rooms, seeds = ranks.hosts.all_gather(torch.tensor([[room, seed]])).T.tolist()
+        stopwatch.lap("warm-up")
+        kv_tokens = min(rooms)
+        pages = kv_tokens // plan.kv.page_size
+        runner = make_runner(pages=pages, captures=True)
+        stopwatch.lap("KV pool and graphs")
+    except torch.OutOfMemoryError as error:
+        raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
+    logger.info("The engine started in %s", stopwatch)
+    scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.peers.rank}")
+    return EngineLoop(plan, scheduler, runner, ranks, kv_tokens)
+
+
+def select_device(plan: Plan, number: int) -> torch.device:
+    """For a rank, numbered over all replicas and nodes."""
+    if not plan.on_gpu:
+        # oneDNN, and torch's layer over it, keep a kernel of about 0.4 MiB for each of the last 1,024 matrix shapes.
+        # Nearly every size of step is a new shape, so memory would creep up for hours.
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, str(_CPU_KERNELS_KEPT))
+        return torch.device("cpu")
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML's order, which the planner saw.
+    if not torch.cuda.is_available():
+        raise CoreError(f"torch {torch.__version__} cannot use this host's GPU; --device cpu does without it")
+    device = torch.device("cuda", plan.node.first_gpu + number % plan.layout.local_ranks * plan.node.gpu_step)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _after(pulse: Callable[[], None], operation: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def pulsing(*arguments: Any) -> torch.Tensor:
+        pulse()
+        return operation(*arguments)
+
+    return pulsing
+
+
+def _allocated(plan: Plan) -> int:
+    return torch.cuda.memory_allocated() if plan.on_gpu else 0
+
+
+def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dict[Binding, Any]:
+    logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
+    tuned, prober = TunedChoices(plan.tuning), Prober(plan, context.device, on_probe)
+    kernels = {
+        each: prober.probed_kernel(each, kernel_context(plan, each, context, partial(tuned.choose, each.id)))
+        for each in plan.bindings
+    }
+    logger.info(
+        "%d steps matched the reference; %d kernels had passed at every size in an earlier start",
+        prober.steps_checked,
+        prober.kernels_cached,
+    )
+    if plan.on_gpu:
+        torch.cuda.empty_cache()  # Or long-lived weights would split the reference's large blocks, and pin them.
+    if plan.tuning:
+        logger.info("%d of the tuning table's choices are for this model's shapes", len(tuned.taken))
+    return kernels
+
+
+def kernel_context(plan: Plan, binding: Binding, shared: BuildContext, choose: Choose) -> BuildContext:
+    groups = plan.layout.attention_dp if binding.kind == "moe" else 1  # Experts see all groups' tokens at once.
+    return replace(shared, max_tokens=shared.max_tokens * groups, choose=choose)
+
+
+def build_context(plan: Plan, device: torch.device) -> BuildContext:
+    return BuildContext(
+        device=device,
+        dtype=getattr(torch, plan.dtype),
+        max_sequences=plan.max_sequences,
+        max_tokens=plan.max_step_tokens,
+        context_length=plan.context_length,
+        fused_ops=plan.fused_ops,
+        options=plan.options,
+        route=load_ops(plan.fused_ops).route,
+    )

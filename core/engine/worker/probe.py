@@ -1,0 +1,125 @@
+"""The start-up probe: makes each chosen kernel and compares it with the reference, before any weights are loaded.
+
+A first start tries every size of step that the plan can launch. Later starts find that pass in the `ProbeCache`, and
+try one small step, which shows that the kernel still loads.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, MoEKernel, MoENeed, SpeculativeNeed
+from core.engine.worker.probe_cache import ProbeCache
+from core.engine.worker.probe_cases import AttentionProbe, MatrixProbe, Probe, all_probes, quick_probe, token_counts
+from core.errors import CoreError, ProbeError
+from core.kernel_checks import AttentionCase, LinearCase, MoECase, SparseCase
+from core.messages import Failed
+from core.plan import Binding, Plan
+
+OnProbe = Callable[[Failed | None], None]
+"""Called with the failure to report should the process die in the probe that follows, and with None after it.
+
+A kernel can crash where Python cannot catch it: after an illegal memory access, torch's destructors abort.
+"""
+
+
+class Prober:
+    """Makes and probes the kernels of one plan on one device."""
+
+    def __init__(self, plan: Plan, device: torch.device, on_probe: OnProbe) -> None:
+        self._plan = plan
+        self._on_probe = on_probe
+        self._cache = ProbeCache(plan, device)
+        self.steps_checked = 0
+        self.kernels_cached = 0
+        """How many kernels had passed their full probe in an earlier start."""
+
+    def probed_kernel(self, binding: Binding, context: BuildContext) -> Any:
+        """Makes a binding's kernel, or raises `ProbeError` if it crashes or disagrees with the reference."""
+        plan, need = self._plan, binding.need
+        with self._blaming(binding):
+            factory = resolve_name(binding.factory)
+            if isinstance(need, SpeculativeNeed):
+                return None  # A worker needs its draft, so it can only be imported.
+            kernel = factory(need, context)
+            check = self._checker(binding, kernel)
+        self._run(binding, check, [quick_probe(binding, plan)])
+
+        probes = all_probes(binding, plan, context)
+        key = self._cache.key(binding, context, probes)
+        if self._cache.has_passed(key) and not (plan.on_gpu and _tunes_itself(kernel)):
+            self.kernels_cached += 1
+            return kernel
+        if isinstance(need, AttentionNeed):
+            # A kernel keeps buffers for each batch size that is captured, and those must be the engine's own.
+            with self._blaming(binding):
+                check = self._checker(binding, factory(need, context))
+        self._run(binding, check, probes)
+        self._cache.record_pass(key)
+        return kernel
+
+    def _checker(self, binding: Binding, kernel: Any) -> Callable[[Any], None]:
+        plan, need = self._plan, binding.need
+        if isinstance(need, AttentionNeed):
+            return partial(_check_attention, binding, kernel, resolve_name(plan.kv.factories[need.kv_layout]))
+        kind = LinearCase if isinstance(need, LinearNeed) else MoECase
+        case = kind(kernel, plan.format_of(binding), binding.activation_quant)
+        if plan.on_gpu:
+            kernel.warm_up(case.weights, token_counts(binding, plan, kernel.context))
+        return partial(_check_matrix, case)
+
+    def _run(self, binding: Binding, check: Callable[[Any], None], probes: list[Probe]) -> None:
+        for probe in probes:
+            with self._blaming(binding, probe):
+                check(probe)
+            self.steps_checked += 1
+
+    @contextmanager
+    def _blaming(self, binding: Binding, probe: Probe | None = None) -> Iterator[None]:
+        """Turns any exception into a `ProbeError` that names the backend, its site and the bucket of step sizes."""
+        site = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase, _shape(binding)]))
+        where = f"{site}, in {probe}" if probe else site
+        message = f"{binding.backend} failed its probe for {where}"
+        self._on_probe(Failed(message, binding.id))
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            advice = "stop whatever else uses the GPU, or lower --chunked-prefill-size"
+            raise CoreError(f"the GPU has too little free memory to probe {where}; {advice}") from error
+        except Exception as error:
+            raise ProbeError(f"{message}: {type(error).__name__}: {error}", binding.id) from error
+        self._on_probe(None)
+
+
+def _check_matrix(case: LinearCase | MoECase, probe: MatrixProbe) -> None:
+    case.check(probe.tokens)
+
+
+def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: AttentionProbe) -> None:
+    need = kernel.need if probe.tree else replace(kernel.need, mask="chain")
+    case: AttentionCase | SparseCase
+    if need.variant == "sparse_mla":
+        case = SparseCase(need, kernel.context, make_cache, probe.shapes, probe.shapes[0][0] if probe.tree else 0)
+    else:
+        case = AttentionCase(need, kernel.context, make_cache, probe.shapes)
+    case.check(kernel, binding.activation_quant, replay=probe.captured)
+
+
+def _tunes_itself(kernel: Any) -> bool:
+    """An autotuner may choose other variants at each start, so an earlier pass says nothing about this one."""
+    warm_up = getattr(type(kernel), "warm_up", None)
+    return warm_up not in (None, LinearKernel.warm_up, MoEKernel.warm_up)
+
+
+def _shape(binding: Binding) -> str | None:
+    match binding.need:
+        case LinearNeed() as need:
+            return f"({need.weight_format}, {need.rows} x {need.columns})"
+        case MoENeed() as need:
+            return f"({need.weight_format}, {need.local_experts} experts of {need.intermediate} x {need.hidden})"
+    return None

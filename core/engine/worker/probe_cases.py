@@ -1,0 +1,147 @@
+"""The step sizes at which start-up compares each kernel with the reference.
+
+Kernels choose their tiles and variants by the size of a step, nearly always at powers of two. So sizes are grouped into
+buckets (1, 2, 3 to 4, 5 to 8, ...), and each bucket is checked at both ends: with a barely begun tile and a full one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+from core.api import AttentionNeed, BuildContext
+from core.engine.step import SCORED_AT_ONCE
+from core.plan import Binding, Plan
+from core.plan.description import LM_HEAD
+
+Shape = tuple[int, int]
+"""One sequence's number of queries, and its whole length."""
+
+_QUICK_TOKENS = 3
+_SHORT_LENGTHS = (38, 5, 129, 64, 1, 17, 200)
+_LONGEST_SEQUENCE = 12_288
+"""The reference's cost grows with the square of a length, so a larger step is made of several sequences."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Limits:
+    tokens: int
+    sequences: int
+    long_context: int
+    """The long sequence of each attention case is half as long again as this, its window and its sparse top-k."""
+
+
+_GPU_LIMITS = _Limits(tokens=2**31, sequences=2**31, long_context=2048)
+_CPU_LIMITS = _Limits(tokens=128, sequences=8, long_context=64)  # Large steps of a real model take minutes there.
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixProbe:
+    """One step of a linear or MoE kernel."""
+
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"steps of {_bucket(self.tokens, 'token')}"
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionProbe:
+    """One step of an attention kernel."""
+
+    shapes: tuple[Shape, ...]
+    is_prefill: bool
+    tree: bool = False
+    """Whether the queries form a tree of draft tokens."""
+    captured: bool = False
+    """Whether the step is replayed from a CUDA graph, for which a library may use other kernels."""
+
+    def __str__(self) -> str:
+        if self.is_prefill:
+            return f"steps of {_bucket(sum(queries for queries, _ in self.shapes), 'token')}"
+        details = [f"{self.shapes[0][0]} queries each"] * (self.shapes[0][0] > 1)
+        details += ["in a tree"] * self.tree + ["in a CUDA graph"] * self.captured
+        return ", ".join([f"batches of {_bucket(len(self.shapes), 'sequence')}", *details])
+
+
+Probe = MatrixProbe | AttentionProbe
+
+
+def quick_probe(binding: Binding, plan: Plan) -> Probe:
+    """The one small step that every start tries, even when the full set has passed before."""
+    if not isinstance(need := binding.need, AttentionNeed):
+        return MatrixProbe(_QUICK_TOKENS)
+    queries = min({"prefill": _QUICK_TOKENS, "decode": 1, "verify": 2}[need.phase], plan.context_length)
+    lengths = [min(length, plan.context_length) for length in (need.index_topk * 3 // 2 + 38, 5)]
+    shapes = tuple((queries, length) for length in lengths[: plan.max_sequences])
+    return AttentionProbe(shapes, need.phase == "prefill", tree=need.mask == "tree")
+
+
+def all_probes(binding: Binding, plan: Plan, context: BuildContext) -> list[Probe]:
+    """Steps of every bucket that the plan can give this binding's kernel, the smallest first."""
+    limits = _GPU_LIMITS if plan.on_gpu else _CPU_LIMITS
+    if not isinstance(need := binding.need, AttentionNeed):
+        return [MatrixProbe(tokens) for tokens in token_counts(binding, plan, context) if tokens <= limits.tokens]
+    reach = max(limits.long_context, need.window, need.index_topk)
+    long = min(reach * 3 // 2 + 38, _LONGEST_SEQUENCE, plan.context_length)
+    if need.phase == "prefill":
+        return list(dict.fromkeys(_prefill_probes(plan, min(plan.chunk_size, limits.tokens), long)))
+    return list(_batch_probes(binding, need, plan, min(plan.max_sequences, limits.sequences), long))
+
+
+def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[int]:
+    """For a linear or MoE kernel: both ends of each bucket, and the sizes that CUDA graphs pad steps to."""
+    most = context.max_tokens
+    if binding.sites == (LM_HEAD,):  # The head sees only the tokens that are sampled from or scored.
+        most = min(most, max(plan.max_sequences * plan.step_width, SCORED_AT_ONCE))
+    gathered = context.max_tokens // plan.max_step_tokens
+    widths = {1, plan.speculation.need.draft_tokens} if plan.speculation else {1}
+    graphed = {size * width * gathered for size in plan.graph_batch_sizes for width in widths}
+    return sorted(count for count in {*_bucket_ends(most), *graphed, *plan.graph_token_counts} if count <= most)
+
+
+def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[AttentionProbe]:
+    """Each size comes as new prompts, and as a mix in which a chunk follows a long cached prefix."""
+    longest = min(_LONGEST_SEQUENCE, plan.context_length)
+    for tokens in _bucket_ends(most):
+        continued = min(tokens - tokens // 3, long)
+        for first in ([], [(continued, long)]):
+            fresh = tokens - sum(queries for queries, _ in first)
+            prompts = [min(longest, fresh - start) for start in range(0, fresh, longest)]
+            shapes = (*first, *zip(prompts, prompts, strict=True))
+            yield AttentionProbe(shapes[: plan.max_sequences], is_prefill=True)
+
+
+def _batch_probes(binding: Binding, need: AttentionNeed, plan: Plan, most: int, long: int) -> Iterator[AttentionProbe]:
+    """Decode and verify batches, each of one long sequence and many short ones."""
+    # The largest graph of each bucket stands for the others.
+    captured = {(size - 1).bit_length(): size for size in plan.graph_batch_sizes}.values()
+    for size in sorted({*_bucket_ends(most), *captured}):
+        for queries in _query_counts(binding, plan):
+            lengths = [long, *islice(cycle(_SHORT_LENGTHS), size - 1)]
+            shapes = tuple((queries, max(min(length, long), queries)) for length in lengths)
+            for tree in (False, True)[: 1 + (need.mask == "tree")]:
+                yield AttentionProbe(shapes, is_prefill=False, tree=tree)
+                if size in captured:
+                    yield AttentionProbe(shapes, is_prefill=False, tree=tree, captured=True)
+
+
+def _query_counts(binding: Binding, plan: Plan) -> list[int]:
+    """The target verifies all draft tokens at once. How many a draft model runs is up to the worker."""
+    if binding.phase == "decode" or plan.speculation is None:
+        return [1]
+    need = plan.speculation.need
+    if binding.role == "target":
+        return [need.draft_tokens]
+    return _bucket_ends(min(max(need.draft_tokens, need.top_k), need.width))[1:]
+
+
+def _bucket_ends(most: int) -> list[int]:
+    ends = {2**power + extra for power in range(most.bit_length()) for extra in (0, 1)}
+    return sorted({end for end in ends if end < most} | {most})
+
+
+def _bucket(size: int, noun: str) -> str:
+    if size <= 2:
+        return f"{size} {noun}{'s' * (size > 1)}"
+    top = 1 << (size - 1).bit_length()
+    return f"{top // 2 + 1:,} to {top:,} {noun}s (tried with {size:,})"

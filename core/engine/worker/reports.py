@@ -1,0 +1,43 @@
+"""What a rank tells the HTTP process unasked: that it is not stuck, and how it is loaded."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from core.messages import Alive, Event, Status
+
+if TYPE_CHECKING:
+    from core.engine.worker.loop import EngineLoop
+
+_PULSE_INTERVAL_S = 0.5
+_STATUS_INTERVAL_S = 0.1
+
+
+class Pulse:
+    """Only the thread that runs the model may call it: any other would go on beating after that one has hung."""
+
+    def __init__(self, send: Callable[[Event], None], replica: int) -> None:
+        self._send = send
+        self._alive = Alive(replica)
+        self._due = 0.0
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _PULSE_INTERVAL_S
+            self._send(self._alive)
+
+
+class StatusReport:
+    def __init__(self, send: Callable[[Event], None], engine: "EngineLoop", place: int) -> None:
+        self._send = send
+        self._engine = engine
+        self._place = place
+        self._due = 0.0
+        self._sent: Status = engine.status(place)
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) >= self._due or self._engine.idle:
+            self._due = now + _STATUS_INTERVAL_S
+            if (status := self._engine.status(self._place)) != self._sent:
+                self._send(status)
+                self._sent = status

@@ -1,0 +1,89 @@
+"""Trial steps of every size, so that nothing compiles while serving and the memory left for KV is known."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from core.engine.runner.runner import Runner
+from core.engine.step import NULL_ROW, Chunk, PromptScoring, Step
+from core.errors import CoreError
+from core.media.towers import ENCODERS
+from core.messages import Media
+from core.plan import Plan
+
+# For what is loaded or captured after the measurement.
+_SLACK_BYTES = 2**30
+# Steps of other sizes split the allocator's large blocks, and a split block cannot be given back to make a new one.
+_FRAGMENTATION = 2
+_GRAPH_BYTES_PER_LOGIT = 12
+_TRIAL_PREFIX = 8192
+
+
+def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> int:
+    """Returns the KV pool's real size, in tokens."""
+    if not plan.on_gpu:
+        return plan.kv.tokens
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    _run_all(make_trial_runner(), _trial_steps(plan))
+    torch.cuda.empty_cache()
+    step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
+    graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
+    graph_bytes += _FRAGMENTATION * step_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
+    free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
+    tokens = min(plan.kv.tokens_within(free), plan.kv.max_tokens)
+    if tokens < plan.kv.min_tokens:
+        raise CoreError(
+            f"the GPU's free memory holds {tokens:,} tokens of KV cache, but one full-length request takes "
+            f"{plan.kv.min_tokens:,} (the plan expected room for {plan.kv.tokens:,}); "
+            "stop whatever else uses the GPU, or lower --context-length"
+        )
+    return tokens
+
+
+def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
+    for step in steps:
+        runner.launch(step).wait()
+
+
+def _trial_steps(plan: Plan) -> Iterator[Step]:
+    """The largest first, so that the others reuse its memory. Kernels choose their variants by size."""
+    prefix = min(_TRIAL_PREFIX, plan.context_length // 2)
+    yield _null_step(plan, plan.max_sequences, plan.chunk_size, cached=0)
+    for tower in plan.towers:
+        step = _null_step(plan, 0, 1, cached=0)
+        media = Media(tower.kind, 0, tower.tokens, bytes(ENCODERS[tower.kind].largest_input), b"")
+        yield replace(step, chunks=[replace(step.chunks[0], media=(media,))])
+    for power in range(plan.chunk_size.bit_length()):
+        yield _null_step(plan, 0, 2**power, cached=0)
+        yield _null_step(plan, 0, 2**power, cached=prefix)
+    yield _null_step(plan, 1, 0, cached=prefix)  # Outside a graph, short sequences may skip a kernel.
+    for power in range(plan.max_sequences.bit_length()):
+        yield _null_step(plan, 2**power, 0, cached=0)
+    # cuBLAS has a kernel for every few sizes in between, and takes milliseconds to load each.
+    for power in range(4, plan.chunk_size.bit_length() - 1):
+        for quarters in (5, 6, 7):
+            yield _null_step(plan, 0, 2**power * quarters // 4, cached=0)
+
+
+def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> Step:
+    """Every row of it reads and writes the null page."""
+    nothing, room = np.empty(0, np.int32), plan.context_length - cached
+    chunks = []
+    for start in range(0, prompt_tokens, room)[: plan.max_sequences]:
+        tokens = np.arange(min(room, prompt_tokens - start), dtype=np.int32) % plan.model.vocab_size
+        chunks.append(Chunk(NULL_ROW, cached, tokens, is_last=False, scoring=PromptScoring(0, tokens[:512], 1)))
+    rows = np.full(decoding, NULL_ROW, np.int32)
+    return Step(
+        admissions=[],
+        new_entries=nothing,
+        new_pages=nothing,
+        decode_rows=rows,
+        decode_lengths=np.full_like(rows, cached + plan.step_width),
+        chunks=chunks,
+        sampled_rows=rows,
+        alternatives=np.ones_like(rows),
+    )

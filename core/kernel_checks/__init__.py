@@ -1,0 +1,18 @@
+"""Kernels against plain float32 formulas. The start-up probe runs these checks, and so does `core.testing`."""
+
+from core.kernel_checks.attention import AttentionCase, check_attention
+from core.kernel_checks.compare import assert_close
+from core.kernel_checks.matrices import Codec, LinearCase, MoECase
+from core.kernel_checks.sparse import SparseCase, check_sparse_attention, probe_sparse_attention
+
+__all__ = [
+    "AttentionCase",
+    "Codec",
+    "LinearCase",
+    "MoECase",
+    "SparseCase",
+    "assert_close",
+    "check_attention",
+    "check_sparse_attention",
+    "probe_sparse_attention",
+]

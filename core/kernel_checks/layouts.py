@@ -1,0 +1,98 @@
+"""Checks of a KV layout that need no attention kernel.
+
+Only a layout knows what its bytes mean. These checks therefore see the queries that it returns, how much memory it
+holds, and whether that memory changes. `core.kernel_checks.stored` reads the contents back through a kernel.
+"""
+
+import gc
+from collections.abc import Iterator
+from pkgutil import resolve_name
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.api import KVLayout
+from core.kernel_checks.causes import NotRun, blaming
+from core.kernel_checks.compare import assert_close
+from core.kernel_checks.transforms import Stage, Transforms
+
+_TOKENS = 17
+_MEASURED_SLOTS = 1024
+_UNDECLARED_SHARE = 0.01
+"""Room for a few bytes on each page, which do not divide among its tokens."""
+
+
+class LayoutCase:
+    def __init__(self, layout: KVLayout, transforms: Transforms) -> None:
+        self._layout, self._transforms, self._need = layout, transforms, transforms.need
+        self._name = f"the KV layout {layout.name}"
+
+    def check_size(self) -> None:
+        """The planner sizes the KV pool by `bytes_per_token`, so a cache must not grow faster than that."""
+        pages = 1 << (_MEASURED_SLOTS // self._need.page_size).bit_length()
+        small, large = (sum(each.nbytes for each in _memory(self._cache(count))) for count in (pages, 2 * pages))
+        taken, declared = (large - small) / (pages * self._need.page_size), self._layout.bytes_per_token(self._need)
+        if taken > declared * (1 + _UNDECLARED_SHARE):
+            raise AssertionError(
+                f"bytes_per_token of {self._name} is too small: it says {declared:,}, but a token takes {taken:,g}"
+            )
+
+    def check_queries(self, stage: Stage, count: int = _TOKENS) -> None:
+        """The queries from `write`, and from `transform_queries`, must be those of the formula."""
+        cache, slots = self._cache_for(count)
+        tokens, transform = self._transforms.tokens(count), self._transforms.at(stage)
+        expected = tokens.expected(transform)[0]
+        with blaming(f"write of {self._name} gets the {stage} of the queries wrong"):
+            assert_close(tokens.write(cache, slots, transform), expected)
+        if self._need.variant == "gqa":
+            with blaming(f"transform_queries of {self._name} gets the {stage} wrong"):
+                assert_close(tokens.transform_queries(cache, transform), expected)
+
+    def check_applies(self, stage: Stage) -> None:
+        """What `write` stores must depend on this stage of the transform."""
+        (cache, slots), tokens = self._cache_for(_TOKENS), self._transforms.tokens(_TOKENS)
+        tokens.write(cache, slots, self._transforms.without(stage))
+        before = _contents(cache)
+        tokens.write(cache, slots, self._transforms.at(stage))
+        if torch.equal(before, _contents(cache)):
+            raise AssertionError(f"write of {self._name} omits the {stage}: it stores the same with it as without")
+
+    def check_moves(self) -> None:
+        cache, slots = self._cache_for(_TOKENS)
+        self._transforms.tokens(_TOKENS).write(cache, slots, self._transforms.at("rotation"))
+        before = _contents(cache)
+        cache.move(slots.long(), slots.long().roll(1))
+        if torch.equal(before, _contents(cache)):
+            raise AssertionError(f"move of {self._name} does nothing")
+
+    def _cache(self, pages: int) -> Any:
+        return resolve_name(self._layout.factory)(self._need, self._transforms.context, pages)
+
+    def _cache_for(self, tokens: int) -> tuple[Any, Tensor]:
+        """A cache, and that many of its slots after the null page."""
+        page_size, device = self._need.page_size, self._transforms.context.device
+        slots = torch.arange(page_size, page_size + tokens, dtype=torch.int32, device=device)
+        return self._cache(1 + -(-tokens // page_size)), slots
+
+
+def _memory(cache: object) -> list[Tensor]:
+    """The bytes of all the tensors that a cache holds, however deep in its attributes. Views count once."""
+    storages = {each.untyped_storage().data_ptr(): each for each in _tensors(cache, set())}
+    if not storages:
+        raise NotRun("the cache holds no tensors")
+    return [each.new_empty(0, dtype=torch.uint8).set_(each.untyped_storage()) for each in storages.values()]
+
+
+def _contents(cache: object) -> Tensor:
+    return torch.cat([each.cpu() for each in _memory(cache)])
+
+
+def _tensors(holder: object, seen: set[int]) -> Iterator[Tensor]:
+    if isinstance(holder, Tensor):
+        yield holder
+    elif id(holder) not in seen and not isinstance(holder, type | ModuleType | FunctionType):
+        seen.add(id(holder))
+        for each in gc.get_referents(holder):
+            yield from _tensors(each, seen)

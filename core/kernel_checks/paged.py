@@ -1,0 +1,154 @@
+"""What the cases of all kinds of attention share: a cache, and the ways to run a kernel on it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core.api import ActivationQuant, AttentionBatch, AttentionNeed, BuildContext, HostBatch, PlannedKernel
+from core.kernel_checks.compare import assert_close
+from core.kernel_checks.graphs import capture
+from core.kernel_checks.guards import Guards, StrayWrite, guarded
+from core.kernel_checks.pages import ShuffledPages
+
+MakeCache = Callable[[AttentionNeed, BuildContext, int], Any]
+
+_LARGE_LOGIT = 128
+"""In float32, the exponential of seven eighths of this overflows, and that of its negative is zero."""
+_FEWEST_WRITTEN_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Variation:
+    """How an attention case departs from the usual one of its shapes."""
+
+    seed: int = 0
+    """Cases that differ only in this have the same pages and other contents, as two layers of one step do."""
+    far_slots: bool = False
+    """Some of the pages lie past slot 32,767, and some past slot 65,535."""
+    large_logits: bool = False
+    """Attention logits exceed 100 in size, with either sign."""
+
+
+USUAL = Variation()
+
+
+class PagedCase(ABC):
+    queries: Tensor
+    batch: AttentionBatch
+    expected: Tensor
+    _usual: Tensor
+
+    def __init__(
+        self,
+        need: AttentionNeed,
+        context: BuildContext,
+        make_cache: MakeCache,
+        shapes: Sequence[tuple[int, int]],
+        variation: Variation = USUAL,
+    ) -> None:
+        self._need, self._context, self._variation = need, context, variation
+        self._generator = torch.Generator(context.device).manual_seed(variation.seed)
+        self._pages = ShuffledPages(shapes, need.page_size, need.window, context.device, variation.far_slots)
+        self.host = self._pages.host
+        with Guards() as self._cache_guards:
+            self.cache = make_cache(need, context, self._pages.count)
+        self.matrices: tuple[Tensor, ...] = ()
+        if need.variant != "gqa":
+            plain = need.head_dim - need.rope_dim
+            joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
+            self.matrices = joined[:, :plain], joined[:, plain:]
+
+    @abstractmethod
+    def run(self, kernel: Any, out: Tensor) -> None:
+        """Without planning, on as many queries as `out` has room for."""
+
+    def new_out(self) -> Tensor:
+        return self.queries.new_full(self.expected.shape, torch.nan)
+
+    def check(
+        self, kernel: PlannedKernel, activation_quant: ActivationQuant = "none", replay: bool = False, slack: int = 0
+    ) -> None:
+        """With `replay`, the kernel is captured on padding, as the engine does it, and then replayed on this case.
+
+        The host's lengths are up to `slack` too long, as they may be for a kernel that offers `device_lengths`.
+        """
+        room = self.host.page_table.shape[1] * self._need.page_size
+        host = replace(self.host, lengths=np.minimum(self.host.lengths + slack, room), captured=replay)
+        if not replay:
+            kernel.plan(host)
+            self.check_planned(kernel, activation_quant)
+            return
+        self._cache_guards.check()
+        out = self.new_out()
+        with self._as_padding() as padding:
+            kernel.plan(padding)
+            _, again = capture(lambda: self.run(kernel, out), out.device)
+        kernel.plan(host)
+        again()
+        assert_close(out, self.expected, activation_quant, self._usual)
+
+    def check_planned(self, kernel: PlannedKernel, activation_quant: ActivationQuant = "none") -> None:
+        """Run a kernel that has already planned this case's batch, and compare its result with the formula's."""
+        self._cache_guards.check()
+        with guarded(self._cache_guards.memory, "the cache"):
+            self.run(kernel, out := self.new_out())
+        assert_close(out, self.expected, activation_quant, self._usual)
+
+    def check_without_tokens(self, kernel: PlannedKernel) -> None:
+        host, batch, out = self.host, self.batch, self.new_out()
+        kernel.plan(replace(host, rows=host.rows[:0], lengths=host.lengths[:0], query_starts=host.query_starts[:1]))
+        self.batch = AttentionBatch(batch.page_table, batch.rows[:0], batch.lengths[:0], batch.query_starts[:1])
+        try:
+            with guarded(self._cache_guards.memory, "the cache"):
+                self.run(kernel, out[:0])
+        finally:
+            self.batch = batch
+        if not out.isnan().all():
+            raise StrayWrite("it wrote a result though it had no tokens")
+
+    @contextmanager
+    def _as_padding(self) -> Iterator[HostBatch]:
+        """For a while, the same buffers hold sequences that have nothing cached and lie on the null page."""
+        host, batch = self.host, self.batch
+        buffers = [self.queries, batch.page_table, batch.rows, batch.lengths]
+        saved, shortest = [each.clone() for each in buffers], np.diff(host.query_starts)
+        for each in buffers:
+            each.zero_()
+        if (tree := batch.tree) is not None:
+            buffers.append(tree)
+            saved.append(tree.clone())
+            tree.copy_(torch.ones_like(tree).tril(tree.shape[2] - tree.shape[1]))
+            shortest[:] = tree.shape[2]
+        batch.lengths.copy_(torch.from_numpy(shortest))
+        yield HostBatch(host.page_table * 0, host.rows * 0, shortest, host.query_starts, captured=True)
+        for buffer, values in zip(buffers, saved, strict=True):
+            buffer.copy_(values)
+
+    def _steps(self, tokens: int) -> list[slice]:
+        """The parts in which to write a long sequence: a cache may rely on `max_tokens`."""
+        most = max(self._context.max_tokens, _FEWEST_WRITTEN_AT_ONCE)
+        return [slice(start, start + most) for start in range(0, tokens, most)]
+
+    def _enlarge_logits(self, queries: Tensor, keys: Tensor) -> None:
+        """If the variation asks for large logits, change the queries and the keys in place to give them.
+
+        Noise that was merely scaled up would let rounding choose among the keys. Here a query has one element and a
+        key has one of two values there, so any two logits either tie exactly or lie far apart.
+        """
+        if not self._variation.large_logits:
+            return
+        size = 2.0 ** math.ceil(math.log2(_LARGE_LOGIT / self._need.scale)) / 32
+        queries.zero_()
+        queries[..., -1] = torch.where(self._noise(*queries.shape[:-1]) > 0, size, -size)
+        keys[..., -2] = 0  # MLA's rope turns it into the last element.
+        keys[..., -1] = torch.where(self._noise(*keys.shape[:-1]) > 0, 32, 28)
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._context.device).to(self._context.dtype)

@@ -1,0 +1,91 @@
+"""Attention cases that show what a KV layout has stored, by attending over it with a kernel that is otherwise right."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from core.api import AttentionNeed, BuildContext, LatentTransform, SparseTransform
+from core.kernel_checks.attention import AttentionCase
+from core.kernel_checks.paged import MakeCache, PagedCase
+from core.kernel_checks.sparse import SparseCase
+from core.kernel_checks.transforms import Stage, Transforms, rms_normed
+
+Shapes = Sequence[tuple[int, int]]
+
+
+def transformed_case(transforms: Transforms, stage: Stage, make_cache: MakeCache, shapes: Shapes) -> PagedCase:
+    """A case whose cache is written under real norms and rotations. The usual cases' leave the values as they are."""
+    kind = _NormedSparseCase if transforms.need.variant == "sparse_mla" else _TransformedCase
+    return kind(transforms, stage, make_cache, shapes)
+
+
+def moved_case(make_case: Callable[[MakeCache], PagedCase], make_cache: MakeCache) -> PagedCase:
+    """A case whose tokens are written to the wrong slots, and then brought to the right ones by one `move`."""
+    case = make_case(lambda need, context, pages: _Misplacing(make_cache(need, context, pages), need, context, pages))
+    case.cache = case.cache.put_right()
+    return case
+
+
+class _TransformedCase(AttentionCase):
+    def __init__(self, transforms: Transforms, stage: Stage, make_cache: MakeCache, shapes: Shapes) -> None:
+        self._transforms, self._transform = transforms, transforms.at(stage)
+        super().__init__(transforms.need, transforms.context, make_cache, shapes)
+
+    def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self._write(slots)
+        return q, k.repeat_interleave(self._need.group_size, dim=1), v.repeat_interleave(self._need.group_size, dim=1)
+
+    def _write_latents(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._expanded(*self._write(slots))
+
+    def _write(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries are plain noise, so that only what was stored is on trial."""
+        parts = []
+        for step in self._steps(len(slots)):
+            tokens = self._transforms.tokens(len(slots[step]))
+            tokens.write(self.cache, slots[step], self._transform)
+            parts.append(tokens.expected(self._transform)[1:])
+        first, second = (self._as_cached(torch.cat(each).to(self._context.dtype)) for each in zip(*parts, strict=True))
+        return self._noise(len(slots), self._need.heads, self._need.head_dim) / 2, first, second
+
+
+class _NormedSparseCase(SparseCase):
+    """A `SparseCase` already rotates, and norms the index keys. This adds the latents' norm."""
+
+    def __init__(self, transforms: Transforms, stage: Stage, make_cache: MakeCache, shapes: Shapes) -> None:
+        self._norm = cast(LatentTransform, transforms.at(stage))
+        super().__init__(transforms.need, transforms.context, make_cache, shapes)
+
+    def _exact_transform(self) -> SparseTransform:
+        exact = super()._exact_transform()
+        return replace(exact, latent=replace(self._norm, cos_sin=exact.latent.cos_sin))
+
+    def _attend(self, q: Tensor, cached: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        latents, rotary = cached.split([self._need.latent_dim, self._need.rope_dim], dim=1)
+        normed = rms_normed(latents, self._norm.norm_weight, self._norm.norm_eps)
+        return super()._attend(q, torch.cat([normed, rotary], dim=1), picked)
+
+
+class _Misplacing:
+    """Stands in for a cache while a case writes. Sources and destinations overlap, as they do under a tree."""
+
+    def __init__(self, cache: Any, need: AttentionNeed, context: BuildContext, pages: int) -> None:
+        self._cache, self._written, self._first = cache, list[Tensor](), need.page_size
+        order = torch.randperm((pages - 1) * need.page_size, generator=torch.Generator().manual_seed(0))
+        self._places = (order + self._first).to(context.device)
+
+    def write(self, *arguments: Any) -> Any:
+        *tokens, slots, transform = arguments
+        # Not the last thing before the write: a fused one reads its slots without waiting for the kernel before it.
+        elsewhere = self._places[slots - self._first].int()
+        self._written.append(slots.long())
+        return self._cache.write(*tokens, elsewhere, transform)
+
+    def put_right(self) -> Any:
+        """Move every token to its own slot, and return the real cache."""
+        destinations = torch.cat(self._written)
+        self._cache.move(self._places[destinations - self._first], destinations)
+        return self._cache

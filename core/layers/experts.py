@@ -1,0 +1,30 @@
+"""The MoE layer, which holds its router, its backend's kernel and this rank's experts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from core.api import (
+    MoEKernel,
+)
+from core.layers.groups import Group
+from core.ops import Ops
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    ops: Ops
+    router: Tensor
+    kernel: MoEKernel[Any]
+    weights: Any
+    peers: Group
+
+    def __call__(self, x: Tensor, peer_tokens: int) -> Tensor:
+        """This rank's part of the sum over its attention group."""
+        if missing := max(peer_tokens - x.shape[0], 0):
+            return self(pad(x, (0, 0, 0, missing)), 0)[:-missing]
+        pooled = self.peers.all_gather(x)
+        logits = self.ops.router_logits(pooled, self.router)
+        return self.peers.reduce_scatter(self.kernel.run(self.weights, pooled, logits))

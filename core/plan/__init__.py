@@ -1,0 +1,26 @@
+"""The frozen `Plan`: every choice that `core.planning` makes, and all that the engine is told. It is data only."""
+
+from core.plan.bindings import AnyNeed, Binding, Tuned
+from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan
+from core.plan.parallel import Layout, NodePlan
+from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
+from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
+
+__all__ = [
+    "AnyNeed",
+    "Binding",
+    "DraftPlan",
+    "FormatPlan",
+    "KVCost",
+    "KVPlan",
+    "Layout",
+    "MemoryPlan",
+    "NodePlan",
+    "Plan",
+    "SlidingPlan",
+    "Source",
+    "SpeculationPlan",
+    "Tuned",
+    "WeightsPlan",
+    "most_graphed_tokens",
+]

@@ -1,0 +1,101 @@
+"""The `Plan` itself, which gathers the other records of this package."""
+
+from msgspec import Struct
+
+from core.api import (
+    CPU,
+    SpeculativeNeed,
+)
+from core.plan.bindings import Binding, Tuned
+from core.plan.description import ModelDescription, Tower
+from core.plan.memory import KVPlan, MemoryPlan
+from core.plan.parallel import Layout, NodePlan
+from core.plan.weights import DraftPlan, FormatPlan, WeightsPlan
+
+
+class SpeculationPlan(Struct, frozen=True, kw_only=True):
+    need: SpeculativeNeed
+    factory: str
+    draft: DraftPlan | None
+    host_planned: bool
+    """Some attention backend must be told exact lengths, so the host waits for them before every pass."""
+
+
+_ALWAYS_GRAPHED_TOKENS = 2048
+_BUSY_PRODUCTS = 2**37
+"""Tokens times a matrix's weights. A GPU takes longer over this many than the host takes to launch the next matrix."""
+
+
+def most_graphed_tokens(model: ModelDescription, step_tokens: int) -> int:
+    """Graphs keep their activations, so only a model with light layers, which waits for the host, has long ones."""
+    sizes = [site.matrix.rows * site.matrix.columns for site in model.linears if site.layer is not None]
+    sizes += [site.router.top_k * each.rows * each.columns for site in model.experts for each in site.matrices]
+    is_light = step_tokens * sum(sizes) < _BUSY_PRODUCTS * len(sizes)
+    return step_tokens if is_light else min(step_tokens, _ALWAYS_GRAPHED_TOKENS)
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    model: ModelDescription
+    """Like every shape and size here, it is one rank's share."""
+    weights: WeightsPlan
+    towers: tuple[Tower, ...]
+    """Those of the model's that are loaded."""
+    speculation: SpeculationPlan | None
+    device: str
+    """`cpu`, or a GPU architecture."""
+    layout: Layout
+    node: NodePlan
+    libraries: dict[str, str]
+    """The versions of torch, of the chosen plugins, and of what they require."""
+    dtype: str
+    bindings: tuple[Binding, ...]
+    options: dict[str, str]
+    """The values of the backends' own flags."""
+    tuning: tuple[Tuned, ...]
+    kv: KVPlan
+    memory: MemoryPlan
+    context_length: int
+    max_sequences: int
+    chunk_size: int
+    """The most prompt tokens in one step."""
+    step_width: int
+    """The most positions that one decode step caches for a request."""
+    graph_batch_sizes: tuple[int, ...]
+    overlap: bool
+    prefix_cache: bool
+    fused_ops: bool
+    seed: int | None
+    prefill_graphs: bool = False
+    """Whether steps that hold prompts run in CUDA graphs. They may even where decode steps cannot."""
+
+    @property
+    def draft(self) -> DraftPlan | None:
+        return self.speculation.draft if self.speculation else None
+
+    def format_of(self, binding: Binding) -> FormatPlan:
+        weights = self.draft.weights if binding.role == "draft" and self.draft else self.weights
+        return weights.formats[str(binding.weight_format)]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != CPU
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.chunk_size + self.max_sequences * self.step_width
+
+    @property
+    def graph_token_counts(self) -> tuple[int, ...]:
+        """The token counts for which prefill graphs are captured."""
+        if not self.prefill_graphs:
+            return ()
+        most = most_graphed_tokens(self.model, self.chunk_size + self.max_sequences)
+        ladder = [16, 32, *range(64, 1024, 64), *range(1024, 2048, 128)]
+        ladder += [2**power * eighths // 8 for power in range(11, most.bit_length()) for eighths in range(8, 16)]
+        # Under load, most steps are a whole chunk and the requests that decode.
+        ladder += [self.chunk_size + decoding for decoding in (0, 64, 128)]
+        return (*sorted({count for count in ladder if count < most}), most)
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return self.kv.min_tokens // self.kv.page_size

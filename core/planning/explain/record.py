@@ -1,0 +1,135 @@
+"""A plan as JSON: what `--json` prints, and the part of it that `--diff` and `--expect` read back.
+
+This is a stored format. Within a schema, fields may be added, but none may go or change its meaning.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from core import __version__
+from core.api import AttentionNeed
+from core.errors import UsageError
+from core.plan import Plan
+from core.planning.explain.capacity import decode_bytes, full_length_requests
+from core.planning.inputs.files import read_text
+from core.planning.inputs.hardware import Device
+from core.planning.solve.negotiation import Contest
+
+SCHEMA = 1
+_SPECULATION = ("algorithm", "draft_kind", "steps", "top_k", "draft_tokens")
+_SITE = ("role", "kind", "phase", "weight_format", "activation_quant", "backend", "plugin")
+
+
+class SavedBinding(Struct):
+    role: str
+    kind: str
+    backend: str
+    layers: list[int]
+    phase: str | None = None
+    weight_format: str | None = None
+    activation_quant: str = "none"
+    plugin: str | None = None
+    head: bool = False
+
+
+class SavedPlan(Struct):
+    """Whatever else the file has is ignored. What it lacks is None, and is not compared."""
+
+    ok: bool
+    bindings: list[SavedBinding]
+    core: str | None = None
+    architecture: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    context_length: int | None = None
+    max_running_requests: int | None = None
+    chunked_prefill_size: int | None = None
+    graph_batch_sizes: list[int] | None = None
+    overlap: bool | None = None
+    prefix_cache: bool | None = None
+    kv: dict[str, Any] = {}
+    layout: dict[str, Any] = {}
+    memory: dict[str, Any] = {}
+    speculation: dict[str, Any] | None = None
+    options: dict[str, str] | None = None
+    libraries: dict[str, str] | None = None
+
+
+def read_saved(path: str, flag: str) -> SavedPlan:
+    text = read_text(path, flag)
+    fault = f"{flag} {path} is not the output of `core plan --json`"
+    try:
+        content = json.loads(text)
+        if not isinstance(content, dict) or not isinstance(schema := content.get("schema"), int):
+            raise ValueError("it has no schema")
+        if schema == SCHEMA:
+            return msgspec.convert(content, SavedPlan)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{fault}: {error if text.strip() else 'it is empty'}") from error
+    raise UsageError(f"{flag} {path} has schema {schema}, and core {__version__} reads schema {SCHEMA}")
+
+
+def record_of(plan: Plan, device: Device, contests: Sequence[Contest], options: Mapping[str, str]) -> dict[str, Any]:
+    kv, memory, read = plan.kv, plan.memory, decode_bytes(plan)
+    return {
+        "core": __version__,
+        "architecture": plan.model.architecture,
+        "device": plan.device,
+        "dtype": plan.dtype,
+        "context_length": plan.context_length,
+        "layout": asdict(plan.layout),
+        "kv": {
+            "dtype": kv.dtype,
+            "layout": kv.layout,
+            "page_size": kv.page_size,
+            "tokens": kv.tokens,
+            "bytes_per_token": kv.bytes_per_token,
+            "sliding": kv.sliding
+            and {
+                "window": kv.sliding.window,
+                "tokens": kv.sliding_tokens(kv.tokens),
+                "bytes_per_token": kv.sliding.bytes_per_token,
+            },
+        },
+        "memory": {
+            "total": memory.total,
+            "weights": memory.weights,
+            "draft_weights": plan.draft.weights.size if plan.draft else 0,
+            "kv": kv.size(kv.tokens),
+            "reserve": memory.reserve,
+        },
+        "full_length_requests": full_length_requests(plan),
+        "decode_floor": {"bytes": read, "seconds": read / device.bandwidth if device.bandwidth else None},
+        "max_running_requests": plan.max_sequences,
+        "chunked_prefill_size": plan.chunk_size,
+        "graph_batch_sizes": list(plan.graph_batch_sizes),
+        "prefill_graphs": plan.prefill_graphs,
+        "overlap": plan.overlap,
+        "prefix_cache": plan.prefix_cache,
+        "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},
+        "options": dict(options),
+        "libraries": plan.libraries,
+        "bindings": _folded_bindings(plan, contests),
+    }
+
+
+def _folded_bindings(plan: Plan, contests: Sequence[Contest]) -> list[dict[str, Any]]:
+    """One entry for all the bindings that differ only in their shapes."""
+    fitting = {(each.demand.role, each.demand.need): each.fitting for each in contests}
+    models = {"target": plan.model, "draft": plan.draft.model if plan.draft else plan.model}
+    outside = {role: {site.name for site in model.linears if site.layer is None} for role, model in models.items()}
+    folded: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for binding in plan.bindings:
+        site = {key: getattr(binding, key) for key in _SITE}
+        site["window"] = (binding.need.window or None) if isinstance(binding.need, AttentionNeed) else None
+        fits = fitting[binding.role, binding.need]
+        entry = folded.setdefault(tuple(site.values()), site | {"layers": [], "head": False, "candidates": fits})
+        entry["layers"] = sorted({*entry["layers"], *binding.layers})
+        entry["head"] |= not outside[binding.role].isdisjoint(binding.sites)
+        entry["candidates"] = [name for name in entry["candidates"] if name in fits]
+    return list(folded.values())

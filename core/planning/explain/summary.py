@@ -1,0 +1,89 @@
+"""The two tables of a servable plan's report: what runs where, and what that amounts to."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+from core.api import SpeculativeNeed
+from core.plan import Layout, Plan
+from core.planning.inputs.hardware import Device
+from core.planning.settings import flag
+from core.planning.wording import counted, ranges, size, table
+
+_BAR_CELLS = 60
+
+
+def binding_table(record: Mapping[str, Any]) -> Iterator[str]:
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for each in record["bindings"]:
+        layers = ", ".join(filter(None, [ranges(each["layers"]), "head" if each["head"] else ""]))
+        rounding = "" if each["activation_quant"] == "none" else each["activation_quant"]
+        detail = f"window {each['window']}" if each["window"] else each["weight_format"] or ""
+        choice = each["backend"], each["plugin"], rounding, ", ".join(each["candidates"][1:])
+        rows.setdefault((each["role"], each["kind"], detail, layers, *choice), []).append(each["phase"])
+    phases = {(each["role"], each["phase"]) for each in record["bindings"] if each["phase"]}
+    cells = []
+    for (role, kind, detail, *rest), covered in rows.items():
+        every_phase = all(phase in covered for owner, phase in phases if owner == role)
+        site = [kind, *([] if every_phase else covered), detail]
+        cells.append((role, " ".join(filter(None, site)), *rest))
+    return table(cells, ["role", "site", "layers", "backend", "plugin", "inputs", "also fits"])
+
+
+def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterator[str]:
+    kv, floor = plan.kv, record["decode_floor"]
+    pool = f"{kv.tokens:,} tokens in {kv.dtype}, pages of {kv.page_size}"
+    if kv.sliding:
+        pool += f"; {kv.sliding_tokens(kv.tokens):,} for layers with a window of {kv.sliding.window}"
+    steps = [f"up to {counted(plan.max_sequences, 'request')} and {plan.chunk_size:,} prompt tokens"]
+    steps += [f"CUDA graphs up to {plan.graph_batch_sizes[-1]}"] if plan.graph_batch_sizes else []
+    steps += ["overlapped"] if plan.overlap else []
+    bar, legend = _memory(record["memory"])
+    reading = f"to read {size(floor['bytes'])} of weights at {device.bandwidth / 1e12:.2g} TB/s"
+    facts = [
+        ("model", f"{plan.model.architecture} in {plan.dtype}"),
+        ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
+        ("guesses", _guesses(plan.speculation.need) if plan.speculation else ""),
+        ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
+        ("memory", bar),
+        ("", legend),
+        ("KV cache", pool),
+        ("a step", ", ".join(steps)),
+        ("context", f"{plan.context_length:,} tokens; {_capacity(plan, record['full_length_requests'])}"),
+        ("decoding", f"at least {floor['seconds'] * 1000:.2f} ms a step, {reading}" if floor["seconds"] else ""),
+    ]
+    return table([fact for fact in facts if fact[1]])
+
+
+def _memory(memory: Mapping[str, int]) -> tuple[str, str]:
+    draft = memory["draft_weights"]
+    parts = {
+        "# weights": memory["weights"] - draft,
+        "+ draft": draft,
+        "= KV": memory["kv"],
+        ": reserve": memory["reserve"],
+    }
+    parts = {label: count for label, count in parts.items() if count}
+    ends = [0, *(round(_BAR_CELLS * used / memory["total"]) for used in accumulate(parts.values()))]
+    cells = [max(end - start, 1) for start, end in pairwise(ends)]  # The smallest part still shows.
+    cells[cells.index(max(cells))] -= max(sum(cells) - _BAR_CELLS, 0)
+    bar = "".join(label[0] * count for label, count in zip(parts, cells, strict=True))
+    legend = "   ".join(f"{label} {size(count)}" for label, count in parts.items())
+    return f"[{bar:{_BAR_CELLS}}] {size(memory['total'])}", legend
+
+
+def _capacity(plan: Plan, requests: int) -> str:
+    pools = plan.layout.attention_dp * plan.layout.replicas
+    spread = f", {requests // pools:,} in each of {pools} pools" if pools > 1 else ""
+    return f"{counted(requests, 'full-length request')} fit{'s' * (requests == 1)} at once{spread}"
+
+
+def _ranks(layout: Layout) -> str:
+    counts = {"TP": layout.tp, "EP": layout.ep, "attention DP": layout.attention_dp, "replicas": layout.replicas}
+    shown = ", ".join(f"{name} {count}" for name, count in (counts | {"nodes": layout.nodes}).items() if count > 1)
+    return f"{shown}; memory, cache and step are each rank's"
+
+
+def _guesses(need: SpeculativeNeed) -> str:
+    shape = "a chain" if need.top_k == 1 else f"a tree of top {need.top_k}"
+    return f"{need.algorithm}, {need.draft_tokens - 1} in {shape}, up to {need.depth - 1} ahead"

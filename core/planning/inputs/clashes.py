@@ -1,0 +1,68 @@
+"""The names that a declaration claims, and how this project's newer names give way to an installed plugin's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from core.api import Backend, Offer, OneOf, WeightFormat
+from core.planning.inputs.declarations import Declaration, names_of
+from core.planning.inputs.released import FIRST_NAMES
+from core.planning.inputs.versions import amended
+
+_SORTS = {"flag": "flag", "format": "weight format", "layout": "KV layout"}
+_SORT_NAMED_BY_TRAIT = {"weight_format": "format", "kv_layout": "layout"}
+
+
+class Claim(NamedTuple):
+    """A name that only one plugin can have."""
+
+    sort: str
+    """`flag`, `format`, `layout`, or the kind of a backend."""
+    name: str
+
+    def __str__(self) -> str:
+        return f"the {_SORTS.get(self.sort, f'{self.sort} backend')} name {self.name!r}"
+
+    def is_newer_in(self, plugin: str) -> bool:
+        """Whether `plugin` is one of this project's own, and gained this name after the first release."""
+        return plugin in FIRST_NAMES and f"{self.sort}:{self.name}" not in FIRST_NAMES[plugin]
+
+
+def claims_of(declaration: Declaration) -> list[Claim]:
+    """Every name and alias of a declaration and of its flags, its own name first."""
+    if isinstance(declaration, Backend):
+        flags = [Claim("flag", name) for each in declaration.flags for name in names_of(each)]
+        return [Claim(declaration.NEED.KIND, name) for name in names_of(declaration)] + flags
+    return [Claim("format" if isinstance(declaration, WeightFormat) else "layout", declaration.name)]
+
+
+def without_names(declaration: Declaration, lost: Sequence[Claim]) -> Declaration | None:
+    """What remains of a declaration once these names are another plugin's, or None if nothing does.
+
+    A lost alias is simply dropped. Offers stop naming a lost format or layout, because the plugin's may store its
+    tensors differently under the same name.
+    """
+    if claims_of(declaration)[0] in lost:
+        return None
+    if not isinstance(declaration, Backend):
+        return declaration
+    if any(Claim("flag", each.name) in lost for each in declaration.flags):
+        return None
+
+    def kept(sort: str, aliases: Sequence[str]) -> list[str]:
+        return [name for name in aliases if Claim(sort, name) not in lost]
+
+    offers = list(_offers_without(declaration.offers, lost))
+    flags = [amended(each, aliases=kept("flag", each.aliases)) for each in declaration.flags]
+    aliases = kept(declaration.NEED.KIND, declaration.aliases)
+    return amended(declaration, offers=offers, flags=flags, aliases=aliases) if offers else None
+
+
+def _offers_without(offers: Sequence[Offer], lost: Sequence[Claim]) -> Iterator[Offer]:
+    for offer in offers:
+        narrowed: Mapping[str, OneOf] = {
+            trait: OneOf(frozenset(name for name in offered.values if Claim(sort, name) not in lost))
+            for trait, sort in _SORT_NAMED_BY_TRAIT.items()
+            if isinstance(offered := offer.traits.get(trait), OneOf)
+        }
+        if all(each.values for each in narrowed.values()):
+            yield amended(offer, traits={**offer.traits, **narrowed})

@@ -1,0 +1,205 @@
+"""Asking one plugin for its declarations, and refusing any that are malformed, with the cause."""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+from functools import cache
+from types import UnionType
+from typing import Any, get_args
+
+import pluggy
+from msgspec.structs import fields
+from packaging.specifiers import SpecifierSet
+
+from core.api import (
+    E4M3,
+    ActivationQuant,
+    AttentionBackend,
+    Backend,
+    Between,
+    Flag,
+    GraphSupport,
+    KVLayout,
+    Library,
+    MoEBackend,
+    MultipleOf,
+    Need,
+    Offer,
+    OneOf,
+    QuantBackend,
+    SpeculativeBackend,
+    Tool,
+    WeightFormat,
+    dtype_bytes,
+)
+from core.api.hooks import PROJECT, Hooks
+from core.api.offers import Accepted, accepted, neutral_values
+from core.planning.inputs.released import RELEASED_FLAGS
+from core.planning.settings import flag
+from core.planning.wording import suggestion
+
+Declaration = Backend | WeightFormat | KVLayout
+_RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
+    "core_quant_methods": (QuantBackend, WeightFormat),
+    "core_moe_runners": (MoEBackend,),
+    "core_attention_backends": (AttentionBackend, KVLayout),
+    "core_speculative_workers": (SpeculativeBackend,),
+}
+_FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
+    **dict.fromkeys(["priority", "workspace_bytes"], (int, "an integer")),
+    **dict.fromkeys(["has_run_on", "measured_on", "variants"], (Set, "a set")),
+    **dict.fromkeys(
+        ["aliases", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"], (list | tuple | Set, "a list")
+    ),
+}
+_PLAIN_TRAITS: Mapping[type, tuple[tuple[type, ...], str]] = {
+    int: ((int,), "an integer"),
+    float: ((int, float), "a number"),
+    bool: ((bool,), "True or False"),
+    str: ((str,), "a string"),
+}
+_NAMED_TRAITS = {
+    "device": (r"cpu|sm\d+", "'cpu' or an architecture such as 'sm90'"),
+    "dtype": ("float32|float16|bfloat16", "'float32', 'float16' or 'bfloat16'"),
+    "kv_dtype": (f"float32|float16|bfloat16|{E4M3}", f"'float32', 'float16', 'bfloat16' or {E4M3!r}"),
+    "algorithm": ("[^a-z]+", "a name in capitals"),
+}
+# Core's later flags yield to a plugin's. The first release did not reserve the two spellings of --cuda-graph-bs.
+_RESERVED_FLAGS = (RELEASED_FLAGS[0].effective | {"--help"}) - {"--cuda-graph-bs", "--cuda-graph-bs-decode"}
+_IMPORT_PATH = re.compile(r"[\w.]+(:[\w.]+)?")
+
+
+def declarations_of(plugin: object) -> Iterator[Declaration]:
+    """What a plugin's hooks return. Each is of the right class, but has yet to pass `check_declaration`."""
+    # A manager for each plugin: one's exception would otherwise abort the call for all.
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    marked = [each.name for each in manager.get_hookcallers(plugin) or ()]
+    if unknown := next((name for name in marked if name not in _RETURNS), None):
+        raise ValueError(f"it has the unknown hook {unknown}{suggestion(unknown, _RETURNS)}")
+    if unmarked := next((name for name in _RETURNS if name not in marked and hasattr(plugin, name)), None):
+        raise ValueError(f"its {unmarked} is not marked with core.api.hookimpl")
+    if not marked:
+        raise ValueError("it has no function marked with core.api.hookimpl")
+    for hook in marked:
+        expected = " or ".join(each.__name__ for each in _RETURNS[hook])
+        for result in getattr(manager.hook, hook)() or [None]:  # pluggy drops a result of None.
+            if not isinstance(result, list | tuple | Iterator):
+                raise TypeError(f"{hook} returned {type(result).__name__}, not a list of {expected}")
+            for declaration in result:
+                if not isinstance(declaration, _RETURNS[hook]):
+                    raise TypeError(f"{hook} returned {type(declaration).__name__} in its list, not {expected}")
+                yield declaration
+
+
+def check_declaration(declaration: Declaration) -> None:
+    """Raises an error that names the cause if the declaration is malformed."""
+    _check_names(declaration)
+    _check_fields(declaration, declaration.name)
+    if isinstance(declaration, Backend):
+        _validate(declaration)
+
+
+def requirements_of(backend: Backend) -> list[Library | Tool]:
+    by_offers = [each for offer in backend.offers for each in offer.requires]
+    return [*backend.requires, *by_offers, *backend.auto_requires, *(defect.library for defect in backend.defects)]
+
+
+def libraries_of(backend: Backend, offer: Offer) -> tuple[str, ...]:
+    return tuple(each.name for each in (*backend.requires, *offer.requires) if isinstance(each, Library))
+
+
+def names_of(named: Backend | Flag) -> tuple[str, ...]:
+    return named.name, *named.aliases
+
+
+def _check_names(declaration: Declaration) -> None:
+    name = declaration.name
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name) or name == "auto":
+        raise ValueError(f"{name!r} cannot be a name on a command line")
+    path = declaration.dequantize if isinstance(declaration, WeightFormat) else declaration.factory
+    if not isinstance(path, str) or not _IMPORT_PATH.fullmatch(path):
+        raise TypeError(f"{name} names its code as {path!r}, not as a string 'module:attribute'")
+
+
+def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:
+    """In an offer, None leaves a field to the backend."""
+    for name, value in ((name, getattr(declared, name)) for name in _FIELDS if hasattr(declared, name)):
+        kind, description = _FIELDS[name]
+        if not (isinstance(value, kind) or (value is None and isinstance(declared, Offer))):
+            raise TypeError(f"{name} of {owner} is {value!r}, not {description}")
+    for spec in declared.tensors if isinstance(declared, WeightFormat) else ():
+        try:
+            dtype_bytes(spec.dtype or "float32")
+        except KeyError:
+            raise ValueError(f"the {spec.suffix} of {owner} has the unknown dtype {spec.dtype!r}") from None
+
+
+def _check_trait(trait: str, offered: Accepted, kind: Any, owner: str) -> None:
+    """A value that no need can have matches nothing, and `core verify` could build no layer from it."""
+    match offered:
+        case OneOf(values):
+            for value in sorted(values, key=repr):
+                if wanted := _wanted_instead(trait, value, kind):
+                    raise ValueError(f"{trait} of {owner} has {value!r}, not {wanted}")
+        case MultipleOf(step, up_to):
+            if kind is not int or not _is_range(1, step, int) or not _is_range(step, up_to or step, int):
+                raise ValueError(f"{trait} of {owner} cannot be {offered!r}")
+        case Between(low, high):
+            if kind not in (int, float) or not _is_range(low, high, int | float):
+                raise ValueError(f"{trait} of {owner} cannot be {offered!r}")
+
+
+def _is_range(low: Any, high: Any, kind: type | UnionType) -> bool:
+    return all(isinstance(each, kind) for each in (low, high)) and bool(low <= high)
+
+
+def _wanted_instead(trait: str, value: object, kind: Any) -> str | None:
+    if trait in _NAMED_TRAITS:
+        pattern, wanted = _NAMED_TRAITS[trait]
+        return None if isinstance(value, str) and re.fullmatch(pattern, value) else wanted
+    if names := get_args(kind):
+        return None if value in names else f"one of {', '.join(names)}"
+    if trait == "page_size":  # The planner takes them from offers, and divides by them.
+        return None if type(value) is int and value > 0 else "an integer above 0"
+    types, wanted = _PLAIN_TRAITS[kind]
+    return None if type(value) in types else wanted
+
+
+@cache
+def _trait_types(need: type[Need]) -> Mapping[str, Any]:
+    return {each.name: each.type for each in fields(need)}
+
+
+def _validate(backend: Backend) -> None:
+    neutral = neutral_values(backend.NEED)
+    if not backend.offers:
+        raise ValueError(f"{backend.name} has no offers")
+    if not isinstance(backend.offers, list | tuple) or not all(isinstance(each, Offer) for each in backend.offers):
+        raise TypeError(f"the offers of {backend.name} are not a list of Offer")
+    for offer in backend.offers:
+        _check_fields(offer, f"an offer of {backend.name}")
+        if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
+            raise ValueError(f"an offer of {backend.name} leaves out {', '.join(missing)}, which every need has")
+        if strangers := offer.when.keys() - {each.name for each in backend.flags}:
+            raise ValueError(f"an offer of {backend.name} depends on {flag(min(strangers))}, which is not its flag")
+        if offer.graph not in get_args(GraphSupport):
+            raise ValueError(f"an offer of {backend.name} has the unknown graph support {offer.graph!r}")
+        if offer.activation_quant not in get_args(ActivationQuant):
+            raise ValueError(f"an offer of {backend.name} rounds activations to the unknown {offer.activation_quant!r}")
+    for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
+        if unknown := next((trait for trait in traits if trait not in neutral), None):
+            raise ValueError(f"{backend.name} names the unknown trait {unknown}{suggestion(unknown, neutral)}")
+        for trait, spec in traits.items():
+            _check_trait(trait, accepted(spec), _trait_types(backend.NEED)[trait], backend.name)
+    for requirement in requirements_of(backend):
+        if not isinstance(requirement, Library | Tool):
+            raise TypeError(f"{backend.name} requires {requirement!r}, which is neither a Library nor a Tool")
+        if isinstance(requirement, Library):
+            SpecifierSet(requirement.versions)
+    for each in backend.flags:
+        _check_fields(each, flag(each.name))
+        if taken := set(map(flag, names_of(each))) & _RESERVED_FLAGS:
+            raise ValueError(f"the flag {min(taken)} of {backend.name} is one of core's own")
+        if each.default not in each.choices:
+            raise ValueError(f"the default of {flag(each.name)} is none of its choices")

@@ -1,0 +1,69 @@
+"""The flags that can be judged without the model."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from core.chat import names
+from core.chat.template_file import read_template
+from core.errors import UsageError
+from core.planning.inputs.providers import advice_for_flag
+from core.planning.inputs.registry import Registry
+from core.planning.problems import Edit, Problem
+from core.planning.settings import Settings, flag, given_settings, setting_infos
+from core.planning.wording import suggestion
+
+_PARSERS: Mapping[str, tuple[Sequence[str], Mapping[str, str]]] = {
+    "tool_call_parser": (names.TOOL_CALL_PARSERS, names.TOOL_CALL_ALIASES),
+    "reasoning_parser": (names.REASONING_PARSERS, names.REASONING_ALIASES),
+}
+
+
+def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
+    for setting, (known, aliases) in _PARSERS.items():
+        if (name := getattr(settings, setting)) not in (*known, *aliases):
+            yield Problem(_not_among(setting, name, known), (Edit.drop(setting),))
+    for name, value in settings.options.items():
+        if name in registry.skipped_flags:
+            message = f"{flag(name)} belongs to a plugin that did not load: {registry.skipped_flags[name]}"
+            yield Problem(message, (Edit.drop_option(name),))
+        elif name not in registry.flags:
+            message = f"{flag(name)} belongs to a plugin that is absent{advice_for_flag(name)}"
+            yield Problem(message, (Edit.drop_option(name),))
+        elif value not in registry.flags[name].choices:
+            yield Problem(_not_among(name, value, registry.flags[name].choices), (Edit.drop_option(name),))
+    of_plugins = registry.flag_spellings
+    for name in given_settings(settings, (name for name in setting_infos() if flag(name) in of_plugins)):
+        # No command line could repeat this setting, so no fix may rely on it.
+        yield Problem(f"core's own {flag(name)} cannot be set while a plugin has that flag", (Edit.drop(name),))
+    if settings.chat_template and not _template_is_elsewhere(settings):
+        try:
+            read_template(settings.chat_template)
+        except UsageError as error:
+            yield Problem(str(error), (Edit.drop("chat_template"),))
+
+
+def without_refused_options(settings: Settings, registry: Registry) -> Settings:
+    """No offer stands under a value that its flag lacks, and that would pass for a cause of its own."""
+    flags = registry.flags
+    options = {name: v for name, v in settings.options.items() if name not in flags or v in flags[name].choices}
+    return replace(settings, options=options)
+
+
+def flag_notes(settings: Settings, registry: Registry) -> Iterator[str]:
+    yield from registry.yielded
+    if _template_is_elsewhere(settings):
+        yield f"--chat-template {settings.chat_template} is not on this host, so it was not checked"
+
+
+def _not_among(setting: str, value: str, known: Sequence[str]) -> str:
+    return f"{flag(setting)} {value} is not supported{suggestion(value, known)}; it takes {', '.join(known)}"
+
+
+def _template_is_elsewhere(settings: Settings) -> bool:
+    """A bare name, such as those of SGLang's built-in templates, would be no file on the planned host either."""
+    path = Path(settings.chat_template or "")
+    is_path = path.suffix == ".jinja" or len(path.parts) > 1
+    return bool(settings.gpu or settings.env_report) and is_path and not os.access(path, os.R_OK)

@@ -1,0 +1,179 @@
+"""The machine that a plan is for: this one, a named profile, or one that a report describes."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec.structs import replace as replace_fields
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from core.api import CPU, Library, Tool
+from core.errors import UsageError
+from core.planning.inputs.env_report import EnvReport, read_report
+from core.planning.inputs.files import read_text
+from core.planning.inputs.hardware import PROFILES, Device, recommended_versions
+from core.planning.settings import Settings
+from core.planning.wording import counted
+
+_MEDIA_LIBRARIES = ("timm", "pillow", "soundfile")
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    device: Device
+    versions: Mapping[str, Version]
+    """Of the libraries that some backend names and that are installed, by canonical name."""
+    tools: frozenset[str]
+    notes: tuple[str, ...] = ()
+    gpus: tuple[Device, ...] = ()
+    """Those that are visible. A profile lists none, and has as many as the flags ask for."""
+
+    def version(self, library: str) -> Version | None:
+        return self.versions.get(canonicalize_name(library))
+
+    def versions_of(self, libraries: Iterable[str]) -> dict[str, str]:
+        """Of torch and of these, where they are installed."""
+        return {name: str(version) for name in sorted({"torch", *libraries}) if (version := self.version(name))}
+
+    def assuming(self, pins: Iterable[str]) -> "Host":
+        return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
+
+
+def find_host(
+    settings: Settings, requirements: Sequence[Library | Tool], plugins: Iterable[str] = (), visible: str | None = None
+) -> Host:
+    """`visible` stands in for this process's `CUDA_VISIBLE_DEVICES`."""
+    if settings.gpu is not None and settings.device == "cpu":
+        raise UsageError("--gpu and --device cpu contradict each other")
+    if settings.gpu is None and settings.env_report is None:
+        report, obstacle = inspect_host(requirements, plugins, visible, gpus=settings.device != "cpu")
+        return _host(settings, report, obstacle)
+    # Wherever the plan is for, the candidates are the plugins that are installed here.
+    versions = _installed_versions(plugins)
+    if settings.env_report is not None:
+        host = _reported_host(settings, settings.env_report, requirements)
+        return _limited(replace(host, versions={**host.versions, **versions}), visible)
+    device = _profile(settings.gpu or "")
+    versions |= {name: Version(version) for name, version in recommended_versions(device.architecture).items()}
+    note = f"the {device.name} profile assumes idle GPUs, nvcc, and the library versions that `make serve` installs"
+    return _limited(Host(device, versions, _tools(requirements), (note,)), visible)
+
+
+def inspect_host(
+    requirements: Sequence[Library | Tool], plugins: Iterable[str], visible: str | None = None, *, gpus: bool = True
+) -> tuple[EnvReport, str | None]:
+    """This one, and why its GPUs cannot be used, if it has some that cannot."""
+    libraries = {"torch", *_MEDIA_LIBRARIES, *plugins, *_libraries(requirements)}
+    installed = _installed_versions(libraries)
+    cards, obstacle = _visible_gpus(visible) if gpus else ([], None)
+    if cards and (torch := installed.get("torch")) and torch.local == "cpu":
+        cards, obstacle = [], "the installed torch is a CPU build"
+    versions = {name: installed.get(name) for name in map(str, map(canonicalize_name, libraries))}
+    tools = frozenset(filter(_has_tool, _tools(requirements)))
+    return EnvReport(tuple(cards), _own_memory(), versions, tools), obstacle
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parse_assumption(pin: str) -> tuple[str, Version]:
+    name, _, version = pin.partition("==")
+    try:
+        return canonicalize_name(name.strip(), validate=True), Version(version)
+    except ValueError as error:
+        raise UsageError(f"--assume takes DIST==VERSION, not {pin!r}") from error
+
+
+def _installed_versions(libraries: Iterable[str]) -> dict[str, Version]:
+    versions: dict[str, Version] = {}
+    for library in libraries:
+        try:
+            versions[canonicalize_name(library)] = Version(metadata.version(library))
+        except (metadata.PackageNotFoundError, InvalidVersion):
+            continue
+    return versions
+
+
+def _has_tool(name: str) -> bool:
+    cuda_home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    return bool(shutil.which(name) or shutil.which(name, path=Path(cuda_home, "bin")))
+
+
+def _libraries(requirements: Sequence[Library | Tool]) -> set[str]:
+    return {canonicalize_name(each.name) for each in requirements if isinstance(each, Library)}
+
+
+def _tools(requirements: Sequence[Library | Tool]) -> frozenset[str]:
+    return frozenset(each.name for each in requirements if isinstance(each, Tool))
+
+
+def _profile(name: str) -> Device:
+    if (device := PROFILES.get(re.sub(r"[\s_-]", "", name.lower()))) is None:
+        raise UsageError(f"--gpu cannot be {name!r}; the profiles are {', '.join(PROFILES)}")
+    return device
+
+
+def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
+    versions = {name: version for name, version in report.versions.items() if version}
+    if settings.device == "cuda" and not report.gpus:
+        cause = obstacle or "this host has no NVIDIA GPU"
+        raise UsageError(f"--device is cuda, but {cause}; to plan for another host, use --gpu")
+    if settings.device == "cpu" or not report.gpus:
+        notes = (f"the GPU is not used: {obstacle}",) if obstacle else ()
+        return Host(Device("CPU", CPU, report.host_memory), versions, report.tools, notes)
+    if settings.base_gpu_id >= len(report.gpus):
+        raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(report.gpus)}")
+    return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), report.gpus)
+
+
+def _limited(host: Host, visible: str | None) -> Host:
+    """Another host, under a pasted `CUDA_VISIBLE_DEVICES`. Only the count is taken: a report may number them anew."""
+    if visible is None or host.device.architecture == CPU:
+        return host
+    entries = takewhile(re.compile(r"\d+|(GPU|MIG)-\S+").fullmatch, map(str.strip, visible.split(",")))
+    if not (count := len(set(entries))):
+        raise UsageError(f"CUDA_VISIBLE_DEVICES={visible} in --command hides every GPU")
+    if count >= len(host.gpus) > 0:
+        return host
+    note = f"CUDA_VISIBLE_DEVICES={visible} leaves {counted(count, 'GPU')}, and a fix uses no more"
+    return replace(host, gpus=(host.device,) * count, notes=(*host.notes, note))
+
+
+def _reported_host(settings: Settings, path: str, requirements: Sequence[Library | Tool]) -> Host:
+    """With `--gpu` as well, only the libraries are the report's."""
+    report = read_report(read_text(path, "--env-report"), path)
+    host = _host(replace_fields(settings, device="cpu") if settings.gpu else settings, report, None)
+    if settings.gpu:
+        host = replace(host, device=_profile(settings.gpu))
+    elif not host.device.memory:
+        gap = f"does not say how much memory its {host.device.name} has" if report.gpus else "shows no GPU"
+        raise UsageError(f"--env-report {path} {gap}; add --gpu with the nearest profile, or use `core env`")
+    wanted = sorted(_libraries(requirements) | {"torch"})
+    found = [f"{name} {host.versions[name]}" for name in wanted if name in host.versions]
+    note = f"from the report: {', '.join([*found, *sorted(host.tools & _tools(requirements))]) or 'no library'}"
+    if unmentioned := [name for name in wanted if name not in report.versions]:
+        note += f"; taken as absent, since it does not mention them: {', '.join(unmentioned)}"
+    return replace(host, notes=(note,))
+
+
+def _own_memory() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit, the file is absent or says "max".
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def _visible_gpus(variable: str | None) -> tuple[list[Device], str | None]:
+    from core.planning.inputs.gpus import visible_gpus  # Only a plan for this host pays for importing pynvml.
+
+    return visible_gpus(variable, _own_memory())

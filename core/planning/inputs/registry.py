@@ -1,0 +1,187 @@
+"""Finding plugins and collecting what they declare. One that is broken is reported and skipped."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from operator import attrgetter
+
+from core.api import Backend, Flag, Kind, KVLayout, Library, Tool, WeightFormat
+from core.errors import UsageError
+from core.planning.inputs.clashes import Claim, claims_of, without_names
+from core.planning.inputs.declarations import Declaration, check_declaration, declarations_of, names_of, requirements_of
+from core.planning.inputs.released import FIRST_NAMES
+from core.planning.inputs.versions import api_version_of, limited_to_version
+from core.planning.settings import core_flags, flag
+from core.planning.wording import suggestion
+
+GROUP = "core.plugins"
+CORE_DISTRIBUTION = "core-serve"
+
+
+@dataclass(frozen=True, slots=True)
+class Installed:
+    backend: Backend
+    plugin: str
+
+    @property
+    def kind(self) -> Kind:
+        return self.backend.NEED.KIND
+
+    @property
+    def id(self) -> str:
+        return f"{self.kind}:{self.backend.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Registry:
+    backends: tuple[Installed, ...]
+    formats: Mapping[str, WeightFormat]
+    layouts: Mapping[str, KVLayout]
+    failures: tuple[str, ...]
+    skipped_flags: Mapping[str, str]
+    """The flags of plugins that were skipped, where they are known, each with its plugin's entry in `failures`."""
+    yielded: tuple[str, ...]
+    """A note on each of this project's newer names that gave way to a plugin's."""
+    owners: Mapping[Claim, str] = field(default_factory=dict)
+    """The plugin that declared each name."""
+
+    def of_kind(self, kind: Kind) -> list[Installed]:
+        return [each for each in self.backends if each.kind == kind]
+
+    def find(self, kind: Kind, name: str) -> Installed | None:
+        return next((each for each in self.of_kind(kind) if name in names_of(each.backend)), None)
+
+    def named(self, name: str) -> list[Installed]:
+        """`name` is KIND:NAME, or NAME for those of every kind."""
+        spellings = [
+            (prefix + own, each)
+            for each in self.backends
+            for own in names_of(each.backend)
+            for prefix in ("", f"{each.kind}:")
+        ]
+        if found := [each for spelling, each in spellings if spelling == name]:
+            return found
+        hint = suggestion(name, dict(spellings)) or f"; installed are {', '.join(each.id for each in self.backends)}"
+        raise UsageError("\n".join([f"no installed backend is called {name}{hint}", *self.failures]))
+
+    @property
+    def flags(self) -> Mapping[str, Flag]:
+        return {own.name: own for each in self.backends for own in each.backend.flags}
+
+    @property
+    def flag_spellings(self) -> set[str]:
+        """The backends' flags and their aliases, as they are typed."""
+        return {flag(name) for own in self.flags.values() for name in names_of(own)}
+
+    @property
+    def established_flags(self) -> list[str]:
+        """The plugins' flags that a command line of the first release could hold: all but this project's newer ones."""
+        names = [name for plugin in FIRST_NAMES for name in _flags_among(plugin, ())]
+        for each in self.backends:
+            if each.plugin not in FIRST_NAMES:
+                names += [name for own in each.backend.flags for name in names_of(own)]
+        return names
+
+    @property
+    def unknown_flag_hint(self) -> str:
+        """Ends the message about an unknown flag. A plugin that cannot be imported cannot say which flags it has."""
+        return f", unless it is a skipped plugin's ({'; '.join(self.failures)})" if self.failures else ""
+
+    @property
+    def requirements(self) -> list[Library | Tool]:
+        return [requirement for each in self.backends for requirement in requirements_of(each.backend)]
+
+
+def discover() -> Registry:
+    def distribution(entry: EntryPoint) -> str:
+        return entry.dist.name if entry.dist else entry.name
+
+    # Built-ins go first, so that they keep their released names; discovery order itself is unspecified.
+    entries = sorted(
+        entry_points(group=GROUP), key=lambda e: (distribution(e) != CORE_DISTRIBUTION, distribution(e), e.name)
+    )
+    return collect((distribution(entry), entry) for entry in entries)
+
+
+def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
+    """Gather declarations from (name, plugin) pairs. A plugin is an object with hooks, or its entry point."""
+    loaded: list[tuple[str, Declaration]] = []
+    owners: dict[Claim, str] = {}
+    failures: list[str] = []
+    skipped_flags: dict[str, str] = {}
+    for name, plugin in plugins:
+        declared: list[Declaration] = []
+        try:
+            with redirect_stdout(sys.stderr):  # A library's banner would spoil `--json`.
+                module = plugin.load() if isinstance(plugin, EntryPoint) else plugin
+                version = api_version_of(module)
+                declared += declarations_of(module)
+            owners |= dict.fromkeys(_checked_claims(name, declared, owners), name)
+        except (Exception, SystemExit) as error:
+            failures.append(f"plugin {name} was skipped: {type(error).__name__}: {error}")
+            skipped_flags |= dict.fromkeys(_flags_among(name, declared), failures[-1])
+            continue
+        loaded += [(name, limited_to_version(d, version) if isinstance(d, Backend) else d) for d in declared]
+    kept, notes = _settle_newer_names(loaded, owners)
+    kept.sort(key=lambda pair: pair[1].name)
+    # Of two formats that match a checkpoint the first is taken, so one that this project adds must not displace others.
+    by_seniority = sorted(kept, key=lambda pair: claims_of(pair[1])[0].is_newer_in(pair[0]))
+    taken = {*core_flags(), *(flag(claim.name) for claim in owners if claim.sort == "flag")}
+    return Registry(
+        backends=tuple(
+            sorted((Installed(d, plugin) for plugin, d in kept if isinstance(d, Backend)), key=attrgetter("kind"))
+        ),
+        formats={d.name: d for _, d in by_seniority if isinstance(d, WeightFormat)},
+        layouts={d.name: d for _, d in by_seniority if isinstance(d, KVLayout)},
+        failures=tuple(failures),
+        skipped_flags={name: failure for name, failure in skipped_flags.items() if flag(name) not in taken},
+        yielded=(*notes, *_core_flag_notes(owners)),
+        owners=owners,
+    )
+
+
+def _checked_claims(plugin: str, declared: Sequence[Declaration], owners: Mapping[Claim, str]) -> list[Claim]:
+    """The names that a plugin holds against all later ones. Raises if it is malformed, or if one of them is taken."""
+    for declaration in declared:
+        check_declaration(declaration)
+    claims = [claim for declaration in declared for claim in claims_of(declaration)]
+    for index, claim in enumerate(claims):
+        if claim in claims[:index] or (claim in owners and not claim.is_newer_in(plugin)):
+            raise ValueError(f"{claim} is taken by {owners.get(claim, plugin)}")
+    return [claim for claim in claims if not claim.is_newer_in(plugin)]
+
+
+def _flags_among(plugin: str, declared: Sequence[Declaration]) -> set[str]:
+    """The flags of a plugin that was skipped, as far as they can be read from declarations that may be malformed."""
+    names = {name.removeprefix("flag:") for name in FIRST_NAMES.get(plugin, ()) if name.startswith("flag:")}
+    for declaration in declared:
+        with suppress(AttributeError, TypeError):
+            names |= {name for sort, name in claims_of(declaration) if sort == "flag" and name.isidentifier()}
+    return names
+
+
+def _settle_newer_names(
+    loaded: Sequence[tuple[str, Declaration]], owners: Mapping[Claim, str]
+) -> tuple[list[tuple[str, Declaration]], list[str]]:
+    """What remains once this project's newer names have yielded to other plugins, and a note on each such name."""
+    settled, lost, notes = dict(owners), [], []
+    for plugin, declaration in loaded:
+        for claim in claims_of(declaration):
+            if claim.is_newer_in(plugin) and (owner := settled.setdefault(claim, plugin)) != plugin:
+                lost.append(claim)
+                whole = "" if without_names(declaration, [claim]) else f", so its {declaration.name} is left out"
+                notes.append(f"{plugin} yields {claim} to the plugin {owner}{whole}")
+    kept = []
+    for plugin, declaration in loaded:
+        others = [claim for claim in lost if plugin in FIRST_NAMES and settled[claim] != plugin]
+        if remains := without_names(declaration, others) if others else declaration:
+            kept.append((plugin, remains))
+    return kept, notes
+
+
+def _core_flag_notes(owners: Mapping[Claim, str]) -> list[str]:
+    own = core_flags()
+    clashes = {flag(claim.name): owner for claim, owner in owners.items() if claim.sort == "flag"}
+    return [f"core yields the flag {name} to the plugin {owner}" for name, owner in clashes.items() if name in own]

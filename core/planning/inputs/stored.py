@@ -1,0 +1,192 @@
+"""A checkpoint as it is: the model that its config describes, and the format of each of its sites."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from core.api import UNQUANTIZED, WeightFormat
+from core.checkpoint.config import Config
+from core.checkpoint.metadata import Metadata
+from core.errors import CheckpointError
+from core.models import describe, describe_own_draft
+from core.models.eagle import description as eagle
+from core.models.sites import layer_name
+from core.plan.description import LinearSite, Matrix, ModelDescription, Part, WeightedSite
+from core.planning.inputs.overrides import overridden, override_problems
+from core.planning.inputs.registry import Registry
+from core.planning.inputs.tensors import Headers, expected_tensor, header_problems
+from core.planning.problems import Edit, Problem
+from core.planning.wording import some
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StoredModel:
+    metadata: Metadata
+    description: ModelDescription
+    dtype: str | None
+    """The one that it was saved in, if it says."""
+    formats: Mapping[str, WeightFormat]
+    """By site."""
+    problems: tuple[Problem, ...]
+    rivals: tuple[tuple[str, str], ...] = ()
+    """Pairs of weight formats that match the same module: the one that was taken, and one that was not."""
+    preferred: str | None = None
+    """The value of `--quantization` that decided between such formats."""
+
+
+def read_model(
+    metadata: Metadata, overrides: Mapping[str, Any], registry: Registry, preferred: str | None = None
+) -> StoredModel:
+    """Raises `CheckpointError` if the config describes nothing that the rest of planning could work on."""
+    config = Config(overridden(metadata.config, overrides))
+    stored = _as_stored(describe(config, metadata.headers), config, metadata, registry, preferred)
+    return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
+
+
+def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registry) -> StoredModel | None:
+    """Without metadata of its own, it is the one in the target's checkpoint, if there is one."""
+    if metadata:
+        config = Config(metadata.config)
+        draft = eagle.describe(config, metadata.headers, target.description)
+        return _as_stored(draft, config, metadata, registry, target.preferred)
+    config = Config(target.description.config)
+    if not (model := describe_own_draft(config)):
+        return None
+    prefix = f"{layer_name(model.attentions[0].layer)}."
+    headers = {name: header for name, header in target.metadata.headers.items() if name.startswith(prefix)}
+    if target.metadata.headers and not headers:
+        return None  # Some publishers strip the layer, and leave the config as it was.
+    return _as_stored(model, config, replace(target.metadata, headers=headers), registry, target.preferred)
+
+
+def _as_stored(
+    model: ModelDescription, config: Config, metadata: Metadata, registry: Registry, preferred: str | None
+) -> StoredModel:
+    headers, problems = metadata.headers, []
+    dtype = config.get("dtype", str, config.get("torch_dtype", str))
+    quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
+    if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
+        quantization = {}
+    candidates = sorted(registry.formats.values(), key=lambda f: (f.name != preferred, preferred not in f.spellings))
+    claims, causes = _claims(quantization, list(_quantizable(model)), candidates)
+    rivals = tuple(dict.fromkeys(_rivals(quantization, claims, candidates)))
+    by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
+    formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
+    if causes:
+        problems += [Problem(f"the checkpoint's quantization cannot be read: {cause}") for cause in causes]
+    elif quantization and model.draft_kind != "mtp" and not any(claims.values()):  # Exporters often skip an MTP layer.
+        problems.append(_unreadable(quantization, registry))
+    elif unjoinable := [fault for site in model.weighted_sites for fault in _join_faults(site, by_module)]:
+        problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))
+    elif headers:
+        problems += header_problems(model, formats, headers)
+    others = tuple(Edit("quantization", other) for _, other in rivals)
+    problems = [replace(each, edits=(*each.edits, *others)) for each in problems]
+    return StoredModel(metadata, model, dtype, formats, tuple(problems), rivals, preferred)
+
+
+def _is_quantizable(site: WeightedSite) -> bool:
+    return not (isinstance(site, LinearSite) and site.plain)
+
+
+def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, WeightFormat]:
+    return {
+        site.name: stored.formats[site.name] if not _is_quantizable(site) or _is_expanded(site) else target
+        for site in stored.description.weighted_sites
+    }
+
+
+def _unreadable(quantization: Mapping[str, Any], registry: Registry) -> Problem:
+    # Any of its short fields may be the cause; the long ones are lists of modules.
+    fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
+    return Problem(
+        f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
+        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/models.md)"
+    )
+
+
+def _is_expanded(site: WeightedSite) -> bool:
+    return isinstance(site, LinearSite) and site.expanded
+
+
+def _parts(site: WeightedSite) -> Iterator[tuple[Matrix, Part]]:
+    return ((matrix, part) for matrix in site.matrices for part in matrix.parts)
+
+
+def _quantizable(model: ModelDescription) -> Iterator[str]:
+    return (part.module(0) for site in model.weighted_sites if _is_quantizable(site) for _, part in _parts(site))
+
+
+def _claims(
+    quantization: Mapping[str, Any], modules: Sequence[str], candidates: Sequence[WeightFormat]
+) -> tuple[dict[str, WeightFormat | None], list[str]]:
+    """Each module's format, which is the first candidate to match it, and what they say of the modules that have none.
+
+    One plugin's format may trip over the config of another's, so that counts only if none can read it.
+    """
+    claims: dict[str, WeightFormat | None] = dict.fromkeys(modules)
+    unclaimed, causes, faults = modules if quantization else [], list[str](), list[str]()
+
+    def ask(asked: WeightFormat, question: Callable[[Mapping[str, Any], str], Any]) -> dict[str, Any]:
+        try:
+            return {module: answer for module in unclaimed if (answer := question(quantization, module))}
+        except Exception as error:
+            faults.append(f"the quantization config is malformed for {asked.name}: {error!r}")
+            return {}
+
+    for each in candidates:
+        claims |= dict.fromkeys(ask(each, each.match), each)
+        unclaimed = [module for module in unclaimed if not claims[module]]
+    for each in {each.explain: each for each in candidates}.values():  # A family shares one function.
+        causes += ask(each, each.explain).values()
+    if faults and not any(claims.values()):
+        raise CheckpointError(faults[0])
+    return claims, list(dict.fromkeys(causes))
+
+
+def _rivals(
+    quantization: Mapping[str, Any], claims: Mapping[str, WeightFormat | None], candidates: Sequence[WeightFormat]
+) -> Iterator[tuple[str, str]]:
+    """The name of a module's format, and that of a later candidate which matches the module too."""
+    claimed: dict[str, WeightFormat] = {}
+    for each in candidates:
+        with suppress(Exception):  # It tripped over another format's config, and so is no rival.
+            yield from (
+                (taken.name, each.name) for module, taken in claimed.items() if each.match(quantization, module)
+            )
+        claimed |= {module: each for module, taken in claims.items() if taken is each}
+
+
+def _formats_by_module(
+    model: ModelDescription, claims: Mapping[str, WeightFormat | None], headers: Headers, plain: WeightFormat
+) -> dict[str, WeightFormat]:
+    """The config's word, unless the headers show a module to be plain, or in a format that others have.
+
+    The first expert speaks for all; the headers of the rest are checked against its format later.
+    """
+    in_use = {each.name: each for each in (plain, *claims.values()) if each}.values()
+
+    def settle(matrix: Matrix, part: Part) -> WeightFormat:
+        claimed = claims.get(module := part.module(0)) or plain
+        for candidate in (claimed, *in_use) if headers else ():
+            tensors = [expected_tensor(matrix, part, spec) for spec in candidate.tensors]
+            if all((name := each.find(module, headers)) and each.takes_dtype(headers[name].dtype) for each in tensors):
+                return candidate
+        return claimed
+
+    return {part.name: settle(matrix, part) for site in model.weighted_sites for matrix, part in _parts(site)}
+
+
+def _join_faults(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
+    first, *others = (part for _, part in _parts(site))
+    stored = formats[first.name]
+    for part in others:
+        if formats[part.name] is not stored:
+            yield f"{first.module(0)} is {stored.name} but {part.module(0)} is {formats[part.name].name}"
+    block = max(spec.block[0] for spec in stored.tensors) or 1
+    for matrix in site.matrices:
+        for part in matrix.parts[:-1]:
+            if part.rows % block:
+                yield f"the {part.rows} rows of {part.module(0)} end inside a scale block of {block}"

@@ -1,0 +1,99 @@
+"""Which tensors a model's formats imply, how much memory they take, and whether the files agree."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from core.api import TensorSpec, WeightFormat, dtype_bytes
+from core.checkpoint.headers import TensorHeader
+from core.plan import FormatPlan
+from core.plan.description import LinearSite, Matrix, ModelDescription, Part
+from core.planning.problems import Problem
+from core.planning.wording import some
+
+Headers = Mapping[str, TensorHeader]
+
+_FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_NEVER_READ = (".rotary_emb.inv_freq", *_CACHE_SCALES)
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    suffixes: tuple[str, ...]
+    """Any one of these, after the name of a module."""
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str | None
+
+    def find(self, module: str, headers: Headers) -> str | None:
+        for suffix in self.suffixes:
+            if (name := module + suffix) in headers:
+                return name
+        return None
+
+    def takes_dtype(self, dtype: str) -> bool:
+        return dtype == self.dtype or (dtype in _FLOATS and (self.dtype is None or self.dtype in _FLOATS))
+
+
+def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
+    shapes = spec.shapes_on_disk(part.rows, matrix.columns, matrix.experts if matrix.stacked_on_disk else 0)
+    return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
+
+
+def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | FormatPlan], dtype: str) -> int:
+    """`formats` is by site."""
+    total = sum(math.prod(each.shape) * dtype_bytes(each.dtype or dtype) for each in model.tensors.values())
+    for site in model.weighted_sites:
+        specs = list(formats[site.name].tensors)
+        if isinstance(site, LinearSite):
+            specs = [TensorSpec("weight")] if site.expanded else specs
+            specs += [TensorSpec("bias", block=(1, 0))] if site.bias else []
+        for matrix in site.matrices:
+            if f"{matrix.parts[0].name}.weight" not in model.tensors:
+                sizes = (math.prod(s.shape(matrix.rows, matrix.columns)) * dtype_bytes(s.dtype or dtype) for s in specs)
+                total += sum(sizes) * (matrix.experts or 1)
+    return total
+
+
+def has_cache_scales(headers: Headers) -> bool:
+    return any(name.endswith(_CACHE_SCALES) for name in headers)
+
+
+def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat], headers: Headers) -> list[Problem]:
+    missing, misshapen, mistyped, accounted_for = [], [], [], set()
+    for module, tensor in expected_tensors(model, formats):
+        if (name := tensor.find(module, headers)) is None:
+            missing.append(" or ".join(module + suffix for suffix in tensor.suffixes))
+            continue
+        accounted_for.add(name)
+        header = headers[name]
+        if header.shape not in tensor.shapes:
+            misshapen.append(f"{name} ({list(header.shape)}, not {list(tensor.shapes[0])})")
+        if not tensor.takes_dtype(header.dtype):
+            mistyped.append(f"{name} ({header.dtype}, not {tensor.dtype or 'a plain float'})")
+    ignored = (*_NEVER_READ, *{f".{suffix}" for each in formats.values() for suffix in each.ignored_suffixes})
+    unexpected = [
+        name
+        for name in headers
+        if not (name in accounted_for or name.endswith(ignored) or name.startswith(model.unused_prefixes))
+    ]
+    faults = {
+        "lack": list(dict.fromkeys(missing)),
+        "hold tensors that the config does not describe:": unexpected,
+        "disagree with the config on the shape of": list(dict.fromkeys(misshapen)),
+        "have the wrong dtype for": list(dict.fromkeys(mistyped)),
+    }
+    return [Problem(f"the weight files {fault} {some(names)}") for fault, names in faults.items() if names]
+
+
+def expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:
+    for name, tensor in model.tensors.items():
+        yield name, Expected(("",), (tensor.shape,), tensor.dtype)
+    for site in model.weighted_sites:
+        for matrix in site.matrices:
+            for part in matrix.parts:
+                modules = map(part.module, range(1 if matrix.stacked_on_disk else matrix.experts or 1))
+                yield from product(modules, [expected_tensor(matrix, part, s) for s in formats[site.name].tensors])
+                if isinstance(site, LinearSite) and site.bias:
+                    yield part.name, Expected((".bias",), ((part.rows,),), None)

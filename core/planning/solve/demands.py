@@ -1,0 +1,127 @@
+"""From the models' sites to distinct needs, once for each way of settling what the sites share."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, TypeVar
+
+from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, Phase, Role, SpeculativeNeed
+from core.plan.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription
+from core.planning.inputs.registry import Registry
+from core.planning.settings import Settings
+from core.planning.solve.negotiation import Demand
+
+# Best first: small pages waste less memory and share more of a prefix, and very small ones read slowly.
+_PAGE_SIZES = (16, 32, 64, 128, 256, 1)
+_Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite)
+_SAME_IN_NEED = (
+    *("variant", "kv_heads", "head_dim", "scale", "window"),
+    *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Alike:
+    """Sites that agree in all that the model itself puts into their need."""
+
+    need: type[LinearNeed | MoENeed | AttentionNeed]
+    shape: Mapping[str, Any]
+    sites: tuple[str, ...]
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    role: Role
+    model: ModelDescription
+    attentions: Sequence[Alike]
+    weighted: Sequence[Alike]
+
+    def demand(self, alike: Alike, **rest: Any) -> Demand:
+        return Demand(self.role, alike.need(**alike.shape, **rest), alike.sites, alike.layers)
+
+
+def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str], ep_size: int) -> Served:
+    """`formats` names each site's, in memory."""
+
+    def linear(site: LinearSite) -> dict[str, Any]:
+        sizes = {"rows": site.matrix.rows, "columns": site.matrix.columns}
+        return sizes | {"weight_format": formats[site.name], "bias": site.bias}
+
+    def moe(site: ExpertsSite) -> dict[str, Any]:
+        routing = {
+            key: getattr(site.router, key) for key in ("top_k", "routing", "groups", "kept_groups", "routed_scale")
+        }
+        sizes = {"hidden": site.down.rows, "intermediate": site.down.columns, "experts": site.down.experts * ep_size}
+        return routing | sizes | {"weight_format": formats[site.name], "ep_size": ep_size}
+
+    def attention(site: AttentionSite) -> dict[str, Any]:
+        return {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
+
+    linears = _alike(LinearNeed, [site for site in model.linears if not site.expanded], linear)
+    attentions = _alike(AttentionNeed, model.attentions, attention)
+    return Served(role, model, attentions, _alike(MoENeed, model.experts, moe) + linears)
+
+
+def alternatives(
+    served: Sequence[Served],
+    speculative: SpeculativeNeed | None,
+    device: str,
+    dtype: str,
+    settings: Settings,
+    registry: Registry,
+) -> Iterator[list[Demand]]:
+    kv_dtype = {"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
+    settled = [[each.demand(alike, device=device, dtype=dtype) for alike in each.weighted] for each in served]
+    worker = [Demand("draft", speculative, ("worker",), ())] if speculative else []
+    layout_choices = product(*(_layouts(each.model, registry) for each in served))
+    for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
+        demands = []
+        for each, layout, own in zip(served, layouts, settled, strict=True):
+            cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
+            for phase, alike in product(_phases(each.role, speculative), each.attentions):
+                mask = "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
+                demands.append(each.demand(alike, device=device, dtype=dtype, phase=phase, mask=mask, **cache))
+            demands += own
+        yield demands + worker
+
+
+def _phases(role: Role, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
+    if not speculative:
+        return "prefill", "decode"
+    # A draft decodes its way along a chain. Trees, and catching up with the target, take several tokens at once.
+    decodes = role == "draft" and speculative.top_k == 1
+    return ("prefill", "decode", "verify") if decodes else ("prefill", "verify")
+
+
+def _layouts(model: ModelDescription, registry: Registry) -> list[str]:
+    variants = {site.variant for site in model.attentions}
+    layouts = [name for name, layout in registry.layouts.items() if variants <= layout.variants]
+    return sorted(layouts, key=lambda name: name not in (PAGED, LATENT))
+
+
+def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
+    if settings.page_size:
+        return [settings.page_size]
+    offered = [o.traits["page_size"] for each in registry.of_kind("attention") for o in each.backend.offers]
+    listed = sorted(size for sizes in offered if isinstance(sizes, OneOf) for size in sizes.values)
+    return list(dict.fromkeys([*_PAGE_SIZES, *listed]))
+
+
+def _alike(
+    need: type[LinearNeed | MoENeed | AttentionNeed],
+    sites: Iterable[_Site],
+    shape_of: Callable[[_Site], dict[str, Any]],
+) -> list[Alike]:
+    grouped: dict[tuple[tuple[str, Any], ...], list[_Site]] = {}
+    for site in sites:
+        grouped.setdefault(tuple(shape_of(site).items()), []).append(site)
+    return [
+        Alike(
+            need,
+            dict(shape),
+            tuple(site.name for site in members),
+            tuple(sorted({site.layer for site in members if site.layer is not None})),
+        )
+        for shape, members in grouped.items()
+    ]

@@ -1,0 +1,143 @@
+"""From the parallel flags to a layout of ranks, and the reasons why it cannot be had."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from core.api import CPU
+from core.plan import Layout, NodePlan
+from core.planning.inputs.host import Host
+from core.planning.problems import Edit, Problem
+from core.planning.settings import Settings
+from core.planning.wording import listed
+
+GPUS_IN_A_NODE = 8
+_MOST_PROPOSED = 32
+_MOST_RANKS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    layout: Layout
+    """The nearest that makes sense, if there are problems."""
+    node: NodePlan
+    sharing: int
+    """How many ranks share one device's memory."""
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
+
+
+def arrange(settings: Settings, host: Host) -> Arrangement:
+    tp, on_gpu = min(settings.tp_size, _MOST_RANKS), host.device.architecture != CPU
+    attention_dp, replicas = _data_parallelism(settings)
+    default: Literal["none", "gloo", "nccl"] = "none" if tp == 1 else "nccl" if on_gpu else "gloo"
+    layout = Layout(
+        tp=tp,
+        ep=1 if tp % settings.ep_size else settings.ep_size,
+        attention_dp=1 if tp % attention_dp else attention_dp,
+        replicas=replicas,
+        nodes=1 if tp % settings.nnodes else settings.nnodes,
+        collectives=default if settings.dist_backend == "auto" else settings.dist_backend,
+    )
+    node = NodePlan(
+        rank=settings.node_rank,
+        address=settings.dist_init_addr,
+        timeout=settings.dist_timeout,
+        first_gpu=settings.base_gpu_id,
+        gpu_step=settings.gpu_id_step,
+    )
+    sharing = 1 if on_gpu and node.gpu_step else layout.local_ranks
+    problems = (*_indivisible(settings), *_misplaced(settings, layout, host))
+    return Arrangement(layout, node, sharing, problems, tuple(_notes(settings, layout)))
+
+
+def other_splits(settings: Settings, of_experts: bool) -> tuple[Edit, ...]:
+    """For a site that this split cannot cut."""
+    tp = settings.tp_size
+    sizes = sorted({*_divisors(tp), *(2**n for n in range(tp.bit_length()))} - {tp}, reverse=True)
+    groups = [size for size in _divisors(tp) if size > settings.ep_size]
+    fewer = [size for size in _divisors(tp) if size < settings.ep_size]
+    regrouped = groups + fewer[::-1] if of_experts else []
+    return *(Edit("ep_size", size) for size in regrouped), *(Edit("tp_size", size) for size in sizes)
+
+
+def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
+    """For a model that does not fit. Further nodes are proposed only like one that is full of GPUs."""
+    if host.device.architecture == CPU:
+        return ()
+    in_node = len(host.gpus) or GPUS_IN_A_NODE
+    most = max(in_node * settings.nnodes, _MOST_PROPOSED if in_node == GPUS_IN_A_NODE else 0)
+    sizes = [2**n for n in range(most.bit_length()) if 2**n > settings.tp_size]
+    return tuple(
+        Edit("tp_size", size, (Edit("nnodes", size // in_node),) if size > in_node * settings.nnodes else ())
+        for size in sizes
+    )
+
+
+def _data_parallelism(settings: Settings) -> tuple[int, int]:
+    """Attention groups, and whole replicas."""
+    if settings.enable_dp_attention:
+        return settings.attn_dp_size if settings.attn_dp_size > 1 else settings.dp_size, 1
+    return settings.attn_dp_size, settings.dp_size
+
+
+def _divisors(number: int) -> Sequence[int]:
+    return [each for each in range(1, min(number, _MOST_RANKS) + 1) if number % each == 0]
+
+
+def _indivisible(settings: Settings) -> Iterator[Problem]:
+    tp, (groups, _) = settings.tp_size, _data_parallelism(settings)
+    dp_setting = "attn_dp_size" if settings.attn_dp_size > 1 else "dp_size"
+    for setting, count, noun in [
+        (dp_setting, groups, "attention groups"),
+        ("ep_size", settings.ep_size, "expert groups"),
+        ("nnodes", settings.nnodes, "nodes"),
+    ]:
+        if tp % count:
+            fewer = max(each for each in _divisors(tp) if each < count)
+            edits = (Edit(setting, fewer), Edit("tp_size", -(-tp // count) * count))
+            yield Problem(f"--tp-size is {tp}, which does not divide into {count} {noun}", edits)
+
+
+def _misplaced(settings: Settings, layout: Layout, host: Host) -> Iterator[Problem]:
+    on_gpu = host.device.architecture != CPU
+    if (ranks := settings.tp_size * layout.replicas) > _MOST_RANKS:
+        yield Problem(f"that makes {ranks} ranks, and {_MOST_RANKS} is the most", _fewer_ranks(settings))
+    if settings.enable_dp_attention and len({1, settings.dp_size, settings.attn_dp_size}) == 3:
+        message = "--enable-dp-attention makes --dp-size another name for --attn-dp-size, but the two differ"
+        yield Problem(message, (Edit.drop("dp_size"), Edit.drop("attn_dp_size")))
+    if settings.nnodes > 1 and layout.replicas > 1:
+        message = "whole replicas (--dp-size) cannot span nodes; start a server for each"
+        yield Problem(message, (Edit("enable_dp_attention", True), Edit.drop("dp_size")))
+    if settings.node_rank >= settings.nnodes:
+        message = f"--node-rank is {settings.node_rank}, but it counts from 0 and --nnodes is {settings.nnodes}"
+        yield Problem(message, (Edit.drop("node_rank"),))
+    if layout.collectives == "nccl" and not on_gpu:
+        yield Problem("--dist-backend nccl needs GPUs", (Edit.drop("dist_backend"),))
+    elif layout.collectives == "nccl" and layout.tp > 1 and not settings.gpu_id_step:
+        message = "with --gpu-id-step 0 the ranks share a GPU, which NCCL does not allow"
+        yield Problem(message, (Edit.drop("gpu_id_step"), Edit("dist_backend", "gloo")))
+    last, visible = settings.base_gpu_id + (layout.local_ranks - 1) * settings.gpu_id_step, len(host.gpus)
+    elsewhere = Edit.drop("base_gpu_id"), Edit.drop("gpu_id_step"), *_fewer_ranks(settings)
+    used = {each.architecture: each for each in host.gpus[settings.base_gpu_id : last + 1 : settings.gpu_id_step or 1]}
+    if visible and last >= visible:
+        message = f"this node's {layout.local_ranks} ranks need GPUs up to number {last}, but {visible} are visible"
+        yield Problem(message, elsewhere)
+    elif len(used) > 1:
+        yield Problem(
+            f"ranks need GPUs of one architecture, and would get {listed(map(str, used.values()))}", elsewhere
+        )
+
+
+def _fewer_ranks(settings: Settings) -> tuple[Edit, ...]:
+    halves = reversed(range(min(settings.tp_size - 1, _MOST_RANKS).bit_length()))
+    return Edit.drop("dp_size"), *(Edit("tp_size", 2**power) for power in halves)
+
+
+def _notes(settings: Settings, layout: Layout) -> Iterator[str]:
+    if layout.nodes > 1 and not settings.dist_init_addr:
+        yield "to serve, every node needs --dist-init-addr HOST:PORT, an address of node 0"
+    if settings.nnodes == 1 and settings.dist_init_addr:
+        yield "--dist-init-addr has no effect on one node"
+    if layout.collectives == "nccl" and layout.tp > 1:
+        yield "NCCL across GPUs has never been run"

@@ -1,0 +1,201 @@
+"""One backend against one need: every reason why it cannot serve it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, OneOf, Tool
+from core.api.offers import accepted, neutral_values
+from core.planning.inputs.hardware import recommended_versions
+from core.planning.inputs.host import Host
+from core.planning.inputs.registry import Installed, Registry
+from core.planning.problems import Edit
+from core.planning.settings import flag
+from core.planning.wording import some
+
+_DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase", "algorithm"})
+
+
+@dataclass(frozen=True, slots=True)
+class Objection:
+    text: str
+    trait: str | None = None
+    """None for a limit that spans traits, and for what the host lacks."""
+    edits: tuple[Edit, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    installed: Installed
+    offer: Offer
+    """The best that fits, or else the one that comes closest."""
+    objections: tuple[Objection, ...]
+    offered: bool
+    """The offer covers the need, so any objections are to the host's libraries and tools."""
+
+    @property
+    def is_of_another_sort(self) -> bool:
+        return any(each.trait in _DEFINING_TRAITS for each in self.objections)
+
+    @property
+    def priority(self) -> int:
+        return _priority(self.installed.backend, self.offer)
+
+    @property
+    def reasons(self) -> str:
+        return "; ".join(each.text for each in self.objections)
+
+
+class Matcher:
+    """`match` on one host, asked only once about anything."""
+
+    def __init__(self, registry: Registry, host: Host) -> None:
+        self.registry = registry
+        self.host = host
+        self._known: dict[tuple[object, ...], Match] = {}
+
+    def match(self, installed: Installed, need: Need, options: Mapping[str, str], *, pinned: bool) -> Match:
+        backend = installed.backend
+        key = (backend.name, need, pinned, *[options.get(each.name) for each in backend.flags])
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = match(installed, need, self.host, options, pinned=pinned)
+        return found
+
+
+def match(installed: Installed, need: Need, host: Host, options: Mapping[str, str], *, pinned: bool) -> Match:
+    """`options` holds the backends' own flags, where given."""
+    backend = installed.backend
+    values = {each.name: options.get(each.name, each.default) for each in backend.flags}
+    standing = [each for each in backend.offers if all(values[name] in each.when[name] for name in each.when)]
+    if not standing:
+        names = sorted({name for offer in backend.offers for name in offer.when})
+        return Match(installed, backend.offers[0], _blame([Objection("offers nothing")], names, values), offered=False)
+    offer, mismatches = min(
+        ((offer, _mismatches(offer, need)) for offer in standing),
+        key=lambda pair: (*_distance(need, *pair), -_priority(backend, pair[0])),
+    )
+    objections = [
+        Objection(f"cannot run {_described(each, need, standing)}", each.trait)
+        if isinstance(each, Mismatch)
+        else Objection(each)
+        for each in _defining(mismatches) or mismatches
+    ]
+    objections += unmet_requirements(offer.requires, host)
+    if not _defining(mismatches):
+        objections = list(_blame(objections, [name for name in offer.when if name in options], values))
+    objections += unmet_requirements(backend.requires, host)
+    if not pinned:
+        unasked = unmet_requirements(backend.auto_requires, host)
+        objections += [replace(each, text=f"{each.text} unless it is pinned") for each in unasked]
+    objections += [_defect(each, host) for each in backend.defects if _affects(each, need, host)]
+    return Match(installed, offer, tuple(objections), offered=not mismatches)
+
+
+def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> Iterator[Objection]:
+    for requirement in requirements:
+        if isinstance(requirement, Tool):
+            if requirement.name not in host.tools:
+                yield Objection(f"needs {requirement.name}, which was not found")
+        elif not _in_range(requirement, host):
+            version = host.version(requirement.name)
+            found = f"found {version}" if version else "it is not installed"
+            text = f"needs {requirement.name}{requirement.versions} ({found})"
+            yield Objection(
+                text, edits=_install(requirement, _version_to_install(requirement, host.device.architecture))
+            )
+        elif (wanted := _version_to_match(requirement, requirements, host)) not in (
+            None,
+            host.version(requirement.name),
+        ):
+            found = f"found {host.version(requirement.name)}"
+            text = f"needs {requirement.name}=={wanted} to match {requirement.same_version_as} ({found})"
+            yield Objection(text, edits=_install(requirement, str(wanted)))
+
+
+def _version_to_match(library: Library, requirements: Sequence[Library | Tool], host: Host) -> Version | None:
+    """The version of the library's `same_version_as`. None if that one is out of range, and so must change first."""
+    leaders = (each for each in requirements if isinstance(each, Library) and each.name == library.same_version_as)
+    return next((host.version(each.name) for each in leaders if _in_range(each, host)), None)
+
+
+def _blame(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
+    """Name the flags that chose the offer, and suggest doing without them."""
+    if not (objections and flags):
+        return tuple(objections)
+    first, *others = objections
+    held = " and ".join(f"{flag(name)} {values[name]}" for name in flags)
+    edits = (*map(Edit.drop_option, flags), *first.edits)
+    return replace(first, text=f"is held to {held}, which {first.text}", edits=edits), *others
+
+
+@lru_cache(maxsize=2**14)  # The answer is the same whatever libraries a fix assumes.
+def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
+    try:
+        return offer.objections(need)
+    except Exception as error:  # A plugin's `check` must not stop a plan that can do without it.
+        return [f"has a check that raised {type(error).__name__}: {error}"]
+
+
+@cache
+def _version_to_install(library: Library, architecture: str) -> str | None:
+    """The version recommended for the GPU if the library's range allows it, or else the range's own lower end."""
+    wanted = SpecifierSet(library.versions)
+    ends = sorted(each.version.removesuffix(".*") for each in wanted if each.operator in ("==", ">=", "~="))
+    candidates = [recommended_versions(architecture).get(canonicalize_name(library.name)), *ends]
+    return next((each for each in candidates if each and wanted.contains(each, prereleases=True)), None)
+
+
+def _described(mismatch: Mismatch, need: Need, offers: Sequence[Offer]) -> str:
+    """Of a backend for another sort of site, the nearest offer says little, so this names the sorts of them all."""
+    if mismatch.trait in _DEFINING_TRAITS:
+        sorts = [each.traits.get(mismatch.trait, neutral_values(type(need))[mismatch.trait]) for each in offers]
+        if all(isinstance(each, OneOf) and mismatch.needed not in each for each in sorts):
+            names = sorted({str(name) for each in sorts if isinstance(each, OneOf) for name in each.values})
+            return f"{mismatch.trait.replace('_', ' ')} {mismatch.needed} (it takes {some(names, 5)})"
+    return str(mismatch)
+
+
+def _defining(objections: list[Mismatch | str]) -> list[Mismatch | str]:
+    """Those that show an offer to be for another sort of site, next to which the rest are noise."""
+    return [each for each in objections if isinstance(each, Mismatch) and each.trait in _DEFINING_TRAITS]
+
+
+def _distance(need: Need, offer: Offer, objections: list[Mismatch | str]) -> tuple[int, bool, int]:
+    return len(_defining(objections)), need.device not in offer.traits["device"], len(objections)
+
+
+def _priority(backend: Backend, offer: Offer) -> int:
+    return backend.priority if offer.priority is None else offer.priority
+
+
+def _in_range(library: Library, host: Host) -> bool:
+    version = host.version(library.name)
+    return version is not None and _contains(library.versions, version)
+
+
+@cache
+def _contains(versions: str, version: Version) -> bool:
+    return SpecifierSet(versions).contains(version, prereleases=True)
+
+
+def _affects(defect: KnownDefect, need: Need, host: Host) -> bool:
+    traits_match = all(getattr(need, trait) in accepted(spec) for trait, spec in defect.traits.items())
+    return traits_match and _in_range(defect.library, host)
+
+
+def _defect(defect: KnownDefect, host: Host) -> Objection:
+    library = f"{defect.library.name} {host.version(defect.library.name)}"
+    fixed = f", fixed in {defect.fixed_in}" if defect.fixed_in else ""
+    text = f"has a known defect with {library}{fixed}: {defect.summary} ({defect.link})"
+    # The first release with the fix may have other defects, which the recommended one does not.
+    mended = replace(defect.library, versions=f">={defect.fixed_in}")
+    version = _version_to_install(mended, host.device.architecture) if defect.fixed_in else None
+    return Objection(text, edits=_install(defect.library, version))
+
+
+def _install(library: Library, version: str | None) -> tuple[Edit, ...]:
+    return (Edit("assume", (f"{library.name}=={version}",), index_url=library.index_url),) if version else ()

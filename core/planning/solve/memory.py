@@ -1,0 +1,209 @@
+"""Sizes: how large a step may be, what that leaves for the KV pool, and what context the pool can hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
+from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
+from core.plan.description import ModelDescription
+from core.planning.inputs.hardware import GIB, MIB, Device
+from core.planning.problems import Edit, Problem
+from core.planning.settings import Settings
+from core.planning.wording import size
+
+_CPU_POOL_BYTES = 2 * GIB
+_CUDA_RUNTIME_BYTES = 1536 * MIB  # The driver's share, the context, library handles, graphs, and slack.
+_SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
+_MEMORY_SETTINGS = (
+    "max_total_tokens",
+    "mem_fraction_static",
+    "max_running_requests",
+    "chunked_prefill_size",
+    "page_size",
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sizes:
+    context_length: int
+    max_sequences: int
+    chunk_size: int
+    memory: MemoryPlan
+    cost: KVCost
+    tokens: int
+    min_tokens: int
+    max_tokens: int
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
+
+
+def fit(
+    model: ModelDescription,
+    settings: Settings,
+    device: Device,
+    *,
+    dtype: str,
+    bindings: Sequence[Binding],
+    weights: int,
+    bytes_per_token: Mapping[int, int],
+    page_size: int,
+    step_width: int,
+    max_context: int,
+    groups: int,
+    sharing: int,
+    more_ranks: Sequence[Edit],
+    prefill_graphs: bool,
+) -> Sizes:
+    """Attention `groups` divide the step's limits among them, and `sharing` ranks the device's memory.
+
+    `bytes_per_token` is by the layers' window.
+    """
+    device = replace(device, memory=device.memory // sharing)
+
+    def whole_pages(tokens: float) -> int:
+        return max(int(tokens), 0) // page_size * page_size
+
+    def held_by_sequence(context: int) -> int:
+        # A step writes up to `step_width` positions, starting no later than the last but one.
+        return whole_pages(context + step_width - 1 + page_size - 1)
+
+    on_gpu = device.architecture != CPU
+    wanted = min(settings.context_length or max_context, max_context)
+    sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // groups)
+    chunk = settings.chunked_prefill_size or _default_chunk(device)
+    chunk = wanted if chunk == -1 else -(-chunk // groups)
+    # The graphs of steps with prompts keep the activations of the largest.
+    graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
+    sampled = sequences * step_width
+    reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, groups, on_gpu)
+
+    # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
+    cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
+    reserve += _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
+
+    ceiling = float("inf")
+    if on_gpu and settings.mem_fraction_static:
+        ceiling = cost.tokens_within(settings.mem_fraction_static * device.memory - weights)
+    elif not on_gpu and not settings.max_total_tokens:
+        asked = held_by_sequence(wanted) if settings.context_length else 0
+        ceiling = max(min(cost.tokens_within(_CPU_POOL_BYTES / sharing), sequences * held_by_sequence(wanted)), asked)
+    max_tokens = whole_pages(min(ceiling, settings.max_total_tokens or ceiling, 2**31 - 1 - page_size))
+    tokens = min(max_tokens, cost.tokens_within(device.memory - weights - reserve))
+
+    # The pool is an estimate on a GPU, so a context that is chosen for the operator leaves some room for error.
+    dependable = tokens if tokens == max_tokens else cost.tokens_within(0.9 * cost.size(tokens))
+    longest = dependable - step_width + 1
+    if on_gpu and sharing > 1:  # Each rank would otherwise take all the memory that it finds free.
+        tokens = max_tokens = dependable
+    context, problems, notes = wanted, [], []
+    memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
+    loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
+    # Every guess of every request has its logits, which for a wide tree can outweigh the model.
+    guesses = _sampler_bytes(model, sequences * (step_width - 1))
+    crowded = sequences > 1 and tokens < max_tokens and guesses > cost.size(tokens) / 2
+    if crowded:
+        fewer = [Edit("max_running_requests", n * groups) for n in (64, 16, 4, 1) if n < sequences]
+        loosen = (*fewer, *(each for each in loosen if each.setting != "max_running_requests"))
+    loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
+    loosen += (Edit("swa_full_tokens_ratio", cost.sliding.ratio / 4),) if cost.sliding else ()
+    if longest < 2:
+        # Lighter weights come last, since they change the model's output.
+        edits = (*loosen, *more_ranks, *_lighter_weights(dtype, bindings))
+        problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
+    elif settings.context_length and held_by_sequence(wanted) > tokens:
+        message = (
+            f"a context of {wanted} tokens needs {size(cost.size(wanted))} of KV cache, but the pool "
+            f"has memory for {tokens} tokens ({size(cost.size(tokens))})"
+        )
+        edits = (Edit("context_length", longest), *loosen, *more_ranks, Edit("kv_cache_dtype", E4M3))
+        problems.append(Problem(message, edits))
+    elif not settings.context_length and wanted > longest:
+        context = longest
+        hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
+        notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}")
+    if crowded:
+        held = f"the guesses of {sequences * groups} requests reserve {size(guesses)}"
+        notes.append(f"{held}; a lower --max-running-requests leaves more for the KV cache")
+    if settings.max_total_tokens and tokens < whole_pages(settings.max_total_tokens):
+        notes.append(f"--max-total-tokens is {settings.max_total_tokens}, but there is memory for {tokens}")
+    if settings.mem_fraction_static and not on_gpu:
+        notes.append("--mem-fraction-static has no effect on a CPU; --max-total-tokens sets the pool")
+    return Sizes(
+        context_length=context,
+        max_sequences=sequences,
+        chunk_size=chunk,
+        memory=memory,
+        cost=cost,
+        tokens=tokens,
+        min_tokens=held_by_sequence(context),
+        max_tokens=max_tokens if on_gpu else tokens,
+        problems=tuple(problems),
+        notes=tuple(notes),
+    )
+
+
+def _cost(
+    bytes_per_token: Mapping[int, int], page_size: int, context: int, step_tokens: int, settings: Settings
+) -> KVCost:
+    total, windows = sum(bytes_per_token.values()), [window for window in bytes_per_token if window]
+    if not windows or max(windows) >= context or settings.disable_hybrid_swa_memory:
+        return KVCost(page_size=page_size, bytes_per_token=total, sliding=None)
+    full, pages = bytes_per_token.get(0, 0), -(-(max(windows) + step_tokens) // page_size)
+    sliding = SlidingPlan(
+        window=max(windows),
+        bytes_per_token=total - full,
+        min_tokens=(pages + 1) * page_size,  # The run may start anywhere in a page.
+        ratio=settings.swa_full_tokens_ratio,
+    )
+    return KVCost(page_size=page_size, bytes_per_token=full, sliding=sliding)
+
+
+def _lighter_weights(dtype: str, bindings: Sequence[Binding]) -> tuple[Edit, ...]:
+    if dtype == "float32":
+        return (Edit("dtype", "bfloat16"),)
+    return (Edit("quantization", "fp8"),) if all(b.weight_format in (None, UNQUANTIZED) for b in bindings) else ()
+
+
+def _default_chunk(device: Device) -> int:
+    if device.architecture == CPU:
+        return 1024
+    return 2048 if device.memory < 30 * GIB else 4096 if device.memory < 60 * GIB else 8192
+
+
+def _rope_bytes(model: ModelDescription, positions: int) -> int:
+    """A table of float32 sines and cosines for each kind of layer."""
+    widths = {site.window: site.rope_dim or site.head_dim for site in model.attentions}
+    return positions * sum(widths.values()) * dtype_bytes("float32")
+
+
+def _sampler_bytes(model: ModelDescription, rows: int) -> int:
+    return rows * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+
+
+def _reserve(
+    model: ModelDescription,
+    dtype: str,
+    bindings: Sequence[Binding],
+    tokens: int,
+    sampled: int,
+    groups: int,
+    on_gpu: bool,
+) -> int:
+    widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
+    widest = max(widths + [groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
+    # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
+    activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
+    sampler = _sampler_bytes(model, sampled)
+    workspaces = sum(binding.workspace_bytes for binding in bindings)
+    return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)
+
+
+def _no_room(memory: MemoryPlan, device: Device, settings: Settings, page_size: int) -> str:
+    if settings.max_total_tokens and settings.max_total_tokens < max(page_size, 2):
+        return f"--max-total-tokens {settings.max_total_tokens} holds no request in pages of {page_size} tokens"
+    fraction = settings.mem_fraction_static
+    limit = f", of which --mem-fraction-static allows {size(fraction * memory.total)}" if fraction else ""
+    return (
+        f"the model does not fit in memory: weights take {size(memory.weights)} and a step "
+        f"{size(memory.reserve)}, and the {device.name} has {size(memory.total)}{limit}"
+    )

@@ -1,0 +1,92 @@
+"""What a plan assumed, what in it is untried, and which flags changed nothing."""
+
+from collections.abc import Iterator, Sequence
+
+from packaging.utils import canonicalize_name
+
+from core.api import CPU, E4M3, Library
+from core.plan import Plan
+from core.planning.inputs.host import parse_assumption
+from core.planning.inputs.registry import Registry
+from core.planning.inputs.stored import StoredModel
+from core.planning.inputs.tensors import has_cache_scales
+from core.planning.settings import Settings, flag, given_settings
+from core.planning.solve.matching import Match
+from core.planning.wording import suggestion
+
+
+def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:
+    if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
+        covered = draft.description.max_context
+        yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
+    if draft and stored.metadata.headers and not draft.metadata.headers:
+        yield "the draft has no weight files, so its tensors are assumed from the config"
+    for taken, other in stored.rivals:
+        both = f"the weight formats {taken} and {other} both match the checkpoint"
+        yield f"{both}; {taken} is used, and --quantization {other} would choose the other"
+    for taken, other in draft.rivals if draft else ():
+        if (taken, other) not in stored.rivals:
+            yield f"the weight formats {taken} and {other} both match the draft; {taken} is used"
+    if not stored.metadata.headers and settings.load_format != "dummy":
+        yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
+    if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers):
+        yield "the checkpoint's KV scales are not applied: the cache holds values as they are, up to 448"
+
+
+def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterator[str]:
+    chosen = {binding.id for binding in plan.bindings}
+    used = [each for each in registry.backends if each.id in chosen]
+    partly_tried = {each.id for each in used if plan.device in each.backend.has_run_on}
+    untried = [each for each in plan.bindings if not each.has_run]
+    if unproven := sorted(
+        {f"{b.id} for {b.phase or b.weight_format}" if b.id in partly_tried else b.id for b in untried}
+    ):
+        yield f"never run on {plan.device}, so only the start-up probe vouches for them: {', '.join(unproven)}"
+    for name in sorted(settings.options.keys() - {f.name for each in used for f in each.backend.flags}):
+        yield f"{flag(name)} has no effect: its backend was not chosen"
+    if (largest := settings.cuda_graph_max_bs) and largest not in plan.graph_batch_sizes:
+        most = f"a step has at most {plan.max_sequences} requests"
+        cause = most if plan.graph_batch_sizes else "there are no graphs for decoding"
+        yield f"--cuda-graph-max-bs {largest} has no effect: {cause}"
+    if settings.tuning_table and not plan.tuning:
+        yield "--tuning-table has no effect: it has no choice for any of these backends"
+    for name in sorted(chosen & set(settings.exclude_backend)):
+        yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
+
+
+def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[str]:
+    """Name the choices of `auto` that rest on no timing on this GPU. Each ranking is one need's matches, best first."""
+    unmeasured = set()
+    for ranking in rankings:
+        # The torch reference, of priority 0, and whatever ranks below it make no claim to speed.
+        top_two = [each.installed for each in ranking if not each.objections and each.priority > 0][:2]
+        if len(top_two) == 2 and not all(device in each.backend.measured_on for each in top_two):
+            unmeasured.add(f"{top_two[0].id} over {top_two[1].backend.name}")
+    if unmeasured and device != CPU:
+        yield f"auto's ranking is unmeasured on {device}, so a pin may be faster: {', '.join(sorted(unmeasured))}"
+
+
+def idle_flags(settings: Settings, stored: StoredModel) -> Iterator[str]:
+    model = stored.description
+    if settings.ep_size > 1 and not model.experts:
+        yield "--ep-size has no effect on a model without experts"
+    if settings.enable_dp_attention and settings.dp_size == settings.attn_dp_size == 1:
+        yield "--enable-dp-attention has no effect without --dp-size"
+    if settings.revision and not stored.metadata.source.repo:
+        yield "--revision has no effect on a folder"
+    if not any(site.window for site in model.attentions):
+        for name in given_settings(settings, ["swa_full_tokens_ratio", "disable_hybrid_swa_memory"]):
+            yield f"{flag(name)} has no effect on a model without sliding layers"
+
+
+def unknown_names(settings: Settings, registry: Registry) -> Iterator[str]:
+    ids = [each.id for each in registry.backends]
+    for name in settings.exclude_backend:
+        if name not in ids:
+            kinds = " or ".join(each for each in ids if each.endswith(f":{name}"))
+            hint = f" (did you mean {kinds}?)" if kinds else suggestion(name, ids)
+            yield f"--exclude-backend {name} names no installed backend{hint}"
+    libraries = {canonicalize_name(each.name) for each in registry.requirements if isinstance(each, Library)}
+    for name in dict(map(parse_assumption, settings.assume)):
+        if name not in libraries:
+            yield f"--assume has no effect for {name}, which no backend asks for{suggestion(name, libraries)}"

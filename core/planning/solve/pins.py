@@ -1,0 +1,87 @@
+"""Flags that name a backend. A pin is honoured or refused on the sites that it matches, never swapped."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from core.api import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    FP8_TENSOR_STATIC,
+    NVFP4,
+    AttentionNeed,
+    Kind,
+    LinearNeed,
+    Need,
+    Phase,
+    Role,
+)
+from core.planning.inputs.registry import Registry
+from core.planning.settings import Settings, flag
+
+
+@dataclass(frozen=True, slots=True)
+class Selector:
+    kind: Kind
+    phases: tuple[Phase, ...] = ()
+    weight_formats: tuple[str, ...] = ()
+    """Both are empty for all."""
+    role: Role = "target"
+    """A pin of the target's also matches the draft, but there it is only a preference."""
+
+    def matches(self, role: Role, need: Need) -> bool:
+        in_phase = not self.phases or (isinstance(need, AttentionNeed) and need.phase in self.phases)
+        formats = self.weight_formats
+        in_format = not formats or (isinstance(need, LinearNeed) and need.weight_format in formats)
+        return self.kind == need.KIND and self.role in ("target", role) and in_phase and in_format
+
+
+# The narrower come first: a need obeys the first pin that matches it.
+_SELECTORS = {
+    "speculative_draft_attention_backend": Selector("attention", role="draft"),
+    "speculative_moe_runner_backend": Selector("moe", role="draft"),
+    "prefill_attention_backend": Selector("attention", ("prefill",)),
+    "decode_attention_backend": Selector("attention", ("decode", "verify")),
+    "attention_backend": Selector("attention"),
+    "fp8_gemm_backend": Selector("quant", weight_formats=(FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC)),
+    "fp4_gemm_backend": Selector("quant", weight_formats=(NVFP4,)),
+    "gemm_backend": Selector("quant"),
+    "moe_runner_backend": Selector("moe"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    setting: str
+    selector: Selector
+    backend: str
+
+    def __str__(self) -> str:
+        return f"{flag(self.setting)} {self.backend}"
+
+
+def read_pins(settings: Settings) -> list[Pin]:
+    given = {setting: getattr(settings, setting) for setting in _SELECTORS}
+    return [Pin(setting, _SELECTORS[setting], name) for setting, name in given.items() if name != "auto"]
+
+
+def within_offered_formats(pin: Pin, needs: Iterable[tuple[Role, Need]], registry: Registry) -> tuple[Pin, list[str]]:
+    """Narrow `--gemm-backend` to the weight formats that its backend offers, and list those that it leaves to `auto`.
+
+    A quantized checkpoint usually has an unquantized head, which a kernel for one format cannot run. If the backend
+    offers none of the target's formats, the pin keeps them all, so that it is refused rather than ignored.
+    """
+    if pin.setting != "gemm_backend" or not (installed := registry.find("quant", pin.backend)):
+        return pin, []
+    linears = [(role, need.weight_format) for role, need in needs if isinstance(need, LinearNeed)]
+    formats = {name for _, name in linears}
+    offered = {name for name in formats if any(name in o.traits["weight_format"] for o in installed.backend.offers)}
+    if not any(role == "target" and name in offered for role, name in linears):
+        return pin, []
+    return replace(pin, selector=replace(pin.selector, weight_formats=tuple(sorted(offered)))), sorted(
+        formats - offered
+    )
+
+
+def pin_for(role: Role, need: Need, pins: list[Pin]) -> Pin | None:
+    return next((pin for pin in pins if pin.selector.matches(role, need)), None)

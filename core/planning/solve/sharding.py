@@ -1,0 +1,103 @@
+"""From a whole model to what one rank holds of it. All ranks' shares have the same shapes."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from core.api import WeightFormat
+from core.plan import Layout
+from core.plan.description import AttentionSite, ExpertsSite, Matrix, ModelDescription, Part, PlainTensor, WeightedSite
+
+
+def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
+    """It gives some description even for a layout that has `split_faults`, so that planning can go on."""
+    if layout.tp == 1:
+        return model
+    ways = layout.attention_tp
+
+    def experts(matrix: Matrix) -> Matrix:
+        return replace(_cut(matrix, layout.experts_tp), experts=_share(matrix.experts, layout.ep))
+
+    def attention(site: AttentionSite) -> AttentionSite:
+        return replace(site, heads=_share(site.heads, ways), kv_heads=_share(site.kv_heads, ways))
+
+    def tensor(whole: PlainTensor) -> PlainTensor:
+        if not whole.cut or ways == 1:
+            return whole
+        rows, *rest = whole.shape
+        return replace(whole, shape=(_share(rows, ways), *rest), starts=_starts(rows, ways, ways))
+
+    return replace(
+        model,
+        linears=tuple(replace(site, matrix=_cut(site.matrix, ways)) for site in model.linears),
+        experts=tuple(replace(site, gate_up=experts(site.gate_up), down=experts(site.down)) for site in model.experts),
+        attentions=tuple(map(attention, model.attentions)),
+        tensors={name: tensor(each) for name, each in model.tensors.items()},
+    )
+
+
+def split_faults(model: ModelDescription, formats: Mapping[str, WeightFormat], layout: Layout) -> dict[str, bool]:
+    """Why the layout cannot cut this model, each kind of fault once, and whether it lies in the experts."""
+    if layout.tp == 1:
+        return {}
+    faults, ways = {}, layout.attention_tp
+    for site in model.attentions:
+        if site.heads % ways:
+            faults["heads"] = f"{site.heads} attention heads do not divide among {ways} ranks"
+        elif site.kv_heads % ways and ways % site.kv_heads:
+            faults["heads"] = f"{site.kv_heads} KV heads neither divide among {ways} ranks nor repeat evenly over them"
+    for experts in model.experts:
+        if experts.down.experts % layout.ep:
+            faults["experts"] = f"{experts.down.experts} experts do not divide into {layout.ep} groups"
+    for weighted in model.weighted_sites:
+        # The head may be uneven, and attention's matrices are at fault only through its heads.
+        if weighted.layer is not None and not ("heads" in faults and ".self_attn." in weighted.name):
+            among = layout.experts_tp if isinstance(weighted, ExpertsSite) else ways
+            for fault in _matrix_faults(weighted, formats[weighted.name], among):
+                faults.setdefault(type(weighted).__name__, fault)
+    return {fault: kind in ("experts", ExpertsSite.__name__) for kind, fault in faults.items()}
+
+
+def _matrix_faults(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
+    for matrix in site.matrices:
+        for part in matrix.parts if matrix.cut else ():
+            axis = 0 if matrix.cut == "rows" else 1
+            size, pieces = (matrix.columns, ways) if axis else (part.rows // part.folds, _pieces(part, ways))
+            block = max(spec.block[axis] for spec in stored.tensors) or 1
+            subject = f"the {size} {matrix.cut} of {part.module(0)}"
+            if size % pieces:
+                yield f"{subject} do not divide among {pieces} ranks"
+            elif pieces > 1 and axis and stored.scattered_columns:
+                yield f"{subject} cannot be shared out, since {stored.name} scatters those that share a scale"
+            elif pieces > 1 and (each := size // pieces) % block:
+                yield f"{subject} give each of {pieces} ranks {each}, which cuts {stored.name}'s scale block of {block}"
+
+
+def _share(total: int, ways: int) -> int:
+    return -(-total // ways)
+
+
+def _pieces(part: Part, ways: int) -> int:
+    return min(ways, part.heads or ways)
+
+
+@lru_cache(maxsize=256)  # Every layer asks the same.
+def _starts(total: int, pieces: int, ways: int, offset: int = 0) -> tuple[int, ...]:
+    """Where they do not come out even, the last shares overlap, so that none needs padding."""
+    share = _share(total, pieces)
+    return tuple(offset + min(rank * pieces // ways * share, total - share) for rank in range(ways))
+
+
+def _cut(matrix: Matrix, ways: int) -> Matrix:
+    if ways == 1 or matrix.cut is None:
+        return matrix
+    if matrix.cut == "columns":
+        return replace(matrix, columns=_share(matrix.columns, ways), column_starts=_starts(matrix.columns, ways, ways))
+    parts = [
+        Part(part.name, _share(rows, pieces), starts=_starts(rows, pieces, ways, fold * rows))
+        for part in matrix.parts
+        for rows, pieces in [(part.rows // part.folds, _pieces(part, ways))]
+        for fold in range(part.folds)
+    ]
+    return replace(matrix, parts=tuple(parts))

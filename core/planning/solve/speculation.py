@@ -1,0 +1,117 @@
+"""From the speculative flags and the draft that was found to what a worker is asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
+from core.planning.inputs.providers import advice_for_algorithm
+from core.planning.inputs.registry import Registry
+from core.planning.inputs.stored import StoredModel
+from core.planning.problems import Edit, Problem
+from core.planning.settings import Settings, flag, given_settings, setting_infos
+from core.planning.wording import nearest, suggestion
+
+_DEFAULT_STEPS = 3
+_DRAFT_NAMES = {"mtp": "an MTP layer in the target", "eagle": "an EAGLE draft", "eagle3": "an EAGLE3 draft"}
+_GIVE_UP = Edit.drop("speculative_algorithm")
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    need: SpeculativeNeed | None = None
+    draft: StoredModel | None = None
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def wish_for(settings: Settings, draft: StoredModel | None, registry: Registry, device: str, dtype: str) -> Speculation:
+    """`draft` is the one that the flag names, or else the target's own, if it has one."""
+    if not settings.speculative_algorithm:
+        return Speculation(notes=tuple(f"{flag(name)} has no effect without an algorithm" for name in _given(settings)))
+    algorithm = settings.speculative_algorithm.upper()
+    offers = _offers(registry)
+    if not (fitting := [offer for offer in offers if algorithm in offer.traits["algorithm"]]):
+        return Speculation(problems=(_unprovided(algorithm, offers),))
+
+    def takes(kind: str) -> bool:
+        return any(kind in offer.traits["draft_kind"] for offer in fitting)
+
+    notes = []
+    if not (draft and takes(draft.description.draft_kind)):
+        if not takes("none"):
+            wanted = " or ".join(name for kind, name in _DRAFT_NAMES.items() if takes(kind))
+            return Speculation(problems=(_lacks_draft(f"{algorithm} needs {wanted}", settings, draft, offers),))
+        draft = None
+        notes += [f"{flag(name)} has no effect: {algorithm} has no draft" for name in _given(settings, "model_path")]
+    kind: DraftKind = draft.description.draft_kind if draft else "none"
+    steps, top_k, tokens = _sizes(settings)
+    if settings.speculative_num_draft_tokens not in (None, tokens):
+        notes.append(f"--speculative-num-draft-tokens is taken as {tokens}, which a chain of {steps} steps has")
+    overlap = device != CPU and not settings.disable_overlap_schedule
+    need = SpeculativeNeed(
+        device=device,
+        dtype=dtype,
+        algorithm=algorithm,
+        draft_kind=kind,
+        steps=steps,
+        draft_tokens=tokens,
+        top_k=top_k,
+        overlap=overlap,
+    )
+    return Speculation(need, draft, tuple(_draft_problems(draft, top_k)) if draft else (), tuple(notes))
+
+
+def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
+    """If not, whatever is wrong with the draft is no cause of a refusal."""
+    algorithm = (settings.speculative_algorithm or "").upper()
+    fitting = [offer for offer in _offers(registry) if algorithm and algorithm in offer.traits["algorithm"]]
+    return any(kind in offer.traits["draft_kind"] for offer in fitting for kind in _DRAFT_NAMES)
+
+
+def _offers(registry: Registry) -> list[Offer]:
+    return [offer for each in registry.of_kind("speculative") for offer in each.backend.offers]
+
+
+def _sizes(settings: Settings) -> tuple[int, int, int]:
+    steps, tokens = settings.speculative_num_steps, settings.speculative_num_draft_tokens
+    if (top_k := settings.speculative_eagle_topk) == 1:
+        steps = steps or (max(tokens - 1, 1) if tokens else _DEFAULT_STEPS)
+        return steps, 1, steps + 1
+    steps = steps or _DEFAULT_STEPS
+    return steps, top_k, tokens or min(max(2 * top_k, steps + 1), 1 + top_k * steps)
+
+
+def _given(settings: Settings, ending: str = "") -> list[str]:
+    names = [name for name in setting_infos() if name.startswith("speculative_") and name.endswith(ending)]
+    return given_settings(settings, names)
+
+
+def _algorithms(offers: list[Offer]) -> list[str]:
+    listed = [offer.traits["algorithm"] for offer in offers]
+    return sorted({name for each in listed if isinstance(each, OneOf) for name in each.values})
+
+
+def _unprovided(algorithm: str, offers: list[Offer]) -> Problem:
+    installed = _algorithms(offers)
+    message = f"--speculative-algorithm {algorithm}: no installed plugin provides it"
+    if advice := advice_for_algorithm(algorithm):
+        return Problem(message + advice, (_GIVE_UP,))
+    message += f"{suggestion(algorithm, installed)}; installed are {', '.join(installed) or 'none'}"
+    meant = nearest(algorithm, installed)
+    return Problem(message, (Edit("speculative_algorithm", meant), _GIVE_UP) if meant else (_GIVE_UP,))
+
+
+def _lacks_draft(demand: str, settings: Settings, draft: StoredModel | None, offers: list[Offer]) -> Problem:
+    kind = draft.description.draft_kind if draft else "none"
+    path = settings.speculative_draft_model_path
+    found = f"{path} is {_DRAFT_NAMES[kind]}" if path else "name a draft with --speculative-draft-model-path"
+    others = _algorithms([offer for offer in offers if kind in offer.traits["draft_kind"]])
+    edits = (*(Edit("speculative_algorithm", name) for name in others[:1]), _GIVE_UP)
+    return Problem(f"--speculative-algorithm {demand}; {found}", edits)
+
+
+def _draft_problems(draft: StoredModel, top_k: int) -> Iterator[Problem]:
+    yield from (Problem(f"the draft: {problem.message}", (_GIVE_UP,)) for problem in draft.problems)
+    if top_k > (known := draft.description.vocab_size):
+        message = f"--speculative-eagle-topk is {top_k}, but the draft knows {known} tokens"
+        yield Problem(message, (Edit.drop("speculative_eagle_topk"),))

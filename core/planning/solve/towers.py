@@ -1,0 +1,43 @@
+"""Which of a model's image and audio towers are loaded."""
+
+import math
+from dataclasses import dataclass
+
+from core.api import dtype_bytes
+from core.plan.description import Tower
+from core.planning.inputs.host import Host
+from core.planning.inputs.stored import StoredModel
+from core.planning.problems import Edit, Problem
+from core.planning.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Towers:
+    loaded: tuple[Tower, ...] = ()
+    size: int = 0
+    """In bytes, on every rank."""
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> Towers:
+    towers, headers = stored.description.towers, stored.metadata.headers
+    if not settings.enable_multimodal:
+        kinds = " and ".join(tower.kind for tower in towers)
+        return Towers(notes=(f"input is text only; --enable-multimodal adds {kinds}",) if towers else ())
+    if not towers:
+        return Towers(notes=("--enable-multimodal has no effect: this architecture is served for text only",))
+    loaded, parameters, faults = [], 0, []
+    for tower in towers:
+        on_disk = sum(math.prod(header.shape) for name, header in headers.items() if name.startswith(tower.prefix))
+        absent = [] if settings.gpu else [name for name in tower.libraries if not host.version(name)]
+        if headers and not on_disk:
+            faults.append(f"there is no {tower.kind} input: the weight files lack {tower.prefix}*")
+        elif absent:
+            faults.append(f"there is no {tower.kind} input without {' and '.join(absent)}, from the extra `media`")
+        else:
+            loaded.append(tower)
+            parameters += on_disk or tower.published_parameters
+    if not loaded:
+        return Towers(problems=tuple(Problem(fault, (Edit.drop("enable_multimodal"),)) for fault in faults))
+    return Towers(tuple(loaded), parameters * dtype_bytes(dtype), notes=tuple(faults))

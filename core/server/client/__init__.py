@@ -1,0 +1,1 @@
+"""The HTTP process's client of the engine: submits requests, routes them to ranks and collects their output."""

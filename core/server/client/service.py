@@ -1,0 +1,97 @@
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fastapi import Request
+
+from core.errors import RequestError
+from core.grammar.compiler import Constraint
+from core.plan import Plan
+from core.planning.explain.result import Verdict
+from core.server.client.dispatcher import Dispatcher
+from core.server.client.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
+from core.text.frontend import Frontend
+
+# Less work is done faster than a thread can be woken.
+_THREADED_FROM = 4096
+# Apart from the threads that tokenize, which slow grammars would otherwise use up.
+_COMPILING = ThreadPoolExecutor(thread_name_prefix="grammar")
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What the routes work with. It exists only once a request can be served."""
+
+    verdict: Verdict
+    plan: Plan
+    frontend: Frontend
+    dispatcher: Dispatcher
+    kv_tokens: int
+    """Of each attention group's pool."""
+    started: int
+
+    def __post_init__(self) -> None:
+        self.dispatcher.on_close = self.frontend.stop_compiling
+
+    @property
+    def model_name(self) -> str:
+        return self.verdict.settings.served_model_name or self.verdict.settings.model_path
+
+    @property
+    def guesses(self) -> int:
+        """How many each decode step verifies."""
+        return self.plan.speculation.need.draft_tokens - 1 if self.plan.speculation else 0
+
+    @property
+    def all_kv_tokens(self) -> int:
+        return self.kv_tokens * self.plan.layout.replicas * self.plan.layout.attention_dp
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name != self.model_name:
+            raise RequestError(f"the model {name!r} is not served here; {self.model_name!r} is", "model", 404)
+
+    async def tokenize(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        return await off_loop(len(prompt), lambda: self.frontend.encode(prompt, add_special_tokens))
+
+    async def compile(self, constraint: Constraint | None) -> str | None:
+        if constraint is None:
+            return None
+        try:
+            grammar, vocabulary = await asyncio.wrap_future(_COMPILING.submit(self.frontend.compile, constraint))
+        finally:
+            self.dispatcher.check_open()  # A trial that was cut short says nothing about the grammar.
+        self.dispatcher.teach(vocabulary)
+        return grammar
+
+
+async def off_loop(size: int, work: Callable[[], Result]) -> Result:
+    """`size` is in characters or tokens."""
+    return work() if size < _THREADED_FROM else await asyncio.to_thread(work)
+
+
+def service_of(request: Request) -> Service:
+    starting: asyncio.Future[Service] = request.app.state.service
+    if not starting.done():
+        raise RequestError("the model is still loading", status=503)
+    return starting.result()
+
+
+def split_prompts(given: Any, param: str, takes_text: bool = True) -> list[Any]:
+    """Read one text or list of token ids, or a list of either."""
+
+    def is_prompt(item: Any) -> bool:
+        return takes_text if isinstance(item, str) else isinstance(item, list) and set(map(type, item)) <= {int}
+
+    prompts = [given] if is_prompt(given) else given
+    check_sequence_count(len(prompts) if isinstance(prompts, list) else 1, param)
+    if not isinstance(prompts, list) or not (prompts[0] is given or all(map(is_prompt, prompts))):
+        one = "text or a list of token ids" if takes_text else "a list of token ids"
+        raise RequestError(f"{param} must be {one}, or a list of those", param)
+    check_characters((each for each in prompts if isinstance(each, str)), MAX_PROMPT_CHARACTERS, param)
+    return prompts

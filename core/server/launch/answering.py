@@ -1,0 +1,112 @@
+"""Node 0's HTTP server: it answers while the engine loads, serves once it has, and stops when either side does."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from core.messages import Ready
+from core.plan import Plan
+from core.planning.explain.result import Verdict
+from core.server.addresses import BACKLOG
+from core.server.client import request_log
+from core.server.client.dispatcher import SHUTTING_DOWN, Dispatcher
+from core.server.client.engine_process import EngineProcesses
+from core.server.client.metrics import REPORT_INTERVAL_S
+from core.server.client.service import Service
+from core.server.launch.supervision import SHUTDOWN_GRACE_S, until_a_signal, with_ranks
+from core.server.protocols.access import warn_if_unguarded
+from core.server.protocols.app import make_app
+from core.text.frontend import Frontend, TextSettings
+
+logger = logging.getLogger(__name__)
+
+# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
+_KEEP_ALIVE_S = 75
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again on its way out, which skips stopping the engine."""
+        yield
+
+    def stop(self) -> None:
+        self.should_exit = True
+        asyncio.get_running_loop().call_later(SHUTDOWN_GRACE_S, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """On clients that neither read nor send. uvicorn would cancel their tasks, with a traceback each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+async def answer(
+    verdict: Verdict, plan: Plan, listener: socket.socket, engine: EngineProcesses, api_key: str | None
+) -> None:
+    loop, settings = asyncio.get_running_loop(), verdict.settings
+    request_log.enable(settings.log_requests)
+    warn_if_unguarded(listener.getsockname()[0], api_key)
+    dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
+    service: asyncio.Future[Service] = loop.create_future()
+    verbose = settings.log_level == "debug"
+    server = _Server(
+        uvicorn.Config(
+            make_app(service, api_key),
+            log_level="info" if verbose else "warning",
+            access_log=verbose,
+            lifespan="off",
+            ws="none",
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=SHUTDOWN_GRACE_S + 1,
+        )
+    )
+
+    async def smallest_pool() -> int:
+        pools: list[int] = []
+        while len(pools) < plan.layout.replicas:
+            pools += [event.kv_tokens for event in await engine.receive() if isinstance(event, Ready)]
+        return min(pools)
+
+    async def dispatch() -> None:
+        loading = asyncio.to_thread(Frontend, plan, TextSettings.among(settings))
+        frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
+        gc.freeze()  # Otherwise a full collection walks all of transformers, and every stream waits for it.
+        service.set_result(Service(verdict, plan, frontend, dispatcher, kv_tokens, int(time.time())))
+        logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
+        report_later()
+        engine.start_watchdog()
+        await dispatcher.run()
+
+    def report_later() -> None:
+        loop.call_later(REPORT_INTERVAL_S, report)
+
+    def report() -> None:
+        dispatcher.metrics.report(service.result().all_kv_tokens, plan.speculation is not None)
+        report_later()
+
+    def drain() -> None:
+        loop.add_signal_handler(signal.SIGTERM, backend.cancel)  # A second one does not wait.
+        loop.create_task(dispatcher.drain(settings.drain_timeout)).add_done_callback(lambda _: backend.cancel())
+
+    http, backend = asyncio.create_task(server.serve([listener])), until_a_signal(with_ranks(plan, engine, dispatch))
+    loop.add_signal_handler(signal.SIGTERM, drain)
+    await asyncio.wait([http, backend], return_when=asyncio.FIRST_COMPLETED)
+    failure = backend.exception() if backend.done() and not backend.cancelled() else None
+    dispatcher.fail(str(failure or SHUTTING_DOWN))
+    server.stop()
+    await http
+    if failure:
+        raise failure
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

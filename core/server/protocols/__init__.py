@@ -1,0 +1,1 @@
+"""The HTTP routes: OpenAI's API, SGLang's `/generate` and the control routes."""

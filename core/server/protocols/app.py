@@ -1,0 +1,48 @@
+import asyncio
+from functools import cache
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from core import __version__
+from core.errors import RequestError
+from core.server.client.dispatcher import SERVER_FAULT
+from core.server.client.service import Service
+from core.server.protocols import control, generate, openapi
+from core.server.protocols.access import RequireKey
+from core.server.protocols.http import error_response, json_response
+from core.server.protocols.openai import chat, completions
+
+
+def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:
+    """Every route answers 503 until `service` is done."""
+    app = FastAPI(title="core", version=__version__, openapi_url=None)
+    app.state.service = service
+    for module in (completions, chat, generate, control):
+        app.include_router(module.router)
+    for failure in (RequestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(failure, _explain)
+    described = cache(lambda: openapi.document(app, needs_key=bool(api_key)))
+    app.add_api_route("/openapi.json", lambda: json_response(described()), include_in_schema=False)
+    if api_key:
+        app.add_middleware(RequireKey, key=api_key)
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestError():
+            return error_response(error)
+        case HTTPException():
+            message = f"{request.method} {request.url.path}: {error.detail}"
+            response = error_response(RequestError(message, status=error.status_code))
+            response.headers.update(error.headers or {})
+            return response
+        case RequestValidationError():
+            first = error.errors()[0]
+            return error_response(RequestError(f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
+        case ClientDisconnect():
+            return error_response(RequestError("the body was cut off"))
+    return error_response(RequestError(SERVER_FAULT, status=500))

@@ -1,0 +1,172 @@
+"""The routes that generate nothing."""
+
+import asyncio
+import time
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from core import __version__
+from core.errors import RequestError
+from core.planning.explain.report import to_json
+from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
+from core.server.client.metrics import exposition
+from core.server.client.service import Service, off_loop, service_of, split_prompts
+from core.server.protocols.http import json_response
+from core.server.protocols.parsing import parse, read_object
+
+router = APIRouter()
+
+_FLUSH_RETRY_S = 0.05
+
+
+class AbortBody(msgspec.Struct):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class TokenizeBody(msgspec.Struct):
+    prompt: str | list[str]
+    model: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(msgspec.Struct):
+    tokens: list[Any]
+    model: str | None = None
+    skip_special_tokens: bool = True
+
+
+@router.get("/health")
+@router.get("/health_generate", include_in_schema=False)
+@router.get("/ready")
+@router.head("/health", include_in_schema=False)  # As some probes ask.
+@router.head("/ready", include_in_schema=False)
+async def health(request: Request) -> Response:
+    service_of(request).dispatcher.check_open()
+    return Response()
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    service = service_of(request)
+    families = service.dispatcher.metrics.families(service.model_name, service.all_kv_tokens, service.guesses)
+    return Response(exposition(families), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    return json_response({"object": "list", "data": [_model_card(service_of(request))]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    service = service_of(request)
+    service.check_model(name)
+    return json_response(_model_card(service))
+
+
+@router.get("/model_info")
+@router.get("/get_model_info", include_in_schema=False)
+async def model_info(request: Request) -> Response:
+    service = service_of(request)
+    settings, config = service.verdict.settings, service.plan.model.config
+    inputs = {tower.kind for tower in service.plan.towers}
+    return json_response(
+        {
+            "model_path": settings.model_path,
+            "served_model_name": service.model_name,
+            "tokenizer_path": settings.tokenizer_path or settings.model_path,
+            "is_generation": True,
+            "model_type": config.get("model_type"),
+            "architectures": [service.plan.model.architecture],
+            "load_format": settings.load_format,
+            "tool_call_parser": service.frontend.dialect.tool_call_parser,
+            "reasoning_parser": service.frontend.dialect.reasoning_parser,
+            "preferred_sampling_params": service.frontend.chat_defaults,
+            "has_image_understanding": "image" in inputs,
+            "has_audio_understanding": "audio" in inputs,
+        }
+    )
+
+
+@router.get("/server_info")
+@router.get("/get_server_info", include_in_schema=False)
+async def server_info(request: Request) -> Response:
+    service = service_of(request)
+    plan = service.plan
+    resolved: dict[str, Any] = {
+        "served_model_name": service.model_name,
+        "dtype": plan.dtype,
+        "context_length": plan.context_length,
+        "page_size": plan.kv.page_size,
+        "kv_cache_dtype": plan.kv.dtype,
+        "max_running_requests": plan.max_sequences,
+        "chunked_prefill_size": plan.chunk_size,
+        "max_total_num_tokens": service.kv_tokens,
+    }
+    state, total = dict(resolved), service.dispatcher.metrics.total
+    if service.guesses and total.decodes:
+        state["avg_spec_accept_length"] = total.decoded_tokens / total.decodes
+    about = {"version": __version__, "internal_states": [state], "plan": to_json(service.verdict)}
+    return json_response(msgspec.to_builtins(service.verdict.settings) | resolved | about)
+
+
+@router.get("/flush_cache")
+@router.post("/flush_cache")
+async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
+    dispatcher, deadline = service_of(request).dispatcher, time.monotonic() + timeout
+    while (free := await dispatcher.flush_cache()) is None:
+        if time.monotonic() >= deadline:
+            raise RequestError("the cache was not flushed, because requests are running or waiting")
+        await asyncio.sleep(_FLUSH_RETRY_S)
+    return PlainTextResponse(f"Cache flushed.\n{free} tokens are free.\n")
+
+
+@router.post("/abort_request")
+async def abort_request(request: Request) -> Response:
+    body = parse(await read_object(request), AbortBody, {})
+    service_of(request).dispatcher.abort(None if body.abort_all else body.rid)
+    return Response()
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    service = service_of(request)
+    body = parse(await read_object(request), TokenizeBody, {"messages": ()})
+    service.check_model(body.model)
+    is_batch = isinstance(body.prompt, list)
+    texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    check_sequence_count(len(texts), "prompt")
+    size = check_characters(texts, MAX_TOKENIZE_CHARACTERS, "prompt")
+    encode = service.frontend.tokenizer.encode
+    tokens = await off_loop(size, lambda: [encode(text, body.add_special_tokens) for text in texts])
+    counts = list(map(len, tokens))
+    answer = {"tokens": tokens, "count": counts} if is_batch else {"tokens": tokens[0], "count": counts[0]}
+    return json_response({**answer, "max_model_len": service.plan.context_length})
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    service = service_of(request)
+    body = parse(await read_object(request), DetokenizeBody, {})
+    service.check_model(body.model)
+    batch, tokenizer = split_prompts(body.tokens, "tokens", takes_text=False), service.frontend.tokenizer
+    for tokens in batch:
+        service.frontend.check_tokens(tokens, "tokens")
+    texts = await off_loop(sum(map(len, batch)), lambda: tokenizer.decode_batch(batch, body.skip_special_tokens))
+    text = texts if batch is body.tokens else texts[0]
+    return json_response({"text": text, "prompt": text})  # SGLang's clients read one, vLLM's the other.
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "core",
+        "root": service.verdict.settings.model_path,
+        "max_model_len": service.plan.context_length,
+    }

@@ -1,0 +1,189 @@
+"""SGLang's `/generate`. By default, each event of a stream repeats all that the request has produced so far."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct, field
+
+from core.errors import RequestError
+from core.grammar.compiler import Constraint
+from core.messages import Logprob
+from core.messages.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
+from core.server.client.job import Job
+from core.server.client.limits import Label
+from core.server.client.service import Service, service_of, split_prompts
+from core.server.client.submission import Submission
+from core.server.protocols.http import JobResponse
+from core.server.protocols.parsing import Unimplemented, known_as, parse, read_object
+from core.server.protocols.sampling_fields import SamplingFields
+from core.text.frontend import Prompt
+from core.text.generation import Output
+
+router = APIRouter()
+
+_DEFAULT_MAX_TOKENS = 128
+OWN_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
+_UNIMPLEMENTED: Unimplemented = {
+    "return_hidden_states": (False,),
+    "return_routed_experts": (False,),
+    "priority": (0,),
+    "extra_key": ("",),
+    **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
+    **dict.fromkeys(["input_embeds", "lora_path", "session_params", "custom_logit_processor"], ()),
+}
+_UNIMPLEMENTED_SAMPLING: Unimplemented = {
+    "min_new_tokens": (0,),
+    "spaces_between_special_tokens": (True,),
+    "stream_interval": (1,),
+    **dict.fromkeys(["structural_tag", "stop_regex", "custom_params"], ()),
+}
+
+
+class Sampling(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+    max_new_tokens: int | None = None
+    sampling_seed: int | None = None
+
+
+class GenerateBody(Struct):
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
+    rid: Label | list[Label] | None = None
+    cache_salt: Label | list[Label] = ""
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    return_text_in_logprobs: bool = False
+
+    def params(self, sampling: Sampling) -> SamplingParams:
+        scores_prompt = self.return_logprob and self.logprob_start_len >= 0
+        return SamplingParams(
+            **sampling.keywords(),
+            max_tokens=sampling.max_new_tokens,
+            seed=sampling.sampling_seed,
+            keep_stop=sampling.no_stop_trim,
+            logprobs=self.top_logprobs_num if self.return_logprob else None,
+            prompt_logprobs_from=self.logprob_start_len if scores_prompt else None,
+        )
+
+
+class _Reply:
+    """Accumulates one generation's output."""
+
+    def __init__(self, name: str, body: GenerateBody, service: Service) -> None:
+        self._guesses = service.guesses
+        self._incremental = service.verdict.settings.incremental_streaming_output
+        self._name = name
+        self._body = body
+        self._tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
+        self._started = time.monotonic()
+        self._text = ""
+        self._token_ids: list[int] = []
+        kinds = ["token", "top"] if body.top_logprobs_num else ["token"]
+        keys = [f"{side}_{kind}_logprobs" for side in ("input", "output") for kind in kinds]
+        self._logprobs: dict[str, list[Any]] = {key: [] for key in keys if body.return_logprob}
+
+    def including(self, output: Output) -> dict[str, Any]:
+        if self._incremental:
+            self._text, self._token_ids, self._logprobs = "", [], {key: [] for key in self._logprobs}
+        self._text += output.text
+        self._token_ids += output.token_ids
+        self._add_logprobs("input", output.prompt_logprobs)
+        self._add_logprobs("output", output.logprobs)
+        meta_info: dict[str, Any] = {
+            "id": self._name,
+            "finish_reason": _finish_reason(output),
+            "prompt_tokens": output.prompt_tokens,
+            "completion_tokens": output.completion_tokens,
+            "cached_tokens": output.cached_tokens,
+            "num_retractions": output.preemptions,
+            **self._logprobs,
+        }
+        if self._guesses and output.decode_steps:
+            meta_info |= _acceptance(output, self._guesses)
+        if output.finish_reason:
+            meta_info["e2e_latency"] = time.monotonic() - self._started
+        return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
+
+    def _add_logprobs(self, side: str, entries: list[Logprob]) -> None:
+        for entry in entries:
+            self._logprobs[f"{side}_token_logprobs"].append(self._triple(entry.token, entry.value))
+            if self._body.top_logprobs_num:
+                self._logprobs[f"{side}_top_logprobs"].append([self._triple(*each) for each in entry.top] or None)
+
+    def _triple(self, token: int, value: float | None) -> tuple[float | None, int, str | None]:
+        return value, token, self._tokenizer.token_text(token) if self._tokenizer else None
+
+
+@router.post("/generate")
+@router.put("/generate")
+async def generate(request: Request) -> Response:
+    submission = Submission(service := service_of(request))
+    body = parse(await read_object(request), GenerateBody, _UNIMPLEMENTED)
+    if (body.text is None) == (body.input_ids is None):
+        raise RequestError("give either text or input_ids", "text")
+    param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
+    prompts = split_prompts(given, param, takes_text=param == "text")
+    given_sampling = body.sampling_params
+    if isinstance(given_sampling, list):
+        each_sampling = _for_each(given_sampling, len(prompts), "sampling_params")
+        samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
+    else:
+        samplings = [parse(given_sampling, Sampling, _UNIMPLEMENTED_SAMPLING)] * len(prompts)
+    submission.expect(sum(sampling.n for sampling in samplings))
+    rids, salts = _for_each(body.rid, len(prompts), "rid"), _for_each(body.cache_salt, len(prompts), "cache_salt")
+
+    names: list[str] = []
+    for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
+        with known_as(prompt=param, **OWN_NAMES):
+            if not names or isinstance(given_sampling, list):
+                params = body.params(sampling)
+                grammar = await service.compile(Constraint.of(params))
+            tokens = await service.tokenize(prompt)
+            own = submission.fitted(params, tokens, _DEFAULT_MAX_TOKENS)
+            await submission.add(Prompt(tokens, cache_salt=salt), own, sampling.n, grammar)
+        names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
+    replies = [_Reply(name, body, service) for name in names]
+    is_batch = prompts is given or len(names) > 1
+
+    def whole(outputs: list[Output]) -> Any:
+        answers = list(map(_Reply.including, replies, outputs))
+        return answers if is_batch else answers[0]
+
+    async def events(job: Job) -> AsyncIterator[list[Any]]:
+        async for news in job.updates():
+            yield [replies[i].including(output) | ({"index": i} if is_batch else {}) for i, output in news]
+
+    return JobResponse(service.dispatcher, submission.job(names, body.stream), whole, events)
+
+
+def _for_each(value: Any, prompts: int, param: str) -> list[Any]:
+    if isinstance(value, list) and len(value) != prompts:
+        raise RequestError(f"{param} has {len(value)} entries for {prompts} prompts", param)
+    return value if isinstance(value, list) else [value] * prompts
+
+
+def _acceptance(output: Output, guesses: int) -> dict[str, float]:
+    steps, accepted = output.decode_steps, output.accepted_guesses
+    return {
+        "spec_verify_ct": steps,
+        "spec_num_proposed_drafts": steps * guesses,
+        "spec_num_correct_drafts": accepted,
+        "spec_accept_rate": accepted / (steps * guesses),
+        "spec_accept_length": 1 + accepted / steps,
+    }
+
+
+def _finish_reason(output: Output) -> dict[str, Any] | None:
+    match output.finish_reason:
+        case "stop":
+            return {"type": "stop", "matched": output.matched_stop}
+        case "length":
+            return {"type": "length", "length": output.completion_tokens}
+        case "abort":
+            return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
+    return None

@@ -1,0 +1,110 @@
+"""JSON, errors and event streams. A reply that waits for the engine also watches for a disconnect."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any, NoReturn
+
+import msgspec
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from core.errors import RequestError
+from core.server.client.dispatcher import SERVER_FAULT, Dispatcher
+from core.server.client.job import Job
+from core.server.client.service import off_loop
+from core.text.generation import Output
+
+logger = logging.getLogger(__name__)
+
+_encode = msgspec.json.Encoder().encode
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorBody(msgspec.Struct):
+    error: Error
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
+
+
+def error_response(error: RequestError) -> Response:
+    return json_response(_error_body(error), error.status)
+
+
+def _error_body(error: RequestError) -> ErrorBody:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return ErrorBody(Error(str(error), kind, error.param, error.status))
+
+
+class JobResponse(Response):
+    """Runs a job for as long as its client listens, and answers with `whole` or with `events`."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        job: Job,
+        whole: Callable[[list[Output]], Any],
+        events: Callable[[Job], AsyncIterator[list[Any]]],
+    ) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._job = job
+        self._whole = whole
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                watch = group.create_task(_fail_on_disconnect(receive))
+                # As a task of its own, it would reach the engine only after the rest of a burst had been parsed.
+                await self._reply(scope, receive, send)
+                watch.cancel()
+        except* ClientDisconnect:
+            pass
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The job ends in the turn of the loop that writes its last byte, so a drain never finds it open after that."""
+        try:
+            with self._dispatcher.running(self._job):
+                await (self._stream(send) if self._job.streaming else self._answer(scope, receive, send))
+        except RequestError as error:
+            await error_response(error)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outputs = await self._job.outputs()
+        scored = sum(len(each.prompt_logprobs) + len(each.logprobs) for each in outputs)
+        await json_response(await off_loop(scored, lambda: self._whole(outputs)))(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        await asyncio.sleep(0)  # Headers take a third of a request's time here, and can wait for the rest of a burst.
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        last = b""
+        try:
+            async for events in self._events(self._job):
+                await send({"type": "http.response.body", "body": b"".join(map(_frame, events)), "more_body": True})
+        except RequestError as error:
+            last = _frame(_error_body(error))
+        except Exception:
+            logger.exception("A stream failed")
+            last = _frame(_error_body(RequestError(SERVER_FAULT, status=500)))
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+
+def _frame(event: Any) -> bytes:
+    return b"data: " + _encode(event) + b"\n\n"
+
+
+async def _fail_on_disconnect(receive: Receive) -> NoReturn:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect

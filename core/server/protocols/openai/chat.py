@@ -1,0 +1,119 @@
+import secrets
+import sys
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta
+from msgspec.structs import replace
+
+from core.chat.conversation import Call, Conversation
+from core.chat.reply import ReplyParser
+from core.errors import RequestError
+from core.messages import Logprob
+from core.messages.sampling_params import MAX_TOP_LOGPROBS
+from core.server.client.limits import MAX_MESSAGES
+from core.server.client.service import off_loop, service_of
+from core.server.client.submission import Submission
+from core.server.protocols.openai.common import UNIMPLEMENTED, Body, respond
+from core.server.protocols.parsing import decode_object, known_as, parse, read_body
+from core.text.generation import Output
+from core.text.tokenizer import Tokenizer
+
+router = APIRouter()
+
+_UNIMPLEMENTED = {
+    **UNIMPLEMENTED,
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "echo": (False,),
+    "best_of": (1,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "add_special_tokens": (False,),
+    "documents": ([],),
+    "stream_reasoning": (True,),
+    "return_prompt_token_ids": (False,),
+    "return_meta_info": (False,),
+    **dict.fromkeys(["audio", "prediction", "reasoning_effort", "verbosity", "web_search_options"], ()),
+    **dict.fromkeys(["chat_template", "input_ids", "reasoning"], ()),
+}
+
+
+class ChatBody(Body, kw_only=True):
+    """The fields of `Conversation` stand beside these."""
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+
+class _Reply:
+    """One choice: its message, or the deltas that add up to it."""
+
+    def __init__(self, parser: ReplyParser, streaming: bool) -> None:
+        self._parser = parser
+        self._streaming = streaming
+        self._begun = False
+        self._calls = 0
+
+    def opening(self, index: int) -> dict[str, Any]:
+        self._begun = True
+        return {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
+    def including(self, output: Output) -> dict[str, Any]:
+        parsed = self._parser.feed(output.text, final=output.finish_reason is not None)
+        message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
+        self._begun = True
+        only_other = parsed.calls or (parsed.reasoning and self._streaming)
+        message["content"] = parsed.content or (None if only_other else "")
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        if parsed.calls:
+            message["tool_calls"] = list(map(self._described, parsed.calls))
+        reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
+        return {"delta" if self._streaming else "message": message, "finish_reason": reason}
+
+    def _described(self, call: Call) -> dict[str, Any]:
+        place = {"index": self._calls} if self._streaming else {}
+        self._calls += 1
+        return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call}
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(request: Request) -> Response:
+    submission = Submission(service := service_of(request))
+    fields = decode_object(content := await read_body(request))
+    if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_MESSAGES:
+        raise RequestError(f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}", "messages")
+    unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
+    body, conversation = parse(fields | unset, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
+    service.check_model(body.model)
+    submission.expect(body.n)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    # A tiny file can take long to decode.
+    size = sys.maxsize if any(each.attachments for each in conversation.messages) else len(content)
+    with known_as(prompt="messages", max_tokens=limit, **body.grammar_names):
+        prompt, turn = await off_loop(size, lambda: service.frontend.chat(conversation))
+        params = body.sampling(max_tokens=getattr(body, limit), logprobs=body.top_logprobs if body.logprobs else None)
+        grammar = await service.compile(turn.constraint(params.grammar))
+        await submission.add(replace(prompt, cache_salt=body.cache_salt), params, body.n, grammar)
+    tokenizer, replies = service.frontend.tokenizer, [_Reply(turn.parser(), body.stream) for _ in range(body.n)]
+
+    def choice(index: int, output: Output) -> dict[str, Any]:
+        logprobs = {"content": [_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
+        return replies[index].including(output) | {"logprobs": logprobs}
+
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    # OpenAI's client needs the choices to appear in order, and counts the logprobs in a later one's first chunk twice.
+    openings = [each.opening(index) for index, each in enumerate(replies)] if body.stream and body.n > 1 else []
+    return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind, openings=openings)
+
+
+def _entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:
+    def described(token: int, value: float | None) -> dict[str, Any]:
+        return {"token": tokenizer.token_text(token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
+
+    return described(entry.token, entry.value) | {"top_logprobs": [described(*each) for each in entry.top]}

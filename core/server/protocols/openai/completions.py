@@ -1,0 +1,92 @@
+from collections.abc import Container
+from itertools import accumulate
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from core.errors import RequestError
+from core.grammar.compiler import Constraint
+from core.messages import Logprob
+from core.server.client.service import service_of, split_prompts
+from core.server.client.submission import Submission
+from core.server.protocols.openai.common import UNIMPLEMENTED, Body, respond
+from core.server.protocols.parsing import known_as, parse, read_object
+from core.text.frontend import Prompt
+from core.text.generation import Output
+from core.text.tokenizer import Tokenizer
+
+router = APIRouter()
+
+_DEFAULT_MAX_TOKENS = 16
+_UNIMPLEMENTED = {**UNIMPLEMENTED, "suffix": ("",), "prompt_embeds": ()}
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = None
+    add_special_tokens: bool = True
+
+
+@router.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    submission = Submission(service := service_of(request))
+    body = parse(await read_object(request), CompletionBody, _UNIMPLEMENTED)
+    service.check_model(body.model)
+    if body.best_of not in (None, 1, body.n):
+        raise RequestError("best_of is not supported; leave it out", "best_of")
+    tokenizer = service.frontend.tokenizer
+    prompts = split_prompts(body.prompt, "prompt")
+    submission.expect(len(prompts) * body.n)
+
+    scores_prompt = body.echo and body.logprobs is not None
+    params = body.sampling(logprobs=body.logprobs, prompt_logprobs_from=0 if scores_prompt else None)
+    with known_as(**body.grammar_names):
+        grammar = await service.compile(Constraint.of(params))
+
+    echoes: list[str] = []
+    for prompt in prompts:
+        tokens = await service.tokenize(prompt, body.add_special_tokens)
+        own = submission.fitted(params, tokens, _DEFAULT_MAX_TOKENS)
+        await submission.add(Prompt(tokens, cache_salt=body.cache_salt), own, body.n, grammar)
+        if body.echo and not isinstance(prompt, str):
+            prompt = tokenizer.decode(tokens, body.skip_special_tokens)
+        echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
+    ends = [0] * len(echoes)
+
+    def choice(index: int, output: Output) -> dict[str, Any]:
+        echo, echoes[index] = echoes[index], ""
+        text = echo + output.text
+        if body.logprobs is None:
+            return {"text": text, "logprobs": None}
+        offsets: list[int] = []
+        if output.prompt_logprobs:
+            is_decoded = not isinstance(prompts[index // body.n], str)
+            skipped = tokenizer.special if is_decoded and body.skip_special_tokens else ()
+            widths = _widths(output.prompt_logprobs, skipped, tokenizer)
+            # Counted back from the echo's end: a BOS token or a leading space may have no place in its text.
+            *offsets, ends[index] = (max(each, 0) for each in accumulate(widths, initial=len(echo) - sum(widths)))
+        widths = _widths(output.logprobs, submission.generations[index].skipped, tokenizer)
+        *offsets, ends[index] = *offsets, *accumulate(widths, initial=ends[index])
+        return {"text": text, "logprobs": _logprobs(output.prompt_logprobs + output.logprobs, offsets, tokenizer)}
+
+    return respond(service, body, submission, choice, prefix="cmpl", kind="text_completion")
+
+
+def _logprobs(entries: list[Logprob], offsets: list[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    return {
+        "tokens": [tokenizer.token_text(entry.token) for entry in entries],
+        "token_logprobs": [entry.value for entry in entries],
+        "top_logprobs": [
+            None if entry.value is None else {tokenizer.token_text(token): value for token, value in entry.top}
+            for entry in entries
+        ],
+        "text_offset": offsets,
+    }
+
+
+def _widths(entries: list[Logprob], skipped: Container[int], tokenizer: Tokenizer) -> list[int]:
+    """In characters of the text. One counts for the token that holds its first byte."""
+    pieces = (b"" if each.token in skipped else tokenizer.token_bytes(each.token) for each in entries)
+    return [sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces]

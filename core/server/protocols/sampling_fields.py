@@ -1,0 +1,35 @@
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from core.messages.sampling_params import SamplingParams
+from core.server.client.limits import MAX_CHOICES
+
+
+class SamplingFields(Struct, kw_only=True):
+    """Those that OpenAI's routes and SGLang's spell alike."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: str | list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For `SamplingParams`."""
+        return {name: getattr(self, name) for name in _NAMED_ALIKE}
+
+
+_NAMED_ALIKE = set(SamplingFields.__struct_fields__) & set(SamplingParams.__struct_fields__)

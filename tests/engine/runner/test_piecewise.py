@@ -1,0 +1,94 @@
+"""Prefill graphs. Without a GPU, a recording stands in for them: it too replays only the operations that it saw."""
+
+from contextlib import nullcontext
+from itertools import pairwise
+
+import pytest
+import torch
+
+from core import Engine
+from core.engine.runner import piecewise
+from core.kernel_checks.graphs import Recording
+from core.plan import Plan
+from core.planning.explain.result import judge
+from core.planning.inputs.registry import discover
+from core.planning.settings import make_settings
+from tests.planning.support import DENSE, write_model
+from tests.support import drafts
+from tests.support.checkpoints import write_checkpoint
+from tests.support.drafts import CHAIN
+from tests.support.oracle import assert_matches, greedy, random_prompt
+
+
+class RecordedGraph(Recording):
+    def capture_begin(self, pool):
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The token counts of the steps that graphs ran."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+        monkeypatch.setattr(piecewise, "_on_a_side_stream", nullcontext)
+        monkeypatch.setattr(piecewise, "_borrowed", lambda tensor: tensor)
+    monkeypatch.setattr(Plan, "graph_token_counts", (8, 16))
+    return count_replays(monkeypatch)
+
+
+def count_replays(monkeypatch):
+    counts, run = [], piecewise.PiecewiseGraphs.run
+    monkeypatch.setattr(piecewise.PiecewiseGraphs, "run", lambda *args: counts.append(len(args[1])) or run(*args))
+    return counts
+
+
+SMALL_STEPS = {"chunked_prefill_size": 15, "max_total_tokens": 512, "max_running_requests": 4}
+NO_EXPERTS = {"first_k_dense_replace": 9}  # The reference experts cannot be captured.
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("qwen3", {}), ("gemma3n", {}), ("deepseek-v3", NO_EXPERTS), ("deepseek-v3.2", NO_EXPERTS)]
+)
+def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, replayed, tmp_path):
+    model = write_checkpoint(tmp_path, family, **changes)
+    engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=15, max_total_tokens=512, max_running_requests=4)
+    prompts = [random_prompt(length) for length in (3, 20, 42)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(9, prompt_logprobs_from=0)), strict=True):
+        assert_matches(model, prompt, output)
+    assert replayed == [15, 16, 7]
+
+
+@pytest.mark.parametrize(("hidden", "longest"), [(1024, 8192 + 256), (4096, 2048)], ids=["light", "heavy"])
+def test_only_light_layers_have_graphs_for_whole_chunks_and_none_pads_much(hidden, longest, tmp_path):
+    folder = write_model(tmp_path, DENSE | {"hidden_size": hidden, "intermediate_size": 3 * hidden})
+    settings = make_settings({"model_path": str(folder), "gpu": "h200"}, {})
+    counts = judge(settings, discover(), to_serve=False).plan.graph_token_counts
+    assert counts[-1] == longest and all(0 < after - size <= max(64, size // 8) for size, after in pairwise(counts))
+
+
+@pytest.mark.parametrize("name", ["ngram", "eagle"])
+def test_prefill_graphs_serve_a_speculating_engine_that_has_no_decode_graphs(name, replayed, pair):
+    engine = pair(name).engine(**CHAIN, **SMALL_STEPS, device="auto", dtype="float32", disable_cuda_graph=True)
+    assert not engine.plan.graph_batch_sizes
+    assert_all_match(engine, pair(name).target)
+    assert replayed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "flags"), [("ngram", {"speculative_algorithm": None}), ("eagle", CHAIN)])
+def test_a_gpu_runs_prefill_graphs_around_attention_that_cannot_be_captured(name, flags, pair, monkeypatch):
+    counts = count_replays(monkeypatch)
+    engine = pair(name).engine(**flags, **SMALL_STEPS, device="cuda", dtype="float32", attention_backend="torch")
+    assert engine.plan.graph_token_counts and not engine.plan.graph_batch_sizes
+    assert_all_match(engine, pair(name).target)
+    assert counts
+
+
+def assert_all_match(engine, model):
+    prompts = [drafts.prompt(length) for length in (3, 20, 42)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(9)), strict=True):
+        assert_matches(model, prompt, output)

@@ -1,0 +1,230 @@
+"""Whatever happens in whatever order, each page has one owner, and each request gets its own tokens or an error."""
+
+import random
+import sys
+from collections import Counter, deque
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import run_state_machine_as_test as run
+
+from core.engine.cache.free_list import NULL_PAGE
+from core.engine.cache.page_pool import PagePool
+from core.engine.cache.prefix_cache import PrefixCache
+from core.engine.cache.swa_pool import TwinPool
+from core.engine.scheduler.scheduler import Scheduler
+from tests.support.simulation import CONTEXT, PAGE, POISON, ROWS, STOP, Device, alone, make_plan, make_request
+
+STEMS = [random.Random(number).choices(range(12), k=24) for number in range(2)]
+ARRIVALS = st.tuples(
+    st.sampled_from([6, 1, 9, 12, 16, 17, 24]),
+    st.sampled_from([[], [POISON], [1], [2, 3], [POISON, 4]]),
+    st.sampled_from([1, 0.5, 0]),
+    st.sampled_from([[], [STOP]]),
+    st.sampled_from(["", "", "tenant"]),
+    st.sampled_from([None, None, 1, 9]),
+)
+PATIENCE = 4000
+"""In steps."""
+
+
+def listed(free_list):
+    return free_list._pages[: free_list.count].tolist()
+
+
+def path_of(node):
+    """Leaves out the root."""
+    return [*path_of(node.parent), node] if node.parent else []
+
+
+class Serving(RuleBasedStateMachine):
+    """Pages are evicted and requests preempted because the pool holds little more than one full-length request."""
+
+    def __init__(self, seen):
+        super().__init__()
+        self.seen, self.scheduler = seen, None
+        self.requests, self.tokens, self.scores, self.open, self.in_flight = [], {}, {}, set(), deque()
+
+    @initialize(
+        width=st.sampled_from([1, 3]),
+        sliding_ratio=st.sampled_from([None, 0.7]),
+        pages=st.integers(11, 16),
+        caching=st.sampled_from([True, True, False]),
+        keyed_by_pairs=st.booleans(),
+        luck=st.integers(0, 99),
+    )
+    def start(self, width, sliding_ratio, pages, caching, keyed_by_pairs, luck):
+        plan = make_plan(width, caching, sliding_ratio)
+        plan.draft = keyed_by_pairs or None
+        self.pages, self.twin_pages = pages, plan.kv.group_pages(pages)[-1]
+        self.scheduler, self.device = Scheduler(plan, pages), Device(plan, pages, random.Random(luck))
+
+    @rule(stem=st.sampled_from(STEMS), burst=st.lists(ARRIVALS, min_size=1, max_size=3))
+    def arrive(self, stem, burst):
+        for length, tail, share_of_room, stops, salt, scored_from in burst:
+            prompt, number = stem[:length] + tail, len(self.requests)
+            count = max(int(share_of_room * (CONTEXT - len(prompt))), 1)
+            self.requests.append(make_request(number, prompt, count, stops, salt, prompt_logprobs_from=scored_from))
+            self.tokens[number], self.scores[number] = [], []
+            self.open.add(number)
+            self.scheduler.add(self.requests[-1])
+
+    @rule(stem=st.sampled_from(STEMS), length=st.integers(PAGE, 24), follower=ARRIVALS)
+    def arrive_behind_poison(self, stem, length, follower):
+        self.arrive(stem, [(length, [POISON], 0, [], "", None), follower])
+
+    @precondition(lambda self: self.open)
+    @rule(choice=st.integers(0, 9))
+    def abort(self, choice):
+        self.open.remove(victim := sorted(self.open)[choice % len(self.open)])
+        self.scheduler.abort(victim)
+
+    @precondition(lambda self: self.open)
+    @rule(choice=st.integers(0, 9), paused=st.booleans())
+    def pause(self, choice, paused):
+        self.scheduler.pause(sorted(self.open)[choice % len(self.open)], paused)
+
+    @rule(count=st.integers(1, 8), ahead=st.integers(0, 1))
+    def step(self, count, ahead):
+        for _ in range(count):
+            if step := self.scheduler.schedule():
+                self.in_flight.append(self.device.run(step))
+                self.each_page_has_one_owner()
+            while len(self.in_flight) > (ahead if step else 0):
+                self.take(self.scheduler.commit(self.in_flight.popleft(), self.device.faults))
+
+    @rule()
+    def flush(self):
+        self.scheduler.pool.flush()
+
+    def take(self, output):
+        assert output.tokens.keys() | output.details.keys() <= self.open
+        for number, tokens in output.tokens.items():
+            self.tokens[number] += tokens
+            assert POISON not in self.requests[number].prompt
+            assert self.tokens[number] == alone(self.requests[number])[: len(self.tokens[number])]
+            self.seen["speculation"] += len(tokens) > 1
+        for number, details in output.details.items():
+            request = self.requests[number]
+            self.scores[number] += details.prompt_logprobs
+            assert all(each.value == -1 for each in details.prompt_logprobs)
+            self.seen.update(preemption=details.preemptions, hit=details.cached_tokens, failure=details.server_fault)
+            if details.cached_tokens:
+                assert any(each.cache_salt == request.cache_salt for each in self.requests[:number])
+            if details.finish_reason:
+                self.open.remove(number)
+                assert bool(details.failure) == (POISON in request.prompt)
+            if details.finish_reason in ("stop", "length"):
+                assert self.tokens[number] == alone(request)
+                scored = request.prompt[request.params.prompt_logprobs_from or CONTEXT :]
+                assert [each.token for each in self.scores[number]] == scored
+
+    @property
+    def seated(self):
+        return [*self.scheduler._running.values(), *self.scheduler._ended]
+
+    @invariant()
+    def each_page_has_one_owner(self):
+        pool, table = self.scheduler.pool, self.scheduler._table
+        users = Counter(node for each in self.seated for node in path_of(each.lease.node))
+        idle = list(pool._cache._idle)
+        owned = listed(pool.free) + [page for node in [*users, *idle] for page in node.pages]
+        for each in self.seated:
+            leased = [page for node in path_of(each.lease.node) for page in node.pages]
+            assert table.pages(each.row)[: each.lease.shared].tolist() == leased
+            owned += table.pages(each.row)[each.lease.shared :].tolist()
+            self.seen["rescue"] += each.sequence.suspect and POISON not in each.sequence.request.prompt
+        assert sorted(owned) == list(range(1, self.pages + 1)), "a page has no owner, or two"
+        assert all(node.users == users[node] for node in [*users, *idle]), "a node has miscounted its users"
+        assert pool.available == pool.free.count + sum(len(node.pages) for node in idle)
+        assert sorted(table.free_rows + [each.row for each in self.seated]) == list(range(1, ROWS + 1))
+        self.seen["eviction"] += bool(idle) and not pool.free.count
+        if self.scheduler.windows:
+            self.each_sliding_page_has_one_owner()
+
+    def each_sliding_page_has_one_owner(self):
+        windows, table = self.scheduler.windows, self.scheduler._table
+        twins, rows = windows.pool, [each.row for each in self.seated]
+        users = Counter(p for row in rows for p in table.page_table[row, windows._starts[row] : windows._stops[row]])
+        twinned = (twins._twins != NULL_PAGE).nonzero()[0].tolist()
+        assert sorted([*users, *twins._idle]) == twinned, "a twin is neither held nor idle, or both"
+        owned = listed(twins.free) + twins._twins[twinned].tolist()
+        assert sorted(owned) == list(range(1, self.twin_pages + 1)), "a sliding page has no owner, or two"
+        assert twins._users.tolist() == [users[page] for page in range(self.pages + 1)]
+        assert set(twinned).isdisjoint(listed(self.scheduler.pool.free))
+        self.seen["sliding"] += any(windows._starts[rows])
+
+    def drain(self):
+        """Every open request finishes, however often it is preempted, and nothing is left but the cache."""
+        for number in self.open:
+            self.scheduler.pause(number, False)
+        for _ in range(PATIENCE):
+            if self.scheduler.idle:
+                break
+            self.step(count=1, ahead=1)
+        assert self.scheduler.idle and not self.open
+        self.each_page_has_one_owner()
+        status = self.scheduler.status(0, 0)
+        assert (status.running, status.queued, status.used_tokens) == (0, 0, 0)
+        assert status.generated_tokens == sum(map(len, self.tokens.values()))
+        self.flush()
+        assert not self.scheduler.pool._cache._roots
+
+    def teardown(self):
+        if self.scheduler and not sys.exception():
+            self.drain()
+
+
+def explore(*phases):
+    seen = Counter()
+    checks = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    limits = settings(max_examples=120, stateful_step_count=30, phases=phases, report_multiple_bugs=False, **checks)
+    run(seed(0)(lambda: Serving(seen)), settings=limits)
+    return seen
+
+
+def test_every_page_is_owned_exactly_once():
+    seen = explore(Phase.generate, Phase.shrink)
+    assert (+seen).keys() == {"preemption", "eviction", "speculation", "hit", "sliding", "failure", "rescue"}
+
+
+def losing_copies(extend):
+    return lambda *arguments: extend(*arguments)[:0]
+
+
+def freeing_cached_pages_too(release):
+    def planted(pool, lease, tokens, pages):
+        release(pool, lease, tokens, pages)
+        if lease.shared and pool.free.count < pool.pages:
+            pool.free.put(pages[:1])
+
+    return planted
+
+
+def losing_a_twin(forget):
+    def planted(pool, pages):
+        pool._twins[pages[1:2]] = NULL_PAGE
+        forget(pool, pages)
+
+    return planted
+
+
+def doing_nothing(_):
+    return lambda *_: None
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "plant", "complaint"),
+    [
+        (PagePool, "_extend", losing_copies, "no owner, or two"),
+        (PagePool, "release", freeing_cached_pages_too, "no owner, or two"),
+        (PrefixCache, "release", doing_nothing, "no owner, or two|miscounted"),
+        (TwinPool, "forget", losing_a_twin, "twin is neither|sliding page has no owner"),
+    ],
+)
+def test_it_catches_a_planted_fault(owner, method, plant, complaint, monkeypatch):
+    monkeypatch.setattr(owner, method, plant(getattr(owner, method)))
+    with pytest.raises(AssertionError, match=complaint):
+        explore(Phase.generate)

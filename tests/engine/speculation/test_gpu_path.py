@@ -1,0 +1,70 @@
+"""The cycle as a GPU runs it: Triton kernels, lengths that only the device knows, and steps that overlap."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from core import embedded
+from core.engine.speculation.speculative_step import Cycle
+from tests.support.drafts import CHAIN, PAIRS, TREE, prompt
+from tests.support.oracle import assert_matches, greedy
+
+aten = torch.ops.aten
+
+
+class AsIfCapturing(TorchDispatchMode):
+    """Fails on what a CUDA graph cannot hold: a value read by the host, or a tensor made there."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        is_indexing = operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_)
+        assert not (is_indexing and any(each is not None and each.dtype == torch.bool for each in args[1]))
+        assert operator is not aten.lift_fresh.default
+        assert is_indexing or not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("ngram", TREE | {"speculative_num_steps": 2, "speculative_num_draft_tokens": 5}),
+        ("mtp", CHAIN),
+        ("eagle", TREE),
+    ],
+)
+def test_a_cycle_could_be_captured_and_matches_transformers(name, shape, pair, monkeypatch):
+    build, run = embedded.build, Cycle.__call__
+
+    def build_as_on_a_gpu(plan):
+        factory = "core.backends.triton.attention.factory:make_kernel"
+        experts = "core.backends.triton.gemm.layers:make_moe"
+        bindings = [
+            replace(each, factory=factory) if each.phase in ("decode", "verify") else each for each in plan.bindings
+        ]
+        bindings = [replace(each, factory=experts) if each.kind == "moe" else each for each in bindings]
+        speculation = replace(plan.speculation, host_planned=False)
+        return build(replace(plan, bindings=tuple(bindings), speculation=speculation, fused_ops=True, overlap=True))
+
+    def captured(self, rows):
+        with AsIfCapturing():
+            return run(self, rows)
+
+    monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
+    monkeypatch.setattr(Cycle, "__call__", captured)
+    engine = pair(name).engine(**shape, device="auto", dtype="float32", max_total_tokens=256, disable_cuda_graph=True)
+    (output,) = engine.generate([prompt(3)], greedy(4))
+    assert_matches(pair(name).target, prompt(3), output)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize("name", PAIRS)
+def test_under_graphs_with_padding_it_matches_transformers(name, shape, pair):
+    flags = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests": 8}
+    engine = pair(name).engine(**shape, device="cuda", **flags)
+    assert engine.plan.graph_batch_sizes and engine.plan.overlap
+    prompts = [prompt(5 + 7 * n) for n in range(11)]
+    outputs = engine.generate(prompts, [greedy(9 + 3 * n) for n in range(11)])
+    for each, output in zip(prompts, outputs, strict=True):
+        assert_matches(pair(name).target, each, output)
+    assert any(output.accepted_guesses for output in outputs)

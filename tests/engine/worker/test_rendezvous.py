@@ -1,0 +1,29 @@
+"""How long the ranks of one node wait for each other."""
+
+from datetime import timedelta
+
+import pytest
+
+from core.engine.worker import rendezvous
+from core.errors import PeerLostError
+from core.messages import Meeting
+from core.plan import Layout
+
+
+@pytest.fixture
+def meeting(tmp_path):
+    return Meeting(file=str(tmp_path / "store"), interface=None)
+
+
+def layout(tp):
+    return Layout(tp=tp, ep=1, attention_dp=1, replicas=1, nodes=1, collectives="gloo")
+
+
+def test_ranks_that_miss_the_dist_timeout_are_named(meeting):
+    with pytest.raises(PeerLostError, match=r"^rank 0, rank 2 did not arrive within 0.01 s \(--dist-timeout\)"):
+        rendezvous.join(layout(3), 1, meeting, 0.01)
+
+
+def test_ranks_that_have_met_outwait_a_long_download(meeting):
+    store = rendezvous._store(layout(1), 0, meeting, 1)
+    assert store.timeout >= timedelta(days=1)
