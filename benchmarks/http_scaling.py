@@ -20,7 +20,7 @@ from serving import tiny_model
 from tokenizers.pre_tokenizers import ByteLevel
 
 from core.messages import Command, Details, Event, Request, StepOutput
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from core.server.client.dispatcher import Dispatcher
@@ -92,14 +92,14 @@ async def run(model: Path, kind: str, load: Load, traced: bool) -> tuple[float, 
     """Microseconds for each prompt token and for each generated one, and peak bytes for each of either."""
     flags = {"model_path": str(model), "device": "cpu", "reasoning_parser": "qwen3"}
     settings = make_settings(flags | {"incremental_streaming_output": kind != "cumulative"}, {})
-    verdict = judge(settings, discover(), to_serve=True)
-    frontend, count = Frontend(verdict.plan, TextSettings.among(settings)), RUNNING + load.queued
+    result = run_planner(settings, discover(), to_serve=True)
+    frontend, count = Frontend(result.plan, TextSettings.among(settings)), RUNNING + load.queued
     text = words(load.stream // 3 - 28)
     tool_call = json.dumps({"name": "note", "arguments": {"text": text}}, ensure_ascii=False)
     script = frontend.encode(f"<think>{text}</think>{text}<tool_call>{tool_call}</tool_call>")
     engine, service = ScriptedEngine(script, count), asyncio.get_running_loop().create_future()
-    dispatcher = Dispatcher(engine, verdict.plan.layout, RUNNING, None)
-    service.set_result(Service(verdict, verdict.plan, frontend, dispatcher, 0, 0))
+    dispatcher = Dispatcher(engine, result.plan.layout, RUNNING, None)
+    service.set_result(Service(result, result.plan, frontend, dispatcher, 0, 0))
     app, (route, body) = make_app(service, None), request_of(kind, load)
     gc.collect()
     gc.freeze()

@@ -43,7 +43,7 @@ def main() -> None:
     )
     for name, task in TASKS.items():
         (before, expected), (after, output) = (fastest(each, task, args.rounds) for each in (plain, guessing))
-        accepted = 1 + output.accepted_guesses / max(output.decode_steps, 1)
+        accepted = 1 + output.accepted_draft_tokens / max(output.decode_steps, 1)
         same = "the same text" if output.text == expected.text else "another text"
         speeds = f"{before:.1f} to {after:.1f} tokens/s, {after / before:.2f} x"
         print(f"{name}: {speeds}; accept length {accepted:.2f}; {same}")

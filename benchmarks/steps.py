@@ -29,7 +29,7 @@ from core.engine.worker.loop import EngineLoop
 from core.messages import Request
 from core.plan import Plan
 from core.planning.explain.report import to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.wording import table
 
@@ -159,12 +159,12 @@ def report(loop: EngineLoop, name: str, workload: Workload, on_gpu: bool) -> Non
 def plan_for(words: list[str]) -> Plan:
     registry = discover()
     asked = read_invocation(words, os.environ, registry, to_serve=True)
-    verdict = judge(asked.settings, registry, to_serve=True, leftovers=asked.leftovers)
-    if verdict.plan is None:
-        sys.exit(to_text(verdict))
-    if verdict.plan.layout.ranks > 1:
+    planning = run_planner(asked.settings, registry, to_serve=True, leftovers=asked.leftovers)
+    if planning.plan is None:
+        sys.exit(to_text(planning))
+    if planning.plan.layout.ranks > 1:
         sys.exit("this runs one rank; checkpoint.py --one-rank-in writes one rank's share of a model")
-    return verdict.plan
+    return planning.plan
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from core.grammar.compiler import Constraint
 from core.messages.sampling_params import SamplingParams, token_ids
 from core.plan import Plan
 from core.planning.explain.report import to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import PLAN_ONLY, make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings
@@ -56,12 +56,12 @@ class Engine:
             if value not in (choices := registry.flags[name].choices):
                 raise UsageError(f"{name} cannot be {value!r}; it takes {', '.join(choices)}")
         settings = make_settings({"model_path": fspath(model_path), **flags}, options, registry.unknown_flag_hint)
-        verdict = judge(settings, registry, to_serve=True)
-        if verdict.plan is None:
-            raise RefusedError(to_text(verdict))
-        if verdict.plan.layout.ranks > 1 or verdict.plan.layout.collectives != "none":
+        result = run_planner(settings, registry, to_serve=True)
+        if result.plan is None:
+            raise RefusedError(to_text(result))
+        if result.plan.layout.ranks > 1 or result.plan.layout.collectives != "none":
             raise UsageError("an engine runs in this process, on one device; for several ranks, use `core serve`")
-        self.plan: Plan = verdict.plan
+        self.plan: Plan = result.plan
         self._frontend = Frontend(self.plan, TextSettings.among(settings))
         self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}

@@ -46,7 +46,7 @@ from core.api.needs import (
 from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
 from core.api.requirements import Library, Tool
 from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
-from core.api.speculative import Chunks, DraftModel, Guesses, Requests, SpeculativeWorker, Verified
+from core.api.speculative import DecodeBatch, DraftModel, DraftTokens, PrefillBatch, SpeculativeWorker, VerifyResult
 from core.api.storage import (
     E4M3,
     FP8_BLOCK,
@@ -70,6 +70,12 @@ API_VERSION = 1
 `CORE_API_VERSION`; one that does not is taken to be for version 1. Core runs plugins of earlier versions too, and skips
 a plugin that is for a later one.
 """
+
+# The names that these classes had in release 0.1.0.
+Chunks = PrefillBatch
+Guesses = DraftTokens
+Requests = DecodeBatch
+Verified = VerifyResult
 
 __all__ = [
     "ANY",
@@ -96,8 +102,10 @@ __all__ = [
     "BuildContext",
     "Choose",
     "Chunks",
+    "DecodeBatch",
     "DraftKind",
     "DraftModel",
+    "DraftTokens",
     "ExpertWeights",
     "Flag",
     "GQACache",
@@ -127,6 +135,7 @@ __all__ = [
     "PagedKVCache",
     "Phase",
     "PlannedKernel",
+    "PrefillBatch",
     "QKTransform",
     "QuantBackend",
     "Requests",
@@ -142,6 +151,7 @@ __all__ = [
     "Tool",
     "Variant",
     "Verified",
+    "VerifyResult",
     "WeightFormat",
     "Weights",
     "dtype_bytes",

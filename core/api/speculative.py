@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from core.api.aliases import former_fields, former_keywords
 from core.api.attention import AttentionBatch
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Requests:
+class DecodeBatch:
     """Those of one cycle, as they were at its start."""
 
     rows: Tensor
@@ -32,39 +33,41 @@ class Requests:
     """Sampled, but not yet cached: each belongs at its request's length."""
 
 
+@former_fields(features="hidden_states", peer_tokens="dp_max_tokens")
 @dataclass(frozen=True, slots=True)
-class Chunks:
+class PrefillBatch:
     """The prompt tokens of one step, after the target has seen them."""
 
     positions: Tensor
     slots: Tensor
     sequences: AttentionBatch
-    features: Tensor
+    hidden_states: Tensor
     """What the draft reads of the target, at each token."""
     following: Tensor
     """The token after each; after a prompt's last, the one that was just sampled."""
     last_indices: Tensor
     """Where prompts end among these tokens."""
     last_rows: Tensor
-    peer_tokens: int
+    dp_max_tokens: int
     """For the draft, which pads its experts' input to match other ranks'."""
 
 
 @dataclass(frozen=True, slots=True)
-class Guesses:
+class DraftTokens:
     tokens: Tensor
     """`[requests, draft_tokens - 1]`. They are nodes 1 and up; node 0 is the request's last token."""
     parents: Tensor | None
     """For a tree, the node that each follows: an earlier one, within `steps` of node 0. None for a chain."""
 
 
+@former_fields(features="hidden_states")
 @dataclass(frozen=True, slots=True)
-class Verified:
+class VerifyResult:
     tokens: Tensor
     """`[requests, depth]`: the guesses that held, and then one token of the target's own."""
     counts: Tensor
     """How many of them are real. The rest are valid token ids that mean nothing."""
-    features: Tensor
+    hidden_states: Tensor
     """`[requests, depth, width]`: the target's, at the position before each token."""
 
 
@@ -75,20 +78,24 @@ class DraftModel(Protocol):
     def width(self) -> int:
         """Of its own features."""
 
-    def project(self, features: Tensor) -> Tensor:
+    @former_keywords(features="hidden_states")
+    def project(self, hidden_states: Tensor) -> Tensor:
         """From the target's features to its own."""
 
-    def prefill(self, chunks: Chunks, features: Tensor) -> Tensor: ...
+    @former_keywords(features="hidden_states")
+    def prefill(self, chunks: PrefillBatch, hidden_states: Tensor) -> Tensor: ...
 
+    @former_keywords(features="hidden_states")
     def extend(
-        self, requests: Requests, tokens: Tensor, features: Tensor, offset: int, tree: Tensor | None = None
+        self, requests: DecodeBatch, tokens: Tensor, hidden_states: Tensor, offset: int, tree: Tensor | None = None
     ) -> Tensor:
         """Run `[requests, count]` tokens, and cache them from `offset` past each request's length.
 
         `tree` is as in `AttentionBatch`, with a span of `offset + count`.
         """
 
-    def logits(self, features: Tensor) -> Tensor:
+    @former_keywords(features="hidden_states")
+    def logits(self, hidden_states: Tensor) -> Tensor:
         """Over its own vocabulary, which may be a part of the target's."""
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
@@ -100,15 +107,15 @@ class SpeculativeWorker(ABC):
         """A request takes a row, with all its tokens so far. A cached prefix never reaches `after_prefill`."""
 
     @abstractmethod
-    def after_prefill(self, chunks: Chunks) -> None: ...
+    def after_prefill(self, chunks: PrefillBatch) -> None: ...
 
     @abstractmethod
-    def propose(self, requests: Requests) -> Guesses: ...
+    def propose(self, requests: DecodeBatch) -> DraftTokens: ...
 
     @abstractmethod
-    def after_verify(self, requests: Requests, verified: Verified) -> None: ...
+    def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None: ...
 
-    def correct(self, requests: Requests, counts: Tensor) -> None:  # noqa: B027
+    def correct(self, requests: DecodeBatch, counts: Tensor) -> None:  # noqa: B027
         """Learn that a grammar changed the tokens that `after_verify` or `after_prefill` last reported. Optional.
 
         Each of these requests kept only `counts` of those tokens, and the last that it kept is now its `last_tokens`.

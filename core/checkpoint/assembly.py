@@ -27,10 +27,10 @@ _PLAIN, _BIAS = TensorSpec("weight"), TensorSpec("bias", block=(1, 0))
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class Shard:
     """Which of a cut matrix's `starts` are this rank's, and where its experts begin."""
 
-    place: int
+    tp_rank: int
     first_expert: int = 0
 
 
@@ -42,30 +42,30 @@ class Assembler:
         self._fill = fill
         self._tensors: dict[str, Tensor] = {}
 
-    def tensor(self, name: str, share: Share) -> Tensor:
+    def tensor(self, name: str, shard: Shard) -> Tensor:
         """One of the description's plain tensors. It is read once, however many layers share it."""
         if name not in self._tensors:
             described = self._model.tensors[name]
             self._tensors[name] = self._empty(described.shape, described.dtype)
-            index = (_span(described.starts[share.place], described.shape[0]),) if described.starts else ()
+            index = (_span(described.starts[shard.tp_rank], described.shape[0]),) if described.starts else ()
             self._fill([name], self._tensors[name], index)
         return self._tensors[name]
 
-    def matrix(self, site: str, matrix: Matrix, share: Share, bias: bool = False) -> Weights:
+    def matrix(self, site: str, matrix: Matrix, shard: Shard, bias: bool = False) -> Weights:
         stored = self._weights.formats[self._weights.site_formats[site]]
         tensors: Mapping[str, Tensor]
         if (tied := f"{matrix.parts[0].name}.weight") in self._model.tensors:
-            tensors = {"weight": self.tensor(tied, share)}
+            tensors = {"weight": self.tensor(tied, shard)}
         elif self._weights.quantize_at_load and stored.name != UNQUANTIZED:
-            tensors = self._quantized(matrix, share, stored.tensors, str(stored.quantize))
+            tensors = self._quantized(matrix, shard, stored.tensors, str(stored.quantize))
         else:
-            tensors = {spec.suffix: self._read(matrix, share, spec) for spec in stored.tensors}
-        biases = self._read(matrix, share, _BIAS)[:, 0] if bias else None
-        if biases is not None and matrix.column_starts and share.place:
+            tensors = {spec.suffix: self._read(matrix, shard, spec) for spec in stored.tensors}
+        biases = self._read(matrix, shard, _BIAS)[:, 0] if bias else None
+        if biases is not None and matrix.column_starts and shard.tp_rank:
             biases.zero_()  # The ranks' results are added up, so only the first may carry it.
         return Weights(tensors, biases, resolve_name(stored.dequantize))
 
-    def _read(self, matrix: Matrix, share: Share, spec: TensorSpec) -> Tensor:
+    def _read(self, matrix: Matrix, shard: Shard, spec: TensorSpec) -> Tensor:
         whole = self._allocate(matrix, spec)
         destinations = whole.unbind() if matrix.experts else [whole]
 
@@ -74,9 +74,9 @@ class Assembler:
             if spec.block[0]:
                 heights = [spec.shape(part.rows, matrix.columns)[0] for part in matrix.parts]
                 for part, rows in zip(matrix.parts, destination.split(heights), strict=True):
-                    self._copy(matrix, part, share, expert, spec, rows)
+                    self._copy(matrix, part, shard, expert, spec, rows)
             else:
-                self._copy_common(matrix, share, expert, spec, destination)
+                self._copy_common(matrix, shard, expert, spec, destination)
 
         # Random weights must be drawn in order.
         if matrix.experts and destinations[0].nbytes >= _THREADED_FROM_BYTES and not self._weights.dummy:
@@ -86,47 +86,47 @@ class Assembler:
             list(map(read, count(), destinations))
         return whole
 
-    def _copy_common(self, matrix: Matrix, share: Share, expert: int, spec: TensorSpec, into: Tensor) -> None:
+    def _copy_common(self, matrix: Matrix, shard: Shard, expert: int, spec: TensorSpec, into: Tensor) -> None:
         """A tensor that stands for all rows: each part has its own on disk, and the joined matrix only one."""
         first, *others = matrix.parts
-        self._copy(matrix, first, share, expert, spec, into)
+        self._copy(matrix, first, shard, expert, spec, into)
         for part in () if self._weights.dummy else others:
-            self._copy(matrix, part, share, expert, spec, own := torch.empty_like(into))
+            self._copy(matrix, part, shard, expert, spec, own := torch.empty_like(into))
             if not torch.equal(own, into):
-                names = " and ".join(each.module(share.first_expert + expert) for each in (first, part))
+                names = " and ".join(each.module(shard.first_expert + expert) for each in (first, part))
                 raise CheckpointError(f"{names} run as one matrix, but differ in their {spec.suffix}")
 
     def _quantized(
-        self, matrix: Matrix, share: Share, specs: Sequence[TensorSpec], quantizer: str
+        self, matrix: Matrix, shard: Shard, specs: Sequence[TensorSpec], quantizer: str
     ) -> dict[str, Tensor]:
         tensors = {spec.suffix: self._allocate(matrix, spec) for spec in specs}
         quantize, height = resolve_name(quantizer), _strip_rows(matrix, specs)
         for expert in range(matrix.experts or 1):
             for top in range(0, matrix.rows, height):
-                strip = quantize(self._plain_rows(matrix, share, expert, top, min(top + height, matrix.rows)))
+                strip = quantize(self._plain_rows(matrix, shard, expert, top, min(top + height, matrix.rows)))
                 for spec in specs:
                     whole = tensors[spec.suffix][expert] if matrix.experts else tensors[spec.suffix]
                     block = spec.block[0] or height
                     whole[top // block : (top + height) // block].copy_(strip[spec.suffix])
         return tensors
 
-    def _plain_rows(self, matrix: Matrix, share: Share, expert: int, top: int, bottom: int) -> Tensor:
+    def _plain_rows(self, matrix: Matrix, shard: Shard, expert: int, top: int, bottom: int) -> Tensor:
         """Rows of the joined matrix, from a checkpoint that is not quantized."""
         rows, start = self._empty((bottom - top, matrix.columns), None), 0
         for part in matrix.parts:
             first, last = max(top, start), min(bottom, start + part.rows)
             if first < last:
-                self._copy(matrix, part, share, expert, _PLAIN, rows[first - top : last - top], skipped=first - start)
+                self._copy(matrix, part, shard, expert, _PLAIN, rows[first - top : last - top], skipped=first - start)
             start += part.rows
         return rows
 
     def _copy(
-        self, matrix: Matrix, part: Part, share: Share, expert: int, spec: TensorSpec, into: Tensor, skipped: int = 0
+        self, matrix: Matrix, part: Part, shard: Shard, expert: int, spec: TensorSpec, into: Tensor, skipped: int = 0
     ) -> None:
         """As many rows of this rank's share of a part as fit `into`, after those `skipped`."""
-        expert += share.first_expert
-        row = skipped + (part.starts[share.place] if part.starts else 0)
-        column = matrix.column_starts[share.place] if matrix.column_starts else 0
+        expert += shard.first_expert
+        row = skipped + (part.starts[shard.tp_rank] if part.starts else 0)
+        column = matrix.column_starts[shard.tp_rank] if matrix.column_starts else 0
         index: Index = tuple(
             _span(start // block if block else 0, size)
             for start, block, size in zip((row, column), spec.block, into.shape, strict=True)

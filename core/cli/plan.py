@@ -10,7 +10,7 @@ from core.errors import UsageError
 from core.planning.explain.changes import changes_since
 from core.planning.explain.record import SCHEMA, read_saved
 from core.planning.explain.report import changes_text, plan_arguments, to_json, to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.explain.survey import ALL, survey, survey_text
 from core.planning.inputs.env_report import write_report
 from core.planning.inputs.host import inspect_host
@@ -22,17 +22,17 @@ def plan(asked: Invocation, registry: Registry) -> bool:
     if (asked.settings.gpu or "").lower() == ALL:
         return _plan_for_all(asked, registry)
     saved = read_saved(asked.diff, "--diff") if asked.diff is not None else None
-    verdict = judge(asked.settings, registry, to_serve=False, leftovers=asked.leftovers)
-    report = to_json(verdict, explain=asked.explain)
+    result = run_planner(asked.settings, registry, to_serve=False, leftovers=asked.leftovers)
+    report = to_json(result, explain=asked.explain)
     changes = changes_since(saved, report) if saved else []
     if asked.json:
         rows = [{key: getattr(each, key) for key in ("subject", "before", "after", "of_stack")} for each in changes]
         print(json.dumps(report | ({"changes": rows} if saved else {})))
     elif asked.diff:
-        terminal.show(changes_text(verdict, changes, asked.diff, terminal.width(), explain=asked.explain))
+        terminal.show(changes_text(result, changes, asked.diff, terminal.width(), explain=asked.explain))
     else:
-        terminal.show(to_text(verdict, terminal.width(), explain=asked.explain))
-    return verdict.plan is not None
+        terminal.show(to_text(result, terminal.width(), explain=asked.explain))
+    return result.plan is not None
 
 
 def describe_host(registry: Registry) -> str:
@@ -44,11 +44,11 @@ def describe_host(registry: Registry) -> str:
 def _plan_for_all(asked: Invocation, registry: Registry) -> bool:
     if asked.diff or asked.explain or asked.settings.expect:
         raise UsageError("--diff, --expect and --explain are about one plan; name a profile in place of --gpu all")
-    verdicts = survey(asked.settings, registry, asked.leftovers)
-    servable = any(each.plan for each in verdicts)
+    results = survey(asked.settings, registry, asked.leftovers)
+    servable = any(each.plan for each in results)
     if asked.json:
-        rows = [{"gpu": v.device.name, "args": plan_arguments(v.settings, v), **to_json(v)} for v in verdicts]
+        rows = [{"gpu": v.device.name, "args": plan_arguments(v.settings, v), **to_json(v)} for v in results]
         print(json.dumps({"schema": SCHEMA, "ok": servable, "profiles": rows}))
     else:
-        terminal.show(survey_text(verdicts, terminal.width()))
+        terminal.show(survey_text(results, terminal.width()))
     return servable

@@ -5,7 +5,7 @@ from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, ProbeError, RefusedError, UsageError
 from core.planning.explain.report import command, to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import Registry
 from core.planning.problems import Edit
 from core.planning.solve.pins import read_pins
@@ -20,13 +20,13 @@ def serve(asked: Invocation, registry: Registry) -> None:
     if settings.nnodes > 1 and not settings.dist_init_addr:
         raise UsageError(f"--nnodes {settings.nnodes} needs --dist-init-addr HOST:PORT, an address of node 0")
     with nullcontext() if settings.node_rank else listen(settings.host, settings.port, "--host or --port") as listener:
-        verdict = judge(settings, registry, to_serve=True, leftovers=asked.leftovers)
-        report = to_text(verdict, terminal.width(), explain=asked.explain)
-        if verdict.plan is None:
+        result = run_planner(settings, registry, to_serve=True, leftovers=asked.leftovers)
+        report = to_text(result, terminal.width(), explain=asked.explain)
+        if result.plan is None:
             raise RefusedError(report)
         terminal.show(f"{report}\n")
         try:
-            run_server(verdict, verdict.plan, listener, asked.api_key)
+            run_server(result, result.plan, listener, asked.api_key)
         except ProbeError as error:
             raise CoreError(f"{error}\n{_way_around(error.backend, asked, registry)}") from error
 
@@ -38,8 +38,8 @@ def _way_around(backend: str, asked: Invocation, registry: Registry) -> str:
     pins = [pin for pin in read_pins(settings) if registry.find(pin.selector.kind, pin.backend) == failed]
     for edit in [*(Edit.drop(pin.setting) for pin in pins), Edit("exclude_backend", (backend,)), Edit.drop("expect")]:
         settings = edit.applied_to(settings)
-    verdict = judge(settings, registry, to_serve=True)
-    working = [settings] if verdict.plan else [fix.settings for fix in verdict.fixes]
+    result = run_planner(settings, registry, to_serve=True)
+    working = [settings] if result.plan else [fix.settings for fix in result.fixes]
     usable = [each for each in working if backend in each.exclude_backend and not each.assume]
     if not usable:
         return "No other installed backend can replace it."

@@ -11,7 +11,7 @@ from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.explain.report import to_text
-from core.planning.explain.result import Judge
+from core.planning.explain.result import Planner
 from core.planning.inputs.hardware import GIB, Device
 from core.planning.inputs.host import usable_cores
 from core.planning.inputs.registry import Registry
@@ -29,15 +29,15 @@ def tune(asked: Invocation, registry: Registry) -> None:
         raise UsageError(f"name the file to write, or to add to, with {FLAG}")
     path = typed_path(asked.settings.tuning_table).resolve()
     settings = replace(asked.settings, tuning_table=None)
-    verdict = Judge(settings, registry, to_serve=False, leftovers=asked.leftovers, counts_gpus=False).verdict(settings)
-    if verdict.plan is None:
-        raise RefusedError(to_text(verdict, terminal.width(), explain=asked.explain))
-    table = _existing(path, verdict.device)
-    if not (shapes := rounds_by_shape(verdict.plan)):
-        raise CoreError(f"no backend of this model has anything to tune on {verdict.device}")
+    result = Planner(settings, registry, to_serve=False, leftovers=asked.leftovers, counts_gpus=False).plan(settings)
+    if result.plan is None:
+        raise RefusedError(to_text(result, terminal.width(), explain=asked.explain))
+    table = _existing(path, result.device)
+    if not (shapes := rounds_by_shape(result.plan)):
+        raise CoreError(f"no backend of this model has anything to tune on {result.device}")
     _save(table, path)  # To fail now, if it cannot be written.
-    print(f"Tuning {counted(len(shapes), 'shape')} on {verdict.device}", flush=True)
-    for finding in search(shapes, _jobs(verdict.device)):
+    print(f"Tuning {counted(len(shapes), 'shape')} on {result.device}", flush=True)
+    for finding in search(shapes, _jobs(result.device)):
         retuned = {(finding.backend, finding.shape, tokens) for tokens in finding.sizes}
         kept = [each for each in table.choices if each.key not in retuned]
         _save(table := replace(table, choices=(*kept, *(each.choice for each in finding.wins))), path)

@@ -34,7 +34,7 @@ class PromptScoring:
 
     offset: int
     tokens: Ints
-    alternatives: int
+    top_logprobs: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Step:
     new_entries: Ints
     """Flat indices into the groups' page tables, laid end to end, which now hold `new_pages`."""
     new_pages: Ints
-    wiped: tuple[list[int], ...] = ()
+    pages_to_zero: tuple[list[int], ...] = ()
     """For each group, the pages to zero first. A library's kernel may read past a sequence's end, at a weight of 0."""
     decode_rows: Ints
     decode_lengths: Ints
@@ -69,18 +69,18 @@ class Step:
     chunks: list[Chunk]
     sampled_rows: Ints
     """The decode rows, then the rows of last chunks."""
-    alternatives: Ints
+    top_logprobs: Ints
     """For each sampled row, how many top log-probabilities it wants, or `NO_LOGPROBS`."""
-    peer_rows: int = 0
+    dp_max_batch_size: int = 0
     """Other attention groups decode up to this many rows, so this one pads its own to as many."""
-    peer_tokens: int = 0
+    dp_max_tokens: int = 0
     """As in `Batch`, for the pass that has the chunks."""
 
     def without_decoding(self) -> "Step":
         rest, none = slice(len(self.decode_rows), None), self.decode_rows[:0]
-        sampled_rows, alternatives = self.sampled_rows[rest], self.alternatives[rest]
+        sampled_rows, top_logprobs = self.sampled_rows[rest], self.top_logprobs[rest]
         return replace(
-            self, decode_rows=none, decode_lengths=none, sampled_rows=sampled_rows, alternatives=alternatives
+            self, decode_rows=none, decode_lengths=none, sampled_rows=sampled_rows, top_logprobs=top_logprobs
         )
 
 

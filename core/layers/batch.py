@@ -38,7 +38,7 @@ class Batch:
     spans: Sequence[Span]
     caches: Mapping[str, Any]
     """By attention site, each of the kind that its variant takes."""
-    peer_tokens: int = 0
+    dp_max_tokens: int = 0
     """The most that any attention group has in this pass; 0 if all have equally many."""
     sliding: "Batch | None" = None
     """The same tokens with the slots, page table and caches of the sliding layers, if those are a group apart."""
@@ -62,8 +62,8 @@ class Batch:
 
 
 class LanguageModel(Protocol):
-    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The final hidden states, and the features that a draft with these `taps` reads."""
+    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The final hidden states, and the features that a draft with these `aux_hidden_state_layers` reads."""
 
     def logits(self, hidden_states: Tensor) -> Tensor: ...
 
@@ -71,10 +71,10 @@ class LanguageModel(Protocol):
 class DraftNetwork(Protocol):
     """As `DraftModel`, over one flat run of tokens."""
 
-    def project(self, features: Tensor) -> Tensor: ...
+    def project(self, hidden_states: Tensor) -> Tensor: ...
 
-    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, tokens: Tensor, hidden_states: Tensor, batch: Batch) -> Tensor: ...
 
-    def logits(self, features: Tensor) -> Tensor: ...
+    def logits(self, hidden_states: Tensor) -> Tensor: ...
 
     def target_tokens(self, tokens: Tensor) -> Tensor: ...

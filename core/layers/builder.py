@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
-from core.checkpoint.assembly import Assembler, Share
+from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention
 from core.layers.experts import Experts
 from core.layers.groups import Ranks
@@ -32,7 +32,7 @@ class Builder:
         self.context = context
         self.ops = ops
         self.ranks = ranks
-        self._share = Share(ranks.attention.rank)
+        self._shard = Shard(ranks.attention.rank)
         self._weights = weights
         self._tensors = model.tensors
         self._linears = {site.name: site for site in model.linears}
@@ -50,7 +50,7 @@ class Builder:
         return name in self._tensors
 
     def tensor(self, name: str) -> Tensor:
-        return self._weights.tensor(name, self._share)
+        return self._weights.tensor(name, self._shard)
 
     def embedding(self, name: str) -> Embedding:
         return Embedding(self.tensor(name), self._tensors[name].starts, self.ranks.attention)
@@ -66,23 +66,23 @@ class Builder:
 
     def linear(self, name: str) -> Linear:
         site, kernel = self._linears[name], self._kernels[name][None]
-        return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._share, site.bias)))
+        return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._shard, site.bias)))
 
     def expanded(self, name: str) -> Tensor:
-        stored = self._weights.matrix(name, self._linears[name].matrix, self._share)
+        stored = self._weights.matrix(name, self._linears[name].matrix, self._shard)
         return stored.dequantize(stored.tensors).to(self.context.dtype)
 
     def experts(self, name: str) -> Experts:
         site, kernel = self._experts[name], self._kernels[name][None]
-        group, place = divmod(self.ranks.hosts.rank, self.ranks.hosts.size // kernel.need.ep_size)
-        share = Share(place, first_expert=group * site.down.experts)
+        group, tp_rank = divmod(self.ranks.cpu_group.rank, self.ranks.cpu_group.size // kernel.need.ep_size)
+        shard = Shard(tp_rank, first_expert=group * site.down.experts)
         weights = ExpertWeights(
-            gate_up=self._weights.matrix(name, site.gate_up, share),
-            down=self._weights.matrix(name, site.down, share),
-            first_expert=share.first_expert,
+            gate_up=self._weights.matrix(name, site.gate_up, shard),
+            down=self._weights.matrix(name, site.down, shard),
+            first_expert=shard.first_expert,
             routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )
-        return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.peers)
+        return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.dp_group)
 
     def attention(self, name: str, transform: QKTransform) -> Attention:
         source = self._kv_sources[name]

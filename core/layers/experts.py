@@ -19,12 +19,12 @@ class Experts:
     router: Tensor
     kernel: MoEKernel[Any]
     weights: Any
-    peers: Group
+    dp_group: Group
 
-    def __call__(self, x: Tensor, peer_tokens: int) -> Tensor:
+    def __call__(self, x: Tensor, dp_max_tokens: int) -> Tensor:
         """This rank's part of the sum over its attention group."""
-        if missing := max(peer_tokens - x.shape[0], 0):
+        if missing := max(dp_max_tokens - x.shape[0], 0):
             return self(pad(x, (0, 0, 0, missing)), 0)[:-missing]
-        pooled = self.peers.all_gather(x)
+        pooled = self.dp_group.all_gather(x)
         logits = self.ops.router_logits(pooled, self.router)
-        return self.peers.reduce_scatter(self.kernel.run(self.weights, pooled, logits))
+        return self.dp_group.reduce_scatter(self.kernel.run(self.weights, pooled, logits))

@@ -69,13 +69,13 @@ _REDUCE_SCATTER = getattr(distributed, "reduce_scatter_single", distributed.redu
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
-    hosts: Group
+    cpu_group: Group
     """All ranks of the replica, for tensors in host memory."""
     attention: Group
     """Those that run the same requests, each with a share of the heads, the dense layers and the vocabulary."""
-    peers: Group
+    dp_group: Group
     """One from each attention group. They pool their tokens for the routed experts, which span all ranks."""
-    attention_hosts: Group
+    attention_cpu_group: Group
     """The same ranks as `attention`, for tensors in host memory."""
 
 

@@ -1,7 +1,7 @@
 """Messages between the frontend and the engine. They are the same objects in one process and over ZeroMQ."""
 
 from core.messages.commands import Abort, Command, Flush, Media, Request, Vocabulary
-from core.messages.endpoints import Meeting, addresses, probe_note
+from core.messages.endpoints import Rendezvous, addresses, probe_note
 from core.messages.events import (
     Alive,
     Details,
@@ -27,8 +27,8 @@ __all__ = [
     "Flushed",
     "Logprob",
     "Media",
-    "Meeting",
     "Ready",
+    "Rendezvous",
     "Request",
     "Status",
     "StepOutput",

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 
-class Meeting(Struct, frozen=True, kw_only=True):
+class Rendezvous(Struct, frozen=True, kw_only=True):
     """Where a replica's ranks find each other: in a file, or at a store that rank 0 keeps."""
 
     file: str | None = None

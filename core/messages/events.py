@@ -41,7 +41,7 @@ class StepOutput(Struct, frozen=True, tag=True):
 class Status(Struct, frozen=True, tag=True, kw_only=True):
     """Each attention group sends one when it has changed: up to ten a second, and at once on falling idle."""
 
-    place: int
+    dp_rank: int
     """The group's number, counted over all replicas."""
     running: int
     queued: int

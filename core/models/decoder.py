@@ -21,7 +21,7 @@ class GatedMLP:
         self.activate = builder.ops.silu_and_mul
         self.down = builder.linear(f"{name}.down")
 
-    def __call__(self, x: Tensor, peer_tokens: int = 0) -> Tensor:
+    def __call__(self, x: Tensor, dp_max_tokens: int = 0) -> Tensor:
         return self.down(self.activate(self.gate_up(x)))
 
 
@@ -31,8 +31,8 @@ class SparseMLP:
         shared = f"{name}.shared_experts"
         self.shared = GatedMLP(shared, builder) if builder.has_site(f"{shared}.down") else None
 
-    def __call__(self, x: Tensor, peer_tokens: int) -> Tensor:
-        routed = self.routed(x, peer_tokens)
+    def __call__(self, x: Tensor, dp_max_tokens: int) -> Tensor:
+        routed = self.routed(x, dp_max_tokens)
         return routed.add_(self.shared(x)) if self.shared else routed
 
 
@@ -45,7 +45,7 @@ class DecoderLayer:
 
     def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
         """From what `attention_norm` gave to this layer's update, which the next norm adds to `residual`."""
-        return self.mlp(self.mlp_norm(self.attention(normed, batch), residual), batch.peer_tokens)
+        return self.mlp(self.mlp_norm(self.attention(normed, batch), residual), batch.dp_max_tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,18 +75,20 @@ class Layer(Protocol):
 
 
 def run_layers(
-    layers: Sequence[Layer], norm: AddNorm, update: Tensor, batch: Batch, taps: Sequence[int]
+    layers: Sequence[Layer], norm: AddNorm, update: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """As `LanguageModel`, from the embeddings on."""
-    residual, tapped = torch.zeros_like(update), {}
+    residual, aux = torch.zeros_like(update), {}
     for index, layer in enumerate(layers):
         normed = layer.attention_norm(update, residual)
-        if index in taps:
-            tapped[index] = residual.clone()
+        if index in aux_hidden_state_layers:
+            aux[index] = residual.clone()
         update = layer(normed, residual, batch)
     hidden_states = norm(update, residual)
-    tapped[len(layers)] = residual
-    return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states
+    aux[len(layers)] = residual
+    return hidden_states, torch.cat(
+        [aux[index] for index in aux_hidden_state_layers], dim=1
+    ) if aux_hidden_state_layers else hidden_states
 
 
 class Decoder:
@@ -100,8 +102,8 @@ class Decoder:
         self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
         self.logit_scale = multipliers.logits
 
-    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return run_layers(self.layers, self.norm, self.embedding.partial(tokens), batch, taps)
+    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return run_layers(self.layers, self.norm, self.embedding.partial(tokens), batch, aux_hidden_state_layers)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.head(hidden_states if self.logit_scale == 1 else hidden_states * self.logit_scale)

@@ -8,11 +8,11 @@ from core.checkpoint.config import Config, Count
 from core.plan.description import (
     EXPERT,
     AttentionSite,
-    Cut,
     ExpertsSite,
     LinearSite,
     Matrix,
     ModelDescription,
+    Parallel,
     Part,
     PlainTensor,
     Router,
@@ -109,13 +109,13 @@ class Sites:
         bias: bool = False,
         expanded: bool = False,
         plain: bool = False,
-        cut: Cut | None = None,
+        parallel: Parallel | None = None,
         heads: Mapping[str, int] | None = None,
     ) -> None:
         """`parts` gives the rows of each module that is joined; they lie beside `name`. `heads` is by part too."""
         parent = name[: name.rfind(".") + 1]
         joined = tuple(Part(parent + part, rows, (heads or {}).get(part, 0)) for part, rows in parts.items())
-        matrix = Matrix(parts=joined, columns=columns, cut=cut)
+        matrix = Matrix(parts=joined, columns=columns, parallel=parallel)
         self._linears.append(
             LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
         )
@@ -125,17 +125,17 @@ class Sites:
         queries, stored = site.heads * site.head_dim, [] if site.kv_source else ["k_proj", "v_proj"]
         parts = {"q_proj": queries} | dict.fromkeys(stored, site.kv_heads * site.head_dim)
         heads = dict.fromkeys(stored, site.kv_heads)
-        self.linear(site.layer, f"{site.name}.qkv", parts, inputs, bias=input_bias, cut="rows", heads=heads)
+        self.linear(site.layer, f"{site.name}.qkv", parts, inputs, bias=input_bias, parallel="column", heads=heads)
         self.linear(
-            site.layer, f"{site.name}.output", {"o_proj": self.hidden}, queries, bias=output_bias, cut="columns"
+            site.layer, f"{site.name}.output", {"o_proj": self.hidden}, queries, bias=output_bias, parallel="row"
         )
         self.attentions.append(site)
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
         self.linear(
-            layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias, cut="rows"
+            layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias, parallel="column"
         )
-        self.linear(layer, f"{name}.down", {"down_proj": self.hidden}, width, bias=bias, cut="columns")
+        self.linear(layer, f"{name}.down", {"down_proj": self.hidden}, width, bias=bias, parallel="row")
 
     def experts(
         self,
@@ -162,18 +162,18 @@ class Sites:
                 name=f"{layer_name(layer)}.mlp.experts",
                 layer=layer,
                 router=router,
-                gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count, cut="rows"),
+                gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count, parallel="column"),
                 down=Matrix(
-                    parts=(Part(f"{prefix}.{down}", self.hidden),), columns=width, experts=count, cut="columns"
+                    parts=(Part(f"{prefix}.{down}", self.hidden),), columns=width, experts=count, parallel="row"
                 ),
             )
         )
 
     def vocabulary(self, on_disk: Container[str], embedding: str, head: str, tied_by_default: bool = False) -> None:
-        self.tensors[f"{embedding}.weight"] = PlainTensor((self._vocabulary, self.hidden), cut=True)
+        self.tensors[f"{embedding}.weight"] = PlainTensor((self._vocabulary, self.hidden), sharded=True)
         tied = self._config.get("tie_word_embeddings", bool, tied_by_default) and f"{head}.weight" not in on_disk
         parts = {embedding if tied else head: self._vocabulary}
-        self.linear(None, "lm_head", parts, self.hidden, plain=True, cut="rows")
+        self.linear(None, "lm_head", parts, self.hidden, plain=True, parallel="column")
 
     def describe(
         self, on_disk: Container[str], factory: str, max_context: int, unused_prefixes: Sequence[str] = ()

@@ -11,8 +11,11 @@ EXPERT = "{expert}"
 """Stands for an expert's number in a module's name."""
 LM_HEAD = "lm_head"
 """The name of the site that turns hidden states into logits."""
-Cut = Literal["rows", "columns"]
-"""The axis that ranks share out. After a cut by columns, their results must be added up."""
+Parallel = Literal["column", "row"]
+"""How tensor parallelism shards a linear layer, in Megatron's terms.
+
+Column-parallel shards its output features. Row-parallel shards its input features, and the ranks' results are summed.
+"""
 Modality = Literal["image", "audio"]
 
 
@@ -20,10 +23,15 @@ class PlainTensor(Struct, frozen=True):
     shape: tuple[int, ...]
     dtype: str | None = None
     """In memory; None is the activations'."""
-    cut: bool = False
-    """Ranks share out its rows."""
+    sharded: bool = False
+    """Whether tensor parallelism shards its first axis."""
     starts: tuple[int, ...] = ()
     """As in `Part`."""
+
+    @property
+    def cut(self) -> bool:
+        """The former name of `sharded`."""
+        return self.sharded
 
 
 class Part(Struct, frozen=True):
@@ -48,7 +56,7 @@ class Matrix(Struct, frozen=True, kw_only=True):
     columns: int
     experts: int = 0
     """If not 0, the matrix comes this many times, along a new first axis."""
-    cut: Cut | None = None
+    parallel: Parallel | None = None
     """None if every rank holds it whole."""
     column_starts: tuple[int, ...] = ()
 
@@ -59,6 +67,11 @@ class Matrix(Struct, frozen=True, kw_only=True):
     @property
     def stacked_on_disk(self) -> bool:
         return self.experts > 0 and EXPERT not in self.parts[0].name
+
+    @property
+    def cut(self) -> Literal["rows", "columns"] | None:
+        """The former form of `parallel`: the sharded axis of the `[output features, input features]` weight."""
+        return None if self.parallel is None else "rows" if self.parallel == "column" else "columns"
 
 
 class LinearSite(Struct, frozen=True, kw_only=True):
@@ -159,8 +172,13 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     overflows_float16: bool = False
     draft_kind: DraftKind = "none"
     """A draft's factory also takes the target's torch model."""
-    taps: tuple[int, ...] = ()
+    aux_hidden_state_layers: tuple[int, ...] = ()
     """A draft reads the residual stream as it enters these layers of the target, or else the final hidden state."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The former name of `aux_hidden_state_layers`."""
+        return self.aux_hidden_state_layers
 
     @property
     def weighted_sites(self) -> tuple[WeightedSite, ...]:

@@ -6,7 +6,7 @@ from core.testing import trials
 from core.testing.design import Case
 from core.testing.machine import Machine
 from core.testing.reports import Report, first_failure
-from core.testing.trials import verdict
+from core.testing.trials import overall_status
 from core.testing.verification import Selection, run_selection, select
 
 
@@ -35,8 +35,8 @@ def cases(name: str, *, interpret: bool = False) -> list[Case]:
 def check(case: Case) -> None:
     """Skips the test if the case turns out not to be runnable."""
     outcomes = trials.run(case)
-    if verdict(outcomes) == "not run":
+    if overall_status(outcomes) == "not run":
         raise SkipTest(next(iter(outcomes.values())).detail)
-    if verdict(outcomes) == "failed":
+    if overall_status(outcomes) == "failed":
         failure = first_failure(case, outcomes)
         raise AssertionError(f"{failure.check}: {failure.message}\n{failure.command}")

@@ -16,7 +16,7 @@ from core.testing import trials
 from core.testing.design import Case, Design
 from core.testing.machine import Machine
 from core.testing.subjects import subjects_named
-from core.testing.trials import Outcomes, verdict, whole
+from core.testing.trials import Outcomes, overall_status, whole
 
 
 def run_apart(
@@ -36,7 +36,7 @@ def run_apart(
                 return
             for connection in wait([process.connection for process, _ in busy.values()], patience):
                 process, case = busy.pop(connection)
-                if verdict(outcomes := process.finish()) == "failed":
+                if overall_status(outcomes := process.finish()) == "failed":
                     process.stop()  # Its memory, or its GPU context, may be beyond repair.
                 else:
                     idle.append(process)
@@ -81,6 +81,6 @@ def _serve(connection: Connection, interpret: bool, has_gpu: bool) -> None:
     while parent and wait([connection, parent.sentinel]) == [connection]:
         name, number, values = connection.recv()
         outcomes = trials.run(Case(design(name, number), values))
-        if has_gpu and verdict(outcomes) != "failed":
+        if has_gpu and overall_status(outcomes) != "failed":
             torch.cuda.empty_cache()
         connection.send(outcomes)

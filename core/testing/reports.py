@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from core.planning.wording import counted
 from core.testing.design import Case, Design
 from core.testing.traits import WIDE
-from core.testing.trials import Outcome, Outcomes, Status, verdict
+from core.testing.trials import Outcome, Outcomes, Status, overall_status
 
 Results = Sequence[tuple[Case, Outcomes]]
 
@@ -73,10 +73,12 @@ class Report(Struct, frozen=True):
         )
 
 
-def judge_offer(design: Design, results: Results, whole: bool) -> OfferReport:
+def report_offer(design: Design, results: Results, whole: bool) -> OfferReport:
     """Unless the `whole` offer was to be tried, values that no case had go unmentioned."""
-    failed = sorted((each for each in results if verdict(each[1]) == "failed"), key=lambda each: len(str(each[0])))
-    passed = [case for case, outcomes in results if verdict(outcomes) == "passed"]
+    failed = sorted(
+        (each for each in results if overall_status(each[1]) == "failed"), key=lambda each: len(str(each[0]))
+    )
+    passed = [case for case, outcomes in results if overall_status(outcomes) == "passed"]
     rows: dict[tuple[str, Status, str], list[str]] = {}
     for name, value, outcome in [*_values(design, results, whole), *_checks(results)]:
         rows.setdefault((name, outcome.status, outcome.detail), []).extend([] if value is None else [str(value)])
@@ -120,7 +122,7 @@ def _values(design: Design, results: Results, whole: bool) -> Iterator[tuple[str
                 best = _first(tried, "passed", "failed") or Outcome("not run", "time ran out")
                 found.setdefault(goal.value, []).append(best)
         for case, outcomes in results:
-            if verdict(outcomes) == "passed" or not whole:
+            if overall_status(outcomes) == "passed" or not whole:
                 found.setdefault(case.values[trait], [_of_case(outcomes)])
         if whole:
             lost = {
@@ -134,14 +136,14 @@ def _values(design: Design, results: Results, whole: bool) -> Iterator[tuple[str
 
 
 def _checks(results: Results) -> Iterator[tuple[str, None, Outcome]]:
-    made = [outcomes for _, outcomes in results if verdict(outcomes) != "not run"]
+    made = [outcomes for _, outcomes in results if overall_status(outcomes) != "not run"]
     for name in dict.fromkeys(name for outcomes in made for name in outcomes):
         if outcome := _first([each[name] for each in made if name in each], "failed", "passed"):
             yield name, None, outcome if outcome.status == "not run" else Outcome(outcome.status)
 
 
 def _of_case(outcomes: Outcomes) -> Outcome:
-    return next(iter(outcomes.values())) if (status := verdict(outcomes)) == "not run" else Outcome(status)
+    return next(iter(outcomes.values())) if (status := overall_status(outcomes)) == "not run" else Outcome(status)
 
 
 def _first(outcomes: Sequence[Outcome], *statuses: Status) -> Outcome | None:

@@ -11,7 +11,7 @@ from core.api import DraftKind
 from core.errors import RefusedError
 from core.plan.description import ModelDescription
 from core.planning.explain.report import to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import Registry
 from core.planning.settings import make_settings
 
@@ -45,9 +45,9 @@ def write_models(
             place.mkdir(exist_ok=True)
             (place / "config.json").write_text(json.dumps(config | sizes))
     paths = {"model_path": str(folder), "speculative_draft_model_path": draft and str(draft)}
-    verdict = judge(make_settings(flags | paths, {}), registry, to_serve=False)
-    if (plan := verdict.plan) is None:
-        raise RefusedError(to_text(verdict))
+    result = run_planner(make_settings(flags | paths, {}), registry, to_serve=False)
+    if (plan := result.plan) is None:
+        raise RefusedError(to_text(result))
     tensors, drafted = _random_tensors(plan.model), _random_tensors(plan.draft.model) if plan.draft else {}
     save_file(tensors if draft else tensors | drafted, folder / "model.safetensors")
     if draft:

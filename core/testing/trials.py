@@ -33,7 +33,7 @@ Outcomes = Mapping[str, Outcome]
 """By the name of the check."""
 
 
-def verdict(outcomes: Outcomes) -> Status:
+def overall_status(outcomes: Outcomes) -> Status:
     found = {each.status for each in outcomes.values()}
     return "failed" if "failed" in found else "passed" if "passed" in found else "not run"
 
@@ -57,7 +57,7 @@ def run(case: Case) -> Outcomes:
             if _is_unbuilt(error, case):
                 return whole("not run", "its library has not built this kernel")
             outcomes[name] = Outcome("failed", describe(error, case))
-    if verdict(outcomes) == "passed" and not isinstance(case.need, SpeculativeNeed):
+    if overall_status(outcomes) == "passed" and not isinstance(case.need, SpeculativeNeed):
         outcomes[_NO_STRAY_WRITES] = Outcome("passed")
     return outcomes
 

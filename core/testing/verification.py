@@ -12,9 +12,9 @@ from core.testing import trials
 from core.testing.design import Case, Design
 from core.testing.machine import Machine
 from core.testing.processes import run_apart
-from core.testing.reports import OfferReport, Report, Results, judge_offer
+from core.testing.reports import OfferReport, Report, Results, report_offer
 from core.testing.subjects import left_out, subjects_named
-from core.testing.trials import Outcomes, verdict
+from core.testing.trials import Outcomes, overall_status
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ def run_selection(
     def judged(design: Design) -> OfferReport:
         if isinstance(obstacle := chosen[design], str):
             return OfferReport(design.number, design.offer.summary, obstacle)
-        return judge_offer(design, results[design], whole=selection.case is None)
+        return report_offer(design, results[design], whole=selection.case is None)
 
     reports = []
     for installed in {design.installed.id: design.installed for design in chosen}.values():
@@ -96,7 +96,9 @@ def _narrower_cases(design: Design, results: Results) -> list[Case]:
 
     A value that could not run there is then tried with each case that passed: a library builds only some combinations.
     """
-    passed, failed = ([case for case, found in results if verdict(found) == each] for each in ("passed", "failed"))
+    passed, failed = (
+        [case for case, found in results if overall_status(found) == each] for each in ("passed", "failed")
+    )
     doubted = [goal for goal in design.goals if passed and not any(case.meets(goal) for case in passed)]
     unbuilt = [goal for goal in doubted if not any(case.meets(goal) for case in failed)]
     tried = {str(case) for case, _ in results}

@@ -39,13 +39,13 @@ def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
         for seed in range(_ROUNDS):
             prompts += (batch := requests(need, seed))[0]
             outputs += engine.generate(*batch)
-            if any(each.accepted_guesses for each in outputs):
+            if any(each.accepted_draft_tokens for each in outputs):
                 break
         lossless = _scored(plain, need, prompts, outputs)
         large = list(_large_checks(engine, plain, need, lossless)) if case.has_large_batches else []
 
     def useful() -> None:
-        if not any(each.accepted_guesses for each in outputs):
+        if not any(each.accepted_draft_tokens for each in outputs):
             raise AssertionError(f"no guess held in {len(outputs)} requests, over a vocabulary of {_VOCABULARY}")
 
     def replayed() -> None:

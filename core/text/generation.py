@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from core.api.aliases import former_fields
 from core.messages import Details, FinishReason, Logprob, Request
 from core.text.detokenizer import Detokenizer
 from core.text.tokenizer import Tokenizer
 
 
+@former_fields(accepted_guesses="accepted_draft_tokens")
 @dataclass(slots=True)
 class Output:
     """What a request has produced since it was last asked. The counts are totals."""
@@ -24,7 +26,7 @@ class Output:
     cached_tokens: int = 0
     preemptions: int = 0
     decode_steps: int = 0
-    accepted_guesses: int = 0
+    accepted_draft_tokens: int = 0
     """Under speculation, the tokens that those steps gave beyond one each."""
 
 
@@ -58,7 +60,7 @@ class Generation:
             cached_tokens=output.cached_tokens,
             preemptions=output.preemptions,
             decode_steps=output.decode_steps,
-            accepted_guesses=output.accepted_guesses,
+            accepted_draft_tokens=output.accepted_draft_tokens,
         )
 
     def add(self, tokens: list[int], details: Details | None) -> None:
@@ -74,7 +76,7 @@ class Generation:
             return
         output.decode_steps += bool(tokens) and not (details and details.prefilled)
         for index, token in enumerate(tokens):
-            output.accepted_guesses += index > 0
+            output.accepted_draft_tokens += index > 0
             output.token_ids.append(token)
             output.completion_tokens += 1
             if details and details.logprobs:

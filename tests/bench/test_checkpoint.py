@@ -35,4 +35,4 @@ def test_an_fp8_deepseek_gets_an_mtp_layer_that_guesses_well(pair, tmp_path, mon
     engine = Engine(out, device="cpu", skip_tokenizer_init=True, max_total_tokens=256, speculative_algorithm="EAGLE")
     (output,) = engine.generate([random_prompt(9)], greedy(max_tokens=24))
     assert {each.weight_format for each in engine.plan.bindings if each.kind == "moe"} == {"fp8_block"}
-    assert output.accepted_guesses > output.decode_steps
+    assert output.accepted_draft_tokens > output.decode_steps

@@ -78,7 +78,7 @@ def test_a_draft_that_is_cut_guesses_as_a_whole_one_does(name, pair):
         for layout in ({}, LAYOUTS["dp-attention"])
     )
     assert [each.decode_steps for each in cut] == [each.decode_steps for each in whole]
-    assert any(each.accepted_guesses for each in whole)
+    assert any(each.accepted_draft_tokens for each in whole)
 
 
 def test_groups_stay_in_step_under_overlap_and_preemption(tiny):

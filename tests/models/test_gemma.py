@@ -56,7 +56,7 @@ def test_guesses_are_verified_over_both_groups(speculator, family, tmp_path):
     pair = speculator(tmp_path, family)
     engine = pair.engine(**drafts.CHAIN, **CRAMPED, swa_full_tokens_ratio=0.01)
     outputs = check(engine, pair.target, [drafts.prompt(30), drafts.prompt(3)], 30)
-    assert any(output.accepted_guesses for output in outputs)
+    assert any(output.accepted_draft_tokens for output in outputs)
     with pytest.raises(RefusedError, match="mask tree"):
         pair.engine(**drafts.TREE)
 

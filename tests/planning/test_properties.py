@@ -13,7 +13,7 @@ import pytest
 from core import SamplingParams
 from core.cli.arguments import read_invocation
 from core.planning.explain.report import to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import GROUP, collect, discover
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SPARSE
@@ -150,14 +150,14 @@ def test_every_plan_that_a_cpu_accepts_builds_and_generates(checkpoint, seed):
     names = [*FAMILIES, *QUANTIZED, *PAIRS, *PAIRS] if SEEDS else ["qwen3-moe", "gemma3", "sparse_mtp", "eagle3"]
     words = [*checkpoint(rng.choice(names)), "--device=cpu", *spelt(some_flags(rng, ANYWHERE | ON_A_CPU, 6))]
     asked = read_invocation(words, {}, REGISTRY, to_serve=True)
-    verdict = judge(asked.settings, REGISTRY, to_serve=True, leftovers=asked.leftovers)
-    if not verdict.plan:
-        assert verdict.fixes, f"{shlex.join(words)}\n{to_text(verdict)}"
-        verdict = judge(rng.choice(verdict.fixes).settings, REGISTRY, to_serve=True)
+    result = run_planner(asked.settings, REGISTRY, to_serve=True, leftovers=asked.leftovers)
+    if not result.plan:
+        assert result.fixes, f"{shlex.join(words)}\n{to_text(result)}"
+        result = run_planner(rng.choice(result.fixes).settings, REGISTRY, to_serve=True)
 
     # Up to the last position of a short context.
-    length = min(verdict.plan.context_length, 30)
+    length = min(result.plan.context_length, 30)
     count = min(length - 1, 6)
     prompts = [rng.choices(range(12), k=length - count), [1], [2]]
-    outputs = generate(verdict.plan, prompts, SamplingParams(temperature=0, max_tokens=count, ignore_eos=True))
-    assert [len(each.token_ids) for each in outputs] == [count] * 3, to_text(verdict)
+    outputs = generate(result.plan, prompts, SamplingParams(temperature=0, max_tokens=count, ignore_eos=True))
+    assert [len(each.token_ids) for each in outputs] == [count] * 3, to_text(result)

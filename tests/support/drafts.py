@@ -46,12 +46,12 @@ class PlainEagle:
     def project(self, tokens):
         return self.target.model(torch.tensor([tokens])).last_hidden_state[0]
 
-    def __call__(self, tokens, features):
-        x = linear(torch.cat([self.embed(tokens), features], dim=1), self.w["fc.weight"], self.w["fc.bias"])
+    def __call__(self, tokens, hidden_states):
+        x = linear(torch.cat([self.embed(tokens), hidden_states], dim=1), self.w["fc.weight"], self.w["fc.bias"])
         return self.block("layers.0", x, x)
 
-    def logits(self, features):
-        return self.target.lm_head(features)
+    def logits(self, hidden_states):
+        return self.target.lm_head(hidden_states)
 
     def target_token(self, token):
         return token
@@ -79,22 +79,24 @@ class PlainEagle:
 
 
 class PlainEagle3(PlainEagle):
-    def __init__(self, tensors, target, block, taps):
+    def __init__(self, tensors, target, block, aux_hidden_state_layers):
         super().__init__(tensors, target)
-        self.name, self.taps = block, taps
+        self.name, self.aux_hidden_state_layers = block, aux_hidden_state_layers
 
     def project(self, tokens):
         entering = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-        return linear(torch.cat([entering[layer][0] for layer in self.taps], dim=1), self.w["fc.weight"])
-
-    def __call__(self, tokens, features):
-        embedded = self.norm(f"{self.name}.input_layernorm", self.embed(tokens))
-        return self.block(
-            self.name, torch.cat([embedded, self.norm(f"{self.name}.hidden_norm", features)], 1), features
+        return linear(
+            torch.cat([entering[layer][0] for layer in self.aux_hidden_state_layers], dim=1), self.w["fc.weight"]
         )
 
-    def logits(self, features):
-        return linear(self.norm("norm", features), self.w["lm_head.weight"])
+    def __call__(self, tokens, hidden_states):
+        embedded = self.norm(f"{self.name}.input_layernorm", self.embed(tokens))
+        return self.block(
+            self.name, torch.cat([embedded, self.norm(f"{self.name}.hidden_norm", hidden_states)], 1), hidden_states
+        )
+
+    def logits(self, hidden_states):
+        return linear(self.norm("norm", hidden_states), self.w["lm_head.weight"])
 
     def target_token(self, token):
         return token + int(self.w["d2t"][token])
@@ -105,9 +107,9 @@ class TransformersMtp(PlainEagle):
         target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{target.config.num_hidden_layers}.*"]
         self.target, self.model = target, MtpModel.from_pretrained(target)
 
-    def __call__(self, tokens, features):
+    def __call__(self, tokens, hidden_states):
         positions, cache = torch.arange(len(tokens))[None], MtpCache(config=self.model.config)
-        return self.model.forward_layer(0, features[None], positions, cache, input_ids=torch.tensor([tokens]))[0]
+        return self.model.forward_layer(0, hidden_states[None], positions, cache, input_ids=torch.tensor([tokens]))[0]
 
 
 def _random(shapes):
@@ -179,16 +181,29 @@ def eagle(folder, family="llama3.1"):
     return Pair(folder, target, flags, PlainEagle(tensors, target))
 
 
-def eagle3(folder, family="qwen3", block="midlayer", taps=(2, 4, 5), layers=8, own_embedding=False, **changes):
+def eagle3(
+    folder,
+    family="qwen3",
+    block="midlayer",
+    aux_hidden_state_layers=(2, 4, 5),
+    layers=8,
+    own_embedding=False,
+    **changes,
+):
     target = write_checkpoint(folder, family, **SMALL_VOCAB, num_hidden_layers=layers)
     known = torch.tensor([0, 1, 2, 4, 5, 7, 8, 9, 11])
     norms = dict.fromkeys([f"{block}.input_layernorm.weight", f"{block}.hidden_norm.weight", "norm.weight"], (HIDDEN,))
-    ends = {"fc.weight": (HIDDEN, len(taps) * HIDDEN), "lm_head.weight": (len(known), HIDDEN)}
+    ends = {"fc.weight": (HIDDEN, len(aux_hidden_state_layers) * HIDDEN), "lm_head.weight": (len(known), HIDDEN)}
     ends |= {"embed_tokens.weight": (VOCAB, HIDDEN)} if own_embedding else {}
     tensors = _random(ends | norms | _block_shapes(block, 2 * HIDDEN))
     tensors |= {"d2t": known - torch.arange(len(known)), "t2d": torch.isin(torch.arange(VOCAB), known)}
     flags = write_draft(folder / "draft", tensors, draft_vocab_size=len(known), **changes)
-    return Pair(folder, target, flags | {"speculative_algorithm": "EAGLE3"}, PlainEagle3(tensors, target, block, taps))
+    return Pair(
+        folder,
+        target,
+        flags | {"speculative_algorithm": "EAGLE3"},
+        PlainEagle3(tensors, target, block, aux_hidden_state_layers),
+    )
 
 
 def eagle3_on_mla(folder):

@@ -8,7 +8,7 @@ import torch
 from core.engine.worker.build import build
 from core.layers.groups import Group, Ranks
 from core.planning.explain.report import to_text
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings
@@ -44,23 +44,23 @@ def _groups(count, size):
 
 def plan_for(folder, **flags):
     settings = make_settings({"model_path": str(folder), "device": "cpu", "max_total_tokens": 512} | flags, {})
-    verdict = judge(settings, discover(), to_serve=True)
-    assert verdict.plan, to_text(verdict)
-    return verdict.plan
+    planning = run_planner(settings, discover(), to_serve=True)
+    assert planning.plan, to_text(planning)
+    return planning.plan
 
 
 def on_every_rank(plan, work):
     """Each rank's `work(loop, ranks)`."""
     ways, count = plan.layout.attention_tp, plan.layout.attention_dp
-    (hosts,), attention, peers = _groups(1, plan.layout.tp), _groups(count, ways), _groups(ways, count)
+    (cpu_group,), attention, dp_group = _groups(1, plan.layout.tp), _groups(count, ways), _groups(ways, count)
 
     def run(rank):
         group, place = divmod(rank, ways)
-        own = Ranks(hosts[rank], attention[group][place], peers[place][group], attention[group][place])
+        own = Ranks(cpu_group[rank], attention[group][place], dp_group[place][group], attention[group][place])
         try:
             return work(build(plan, own), own)
         except Exception:
-            for members in (hosts, *attention, *peers):
+            for members in (cpu_group, *attention, *dp_group):
                 members[0].barrier.abort()
             raise
 
@@ -78,11 +78,11 @@ def generate(plan, prompts, params):
 
     def work(loop, ranks):
         frontend = Frontend(plan, TextSettings(skip_tokenizer_init=True))
-        own = [each if isinstance(each, Prompt) else Prompt(each) for each in prompts[ranks.peers.rank :: count]]
+        own = [each if isinstance(each, Prompt) else Prompt(each) for each in prompts[ranks.dp_group.rank :: count]]
         generations = [frontend.start(each, params) for each in own]
         for generation in generations:
             loop.add(generation.request)
-        while not ranks.hosts.all_gather(torch.tensor([loop.idle])).all():
+        while not ranks.cpu_group.all_gather(torch.tensor([loop.idle])).all():
             if output := loop.step():
                 for number in output.tokens.keys() | output.details.keys():
                     generations[number].add(output.tokens.get(number, []), output.details.get(number))

@@ -22,7 +22,7 @@ from core.engine.runner import launched, piecewise
 from core.engine.sampling import logprobs
 from core.engine.worker import build
 from core.messages import Request
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.support.compilation import run_without_interpreter
@@ -84,7 +84,7 @@ def serve_bursts(loop, plan):
 
 def _rehearse(flags):
     settings = make_settings(flags | {"gpu": "h200", "load_format": "dummy"}, {})
-    plan, variants = judge(settings, discover(), to_serve=False).plan, Variants()
+    plan, variants = run_planner(settings, discover(), to_serve=False).plan, Variants()
     with ExitStack() as stack:
         for each in stand_ins(variants):
             stack.enter_context(each)

@@ -81,7 +81,7 @@ class Device:
 
     def run(self, step):
         self.tables.put(step.new_entries, step.new_pages)
-        for pool, pages in zip((self.cache, self.digests), step.wiped, strict=False):
+        for pool, pages in zip((self.cache, self.digests), step.pages_to_zero, strict=False):
             pool[pages] = 255
         self.faults[[each.row for each in step.admissions]] = NO_FAULT
         scores = {}

@@ -57,8 +57,8 @@ def test_the_guides_commands_lead_from_nothing_to_a_served_backend(tiny, tmp_pat
     output = (tmp_path / "log").read_text()
     assert status == 0, output
 
-    verdicts = re.findall(r"^attention:acme: .*(passed|failed)$", output, re.MULTILINE)
-    assert verdicts == ["passed", "failed", "passed"] and "\ncaught\n" in output
+    results = re.findall(r"^attention:acme: .*(passed|failed)$", output, re.MULTILINE)
+    assert results == ["passed", "failed", "passed"] and "\ncaught\n" in output
     (shown,) = re.findall(r"```text\n(.*?)```", guide, re.DOTALL)
     assert set(shown.splitlines()) <= set(output.splitlines())
     planned, served = re.findall(r"target +attention .*", output)

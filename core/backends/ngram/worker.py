@@ -1,7 +1,15 @@
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, Chunks, Guesses, Requests, SpeculativeNeed, SpeculativeWorker, Verified
+from core.api import (
+    BuildContext,
+    DecodeBatch,
+    DraftTokens,
+    PrefillBatch,
+    SpeculativeNeed,
+    SpeculativeWorker,
+    VerifyResult,
+)
 
 _LONGEST_MATCH = 4
 _WINDOW = 16384
@@ -24,11 +32,11 @@ class PromptLookup(SpeculativeWorker):
     def admit(self, row: int, tokens: Tensor) -> None:
         self._history[row, : len(tokens)] = tokens
 
-    def after_prefill(self, chunks: Chunks) -> None:
+    def after_prefill(self, chunks: PrefillBatch) -> None:
         last = chunks.last_indices
         self._history[chunks.last_rows, chunks.positions[last] + 1] = chunks.following[last]
 
-    def propose(self, requests: Requests) -> Guesses:
+    def propose(self, requests: DecodeBatch) -> DraftTokens:
         need, branches = self._need, []
         positions = requests.lengths[:, None] + self._counting[: self._window] - (self._window - 1)
         recent = self._history[requests.rows[:, None], positions.clamp(min=0)].masked_fill_(positions < 0, _NO_TOKEN)
@@ -40,13 +48,13 @@ class PromptLookup(SpeculativeWorker):
             if need.top_k > 1:
                 merits.masked_fill_(recent == branches[-1][:, :1], -1)
         tokens = torch.stack(branches, dim=2).flatten(1)[:, : need.draft_tokens - 1]
-        return Guesses(tokens, self._parents.expand_as(tokens) if need.top_k > 1 else None)
+        return DraftTokens(tokens, self._parents.expand_as(tokens) if need.top_k > 1 else None)
 
-    def after_verify(self, requests: Requests, verified: Verified) -> None:
+    def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
         places = requests.lengths[:, None] + self._counting[1 : self._need.depth + 1]
         self._history[requests.rows[:, None], places] = verified.tokens
 
-    def correct(self, requests: Requests, counts: Tensor) -> None:
+    def correct(self, requests: DecodeBatch, counts: Tensor) -> None:
         self._history[requests.rows, requests.lengths] = requests.last_tokens
 
     def _merits(self, recent: Tensor) -> Tensor:

@@ -11,24 +11,24 @@ class FreeList:
     def __init__(self, pages: int) -> None:
         self._pages = np.arange(pages, NULL_PAGE, -1, dtype=np.int32)
         self.count = pages
-        self._soiled = np.zeros(pages + 1, np.bool_)
-        self._to_wipe: list[int] = []
+        self._dirty = np.zeros(pages + 1, np.bool_)
+        self._to_zero: list[int] = []
 
     def take(self, count: int) -> Ints:
         self.count -= count
         pages = self._pages[self.count : self.count + count][::-1].copy()
-        self._to_wipe += pages[self._soiled[pages]].tolist()
-        self._soiled[pages] = False
+        self._to_zero += pages[self._dirty[pages]].tolist()
+        self._dirty[pages] = False
         return pages
 
     def put(self, pages: Ints) -> None:
         self._pages[self.count : self.count + len(pages)] = pages
         self.count += len(pages)
 
-    def soil(self) -> None:
+    def mark_dirty(self) -> None:
         """Any page, free or not, may hold NaN. Each must be wiped when it is next taken."""
-        self._soiled[:] = True
+        self._dirty[:] = True
 
-    def take_to_wipe(self) -> list[int]:
-        pages, self._to_wipe = self._to_wipe, []
+    def take_pages_to_zero(self) -> list[int]:
+        pages, self._to_zero = self._to_zero, []
         return pages

@@ -27,13 +27,13 @@ class RequestTable:
         """An upper bound on its cached positions once every launched step has run."""
         self.limits = np.zeros(rows, np.int32)
         self.stop_tokens = np.full((rows, 1), _NO_TOKEN, np.int32)
-        self.alternatives = np.zeros(rows, np.int32)
+        self.top_logprobs = np.zeros(rows, np.int32)
         self.decoding = np.zeros(rows, np.bool_)
         self.paused = np.zeros(rows, np.bool_)
         self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
         self.page_counts = np.zeros(rows, np.int32)
 
-    def seat(self, row: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
+    def admit(self, row: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
         self.ids[row], self.paused[row] = request.id, False
         self.tokens[row, : len(tokens)] = tokens
         self.known[row], self.scheduled[row] = len(tokens), cached
@@ -42,7 +42,7 @@ class RequestTable:
         if (extra := len(stops) - self.stop_tokens.shape[1]) > 0:
             self.stop_tokens = np.pad(self.stop_tokens, [(0, 0), (0, extra)], constant_values=_NO_TOKEN)
         self.stop_tokens[row] = stops + [_NO_TOKEN] * (self.stop_tokens.shape[1] - len(stops))
-        self.alternatives[row] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
+        self.top_logprobs[row] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
         self.page_table[row, : len(pages)] = pages
         self.page_counts[row] = len(pages)
 

@@ -13,14 +13,14 @@ from core.engine.cache.request_table import RequestTable
 from core.engine.step import Ints
 
 
-class TwinPool:
+class SWAPool:
     """Its methods take the numbers of full pages."""
 
     def __init__(self, pages: int, full_pages: int, window: int, page_size: int) -> None:
         self._window = window
         self._page_size = page_size
         self.free = FreeList(pages)
-        self._twins = np.full(full_pages + 1, NULL_PAGE, np.int32)
+        self._swa_pages = np.full(full_pages + 1, NULL_PAGE, np.int32)
         self._users = np.zeros(full_pages + 1, np.int32)
         self._idle: OrderedDict[int, None] = OrderedDict()
         """Least recently used first."""
@@ -37,22 +37,22 @@ class TwinPool:
     def reusable(self, prefix: Ints) -> int:
         """The most leading pages of a cached prefix after which a query finds its whole window."""
         counts = np.arange(len(prefix) + 1, dtype=np.int32)
-        lost_before = np.append(0, (self._twins[prefix] == NULL_PAGE).cumsum())
+        lost_before = np.append(0, (self._swa_pages[prefix] == NULL_PAGE).cumsum())
         return int(np.flatnonzero(lost_before == lost_before[self.first_seen(counts * self._page_size)])[-1])
 
     def create(self, pages: Ints) -> Ints:
         """New twins, already held."""
         if (short := len(pages) - self.free.count) > 0:
             self._destroy(np.array([self._idle.popitem(last=False)[0] for _ in range(short)], np.int32))
-        self._twins[pages] = twins = self.free.take(len(pages))
+        self._swa_pages[pages] = swa_pages = self.free.take(len(pages))
         self._users[pages] = 1
-        return twins
+        return swa_pages
 
     def hold(self, pages: Ints) -> Ints:
         for page in pages[self._users[pages] == 0].tolist():
             del self._idle[page]
         self._users[pages] += 1
-        return self._twins[pages]
+        return self._swa_pages[pages]
 
     def let_go(self, pages: Ints) -> None:
         np.subtract.at(self._users, pages, 1)  # Requests with a common prefix may name one page together.
@@ -60,21 +60,21 @@ class TwinPool:
 
     def pass_on(self, copies: Ints, originals: Ints) -> None:
         """Cached pages that have lost their twins take those of pages that were computed again."""
-        useful = (self._twins[originals] == NULL_PAGE) & (self._twins[copies] != NULL_PAGE)
+        useful = (self._swa_pages[originals] == NULL_PAGE) & (self._swa_pages[copies] != NULL_PAGE)
         for copy, original in zip(copies[useful].tolist(), originals[useful].tolist(), strict=True):
             self._idle[original] = self._idle.pop(copy)
-            self._twins[original], self._twins[copy] = self._twins[copy], NULL_PAGE
+            self._swa_pages[original], self._swa_pages[copy] = self._swa_pages[copy], NULL_PAGE
 
     def forget(self, pages: Ints) -> None:
         """These are being freed."""
-        twinned = pages[self._twins[pages] != NULL_PAGE]
-        for page in twinned.tolist():
+        has_swa_page = pages[self._swa_pages[pages] != NULL_PAGE]
+        for page in has_swa_page.tolist():
             del self._idle[page]
-        self._destroy(twinned)
+        self._destroy(has_swa_page)
 
     def _destroy(self, pages: Ints) -> None:
-        self.free.put(self._twins[pages])
-        self._twins[pages] = NULL_PAGE
+        self.free.put(self._swa_pages[pages])
+        self._swa_pages[pages] = NULL_PAGE
 
 
 class Windows:
@@ -83,7 +83,7 @@ class Windows:
     Steps run in order, so a twin that the next step does not read can be reused by it, even with a step in flight.
     """
 
-    def __init__(self, pool: TwinPool, table: RequestTable, page_size: int, most_held: int) -> None:
+    def __init__(self, pool: SWAPool, table: RequestTable, page_size: int, most_held: int) -> None:
         """No request holds more than `most_held` pages."""
         self.pool = pool
         self._table = table
@@ -93,18 +93,18 @@ class Windows:
         self._stops = np.zeros_like(table.page_counts)
         self._changes: list[tuple[Ints, Ints]] = []
 
-    def seat(self, row: int, cached: Ints, missing: int, spare: int) -> bool:
+    def admit(self, row: int, cached: Ints, missing: int, spare: int) -> bool:
         """Hold the window at the end of a cached prefix, if that leaves room for the rest of the prompt."""
         self._stops[row] = len(cached)
         self._starts[row] = start = int(self.pool.first_seen(self._stops[row] * self._page_size))
-        twins = self.pool.hold(cached[start:])
-        if min(missing, self._most_held - len(twins)) + spare > self.pool.available:
+        swa_pages = self.pool.hold(cached[start:])
+        if min(missing, self._most_held - len(swa_pages)) + spare > self.pool.available:
             self.pool.let_go(cached[start:])
             return False
-        self._changes.append((self._table.entries(row, start, len(cached)), twins))
+        self._changes.append((self._table.entries(row, start, len(cached)), swa_pages))
         return True
 
-    def unseat(self, row: int) -> None:
+    def release(self, row: int) -> None:
         self.pool.let_go(self._table.page_table[row, self._starts[row] : self._stops[row]])
 
     def slide(self, rows: Ints, positions: Ints) -> None:
@@ -133,4 +133,4 @@ class Windows:
         """Join a step's changes to the full layers' table with those to this one, which lies after it."""
         changes, self._changes = self._changes, []
         own = [each + self._table.page_table.size for each, _ in changes]
-        return np.concatenate([entries, *own]), np.concatenate([pages, *(twins for _, twins in changes)])
+        return np.concatenate([entries, *own]), np.concatenate([pages, *(swa_pages for _, swa_pages in changes)])

@@ -28,7 +28,7 @@ class PrefillInputs:
     """Of the whole step's tokens, those that a token is sampled after; with their rows and lengths."""
     sampled_rows: Tensor
     sampled_lengths: Tensor
-    peer_tokens: int
+    dp_max_tokens: int
     replacements: Replacements | None
 
     def sequences(self, page_table: Tensor) -> AttentionBatch:
@@ -38,7 +38,7 @@ class PrefillInputs:
 @dataclass(frozen=True, slots=True)
 class Forwarded:
     hidden_states: Tensor
-    features: Tensor
+    aux_hidden_states: Tensor
     logits: Tensor
     tokens: Tensor
     """The last two are of the sampled rows only."""
@@ -48,7 +48,7 @@ class Forwarded:
 class Forward:
     model: LanguageModel
     caches: Caches
-    taps: tuple[int, ...]
+    aux_hidden_state_layers: tuple[int, ...]
     state: DeviceSequences
     sampler: Sampler
     piecewise: PiecewiseGraphs
@@ -69,21 +69,21 @@ class Forward:
         joined = (torch.cat(parts, dim=-1) for parts in zip(*inputs, strict=True))
         tokens, positions, slots = inputs[0] if len(inputs) == 1 else joined
 
-        batch = state.batch(positions, slots, spans, self.caches, prefill.peer_tokens if prefill else 0)
+        batch = state.batch(positions, slots, spans, self.caches, prefill.dp_max_tokens if prefill else 0)
         if prefill and prefill.replacements:
             batch = replace(batch, replacements=prefill.replacements)
         if prefill and not prefill.replacements and len(tokens) <= self.piecewise.largest:
-            hidden_states, features = self.piecewise.run(tokens, slots, batch)
+            hidden_states, aux_hidden_states = self.piecewise.run(tokens, slots, batch)
         else:
-            hidden_states, features = self.model(tokens, batch, self.taps)
+            hidden_states, aux_hidden_states = self.model(tokens, batch, self.aux_hidden_state_layers)
         sampled = hidden_states
         if prefill:
             sampled = hidden_states.index_select(0, prefill.sampled_indices)
             rows = prefill.sampled_rows
             lengths = torch.cat([lengths, prefill.sampled_lengths]) if decoded else prefill.sampled_lengths
         if not len(sampled):
-            return Forwarded(hidden_states, features, sampled, rows)
+            return Forwarded(hidden_states, aux_hidden_states, sampled, rows)
         logits = self.model.logits(sampled)
         tokens = self.sampler.sample(logits, rows, lengths)
         state.advance(rows, lengths, tokens)
-        return Forwarded(hidden_states, features, logits, tokens)
+        return Forwarded(hidden_states, aux_hidden_states, logits, tokens)

@@ -66,11 +66,11 @@ class Sampled:
 
     def download(self) -> PendingTokens:
         step, tokens = self.step, self.tokens
-        logprobs, scored = None, np.flatnonzero(step.alternatives[: len(tokens)] != NO_LOGPROBS)
+        logprobs, scored = None, np.flatnonzero(step.top_logprobs[: len(tokens)] != NO_LOGPROBS)
         if len(scored):
             (indices,) = upload_ints([scored], tokens.device)
-            alternatives = step.alternatives[scored].repeat(tokens.shape[1]).tolist()
-            logprobs = PendingLogprobs.start(self.logits_of(indices), tokens[indices].flatten(), alternatives)
+            top_logprobs = step.top_logprobs[scored].repeat(tokens.shape[1]).tolist()
+            logprobs = PendingLogprobs.start(self.logits_of(indices), tokens[indices].flatten(), top_logprobs)
         counts = None if self.counts is None else download(self.counts)
         return PendingTokens(download(tokens), counts, step.sampled_rows[scored].tolist(), logprobs)
 

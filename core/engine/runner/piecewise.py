@@ -40,13 +40,18 @@ class PiecewiseGraphs:
         self,
         sizes: tuple[int, ...],
         model: LanguageModel,
-        taps: tuple[int, ...],
+        aux_hidden_state_layers: tuple[int, ...],
         state: DeviceSequences,
         caches: Caches,
     ) -> None:
         self.largest = max(sizes, default=0)
         self._sizes = sizes
-        self._model, self._taps, self._state, self._caches = model, taps, state, caches
+        self._model, self._aux_hidden_state_layers, self._state, self._caches = (
+            model,
+            aux_hidden_state_layers,
+            state,
+            caches,
+        )
         self._inputs = state.page_table.new_zeros((2 + len(caches), self.largest))
         """Tokens, positions, and each group's slots. Zeros pad them, and so write to the null page."""
         self._pieces: dict[int, _Pieces] = {}
@@ -66,8 +71,8 @@ class PiecewiseGraphs:
             graph.replay()
             (batch.sliding if gap.is_sliding and batch.sliding else batch).for_each_span(gap.attend, gap.tensors)
         pieces.graphs[-1].replay()
-        hidden_states, features = pieces.outputs
-        return hidden_states[:count], features[:count]
+        hidden_states, aux_hidden_states = pieces.outputs
+        return hidden_states[:count], aux_hidden_states[:count]
 
     def _capture(self, size: int, pool: Any) -> _Pieces:
         self._call_model(size, lambda *_: None)  # Kernels compile and load here, which a capture does not allow.
@@ -90,7 +95,9 @@ class PiecewiseGraphs:
         inputs = self._inputs[:, :size]
         batch = self._state.batch(inputs[1], inputs[2:], [], self._caches)
         sliding = replace(batch.sliding, interrupt=partial(cut, True)) if batch.sliding else None
-        return self._model(inputs[0], replace(batch, sliding=sliding, interrupt=partial(cut, False)), self._taps)
+        return self._model(
+            inputs[0], replace(batch, sliding=sliding, interrupt=partial(cut, False)), self._aux_hidden_state_layers
+        )
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from core.layers.batch import LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
 
-_WIPED_AT_ONCE = 4096
+_ZEROED_AT_ONCE = 4096
 
 
 class Runner:
@@ -48,19 +48,24 @@ class Runner:
         self._embed_media = MediaEmbedder(towers, context.device)
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
-        caches, taps = _allocate_caches(plan, "target", context, pages), plan.draft.model.taps if plan.draft else ()
+        caches, aux_hidden_state_layers = (
+            _allocate_caches(plan, "target", context, pages),
+            plan.draft.model.aux_hidden_state_layers if plan.draft else (),
+        )
         self.sequences = DeviceSequences(plan, context, ops)
         batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
-        piecewise = PiecewiseGraphs(token_counts, model, taps, self.sequences, caches)
-        self._forward = Forward(model, caches, taps, self.sequences, self.sampler, piecewise)
-        self._cycle = None
+        piecewise = PiecewiseGraphs(token_counts, model, aux_hidden_state_layers, self.sequences, caches)
+        self._forward = Forward(model, caches, aux_hidden_state_layers, self.sequences, self.sampler, piecewise)
+        self._speculative = None
         self._caches = [list(group.values()) for group in caches]
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
             caches = _allocate_caches(plan, "draft", context, pages)
             self._caches[0] += caches[0].values()  # No draft has a window.
-            self._cycle = make_speculative(self._forward, self._planner, caches)
-        decode, plan_decode = (self._cycle, self._cycle.plan) if self._cycle else (self._decode, self._plan_decode)
+            self._speculative = make_speculative(self._forward, self._planner, caches)
+        decode, plan_decode = (
+            (self._speculative, self._speculative.plan) if self._speculative else (self._decode, self._plan_decode)
+        )
         self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
 
     def launch(self, step: Step) -> Launched:
@@ -68,24 +73,24 @@ class Runner:
 
     def start(self, step: Step) -> Started:
         self.sampler.admit(step.admissions)
-        if any(step.wiped):
-            self._wipe(step.wiped)
+        if any(step.pages_to_zero):
+            self._zero_pages(step.pages_to_zero)
         if len(step.new_entries):
             self._planner.page_tables.put(step.new_entries, step.new_pages)
             entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
             self._forward.state.page_tables.view(-1)[entries] = pages
 
         parts, prompt_logprobs = [], {}
-        if self._cycle:
-            self._cycle.admit(step.admissions)
-            self._cycle.correct(step.decode_rows, step.decode_lengths)
+        if self._speculative:
+            self._speculative.admit(step.admissions)
+            self._speculative.correct(step.decode_rows, step.decode_lengths)
             # The cycle runs apart from the chunks, so that it keeps its graph.
-            if len(step.decode_rows) or step.peer_rows:
-                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
+            if len(step.decode_rows) or step.dp_max_batch_size:
+                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
                 parts.append(Sampled(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
                 step = step.without_decoding()
         elif not step.chunks:
-            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.peer_rows)
+            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
             parts.append(Sampled(step, tokens[:, None], lambda indices: logits[indices]))
         if step.chunks:
             if len(step.decode_rows):
@@ -94,21 +99,21 @@ class Runner:
             result = self._forward(decode_rows, inputs)
             prompt_logprobs = self._score_prompts(step, result.hidden_states)
             parts.append(Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]))
-            if self._cycle:
-                self._cycle.after_prefill(step.chunks, inputs, result)
+            if self._speculative:
+                self._speculative.after_prefill(step.chunks, inputs, result)
         return Started(parts, prompt_logprobs)
 
     def note_resampled(self, rows: Ints, counts: Tensor) -> None:
-        """Record what `redraw` returned for these rows, for the speculative worker if there is one."""
-        if self._cycle:
-            self._cycle.note_resampled(rows, counts)
+        """Record what `resample` returned for these rows, for the speculative worker if there is one."""
+        if self._speculative:
+            self._speculative.note_resampled(rows, counts)
 
-    def _wipe(self, wiped: tuple[list[int], ...]) -> None:
+    def _zero_pages(self, pages_to_zero: tuple[list[int], ...]) -> None:
         """Copy a page that is never written, since only its layout knows what a cache's bytes mean."""
-        for pages, caches, blank in zip(wiped, self._caches, self._blank_pages, strict=True):
+        for pages, caches, blank in zip(pages_to_zero, self._caches, self._blank_pages, strict=True):
             slots = (np.array(pages, np.int64)[:, None] * self._page_size + np.arange(self._page_size)).flatten()
-            for start in range(0, len(slots), _WIPED_AT_ONCE):
-                destinations = upload(slots[start : start + _WIPED_AT_ONCE], self._device)
+            for start in range(0, len(slots), _ZEROED_AT_ONCE):
+                destinations = upload(slots[start : start + _ZEROED_AT_ONCE], self._device)
                 sources = destinations % self._page_size + blank * self._page_size
                 for cache in caches:
                     cache.move(sources, destinations)
@@ -145,7 +150,7 @@ class Runner:
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
         replacements = self._embed_media(step.chunks, decoded)
-        return PrefillInputs(peer_tokens=step.peer_tokens, replacements=replacements, **uploaded)
+        return PrefillInputs(dp_max_tokens=step.dp_max_tokens, replacements=replacements, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
         pending, start = {}, len(step.decode_rows)
@@ -154,7 +159,7 @@ class Runner:
                 (targets,) = upload_ints([scoring.tokens], self._device)
                 states = hidden_states[start + scoring.offset :][: len(targets)]
                 pending[chunk.row] = [
-                    PendingLogprobs.start(self._model.logits(part), tokens, [scoring.alternatives] * len(tokens))
+                    PendingLogprobs.start(self._model.logits(part), tokens, [scoring.top_logprobs] * len(tokens))
                     for part, tokens in zip(states.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
                 ]
             start += len(chunk.tokens)

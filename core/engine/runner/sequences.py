@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, KVCache, Requests
+from core.api import BuildContext, DecodeBatch, KVCache
 from core.layers.batch import Batch, Span
 from core.ops import Ops
 from core.plan import Plan
@@ -29,22 +29,24 @@ class DeviceSequences:
         self.counting = torch.arange(max(rows, plan.step_width), dtype=torch.int32, device=context.device)
         """0, 1, 2 and so on, for slicing."""
 
-    def requests(self, rows: Tensor) -> Requests:
-        return Requests(rows, *self._progress.index_select(1, rows).unbind())
+    def requests(self, rows: Tensor) -> DecodeBatch:
+        return DecodeBatch(rows, *self._progress.index_select(1, rows).unbind())
 
-    def locate(self, requests: Requests, ahead: range) -> tuple[Tensor, Tensor, Tensor]:
+    def locate(self, requests: DecodeBatch, ahead: range) -> tuple[Tensor, Tensor, Tensor]:
         """Positions and `[groups, tokens]` slots for tokens past each length, and the lengths with those tokens."""
         rows, starts = requests.rows, requests.lengths
         return self._ops.locate(self.page_tables, self._page_size, rows, starts, ahead, self.last_position)
 
-    def batch(self, positions: Tensor, slots: Tensor, spans: list[Span], caches: Caches, peer_tokens: int = 0) -> Batch:
+    def batch(
+        self, positions: Tensor, slots: Tensor, spans: list[Span], caches: Caches, dp_max_tokens: int = 0
+    ) -> Batch:
         """`spans` are those of the first group."""
         sliding = None
         if len(caches) > 1:
             table = self.page_tables[1]
             own = [replace(span, sequences=replace(span.sequences, page_table=table)) for span in spans]
-            sliding = Batch(positions, slots[1], own, caches[1], peer_tokens)
-        return Batch(positions, slots[0], spans, caches[0], peer_tokens, sliding)
+            sliding = Batch(positions, slots[1], own, caches[1], dp_max_tokens)
+        return Batch(positions, slots[0], spans, caches[0], dp_max_tokens, sliding)
 
     def advance(self, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:
         self._ops.advance(self._progress, rows, lengths, last_tokens)

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from core.engine.cache.page_pool import Lease, PagePool
+from core.engine.cache.page_pool import PagePool, PrefixLock
 from core.engine.cache.prefix_cache import Keys
 from core.engine.cache.request_table import RequestTable
-from core.engine.cache.swa_pool import TwinPool, Windows
+from core.engine.cache.swa_pool import SWAPool, Windows
 from core.engine.scheduler.totals import Totals
 from core.engine.step import Admission, Chunk, Ints, PromptScoring, Step, StepResult
 from core.messages import Details, FinishReason, Request, Status, StepOutput
@@ -41,14 +41,14 @@ class _Sequence:
 class _Running:
     sequence: _Sequence
     row: int
-    lease: Lease
+    prefix_lock: PrefixLock
 
 
 def _make_windows(kv: KVCost, pages: int, table: RequestTable) -> Windows | None:
     if not kv.sliding:
         return None
-    twins = TwinPool(kv.group_pages(pages)[1], pages, kv.sliding.window, kv.page_size)
-    return Windows(twins, table, kv.page_size, kv.sliding.min_tokens // kv.page_size)
+    swa_pages = SWAPool(kv.group_pages(pages)[1], pages, kv.sliding.window, kv.page_size)
+    return Windows(swa_pages, table, kv.page_size, kv.sliding.min_tokens // kv.page_size)
 
 
 class Scheduler:
@@ -76,10 +76,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._waiting or self._running or self._in_flight)
 
-    def status(self, place: int, held: int) -> Status:
+    def status(self, dp_rank: int, held: int) -> Status:
         """`held` more requests wait elsewhere."""
         return Status(
-            place=place,
+            dp_rank=dp_rank,
             running=len(self._running),
             queued=len(self._waiting) + held,
             used_tokens=(self.pool.pages - self.pool.available) * self._page_size,
@@ -145,12 +145,12 @@ class Scheduler:
             admissions=admissions,
             new_entries=entries,
             new_pages=pages,
-            wiped=self.pool.take_to_wipe(),
+            pages_to_zero=self.pool.take_pages_to_zero(),
             decode_rows=rows,
             decode_lengths=table.scheduled[rows],
             chunks=chunks,
             sampled_rows=sampled,
-            alternatives=table.alternatives[sampled],
+            top_logprobs=table.top_logprobs[sampled],
         )
         self._in_flight.append(step)
         return step
@@ -169,7 +169,7 @@ class Scheduler:
             faulty |= np.isin(step.sampled_rows, unscorable)
             table.known[step.sampled_rows[faulty]] -= counts[faulty]
             counts[faulty] = 0
-            for each in filter(None, map(self._seated, sorted({*step.sampled_rows[faulty], *unscorable}))):
+            for each in filter(None, map(self._admitted, sorted({*step.sampled_rows[faulty], *unscorable}))):
                 if not self._retry(each, step):
                     own = details[each.sequence.request.id]
                     own.finish_reason, own.failure, own.server_fault = "abort", _NOT_FINITE, True
@@ -181,20 +181,20 @@ class Scheduler:
             if (request_id := int(table.ids[row])) in tokens:
                 details[request_id].logprobs = logprobs[: len(tokens[request_id])]
         for chunk in step.chunks:
-            if running := self._seated(chunk.row):
+            if running := self._admitted(chunk.row):
                 sequence, own = running.sequence, details[running.sequence.request.id]
                 own.prefilled, own.prompt_logprobs = True, result.prompt_logprobs.get(chunk.row, [])
                 own.cached_tokens, own.preemptions = sequence.cached_tokens, sequence.preemptions
                 own.queued_s = sequence.queued_s
         endings: dict[FinishReason, Ints] = {"stop": stopped, "length": exhausted}
         for reason, rows in endings.items():
-            for running in filter(None, map(self._seated, rows.tolist())):
+            for running in filter(None, map(self._admitted, rows.tolist())):
                 details[running.sequence.request.id].finish_reason = reason
                 self._end(running.sequence.request.id)
         self._release_ended()
         return StepOutput(tokens, dict(details))
 
-    def _seated(self, row: int) -> _Running | None:
+    def _admitted(self, row: int) -> _Running | None:
         """None if the row's request has ended, or has started again in another."""
         running = self._running.get(int(self._table.ids[row]))
         return running if running and running.row == row else None
@@ -205,7 +205,7 @@ class Scheduler:
         NaN spreads even to earlier positions of its chunk, so a prefix that was shared may be all that is wrong.
         """
         sequence = running.sequence
-        self.pool.distrust(running.lease)
+        self.pool.invalidate(running.prefix_lock)
         if sequence.suspect:
             self._end(sequence.request.id)
             return False
@@ -252,13 +252,13 @@ class Scheduler:
         # A position must be computed, not reused, if its logits are wanted.
         computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
         keys = self._table.cache_keys(tokens, 0 if sequence.suspect else computed_from, request.media)
-        lease, cached = self.pool.lease(keys, request.cache_salt)
+        prefix_lock, cached = self.pool.prefix_lock(keys, request.cache_salt)
         missing = -(-len(tokens) // self._page_size) - len(cached)
         # A spare page for each running request keeps the newcomer from being preempted at once.
         spare, row = len(self._running), self._table.free_rows[-1]
         fits = missing + spare <= self.pool.available
-        if not fits or (self.windows and not self.windows.seat(row, cached, missing, spare)):
-            self.pool.release(lease, tokens[:0], cached)
+        if not fits or (self.windows and not self.windows.admit(row, cached, missing, spare)):
+            self.pool.release(prefix_lock, tokens[:0], cached)
             self._refused = None if fits else sequence
             return None
         del self._waiting[request.id]
@@ -267,10 +267,10 @@ class Scheduler:
             sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
             self._totals.prompt_tokens += prompt_length
             self._totals.cached_tokens += reused
-        self._table.seat(
+        self._table.admit(
             self._table.free_rows.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused
         )
-        self._running[request.id] = self._prefilling = _Running(sequence, row, lease)
+        self._running[request.id] = self._prefilling = _Running(sequence, row, prefix_lock)
         return Admission(row, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
 
     def _next_chunk(self, budget: int) -> Chunk | None:
@@ -287,12 +287,12 @@ class Scheduler:
         table.scheduled[row] = stop
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
-        self.pool.share(running.lease, self._keys_to_cache(running), table.pages(row))
+        self.pool.share(running.prefix_lock, self._keys_to_cache(running), table.pages(row))
 
         scoring, scored = (None, sequence.tokens[sequence.next_scored : min(stop + 1, len(sequence.request.prompt))])
         if len(scored):
-            alternatives = sequence.request.params.logprobs or 0
-            scoring = PromptScoring(sequence.next_scored - 1 - start, scored, alternatives)
+            top_logprobs = sequence.request.params.logprobs or 0
+            scoring = PromptScoring(sequence.next_scored - 1 - start, scored, top_logprobs)
             sequence.next_scored += len(scored)
         if is_last := stop == len(sequence.tokens):
             self._prefilling = None
@@ -335,8 +335,8 @@ class Scheduler:
         for running in self._ended:
             if (row := running.row) not in busy:
                 if self.windows:
-                    self.windows.unseat(row)
-                self.pool.release(running.lease, self._keys_to_cache(running), self._table.pages(row))
+                    self.windows.release(row)
+                self.pool.release(running.prefix_lock, self._keys_to_cache(running), self._table.pages(row))
                 self._table.free_rows.append(row)
                 self._refused = None
         self._ended = [running for running in self._ended if running.row in busy]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, Chunks, Phase, Requests, Role
+from core.api import AttentionBatch, DecodeBatch, Phase, PrefillBatch, Role
+from core.api.aliases import former_keywords
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.layers.batch import Batch, DraftNetwork, Span
@@ -19,7 +20,7 @@ class Extender:
     planner: AttentionPlanner | None
     """Only if some backend must know exact lengths. Then the host waits for them before every pass."""
 
-    def batch(self, requests: Requests, count: int, offset: int, tree: Tensor | None) -> Batch:
+    def batch(self, requests: DecodeBatch, count: int, offset: int, tree: Tensor | None) -> Batch:
         rows, state = requests.rows, self.state
         positions, slots, lengths = state.locate(requests, range(offset, offset + count))
         if tree is not None:  # A node's position follows from its depth, wherever it is cached.
@@ -40,22 +41,26 @@ class Draft:
         self._network = network
         self._extender = extender
 
-    def project(self, features: Tensor) -> Tensor:
-        return self._network.project(features.flatten(0, -2)).view(*features.shape[:-1], -1)
+    @former_keywords(features="hidden_states")
+    def project(self, hidden_states: Tensor) -> Tensor:
+        return self._network.project(hidden_states.flatten(0, -2)).view(*hidden_states.shape[:-1], -1)
 
-    def prefill(self, chunks: Chunks, features: Tensor) -> Tensor:
+    @former_keywords(features="hidden_states")
+    def prefill(self, chunks: PrefillBatch, hidden_states: Tensor) -> Tensor:
         spans = [Span("prefill", slice(None), chunks.sequences)]
-        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches[0], chunks.peer_tokens)
-        return self._network(chunks.following, features, batch)
+        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches[0], chunks.dp_max_tokens)
+        return self._network(chunks.following, hidden_states, batch)
 
+    @former_keywords(features="hidden_states")
     def extend(
-        self, requests: Requests, tokens: Tensor, features: Tensor, offset: int, tree: Tensor | None = None
+        self, requests: DecodeBatch, tokens: Tensor, hidden_states: Tensor, offset: int, tree: Tensor | None = None
     ) -> Tensor:
         batch = self._extender.batch(requests, tokens.shape[1], offset, tree)
-        return self._network(tokens.flatten(), features.flatten(0, 1), batch).view(*tokens.shape, -1)
+        return self._network(tokens.flatten(), hidden_states.flatten(0, 1), batch).view(*tokens.shape, -1)
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self._network.logits(features.flatten(0, -2)).view(*features.shape[:-1], -1)
+    @former_keywords(features="hidden_states")
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self._network.logits(hidden_states.flatten(0, -2)).view(*hidden_states.shape[:-1], -1)
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
         return self._network.target_tokens(tokens).int()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, Chunks, SpeculativeWorker, Verified
+from core.api import BuildContext, PrefillBatch, SpeculativeWorker, VerifyResult
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.forward import Forward, Forwarded, PrefillInputs
 from core.engine.runner.sequences import Caches
@@ -19,7 +19,7 @@ from core.layers.batch import DraftNetwork
 from core.plan import Plan, SpeculationPlan
 
 
-class Cycle:
+class SpeculativeStep:
     def __init__(
         self,
         plan: Plan,
@@ -56,15 +56,15 @@ class Cycle:
         (following,) = upload_ints([shifted], self._device)
         following[inputs.sampled_indices] = result.tokens
         self._worker.after_prefill(
-            Chunks(
+            PrefillBatch(
                 positions=inputs.positions,
                 slots=inputs.slots[0],  # No draft has a window.
                 sequences=inputs.sequences(self._forward.state.page_table),
-                features=result.features,
+                hidden_states=result.aux_hidden_states,
                 following=following,
                 last_indices=inputs.sampled_indices,
                 last_rows=inputs.sampled_rows,
-                peer_tokens=inputs.peer_tokens,
+                dp_max_tokens=inputs.dp_max_tokens,
             )
         )
 
@@ -102,11 +102,11 @@ class Cycle:
         parents = state.counting[None, : need.draft_tokens - 1] if guesses.parents is None else guesses.parents
         batch = self._target.batch(requests, need.draft_tokens, 0, ancestry(parents, need.depth) if is_tree else None)
         tokens = torch.cat([requests.last_tokens[:, None], guesses.tokens], dim=1)
-        hidden_states, features = forward.model(tokens.flatten(), batch, forward.taps)
+        hidden_states, aux_hidden_states = forward.model(tokens.flatten(), batch, forward.aux_hidden_state_layers)
         logits = forward.model.logits(hidden_states).view(*tokens.shape, -1)
 
         path = follow(forward.sampler, rows, requests.lengths, logits, guesses.tokens, parents, need.depth)
-        hidden_states, features = (each.view(*tokens.shape, -1) for each in (hidden_states, features))
+        hidden_states, aux_hidden_states = (each.view(*tokens.shape, -1) for each in (hidden_states, aux_hidden_states))
         if is_tree:
             for group in filter(None, (batch, batch.sliding)):
                 slots = group.slots.view(tokens.shape).long()
@@ -114,7 +114,9 @@ class Cycle:
                 for cache in group.caches.values():
                     cache.move(sources, destinations)
             nodes = path.nodes[:, :, None]
-            hidden_states, features = (each.take_along_dim(nodes, dim=1) for each in (hidden_states, features))
-        self._worker.after_verify(requests, Verified(path.tokens, path.counts, features))
+            hidden_states, aux_hidden_states = (
+                each.take_along_dim(nodes, dim=1) for each in (hidden_states, aux_hidden_states)
+            )
+        self._worker.after_verify(requests, VerifyResult(path.tokens, path.counts, aux_hidden_states))
         state.advance(rows, requests.lengths + path.counts, path.last_tokens)
         return path.tokens, hidden_states, path.counts

@@ -17,7 +17,7 @@ from core.engine.runner.launched import Sampled, Started
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.step import Step
-from core.engine.structured.resample import guesses_of, redraw
+from core.engine.structured.resample import draft_tokens_of, resample
 from core.layers.groups import Group
 from core.messages import Details, Request, StepOutput, Vocabulary
 
@@ -32,14 +32,14 @@ _QUICK_MASK_S = 0.005
 
 
 class Constraints:
-    def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, hosts: Group) -> None:
-        """`hosts` are the ranks that run the same requests."""
+    def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, cpu_group: Group) -> None:
+        """`cpu_group` are the ranks that run the same requests."""
         from core.grammar.masks import Masks
 
         self._masks = Masks(vocabulary)
         self._scheduler = scheduler
         self._runner = runner
-        self._hosts = hosts
+        self._cpu_group = cpu_group
         self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
         self._compiling: dict[str, Future[LLMatcher]] = {}
         self._held: dict[int, Request] = {}
@@ -121,12 +121,12 @@ class Constraints:
                 self._preparing[request_id] = self._masks.prepare(request_id)
 
     def _enforce(self, part: Sampled, chosen: list[int], ids: list[int]) -> None:
-        guessed = zip(ids, guesses_of(part, chosen), strict=True)
+        guessed = zip(ids, draft_tokens_of(part, chosen), strict=True)
         paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in guessed]
         start = time.perf_counter()
         masks = self._masks.along(ids, paths)
         spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
-        counts = redraw(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
+        counts = resample(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
         self._runner.note_resampled(part.step.sampled_rows[chosen], counts)
         if not all(self._unanimous([spare > 0])):
             self._slow.update(ids)  # Which of them it was shows once each is timed alone.
@@ -135,6 +135,6 @@ class Constraints:
             self._scheduler.pause(request_id, True)
 
     def _unanimous(self, votes: list[bool]) -> list[bool]:
-        if votes and self._hosts.size > 1:
-            votes = self._hosts.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
+        if votes and self._cpu_group.size > 1:
+            votes = self._cpu_group.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
         return votes

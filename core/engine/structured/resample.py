@@ -21,7 +21,7 @@ _NO_GUESS = -1
 _BITS = 1 << np.arange(8, dtype=np.uint8)
 
 
-def guesses_of(part: Sampled, indices: list[int]) -> list[list[int]]:
+def draft_tokens_of(part: Sampled, indices: list[int]) -> list[list[int]]:
     """Each row's tokens but the last. Only speculation has any, and only then does this wait for the device."""
     if part.counts is None:
         return [[] for _ in indices]
@@ -29,7 +29,7 @@ def guesses_of(part: Sampled, indices: list[int]) -> list[list[int]]:
     return [tokens[index, : counts[index] - 1].tolist() for index in indices]
 
 
-def redraw(
+def resample(
     part: Sampled,
     chosen: Ints,
     paths: list[list[int]],

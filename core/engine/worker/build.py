@@ -17,7 +17,7 @@ from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
-from core.engine.speculation.speculative_step import Cycle
+from core.engine.speculation.speculative_step import SpeculativeStep
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.probe import OnProbe, Prober
 from core.engine.worker.stopwatch import Stopwatch
@@ -42,18 +42,18 @@ def build(
     ranks: Ranks = ALONE,
     device: torch.device | None = None,
     replica: int = 0,
-    pulse: Callable[[], None] | None = None,
+    heartbeat: Callable[[], None] | None = None,
     stopwatch: Stopwatch | None = None,
     on_probe: OnProbe = lambda failure: None,
 ) -> EngineLoop:
-    """On a CPU, where one step can take many minutes, every layer calls `pulse`."""
+    """On a CPU, where one step can take many minutes, every layer calls `heartbeat`."""
     stopwatch = stopwatch or Stopwatch()
     context = build_context(plan, device or select_device(plan, 0))
     kernels = _probed_kernels(plan, context, on_probe)
     stopwatch.lap("probes")
     ops = load_ops(plan.fused_ops)
-    if pulse and not plan.on_gpu:
-        ops = replace(ops, rms_norm=_after(pulse, ops.rms_norm), add_rms_norm=_after(pulse, ops.add_rms_norm))
+    if heartbeat and not plan.on_gpu:
+        ops = replace(ops, rms_norm=_after(heartbeat, ops.rms_norm), add_rms_norm=_after(heartbeat, ops.add_rms_norm))
 
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
         own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
@@ -73,12 +73,12 @@ def build(
             taken = (_allocated(plan) - held) / 2**30
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
-        speculative = partial(Cycle, plan, plan.speculation, context, draft) if plan.speculation else None
+        speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
         make_runner = partial(Runner, plan, context, ops, model, speculative, towers, kernels)
         room = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
         # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed
-        rooms, seeds = ranks.hosts.all_gather(torch.tensor([[room, seed]])).T.tolist()
+        rooms, seeds = ranks.cpu_group.all_gather(torch.tensor([[room, seed]])).T.tolist()
         stopwatch.lap("warm-up")
         kv_tokens = min(rooms)
         pages = kv_tokens // plan.kv.page_size
@@ -87,7 +87,7 @@ def build(
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
     logger.info("The engine started in %s", stopwatch)
-    scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.peers.rank}")
+    scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}")
     return EngineLoop(plan, scheduler, runner, ranks, kv_tokens)
 
 
@@ -107,12 +107,12 @@ def select_device(plan: Plan, number: int) -> torch.device:
     return device
 
 
-def _after(pulse: Callable[[], None], operation: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def pulsing(*arguments: Any) -> torch.Tensor:
-        pulse()
+def _after(heartbeat: Callable[[], None], operation: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def with_heartbeat(*arguments: Any) -> torch.Tensor:
+        heartbeat()
         return operation(*arguments)
 
-    return pulsing
+    return with_heartbeat
 
 
 def _allocated(plan: Plan) -> int:

@@ -18,18 +18,20 @@ _EMPTY = Step(
     decode_lengths=_NONE,
     chunks=[],
     sampled_rows=_NONE,
-    alternatives=_NONE,
+    top_logprobs=_NONE,
 )
 
 
-def keep_in_step(step: Step | None, hosts: Group, speculating: bool) -> Step | None:
+def keep_in_step(step: Step | None, cpu_group: Group, speculating: bool) -> Step | None:
     """The step to launch, with padding for whatever only others have. None if no group has anything to run."""
     step = step or _EMPTY
     own = torch.tensor([[len(step.decode_rows), sum(len(chunk.tokens) for chunk in step.chunks)]])
-    decoding, prefilling = hosts.all_gather(own).numpy().T
+    decoding, prefilling = cpu_group.all_gather(own).numpy().T
     if not prefilling.any():
-        return replace(step, peer_rows=int(decoding.max())) if decoding.any() else None
+        return replace(step, dp_max_batch_size=int(decoding.max())) if decoding.any() else None
     # Under speculation the decoding rows take a pass of their own.
     tokens = np.maximum(prefilling, 1) + (0 if speculating else decoding)
-    peer_rows = int(decoding.max()) if speculating else 0
-    return replace(step, chunks=step.chunks or [_NULL_CHUNK], peer_rows=peer_rows, peer_tokens=int(tokens.max()))
+    dp_max_batch_size = int(decoding.max()) if speculating else 0
+    return replace(
+        step, chunks=step.chunks or [_NULL_CHUNK], dp_max_batch_size=dp_max_batch_size, dp_max_tokens=int(tokens.max())
+    )

@@ -18,24 +18,26 @@ class SharedChannel:
         self._all_idle = False
 
     def receive(self, idle: bool) -> list[Command]:
-        hosts = self._ranks.hosts
-        messages = self._channel.receive(self._all_idle) if hosts.rank == 0 else self._outbox
+        cpu_group = self._ranks.cpu_group
+        messages = self._channel.receive(self._all_idle) if cpu_group.rank == 0 else self._outbox
         payload, self._outbox = msgspec.msgpack.encode(messages) if messages else b"", []
-        idles, (incoming, *outgoing) = hosts.all_gather(torch.tensor([[idle, len(payload)]])).T.tolist()
+        idles, (incoming, *outgoing) = cpu_group.all_gather(torch.tensor([[idle, len(payload)]])).T.tolist()
         self._all_idle = all(idles) and not incoming
         if any(outgoing):
-            parts = hosts.all_gather(_padded(payload if hosts.rank else b"", max(outgoing))[None])[1:]
+            parts = cpu_group.all_gather(_padded(payload if cpu_group.rank else b"", max(outgoing))[None])[1:]
             for part, size in zip(parts.numpy(), outgoing, strict=True):
-                for event in msgspec.msgpack.decode(part[:size], type=list[Event]) if size and not hosts.rank else ():
+                for event in (
+                    msgspec.msgpack.decode(part[:size], type=list[Event]) if size and not cpu_group.rank else ()
+                ):
                     self._channel.send(event)
         if not incoming:
             return []
-        encoded = hosts.broadcast(_padded(b"" if hosts.rank else payload, incoming))
+        encoded = cpu_group.broadcast(_padded(b"" if cpu_group.rank else payload, incoming))
         commands = msgspec.msgpack.decode(encoded.numpy().data, type=list[Command])
-        return [each for each in commands if not isinstance(each, Request) or each.group == self._ranks.peers.rank]
+        return [each for each in commands if not isinstance(each, Request) or each.group == self._ranks.dp_group.rank]
 
     def send(self, event: Event) -> None:
-        if self._ranks.hosts.rank == 0:
+        if self._ranks.cpu_group.rank == 0:
             self._channel.send(event)
         elif self._ranks.attention.rank == 0:
             self._outbox.append(event)

@@ -20,10 +20,10 @@ class EngineLoop:
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
         has_experts = plan.model.experts or (plan.draft and plan.draft.model.experts)
-        self._hosts = ranks.hosts if has_experts and ranks.peers.size > 1 else None
+        self._cpu_group = ranks.cpu_group if has_experts and ranks.dp_group.size > 1 else None
         """Only where attention groups must keep in step."""
         self._steps_ahead = 1 if plan.overlap else 0
-        self._attention_hosts = ranks.attention_hosts
+        self._attention_hosts = ranks.attention_cpu_group
         self._launched: deque[Launched] = deque()
         self._constraints: Constraints | None = None
         """Made when the first request with a grammar is about to come."""
@@ -34,8 +34,8 @@ class EngineLoop:
     def idle(self) -> bool:
         return self.scheduler.idle and (self._constraints is None or self._constraints.idle)
 
-    def status(self, place: int) -> Status:
-        return self.scheduler.status(place, self._constraints.held if self._constraints else 0)
+    def status(self, dp_rank: int) -> Status:
+        return self.scheduler.status(dp_rank, self._constraints.held if self._constraints else 0)
 
     def learn(self, vocabulary: Vocabulary) -> None:
         if self._constraints is None:
@@ -63,7 +63,7 @@ class EngineLoop:
             self._check_newest(constraints)
             constraints.release_ready()
         step = self.scheduler.schedule()
-        if padded := keep_in_step(step, self._hosts, self._speculating) if self._hosts else step:
+        if padded := keep_in_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
             started = self._runner.start(padded)
             if step and constraints and constraints.apply_to(step):
                 self._unchecked = started

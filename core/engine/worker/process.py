@@ -19,10 +19,10 @@ import msgspec
 
 from core.checkpoint.source import fetch_ahead
 from core.engine.worker.channel import Channel
-from core.engine.worker.reports import Pulse, StatusReport
+from core.engine.worker.reports import Heartbeat, StatusReport
 from core.engine.worker.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
-from core.messages import Abort, Failed, Flush, Flushed, Meeting, Ready, Request, Vocabulary, probe_note
+from core.messages import Abort, Failed, Flush, Flushed, Ready, Rendezvous, Request, Vocabulary, probe_note
 from core.plan import Plan
 
 if TYPE_CHECKING:
@@ -38,14 +38,16 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     replica: int
     rank: int
     """Within the replica."""
-    meeting: Meeting
+    rendezvous: Rendezvous
     folder: str
     """Where the parent's sockets are."""
     log_level: str
 
 
-def serve(engine: "EngineLoop", channel: "Channel | SharedChannel", place: int, pulse: Callable[[], None]) -> None:
-    report = StatusReport(channel.send, engine, place)
+def serve(
+    engine: "EngineLoop", channel: "Channel | SharedChannel", dp_rank: int, heartbeat: Callable[[], None]
+) -> None:
+    report = StatusReport(channel.send, engine, dp_rank)
     while True:
         for command in channel.receive(engine.idle):
             match command:
@@ -60,7 +62,7 @@ def serve(engine: "EngineLoop", channel: "Channel | SharedChannel", place: int, 
         if output := engine.step():
             channel.send(output)
         report()
-        pulse()
+        heartbeat()
 
 
 def _exit_with_parent(folder: str) -> None:
@@ -92,16 +94,18 @@ def _run(assignment: Assignment, channel: Channel) -> None:
         if not weights.dummy:
             fetch_ahead(weights.source, weights.files)
     device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
-    ranks = join(plan.layout, assignment.rank, assignment.meeting, plan.node.timeout)
+    ranks = join(plan.layout, assignment.rank, assignment.rendezvous, plan.node.timeout)
     stopwatch.lap("device and ranks")
     # Other nodes have no watchdog. If one of their ranks is stuck, so are the first node's.
-    pulse = Pulse(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
-    engine = build(plan, ranks, device, assignment.replica, pulse, stopwatch, partial(_note_probe, assignment.folder))
+    heartbeat = Heartbeat(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
+    engine = build(
+        plan, ranks, device, assignment.replica, heartbeat, stopwatch, partial(_note_probe, assignment.folder)
+    )
     gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.
     if assignment.rank == 0:
         channel.send(Ready(engine.kv_tokens))
-    place = assignment.replica * plan.layout.attention_dp + ranks.peers.rank
-    serve(engine, SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel, place, pulse)
+    dp_rank = assignment.replica * plan.layout.attention_dp + ranks.dp_group.rank
+    serve(engine, SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel, dp_rank, heartbeat)
 
 
 def main() -> None:

@@ -8,14 +8,14 @@ from torch import distributed
 
 from core.errors import PeerLostError
 from core.layers.groups import ALONE, Group, Ranks, TorchGroup
-from core.messages import Meeting
+from core.messages import Rendezvous
 from core.plan import Layout
 
 # A rank may wait this long for another to download or compile. The supervisors notice a dead one much sooner.
 _PATIENCE = timedelta(days=1)
 
 
-def join(layout: Layout, rank: int, meeting: Meeting, timeout: float) -> Ranks:
+def join(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) -> Ranks:
     """Make this rank's process groups. On a GPU, the rank's device must already be the current one.
 
     The ranks of a single node wait `timeout` seconds for each other. Several nodes have already met by now.
@@ -24,34 +24,39 @@ def join(layout: Layout, rank: int, meeting: Meeting, timeout: float) -> Ranks:
         return ALONE
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         # A cluster's setting is for traffic between nodes. On one node it would only expose the ranks.
-        if meeting.interface and (layout.nodes == 1 or variable not in os.environ):
-            os.environ[variable] = meeting.interface
+        if rendezvous.interface and (layout.nodes == 1 or variable not in os.environ):
+            os.environ[variable] = rendezvous.interface
     try:
         distributed.init_process_group(
-            "gloo", store=_store(layout, rank, meeting, timeout), rank=rank, world_size=layout.tp, timeout=_PATIENCE
+            "gloo", store=_store(layout, rank, rendezvous, timeout), rank=rank, world_size=layout.tp, timeout=_PATIENCE
         )
         ways, everyone = layout.attention_tp, list(range(layout.tp))
         attention = [everyone[first : first + ways] for first in range(0, layout.tp, ways)]
-        peers = [everyone[first::ways] for first in range(ways)]
-        hosts = TorchGroup(distributed.group.WORLD)
-        on_devices = [_own(partition, layout, layout.collectives) for partition in (attention, peers)]
+        dp_group = [everyone[first::ways] for first in range(ways)]
+        cpu_group = TorchGroup(distributed.group.WORLD)
+        on_devices = [_own(partition, layout, layout.collectives) for partition in (attention, dp_group)]
         return Ranks(
-            hosts, on_devices[0], on_devices[1], hosts if ways == layout.tp else _own(attention, layout, "gloo")
+            cpu_group, on_devices[0], on_devices[1], cpu_group if ways == layout.tp else _own(attention, layout, "gloo")
         )
     except RuntimeError as error:
         raise PeerLostError(f"the ranks could not meet: {error}") from error
 
 
-def _store(layout: Layout, rank: int, meeting: Meeting, timeout: float) -> Any:
+def _store(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) -> Any:
     stores: Any = distributed  # Its stubs do not export them.
-    if meeting.file:
-        store = stores.FileStore(meeting.file, layout.tp)
+    if rendezvous.file:
+        store = stores.FileStore(rendezvous.file, layout.tp)
         # It would give up after 300 s, also when NCCL reads it at the first collective, after the weights have loaded.
         store.set_timeout(_PATIENCE)
         _wait_for_ranks(store, rank, layout.tp, timeout)
         return store
     return stores.TCPStore(
-        meeting.host, meeting.port, layout.tp, is_master=rank == 0, timeout=_PATIENCE, master_listen_fd=meeting.listener
+        rendezvous.host,
+        rendezvous.port,
+        layout.tp,
+        is_master=rank == 0,
+        timeout=_PATIENCE,
+        master_listen_fd=rendezvous.listener,
     )
 
 

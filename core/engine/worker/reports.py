@@ -9,11 +9,11 @@ from core.messages import Alive, Event, Status
 if TYPE_CHECKING:
     from core.engine.worker.loop import EngineLoop
 
-_PULSE_INTERVAL_S = 0.5
+_HEARTBEAT_INTERVAL_S = 0.5
 _STATUS_INTERVAL_S = 0.1
 
 
-class Pulse:
+class Heartbeat:
     """Only the thread that runs the model may call it: any other would go on beating after that one has hung."""
 
     def __init__(self, send: Callable[[Event], None], replica: int) -> None:
@@ -23,21 +23,21 @@ class Pulse:
 
     def __call__(self) -> None:
         if (now := time.monotonic()) >= self._due:
-            self._due = now + _PULSE_INTERVAL_S
+            self._due = now + _HEARTBEAT_INTERVAL_S
             self._send(self._alive)
 
 
 class StatusReport:
-    def __init__(self, send: Callable[[Event], None], engine: "EngineLoop", place: int) -> None:
+    def __init__(self, send: Callable[[Event], None], engine: "EngineLoop", dp_rank: int) -> None:
         self._send = send
         self._engine = engine
-        self._place = place
+        self._dp_rank = dp_rank
         self._due = 0.0
-        self._sent: Status = engine.status(place)
+        self._sent: Status = engine.status(dp_rank)
 
     def __call__(self) -> None:
         if (now := time.monotonic()) >= self._due or self._engine.idle:
             self._due = now + _STATUS_INTERVAL_S
-            if (status := self._engine.status(self._place)) != self._sent:
+            if (status := self._engine.status(self._dp_rank)) != self._sent:
                 self._send(status)
                 self._sent = status

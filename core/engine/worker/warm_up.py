@@ -85,5 +85,5 @@ def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> St
         decode_lengths=np.full_like(rows, cached + plan.step_width),
         chunks=chunks,
         sampled_rows=rows,
-        alternatives=np.ones_like(rows),
+        top_logprobs=np.ones_like(rows),
     )

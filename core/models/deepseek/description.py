@@ -7,7 +7,7 @@ from msgspec import Meta
 from core.checkpoint.config import Config, Count, Positive
 from core.models.rope import Rope, read_rope
 from core.models.sites import Sites, layer_name
-from core.plan.description import AttentionSite, Cut, ModelDescription, Router
+from core.plan.description import AttentionSite, ModelDescription, Parallel, Router
 
 V2, V3, V32 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
 
@@ -83,15 +83,15 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
         _add_indexer(sites, shape, layer, f"{name}.indexer")
     parts = first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}
     # Every rank needs the whole latent. Only queries that come straight from here are shared out.
-    cut: Cut | None = None if shape.query_rank else "rows"
-    sites.linear(layer, f"{name}.down", parts, sites.hidden, cut=cut, heads={"kv_a_proj_with_mqa": 1})
+    parallel: Parallel | None = None if shape.query_rank else "column"
+    sites.linear(layer, f"{name}.down", parts, sites.hidden, parallel=parallel, heads={"kv_a_proj_with_mqa": 1})
     if shape.query_rank:
         sites.norm(f"{name}.q_a_layernorm", shape.query_rank)
-        sites.linear(layer, f"{name}.query_up", {"q_b_proj": queries}, shape.query_rank, cut="rows")
+        sites.linear(layer, f"{name}.query_up", {"q_b_proj": queries}, shape.query_rank, parallel="column")
     sites.norm(f"{name}.kv_a_layernorm", shape.latent_dim)
     keys_and_values = {"kv_b_proj": shape.heads * (shape.plain_dim + shape.value_dim)}
-    sites.linear(layer, f"{name}.latent_up", keys_and_values, shape.latent_dim, expanded=True, cut="rows")
-    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, shape.heads * shape.value_dim, cut="columns")
+    sites.linear(layer, f"{name}.latent_up", keys_and_values, shape.latent_dim, expanded=True, parallel="column")
+    sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, shape.heads * shape.value_dim, parallel="row")
     sites.attentions.append(
         AttentionSite(
             name=name,

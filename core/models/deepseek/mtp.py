@@ -18,19 +18,19 @@ class MultiTokenPrediction:
         name, eps = layer_name(shape.layers), shape.norm_eps
         self.embedding, self.logits = target.embedding, target.logits
         self.token_norm = builder.norm(f"{name}.enorm", eps)
-        self.feature_norm = builder.norm(f"{name}.hnorm", eps)
+        self.hidden_norm = builder.norm(f"{name}.hnorm", eps)
         self.join = builder.linear(f"{name}.join")
         (attention,) = self_attentions(shape, [shape.layers], builder)
         self.layer = decoder_layer(builder, shape.layers, attention, eps, Multipliers())
         self.input_norm = builder.norm(f"{name}.input_layernorm", eps)
         self.norm = builder.add_norm(f"{name}.shared_head.norm", eps, 1.0)
 
-    def project(self, features: Tensor) -> Tensor:
-        return features
+    def project(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states
 
-    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, tokens: Tensor, hidden_states: Tensor, batch: Batch) -> Tensor:
         embedded = self.token_norm(self.embedding(tokens))
-        residual = self.join(torch.cat([embedded, self.feature_norm(features)], dim=1))
+        residual = self.join(torch.cat([embedded, self.hidden_norm(hidden_states)], dim=1))
         update = self.layer(self.input_norm(residual), residual, batch)
         return self.norm(update, residual)
 

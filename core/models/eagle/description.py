@@ -11,7 +11,7 @@ from core.plan.description import ModelDescription, PlainTensor
 _EAGLE3 = "LlamaForCausalLMEagle3"
 _ARCHITECTURES = (LLAMA, QWEN2, "LlamaForCausalLMEagle", _EAGLE3)
 _OTHER_NORMS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 def describe(config: Config, on_disk: Collection[str], target: ModelDescription) -> ModelDescription:
@@ -43,20 +43,29 @@ def _eagle3(sites: Sites, config: Config, on_disk: Collection[str], target: Mode
     _agree(
         config, "target_hidden_size" if config.get("target_hidden_size", Count) else "hidden_size", target.hidden_size
     )
-    taps = _read_taps(config, layers=len(target.attentions))
-    sites.linear(0, "fc", {"fc": sites.hidden}, len(taps) * target.hidden_size, bias="fc.bias" in on_disk, plain=True)
+    aux_hidden_state_layers = _read_aux_layers(config, layers=len(target.attentions))
+    sites.linear(
+        0,
+        "fc",
+        {"fc": sites.hidden},
+        len(aux_hidden_state_layers) * target.hidden_size,
+        bias="fc.bias" in on_disk,
+        plain=True,
+    )
     block = "layers.0" if "layers.0.hidden_norm.weight" in on_disk else "midlayer"
     positions = _add_block(sites, config, block, 2 * sites.hidden)
     for norm in (f"{block}.input_layernorm", f"{block}.hidden_norm", "norm"):
         sites.norm(norm, sites.hidden)
     if "embed_tokens.weight" in on_disk or sites.hidden != target.hidden_size:
-        sites.tensors["embed_tokens.weight"] = PlainTensor((target.vocab_size, sites.hidden), cut=True)
+        sites.tensors["embed_tokens.weight"] = PlainTensor((target.vocab_size, sites.hidden), sharded=True)
     vocabulary = config.get("draft_vocab_size", Count, target.vocab_size)
-    sites.linear(None, "lm_head", {"lm_head": vocabulary}, sites.hidden, plain=True, cut="rows")
+    sites.linear(None, "lm_head", {"lm_head": vocabulary}, sites.hidden, plain=True, parallel="column")
     if "d2t" in on_disk or vocabulary != target.vocab_size:
         sites.tensors["d2t"] = PlainTensor((vocabulary,), "int64")
     described = sites.collected("core.models.eagle.modules:Eagle3", positions, unused_prefixes=["t2d"])
-    return replace(described, draft_kind="eagle3", taps=taps, vocab_size=vocabulary)
+    return replace(
+        described, draft_kind="eagle3", aux_hidden_state_layers=aux_hidden_state_layers, vocab_size=vocabulary
+    )
 
 
 def _add_block(sites: Sites, config: Config, name: str, inputs: int) -> int:
@@ -68,13 +77,17 @@ def _add_block(sites: Sites, config: Config, name: str, inputs: int) -> int:
     return shape.rope.max_positions
 
 
-def _read_taps(config: Config, layers: int) -> tuple[int, ...]:
+def _read_aux_layers(config: Config, layers: int) -> tuple[int, ...]:
     """Inside `eagle_config` the numbers are of layers' outputs, and at the top level of their inputs."""
-    outputs = config.section("eagle_config").get(_TAPS, list[int], [])
-    taps = [layer + 1 for layer in outputs] or config.get(_TAPS, list[int]) or [2, layers // 2, layers - 3]
-    if not all(0 <= layer <= layers for layer in taps):
-        raise CheckpointError(f"it reads the inputs of layers {taps}, but the target has {layers} layers")
-    return tuple(taps)
+    outputs = config.section("eagle_config").get(_AUX_LAYERS, list[int], [])
+    aux_hidden_state_layers = (
+        [layer + 1 for layer in outputs] or config.get(_AUX_LAYERS, list[int]) or [2, layers // 2, layers - 3]
+    )
+    if not all(0 <= layer <= layers for layer in aux_hidden_state_layers):
+        raise CheckpointError(
+            f"it reads the inputs of layers {aux_hidden_state_layers}, but the target has {layers} layers"
+        )
+    return tuple(aux_hidden_state_layers)
 
 
 def _agree(config: Config, key: str, targets: int) -> None:

@@ -34,11 +34,11 @@ class Eagle:
         self.fc = builder.linear("fc")
         self.block = _Block("layers.0", config, builder)
 
-    def project(self, features: Tensor) -> Tensor:
-        return features
+    def project(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states
 
-    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        x = self.fc(torch.cat([self.embedding(tokens), features], dim=1))
+    def __call__(self, tokens: Tensor, hidden_states: Tensor, batch: Batch) -> Tensor:
+        x = self.fc(torch.cat([self.embedding(tokens), hidden_states], dim=1))
         return self.block(x, x, batch)
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
@@ -53,19 +53,19 @@ class Eagle3:
         self.embedding = builder.embedding("embed_tokens.weight") if has_own else target.embedding
         self.project = builder.linear("fc")
         self.token_norm = builder.norm(f"{name}.input_layernorm", eps)
-        self.feature_norm = builder.norm(f"{name}.hidden_norm", eps)
+        self.hidden_norm = builder.norm(f"{name}.hidden_norm", eps)
         self.block = _Block(name, config, builder)
         self.norm = builder.norm("norm", eps)
         self.target_ids = (
             _target_ids(builder.tensor("d2t"), self.embedding.vocabulary) if builder.has_tensor("d2t") else None
         )
 
-    def __call__(self, tokens: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        x = torch.cat([self.token_norm(self.embedding(tokens)), self.feature_norm(features)], dim=1)
-        return self.block(x, features.clone(), batch)
+    def __call__(self, tokens: Tensor, hidden_states: Tensor, batch: Batch) -> Tensor:
+        x = torch.cat([self.token_norm(self.embedding(tokens)), self.hidden_norm(hidden_states)], dim=1)
+        return self.block(x, hidden_states.clone(), batch)
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self.head(self.norm(features))
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.head(self.norm(hidden_states))
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
         return tokens if self.target_ids is None else self.target_ids[tokens]

@@ -121,7 +121,7 @@ def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:
     def whole(layer: int | None, name: str, rows: int, columns: int) -> None:
         sites.linear(layer, name, {name.rpartition(".")[2]: rows}, columns)
 
-    sites.tensors[f"{root}.embed_tokens_per_layer.weight"] = PlainTensor((nano.input_vocabulary, inputs), cut=True)
+    sites.tensors[f"{root}.embed_tokens_per_layer.weight"] = PlainTensor((nano.input_vocabulary, inputs), sharded=True)
     whole(None, f"{root}.per_layer_model_projection", inputs, hidden)
     sites.norm(f"{root}.per_layer_projection_norm", nano.input_width)
     for stream in range(streams - 1):

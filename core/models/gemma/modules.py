@@ -120,5 +120,7 @@ class Gemma3(Gemma):
         self.layers = [Layer(parts, index) for index in range(parts.shape.frame.layers)]
         self.norm = parts.add_norm(f"{parts.root}.norm")
 
-    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return run_layers(self.layers, self.norm, self.embedding(tokens).mul_(self.embedding_scale), batch, taps)
+    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return run_layers(
+            self.layers, self.norm, self.embedding(tokens).mul_(self.embedding_scale), batch, aux_hidden_state_layers
+        )

@@ -95,21 +95,23 @@ class Gemma3n(Gemma):
         self.gather = [builder.linear(f"{root}.altup_unembed_projections.{n}") for n in range(nano.streams - 1)]
         self.norm = parts.norm(f"{root}.norm")
 
-    def __call__(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         embedded = self._embed(tokens)
         if batch.replacements:
             embedded.index_copy_(0, batch.replacements.indices, batch.replacements.embeddings)
         streams = _at_first_ones_size([embedded, *(project(embedded) for project in self.spread)])
-        tapped = {}
+        aux = {}
         for index, (layer, own_input) in enumerate(zip(self.layers, self.inputs(tokens, embedded), strict=True)):
-            if index in taps:
-                tapped[index] = streams[:, 0]
+            if index in aux_hidden_state_layers:
+                aux[index] = streams[:, 0]
             streams = layer(streams, own_input, batch)
         first, *others = streams.unbind(dim=1)
         gathered = [project(each.contiguous()) for project, each in zip(self.gather, others, strict=True)]
-        tapped[len(self.layers)] = joined = _at_first_ones_size([first, *gathered]).mean(dim=1)
+        aux[len(self.layers)] = joined = _at_first_ones_size([first, *gathered]).mean(dim=1)
         hidden_states = self.norm(joined)
-        return hidden_states, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden_states
+        return hidden_states, torch.cat(
+            [aux[index] for index in aux_hidden_state_layers], dim=1
+        ) if aux_hidden_state_layers else hidden_states
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded = self.embedding(tokens).mul_(self.embedding_scale)

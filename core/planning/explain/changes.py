@@ -42,8 +42,8 @@ class Change:
 def changes_since(saved: SavedPlan, record: Mapping[str, Any]) -> list[Change]:
     now = msgspec.convert({"ok": False, "bindings": []} | dict(record), SavedPlan)
     if not (saved.ok and now.ok):
-        verdicts = ["servable" if each.ok else "refused" for each in (saved, now)]
-        return [Change("verdict", verdicts[0], verdicts[1], True)] if saved.ok != now.ok else []
+        results = ["servable" if each.ok else "refused" for each in (saved, now)]
+        return [Change("result", results[0], results[1], True)] if saved.ok != now.ok else []
     changes = [*_shared_choices(saved, now), *_sites(saved, now), *_circumstances(saved, now)]
     return [each for each in changes if each.before != each.after]
 

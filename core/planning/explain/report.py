@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from core.planning.explain.changes import Change
 from core.planning.explain.fixes import Fix
 from core.planning.explain.record import SCHEMA
-from core.planning.explain.result import Leftovers, Verdict
+from core.planning.explain.result import Leftovers, PlanningResult
 from core.planning.explain.summary import binding_table, fact_table
 from core.planning.problems import Problem
 from core.planning.settings import KEY_VARIABLE, Settings, to_arguments
@@ -20,62 +20,60 @@ from core.planning.wording import counted
 UNWRAPPED = 10**6
 
 
-def to_json(verdict: Verdict, *, explain: bool = False) -> dict[str, Any]:
-    report = {"schema": SCHEMA, "ok": verdict.plan is not None, "bindings": [], **verdict.record}
+def to_json(result: PlanningResult, *, explain: bool = False) -> dict[str, Any]:
+    report = {"schema": SCHEMA, "ok": result.plan is not None, "bindings": [], **result.record}
     report |= {
-        "problems": [{"message": problem.message} for problem in verdict.problems],
-        "fixes": [{"summary": fix.summary, "args": plan_arguments(fix.settings, verdict)} for fix in verdict.fixes],
-        "notes": list(verdict.notes),
+        "problems": [{"message": problem.message} for problem in result.problems],
+        "fixes": [{"summary": fix.summary, "args": plan_arguments(fix.settings, result)} for fix in result.fixes],
+        "notes": list(result.notes),
     }
     if explain:
         report["explanation"] = [
             {"site": site, "candidates": [_candidate(each) for each in candidates]}
-            for site, candidates in _folded_contests(verdict)
+            for site, candidates in _folded_contests(result)
         ]
     return report
 
 
-def to_text(verdict: Verdict, width: int = UNWRAPPED, *, explain: bool = False) -> str:
-    sections: list[Iterable[str]] = [[title(verdict)]]
-    if verdict.plan:
-        sections += [binding_table(verdict.record), fact_table(verdict.plan, verdict.record, verdict.device)]
-    for number, problem in enumerate(verdict.problems, 1):
-        sections.append(_problem(problem, f"{number:3}. " if len(verdict.problems) > 1 else "  ", width))
-    for number, fix in enumerate(verdict.fixes, 1):
-        sections.append(_fix(fix, f"Fix {number}: " if len(verdict.fixes) > 1 else "Fix: ", verdict.leftovers, width))
-    if verdict.problems and not verdict.fixes and any(problem.edits for problem in verdict.problems):
+def to_text(result: PlanningResult, width: int = UNWRAPPED, *, explain: bool = False) -> str:
+    sections: list[Iterable[str]] = [[title(result)]]
+    if result.plan:
+        sections += [binding_table(result.record), fact_table(result.plan, result.record, result.device)]
+    for number, problem in enumerate(result.problems, 1):
+        sections.append(_problem(problem, f"{number:3}. " if len(result.problems) > 1 else "  ", width))
+    for number, fix in enumerate(result.fixes, 1):
+        sections.append(_fix(fix, f"Fix {number}: " if len(result.fixes) > 1 else "Fix: ", result.leftovers, width))
+    if result.problems and not result.fixes and any(problem.edits for problem in result.problems):
         sections.append(["No change of flags that was tried mends this."])
-    if explain and verdict.contests:
-        sections.append(_explanation(verdict, width))
-    if verdict.notes:
-        sections.append(bullets("Notes", verdict.notes, width))
+    if explain and result.contests:
+        sections.append(_explanation(result, width))
+    if result.notes:
+        sections.append(bullets("Notes", result.notes, width))
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def title(verdict: Verdict) -> str:
-    ranks = verdict.plan.layout.ranks if verdict.plan and verdict.plan.on_gpu and verdict.plan.node.gpu_step else 1
+def title(result: PlanningResult) -> str:
+    ranks = result.plan.layout.ranks if result.plan and result.plan.on_gpu and result.plan.node.gpu_step else 1
     count = f"{ranks} x " if ranks > 1 else ""
-    return f"{'Servable' if verdict.plan else 'Refused'}: {verdict.settings.model_path} on {count}{verdict.device}"
+    return f"{'Servable' if result.plan else 'Refused'}: {result.settings.model_path} on {count}{result.device}"
 
 
-def changes_text(verdict: Verdict, changes: Sequence[Change], path: str, width: int, *, explain: bool) -> str:
+def changes_text(result: PlanningResult, changes: Sequence[Change], path: str, width: int, *, explain: bool) -> str:
     """A refusal follows in full, since its causes are what has changed."""
     of_stack, others = ([str(each) for each in changes if each.of_stack is wanted] for wanted in (True, False))
     headline = f"{counted(len(of_stack), 'change')} to the stack since {path}"
     sections = [
-        [title(verdict) if verdict.plan else to_text(verdict, width)],
-        bullets(headline, of_stack, width)
-        if of_stack
-        else [f"Same {'stack' if verdict.plan else 'verdict'} as {path}"],
+        [title(result) if result.plan else to_text(result, width)],
+        bullets(headline, of_stack, width) if of_stack else [f"Same {'stack' if result.plan else 'result'} as {path}"],
         *([bullets("Other differences", others, width)] if others else []),
-        *([_explanation(verdict, width)] if explain and verdict.contests else []),
-        *([bullets("Notes", verdict.notes, width)] if verdict.plan and verdict.notes else []),
+        *([_explanation(result, width)] if explain and result.contests else []),
+        *([bullets("Notes", result.notes, width)] if result.plan and result.notes else []),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def plan_arguments(settings: Settings, verdict: Verdict) -> list[str]:
-    return [word for flag in to_arguments(settings, verdict.leftovers.spelt_out) for word in flag]
+def plan_arguments(settings: Settings, result: PlanningResult) -> list[str]:
+    return [word for flag in to_arguments(settings, result.leftovers.spelt_out) for word in flag]
 
 
 def command(settings: Settings, leftovers: Leftovers, width: int = UNWRAPPED) -> str:
@@ -134,10 +132,10 @@ def _fix(fix: Fix, label: str, leftovers: Leftovers, width: int) -> Iterator[str
     yield command(fix.settings, leftovers, width)
 
 
-def _folded_contests(verdict: Verdict) -> list[tuple[str, Sequence[Candidate]]]:
+def _folded_contests(result: PlanningResult) -> list[tuple[str, Sequence[Candidate]]]:
     """Sites of one role and format that were decided in the same words are told together."""
     alike: dict[tuple[Any, ...], tuple[list[Demand], Sequence[Candidate]]] = {}
-    for contest in verdict.contests:
+    for contest in result.contests:
         demand, words = contest.demand, [(each.name, each.priority, each.fate) for each in contest.candidates]
         key = (demand.role, demand.need.KIND, getattr(demand.need, "weight_format", None), *words)
         alike.setdefault(key, ([], contest.candidates))[0].append(demand)
@@ -149,10 +147,10 @@ def _candidate(candidate: Candidate) -> dict[str, Any]:
     return about | {"lost_because": candidate.fate or None}
 
 
-def _explanation(verdict: Verdict, width: int) -> Iterator[str]:
+def _explanation(result: PlanningResult, width: int) -> Iterator[str]:
     yield "Candidates, with their priorities"
-    widest = max((len(each.name) for contest in verdict.contests for each in contest.candidates), default=0)
-    for site, candidates in _folded_contests(verdict):
+    widest = max((len(each.name) for contest in result.contests for each in contest.candidates), default=0)
+    for site, candidates in _folded_contests(result):
         yield f"  {site}"
         for each in candidates:
             priority = "" if each.priority is None else each.priority

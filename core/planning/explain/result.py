@@ -24,7 +24,7 @@ from core.planning.settings import KEY_VARIABLE, Settings
 from core.planning.solve.matching import Matcher
 from core.planning.solve.negotiation import Contest, contests
 from core.planning.solve.planner import Outcome, make_plan
-from core.planning.solve.shards import Shares
+from core.planning.solve.shards import Shards
 from core.planning.solve.speculation import may_take_a_draft
 
 
@@ -44,7 +44,7 @@ class Leftovers:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class PlanningResult:
     settings: Settings
     leftovers: Leftovers
     device: Device
@@ -57,16 +57,18 @@ class Verdict:
     notes: tuple[str, ...]
 
 
-def judge(settings: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None = None) -> Verdict:
+def run_planner(
+    settings: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None = None
+) -> PlanningResult:
     """A folder that has only a config can be planned, but not served."""
-    return Judge(settings, registry, to_serve=to_serve, leftovers=leftovers).verdict(settings)
+    return Planner(settings, registry, to_serve=to_serve, leftovers=leftovers).plan(settings)
 
 
 def _is_same_place(first: str, second: str) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-class Judge:
+class Planner:
     """Judges variations of one command, and reads each file only once."""
 
     def __init__(
@@ -90,12 +92,12 @@ class Judge:
         self._table = read_table(original.tuning_table) if original.tuning_table is not None else None
         self._hosts: dict[tuple[str | None, int], Host] = {}
         self._matchers: dict[tuple[object, ...], Matcher] = {}
-        self._shares = Shares()
+        self._shards = Shards()
         self._metadata = cache(self._read_metadata)
         self._target = cache(self._read_target)
         self._draft = cache(self._read_draft)
 
-    def verdict(self, settings: Settings, *, with_fixes: bool = True) -> Verdict:
+    def plan(self, settings: Settings, *, with_fixes: bool = True) -> PlanningResult:
         outcome, leftovers = self.outcome(settings), self._leftovers
         problems = (*leftovers.problems, *outcome.problems)
         needed = [edit for problem in leftovers.problems for edit in problem.edits]
@@ -104,7 +106,7 @@ class Judge:
             fixes = find_fixes(settings, needed, outcome.problems, lambda edited: self.outcome(edited).problems)
         keyless = f"fixes take the API key from {KEY_VARIABLE}, and their JSON leaves it out"
         plan = None if problems else outcome.plan
-        return Verdict(
+        return PlanningResult(
             settings=settings,
             leftovers=leftovers,
             device=self._host(settings).device,
@@ -147,7 +149,7 @@ class Judge:
             edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
         table = self._table if settings.tuning_table else None
-        return make_plan(settings, target, draft, table, matcher, self._shares)
+        return make_plan(settings, target, draft, table, matcher, self._shards)
 
     def _departures(self, settings: Settings, outcome: Outcome) -> list[Change]:
         if not (self._expected and settings.expect and outcome.plan):

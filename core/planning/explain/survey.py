@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from core.planning.explain.report import bullets
-from core.planning.explain.result import Judge, Leftovers, Verdict
+from core.planning.explain.result import Leftovers, Planner, PlanningResult
 from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import Registry
 from core.planning.problems import Problem
@@ -18,20 +18,20 @@ ALL = "all"
 _COUNTS = (*range(1, GPUS_IN_A_NODE + 1), 16, 24, 32, 48, 64)
 
 
-def survey(settings: Settings, registry: Registry, leftovers: Leftovers) -> list[Verdict]:
+def survey(settings: Settings, registry: Registry, leftovers: Leftovers) -> list[PlanningResult]:
     """A profile that never serves it gets the refusal that came closest."""
     variables = {name: value for name, value in leftovers.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
-    judge = Judge(settings, registry, to_serve=False, leftovers=dataclasses.replace(leftovers, variables=variables))
-    return [judge.verdict(_fewest(replace(settings, gpu=name), judge), with_fixes=False) for name in PROFILES]
+    planner = Planner(settings, registry, to_serve=False, leftovers=dataclasses.replace(leftovers, variables=variables))
+    return [planner.plan(_fewest(replace(settings, gpu=name), planner), with_fixes=False) for name in PROFILES]
 
 
-def _fewest(settings: Settings, judge: Judge) -> Settings:
+def _fewest(settings: Settings, planner: Planner) -> Settings:
     """A size that the flags give is kept."""
     refused: list[tuple[Settings, tuple[Problem, ...]]] = []
     for count in _COUNTS if settings.tp_size == 1 else [settings.tp_size]:
         nodes = settings.nnodes if settings.nnodes > 1 else max(count // GPUS_IN_A_NODE, 1)
         attempt = replace(settings, tp_size=count, nnodes=nodes)
-        while problems := judge.outcome(attempt).problems:
+        while problems := planner.outcome(attempt).problems:
             refused.append((attempt, problems))
             # Experts that tensor parallelism cuts badly may be shared out whole. That never saves memory.
             groups = [
@@ -46,32 +46,32 @@ def _fewest(settings: Settings, judge: Judge) -> Settings:
     return min(reversed(refused), key=lambda pair: (len(pair[1]), pair[0].tp_size.bit_count()))[0]
 
 
-def survey_text(verdicts: Sequence[Verdict], width: int) -> str:
+def survey_text(results: Sequence[PlanningResult], width: int) -> str:
     rows = []
     causes: dict[str, list[str]] = {}
-    for verdict in verdicts:
-        profile = [verdict.device.name, verdict.device.architecture]
-        if verdict.plan:
-            rows.append([*profile, *_cells(verdict)])
+    for result in results:
+        profile = [result.device.name, result.device.architecture]
+        if result.plan:
+            rows.append([*profile, *_cells(result)])
         else:
             rows.append([*profile, "-", *[""] * 7])
-            for problem in verdict.problems:
-                causes.setdefault(problem.message, []).append(verdict.device.name)
+            for problem in result.problems:
+                causes.setdefault(problem.message, []).append(result.device.name)
     header = ["profile", "", "GPUs", "flags", "context", "fit", "ms", "attention", "moe", "quant"]
     legend = "fit: full-length requests at once. ms: the bandwidth floor of a decode step."
-    sections = [[f"The fewest GPUs that serve {verdicts[0].settings.model_path}"]]
-    if any(verdict.plan for verdict in verdicts):
+    sections = [[f"The fewest GPUs that serve {results[0].settings.model_path}"]]
+    if any(result.plan for result in results):
         sections += [list(table(rows, header)), [f"  {legend}"]]
     if causes:
-        named = (f"{'all' if len(on) == len(verdicts) else ', '.join(on)}: {cause}" for cause, on in causes.items())
+        named = (f"{'all' if len(on) == len(results) else ', '.join(on)}: {cause}" for cause, on in causes.items())
         sections.append(list(bullets("Refused", named, width)))
-    if shared := [note for note in verdicts[0].notes if all(note in each.notes for each in verdicts)]:
+    if shared := [note for note in results[0].notes if all(note in each.notes for each in results)]:
         sections.append(list(bullets("Notes", shared, width)))
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _cells(verdict: Verdict) -> Iterator[str]:
-    record, layout = verdict.record, verdict.record["layout"]
+def _cells(result: PlanningResult) -> Iterator[str]:
+    record, layout = result.record, result.record["layout"]
     sizes = {"--tp": layout["tp"], "--ep": layout["ep"], "--nnodes": layout["nodes"]}
     yield str(layout["tp"] * layout["replicas"])
     yield " ".join(f"{name} {count}" for name, count in sizes.items() if count > 1)

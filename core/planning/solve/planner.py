@@ -22,8 +22,8 @@ from core.planning.solve.layout import arrange, more_ranks, other_splits
 from core.planning.solve.matching import Matcher
 from core.planning.solve.negotiation import Demand, negotiate
 from core.planning.solve.notes import backend_notes, checkpoint_notes, idle_flags, unknown_names
-from core.planning.solve.shards import Share, Shares
-from core.planning.solve.speculation import wish_for
+from core.planning.solve.shards import Shard, Shards
+from core.planning.solve.speculation import requested_speculation
 from core.planning.solve.towers import choose_towers
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
@@ -44,7 +44,7 @@ def make_plan(
     draft: StoredModel | None,
     table: Table | None,
     matcher: Matcher,
-    shares: Shares,
+    shards: Shards,
 ) -> Outcome:
     """The last two remember their answers, for the next plan that differs by a flag."""
     registry, host, model = matcher.registry, matcher.host, stored.description
@@ -52,21 +52,21 @@ def make_plan(
     dtype = _dtype(settings, stored, device)
     made_at_load, format_problems = _made_at_load(settings, stored, registry)
     if absent := uncacheable(model, registry):
-        others = (*stored.problems, *_unmet_wishes(settings, stored, None), *format_problems)
+        others = (*stored.problems, *_unmet_requests(settings, stored, None), *format_problems)
         return Outcome(None, (*absent, *others), registry.failures)
-    wish = wish_for(settings, draft, registry, device, dtype)
+    wish = requested_speculation(settings, draft, registry, device, dtype)
     ranks, draft = arrange(settings, host), wish.draft
 
-    def shares_under(layout: Layout) -> list[Share]:
+    def shards_under(layout: Layout) -> list[Shard]:
         dummy = settings.load_format == "dummy"
-        target = shares.of("target", stored, made_at_load, layout, dtype, dummy)
-        return [target, shares.of("draft", draft, None, layout, dtype, dummy)] if draft else [target]
+        target = shards.of("target", stored, made_at_load, layout, dtype, dummy)
+        return [target, shards.of("draft", draft, None, layout, dtype, dummy)] if draft else [target]
 
-    held = shares_under(ranks.layout)
+    held = shards_under(ranks.layout)
     served, weights, model = [each.served for each in held], [each.weights for each in held], held[0].served.model
     unsplittable = [_cannot_split(settings, each) for each in held if each.faults][:1]
     # That no backend takes the shapes of a split that cannot be made would be no second cause.
-    shapes = shares_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else held
+    shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else held
     demands = alternatives([each.served for each in shapes], wish.need, device, dtype, settings, registry)
     stack = negotiate(demands, settings, matcher)
 
@@ -93,7 +93,7 @@ def make_plan(
         more_ranks=more_ranks(settings, host),
         prefill_graphs=graphs.prefill,
     )
-    problems = (*stored.problems, *_unmet_wishes(settings, stored, draft), *format_problems, *wish.problems)
+    problems = (*stored.problems, *_unmet_requests(settings, stored, draft), *format_problems, *wish.problems)
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
     problems += (*table.problems_on(host.device),) if table else ()
     notes = [*registry.failures, *host.notes, *checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
@@ -142,9 +142,9 @@ def make_plan(
     return Outcome(plan, (), tuple(notes), stack.demands)
 
 
-def _cannot_split(settings: Settings, share: Share) -> Problem:
-    lead, faults = f"--tp-size {settings.tp_size} cannot split the {share.served.role}:", list(share.faults)
-    edits = other_splits(settings, of_experts=all(share.faults.values()))
+def _cannot_split(settings: Settings, shard: Shard) -> Problem:
+    lead, faults = f"--tp-size {settings.tp_size} cannot split the {shard.served.role}:", list(shard.faults)
+    edits = other_splits(settings, of_experts=all(shard.faults.values()))
     return Problem(f"{lead} {'; '.join(faults)}", edits, ("", lead, *faults))
 
 
@@ -190,7 +190,7 @@ def _made_at_load(
     return None, [Problem(message + hint, (*meant, Edit.drop("quantization")))]
 
 
-def _unmet_wishes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
+def _unmet_requests(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
     if stored.description.overflows_float16:
         for name in ("dtype", "kv_cache_dtype"):
             if getattr(settings, name) in ("half", "float16"):

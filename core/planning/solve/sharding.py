@@ -17,20 +17,20 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
     ways = layout.attention_tp
 
     def experts(matrix: Matrix) -> Matrix:
-        return replace(_cut(matrix, layout.experts_tp), experts=_share(matrix.experts, layout.ep))
+        return replace(_sharded(matrix, layout.experts_tp), experts=_shard_size(matrix.experts, layout.ep))
 
     def attention(site: AttentionSite) -> AttentionSite:
-        return replace(site, heads=_share(site.heads, ways), kv_heads=_share(site.kv_heads, ways))
+        return replace(site, heads=_shard_size(site.heads, ways), kv_heads=_shard_size(site.kv_heads, ways))
 
     def tensor(whole: PlainTensor) -> PlainTensor:
-        if not whole.cut or ways == 1:
+        if not whole.sharded or ways == 1:
             return whole
         rows, *rest = whole.shape
-        return replace(whole, shape=(_share(rows, ways), *rest), starts=_starts(rows, ways, ways))
+        return replace(whole, shape=(_shard_size(rows, ways), *rest), starts=_starts(rows, ways, ways))
 
     return replace(
         model,
-        linears=tuple(replace(site, matrix=_cut(site.matrix, ways)) for site in model.linears),
+        linears=tuple(replace(site, matrix=_sharded(site.matrix, ways)) for site in model.linears),
         experts=tuple(replace(site, gate_up=experts(site.gate_up), down=experts(site.down)) for site in model.experts),
         attentions=tuple(map(attention, model.attentions)),
         tensors={name: tensor(each) for name, each in model.tensors.items()},
@@ -61,11 +61,11 @@ def split_faults(model: ModelDescription, formats: Mapping[str, WeightFormat], l
 
 def _matrix_faults(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
     for matrix in site.matrices:
-        for part in matrix.parts if matrix.cut else ():
-            axis = 0 if matrix.cut == "rows" else 1
+        for part in matrix.parts if matrix.parallel else ():
+            axis = 0 if matrix.parallel == "column" else 1
             size, pieces = (matrix.columns, ways) if axis else (part.rows // part.folds, _pieces(part, ways))
             block = max(spec.block[axis] for spec in stored.tensors) or 1
-            subject = f"the {size} {matrix.cut} of {part.module(0)}"
+            subject = f"the {size} {'input' if axis else 'output'} features of {part.module(0)}"
             if size % pieces:
                 yield f"{subject} do not divide among {pieces} ranks"
             elif pieces > 1 and axis and stored.scattered_columns:
@@ -74,7 +74,7 @@ def _matrix_faults(site: WeightedSite, stored: WeightFormat, ways: int) -> Itera
                 yield f"{subject} give each of {pieces} ranks {each}, which cuts {stored.name}'s scale block of {block}"
 
 
-def _share(total: int, ways: int) -> int:
+def _shard_size(total: int, ways: int) -> int:
     return -(-total // ways)
 
 
@@ -85,17 +85,19 @@ def _pieces(part: Part, ways: int) -> int:
 @lru_cache(maxsize=256)  # Every layer asks the same.
 def _starts(total: int, pieces: int, ways: int, offset: int = 0) -> tuple[int, ...]:
     """Where they do not come out even, the last shares overlap, so that none needs padding."""
-    share = _share(total, pieces)
-    return tuple(offset + min(rank * pieces // ways * share, total - share) for rank in range(ways))
+    size = _shard_size(total, pieces)
+    return tuple(offset + min(rank * pieces // ways * size, total - size) for rank in range(ways))
 
 
-def _cut(matrix: Matrix, ways: int) -> Matrix:
-    if ways == 1 or matrix.cut is None:
+def _sharded(matrix: Matrix, ways: int) -> Matrix:
+    if ways == 1 or matrix.parallel is None:
         return matrix
-    if matrix.cut == "columns":
-        return replace(matrix, columns=_share(matrix.columns, ways), column_starts=_starts(matrix.columns, ways, ways))
+    if matrix.parallel == "row":
+        return replace(
+            matrix, columns=_shard_size(matrix.columns, ways), column_starts=_starts(matrix.columns, ways, ways)
+        )
     parts = [
-        Part(part.name, _share(rows, pieces), starts=_starts(rows, pieces, ways, fold * rows))
+        Part(part.name, _shard_size(rows, pieces), starts=_starts(rows, pieces, ways, fold * rows))
         for part in matrix.parts
         for rows, pieces in [(part.rows // part.folds, _pieces(part, ways))]
         for fold in range(part.folds)

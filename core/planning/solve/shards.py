@@ -12,16 +12,16 @@ from core.planning.solve.sharding import shard, split_faults
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class Shard:
     served: Served
     weights: WeightsPlan
     faults: Mapping[str, bool]
     """Why the layout cannot cut the model, and whether each lies in its experts."""
 
 
-class Shares:
+class Shards:
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], Share] = {}
+        self._known: dict[tuple[object, ...], Shard] = {}
 
     def of(
         self,
@@ -31,7 +31,7 @@ class Shares:
         layout: Layout,
         dtype: str,
         dummy: bool,
-    ) -> Share:
+    ) -> Shard:
         key = (
             role,
             stored,
@@ -57,5 +57,5 @@ class Shares:
                 size=weight_bytes(model, formats, dtype),
             )
             served = group_sites(role, model, weights.site_formats, layout.ep)
-            self._known[key] = Share(served, weights, split_faults(stored.description, formats, layout))
+            self._known[key] = Shard(served, weights, split_faults(stored.description, formats, layout))
         return self._known[key]

@@ -24,7 +24,9 @@ class Speculation:
     notes: tuple[str, ...] = ()
 
 
-def wish_for(settings: Settings, draft: StoredModel | None, registry: Registry, device: str, dtype: str) -> Speculation:
+def requested_speculation(
+    settings: Settings, draft: StoredModel | None, registry: Registry, device: str, dtype: str
+) -> Speculation:
     """`draft` is the one that the flag names, or else the target's own, if it has one."""
     if not settings.speculative_algorithm:
         return Speculation(notes=tuple(f"{flag(name)} has no effect without an algorithm" for name in _given(settings)))

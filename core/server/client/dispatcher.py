@@ -32,7 +32,7 @@ class _Open:
     generation: Generation
     job: Job
     name: str
-    place: int
+    dp_rank: int
     answered: bool = False
     """Its first token has come."""
 
@@ -67,7 +67,7 @@ class Dispatcher:
                     if isinstance(event, StepOutput):
                         self._deliver(event)
                     elif isinstance(event, Status):
-                        self.metrics.statuses[event.place] = event
+                        self.metrics.statuses[event.dp_rank] = event
                     elif isinstance(event, Flushed):
                         self._flushed.put_nowait(event)
         except CoreError as error:
@@ -126,9 +126,9 @@ class Dispatcher:
         commands: defaultdict[int, list[Command]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
             request = generation.request
-            place = self._router.place(request.prompt, request.cache_salt)
-            self._unfinished[request.id] = _Open(generation, job, name, place)
-            replica, group = divmod(place, self._layout.attention_dp)
+            dp_rank = self._router.route(request.prompt, request.cache_salt)
+            self._unfinished[request.id] = _Open(generation, job, name, dp_rank)
+            replica, group = divmod(dp_rank, self._layout.attention_dp)
             commands[replica].append(replace(request, group=group))
         self._jobs += 1
         try:
@@ -170,21 +170,21 @@ class Dispatcher:
             return [] if self._failure else answers
 
     def _deliver(self, step: StepOutput) -> None:
-        now, place, decodes, decoded = time.monotonic(), None, 0, 0
+        now, dp_rank, decodes, decoded = time.monotonic(), None, 0, 0
         for request_id in step.tokens.keys() | step.details.keys():
             if entry := self._unfinished.get(request_id):
-                place, tokens, details = entry.place, step.tokens.get(request_id, []), step.details.get(request_id)
+                dp_rank, tokens, details = entry.dp_rank, step.tokens.get(request_id, []), step.details.get(request_id)
                 if tokens and not (details and details.prefilled):
                     decodes, decoded = decodes + 1, decoded + len(tokens)
                 elif tokens and details and not entry.answered:
                     entry.answered = True
                     self.metrics.answered(entry.job.streaming, now - entry.job.arrived, details.queued_s)
                 self._advance(request_id, entry, tokens, details)
-        if place is not None:
+        if dp_rank is not None:
             # Whatever decodes in a step was in the step before, so one measurement serves them all.
             if decodes:
-                self.metrics.inter_token.add((now - self._last_steps[place]) * decodes / decoded, decoded)
-            self._last_steps[place] = now
+                self.metrics.inter_token.add((now - self._last_steps[dp_rank]) * decodes / decoded, decoded)
+            self._last_steps[dp_rank] = now
 
     def _advance(self, request_id: int, entry: _Open, tokens: list[int], details: Details | None) -> None:
         try:
@@ -218,8 +218,8 @@ class Dispatcher:
     def _forget(self, request_id: int, outcome: Outcome) -> int:
         """Returns where it ran."""
         entry = self._unfinished.pop(request_id)
-        self._router.release(entry.place)
+        self._router.release(entry.dp_rank)
         seconds = time.monotonic() - entry.job.arrived
         self.metrics.ended(entry.job.streaming, seconds, outcome, entry.generation.totals)
         request_log.ended(entry.name, outcome, seconds)
-        return entry.place
+        return entry.dp_rank

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from core.engine.worker.process import Assignment
 from core.errors import CoreError, ProbeError
-from core.messages import Alive, Command, Event, Failed, Meeting, addresses, probe_note
+from core.messages import Alive, Command, Event, Failed, Rendezvous, addresses, probe_note
 from core.plan import Plan
 from core.planning.inputs.host import usable_cores
 from core.server.addresses import loopback_interface
@@ -49,19 +49,19 @@ class EngineProcesses:
         self._silences: dict[int, float] = {}
         """Seconds, for each replica. Loading and compiling take as long as they take, so it is empty until then."""
 
-    def start(self, meeting: Meeting | None) -> None:
+    def start(self, rendezvous: Rendezvous | None) -> None:
         """Without a meeting of nodes, each replica's ranks meet in a file and talk over loopback."""
         layout, assignments = self._plan.layout, []
         first = self._plan.node.rank * layout.local_ranks
         for number in range(first, first + layout.local_ranks):
             replica, rank = divmod(number, layout.tp)
-            own = meeting or Meeting(file=f"{self._folder}/store{replica}", interface=loopback_interface())
+            own = rendezvous or Rendezvous(file=f"{self._folder}/store{replica}", interface=loopback_interface())
             own = replace(own, listener=None) if rank else own
             process = self._spawn(own.listener, quiet=number > first)
             self._processes["the engine process" if layout.ranks == 1 else f"rank {number}"] = process
             log_level = "warning" if number > first and self._log_level != "error" else self._log_level
             fields = {"folder": self._folder, "log_level": log_level}
-            assignments.append(Assignment(plan=self._plan, replica=replica, rank=rank, meeting=own, **fields))
+            assignments.append(Assignment(plan=self._plan, replica=replica, rank=rank, rendezvous=own, **fields))
         for process, assignment in zip(self._processes.values(), assignments, strict=True):
             assert process.stdin is not None
             with suppress(BrokenPipeError):  # It has died already, which `receive` reports.

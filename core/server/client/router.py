@@ -15,7 +15,7 @@ class Router:
         self._seen: OrderedDict[int, int] = OrderedDict()
         """From the hash of a prefix to where it last went."""
 
-    def place(self, prompt: Sequence[int], salt: str = "") -> int:
+    def route(self, prompt: Sequence[int], salt: str = "") -> int:
         """Where its longest known prefix went, unless that is much the busier."""
         powers = range(len(prompt).bit_length() if len(self._open) > 1 else 0)
         lengths = [2**power for power in powers if 2**power >= _SHORTEST_PREFIX]
@@ -31,5 +31,5 @@ class Router:
         self._open[chosen] += 1
         return chosen
 
-    def release(self, place: int) -> None:
-        self._open[place] -= 1
+    def release(self, dp_rank: int) -> None:
+        self._open[dp_rank] -= 1

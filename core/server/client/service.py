@@ -9,7 +9,7 @@ from fastapi import Request
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
 from core.plan import Plan
-from core.planning.explain.result import Verdict
+from core.planning.explain.result import PlanningResult
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
 from core.text.frontend import Frontend
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 class Service:
     """What the routes work with. It exists only once a request can be served."""
 
-    verdict: Verdict
+    planning: PlanningResult
     plan: Plan
     frontend: Frontend
     dispatcher: Dispatcher
@@ -39,7 +39,7 @@ class Service:
 
     @property
     def model_name(self) -> str:
-        return self.verdict.settings.served_model_name or self.verdict.settings.model_path
+        return self.planning.settings.served_model_name or self.planning.settings.model_path
 
     @property
     def guesses(self) -> int:

@@ -56,6 +56,6 @@ class Submission:
 
 
 def _input_size(prompt: Prompt, params: SamplingParams, grammar: str | None) -> int:
-    alternatives = 0 if params.prompt_logprobs_from is None else params.logprobs or 0
+    top_logprobs = 0 if params.prompt_logprobs_from is None else params.logprobs or 0
     texts = sum(map(len, params.stop)) + len(grammar or "")
-    return len(prompt.tokens) * (1 + alternatives) + len(params.logit_bias) + texts
+    return len(prompt.tokens) * (1 + top_logprobs) + len(params.logit_bias) + texts

@@ -13,7 +13,7 @@ import uvicorn
 
 from core.messages import Ready
 from core.plan import Plan
-from core.planning.explain.result import Verdict
+from core.planning.explain.result import PlanningResult
 from core.server.addresses import BACKLOG
 from core.server.client import request_log
 from core.server.client.dispatcher import SHUTTING_DOWN, Dispatcher
@@ -48,9 +48,9 @@ class _Server(uvicorn.Server):
 
 
 async def answer(
-    verdict: Verdict, plan: Plan, listener: socket.socket, engine: EngineProcesses, api_key: str | None
+    planning: PlanningResult, plan: Plan, listener: socket.socket, engine: EngineProcesses, api_key: str | None
 ) -> None:
-    loop, settings = asyncio.get_running_loop(), verdict.settings
+    loop, settings = asyncio.get_running_loop(), planning.settings
     request_log.enable(settings.log_requests)
     warn_if_unguarded(listener.getsockname()[0], api_key)
     dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
@@ -79,7 +79,7 @@ async def answer(
         loading = asyncio.to_thread(Frontend, plan, TextSettings.among(settings))
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
         gc.freeze()  # Otherwise a full collection walks all of transformers, and every stream waits for it.
-        service.set_result(Service(verdict, plan, frontend, dispatcher, kv_tokens, int(time.time())))
+        service.set_result(Service(planning, plan, frontend, dispatcher, kv_tokens, int(time.time())))
         logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
         report_later()
         engine.start_watchdog()

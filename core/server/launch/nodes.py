@@ -16,7 +16,7 @@ from typing import NoReturn, TypeVar
 import msgspec
 
 from core.errors import CoreError
-from core.messages import Meeting
+from core.messages import Rendezvous
 from core.plan import Plan
 from core.server.addresses import interface_with, listen
 from core.server.launch.agreement import differences, terms
@@ -93,7 +93,7 @@ class _Links:
         self._watchers: list[asyncio.Task[None]] = []
         self._failures: asyncio.Queue[CoreError] = asyncio.Queue()
 
-    async def meet(self) -> Meeting:
+    async def meet(self) -> Rendezvous:
         host, _, port = str(self._plan.node.address).rpartition(":")
         return await (self._join if self._plan.node.rank else self._gather)(host.strip("[]"), int(port))
 
@@ -112,7 +112,7 @@ class _Links:
         except CoreError as error:
             self._failures.put_nowait(error)
 
-    async def _gather(self, host: str, port: int) -> Meeting:
+    async def _gather(self, host: str, port: int) -> Rendezvous:
         count, timeout, ours = self._plan.layout.nodes, self._plan.node.timeout, terms(self._plan)
         complete, complaints = asyncio.Event(), []
 
@@ -148,9 +148,9 @@ class _Links:
         for link in self._links.values():
             link.send(Welcome(store_port))
         address = self._links[1].own_address
-        return Meeting(host=address, port=store_port, listener=store.detach(), interface=interface_with(address))
+        return Rendezvous(host=address, port=store_port, listener=store.detach(), interface=interface_with(address))
 
-    async def _join(self, host: str, port: int) -> Meeting:
+    async def _join(self, host: str, port: int) -> Rendezvous:
         timeout = self._plan.node.timeout
         logger.info("Joining node 0 at %s:%d", host, port)
         try:
@@ -161,7 +161,7 @@ class _Links:
         if not isinstance(welcome := await link.receive("node 0"), Welcome):
             raise CoreError("what answers for node 0 is not core")
         self._watchers.append(asyncio.create_task(self._watch(0)))
-        return Meeting(host=host, port=welcome.store_port, interface=interface_with(link.own_address))
+        return Rendezvous(host=host, port=welcome.store_port, interface=interface_with(link.own_address))
 
 
 class Nodes:
@@ -173,7 +173,7 @@ class Nodes:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    async def meet(self) -> Meeting | None:
+    async def meet(self) -> Rendezvous | None:
         """Returns once every node has come with the same Plan. One node by itself has no meeting."""
         return None if self._alone else await self._on_thread(self._links.meet())
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 
 from core.plan import Plan
-from core.planning.explain.result import Verdict
+from core.planning.explain.result import PlanningResult
 from core.server.client.engine_process import EngineProcesses
 from core.server.launch.nodes import StoppedError, linked
 
@@ -21,8 +21,8 @@ async def with_ranks(plan: Plan, engine: EngineProcesses, work: Callable[[], Awa
     async with linked(plan) as nodes:
 
         async def start_and_work() -> None:
-            if meeting := await nodes.meet():  # A node by itself has started them already.
-                engine.start(meeting)
+            if rendezvous := await nodes.meet():  # A node by itself has started them already.
+                engine.start(rendezvous)
             await work()
 
         tasks = [asyncio.create_task(start_and_work()), asyncio.create_task(nodes.watch())]
@@ -41,13 +41,13 @@ def until_a_signal(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
     return task
 
 
-async def keep_ranks(verdict: Verdict, plan: Plan, engine: EngineProcesses) -> None:
+async def keep_ranks(planning: PlanningResult, plan: Plan, engine: EngineProcesses) -> None:
     loop = asyncio.get_running_loop()
 
     def outlast_drain() -> None:
         """An orchestrator signals all nodes at once, and node 0's open requests need these ranks."""
         loop.add_signal_handler(signal.SIGTERM, keeping.cancel)  # A second one does not wait.
-        loop.call_later(verdict.settings.drain_timeout + SHUTDOWN_GRACE_S, keeping.cancel)
+        loop.call_later(planning.settings.drain_timeout + SHUTDOWN_GRACE_S, keeping.cancel)
         logger.info("Stopping once node 0 has, or after --drain-timeout")
 
     async def watch() -> None:

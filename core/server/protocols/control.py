@@ -72,7 +72,7 @@ async def model(request: Request, name: str) -> Response:
 @router.get("/get_model_info", include_in_schema=False)
 async def model_info(request: Request) -> Response:
     service = service_of(request)
-    settings, config = service.verdict.settings, service.plan.model.config
+    settings, config = service.planning.settings, service.plan.model.config
     inputs = {tower.kind for tower in service.plan.towers}
     return json_response(
         {
@@ -110,8 +110,8 @@ async def server_info(request: Request) -> Response:
     state, total = dict(resolved), service.dispatcher.metrics.total
     if service.guesses and total.decodes:
         state["avg_spec_accept_length"] = total.decoded_tokens / total.decodes
-    about = {"version": __version__, "internal_states": [state], "plan": to_json(service.verdict)}
-    return json_response(msgspec.to_builtins(service.verdict.settings) | resolved | about)
+    about = {"version": __version__, "internal_states": [state], "plan": to_json(service.planning)}
+    return json_response(msgspec.to_builtins(service.planning.settings) | resolved | about)
 
 
 @router.get("/flush_cache")
@@ -167,6 +167,6 @@ def _model_card(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.started,
         "owned_by": "core",
-        "root": service.verdict.settings.model_path,
+        "root": service.planning.settings.model_path,
         "max_model_len": service.plan.context_length,
     }

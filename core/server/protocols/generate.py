@@ -76,7 +76,7 @@ class _Reply:
 
     def __init__(self, name: str, body: GenerateBody, service: Service) -> None:
         self._guesses = service.guesses
-        self._incremental = service.verdict.settings.incremental_streaming_output
+        self._incremental = service.planning.settings.incremental_streaming_output
         self._name = name
         self._body = body
         self._tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
@@ -168,7 +168,7 @@ def _for_each(value: Any, prompts: int, param: str) -> list[Any]:
 
 
 def _acceptance(output: Output, guesses: int) -> dict[str, float]:
-    steps, accepted = output.decode_steps, output.accepted_guesses
+    steps, accepted = output.decode_steps, output.accepted_draft_tokens
     return {
         "spec_verify_ct": steps,
         "spec_num_proposed_drafts": steps * guesses,

@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from core.api import DraftModel, Guesses, Requests, SpeculativeNeed
+from core.api import DecodeBatch, DraftModel, DraftTokens, SpeculativeNeed
 
 
-def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: Requests, features: Tensor) -> Guesses:
-    features = features[:, None]
-    tokens = [draft.target_tokens(_argmax(draft.logits(features)))]
+def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, hidden_states: Tensor) -> DraftTokens:
+    hidden_states = hidden_states[:, None]
+    tokens = [draft.target_tokens(_argmax(draft.logits(hidden_states)))]
     for step in range(need.draft_tokens - 2):
-        features = draft.extend(requests, tokens[-1], features, offset=step)
-        tokens.append(draft.target_tokens(_argmax(draft.logits(features))))
-    return Guesses(torch.cat(tokens, dim=1), parents=None)
+        hidden_states = draft.extend(requests, tokens[-1], hidden_states, offset=step)
+        tokens.append(draft.target_tokens(_argmax(draft.logits(hidden_states))))
+    return DraftTokens(torch.cat(tokens, dim=1), parents=None)
 
 
 def _argmax(logits: Tensor) -> Tensor:
@@ -25,20 +25,20 @@ def _argmax(logits: Tensor) -> Tensor:
     return torch.add(places.gather(-1, best), best, alpha=width)[..., 0]
 
 
-def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: Requests, features: Tensor) -> Guesses:
+def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, hidden_states: Tensor) -> DraftTokens:
     """A beam search. Of all the candidates that it meets, those with the likeliest paths become the guesses."""
-    k, count = need.top_k, len(features)
-    features, beam_scores = features[:, None], features.new_zeros((count, 1), dtype=torch.float32)
+    k, count = need.top_k, len(hidden_states)
+    hidden_states, beam_scores = hidden_states[:, None], hidden_states.new_zeros((count, 1), dtype=torch.float32)
     # Candidates are numbered from 1 in the order that they are met; 0 is the root.
     beam = torch.zeros_like(beam_scores, dtype=torch.int64)
-    visible = torch.zeros((count, 1, 0), dtype=torch.bool, device=features.device)
-    itself = torch.eye(k, dtype=torch.bool, device=features.device).expand(count, k, k)
+    visible = torch.zeros((count, 1, 0), dtype=torch.bool, device=hidden_states.device)
+    itself = torch.eye(k, dtype=torch.bool, device=hidden_states.device).expand(count, k, k)
     tokens: list[Tensor] = []
     scores: list[Tensor] = []
     parents: list[Tensor] = []
     for step in range(need.depth - 1):
         first = 1 + sum(each.shape[1] for each in tokens)
-        best = draft.logits(features).log_softmax(dim=-1, dtype=torch.float32).topk(k)
+        best = draft.logits(hidden_states).log_softmax(dim=-1, dtype=torch.float32).topk(k)
         tokens.append(draft.target_tokens(best.indices.flatten(1)))
         # A NaN would sort a child ahead of its parent.
         scores.append((beam_scores[:, :, None] + best.values.nan_to_num(nan=-1e9)).flatten(1))
@@ -47,13 +47,13 @@ def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: Requests, feat
             beam_scores, chosen = scores[-1].topk(k)
             beam, origins = first + chosen, chosen[:, :, None] // k
             visible = torch.cat([visible.gather(1, origins.expand(-1, -1, step * k)), itself], dim=2)
-            features = features.take_along_dim(origins, dim=1)
-            features = draft.extend(requests, tokens[-1].gather(1, chosen), features, step * k, visible)
+            hidden_states = hidden_states.take_along_dim(origins, dim=1)
+            hidden_states = draft.extend(requests, tokens[-1].gather(1, chosen), hidden_states, step * k, visible)
     return _likeliest(need.draft_tokens - 1, *(torch.cat(each, dim=1) for each in (tokens, scores, parents)))
 
 
-def _likeliest(count: int, tokens: Tensor, scores: Tensor, parents: Tensor) -> Guesses:
+def _likeliest(count: int, tokens: Tensor, scores: Tensor, parents: Tensor) -> DraftTokens:
     """No child outscores its parent, and a stable sort keeps the parent first in a tie. So these form a tree."""
     kept = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort(dim=1).values
     nodes = (kept[:, None] < parents.gather(1, kept)[:, :, None]).sum(dim=2, dtype=torch.int32)
-    return Guesses(tokens.gather(1, kept), nodes)
+    return DraftTokens(tokens.gather(1, kept), nodes)

@@ -3,7 +3,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, Chunks, DraftModel, Guesses, Requests, SpeculativeNeed, SpeculativeWorker, Verified
+from core.api import (
+    BuildContext,
+    DecodeBatch,
+    DraftModel,
+    DraftTokens,
+    PrefillBatch,
+    SpeculativeNeed,
+    SpeculativeWorker,
+    VerifyResult,
+)
 from core_spec_eagle.growth import grow_chain, grow_tree
 
 
@@ -18,27 +27,27 @@ class EagleWorker(SpeculativeWorker):
         self._inputs = self._latest.new_zeros((len(self._latest), need.depth, draft.width))
         """By row, the target's projected features that went with each token of the latest step, for `correct`."""
 
-    def after_prefill(self, chunks: Chunks) -> None:
-        inputs = self._draft.project(chunks.features)
+    def after_prefill(self, chunks: PrefillBatch) -> None:
+        inputs = self._draft.project(chunks.hidden_states)
         self._inputs[chunks.last_rows, 0] = inputs[chunks.last_indices]
-        features = self._draft.prefill(chunks, inputs)
-        self._latest[chunks.last_rows] = features[chunks.last_indices]
+        hidden_states = self._draft.prefill(chunks, inputs)
+        self._latest[chunks.last_rows] = hidden_states[chunks.last_indices]
 
-    def propose(self, requests: Requests) -> Guesses:
+    def propose(self, requests: DecodeBatch) -> DraftTokens:
         grow = grow_chain if self._need.top_k == 1 else grow_tree
         return grow(self._need, self._draft, requests, self._latest.index_select(0, requests.rows))
 
-    def after_verify(self, requests: Requests, verified: Verified) -> None:
+    def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
         # The guesses that held were cached with the draft's own features, so they are run again.
-        self._inputs[requests.rows] = inputs = self._draft.project(verified.features)
-        features = self._draft.extend(requests, verified.tokens, inputs, offset=0)
+        self._inputs[requests.rows] = inputs = self._draft.project(verified.hidden_states)
+        hidden_states = self._draft.extend(requests, verified.tokens, inputs, offset=0)
         last = verified.counts[:, None, None].long() - 1
-        self._latest[requests.rows] = features.take_along_dim(last, dim=1)[:, 0]
+        self._latest[requests.rows] = hidden_states.take_along_dim(last, dim=1)[:, 0]
 
-    def correct(self, requests: Requests, counts: Tensor) -> None:
+    def correct(self, requests: DecodeBatch, counts: Tensor) -> None:
         # Only the last cached position saw a wrong token. Repeats pad the pass to the shape that `after_verify` runs,
         # since the draft of a tree has no kernel for single tokens.
         tokens = requests.last_tokens[:, None].repeat(1, self._need.depth)
         inputs = self._inputs[requests.rows, counts - 1][:, None].repeat(1, self._need.depth, 1)
-        features = self._draft.extend(replace(requests, lengths=requests.lengths - 1), tokens, inputs, offset=0)
-        self._latest[requests.rows] = features[:, 0]
+        hidden_states = self._draft.extend(replace(requests, lengths=requests.lengths - 1), tokens, inputs, offset=0)
+        self._latest[requests.rows] = hidden_states[:, 0]

@@ -10,7 +10,7 @@ from core import Engine
 from core.engine.runner import piecewise
 from core.kernel_checks.graphs import Recording
 from core.plan import Plan
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DENSE, write_model
@@ -66,7 +66,7 @@ def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, re
 def test_only_light_layers_have_graphs_for_whole_chunks_and_none_pads_much(hidden, longest, tmp_path):
     folder = write_model(tmp_path, DENSE | {"hidden_size": hidden, "intermediate_size": 3 * hidden})
     settings = make_settings({"model_path": str(folder), "gpu": "h200"}, {})
-    counts = judge(settings, discover(), to_serve=False).plan.graph_token_counts
+    counts = run_planner(settings, discover(), to_serve=False).plan.graph_token_counts
     assert counts[-1] == longest and all(0 < after - size <= max(64, size // 8) for size, after in pairwise(counts))
 
 

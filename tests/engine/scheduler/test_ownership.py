@@ -13,7 +13,7 @@ from hypothesis.stateful import run_state_machine_as_test as run
 from core.engine.cache.free_list import NULL_PAGE
 from core.engine.cache.page_pool import PagePool
 from core.engine.cache.prefix_cache import PrefixCache
-from core.engine.cache.swa_pool import TwinPool
+from core.engine.cache.swa_pool import SWAPool
 from core.engine.scheduler.scheduler import Scheduler
 from tests.support.simulation import CONTEXT, PAGE, POISON, ROWS, STOP, Device, alone, make_plan, make_request
 
@@ -128,13 +128,13 @@ class Serving(RuleBasedStateMachine):
     @invariant()
     def each_page_has_one_owner(self):
         pool, table = self.scheduler.pool, self.scheduler._table
-        users = Counter(node for each in self.seated for node in path_of(each.lease.node))
+        users = Counter(node for each in self.seated for node in path_of(each.prefix_lock.node))
         idle = list(pool._cache._idle)
         owned = listed(pool.free) + [page for node in [*users, *idle] for page in node.pages]
         for each in self.seated:
-            leased = [page for node in path_of(each.lease.node) for page in node.pages]
-            assert table.pages(each.row)[: each.lease.shared].tolist() == leased
-            owned += table.pages(each.row)[each.lease.shared :].tolist()
+            leased = [page for node in path_of(each.prefix_lock.node) for page in node.pages]
+            assert table.pages(each.row)[: each.prefix_lock.shared].tolist() == leased
+            owned += table.pages(each.row)[each.prefix_lock.shared :].tolist()
             self.seen["rescue"] += each.sequence.suspect and POISON not in each.sequence.request.prompt
         assert sorted(owned) == list(range(1, self.pages + 1)), "a page has no owner, or two"
         assert all(node.users == users[node] for node in [*users, *idle]), "a node has miscounted its users"
@@ -146,14 +146,14 @@ class Serving(RuleBasedStateMachine):
 
     def each_sliding_page_has_one_owner(self):
         windows, table = self.scheduler.windows, self.scheduler._table
-        twins, rows = windows.pool, [each.row for each in self.seated]
+        swa_pages, rows = windows.pool, [each.row for each in self.seated]
         users = Counter(p for row in rows for p in table.page_table[row, windows._starts[row] : windows._stops[row]])
-        twinned = (twins._twins != NULL_PAGE).nonzero()[0].tolist()
-        assert sorted([*users, *twins._idle]) == twinned, "a twin is neither held nor idle, or both"
-        owned = listed(twins.free) + twins._twins[twinned].tolist()
+        has_swa_page = (swa_pages._swa_pages != NULL_PAGE).nonzero()[0].tolist()
+        assert sorted([*users, *swa_pages._idle]) == has_swa_page, "a twin is neither held nor idle, or both"
+        owned = listed(swa_pages.free) + swa_pages._swa_pages[has_swa_page].tolist()
         assert sorted(owned) == list(range(1, self.twin_pages + 1)), "a sliding page has no owner, or two"
-        assert twins._users.tolist() == [users[page] for page in range(self.pages + 1)]
-        assert set(twinned).isdisjoint(listed(self.scheduler.pool.free))
+        assert swa_pages._users.tolist() == [users[page] for page in range(self.pages + 1)]
+        assert set(has_swa_page).isdisjoint(listed(self.scheduler.pool.free))
         self.seen["sliding"] += any(windows._starts[rows])
 
     def drain(self):
@@ -195,9 +195,9 @@ def losing_copies(extend):
 
 
 def freeing_cached_pages_too(release):
-    def planted(pool, lease, tokens, pages):
-        release(pool, lease, tokens, pages)
-        if lease.shared and pool.free.count < pool.pages:
+    def planted(pool, prefix_lock, tokens, pages):
+        release(pool, prefix_lock, tokens, pages)
+        if prefix_lock.shared and pool.free.count < pool.pages:
             pool.free.put(pages[:1])
 
     return planted
@@ -205,7 +205,7 @@ def freeing_cached_pages_too(release):
 
 def losing_a_twin(forget):
     def planted(pool, pages):
-        pool._twins[pages[1:2]] = NULL_PAGE
+        pool._swa_pages[pages[1:2]] = NULL_PAGE
         forget(pool, pages)
 
     return planted
@@ -221,7 +221,7 @@ def doing_nothing(_):
         (PagePool, "_extend", losing_copies, "no owner, or two"),
         (PagePool, "release", freeing_cached_pages_too, "no owner, or two"),
         (PrefixCache, "release", doing_nothing, "no owner, or two|miscounted"),
-        (TwinPool, "forget", losing_a_twin, "twin is neither|sliding page has no owner"),
+        (SWAPool, "forget", losing_a_twin, "twin is neither|sliding page has no owner"),
     ],
 )
 def test_it_catches_a_planted_fault(owner, method, plant, complaint, monkeypatch):

@@ -60,9 +60,9 @@ def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
     assert (reused > 0) == prefix_cache
     assert sorted(everything := scheduler.pool.allocate(scheduler.pool.available)) == list(range(1, pages + 1))
     if sliding_ratio:
-        twins, count = scheduler.windows.pool, plan.kv.group_pages(pages)[1]
-        assert twins.available == count
-        assert sorted(twins.create(everything[:count])) == list(range(1, count + 1))
+        swa_pages, count = scheduler.windows.pool, plan.kv.group_pages(pages)[1]
+        assert swa_pages.available == count
+        assert sorted(swa_pages.create(everything[:count])) == list(range(1, count + 1))
 
 
 def test_a_prefix_is_reused_as_far_as_its_window_survives_and_is_mended_by_computing_it_again():
@@ -108,7 +108,7 @@ def test_a_prefix_is_shared_only_under_one_salt_even_within_a_step():
     while step := scheduler.schedule():
         details |= scheduler.commit(device.run(step), NO_FAULTS).details
     assert [details[number].cached_tokens for number in range(6)] == [0, 0, 0, 4, 4, 0]
-    status = scheduler.status(place=0, held=0)
+    status = scheduler.status(dp_rank=0, held=0)
     assert (status.prompt_tokens, status.cached_tokens, status.generated_tokens, status.decodes) == (30, 8, 6, 0)
 
 
@@ -130,14 +130,14 @@ def test_nan_leaves_the_prefix_cache_with_the_first_request_that_it_reaches(aban
 
 def test_a_request_that_does_not_fit_is_not_tried_again_until_pages_are_released(monkeypatch):
     scheduler, device = Scheduler(make_plan(), 10), Device(make_plan(), 10, random.Random(0))
-    monkeypatch.setattr(scheduler.pool, "lease", lease := Mock(wraps=scheduler.pool.lease))
+    monkeypatch.setattr(scheduler.pool, "prefix_lock", prefix_lock := Mock(wraps=scheduler.pool.prefix_lock))
     scheduler.add(make_request(0, [1] * 8, 30))
     scheduler.add(make_request(1, [2] * 36, 1))
     loads = []
     while step := scheduler.schedule():
-        loads.append(scheduler.status(place=0, held=0))
+        loads.append(scheduler.status(dp_rank=0, held=0))
         scheduler.commit(device.run(step), NO_FAULTS)
-    assert scheduler.idle and lease.call_count == 3
+    assert scheduler.idle and prefix_lock.call_count == 3
     assert [(each.running, each.queued, each.used_tokens) for each in loads[:2]] == [(1, 1, 8), (1, 1, 12)]
 
 
@@ -156,10 +156,10 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end(
     old, recent = np.arange(6, dtype=np.int32), np.arange(10, 16, dtype=np.int32)
 
     def use(tokens):
-        lease, cached = pool.lease(tokens)
-        pool.release(lease, tokens, np.append(cached, pool.allocate(3 - len(cached))))
+        prefix_lock, cached = pool.prefix_lock(tokens)
+        pool.release(prefix_lock, tokens, np.append(cached, pool.allocate(3 - len(cached))))
 
     for tokens in (recent, old, recent):
         use(tokens)
     pool.allocate(2)
-    assert [len(pool.lease(tokens)[1]) for tokens in (old, recent)] == [1, 3]
+    assert [len(pool.prefix_lock(tokens)[1]) for tokens in (old, recent)] == [1, 3]

@@ -19,7 +19,7 @@ def p_value(pair, shape):
     engine = pair.engine(**shape, max_running_requests=128)
     params = [SamplingParams(max_tokens=3, temperature=TEMPERATURE, ignore_eos=True, seed=n) for n in range(SAMPLES)]
     outputs = engine.generate([PROMPT] * SAMPLES, params)
-    assert sum(output.accepted_guesses for output in outputs) > SAMPLES / 50
+    assert sum(output.accepted_draft_tokens for output in outputs) > SAMPLES / 50
     seen = Counter(tuple(output.token_ids[1:]) for output in outputs)
 
     texts = torch.tensor([[*PROMPT, *ending] for ending in product(range(VOCAB), repeat=3)])

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from core import embedded
-from core.engine.speculation.speculative_step import Cycle
+from core.engine.speculation.speculative_step import SpeculativeStep
 from tests.support.drafts import CHAIN, PAIRS, TREE, prompt
 from tests.support.oracle import assert_matches, greedy
 
@@ -33,7 +33,7 @@ class AsIfCapturing(TorchDispatchMode):
     ],
 )
 def test_a_cycle_could_be_captured_and_matches_transformers(name, shape, pair, monkeypatch):
-    build, run = embedded.build, Cycle.__call__
+    build, run = embedded.build, SpeculativeStep.__call__
 
     def build_as_on_a_gpu(plan):
         factory = "core.backends.triton.attention.factory:make_kernel"
@@ -50,7 +50,7 @@ def test_a_cycle_could_be_captured_and_matches_transformers(name, shape, pair, m
             return run(self, rows)
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
-    monkeypatch.setattr(Cycle, "__call__", captured)
+    monkeypatch.setattr(SpeculativeStep, "__call__", captured)
     engine = pair(name).engine(**shape, device="auto", dtype="float32", max_total_tokens=256, disable_cuda_graph=True)
     (output,) = engine.generate([prompt(3)], greedy(4))
     assert_matches(pair(name).target, prompt(3), output)
@@ -67,4 +67,4 @@ def test_under_graphs_with_padding_it_matches_transformers(name, shape, pair):
     outputs = engine.generate(prompts, [greedy(9 + 3 * n) for n in range(11)])
     for each, output in zip(prompts, outputs, strict=True):
         assert_matches(pair(name).target, each, output)
-    assert any(output.accepted_guesses for output in outputs)
+    assert any(output.accepted_draft_tokens for output in outputs)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from core import Engine
-from core.api import Requests, SpeculativeNeed
+from core.api import DecodeBatch, SpeculativeNeed
 from core.backends.ngram.worker import PromptLookup
 from tests.support.kernels import DEVICE, context
 from tests.support.oracle import SMOLLM2, greedy
@@ -16,7 +16,7 @@ def guesses(text, steps, top_k=1):
     worker.admit(3, torch.full_like(tokens, ord("?")).repeat(2))  # The row's last tenant.
     worker.admit(3, tokens)
     row, length = torch.tensor([[3], [len(text) - 1]], dtype=torch.int32, device=DEVICE)
-    proposed = bytes(worker.propose(Requests(row, length, tokens[-1:])).tokens[0].tolist()).decode()
+    proposed = bytes(worker.propose(DecodeBatch(row, length, tokens[-1:])).tokens[0].tolist()).decode()
     return [proposed[branch::top_k] for branch in range(top_k)]
 
 

@@ -24,7 +24,7 @@ def test_greedy_output_is_transformers_when_chunked_cached_and_preempted(name, s
     for each, output in zip(prompts, outputs, strict=True):
         assert_matches(pair(name).target, each, output)
     assert [len(output.token_ids) for output in outputs] == [30, 41, 30, 30]
-    for happened in ("preemptions", "cached_tokens", "accepted_guesses"):
+    for happened in ("preemptions", "cached_tokens", "accepted_draft_tokens"):
         assert any(getattr(output, happened) for output in outputs), happened
 
 
@@ -48,15 +48,15 @@ def test_a_seed_gives_the_same_text_with_and_without_it_under_penalties_filters_
     guessed = pair(name).engine(**SHAPES[shape], context_length=64).generate(prompts, params)
     plain = pair(name).engine(speculative_algorithm=None, context_length=64).generate(prompts, params)
     assert [(o.token_ids, o.finish_reason) for o in guessed] == [(o.token_ids, o.finish_reason) for o in plain]
-    assert all(output.completion_tokens == 1 + output.decode_steps + output.accepted_guesses for output in guessed)
-    assert sum(output.accepted_guesses for output in guessed) > 10
+    assert all(output.completion_tokens == 1 + output.decode_steps + output.accepted_draft_tokens for output in guessed)
+    assert sum(output.accepted_draft_tokens for output in guessed) > 10
 
 
 def test_a_chain_is_verified_through_a_sliding_window(tmp_path):
     windowed = ngram(tmp_path, "mistral")
     (output,) = windowed.engine(**CHAIN).generate([prompt(20)], greedy(30))
     assert_matches(windowed.target, prompt(20), output)
-    assert output.accepted_guesses
+    assert output.accepted_draft_tokens
 
 
 @every_shape

@@ -14,7 +14,7 @@ from core.engine.worker.probe import Prober
 from core.engine.worker.probe_cases import all_probes
 from core.errors import CoreError, ProbeError
 from core.plan import Tuned
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model
@@ -56,7 +56,7 @@ def greedy_kernel(need, context):
 
 
 def planned(folder, **flags):
-    return judge(make_settings({"model_path": str(folder), **flags}, {}), discover(), to_serve=False).plan
+    return run_planner(make_settings({"model_path": str(folder), **flags}, {}), discover(), to_serve=False).plan
 
 
 @pytest.fixture(scope="module")

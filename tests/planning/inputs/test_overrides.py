@@ -7,7 +7,7 @@ import pytest
 
 from core.checkpoint.config import Config
 from core.models.rope import read_rope
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import SMALL
@@ -24,7 +24,7 @@ GEMMA = {
 
 def rope_of(folder, overrides):
     settings = make_settings({"model_path": str(folder), "gpu": "h100", "json_model_override_args": overrides}, {})
-    return read_rope(Config(judge(settings, REGISTRY, to_serve=False).plan.model.config), 16)
+    return read_rope(Config(run_planner(settings, REGISTRY, to_serve=False).plan.model.config), 16)
 
 
 @pytest.mark.parametrize("saved", [OLD, NEW], ids=["old", "new"])

@@ -26,7 +26,7 @@ from core.api import (
 )
 from core.cli import backends
 from core.planning import settings
-from core.planning.explain import result as verdict
+from core.planning.explain import result as result
 from core.planning.inputs import versions
 from core.planning.inputs.registry import CORE_DISTRIBUTION, GROUP, collect
 from core.planning.inputs.released import FIRST_NAMES
@@ -204,9 +204,9 @@ def expect_after(install, core, plan, model, tmp_path, monkeypatch):
         arguments = model(DENSE | FP8), "--gpu h100"
         saved = plan(*arguments).json
         (path := tmp_path / "plan.json").write_text(json.dumps(saved | {"bindings": edit_saved(saved["bindings"])}))
-        record_of = verdict.record_of
+        record_of = result.record_of
         monkeypatch.setattr(
-            verdict, "record_of", lambda *given: (now := record_of(*given)) | {"bindings": grow(now["bindings"])}
+            result, "record_of", lambda *given: (now := record_of(*given)) | {"bindings": grow(now["bindings"])}
         )
         return plan(*arguments, "--expect", path)
 

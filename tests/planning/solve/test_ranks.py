@@ -2,7 +2,7 @@ import pytest
 
 from core import Engine
 from core.errors import UsageError
-from core.planning.explain.result import judge
+from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, SPARSE
@@ -63,7 +63,7 @@ def test_both_spellings_of_attention_groups_may_be_given(plan, model):
 
 def test_ranks_that_share_a_gpu_cannot_each_take_all_of_it(model):
     flags = {"gpu": "h200", "tp_size": 2, "dist_backend": "gloo", "gpu_id_step": 0}
-    plan = judge(make_settings({"model_path": str(model(DENSE))} | flags, {}), discover(), to_serve=False).plan
+    plan = run_planner(make_settings({"model_path": str(model(DENSE))} | flags, {}), discover(), to_serve=False).plan
     assert 2 * (plan.memory.weights + plan.kv.max_tokens * plan.kv.bytes_per_token) < 141e9
 
 

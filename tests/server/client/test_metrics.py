@@ -7,8 +7,8 @@ from core.messages import Status
 from core.server.client import metrics
 
 
-def status(place, **counts):
-    return Status(**dict.fromkeys(Status.__struct_fields__, 0) | counts | {"place": place})
+def status(dp_rank, **counts):
+    return Status(**dict.fromkeys(Status.__struct_fields__, 0) | counts | {"dp_rank": dp_rank})
 
 
 def test_the_load_is_logged_for_each_interval_with_work_in_it(caplog, monkeypatch):
@@ -18,8 +18,8 @@ def test_the_load_is_logged_for_each_interval_with_work_in_it(caplog, monkeypatc
     now = 0
     tracked = metrics.Metrics()
     work = {"prompt_tokens": 400, "cached_tokens": 100, "generated_tokens": 50, "decodes": 20, "decoded_tokens": 45}
-    for now, place in [(10, 0), (20, 1), (30, 1)]:  # noqa: B007
-        tracked.statuses[place] = status(place, used_tokens=100, **work)
+    for now, dp_rank in [(10, 0), (20, 1), (30, 1)]:  # noqa: B007
+        tracked.statuses[dp_rank] = status(dp_rank, used_tokens=100, **work)
         tracked.report(kv_tokens=1000, speculating=True)
     line = "5.0 tokens/s out, 40.0 in; 0 running, 0 queued; KV {}% used; cache hits 25.0%; accept length 2.25"
     assert caplog.messages == [line.format(10.0), line.format(20.0)]

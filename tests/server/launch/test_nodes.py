@@ -20,8 +20,8 @@ def test_a_node_whose_http_loop_is_busy_is_not_taken_for_dead(tiny, monkeypatch)
 
     async def run():
         async with nodes.linked(plans[0]) as first, nodes.linked(plans[1]) as second:
-            meeting, _ = await asyncio.gather(first.meet(), second.meet())
-            socket.socket(fileno=meeting.listener).close()
+            rendezvous, _ = await asyncio.gather(first.meet(), second.meet())
+            socket.socket(fileno=rendezvous.listener).close()
             watchers = [asyncio.create_task(each.watch()) for each in (first, second)]
             time.sleep(3)
             alarmed, _ = await asyncio.wait(watchers, timeout=0.5)

@@ -27,7 +27,9 @@ def cycles(monkeypatch):
         seen.append((int(requests.lengths), guesses, [each[0] for each in logits]))
         return guesses
 
-    monkeypatch.setattr(Draft, "logits", lambda self, features: logits.append(compute(self, features)) or logits[-1])
+    monkeypatch.setattr(
+        Draft, "logits", lambda self, hidden_states: logits.append(compute(self, hidden_states)) or logits[-1]
+    )
     monkeypatch.setattr(EagleWorker, "propose", proposing)
     return seen
 
@@ -35,10 +37,10 @@ def cycles(monkeypatch):
 @torch.no_grad()
 def plain_logits(draft, text, path):
     """For what follows `text` and then the guesses in `path`."""
-    tokens, features = text[1:], draft.project(text[:-1])
+    tokens, hidden_states = text[1:], draft.project(text[:-1])
     for token in path:
-        tokens, features = [*tokens, token], torch.cat([features, draft(tokens, features)[-1:]])
-    return draft.logits(draft(tokens, features)[-1])
+        tokens, hidden_states = [*tokens, token], torch.cat([hidden_states, draft(tokens, hidden_states)[-1:]])
+    return draft.logits(draft(tokens, hidden_states)[-1])
 
 
 def run(engine, cycles):
@@ -131,4 +133,4 @@ def test_a_draft_built_to_agree_reaches_the_full_accept_length(make, shape, tmp_
     outputs = made.engine(**shape, chunked_prefill_size=8).generate(prompts, greedy(41))
     for tokens, output in zip(prompts, outputs, strict=True):
         assert output.token_ids == [(len(tokens) + n) % VOCAB for n in range(41)]
-        assert (output.decode_steps, output.accepted_guesses) == (10, 30)
+        assert (output.decode_steps, output.accepted_draft_tokens) == (10, 30)
