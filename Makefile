@@ -10,6 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet -c constraints/$(PLATFORM).txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 INSTALLED := .venv/installed-$(PLATFORM)
 DEV_INSTALLED := $(INSTALLED)-dev
+DOCS_INSTALLED := $(INSTALLED)-docs
 SGL_KERNEL := .venv/share/sgl_kernel/version.py
 # FlashInfer as Blackwell gets it, and the newest release of each library that the plugins declare.
 LATER_FLASHINFERS := $(subst ==,@,$(shell grep '^flashinfer-python==' constraints/blackwell.txt)) flashinfer-python@0.7.8
@@ -39,14 +40,17 @@ test-libraries: $(DEV_INSTALLED) $(patsubst %,.venv/share/%/unpacked,$(LATER_FLA
 			$(BIN)/pytest $(LIBRARY_TESTS) $(ARGS) || exit; \
 	done
 
-docs: $(INSTALLED)
+# Rewrites the generated pages, then builds the site in site/.
+docs: $(DOCS_INSTALLED)
 	$(BIN)/python -m docs.generate
+	$(BIN)/mkdocs build --strict
 
-lint: $(DEV_INSTALLED)
+lint: $(DEV_INSTALLED) $(DOCS_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy core docs $(dir $(wildcard plugins/*/core_*/__init__.py))
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 $(INSTALLED): pyproject.toml constraints/$(PLATFORM).txt $(PLUGINS:=/pyproject.toml)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -61,6 +65,10 @@ $(DEV_INSTALLED): $(INSTALLED)
 	$(PIP) -e '.[dev]'
 	@# Plugins' calls are tested against the real signatures. FlashInfer imports without its CUDA dependencies.
 	$(PIP) --no-deps $(shell grep -h '^flashinfer-python==' constraints/$(PLATFORM).txt constraints/cuda.txt | head -1)
+	touch $@
+
+$(DOCS_INSTALLED): $(INSTALLED)
+	$(PIP) -e '.[docs]'
 	touch $@
 
 # sgl_kernel unpacks to 2 GB and cannot be imported without CUDA. Its signatures need only its Python files.

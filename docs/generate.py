@@ -1,19 +1,22 @@
-"""Writes support.md from this repository's declarations, verified.md from the records in verified/, and the chart."""
+"""Writes the generated pages of reference/: flags, support tables, verified claims and the performance chart."""
 
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 import msgspec
 
 from core.api import CPU, GPUS, OneOf
+from core.cli.flag_tables import flag_tables
 from core.cli.plugins import listed
 from core.planning.inputs.registry import Installed, discover
 from core.testing.reports import Claim, Report
-from docs import chart
+from docs import chart, command_line
+from docs.tables import table
 
 DOCS = Path(__file__).parent
+REFERENCE = DOCS / "reference"
 NOTICE = "<!-- Written by `make docs`. Change what it is made from, not this file. -->"
 TITLES = {
     "attention": "Attention",
@@ -24,14 +27,21 @@ TITLES = {
 
 
 def pages() -> dict[Path, str]:
-    texts = {DOCS / "support.md": _support(), DOCS / "verified.md": _verified()}
-    texts[DOCS / "performance.svg"] = chart.draw(chart.read_ratios((DOCS / "performance.md").read_text()))
-    return {path: "\n".join([NOTICE, "", *lines, ""]) for path, lines in texts.items()}
+    """Returns the text that each generated file should have."""
+    texts = {
+        "command-line.md": command_line.page(),
+        "support.md": _support(),
+        "verified.md": _verified(),
+        "performance.svg": chart.draw(chart.read_ratios((REFERENCE / "performance.md").read_text())),
+    }
+    marked = {REFERENCE / name: "\n".join([NOTICE, "", *lines, ""]) for name, lines in texts.items()}
+    return marked | {REFERENCE / "sglang-flags.md": f"{flag_tables()}\n"}  # Exactly what `core flags` prints.
 
 
 def _support() -> Iterator[str]:
     yield "# What each backend supports\n"
-    yield "A row is one offer. `core plugins` prints all of its traits; [Backends](backends.md) says how one is chosen."
+    yield "Each row is one [offer](glossary.md), and `core plugins` prints all of its traits."
+    yield "[Choosing backends](../operators/backends.md) explains how core picks among them."
     yield "**An offer is untried on hardware except where its last column says.**"
     yield "[Verified claims](verified.md) has the details."
     files = [DOCS.parent / "pyproject.toml", *DOCS.parent.glob("plugins/*/pyproject.toml")]
@@ -44,12 +54,14 @@ def _support() -> Iterator[str]:
         yield f"\n## {title}\n"
         ranked = sorted((each for each in shipped if each.kind == kind), key=lambda each: -each.backend.priority)
         rows = (row for each in ranked for row in _offer_rows(each, folders[each.plugin]))
-        yield from _table(["Backend", "Offer", "Priority", "Runs", "Needs", "Offered on", "Has run on"], rows)
+        yield from table(["Backend", "Offer", "Priority", "Runs", "Needs", "Offered on", "Has run on"], rows)
 
 
 def _offer_rows(installed: Installed, folder: Path) -> Iterator[list[str]]:
     backend = installed.backend
-    name = f"`{backend.name}`" if folder == DOCS.parent else f"[`{backend.name}`](../plugins/{folder.name})"
+    name = f"`{backend.name}`"
+    if folder != DOCS.parent:
+        name = f"[{name}](../../plugins/{folder.name}/README.md)"
     for number, offer in enumerate(backend.offers, 1):
         runs = [
             offer.summary,
@@ -77,7 +89,7 @@ def _verified() -> Iterator[str]:
         reports = [msgspec.json.decode(each.read_bytes(), type=Report) for each in sorted(folder.glob("*.json"))]
         libraries = sorted({f"{name} {version}" for each in reports for name, version in each.libraries.items()})
         yield f"\n## {' and '.join(sorted({each.hardware for each in reports}))}\n\nWith {', '.join(libraries)}.\n"
-        yield from _table(["Backend", "Offer", "Cases passed", "Passed", "Failed or not run"], _claim_rows(reports))
+        yield from table(["Backend", "Offer", "Cases passed", "Passed", "Failed or not run"], _claim_rows(reports))
 
 
 def _claim_rows(reports: list[Report]) -> Iterator[list[str]]:
@@ -98,11 +110,6 @@ def _claim(claim: Claim) -> str:
 def _devices(devices: Set[str]) -> str:
     gpus = "every GPU" if devices >= GPUS else str(OneOf(frozenset(devices - {CPU})))
     return ", ".join(filter(None, ["CPU" if CPU in devices else "", gpus]))
-
-
-def _table(header: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
-    yield f"| {' | '.join(header)} |\n{'|---' * len(header)}|"
-    yield from (f"| {' | '.join(row)} |" for row in rows)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,8 @@ def read_invocation(
     return Invocation(settings, leftovers, bool(own["json"]), bool(own["explain"]), own["diff"], key)
 
 
-def help_text(command: str, description: str, registry: Registry) -> str:
+def help_parser(command: str, description: str, registry: Registry) -> argparse.ArgumentParser:
+    """Lists the flags of `serve`, `plan` or `tune`, for `--help` and the manual. It is never used to parse them."""
     parser = argparse.ArgumentParser(
         prog=f"core {command}",
         usage="%(prog)s MODEL [flags]",
@@ -102,7 +103,7 @@ def help_text(command: str, description: str, registry: Registry) -> str:
     for name, each in registry.flags.items():
         aliases = list(map(flag, each.aliases))
         add(group, name, aliases, _choices(each.choices), f"{each.help} (default: {each.default})")
-    return parser.format_help()
+    return parser
 
 
 def _choices(choices: Sequence[str]) -> str:

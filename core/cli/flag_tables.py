@@ -1,4 +1,4 @@
-"""`core flags`: what becomes of each of SGLang's flags and variables, as the Markdown of docs/sglang-flags.md."""
+"""`core flags`: how core treats each of SGLang's flags and variables. It prints docs/reference/sglang-flags.md."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -45,7 +45,7 @@ def _effective() -> Iterator[tuple[str, str]]:
     yield _code(["--cuda-graph-bs", "--cuda-graph-bs-decode"]), "the largest is taken as `--cuda-graph-max-bs`"
     for each in PROVIDERS:
         if each.flags:
-            yield _code(map(flag, each.flags)), f"see [{each.distribution}](../plugins/{each.folder}/README.md)"
+            yield _code(map(flag, each.flags)), f"see [{each.distribution}](../../plugins/{each.folder}/README.md)"
     yield from ((f"`{flag(name)}`", each.help) for name, each in COMMAND_FLAGS.items())
 
 

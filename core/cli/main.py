@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 
 from core import __version__
 from core.cli.abbreviations import spelt_out
-from core.cli.arguments import help_text, read_invocation
+from core.cli.arguments import help_parser, read_invocation
 from core.cli.backends import add_backend_commands
 from core.cli.bench import add_bench_command
 from core.cli.flag_tables import flag_tables
@@ -17,7 +17,7 @@ from core.planning.inputs.registry import Registry, discover
 from core.utils.paths import add_scripts_to_path
 
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
-_MODEL_COMMANDS = {
+MODEL_COMMANDS = {
     "serve": "serve a model over HTTP",
     "plan": "say what serve would choose or refuse",
     "tune": "find the fastest kernel tiles for a model on this GPU, and write them to --tuning-table",
@@ -30,9 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a report may be beyond the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if words and words[0] in _MODEL_COMMANDS:
+        if words and words[0] in MODEL_COMMANDS:
             return _run_on_model(words[0], words[1:], registry)
-        arguments = _parser().parse_args(spelt_out(words))
+        arguments = command_parser().parse_args(spelt_out(words))
         status: int = arguments.run(arguments, registry)
     except RefusedError as error:
         print(error, file=sys.stderr)
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int:
     """argparse reads neither families of flags nor several sources, and would repeat a key in its errors."""
     if "--help" in words or "-h" in words:
-        return _print(help_text(command, _MODEL_COMMANDS[command], registry).rstrip())
+        return _print(help_parser(command, MODEL_COMMANDS[command], registry).format_help().rstrip())
     asked = read_invocation(words, os.environ, registry, to_serve=command != "plan")
     if command == "plan":
         return 0 if plan(asked, registry) else EXIT_REFUSED
@@ -59,11 +59,11 @@ def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def command_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="core", description="An LLM inference server.")
     parser.add_argument("--version", action="version", version=f"core {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in _MODEL_COMMANDS.items():
+    for name, summary in MODEL_COMMANDS.items():
         commands.add_parser(name, help=summary)
     env = commands.add_parser("env", help="describe this host, for `core plan --env-report` on another")
     env.set_defaults(run=lambda _, registry: _print(describe_host(registry)))

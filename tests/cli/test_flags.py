@@ -233,5 +233,5 @@ def test_what_is_said_of_an_absent_plugin_is_true_of_it(provider):
 
 
 def test_the_page_of_flags_is_current(core):
-    page = Path(__file__).parents[2] / "docs/sglang-flags.md"
-    assert core("flags")[1] == page.read_text(), "run `core flags > docs/sglang-flags.md`"
+    page = Path(__file__).parents[2] / "docs/reference/sglang-flags.md"
+    assert core("flags")[1] == page.read_text(), "run `make docs`"

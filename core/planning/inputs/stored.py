@@ -103,7 +103,7 @@ def _unreadable(quantization: Mapping[str, Any], registry: Registry) -> Problem:
     fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
     return Problem(
         f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
-        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/models.md)"
+        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/operators/models.md)"
     )
 
 

@@ -54,7 +54,7 @@ def test_make_serve_installs_for_a_cpu_where_no_gpu_answers(tmp_path, output):
 
 def test_installing_the_media_extra_keeps_the_pinned_torch(tmp_path):
     """timm needs torchvision, whose newest release would bring a torch of its own."""
-    texts = [make_commands(tmp_path, "9.0\n", "media"), *(each.read_text() for each in ROOT.glob("docs/*.md"))]
+    texts = [make_commands(tmp_path, "9.0\n", "media"), *(each.read_text() for each in ROOT.glob("docs/**/*.md"))]
     installs = [line for text in texts for line in re.findall(r"pip install .*\[media\]", text)]
     assert installs and all("-c constraints/" in each for each in installs)
 

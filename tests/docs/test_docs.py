@@ -33,7 +33,7 @@ def environment_over_this_one(folder):
 
 
 def test_the_guides_commands_lead_from_nothing_to_a_served_backend(tiny, tmp_path):
-    guide = (DOCS / "writing-a-plugin.md").read_text()
+    guide = (DOCS / "plugin-authors/writing-a-plugin.md").read_text()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
