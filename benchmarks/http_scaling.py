@@ -20,7 +20,7 @@ from serving import tiny_model
 from tokenizers.pre_tokenizers import ByteLevel
 
 from core.messages import Command, Details, Event, Request, StepOutput
-from core.planning.explain.result import run_planner
+from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from core.server.client.dispatcher import Dispatcher

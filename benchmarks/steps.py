@@ -28,8 +28,8 @@ from core.engine.worker.build import build
 from core.engine.worker.loop import EngineLoop
 from core.messages import Request
 from core.plan import Plan
+from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.wording import table
 
@@ -159,7 +159,7 @@ def report(loop: EngineLoop, name: str, workload: Workload, on_gpu: bool) -> Non
 def plan_for(words: list[str]) -> Plan:
     registry = discover()
     asked = read_invocation(words, os.environ, registry, to_serve=True)
-    planning = run_planner(asked.settings, registry, to_serve=True, leftovers=asked.leftovers)
+    planning = run_planner(asked.settings, registry, to_serve=True, extras=asked.extras)
     if planning.plan is None:
         sys.exit(to_text(planning))
     if planning.plan.layout.ranks > 1:

@@ -12,8 +12,8 @@ from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
 from core.messages.sampling_params import SamplingParams, token_ids
 from core.plan import Plan
+from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import PLAN_ONLY, make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings

@@ -21,10 +21,10 @@ _ARGPARSE_FLAGS: Sequence[Mapping[str, str]] = (
 
 
 def released_spellings(registry: Registry) -> Iterator[tuple[Set[str], Set[str]]]:
-    """For each release, oldest first, the effective and the foreign flags that `core serve` had with these plugins."""
+    """For each release, oldest first, the flags of `core serve`: effective ones, then SGLang-only ones."""
     of_plugins = frozenset(map(flag, registry.established_flags))
     effective = accumulate((each.effective | of_plugins for each in RELEASED_FLAGS), or_)
-    return zip(effective, accumulate((each.foreign for each in RELEASED_FLAGS), or_), strict=True)
+    return zip(effective, accumulate((each.sglang_only for each in RELEASED_FLAGS), or_), strict=True)
 
 
 def spelt_out(words: Sequence[str]) -> list[str]:

@@ -10,13 +10,13 @@ from itertools import pairwise
 from typing import Any
 
 from core.cli import translation
-from core.cli.flags import GRAPH_SIZES, Flags, Given
+from core.cli.flags import GRAPH_SIZES, FlagParser, GivenFlag
 from core.cli.pasted import UNSET, Pasted, read_pasted
 from core.errors import UsageError
-from core.planning.explain.result import Leftovers
+from core.planning.explain.result import CommandExtras
 from core.planning.inputs.files import read_text
-from core.planning.inputs.providers import flags_of_absent_plugins
 from core.planning.inputs.registry import Registry
+from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
 from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLE, PLAN_ONLY, Settings, flag, make_settings, setting_infos
 
 _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if not each.to_serve}
@@ -25,7 +25,7 @@ _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if no
 @dataclass(frozen=True, slots=True)
 class Invocation:
     settings: Settings
-    leftovers: Leftovers
+    extras: CommandExtras
     json: bool
     explain: bool
     diff: str | None
@@ -35,7 +35,7 @@ class Invocation:
 def read_invocation(
     words: Sequence[str], environment: Mapping[str, str], registry: Registry, *, to_serve: bool
 ) -> Invocation:
-    flags = Flags(registry)
+    flags = FlagParser(registry)
     given = flags.read(words)
     _check_command(given, to_serve)
     pasted = Pasted((), {}, 0)
@@ -61,19 +61,19 @@ def read_invocation(
     of_plugins = _values([each for each in given if each.flag.of_plugin])
     in_order = [*registry.flags, *flags_of_absent_plugins(registry)]
     options = {name: of_plugins[name] for name in in_order if name in of_plugins}
-    lacked = list(translation.take_lacked_values(values))
+    unsupported = list(translation.take_unsupported_values(values))
     settings = make_settings(values, options)
-    problems, idle = translation.foreign_flags(given, settings)
+    problems, idle = translation.check_sglang_only_flags(given, settings)
     key = own["api_key"] if own["api_key"] is not None else pasted.variables.get(KEY_VARIABLE)
-    leftovers = Leftovers(
-        problems=(*problems, *lacked),
+    extras = CommandExtras(
+        problems=(*problems, *unsupported),
         notes=(*notes, *idle, *translation.variable_notes(environment, pasted.variables, settings)),
         variables=translation.variables_to_keep(pasted.variables),
         spelt_out=frozenset(translation.settings_from_variables(environment)),
         had_key=key is not None,
     )
     key = usable_key(environment.get(KEY_VARIABLE) if key is None else key) if to_serve else None
-    return Invocation(settings, leftovers, bool(own["json"]), bool(own["explain"]), own["diff"], key)
+    return Invocation(settings, extras, bool(own["json"]), bool(own["explain"]), own["diff"], key)
 
 
 def help_parser(command: str, description: str, registry: Registry) -> argparse.ArgumentParser:
@@ -110,14 +110,14 @@ def _choices(choices: Sequence[str]) -> str:
     return "{" + ",".join(choices) + "}"
 
 
-def _check_command(given: Sequence[Given], to_serve: bool) -> None:
+def _check_command(given: Sequence[GivenFlag], to_serve: bool) -> None:
     if to_serve and (
-        strangers := sorted({each.flag.name for each in given if not each.flag.of_plugin} & _NOT_FOR_SERVE)
+        plan_only := sorted({each.flag.name for each in given if not each.flag.of_plugin} & _NOT_FOR_SERVE)
     ):
-        raise UsageError("; ".join(f"only `core plan` takes {flag(name)}" for name in strangers))
+        raise UsageError("; ".join(f"only `core plan` takes {flag(name)}" for name in plan_only))
 
 
-def _read_pasted_flags(pasted: Pasted, flags: Flags) -> tuple[list[Given], list[str]]:
+def _read_pasted_flags(pasted: Pasted, flags: FlagParser) -> tuple[list[GivenFlag], list[str]]:
     def is_a_value(before: str) -> bool:
         return before.startswith("--") and "=" not in before and flags.resolve(before).takes != "nothing"
 
@@ -132,16 +132,16 @@ def _read_pasted_flags(pasted: Pasted, flags: Flags) -> tuple[list[Given], list[
         raise UsageError(f"in --command, {error}".replace(repr(UNSET)[1:-1], "$...").replace(UNSET, "$...")) from None
 
 
-def _last(given: Sequence[Given], name: str) -> str | None:
+def _last(given: Sequence[GivenFlag], name: str) -> str | None:
     value: str | None = _values([each for each in given if each.flag.name == name]).get(name)
     return value
 
 
-def _values(given: Sequence[Given]) -> dict[str, Any]:
+def _values(given: Sequence[GivenFlag]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for each in given:
         name, info = each.flag.name, setting_infos().get(each.flag.name)
-        if each.flag.foreign:
+        if each.flag.sglang_only:
             continue
         if info and info.default == () and not each.flag.of_plugin:
             values[name] = values.get(name, ()) + each.values

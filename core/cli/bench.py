@@ -10,12 +10,12 @@ from typing import get_args
 import msgspec
 
 from core.bench.workload import Api, Workload
+from core.cli.argument_types import amount, positive, span, whole
 from core.cli.arguments import usable_key
-from core.cli.numbers import amount, positive, span, whole
 from core.errors import UsageError
 from core.planning.settings import KEY_VARIABLE
 
-_MOST_REQUESTS, _MOST_TOKENS = 1_000_000, 200_000_000
+_MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 200_000_000
 """Prompts are all made before the clock starts."""
 _OTHER_FILES = 256
 
@@ -49,8 +49,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     arguments.concurrency = arguments.concurrency or (arguments.requests if arguments.rate else 16)
     workload = Workload(**{each.name: getattr(arguments, each.name) for each in fields(Workload)})
     tokens = workload.requests * (workload.shared_prefix + workload.input_tokens[1])
-    if workload.requests > _MOST_REQUESTS or tokens > _MOST_TOKENS:
-        raise UsageError(f"a run may have {_MOST_REQUESTS:,} prompts, of {_MOST_TOKENS:,} tokens; lower --requests")
+    if workload.requests > _MAX_REQUESTS or tokens > _MAX_TOKENS:
+        raise UsageError(f"a run may have {_MAX_REQUESTS:,} prompts, of {_MAX_TOKENS:,} tokens; lower --requests")
     _allow_connections(workload.concurrency)
     key = usable_key(os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key)
     target, seed = Target(arguments.url, arguments.model, key, arguments.timeout), arguments.seed or os.urandom(4).hex()

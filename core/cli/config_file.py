@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from core.cli.flags import Flags, Given
+from core.cli.flags import FlagParser, GivenFlag
 from core.errors import UsageError
 from core.planning.inputs.files import UNDECODED, read_text
 
 
-def read_config(path: str, flags: Flags) -> list[Given]:
+def read_config(path: str, flags: FlagParser) -> list[GivenFlag]:
     text = re.sub(r"(?m)^```.*", "", read_text(path, "--config"))  # As copied from Markdown.
     try:
         # Scalars are taken as they were typed, since YAML would make 1.10 a number and `no` a boolean.
@@ -43,13 +43,13 @@ def _words(typed: Any, value: Any) -> tuple[str, ...]:
     return tuple(map(str, typed)) if isinstance(typed, list) else (typed,)
 
 
-def _given(flags: Flags, key: str, words: tuple[str, ...]) -> list[Given]:
+def _given(flags: FlagParser, key: str, words: tuple[str, ...]) -> list[GivenFlag]:
     known = flags.resolve("--" + key.lstrip("-"))
     if known.name in ("config", "command"):
         raise UsageError(f"{key} can be given only on the command line")
-    if not known.foreign and any(UNDECODED in word for word in words):
+    if not known.sglang_only and any(UNDECODED in word for word in words):
         raise UsageError(f"{key} holds characters that cannot be read; save the file as UTF-8")
-    return [Given(known, (word,)) for word in words] if known.takes == "one" else [Given(known, words)]
+    return [GivenFlag(known, (word,)) for word in words] if known.takes == "one" else [GivenFlag(known, words)]
 
 
 def _place(error: Exception, text: str) -> str:

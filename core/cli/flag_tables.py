@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from core.cli.sglang_flags import FOREIGN, GROUPS, LACKED_VALUES, Foreign
-from core.cli.translation import IDLE_VARIABLES, SETTING_VARIABLES
-from core.planning.inputs.providers import PROVIDERS
+from core.cli.sglang_flags import GROUPS, SGLANG_ONLY_FLAGS, UNSUPPORTED_VALUES, SGLangOnlyFlag
+from core.cli.translation import IGNORED_VARIABLES, SETTING_VARIABLES
+from core.planning.inputs.shipped_plugins import SHIPPED_PLUGINS
 from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
 
 _INTRODUCTION = """\
@@ -19,14 +19,18 @@ releases add flags. A count of tokens can end in `k`, `M` or `G` (powers of 1000
 
 
 def flag_tables() -> str:
-    refused = [(_names(f for f in FOREIGN if f.group is g and f.refused), g.reason) for g in GROUPS if g.refused]
-    for name, (_, values) in LACKED_VALUES.items():
+    refused = [
+        (_names(f for f in SGLANG_ONLY_FLAGS if f.group is g and f.refused), g.reason) for g in GROUPS if g.refused
+    ]
+    for name, (_, values) in UNSUPPORTED_VALUES.items():
         refused.append(
             (f"`{flag(name)}` with {_code(values.split())}", f"it takes {_code(setting_infos()[name].choices)}")
         )
-    noted = [(_names(f for f in FOREIGN if f.group is g and not f.refused), g.reason) for g in GROUPS if g.noted]
+    noted = [
+        (_names(f for f in SGLANG_ONLY_FLAGS if f.group is g and not f.refused), g.reason) for g in GROUPS if g.noted
+    ]
     variables = [(f"`{name}`", f"read as `{flag(s)} {value}`") for name, (s, value) in SETTING_VARIABLES.items()]
-    variables += [(f"`{name}`", f"a note: {reason}") for name, reason in IDLE_VARIABLES.items()]
+    variables += [(f"`{name}`", f"a note: {reason}") for name, reason in IGNORED_VARIABLES.items()]
     variables.append(("Any other `SGLANG_*` or `SGL_*`", "a note: core is configured by flags alone"))
     variables.append(("`TRTLLM_ENABLE_PDL`, `NCCL_*`, `CUDA_*` and the like", "left to the libraries that read them"))
     sections = [
@@ -43,7 +47,7 @@ def _effective() -> Iterator[tuple[str, str]]:
         choices = f" ({_code(info.choices)})" if info.choices else ""
         yield _code([flag(name), *info.help.aliases]), info.help.text + choices
     yield _code(["--cuda-graph-bs", "--cuda-graph-bs-decode"]), "the largest is taken as `--cuda-graph-max-bs`"
-    for each in PROVIDERS:
+    for each in SHIPPED_PLUGINS:
         if each.flags:
             yield _code(map(flag, each.flags)), f"see [{each.distribution}](../../plugins/{each.folder}/README.md)"
     yield from ((f"`{flag(name)}`", each.help) for name, each in COMMAND_FLAGS.items())
@@ -53,7 +57,7 @@ def _code(words: Iterable[str]) -> str:
     return ", ".join(f"`{word}`" for word in words)
 
 
-def _names(flags: Iterable[Foreign]) -> str:
+def _names(flags: Iterable[SGLangOnlyFlag]) -> str:
     return ", ".join(f"`--{f.name}`" + (f" (unless {' or '.join(f.neutral)})" if f.neutral else "") for f in flags)
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from core.cli.abbreviations import released_spellings
-from core.cli.sglang_flags import FOREIGN, Foreign, family_of
+from core.cli.sglang_flags import SGLANG_ONLY_FLAGS, SGLangOnlyFlag, family_of
 from core.errors import UsageError
-from core.planning.inputs.providers import flags_of_absent_plugins
 from core.planning.inputs.registry import Registry
+from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
 from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
 from core.planning.wording import some, suggestion
 
@@ -17,7 +17,7 @@ GRAPH_SIZES = "cuda_graph_bs"
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:=(.*))?", re.DOTALL)
 # As left by a word processor's dashes, quotes around a flag and its value, or a space after a line's backslash.
 _MANGLED = re.compile(r"\s*[-\u2010-\u2015\u2212]+[a-zA-Z][\w-]*|\s+$")
-_OF_VLLM = {
+_VLLM_EQUIVALENTS = {
     "--max-model-len": "--context-length",
     "--gpu-memory-utilization": "--mem-fraction-static",
     "--max-num-seqs": "--max-running-requests",
@@ -25,47 +25,49 @@ _OF_VLLM = {
     "--enforce-eager": "--disable-cuda-graph",
 }
 """The nearest spelling of these means something else."""
-_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 @dataclass(frozen=True, slots=True)
-class Known:
+class FlagSpec:
     name: str
     """In snake case, whichever spelling led to it."""
     takes: Literal["nothing", "one", "any"]
-    foreign: Foreign | None = None
+    sglang_only: SGLangOnlyFlag | None = None
     of_plugin: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
-    flag: Known
+class GivenFlag:
+    flag: FlagSpec
     values: tuple[str, ...] = ()
 
     @property
     def is_on(self) -> bool:
         """Of a switch, to which a file or an `=` can give a value."""
-        if self.values and (len(self.values) > 1 or self.values[0].lower() not in _TRUTHS):
+        if self.values and (len(self.values) > 1 or self.values[0].lower() not in _BOOLEANS):
             raise UsageError(f"{flag(self.flag.name)} is a switch, and takes no value but true or false")
-        return not self.values or _TRUTHS[self.values[0].lower()]
+        return not self.values or _BOOLEANS[self.values[0].lower()]
 
 
-class Flags:
+class FlagParser:
     def __init__(self, registry: Registry) -> None:
-        own = {flag(name): Known(name, "one" if each.value else "nothing") for name, each in COMMAND_FLAGS.items()}
+        own = {flag(name): FlagSpec(name, "one" if each.value else "nothing") for name, each in COMMAND_FLAGS.items()}
         for name, info in setting_infos().items():
-            known = Known(name, "nothing" if info.default is False else "one")
+            known = FlagSpec(name, "nothing" if info.default is False else "one")
             own |= dict.fromkeys([flag(name), *info.help.aliases], known)
-        own |= {flag(name): Known(name, "one", of_plugin=True) for name in flags_of_absent_plugins(registry)}
+        own |= {flag(name): FlagSpec(name, "one", of_plugin=True) for name in flags_of_absent_plugins(registry)}
         for name, each in registry.flags.items():
-            own |= dict.fromkeys(map(flag, [name, *each.aliases]), Known(name, "one", of_plugin=True))
-        own |= dict.fromkeys(["--cuda-graph-bs", "--cuda-graph-bs-decode"], Known(GRAPH_SIZES, "any"))
+            own |= dict.fromkeys(map(flag, [name, *each.aliases]), FlagSpec(name, "one", of_plugin=True))
+        own |= dict.fromkeys(["--cuda-graph-bs", "--cuda-graph-bs-decode"], FlagSpec(GRAPH_SIZES, "any"))
         self._own = own
-        self._all = {f"--{each.name}": _foreign(each.name, each) for each in FOREIGN if "*" not in each.name} | own
-        self._eras = [*released_spellings(registry), (own.keys(), self._all.keys())]
+        self._all = {
+            f"--{each.name}": _sglang_only_spec(each.name, each) for each in SGLANG_ONLY_FLAGS if "*" not in each.name
+        } | own
+        self._flags_by_release = [*released_spellings(registry), (own.keys(), self._all.keys())]
         self._hint = registry.unknown_flag_hint
 
-    def resolve(self, word: str) -> Known:
+    def resolve(self, word: str) -> FlagSpec:
         """As SGLang does, take any prefix that is not ambiguous. A flag with an effect here wins a tie.
 
         The flags of each release are tried before those that came later, so that an abbreviation keeps its meaning.
@@ -76,19 +78,21 @@ class Flags:
         if spelling in self._all:
             return self._all[spelling]
         longer = sorted(each for each in self._all if each.startswith(spelling))
-        for effective, foreign in self._eras:
-            spellings = [each for each in longer if each in effective] or [each for each in longer if each in foreign]
+        for effective, sglang_only in self._flags_by_release:
+            spellings = [each for each in longer if each in effective] or [
+                each for each in longer if each in sglang_only
+            ]
             if len(meanings := {self._all[each] for each in spellings}) == 1:
                 return meanings.pop()
         if longer:
             raise UsageError(f"{word} is short for more than one flag: {some(longer, 4)}")
         if family := family_of(spelling[2:]):
-            return _foreign(spelling[2:], family)
-        if spelling in _OF_VLLM:
-            raise UsageError(f"there is no flag {word} (it is vLLM's; did you mean {_OF_VLLM[spelling]}?)")
+            return _sglang_only_spec(spelling[2:], family)
+        if spelling in _VLLM_EQUIVALENTS:
+            raise UsageError(f"there is no flag {word} (it is vLLM's; did you mean {_VLLM_EQUIVALENTS[spelling]}?)")
         raise UsageError(f"there is no flag {word}{suggestion(spelling, self._all)}{self._hint}")
 
-    def read(self, words: Sequence[str]) -> list[Given]:
+    def read(self, words: Sequence[str]) -> list[GivenFlag]:
         """A word that belongs to no flag is the model. Every mistake is named at once, and no value is repeated."""
         given, loose, complaints = [], [], []
         rest = list(reversed(words))
@@ -108,7 +112,7 @@ class Flags:
                 taken = [rest.pop()]
             if known.takes == "one" and not taken:
                 complaints.append(f"{flag(known.name)} needs a value")
-            given.append(Given(known, tuple(taken)))
+            given.append(GivenFlag(known, tuple(taken)))
         named = [each.values[0] for each in given if each.flag.name == "model_path" and each.values]
         misplaced = _misplaced(loose, named)
         has_key = any(each.flag.name == "api_key" for each in given)
@@ -117,26 +121,26 @@ class Flags:
         )
         if complaints:
             raise UsageError("; ".join(complaints))
-        return given + [Given(self._own["--model-path"], (model,)) for model in loose]
+        return given + [GivenFlag(self._own["--model-path"], (model,)) for model in loose]
 
 
 def _is_flag(word: str) -> bool:
     return word.startswith("--") and bool(_FLAG.fullmatch(word))
 
 
-def _take_values(known: Known, rest: list[str]) -> list[str]:
+def _take_values(known: FlagSpec, rest: list[str]) -> list[str]:
     """`rest` is reversed. A flag that takes any number must not swallow a mistyped one after it."""
     if known.takes == "nothing":
         return [rest.pop()] if rest and rest[-1].lower() in ("true", "false") else []
-    may_be_a_switch = known.foreign and "*" in known.foreign.name
+    may_be_a_switch = known.sglang_only and "*" in known.sglang_only.name
     taken = [rest.pop()] if rest and not may_be_a_switch and not _is_flag(rest[-1]) else []
     while known.takes == "any" and rest and not _MANGLED.match(rest[-1]):
         taken.append(rest.pop())
     return taken
 
 
-def _foreign(name: str, foreign: Foreign) -> Known:
-    return Known(name.replace("-", "_"), "nothing" if foreign.is_switch else "any", foreign)
+def _sglang_only_spec(name: str, sglang_only: SGLangOnlyFlag) -> FlagSpec:
+    return FlagSpec(name.replace("-", "_"), "nothing" if sglang_only.is_switch else "any", sglang_only)
 
 
 def _misplaced(loose: Sequence[str], named: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from core import __version__
 from core.cli.abbreviations import spelt_out
 from core.cli.arguments import help_parser, read_invocation
-from core.cli.backends import add_backend_commands
+from core.cli.backend_commands import add_backend_commands
 from core.cli.bench import add_bench_command
 from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
@@ -52,10 +52,11 @@ def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int
     """argparse reads neither families of flags nor several sources, and would repeat a key in its errors."""
     if "--help" in words or "-h" in words:
         return _print(help_parser(command, MODEL_COMMANDS[command], registry).format_help().rstrip())
-    asked = read_invocation(words, os.environ, registry, to_serve=command != "plan")
+    invocation = read_invocation(words, os.environ, registry, to_serve=command != "plan")
     if command == "plan":
-        return 0 if plan(asked, registry) else EXIT_REFUSED
-    resolve_name(f"core.cli.{command}:{command}")(asked, registry)  # Either takes longer to import than a whole plan.
+        return 0 if plan(invocation, registry) else EXIT_REFUSED
+    # `serve` and `tune` are imported on demand: either takes longer to import than a whole plan takes to make.
+    resolve_name(f"core.cli.{command}:{command}")(invocation, registry)
     return 0
 
 

@@ -8,30 +8,30 @@ from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import UsageError
 from core.planning.explain.changes import changes_since
+from core.planning.explain.gpu_survey import ALL, survey, survey_text
+from core.planning.explain.planner import run_planner
 from core.planning.explain.record import SCHEMA, read_saved
 from core.planning.explain.report import changes_text, plan_arguments, to_json, to_text
-from core.planning.explain.result import run_planner
-from core.planning.explain.survey import ALL, survey, survey_text
 from core.planning.inputs.env_report import write_report
 from core.planning.inputs.host import inspect_host
 from core.planning.inputs.registry import Registry
 
 
-def plan(asked: Invocation, registry: Registry) -> bool:
+def plan(invocation: Invocation, registry: Registry) -> bool:
     """Returns whether the model is servable."""
-    if (asked.settings.gpu or "").lower() == ALL:
-        return _plan_for_all(asked, registry)
-    saved = read_saved(asked.diff, "--diff") if asked.diff is not None else None
-    result = run_planner(asked.settings, registry, to_serve=False, leftovers=asked.leftovers)
-    report = to_json(result, explain=asked.explain)
+    if (invocation.settings.gpu or "").lower() == ALL:
+        return _plan_for_all(invocation, registry)
+    saved = read_saved(invocation.diff, "--diff") if invocation.diff is not None else None
+    result = run_planner(invocation.settings, registry, to_serve=False, extras=invocation.extras)
+    report = to_json(result, explain=invocation.explain)
     changes = changes_since(saved, report) if saved else []
-    if asked.json:
+    if invocation.json:
         rows = [{key: getattr(each, key) for key in ("subject", "before", "after", "of_stack")} for each in changes]
         print(json.dumps(report | ({"changes": rows} if saved else {})))
-    elif asked.diff:
-        terminal.show(changes_text(result, changes, asked.diff, terminal.width(), explain=asked.explain))
+    elif invocation.diff:
+        terminal.show(changes_text(result, changes, invocation.diff, terminal.width(), explain=invocation.explain))
     else:
-        terminal.show(to_text(result, terminal.width(), explain=asked.explain))
+        terminal.show(to_text(result, terminal.width(), explain=invocation.explain))
     return result.plan is not None
 
 
@@ -41,12 +41,12 @@ def describe_host(registry: Registry) -> str:
     return "\n".join([*about, *write_report(report), *([f"The GPU is not used: {obstacle}"] if obstacle else [])])
 
 
-def _plan_for_all(asked: Invocation, registry: Registry) -> bool:
-    if asked.diff or asked.explain or asked.settings.expect:
+def _plan_for_all(invocation: Invocation, registry: Registry) -> bool:
+    if invocation.diff or invocation.explain or invocation.settings.expect:
         raise UsageError("--diff, --expect and --explain are about one plan; name a profile in place of --gpu all")
-    results = survey(asked.settings, registry, asked.leftovers)
+    results = survey(invocation.settings, registry, invocation.extras)
     servable = any(each.plan for each in results)
-    if asked.json:
+    if invocation.json:
         rows = [{"gpu": v.device.name, "args": plan_arguments(v.settings, v), **to_json(v)} for v in results]
         print(json.dumps({"schema": SCHEMA, "ok": servable, "profiles": rows}))
     else:

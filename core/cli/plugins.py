@@ -78,10 +78,10 @@ def _usability(backend: Backend, host: Host) -> str:
         return f"not usable: {'; '.join(obstacles + partial)}"
     usable = [str(number) for number, texts in lacking.items() if not texts]
     which = "" if len(usable) == len(backend.offers) else f", by offer{'s' * (len(usable) > 1)} {', '.join(usable)}"
-    unasked = [f"{each.text} unless it is pinned" for each in unmet_requirements(backend.auto_requires, host)]
+    for_auto = [f"{each.text} unless it is pinned" for each in unmet_requirements(backend.auto_requires, host)]
     defective = [each.library for each in backend.defects if not any(unmet_requirements([each.library], host))]
     defects = [f"{each.name} {host.version(each.name)} has the defect below" for each in defective]
-    return "; ".join([f"usable{which}", *partial, *unasked, *defects])
+    return "; ".join([f"usable{which}", *partial, *for_auto, *defects])
 
 
 def _field(label: str, text: str) -> str:

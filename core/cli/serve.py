@@ -4,8 +4,8 @@ from contextlib import nullcontext
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, ProbeError, RefusedError, UsageError
+from core.planning.explain.planner import run_planner
 from core.planning.explain.report import command, to_text
-from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import Registry
 from core.planning.problems import Edit
 from core.planning.solve.pins import read_pins
@@ -13,27 +13,27 @@ from core.server.addresses import listen
 from core.server.launch.run import run_server
 
 
-def serve(asked: Invocation, registry: Registry) -> None:
-    settings = asked.settings
+def serve(invocation: Invocation, registry: Registry) -> None:
+    settings = invocation.settings
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(settings.log_level.upper())
     if settings.nnodes > 1 and not settings.dist_init_addr:
         raise UsageError(f"--nnodes {settings.nnodes} needs --dist-init-addr HOST:PORT, an address of node 0")
     with nullcontext() if settings.node_rank else listen(settings.host, settings.port, "--host or --port") as listener:
-        result = run_planner(settings, registry, to_serve=True, leftovers=asked.leftovers)
-        report = to_text(result, terminal.width(), explain=asked.explain)
+        result = run_planner(settings, registry, to_serve=True, extras=invocation.extras)
+        report = to_text(result, terminal.width(), explain=invocation.explain)
         if result.plan is None:
             raise RefusedError(report)
         terminal.show(f"{report}\n")
         try:
-            run_server(result, result.plan, listener, asked.api_key)
+            run_server(result, result.plan, listener, invocation.api_key)
         except ProbeError as error:
-            raise CoreError(f"{error}\n{_way_around(error.backend, asked, registry)}") from error
+            raise CoreError(f"{error}\n{_workaround(error.backend, invocation, registry)}") from error
 
 
-def _way_around(backend: str, asked: Invocation, registry: Registry) -> str:
+def _workaround(backend: str, invocation: Invocation, registry: Registry) -> str:
     """A command that does without a backend, given as KIND:NAME, if negotiation accepts one."""
-    settings = asked.settings
+    settings = invocation.settings
     failed = next(each for each in registry.backends if each.id == backend)
     pins = [pin for pin in read_pins(settings) if registry.find(pin.selector.kind, pin.backend) == failed]
     for edit in [*(Edit.drop(pin.setting) for pin in pins), Edit("exclude_backend", (backend,)), Edit.drop("expect")]:
@@ -43,4 +43,4 @@ def _way_around(backend: str, asked: Invocation, registry: Registry) -> str:
     usable = [each for each in working if backend in each.exclude_backend and not each.assume]
     if not usable:
         return "No other installed backend can replace it."
-    return f"Fix: do without it\n{command(usable[0], asked.leftovers, terminal.width())}"
+    return f"Fix: do without it\n{command(usable[0], invocation.extras, terminal.width())}"

@@ -222,7 +222,7 @@ GROUPS = (
     ),
 )
 
-LACKED_VALUES: Mapping[str, tuple[str, str]] = {
+UNSUPPORTED_VALUES: Mapping[str, tuple[str, str]] = {
     "kv_cache_dtype": ("fp8_e4m3", "fp8 fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16 fp4_e4m3_block16"),
     "load_format": (
         "auto",
@@ -235,7 +235,7 @@ LACKED_VALUES: Mapping[str, tuple[str, str]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Foreign:
+class SGLangOnlyFlag:
     name: str
     group: Group
     refused: bool
@@ -244,15 +244,15 @@ class Foreign:
     """A flag that has none may hold a secret, so its value is never repeated."""
 
 
-def _read(group: Group) -> Iterator[Foreign]:
+def _read(group: Group) -> Iterator[SGLangOnlyFlag]:
     for refused, entries in [(True, group.refused), (False, group.noted)]:
         for name, takes_values, neutral in (entry.partition("=") for entry in entries.split()):
             is_switch = not takes_values and ("*" not in name or name.startswith("enable-"))
-            yield Foreign(name, group, refused, is_switch, tuple(filter(None, neutral.split("|"))))
+            yield SGLangOnlyFlag(name, group, refused, is_switch, tuple(filter(None, neutral.split("|"))))
 
 
-FOREIGN = tuple(each for group in GROUPS for each in _read(group))
+SGLANG_ONLY_FLAGS = tuple(each for group in GROUPS for each in _read(group))
 
 
-def family_of(name: str) -> Foreign | None:
-    return next((each for each in FOREIGN if "*" in each.name and fnmatchcase(name, each.name)), None)
+def family_of(name: str) -> SGLangOnlyFlag | None:
+    return next((each for each in SGLANG_ONLY_FLAGS if "*" in each.name and fnmatchcase(name, each.name)), None)

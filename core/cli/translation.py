@@ -3,21 +3,21 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from core.cli.flags import Given
+from core.cli.flags import GivenFlag
 from core.cli.pasted import UNSET
-from core.cli.sglang_flags import GROUPS, LACKED_VALUES
+from core.cli.sglang_flags import GROUPS, UNSUPPORTED_VALUES
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, setting_infos
 from core.planning.wording import listed
 
 SETTING_VARIABLES = {"SGLANG_USE_CUTLASS_BACKEND_FOR_FP4_GEMM": ("fp4_gemm_backend", "flashinfer_cutlass")}
 """When one is on, it is the default of a setting."""
-IDLE_VARIABLES = {
+IGNORED_VARIABLES = {
     "SGLANG_ENABLE_SPEC_V2": "speculation overlaps with the host's work unless --disable-overlap-schedule is given",
     "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "the context stays within the rope of the model and of its draft",
 }
-_OF_SGLANG = ("SGLANG_", "SGL_")
-_OF_LIBRARIES = re.compile(
+_SGLANG_PREFIXES = ("SGLANG_", "SGL_")
+_LIBRARY_VARIABLES = re.compile(
     r"(CUDA|NCCL|GLOO|FI|UCX|NVSHMEM|TRTLLM|FLASHINFER|TRITON|TORCH|PYTORCH|OMP)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL")
@@ -25,26 +25,26 @@ _HOLDS_MORE = re.compile(r"@|\s\w+=")  # Credentials in a URL, or another variab
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def foreign_flags(given: Sequence[Given], settings: Settings) -> tuple[list[Problem], list[str]]:
+def check_sglang_only_flags(given: Sequence[GivenFlag], settings: Settings) -> tuple[list[Problem], list[str]]:
     """One problem or one note for each group. A problem's edits are all needed; they are not alternatives."""
     problems, notes = [], []
-    latest = {each.flag.name: each for each in given if each.flag.foreign}
+    latest = {each.flag.name: each for each in given if each.flag.sglang_only}
     for group in GROUPS:
-        members = [each for each in latest.values() if each.flag.foreign and each.flag.foreign.group is group]
+        members = [each for each in latest.values() if each.flag.sglang_only and each.flag.sglang_only.group is group]
         members = [each for each in members if each.flag.takes != "nothing" or each.is_on]
-        if asking := [each for each in members if _asks(each)]:
+        if asking := [each for each in members if _requests_feature(each)]:
             edits = [Edit.drop_option(each.flag.name) for each in members]
             edits += [Edit.drop("host")] if group.protects and settings.host not in _LOOPBACK else []
             problems.append(Problem(f"{listed(map(_shown, asking))}: {group.reason}", tuple(edits)))
         elif members:
-            notes.append(_idle([flag(each.flag.name) for each in members], group.reason))
+            notes.append(_no_effect_note([flag(each.flag.name) for each in members], group.reason))
     return problems, notes
 
 
-def take_lacked_values(values: dict[str, object]) -> Iterator[Problem]:
+def take_unsupported_values(values: dict[str, object]) -> Iterator[Problem]:
     """Remove those that SGLang would take and core does not. They are no usage errors, since a fix can be found."""
-    for name, (nearest, lacked) in LACKED_VALUES.items():
-        if (value := values.get(name)) in lacked.split():
+    for name, (nearest, unsupported) in UNSUPPORTED_VALUES.items():
+        if (value := values.get(name)) in unsupported.split():
             del values[name]
             offered = ", ".join(setting_infos()[name].choices)
             yield Problem(f"{flag(name)} {value} is not supported (it takes {offered})", (Edit(name, nearest),))
@@ -56,39 +56,43 @@ def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 def variables_to_keep(pasted: Mapping[str, str]) -> dict[str, str]:
     """Those that a fix repeats. Only names that libraries are known to read qualify, since any other may be secret."""
-    wanted = {name: value for name, value in pasted.items() if _OF_LIBRARIES.fullmatch(name) and UNSET not in value}
+    wanted = {
+        name: value for name, value in pasted.items() if _LIBRARY_VARIABLES.fullmatch(name) and UNSET not in value
+    }
     return {name: value for name, value in wanted.items() if not _SECRET.search(name) and not _HOLDS_MORE.search(value)}
 
 
 def variable_notes(own: Mapping[str, str], pasted: Mapping[str, str], settings: Settings) -> Iterator[str]:
-    variables = {name: value for name, value in {**own, **pasted}.items() if name.startswith(_OF_SGLANG)}
+    variables = {name: value for name, value in {**own, **pasted}.items() if name.startswith(_SGLANG_PREFIXES)}
     for name, (setting, value) in SETTING_VARIABLES.items():
         if _is_on(variables.pop(name, "")):
             is_read = getattr(settings, setting) == value
             yield f"{name} is read as {flag(setting)} {value}" if is_read else f"{flag(setting)} overrides {name}"
-    yield from (_idle([name], reason) for name, reason in IDLE_VARIABLES.items() if name in variables)
-    if others := sorted(variables.keys() - IDLE_VARIABLES.keys()):
-        yield _idle(others, "core is configured by flags alone")
+    yield from (_no_effect_note([name], reason) for name, reason in IGNORED_VARIABLES.items() if name in variables)
+    if others := sorted(variables.keys() - IGNORED_VARIABLES.keys()):
+        yield _no_effect_note(others, "core is configured by flags alone")
     if kept := variables_to_keep(pasted):
         yield f"set for the libraries that read them, and kept in any fix: {', '.join(kept)}"
-    if withheld := [name for name in pasted if name.isupper() and name not in kept and not name.startswith(_OF_SGLANG)]:
+    if withheld := [
+        name for name in pasted if name.isupper() and name not in kept and not name.startswith(_SGLANG_PREFIXES)
+    ]:
         yield f"set in the command, and left out of any fix in case they are secret: {', '.join(withheld)}"
 
 
-def _asks(given: Given) -> bool:
-    assert given.flag.foreign
-    harmless = ("", *given.flag.foreign.neutral)
-    return given.flag.foreign.refused and not (len(given.values) == 1 and given.values[0].lower() in harmless)
+def _requests_feature(given: GivenFlag) -> bool:
+    assert given.flag.sglang_only
+    harmless = ("", *given.flag.sglang_only.neutral)
+    return given.flag.sglang_only.refused and not (len(given.values) == 1 and given.values[0].lower() in harmless)
 
 
-def _shown(given: Given) -> str:
-    assert given.flag.foreign
-    return " ".join([flag(given.flag.name), *(given.values[:1] if given.flag.foreign.neutral else ())]).strip(UNSET)
+def _shown(given: GivenFlag) -> str:
+    assert given.flag.sglang_only
+    return " ".join([flag(given.flag.name), *(given.values[:1] if given.flag.sglang_only.neutral else ())]).strip(UNSET)
 
 
 def _is_on(value: str) -> bool:
     return value.lower() in ("1", "true", "yes", "y")
 
 
-def _idle(names: Sequence[str], reason: str) -> str:
+def _no_effect_note(names: Sequence[str], reason: str) -> str:
     return f"{listed(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}"

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import CoreError, RefusedError, UsageError
+from core.planning.explain.planner import Planner
 from core.planning.explain.report import to_text
-from core.planning.explain.result import Planner
 from core.planning.inputs.hardware import GIB, Device
 from core.planning.inputs.host import usable_cores
 from core.planning.inputs.registry import Registry
@@ -20,18 +20,18 @@ from core.planning.wording import counted
 from core.tuning.search import Finding, rounds_by_shape, search
 from core.utils.paths import typed_path
 
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 _MEMORY_OF_A_JOB = 6 * GIB
 
 
-def tune(asked: Invocation, registry: Registry) -> None:
-    if asked.settings.tuning_table in (None, "", "-"):
+def tune(invocation: Invocation, registry: Registry) -> None:
+    if invocation.settings.tuning_table in (None, "", "-"):
         raise UsageError(f"name the file to write, or to add to, with {FLAG}")
-    path = typed_path(asked.settings.tuning_table).resolve()
-    settings = replace(asked.settings, tuning_table=None)
-    result = Planner(settings, registry, to_serve=False, leftovers=asked.leftovers, counts_gpus=False).plan(settings)
+    path = typed_path(invocation.settings.tuning_table).resolve()
+    settings = replace(invocation.settings, tuning_table=None)
+    result = Planner(settings, registry, to_serve=False, extras=invocation.extras, counts_gpus=False).plan(settings)
     if result.plan is None:
-        raise RefusedError(to_text(result, terminal.width(), explain=asked.explain))
+        raise RefusedError(to_text(result, terminal.width(), explain=invocation.explain))
     table = _existing(path, result.device)
     if not (shapes := rounds_by_shape(result.plan)):
         raise CoreError(f"no backend of this model has anything to tune on {result.device}")
@@ -55,7 +55,7 @@ def _existing(path: Path, device: Device) -> Table:
 
 
 def _jobs(device: Device) -> int:
-    return max(1, min(usable_cores(), _MOST_JOBS, device.memory // _MEMORY_OF_A_JOB))
+    return max(1, min(usable_cores(), _MAX_JOBS, device.memory // _MEMORY_OF_A_JOB))
 
 
 def _save(table: Table, path: Path) -> None:

@@ -17,7 +17,7 @@ from core.testing.subjects import Storage, subjects_named
 from core.testing.timing import timings
 from core.testing.verification import Selection, run_selection, select
 
-_MOST_JOBS_UNASKED = 16
+_MAX_DEFAULT_JOBS = 16
 
 
 def verify(arguments: argparse.Namespace) -> int:
@@ -33,7 +33,7 @@ def verify(arguments: argparse.Namespace) -> int:
     folder = arguments.record and _make_folder(arguments.record / machine.host.device.architecture)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Threads do not survive a fork.
-    jobs = arguments.jobs or min(usable_cores(), _MOST_JOBS_UNASKED)
+    jobs = arguments.jobs or min(usable_cores(), _MAX_DEFAULT_JOBS)
     reports = run_selection(machine, selection, jobs, arguments.time_limit, _show_progress)
     torch.set_num_threads(threads)
     for report in reports:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-_MOST_RUNS = 4
+_MAX_RUNS = 4
 
 
 def size(count: float) -> str:
@@ -19,7 +19,7 @@ def ranges(numbers: Iterable[int]) -> str:
     """`0-2, 5`. Models that alternate kinds of layer get `5, 11, ..., 59` and `0-61 but 5, 11, ..., 59`."""
     ordered = sorted(set(numbers))
     runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    if len(runs) > _MOST_RUNS:
+    if len(runs) > _MAX_RUNS:
         if steps := _progression(ordered):
             return steps
         if gaps := _progression(sorted(set(range(ordered[0], ordered[-1])) - set(ordered))):

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from core.api import DraftKind
 from core.errors import RefusedError
 from core.plan.description import ModelDescription
+from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import Registry
 from core.planning.settings import make_settings
 

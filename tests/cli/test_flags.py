@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from core.cli.arguments import read_invocation
-from core.cli.sglang_flags import FOREIGN
+from core.cli.sglang_flags import SGLANG_ONLY_FLAGS
 from core.errors import UsageError
-from core.planning.inputs.providers import PROVIDERS
 from core.planning.inputs.registry import discover
+from core.planning.inputs.shipped_plugins import SHIPPED_PLUGINS
 from core.planning.settings import core_flags, flag
 from tests.planning.support import DEEPSEEK, NVFP4, SMALL, SPARSE, words
 
@@ -74,11 +74,11 @@ def test_a_mistake_is_named_with_what_was_meant(typed, complaint):
 
 def test_every_foreign_flag_is_answered_by_name_and_no_free_value_is_repeated():
     of_plugins = [flag(name) for each in REGISTRY.flags.values() for name in (each.name, *each.aliases)]
-    assert not {f"--{each.name}" for each in FOREIGN} & {*core_flags(), *of_plugins}
-    for each in FOREIGN:
+    assert not {f"--{each.name}" for each in SGLANG_ONLY_FLAGS} & {*core_flags(), *of_plugins}
+    for each in SGLANG_ONLY_FLAGS:
         name = "--" + each.name.replace("*", "zz")
         value = [] if each.is_switch else ["7" if each.neutral else SECRET]
-        said = read_invocation(["m", name, *value], {}, REGISTRY, to_serve=False).leftovers
+        said = read_invocation(["m", name, *value], {}, REGISTRY, to_serve=False).extras
         (text,) = [*said.notes, *(problem.message for problem in said.problems)]
         assert name in text and bool(said.problems) == each.refused and SECRET not in repr(said)
 
@@ -223,7 +223,7 @@ def test_a_missing_plugin_gets_its_install_command(install, plan, model):
     assert source.endswith("plugins/moe_flashinfer_trtllm[cuda]")
 
 
-@pytest.mark.parametrize("provider", PROVIDERS, ids=lambda each: each.folder)
+@pytest.mark.parametrize("provider", SHIPPED_PLUGINS, ids=lambda each: each.folder)
 def test_what_is_said_of_an_absent_plugin_is_true_of_it(provider):
     own = [each for each in REGISTRY.backends if each.plugin == provider.distribution]
     assert set(provider.backends) == {f"{e.kind}:{name}" for e in own for name in (e.backend.name, *e.backend.aliases)}

@@ -12,8 +12,8 @@ import pytest
 
 from core import SamplingParams
 from core.cli.arguments import read_invocation
+from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.explain.result import run_planner
 from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import GROUP, collect, discover
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SPARSE
@@ -150,7 +150,7 @@ def test_every_plan_that_a_cpu_accepts_builds_and_generates(checkpoint, seed):
     names = [*FAMILIES, *QUANTIZED, *PAIRS, *PAIRS] if SEEDS else ["qwen3-moe", "gemma3", "sparse_mtp", "eagle3"]
     words = [*checkpoint(rng.choice(names)), "--device=cpu", *spelt(some_flags(rng, ANYWHERE | ON_A_CPU, 6))]
     asked = read_invocation(words, {}, REGISTRY, to_serve=True)
-    result = run_planner(asked.settings, REGISTRY, to_serve=True, leftovers=asked.leftovers)
+    result = run_planner(asked.settings, REGISTRY, to_serve=True, extras=asked.extras)
     if not result.plan:
         assert result.fixes, f"{shlex.join(words)}\n{to_text(result)}"
         result = run_planner(rng.choice(result.fixes).settings, REGISTRY, to_serve=True)

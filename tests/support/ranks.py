@@ -7,8 +7,8 @@ import torch
 
 from core.engine.worker.build import build
 from core.layers.groups import Group, Ranks
+from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.explain.result import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings

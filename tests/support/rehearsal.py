@@ -22,7 +22,7 @@ from core.engine.runner import launched, piecewise
 from core.engine.sampling import logprobs
 from core.engine.worker import build
 from core.messages import Request
-from core.planning.explain.result import run_planner
+from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.support.compilation import run_without_interpreter

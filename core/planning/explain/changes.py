@@ -43,8 +43,8 @@ def changes_since(saved: SavedPlan, record: Mapping[str, Any]) -> list[Change]:
     now = msgspec.convert({"ok": False, "bindings": []} | dict(record), SavedPlan)
     if not (saved.ok and now.ok):
         results = ["servable" if each.ok else "refused" for each in (saved, now)]
-        return [Change("result", results[0], results[1], True)] if saved.ok != now.ok else []
-    changes = [*_shared_choices(saved, now), *_sites(saved, now), *_circumstances(saved, now)]
+        return [Change("verdict", results[0], results[1], True)] if saved.ok != now.ok else []
+    changes = [*_global_changes(saved, now), *_binding_changes(saved, now), *_informational_changes(saved, now)]
     return [each for each in changes if each.before != each.after]
 
 
@@ -56,7 +56,7 @@ def causes_among(changes: Sequence[Change]) -> list[Change]:
     return [each for each in changes if each.of_stack and each not in following]
 
 
-def _shared_choices(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
+def _global_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
     for subject, before, after, setting in [
         ("architecture", old.architecture, new.architecture, None),
         ("device", old.device, new.device, None),
@@ -96,7 +96,7 @@ def _speculation(plan: SavedPlan) -> str:
     return f"{fields.get('algorithm')} with {', '.join(sizes)}" if fields else _ABSENT
 
 
-def _sites(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
+def _binding_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
     before, after = _by_layer(old), _by_layer(new)
     # A plan that was saved before a kind of backend existed says nothing about it, so its sites are only noted.
     compared_kinds = {*get_args(Kind), *(each.kind for each in old.bindings)}
@@ -130,7 +130,7 @@ def _backend(binding: SavedBinding, with_plugin: bool) -> str:
     return binding.backend + (f" from {binding.plugin}" if with_plugin else "") + rounding
 
 
-def _circumstances(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
+def _informational_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
     before, after = _figures(old), _figures(new)
     yield from (Change(subject, text, after[subject], False) for subject, text in before.items())
     if old.libraries is not None and new.libraries is not None:

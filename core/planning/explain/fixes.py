@@ -7,9 +7,9 @@ from functools import reduce
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 
-_MOST_FIXES = 3
-_MOST_TRIES = 40
-_MOST_TRIES_FOR_ANOTHER = 24
+_MAX_FIXES = 3
+_MAX_TRIES = 40
+_MAX_TRIES_FOR_ANOTHER = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ def find_fixes(
     found: list[tuple[Edit, ...]] = []
     openings = [(), *((edit,) for each in search.problems(()) for edit in each.edits)]
     for opening in openings:
-        if len(found) == _MOST_FIXES or search.is_spent(bool(found)):
+        if len(found) == _MAX_FIXES or search.is_exhausted(bool(found)):
             break
         if _repeats(opening, found) or (edits := search.complete(opening, found)) is None:
             continue
@@ -63,8 +63,8 @@ class _Search:
         self._problems_of = problems_of
         self._tried = [known]
 
-    def is_spent(self, has_a_fix: bool) -> bool:
-        return len(self._tried) > (_MOST_TRIES_FOR_ANOTHER if has_a_fix else _MOST_TRIES)
+    def is_exhausted(self, has_a_fix: bool) -> bool:
+        return len(self._tried) > (_MAX_TRIES_FOR_ANOTHER if has_a_fix else _MAX_TRIES)
 
     def problems(self, edits: Sequence[Edit]) -> Sequence[Problem]:
         settings = _apply(edits, self._start)
@@ -84,7 +84,7 @@ class _Search:
                 fresh = (e for e in each.edits if (each.message, e) not in turns and e.applied_to(settings) != settings)
                 if edit := next((e for e in fresh if not _repeats([*edits, e], found)), None):
                     chosen.setdefault(edit.subject, (each.message, edit))  # An earlier problem has its way with a flag.
-            if self.is_spent(bool(found)) or not chosen:
+            if self.is_exhausted(bool(found)) or not chosen:
                 return None
             turns += chosen.values()
             # An edit that leaves its problem word for word as it was is taken back.
@@ -93,9 +93,9 @@ class _Search:
         return edits
 
     def prune(self, edits: tuple[Edit, ...]) -> tuple[Edit, ...]:
-        """Without those that did not help. The later ones were less likely, so they are doubted first."""
-        for doubted in reversed(edits):
-            if not self.problems(rest := tuple(edit for edit in edits if edit is not doubted)):
+        """Without those that did not help. The later ones were less likely, so they are candidate first."""
+        for candidate in reversed(edits):
+            if not self.problems(rest := tuple(edit for edit in edits if edit is not candidate)):
                 edits = rest
         return edits
 

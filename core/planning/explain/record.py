@@ -18,7 +18,7 @@ from core.plan import Plan
 from core.planning.explain.capacity import decode_bytes, full_length_requests
 from core.planning.inputs.files import read_text
 from core.planning.inputs.hardware import Device
-from core.planning.solve.negotiation import Contest
+from core.planning.solve.negotiation import BackendSelection
 
 SCHEMA = 1
 _SPECULATION = ("algorithm", "draft_kind", "steps", "top_k", "draft_tokens")
@@ -74,7 +74,9 @@ def read_saved(path: str, flag: str) -> SavedPlan:
     raise UsageError(f"{flag} {path} has schema {schema}, and core {__version__} reads schema {SCHEMA}")
 
 
-def record_of(plan: Plan, device: Device, contests: Sequence[Contest], options: Mapping[str, str]) -> dict[str, Any]:
+def record_of(
+    plan: Plan, device: Device, selections: Sequence[BackendSelection], options: Mapping[str, str]
+) -> dict[str, Any]:
     kv, memory, read = plan.kv, plan.memory, decode_bytes(plan)
     return {
         "core": __version__,
@@ -114,13 +116,13 @@ def record_of(plan: Plan, device: Device, contests: Sequence[Contest], options: 
         "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},
         "options": dict(options),
         "libraries": plan.libraries,
-        "bindings": _folded_bindings(plan, contests),
+        "bindings": _folded_bindings(plan, selections),
     }
 
 
-def _folded_bindings(plan: Plan, contests: Sequence[Contest]) -> list[dict[str, Any]]:
+def _folded_bindings(plan: Plan, selections: Sequence[BackendSelection]) -> list[dict[str, Any]]:
     """One entry for all the bindings that differ only in their shapes."""
-    fitting = {(each.demand.role, each.demand.need): each.fitting for each in contests}
+    fitting = {(each.group.role, each.group.need): each.fitting for each in selections}
     models = {"target": plan.model, "draft": plan.draft.model if plan.draft else plan.model}
     outside = {role: {site.name for site in model.linears if site.layer is None} for role, model in models.items()}
     folded: dict[tuple[Any, ...], dict[str, Any]] = {}

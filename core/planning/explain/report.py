@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from core.planning.explain.changes import Change
 from core.planning.explain.fixes import Fix
 from core.planning.explain.record import SCHEMA
-from core.planning.explain.result import Leftovers, PlanningResult
+from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.explain.summary import binding_table, fact_table
 from core.planning.problems import Problem
 from core.planning.settings import KEY_VARIABLE, Settings, to_arguments
-from core.planning.solve.negotiation import Candidate, Demand, where
+from core.planning.solve.negotiation import Candidate, SiteGroup, describe_sites
 from core.planning.wording import counted
 
 UNWRAPPED = 10**6
@@ -30,7 +30,7 @@ def to_json(result: PlanningResult, *, explain: bool = False) -> dict[str, Any]:
     if explain:
         report["explanation"] = [
             {"site": site, "candidates": [_candidate(each) for each in candidates]}
-            for site, candidates in _folded_contests(result)
+            for site, candidates in _folded_selections(result)
         ]
     return report
 
@@ -42,10 +42,10 @@ def to_text(result: PlanningResult, width: int = UNWRAPPED, *, explain: bool = F
     for number, problem in enumerate(result.problems, 1):
         sections.append(_problem(problem, f"{number:3}. " if len(result.problems) > 1 else "  ", width))
     for number, fix in enumerate(result.fixes, 1):
-        sections.append(_fix(fix, f"Fix {number}: " if len(result.fixes) > 1 else "Fix: ", result.leftovers, width))
+        sections.append(_fix(fix, f"Fix {number}: " if len(result.fixes) > 1 else "Fix: ", result.extras, width))
     if result.problems and not result.fixes and any(problem.edits for problem in result.problems):
         sections.append(["No change of flags that was tried mends this."])
-    if explain and result.contests:
+    if explain and result.selections:
         sections.append(_explanation(result, width))
     if result.notes:
         sections.append(bullets("Notes", result.notes, width))
@@ -66,22 +66,22 @@ def changes_text(result: PlanningResult, changes: Sequence[Change], path: str, w
         [title(result) if result.plan else to_text(result, width)],
         bullets(headline, of_stack, width) if of_stack else [f"Same {'stack' if result.plan else 'result'} as {path}"],
         *([bullets("Other differences", others, width)] if others else []),
-        *([_explanation(result, width)] if explain and result.contests else []),
+        *([_explanation(result, width)] if explain and result.selections else []),
         *([bullets("Notes", result.notes, width)] if result.plan and result.notes else []),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def plan_arguments(settings: Settings, result: PlanningResult) -> list[str]:
-    return [word for flag in to_arguments(settings, result.leftovers.spelt_out) for word in flag]
+    return [word for flag in to_arguments(settings, result.extras.spelt_out) for word in flag]
 
 
-def command(settings: Settings, leftovers: Leftovers, width: int = UNWRAPPED) -> str:
+def command(settings: Settings, extras: CommandExtras, width: int = UNWRAPPED) -> str:
     """The command that serves these settings, on the host that they describe. It is indented."""
-    flags = to_arguments(replace(settings, gpu=None, env_report=None, assume=()), leftovers.spelt_out)
-    variables = [f"{name}={shlex.quote(value)}" for name, value in leftovers.variables.items()]
+    flags = to_arguments(replace(settings, gpu=None, env_report=None, assume=()), extras.spelt_out)
+    variables = [f"{name}={shlex.quote(value)}" for name, value in extras.variables.items()]
     pieces = [*variables, "core serve", *map(shlex.join, flags)]
-    pieces += [f'--api-key "${KEY_VARIABLE}"'] if leftovers.had_key else []
+    pieces += [f'--api-key "${KEY_VARIABLE}"'] if extras.had_key else []
     lines = [f"  {pieces[0]}"]
     for piece in pieces[1:]:
         if len(f"{lines[-1]} {piece} \\") > width:
@@ -122,37 +122,37 @@ def _problem(problem: Problem, label: str, width: int) -> Iterator[str]:
         yield from (_paragraph(reason, f"{indent}- ", width) for reason in reasons)
 
 
-def _fix(fix: Fix, label: str, leftovers: Leftovers, width: int) -> Iterator[str]:
+def _fix(fix: Fix, label: str, extras: CommandExtras, width: int) -> Iterator[str]:
     yield _paragraph(fix.summary, label, width)
     if installs := [pin for edit in fix.edits for pin in edit.installs]:
         indexes = sorted({f"--extra-index-url={edit.index_url}" for edit in fix.edits if edit.index_url})
         yield f"  {shlex.join(['pip', 'install', *indexes, *installs])}"
     if fix.settings.nnodes > 1 and not fix.settings.dist_init_addr:
         yield "  # On each node, add its --node-rank, and --dist-init-addr HOST:PORT of node 0."
-    yield command(fix.settings, leftovers, width)
+    yield command(fix.settings, extras, width)
 
 
-def _folded_contests(result: PlanningResult) -> list[tuple[str, Sequence[Candidate]]]:
+def _folded_selections(result: PlanningResult) -> list[tuple[str, Sequence[Candidate]]]:
     """Sites of one role and format that were decided in the same words are told together."""
-    alike: dict[tuple[Any, ...], tuple[list[Demand], Sequence[Candidate]]] = {}
-    for contest in result.contests:
-        demand, words = contest.demand, [(each.name, each.priority, each.fate) for each in contest.candidates]
-        key = (demand.role, demand.need.KIND, getattr(demand.need, "weight_format", None), *words)
-        alike.setdefault(key, ([], contest.candidates))[0].append(demand)
-    return [(where(demands), candidates) for demands, candidates in alike.values()]
+    alike: dict[tuple[Any, ...], tuple[list[SiteGroup], Sequence[Candidate]]] = {}
+    for selection in result.selections:
+        group, words = selection.group, [(each.name, each.priority, each.lost_because) for each in selection.candidates]
+        key = (group.role, group.need.KIND, getattr(group.need, "weight_format", None), *words)
+        alike.setdefault(key, ([], selection.candidates))[0].append(group)
+    return [(describe_sites(groups), candidates) for groups, candidates in alike.values()]
 
 
 def _candidate(candidate: Candidate) -> dict[str, Any]:
     about = {"backend": candidate.name, "plugin": candidate.match.installed.plugin, "priority": candidate.priority}
-    return about | {"lost_because": candidate.fate or None}
+    return about | {"lost_because": candidate.lost_because or None}
 
 
 def _explanation(result: PlanningResult, width: int) -> Iterator[str]:
     yield "Candidates, with their priorities"
-    widest = max((len(each.name) for contest in result.contests for each in contest.candidates), default=0)
-    for site, candidates in _folded_contests(result):
+    widest = max((len(each.name) for selection in result.selections for each in selection.candidates), default=0)
+    for site, candidates in _folded_selections(result):
         yield f"  {site}"
         for each in candidates:
             priority = "" if each.priority is None else each.priority
-            lead = f"    {' ' if each.fate else '*'} {each.name:{widest}} {priority:4}  "
-            yield _paragraph(each.fate or "is chosen", lead, width)
+            lead = f"    {' ' if each.lost_because else '*'} {each.name:{widest}} {priority:4}  "
+            yield _paragraph(each.lost_because or "is chosen", lead, width)

@@ -1,35 +1,19 @@
 """Planning from end to end: read the metadata and the host, negotiate, and look for fixes if refused."""
 
-import json
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
-from core.checkpoint.metadata import Metadata, read_metadata
-from core.errors import CheckpointError, UsageError
 from core.plan import Plan
-from core.planning.explain.changes import Change, causes_among, changes_since
-from core.planning.explain.fixes import Fix, find_fixes
-from core.planning.explain.record import read_saved, record_of
-from core.planning.inputs.flag_validation import flag_notes, flag_problems, without_refused_options
+from core.planning.explain.fixes import Fix
 from core.planning.inputs.hardware import Device
-from core.planning.inputs.host import Host, find_host
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.stored import StoredModel, read_draft, read_model
-from core.planning.inputs.tuning import read_table
-from core.planning.problems import Edit, Problem
-from core.planning.settings import KEY_VARIABLE, Settings
-from core.planning.solve.matching import Matcher
-from core.planning.solve.negotiation import Contest, contests
-from core.planning.solve.planner import Outcome, make_plan
-from core.planning.solve.shards import Shards
-from core.planning.solve.speculation import may_take_a_draft
+from core.planning.problems import Problem
+from core.planning.settings import Settings
+from core.planning.solve.negotiation import BackendSelection
 
 
 @dataclass(frozen=True, slots=True)
-class Leftovers:
+class CommandExtras:
     """What a command line held besides settings."""
 
     problems: tuple[Problem, ...] = ()
@@ -46,165 +30,12 @@ class Leftovers:
 @dataclass(frozen=True, slots=True)
 class PlanningResult:
     settings: Settings
-    leftovers: Leftovers
+    extras: CommandExtras
     device: Device
     plan: Plan | None
     record: Mapping[str, Any]
     """The plan's fields in JSON; empty without one."""
-    contests: tuple[Contest, ...]
+    selections: tuple[BackendSelection, ...]
     problems: tuple[Problem, ...]
     fixes: tuple[Fix, ...]
     notes: tuple[str, ...]
-
-
-def run_planner(
-    settings: Settings, registry: Registry, *, to_serve: bool, leftovers: Leftovers | None = None
-) -> PlanningResult:
-    """A folder that has only a config can be planned, but not served."""
-    return Planner(settings, registry, to_serve=to_serve, leftovers=leftovers).plan(settings)
-
-
-def _is_same_place(first: str, second: str) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
-
-
-class Planner:
-    """Judges variations of one command, and reads each file only once."""
-
-    def __init__(
-        self,
-        original: Settings,
-        registry: Registry,
-        *,
-        to_serve: bool,
-        leftovers: Leftovers | None,
-        counts_gpus: bool = True,
-    ) -> None:
-        """Unless it `counts_gpus`, the host has as many like its first as the flags ask for."""
-        self._counts_gpus = counts_gpus
-        self._original = original
-        self._registry = registry
-        self._to_serve = to_serve
-        self._leftovers = leftovers or Leftovers()
-        self._expected = read_saved(original.expect, "--expect") if original.expect is not None else None
-        if self._expected and not self._expected.ok:
-            raise UsageError(f"--expect {original.expect} is a refusal, which has no stack to expect")
-        self._table = read_table(original.tuning_table) if original.tuning_table is not None else None
-        self._hosts: dict[tuple[str | None, int], Host] = {}
-        self._matchers: dict[tuple[object, ...], Matcher] = {}
-        self._shards = Shards()
-        self._metadata = cache(self._read_metadata)
-        self._target = cache(self._read_target)
-        self._draft = cache(self._read_draft)
-
-    def plan(self, settings: Settings, *, with_fixes: bool = True) -> PlanningResult:
-        outcome, leftovers = self.outcome(settings), self._leftovers
-        problems = (*leftovers.problems, *outcome.problems)
-        needed = [edit for problem in leftovers.problems for edit in problem.edits]
-        fixes = []
-        if problems and with_fixes:
-            fixes = find_fixes(settings, needed, outcome.problems, lambda edited: self.outcome(edited).problems)
-        keyless = f"fixes take the API key from {KEY_VARIABLE}, and their JSON leaves it out"
-        plan = None if problems else outcome.plan
-        return PlanningResult(
-            settings=settings,
-            leftovers=leftovers,
-            device=self._host(settings).device,
-            plan=plan,
-            record=self._record(settings, plan, outcome) if plan else {},
-            contests=self._contests(settings, outcome),
-            problems=problems,
-            fixes=tuple(fixes),
-            notes=(
-                *leftovers.notes,
-                *[keyless] * bool(fixes and leftovers.had_key),
-                *flag_notes(settings, self._registry),
-                *outcome.notes,
-            ),
-        )
-
-    def outcome(self, settings: Settings) -> Outcome:
-        outcome = self._negotiated(without_refused_options(settings, self._registry))
-        problems = [*flag_problems(settings, self._registry), *outcome.problems]
-        changes = self._departures(settings, outcome)
-        problems += [each.as_problem(str(settings.expect)) for each in causes_among(changes)]
-        notes = [f"since --expect {settings.expect}, {each}" for each in changes if not each.of_stack]
-        return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
-
-    def _negotiated(self, settings: Settings) -> Outcome:
-        matcher, overrides = self._matcher(settings), json.dumps(settings.json_model_override_args)
-        target = self._target(overrides)
-        # Reading the model again for every value of --quantization is worthwhile only if there is a choice to make.
-        preferred = settings.quantization if not isinstance(target, str) and target.rivals else None
-        if isinstance(target := self._target(overrides, preferred) if preferred else target, str):
-            undo = (Edit.drop("json_model_override_args"),) if not isinstance(self._target("{}"), str) else ()
-            blame = "with --json-model-override-args, " if undo else ""
-            return Outcome(None, (Problem(blame + target, undo),), self._registry.failures)
-        path = settings.speculative_draft_model_path
-        own = path if path and not _is_same_place(path, settings.model_path) else None
-        draft = self._draft(target, own) if may_take_a_draft(settings, self._registry) else None
-        if isinstance(draft, str):
-            give_up = Edit.drop("speculative_algorithm")
-            problems = self._negotiated(give_up.applied_to(settings)).problems
-            edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
-            return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
-        table = self._table if settings.tuning_table else None
-        return make_plan(settings, target, draft, table, matcher, self._shards)
-
-    def _departures(self, settings: Settings, outcome: Outcome) -> list[Change]:
-        if not (self._expected and settings.expect and outcome.plan):
-            return []
-        return changes_since(self._expected, {"ok": True} | self._record(settings, outcome.plan, outcome))
-
-    def _record(self, settings: Settings, plan: Plan, outcome: Outcome) -> dict[str, Any]:
-        chosen = {binding.id for binding in plan.bindings}
-        flags = [own for each in self._registry.backends if each.id in chosen for own in each.backend.flags]
-        options = {each.name: plan.options[each.name] for each in flags if plan.options[each.name] != each.default}
-        return record_of(plan, self._host(settings).device, self._contests(settings, outcome), options)
-
-    def _contests(self, settings: Settings, outcome: Outcome) -> tuple[Contest, ...]:
-        negotiated = without_refused_options(settings, self._registry)
-        return tuple(contests(outcome.demands, negotiated, self._matcher(settings)))
-
-    def _matcher(self, settings: Settings) -> Matcher:
-        if (key := (settings.gpu, settings.base_gpu_id, settings.assume)) not in self._matchers:
-            self._matchers[key] = Matcher(self._registry, self._host(settings).assuming(settings.assume))
-        return self._matchers[key]
-
-    def _host(self, settings: Settings) -> Host:
-        if (key := (settings.gpu, settings.base_gpu_id)) not in self._hosts:
-            plugins = {each.plugin for each in self._registry.backends}
-            visible = self._leftovers.variables.get("CUDA_VISIBLE_DEVICES")
-            host = find_host(settings, self._registry.requirements, plugins, visible)
-            self._hosts[key] = host if self._counts_gpus else replace(host, gpus=())
-        return self._hosts[key]
-
-    # These three return the message of a failure, so that it is cached too.
-
-    def _read_metadata(self, path: str, is_draft: bool) -> Metadata | str:
-        settings, loads = self._original, self._original.load_format != "dummy"
-        revision = None if is_draft else settings.revision
-        try:
-            found = read_metadata(
-                path, revision=revision, cache_dir=settings.download_dir, weights=loads, is_draft=is_draft
-            )
-        except CheckpointError as error:
-            return str(error)
-        if self._to_serve and loads and not found.headers:
-            return f"{path} has no safetensors weights; --load-format dummy serves random ones"
-        return found
-
-    def _read_target(self, overrides: str, preferred: str | None = None) -> StoredModel | str:
-        if isinstance(metadata := self._metadata(self._original.model_path, False), str):
-            return metadata
-        try:
-            return read_model(metadata, json.loads(overrides), self._registry, preferred)
-        except CheckpointError as error:
-            return str(error)
-
-    def _read_draft(self, target: StoredModel, path: str | None) -> StoredModel | str | None:
-        metadata = self._metadata(path, True) if path else None
-        try:
-            return metadata if isinstance(metadata, str) else read_draft(target, metadata, self._registry)
-        except CheckpointError as error:
-            return str(error)

@@ -43,7 +43,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
     facts = [
         ("model", f"{plan.model.architecture} in {plan.dtype}"),
         ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
-        ("guesses", _guesses(plan.speculation.need) if plan.speculation else ""),
+        ("guesses", _speculation(plan.speculation.need) if plan.speculation else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
         ("memory", bar),
         ("", legend),
@@ -84,6 +84,6 @@ def _ranks(layout: Layout) -> str:
     return f"{shown}; memory, cache and step are each rank's"
 
 
-def _guesses(need: SpeculativeNeed) -> str:
+def _speculation(need: SpeculativeNeed) -> str:
     shape = "a chain" if need.top_k == 1 else f"a tree of top {need.top_k}"
     return f"{need.algorithm}, {need.draft_tokens - 1} in {shape}, up to {need.depth - 1} ahead"

@@ -4,27 +4,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from core.api import Backend, Offer, OneOf, WeightFormat
+from core.planning.inputs.api_versions import amended
 from core.planning.inputs.declarations import Declaration, names_of
 from core.planning.inputs.released import FIRST_NAMES
-from core.planning.inputs.versions import amended
 
-_SORTS = {"flag": "flag", "format": "weight format", "layout": "KV layout"}
-_SORT_NAMED_BY_TRAIT = {"weight_format": "format", "kv_layout": "layout"}
+_CATEGORIES = {"flag": "flag", "format": "weight format", "layout": "KV layout"}
+_CATEGORY_NAMED_BY_TRAIT = {"weight_format": "format", "kv_layout": "layout"}
 
 
 class Claim(NamedTuple):
     """A name that only one plugin can have."""
 
-    sort: str
+    category: str
     """`flag`, `format`, `layout`, or the kind of a backend."""
     name: str
 
     def __str__(self) -> str:
-        return f"the {_SORTS.get(self.sort, f'{self.sort} backend')} name {self.name!r}"
+        return f"the {_CATEGORIES.get(self.category, f'{self.category} backend')} name {self.name!r}"
 
     def is_newer_in(self, plugin: str) -> bool:
         """Whether `plugin` is one of this project's own, and gained this name after the first release."""
-        return plugin in FIRST_NAMES and f"{self.sort}:{self.name}" not in FIRST_NAMES[plugin]
+        return plugin in FIRST_NAMES and f"{self.category}:{self.name}" not in FIRST_NAMES[plugin]
 
 
 def claims_of(declaration: Declaration) -> list[Claim]:
@@ -48,8 +48,8 @@ def without_names(declaration: Declaration, lost: Sequence[Claim]) -> Declaratio
     if any(Claim("flag", each.name) in lost for each in declaration.flags):
         return None
 
-    def kept(sort: str, aliases: Sequence[str]) -> list[str]:
-        return [name for name in aliases if Claim(sort, name) not in lost]
+    def kept(category: str, aliases: Sequence[str]) -> list[str]:
+        return [name for name in aliases if Claim(category, name) not in lost]
 
     offers = list(_offers_without(declaration.offers, lost))
     flags = [amended(each, aliases=kept("flag", each.aliases)) for each in declaration.flags]
@@ -60,8 +60,8 @@ def without_names(declaration: Declaration, lost: Sequence[Claim]) -> Declaratio
 def _offers_without(offers: Sequence[Offer], lost: Sequence[Claim]) -> Iterator[Offer]:
     for offer in offers:
         narrowed: Mapping[str, OneOf] = {
-            trait: OneOf(frozenset(name for name in offered.values if Claim(sort, name) not in lost))
-            for trait, sort in _SORT_NAMED_BY_TRAIT.items()
+            trait: OneOf(frozenset(name for name in offered.values if Claim(category, name) not in lost))
+            for trait, category in _CATEGORY_NAMED_BY_TRAIT.items()
             if isinstance(offered := offer.traits.get(trait), OneOf)
         }
         if all(each.values for each in narrowed.values()):

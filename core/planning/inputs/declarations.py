@@ -140,7 +140,7 @@ def _check_trait(trait: str, offered: Accepted, kind: Any, owner: str) -> None:
     match offered:
         case OneOf(values):
             for value in sorted(values, key=repr):
-                if wanted := _wanted_instead(trait, value, kind):
+                if wanted := _expected_instead(trait, value, kind):
                     raise ValueError(f"{trait} of {owner} has {value!r}, not {wanted}")
         case MultipleOf(step, up_to):
             if kind is not int or not _is_range(1, step, int) or not _is_range(step, up_to or step, int):
@@ -154,7 +154,7 @@ def _is_range(low: Any, high: Any, kind: type | UnionType) -> bool:
     return all(isinstance(each, kind) for each in (low, high)) and bool(low <= high)
 
 
-def _wanted_instead(trait: str, value: object, kind: Any) -> str | None:
+def _expected_instead(trait: str, value: object, kind: Any) -> str | None:
     if trait in _NAMED_TRAITS:
         pattern, wanted = _NAMED_TRAITS[trait]
         return None if isinstance(value, str) and re.fullmatch(pattern, value) else wanted
@@ -181,8 +181,8 @@ def _validate(backend: Backend) -> None:
         _check_fields(offer, f"an offer of {backend.name}")
         if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
             raise ValueError(f"an offer of {backend.name} leaves out {', '.join(missing)}, which every need has")
-        if strangers := offer.when.keys() - {each.name for each in backend.flags}:
-            raise ValueError(f"an offer of {backend.name} depends on {flag(min(strangers))}, which is not its flag")
+        if unknown_flags := offer.when.keys() - {each.name for each in backend.flags}:
+            raise ValueError(f"an offer of {backend.name} depends on {flag(min(unknown_flags))}, which is not its flag")
         if offer.graph not in get_args(GraphSupport):
             raise ValueError(f"an offer of {backend.name} has the unknown graph support {offer.graph!r}")
         if offer.activation_quant not in get_args(ActivationQuant):

@@ -10,7 +10,7 @@ from core.utils.paths import typed_path
 
 UNDECODED = "\N{REPLACEMENT CHARACTER}"
 """Stands for bytes of a legacy encoding, which do no harm in a comment or in prose."""
-_MOST_BYTES = 16 * 2**20
+_MAX_BYTES = 16 * 2**20
 
 
 def read_text(path: str, flag: str) -> str:
@@ -22,11 +22,11 @@ def read_text(path: str, flag: str) -> str:
             content = _drain(sys.stdin.buffer)
         else:
             with typed_path(path).open("rb") as file:
-                content = file.read(_MOST_BYTES + 1)
+                content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{flag} cannot read {path}: {error.strerror}") from error
-    if len(content) > _MOST_BYTES:
-        raise UsageError(f"{flag} takes a text file of up to {_MOST_BYTES >> 20} MiB, and {path} is larger")
+    if len(content) > _MAX_BYTES:
+        raise UsageError(f"{flag} takes a text file of up to {_MAX_BYTES >> 20} MiB, and {path} is larger")
     # It knows byte-order marks, and UTF-16 without one, in any text that starts with ASCII.
     text = content.decode(json.detect_encoding(content), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
@@ -35,4 +35,4 @@ def read_text(path: str, flag: str) -> str:
 @cache
 def _drain(stream: BinaryIO) -> bytes:
     """A pipe can be read only once, and several plans may ask for it."""
-    return stream.read(_MOST_BYTES + 1)
+    return stream.read(_MAX_BYTES + 1)

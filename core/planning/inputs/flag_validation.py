@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from core.chat import names
 from core.chat.template_file import read_template
 from core.errors import UsageError
-from core.planning.inputs.providers import advice_for_flag
 from core.planning.inputs.registry import Registry
+from core.planning.inputs.shipped_plugins import install_hint_for_flag
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.wording import suggestion
@@ -30,7 +30,7 @@ def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
             message = f"{flag(name)} belongs to a plugin that did not load: {registry.skipped_flags[name]}"
             yield Problem(message, (Edit.drop_option(name),))
         elif name not in registry.flags:
-            message = f"{flag(name)} belongs to a plugin that is absent{advice_for_flag(name)}"
+            message = f"{flag(name)} belongs to a plugin that is absent{install_hint_for_flag(name)}"
             yield Problem(message, (Edit.drop_option(name),))
         elif value not in registry.flags[name].choices:
             yield Problem(_not_among(name, value, registry.flags[name].choices), (Edit.drop_option(name),))

@@ -16,7 +16,7 @@ _OLD_AND_NEW = [("torch_dtype", "dtype"), ("type", "rope_type")]
 def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An override in one generation's spelling also beats what was saved in the other's."""
     merged = {key: value for key, value in saved.items() if not _is_superseded(key, overrides)}
-    merged |= _rope_that_yields(saved, overrides)
+    merged |= _rope_before_overrides(saved, overrides)
     for key, value in overrides.items():
         merges = key in _MERGED and isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = overridden(merged[key], value) if merges else value
@@ -25,16 +25,16 @@ def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 
 def override_problems(overrides: Mapping[str, Any], saved: Mapping[str, Any], config: Config) -> list[Problem]:
     """`config` has been read by the model's description, and so knows the keys that it has a use for."""
-    respelt, strangers = _respell(overrides, saved, config, "")
-    edits = (Edit("json_model_override_args", respelt),)
-    return [Problem(f"--json-model-override-args sets {each}", edits) for each in strangers]
+    corrected, unknown_keys = _correct_keys(overrides, saved, config, "")
+    edits = (Edit("json_model_override_args", corrected),)
+    return [Problem(f"--json-model-override-args sets {each}", edits) for each in unknown_keys]
 
 
 def _is_superseded(key: str, overrides: Mapping[str, Any]) -> bool:
     return any(key in pair and set(pair) - {key} <= overrides.keys() for pair in _OLD_AND_NEW)
 
 
-def _rope_that_yields(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _rope_before_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 keeps in `rope_parameters` what 4 kept in `rope_scaling` and `rope_theta`."""
     old, new, wanted = saved.get("rope_scaling"), saved.get("rope_parameters"), overrides.get("rope_parameters")
     if isinstance(wanted, dict) and old:
@@ -48,24 +48,26 @@ def _rope_that_yields(saved: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     return {"rope_parameters": new | {_FULL: kept} if by_kind else kept}
 
 
-def _respell(overrides: Mapping[str, Any], saved: Any, config: Config, prefix: str) -> tuple[dict[str, Any], list[str]]:
+def _correct_keys(
+    overrides: Mapping[str, Any], saved: Any, config: Config, prefix: str
+) -> tuple[dict[str, Any], list[str]]:
     """The overrides with each key that nothing reads corrected or left out, and a complaint about each such key."""
     saved = saved if isinstance(saved, dict) else {}
     known = {*saved, *config.asked}
     of_text = config.sections[_TEXT].asked - config.asked if _TEXT in config.sections else set()
-    respelt, moved, strangers = {}, {}, []
+    corrected, moved, unknown_keys = {}, {}, []
     for key, value in overrides.items():
         if key in known and key not in of_text:
-            respelt[key] = value
+            corrected[key] = value
             if isinstance(value, dict) and key in config.sections:
-                respelt[key], inner = _respell(value, saved.get(key), config.sections[key], f"{prefix}{key}.")
-                strangers += inner
+                corrected[key], inner = _correct_keys(value, saved.get(key), config.sections[key], f"{prefix}{key}.")
+                unknown_keys += inner
             continue
         meant = nearest(key, known | of_text)
         hint = f" (did you mean {f'{_TEXT}.' * (meant in of_text)}{meant}?)" if meant else ""
-        strangers.append(f"{prefix}{key}, which this model lacks{hint}")
+        unknown_keys.append(f"{prefix}{key}, which this model lacks{hint}")
         if meant in of_text:
             moved[meant] = value
         elif meant and meant not in overrides:
-            respelt[meant] = value
-    return respelt | ({_TEXT: moved | (respelt.get(_TEXT) or {})} if moved else {}), strangers
+            corrected[meant] = value
+    return corrected | ({_TEXT: moved | (corrected.get(_TEXT) or {})} if moved else {}), unknown_keys

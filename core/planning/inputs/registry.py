@@ -9,10 +9,10 @@ from operator import attrgetter
 
 from core.api import Backend, Flag, Kind, KVLayout, Library, Tool, WeightFormat
 from core.errors import UsageError
+from core.planning.inputs.api_versions import api_version_of, limited_to_version
 from core.planning.inputs.clashes import Claim, claims_of, without_names
 from core.planning.inputs.declarations import Declaration, check_declaration, declarations_of, names_of, requirements_of
 from core.planning.inputs.released import FIRST_NAMES
-from core.planning.inputs.versions import api_version_of, limited_to_version
 from core.planning.settings import core_flags, flag
 from core.planning.wording import suggestion
 
@@ -128,7 +128,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
     kept.sort(key=lambda pair: pair[1].name)
     # Of two formats that match a checkpoint the first is taken, so one that this project adds must not displace others.
     by_seniority = sorted(kept, key=lambda pair: claims_of(pair[1])[0].is_newer_in(pair[0]))
-    taken = {*core_flags(), *(flag(claim.name) for claim in owners if claim.sort == "flag")}
+    taken = {*core_flags(), *(flag(claim.name) for claim in owners if claim.category == "flag")}
     return Registry(
         backends=tuple(
             sorted((Installed(d, plugin) for plugin, d in kept if isinstance(d, Backend)), key=attrgetter("kind"))
@@ -158,7 +158,7 @@ def _flags_among(plugin: str, declared: Sequence[Declaration]) -> set[str]:
     names = {name.removeprefix("flag:") for name in FIRST_NAMES.get(plugin, ()) if name.startswith("flag:")}
     for declaration in declared:
         with suppress(AttributeError, TypeError):
-            names |= {name for sort, name in claims_of(declaration) if sort == "flag" and name.isidentifier()}
+            names |= {name for category, name in claims_of(declaration) if category == "flag" and name.isidentifier()}
     return names
 
 
@@ -183,5 +183,5 @@ def _settle_newer_names(
 
 def _core_flag_notes(owners: Mapping[Claim, str]) -> list[str]:
     own = core_flags()
-    clashes = {flag(claim.name): owner for claim, owner in owners.items() if claim.sort == "flag"}
+    clashes = {flag(claim.name): owner for claim, owner in owners.items() if claim.category == "flag"}
     return [f"core yields the flag {name} to the plugin {owner}" for name, owner in clashes.items() if name in own]

@@ -45,7 +45,7 @@ class ReleasedFlags:
     """The flags that one release added to `core serve`, `core plan` and `core tune`, besides those of plugins."""
 
     effective: frozenset[str]
-    foreign: frozenset[str]
+    sglang_only: frozenset[str]
     """SGLang's flags that the release recognised only to refuse them, or to note that they have no effect."""
 
 
@@ -70,7 +70,7 @@ RELEASED_FLAGS = (
             --swa-full-tokens-ratio --tensor-parallel-size --tokenizer-path --tool-call-parser --tp --tp-size
             --trust-remote-code --tuning-table --watchdog-timeout
             """),
-        foreign=_words("""
+        sglang_only=_words("""
             --admin-api-key --allow-auto-truncate --attention-context-parallel-size --attn-cp-size --batch-notify-size
             --bf16-gemm-backend --boundary-reduction --c128-page-size --checkpoint-engine-wait-weights-before-ready
             --checkpoint-prepare-on-startup --collect-tokens-histogram --completion-template --context-bucket

@@ -38,7 +38,7 @@ class Match:
     """The offer covers the need, so any objections are to the host's libraries and tools."""
 
     @property
-    def is_of_another_sort(self) -> bool:
+    def is_for_another_site_type(self) -> bool:
         return any(each.trait in _DEFINING_TRAITS for each in self.objections)
 
     @property
@@ -70,27 +70,29 @@ def match(installed: Installed, need: Need, host: Host, options: Mapping[str, st
     """`options` holds the backends' own flags, where given."""
     backend = installed.backend
     values = {each.name: options.get(each.name, each.default) for each in backend.flags}
-    standing = [each for each in backend.offers if all(values[name] in each.when[name] for name in each.when)]
-    if not standing:
+    enabled = [each for each in backend.offers if all(values[name] in each.when[name] for name in each.when)]
+    if not enabled:
         names = sorted({name for offer in backend.offers for name in offer.when})
-        return Match(installed, backend.offers[0], _blame([Objection("offers nothing")], names, values), offered=False)
+        return Match(
+            installed, backend.offers[0], _blame_flags([Objection("offers nothing")], names, values), offered=False
+        )
     offer, mismatches = min(
-        ((offer, _mismatches(offer, need)) for offer in standing),
+        ((offer, _mismatches(offer, need)) for offer in enabled),
         key=lambda pair: (*_distance(need, *pair), -_priority(backend, pair[0])),
     )
     objections = [
-        Objection(f"cannot run {_described(each, need, standing)}", each.trait)
+        Objection(f"cannot run {_describe_mismatch(each, need, enabled)}", each.trait)
         if isinstance(each, Mismatch)
         else Objection(each)
         for each in _defining(mismatches) or mismatches
     ]
     objections += unmet_requirements(offer.requires, host)
     if not _defining(mismatches):
-        objections = list(_blame(objections, [name for name in offer.when if name in options], values))
+        objections = list(_blame_flags(objections, [name for name in offer.when if name in options], values))
     objections += unmet_requirements(backend.requires, host)
     if not pinned:
-        unasked = unmet_requirements(backend.auto_requires, host)
-        objections += [replace(each, text=f"{each.text} unless it is pinned") for each in unasked]
+        for_auto = unmet_requirements(backend.auto_requires, host)
+        objections += [replace(each, text=f"{each.text} unless it is pinned") for each in for_auto]
     objections += [_defect(each, host) for each in backend.defects if _affects(each, need, host)]
     return Match(installed, offer, tuple(objections), offered=not mismatches)
 
@@ -122,7 +124,7 @@ def _version_to_match(library: Library, requirements: Sequence[Library | Tool], 
     return next((host.version(each.name) for each in leaders if _in_range(each, host)), None)
 
 
-def _blame(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
+def _blame_flags(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
     """Name the flags that chose the offer, and suggest doing without them."""
     if not (objections and flags):
         return tuple(objections)
@@ -149,12 +151,12 @@ def _version_to_install(library: Library, architecture: str) -> str | None:
     return next((each for each in candidates if each and wanted.contains(each, prereleases=True)), None)
 
 
-def _described(mismatch: Mismatch, need: Need, offers: Sequence[Offer]) -> str:
-    """Of a backend for another sort of site, the nearest offer says little, so this names the sorts of them all."""
+def _describe_mismatch(mismatch: Mismatch, need: Need, offers: Sequence[Offer]) -> str:
+    """Of a backend for another sort of site, the nearest offer says little, so this names the offered of them all."""
     if mismatch.trait in _DEFINING_TRAITS:
-        sorts = [each.traits.get(mismatch.trait, neutral_values(type(need))[mismatch.trait]) for each in offers]
-        if all(isinstance(each, OneOf) and mismatch.needed not in each for each in sorts):
-            names = sorted({str(name) for each in sorts if isinstance(each, OneOf) for name in each.values})
+        offered = [each.traits.get(mismatch.trait, neutral_values(type(need))[mismatch.trait]) for each in offers]
+        if all(isinstance(each, OneOf) and mismatch.needed not in each for each in offered):
+            names = sorted({str(name) for each in offered if isinstance(each, OneOf) for name in each.values})
             return f"{mismatch.trait.replace('_', ' ')} {mismatch.needed} (it takes {some(names, 5)})"
     return str(mismatch)
 
@@ -192,8 +194,8 @@ def _defect(defect: KnownDefect, host: Host) -> Objection:
     fixed = f", fixed in {defect.fixed_in}" if defect.fixed_in else ""
     text = f"has a known defect with {library}{fixed}: {defect.summary} ({defect.link})"
     # The first release with the fix may have other defects, which the recommended one does not.
-    mended = replace(defect.library, versions=f">={defect.fixed_in}")
-    version = _version_to_install(mended, host.device.architecture) if defect.fixed_in else None
+    fixed_versions = replace(defect.library, versions=f">={defect.fixed_in}")
+    version = _version_to_install(fixed_versions, host.device.architecture) if defect.fixed_in else None
     return Objection(text, edits=_install(defect.library, version))
 
 

@@ -37,7 +37,7 @@ class Sizes:
     notes: tuple[str, ...]
 
 
-def fit(
+def fit_memory(
     model: ModelDescription,
     settings: Settings,
     device: Device,
@@ -49,12 +49,12 @@ def fit(
     page_size: int,
     step_width: int,
     max_context: int,
-    groups: int,
+    dp_groups: int,
     sharing: int,
     more_ranks: Sequence[Edit],
     prefill_graphs: bool,
 ) -> Sizes:
-    """Attention `groups` divide the step's limits among them, and `sharing` ranks the device's memory.
+    """Attention `dp_groups` divide the step's limits among them, and `sharing` ranks the device's memory.
 
     `bytes_per_token` is by the layers' window.
     """
@@ -69,13 +69,13 @@ def fit(
 
     on_gpu = device.architecture != CPU
     wanted = min(settings.context_length or max_context, max_context)
-    sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // groups)
+    sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // dp_groups)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
-    chunk = wanted if chunk == -1 else -(-chunk // groups)
+    chunk = wanted if chunk == -1 else -(-chunk // dp_groups)
     # The graphs of steps with prompts keep the activations of the largest.
     graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
     sampled = sequences * step_width
-    reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, groups, on_gpu)
+    reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
 
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
@@ -99,17 +99,17 @@ def fit(
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
     # Every guess of every request has its logits, which for a wide tree can outweigh the model.
-    guesses = _sampler_bytes(model, sequences * (step_width - 1))
-    crowded = sequences > 1 and tokens < max_tokens and guesses > cost.size(tokens) / 2
+    draft_logits = _sampler_bytes(model, sequences * (step_width - 1))
+    crowded = sequences > 1 and tokens < max_tokens and draft_logits > cost.size(tokens) / 2
     if crowded:
-        fewer = [Edit("max_running_requests", n * groups) for n in (64, 16, 4, 1) if n < sequences]
+        fewer = [Edit("max_running_requests", n * dp_groups) for n in (64, 16, 4, 1) if n < sequences]
         loosen = (*fewer, *(each for each in loosen if each.setting != "max_running_requests"))
     loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
     loosen += (Edit("swa_full_tokens_ratio", cost.sliding.ratio / 4),) if cost.sliding else ()
     if longest < 2:
         # Lighter weights come last, since they change the model's output.
         edits = (*loosen, *more_ranks, *_lighter_weights(dtype, bindings))
-        problems.append(Problem(_no_room(memory, device, settings, page_size), edits))
+        problems.append(Problem(_out_of_memory_message(memory, device, settings, page_size), edits))
     elif settings.context_length and held_by_sequence(wanted) > tokens:
         message = (
             f"a context of {wanted} tokens needs {size(cost.size(wanted))} of KV cache, but the pool "
@@ -122,7 +122,7 @@ def fit(
         hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
         notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}")
     if crowded:
-        held = f"the guesses of {sequences * groups} requests reserve {size(guesses)}"
+        held = f"the guesses of {sequences * dp_groups} requests reserve {size(draft_logits)}"
         notes.append(f"{held}; a lower --max-running-requests leaves more for the KV cache")
     if settings.max_total_tokens and tokens < whole_pages(settings.max_total_tokens):
         notes.append(f"--max-total-tokens is {settings.max_total_tokens}, but there is memory for {tokens}")
@@ -186,11 +186,13 @@ def _reserve(
     bindings: Sequence[Binding],
     tokens: int,
     sampled: int,
-    groups: int,
+    dp_groups: int,
     on_gpu: bool,
 ) -> int:
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
-    widest = max(widths + [groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts])
+    widest = max(
+        widths + [dp_groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts]
+    )
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
     activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
     sampler = _sampler_bytes(model, sampled)
@@ -198,7 +200,7 @@ def _reserve(
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)
 
 
-def _no_room(memory: MemoryPlan, device: Device, settings: Settings, page_size: int) -> str:
+def _out_of_memory_message(memory: MemoryPlan, device: Device, settings: Settings, page_size: int) -> str:
     if settings.max_total_tokens and settings.max_total_tokens < max(page_size, 2):
         return f"--max-total-tokens {settings.max_total_tokens} holds no request in pages of {page_size} tokens"
     fraction = settings.mem_fraction_static

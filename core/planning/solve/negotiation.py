@@ -7,12 +7,12 @@ from functools import cache, partial
 from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
 from core.planning.inputs.declarations import libraries_of
-from core.planning.inputs.providers import advice_for_backend
+from core.planning.inputs.shipped_plugins import install_hint_for_backend
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
-from core.planning.solve.layout import other_splits
 from core.planning.solve.matching import Match, Matcher
 from core.planning.solve.notes import ranking_notes
+from core.planning.solve.parallelism import other_parallel_sizes
 from core.planning.solve.pins import Pin, pin_for, read_pins, within_offered_formats
 from core.planning.wording import layer_ranges, listed, nearest, suggestion
 
@@ -26,12 +26,12 @@ _SETTING_BEHIND_TRAIT = {
 }
 
 _EXCLUDED = "is ruled out by --exclude-backend"
-_CUT_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "group_size", None}
+_SHARDED_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "group_size", None}
 _SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk")
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class SiteGroup:
     """All sites of one role that have the same need."""
 
     role: Role
@@ -42,7 +42,7 @@ class Demand:
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    demands: Sequence[Demand]
+    groups: Sequence[SiteGroup]
     bindings: tuple[Binding, ...]
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
@@ -53,7 +53,7 @@ class Stack:
 @dataclass(frozen=True, slots=True)
 class Candidate:
     match: Match
-    fate: str
+    lost_because: str
     """Empty for the one that was chosen."""
 
     @property
@@ -63,32 +63,32 @@ class Candidate:
     @property
     def priority(self) -> int | None:
         """None if it has no offer for this sort of site."""
-        return None if self.match.is_of_another_sort else self.match.priority
+        return None if self.match.is_for_another_site_type else self.match.priority
 
 
 @dataclass(frozen=True, slots=True)
-class Contest:
-    demand: Demand
+class BackendSelection:
+    group: SiteGroup
     candidates: tuple[Candidate, ...]
     """Every installed backend of its kind: the chosen one, those that fit too, and then the rest."""
     fitting: tuple[str, ...]
     """The names of the first two sorts."""
 
 
-def contests(demands: Sequence[Demand], settings: Settings, matcher: Matcher) -> list[Contest]:
-    """How each demand of a stack was decided."""
-    return list(map(_Negotiator(settings, matcher, demands).contest, demands))
+def explain_selections(groups: Sequence[SiteGroup], settings: Settings, matcher: Matcher) -> list[BackendSelection]:
+    """How each group of a stack was decided."""
+    return list(map(_Negotiator(settings, matcher, groups).explain, groups))
 
 
-def negotiate(alternatives: Iterable[Sequence[Demand]], settings: Settings, matcher: Matcher) -> Stack:
-    """The best stack over alternatives that differ in what sites share. Among equals, the first wins."""
-    first, *others = alternatives
+def negotiate(cache_configs: Iterable[Sequence[SiteGroup]], settings: Settings, matcher: Matcher) -> Stack:
+    """The best stack over cache_configs that differ in what sites share. Among equals, the first wins."""
+    first, *others = cache_configs
     negotiator = _Negotiator(settings, matcher, first)
-    return min(map(negotiator.settle, [first, *others]), key=lambda stack: stack.rank)
+    return min(map(negotiator.choose_stack, [first, *others]), key=lambda stack: stack.rank)
 
 
 @dataclass(frozen=True, slots=True)
-class _Cause:
+class _Refusal:
     lead: str
     reasons: tuple[str, ...]
     edits: tuple[Edit, ...]
@@ -99,8 +99,8 @@ class _Cause:
 
 
 class _Negotiator:
-    def __init__(self, settings: Settings, matcher: Matcher, demands: Sequence[Demand]) -> None:
-        """`demands` are those of any alternative: they all have the same linear layers."""
+    def __init__(self, settings: Settings, matcher: Matcher, groups: Sequence[SiteGroup]) -> None:
+        """`groups` are those of any alternative: they all have the same linear layers."""
         self._settings = settings
         self._registry = matcher.registry
         self._device = matcher.host.device.architecture
@@ -108,70 +108,72 @@ class _Negotiator:
         self._pins: list[Pin] = []
         self._pin_notes: list[str] = []
         for given in read_pins(settings):  # The narrower pins come first, and keep what they match.
-            unpinned = ((each.role, each.need) for each in demands if not pin_for(each.role, each.need, self._pins))
+            unpinned = ((each.role, each.need) for each in groups if not pin_for(each.role, each.need, self._pins))
             pin, left = within_offered_formats(given, unpinned, self._registry)
             self._pins.append(pin)
             if left:
                 self._pin_notes.append(f"{pin} leaves the {listed(left)} layers to auto: it does not offer them")
-        self._matches = cache(self._find_matches)  # Only attention's needs differ between alternatives.
+        self._matches = cache(self._find_matches)  # Only attention's needs differ between cache_configs.
 
-    def settle(self, demands: Sequence[Demand]) -> Stack:
-        used = [pin_for(demand.role, demand.need, self._pins) for demand in demands]
+    def choose_stack(self, groups: Sequence[SiteGroup]) -> Stack:
+        used = [pin_for(group.role, group.need, self._pins) for group in groups]
         unknown = [pin for pin in self._pins if pin in used and not self._is_provided(pin)]
-        notes = self._pin_notes + [_idle(pin, demands) for pin in self._pins if pin not in used]
+        notes = self._pin_notes + [_unused_pin_note(pin, groups) for pin in self._pins if pin not in used]
         bindings = []
         rankings = []
-        refused: dict[_Cause, list[Demand]] = {}
+        refused: dict[_Refusal, list[SiteGroup]] = {}
         refused_pins: set[Pin | None] = set()
         objections = priority = 0
-        for demand, wished in zip(demands, used, strict=True):
-            pin = self._binding_pin(demand, wished)
-            matches = self._matches(demand.need, pin)
-            if wished and not pin and wished not in (*unknown, *refused_pins):
-                notes.append(f"the draft does without {wished}, which {self._matches(demand.need, wished)[0].reasons}")
+        for group, requested in zip(groups, used, strict=True):
+            pin = self._effective_pin(group, requested)
+            matches = self._matches(group.need, pin)
+            if requested and not pin and requested not in (*unknown, *refused_pins):
+                notes.append(
+                    f"the draft does without {requested}, which {self._matches(group.need, requested)[0].reasons}"
+                )
             if matches and not (best := matches[0]).objections:
-                bindings.append(_bind(demand, best))
+                bindings.append(_bind(group, best))
                 priority += best.priority
                 rankings.append(matches)
-                notes += () if wished else _passed_over(matches)
+                notes += () if requested else _passed_over_notes(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
-                refused.setdefault(self._cause(demand, matches, pin), []).append(demand)
+                refused.setdefault(self._refusal(group, matches, pin), []).append(group)
                 refused_pins.add(pin)
         notes += ranking_notes(rankings, self._device)
-        problems = [self._unknown_backend(pin) for pin in unknown]
-        problems += [cause.at(where(each)) for cause, each in refused.items()]
-        return Stack(demands, tuple(bindings), tuple(problems), tuple(dict.fromkeys(notes)), (objections, -priority))
+        problems = [self._unknown_backend_problem(pin) for pin in unknown]
+        problems += [cause.at(describe_sites(each)) for cause, each in refused.items()]
+        return Stack(groups, tuple(bindings), tuple(problems), tuple(dict.fromkeys(notes)), (objections, -priority))
 
-    def contest(self, demand: Demand) -> Contest:
-        pin = self._binding_pin(demand, pin_for(demand.role, demand.need, self._pins))
-        ranked = [*self._matches(demand.need, pin), *self._matches(demand.need, None)]
+    def explain(self, group: SiteGroup) -> BackendSelection:
+        pin = self._effective_pin(group, pin_for(group.role, group.need, self._pins))
+        ranked = [*self._matches(group.need, pin), *self._matches(group.need, None)]
         winner = ranked[0] if ranked and not ranked[0].objections else None
-        fates: dict[str, Candidate] = {}
+        candidates: dict[str, Candidate] = {}
         for each in ranked:
             lost = f"fits, but {flag(pin.setting)} pins {pin.backend}" if pin else ""
             if winner and not pin and each is not winner:
                 lost = (
                     f"fits, but {'has a lower priority' if each.priority < winner.priority else 'comes later by name'}"
                 )
-            fates.setdefault(each.installed.id, Candidate(each, "" if each is winner else each.reasons or lost))
-        fitting = tuple(each.name for each in fates.values() if not each.match.objections)
-        for barred in self._registry.of_kind(demand.need.KIND):
-            if barred.id not in fates:
-                found = self._match(barred, demand.need, pinned=True)
+            candidates.setdefault(each.installed.id, Candidate(each, "" if each is winner else each.reasons or lost))
+        fitting = tuple(each.name for each in candidates.values() if not each.match.objections)
+        for barred in self._registry.of_kind(group.need.KIND):
+            if barred.id not in candidates:
+                found = self._match(barred, group.need, pinned=True)
                 rule = _EXCLUDED if barred.id in self._settings.exclude_backend else "is taken on a GPU only if pinned"
-                fates[barred.id] = Candidate(found, found.reasons if found.is_of_another_sort else rule)
-        in_order = sorted(fates.values(), key=lambda each: each.name if each.priority is None else "")
-        return Contest(demand, tuple(in_order), fitting)
+                candidates[barred.id] = Candidate(found, found.reasons if found.is_for_another_site_type else rule)
+        in_order = sorted(candidates.values(), key=lambda each: each.name if each.priority is None else "")
+        return BackendSelection(group, tuple(in_order), fitting)
 
     def _is_provided(self, pin: Pin) -> bool:
         return self._registry.find(pin.selector.kind, pin.backend) is not None
 
-    def _binding_pin(self, demand: Demand, pin: Pin | None) -> Pin | None:
+    def _effective_pin(self, group: SiteGroup, pin: Pin | None) -> Pin | None:
         """None where `auto` decides after all: the pin names nothing, or is the target's and fails the draft."""
         if not (pin and self._is_provided(pin)):
             return None
-        return None if pin.selector.role != demand.role and self._matches(demand.need, pin)[0].objections else pin
+        return None if pin.selector.role != group.role and self._matches(group.need, pin)[0].objections else pin
 
     def _find_matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
         """The candidates for a need, best first."""
@@ -183,12 +185,13 @@ class _Negotiator:
             if each.id not in self._settings.exclude_backend and (need.device == CPU or each.backend.auto_on_gpu)
         ]
         return sorted(
-            matches, key=lambda m: (m.is_of_another_sort, len(m.objections), -m.priority, m.installed.backend.name)
+            matches,
+            key=lambda m: (m.is_for_another_site_type, len(m.objections), -m.priority, m.installed.backend.name),
         )
 
-    def _cause(self, demand: Demand, matches: list[Match], pin: Pin | None) -> _Cause:
-        need = demand.need
-        matches = [each for each in matches if not each.is_of_another_sort] or matches
+    def _refusal(self, group: SiteGroup, matches: list[Match], pin: Pin | None) -> _Refusal:
+        need = group.need
+        matches = [each for each in matches if not each.is_for_another_site_type] or matches
         matches = sorted(matches, key=lambda each: (len(each.objections), each.installed.id))
         objections = [objection for each in matches for objection in each.objections]
         traits = [objection.trait for objection in objections]
@@ -200,36 +203,36 @@ class _Negotiator:
         edits += [Edit.drop(setting) for setting in blamed if setting]
         edits += [edit for objection in objections for edit in objection.edits]
         mismatched = {objection.trait for each in matches if not each.offered for objection in each.objections}
-        if self._settings.tp_size > 1 and _CUT_TRAITS & mismatched:
-            edits += other_splits(self._settings, isinstance(need, MoENeed))
-        if demand.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
+        if self._settings.tp_size > 1 and _SHARDED_TRAITS & mismatched:
+            edits += other_parallel_sizes(self._settings, isinstance(need, MoENeed))
+        if group.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
             edits.append(Edit.drop("speculative_algorithm"))
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)
         if pin:
             reasons = tuple(each.text for each in matches[0].objections)
-            return _Cause(f"{flag(pin.setting)} pins {pin.backend}, which", reasons, changes)
+            return _Refusal(f"{flag(pin.setting)} pins {pin.backend}, which", reasons, changes)
         lines = [f"{each.installed.backend.name} {each.reasons}" for each in matches]
         excluded = [each for each in self._registry.of_kind(need.KIND) if each.id in self._settings.exclude_backend]
         lines += [f"{each.backend.name} {_EXCLUDED}" for each in excluded]
-        return _Cause("no backend fits:", tuple(lines), changes)
+        return _Refusal("no backend fits:", tuple(lines), changes)
 
-    def _unknown_backend(self, pin: Pin) -> Problem:
+    def _unknown_backend_problem(self, pin: Pin) -> Problem:
         names = [each.backend.name for each in self._registry.of_kind(pin.selector.kind)]
         message, drop = f"{pin}: no installed plugin provides this backend", Edit.drop(pin.setting)
-        if advice := advice_for_backend(f"{pin.selector.kind}:{pin.backend}"):
+        if advice := install_hint_for_backend(f"{pin.selector.kind}:{pin.backend}"):
             return Problem(message + advice, (drop,))
         message += f"{suggestion(pin.backend.lower(), names)}; installed are {', '.join(names) or 'none'}"
         meant = nearest(pin.backend.lower(), names)
         return Problem(message, (Edit(pin.setting, meant), drop) if meant else (drop,))
 
 
-def _idle(pin: Pin, demands: Sequence[Demand]) -> str:
-    if any(pin.selector.matches(demand.role, demand.need) for demand in demands):
+def _unused_pin_note(pin: Pin, groups: Sequence[SiteGroup]) -> str:
+    if any(pin.selector.matches(group.role, group.need) for group in groups):
         return f"{pin} has no effect: narrower flags pin all that it matches"
     return f"{pin} matches no layer of this model"
 
 
-def _passed_over(matches: list[Match]) -> Iterator[str]:
+def _passed_over_notes(matches: list[Match]) -> Iterator[str]:
     """The backends that would have won on a host with other libraries, which the operator can change."""
     best, *others = matches
     for each in others:
@@ -237,15 +240,15 @@ def _passed_over(matches: list[Match]) -> Iterator[str]:
             yield f"auto passed over {each.installed.id}, which {each.reasons}"
 
 
-def _bind(demand: Demand, chosen: Match) -> Binding:
+def _bind(group: SiteGroup, chosen: Match) -> Binding:
     backend = chosen.installed.backend
     workspace = chosen.offer.workspace_bytes
     proven = backend.has_run_on if chosen.offer.has_run_on is None else chosen.offer.has_run_on
     return Binding(
-        role=demand.role,
-        need=demand.need,
-        sites=demand.sites,
-        layers=demand.layers,
+        role=group.role,
+        need=group.need,
+        sites=group.sites,
+        layers=group.layers,
         backend=backend.name,
         plugin=chosen.installed.plugin,
         factory=backend.factory,
@@ -253,15 +256,15 @@ def _bind(demand: Demand, chosen: Match) -> Binding:
         graph=chosen.offer.graph,
         activation_quant=chosen.offer.activation_quant,
         workspace_bytes=backend.workspace_bytes if workspace is None else workspace,
-        has_run=demand.need.device in proven,
+        has_run=group.need.device in proven,
     )
 
 
-def where(demands: Sequence[Demand]) -> str:
-    if isinstance(need := demands[0].need, SpeculativeNeed):
+def describe_sites(groups: Sequence[SiteGroup]) -> str:
+    if isinstance(need := groups[0].need, SpeculativeNeed):
         return f"the speculative worker ({need.algorithm})"
-    roles = " and ".join(dict.fromkeys(demand.role for demand in demands))
-    layers = layer_ranges(layer for demand in demands for layer in demand.layers) or demands[0].sites[0]
-    phases = dict.fromkeys(d.need.phase for d in demands if isinstance(d.need, AttentionNeed))
-    formats = dict.fromkeys(d.need.weight_format for d in demands if isinstance(d.need, LinearNeed | MoENeed))
-    return f"{roles} {layers}, {demands[0].need.KIND} ({', '.join([*phases, *formats])})"
+    roles = " and ".join(dict.fromkeys(group.role for group in groups))
+    layers = layer_ranges(layer for group in groups for layer in group.layers) or groups[0].sites[0]
+    phases = dict.fromkeys(d.need.phase for d in groups if isinstance(d.need, AttentionNeed))
+    formats = dict.fromkeys(d.need.weight_format for d in groups if isinstance(d.need, LinearNeed | MoENeed))
+    return f"{roles} {layers}, {groups[0].need.KIND} ({', '.join([*phases, *formats])})"

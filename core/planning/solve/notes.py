@@ -6,9 +6,9 @@ from packaging.utils import canonicalize_name
 
 from core.api import CPU, E4M3, Library
 from core.plan import Plan
+from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import parse_assumption
 from core.planning.inputs.registry import Registry
-from core.planning.inputs.stored import StoredModel
 from core.planning.inputs.tensors import has_cache_scales
 from core.planning.settings import Settings, flag, given_settings
 from core.planning.solve.matching import Match
@@ -21,11 +21,11 @@ def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel
         yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
     if draft and stored.metadata.headers and not draft.metadata.headers:
         yield "the draft has no weight files, so its tensors are assumed from the config"
-    for taken, other in stored.rivals:
+    for taken, other in stored.format_conflicts:
         both = f"the weight formats {taken} and {other} both match the checkpoint"
         yield f"{both}; {taken} is used, and --quantization {other} would choose the other"
-    for taken, other in draft.rivals if draft else ():
-        if (taken, other) not in stored.rivals:
+    for taken, other in draft.format_conflicts if draft else ():
+        if (taken, other) not in stored.format_conflicts:
             yield f"the weight formats {taken} and {other} both match the draft; {taken} is used"
     if not stored.metadata.headers and settings.load_format != "dummy":
         yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
@@ -66,7 +66,7 @@ def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[
         yield f"auto's ranking is unmeasured on {device}, so a pin may be faster: {', '.join(sorted(unmeasured))}"
 
 
-def idle_flags(settings: Settings, stored: StoredModel) -> Iterator[str]:
+def unused_flag_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
     model = stored.description
     if settings.ep_size > 1 and not model.experts:
         yield "--ep-size has no effect on a model without experts"
@@ -79,7 +79,7 @@ def idle_flags(settings: Settings, stored: StoredModel) -> Iterator[str]:
             yield f"{flag(name)} has no effect on a model without sliding layers"
 
 
-def unknown_names(settings: Settings, registry: Registry) -> Iterator[str]:
+def unknown_name_notes(settings: Settings, registry: Registry) -> Iterator[str]:
     ids = [each.id for each in registry.backends]
     for name in settings.exclude_backend:
         if name not in ids:

@@ -11,7 +11,7 @@ from core.plan.description import AttentionSite, ExpertsSite, Matrix, ModelDescr
 
 
 def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
-    """It gives some description even for a layout that has `split_faults`, so that planning can go on."""
+    """It gives some description even for a layout that has `sharding_errors`, so that planning can go on."""
     if layout.tp == 1:
         return model
     ways = layout.attention_tp
@@ -37,29 +37,29 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
     )
 
 
-def split_faults(model: ModelDescription, formats: Mapping[str, WeightFormat], layout: Layout) -> dict[str, bool]:
-    """Why the layout cannot cut this model, each kind of fault once, and whether it lies in the experts."""
+def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat], layout: Layout) -> dict[str, bool]:
+    """Why the layout cannot cut this model, each kind of error once, and whether it lies in the experts."""
     if layout.tp == 1:
         return {}
-    faults, ways = {}, layout.attention_tp
+    errors, ways = {}, layout.attention_tp
     for site in model.attentions:
         if site.heads % ways:
-            faults["heads"] = f"{site.heads} attention heads do not divide among {ways} ranks"
+            errors["heads"] = f"{site.heads} attention heads do not divide among {ways} ranks"
         elif site.kv_heads % ways and ways % site.kv_heads:
-            faults["heads"] = f"{site.kv_heads} KV heads neither divide among {ways} ranks nor repeat evenly over them"
+            errors["heads"] = f"{site.kv_heads} KV heads neither divide among {ways} ranks nor repeat evenly over them"
     for experts in model.experts:
         if experts.down.experts % layout.ep:
-            faults["experts"] = f"{experts.down.experts} experts do not divide into {layout.ep} groups"
+            errors["experts"] = f"{experts.down.experts} experts do not divide into {layout.ep} groups"
     for weighted in model.weighted_sites:
-        # The head may be uneven, and attention's matrices are at fault only through its heads.
-        if weighted.layer is not None and not ("heads" in faults and ".self_attn." in weighted.name):
+        # The head may be uneven, and attention's matrices are at error only through its heads.
+        if weighted.layer is not None and not ("heads" in errors and ".self_attn." in weighted.name):
             among = layout.experts_tp if isinstance(weighted, ExpertsSite) else ways
-            for fault in _matrix_faults(weighted, formats[weighted.name], among):
-                faults.setdefault(type(weighted).__name__, fault)
-    return {fault: kind in ("experts", ExpertsSite.__name__) for kind, fault in faults.items()}
+            for error in _matrix_errors(weighted, formats[weighted.name], among):
+                errors.setdefault(type(weighted).__name__, error)
+    return {error: kind in ("experts", ExpertsSite.__name__) for kind, error in errors.items()}
 
 
-def _matrix_faults(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
+def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
     for matrix in site.matrices:
         for part in matrix.parts if matrix.parallel else ():
             axis = 0 if matrix.parallel == "column" else 1

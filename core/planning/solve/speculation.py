@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
-from core.planning.inputs.providers import advice_for_algorithm
+from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
-from core.planning.inputs.stored import StoredModel
+from core.planning.inputs.shipped_plugins import install_hint_for_algorithm
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.wording import nearest, suggestion
 
 _DEFAULT_STEPS = 3
 _DRAFT_NAMES = {"mtp": "an MTP layer in the target", "eagle": "an EAGLE draft", "eagle3": "an EAGLE3 draft"}
-_GIVE_UP = Edit.drop("speculative_algorithm")
+_NO_SPECULATION = Edit.drop("speculative_algorithm")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ def requested_speculation(
     algorithm = settings.speculative_algorithm.upper()
     offers = _offers(registry)
     if not (fitting := [offer for offer in offers if algorithm in offer.traits["algorithm"]]):
-        return Speculation(problems=(_unprovided(algorithm, offers),))
+        return Speculation(problems=(_unknown_algorithm_problem(algorithm, offers),))
 
     def takes(kind: str) -> bool:
         return any(kind in offer.traits["draft_kind"] for offer in fitting)
@@ -42,7 +42,9 @@ def requested_speculation(
     if not (draft and takes(draft.description.draft_kind)):
         if not takes("none"):
             wanted = " or ".join(name for kind, name in _DRAFT_NAMES.items() if takes(kind))
-            return Speculation(problems=(_lacks_draft(f"{algorithm} needs {wanted}", settings, draft, offers),))
+            return Speculation(
+                problems=(_missing_draft_problem(f"{algorithm} needs {wanted}", settings, draft, offers),)
+            )
         draft = None
         notes += [f"{flag(name)} has no effect: {algorithm} has no draft" for name in _given(settings, "model_path")]
     kind: DraftKind = draft.description.draft_kind if draft else "none"
@@ -93,27 +95,29 @@ def _algorithms(offers: list[Offer]) -> list[str]:
     return sorted({name for each in listed if isinstance(each, OneOf) for name in each.values})
 
 
-def _unprovided(algorithm: str, offers: list[Offer]) -> Problem:
+def _unknown_algorithm_problem(algorithm: str, offers: list[Offer]) -> Problem:
     installed = _algorithms(offers)
     message = f"--speculative-algorithm {algorithm}: no installed plugin provides it"
-    if advice := advice_for_algorithm(algorithm):
-        return Problem(message + advice, (_GIVE_UP,))
+    if advice := install_hint_for_algorithm(algorithm):
+        return Problem(message + advice, (_NO_SPECULATION,))
     message += f"{suggestion(algorithm, installed)}; installed are {', '.join(installed) or 'none'}"
     meant = nearest(algorithm, installed)
-    return Problem(message, (Edit("speculative_algorithm", meant), _GIVE_UP) if meant else (_GIVE_UP,))
+    return Problem(message, (Edit("speculative_algorithm", meant), _NO_SPECULATION) if meant else (_NO_SPECULATION,))
 
 
-def _lacks_draft(demand: str, settings: Settings, draft: StoredModel | None, offers: list[Offer]) -> Problem:
+def _missing_draft_problem(
+    requirement: str, settings: Settings, draft: StoredModel | None, offers: list[Offer]
+) -> Problem:
     kind = draft.description.draft_kind if draft else "none"
     path = settings.speculative_draft_model_path
     found = f"{path} is {_DRAFT_NAMES[kind]}" if path else "name a draft with --speculative-draft-model-path"
     others = _algorithms([offer for offer in offers if kind in offer.traits["draft_kind"]])
-    edits = (*(Edit("speculative_algorithm", name) for name in others[:1]), _GIVE_UP)
-    return Problem(f"--speculative-algorithm {demand}; {found}", edits)
+    edits = (*(Edit("speculative_algorithm", name) for name in others[:1]), _NO_SPECULATION)
+    return Problem(f"--speculative-algorithm {requirement}; {found}", edits)
 
 
 def _draft_problems(draft: StoredModel, top_k: int) -> Iterator[Problem]:
-    yield from (Problem(f"the draft: {problem.message}", (_GIVE_UP,)) for problem in draft.problems)
+    yield from (Problem(f"the draft: {problem.message}", (_NO_SPECULATION,)) for problem in draft.problems)
     if top_k > (known := draft.description.vocab_size):
         message = f"--speculative-eagle-topk is {top_k}, but the draft knows {known} tokens"
         yield Problem(message, (Edit.drop("speculative_eagle_topk"),))

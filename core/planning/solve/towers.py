@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from core.api import dtype_bytes
 from core.plan.description import Tower
+from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import Host
-from core.planning.inputs.stored import StoredModel
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 

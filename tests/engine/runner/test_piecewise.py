@@ -10,7 +10,7 @@ from core import Engine
 from core.engine.runner import piecewise
 from core.kernel_checks.graphs import Recording
 from core.plan import Plan
-from core.planning.explain.result import run_planner
+from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DENSE, write_model

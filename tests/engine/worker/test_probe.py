@@ -14,7 +14,7 @@ from core.engine.worker.probe import Prober
 from core.engine.worker.probe_cases import all_probes
 from core.errors import CoreError, ProbeError
 from core.plan import Tuned
-from core.planning.explain.result import run_planner
+from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model

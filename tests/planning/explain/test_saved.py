@@ -80,9 +80,9 @@ def test_serve_and_the_engine_refuse_another_stack(save, core, model):
 def test_a_change_of_verdict_is_a_change(save, core, plan, model):
     folder = model(SMALL)
     path = save(folder, "--gpu h100")
-    assert stack_changes(plan(folder, "--gpu h100 --tp 3 --diff", path)) == [("result", "servable", "refused")]
+    assert stack_changes(plan(folder, "--gpu h100 --tp 3 --diff", path)) == [("verdict", "servable", "refused")]
     path = save(folder, "--gpu h100 --tp 3")
-    assert stack_changes(plan(folder, "--gpu h100 --diff", path)) == [("result", "refused", "servable")]
+    assert stack_changes(plan(folder, "--gpu h100 --diff", path)) == [("verdict", "refused", "servable")]
     assert core("plan", folder, "--expect", path)[0] == 2
 
 

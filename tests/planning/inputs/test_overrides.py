@@ -7,7 +7,7 @@ import pytest
 
 from core.checkpoint.config import Config
 from core.models.rope import read_rope
-from core.planning.explain.result import run_planner
+from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import SMALL

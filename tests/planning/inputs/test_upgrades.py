@@ -24,10 +24,10 @@ from core.api import (
     TensorSpec,
     WeightFormat,
 )
-from core.cli import backends
+from core.cli import backend_commands
 from core.planning import settings
-from core.planning.explain import result as result
-from core.planning.inputs import versions
+from core.planning.explain import planner
+from core.planning.inputs import api_versions
 from core.planning.inputs.registry import CORE_DISTRIBUTION, GROUP, collect
 from core.planning.inputs.released import FIRST_NAMES
 from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
@@ -79,7 +79,7 @@ def add_setting(monkeypatch):
 
 @pytest.mark.parametrize(("version", "loads"), [(0, False), (1, True), (2, True), (3, False), ("1", False)])
 def test_a_core_runs_plugins_of_its_own_and_earlier_api_versions(monkeypatch, version, loads):
-    monkeypatch.setattr(versions, "API_VERSION", 2)
+    monkeypatch.setattr(api_versions, "API_VERSION", 2)
     (acme := plugin(attention())).CORE_API_VERSION = version
     registry = collect([("acme", acme)])
     assert bool(registry.backends) == loads
@@ -87,8 +87,8 @@ def test_a_core_runs_plugins_of_its_own_and_earlier_api_versions(monkeypatch, ve
 
 
 def test_any_means_the_values_of_the_plugins_api_version(monkeypatch):
-    monkeypatch.setattr(versions, "API_VERSION", 2)
-    monkeypatch.setitem(versions.VALUES_ADDED_IN, 2, {"routing": {"hashed"}, "activation": {"gelu"}})
+    monkeypatch.setattr(api_versions, "API_VERSION", 2)
+    monkeypatch.setitem(api_versions.VALUES_ADDED_IN, 2, {"routing": {"hashed"}, "activation": {"gelu"}})
     sizes = dict.fromkeys(["hidden", "intermediate", "experts", "top_k"], 8)
     need = {"device": "sm130", "dtype": "bfloat16", "weight_format": "later", "routing": "softmax", **sizes}
     offer = Offer(activation=ANY, **dict.fromkeys(need, ANY))
@@ -107,10 +107,10 @@ def test_any_means_the_values_of_the_plugins_api_version(monkeypatch):
 
 
 def test_every_value_of_a_literal_trait_belongs_to_an_api_version():
-    assert max(versions.VALUES_ADDED_IN) <= API_VERSION
+    assert max(api_versions.VALUES_ADDED_IN) <= API_VERSION
     for need in (LinearNeed, MoENeed, AttentionNeed, SpeculativeNeed):
         for field in (each for each in fields(need) if get_origin(each.type) is Literal):
-            listed = {value for added in versions.VALUES_ADDED_IN.values() for value in added.get(field.name, ())}
+            listed = {value for added in api_versions.VALUES_ADDED_IN.values() for value in added.get(field.name, ())}
             assert listed == set(get_args(field.type)), field.name
 
 
@@ -189,8 +189,12 @@ def test_a_newer_flag_leaves_an_abbreviation_as_it_was(add_setting, upgrade, cor
 
 
 def test_a_newer_flag_leaves_an_abbreviation_as_it_was_under_argparse(monkeypatch, core):
-    add_names = backends._add_names
-    monkeypatch.setattr(backends, "_add_names", lambda parser: (add_names(parser), parser.add_argument("--gpu-count")))
+    add_names = backend_commands._add_names
+    monkeypatch.setattr(
+        backend_commands,
+        "_add_names",
+        lambda parser, *rest: (add_names(parser, *rest), parser.add_argument("--gpu-count")),
+    )
     status, output, _ = core("plugins torch --gp=h100 --gpu-c 2")
     assert status == 0 and "Backends on h100" in output
 
@@ -204,9 +208,9 @@ def expect_after(install, core, plan, model, tmp_path, monkeypatch):
         arguments = model(DENSE | FP8), "--gpu h100"
         saved = plan(*arguments).json
         (path := tmp_path / "plan.json").write_text(json.dumps(saved | {"bindings": edit_saved(saved["bindings"])}))
-        record_of = result.record_of
+        record_of = planner.record_of
         monkeypatch.setattr(
-            result, "record_of", lambda *given: (now := record_of(*given)) | {"bindings": grow(now["bindings"])}
+            planner, "record_of", lambda *given: (now := record_of(*given)) | {"bindings": grow(now["bindings"])}
         )
         return plan(*arguments, "--expect", path)
 

@@ -2,7 +2,7 @@ import pytest
 
 from core import Engine
 from core.errors import UsageError
-from core.planning.explain.result import run_planner
+from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, SPARSE
@@ -15,7 +15,7 @@ R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
     [
         (DENSE | {"num_attention_heads": 28, "num_key_value_heads": 4}, "--tp 8", "28 attention heads", "--tp-size 4"),
         (DENSE | {"num_attention_heads": 48, "num_key_value_heads": 6}, "--tp 4", "6 KV heads", "--tp-size 2"),
-        (DENSE | {"intermediate_size": 12292}, "--tp 8", "the 12292 rows of", "--tp-size 4"),
+        (DENSE | {"intermediate_size": 12292}, "--tp 8", "the 12292 output features of", "--tp-size 4"),
         (MOE | FP8, "--tp 4", "192, which cuts fp8_block's scale block of 128", "--ep-size 2"),
         (MOE | {"num_experts": 60}, "--tp 8 --ep 8", "60 experts do not divide into 8 groups", "--ep-size 4"),
         (MOE, "--tp 8 --dp 3 --enable-dp-attention", "does not divide into 3 attention groups", "--dp-size 2"),

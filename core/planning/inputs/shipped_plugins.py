@@ -14,7 +14,7 @@ from core.planning.wording import layer_ranges
 
 
 @dataclass(frozen=True, slots=True)
-class Provider:
+class ShippedPlugin:
     folder: str
     backends: tuple[str, ...]
     """As KIND:NAME, with their aliases."""
@@ -28,68 +28,68 @@ class Provider:
         return f"core-{self.folder.replace('_', '-')}"
 
 
-PROVIDERS = (
-    Provider("attn_flashinfer", ("attention:flashinfer", "attention:trtllm_mla"), flags=("flashinfer_prefill_kernel",)),
-    Provider(
+SHIPPED_PLUGINS = (
+    ShippedPlugin(
+        "attn_flashinfer", ("attention:flashinfer", "attention:trtllm_mla"), flags=("flashinfer_prefill_kernel",)
+    ),
+    ShippedPlugin(
         "attn_nsa",
         ("attention:nsa", "attention:dsa"),
         variants=("sparse_mla",),
         flags=("nsa_prefill_backend", "dsa_prefill_backend", "nsa_decode_backend", "dsa_decode_backend"),
     ),
-    Provider("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
-    Provider("moe_flashinfer_trtllm", ("moe:flashinfer_trtllm",)),
-    Provider("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass")),
-    Provider("spec_eagle", ("speculative:eagle",), has_cuda_extra=False, algorithms=("EAGLE", "EAGLE3", "NEXTN")),
+    ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
+    ShippedPlugin("moe_flashinfer_trtllm", ("moe:flashinfer_trtllm",)),
+    ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass")),
+    ShippedPlugin("spec_eagle", ("speculative:eagle",), has_cuda_extra=False, algorithms=("EAGLE", "EAGLE3", "NEXTN")),
 )
 
 
-def uncacheable(model: ModelDescription, registry: Registry) -> list[Problem]:
+def missing_kv_layout_problems(model: ModelDescription, registry: Registry) -> list[Problem]:
     """The kinds of attention that no layout holds. Without one there is no need to negotiate over."""
     held = {variant for layout in registry.layouts.values() for variant in layout.variants}
 
     def problem(variant: str) -> Problem:
         layers = layer_ranges(site.layer for site in model.attentions if site.variant == variant)
-        advice = _advice(lambda each: variant in each.variants)
+        advice = _install_hint(lambda each: variant in each.variants)
         return Problem(f"{layers}, attention: no installed plugin runs {variant}{advice}")
 
     return [problem(variant) for variant in sorted({site.variant for site in model.attentions} - held)]
 
 
-def advice_for_algorithm(algorithm: str) -> str:
-    return _advice(lambda each: algorithm in each.algorithms)
+def install_hint_for_algorithm(algorithm: str) -> str:
+    return _install_hint(lambda each: algorithm in each.algorithms)
 
 
-def advice_for_backend(backend: str) -> str:
-    return _advice(lambda each: backend in each.backends)
+def install_hint_for_backend(backend: str) -> str:
+    return _install_hint(lambda each: backend in each.backends)
 
 
-def advice_for_flag(name: str) -> str:
-    return _advice(lambda each: name in each.flags)
+def install_hint_for_flag(name: str) -> str:
+    return _install_hint(lambda each: name in each.flags)
 
 
 def flags_of_absent_plugins(registry: Registry) -> list[str]:
     installed = {each.plugin for each in registry.backends}
-    shipped = [name for each in PROVIDERS if each.distribution not in installed for name in each.flags]
+    shipped = [name for each in SHIPPED_PLUGINS if each.distribution not in installed for name in each.flags]
     return list(dict.fromkeys([*shipped, *registry.skipped_flags]))
 
 
-def _advice(brings_it: Callable[[Provider], bool]) -> str:
+def _install_hint(brings_it: Callable[[ShippedPlugin], bool]) -> str:
     """It ends a message, so that the command can be copied."""
-    provider = next(filter(brings_it, PROVIDERS), None)
-    return f"; install {provider.distribution} with\n{_install_command(provider)}" if provider else ""
+    plugin = next(filter(brings_it, SHIPPED_PLUGINS), None)
+    return f"; install {plugin.distribution} with\n{_install_command(plugin)}" if plugin else ""
 
 
-def _install_command(provider: Provider) -> str:
+def _install_command(plugin: ShippedPlugin) -> str:
     """From wherever core itself was installed, since no index has either."""
     try:
         origin = json.loads(metadata.distribution(CORE_DISTRIBUTION).read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:
         origin = {}
-    folder, extra = f"plugins/{provider.folder}", "[cuda]" if provider.has_cuda_extra else ""
+    folder, extra = f"plugins/{plugin.folder}", "[cuda]" if plugin.has_cuda_extra else ""
     if vcs := origin.get("vcs_info"):
-        source = (
-            f"{provider.distribution}{extra} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}#subdirectory={folder}"
-        )
+        source = f"{plugin.distribution}{extra} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}#subdirectory={folder}"
     else:
         checkout = unquote(urlparse(origin["url"]).path) if "dir_info" in origin else "."
         source = f"{checkout}/{folder}{extra}"

@@ -5,37 +5,37 @@ from dataclasses import dataclass
 
 from core.api import Role, WeightFormat
 from core.plan import FormatPlan, Layout, WeightsPlan
-from core.planning.inputs.stored import StoredModel, quantized_at_load
+from core.planning.inputs.checkpoint import StoredModel, quantized_at_load
 from core.planning.inputs.tensors import weight_bytes
-from core.planning.solve.demands import Served, group_sites
-from core.planning.solve.sharding import shard, split_faults
+from core.planning.solve.sharding import shard, sharding_errors
+from core.planning.solve.site_groups import GroupedModel, group_sites
 
 
 @dataclass(frozen=True, slots=True)
-class Shard:
-    served: Served
+class ModelShard:
+    grouped: GroupedModel
     weights: WeightsPlan
-    faults: Mapping[str, bool]
+    errors: Mapping[str, bool]
     """Why the layout cannot cut the model, and whether each lies in its experts."""
 
 
-class Shards:
+class ShardCache:
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], Shard] = {}
+        self._known: dict[tuple[object, ...], ModelShard] = {}
 
-    def of(
+    def get(
         self,
         role: Role,
         stored: StoredModel,
-        made_at_load: WeightFormat | None,
+        load_time_format: WeightFormat | None,
         layout: Layout,
         dtype: str,
         dummy: bool,
-    ) -> Shard:
+    ) -> ModelShard:
         key = (
             role,
             stored,
-            made_at_load and made_at_load.name,
+            load_time_format and load_time_format.name,
             layout.tp,
             layout.ep,
             layout.attention_dp,
@@ -43,7 +43,7 @@ class Shards:
             dummy,
         )
         if key not in self._known:
-            formats = quantized_at_load(stored, made_at_load) if made_at_load else stored.formats
+            formats = quantized_at_load(stored, load_time_format) if load_time_format else stored.formats
             model, used = shard(stored.description, layout), {each.name: each for each in formats.values()}
             weights = WeightsPlan(
                 source=stored.metadata.source,
@@ -53,9 +53,9 @@ class Shards:
                     name: FormatPlan(name, tuple(f.tensors), f.dequantize, f.quantize) for name, f in used.items()
                 },
                 site_formats={site: each.name for site, each in formats.items()},
-                quantize_at_load=made_at_load is not None,
+                quantize_at_load=load_time_format is not None,
                 size=weight_bytes(model, formats, dtype),
             )
-            served = group_sites(role, model, weights.site_formats, layout.ep)
-            self._known[key] = Shard(served, weights, split_faults(stored.description, formats, layout))
+            grouped = group_sites(role, model, weights.site_formats, layout.ep)
+            self._known[key] = ModelShard(grouped, weights, sharding_errors(stored.description, formats, layout))
         return self._known[key]

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 
 from core.api import CPU, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
-from core.planning.inputs.providers import uncacheable
+from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
-from core.planning.inputs.stored import StoredModel
+from core.planning.inputs.shipped_plugins import missing_kv_layout_problems
 from core.planning.inputs.tuning import Table
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
-from core.planning.solve import memory
-from core.planning.solve.demands import Served, alternatives
 from core.planning.solve.graphs import choose_graphs
-from core.planning.solve.layout import arrange, more_ranks, other_splits
 from core.planning.solve.matching import Matcher
-from core.planning.solve.negotiation import Demand, negotiate
-from core.planning.solve.notes import backend_notes, checkpoint_notes, idle_flags, unknown_names
-from core.planning.solve.shards import Shard, Shards
+from core.planning.solve.memory import fit_memory
+from core.planning.solve.negotiation import SiteGroup, negotiate
+from core.planning.solve.notes import backend_notes, checkpoint_notes, unknown_name_notes, unused_flag_notes
+from core.planning.solve.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
+from core.planning.solve.shard_cache import ModelShard, ShardCache
+from core.planning.solve.site_groups import GroupedModel, groups_per_cache_config
 from core.planning.solve.speculation import requested_speculation
 from core.planning.solve.towers import choose_towers
 
@@ -34,7 +34,7 @@ class Outcome:
     plan: Plan | None
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
-    demands: Sequence[Demand] = ()
+    groups: Sequence[SiteGroup] = ()
     """Of the stack that was chosen, or that came closest."""
 
 
@@ -44,40 +44,46 @@ def make_plan(
     draft: StoredModel | None,
     table: Table | None,
     matcher: Matcher,
-    shards: Shards,
+    shard_cache: ShardCache,
 ) -> Outcome:
     """The last two remember their answers, for the next plan that differs by a flag."""
     registry, host, model = matcher.registry, matcher.host, stored.description
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
-    made_at_load, format_problems = _made_at_load(settings, stored, registry)
-    if absent := uncacheable(model, registry):
-        others = (*stored.problems, *_unmet_requests(settings, stored, None), *format_problems)
+    load_time_format, format_problems = _load_time_format(settings, stored, registry)
+    if absent := missing_kv_layout_problems(model, registry):
+        others = (*stored.problems, *_model_limit_problems(settings, stored, None), *format_problems)
         return Outcome(None, (*absent, *others), registry.failures)
-    wish = requested_speculation(settings, draft, registry, device, dtype)
-    ranks, draft = arrange(settings, host), wish.draft
+    speculation = requested_speculation(settings, draft, registry, device, dtype)
+    ranks, draft = choose_parallelism(settings, host), speculation.draft
 
-    def shards_under(layout: Layout) -> list[Shard]:
+    def shards_under(layout: Layout) -> list[ModelShard]:
         dummy = settings.load_format == "dummy"
-        target = shards.of("target", stored, made_at_load, layout, dtype, dummy)
-        return [target, shards.of("draft", draft, None, layout, dtype, dummy)] if draft else [target]
+        target = shard_cache.get("target", stored, load_time_format, layout, dtype, dummy)
+        return [target, shard_cache.get("draft", draft, None, layout, dtype, dummy)] if draft else [target]
 
-    held = shards_under(ranks.layout)
-    served, weights, model = [each.served for each in held], [each.weights for each in held], held[0].served.model
-    unsplittable = [_cannot_split(settings, each) for each in held if each.faults][:1]
+    shards = shards_under(ranks.layout)
+    grouped, weights, model = (
+        [each.grouped for each in shards],
+        [each.weights for each in shards],
+        shards[0].grouped.model,
+    )
+    unsplittable = [_sharding_problem(settings, each) for each in shards if each.errors][:1]
     # That no backend takes the shapes of a split that cannot be made would be no second cause.
-    shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else held
-    demands = alternatives([each.served for each in shapes], wish.need, device, dtype, settings, registry)
-    stack = negotiate(demands, settings, matcher)
+    shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else shards
+    groups = groups_per_cache_config(
+        [each.grouped for each in shapes], speculation.need, device, dtype, settings, registry
+    )
+    stack = negotiate(groups, settings, matcher)
 
-    caches = _caches(served, stack.demands)
-    shared, step_width = caches[0][0], wish.need.width if wish.need else 1
+    caches = _caches(grouped, stack.groups)
+    shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
     bytes_per_token: Counter[int] = Counter()
     for need, layers in caches:
         bytes_per_token[need.window] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
     towers = choose_towers(settings, stored, host, dtype)
     graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
-    sizes = memory.fit(
+    sizes = fit_memory(
         model,
         settings,
         host.device,
@@ -87,25 +93,41 @@ def make_plan(
         bytes_per_token=bytes_per_token,
         page_size=shared.page_size,
         step_width=step_width,
-        max_context=min(each.model.max_context for each in served),
-        groups=ranks.layout.attention_dp,
+        max_context=min(each.model.max_context for each in grouped),
+        dp_groups=ranks.layout.attention_dp,
         sharing=ranks.sharing,
         more_ranks=more_ranks(settings, host),
         prefill_graphs=graphs.prefill,
     )
-    problems = (*stored.problems, *_unmet_requests(settings, stored, draft), *format_problems, *wish.problems)
+    problems = (
+        *stored.problems,
+        *_model_limit_problems(settings, stored, draft),
+        *format_problems,
+        *speculation.problems,
+    )
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
     problems += (*table.problems_on(host.device),) if table else ()
-    notes = [*registry.failures, *host.notes, *checkpoint_notes(settings, stored, draft), *wish.notes, *stack.notes]
-    notes += [*ranks.notes, *towers.notes, *unknown_names(settings, registry), *idle_flags(settings, stored)]
+    notes = [
+        *registry.failures,
+        *host.notes,
+        *checkpoint_notes(settings, stored, draft),
+        *speculation.notes,
+        *stack.notes,
+    ]
+    notes += [
+        *ranks.notes,
+        *towers.notes,
+        *unknown_name_notes(settings, registry),
+        *unused_flag_notes(settings, stored),
+    ]
     if problems:
-        return Outcome(None, problems, tuple(notes), stack.demands)
+        return Outcome(None, problems, tuple(notes), stack.groups)
 
     plan = Plan(
         model=model,
         weights=replace(weights[0], size=weights[0].size + towers.size),
         towers=towers.loaded,
-        speculation=_speculation(stack.bindings, DraftPlan(served[1].model, weights[1]) if draft else None),
+        speculation=_speculation_plan(stack.bindings, DraftPlan(grouped[1].model, weights[1]) if draft else None),
         device=device,
         layout=ranks.layout,
         node=ranks.node,
@@ -139,26 +161,26 @@ def make_plan(
         seed=settings.random_seed,
     )
     notes += [*sizes.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
-    return Outcome(plan, (), tuple(notes), stack.demands)
+    return Outcome(plan, (), tuple(notes), stack.groups)
 
 
-def _cannot_split(settings: Settings, shard: Shard) -> Problem:
-    lead, faults = f"--tp-size {settings.tp_size} cannot split the {shard.served.role}:", list(shard.faults)
-    edits = other_splits(settings, of_experts=all(shard.faults.values()))
-    return Problem(f"{lead} {'; '.join(faults)}", edits, ("", lead, *faults))
+def _sharding_problem(settings: Settings, shard: ModelShard) -> Problem:
+    lead, errors = f"--tp-size {settings.tp_size} cannot split the {shard.grouped.role}:", list(shard.errors)
+    edits = other_parallel_sizes(settings, of_experts=all(shard.errors.values()))
+    return Problem(f"{lead} {'; '.join(errors)}", edits, ("", lead, *errors))
 
 
-def _caches(served: Sequence[Served], demands: Sequence[Demand]) -> list[tuple[AttentionNeed, int]]:
+def _caches(grouped: Sequence[GroupedModel], groups: Sequence[SiteGroup]) -> list[tuple[AttentionNeed, int]]:
     """Each kind of cache on one rank, and how many layers have one of their own."""
     caches = []
-    for each, demand in product(served, demands):
-        if demand.role == each.role and isinstance(need := demand.need, AttentionNeed) and need.phase == "prefill":
-            heads = next(site.kv_heads for site in each.model.attentions if site.name == demand.sites[0])
-            caches.append((replace(need, kv_heads=heads), len(each.model.storing(demand.sites))))
+    for each, group in product(grouped, groups):
+        if group.role == each.role and isinstance(need := group.need, AttentionNeed) and need.phase == "prefill":
+            heads = next(site.kv_heads for site in each.model.attentions if site.name == group.sites[0])
+            caches.append((replace(need, kv_heads=heads), len(each.model.storing(group.sites))))
     return caches
 
 
-def _speculation(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:
+def _speculation_plan(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:
     for worker in bindings:
         if isinstance(worker.need, SpeculativeNeed):
             exact = any(each.graph != "device_lengths" for each in bindings if each.phase in ("decode", "verify"))
@@ -173,7 +195,7 @@ def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
     return "float32" if device == CPU else "float16" if keeps_float16 else "bfloat16"
 
 
-def _made_at_load(
+def _load_time_format(
     settings: Settings, stored: StoredModel, registry: Registry
 ) -> tuple[WeightFormat | None, list[Problem]]:
     """The format that `--quantization` makes, unless it only names the stored one."""
@@ -190,7 +212,7 @@ def _made_at_load(
     return None, [Problem(message + hint, (*meant, Edit.drop("quantization")))]
 
 
-def _unmet_requests(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
+def _model_limit_problems(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
     if stored.description.overflows_float16:
         for name in ("dtype", "kv_cache_dtype"):
             if getattr(settings, name) in ("half", "float16"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from core.api import Kind
-from core.cli.numbers import positive
+from core.cli.argument_types import positive
 from core.cli.plugins import describe_plugins
 from core.planning.inputs.registry import Registry
 

@@ -12,12 +12,12 @@ from core.planning.settings import Settings
 from core.planning.wording import listed
 
 GPUS_IN_A_NODE = 8
-_MOST_PROPOSED = 32
-_MOST_RANKS = 1024
+_MAX_PROPOSED = 32
+_MAX_RANKS = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Arrangement:
+class ParallelismChoice:
     layout: Layout
     """The nearest that makes sense, if there are problems."""
     node: NodePlan
@@ -27,8 +27,8 @@ class Arrangement:
     notes: tuple[str, ...]
 
 
-def arrange(settings: Settings, host: Host) -> Arrangement:
-    tp, on_gpu = min(settings.tp_size, _MOST_RANKS), host.device.architecture != CPU
+def choose_parallelism(settings: Settings, host: Host) -> ParallelismChoice:
+    tp, on_gpu = min(settings.tp_size, _MAX_RANKS), host.device.architecture != CPU
     attention_dp, replicas = _data_parallelism(settings)
     default: Literal["none", "gloo", "nccl"] = "none" if tp == 1 else "nccl" if on_gpu else "gloo"
     layout = Layout(
@@ -47,11 +47,11 @@ def arrange(settings: Settings, host: Host) -> Arrangement:
         gpu_step=settings.gpu_id_step,
     )
     sharing = 1 if on_gpu and node.gpu_step else layout.local_ranks
-    problems = (*_indivisible(settings), *_misplaced(settings, layout, host))
-    return Arrangement(layout, node, sharing, problems, tuple(_notes(settings, layout)))
+    problems = (*_divisibility_problems(settings), *_placement_problems(settings, layout, host))
+    return ParallelismChoice(layout, node, sharing, problems, tuple(_notes(settings, layout)))
 
 
-def other_splits(settings: Settings, of_experts: bool) -> tuple[Edit, ...]:
+def other_parallel_sizes(settings: Settings, of_experts: bool) -> tuple[Edit, ...]:
     """For a site that this split cannot cut."""
     tp = settings.tp_size
     sizes = sorted({*_divisors(tp), *(2**n for n in range(tp.bit_length()))} - {tp}, reverse=True)
@@ -66,7 +66,7 @@ def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
     if host.device.architecture == CPU:
         return ()
     in_node = len(host.gpus) or GPUS_IN_A_NODE
-    most = max(in_node * settings.nnodes, _MOST_PROPOSED if in_node == GPUS_IN_A_NODE else 0)
+    most = max(in_node * settings.nnodes, _MAX_PROPOSED if in_node == GPUS_IN_A_NODE else 0)
     sizes = [2**n for n in range(most.bit_length()) if 2**n > settings.tp_size]
     return tuple(
         Edit("tp_size", size, (Edit("nnodes", size // in_node),) if size > in_node * settings.nnodes else ())
@@ -82,10 +82,10 @@ def _data_parallelism(settings: Settings) -> tuple[int, int]:
 
 
 def _divisors(number: int) -> Sequence[int]:
-    return [each for each in range(1, min(number, _MOST_RANKS) + 1) if number % each == 0]
+    return [each for each in range(1, min(number, _MAX_RANKS) + 1) if number % each == 0]
 
 
-def _indivisible(settings: Settings) -> Iterator[Problem]:
+def _divisibility_problems(settings: Settings) -> Iterator[Problem]:
     tp, (groups, _) = settings.tp_size, _data_parallelism(settings)
     dp_setting = "attn_dp_size" if settings.attn_dp_size > 1 else "dp_size"
     for setting, count, noun in [
@@ -99,10 +99,10 @@ def _indivisible(settings: Settings) -> Iterator[Problem]:
             yield Problem(f"--tp-size is {tp}, which does not divide into {count} {noun}", edits)
 
 
-def _misplaced(settings: Settings, layout: Layout, host: Host) -> Iterator[Problem]:
+def _placement_problems(settings: Settings, layout: Layout, host: Host) -> Iterator[Problem]:
     on_gpu = host.device.architecture != CPU
-    if (ranks := settings.tp_size * layout.replicas) > _MOST_RANKS:
-        yield Problem(f"that makes {ranks} ranks, and {_MOST_RANKS} is the most", _fewer_ranks(settings))
+    if (ranks := settings.tp_size * layout.replicas) > _MAX_RANKS:
+        yield Problem(f"that makes {ranks} ranks, and {_MAX_RANKS} is the most", _fewer_ranks(settings))
     if settings.enable_dp_attention and len({1, settings.dp_size, settings.attn_dp_size}) == 3:
         message = "--enable-dp-attention makes --dp-size another name for --attn-dp-size, but the two differ"
         yield Problem(message, (Edit.drop("dp_size"), Edit.drop("attn_dp_size")))
@@ -130,7 +130,7 @@ def _misplaced(settings: Settings, layout: Layout, host: Host) -> Iterator[Probl
 
 
 def _fewer_ranks(settings: Settings) -> tuple[Edit, ...]:
-    halves = reversed(range(min(settings.tp_size - 1, _MOST_RANKS).bit_length()))
+    halves = reversed(range(min(settings.tp_size - 1, _MAX_RANKS).bit_length()))
     return Edit.drop("dp_size"), *(Edit("tp_size", 2**power) for power in halves)
 
 

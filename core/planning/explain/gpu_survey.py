@@ -5,23 +5,24 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from core.planning.explain.planner import Planner
 from core.planning.explain.report import bullets
-from core.planning.explain.result import Leftovers, Planner, PlanningResult
+from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import Registry
 from core.planning.problems import Problem
 from core.planning.settings import Settings
-from core.planning.solve.layout import GPUS_IN_A_NODE
+from core.planning.solve.parallelism import GPUS_IN_A_NODE
 from core.planning.wording import table
 
 ALL = "all"
 _COUNTS = (*range(1, GPUS_IN_A_NODE + 1), 16, 24, 32, 48, 64)
 
 
-def survey(settings: Settings, registry: Registry, leftovers: Leftovers) -> list[PlanningResult]:
+def survey(settings: Settings, registry: Registry, extras: CommandExtras) -> list[PlanningResult]:
     """A profile that never serves it gets the refusal that came closest."""
-    variables = {name: value for name, value in leftovers.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
-    planner = Planner(settings, registry, to_serve=False, leftovers=dataclasses.replace(leftovers, variables=variables))
+    variables = {name: value for name, value in extras.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+    planner = Planner(settings, registry, to_serve=False, extras=dataclasses.replace(extras, variables=variables))
     return [planner.plan(_fewest(replace(settings, gpu=name), planner), with_fixes=False) for name in PROFILES]
 
 

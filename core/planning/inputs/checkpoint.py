@@ -30,7 +30,7 @@ class StoredModel:
     formats: Mapping[str, WeightFormat]
     """By site."""
     problems: tuple[Problem, ...]
-    rivals: tuple[tuple[str, str], ...] = ()
+    format_conflicts: tuple[tuple[str, str], ...] = ()
     """Pairs of weight formats that match the same module: the one that was taken, and one that was not."""
     preferred: str | None = None
     """The value of `--quantization` that decided between such formats."""
@@ -71,20 +71,20 @@ def _as_stored(
         quantization = {}
     candidates = sorted(registry.formats.values(), key=lambda f: (f.name != preferred, preferred not in f.spellings))
     claims, causes = _claims(quantization, list(_quantizable(model)), candidates)
-    rivals = tuple(dict.fromkeys(_rivals(quantization, claims, candidates)))
+    format_conflicts = tuple(dict.fromkeys(_format_conflicts(quantization, claims, candidates)))
     by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
     if causes:
         problems += [Problem(f"the checkpoint's quantization cannot be read: {cause}") for cause in causes]
     elif quantization and model.draft_kind != "mtp" and not any(claims.values()):  # Exporters often skip an MTP layer.
-        problems.append(_unreadable(quantization, registry))
-    elif unjoinable := [fault for site in model.weighted_sites for fault in _join_faults(site, by_module)]:
-        problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unjoinable, 2)}"))
+        problems.append(_unknown_quantization_problem(quantization, registry))
+    elif unfusable := [fault for site in model.weighted_sites for fault in _fusion_errors(site, by_module)]:
+        problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unfusable, 2)}"))
     elif headers:
         problems += header_problems(model, formats, headers)
-    others = tuple(Edit("quantization", other) for _, other in rivals)
+    others = tuple(Edit("quantization", other) for _, other in format_conflicts)
     problems = [replace(each, edits=(*each.edits, *others)) for each in problems]
-    return StoredModel(metadata, model, dtype, formats, tuple(problems), rivals, preferred)
+    return StoredModel(metadata, model, dtype, formats, tuple(problems), format_conflicts, preferred)
 
 
 def _is_quantizable(site: WeightedSite) -> bool:
@@ -98,7 +98,7 @@ def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, We
     }
 
 
-def _unreadable(quantization: Mapping[str, Any], registry: Registry) -> Problem:
+def _unknown_quantization_problem(quantization: Mapping[str, Any], registry: Registry) -> Problem:
     # Any of its short fields may be the cause; the long ones are lists of modules.
     fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
     return Problem(
@@ -146,7 +146,7 @@ def _claims(
     return claims, list(dict.fromkeys(causes))
 
 
-def _rivals(
+def _format_conflicts(
     quantization: Mapping[str, Any], claims: Mapping[str, WeightFormat | None], candidates: Sequence[WeightFormat]
 ) -> Iterator[tuple[str, str]]:
     """The name of a module's format, and that of a later candidate which matches the module too."""
@@ -179,7 +179,7 @@ def _formats_by_module(
     return {part.name: settle(matrix, part) for site in model.weighted_sites for matrix, part in _parts(site)}
 
 
-def _join_faults(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
+def _fusion_errors(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
     first, *others = (part for _, part in _parts(site))
     stored = formats[first.name]
     for part in others:

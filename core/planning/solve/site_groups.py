@@ -9,7 +9,7 @@ from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, P
 from core.plan.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription
 from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
-from core.planning.solve.negotiation import Demand
+from core.planning.solve.negotiation import SiteGroup
 
 # Best first: small pages waste less memory and share more of a prefix, and very small ones read slowly.
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
@@ -21,7 +21,7 @@ _SAME_IN_NEED = (
 
 
 @dataclass(frozen=True, slots=True)
-class Alike:
+class SameShapeSites:
     """Sites that agree in all that the model itself puts into their need."""
 
     need: type[LinearNeed | MoENeed | AttentionNeed]
@@ -31,17 +31,17 @@ class Alike:
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class GroupedModel:
     role: Role
     model: ModelDescription
-    attentions: Sequence[Alike]
-    weighted: Sequence[Alike]
+    attentions: Sequence[SameShapeSites]
+    weighted: Sequence[SameShapeSites]
 
-    def demand(self, alike: Alike, **rest: Any) -> Demand:
-        return Demand(self.role, alike.need(**alike.shape, **rest), alike.sites, alike.layers)
+    def group(self, same_shape: SameShapeSites, **rest: Any) -> SiteGroup:
+        return SiteGroup(self.role, same_shape.need(**same_shape.shape, **rest), same_shape.sites, same_shape.layers)
 
 
-def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str], ep_size: int) -> Served:
+def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str], ep_size: int) -> GroupedModel:
     """`formats` names each site's, in memory."""
 
     def linear(site: LinearSite) -> dict[str, Any]:
@@ -58,32 +58,32 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
     def attention(site: AttentionSite) -> dict[str, Any]:
         return {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
 
-    linears = _alike(LinearNeed, [site for site in model.linears if not site.expanded], linear)
-    attentions = _alike(AttentionNeed, model.attentions, attention)
-    return Served(role, model, attentions, _alike(MoENeed, model.experts, moe) + linears)
+    linears = _group_by_shape(LinearNeed, [site for site in model.linears if not site.expanded], linear)
+    attentions = _group_by_shape(AttentionNeed, model.attentions, attention)
+    return GroupedModel(role, model, attentions, _group_by_shape(MoENeed, model.experts, moe) + linears)
 
 
-def alternatives(
-    served: Sequence[Served],
+def groups_per_cache_config(
+    models: Sequence[GroupedModel],
     speculative: SpeculativeNeed | None,
     device: str,
     dtype: str,
     settings: Settings,
     registry: Registry,
-) -> Iterator[list[Demand]]:
+) -> Iterator[list[SiteGroup]]:
     kv_dtype = {"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
-    settled = [[each.demand(alike, device=device, dtype=dtype) for alike in each.weighted] for each in served]
-    worker = [Demand("draft", speculative, ("worker",), ())] if speculative else []
-    layout_choices = product(*(_layouts(each.model, registry) for each in served))
+    weighted = [[each.group(same_shape, device=device, dtype=dtype) for same_shape in each.weighted] for each in models]
+    worker = [SiteGroup("draft", speculative, ("worker",), ())] if speculative else []
+    layout_choices = product(*(_layouts(each.model, registry) for each in models))
     for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
-        demands = []
-        for each, layout, own in zip(served, layouts, settled, strict=True):
+        groups = []
+        for each, layout, own in zip(models, layouts, weighted, strict=True):
             cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
-            for phase, alike in product(_phases(each.role, speculative), each.attentions):
+            for phase, same_shape in product(_phases(each.role, speculative), each.attentions):
                 mask = "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
-                demands.append(each.demand(alike, device=device, dtype=dtype, phase=phase, mask=mask, **cache))
-            demands += own
-        yield demands + worker
+                groups.append(each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache))
+            groups += own
+        yield groups + worker
 
 
 def _phases(role: Role, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
@@ -108,16 +108,16 @@ def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
     return list(dict.fromkeys([*_PAGE_SIZES, *listed]))
 
 
-def _alike(
+def _group_by_shape(
     need: type[LinearNeed | MoENeed | AttentionNeed],
     sites: Iterable[_Site],
     shape_of: Callable[[_Site], dict[str, Any]],
-) -> list[Alike]:
+) -> list[SameShapeSites]:
     grouped: dict[tuple[tuple[str, Any], ...], list[_Site]] = {}
     for site in sites:
         grouped.setdefault(tuple(shape_of(site).items()), []).append(site)
     return [
-        Alike(
+        SameShapeSites(
             need,
             dict(shape),
             tuple(site.name for site in members),
