@@ -1,4 +1,8 @@
-"""What a plugin may import: these names, and `core.api.kernels`. Importing it loads no torch and no kernel library."""
+"""The plugin API: everything that a backend needs to declare itself and to implement its kernels.
+
+A plugin may import these names and the Triton helpers in `core.api.kernels`, and nothing else from core. Importing this
+package loads neither torch nor any kernel library, so a plugin's declaration can be read during planning.
+"""
 
 from core.api.attention import (
     AttentionBatch,
@@ -66,16 +70,20 @@ from core.api.storage import (
 from core.api.tuning import Choose
 
 API_VERSION = 1
-"""It rises when a trait gains values that `ANY` should cover. A plugin's module says which it is for, as a literal
-`CORE_API_VERSION`; one that does not is taken to be for version 1. Core runs plugins of earlier versions too, and skips
-a plugin that is for a later one.
+"""The version of `core.api`. It increases when a trait gains values that `ANY` should cover.
+
+A plugin's module states the version that it was written for as a literal `CORE_API_VERSION`, which defaults to 1. Core
+also runs plugins written for earlier versions, and skips a plugin written for a later one.
 """
 
-# The names that these classes had in release 0.1.0.
 Chunks = PrefillBatch
+"""The name of `PrefillBatch` in release 0.1.0, kept as an alias."""
 Guesses = DraftTokens
+"""The name of `DraftTokens` in release 0.1.0, kept as an alias."""
 Requests = DecodeBatch
+"""The name of `DecodeBatch` in release 0.1.0, kept as an alias."""
 Verified = VerifyResult
+"""The name of `VerifyResult` in release 0.1.0, kept as an alias."""
 
 __all__ = [
     "ANY",

@@ -1,12 +1,14 @@
-"""The interfaces of attention backends and KV caches.
+"""The interfaces of attention kernels and KV caches.
 
-A sequence's position `p` is cached in page `page_table[row, p // page_size]`, at offset `p % page_size`;
-that page times the page size, plus the offset, is its *slot*. Page 0 is the null page, which padding reads
-and writes. A step's keys and values are in the cache before any backend runs, so a layer that reads another's
-cache is like any other. Under a window, entries for pages that no query sees are stale, and may name any page.
+Position `p` of the request with index `r` is cached in page `page_table[r, p // page_size]`, at offset `p % page_size`.
+Its *slot* is `page * page_size + offset`. Page 0 is the null page, which padding tokens read and write. With a sliding
+window, page table entries for pages that no query can see are stale, and may name any page.
 
-Positions, slots, lengths and page tables are never written by the kernel just before a backend's, so a kernel under
-programmatic dependent launch may read them before it waits.
+A step's keys and values are written to the cache before the attention kernel runs, so a layer that shares another
+layer's KV cache needs no special handling.
+
+Positions, slots, lengths and page tables are never written by the GPU kernel launched just before a backend's. A kernel
+that uses programmatic dependent launch (PDL) may therefore read them before it waits.
 """
 
 from __future__ import annotations
@@ -26,134 +28,193 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
-    """The sequences of one phase of a step, as int32 tensors on the device."""
+    """Attention metadata for the sequences in one phase of a step, as tensors on the device (int32, except `tree`)."""
 
     page_table: Tensor
-    """`[requests, pages]`, of every request; `rows` picks this batch's."""
+    """The page table of all requests, `[requests, pages]`. Index it with `rows` to get this batch's sequences."""
     rows: Tensor
+    """The request index of each sequence, which is its row in `page_table`."""
     lengths: Tensor
-    """Of each sequence in the cache, this step's tokens included."""
+    """The KV length of each sequence, including this step's tokens."""
     query_starts: Tensor
-    """Sequence `i` has the queries from `query_starts[i]` to `query_starts[i + 1]`: its last positions.
+    """Cumulative query lengths (`cu_seqlens_q`), `[sequences + 1]`.
 
-    In the `verify` phase all sequences have equally many, though not as many in every call.
+    Sequence `i` owns the queries from `query_starts[i]` to `query_starts[i + 1]`, which are its last positions. In the
+    `verify` phase all sequences have the same number of queries, but that number may differ between calls.
     """
     tree: Tensor | None = None
-    """Only under `mask="tree"`, and not in every call: bool `[sequences, queries, span]`, contiguous.
+    """The tree attention mask, a contiguous bool `[sequences, queries, span]`, or None for causal attention.
 
-    It says which of its sequence's last `span` positions a query sees; it sees all before those, and none after
-    its own. None is causal.
+    The mask says which of the sequence's last `span` positions each query sees. A query sees every position before
+    those, and none after its own. Only a kernel whose need has `mask="tree"` gets a mask, and not in every call.
     """
 
 
 @dataclass(frozen=True, slots=True)
 class HostBatch:
-    """The host's view of an `AttentionBatch`. The arrays change after `plan` returns: copy what you keep."""
+    """The CPU copy of an `AttentionBatch`, as NumPy arrays, which core passes to `PlannedKernel.plan`.
+
+    Core overwrites the arrays after `plan` returns, so copy anything that you keep.
+    """
 
     page_table: NDArray[np.int32]
+    """The page table of all requests, `[requests, pages]`. Index it with `rows` to get this batch's sequences."""
     rows: NDArray[np.int32]
+    """The request index of each sequence, which is its row in `page_table`."""
     lengths: NDArray[np.int32]
-    """Exact, unless the backend offers `device_lengths`: then they are upper bounds.
+    """The KV length of each sequence, including this step's tokens.
 
-    Under speculation, such a backend is planned once for several runs, with the most queries of any.
+    The lengths are exact, unless the offer has `graph="device_lengths"`: then they are upper bounds. With speculative
+    decoding, such a kernel is planned once for several calls of `run`, with the largest query count of any of them.
     """
     query_starts: NDArray[np.int32]
+    """Cumulative query lengths: sequence `i` owns the queries from `query_starts[i]` to `query_starts[i + 1]`."""
     captured: bool
-    """The step belongs to a CUDA graph: for each batch size, `run` must always use the same buffers."""
+    """Whether the step runs in a CUDA graph. If so, `run` must always use the same buffers for each batch size."""
 
 
 @dataclass(frozen=True, slots=True)
 class QKTransform:
-    """What is done to each query and key head before attention: an optional RMS norm, then rotation."""
+    """The transform applied to each query and key head before attention: an optional RMSNorm (QK norm), then RoPE."""
 
     cos_sin: Tensor
-    """Float32 `[positions, head_dim]`: cosines, then sines. Element `i` pairs with `i + head_dim / 2`."""
+    """The RoPE table, float32 `[positions, head_dim]`: cosines, then sines.
+
+    The rotation is NeoX-style: element `i` pairs with element `i + head_dim / 2`.
+    """
     norm_weights: tuple[Tensor, Tensor] | None
-    """For queries and for keys. They may be float32 when the heads are not."""
+    """The RMSNorm weights for queries and for keys, or None for no norm. They may be float32 when the heads are not."""
     norm_eps: float
+    """The epsilon of the RMSNorm."""
     norms_values: bool = False
-    """Value heads are normed too, without weights. Only with `norm_weights`."""
+    """Whether value heads also get an RMSNorm, which has no weights. True only if `norm_weights` is set."""
 
 
 @dataclass(frozen=True, slots=True)
 class LatentTransform:
-    """What MLA does before attention: an RMS norm of the latent, and rotation of the rotary parts."""
+    """The transform that MLA applies before attention: an RMSNorm of the KV latent, and RoPE on the rotary parts."""
 
     cos_sin: Tensor
-    """Float32 `[positions, rope_dim]`: cosines, then sines. Element `2 i` pairs with `2 i + 1`."""
+    """The RoPE table, float32 `[positions, rope_dim]`: cosines, then sines.
+
+    The rotation is interleaved (GPT-J style): element `2 i` pairs with element `2 i + 1`.
+    """
     norm_weight: Tensor
+    """The weight of the latent's RMSNorm, `[latent_dim]`."""
     norm_eps: float
+    """The epsilon of the latent's RMSNorm."""
 
 
 class KVCache(ABC):
-    """One layer's storage, in some layout. An e4m3 cache holds values unscaled, saturated at 448."""
+    """One layer's KV cache. The factory of a `KVLayout` creates it, and its subclass defines the memory layout.
+
+    An FP8 (e4m3) cache stores values without a scale, saturated at ±448.
+    """
 
     @abstractmethod
     def move(self, sources: Tensor, destinations: Tensor) -> None:
-        """Copy all that these int64 slots hold, reading before writing. It closes the gaps that a tree leaves."""
+        """Copy the contents of the slots `sources` to the slots `destinations`, both int64.
+
+        The two may overlap, so read every source before writing. After verifying a tree of draft tokens, core calls
+        this to make the accepted tokens contiguous.
+        """
 
 
 class GQACache(KVCache):
+    """The KV cache interface for multi-head and grouped-query attention (`variant="gqa"`)."""
+
     @abstractmethod
     def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
-        """Transform the joined projections `[tokens, q + k + v]`, and store the keys and values.
+        """Apply QK norm and RoPE to the fused QKV projection, and store the keys and values in `slots`.
 
-        Returns the queries, `[tokens, heads, head_dim]`. They may be a view of `qkv`, which is overwritten.
+        `qkv` is `[tokens, q + k + v]`, and may be overwritten. Returns the transformed queries,
+        `[tokens, heads, head_dim]`, which may be a view of `qkv`.
         """
 
     @abstractmethod
     def transform_queries(self, queries: Tensor, positions: Tensor, transform: QKTransform) -> Tensor:
-        """As `write`, for a later layer that reads this cache and so has only `[tokens, q]`."""
+        """Apply QK norm and RoPE to queries alone, `[tokens, q]`, and return them as `[tokens, heads, head_dim]`.
+
+        A later layer that shares this KV cache calls this instead of `write`, because it has no keys or values.
+        """
 
 
 class MLACache(KVCache):
+    """The KV cache interface for multi-head latent attention (`variant="mla"`)."""
+
     @abstractmethod
     def write(
         self, queries: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
     ) -> None:
-        """Transform and store `[tokens, latent_dim + rope_dim]`; rotate `[tokens, heads, head_dim]` in place."""
+        """Apply `transform` to `latents` and store them in `slots`, and apply RoPE to `queries` in place.
+
+        `latents` is `[tokens, latent_dim + rope_dim]`, and `queries` is `[tokens, heads, head_dim]`.
+        """
 
 
 class PagedKVCache(GQACache):
-    """Keys and values apart, each a contiguous `[pages, page_size, kv_heads, head_dim]`."""
+    """The cache of the built-in `PAGED` layout, as attention kernels see it: separate key and value tensors."""
 
     keys: Tensor
+    """The cached keys, a contiguous `[pages, page_size, kv_heads, head_dim]`."""
     values: Tensor
+    """The cached values, a contiguous `[pages, page_size, kv_heads, head_dim]`."""
 
 
 class LatentKVCache(MLACache):
-    """A contiguous `[pages, page_size, latent_dim + rope_dim]`: the latent, then the rotary key."""
+    """The cache of the built-in `LATENT` layout, as MLA kernels see it: one compressed KV vector per token."""
 
     latents: Tensor
+    """A contiguous `[pages, page_size, latent_dim + rope_dim]`: each token's KV latent, then its rotary key."""
 
 
 Cache = TypeVar("Cache", bound=KVCache)
+"""The type of `KVCache` that an attention kernel reads."""
 
 
 class PlannedKernel(ABC):
-    """One instance serves one phase of every layer with the same need."""
+    """The base class of all attention kernels: `plan` runs once per step on the host, then `run` once per layer.
+
+    One instance serves one phase of every layer that has the same need.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self.need = need
+        """The attention shape, phase and cache format that this kernel was built for."""
         self.context = context
+        """The device, dtype and batch limits that this kernel was built for."""
 
     @abstractmethod
     def plan(self, batch: HostBatch) -> None:
-        """Do a step's host work, once for all layers and outside any graph, without waiting for the GPU."""
+        """Prepare a step's attention metadata on the host.
+
+        Core calls this once for all layers, outside any CUDA graph. It must not synchronize with the GPU.
+        """
 
 
 class AttentionKernel(PlannedKernel, Generic[Cache]):
+    """The kernel that a backend implements for multi-head and grouped-query attention (`variant="gqa"`)."""
+
     @abstractmethod
     def run(self, queries: Tensor, cache: Cache, batch: AttentionBatch, out: Tensor) -> None:
-        """Attend causally. Both tensors are `[tokens, heads, head_dim]`; `queries` may be strided by token."""
+        """Compute one layer's causal attention over `cache`, and write the result to `out`.
+
+        `queries` and `out` are both `[tokens, heads, head_dim]`. `queries` may have any stride between tokens.
+        """
 
 
 class MLAKernel(PlannedKernel, Generic[Cache]):
+    """The kernel that a backend implements for multi-head latent attention (`variant="mla"`)."""
+
     @abstractmethod
     def run(self, queries: Tensor, cache: Cache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor) -> None:
-        """Attend over a latent cache, by absorbing or by expanding, as the backend prefers.
+        """Compute one layer's causal attention over a latent cache, and write the result to `out`.
 
-        `queries` is `[tokens, heads, head_dim]` with its rotary part last, `w_k` is
-        `[heads, head_dim - rope_dim, latent_dim]`, `w_v` is `[heads, value_dim, latent_dim]`, and `out` is
-        `[tokens, heads, value_dim]`. `queries` may be strided by token, and the two matrices by head.
+        The backend may absorb the up-projections `w_k` and `w_v` into the queries and the output, or use them to expand
+        the latents into keys and values.
+
+        - `queries`: `[tokens, heads, head_dim]`, with the rotary part last. It may have any stride between tokens.
+        - `w_k`: `[heads, head_dim - rope_dim, latent_dim]`. It may have any stride between heads.
+        - `w_v`: `[heads, value_dim, latent_dim]`. It may have any stride between heads.
+        - `out`: `[tokens, heads, value_dim]`.
         """

@@ -1,3 +1,5 @@
+"""The context that core passes to every backend's factory."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
@@ -14,22 +16,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BuildContext:
-    """What a factory may rely on besides its need: where it runs, and bounds that no step exceeds."""
+    """What a backend's factory receives besides its need: the device, the dtype, and limits that no step exceeds."""
 
     device: torch.device
+    """The device that this rank runs on."""
     dtype: torch.dtype
+    """The dtype of the activations."""
     max_sequences: int
+    """The maximum number of sequences in one step."""
     max_tokens: int
-    """In one step, over all sequences."""
+    """The maximum number of tokens in one step, summed over all sequences."""
     context_length: int
+    """The maximum length of one sequence, in tokens."""
     fused_ops: bool
-    """Whether small operations should be Triton kernels."""
+    """Whether small operations, such as norms, RoPE and cache writes, should use fused Triton kernels."""
     options: Mapping[str, str]
-    """The values of the backends' own flags."""
+    """The values of the command-line flags that backends declare, by `Flag.name`."""
     route: Callable[[MoENeed, torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
-    """Core's capturable top-k, from router logits and the routing bias to each token's experts.
+    """Core's MoE top-k routing, called as `route(need, router_logits, routing_bias)`. It is safe in a CUDA graph.
 
-    It returns int32 global expert numbers and float32 weights, `routed_scale` included, both `[tokens, top_k]`.
+    It returns the top-k ids (int32 global expert ids) and the top-k weights (float32, already multiplied by
+    `routed_scale`), both `[tokens, top_k]`.
     """
     choose: Choose = choose_first
-    """For a linear or MoE kernel that has several ways to run, such as tiles."""
+    """Selects among a linear or MoE kernel's configurations, such as tile sizes, using the tuning table."""

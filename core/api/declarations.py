@@ -1,4 +1,4 @@
-"""What the hooks return: a backend's claims about itself, readable without importing its kernels."""
+"""Backend declarations, which the plugin hooks return. The planner reads them without importing any kernels."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -11,83 +11,125 @@ from core.api.requirements import Library, Tool
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KnownDefect:
-    """Versions of a library that compute something wrongly. `auto` avoids them, and a pin is refused."""
+    """A known bug that makes some versions of a library compute wrong results.
+
+    Where the defect applies, `auto` avoids the backend, and a pin of the backend is refused.
+    """
 
     library: Library
+    """The library that has the bug. Its `versions` are the affected ones."""
     summary: str
+    """A short description of the bug, which the planner prints."""
     link: str
+    """The URL of the bug report, which the planner prints."""
     fixed_in: str | None = None
+    """The first version of the library without the bug, if there is one. The planner suggests upgrading to it."""
     traits: Mapping[str, object] = field(default_factory=dict)
-    """The needs that are affected, written as in an offer. A trait that is left out does not narrow them."""
+    """The needs that the bug affects, written like an offer's traits. An omitted trait matches every value."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Flag:
-    """A command-line option of the backend's own. Its value arrives in `BuildContext.options[name]`."""
+    """A command-line flag that a backend adds. The backend reads its value from `BuildContext.options[name]`."""
 
     name: str
-    """In snake case; the flag is spelt with dashes."""
+    """The flag's name in snake case. On the command line it is spelled with dashes."""
     help: str
+    """The flag's help text."""
     choices: Sequence[str]
+    """The values that the flag accepts."""
     default: str
+    """The value to use when the flag is not given."""
     aliases: Sequence[str] = ()
-    """Other names for it on the command line, in snake case too."""
+    """Other command-line names for the flag, also in snake case."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """The declaration of a backend: what it can run, what it requires, and where its code is.
+
+    Use one of the subclasses: `QuantBackend`, `MoEBackend`, `AttentionBackend` or `SpeculativeBackend`.
+    """
+
     NEED: ClassVar[type[Need]]
+    """The type of need that this kind of backend serves."""
 
     name: str
+    """The name that pins and reports use for the backend. It must be unique among backends of its kind."""
     priority: int
-    """`auto` takes the highest that fits, and breaks ties by name."""
+    """The backend's rank. `auto` picks the highest priority among the backends that fit, and breaks ties by name."""
     offers: Sequence[Offer]
+    """What the backend can run. It fits a need if any one of these offers covers the need."""
     factory: str
-    """`module:attribute`, imported only once the backend is chosen, and called with `(need, context)`."""
-    requires: Sequence[Library | Tool] = ()
-    defects: Sequence[KnownDefect] = ()
-    workspace_bytes: int = 0
-    """Device memory that one instance keeps besides weights and caches."""
-    flags: Sequence[Flag] = ()
-    aliases: Sequence[str] = ()
-    auto_on_gpu: bool = True
-    """False for a backend so slow that a GPU host should be refused sooner than get it unasked."""
-    auto_requires: Sequence[Library | Tool] = ()
-    """What `auto` asks for besides, and a pin does not: prebuilt kernels, say, where a build takes an hour."""
-    unbuilt_errors: Sequence[str] = ()
-    """Names of the exceptions by which its library says that a kernel is not built, and may not be built here.
+    """The `module:attribute` path of the callable that builds the kernel, which is called with `(need, context)`.
 
-    `core verify` reports a case that raises one as not run.
+    Core imports it only after choosing this backend.
+    """
+    requires: Sequence[Library | Tool] = ()
+    """The libraries and programs that must be installed for the backend to run."""
+    defects: Sequence[KnownDefect] = ()
+    """Known bugs in the backend's libraries, which rule it out for the affected versions and needs."""
+    workspace_bytes: int = 0
+    """The device memory that one kernel instance keeps besides weights and KV caches. The memory plan reserves it."""
+    flags: Sequence[Flag] = ()
+    """The command-line flags that the backend adds."""
+    aliases: Sequence[str] = ()
+    """Other names by which the backend can be pinned."""
+    auto_on_gpu: bool = True
+    """Whether `auto` may pick this backend on a GPU.
+
+    Set it to False for a backend so slow that refusing to start is better than using it without a pin.
+    """
+    auto_requires: Sequence[Library | Tool] = ()
+    """Extra requirements that apply when `auto` picks the backend, but not when it is pinned.
+
+    An example is a package of prebuilt kernels, where compiling them would take an hour.
+    """
+    unbuilt_errors: Sequence[str] = ()
+    """The names of the exceptions that the backend's library raises for a kernel that it lacks and may not compile.
+
+    `core verify` reports a case that raises one of them as not run, rather than failed.
     """
     has_run_on: Set[str] = frozenset()
-    """The devices that it has really been run on. Reports say so when a plan takes it anywhere else."""
+    """The devices that the backend has actually been run on. Reports say so when a plan uses it on any other."""
     measured_on: Set[str] = frozenset()
-    """The devices on which its priority comes from timing it against other backends.
+    """The devices on which `priority` comes from benchmarking this backend against the others.
 
-    On any other GPU, a plan notes that the ranking is unmeasured. To rank differently on one architecture, make a
+    On any other GPU, the plan notes that the ranking is unmeasured. To rank differently on one architecture, make a
     separate offer for that `device`, with a `priority` of its own.
     """
 
 
 class QuantBackend(Backend):
-    """Runs linear layers; its factory makes a `LinearKernel`."""
+    """The declaration of a backend for linear layers, quantized or not. Its factory returns a `LinearKernel`."""
 
     NEED = LinearNeed
+    """A quant backend's offers are matched against a `LinearNeed`."""
 
 
 class MoEBackend(Backend):
-    """Its factory makes a `MoEKernel`."""
+    """The declaration of a backend for mixture-of-experts layers. Its factory returns a `MoEKernel`."""
 
     NEED = MoENeed
+    """A MoE backend's offers are matched against a `MoENeed`."""
 
 
 class AttentionBackend(Backend):
-    """Its factory makes an `AttentionKernel`, an `MLAKernel` or a `SparseMLAKernel`, by the need's variant."""
+    """The declaration of an attention backend.
+
+    Its factory returns an `AttentionKernel`, an `MLAKernel` or a `SparseMLAKernel`, according to the need's `variant`.
+    """
 
     NEED = AttentionNeed
+    """An attention backend's offers are matched against an `AttentionNeed`."""
 
 
 class SpeculativeBackend(Backend):
-    """Its factory also takes the `DraftModel`, or None if there is none, and makes a `SpeculativeWorker`."""
+    """The declaration of a speculative decoding algorithm.
+
+    Its factory is called with `(need, context, draft)` and returns a `SpeculativeWorker`. `draft` is the `DraftModel`,
+    or None if the algorithm uses none.
+    """
 
     NEED = SpeculativeNeed
+    """A speculative backend's offers are matched against a `SpeculativeNeed`."""

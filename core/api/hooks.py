@@ -1,4 +1,4 @@
-"""The four hooks, called once at start-up on each module in the entry-point group `core.plugins`."""
+"""The four plugin hooks. Core calls them once at start-up, on each module in the entry-point group `core.plugins`."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,23 +9,28 @@ from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, Sp
 from core.api.storage import KVLayout, WeightFormat
 
 PROJECT = "core"
+"""The pluggy project name."""
 hookspec = pluggy.HookspecMarker(PROJECT)
+"""The decorator that marks core's hook specifications. Plugins use `hookimpl` instead."""
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator that marks a plugin's function as a hook. The function must be named after a method of `Hooks`."""
 
 
 class Hooks(Protocol):
+    """The hooks that a plugin can implement, as module-level functions decorated with `hookimpl`. All are optional."""
+
     @hookspec
     def core_quant_methods(self) -> Sequence[QuantBackend | WeightFormat]:
-        """Backends for linear layers, and the weight formats that checkpoints may hold."""
+        """Return the plugin's backends for linear layers, and the checkpoint weight formats that it adds."""
 
     @hookspec
     def core_moe_runners(self) -> Sequence[MoEBackend]:
-        """Backends for mixture-of-experts layers."""
+        """Return the plugin's backends for mixture-of-experts layers."""
 
     @hookspec
     def core_attention_backends(self) -> Sequence[AttentionBackend | KVLayout]:
-        """Backends for attention, and the cache layouts that they read."""
+        """Return the plugin's attention backends, and the KV cache layouts that it adds."""
 
     @hookspec
     def core_speculative_workers(self) -> Sequence[SpeculativeBackend]:
-        """Algorithms for speculative decoding."""
+        """Return the plugin's speculative decoding algorithms."""

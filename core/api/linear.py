@@ -1,3 +1,5 @@
+"""The interface of kernels for linear layers."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
@@ -12,37 +14,45 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Prepared = TypeVar("Prepared")
+"""A kernel's own representation of one layer's weights, which `prepare` returns and `run` receives."""
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """A matrix as its format stores it: on the device, already joined and sharded."""
+    """One weight matrix in its weight format. It is on the device, already fused (as for QKV) and sharded."""
 
     tensors: Mapping[str, Tensor]
-    """By the suffixes of the format's schema."""
+    """The format's tensors, keyed by `TensorSpec.suffix`, such as `weight` and `weight_scale`."""
     bias: Tensor | None
+    """The layer's bias, or None if it has none."""
     dequantize: Callable[[Mapping[str, Tensor]], Tensor]
-    """The format's own; `dequantize(tensors)` is the `[rows, columns]` matrix."""
+    """The format's dequantization function. `dequantize(tensors)` is the `[out_features, in_features]` matrix."""
 
 
 class LinearKernel(ABC, Generic[Prepared]):
-    """One instance serves every linear layer with the same need."""
+    """The kernel that a `QuantBackend` implements. One instance serves every linear layer that has the same need."""
 
     def __init__(self, need: LinearNeed, context: BuildContext) -> None:
         self.need = need
+        """The shape and weight format that this kernel was built for."""
         self.context = context
+        """The device, dtype and batch limits that this kernel was built for."""
 
     @abstractmethod
     def prepare(self, weights: Weights) -> Prepared:
-        """Pad or repack one layer's weights, once. Only the result is kept."""
+        """Pad or repack one layer's weights for `run`. Core calls this once per layer, and keeps only the result."""
 
     @abstractmethod
     def run(self, weights: Prepared, x: Tensor) -> Tensor:
-        """Map `[tokens, columns]` to a new, contiguous `[tokens, rows]`, the bias included."""
+        """Apply the layer, including its bias, to `x`, which is `[tokens, in_features]`.
+
+        Returns a new, contiguous `[tokens, out_features]` tensor.
+        """
 
     def warm_up(self, weights: Prepared, token_counts: Sequence[int]) -> None:
-        """Do one-time work, such as autotuning, for steps of these sizes. By default there is none.
+        """Do one-time work, such as autotuning, for steps with these token counts. The default does nothing.
 
-        Core calls this once at start-up on a GPU, with random weights, before it probes the kernel and captures graphs.
-        A kernel that overrides it is probed in full at every start, because it may choose other variants each time.
+        On a GPU, core calls this once at start-up with random weights, before it probes the kernel and captures CUDA
+        graphs. A kernel that overrides it is probed in full at every start, because it may choose different variants
+        each time.
         """

@@ -1,3 +1,5 @@
+"""The interface of kernels for mixture-of-experts (MoE) layers."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
@@ -15,31 +17,44 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class ExpertWeights:
-    """This rank's experts, stacked along a new first axis."""
+    """The weights of this rank's experts in one MoE layer. Each matrix tensor has a leading expert dimension."""
 
     gate_up: Weights
-    """The gate's rows, then the up projection's."""
+    """The fused gate and up projections (`w13`). The gate's output features come first."""
     down: Weights
+    """The down projections (`w2`)."""
     first_expert: int
-    """The global number of the first one."""
+    """The global id of this rank's first expert."""
     routing_bias: Tensor | None
-    """Float32, over all experts; it sways the choice of experts but not their weights."""
+    """The router's score correction bias, float32, over the experts of all ranks. None if the model has none.
+
+    The bias affects which experts are selected, but not their top-k weights.
+    """
 
 
 class MoEKernel(ABC, Generic[Prepared]):
-    """One instance serves every MoE layer with the same need."""
+    """The kernel that a `MoEBackend` implements. One instance serves every MoE layer that has the same need."""
 
     def __init__(self, need: MoENeed, context: BuildContext) -> None:
         self.need = need
+        """The expert shapes, routing method and weight format that this kernel was built for."""
         self.context = context
+        """The device, dtype and batch limits that this kernel was built for."""
 
     @abstractmethod
     def prepare(self, weights: ExpertWeights) -> Prepared:
-        """Pad or repack one layer's experts, once. Only the result is kept."""
+        """Pad or repack one layer's experts for `run`. Core calls this once per layer, and keeps only the result."""
 
     @abstractmethod
     def run(self, weights: Prepared, x: Tensor, router_logits: Tensor) -> Tensor:
-        """Route `[tokens, hidden]` by float32 logits, and return the weighted sum over this rank's experts."""
+        """Route the tokens, run this rank's experts, and return the weighted sum of their outputs, `[tokens, hidden]`.
+
+        `x` is `[tokens, hidden]`, and `router_logits` is float32 `[tokens, experts]`. A kernel without fused routing
+        can call `BuildContext.route`.
+        """
 
     def warm_up(self, weights: Prepared, token_counts: Sequence[int]) -> None:
-        """Do one-time work, such as autotuning, for steps of these sizes. See `LinearKernel.warm_up`."""
+        """Do one-time work, such as autotuning, for steps with these token counts. The default does nothing.
+
+        Core calls this just as it calls `LinearKernel.warm_up`.
+        """

@@ -1,9 +1,9 @@
-"""What one site of a model asks of a backend. Shapes are those of one rank.
+"""Needs: what one site of a model requires of a backend. All shapes are per rank, after sharding.
 
-Every field is a trait that offers are matched against, except those in `PARAMETERS`. A field's default is
-its neutral value: the only one that an offer accepts by leaving the trait out.
+Every field of a need is a *trait* that offers are matched against, except the fields in `PARAMETERS`. A field's default
+is its *neutral value*: the only value that an offer accepts if it omits the trait.
 
-The exported literals never gain a value, because plugins offer `get_args(Routing)` and the like.
+The exported `Literal` types never gain a value, because plugins offer `get_args(Routing)` and the like.
 """
 
 from typing import ClassVar, Literal
@@ -11,130 +11,194 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 Kind = Literal["quant", "moe", "attention", "speculative"]
+"""The four kinds of backend. `quant` backends run all linear layers, quantized or not."""
 Role = Literal["target", "draft"]
+"""Which model a site belongs to: the target model, or the draft model of speculative decoding."""
 Phase = Literal["prefill", "decode", "verify"]
+"""The phase that an attention kernel serves.
+
+- `prefill`: prompt tokens, any number per sequence, possibly after a cached prefix.
+- `decode`: one token per sequence.
+- `verify`: the same small number of tokens for every sequence, in speculative decoding.
+"""
 
 Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
-"""How logits become weights.
+"""How a MoE layer turns router logits into top-k experts and weights.
 
-- `softmax`: the top k of the softmax, as they are. A group's merit is its best score.
-- `softmax_renormalized`: the same, scaled to sum to 1.
-- `sigmoid_biased`: the top k of sigmoid plus bias, weighted by the sigmoid alone and scaled to sum to 1.
-  A group's merit is the sum of its two best biased scores.
+- `softmax`: the top k of the softmax, not renormalized. An expert group's score is its highest score.
+- `softmax_renormalized`: the same, with the top-k weights scaled to sum to 1.
+- `sigmoid_biased`: the top k of sigmoid plus bias, weighted by the sigmoid alone and scaled to sum to 1. An expert
+  group's score is the sum of its two highest biased scores.
 """
 Variant = Literal["gqa", "mla", "sparse_mla"]
+"""The type of attention: multi-head or grouped-query (`gqa`), multi-head latent (`mla`), or MLA with a top-k indexer.
+"""
 DraftKind = Literal["none", "mtp", "eagle", "eagle3"]
-"""`mtp` is the multi-token prediction layer in the target's own checkpoint."""
+"""The type of draft model that speculative decoding uses.
+
+`none` means no draft model, `mtp` is the multi-token prediction layer in the target's own checkpoint, and `eagle` and
+`eagle3` are separate EAGLE checkpoints.
+"""
 
 CPU = "cpu"
+"""The value of the `device` trait on a host that runs without a GPU."""
 GPUS = frozenset({"sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120"})
+"""The values of the `device` trait for all the NVIDIA GPU architectures that core knows."""
 GPUS_WITHOUT_FP8 = frozenset({"sm80", "sm86"})
-"""They have no FP8 instructions, and Triton has no e4m3 type on them."""
+"""The GPU architectures that have no FP8 instructions. Triton has no e4m3 type on them."""
 
 
 class Need(Struct, frozen=True, kw_only=True, tag=True):
+    """The base class of needs. A need describes what one site of a model requires, and is matched against offers."""
+
     KIND: ClassVar[Kind]
+    """The kind of backend that serves this type of need."""
     PARAMETERS: ClassVar[frozenset[str]] = frozenset()
-    """Values that every backend of the kind must honour, so that offers do not list them."""
+    """The fields that are not traits. Every backend of the kind must support any value, so offers do not list them."""
 
     device: str
-    """`cpu`, or an exact GPU architecture such as `sm90`."""
+    """The device to run on: `cpu`, or an exact GPU architecture such as `sm90`."""
     dtype: str
-    """Of the activations, by torch's name."""
+    """The dtype of the activations, as torch names it, such as `bfloat16`."""
 
 
 class LinearNeed(Need, frozen=True, kw_only=True):
+    """What a linear layer requires of a `QuantBackend`. Its weight matrix is `[rows, columns]` on this rank."""
+
     KIND = "quant"
+    """Linear layers are served by `quant` backends."""
 
     weight_format: str
+    """The name of the `WeightFormat` that the weights are in, such as `UNQUANTIZED` or `FP8_BLOCK`."""
     rows: int
-    """Output features, after any join."""
+    """The number of output features (N) on this rank. For a fused projection such as QKV, this is the total."""
     columns: int
+    """The number of input features (K) on this rank."""
     bias: bool = False
+    """Whether the layer adds a bias."""
 
 
 class MoENeed(Need, frozen=True, kw_only=True):
+    """What a mixture-of-experts layer requires of a `MoEBackend`."""
+
     KIND = "moe"
+    """MoE layers are served by `moe` backends."""
     PARAMETERS = frozenset({"routed_scale"})
+    """Every MoE backend must support any `routed_scale`, so offers do not list it."""
 
     weight_format: str
+    """The name of the `WeightFormat` that the experts' weights are in."""
     hidden: int
+    """The hidden size, which is the width of each expert's input and output."""
     intermediate: int
+    """The intermediate size of one expert on this rank."""
     experts: int
-    """Over all ranks."""
+    """The number of routed experts, over all ranks."""
     top_k: int
+    """The number of experts that each token is routed to."""
     routing: Routing
+    """How router logits become top-k experts and weights."""
     groups: int = 1
-    """Experts form this many consecutive groups, and a token chooses only within its `kept_groups` best."""
+    """The number of groups of consecutive experts, for grouped top-k routing (`n_group`)."""
     kept_groups: int = 1
+    """How many of its highest-scoring groups a token may select experts from (`topk_group`)."""
     routed_scale: float = 1.0
-    """Multiplies the final weights."""
+    """The factor that multiplies the final top-k weights (`routed_scaling_factor`)."""
     activation: str = "silu"
+    """The activation function that each expert applies to its gate projection."""
     ep_size: int = 1
+    """The expert-parallel size: the number of ranks that the experts are divided among."""
 
     @property
     def local_experts(self) -> int:
+        """The number of experts on this rank."""
         return self.experts // self.ep_size
 
 
 class AttentionNeed(Need, frozen=True, kw_only=True):
+    """What one phase of an attention layer requires of an `AttentionBackend`."""
+
     KIND = "attention"
+    """Attention layers are served by `attention` backends."""
     PARAMETERS = frozenset({"scale"})
+    """Every attention backend must support any `scale`, so offers do not list it."""
 
     phase: Phase
+    """The phase that the kernel serves. Each phase is negotiated separately, and has its own kernel instance."""
     kv_heads: int
+    """The number of KV heads on this rank. MLA has one."""
     group_size: int
-    """Query heads for each KV head."""
+    """The number of query heads per KV head."""
     head_dim: int
+    """The size of one query or key head. For MLA, this includes the rotary part."""
     scale: float
+    """The softmax scale, which multiplies each query-key dot product."""
     kv_dtype: str
+    """The dtype of the KV cache: a torch dtype name, or `E4M3`."""
     kv_layout: str
+    """The name of the `KVLayout` that the cache is in, such as `PAGED` or `LATENT`."""
     page_size: int
+    """The number of tokens in one KV cache page."""
     variant: Variant = "gqa"
+    """The type of attention, which decides the kernel class and the cache class."""
     window: int = 0
-    """How many positions a query sees, its own included; 0 for all."""
+    """The sliding window size: how many positions a query sees, including its own. 0 means full attention."""
     soft_cap: float = 0.0
+    """The logit soft cap: each scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`. 0 means no cap."""
     mask: Literal["chain", "tree"] = "chain"
+    """The attention mask: `chain` is causal, and `tree` means that a batch may carry `AttentionBatch.tree`."""
     latent_dim: int = 0
-    """MLA, which has one KV head: the width of the cached latent."""
+    """The width of the cached KV latent (`kv_lora_rank`). MLA only."""
     rope_dim: int = 0
-    """MLA: the rotary part of `head_dim`."""
+    """The width of the rotary part of `head_dim` (`qk_rope_head_dim`). MLA only."""
     value_dim: int = 0
+    """The size of one value head (`v_head_dim`). MLA only."""
     index_topk: int = 0
-    """Sparse MLA: how many positions a query attends to, and the shape of the indexer that picks them."""
+    """The number of positions that the indexer selects for each query to attend to. Sparse MLA only."""
     index_heads: int = 0
+    """The number of query heads in the indexer. Sparse MLA only."""
     index_dim: int = 0
+    """The size of one indexer head. Sparse MLA only."""
 
     @property
     def heads(self) -> int:
+        """The number of query heads on this rank."""
         return self.kv_heads * self.group_size
 
     def require_uniform_dtype(self) -> list[str]:
-        """A `check` for offers whose kernels read an 8-bit cache, or one in the queries' dtype."""
+        """Return a reason to decline this need, unless its KV cache is FP8 or has the queries' dtype.
+
+        Pass `AttentionNeed.require_uniform_dtype` as the `check` of an offer whose kernels have that limit.
+        """
         mixed = f"cannot run {self.dtype} queries on a {self.kv_dtype} cache"
         return [] if self.kv_dtype == self.dtype or self.kv_dtype.startswith("fp8") else [mixed]
 
 
 class SpeculativeNeed(Need, frozen=True, kw_only=True):
+    """What the speculative decoding settings require of a `SpeculativeBackend`."""
+
     KIND = "speculative"
+    """Speculative decoding is served by `speculative` backends."""
 
     algorithm: str
-    """In capitals."""
+    """The value of `--speculative-algorithm` in upper case, such as `EAGLE3` or `NGRAM`."""
     draft_kind: DraftKind
+    """The type of draft model, or `none` if there is no draft model."""
     steps: int
-    """How far ahead a guess may lie."""
+    """The number of draft steps: how many positions past the request's last token a draft token may be."""
     draft_tokens: int
-    """How many the target verifies at once: the guesses, and the token that they follow."""
+    """The number of tokens per request that the target verifies at once: the drafts, plus the token they follow."""
     top_k: int = 1
-    """How many guesses may follow one token. With 1 they form a chain, and otherwise a tree."""
+    """The number of draft tokens that may follow one token. With 1 they form a chain, and otherwise a tree."""
     overlap: bool = False
+    """Whether overlap scheduling is on, so that a step is launched before the previous step's results are read."""
 
     @property
     def depth(self) -> int:
-        """The most tokens that a cycle yields."""
+        """The maximum number of tokens that one speculative step generates for a request."""
         return min(self.steps + 1, self.draft_tokens)
 
     @property
     def width(self) -> int:
-        """How many positions a cycle may cache past a request's length, in either model."""
+        """The maximum number of positions past a request's length that a speculative step caches, in either model."""
         return max(self.draft_tokens, 0 if self.draft_kind == "none" else self.top_k * (self.depth - 2))

@@ -1,4 +1,4 @@
-"""What a backend accepts, as data, so that a refusal can show both sides of every mismatch."""
+"""Offers: the needs that a backend accepts. They are data, so a refusal can show both sides of every mismatch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -12,14 +12,22 @@ from core.api.needs import CPU, GPUS, Need
 from core.api.requirements import Library, Tool
 
 GraphSupport = Literal["none", "host_planned", "device_lengths"]
-"""Whether `run` can be captured in a CUDA graph, and whether a replay needs exact lengths on the host."""
+"""Whether a kernel's `run` can be captured in a CUDA graph.
+
+- `none`: it cannot be captured.
+- `host_planned`: it can, but `plan` must see the exact sequence lengths on the host before each replay.
+- `device_lengths`: it can, and it needs no exact lengths on the host.
+"""
 ActivationQuant = Literal["none", "fp8", "nvfp4"]
-"""The coarsest format that a kernel rounds activations to. With `none` it is weight-only."""
+"""The lowest-precision format that a kernel quantizes activations to. `none` means that it is weight-only."""
 
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
+    """A trait constraint that accepts the listed values. In an `Offer`, a plain value or a set is shorthand for it."""
+
     values: frozenset[Any]
+    """The accepted values."""
 
     def __contains__(self, value: Any) -> bool:
         return value in self.values
@@ -31,8 +39,12 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class MultipleOf:
+    """A trait constraint that accepts the integer multiples of `step`, optionally up to a limit."""
+
     step: int
+    """The number that an accepted value must be divisible by."""
     up_to: int | None = None
+    """The largest accepted value, or None for no limit."""
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, int) and value % self.step == 0 and (self.up_to is None or value <= self.up_to)
@@ -43,10 +55,12 @@ class MultipleOf:
 
 @dataclass(frozen=True, slots=True)
 class Between:
-    """Both bounds are included."""
+    """A trait constraint that accepts the numbers from `low` to `high`, inclusive."""
 
     low: float
+    """The smallest accepted value."""
     high: float
+    """The largest accepted value."""
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, int | float) and self.low <= value <= self.high
@@ -57,10 +71,10 @@ class Between:
 
 @dataclass(frozen=True, slots=True)
 class Anything:
-    """The type of `ANY`. For a trait such as `routing` or `mask`, it means the values of the plugin's API version."""
+    """The type of `ANY`, the trait constraint that accepts every value."""
 
     known: frozenset[Any] | None = None
-    """Those values. Core fills them in as it loads the plugin; None sets no limit."""
+    """The values that the trait had in the plugin's API version, or None for no limit. Core sets this on load."""
 
     def __contains__(self, value: Any) -> bool:
         return self.known is None or value in self.known
@@ -70,11 +84,17 @@ class Anything:
 
 
 ANY = Anything()
+"""The trait constraint that accepts every value.
+
+For an enumerated trait such as `routing` or `mask`, it accepts the values that existed in the plugin's
+`CORE_API_VERSION`, so a value added later never reaches an older plugin.
+"""
 Accepted = OneOf | MultipleOf | Between | Anything
+"""Any trait constraint. Test a value against it with `in`."""
 
 
 def accepted(spec: object) -> Accepted:
-    """Read the shorthands: a set accepts its members, and a plain value accepts itself."""
+    """Convert an offer's shorthand to a constraint: a set, list or tuple accepts its members, and a value itself."""
     if isinstance(spec, Accepted):
         return spec
     return OneOf(frozenset(spec if isinstance(spec, Set | list | tuple) else [spec]))
@@ -82,7 +102,7 @@ def accepted(spec: object) -> Accepted:
 
 @cache
 def neutral_values(need_type: type[Need]) -> Mapping[str, OneOf]:
-    """Every trait of a kind, with what an offer accepts by leaving it out: its default, or else nothing."""
+    """Map each trait of a need type to what an offer accepts by omitting it: its default, or nothing if it has none."""
     return {
         field.name: OneOf(frozenset() if field.required else frozenset([field.default]))
         for field in fields(need_type)
@@ -92,9 +112,14 @@ def neutral_values(need_type: type[Need]) -> Mapping[str, OneOf]:
 
 @dataclass(frozen=True, slots=True)
 class Mismatch:
+    """A trait whose needed value an offer does not accept."""
+
     trait: str
+    """The name of the need's field."""
     needed: object
+    """The value that the need has."""
     offered: Accepted
+    """The values that the offer accepts."""
 
     def __str__(self) -> str:
         offered = self.offered
@@ -104,16 +129,14 @@ class Mismatch:
 
 
 class Offer:
-    """One region of needs that a backend serves, with a keyword for each trait.
+    """A set of needs that a backend can serve, with one keyword argument for each trait (field of the need).
 
         Offer(device={"sm90"}, dtype="bfloat16", head_dim=MultipleOf(64), kv_heads=ANY, ...)
 
-    `check` is a pure function for limits that span traits; it returns its reasons to decline, and is only
-    asked about needs whose traits all match. Within this region, `priority`, `has_run_on` and `workspace_bytes` replace
-    the backend's own.
+    A trait takes a value, a set of values, `MultipleOf`, `Between` or `ANY`. An omitted trait accepts only the field's
+    default. For linear layers, `rows` is the number of output features and `columns` the number of input features.
 
-    A backend whose flags choose among kernels makes offers for each. `when` gives the values of those flags under
-    which this one stands, written as traits are, and `requires` is what it needs besides the backend's own list.
+    The other keyword arguments are described under the attributes of the same names.
     """
 
     def __init__(
@@ -130,33 +153,48 @@ class Offer:
         **traits: object,
     ) -> None:
         self.graph = graph
+        """Whether the kernel can be captured in a CUDA graph, for the needs that this offer covers."""
         self.activation_quant = activation_quant
+        """The format that the kernel quantizes activations to. It widens the tolerance of the numerical checks."""
         self.check = check
+        """A pure function for limits that involve several traits. It takes a need and returns its reasons to decline.
+
+        It is called only for needs whose traits all match.
+        """
         self.priority = priority
+        """Overrides `Backend.priority` for the needs that this offer covers, unless it is None."""
         self.has_run_on = has_run_on
+        """Overrides `Backend.has_run_on` for the needs that this offer covers, unless it is None."""
         self.workspace_bytes = workspace_bytes
+        """Overrides `Backend.workspace_bytes` for the needs that this offer covers, unless it is None."""
         self.when: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in (when or {}).items()}
+        """The values of the backend's own flags under which this offer applies, by `Flag.name`, written like traits.
+
+        A backend whose flags select among kernels makes separate offers for each kernel.
+        """
         self.requires = requires
+        """The libraries and programs that this offer requires in addition to `Backend.requires`."""
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
+        """The accepted values of each trait that the offer names."""
 
     @property
     def devices(self) -> frozenset[str]:
-        """Among those that core knows."""
+        """The devices that this offer accepts, out of `CPU` and `GPUS`."""
         return frozenset(each for each in (CPU, *GPUS) if each in self.traits["device"])
 
     @property
     def summary(self) -> str:
-        """What tells it from a backend's other offers."""
-        telling = ("algorithm", "weight_format", "variant", "phase", "mask")
+        """A short description that distinguishes this offer from the backend's other offers, for reports."""
+        distinguishing = ("algorithm", "weight_format", "variant", "phase", "mask")
         parts = [
             f"{name.replace('_', ' ')} {shorten(str(self.traits[name]), 60, placeholder=' ...')}"
-            for name in telling
+            for name in distinguishing
             if name in self.traits
         ]
         return "; ".join(parts + [f"--{name.replace('_', '-')} {values}" for name, values in self.when.items()])
 
     def objections(self, need: Need) -> list[Mismatch | str]:
-        """Every reason why this offer does not cover the need; none if it does."""
+        """Return every reason why this offer does not cover `need`. The list is empty if it does."""
         mismatches: list[Mismatch | str] = [
             Mismatch(trait, needed, offered)
             for trait, neutral in neutral_values(type(need)).items()

@@ -1,7 +1,8 @@
-"""Sparse MLA: an indexer scores every position that a query sees, and the query attends to the best `index_topk`.
+"""The interfaces of sparse MLA (DeepSeek Sparse Attention).
 
-A position's score is the sum over the indexer's heads of `weight * relu(query . key)`, after rotation. Only the order
-of scores matters, so the models' constant factors are left out. Index keys are cached in the latents' own slots.
+An indexer scores every position that a query can see, and the query attends to the `index_topk` highest. A position's
+score is the sum over the indexer's heads of `weight * relu(query . key)`, after RoPE. Only the order of the scores
+matters, so the models' constant factors are omitted. A token's index key is cached in the same slot as its KV latent.
 """
 
 from __future__ import annotations
@@ -19,31 +20,46 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class SparseTransform:
-    """What MLA does, and a layer norm of the index key, which is then rotated as `IndexQueries` are."""
+    """The transform that sparse MLA applies before caching: MLA's own, plus LayerNorm and RoPE on the index key.
+
+    The index key is rotated in the same way as the index queries: see `IndexQueries.cos_sin`.
+    """
 
     latent: LatentTransform
+    """The transform of the KV latent and the attention queries, as in dense MLA."""
     key_weight: Tensor
+    """The weight of the index key's LayerNorm, in float32."""
     key_bias: Tensor
-    """Both are float32."""
+    """The bias of the index key's LayerNorm, in float32."""
     key_eps: float
+    """The epsilon of the index key's LayerNorm."""
 
 
 @dataclass(frozen=True, slots=True)
 class IndexQueries:
+    """The indexer's inputs for a batch of tokens. Slicing it selects a range of tokens."""
+
     queries: Tensor
-    """Contiguous `[tokens, index_heads, index_dim]`, not yet rotated."""
+    """The indexer's queries before RoPE, a contiguous `[tokens, index_heads, index_dim]`."""
     weights: Tensor
-    """Contiguous `[tokens, index_heads]`, of either sign."""
+    """The weight of each indexer head in a score, a contiguous `[tokens, index_heads]`. Weights may be negative."""
     positions: Tensor
+    """The position of each token in its sequence."""
     cos_sin: Tensor
-    """MLA's table, but it turns the *first* `rope_dim` values, and element `i` pairs with `i + rope_dim / 2`."""
+    """The RoPE table, which is the same as `LatentTransform.cos_sin` but is applied differently.
+
+    The indexer rotates the *first* `rope_dim` values of a head, NeoX-style: element `i` pairs with `i + rope_dim / 2`.
+    """
 
     def __getitem__(self, tokens: slice) -> IndexQueries:
         return IndexQueries(self.queries[tokens], self.weights[tokens], self.positions[tokens], self.cos_sin)
 
 
 class SparseMLACache(KVCache):
-    """Its layout may scale what it rounds to e4m3."""
+    """The KV cache interface for sparse MLA (`variant="sparse_mla"`), which stores KV latents and index keys.
+
+    Unlike other caches, it may store scales with the values that it quantizes to e4m3.
+    """
 
     @abstractmethod
     def write(
@@ -55,10 +71,16 @@ class SparseMLACache(KVCache):
         slots: Tensor,
         transform: SparseTransform,
     ) -> None:
-        """As `MLACache.write`; also transform and store `[tokens, index_dim]`, which may be strided by token."""
+        """Transform and store `latents` and `index_keys` in `slots`, and apply RoPE to `queries` in place.
+
+        `queries` and `latents` are as in `MLACache.write`. `index_keys` is `[tokens, index_dim]`, and may have any
+        stride between tokens.
+        """
 
 
 class SparseMLAKernel(PlannedKernel, Generic[Cache]):
+    """The kernel that a backend implements for sparse MLA (`variant="sparse_mla"`), including the indexer's top-k."""
+
     @abstractmethod
     def run(
         self,
@@ -70,8 +92,8 @@ class SparseMLAKernel(PlannedKernel, Generic[Cache]):
         batch: AttentionBatch,
         out: Tensor,
     ) -> None:
-        """As `MLAKernel.run`, over the positions that the indexer picks.
+        """Compute one layer's MLA over the positions that the indexer selects, and write the result to `out`.
 
-        `index` runs the indexer's projections. Call it at most once, and not at all if no sequence can be longer
-        than `index_topk`: every position is then picked.
+        Calling `index` runs the indexer's projections. Call it at most once, and not at all if no sequence can be
+        longer than `index_topk`, because every position is then selected. The tensors are as in `MLAKernel.run`.
         """

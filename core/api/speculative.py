@@ -1,12 +1,8 @@
-"""The interface of speculative workers. A worker guesses; core owns the models, the pages and the graphs.
+"""The interface of speculative decoding. A worker proposes draft tokens; core owns the models, KV pages and graphs.
 
-Core also verifies. It samples the target at a guess's position just as it would without speculation, and keeps the
-guess if the two agree. So a wrong guess changes only how soon tokens come. That holds as long as a worker writes to
-none of the tensors that it is given, and makes well-formed trees; `core verify` tests its output for both.
-
-Except for `admit` and `correct`, every method is fixed-shape tensor code that never waits for the device, so that a
-whole cycle can be captured. Tokens and indices are int32.
-Rows run from 0, which is padding, to `BuildContext.max_sequences`.
+Core also verifies. It samples the target model at each draft token's position exactly as it would without speculation,
+and accepts the draft token if the two are equal. A wrong draft token therefore affects only speed. This holds as long
+as the worker never writes to the tensors that it is given, and builds well-formed trees; `core verify` tests both.
 """
 
 from __future__ import annotations
@@ -24,101 +20,140 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class DecodeBatch:
-    """Those of one cycle, as they were at its start."""
+    """The requests in one speculative step, with their state at the start of that step. All tensors are int32."""
 
     rows: Tensor
+    """The request index of each request, from 1 to `BuildContext.max_sequences`. Index 0 is padding."""
     lengths: Tensor
-    """How many positions the target has cached."""
+    """The number of positions that each request has in the target's KV cache."""
     last_tokens: Tensor
-    """Sampled, but not yet cached: each belongs at its request's length."""
+    """The last sampled token of each request. It is not yet cached, and its position is the request's length."""
 
 
 @former_fields(features="hidden_states", peer_tokens="dp_max_tokens")
 @dataclass(frozen=True, slots=True)
 class PrefillBatch:
-    """The prompt tokens of one step, after the target has seen them."""
+    """The prompt tokens of one (chunked) prefill step, flattened, after the target model has processed them."""
 
     positions: Tensor
+    """The position of each token in its sequence."""
     slots: Tensor
+    """The KV cache slot of each token."""
     sequences: AttentionBatch
+    """The attention metadata of the sequences that the tokens belong to."""
     hidden_states: Tensor
-    """What the draft reads of the target, at each token."""
+    """The target's hidden states at each token, which are the input of `DraftModel.project`."""
     following: Tensor
-    """The token after each; after a prompt's last, the one that was just sampled."""
+    """The next token after each token. After a prompt's last token, it is the token that was just sampled."""
     last_indices: Tensor
-    """Where prompts end among these tokens."""
+    """The index in this batch of the last token of each prompt that finishes in this step."""
     last_rows: Tensor
+    """The request index of each prompt in `last_indices`."""
     dp_max_tokens: int
-    """For the draft, which pads its experts' input to match other ranks'."""
+    """The token count that the draft model pads its MoE input to, so that it matches the other DP ranks."""
 
 
 @dataclass(frozen=True, slots=True)
 class DraftTokens:
+    """The draft tokens that a worker proposes for each request, as a chain or a tree."""
+
     tokens: Tensor
-    """`[requests, draft_tokens - 1]`. They are nodes 1 and up; node 0 is the request's last token."""
+    """The draft token ids, `[requests, draft_tokens - 1]`. They are nodes 1 and up; node 0 is the last token."""
     parents: Tensor | None
-    """For a tree, the node that each follows: an earlier one, within `steps` of node 0. None for a chain."""
+    """The parent node of each draft token in a tree, with the shape of `tokens`, or None for a chain.
+
+    A parent must be an earlier node, and no node may be more than `SpeculativeNeed.steps` levels below node 0.
+    """
 
 
 @former_fields(features="hidden_states")
 @dataclass(frozen=True, slots=True)
 class VerifyResult:
+    """The result of verifying one speculative step's draft tokens with the target model."""
+
     tokens: Tensor
-    """`[requests, depth]`: the guesses that held, and then one token of the target's own."""
+    """Each request's accepted draft tokens, then one bonus token sampled from the target: `[requests, depth]`."""
     counts: Tensor
-    """How many of them are real. The rest are valid token ids that mean nothing."""
+    """How many of each request's `tokens` were generated. The rest are padding, with valid but meaningless ids."""
     hidden_states: Tensor
-    """`[requests, depth, width]`: the target's, at the position before each token."""
+    """The target's hidden states at the position before each of `tokens`, `[requests, depth, width]`."""
 
 
 class DraftModel(Protocol):
-    """Its position `t` takes features of position `t` and token `t + 1`, and gives features that predict `t + 2`."""
+    """An EAGLE or MTP draft model, which core loads and passes to the worker's factory.
+
+    At position `t` it takes the hidden states of position `t` and token `t + 1`, and returns hidden states that predict
+    token `t + 2`.
+    """
 
     @property
     def width(self) -> int:
-        """Of its own features."""
+        """The hidden size of the draft model."""
 
     @former_keywords(features="hidden_states")
     def project(self, hidden_states: Tensor) -> Tensor:
-        """From the target's features to its own."""
+        """Project the target's hidden states to the draft model's hidden size."""
 
     @former_keywords(features="hidden_states")
-    def prefill(self, chunks: PrefillBatch, hidden_states: Tensor) -> Tensor: ...
+    def prefill(self, chunks: PrefillBatch, hidden_states: Tensor) -> Tensor:
+        """Run the draft model on a prefill batch, fill its KV cache, and return its hidden states for each token.
+
+        `hidden_states` is the result of `project(chunks.hidden_states)`.
+        """
 
     @former_keywords(features="hidden_states")
     def extend(
         self, requests: DecodeBatch, tokens: Tensor, hidden_states: Tensor, offset: int, tree: Tensor | None = None
     ) -> Tensor:
-        """Run `[requests, count]` tokens, and cache them from `offset` past each request's length.
+        """Run the draft model on `tokens`, `[requests, count]`, and return its hidden states for each token.
 
-        `tree` is as in `AttentionBatch`, with a span of `offset + count`.
+        The tokens are cached starting `offset` positions past each request's length. `tree` is a mask like
+        `AttentionBatch.tree`, with a span of `offset + count`.
         """
 
     @former_keywords(features="hidden_states")
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """Over its own vocabulary, which may be a part of the target's."""
+        """Compute logits over the draft vocabulary, which may be a subset of the target's."""
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
-        """From its own vocabulary to the target's, which is the one that it reads."""
+        """Map token ids from the draft vocabulary to the target's. The draft model's inputs are target token ids."""
 
 
 class SpeculativeWorker(ABC):
+    """The worker that a `SpeculativeBackend` implements. It proposes draft tokens, and core verifies them.
+
+    Each speculative step calls `propose`, runs the target model, and calls `after_verify`. So that the whole step can
+    be captured in a CUDA graph, every method except `admit` and `correct` must be fixed-shape tensor code that never
+    synchronizes with the device. No method may write to the tensors that it is given.
+
+    Token ids and indices are int32. Request indices run from 0, which is padding, to `BuildContext.max_sequences`.
+    """
+
     def admit(self, row: int, tokens: Tensor) -> None:  # noqa: B027
-        """A request takes a row, with all its tokens so far. A cached prefix never reaches `after_prefill`."""
+        """Start tracking a request that was admitted at request index `row`. The default does nothing.
+
+        `tokens` holds all of the request's tokens so far, including any cached prefix, which `after_prefill` never
+        sees.
+        """
 
     @abstractmethod
-    def after_prefill(self, chunks: PrefillBatch) -> None: ...
+    def after_prefill(self, chunks: PrefillBatch) -> None:
+        """Update the worker's state, such as the draft model's KV cache, after the target has run a prefill step."""
 
     @abstractmethod
-    def propose(self, requests: DecodeBatch) -> DraftTokens: ...
+    def propose(self, requests: DecodeBatch) -> DraftTokens:
+        """Return the draft tokens for the target to verify, `draft_tokens - 1` for each request."""
 
     @abstractmethod
-    def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None: ...
+    def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
+        """Update the worker's state with the verified tokens. `requests` is the batch that `propose` received."""
 
     def correct(self, requests: DecodeBatch, counts: Tensor) -> None:  # noqa: B027
-        """Learn that a grammar changed the tokens that `after_verify` or `after_prefill` last reported. Optional.
+        """Repair the worker's state after a grammar resampled tokens that were already reported. Optional.
 
-        Each of these requests kept only `counts` of those tokens, and the last that it kept is now its `last_tokens`.
-        Core calls this outside any graph, just before their next `propose`, so the draft may run as in `after_verify`.
-        A worker that ignores it proposes from text that was never generated, and fewer of its draft tokens hold.
+        Each of these requests kept only `counts` of the tokens last reported by `after_verify` or `after_prefill`, and
+        the last of those was replaced by its `last_tokens`. Core calls this outside any CUDA graph, just before the
+        requests' next `propose`, so the draft model may be run as in `after_verify`.
+
+        A worker that ignores this call drafts from text that was never generated, which lowers its acceptance rate.
         """

@@ -1,4 +1,12 @@
-"""How weights and cached keys are laid out. Both are named, so that offers can say which they read."""
+"""Weight formats and KV cache layouts. Both have names, so that an offer can say which ones its kernels read.
+
+This module has the declaration types and the built-in names. The built-in formats and layouts themselves are defined in
+`core.backends.storage`.
+
+In the weight formats, `rows` is a matrix's number of output features and `columns` its number of input features.
+Dequantization multiplies by every scale. A scale that is one number in the checkpoint is repeated for each row, so that
+each part of a fused matrix, such as QKV, keeps its own.
+"""
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -8,67 +16,92 @@ from msgspec import Struct
 
 from core.api.needs import AttentionNeed
 
-# The built-in weight formats, with the tensors that a kernel gets for a `[rows, columns]` matrix.
-# Every scale multiplies. One that is a single number on disk is repeated for each row, so that the parts of a
-# joined matrix keep their own.
+# The built-in weight formats.
 UNQUANTIZED = "unquantized"
-"""`weight`, in the activations' dtype."""
+"""The format of unquantized weights: one tensor, `weight`, in the activations' dtype."""
 FP8_BLOCK = "fp8_block"
-"""`weight` in e4m3; float32 `weight_scale`, one for each 128 x 128 block. The last blocks may be partial."""
+"""The block-wise FP8 weight format: e4m3 `weight`, and float32 `weight_scale` with one scale per 128 x 128 block.
+
+The last block in each dimension may be partial.
+"""
 FP8_CHANNEL = "fp8_channel"
-"""`weight` in e4m3; float32 `weight_scale`, `[rows, 1]`."""
+"""The per-channel FP8 weight format: e4m3 `weight`, and float32 `weight_scale` of shape `[out_features, 1]`."""
 FP8_TENSOR = "fp8_tensor"
-"""As `FP8_CHANNEL`, with one scale for each part of a join."""
+"""The per-tensor FP8 weight format: e4m3 `weight`, and float32 `weight_scale` of shape `[out_features, 1]`.
+
+The checkpoint's single scale is repeated for each output feature, so each part of a fused matrix keeps its own.
+"""
 FP8_TENSOR_STATIC = "fp8_tensor_static"
-"""As `FP8_TENSOR`, and a calibrated float32 `input_scale`, `[rows, 1]`."""
+"""The per-tensor FP8 weight format with a static activation scale.
+
+It has the tensors of `FP8_TENSOR`, and a calibrated float32 `input_scale` of shape `[out_features, 1]`.
+"""
 NVFP4 = "nvfp4"
-"""uint8 `weight`, `[rows, columns / 2]`, the even column in the low nibble; e4m3 `weight_scale`,
-`[rows, columns / 16]`; float32 `weight_scale_2` and `input_scale`, `[rows, 1]`."""
+"""The NVFP4 weight format: 4-bit floats with one e4m3 scale per 16 input features, and a global scale.
+
+- `weight`: uint8 `[out_features, in_features / 2]`, with the even input feature in the low nibble.
+- `weight_scale`: e4m3 `[out_features, in_features / 16]`.
+- `weight_scale_2` and `input_scale`: float32 `[out_features, 1]`.
+"""
 
 # The built-in KV layouts.
 PAGED = "paged"
-"""Its caches are `PagedKVCache`s."""
+"""The built-in KV layout for multi-head and grouped-query attention. Kernels receive a `PagedKVCache`."""
 LATENT = "latent"
-"""Its caches are `LatentKVCache`s."""
+"""The built-in KV layout for MLA. Kernels receive a `LatentKVCache`."""
 
 E4M3 = "fp8_e4m3"
-"""The one dtype that is not named as torch names it."""
+"""The dtype name for `torch.float8_e4m3fn`. Every other dtype has the name that torch gives it."""
 _DTYPE_BYTES = {"int64": 8, "float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, E4M3: 1, "int8": 1, "uint8": 1}
 
 
 def dtype_bytes(dtype: str) -> int:
+    """Return the size in bytes of one element of the named dtype, without importing torch."""
     return _DTYPE_BYTES[dtype]
 
 
 def torch_dtype(dtype: str) -> Any:
+    """Return the `torch.dtype` for a dtype name such as `bfloat16` or `E4M3`. Calling this imports torch."""
     import torch
 
     return torch.float8_e4m3fn if dtype == E4M3 else getattr(torch, dtype)
 
 
 class TensorSpec(Struct, frozen=True):
-    """One of the tensors that a weight format stores for a `[rows, columns]` matrix."""
+    """One of the tensors that a weight format stores for a matrix, such as its packed weights or its scales.
+
+    The matrix is `[rows, columns]`: output features by input features.
+    """
 
     suffix: str
+    """The last part of the tensor's name in the checkpoint, such as `weight_scale`, and its key in `Weights.tensors`.
+    """
     dtype: str | None = None
-    """In memory; None is the activations'. A plain float type may be any other on disk."""
-    block: tuple[int, int] = (1, 1)
-    """The rows and columns that one element stands for: a packing, or a scale's reach. 0 is all of them.
+    """The tensor's dtype in memory, or None for the activations' dtype.
 
-    The parts of a join must agree on a tensor that stands for all rows.
+    If this is an ordinary float type, the checkpoint may store the tensor in any other.
+    """
+    block: tuple[int, int] = (1, 1)
+    """How many rows and columns of the matrix one element covers, as a packing factor or a scale's block size.
+
+    0 means the whole dimension. If one element covers all rows, the parts of a fused matrix must have equal tensors.
     """
     scalar: bool = False
-    """The file holds one number, which fills the tensor."""
+    """Whether the checkpoint stores a single number, which is broadcast to fill the tensor."""
     aliases: tuple[str, ...] = ()
-    """Other suffixes that exporters write it under."""
+    """Other suffixes under which checkpoints store this tensor."""
     transposed: bool = False
-    """The file holds its transpose. In memory, the rows always come first."""
+    """Whether the checkpoint stores the tensor transposed. In memory, output features always come first."""
 
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
+        """Return the tensor's shape in memory, for a matrix of `rows` output features and `columns` input features."""
         return -(-rows // (self.block[0] or rows)), -(-columns // (self.block[1] or columns))
 
     def shapes_on_disk(self, rows: int, columns: int, experts: int = 0) -> tuple[tuple[int, ...], ...]:
-        """The usual one first. `experts` is how many the file stacks in one tensor, if it does."""
+        """Return the shapes that the tensor may have in a checkpoint, with the usual one first.
+
+        `experts` is the number of experts that the checkpoint stacks in one tensor, or 0 if it does not stack them.
+        """
         if self.scalar:
             return (), (1,)
         height, width = self.shape(rows, columns)
@@ -79,38 +112,65 @@ class TensorSpec(Struct, frozen=True):
             return (width,), grid
         if self.block == (1, 1) or self.transposed:
             return (grid,)
-        # ModelOpt writes a column of scales as a vector, and a grid of them with an axis of one after each.
+        # ModelOpt writes per-channel scales as a vector, and block scales with a size-1 axis after each dimension.
         return grid, (height, 1, width, 1), *([(height,)] if width == 1 else [])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WeightFormat:
+    """The declaration of a weight format: how to recognize it in a checkpoint, and which tensors it stores.
+
+    Return it from the `core_quant_methods` hook. Core reads and shards the tensors, and passes them to kernels as
+    `Weights`.
+    """
+
     name: str
+    """The name of the format, which offers use as their `weight_format`."""
     match: Callable[[Mapping[str, Any], str], bool]
-    """Given the checkpoint's quantization config and a module's name on disk: is it stored this way?"""
+    """Called as `match(quantization_config, module_name)`. Returns whether that checkpoint module is in this format."""
     explain: Callable[[Mapping[str, Any], str], str | None] = lambda quantization, module: None
-    """Asked about a module that no format matches: if it is in a variant of this one that is not read, why not."""
+    """Called like `match`, for a module that no format matches, to improve the error message.
+
+    If the module is in an unsupported variant of this format, it returns the reason, and otherwise None.
+    """
     tensors: Sequence[TensorSpec]
+    """The tensors that the format stores for each matrix."""
     dequantize: str
-    """`module:attribute` of a function from the tensors, by suffix, to the `[rows, columns]` matrix."""
+    """The `module:attribute` path of a function from the tensors, by suffix, to the `[out_features, in_features]`
+    matrix.
+    """
     quantize: str | None = None
-    """`module:attribute` of the inverse. It makes realistic weights for the probe; without it they are noise."""
+    """The `module:attribute` path of the inverse of `dequantize`.
+
+    The probe uses it to make realistic test weights. Without it, the test tensors are filled with noise.
+    """
     ignored_suffixes: Sequence[str] = ()
-    """Of tensors that may lie beside these and are not needed."""
+    """The suffixes of other tensors that a checkpoint may store for the same module, and that are not loaded."""
     scattered_columns: bool = False
-    """The columns that share a scale are not neighbours, so ranks cannot share out a matrix's columns."""
+    """Whether the input features that share a scale are non-contiguous, as with GPTQ's activation reordering.
+
+    Such a matrix cannot be sharded along its input features (row-parallel).
+    """
     spellings: Set[str] = frozenset()
-    """The values of `--quantization`, besides its name, that a checkpoint in this format satisfies."""
+    """The values of `--quantization`, besides `name`, that a checkpoint in this format satisfies."""
     made_at_load_for: str | None = None
-    """The value of `--quantization` that turns an unquantized checkpoint into this format as it loads."""
+    """The value of `--quantization` that quantizes an unquantized checkpoint to this format on load, if any."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KVLayout:
+    """The declaration of a KV cache layout: its name, its memory cost, and the `KVCache` class that implements it.
+
+    Return it from the `core_attention_backends` hook. The built-in layouts, `PAGED` and `LATENT`, are defined in
+    `core.backends.storage.kv_layouts`.
+    """
+
     name: str
+    """The name of the layout, which attention offers use as their `kv_layout`."""
     variants: Set[str]
-    """The values of `AttentionNeed.variant` that it can cache."""
+    """The values of `AttentionNeed.variant` that the layout can cache."""
     bytes_per_token: Callable[[AttentionNeed], int]
-    """For one layer."""
+    """A function that returns the bytes that one token takes in one layer's cache. The planner sizes the pool by it."""
     factory: str
-    """`module:attribute`, called with `(need, context, pages)` to make one layer's `KVCache`."""
+    """The `module:attribute` path of a callable that takes `(need, context, pages)` and returns one layer's `KVCache`.
+    """

@@ -1,4 +1,4 @@
-"""How a kernel lets `core tune` pick among its ways to run."""
+"""The interface through which `core tune` selects among a kernel's configurations."""
 
 from __future__ import annotations
 
@@ -9,16 +9,21 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Knobs = TypeVar("Knobs", bound="DataclassInstance")
+"""One kernel configuration, such as a set of tile sizes: a dataclass whose fields are integers."""
 
 
 class Choose(Protocol):
-    def __call__(self, shape: str, tokens: int, candidates: Iterable[Knobs]) -> Knobs:
-        """The candidate that the tuning table names, or else the first. Call it while the kernel is constructed.
+    """The type of `BuildContext.choose`, which selects a kernel configuration from the table of `core tune`."""
 
-        `shape` tells this choice from the backend's others, and a step of `tokens` must take the chosen path.
-        Candidates are dataclasses of integers. Saved tables hold `shape` and those fields, so keep their spelling.
+    def __call__(self, shape: str, tokens: int, candidates: Iterable[Knobs]) -> Knobs:
+        """Return the candidate that the tuning table names, or else the first. Call this in the kernel's constructor.
+
+        `shape` is a key that distinguishes this choice from the backend's other choices. A step of `tokens` tokens must
+        use the returned configuration. Candidates are dataclasses of integers. Saved tables contain `shape` and the
+        candidates' field names, so do not rename either.
         """
 
 
 def choose_first(shape: str, tokens: int, candidates: Iterable[Knobs]) -> Knobs:
+    """Return the first candidate. This is the `Choose` that applies when there is no tuning table."""
     return next(iter(candidates))

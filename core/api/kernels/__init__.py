@@ -1,1 +1,1 @@
-"""Parts for backends that are written in Triton. These modules import it, so a declaration must not import them."""
+"""Building blocks for Triton backends. These modules import Triton, so a declaration must not import them."""

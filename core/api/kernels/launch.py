@@ -1,4 +1,7 @@
-"""Launching a kernel at little cost to the host, which is what limits a step outside a CUDA graph."""
+"""Low-overhead Triton launches and programmatic dependent launch (PDL).
+
+Outside a CUDA graph, the CPU cost of launching kernels limits the speed of a step.
+"""
 
 from functools import cache
 from typing import Any
@@ -13,10 +16,12 @@ _INTERPRETED_MULTIPROCESSORS = 8
 
 
 class Launch:
-    """One variant of a kernel. Triton works out the variant on every call, which takes longer than launching it.
+    """A launcher for one specialization of a Triton kernel. Call it with the grid and the non-constant arguments.
 
-    So every call must give arguments of the same types, with tensors `aligned` and integers in `do_not_specialize`.
-    The kernel's constants come last, and it calls `await_inputs` before it touches memory.
+    Triton normally resolves the specialization on every call, which takes longer than the launch. This class resolves
+    it once, so every call must pass arguments of the same types, with tensors `aligned` and integers listed in
+    `do_not_specialize`. The kernel's constexpr parameters must come last, and it must call `await_inputs` before it
+    accesses memory.
     """
 
     def __init__(self, kernel: Any, **constants: Any) -> None:
@@ -34,10 +39,11 @@ class Launch:
 
 @triton.jit
 def await_inputs(BRIEF: tl.constexpr = False) -> None:
-    """From Hopper on, a kernel can be launched while the one before it still runs, and wait for it on the GPU.
+    """Wait on the GPU for the previous kernel to finish (programmatic dependent launch). Does nothing before Hopper.
 
-    Every program must call this before it writes, or reads what a kernel wrote. A `BRIEF` kernel lets the next one
-    start even before that, so that a matrix kernel further on can fetch its weights meanwhile.
+    With PDL, a kernel starts while the previous one is still running. Every program must call this before it writes, or
+    reads what another kernel wrote. Set `BRIEF` in a short kernel to let the next kernel launch even before this wait,
+    so that a later GEMM can fetch its weights in the meantime.
     """
     if tl.target_info.cuda_capability_geq(9):
         if BRIEF:
@@ -49,32 +55,36 @@ def await_inputs(BRIEF: tl.constexpr = False) -> None:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    """Start to bring the lines at these addresses into the L2 cache. It reads no value, so it need not wait."""
+    """Prefetch the cache lines at `pointers` into L2, on Hopper and later. It may precede `await_inputs`."""
     if tl.target_info.cuda_capability_geq(9):
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @cache
 def launches_early() -> bool:
-    """The value of `launch_pdl` for a kernel that calls `await_inputs`."""
+    """Return whether the GPU supports PDL. Pass this as `launch_pdl` to a kernel that calls `await_inputs`."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 
 
 def aligned(tensor: Tensor) -> Tensor:
+    """Return `tensor` if it is contiguous and 16-byte aligned, as `Launch` requires, and otherwise a copy that is."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def ceil_div(size: int, step: int) -> int:
+    """Divide `size` by `step`, rounding up."""
     return -(-size // step)  # `triton.cdiv` takes microseconds on the host.
 
 
 def largest_divisor(number: int, most: int) -> int:
+    """Return the largest divisor of `number` that does not exceed `most`, or 1 if there is none."""
     return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)
 
 
 def multiprocessors(device: torch.device) -> int:
+    """Return the number of SMs on `device`. For a CPU, where Triton is interpreted, return a small fixed number."""
     if device.type != "cuda":
         return _INTERPRETED_MULTIPROCESSORS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

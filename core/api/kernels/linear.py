@@ -1,3 +1,5 @@
+"""A ready-made `LinearKernel` for backends that supply only a tiled GEMM."""
+
 from torch import Tensor
 
 from core.api import BuildContext, LinearKernel, LinearNeed, Weights
@@ -6,7 +8,7 @@ from core.api.kernels.products import Matrix, Products, Routes, Work
 
 
 class TiledLinear(LinearKernel[Matrix]):
-    """Plans a product for each power of two of tokens."""
+    """A `LinearKernel` that runs the GEMMs of a `Products`. It plans one GEMM for each power-of-two token count."""
 
     def __init__(self, need: LinearNeed, context: BuildContext, products: Products[Matrix]) -> None:
         super().__init__(need, context)

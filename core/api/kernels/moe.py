@@ -1,4 +1,4 @@
-"""Route, sort by expert, multiply by gate and up, multiply by down, and sum."""
+"""A ready-made `MoEKernel` for backends that supply only a tiled, grouped GEMM."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -15,24 +15,36 @@ _SUM_BLOCK = 1024
 
 @dataclass(frozen=True, slots=True)
 class Experts(Generic[Matrix]):
+    """One MoE layer's weights, as `TiledMoE.prepare` returns them."""
+
     gate_up: Matrix
+    """The fused gate and up projections, in the backend's own representation."""
     down: Matrix
+    """The down projections, in the backend's own representation."""
     first: int
+    """The global id of this rank's first expert."""
     routing_bias: Tensor | None
+    """The router's score correction bias, as in `ExpertWeights.routing_bias`."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Launches(Generic[Matrix]):
-    """For steps of one size class."""
+    """The kernels that `TiledMoE` launches for one power-of-two bucket of token counts."""
 
     tile_tokens: int
     sort: Launch | None
-    """None if so few pairs share an expert that each may as well be a tile."""
+    """The kernel that sorts token-expert pairs, or None if so few share an expert that each pair is its own tile."""
     gate_up: Product[Matrix]
     down: Product[Matrix]
 
 
 class TiledMoE(MoEKernel[Experts[Matrix]]):
+    """A `MoEKernel` that runs the grouped GEMMs of a `Products`.
+
+    It routes the tokens, sorts the token-expert pairs by expert, runs the gate-up GEMM and the down GEMM, and sums each
+    token's top-k outputs.
+    """
+
     def __init__(self, need: MoENeed, context: BuildContext, products: Products[Matrix]) -> None:
         super().__init__(need, context)
         self._products = products
@@ -48,7 +60,7 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
 
     def _launches(self, tokens: int) -> _Launches[Matrix]:
         need, pairs = self.need, tokens * self.need.top_k
-        # With room to spare, because no step is spread evenly.
+        # Add one to the average tokens per expert, because routing is never perfectly balanced.
         tile_tokens = self._products.tile_tokens(ceil_div(pairs, need.experts) + 1)
         sort, tile_count = None, pairs
         if tokens > 1 and 4 * pairs > need.experts:
@@ -70,13 +82,13 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         if not (tokens := x.shape[0]):
             return out
         launches, pairs, first = self._by_size[(tokens - 1).bit_length()], tokens * need.top_k, weights.first
-        experts, shares = map(aligned, self.context.route(need, router_logits, weights.routing_bias))
+        experts, topk_weights = map(aligned, self.context.route(need, router_logits, weights.routing_bias))
         tile_count, tiles, order = pairs, experts, None
         if launches.sort is not None:
             tile_count = pairs // launches.tile_tokens + need.local_experts
             tiles, order = experts.new_empty(3 * tile_count), experts.new_empty(pairs)
             launches.sort((need.local_experts, 1, 1), experts, order, tiles, pairs, first)
         inner = launches.gate_up(weights.gate_up, aligned(x), pairs, tile_count, Routes(tiles, order, None, first))
-        outer = launches.down(weights.down, inner, pairs, tile_count, Routes(tiles, order, shares, first))
+        outer = launches.down(weights.down, inner, pairs, tile_count, Routes(tiles, order, topk_weights, first))
         self._sum((tokens, ceil_div(need.hidden, _SUM_BLOCK), 1), outer, experts, out, first)
         return out

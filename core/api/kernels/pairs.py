@@ -1,6 +1,6 @@
-"""Before and after the experts' products.
+"""The Triton kernels that run before and after a MoE layer's grouped GEMMs.
 
-A pair is a token and one of its choices, numbered `token * top_k + choice`.
+A *pair* is a token and one of its top-k experts. Its index is `token * top_k + choice`.
 """
 
 import triton
@@ -19,10 +19,10 @@ def sort_pairs(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """List this rank's pairs by expert in `order`, and cut the list into tiles: an expert, a start and a stop.
+    """Sort this rank's token-expert pairs by expert into `order`, and split them into `(expert, start, stop)` tiles.
 
-    A program takes one expert and needs nothing from the others, because tiles are numbered as if each expert had one
-    more than it fills. That makes `count // BLOCK_TOKENS + experts` of them, of which the spare ones are empty.
+    Each program handles one expert, independently of the others, because tiles are numbered as if each expert had one
+    more tile than it fills. There are `count // BLOCK_TOKENS + experts` tiles, and the spare ones are empty.
     """
     await_inputs(BRIEF=True)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
@@ -34,11 +34,11 @@ def sort_pairs(
     start = tl.sum(earlier)
     stop = start + tl.sum(own)
 
-    places = start + tl.cumsum(own) - own  # Each lane fills a stretch of its own.
+    offsets = start + tl.cumsum(own) - own  # Each lane fills its own contiguous range of `order`.
     for block in range(0, count, BLOCK):
         is_own = tl.load(experts_ptr + block + lanes, block + lanes < count, other=-1) - first_expert == expert
-        tl.store(order_ptr + places, block + lanes, is_own)
-        places += is_own.to(tl.int32)
+        tl.store(order_ptr + offsets, block + lanes, is_own)
+        offsets += is_own.to(tl.int32)
 
     first_tile = start // BLOCK_TOKENS + expert
     last_tile = tl.where(expert == tl.num_programs(0) - 1, count, stop) // BLOCK_TOKENS + expert
@@ -61,6 +61,7 @@ def sum_pairs(
     SHARDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Sum the outputs of each token's `TOP_K` token-expert pairs. If `SHARDED`, skip the experts of other ranks."""
     await_inputs(BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

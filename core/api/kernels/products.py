@@ -1,4 +1,4 @@
-"""What `TiledLinear` and `TiledMoE` ask of a matrix kernel."""
+"""The interface between `TiledLinear` or `TiledMoE` and a backend's GEMM kernels. A *product* is one planned GEMM."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
@@ -8,47 +8,67 @@ from torch import Tensor
 from core.api.linear import Weights
 
 Matrix = TypeVar("Matrix")
+"""A backend's own representation of a weight matrix, or of the stacked matrices of a layer's experts."""
 _Matrix_contra = TypeVar("_Matrix_contra", contravariant=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """A `[rows, columns]` matrix, or one for each of `experts`, against up to `token_tiles` tiles of `tile_tokens`."""
+    """The shape of a GEMM to plan: one weight matrix, or one per expert, applied to tiles of tokens."""
 
     rows: int
+    """The number of output features (N) of the weight matrix."""
     columns: int
+    """The number of input features (K) of the weight matrix."""
     tokens: int
-    """The most in a step."""
+    """The maximum number of tokens in a step that uses this GEMM."""
     tile_tokens: int
+    """The number of tokens, or token-expert pairs, in one tile (`BLOCK_M`)."""
     token_tiles: int
+    """The maximum number of token tiles in one call."""
     experts: int = 0
+    """The number of experts on this rank, or 0 for a linear layer."""
     top_k: int = 0
+    """The number of experts per token, or 0 for a linear layer."""
     ordered: bool = False
-    """Its `Routes` have an `order`."""
+    """Whether the token-expert pairs are sorted by expert, in which case calls receive `Routes.order`."""
     gated: bool = False
-    """It takes tokens to pairs in expert order, and activates them. The experts' other product takes those to pairs."""
+    """Whether this is a MoE layer's gate-up GEMM.
+
+    The gate-up GEMM reads tokens, applies the activation, and writes one row per token-expert pair, in expert order.
+    The down GEMM reads those rows, and writes its own in pair order.
+    """
 
 
 class Routes(NamedTuple):
-    """Which pairs of a token and a choice meet which expert. A linear layer has none of this."""
+    """The assignment of token-expert pairs to tiles, for a grouped GEMM. A linear layer passes the defaults."""
 
     tiles: Tensor | None = None
-    """As `sort_pairs` leaves them. Without `order`, each pair is a tile, and this holds its expert."""
+    """The tiles that `sort_pairs` wrote. If `order` is None, each pair is a tile, and this holds its global expert id.
+    """
     order: Tensor | None = None
+    """The indices of the token-expert pairs sorted by expert, or None if they were not sorted."""
     shares: Tensor | None = None
+    """The top-k weight that multiplies each pair's output. It is set only for the down GEMM."""
     first_expert: int = 0
+    """The global id of this rank's first expert."""
 
 
 class Product(Protocol[_Matrix_contra]):
+    """A GEMM that `Products.plan` has configured for one `Work`."""
+
     def __call__(self, matrix: _Matrix_contra, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
-        """`count` is of the tokens, or of the pairs."""
+        """Multiply `x` by `matrix`, and return `count` rows: one per token, or one per token-expert pair for MoE."""
 
 
 class Products(Protocol[Matrix]):
-    def tile_tokens(self, tokens: int) -> int:
-        """How many tokens a tile should hold, when a matrix meets this many."""
+    """The GEMM kernels that a backend supplies to `TiledLinear` and `TiledMoE`."""
 
-    def plan(self, work: Work) -> Product[Matrix]: ...
+    def tile_tokens(self, tokens: int) -> int:
+        """Return the number of tokens per tile to use when a weight matrix is applied to `tokens` tokens."""
+
+    def plan(self, work: Work) -> Product[Matrix]:
+        """Choose a kernel configuration for `work`, and return the GEMM that runs it."""
 
     def prepare(self, weights: Weights, gated: bool) -> Matrix:
-        """`gated` weights are the experts' gates and up projections."""
+        """Repack `weights` for the GEMMs. `gated` is true for a MoE layer's fused gate and up projections."""

@@ -1,4 +1,4 @@
-"""Inside a matrix kernel: which tokens a program takes, and what it does with their product."""
+"""Triton device functions for a GEMM kernel: finding a program's tile, split-K reduction, and the epilogue."""
 
 import triton
 import triton.language as tl
@@ -6,11 +6,11 @@ import triton.language as tl
 
 @triton.jit
 def await_dot(total: tl.tensor) -> tl.tensor:
-    """Wait for the `tl.dot` that made the float32 `total`. Call it in a loop that computes that dot's left operand.
+    """Wait for the `tl.dot` that produced the float32 `total`. Use it in a loop that computes the dot's left operand.
 
-    On Hopper the dot runs asynchronously and reads such an operand from registers. Triton 3.6 leaves it in flight as
-    the loop turns, and the assembler reuses those registers at once, which corrupts the product. Any use of the
-    result makes Triton wait; this one costs no instruction.
+    On Hopper the dot runs asynchronously and reads such an operand from registers. Triton 3.6 leaves it in flight
+    across loop iterations, and the assembler reuses those registers at once, which corrupts the product. Any use of the
+    result makes Triton wait, and this use costs no instruction.
     """
     if tl.target_info.cuda_capability_geq(9):
         total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
@@ -21,13 +21,16 @@ def await_dot(total: tl.tensor) -> tl.tensor:
 def add_splits(
     part: tl.tensor, live: tl.tensor, parts_ptr: tl.tensor, arrivals_ptr: tl.tensor, SPLITS: tl.constexpr
 ) -> tl.tuple:
-    """A tile's last split to arrive adds them all up, in a fixed order. Returns the sum, and if this is that one."""
+    """Reduce a tile's split-K partial sums. The last program to arrive adds them in a fixed order.
+
+    Returns the sum, and whether this program was the last. The sum is valid only in that program.
+    """
     tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     SIZE: tl.constexpr = part.shape[0] * part.shape[1]
     parts_ptr += tile * SPLITS * SIZE
     offsets = tl.arange(0, part.shape[0])[:, None] * part.shape[1] + tl.arange(0, part.shape[1])[None, :]
     tl.store(parts_ptr + tl.program_id(2) * SIZE + offsets, part, live[:, None])
-    tl.debug_barrier()  # One thread announces the stores of all.
+    tl.debug_barrier()  # All threads must finish their stores before one of them signals arrival.
     is_last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == SPLITS - 1
     total = tl.zeros_like(part)
     for split in tl.static_range(SPLITS):
@@ -46,7 +49,7 @@ def find_tile(
     EXPERTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> tl.tuple:
-    """Its expert, and where its tokens or pairs start and stop."""
+    """Return a tile's local expert, and the start and stop of its range of tokens or token-expert pairs."""
     if tiles_ptr is None:
         expert, start, stop = 0, tile * BLOCK_TOKENS, count
     elif order_ptr is None:
@@ -67,12 +70,12 @@ def tile_pairs(
     GATED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> tl.tuple:
-    """Which of a tile's places are in use, their pairs, and the rows of the input and of the output for each."""
-    places = start + tl.arange(0, BLOCK_TOKENS)
-    live = places < stop
-    pairs = places if order_ptr is None else tl.load(order_ptr + places, live, other=0)
-    sources = (pairs // TOP_K if GATED else places).to(tl.int64)
-    targets = (places if GATED else pairs).to(tl.int64)
+    """Return, for each row of a tile: whether it is in use, its token-expert pair, its input row and its output row."""
+    indices = start + tl.arange(0, BLOCK_TOKENS)
+    live = indices < stop
+    pairs = indices if order_ptr is None else tl.load(order_ptr + indices, live, other=0)
+    sources = (pairs // TOP_K if GATED else indices).to(tl.int64)
+    targets = (indices if GATED else pairs).to(tl.int64)
     return live, pairs, sources, targets
 
 
@@ -88,7 +91,11 @@ def write_tile(
     ROWS: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    """`y` is `[tokens, rows]`. In a `GATED` product, rows of the gate and of the up projection alternate."""
+    """The GEMM epilogue: apply the bias, the top-k weights (`shares`) and the activation, and store the tile.
+
+    `y` is `[tokens, output features]`, starting at output feature `first_row`. Each token for which `keep` is true is
+    stored in row `targets` of the output. If `GATED`, gate and up features alternate, and are combined by SwiGLU.
+    """
     FOLD: tl.constexpr = 2 if GATED else 1
     if bias_ptr is not None:
         rows = first_row + tl.arange(0, y.shape[1])
