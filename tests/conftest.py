@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
+from core.testing.models.checkpoints import write_checkpoint
 
 
 @pytest.fixture(scope="session")

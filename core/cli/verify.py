@@ -11,11 +11,11 @@ import torch
 from core.errors import CoreError, UsageError
 from core.planning.inputs.host import usable_cores
 from core.planning.wording import table
-from core.testing.machine import Machine
-from core.testing.reports import Report
-from core.testing.subjects import Storage, subjects_named
-from core.testing.timing import timings
-from core.testing.verification import Selection, run_selection, select
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.cases.subjects import Storage, subjects_named
+from core.testing.conformance.reports import Report
+from core.testing.conformance.timing import timings
+from core.testing.conformance.verification import Selection, run_selection, select
 
 _MAX_DEFAULT_JOBS = 16
 

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 
-from tests.support.compilation import SHARED_MEMORY_KIB, assert_compiles
+from core.testing.kernels.compilation import SHARED_MEMORY_KIB, assert_compiles
 
 LAUNCHERS = [
     *(
@@ -26,4 +26,4 @@ def launch_every_variant(architecture):
     [each if each in ALWAYS else pytest.param(each, marks=pytest.mark.slow) for each in SHARED_MEMORY_KIB],
 )
 def test_kernels_compile_and_fit_in_shared_memory(architecture):
-    assert_compiles(f"{__name__}:launch_every_variant", architecture)
+    assert_compiles(launch_every_variant, architecture)

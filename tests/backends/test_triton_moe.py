@@ -2,7 +2,8 @@ import pytest
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
-from tests.support.kernels import FORMATS, GPU_TOKEN_COUNTS, matrix_case, moe_need
+from core.testing.kernels.building import GPU_TOKEN_COUNTS, matrix_case, moe_need
+from tests.support.formats import FORMATS
 
 (BACKEND,) = gemm.core_moe_runners()
 GROUPED = {"routing": "sigmoid_biased", "groups": 4, "kept_groups": 2, "routed_scale": 2.5}

@@ -14,9 +14,9 @@ from core.chat.dialect import TOOL_FORMATS, find_dialect
 from core.chat.reasoning import Thinking
 from core.chat.turn import next_turn
 from core.errors import RequestError
+from core.testing.models.checkpoints import TEMPLATE, write_tokenizer
 from core.text.tokenizer import Tokenizer
 from tests.support.chat import WEATHER, WRITERS
-from tests.support.checkpoints import TEMPLATE, write_tokenizer
 
 
 def template(call, before="", after=""):

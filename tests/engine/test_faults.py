@@ -11,10 +11,10 @@ from core.backends.triton.attention import core_attention_backends
 from core.engine.worker.build import build
 from core.layers.vocabulary import Embedding
 from core.testing import AttentionCase
-from tests.support import ranks
-from tests.support.checkpoints import write_checkpoint
-from tests.support.drafts import CHAIN, TREE, prompt
-from tests.support.kernels import HALF, make_kernel, mla_need
+from core.testing.drafts import CHAIN, TREE, prompt
+from core.testing.kernels.building import HALF, make_kernel, mla_need
+from core.testing.models import ranks
+from core.testing.models.checkpoints import write_checkpoint
 
 POISON = 3
 """EAGLE3's tiny draft never guesses it."""

@@ -6,10 +6,12 @@ from safetensors import safe_open
 
 from core.checkpoint import assembly
 from core.engine.worker import build as building
-from tests.support import drafts, ranks
-from tests.support.checkpoints import FAMILIES, write_checkpoint
-from tests.support.oracle import assert_matches, greedy, random_prompt
-from tests.support.quantized import QUANTIZED, write_bfloat16, write_quantized
+from core.testing import drafts
+from core.testing.models import ranks
+from core.testing.models.checkpoints import FAMILIES, write_checkpoint
+from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models.quantized import QUANTIZED, write_quantized
+from tests.support.quantized import write_bfloat16
 
 PROMPTS = [random_prompt(length) for length in (40, 3, 21)]
 LAYOUTS = {

@@ -12,12 +12,12 @@ from core import Engine
 from core.chat.conversation import Conversation
 from core.errors import CheckpointError, RefusedError, RequestError
 from core.planning.inputs import host
+from core.testing.models import ranks
+from core.testing.models.checkpoints import FAMILIES, without_timm
+from core.testing.models.oracle import assert_matches, greedy
+from core.testing.models.quantized import read_tensors, write_tensors
 from core.text.frontend import Frontend, TextSettings
-from tests.support import ranks
-from tests.support.checkpoints import FAMILIES, without_timm
 from tests.support.media import Multimodal, picture, sound, user_message
-from tests.support.oracle import assert_matches, greedy
-from tests.support.quantized import read_tensors, write_tensors
 
 FLAGS = {"dtype": "float32", "enable_multimodal": True, "page_size": 4, "swa_full_tokens_ratio": 1}
 FLAGS |= {"max_running_requests": 4, "max_total_tokens": 512}

@@ -8,10 +8,11 @@ import torch
 from core import Engine, embedded
 from core.engine.worker.build import build
 from core.errors import RefusedError
-from tests.support import drafts, ranks
-from tests.support.checkpoints import VOCAB, edit_config, write_checkpoint
-from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from tests.support.quantized import read_tensors, write_tensors
+from core.testing import drafts
+from core.testing.models import ranks
+from core.testing.models.checkpoints import VOCAB, edit_config, write_checkpoint
+from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+from core.testing.models.quantized import read_tensors, write_tensors
 from tests.support.stacks import as_on_a_gpu
 
 CRAMPED = {"dtype": "float32", "page_size": 2, "chunked_prefill_size": 8, "max_total_tokens": 256}

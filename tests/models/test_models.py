@@ -5,8 +5,9 @@ import torch
 import transformers
 
 from core import Engine
-from tests.support.checkpoints import FAMILIES
-from tests.support.oracle import SMOLLM2, assert_matches, greedy, random_prompt
+from core.testing.models.checkpoints import FAMILIES
+from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from tests.support.published import SMOLLM2
 
 CHUNK = 48
 

@@ -5,8 +5,8 @@ import torch
 
 from core.models.gemma.nano import streams_class
 from core.testing import assert_close
-from tests.support.compilation import assert_compiles
-from tests.support.kernels import DEVICE, HALF
+from core.testing.kernels.building import DEVICE, HALF
+from core.testing.kernels.compilation import assert_compiles
 
 
 def through_a_layer(fused, dtype, count, width, stored=None):
@@ -37,4 +37,4 @@ def launch(architecture):
 
 
 def test_they_compile():
-    assert_compiles(f"{__name__}:launch", "sm90")
+    assert_compiles(launch, "sm90")

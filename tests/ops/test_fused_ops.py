@@ -10,8 +10,8 @@ from core.ops import eager, load_ops
 from core.ops.fused import elementwise, routing
 from core.ops.sampling_tables import SamplingTables
 from core.testing import assert_close
-from tests.support.compilation import assert_compiles
-from tests.support.kernels import DEVICE, HALF, attention_need, context, mla_need, moe_need
+from core.testing.kernels.building import DEVICE, HALF, attention_need, context, mla_need, moe_need
+from core.testing.kernels.compilation import assert_compiles
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", HALF])
 
@@ -201,4 +201,4 @@ def launch_every_op(architecture):
 
 @pytest.mark.parametrize("architecture", ["sm80", "sm90"])
 def test_ops_compile(architecture):
-    assert_compiles(f"{__name__}:launch_every_op", architecture)
+    assert_compiles(launch_every_op, architecture)

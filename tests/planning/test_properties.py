@@ -16,11 +16,11 @@ from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import GROUP, collect, discover
+from core.testing.drafts import PAIRS
+from core.testing.models.checkpoints import FAMILIES
+from core.testing.models.quantized import QUANTIZED, write_quantized
+from core.testing.models.ranks import generate
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SPARSE
-from tests.support.checkpoints import FAMILIES
-from tests.support.drafts import PAIRS
-from tests.support.quantized import QUANTIZED, write_quantized
-from tests.support.ranks import generate
 
 SEEDS = int(os.environ.get("PLAN_SEEDS", 0))
 REGISTRY = discover()

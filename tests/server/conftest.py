@@ -3,7 +3,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, processors
 
-from tests.support.checkpoints import EOS, write_checkpoint
+from core.testing.models.checkpoints import EOS, write_checkpoint
 from tests.support.server import CONTEXT, Server
 
 

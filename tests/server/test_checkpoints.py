@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.oracle import assert_matches, random_prompt
-from tests.support.quantized import QUANTIZED, read_tensors, write_bfloat16, write_quantized
+from core.testing.models.oracle import assert_matches, random_prompt
+from core.testing.models.quantized import QUANTIZED, read_tensors, write_quantized
+from tests.support.quantized import write_bfloat16
 from tests.support.server import Server, as_output
 
 PROMPTS = [random_prompt(length) for length in (3, 21, 40)]

@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 
+from core.testing.models.oracle import assert_matches
 from tests.support.chat import WEATHER
-from tests.support.oracle import GRANITE, SMOLLM2, assert_matches
+from tests.support.published import GRANITE, SMOLLM2
 from tests.support.server import Server, as_output
 
 pytestmark = pytest.mark.hub

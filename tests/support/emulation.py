@@ -16,7 +16,8 @@ from torch.nn.functional import linear, silu
 
 from core.api import LinearNeed
 from core.backends.storage.codecs import dequantize_blocks
-from tests.support.kernels import FORMATS, matrix_case
+from core.testing.kernels.building import matrix_case
+from tests.support.formats import FORMATS
 from tests.support.signatures import assert_call_fits
 
 E4M3 = torch.float8_e4m3fn

@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
-from tests.support.checkpoints import GEMMA3N_TOWERS, VOCAB, write_checkpoint
+from core.testing.models.checkpoints import GEMMA3N_TOWERS, VOCAB, write_checkpoint
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"

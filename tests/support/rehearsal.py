@@ -25,7 +25,7 @@ from core.messages import Request
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
-from tests.support.compilation import run_without_interpreter
+from core.testing.kernels.compilation import run_without_interpreter
 
 MULTIPROCESSORS, FREE_BYTES = 132, 100 * 2**30
 BURSTS, LONGEST_PROMPTS = 100, (1, 20, 300, 3000, 30_000)

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
+from core.testing.kernels.building import ON_GPU
 from tests.support.emulation import E4M3, from_fp8_blocks, operand, stand_in
-from tests.support.kernels import ON_GPU
 from tests.support.signatures import sgl_kernel_module
 
 

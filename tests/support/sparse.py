@@ -6,9 +6,9 @@ from pkgutil import resolve_name
 import torch
 
 from core.testing import SparseCase, check_sparse_attention
+from core.testing.kernels.building import GPU_TOKEN_COUNTS, HALF, context, mla_need
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG, core_attention_backends
 from core_attn_nsa.cache import SparseCache
-from tests.support.kernels import GPU_TOKEN_COUNTS, HALF, context, mla_need
 
 NSA, LAYOUT = core_attention_backends()
 SMALL = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}

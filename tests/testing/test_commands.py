@@ -8,7 +8,7 @@ import pytest
 
 from core import Engine
 from core.testing import assert_verified, cases, check
-from tests.support.oracle import assert_matches, greedy, random_prompt
+from core.testing.models.oracle import assert_matches, greedy, random_prompt
 from tests.testing.planted import LINEAR
 
 PINS = {
@@ -120,7 +120,7 @@ def test_kernels_that_are_not_built_are_not_run_and_the_record_says_so(scaffold,
 
 
 def test_it_times_a_backend_beside_the_others_that_fit(scaffold, core, monkeypatch):
-    monkeypatch.setattr("core.testing.timing._SECONDS", 0)
+    monkeypatch.setattr("core.testing.conformance.timing._SECONDS", 0)
     status, output, _ = core(
         "verify --device cpu --bench --case phase=decode,head_dim=8", name := scaffold("attention")
     )

@@ -6,9 +6,9 @@ from core.api import ANY, E4M3, Between, MoEBackend, MultipleOf, Offer, OneOf
 from core.planning.inputs.host import find_host
 from core.planning.inputs.registry import Installed, discover
 from core.planning.settings import Settings
-from core.testing.design import Design
-from core.testing.machine import Machine
-from core.testing.verification import Selection, select
+from core.testing.conformance.cases.design import Design
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.verification import Selection, select
 from tests.planning.support import attention, attention_offer
 
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from core import Engine
+from core.testing.models.oracle import assert_matches, greedy, random_prompt
 from core.tuning.workers import Workers
-from tests.support.oracle import assert_matches, greedy, random_prompt
 
 LINEAR = "class Linear(LinearKernel[Prepared]):\n"
 WAYS = """

@@ -12,9 +12,9 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton import attention as built_in
 from core.testing import AttentionCase, assert_close, check_attention
+from core.testing.kernels.attention import check_every_size, run_without_tokens
+from core.testing.kernels.building import make_kernel, mla_need, offer_for
 from core_attn_flashinfer import SCRATCH_BYTES, core_attention_backends, latent
-from tests.support.attention import check_every_size, run_without_tokens
-from tests.support.kernels import make_kernel, mla_need, offer_for
 from tests.support.signatures import assert_call_fits, check_trtllm_mla_shapes
 
 flashinfer = pytest.importorskip("flashinfer")

@@ -8,9 +8,9 @@ import torch
 from core.api import E4M3, HostBatch
 from core.backends.storage.paged import PagedCache
 from core.testing import AttentionCase, assert_close, check_attention
+from core.testing.kernels.attention import check_every_size, run_without_tokens
+from core.testing.kernels.building import attention_need, context
 from core_attn_flashinfer.staging import page_lists, within_window
-from tests.support.attention import check_every_size, run_without_tokens
-from tests.support.kernels import attention_need, context
 from tests.support.signatures import assert_call_fits
 
 flashinfer = pytest.importorskip("flashinfer")

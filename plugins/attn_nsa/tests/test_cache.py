@@ -4,8 +4,8 @@ import torch
 from core.api import E4M3, LatentTransform, SparseTransform
 from core.testing import assert_close
 from core.testing.interpreter import mended_interpreter
+from core.testing.kernels.building import ARCHITECTURE, DEVICE, HALF, context
 from core_attn_nsa.cache import SparseCache
-from tests.support.kernels import ARCHITECTURE, DEVICE, HALF, context
 from tests.support.sparse import LAYOUT, sparse_need
 
 SLOTS = [37, 16, 63, 20, 21]

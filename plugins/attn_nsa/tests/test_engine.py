@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from core import Engine, embedded
 from core.engine.worker.build import build
+from core.testing.models.checkpoints import edit_config, write_checkpoint
+from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+from core.testing.models.quantized import write_quantized
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG
-from tests.support.checkpoints import edit_config, write_checkpoint
-from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from tests.support.quantized import write_quantized
 
 LIMITS = {"max_total_tokens": 256, "max_running_requests": 4}
 

@@ -8,9 +8,9 @@ from torch.nn.functional import pad
 
 from core.api import E4M3
 from core.testing import SparseCase, assert_close, probe_sparse_attention
+from core.testing.kernels.building import HALF
 from core_attn_nsa import decode, gathered, passes, prefill, reference
 from core_attn_nsa.cache import SparseCache
-from tests.support.kernels import HALF
 from tests.support.sparse import (
     SMALL,
     cache_of_nans,

@@ -5,8 +5,8 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, tl
 
 from core.api import E4M3
+from core.testing.kernels.building import ARCHITECTURE, ON_GPU
 from tests.support.emulation import operand, stand_in
-from tests.support.kernels import ARCHITECTURE, ON_GPU
 from tests.support.signatures import check_trtllm_mla_shapes, sgl_kernel_module
 from tests.support.sparse import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from core.testing.kernels.building import DEVICE, HALF, context
 from core_attn_nsa.indexer import Indexer, Queries
 from core_attn_nsa.reference import _ranks
-from tests.support.kernels import DEVICE, HALF, context
 from tests.support.sparse import SMALL, sparse_need
 
 SCORES = {

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, Library
+from core.testing.kernels.building import moe_need
 from core_moe_cutlass import core_moe_runners
 from tests.support import emulation
 from tests.support.emulation import E4M3, from_fp4, from_fp8_blocks, mixture, operand, uneven_case, unswizzle
-from tests.support.kernels import moe_need
 
 flashinfer = pytest.importorskip("flashinfer")
 

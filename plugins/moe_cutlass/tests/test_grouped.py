@@ -2,9 +2,9 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from core.api import FP8_BLOCK, UNQUANTIZED
+from core.testing.kernels.building import ARCHITECTURE, GPU_TOKEN_COUNTS, moe_need, offer_for
 from core_moe_cutlass import core_moe_runners
 from tests.support.emulation import uneven_case
-from tests.support.kernels import ARCHITECTURE, GPU_TOKEN_COUNTS, moe_need, offer_for
 from tests.support.sgl_emulation import emulate_sgl_kernel
 
 BACKEND, _ = core_moe_runners()

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from core.testing.kernels.building import DEVICE, GPU_TOKEN_COUNTS
+from core.testing.kernels.compilation import assert_compiles
 from core_moe_flashinfer_trtllm.activations import quantize_fp8
-from tests.support.compilation import assert_compiles
 from tests.support.emulation import round_fp8
-from tests.support.kernels import DEVICE, GPU_TOKEN_COUNTS
 
 
 def launch_both_variants(architecture):
@@ -13,7 +13,7 @@ def launch_both_variants(architecture):
 
 
 def test_the_quantizer_compiles_for_blackwell():
-    assert_compiles("plugins.moe_flashinfer_trtllm.tests.test_activations:launch_both_variants", "sm100")
+    assert_compiles(launch_both_variants, "sm100")
 
 
 @pytest.mark.gpu

@@ -8,10 +8,11 @@ import torch
 
 from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, ExpertWeights, Weights, torch_dtype
 from core.ops import eager
+from core.testing.kernels.building import DEVICE, ON_GPU, make_kernel, moe_need
 from core_moe_flashinfer_trtllm import core_moe_runners
 from tests.support import emulation
 from tests.support.emulation import E4M3, from_fp4, from_fp8_blocks, mixture, operand, uneven_case, unswizzle
-from tests.support.kernels import DEVICE, FORMATS, ON_GPU, make_kernel, moe_need
+from tests.support.formats import FORMATS
 
 flashinfer = pytest.importorskip("flashinfer")
 kernels = pytest.importorskip("core_moe_flashinfer_trtllm.kernels")

@@ -2,9 +2,9 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
+from core.testing.kernels.building import GPU_TOKEN_COUNTS, linear_need, matrix_case, offer_for
 from core_quant_cutlass import core_quant_methods
 from tests.support.emulation import uneven_case
-from tests.support.kernels import GPU_TOKEN_COUNTS, linear_need, matrix_case, offer_for
 from tests.support.sgl_emulation import emulate_sgl_kernel
 
 BACKEND, _ = core_quant_methods()

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from core.api import GPUS, NVFP4
+from core.testing.kernels.building import linear_need, matrix_case
 from core_quant_cutlass import core_quant_methods
 from tests.support import emulation
 from tests.support.emulation import from_fp4, operand, uneven_case, unswizzle
-from tests.support.kernels import linear_need, matrix_case
 
 flashinfer = pytest.importorskip("flashinfer")
 

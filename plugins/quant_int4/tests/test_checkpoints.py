@@ -8,11 +8,11 @@ import torch
 from msgspec.structs import replace
 
 from core.errors import CheckpointError
-from tests.support.checkpoints import edit_config
-from tests.support.kernels import ARCHITECTURE, DEVICE
-from tests.support.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from tests.support.quantized import read_tensors, write_quantized, write_tensors
-from tests.support.ranks import generate, plan_for
+from core.testing.kernels.building import ARCHITECTURE, DEVICE
+from core.testing.models.checkpoints import edit_config
+from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
+from core.testing.models.quantized import read_tensors, write_quantized, write_tensors
+from core.testing.models.ranks import generate, plan_for
 
 PROMPTS = [random_prompt(length) for length in (3, 21)]
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}

@@ -3,8 +3,8 @@ import pytest
 import core_quant_int4
 from core.api import LinearNeed
 from core.testing import LinearCase, MoECase
-from tests.support.compilation import assert_compiles
-from tests.support.kernels import linear_need, make_kernel, moe_need
+from core.testing.kernels.building import linear_need, make_kernel, moe_need
+from core.testing.kernels.compilation import assert_compiles
 
 LINEAR, *_formats = core_quant_int4.core_quant_methods()
 (MOE,) = core_quant_int4.core_moe_runners()
@@ -66,4 +66,4 @@ def launch_smallest_and_largest(architecture):
 
 
 def test_kernels_compile_within_shared_memory_and_without_a_register_race():
-    assert_compiles(f"{__name__}:launch_smallest_and_largest", "sm90")
+    assert_compiles(launch_smallest_and_largest, "sm90")

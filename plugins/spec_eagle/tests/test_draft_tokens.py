@@ -7,11 +7,11 @@ import torch
 
 from core.engine.speculation.extension import Draft
 from core.messages import Request, Vocabulary
+from core.testing import drafts
+from core.testing.drafts import CHAIN, HIDDEN, TREE, VOCAB, prompt
+from core.testing.models.oracle import greedy
+from core.testing.models.quantized import read_tensors, write_tensors
 from core_spec_eagle.worker import EagleWorker
-from tests.support import drafts
-from tests.support.drafts import CHAIN, HIDDEN, TREE, VOCAB, prompt
-from tests.support.oracle import greedy
-from tests.support.quantized import read_tensors, write_tensors
 
 DRAFTS = ["mtp", "eagle", "eagle3", "eagle3_on_mla"]
 

@@ -13,11 +13,11 @@ from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
+from core.testing import drafts
+from core.testing.drafts import CHAIN
+from core.testing.models.checkpoints import write_checkpoint
+from core.testing.models.oracle import assert_matches, greedy, random_prompt
 from tests.planning.support import DENSE, write_model
-from tests.support import drafts
-from tests.support.checkpoints import write_checkpoint
-from tests.support.drafts import CHAIN
-from tests.support.oracle import assert_matches, greedy, random_prompt
 
 
 class RecordedGraph(Recording):

@@ -8,7 +8,7 @@ import torch
 
 from core import SamplingParams
 from core.engine.speculation import speculative_step as cycle
-from tests.support.drafts import CHAIN, TREE, VOCAB, prompt
+from core.testing.drafts import CHAIN, TREE, VOCAB, prompt
 
 PROMPT, SAMPLES, TEMPERATURE = prompt(6), 1500, 0.8
 

@@ -4,8 +4,9 @@ import torch
 from core import Engine
 from core.api import DecodeBatch, SpeculativeNeed
 from core.backends.ngram.worker import PromptLookup
-from tests.support.kernels import DEVICE, context
-from tests.support.oracle import SMOLLM2, greedy
+from core.testing.kernels.building import DEVICE, context
+from core.testing.models.oracle import greedy
+from tests.support.published import SMOLLM2
 from tests.support.server import Server
 
 

@@ -13,8 +13,8 @@ from core import SamplingParams, embedded
 from core.backends.ngram.worker import PromptLookup
 from core.engine.structured import constraints
 from core.messages import Request, Vocabulary
-from tests.support import ranks
-from tests.support.drafts import CHAIN, TREE, prompt
+from core.testing.drafts import CHAIN, TREE, prompt
+from core.testing.models import ranks
 from tests.support.server import PATIENCE_S
 
 pytest.importorskip("llguidance")

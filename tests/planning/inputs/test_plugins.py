@@ -24,8 +24,8 @@ from core.api import (
     hookimpl,
 )
 from core.cli import main
+from core.testing.models.checkpoints import edit_config
 from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
-from tests.support.checkpoints import edit_config
 
 
 def with_flag(name, default="a"):

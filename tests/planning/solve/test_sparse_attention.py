@@ -2,9 +2,10 @@
 
 import pytest
 
+from core_attn_nsa import core_attention_backends
 from tests.planning.support import DEEPSEEK, FP8, SPARSE
-from tests.support.sparse import NSA
 
+NSA, _ = core_attention_backends()
 V32 = DEEPSEEK | FP8 | SPARSE
 FP8_CACHE = "--kv-cache-dtype fp8_e4m3"
 

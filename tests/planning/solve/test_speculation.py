@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import core_spec_eagle
+from core.testing import drafts
+from core.testing.models.checkpoints import edit_config
 from tests.planning.support import DEEPSEEK, DENSE, FP8, NVFP4, attention, attention_offer, plugin
-from tests.support import drafts
-from tests.support.checkpoints import edit_config
 
 WITH_MTP = DEEPSEEK | {"num_nextn_predict_layers": 1}
 EAGLE = DENSE | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}

@@ -7,8 +7,8 @@ import pytest
 
 from core.messages import Flushed
 from core.server.client.dispatcher import Dispatcher
-from tests.support.checkpoints import EOS
-from tests.support.oracle import random_prompt
+from core.testing.models.checkpoints import EOS
+from core.testing.models.oracle import random_prompt
 from tests.support.server import CONTEXT, endless, error_of
 
 LONG_ENOUGH_S = 30

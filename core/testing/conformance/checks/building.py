@@ -7,8 +7,8 @@ from typing import Any
 from core.api import GPUS, AttentionNeed, LinearNeed
 from core.kernel_checks import AttentionCase, LinearCase, MoECase, SparseCase
 from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
-from core.testing.design import Case
-from core.testing.machine import Machine
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.cases.machine import Machine
 
 Shapes = list[tuple[int, int]]
 """Each sequence's number of queries and its whole length."""

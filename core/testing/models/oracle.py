@@ -1,12 +1,10 @@
+# mypy: ignore-errors
 import random
 
 import pytest
 import torch
 
 from core import SamplingParams
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def random_prompt(length, seed=0):

@@ -8,13 +8,13 @@ from itertools import zip_longest
 
 from core.errors import UsageError
 from core.planning.inputs.declarations import libraries_of
-from core.testing import trials
-from core.testing.design import Case, Design
-from core.testing.machine import Machine
-from core.testing.processes import run_apart
-from core.testing.reports import OfferReport, Report, Results, report_offer
-from core.testing.subjects import left_out, subjects_named
-from core.testing.trials import Outcomes, overall_status
+from core.testing.conformance.cases.design import Case, Design
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.cases.subjects import left_out, subjects_named
+from core.testing.conformance.checks import runner
+from core.testing.conformance.checks.runner import Outcomes, overall_status
+from core.testing.conformance.processes import run_apart
+from core.testing.conformance.reports import OfferReport, Report, Results, report_offer
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ def run_selection(
 
 def _run_here(queue: deque[Case]) -> Iterator[tuple[Case, Outcomes]]:
     while queue:
-        yield (case := queue.popleft()), trials.run(case)
+        yield (case := queue.popleft()), runner.run(case)
 
 
 def _narrower_cases(design: Design, results: Results) -> list[Case]:

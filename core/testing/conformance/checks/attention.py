@@ -10,10 +10,10 @@ from core.api import AttentionNeed
 from core.kernel_checks.causes import NotRun, blaming, bucket_counts, check_each_count
 from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_plan
-from core.testing.design import Case
-from core.testing.kernels import Check, Shapes, is_thorough, paged_case, replay_name
-from core.testing.layout_trials import FAR_SLOTS, LayoutTrials, checks_layout
-from core.testing.machine import CONTEXT_LENGTH
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.cases.machine import CONTEXT_LENGTH
+from core.testing.conformance.checks.building import Check, Shapes, is_thorough, paged_case, replay_name
+from core.testing.conformance.checks.layouts import FAR_SLOTS, LayoutTrials, checks_layout
 
 _GUESSES = 4
 _MOST_GUESSES = 32

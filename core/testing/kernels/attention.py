@@ -1,5 +1,6 @@
+# mypy: ignore-errors
 from core.testing import AttentionCase, check_attention
-from tests.support.kernels import GPU_TOKEN_COUNTS
+from core.testing.kernels.building import GPU_TOKEN_COUNTS
 
 
 def run_without_tokens(kernel, make_cache):

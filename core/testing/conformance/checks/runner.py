@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,10 +12,10 @@ from core.api import AttentionNeed, SpeculativeNeed
 from core.kernel_checks.causes import NotRun
 from core.kernel_checks.guards import StrayWrite
 from core.planning.solve.matching import match
-from core.testing.attention_trials import attention_checks
-from core.testing.design import Case
-from core.testing.kernels import Check, make_kernel
-from core.testing.matrix_trials import matrix_checks
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.checks.attention import attention_checks
+from core.testing.conformance.checks.building import Check, make_kernel
+from core.testing.conformance.checks.matrices import matrix_checks
 
 Status = Literal["passed", "failed", "not run"]
 
@@ -77,7 +76,7 @@ def _attempt(name: str, check: Callable[[], object], case: Case) -> Outcomes:
 
 def _checks(case: Case) -> Iterator[Check]:
     if isinstance(case.need, SpeculativeNeed):
-        from core.testing.workers import worker_checks  # It imports the whole engine.
+        from core.testing.conformance.checks.workers import worker_checks  # It imports the whole engine.
 
         yield from worker_checks(case, case.need)
         return
@@ -110,8 +109,8 @@ def _with_place(error: Exception, case: Case) -> str:
     That is the backend's last line, if it was running: below it lie only torch and the kit's guards.
     """
     places = list(traceback.walk_tb(error.__traceback__))
-    innermost = Path(places[-1][0].f_code.co_filename)
-    if isinstance(error, AssertionError) and innermost.parent.parent == Path(__file__).parent.parent:
+    innermost = str(places[-1][0].f_globals.get("__name__"))
+    if isinstance(error, AssertionError) and innermost.startswith(("core.kernel_checks.", "core.testing.")):
         return str(error)
     package = case.design.installed.backend.factory.partition(":")[0].rsplit(".", 1)[0]
     own = [each for each in places if f"{each[0].f_globals.get('__name__')}.".startswith(f"{package}.")]

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Reading Hopper machine code for a race that Triton 3.6 and its assembler can make.
 
 A `wgmma` runs asynchronously, and may take its left operand from registers. When a loop leaves one in flight as it

@@ -12,11 +12,11 @@ from multiprocessing.connection import Connection, wait
 
 import torch
 
-from core.testing import trials
-from core.testing.design import Case, Design
-from core.testing.machine import Machine
-from core.testing.subjects import subjects_named
-from core.testing.trials import Outcomes, overall_status, whole
+from core.testing.conformance.cases.design import Case, Design
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.cases.subjects import subjects_named
+from core.testing.conformance.checks import runner
+from core.testing.conformance.checks.runner import Outcomes, overall_status, whole
 
 
 def run_apart(
@@ -80,7 +80,7 @@ def _serve(connection: Connection, interpret: bool, has_gpu: bool) -> None:
     design = cache(lambda name, number: Design(machine, subjects_named(machine.registry, name)[0], number))
     while parent and wait([connection, parent.sentinel]) == [connection]:
         name, number, values = connection.recv()
-        outcomes = trials.run(Case(design(name, number), values))
+        outcomes = runner.run(Case(design(name, number), values))
         if has_gpu and overall_status(outcomes) != "failed":
             torch.cuda.empty_cache()
         connection.send(outcomes)

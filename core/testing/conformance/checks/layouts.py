@@ -12,8 +12,8 @@ from core.kernel_checks.layouts import LayoutCase
 from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.stored import moved_case, transformed_case
 from core.kernel_checks.transforms import Stage, Transforms, stages_of
-from core.testing.design import Case
-from core.testing.kernels import Check, Shapes, cache_factory, is_thorough, paged_case
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.checks.building import Check, Shapes, cache_factory, is_thorough, paged_case
 
 FAR_SLOTS = "the kernel or its KV layout is wrong only for slots past 32,767, which do not fit in 16 bits"
 

@@ -15,9 +15,17 @@ from core.api.offers import Accepted, Mismatch, neutral_values
 from core.errors import UsageError
 from core.planning.inputs.registry import Installed
 from core.planning.wording import suggestion
-from core.testing.machine import Machine
-from core.testing.shapes import hides, is_possible
-from core.testing.traits import NARROW, PUBLISHED, PUBLISHED_MLA, WIDE, WIDE_INTERPRETED, Choices, choices
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.cases.shapes import hides, is_possible
+from core.testing.conformance.cases.traits import (
+    NARROW,
+    PUBLISHED,
+    PUBLISHED_MLA,
+    WIDE,
+    WIDE_INTERPRETED,
+    Choices,
+    choices,
+)
 
 Values = Mapping[str, Any]
 """By trait, by the names of the backend's own flags, and under `BATCHES`."""

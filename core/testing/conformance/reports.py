@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from core.planning.wording import counted
-from core.testing.design import Case, Design
-from core.testing.traits import WIDE
-from core.testing.trials import Outcome, Outcomes, Status, overall_status
+from core.testing.conformance.cases.design import Case, Design
+from core.testing.conformance.cases.traits import WIDE
+from core.testing.conformance.checks.runner import Outcome, Outcomes, Status, overall_status
 
 Results = Sequence[tuple[Case, Outcomes]]
 

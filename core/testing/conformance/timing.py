@@ -10,9 +10,9 @@ import torch
 from core.api import AttentionNeed, SpeculativeNeed
 from core.kernel_checks.timing import seconds_a_call
 from core.planning.solve.matching import match
-from core.testing.design import Case, Design
-from core.testing.kernels import make_kernel, matrix_case, paged_case
-from core.testing.trials import describe
+from core.testing.conformance.cases.design import Case, Design
+from core.testing.conformance.checks.building import make_kernel, matrix_case, paged_case
+from core.testing.conformance.checks.runner import describe
 
 Workload = tuple[str, Callable[[], object]]
 
@@ -46,7 +46,7 @@ def timings(case: Case) -> Iterator[list[str]]:
 
 def _workloads(case: Case) -> Iterator[Workload]:
     if isinstance(need := case.need, SpeculativeNeed):
-        from core.testing.workers import engines, requests
+        from core.testing.conformance.checks.workers import engines, requests
 
         with engines(case, need) as (engine, _):
             yield "six requests to a tiny model", partial(engine.generate, *requests(need, 0))

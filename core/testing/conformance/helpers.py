@@ -2,12 +2,12 @@
 
 from unittest import SkipTest
 
-from core.testing import trials
-from core.testing.design import Case
-from core.testing.machine import Machine
-from core.testing.reports import Report, first_failure
-from core.testing.trials import overall_status
-from core.testing.verification import Selection, run_selection, select
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.checks import runner
+from core.testing.conformance.checks.runner import overall_status
+from core.testing.conformance.reports import Report, first_failure
+from core.testing.conformance.verification import Selection, run_selection, select
 
 
 def verify(name: str, *, interpret: bool = False, offer: int | None = None, case: str | None = None) -> list[Report]:
@@ -34,7 +34,7 @@ def cases(name: str, *, interpret: bool = False) -> list[Case]:
 
 def check(case: Case) -> None:
     """Skips the test if the case turns out not to be runnable."""
-    outcomes = trials.run(case)
+    outcomes = runner.run(case)
     if overall_status(outcomes) == "not run":
         raise SkipTest(next(iter(outcomes.values())).detail)
     if overall_status(outcomes) == "failed":

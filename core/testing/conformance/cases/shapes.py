@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 import torch
 
 from core.api import AttentionNeed, LinearNeed, MoENeed, Need, SpeculativeNeed, WeightFormat
-from core.testing.machine import Machine
+from core.testing.conformance.cases.machine import Machine
 
 _MOST_WEIGHTS = 2**29
 

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Compiling Triton kernels for a GPU that is not here.
 
 The interpreter lets through code that the compiler rejects, and knows nothing of shared memory.
@@ -11,7 +12,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import NamedTemporaryFile
 
-from tests.support.sass import clobbered_operands
+from core.testing.kernels.sass import clobbered_operands
 
 # For one block, from the CUDA programming guide.
 SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227}
@@ -19,7 +20,9 @@ SHARED_MEMORY_KIB = {"sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227}
 
 def assert_compiles(launcher, architecture):
     """`launcher` is `module:function`. Called with the architecture, it launches kernels, which then only compile."""
-    shared_memory, races = json.loads(run_without_interpreter(__name__, launcher, architecture))
+    shared_memory, races = json.loads(
+        run_without_interpreter(__name__, f"{launcher.__module__}:{launcher.__name__}", architecture)
+    )
     assert shared_memory <= SHARED_MEMORY_KIB[architecture] * 1024
     assert not races, f"these kernels overwrite the registers of a wgmma in flight: {races}"
 
@@ -28,7 +31,7 @@ def run_without_interpreter(module, *arguments):
     done = subprocess.run(
         [sys.executable, "-m", module, *arguments],
         env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
     )

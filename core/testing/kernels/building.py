@@ -1,12 +1,14 @@
+# mypy: ignore-errors
 """Kernels run on the GPU if there is one, and in Triton's interpreter otherwise."""
 
+from functools import cache
 from pkgutil import resolve_name
 
 import torch
 
 from core.api import LATENT, PAGED, AttentionNeed, BuildContext, LinearNeed, MoENeed
-from core.backends import storage
 from core.ops import load_ops
+from core.planning.inputs.registry import discover
 from core.testing import LinearCase, MoECase
 
 ON_GPU = torch.cuda.is_available()
@@ -14,7 +16,6 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 ARCHITECTURE = "sm{}{}".format(*torch.cuda.get_device_capability()) if ON_GPU else "sm90"
 # The interpreter gets bfloat16 arithmetic wrong without a word.
 HALF = "bfloat16" if ON_GPU else "float16"
-FORMATS = {each.name: each for each in storage.core_quant_methods()}
 GPU_TOKEN_COUNTS = (0, 1, 17, 1031, 4099)
 
 
@@ -54,6 +55,11 @@ def moe_need(weight_format, **changes):
     return MoENeed(weight_format=weight_format, **fields | {"routing": "softmax_renormalized"} | changes)
 
 
+@cache
+def installed_format(name):
+    return discover().formats[name]
+
+
 def offer_for(backend, need):
     """The offer that negotiation would take. A test of a need that the backend does not offer fails here."""
     fitting = [offer for offer in backend.offers if not offer.objections(need)]
@@ -70,4 +76,6 @@ def make_kernel(backend, need, options=None):
 def matrix_case(backend, need):
     """A `LinearCase` or `MoECase`, held to the precision that the backend's offer states."""
     kind = LinearCase if isinstance(need, LinearNeed) else MoECase
-    return kind(make_kernel(backend, need), FORMATS[need.weight_format], offer_for(backend, need).activation_quant)
+    return kind(
+        make_kernel(backend, need), installed_format(need.weight_format), offer_for(backend, need).activation_quant
+    )

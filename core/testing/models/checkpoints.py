@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Tiny checkpoints, written by transformers, with every tensor random."""
 
 import json

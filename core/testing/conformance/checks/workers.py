@@ -17,9 +17,9 @@ from core.embedded import Engine
 from core.kernel_checks.causes import NotRun, blaming
 from core.messages.sampling_params import SamplingParams
 from core.planning.inputs.registry import CORE_DISTRIBUTION
-from core.testing.design import Case
-from core.testing.kernels import Check
-from core.testing.tiny_models import write_models
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.checks.building import Check
+from core.testing.conformance.checks.tiny_models import write_models
 from core.text.generation import Output
 
 _VOCABULARY = 16

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Tiny drafts with every tensor random, each beside a plain implementation that keeps no cache."""
 
 import json
@@ -13,8 +14,8 @@ from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from core import Engine
-from tests.support.checkpoints import edit_config, write_checkpoint
-from tests.support.quantized import read_tensors, write_tensors
+from core.testing.models.checkpoints import edit_config, write_checkpoint
+from core.testing.models.quantized import read_tensors, write_tensors
 
 # So few that a random draft is often right.
 VOCAB = 12

@@ -9,8 +9,8 @@ from core.api import LinearNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.formats import check_round_trip
 from core.kernel_checks.sharing import check_results_last, check_two_layers
-from core.testing.design import Case
-from core.testing.kernels import Check, is_thorough, matrix_case, replay_name
+from core.testing.conformance.cases.design import Case
+from core.testing.conformance.checks.building import Check, is_thorough, matrix_case, replay_name
 
 _SMALLEST_TILE = 16
 

@@ -8,7 +8,7 @@ from msgspec.structs import fields
 
 from core.api import E4M3, UNQUANTIZED, Between, MultipleOf, Need, OneOf, SpeculativeNeed
 from core.api.offers import Accepted
-from core.testing.machine import Machine
+from core.testing.conformance.cases.machine import Machine
 
 # The typical value, and then awkward ones.
 _SAMPLES: Mapping[str, Sequence[Any]] = {

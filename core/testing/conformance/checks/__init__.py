@@ -1,0 +1,1 @@
+"""The checks that one case runs, for each kind of backend."""
