@@ -31,6 +31,6 @@ def own_cache_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
     """`pair(name)` is a tiny target with what speculates for it. They are shared: do not change them."""
-    from tests.support.drafts import PAIRS
+    from core.testing.drafts import PAIRS
 
     return cache(lambda name: PAIRS[name](tmp_path_factory.mktemp(name)))
