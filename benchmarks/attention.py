@@ -1,4 +1,4 @@
-"""Time every installed attention backend on one layer, on this GPU. Their priorities follow these figures."""
+"""Time every installed attention backend on one layer, on this GPU. The backends' priorities are based on this."""
 
 import argparse
 import time
@@ -13,12 +13,12 @@ from core.ops import load_ops
 from core.planning.inputs.registry import discover
 from core.testing import AttentionCase
 
-# Sequences, and the queries and length of each.
+# Each batch is (sequences, query tokens per sequence, KV length per sequence).
 BATCHES = {
     "decode": [(1, 1, 1024), (1, 1, 16384), (8, 1, 1024), (32, 1, 4224), (64, 1, 1536), (256, 1, 700)],
     "prefill": [(1, 1024, 1024), (8, 1024, 1024), (1, 8192, 8192), (8, 128, 4224), (8, 16, 4224)],
 }
-# A layer of Qwen3-8B, and one of DeepSeek-V3 on one of eight ranks.
+# One layer of Qwen3-8B, and one of DeepSeek-V3 at TP 8.
 LAYERS = {
     "gqa": {"kv_layout": PAGED, "kv_heads": 8, "group_size": 4, "head_dim": 128},
     "mla": {
@@ -34,7 +34,7 @@ LAYERS = {
 
 
 def microseconds(kernel: object, case: AttentionCase, captured: bool) -> str:
-    """On the GPU and, for a step that is not captured, on the host."""
+    """Time one attention call on the GPU, and also on the host if it is not captured in a CUDA graph."""
     out = case.new_out()
     kernel.plan(replace(case.host, captured=captured))
     if captured:

@@ -1,4 +1,4 @@
-"""Write random weights at a published model's widths, whole or cut down, for `compare.py`.
+"""Write a checkpoint with random weights and a published model's shapes, full-size or reduced, for `compare.py`.
 
 Both servers must load the same files: their own dummy weights would differ, and route to different experts.
 """
@@ -21,8 +21,8 @@ from core.planning.inputs.tensors import Expected, expected_tensors
 
 SPREAD = 0.02
 FP8_SCALE = 2**-11
-LOUD = 32.0
-"""An embedding this large drowns the layers' updates. An MTP layer that passes it on then guesses well."""
+EMBEDDING_SCALE = 32.0
+"""An embedding scale that dwarfs the layers' updates, so that an MTP layer that passes it through drafts well."""
 SPLIT_BY_RANKS = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size")
 EMBEDDING = "model.embed_tokens.weight"
 SHARED_WITH_MTP = {
@@ -32,13 +32,14 @@ SHARED_WITH_MTP = {
 }
 
 
-def cut_down(config: dict, layers: int | None, ranks: int) -> dict:
-    cut = {key: value // ranks if key in SPLIT_BY_RANKS and value else value for key, value in config.items()}
-    cut.pop("auto_map", None)
+def reduced_config(config: dict, layers: int | None, ranks: int) -> dict:
+    """Return a config with `layers` layers, and the heads and widths of one of `ranks` TP ranks."""
+    reduced = {key: value // ranks if key in SPLIT_BY_RANKS and value else value for key, value in config.items()}
+    reduced.pop("auto_map", None)
     if layers:
-        cut["num_hidden_layers"] = layers
-        cut |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in cut else {}
-    return cut
+        reduced["num_hidden_layers"] = layers
+        reduced |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in reduced else {}
+    return reduced
 
 
 def random_tensor(name: str, expected: Expected, has_mtp: bool) -> torch.Tensor:
@@ -53,14 +54,14 @@ def random_tensor(name: str, expected: Expected, has_mtp: bool) -> torch.Tensor:
     elif name.endswith("correction_bias"):
         noise /= 10
     elif name.endswith("eh_proj.weight"):
-        noise.div_(2).fill_diagonal_(LOUD)
+        noise.div_(2).fill_diagonal_(EMBEDDING_SCALE)
     elif name == EMBEDDING and has_mtp:
-        noise *= LOUD / SPREAD
+        noise *= EMBEDDING_SCALE / SPREAD
     return noise.to(torch_dtype(expected.dtype or "bfloat16")).cpu()
 
 
 def write_weights(folder: Path) -> None:
-    """A file for each layer. Core's own description of the model says which tensors there are."""
+    """Write one safetensors file for each layer, with the tensors that core's description of the model expects."""
     registry = discover()
     target = read_model(read_metadata(str(folder), revision=None, cache_dir=None, weights=False), {}, registry)
     draft = read_draft(target, None, registry)
@@ -94,7 +95,9 @@ def main() -> None:
     published = Path(locate(arguments.model, ["config.json", "tokenizer*"], None, None).folder)
     config = json.loads((published / "config.json").read_text())
     arguments.out.mkdir(parents=True)
-    (arguments.out / "config.json").write_text(json.dumps(cut_down(config, arguments.layers, arguments.one_rank_in)))
+    (arguments.out / "config.json").write_text(
+        json.dumps(reduced_config(config, arguments.layers, arguments.one_rank_in))
+    )
     for file in published.glob("tokenizer*"):
         shutil.copyfile(file, arguments.out / file.name)
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Measure core and then SGLang on one model, and print the ratios. SGLang lives in an environment of its own."""
+"""Benchmark core and then SGLang on one model, and print the ratios. SGLang runs from its own environment."""
 
 import argparse
 import json
@@ -77,7 +77,7 @@ def logprobs(http: httpx.Client, tokens: list[int], more: int) -> dict:
 
 
 def continuations(http: httpx.Client) -> Iterator[tuple[list[int], list[float]]]:
-    """Whole texts, and the log-probabilities of their generated ends."""
+    """Generate from a few random prompts. Yield each full token sequence, and the logprobs of its generated tokens."""
     for length in SCORED_PROMPTS:
         prompt = random.Random(length).choices(range(300, 30_000), k=length)
         values, tokens, _ = zip(*logprobs(http, prompt, SCORED_TOKENS)["output_token_logprobs"], strict=True)
@@ -85,6 +85,7 @@ def continuations(http: httpx.Client) -> Iterator[tuple[list[int], list[float]]]
 
 
 def gaps(http: httpx.Client, text: list[int], claimed: list[float]) -> list[float]:
+    """Score a token sequence on this server, and return how far its last logprobs are from the `claimed` ones."""
     scored = logprobs(http, text, 1)["input_token_logprobs"][-len(claimed) :]
     return [abs(value - entry[0]) for value, entry in zip(claimed, scored, strict=True)]
 

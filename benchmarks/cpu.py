@@ -1,4 +1,4 @@
-"""Concurrent requests to `core serve` on the CPU, against transformers' batched `generate`, both in float32."""
+"""Compare concurrent requests to `core serve` on the CPU with transformers' batched `generate`, both in float32."""
 
 import argparse
 import json

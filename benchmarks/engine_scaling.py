@@ -1,6 +1,6 @@
-"""The engine's host time and memory for each token, at usual sizes and at ten times each.
+"""Measure the engine's host time and memory per token, at typical sizes and with each size ten times larger.
 
-The device's half of a step is left out. The rest is what a GPU's host does: decoding commands, scheduling with overlap,
+The forward pass is stubbed out. What remains is the work of a GPU's host: decoding commands, overlap scheduling,
 preparing inputs, planning Triton's attention and encoding the output.
 """
 
@@ -38,6 +38,8 @@ LOADS = {"usual": Load(), "prompt": Load(prompt=20_000), "stream": Load(stream=3
 
 @dataclass
 class NoDevice:
+    """Stands in for the forward pass: it runs no model, and counts the prefilled tokens."""
+
     prefilled: int = 0
 
     def __call__(self, decode_rows: torch.Tensor, prefill: PrefillInputs | None) -> Forwarded:
@@ -47,7 +49,7 @@ class NoDevice:
 
 
 def make_loop(model: Path, load: Load) -> EngineLoop:
-    """Pages, not rows, limit how many run. The oldest in the queue is therefore always short of room."""
+    """Build an engine loop whose batch is limited by KV pages, so that the head of the queue always lacks memory."""
     length, factory = load.prompt + load.stream, "core.backends.triton.attention.gqa:make_kernel"
     flags = {"context_length": length, "max_total_tokens": RUNNING * length, "chunked_prefill_size": 2048}
     with patch.object(embedded, "build"):
@@ -57,7 +59,7 @@ def make_loop(model: Path, load: Load) -> EngineLoop:
 
 
 def run(loop: EngineLoop, commands: list[bytes]) -> tuple[float, float]:
-    """Microseconds for each token that is prefilled, or prefilled again, and for each step that only decodes."""
+    """Run the requests. Return microseconds per prefilled token, recomputed ones included, and per decode-only step."""
     loop.flush_cache()
     start, decoding_s, decodes = time.process_time(), 0.0, 0
     with patch.object(Forward, "__call__", device := NoDevice()):

@@ -1,7 +1,7 @@
-"""The HTTP process's time and memory for each token, at usual sizes and at ten times each.
+"""Measure the HTTP process's time and memory per token, at typical sizes and with each size ten times larger.
 
-The application is called as uvicorn calls it, with no socket. In the engine's place stands a script: some reasoning,
-some content, and a tool call, a third each. Every reader keeps up, so each token is an event of its own.
+The application is called as uvicorn calls it, but without a socket. A scripted engine replies with reasoning, content
+and a tool call, a third each. Every client keeps up, so each token is its own event.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ class ScriptedEngine:
 
 
 def words(length: int) -> str:
-    """Of about this many bytes, and so tokens."""
+    """Return random words that total about `length` bytes, which is as many tokens in the byte-level tokenizer."""
     return " ".join(random.Random(0).choices(WORDS, k=length)).encode()[:length].decode(errors="ignore")
 
 
@@ -76,7 +76,7 @@ def request_of(kind: str, load: Load) -> tuple[str, dict[str, Any]]:
 
 
 async def call(app: Any, route: str, content: bytes) -> bytes:
-    """Returns the last event, or the whole reply."""
+    """Send one request to the ASGI app, and return the last bytes of its response."""
     incoming, sent = asyncio.Queue(), deque(maxlen=3)
     incoming.put_nowait({"type": "http.request", "body": content})
 
@@ -89,11 +89,11 @@ async def call(app: Any, route: str, content: bytes) -> bytes:
 
 
 async def run(model: Path, kind: str, load: Load, traced: bool) -> tuple[float, float, float]:
-    """Microseconds for each prompt token and for each generated one, and peak bytes for each of either."""
+    """Run one load. Return microseconds per prompt token, microseconds per output token, and peak bytes per token."""
     flags = {"model_path": str(model), "device": "cpu", "reasoning_parser": "qwen3"}
     settings = make_settings(flags | {"incremental_streaming_output": kind != "cumulative"}, {})
     result = run_planner(settings, discover(), to_serve=True)
-    frontend, count = Frontend(result.plan, TextSettings.among(settings)), RUNNING + load.queued
+    frontend, count = Frontend(result.plan, TextSettings.from_settings(settings)), RUNNING + load.queued
     text = words(load.stream // 3 - 28)
     tool_call = json.dumps({"name": "note", "arguments": {"text": text}}, ensure_ascii=False)
     script = frontend.encode(f"<think>{text}</think>{text}<tool_call>{tool_call}</tool_call>")

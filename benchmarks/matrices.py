@@ -1,4 +1,4 @@
-"""Time every installed MoE runner and linear backend on this GPU. Their priorities follow these figures."""
+"""Time every installed MoE runner and linear backend on this GPU. The backends' priorities are based on this."""
 
 import argparse
 from itertools import cycle, islice
@@ -13,12 +13,12 @@ from core.planning.inputs.registry import discover
 from core.testing import LinearCase, MoECase
 
 TOKENS = (1, 16, 64, 256, 1024, 8192)
-# Calls take turns among this many layers or routings, so that weights come from memory and not from the L2 cache.
+# Calls rotate through this many layers or routings, so that weights come from memory and not from the L2 cache.
 ROTATION = 12
 
 
 def needs(device: str, weight_format: str) -> dict[str, Need]:
-    """DeepSeek-V3's sites are those of one rank in eight."""
+    """Return the MoE and linear needs to time, by name. DeepSeek-V3's shapes are those of one rank at TP 8."""
     shared = {"device": device, "dtype": "bfloat16", "weight_format": weight_format}
     grouped = {"routing": "sigmoid_biased", "groups": 8, "kept_groups": 4}
     return {
@@ -41,8 +41,8 @@ def microseconds(cases: list[LinearCase] | list[MoECase], tokens: int) -> float:
     return 1e3 * do_bench_cudagraph(run_all, rep=1, return_mode="median") / ROTATION
 
 
-def is_unasked_for(backend: object, need: Need) -> bool:
-    """The reference, and kernels that take an hour to build, are left out."""
+def is_skipped(backend: object, need: Need) -> bool:
+    """Whether to skip a backend: the torch reference, and opt-in kernels such as those that take an hour to build."""
     is_reference = backend.name == "torch" and need.weight_format != UNQUANTIZED
     return is_reference or not backend.auto_on_gpu or bool(backend.auto_requires)
 
@@ -71,7 +71,7 @@ def main() -> None:
     print(" " * 40, *(f"{tokens:8}" for tokens in TOKENS))
     for site, need in needs("sm{}{}".format(*torch.cuda.get_device_capability()), weight_format).items():
         for backend in (each.backend for each in registry.of_kind(need.KIND)):
-            if covers(backend.offers, need) and not is_unasked_for(backend, need):
+            if covers(backend.offers, need) and not is_skipped(backend, need):
                 kernel, codec = resolve_name(backend.factory)(need, context), registry.formats[weight_format]
                 is_moe = isinstance(need, MoENeed)
                 cases = [MoECase(kernel, codec)] if is_moe else [LinearCase(kernel, codec) for _ in range(ROTATION)]

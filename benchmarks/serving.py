@@ -1,4 +1,4 @@
-"""What the benchmarks over HTTP share: a server to run against, and a tiny model for it."""
+"""Helpers for the HTTP benchmarks: a server to run against, and a tiny model for it to serve."""
 
 import json
 import os
@@ -19,7 +19,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ALPHABET = "".join(map(chr, range(ord("!"), ord("p"))))
-"""The tiny model has a token for each of these, so its text shows its tokens, and one to end on."""
+"""The tiny model has one token for each of these characters, plus EOS, so its text shows its tokens."""
 PATIENCE_S = 120
 
 
@@ -49,7 +49,7 @@ class Server:
             return receive(connection).read().decode()
 
     def resident_mib(self) -> dict[str, float]:
-        """Of each of its processes."""
+        """Return the resident memory of each of the server's processes, in MiB."""
         found = {}
         for path in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError, IndexError):
@@ -80,7 +80,7 @@ def serving(model: str | Path, *flags: str) -> Iterator[Server]:
 
 @contextmanager
 def tiny_model(context: int, alphabet: Sequence[str] = ALPHABET) -> Iterator[Path]:
-    """Two layers of Qwen3 with random weights. Its chat template only joins the messages."""
+    """Yield the folder of a two-layer Qwen3 with random weights, whose chat template just joins the messages."""
     widths = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 128, "vocab_size": len(alphabet) + 1}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.Qwen3Config(**widths, **counts, max_position_embeddings=context, eos_token_id=len(alphabet))
@@ -88,7 +88,7 @@ def tiny_model(context: int, alphabet: Sequence[str] = ALPHABET) -> Iterator[Pat
     model = transformers.Qwen3ForCausalLM(config)
     for name, tensor in model.state_dict().items():
         tensor.normal_(1.0 if "norm" in name else 0.0, 0.15)
-        tensor.copy_(tensor.bfloat16())  # So that they are the same in every dtype.
+        tensor.copy_(tensor.bfloat16())  # Round to BF16, so that the weights are the same in every dtype.
     letters = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
     letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"

@@ -1,7 +1,8 @@
-"""Mixed requests over HTTP to a tiny model whose pool is too small for them. A fifth are abandoned or malformed.
+"""Soak test: send mixed HTTP requests to a tiny model whose KV pool is too small for them all.
 
-Each of the rest must get the tokens that it gets alone, up to a tie. Afterwards no page may be lost, and no process may
-have grown by 5% since the first thousand. Flags that are not listed here go to `core serve`.
+A fifth of the requests are abandoned or malformed. Each of the rest must get the same tokens as when it runs alone,
+except at ties. Afterwards no KV page may be leaked, and no process may have grown by 5% since the first thousand
+requests. Flags that are not listed here go to `core serve`.
 """
 
 import argparse
@@ -30,10 +31,13 @@ from soak_cases import CONTEXT, MALFORMED, Case, make_cases, text_of
 from transformers import AutoModelForCausalLM
 
 POOL, CLIENTS = 1024, 48
-SETTLED_AFTER, MOST_GROWTH, MOST_ERRORS = 1000, 0.05, 20
+SETTLED_AFTER, MAX_GROWTH, MAX_ERRORS = 1000, 0.05, 20
 PROGRESS_S = 20
 TIES = {"float32": 1e-4, "bfloat16": 0.25}
-"""Logits this close may swap places. BF16 holds one of 4 only to the nearest 0.03, after two layers of rounding."""
+"""Logits closer than this count as tied.
+
+BF16 rounds a logit near 4 to the nearest 0.03, and two layers of rounding come before that.
+"""
 
 Finding = tuple[bool, str]
 say = partial(print, flush=True)
@@ -56,7 +60,7 @@ class Soak:
             with closing(self.server.connect()) as connection:
                 while (number := next(numbers)) <= requests and time.monotonic() < start + seconds:
                     self._request(connection, number)
-                    if len(self.errors) >= MOST_ERRORS:
+                    if len(self.errors) >= MAX_ERRORS:
                         break
 
         with ThreadPoolExecutor(CLIENTS) as pool:
@@ -87,12 +91,12 @@ class Soak:
         with self.lock:
             self.texts[case][text] += 1
             self.counts["completed"] += 1
-            # Only /generate says.
+            # Only /generate reports these.
             self.counts["preempted"] += bool(meta.get("num_retractions"))
             self.counts["cache hits"] += bool(meta.get("cached_tokens"))
 
     def _abandon(self, connection: HTTPConnection, rng: random.Random) -> None:
-        """Within a stream, or at some moment of a wait for the whole reply."""
+        """Send a request and disconnect early: mid-stream, or while waiting for a non-streaming response."""
         case, stream = rng.choice(self.cases), rng.random() < 0.5
         send(connection, case.route, replace(case, max_tokens=CONTEXT - len(case.prompt)).body(stream=stream))
         if stream:
@@ -123,14 +127,17 @@ class Soak:
         now = self.server.resident_mib()
         growths = {name: now[name] / before - 1 for name, before in self.settled_mib.items()}
         described = [f"{name} {now[name]:.1f} MiB, {growth:+.2%}" for name, growth in growths.items()]
-        return max(growths.values()) < MOST_GROWTH, "; ".join(described)
+        return max(growths.values()) < MAX_GROWTH, "; ".join(described)
 
     def check_pages(self) -> Finding:
         free = int(re.findall(r"(\d+) tokens are free", self.server.post("/flush_cache?timeout=60"))[0])
         return free == POOL, f"{free} of {POOL} tokens are free"
 
     def check_tokens(self, model: Path, dtype: str) -> Finding:
-        """Two texts whose every token is within a tie of transformers' best can part only at a tie."""
+        """Check each reply against transformers, and against the same request run alone.
+
+        If every token of two texts is within a tie of transformers' best, the texts can diverge only at a tie.
+        """
         say(f"Sending each of {len(self.texts):,} different requests alone")
         reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         outcomes, wrong, worst = Counter({"as alone": 0, "parted at a tie": 0, "wrong": 0}), [], 0.0
@@ -138,10 +145,10 @@ class Soak:
             alone = text_of([json.loads(self.server.post(case.route, case.body(cache_salt=f"alone {case.seed}")))])
             shortfalls = {text: case.shortfall(text, reference) for text in {alone, *texts}}
             worst = max(worst, *shortfalls.values())
-            # In BF16, rounding moves a draw's odds enough to change it. In float32 it must repeat.
-            may_part = not case.sampling["temperature"] or dtype != "float32"
+            # In BF16, rounding shifts the probabilities enough to change a seeded sample. In float32 it must repeat.
+            may_diverge = not case.sampling["temperature"] or dtype != "float32"
             for text, count in texts.items():
-                if max(shortfalls[text], shortfalls[alone]) < TIES[dtype] and (text == alone or may_part):
+                if max(shortfalls[text], shortfalls[alone]) < TIES[dtype] and (text == alone or may_diverge):
                     outcomes["as alone" if text == alone else "parted at a tie"] += count
                 else:
                     outcomes["wrong"] += count
@@ -156,7 +163,7 @@ class Soak:
 
 
 def passes(name: str, check: Callable[[], Finding]) -> bool:
-    """A check that breaks down fails, and leaves the others to run."""
+    """Run one check and print its result. A check that raises counts as failed, and does not stop the others."""
     try:
         passed, detail = check()
     except Exception:

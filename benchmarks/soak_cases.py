@@ -1,4 +1,4 @@
-"""The soak's requests, and what makes a reply to one right."""
+"""The soak test's requests, and how their replies are checked."""
 
 import json
 import random
@@ -46,10 +46,10 @@ class Case:
 
     @torch.inference_mode()
     def shortfall(self, text: str, reference: torch.nn.Module) -> float:
-        """The most by which a token's logit lies below the best, or below the top k, according to transformers."""
+        """Return the most that any token's logit falls below the best (or the top k), according to transformers."""
         if len(text) > self.max_tokens:
             return float("inf")
-        # A text does not show what ended it.
+        # The text does not show what ended it, so try EOS and each stop string.
         endings = [[END], *map(_tokens, self.sampling.get("stop", []))] if len(text) < self.max_tokens else [[]]
         return min(self._shortfall(_tokens(text) + ending, reference) for ending in endings)
 
@@ -62,7 +62,7 @@ class Case:
 
 
 def make_cases(count: int) -> list[Case]:
-    """Most prompts begin as some others do."""
+    """Generate `count` random requests. Most prompts share a prefix with others, to exercise the prefix cache."""
     rng = random.Random(0)
     stems = ["".join(rng.choices(ALPHABET, k=120)) for _ in range(12)]
     return [
@@ -78,7 +78,7 @@ def make_cases(count: int) -> list[Case]:
 
 
 def text_of(replies: list[dict[str, Any]]) -> str:
-    """Of a whole reply, or of a stream's events."""
+    """Return the generated text of a non-streaming response, or of a stream's events."""
     if errors := [each["error"] for each in replies if "error" in each]:
         raise ValueError(errors[0])
     if "meta_info" in replies[-1]:

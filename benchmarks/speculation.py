@@ -1,4 +1,4 @@
-"""Time one request at a time with and without speculation, on a reply that copies its prompt and on one that cannot."""
+"""Time single requests with and without speculative decoding, on a reply that copies its prompt and one that cannot."""
 
 import argparse
 import time
@@ -19,7 +19,7 @@ TASKS = {
 
 
 def fastest(engine: Engine, task: str, rounds: int) -> tuple[float, Output]:
-    """Output tokens a second."""
+    """Run a task `rounds` times. Return the best output tokens per second, and the last output."""
     seconds = []
     for _ in range(rounds):
         engine.flush_cache()
@@ -38,11 +38,11 @@ def main() -> None:
     args = parser.parse_args()
     sizes = {"context_length": 1024, "max_total_tokens": 4096}
     plain = Engine(args.model, **sizes)
-    guessing = Engine(
+    speculative = Engine(
         args.model, **sizes, speculative_algorithm=args.algorithm, speculative_draft_model_path=args.draft
     )
     for name, task in TASKS.items():
-        (before, expected), (after, output) = (fastest(each, task, args.rounds) for each in (plain, guessing))
+        (before, expected), (after, output) = (fastest(each, task, args.rounds) for each in (plain, speculative))
         accepted = 1 + output.accepted_draft_tokens / max(output.decode_steps, 1)
         same = "the same text" if output.text == expected.text else "another text"
         speeds = f"{before:.1f} to {after:.1f} tokens/s, {after / before:.2f} x"

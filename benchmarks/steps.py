@@ -1,6 +1,6 @@
-"""Where the engine's time goes on a workload: by kind of step, and then by kernel within the costliest kinds.
+"""Profile the engine on a workload: time by kind of step, then by kernel within the costliest kinds.
 
-There is no HTTP and no text, so what `compare.py` measures beyond these figures is spent there.
+This runs no HTTP server and no tokenizer, so any extra time that `compare.py` measures is spent in those.
 """
 
 import argparse
@@ -41,13 +41,15 @@ PROFILED_KINDS, LISTED_KERNELS, NAME_WIDTH = 2, 20, 70
 class Timed:
     kind: str
     seconds: float
-    """Since the step before it ended."""
+    """The time since the previous step ended."""
     waited: float
-    """The part of that in which the host had nothing to do."""
+    """The part of `seconds` that the host spent waiting for the device."""
 
 
 @dataclass(frozen=True)
 class Ran:
+    """One kernel launch in a profiler trace, with its times in microseconds."""
+
     name: str
     start: float
     end: float
@@ -60,7 +62,7 @@ def kind_of(step: Step) -> str:
 
 
 def drive(loop: EngineLoop, workload: Workload, seed: str) -> Iterator[int]:
-    """Yields the tokens of each turn of the loop. A request arrives as soon as another has ended."""
+    """Run a workload, yielding the number of tokens from each step. A new request arrives as soon as one ends."""
     bodies, params = (each.body for each in workload.draw("", seed)), SamplingParams(temperature=0)
     requests = iter([Request(n, body["prompt"], params, body["max_tokens"], []) for n, body in enumerate(bodies)])
     loop.flush_cache()
@@ -97,7 +99,7 @@ def time_steps(loop: EngineLoop, workload: Workload) -> tuple[list[Timed], int]:
 
 
 def trace_steps(loop: EngineLoop, workload: Workload, numbers: set[int], on_gpu: bool) -> dict[int, list[Ran]]:
-    """Run the same requests again, and those steps by themselves. On a CPU, torch's operations stand for kernels."""
+    """Rerun the workload, and profile the steps in `numbers` in isolation. On a CPU, torch ops count as kernels."""
     start, traces, counter = Runner.start, {}, count()
     device = torch.cuda if on_gpu else torch.cpu
 
@@ -118,7 +120,10 @@ def trace_steps(loop: EngineLoop, workload: Workload, numbers: set[int], on_gpu:
 
 
 def charges(trace: Iterable[Ran]) -> Counter[str]:
-    """A kernel that is launched early waits for the one before it. Each is charged only from where that one ends."""
+    """Attribute a trace's time to kernels and to idling.
+
+    A kernel that is launched early waits for the previous one, so each is charged only from when that one ends.
+    """
     ordered, charged = sorted(trace, key=lambda each: each.end), Counter()
     reached = min(each.start for each in ordered)
     for each in ordered:
@@ -163,7 +168,7 @@ def plan_for(words: list[str]) -> Plan:
     if planning.plan is None:
         sys.exit(to_text(planning))
     if planning.plan.layout.ranks > 1:
-        sys.exit("this runs one rank; checkpoint.py --one-rank-in writes one rank's share of a model")
+        sys.exit("this runs one rank; checkpoint.py --one-rank-in writes one rank's shard of a model")
     return planning.plan
 
 

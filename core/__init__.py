@@ -29,7 +29,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on use: the planner and every plugin declaration pass through this package without torch.
+    # Import lazily: the planner and every plugin declaration import this package, and must not load torch.
     if name not in _HOMES:
         raise AttributeError(f"module 'core' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -1,4 +1,4 @@
-"""The engine inside a Python program."""
+"""`Engine`: offline inference inside a Python program, without an HTTP server."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
@@ -21,7 +21,7 @@ from core.text.generation import Generation, Output
 from core.utils.paths import add_scripts_to_path
 
 Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Text, token ids, or chat messages."""
+"""One prompt: text, a list of token ids, or a list of chat messages in OpenAI's format."""
 
 _SERVER_ONLY = frozenset(
     {
@@ -38,10 +38,23 @@ _SERVER_ONLY = frozenset(
 
 
 class Engine:
-    """Negotiates and loads a model as `core serve` does. Keywords are that command's flags, in snake case.
+    """Plans and loads a model as `core serve` does, and generates from it in this process, on one device.
 
-    A stack that is refused raises `CoreError` with the report, before any weights load. The model runs in the
-    calling thread while a call is waiting for it; use an engine from one thread at a time.
+    The model runs in the calling thread, and only while a call is waiting for output. Use an engine from one thread at
+    a time. If a step is interrupted, as by Ctrl-C, later steps raise `CoreError`: create a new engine.
+
+    Args:
+        model_path: A model folder, or a Hugging Face hub id.
+        **flags: The flags of `core serve` in snake case, such as `context_length=4096`. Plugins' flags are accepted
+            too.
+
+    Raises:
+        UsageError: A flag is unknown or invalid, applies only to `core serve` or `core plan`, or asks for more than one
+            rank.
+        RefusedError: Planning found no valid set of backends. The message is the full report, and no weights have been
+            loaded.
+        CheckpointError: The model's files cannot be loaded.
+        ProbeError: A chosen backend failed its probe, the trial run before the weights load.
     """
 
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
@@ -62,7 +75,8 @@ class Engine:
         if result.plan.layout.ranks > 1 or result.plan.layout.collectives != "none":
             raise UsageError("an engine runs in this process, on one device; for several ranks, use `core serve`")
         self.plan: Plan = result.plan
-        self._frontend = Frontend(self.plan, TextSettings.among(settings))
+        """The frozen plan that this engine runs: its backends, KV cache layout, memory budget and limits."""
+        self._frontend = Frontend(self.plan, TextSettings.from_settings(settings))
         self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}
         self._mid_step = False
@@ -70,7 +84,21 @@ class Engine:
     def generate(
         self, prompts: Sequence[Input], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Output]:
-        """Complete the prompts together, under one set of parameters or under one each."""
+        """Generate a completion for each prompt, with continuous batching, and return when all have finished.
+
+        Args:
+            prompts: A list of prompts. Each is text, a list of token ids, or a list of chat messages in OpenAI's
+                format, to which the model's chat template is applied.
+            params: One `SamplingParams` for all prompts, or a list with one for each. The default is
+                `SamplingParams()`.
+
+        Returns:
+            One `Output` for each prompt, in the same order. A request that the engine had to abort does not raise: its
+                `finish_reason` is `"abort"`, and `failure` gives the cause.
+
+        Raises:
+            RequestError: A prompt or its parameters are invalid, or exceed the context length. No prompt has run.
+        """
         if isinstance(prompts, str):
             raise RequestError("generate takes a list of prompts; put this one in a list", "prompts")
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
@@ -82,17 +110,37 @@ class Engine:
         return [generation.take() for generation in generations]
 
     def stream(self, prompt: Input, params: SamplingParams | None = None) -> Iterator[Output]:
-        """Yield a completion piece by piece. Closing the iterator early aborts the request."""
+        """Generate one completion, and yield its output as it is produced.
+
+        Generation starts at the first iteration, and closing the iterator early aborts the request. Several streams may
+        be open at once: iterating over any one of them advances them all.
+
+        Args:
+            prompt: Text, a list of token ids, or a list of chat messages in OpenAI's format.
+            params: The sampling parameters. The default is `SamplingParams()`.
+
+        Returns:
+            An iterator of `Output`. Each holds only the text, tokens and logprobs that are new since the previous one,
+                and the last has a `finish_reason`.
+
+        Raises:
+            RequestError: The prompt or the parameters are invalid, or exceed the context length.
+        """
         generation = self._start(prompt, params or SamplingParams())
-        return (generation.take() for _ in self._run([generation]) if generation.has_news)
+        return (generation.take() for _ in self._run([generation]) if generation.has_new_output)
 
     def flush_cache(self) -> bool:
-        """Forget all cached prefixes. Returns False, and does nothing, while a stream is open."""
+        """Empty the prefix cache, so that later prompts are prefilled from the start.
+
+        Returns:
+            True if the cache was flushed. False if a stream is still generating, in which case nothing changes.
+        """
         while not self._unfinished and not self._loop.idle:
             self._step()
         return self._loop.flush_cache()
 
     def _start(self, given: Any, params: SamplingParams) -> Generation:
+        """Tokenize and validate one prompt, and compile its grammar if it has one."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         constraint, grammar = Constraint.of(params), None
@@ -109,7 +157,7 @@ class Engine:
         return self._frontend.start(prompt, params, grammar)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
-        """Yield after every step, until these are finished. Other open streams advance too."""
+        """Run steps until these generations finish, yielding after each step. Other open streams advance too."""
         try:
             for generation in generations:
                 self._unfinished[generation.request.id] = generation
@@ -124,7 +172,8 @@ class Engine:
                 self._drop(generation.request.id)
 
     def _step(self) -> None:
-        # Half a step leaves pages in the cache that were never written, and later text would be wrong.
+        # An interrupted step leaves pages in the prefix cache that were never written, which would corrupt later
+        # output.
         if self._mid_step:
             raise CoreError("this engine was interrupted in the middle of a step; make a new one")
         self._mid_step = True

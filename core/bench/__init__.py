@@ -1,1 +1,1 @@
-"""A load generator for any server that speaks OpenAI's protocol. It knows nothing of core's own."""
+"""The load generator behind `core bench`. It uses only OpenAI's API, so it works with any compatible server."""

@@ -1,4 +1,4 @@
-"""Sends a workload, with no more requests open at once than it allows."""
+"""Sends a workload's requests to a server, within the workload's concurrency limit."""
 
 import asyncio
 import math
@@ -11,34 +11,37 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from core.bench.replies import Reply, ReplyError, ReplyReader, complaint
+from core.bench.replies import Reply, ReplyError, ReplyReader, error_message
 from core.bench.workload import Workload
 from core.errors import CoreError, UsageError
 
 _ROUTES = {"completions": "/completions", "chat": "/chat/completions"}
 _WARM_UP_TOKENS = 8
-_MOST_ERROR_BYTES = 2**16
+_MAX_ERROR_BYTES = 2**16
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The server to benchmark."""
+
     url: str
-    """With or without its scheme, its `/v1` and a route."""
+    """The server's URL. The scheme, `/v1` and a route are all optional."""
     model: str | None = None
-    """By default, the first that the server lists."""
+    """The model to request. By default, the first that the server lists."""
     api_key: str | None = field(default=None, repr=False)
     timeout: float = 600
-    """Seconds of silence after which a request fails."""
+    """A request fails if the server sends nothing for this many seconds."""
 
     @property
     def base(self) -> str:
+        """The normalized base URL, such as `http://HOST:PORT/v1`. Raises `UsageError` if `url` is invalid."""
         url = self.url.strip()
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
         except ValueError:
-            is_sound = False
-        if "@" in url or not is_sound:  # It is not repeated, as it may hold a password.
+            is_valid = False
+        if "@" in url or not is_valid:  # The error does not quote the URL, which may hold a password.
             raise UsageError("the URL must be like http://HOST:PORT or https://HOST/v1; a key goes in --api-key")
         path = parts.path.rstrip("/").removesuffix(_ROUTES["chat"]).removesuffix(_ROUTES["completions"])
         return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
@@ -46,6 +49,8 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """The raw results of one benchmark run: its duration, its replies, and its failures counted by cause."""
+
     model: str
     seconds: float
     replies: list[Reply]
@@ -53,7 +58,11 @@ class Run:
 
 
 def run(target: Target, workload: Workload, seed: str, *, warm_up: bool = True) -> Run:
-    """The warm-up is one wave of short replies, to prompts of its own. At a rate, it is a second's worth."""
+    """Send a workload to a server, after an optional warm-up, and return the raw results.
+
+    The warm-up is one wave of requests with different prompts and short outputs. If the workload has a rate, the wave
+    is at most one second's worth of requests.
+    """
     return asyncio.run(_run(target, workload, seed, warm_up))
 
 
@@ -61,7 +70,8 @@ async def _run(target: Target, workload: Workload, seed: str, warm_up: bool) -> 
     key = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        cookie_jar=aiohttp.DummyCookieJar(),  # Or a load balancer's cookie would send everything to one replica.
+        # Ignore cookies: a load balancer's session cookie would send every request to one replica.
+        cookie_jar=aiohttp.DummyCookieJar(),
         headers=key | {"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(sock_connect=target.timeout, sock_read=target.timeout),
     ) as session:
@@ -93,7 +103,7 @@ async def _send_all(session: aiohttp.ClientSession, url: str, workload: Workload
     async def send_in_turn(unsent: Iterator[tuple[float, bytes]]) -> None:
         for arrival, body in unsent:
             await asyncio.sleep(start + arrival - time.perf_counter())
-            # At a set rate, a request that waits for room is late, and its figures must show that.
+            # At a fixed rate, latency counts from the scheduled arrival, so it includes any wait for a free connection.
             began = start + arrival if workload.rate else time.perf_counter()
             try:
                 replies.append(await _stream(session, url, body, began))
@@ -115,10 +125,10 @@ async def _stream(session: aiohttp.ClientSession, url: str, body: bytes, began: 
 
 async def _require_success(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise ReplyError(f"HTTP {response.status}: {complaint(await response.content.read(_MOST_ERROR_BYTES))}")
+        raise ReplyError(f"HTTP {response.status}: {error_message(await response.content.read(_MAX_ERROR_BYTES))}")
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "the server was silent for longer than --timeout"
-    return complaint((str(error) or type(error).__name__).encode())
+    return error_message((str(error) or type(error).__name__).encode())

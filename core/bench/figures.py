@@ -1,4 +1,4 @@
-"""Throughput and latency percentiles of a run."""
+"""Computes and prints a run's throughput and latency percentiles."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -19,7 +19,7 @@ _TITLES = {
 
 
 class Figures(Struct, frozen=True, kw_only=True):
-    """Tokens are counted by the server, and only those of requests that succeeded."""
+    """The summary of a benchmark run. Token counts are the server's, and cover only successful requests."""
 
     model: str
     seconds: float
@@ -30,8 +30,13 @@ class Figures(Struct, frozen=True, kw_only=True):
     cached_tokens: int
     output_tokens: int
     per_second: dict[str, float]
+    """Throughput in requests, input tokens and output tokens."""
     latency_ms: dict[str, dict[str, float]]
-    """A latency that no reply has is left out, as that of later tokens when each reply is one token."""
+    """The mean, percentiles and maximum of each latency: `first_token` (TTFT), `per_token` (TPOT), `between_chunks`
+    (ITL) and `whole_request` (end to end).
+
+    A latency with no samples is omitted, such as `per_token` when every reply has one token.
+    """
 
 
 def summarize(run: Run) -> Figures:
@@ -47,11 +52,12 @@ def summarize(run: Run) -> Figures:
         cached_tokens=sum(each.cached_tokens for each in run.replies),
         output_tokens=outputs,
         per_second={name: count / run.seconds for name, count in counts.items()},
-        latency_ms={name: _spread(1e3 * values) for name, values in seconds.items() if len(values)},
+        latency_ms={name: _statistics(1e3 * values) for name, values in seconds.items() if len(values)},
     )
 
 
 def as_lines(figures: Figures) -> Iterator[str]:
+    """Format the figures as the lines of a text report."""
     asked = figures.succeeded + sum(figures.failures.values())
     yield f"{figures.succeeded:,} of {asked:,} requests succeeded in {figures.seconds:,.2f} s"
     yield from (f"  {count:,} failed: {cause}" for cause, count in figures.failures.items())
@@ -71,13 +77,13 @@ def as_lines(figures: Figures) -> Iterator[str]:
 def _latencies(replies: list[Reply]) -> dict[str, Iterable[float]]:
     longer = [each for each in replies if each.output_tokens > 1]
     return {
-        "first_token": (each.moments[0] for each in replies),
-        "per_token": ((each.moments[-1] - each.moments[0]) / (each.output_tokens - 1) for each in longer),
-        "between_chunks": (after - before for each in longer for before, after in pairwise(each.moments)),
-        "whole_request": (each.moments[-1] for each in replies),
+        "first_token": (each.chunk_times[0] for each in replies),
+        "per_token": ((each.chunk_times[-1] - each.chunk_times[0]) / (each.output_tokens - 1) for each in longer),
+        "between_chunks": (after - before for each in longer for before, after in pairwise(each.chunk_times)),
+        "whole_request": (each.chunk_times[-1] for each in replies),
     }
 
 
-def _spread(values: np.typing.NDArray[np.float64]) -> dict[str, float]:
+def _statistics(values: np.typing.NDArray[np.float64]) -> dict[str, float]:
     percentiles = {f"p{each}": float(np.percentile(values, each)) for each in _PERCENTILES}
     return {"mean": float(values.mean()), **percentiles, "max": float(values.max())}

@@ -1,4 +1,4 @@
-"""Reads one streamed reply, and notes when its text came."""
+"""Parses one streamed response, and records when each chunk arrived."""
 
 from array import array
 from dataclasses import dataclass
@@ -7,20 +7,22 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-_LONGEST_COMPLAINT = 300
+_MAX_ERROR_LENGTH = 300
 
 
 class ReplyError(Exception):
-    """A request got no whole reply."""
+    """A request failed, or its response was incomplete."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The token counts and chunk timings of one successful request."""
+
     input_tokens: int
     output_tokens: int
     cached_tokens: int
-    moments: "array[float]"
-    """When each piece of output came, in seconds since the request was sent."""
+    chunk_times: "array[float]"
+    """When each output chunk arrived, in seconds since the request was sent."""
 
 
 class _Choice(Struct):
@@ -28,8 +30,8 @@ class _Choice(Struct):
     finish_reason: str | None = None
 
     @property
-    def is_greeting(self) -> bool:
-        """Some servers name the role before they have a token."""
+    def is_role_only(self) -> bool:
+        """Whether this chunk holds only the role, which some servers send before they have a token."""
         return self.delta is not None and [key for key, value in self.delta.items() if value] == ["role"]
 
 
@@ -53,19 +55,19 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class ReplyReader:
-    """Takes the bytes of server-sent events, cut anywhere."""
+    """Builds a `Reply` from the bytes of server-sent events, which may be split anywhere."""
 
     def __init__(self) -> None:
         self._unfinished_line = b""
-        self._moments = array("d")
+        self._chunk_times = array("d")
         self._usage: _Usage | None = None
         self._has_finished = False
 
-    def feed(self, content: bytes, moment: float) -> None:
+    def feed(self, content: bytes, seconds: float) -> None:
         *lines, self._unfinished_line = (self._unfinished_line + content).split(b"\n")
         for line in lines:
             if line.startswith(b"data:") and (data := line[len("data:") :].strip()) not in (b"", b"[DONE]"):
-                self._take(data, moment)
+                self._take(data, seconds)
 
     def reply(self) -> Reply:
         if not self._has_finished:
@@ -73,24 +75,24 @@ class ReplyReader:
         if not (usage := self._usage):
             raise ReplyError("the server ignored stream_options.include_usage, so its tokens cannot be counted")
         cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-        return Reply(usage.prompt_tokens, usage.completion_tokens, cached or 0, self._moments)
+        return Reply(usage.prompt_tokens, usage.completion_tokens, cached or 0, self._chunk_times)
 
-    def _take(self, data: bytes, moment: float) -> None:
+    def _take(self, data: bytes, seconds: float) -> None:
         try:
             event = _decode_event(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ReplyError(f"an event is not in OpenAI's format: {error}") from None
         if event.error:
-            raise ReplyError(complaint(data))
+            raise ReplyError(error_message(data))
         self._usage = event.usage or self._usage
         for choice in event.choices or ():
             self._has_finished |= choice.finish_reason is not None
-            if choice.finish_reason or not choice.is_greeting:
-                self._moments.append(moment)
+            if choice.finish_reason or not choice.is_role_only:
+                self._chunk_times.append(seconds)
 
 
-def complaint(body: bytes) -> str:
-    """What an error's body says, on one line that is safe to print."""
+def error_message(body: bytes) -> str:
+    """Extract the message from an error response's body, as one short line that is safe to print."""
     said: Any = body.decode(errors="replace")
     try:
         found = msgspec.json.decode(said)
@@ -99,4 +101,4 @@ def complaint(body: bytes) -> str:
         said = found if isinstance(found, str) else said
     except msgspec.DecodeError:
         pass
-    return "".join(each for each in " ".join(said.split()) if each.isprintable())[:_LONGEST_COMPLAINT]
+    return "".join(each for each in " ".join(said.split()) if each.isprintable())[:_MAX_ERROR_LENGTH]

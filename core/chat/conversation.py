@@ -1,4 +1,4 @@
-"""A conversation as OpenAI's clients send it."""
+"""The messages and tools of a chat request, in OpenAI's format."""
 
 import json
 from collections import Counter
@@ -10,23 +10,29 @@ from msgspec import Meta, Struct, field
 from core.errors import RequestError
 from core.plan.description import Modality
 
-# Wider than OpenAI's rule, since tool servers put dots, colons and slashes in names. None needs escaping in a call.
+# Allows more than OpenAI does, because tool servers put dots, colons and slashes in names. None of these characters
+# needs escaping in a tool call.
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
 
 
 class Function(Struct, omit_defaults=True):
+    """A function that the model may call."""
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
     def described(self) -> dict[str, Any]:
-        """What the model is shown."""
+        """Return the fields of this function that appear in the prompt."""
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {key: value for key, value in fields.items() if value is not None}
 
     def schema(self) -> dict[str, Any]:
-        """Of its arguments, when they are enforced. It takes none but those that it lists, unless it says otherwise."""
+        """Return the JSON schema that constrained decoding enforces on this function's arguments.
+
+        A schema that simply lists its properties is taken to allow no others, unless it says otherwise.
+        """
         schema = self.parameters or {"properties": {}}
         if "object" not in (kinds if isinstance(kinds := schema.get("type", "object"), list) else [kinds]):
             raise RequestError(f"the parameters of {self.name} must have the type object, not {kinds!r}", "tools")
@@ -51,9 +57,11 @@ class NamedChoice(Struct):
 
 
 class Call(Struct, frozen=True):
+    """One tool call."""
+
     name: str
     arguments: str
-    """A JSON object."""
+    """The arguments, as the text of a JSON object."""
 
 
 class PastFunction(Struct):
@@ -62,11 +70,14 @@ class PastFunction(Struct):
 
 
 class PastCall(Struct):
+    """A tool call in an earlier assistant message."""
+
     function: PastFunction
     id: str | None = None
     type: Literal["function"] = "function"
 
     def checked(self) -> Call:
+        """Convert to a `Call`, or raise `RequestError` if the arguments are not a JSON object."""
         name, given = self.function.name, self.function.arguments or {}
         try:
             arguments = msgspec.json.decode(given, type=dict[str, Any]) if isinstance(given, str) else given
@@ -82,7 +93,7 @@ class Link(Struct):
 
 class InputAudio(Struct):
     data: str
-    """Its format is told from the bytes, whatever the client calls it."""
+    """The audio file in base64. Its format is detected from the bytes, whatever the client declares."""
 
 
 _MODALITIES: dict[str, Modality] = {"image_url": "image", "audio_url": "audio", "input_audio": "audio"}
@@ -97,7 +108,7 @@ class ContentPart(Struct):
 
     @property
     def source(self) -> str:
-        """Of an image or audio."""
+        """The URL or base64 data of an image or audio part."""
         if (given := getattr(self, self.type)) is None:
             raise RequestError(f"a part of type {self.type} needs its {self.type}", "messages")
         return given.url if isinstance(given, Link) else given.data if isinstance(given, InputAudio) else str(given)
@@ -109,7 +120,7 @@ class Message(Struct):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    """Another name for the same."""
+    """An alias of `reasoning_content`."""
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
@@ -127,12 +138,16 @@ class Message(Struct):
 
     @property
     def attachments(self) -> list[tuple[Modality, str]]:
+        """The modality and source of each image or audio part. Only user messages have any."""
         parts = self.content if isinstance(self.content, list) and self.role == "user" else []
         return [(_MODALITIES[part.type], part.source) for part in parts if part.type in _MODALITIES]
 
     @property
     def template_content(self) -> str | list[dict[str, str]]:
-        """Text, unless it has attachments: a template puts a placeholder for each of those parts."""
+        """The content to pass to the chat template: plain text, or a list of parts if there are attachments.
+
+        The template writes a placeholder for each image or audio part.
+        """
         if not (isinstance(self.content, list) and self.attachments):
             return self.text
         return [
@@ -146,6 +161,8 @@ class Message(Struct):
 
 
 class Conversation(Struct, kw_only=True):
+    """The fields of a chat request that determine its prompt and how its reply is parsed."""
+
     messages: Annotated[list[Message], Meta(min_length=1)]
     tools: list[Tool] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
@@ -158,7 +175,7 @@ class Conversation(Struct, kw_only=True):
         return self.tool_choice not in ("none", "auto")
 
     def offered(self) -> list[Function]:
-        """The functions that the model is told of."""
+        """Return the functions that the prompt describes to the model: none if `tool_choice` is "none"."""
         functions = [tool.function for tool in self.tools]
         for name, count in Counter(each.name for each in functions).items():
             if count > 1:
@@ -166,6 +183,7 @@ class Conversation(Struct, kw_only=True):
         return [] if self.tool_choice == "none" else functions
 
     def callable(self) -> list[Function]:
+        """Return the functions that the reply may call: only the named one, if `tool_choice` names one."""
         functions = self.offered()
         if isinstance(self.tool_choice, NamedChoice):
             name = self.tool_choice.function.name
@@ -177,7 +195,7 @@ class Conversation(Struct, kw_only=True):
 
 
 def to_json(value: Any) -> str:
-    """With the spacing that chat templates use."""
+    """Serialize a value to JSON with the spacing that chat templates use."""
     return json.dumps(value, ensure_ascii=False)
 
 

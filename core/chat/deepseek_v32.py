@@ -53,7 +53,10 @@ Here are the functions available in JSONSchema format:
 
 
 def render(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, variables: Mapping[str, Any]) -> str:
-    """Takes what a chat template would. Reasoning is kept only from the last user message on."""
+    """Render a DeepSeek V3.2 prompt from the arguments that a chat template would take.
+
+    Reasoning is kept only in the messages that follow the last user message.
+    """
     thinking = bool(variables.get("thinking", variables.get("enable_thinking")))
     roles = [message["role"] for message in messages]
     last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)

@@ -1,4 +1,7 @@
-"""What a chat template knows of tools and reasoning, found by rendering small conversations with it."""
+"""The table of tool-call formats, and the detection of a model's tool-call and reasoning formats.
+
+Detection renders small test conversations with the chat template, and inspects the prompts.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +17,7 @@ from core.chat.tool_format import ToolFormat
 from core.errors import RequestError
 
 Render = Callable[[Sequence[Mapping[str, Any]], Sequence[Any] | None, Mapping[str, Any]], str]
-"""From messages, tools and variables to a prompt. It raises `RequestError`."""
+"""A function that renders messages, tools and template variables to a prompt, or raises `RequestError`."""
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseekv3": DeepSeekV3(),
@@ -23,7 +26,8 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "qwen": Qwen(),
     "llama3": Llama3(),
 }
-# For a model that has none of its own, or one that is not read here: the one that most models can follow.
+"""Every tool-call format, by its `--tool-call-parser` name. `names.TOOL_CALL_PARSERS` must list the same names."""
+# The format for a model that has none of its own, or an unsupported one. Most models can follow this one.
 _FALLBACK = "qwen"
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -35,13 +39,19 @@ _TOOL = {"type": "function", "function": {"name": _CALL.name, "description": _DE
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
+    """A model's tool-call and reasoning parsers, and how far its chat template supports tools."""
+
     tool_call_parser: str
     reasoning_parser: str
     arguments_as: type[str] | type[dict[str, Any]] | None
-    """How the template takes the arguments of earlier calls. None if it cannot write calls in the parser's format."""
+    """The type, `str` or `dict`, in which the template takes the arguments of earlier tool calls.
+
+    None if the template cannot write calls in the parser's format.
+    """
     prints_tools: bool
+    """Whether the template lists the tools itself. If not, they are described in the system message."""
     one_round_only: bool = False
-    """It writes a conversation's first calls in that format, and garbles later ones. R1's does."""
+    """Whether the template writes only the first round of tool calls correctly, as DeepSeek-R1's does."""
 
     @property
     def tool_format(self) -> ToolFormat:
@@ -49,6 +59,8 @@ class Dialect:
 
 
 def find_dialect(render: Render, tool_call_parser: str, reasoning_parser: str) -> Dialect:
+    """Work out a chat template's `Dialect`, detecting whichever parsers are set to `auto`."""
+
     def probe(*messages: Mapping[str, Any], tools: Sequence[Any] | None = None, **variables: Any) -> str:
         try:
             return render(messages, tools, variables)
@@ -65,16 +77,16 @@ def find_dialect(render: Render, tool_call_parser: str, reasoning_parser: str) -
         tool_call_parser=tool_parser,
         reasoning_parser=_reasoning_parser(probe) if reasoner == AUTO else reasoner,
         arguments_as=arguments_as,
-        # A template that asks for calls in some other format must not be given the tools.
+        # A template that asks for calls in a different format must not be given the tools.
         prints_tools=arguments_as is not None and _DESCRIPTION in probe(_QUESTION, tools=[_TOOL]),
         one_round_only=tool_parser in written and tool_parser not in _formats_written(probe, rounds=2),
     )
 
 
 def _formats_written(probe: Callable[..., str], rounds: int) -> dict[str, Any]:
-    """The formats in which the template writes earlier calls, each with the type of arguments that makes it do so."""
+    """Find the formats in which the template writes earlier tool calls, each with the argument type that it needs."""
     written = {}
-    # Text wins where both work: it keeps the model's own spacing, and so the cached prefix.
+    # If both types work, `str` wins: it keeps the model's own spacing, so the prefix cache still hits.
     for arguments in (json.loads(_CALL.arguments), _CALL.arguments):
         call = {"id": "call00001", "type": "function", "function": {"name": _CALL.name, "arguments": arguments}}
         calling = {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -87,6 +99,7 @@ def _formats_written(probe: Callable[..., str], rounds: int) -> dict[str, Any]:
 
 
 def _reasoning_parser(probe: Callable[..., str]) -> str:
+    """Detect the reasoning parser from how the template handles `<think>` tags and the thinking switches."""
     if probe(_QUESTION).rstrip().endswith(THINK):
         return "deepseek-r1"
     if END_THINK in probe(_QUESTION, enable_thinking=False) and END_THINK not in probe(_QUESTION):

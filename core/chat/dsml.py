@@ -1,4 +1,4 @@
-"""DeepSeek V3.2's tool calls: an element for each argument, holding either raw text or JSON."""
+"""DSML, DeepSeek V3.2's tool-call format: an XML-like element for each argument, holding raw text or JSON."""
 
 # ruff: noqa: RUF001  (DeepSeek's markers are written with full-width bars.)
 
@@ -19,6 +19,8 @@ _REFERENCE_TO_NO_DEFINITION = re.compile(r'"\$ref": "(?!#/\$defs/)')
 
 
 class DeepSeekV32(ToolFormat):
+    """DeepSeek V3.2's tool-call format (`--tool-call-parser deepseekv32`)."""
+
     opening, closing = "<｜DSML｜function_calls>", "</｜DSML｜function_calls>"
     padding = "\n"
 
@@ -67,7 +69,10 @@ def _parameter(key: str, is_string: bool) -> str:
 
 
 def _is_a_list_of_properties(schema: dict[str, Any]) -> bool:
-    """Then each can be enforced by itself. Any other schema is enforced on one JSON object, in the elements' place."""
+    """Whether a schema is a plain list of properties, so that each can be enforced in its own element.
+
+    Any other schema is enforced on a single JSON object, which replaces the elements.
+    """
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
         schema.keys() <= {*_ANNOTATIONS, "properties", "required", "additionalProperties", "$defs", "$schema"}
@@ -81,7 +86,11 @@ def _is_a_list_of_properties(schema: dict[str, Any]) -> bool:
 
 
 def _parameter_rule(key: str, schema: dict[str, Any], definitions: dict[str, Any], lenient: bool, rules: Rules) -> str:
-    """Raw text is what the model expects for a string, but a pattern or a length can be enforced only on JSON."""
+    """Return the Lark rule for one argument's element.
+
+    A string is raw text, as the model expects, unless it has a constraint such as a pattern or a length, which can be
+    enforced only on JSON.
+    """
     as_text, choices = literal(_parameter(key, True)), schema.get("enum")
     if schema.get("type") == "string" and schema.keys() <= {*_ANNOTATIONS, "enum"}:
         if choices is None:

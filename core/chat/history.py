@@ -1,4 +1,7 @@
-"""Messages in the form that a template takes. What it cannot say of tools is written into their text."""
+"""Converts a request's messages to the form that the chat template takes.
+
+Tools, tool calls and tool results that the template cannot render are written into the messages' text.
+"""
 
 import json
 from collections import deque
@@ -18,6 +21,7 @@ _EXAMPLE = Call("function_name", '{"argument_name": "value"}')
 
 
 def for_template(messages: Sequence[Message], functions: Sequence[Function], dialect: Dialect) -> list[dict[str, Any]]:
+    """Return the messages as dicts for the chat template, adapted to what its `dialect` supports."""
     messages = _with_results_in_order(messages)
     if dialect.one_round_only and sum(bool(each.tool_calls) for each in messages) > 1:
         dialect = replace(dialect, arguments_as=None)
@@ -27,7 +31,7 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
     previous = None
     for message in messages:
         entry = _entry(message, dialect)
-        # Some templates want the roles to alternate, so results join the user's turn.
+        # Some templates require alternating roles, so merge tool results into the adjacent user turn.
         if previous and entry["role"] == entries[-1]["role"] == "user" and "tool" in (previous.role, message.role):
             entries[-1]["content"] = _joined(entries[-1]["content"], entry["content"])
         else:
@@ -49,7 +53,7 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """Templates leave the ids out, so only its place tells which call a result belongs to."""
+    """Sort tool results into the order of their calls. Templates omit call ids, so only position links the two."""
     ordered: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         if not are_results:
@@ -57,20 +61,23 @@ def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
             continue
         if not (calls := ordered[-1].tool_calls if ordered else None):
             raise RequestError("a tool message must follow an assistant message that has tool_calls", "messages")
-        places = {call.id: place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
+        positions = {call.id: position for position, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda result: positions.get(result.tool_call_id, len(positions)))
     return ordered
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """A model may make several calls though its template takes one. Each gets a turn, followed by its result."""
+    """Split a message with several tool calls into one turn for each call, followed by its result.
+
+    A model may make several calls at once even though its template accepts only one per turn.
+    """
     turns: list[Message] = []
     rest = deque(messages)
     while rest:
         if not (message := rest.popleft()).tool_calls:
             turns.append(message)
-        for place, call in enumerate(message.tool_calls or ()):
-            turns.append(structs.replace(Message("assistant") if place else message, tool_calls=[call]))
+        for position, call in enumerate(message.tool_calls or ()):
+            turns.append(structs.replace(Message("assistant") if position else message, tool_calls=[call]))
             if rest and rest[0].role == "tool" and rest[0].tool_call_id in (call.id, None):
                 turns.append(rest.popleft())
     return turns
@@ -84,7 +91,7 @@ def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
         "reasoning_content": message.reasoning_content or message.reasoning,
     }
-    # Templates know OpenAI's developer role by its older name.
+    # Templates know OpenAI's `developer` role by its older name, `system`.
     role = "system" if message.role == "developer" else message.role
     entry: dict[str, Any] = {"role": role, "content": message.template_content}
     entry |= {key: value for key, value in optional.items() if value}
@@ -102,6 +109,7 @@ def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
 
 
 def _describe(functions: Sequence[Function], tool_format: ToolFormat) -> str:
+    """Write the system prompt text that lists the tools and shows how to call them."""
     sections = ["## Tools\nThese functions are available to you."]
     for function in functions:
         description = f"Description: {function.description}\n\n" if function.description else ""

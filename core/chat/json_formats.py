@@ -1,4 +1,4 @@
-"""The formats whose arguments are one JSON object."""
+"""The tool-call formats whose arguments are one JSON object: DeepSeek V3 and V3.1, Qwen (Hermes) and Llama 3."""
 
 # ruff: noqa: RUF001  (DeepSeek's markers are written with full-width bars.)
 
@@ -15,9 +15,11 @@ _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁
 
 
 class _Framed(ToolFormat):
+    """A format in which a call is its JSON arguments between a prefix and a suffix."""
+
     @abstractmethod
     def _frame(self, name: str) -> tuple[str, str]:
-        """What goes before a call's arguments, and what goes after."""
+        """Return the text before and the text after the arguments of a call to the function `name`."""
 
     def write_call(self, call: Call) -> str:
         return call.arguments.join(self._frame(call.name))
@@ -28,6 +30,8 @@ class _Framed(ToolFormat):
 
 
 class DeepSeekV31(_Framed):
+    """DeepSeek V3.1's tool-call format (`deepseekv31`): the name and the JSON arguments, between special tokens."""
+
     opening, closing = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     inner_markers = _CALL_BEGIN, _SEPARATOR, _CALL_END
     _head = re.compile(rf"{_CALL_BEGIN}\s*([^\s<]+)\s*{_SEPARATOR}\s*")
@@ -43,6 +47,8 @@ class DeepSeekV31(_Framed):
 
 
 class DeepSeekV3(DeepSeekV31):
+    """DeepSeek V3's tool-call format (`deepseekv3`): like V3.1's, but with the arguments in a Markdown code block."""
+
     separator = "\n"
     _head = re.compile(rf"{_CALL_BEGIN}function{_SEPARATOR}([^\s`]+)\s*```(?:json)?\s*")
     _tail = re.compile(rf"\s*```\s*{_CALL_END}")
@@ -52,7 +58,11 @@ class DeepSeekV3(DeepSeekV31):
 
 
 class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
-    """Models of either family use either key. One that has other keys would lose them, so it is no call."""
+    """A tool call written as one JSON object.
+
+    Qwen and Llama models both use either `arguments` or `parameters`. An object with any other key is not treated as a
+    call, because that key would be lost.
+    """
 
     name: str
     arguments: msgspec.Raw = msgspec.Raw()
@@ -61,18 +71,20 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Enveloped(_Framed):
+    """A format in which a call is one JSON object that holds both the name and the arguments."""
+
     def read_call(self, text: str, start: int) -> tuple[Call, int]:
         whole, end = read_object(text, start)
         envelope = decode(whole, _Envelope)
         arguments = bytes(envelope.arguments or envelope.parameters or b"{}").decode()
         if arguments.startswith('"'):
-            arguments = decode(arguments, str)  # As OpenAI's API has them.
+            arguments = decode(arguments, str)  # The arguments are a JSON string, as in OpenAI's API.
         decode(arguments, dict)
         return Call(envelope.name, arguments), end
 
 
 class Qwen(_Enveloped):
-    """Also known as Hermes. Each call is a block of its own."""
+    """Qwen's tool-call format (`qwen`), also known as Hermes: each call is a JSON object in `<tool_call>` tags."""
 
     opening, closing = "<tool_call>", "</tool_call>"
     separator = f"{closing}\n{opening}"
@@ -82,10 +94,12 @@ class Qwen(_Enveloped):
 
 
 class Llama3(_Enveloped):
+    """Llama 3's tool-call format (`llama3`): a JSON object, optionally after `<|python_tag|>`."""
+
     opening, closing = "<|python_tag|>", ""
     separator = "; "
     bare = True
-    parallel = False  # Its template takes one call a turn, so more are read but never asked for.
+    parallel = False  # Llama's template takes one call per turn, so several are parsed but never requested.
     _tail = re.compile(r"\s*;?")
 
     def _frame(self, name: str) -> tuple[str, str]:

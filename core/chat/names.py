@@ -1,7 +1,11 @@
-"""The values of `--tool-call-parser` and `--reasoning-parser`. Planning checks them, so this imports nothing."""
+"""The values of `--tool-call-parser` and `--reasoning-parser`.
+
+The formats themselves are listed in `dialect.TOOL_FORMATS`. This module imports nothing, because planning uses it to
+validate the flags.
+"""
 
 AUTO = "auto"
-"""Tells the format from the chat template. It is the default of both flags."""
+"""Detect the format from the chat template. This is the default of both flags."""
 NONE = "none"
 
 TOOL_CALL_PARSERS = (AUTO, NONE, "deepseekv3", "deepseekv31", "deepseekv32", "qwen", "llama3")
@@ -9,4 +13,4 @@ REASONING_PARSERS = (AUTO, NONE, "deepseek-r1", "deepseek-v3", "qwen3")
 
 TOOL_CALL_ALIASES = {"qwen25": "qwen", "hermes": "qwen"}
 REASONING_ALIASES = {"qwen3-thinking": "deepseek-r1"}
-"""SGLang's other names for the same formats."""
+"""The two alias tables map SGLang's other names for these formats to the names above."""

@@ -1,4 +1,4 @@
-"""Telling a reply's reasoning from its answer."""
+"""The reasoning parser: separates a reply's `<think>` section from its answer."""
 
 from enum import Enum, auto
 
@@ -8,15 +8,16 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class Thinking(Enum):
-    """Where a reply stands when it begins."""
+    """Whether a reply starts with reasoning: never (`OFF`), if the model chooses (`OPTIONAL`), or always (`BEGUN`)."""
 
     OFF = auto()
     OPTIONAL = auto()
-    """It reasons if it begins with the tag."""
+    """The reply has reasoning only if it begins with `<think>`."""
     BEGUN = auto()
+    """The reply starts inside its reasoning, usually because the prompt ends with `<think>`."""
 
     def rule(self, rules: Rules) -> str:
-        """Lark for whatever comes before the answer."""
+        """Return the Lark rule for the reasoning that may precede the answer."""
         if self is Thinking.OFF:
             return ""
         if self is Thinking.BEGUN:
@@ -25,7 +26,7 @@ class Thinking(Enum):
 
 
 class ReasoningSplitter:
-    """The tags, and the line breaks next to them, belong to neither side."""
+    """Splits streamed text into reasoning and answer, dropping the tags and the line breaks next to them."""
 
     def __init__(self, thinking: Thinking) -> None:
         self._undecided = thinking is not Thinking.OFF
@@ -33,7 +34,7 @@ class ReasoningSplitter:
         self._held = ""
 
     def feed(self, piece: str, final: bool) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
+        """Add a piece of text, and return the new (reasoning, answer). Text that may start a tag is held back."""
         text, self._held, reasoning = self._held + piece, "", ""
         if self._undecided:
             if (head := text.lstrip()).startswith(THINK):
@@ -61,6 +62,6 @@ class ReasoningSplitter:
 
 
 def possible_start(text: str, marker: str) -> int:
-    """From where the text's end may be the beginning of the marker; its length if it cannot."""
-    places = range(max(len(text) - len(marker) + 1, 0), len(text))
-    return next((place for place in places if marker.startswith(text[place:])), len(text))
+    """Return the index of the longest suffix of `text` that could begin `marker`, or `len(text)` if there is none."""
+    starts = range(max(len(text) - len(marker) + 1, 0), len(text))
+    return next((start for start in starts if marker.startswith(text[start:])), len(text))

@@ -1,4 +1,4 @@
-"""A reply's text becomes reasoning, content and tool calls. How the text is cut into pieces makes no difference."""
+"""Parses a streamed reply into reasoning, content and tool calls. The result does not depend on how it is chunked."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,19 +10,23 @@ from core.chat.tool_format import MalformedError, ToolFormat
 
 @dataclass(slots=True)
 class Parsed:
+    """The reasoning, content and complete tool calls that one piece of a reply adds."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[Call] = field(default_factory=list)
 
 
 class ReplyParser:
+    """The incremental reasoning and tool-call parser for one reply."""
+
     def __init__(self, thinking: Thinking, tool_format: ToolFormat, names: Collection[str]) -> None:
-        """Without `names` of functions, it looks for no calls."""
+        """`names` lists the functions that may be called. If it is empty, no tool calls are parsed."""
         self._splitter = ReasoningSplitter(thinking)
         self._finder = _CallFinder(tool_format, names) if names else None
 
     def feed(self, piece: str, final: bool) -> Parsed:
-        """What this piece has made certain."""
+        """Add a piece of the reply, and return what can now be emitted. Set `final` on the last piece."""
         reasoning, answer = self._splitter.feed(piece, final)
         if self._finder is None:
             return Parsed(reasoning, answer)
@@ -30,17 +34,21 @@ class ReplyParser:
 
 
 class _CallFinder:
-    """A block is held until it reads as calls of known functions. If it never does, it is content after all."""
+    """Extracts tool calls from a streamed answer.
+
+    A tool-call block is held back until it parses as calls to known functions. If it never does, it is emitted as
+    content.
+    """
 
     def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
         self._format = tool_format
         self._names = names
         self._held = ""
         self._opening: str | None = None
-        """That of the block which `_held` begins with."""
+        """The opening marker of the block at the start of `_held`, or None outside a block."""
         self._may_be_bare = tool_format.bare
         self._blanks = ""
-        """The content's trailing white space, which a reply with calls does without."""
+        """Trailing whitespace of the content. It is held back, and dropped if the reply has tool calls."""
         self._has_called = False
 
     def feed(self, piece: str, final: bool) -> tuple[str, list[Call]]:
@@ -65,7 +73,7 @@ class _CallFinder:
         return certain, calls
 
     def _seek_block(self, final: bool) -> int:
-        """Notes the opening of the next block, if there is one. Returns how much comes before that is content."""
+        """Look for the next block, and record its opening marker. Return how many held characters are content."""
         text, opening = self._held, self._format.opening
         if self._may_be_bare and (head := text.lstrip()):
             self._may_be_bare = False
@@ -78,7 +86,10 @@ class _CallFinder:
         return len(text) if final else possible_start(text, opening)
 
     def _read_block(self, start: int, seen: int, final: bool) -> list[Call]:
-        """A failure need not be the last word: the closing marker may have been inside a string."""
+        """Parse and consume the held block, or return no calls if that is not possible yet.
+
+        A later attempt may succeed, because the closing marker may have been inside a string.
+        """
         closing = self._format.closing
         if not (final or (closing and closing in self._held[max(seen - len(closing) + 1, 0) :])):
             return []

@@ -1,9 +1,11 @@
+"""Reads the Jinja file that `--chat-template` names."""
+
 from core.errors import UsageError
 from core.utils.paths import typed_path
 
 
 def read_template(path: str) -> str:
-    """The text of `--chat-template`. Raises `UsageError` if it cannot be read."""
+    """Return the text of a `--chat-template` file. Raises `UsageError` if it is unreadable or empty."""
     try:
         source = typed_path(path).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:

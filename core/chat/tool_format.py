@@ -1,4 +1,7 @@
-"""What there is to know about one way of writing tool calls: how to write it, read it and enforce it."""
+"""`ToolFormat`, the base class of tool-call formats, and parsing helpers for its subclasses.
+
+The formats are defined in `json_formats` and `dsml`, and registered in `dialect.TOOL_FORMATS`.
+"""
 
 import json
 import re
@@ -16,43 +19,53 @@ _DECODER = json.JSONDecoder()
 
 
 class MalformedError(ValueError):
-    """The text is not a call, or not yet a whole one."""
+    """The text is not a tool call, or is not yet a complete one."""
 
 
 class ToolFormat(ABC):
-    """A block is `opening`, calls with `separator` between them, `padding` and `closing`."""
+    """One model family's syntax for tool calls: how to write them, parse them and enforce them with a grammar.
+
+    A block of calls consists of `opening`, the calls joined by `separator`, then `padding` and `closing`.
+    """
 
     opening: str
     closing: str
-    """Empty if a block lasts to the end of the reply."""
+    """The marker that ends a block, or empty if a block runs to the end of the reply."""
     separator = ""
     padding = ""
     inner_markers: tuple[str, ...] = ()
+    """Other markers within a block. Any that are special tokens are kept in the text for the parser."""
     bare = False
-    """A reply that begins with a brace may be a block without its opening."""
+    """Whether `opening` is optional, so that a reply that begins with `{` may be a block."""
     parallel = True
+    """Whether the model may be asked for several calls in one turn."""
 
     @abstractmethod
-    def write_call(self, call: Call) -> str: ...
+    def write_call(self, call: Call) -> str:
+        """Return the text of one call, as the model would write it."""
 
     @abstractmethod
     def read_call(self, text: str, start: int) -> tuple[Call, int]:
-        """Also returns where the call ends. Raises `MalformedError`."""
+        """Parse one call at `start`, and return it with the index where it ends. Raises `MalformedError`."""
 
     @abstractmethod
     def call_rule(self, function: Function, rules: Rules) -> str:
-        """Lark for one call of this function."""
+        """Return the Lark rule for one call to this function."""
 
     @property
     def markers(self) -> tuple[str, ...]:
         return self.opening, self.closing, *self.inner_markers
 
     def write(self, calls: Sequence[Call]) -> str:
+        """Return the text of a block that holds these calls."""
         block = self.separator.join(map(self.write_call, calls)) + self.padding + self.closing
         return block if self.bare else self.opening + block
 
     def read(self, text: str, start: int, final: bool) -> tuple[list[Call], int]:
-        """A block's calls, from just after its opening, and where it ends. The reply's end closes it too."""
+        """Parse a block from `start`, just after its opening marker. Return its calls and the index where it ends.
+
+        If `final` is set, the end of the text also closes the block.
+        """
         calls = []
         while True:
             call, start = self.read_call(text, skip_space(text, start))
@@ -64,7 +77,7 @@ class ToolFormat(ABC):
                 return calls, start
 
     def rule(self, functions: Sequence[Function], several: bool, rules: Rules) -> str:
-        """Lark for a block, from just after its opening."""
+        """Return the Lark rule for a block of calls to these functions, without its opening marker."""
         call = rules.define(either(*(self.call_rule(function, rules) for function in functions)))
         more = f"({literal(self.separator)} {call})*" if several and self.parallel else ""
         return f"{call} {more} {literal(self.padding + self.closing)}"
@@ -75,13 +88,14 @@ def skip_space(text: str, start: int) -> int:
 
 
 def expect(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str]:
+    """Match `pattern` at `start`, or raise `MalformedError`."""
     if match := pattern.match(text, start):
         return match
     raise MalformedError
 
 
 def read_object(text: str, start: int) -> tuple[str, int]:
-    """The text of the JSON object that begins here, and where it ends."""
+    """Return the text of the JSON object at `start`, and the index where it ends. Raises `MalformedError`."""
     try:
         end = _DECODER.raw_decode(text, start)[1]
     except (ValueError, RecursionError) as error:
@@ -91,7 +105,7 @@ def read_object(text: str, start: int) -> tuple[str, int]:
 
 
 def decode(text: str | msgspec.Raw, kind: Any) -> Any:
-    """Stricter than Python's own decoder, which takes NaN and halves of surrogate pairs."""
+    """Decode JSON as `kind`, or raise `MalformedError`. Unlike `json.loads`, it rejects NaN and lone surrogates."""
     try:
         return msgspec.json.decode(text, type=kind)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""From a conversation to all that its next reply needs: a prompt, a grammar and a parser."""
+"""Derives from a conversation everything that its next reply needs: the prompt, the grammar and the parser."""
 
 import json
 from dataclasses import dataclass
@@ -20,19 +20,24 @@ _REASONING_FIRST = rf"/\s*{THINK}(?s:.*)/"
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """The assistant's next turn in a conversation: its prompt, and how to constrain and parse its reply."""
+
     conversation: Conversation
     prompt: str
     thinking: Thinking
     tool_format: ToolFormat
     functions: list[Function]
-    """Those that the reply may call."""
+    """The functions that the reply may call."""
 
     def parser(self) -> ReplyParser:
         thinking = self.thinking if self.conversation.separate_reasoning else Thinking.OFF
         return ReplyParser(thinking, self.tool_format, {each.name for each in self.functions})
 
     def constraint(self, answer: tuple[str, str] | None) -> Constraint | None:
-        """`answer` is what the content must follow. None if the reply is free."""
+        """Return the constraint on the whole reply, including reasoning and tool calls, or None if it has none.
+
+        `answer` is the request's own constraint on the content, from `SamplingParams.grammar`.
+        """
         conversation, rules = self.conversation, Rules()
         several = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, NamedChoice)
         limited = self.functions and (not several or any(each.strict for each in self.functions))
@@ -51,12 +56,14 @@ class Turn:
         if has_answer:
             return either(ANSWER, f"{BREAKS} {opening} {calls}")
         text = _NO_BRACE_FIRST if tool_format.bare else ANY_TEXT
-        if self.thinking is Thinking.OPTIONAL:  # Or reasoning that mentions the marker would have to go on as a call.
+        # Keep reasoning out of the plain text, or a mention of the opening marker in it would force a tool call.
+        if self.thinking is Thinking.OPTIONAL:
             text = rules.without(text, _REASONING_FIRST)
         return either(text, f"{rules.through(tool_format.opening, text)}{'?' * tool_format.bare} {calls}")
 
 
 def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> Turn:
+    """Render a conversation's prompt, and work out how its reply may reason and call tools."""
     offered = conversation.offered()
     if offered and dialect.tool_call_parser == NONE:
         raise RequestError("tools need a parser, and the server was started with --tool-call-parser none", "tools")
@@ -68,11 +75,11 @@ def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> T
 
 
 def _thinking(prompt: str, parser: str, after_tools: bool) -> Thinking:
-    """Whichever variable switches it, the prompt's end shows the outcome."""
+    """Tell whether the reply starts with reasoning, from the prompt's end, whichever template variable controls it."""
     ending = prompt.rstrip()
     if parser == NONE or ending.endswith(END_THINK):
         return Thinking.OFF
-    # R1 reasons unasked, except that it follows a tool's result with the answer itself.
+    # DeepSeek-R1 reasons even without a `<think>` in the prompt, except after a tool result.
     if ending.endswith(THINK) or (parser == "deepseek-r1" and not after_tools):
         return Thinking.BEGUN
     return Thinking.OPTIONAL

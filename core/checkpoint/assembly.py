@@ -1,6 +1,8 @@
-"""From tensors on disk to the weights that backends prepare: this rank's share, joined, stacked and still quantized.
+"""Assembles checkpoint tensors into the weights that backends prepare.
 
-Each tensor is read straight into its place, so loading holds little besides the result.
+The result is this rank's shard, with fused projections concatenated and experts stacked, and is still quantized. Each
+tensor is read directly into its final buffer, so loading needs little extra memory. A matrix's rows are its output
+features, and its columns are its input features.
 """
 
 import math
@@ -19,22 +21,25 @@ from core.errors import CheckpointError
 from core.plan import WeightsPlan
 from core.plan.description import Matrix, ModelDescription, Part
 
-# Quantizing makes three float32 copies of its input. Those of one strip are smaller than the finished matrix.
+# Quantize at load in strips of rows. Quantizing makes three float32 copies of its input, and the copies of one strip
+# are smaller than the finished matrix.
 _STRIPS = 16
-# An expert that is smaller is copied sooner than a thread is handed the interpreter.
-_THREADED_FROM_BYTES, _MOST_THREADS = 2**18, 8
+# Experts below this size are read on one thread: copying one is faster than handing over the GIL.
+_THREADED_FROM_BYTES, _MAX_THREADS = 2**18, 8
 _PLAIN, _BIAS = TensorSpec("weight"), TensorSpec("bias", block=(1, 0))
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Which of a cut matrix's `starts` are this rank's, and where its experts begin."""
+    """This rank's shard: its index into a sharded matrix's `starts`, and the first expert that it holds."""
 
     tp_rank: int
     first_expert: int = 0
 
 
 class Assembler:
+    """Loads this rank's tensors and weight matrices from a checkpoint, through `fill`."""
+
     def __init__(self, model: ModelDescription, weights: WeightsPlan, context: BuildContext, fill: Fill) -> None:
         self._model = model
         self._weights = weights
@@ -43,7 +48,7 @@ class Assembler:
         self._tensors: dict[str, Tensor] = {}
 
     def tensor(self, name: str, shard: Shard) -> Tensor:
-        """One of the description's plain tensors. It is read once, however many layers share it."""
+        """Load one of the model description's plain tensors. It is read once, however many layers share it."""
         if name not in self._tensors:
             described = self._model.tensors[name]
             self._tensors[name] = self._empty(described.shape, described.dtype)
@@ -52,6 +57,7 @@ class Assembler:
         return self._tensors[name]
 
     def matrix(self, site: str, matrix: Matrix, shard: Shard, bias: bool = False) -> Weights:
+        """Load this rank's shard of a site's weight matrix, quantizing it at load if the plan says so."""
         stored = self._weights.formats[self._weights.site_formats[site]]
         tensors: Mapping[str, Tensor]
         if (tied := f"{matrix.parts[0].name}.weight") in self._model.tensors:
@@ -62,14 +68,14 @@ class Assembler:
             tensors = {spec.suffix: self._read(matrix, shard, spec) for spec in stored.tensors}
         biases = self._read(matrix, shard, _BIAS)[:, 0] if bias else None
         if biases is not None and matrix.column_starts and shard.tp_rank:
-            biases.zero_()  # The ranks' results are added up, so only the first may carry it.
+            biases.zero_()  # Row-parallel outputs are summed over ranks, so only rank 0 keeps the bias.
         return Weights(tensors, biases, resolve_name(stored.dequantize))
 
     def _read(self, matrix: Matrix, shard: Shard, spec: TensorSpec) -> Tensor:
         whole = self._allocate(matrix, spec)
         destinations = whole.unbind() if matrix.experts else [whole]
 
-        @torch.inference_mode()  # Each thread has a mode of its own.
+        @torch.inference_mode()  # Inference mode is per thread.
         def read(expert: int, destination: Tensor) -> None:
             if spec.block[0]:
                 heights = [spec.shape(part.rows, matrix.columns)[0] for part in matrix.parts]
@@ -78,16 +84,20 @@ class Assembler:
             else:
                 self._copy_common(matrix, shard, expert, spec, destination)
 
-        # Random weights must be drawn in order.
+        # Dummy weights stay on one thread, so that their random values are drawn in order.
         if matrix.experts and destinations[0].nbytes >= _THREADED_FROM_BYTES and not self._weights.dummy:
-            with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+            with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
                 list(pool.map(read, count(), destinations))
         else:
             list(map(read, count(), destinations))
         return whole
 
     def _copy_common(self, matrix: Matrix, shard: Shard, expert: int, spec: TensorSpec, into: Tensor) -> None:
-        """A tensor that stands for all rows: each part has its own on disk, and the joined matrix only one."""
+        """Load a tensor that applies to all output features, such as a per-tensor scale.
+
+        The checkpoint has one for each part of a fused matrix, but the fused matrix has only one, so they must be
+        equal.
+        """
         first, *others = matrix.parts
         self._copy(matrix, first, shard, expert, spec, into)
         for part in () if self._weights.dummy else others:
@@ -111,7 +121,7 @@ class Assembler:
         return tensors
 
     def _plain_rows(self, matrix: Matrix, shard: Shard, expert: int, top: int, bottom: int) -> Tensor:
-        """Rows of the joined matrix, from a checkpoint that is not quantized."""
+        """Read rows `top` to `bottom` of the fused matrix from an unquantized checkpoint."""
         rows, start = self._empty((bottom - top, matrix.columns), None), 0
         for part in matrix.parts:
             first, last = max(top, start), min(bottom, start + part.rows)
@@ -123,7 +133,7 @@ class Assembler:
     def _copy(
         self, matrix: Matrix, part: Part, shard: Shard, expert: int, spec: TensorSpec, into: Tensor, skipped: int = 0
     ) -> None:
-        """As many rows of this rank's share of a part as fit `into`, after those `skipped`."""
+        """Fill `into` with rows of this rank's shard of one part, starting `skipped` rows into the shard."""
         expert += shard.first_expert
         row = skipped + (part.starts[shard.tp_rank] if part.starts else 0)
         column = matrix.column_starts[shard.tp_rank] if matrix.column_starts else 0
@@ -153,7 +163,7 @@ def _span(start: int, size: int) -> slice:
 
 
 def _strip_rows(matrix: Matrix, specs: Sequence[TensorSpec]) -> int:
-    """A height that cuts through the reach of no scale."""
+    """Return the number of rows to quantize at a time, such that no scale's block spans two strips."""
     block = math.lcm(*(spec.block[0] or matrix.rows for spec in specs))
     strips = 1 if any(spec.scalar for spec in specs) else math.ceil(_STRIPS / (matrix.experts or 1))
     return math.ceil(matrix.rows / strips / block) * block

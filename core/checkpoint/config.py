@@ -1,4 +1,4 @@
-"""Reading JSON configs, with errors that name the field at fault."""
+"""Reads JSON configs, with errors that name the invalid field."""
 
 import json
 from collections.abc import Mapping
@@ -10,11 +10,14 @@ import msgspec
 from core.errors import CheckpointError
 
 LARGEST = 1e30
-"""A bound on floats, because Python reads `Infinity` as JSON."""
+"""An upper bound on floats in a config, needed because Python's JSON parser accepts `Infinity`."""
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
-_MOST = {"num_hidden_layers": 1024, **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 2**14)}
-"""A plan walks over each of these, so a slip of the finger would hang it."""
+_MAXIMUMS = {
+    "num_hidden_layers": 1024,
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 2**14),
+}
+"""Upper bounds on layer and expert counts. Planning iterates over these, so a mistyped huge value would hang it."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,12 +39,13 @@ class Config:
     def __init__(self, values: Mapping[str, Any], where: str = "config.json: ") -> None:
         self.values = values
         self.asked: set[str] = set()
-        """The keys that the model has a use for, present or not."""
+        """The keys that have been looked up, present or not: those that the model uses."""
         self.sections: dict[str, Config] = {}
-        """The objects within it that were read key by key."""
+        """The nested objects that have been read through `section`, by key."""
         self._where = where
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Return a field converted to the type `kind`, or `default` if it is missing. Raises `CheckpointError`."""
         self.asked.add(key)
         value = self.values.get(key)
         if value is None:
@@ -50,8 +54,8 @@ class Config:
             converted = msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError as error:
             raise self.error(key, f"is {json.dumps(value)}: {error}") from error
-        if key in _MOST and converted > _MOST[key]:
-            raise self.error(key, f"is {converted}, and {_MOST[key]} is the most")
+        if key in _MAXIMUMS and converted > _MAXIMUMS[key]:
+            raise self.error(key, f"is {converted}, and {_MAXIMUMS[key]} is the most")
         return converted
 
     def require(self, key: str, kind: Any) -> Any:
@@ -66,7 +70,8 @@ class Config:
         return names[0]
 
     def section(self, key: str) -> "Config":
+        """Return a nested object as its own `Config`, which is empty if the key is missing."""
         return self.sections.setdefault(key, Config(self.get(key, dict[str, Any], {}), f"{self._where}{key}."))
 
-    def error(self, key: str, complaint: str) -> CheckpointError:
-        return CheckpointError(f"{self._where}{key} {complaint}")
+    def error(self, key: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self._where}{key} {problem}")

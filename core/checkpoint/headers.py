@@ -1,4 +1,4 @@
-"""Names, dtypes and shapes from safetensors headers, without reading a byte of weight data."""
+"""Reads tensor names, dtypes and shapes from checkpoint headers, without reading any weight data."""
 
 import os
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ _TORCH_NAMES = {
 }
 
 
-# DeepSeek has 92,000 tensors, which the garbage collector would walk again and again.
+# `gc=False`, because DeepSeek has 92,000 tensors, which the garbage collector would walk repeatedly.
 class TensorHeader(msgspec.Struct, frozen=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
@@ -44,6 +44,7 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 def weight_files(source: Source) -> tuple[str, ...]:
+    """Return the names of a model's safetensors files, or none if a local folder has no weights."""
     folder = Path(source.folder)
     if (folder / INDEX).exists():
         try:
@@ -51,7 +52,7 @@ def weight_files(source: Source) -> tuple[str, ...]:
         except msgspec.ValidationError as error:
             raise CheckpointError(f"{folder / INDEX} has no valid weight_map: {error}") from error
         files = tuple(sorted(set(weight_map.values())))
-        # Downloading only a model's JSON files brings the index and none of its shards.
+        # A download of only the JSON files has the index, but none of the weight files that it lists.
         return files if source.repo or any((folder / file).exists() for file in files) else ()
     if source.repo or (folder / "model.safetensors").exists():
         return ("model.safetensors",)
@@ -59,7 +60,7 @@ def weight_files(source: Source) -> tuple[str, ...]:
 
 
 def draft_files(source: Source) -> tuple[str, ...]:
-    """Many drafts are published only as `pytorch_model.bin`."""
+    """Return a draft model's weight files: safetensors, or else `pytorch_model.bin`, the only file that many have."""
     folder, files = Path(source.folder), weight_files(source)
     if not source.repo:
         return files or ((PICKLED,) if (folder / PICKLED).exists() else ())
@@ -76,6 +77,7 @@ def draft_files(source: Source) -> tuple[str, ...]:
 
 
 def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHeader]:
+    """Return the dtype and shape of every tensor in these files, by name. The files may still be on the hub."""
     if files == (PICKLED,):
         with _open(source, PICKLED) as (file, label):
             return {name: TensorHeader(*outline) for name, outline in read_outline(file, label).items()}
@@ -102,7 +104,7 @@ def _open(source: Source, name: str) -> Iterator[tuple[IO[bytes], str]]:
             yield remote, f"{name} of {source.repo}"
         return
     try:
-        with path.open("rb", buffering=0) as file:  # A buffer would read ahead into the weights.
+        with path.open("rb", buffering=0) as file:  # Buffering would read ahead into the weights.
             yield file, str(path)
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} is missing") from error

@@ -1,7 +1,8 @@
-"""The Hugging Face hub and its mirrors, through two requests only: a model's info, and one file by name.
+"""Access to the Hugging Face hub and its mirrors, using only two requests: a model's info, and one file by name.
 
-Some mirrors have no tree listing, which `snapshot_download` and `HfFileSystem` need, and report a different commit
-from one answer to the next. Import this module only for a hub id: the hub's client loads more slowly than a whole plan.
+Some mirrors have no tree listing, which `snapshot_download` and `HfFileSystem` need, and report a different commit from
+one response to the next. Import this module only for a hub id: importing the hub client takes longer than planning
+does.
 """
 
 import io
@@ -30,7 +31,10 @@ _RETRIED_STATUSES = (429, *range(500, 600))
 _PARALLEL_DOWNLOADS = 8
 _READ_AHEAD_BYTES = 2**17  # Most safetensors headers fit, and so take one request.
 _FILES_OF_COMMIT: dict[tuple[str, str], list[str]] = {}
-"""By repo and commit. A mirror that has since reported another commit may have no info for this one any more."""
+"""File names by (repo, commit).
+
+They are cached because a mirror that later reports another commit may no longer have this one's info.
+"""
 
 
 class _Sibling(msgspec.Struct):
@@ -43,9 +47,9 @@ class _ModelInfo(msgspec.Struct):
 
 
 def snapshot(repo: str, patterns: Sequence[str], revision: str | None, cache_dir: str | None) -> Source:
-    """Pin a revision to a commit, and download the files that match `patterns`, without progress bars.
+    """Resolve a revision to a commit, and download the files that match `patterns`, without progress bars.
 
-    If the hub cannot be asked, the answer is the snapshot that the cache holds for that revision.
+    If the hub is unreachable, return the cached snapshot of that revision.
     """
     revision = revision or "main"
     root = Path(cache_dir or constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model")).absolute()
@@ -84,7 +88,7 @@ def download(source: Source, files: Sequence[str]) -> None:
 
     def download_one(file: str) -> None:
         found = hf_hub_download(repo, file, revision=source.revision, cache_dir=source.cache_dir)
-        # The client files it under the commit that the answer names, which on a mirror may not be the one asked for.
+        # The client caches a file under the commit in the response, which on a mirror may not be the requested one.
         if not (wanted := Path(source.folder, file)).exists():
             with _replacing(wanted) as link:
                 shutil.copyfile(found, link, follow_symlinks=False)
@@ -108,7 +112,7 @@ class _RemoteFile(io.RawIOBase):
                 self._url = hf_hub_url(repo, file, revision=revision)
                 self._start, self._size = self._read_range(0, _READ_AHEAD_BYTES)
         except CheckpointError as error:
-            # Only the status tells: a mirror's 404 lacks the header that makes the client raise `EntryNotFoundError`.
+            # Check the status: a mirror's 404 lacks the header that makes the client raise `EntryNotFoundError`.
             if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
                 raise FileNotFoundError(file) from cause
             raise
@@ -137,7 +141,7 @@ class _RemoteFile(io.RawIOBase):
         return len(content)
 
     def _read_range(self, start: int, stop: int) -> tuple[bytes, int]:
-        """Return those bytes, and the size of the whole file."""
+        """Return the bytes from `start` to `stop`, and the size of the whole file."""
         response = _get(self._url, {"Range": f"bytes={start}-{stop - 1}"})
         if response.status_code == 206:
             return response.content, int(response.headers["Content-Range"].rpartition("/")[2])
@@ -146,7 +150,7 @@ class _RemoteFile(io.RawIOBase):
 
 def _model_info(repo: str, revision: str) -> _ModelInfo:
     url = f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}"
-    # A host with no network should turn to its cache at once, so only answers are retried here.
+    # Retry HTTP errors but not connection errors, so that an offline host falls back to its cache at once.
     return msgspec.json.decode(_get(url, {}, retry_on_exceptions=()).content, type=_ModelInfo)
 
 
@@ -166,7 +170,7 @@ def _get(url: str, headers: dict[str, str], **retrying: Any) -> Any:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name that then becomes `path`, so that other ranks never see half of a file."""
+    """Yield a temporary path, then rename it to `path`, so that other ranks never see a partly written file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}")
     yield temporary
@@ -186,7 +190,7 @@ def _without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
-    """Turn whatever the hub's client raises, from HTTP, the network or the disk, into one line."""
+    """Convert any HTTP, network or disk error from the hub client into a one-line `CheckpointError`."""
     try:
         yield
     except errors.GatedRepoError as error:

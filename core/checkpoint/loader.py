@@ -1,4 +1,4 @@
-"""The one place that reads weight data."""
+"""Copies tensors from checkpoint files, or fills them with dummy values. No other module reads weight data."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -18,20 +18,25 @@ from core.utils.progress import progress
 
 Index = tuple[int | slice, ...]
 
-# torch's threads spin until the last is done. On busy cores, that makes many small copies twenty times slower.
+# Only tensors of at least this size are staged through pinned memory. torch's threads spin until the last one finishes,
+# which makes many small copies twenty times slower on busy cores.
 _STAGED_FROM_BYTES = 2**24
 
 
 class Fill(Protocol):
-    def __call__(self, names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
-        """Copy the tensor that has one of the names, or a part of it, converting its dtype and repeating a scalar.
+    """A function that fills a destination tensor from the checkpoint."""
 
-        `index` and the axes of `destination` are in the file's order. Several threads may call it at once.
+    def __call__(self, names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
+        """Copy the checkpoint tensor that has one of `names`, or its slice `index`, into `destination`.
+
+        The dtype is converted, and a scalar is broadcast. `index` and the axes of `destination` are in the file's
+        order. Several threads may call this at once.
         """
 
 
 @contextmanager
 def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
+    """Download and open the weight files, and yield a `Fill` that reads from them and shows progress."""
     with ExitStack() as stack:
         if weights.dummy:
             fill: Fill = _fill_at_random
@@ -49,7 +54,7 @@ def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
 
 
 class _Pickled:
-    """A `torch.save` file, read as a safetensors one is."""
+    """Gives a `torch.save` file the interface of an open safetensors file."""
 
     def __init__(self, path: Path) -> None:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -70,10 +75,11 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
         name = next(name for name in names if name in holders)
         source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
         if index and source.dim() != destination.dim() + sum(isinstance(each, int) for each in index):
-            # Exporters disagree on which axes of size one a scale has.
+            # Exporters differ in which size-one axes a scale tensor has.
             source = source.reshape(len(source), -1) if destination.dim() > 1 else source.flatten()
         source = source[index]
-        if not destination.is_contiguous():  # A transposition, which a GPU does far sooner than the host.
+        # The copy transposes, which is much faster on the GPU than on the host.
+        if not destination.is_contiguous():
             source = source.to(destination.device)
         source = source.reshape(destination.shape if source.numel() > 1 else ())
         if destination.is_cuda and not source.is_cuda and source.nbytes >= _STAGED_FROM_BYTES:
@@ -85,23 +91,26 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
 
 
 def copy_in_stages(source: Tensor, destination: Tensor, stage_bytes: int = 2**26) -> None:
-    """All of torch's threads read the file into pinned memory, while the GPU takes the stage before.
+    """Copy a large tensor to the GPU in stages, through pinned memory.
 
-    Left to itself, the driver reads pageable memory on one thread.
+    All of torch's threads read one stage from the file while the GPU receives the previous one. In a direct copy, the
+    driver would read pageable memory on a single thread.
     """
     rows = max(stage_bytes * len(source) // source.nbytes, 1)
     device = destination.device
-    # A new thread's current device is GPU 0, where pinning memory or waiting would create a context.
+    # A new thread's current device is GPU 0, where pinning memory or synchronizing would create a CUDA context.
     with torch.cuda.device(device) if destination.is_cuda else nullcontext():
         for read, written in zip(source.split(rows), destination.split(rows), strict=True):
             stage = torch.empty(read.shape, dtype=read.dtype, pin_memory=destination.is_cuda).copy_(read)
-            torch.get_device_module(device).synchronize(device)  # Or pinned stages would pile up behind a slow bus.
+            # Wait for the previous stage, or pinned buffers would pile up behind a slow bus.
+            torch.get_device_module(device).synchronize(device)
             written.copy_(stage, non_blocking=True)
 
 
 def _fill_at_random(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
     if destination.is_floating_point():
-        # e4m3 cannot be drawn in place, and a float32 copy of the whole could outweigh a layer.
+        # Fill in chunks: e4m3 has no in-place random fill, and a float32 copy of the whole tensor could exceed a
+        # layer's size.
         for piece in torch.atleast_1d(destination).chunk(8):
             piece.copy_(torch.empty_like(piece, dtype=torch.float32).uniform_(-0.03, 0.03))
     elif destination.dtype == torch.int64:

@@ -1,4 +1,4 @@
-"""Everything that planning learns from a checkpoint."""
+"""Reads everything that planning needs from a checkpoint: its configs and tensor headers, but no weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,18 +18,24 @@ _SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, *_FLAT_EXPOR
 
 @dataclass(frozen=True, slots=True)
 class Metadata:
+    """A checkpoint's location, config, quantization config and tensor headers."""
+
     source: Source
     config: Mapping[str, Any]
     exported_quantization: Mapping[str, Any]
-    """From a file beside the config, which is all that some quantized checkpoints say about it."""
+    """The quantization config from a separate file, such as `hf_quant_config.json`.
+
+    Some quantized checkpoints have none in `config.json`.
+    """
     files: tuple[str, ...]
     headers: Mapping[str, TensorHeader]
-    """Empty if there are no weight files, or they were not asked for."""
+    """Each tensor's dtype and shape, by name. Empty if there are no weight files, or they were not requested."""
 
 
 def read_metadata(
     model: str, *, revision: str | None, cache_dir: str | None, weights: bool, is_draft: bool = False
 ) -> Metadata:
+    """Read the metadata of a model folder or hub id. Tensor headers are read only if `weights` is set."""
     source = locate(model, _SMALL_FILES, revision, cache_dir)
     folder = Path(source.folder)
     if not (folder / "config.json").exists():

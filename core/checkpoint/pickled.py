@@ -1,4 +1,4 @@
-"""The names, dtypes and shapes in a `torch.save` file, without torch and without running what it says."""
+"""Reads tensor names, dtypes and shapes from a `torch.save` file, without torch and without running pickled code."""
 
 import pickle
 import zipfile
@@ -20,7 +20,7 @@ _STORAGE_DTYPES = {
 
 
 class _Outline(pickle.Unpickler):
-    """Every name that a plain state dict uses has a harmless stand-in, and any other is refused."""
+    """An unpickler that replaces the globals of a plain state dict with harmless stand-ins, and rejects all others."""
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -39,6 +39,7 @@ class _Outline(pickle.Unpickler):
 
 
 def read_outline(file: IO[bytes], label: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Return each tensor's (dtype, shape), by name. `label` names the file in error messages."""
     try:
         with zipfile.ZipFile(file) as archive:
             (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -1,6 +1,6 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub.
+"""Finds a model's files, in a folder or on the Hugging Face hub.
 
-`core.checkpoint.hub` is imported only for a hub id, because the hub's client takes longer to load than a whole plan.
+`core.checkpoint.hub` is imported only for a hub id, because importing the hub client takes longer than planning does.
 """
 
 import re
@@ -20,7 +20,7 @@ _FETCHING = threading.Lock()
 
 
 def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str | None) -> Source:
-    """Resolve a folder or hub id. From the hub, download those of `files` (patterns) that it has."""
+    """Resolve a folder or hub id to a `Source`. For a hub id, download the files that match the patterns in `files`."""
     path = typed_path(name)
     if path.is_dir():
         return Source(str(path.resolve()))
@@ -34,7 +34,7 @@ def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str
 
 
 def fetch(source: Source, files: Sequence[str]) -> None:
-    """Download, with progress bars, whichever of the files are not here yet."""
+    """Download any of these files that are not yet on disk, with progress bars."""
     with _FETCHING:
         if source.repo and (missing := _missing(source, files)):
             from core.checkpoint.hub import download
@@ -45,14 +45,18 @@ def fetch(source: Source, files: Sequence[str]) -> None:
 
 
 def fetch_ahead(source: Source, files: Sequence[str]) -> None:
-    """Begin what a later `fetch` waits for. A download cannot be stopped, and holds up an orderly exit."""
+    """Start downloading files in the background; a later `fetch` waits for them.
+
+    A download cannot be cancelled, and delays a normal exit of the process.
+    """
 
     def attempt() -> None:
-        with suppress(CheckpointError):  # `fetch` tries again, and reports it.
+        with suppress(CheckpointError):  # The later `fetch` retries, and reports the error.
             fetch(source, files)
 
     if source.repo and _missing(source, files):
-        import_module("core.checkpoint.hub")  # Two threads that import it at once could each get half.
+        # Import it here: two threads that import it at once could each see a partly initialized module.
+        import_module("core.checkpoint.hub")
         threading.Thread(target=attempt, daemon=True).start()
 
 
@@ -61,10 +65,11 @@ def _missing(source: Source, files: Sequence[str]) -> list[str]:
 
 
 def _remove_stale_parts(source: Source, files: Sequence[str], before: float) -> None:
-    """A process that is killed leaves the file that it was writing, and the hub's client never looks at that again."""
+    """Delete the partial downloads that a killed process left behind, which the hub client never reuses or removes."""
     for file in files:
         whole = Path(source.folder, file).resolve()
         for part in whole.parent.glob(f"{whole.name}.*.incomplete"):
             with suppress(OSError):
-                if part.stat().st_mtime < before:  # Where locks do not work, another node may be writing a newer one.
+                # Keep newer ones: where file locks do not work, another node may be writing one.
+                if part.stat().st_mtime < before:
                     part.unlink()

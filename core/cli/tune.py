@@ -74,7 +74,7 @@ def _lines(finding: Finding) -> Iterator[str]:
     yield f"\n{finding.backend} {finding.shape}: {tried}"
     for each in finding.wins:
         knobs = " ".join(f"{name}={value}" for name, value in each.choice.knobs.items())
-        yield f"  {counted(each.choice.tokens, 'token'):>12}  {each.gain:.2f} x  {knobs}".rstrip()
+        yield f"  {counted(each.choice.tokens, 'token'):>12}  {each.speedup:.2f} x  {knobs}".rstrip()
     if not finding.wins:
         yield "  its own choices stand"
     if finding.faults:

@@ -1,1 +1,1 @@
-"""Structured output, with llguidance. It is imported only once a request has a grammar."""
+"""Structured output (constrained decoding) with llguidance, which is imported only once a request has a grammar."""

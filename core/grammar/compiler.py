@@ -1,4 +1,4 @@
-"""From what a request asks for to a grammar that is known to compile."""
+"""Compiles a request's JSON schema, regex, EBNF or tools to a grammar that llguidance is known to accept."""
 
 import json
 import signal
@@ -15,45 +15,50 @@ from core.errors import RequestError
 from core.grammar.lark import ANSWER
 from core.messages.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 
-_PATIENCE_S = 30
-_REMEMBERED = 64
-_MOST_IDLE = 4
+_TIMEOUT_S = 30
+_CACHE_SIZE = 64
+_MAX_IDLE = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
+    """An uncompiled description of what a request's output must match."""
+
     answer: tuple[str, str] | None
-    """`json_schema`, `regex` or `ebnf`, and its text."""
+    """The constraint on the answer, if any: its kind (`json_schema`, `regex` or `ebnf`) and its source text."""
     frame: str = f"start: {ANSWER}"
-    """The whole reply, in Lark: it may have reasoning before the answer, or tool calls in its place."""
+    """The Lark grammar of the whole reply, which may allow reasoning before the answer, or tool calls instead of it."""
     functions: tuple[tuple[str, str], ...] = ()
-    """The names and schemas of those in the frame, so that an error can say which is at fault."""
+    """The (name, schema) of each function in `frame`, so that an error can name the one at fault."""
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Constraint | None":
-        """For a text that is nothing but the answer."""
+        """Return the constraint that `params` puts on a plain completion (no reasoning or tool calls), or None."""
         return cls(params.grammar) if params.grammar else None
 
     @property
     def param(self) -> str:
+        """The request field that an error about this constraint names."""
         return self.answer[0] if self.answer else "tools"
 
 
 class Compiler:
-    """Tries each grammar in a process apart: llguidance recurses as deep as a schema's references go, and a long
-    enough chain of them overflows its stack. Safe to use from several threads, each of which takes a process.
+    """Compiles and validates grammars in subprocesses, and caches the results.
+
+    A subprocess is needed because llguidance recurses through a schema's references, and a long enough chain overflows
+    its stack. This class is safe to use from several threads, each of which gets its own subprocess.
     """
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
         self._busy: set[subprocess.Popen[str]] = set()
         self._closed = False
-        self.compile = lru_cache(_REMEMBERED)(self._compile)
-        """Returns llguidance's JSON form, or raises `RequestError`."""
+        self.compile = lru_cache(_CACHE_SIZE)(self._compile)
+        """Compile a `Constraint` to a grammar in llguidance's JSON form, or raise `RequestError`."""
         weakref.finalize(self, _end_all, self._idle)
 
     def close(self) -> None:
-        """Trials fail from now on, running ones too: Python does not exit while a thread waits for one."""
+        """Make running and future compilations fail, because Python does not exit while a thread waits for one."""
         self._closed = True
         for process in self._busy.copy():
             process.kill()
@@ -70,7 +75,7 @@ class Compiler:
         raise RequestError(f"{constraint.param} cannot be enforced: {problem}", constraint.param)
 
     def _try(self, constraint: Constraint, param: str) -> tuple[str, str | None]:
-        """The grammar, and what llguidance has against it."""
+        """Compile a constraint in a subprocess. Return the grammar, and llguidance's error message or None."""
         process = self._take()
         assert process.stdin is not None and process.stdout is not None
         self._busy.add(process)
@@ -85,20 +90,21 @@ class Compiler:
             if process.returncode > 0:
                 raise RequestError("structured output cannot start; the server's log has the cause", status=500)
             slow = process.returncode == -signal.SIGALRM
-            cause = f"it takes over {_PATIENCE_S} s to compile" if slow else "it is nested too deeply, or too large"
+            cause = f"it takes over {_TIMEOUT_S} s to compile" if slow else "it is nested too deeply, or too large"
             raise RequestError(f"{param} cannot be enforced: {cause}", param)
-        if len(self._idle) < _MOST_IDLE:
+        if len(self._idle) < _MAX_IDLE:
             self._idle.append(process)
         else:
             process.communicate()
         return msgspec.json.decode(line, type=tuple[str, str | None])
 
     def _take(self) -> "subprocess.Popen[str]":
+        """Return an idle subprocess that is still alive, or start a new one."""
         with suppress(IndexError):
             while (process := self._idle.pop()).poll() is not None:
                 process.communicate()
             return process
-        command = [sys.executable, "-P", "-m", "core.grammar.trial", str(_PATIENCE_S)]
+        command = [sys.executable, "-P", "-m", "core.grammar.trial", str(_TIMEOUT_S)]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 

@@ -1,4 +1,4 @@
-"""Which tokens each request may take next."""
+"""Computes the token bitmasks that say which tokens each request's grammar allows next."""
 
 import time
 from collections.abc import Sequence
@@ -21,13 +21,15 @@ _BACKGROUND_THREADS = 32
 
 
 class Masks:
+    """Holds an llguidance matcher for each request that has a grammar, and computes their token bitmasks."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = make_tokenizer(vocabulary.tokens, vocabulary.special, vocabulary.ends)
         self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "grammar")
         self._executor = LLExecutor(_MASK_THREADS)
         self._matchers: dict[int, LLMatcher] = {}
         self._prepared: dict[int, Future[tuple[bytes, float]]] = {}
-        """Both by request id."""
+        """Masks being computed in the background. Like `_matchers`, this is keyed by request id."""
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._matchers
@@ -36,6 +38,7 @@ class Masks:
         return len(self._matchers)
 
     def compile(self, grammar: str) -> Future[LLMatcher]:
+        """Build a grammar's initial matcher in a background thread. Pass the result to `start`."""
         return self._background.submit(first_matcher, self._tokenizer, grammar)
 
     def start(self, request_id: int, compiled: LLMatcher) -> None:
@@ -46,26 +49,30 @@ class Masks:
         self._prepared.pop(request_id, None)
 
     def advance(self, request_id: int, tokens: list[int]) -> str | None:
-        """Returns what went wrong, if the grammar has proved too complex."""
+        """Feed accepted tokens to a request's matcher. Return an error message if the grammar proved too complex."""
         matcher = self._matchers[request_id]
         for token in tokens:
-            # A grammar that is complete allows only an end token, and has no use for it.
+            # A completed grammar allows only an EOS token, which the matcher does not need to consume.
             if not matcher.is_stopped():
                 matcher.consume_token(token)
         return problem_of(matcher)
 
     def prepare(self, request_id: int) -> Future[tuple[bytes, float]]:
-        """Have another thread make its next mask. The result also says how many CPU seconds that took."""
+        """Start computing a request's next mask in a background thread.
+
+        The future holds the mask and its CPU seconds.
+        """
         future = self._prepared[request_id] = self._background.submit(_timed_mask, self._matchers[request_id])
         return future
 
     def has_prepared(self, request_id: int) -> bool:
         return request_id in self._prepared
 
-    def along(self, request_ids: Sequence[int], paths: Sequence[list[int]]) -> NDArray[np.uint8]:
-        """`[requests, longest path + 1, bytes]`, a bit for each token: the masks before and after each token of a path.
+    def bitmasks(self, request_ids: Sequence[int], paths: Sequence[list[int]]) -> NDArray[np.uint8]:
+        """Return each request's token bitmasks, before and after each draft token in its path.
 
-        Past a token that the grammar forbids, they mean nothing. A request whose mask was prepared has an empty path.
+        The shape is `[requests, longest path + 1, bytes]`, with one bit per token. Masks after a token that the grammar
+        forbids are meaningless. A request whose mask came from `prepare` must have an empty path.
         """
         depth = max(map(len, paths)) + 1
         words = allocate_token_bitmask(len(paths) * depth, self._tokenizer.vocab_size)

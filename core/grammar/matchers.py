@@ -1,4 +1,4 @@
-"""Making llguidance's matchers. Their limits count work, not time, so every rank meets them alike."""
+"""Creates llguidance's matchers. Their limits count work, not time, so that every rank hits them at the same point."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _LONGEST_PROBLEM = 400
 
 @dataclass(frozen=True, slots=True)
 class _Pieces:
-    """What `TokenizerWrapper` reads."""
+    """A vocabulary, with the attributes that llguidance's `TokenizerWrapper` reads from a tokenizer."""
 
     tokens: Sequence[bytes]
     special_token_ids: Sequence[int]
@@ -18,7 +18,7 @@ class _Pieces:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return []  # Only a grammar that forces tokens would encode anything.
+        return []  # Only a grammar that forces tokens would need to encode text.
 
 
 def make_tokenizer(tokens: Sequence[bytes], special: Sequence[int], ends: Sequence[int]) -> LLTokenizer:
@@ -26,13 +26,14 @@ def make_tokenizer(tokens: Sequence[bytes], special: Sequence[int], ends: Sequen
 
 
 def first_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """At the start of the text, for copying. It lets other threads run."""
+    """Build a matcher in a grammar's initial state, to be copied for each request. This releases the GIL."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # The first mask is the slowest, since it builds much of the lexer.
     return matcher
 
 
 def problem_of(matcher: LLMatcher) -> str | None:
+    """Return a matcher's error as one short line, or None if it has no error."""
     if not matcher.is_error():
         return None
     problem = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]

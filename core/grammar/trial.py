@@ -1,4 +1,7 @@
-"""The process behind `Compiler`: `python -m core.grammar.trial SECONDS`, with a line of JSON for each grammar."""
+"""The subprocess in which `Compiler` tries grammars: `python -m core.grammar.trial SECONDS`.
+
+It reads one line of JSON for each grammar, and replies with one. `SECONDS` is the time limit for each.
+"""
 
 import json
 import resource
@@ -13,9 +16,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from core.grammar.lark import with_options
 from core.grammar.matchers import first_matcher, make_tokenizer, problem_of
 
-# Less than any thread of the engine has, so that whatever survives here is safe there.
+# A smaller stack than any engine thread has, so that a grammar that compiles here cannot overflow there.
 _STACK_BYTES = 2**20
-# Forcing would need the real tokenizer, to find the canonical tokens for a stretch of text.
+# Disable token forcing, which would need the real tokenizer to find the canonical tokens of a text.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
@@ -40,15 +43,16 @@ def _serve(seconds: float) -> None:
             problem = problem_of(first_matcher(tokenizer, grammar))
         except RecursionError:
             grammar, problem = "", "it is nested too deeply"
-        except Exception as error:  # The converter of EBNF raises this very class.
+        except Exception as error:  # The EBNF converter raises plain `Exception`.
             grammar, problem = "", str(error)
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps([grammar, problem]), flush=True)
 
 
 def main() -> None:
-    for to_the_group in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
-        signal.signal(to_the_group, signal.SIG_IGN)  # It ends when its input closes.
+    for signal_number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+        # Ignore the process group's signals: this process exits when its stdin closes.
+        signal.signal(signal_number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)

@@ -1,1 +1,1 @@
-"""Images and audio: from a request's inline data to the embeddings that stand in a prompt."""
+"""Multimodal input: turns a request's inline images and audio into embeddings for the prompt's placeholder tokens."""

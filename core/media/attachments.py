@@ -1,4 +1,4 @@
-"""A request's images and audio on their way in. Nothing here opens a URL or a path."""
+"""Validates and preprocesses a request's images and audio. Only inline data is read: no URL or path is opened."""
 
 import binascii
 import hashlib
@@ -14,20 +14,24 @@ from core.messages import Media
 from core.plan import Plan
 from core.plan.description import Modality, Tower
 
-MOST_ATTACHMENTS = 64
-MOST_BYTES = 20 * 2**20
+MAX_ATTACHMENTS = 64
+MAX_BYTES = 20 * 2**20
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 _PLAIN_ALPHABET = str.maketrans("-_", "+/", "= \t\r\n")
 
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
+    """One image or audio clip in a chat request, not yet decoded."""
+
     kind: Modality
     source: str
-    """A `data:` URL, or base64 alone."""
+    """The file's content, as a `data:` URL or bare base64."""
 
 
 class MediaReader:
+    """Preprocesses attachments for a model's vision and audio encoders, and expands their placeholder tokens."""
+
     def __init__(self, plan: Plan) -> None:
         self._towers = {tower.kind: tower for tower in plan.towers}
         self._possible = {tower.kind for tower in plan.model.towers}
@@ -35,12 +39,12 @@ class MediaReader:
         self._prepare = {kind: resolve_name(f"core.media.{kind}:prepare") for kind in self._towers}
 
     def check(self, attachments: Sequence[Attachment]) -> None:
-        """All that can be told without reading them."""
+        """Check the attachments' modalities, number and total tokens, without decoding them."""
         for kind in sorted({each.kind for each in attachments} - self._towers.keys()):
             hint = "; that takes --enable-multimodal and the extra `media`" if kind in self._possible else ""
             raise RequestError(f"this model was loaded without {kind} input{hint}", "messages")
-        if len(attachments) > MOST_ATTACHMENTS:
-            raise RequestError(f"there are {len(attachments)} attachments; the limit is {MOST_ATTACHMENTS}", "messages")
+        if len(attachments) > MAX_ATTACHMENTS:
+            raise RequestError(f"there are {len(attachments)} attachments; the limit is {MAX_ATTACHMENTS}", "messages")
         if (tokens := sum(self._towers[each.kind].tokens for each in attachments)) > self._context_length:
             message = f"the attachments take {tokens} tokens, but the context holds {self._context_length}"
             raise RequestError(message, "messages")
@@ -52,14 +56,17 @@ class MediaReader:
         tokenize: Callable[[str], list[int]],
         text_of: Callable[[int], str],
     ) -> tuple[list[int], tuple[Media, ...]]:
-        """`prompt` has a placeholder for each attachment, as the model's chat template writes it. This takes time."""
+        """Tokenize a prompt and preprocess its attachments, which can be slow. Return the tokens and the media.
+
+        `prompt` must have one placeholder for each attachment, as the model's chat template writes it.
+        """
         self.check(attachments)
         counts = Counter(each.kind for each in attachments)
         for kind in counts:
             tower = self._towers[kind]
             opening, placeholder, closing = map(text_of, (tower.opening_token, tower.token, tower.closing_token))
             prompt = prompt.replace(placeholder, f"\n\n{opening}{placeholder}{closing}\n\n")
-        tokens, starts = self._widen(tokenize(prompt), counts)
+        tokens, starts = self._expand_placeholders(tokenize(prompt), counts)
         media = []
         for number, each in enumerate(attachments, 1):
             try:
@@ -70,8 +77,13 @@ class MediaReader:
             media.append(Media(each.kind, start, start + length, data, hashlib.sha256(data).digest()))
         return tokens, tuple(media)
 
-    def _widen(self, tokens: list[int], counts: Counter[Modality]) -> tuple[list[int], dict[Modality, list[int]]]:
-        """Repeat each placeholder for as many positions as its tower fills, and say where each run starts."""
+    def _expand_placeholders(
+        self, tokens: list[int], counts: Counter[Modality]
+    ) -> tuple[list[int], dict[Modality, list[int]]]:
+        """Repeat each placeholder once for each embedding that its encoder produces.
+
+        Also return where each run starts.
+        """
         towers: dict[int, Tower] = {self._towers[kind].token: self._towers[kind] for kind in counts}
         for token, tower in towers.items():
             if (found := tokens.count(token)) != counts[tower.kind]:
@@ -80,23 +92,23 @@ class MediaReader:
                     "a message spells one out, or the chat template leaves one out",
                     "messages",
                 )
-        widened: list[int] = []
+        expanded: list[int] = []
         starts: dict[Modality, list[int]] = {kind: [] for kind in counts}
         for token in tokens:
             if token in towers:
-                starts[towers[token].kind].append(len(widened))
-            widened += [token] * (towers[token].tokens if token in towers else 1)
-        return widened, starts
+                starts[towers[token].kind].append(len(expanded))
+            expanded += [token] * (towers[token].tokens if token in towers else 1)
+        return expanded, starts
 
 
 def _decode(source: str) -> bytes:
-    """Takes base64 as it is found: wrapped, unpadded, percent-encoded or in the URL alphabet."""
-    too_large = RequestError(f"it is over the limit of {MOST_BYTES // 2**20} MiB")
-    if len(source) > 2 * MOST_BYTES:
+    """Decode base64 leniently: it may be line-wrapped, unpadded, percent-encoded or in the URL-safe alphabet."""
+    too_large = RequestError(f"it is over the limit of {MAX_BYTES // 2**20} MiB")
+    if len(source) > 2 * MAX_BYTES:
         raise too_large
     header = _DATA_URL.match(source)
     digits = unquote(source[header.end() if header else 0 :]).translate(_PLAIN_ALPHABET)
-    if len(digits) * 3 // 4 > MOST_BYTES:
+    if len(digits) * 3 // 4 > MAX_BYTES:
         raise too_large
     try:
         return binascii.a2b_base64(digits + "=" * (-len(digits) % 4), strict_mode=True)

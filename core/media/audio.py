@@ -1,4 +1,4 @@
-"""From an audio file's bytes to the spectrogram that Gemma 3n's tower takes."""
+"""Converts an audio file to the log-mel spectrogram that Gemma 3n's audio encoder takes."""
 
 import re
 from io import BytesIO
@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 from transformers import Gemma3nAudioFeatureExtractor
 
 from core.errors import RequestError
-from core.media.formats import MEL_BINS, MOST_SECONDS, SAMPLE_RATE
+from core.media.formats import MAX_SECONDS, MEL_BINS, SAMPLE_RATE
 
-# libsndfile knows many more, and looks on disk for a companion of a file that it does not know.
+# The accepted formats. libsndfile supports many more, and looks on disk for a companion file if it does not recognize
+# one.
 _SIGNATURES = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe0-\xff]", re.DOTALL)
-_MOST_CHANNELS, _HIGHEST_RATE = 8, 192_000
+_MAX_CHANNELS, _HIGHEST_RATE = 8, 192_000
 _EXTRACTOR = Gemma3nAudioFeatureExtractor(feature_size=MEL_BINS, sampling_rate=SAMPLE_RATE)
 
 
 def prepare(data: bytes) -> bytes:
+    """Decode and resample an audio file, and return the bytes of its spectrogram. Raises `RequestError`."""
     samples, rate = _read(data)
     if (count := round(len(samples) * SAMPLE_RATE / rate)) <= _EXTRACTOR.frame_length:
         raise RequestError(f"it must last more than {_EXTRACTOR.frame_length / SAMPLE_RATE} seconds")
@@ -31,18 +33,18 @@ def prepare(data: bytes) -> bytes:
 
 
 def _read(data: bytes) -> tuple[NDArray[np.floating], int]:
-    """Mixed down to one channel."""
+    """Decode an audio file, and return its samples, mixed down to mono, and its sample rate."""
     if not _SIGNATURES.match(data):
         raise RequestError("it is none of WAV, MP3, FLAC, OGG")
     try:
         with soundfile.SoundFile(BytesIO(data)) as file:
-            if file.channels > _MOST_CHANNELS or file.samplerate > _HIGHEST_RATE:
-                limits = f"{_MOST_CHANNELS} and {_HIGHEST_RATE}"
+            if file.channels > _MAX_CHANNELS or file.samplerate > _HIGHEST_RATE:
+                limits = f"{_MAX_CHANNELS} and {_HIGHEST_RATE}"
                 raise RequestError(f"it has {file.channels} channels at {file.samplerate} Hz; the limits are {limits}")
-            # One frame past the limit tells, even of a stream whose header gives no length.
-            most = MOST_SECONDS * file.samplerate
+            # Read one frame past the limit, which detects excess length even if the header gives no length.
+            most = MAX_SECONDS * file.samplerate
             if len(frames := file.read(most + 1, dtype="float32", always_2d=True)) > most:
-                raise RequestError(f"it lasts longer than the limit of {MOST_SECONDS} seconds")
+                raise RequestError(f"it lasts longer than the limit of {MAX_SECONDS} seconds")
             return frames.mean(axis=1), file.samplerate
     except soundfile.LibsndfileError as error:
         raise RequestError(f"it cannot be decoded: {error.error_string}") from error

@@ -1,4 +1,4 @@
-"""Gemma 3n's towers, as transformers implements them. Every rank holds them whole."""
+"""Gemma 3n's vision and audio encoders (towers), run through transformers. They are replicated on every rank."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -10,21 +10,24 @@ from torch import Tensor
 from core.api import BuildContext
 from core.checkpoint.loader import Fill
 from core.errors import CheckpointError, CoreError
-from core.media.formats import FRAMES_PER_SECOND, IMAGE_SIDE, MEL_BINS, MOST_SECONDS
+from core.media.formats import FRAMES_PER_SECOND, IMAGE_SIDE, MAX_SECONDS, MEL_BINS
 from core.models.gemma.nano import TowerEmbedding
 from core.plan.description import Modality, ModelDescription, Tower
 
 
 class Encoder(ABC):
-    """It is made without weights, so that a library which does not work is found before any are loaded."""
+    """The base class of the vision and audio encoders.
+
+    An encoder is built without weights, so that a broken library is detected before any weights load.
+    """
 
     section: str
-    """Of the config."""
+    """The section of the model's config that describes this encoder."""
     largest_input: int
-    """In bytes."""
+    """The maximum size of one input, in bytes."""
 
     def __init__(self, tower: Tower, model: ModelDescription, context: BuildContext) -> None:
-        import transformers  # It takes seconds, and an engine has no other use for it.
+        import transformers  # Imported late: it takes seconds, and the engine needs it for nothing else.
         from transformers.initialization import no_init_weights
 
         self.tower = tower
@@ -47,10 +50,12 @@ class Encoder(ABC):
 
     @abstractmethod
     def __call__(self, data: Tensor, embedding: TowerEmbedding) -> Tensor:
-        """From the bytes of `Media.data`, on the device, to `[tower.tokens, hidden]`."""
+        """Encode the bytes of one `Media.data`, on the device, into embeddings of shape `[tower.tokens, hidden]`."""
 
 
 class ImageEncoder(Encoder):
+    """Gemma 3n's vision encoder."""
+
     section, largest_input = "vision_config", IMAGE_SIDE**2 * 3
 
     def __call__(self, data: Tensor, embedding: TowerEmbedding) -> Tensor:
@@ -61,14 +66,16 @@ class ImageEncoder(Encoder):
 
 
 class AudioEncoder(Encoder):
-    section, largest_input = "audio_config", MOST_SECONDS * FRAMES_PER_SECOND * MEL_BINS * 4
+    """Gemma 3n's audio encoder."""
+
+    section, largest_input = "audio_config", MAX_SECONDS * FRAMES_PER_SECOND * MEL_BINS * 4
 
     def __call__(self, data: Tensor, embedding: TowerEmbedding) -> Tensor:
         frames = data.view(torch.float32).view(1, -1, MEL_BINS).to(self._context.dtype)
         is_padding = frames.new_zeros(frames.shape[:2], dtype=torch.bool)
-        heard = embedding.of_features(self._module(frames, is_padding).last_hidden_state[0, : self.tower.tokens])
-        # The vocabulary's last token stands for silence.
-        return torch.cat([heard, embedding.of_tokens[-1].expand(self.tower.tokens - len(heard), -1)])
+        encoded = embedding.of_features(self._module(frames, is_padding).last_hidden_state[0, : self.tower.tokens])
+        # Pad with the embedding of the audio vocabulary's last token, which stands for silence.
+        return torch.cat([encoded, embedding.of_tokens[-1].expand(self.tower.tokens - len(encoded), -1)])
 
 
 ENCODERS: dict[Modality, type[Encoder]] = {"image": ImageEncoder, "audio": AudioEncoder}

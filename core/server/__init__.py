@@ -1,1 +1,4 @@
-"""The HTTP process: routes, and the link to the engine process."""
+"""The HTTP server process.
+
+`launch` starts and stops it, `protocols` holds the routes, and `client` talks to the engine processes.
+"""

@@ -1,4 +1,4 @@
-"""Listening sockets, and the network interfaces that ranks should talk over."""
+"""Opens listening sockets, and finds the network interface that ranks should communicate over."""
 
 import fcntl
 import socket
@@ -12,7 +12,7 @@ _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 
 
 def listen(host: str, port: int, flags: str) -> socket.socket:
-    """`flags` are the ones that would change the address."""
+    """Open a listening TCP socket. If that fails, raise a `CoreError` that tells the user to change `flags`."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address[:2], family=family, backlog=BACKLOG)
@@ -28,10 +28,14 @@ def loopback_interface() -> str:
 
 
 def interface_with(address: str) -> str | None:
-    """Left alone, Gloo takes whatever the host's name resolves to, which other nodes often cannot reach."""
+    """Return the name of the network interface that has this IPv4 address, or None.
+
+    Gloo must be told the interface: by default it uses the address that the hostname resolves to, which other nodes
+    often cannot reach.
+    """
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
-            with suppress(OSError):  # It has no IPv4 address.
+            with suppress(OSError):  # This interface has no IPv4 address.
                 answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
                 if socket.inet_ntoa(answer[20:24]) == address:
                     return name

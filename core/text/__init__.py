@@ -1,1 +1,1 @@
-"""Between text and tokens: the same for the HTTP server and for a Python program."""
+"""Tokenization, request validation and detokenization, shared by the HTTP server and `Engine`."""

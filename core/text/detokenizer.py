@@ -1,3 +1,5 @@
+"""Incremental detokenization of a stream of generated tokens."""
+
 from collections.abc import Container, Sequence
 from itertools import islice
 
@@ -5,15 +7,16 @@ from core.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _PROMPT_CONTEXT = 4
-# Without a limit, a run of tokens that all end inside a character would be decoded again at every token.
-_MOST_HELD = 32
+# The limit on held tokens. Without it, a run of tokens that all end inside a character would be decoded again at every
+# token.
+_MAX_HELD = 32
 
 
 class Detokenizer:
-    """Turns tokens into text as they come, holding back those that end inside a character.
+    """Decodes tokens to text one at a time, holding back those that end inside a multi-byte character.
 
-    A token's text can depend on the one before (a leading space is dropped at the start), so each is decoded
-    behind the tokens of the previous piece.
+    A token's text can depend on the previous token (a leading space is dropped at the start of a text), so each is
+    decoded with the tokens of the previous piece as context.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Container[int]) -> None:
@@ -21,28 +24,29 @@ class Detokenizer:
         self._skipped = skipped
         self._context = list(islice(filter(self._has_text, reversed(prompt)), _PROMPT_CONTEXT))[::-1]
         while _UNFINISHED in self._decode(self._context):
-            del self._context[0]  # Stray bytes would spoil, or be completed by, the ones that follow.
+            del self._context[0]  # Stray bytes in the context would corrupt, or merge with, the bytes that follow.
         self._context_length = len(self._decode(self._context))
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
+        """Add one token, and return the text that is now complete, which may be empty."""
         if not self._has_text(token):
             return ""
         self._held.append(token)
         text = self.rest()
         unfinished = text.endswith(_UNFINISHED)
-        if unfinished and len(self._held) < _MOST_HELD:
+        if unfinished and len(self._held) < _MAX_HELD:
             return ""
         self._context, self._held = self._held, []
         self._context_length = len(self._decode(self._context)) - unfinished
         return text.removesuffix(_UNFINISHED)  # The next token may still complete that character.
 
     def rest(self) -> str:
-        """The text that is held back."""
+        """Return the text of the tokens that are being held back."""
         return self._decode(self._context + self._held)[self._context_length :]
 
     def _has_text(self, token: int) -> bool:
-        """One that has none cannot stand in for the context."""
+        """Whether a token adds text. One that adds none is ignored, because it cannot serve as decoding context."""
         return token not in self._skipped and self._tokenizer.has_text(token)
 
     def _decode(self, tokens: list[int]) -> str:

@@ -1,4 +1,7 @@
-"""One request on its way in: checked against the model, so that nothing can fail in the engine."""
+"""Prepares a request for the engine: applies the chat template, tokenizes, compiles grammars and validates.
+
+Requests are checked against the model here, so that an invalid one cannot fail in the engine.
+"""
 
 import itertools
 import threading
@@ -31,7 +34,7 @@ _NO_TOKENIZER = "this needs a tokenizer, and the model was started with --skip-t
 
 
 class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """The flags that the engine is not told of."""
+    """The flags for the tokenizer, chat template and parsers. They are not in the plan: the engine never needs them."""
 
     tokenizer_path: str | None = None
     skip_tokenizer_init: bool = False
@@ -41,11 +44,14 @@ class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
     sampling_defaults: str = "model"
 
     @classmethod
-    def among(cls, settings: object) -> "TextSettings":
+    def from_settings(cls, settings: object) -> "TextSettings":
+        """Copy these flags from the full settings object."""
         return msgspec.convert(settings, cls, from_attributes=True)
 
 
 class Prompt(msgspec.Struct, frozen=True):
+    """A tokenized prompt, with its images and audio."""
+
     tokens: Sequence[int]
     media: tuple[Media, ...] = ()
     is_chat: bool = False
@@ -53,6 +59,8 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 class Frontend:
+    """Turns text and conversations into validated engine requests for one model."""
+
     def __init__(self, plan: Plan, settings: TextSettings) -> None:
         self.context_length = plan.context_length
         self._vocab_size = plan.model.vocab_size
@@ -65,10 +73,11 @@ class Frontend:
         self.dialect = find_dialect(self._render, settings.tool_call_parser, settings.reasoning_parser)
         markers = THINK, END_THINK, *self.dialect.tool_format.markers
         self._marker_tokens = self._tokenizer.special_within(markers) if self._tokenizer else frozenset()
-        """Special tokens that parsers and grammars must see as text."""
+        """Special tokens that must appear in the text, because reasoning parsers, tool parsers and grammars use them.
+        """
         self._compiler = Compiler()
-        self._listing = threading.Lock()
-        """Or a burst of first requests would each list the vocabulary."""
+        self._vocabulary_lock = threading.Lock()
+        """A lock that keeps a burst of first requests from each building the vocabulary."""
         self._media = MediaReader(plan)
         self._ids = itertools.count()
 
@@ -87,38 +96,52 @@ class Frontend:
         return Vocabulary(tokens, sorted(special.union(ends)), ends)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text far past the context is refused after its first pieces. Whole, it could take a minute."""
+        """Tokenize a prompt.
+
+        A text far longer than the context is rejected after its first pieces, because tokenizing all of it could take a
+        minute.
+        """
         if len(text) > max(_PIECE, _ROOMY_CHARACTERS_PER_TOKEN * self.context_length):
             pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
             counts = itertools.accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces)
-            # Cuts add tokens, but nowhere near as many again.
+            # Splitting the text adds tokens, but comes nowhere near doubling them.
             if any(count > 2 * self.context_length for count in counts):
                 message = f"the prompt has {len(text):,} characters, far more than fit"
                 raise RequestError(f"{message}: the context holds {self.context_length} tokens", "prompt")
         return self.tokenizer.encode(text, add_special_tokens)
 
     def chat(self, conversation: Conversation) -> tuple[Prompt, Turn]:
+        """Render and tokenize a conversation.
+
+        Return its prompt, and the `Turn` that parses and constrains the reply.
+        """
         tokenizer = self.tokenizer
         attachments = [Attachment(*each) for message in conversation.messages for each in message.attachments]
-        self._media.check(attachments)  # First, since a template for text alone would fail on them obscurely.
+        # Check attachments first: a text-only template would fail on them with an obscure error.
+        self._media.check(attachments)
         try:
             turn = next_turn(conversation, self._render, self.dialect)
         except RecursionError as error:
             raise RequestError("the messages or the tools are nested too deeply", "messages") from error
-        tokenize = partial(self.encode, add_special_tokens=False)  # A template writes its own.
+        tokenize = partial(self.encode, add_special_tokens=False)  # The chat template adds the special tokens.
         tokens, media = self._media.encode(turn.prompt, attachments, tokenize, tokenizer.token_text)
         return Prompt(tokens, media, is_chat=True), turn
 
     def compile(self, constraint: Constraint) -> tuple[str, Vocabulary]:
-        """The grammar, and what the engine must have been told before it. This can take seconds."""
-        with self._listing:
+        """Compile a constraint, which can take seconds.
+
+        Returns the grammar, and the vocabulary that the engine must receive before any request uses a grammar.
+        """
+        with self._vocabulary_lock:
             vocabulary = self._vocabulary
         return self._compiler.compile(constraint), vocabulary
 
     def stop_compiling(self) -> None:
+        """Make running and future grammar compilations fail, so that the process can exit."""
         self._compiler.close()
 
     def start(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> Generation:
+        """Validate a prompt and its parameters against the model, and return a `Generation` with its engine request."""
         if not (length := len(prompt.tokens)):
             raise RequestError("the prompt is empty", "prompt")
         room = self.context_length - length
@@ -145,6 +168,7 @@ class Frontend:
         return Generation(request, self._tokenizer, self._marker_tokens if grammar or prompt.is_chat else frozenset())
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        """Raise a `RequestError` for the field `param` if any token id is outside the vocabulary."""
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocab_size:
                 raise RequestError(f"{param} has the token id {token}; ids run from 0 to {self._vocab_size - 1}", param)
@@ -157,6 +181,7 @@ def _load_tokenizer(plan: Plan, path: str | None) -> Tokenizer:
 
 
 def _renderer(plan: Plan, tokenizer: Tokenizer | None, settings: TextSettings) -> Render:
+    """Choose how chats are rendered: by `--chat-template`, the model's template, or the DeepSeek V3.2 renderer."""
     if tokenizer is None:
         return _refuse
     if settings.chat_template is not None:

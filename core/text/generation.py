@@ -1,4 +1,4 @@
-"""One request on its way back: tokens become text, and stop strings end it."""
+"""Turns a request's generated tokens into `Output`: detokenizes them, and applies stop strings."""
 
 from dataclasses import dataclass, field
 
@@ -11,28 +11,63 @@ from core.text.tokenizer import Tokenizer
 @former_fields(accepted_guesses="accepted_draft_tokens")
 @dataclass(slots=True)
 class Output:
-    """What a request has produced since it was last asked. The counts are totals."""
+    """The output of one request.
+
+    From `Engine.generate`, it holds the whole completion. From `Engine.stream`, the text, token ids and logprobs are
+    only those that are new since the previous `Output`. The counts are always totals for the request so far.
+    """
 
     text: str = ""
+    """The generated text, without the stop string or stop token unless `keep_stop` is set.
+
+    Empty if there is no tokenizer.
+    """
     token_ids: list[int] = field(default_factory=list)
+    """The generated token ids, including the token that stopped the request."""
     logprobs: list[Logprob] = field(default_factory=list)
+    """One entry for each of `token_ids`, if `SamplingParams.logprobs` is set.
+
+    An entry has the `token`, its logprob as `value`, and the top logprobs as `top`, a list of (token id, logprob)
+    pairs.
+    """
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """Entries like those of `logprobs` for the prompt's tokens, from `SamplingParams.prompt_logprobs_from` on.
+
+    The `value` of the prompt's first token is None, because nothing predicts it.
+    """
     finish_reason: FinishReason | None = None
+    """Why the request ended, or None while it is running.
+
+    It is `"stop"` for an EOS token, stop token or stop string, `"length"` for `max_tokens` or a full context, and
+    `"abort"` if it was aborted.
+    """
     matched_stop: str | int | None = None
+    """The stop string, or the id of the stop or EOS token, that ended the request. Otherwise None."""
     failure: str | None = None
-    """Why the engine aborted it: its grammar proved too complex, or its logits were not finite."""
+    """Why the engine aborted the request, if it did: the grammar was too complex, or the logits were not finite."""
     prompt_tokens: int = 0
+    """The number of tokens in the prompt, cached or not."""
     completion_tokens: int = 0
+    """The number of tokens generated so far."""
     cached_tokens: int = 0
+    """The number of prompt tokens that were found in the prefix cache."""
     preemptions: int = 0
+    """How many times the request was preempted (retracted, in SGLang's terms) to free KV cache memory."""
     decode_steps: int = 0
+    """The number of decode steps that produced tokens for the request. Prefill steps are not counted."""
     accepted_draft_tokens: int = 0
-    """Under speculation, the tokens that those steps gave beyond one each."""
+    """The number of draft tokens accepted under speculative decoding: the tokens beyond one for each decode step.
+
+    The mean accept length is `1 + accepted_draft_tokens / decode_steps`. `accepted_guesses` is an older name for this
+    field.
+    """
 
 
 class Generation:
+    """The frontend's state for one request: it receives tokens from the engine, and accumulates them as `Output`."""
+
     def __init__(self, request: Request, tokenizer: Tokenizer | None, shown: frozenset[int] = frozenset()) -> None:
-        """The special tokens that are `shown` are never skipped."""
+        """`shown` holds special tokens that stay in the text even under `skip_special_tokens`."""
         self.request = request
         self.finished = False
         self._params = params = request.params
@@ -41,18 +76,19 @@ class Generation:
         """The tokens that are left out of the text."""
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, self.skipped)
         self._held = ""
-        """Text that may turn out to begin a stop string."""
+        """Text that is held back because it may be the start of a stop string."""
         self._output = Output(prompt_tokens=len(request.prompt))
         if params.prompt_logprobs_from == 0:
             self._output.prompt_logprobs.append(Logprob(request.prompt[0], None, []))
 
     @property
-    def has_news(self) -> bool:
+    def has_new_output(self) -> bool:
+        """Whether `take` would return new tokens or a finish reason."""
         return bool(self._output.token_ids or self._output.finish_reason)
 
     @property
     def totals(self) -> Output:
-        """The counts alone."""
+        """An `Output` with the request's counts so far, and no text, tokens or logprobs."""
         output = self._output
         return Output(
             prompt_tokens=output.prompt_tokens,
@@ -64,7 +100,11 @@ class Generation:
         )
 
     def add(self, tokens: list[int], details: Details | None) -> None:
-        """Take in one step. If this finishes the request and the details do not, the engine must be told."""
+        """Add the tokens and details of one engine step.
+
+        If this finishes the request while `details` has no finish reason, as on a stop string, the caller must abort
+        the request in the engine.
+        """
         output, reason = self._output, details.finish_reason if details else None
         if details:
             output.failure = details.failure
@@ -72,7 +112,7 @@ class Generation:
             output.cached_tokens = max(output.cached_tokens, details.cached_tokens)
             output.preemptions = max(output.preemptions, details.preemptions)
         if self._params.max_tokens == 0 and tokens:
-            self.finish("length")  # The engine made a token only because a step cannot end without one.
+            self.finish("length")  # Discard the token: the engine sampled it only because every step produces one.
             return
         output.decode_steps += bool(tokens) and not (details and details.prefilled)
         for index, token in enumerate(tokens):
@@ -92,6 +132,7 @@ class Generation:
             self.finish(reason)
 
     def finish(self, reason: FinishReason) -> None:
+        """Flush the held-back text and end the request with `reason`, unless that text completes a stop string."""
         if self._detokenizer:
             self._add_text(self._detokenizer.rest())
         if not self.finished:
@@ -99,6 +140,7 @@ class Generation:
             self._output.finish_reason, self.finished = reason, True
 
     def take(self) -> Output:
+        """Return the output accumulated since the previous call."""
         taken, self._output = self._output, self.totals
         return taken
 
@@ -109,7 +151,7 @@ class Generation:
             return
         text = self._held + piece
         if found := [(start + len(stop), start, stop) for stop in stops if (start := text.find(stop)) >= 0]:
-            # The first to end wins, as it would if the text came a character at a time.
+            # The stop string that ends first wins, as it would if the text arrived one character at a time.
             end, start, output.matched_stop = min(found)
             output.text += text[: end if self._params.keep_stop else start]
             output.finish_reason, self.finished = "stop", True

@@ -1,4 +1,4 @@
-"""What a model's publisher says about generating with it."""
+"""Reads a model's EOS tokens and default sampling parameters from its `generation_config.json`."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def eos_tokens(plan: Plan) -> set[int]:
+    """Return the EOS token ids from both `config.json` and `generation_config.json`."""
     tokens: set[int] = set()
     for name, config in {"config.json": plan.model.config, _NAME: _read(plan)}.items():
         try:
@@ -26,6 +27,7 @@ def eos_tokens(plan: Plan) -> set[int]:
 
 
 def sampling_defaults(plan: Plan) -> dict[str, Any]:
+    """Return the validated sampling parameters that the model's publisher recommends."""
     defaults = {name: value for name, value in _read(plan).items() if name in _SAMPLING and value is not None}
     try:
         SamplingParams(**defaults)

@@ -1,3 +1,5 @@
+"""A wrapper around the model's Hugging Face tokenizer and chat template."""
+
 import inspect
 import logging
 import re
@@ -16,10 +18,10 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """A model's tokenizer and chat template, loaded from a folder. It is safe to use from several threads."""
 
     def __init__(self, folder: str) -> None:
-        # Given no vocabulary, transformers makes an empty tokenizer without complaint.
+        # Without a vocabulary file, transformers silently creates an empty tokenizer.
         if not any(Path(folder, name).exists() for name in _VOCABULARIES):
             hint = "name one with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
             raise CheckpointError(f"{folder} has no tokenizer; {hint}")
@@ -36,22 +38,23 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._added = {token: each.content for token, each in added.items()}
         self.special = frozenset(token for token, each in added.items() if each.special)
-        # Under these names a variable would be an order to transformers: `chat_template` replaces the template.
+        # Template variables may not have these names, which transformers would take as its own arguments:
+        # `chat_template`, for example, would replace the template.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
         self.eos_token: int | None = self._pretrained.eos_token_id
         self.has_chat_template = bool(self._pretrained.chat_template)
         self._bos = [token for token in self._backend.encode("a").ids[:1] if token in self.special]
-        """The token that it puts before a text, if it has one."""
+        """The BOS token that the tokenizer prepends to a text, as a list that is empty if there is none."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the text has half of a surrogate pair at character {error.start}") from error
-        # Unlike `encode`, the batch call lets other threads run.
+        # Unlike `encode`, the batch call releases the GIL.
         tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        # A prompt that a client has rendered from the chat template brings its own BOS.
+        # Avoid a double BOS: a prompt that the client rendered from the chat template already has one.
         return tokens[1:] if add_special_tokens and self._bos and tokens[:2] == self._bos * 2 else tokens
 
     def render_chat(
@@ -61,7 +64,10 @@ class Tokenizer:
         variables: Mapping[str, Any],
         template: str | None = None,
     ) -> str:
-        """With the model's template, unless another is given. transformers runs it in Jinja's immutable sandbox."""
+        """Render messages and tools to a prompt, with `template` or else the model's chat template.
+
+        transformers runs the template in Jinja's immutable sandbox.
+        """
         if not (template or self.has_chat_template):
             hint = "it takes completions only, unless the server is given --chat-template"
             raise RequestError(f"this model has no chat template, so {hint}", "messages")
@@ -80,7 +86,7 @@ class Tokenizer:
         return text
 
     def decode_batch(self, batch: Sequence[Sequence[int]], skip_special_tokens: bool) -> list[str]:
-        """Unlike `decode`, it lets other threads run."""
+        """Decode several token lists. Unlike `decode`, this releases the GIL, so other threads can run."""
         texts: list[str] = self._backend.decode_batch(batch, skip_special_tokens)
         return texts
 
@@ -88,13 +94,14 @@ class Tokenizer:
         return self._backend.id_to_token(token) is not None
 
     def special_within(self, texts: Sequence[str]) -> frozenset[int]:
+        """Return the ids of the special tokens whose text occurs in any of `texts`."""
         return frozenset(token for token in self.special if any(self._added[token] in text for text in texts))
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to the text, which need not be whole characters."""
+        """Return the bytes that a token adds to the text, which may be only part of a UTF-8 character."""
         if token in self._added:
             return str(self._added[token]).encode()
-        piece: str = self._backend.id_to_token(token) or ""  # A model may have more rows than there are tokens.
+        piece: str = self._backend.id_to_token(token) or ""  # A model's vocab size may exceed the tokenizer's.
         if self._byte_level:
             return b"".join(_byte_alphabet().get(character, character.encode()) for character in piece)
         if byte := _BYTE_PIECE.fullmatch(piece):
@@ -102,7 +109,11 @@ class Tokenizer:
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def token_text(self, token: int) -> str:
-        """A token that is no whole characters is written as OpenAI writes it, so that it keeps a name of its own."""
+        """Return a token's text, as shown in logprobs.
+
+        A token that is not valid UTF-8 is written in OpenAI's `bytes:` notation, so that different tokens stay
+        distinct.
+        """
         raw = self.token_bytes(token)
         try:
             return raw.decode()

@@ -1,1 +1,1 @@
-"""Finds the fastest of the candidates that a Plan's linear and MoE kernels list."""
+"""The autotuner behind `core tune`: finds the fastest configurations of a plan's linear and MoE kernels."""

@@ -1,4 +1,4 @@
-"""Tries every candidate, and keeps those that clearly beat a backend's own first choice."""
+"""Times every candidate kernel configuration, and keeps those that clearly beat the backend's default."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,29 +10,36 @@ from core.plan import Plan, Tuned
 from core.tuning.trials import Trial, candidates_of
 from core.tuning.workers import Workers
 
-_LEAST_GAIN = 1.03
-"""Anything less is noise, and would only pin a choice that a later release may make better."""
+_MIN_SPEEDUP = 1.03
+"""The speedup that a candidate needs to be kept.
+
+Anything less is noise, and would only fix a choice that a later release may improve.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Win:
+    """A candidate that beat the backend's default at one token count, and by what factor."""
+
     choice: Tuned
-    gain: float
+    speedup: float
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The tuning result for one backend and shape. `sizes` lists the token counts that were tuned."""
+
     backend: str
     shape: str
     sizes: list[int]
     wins: list[Win]
     tried: int
     faults: list[str]
-    """Of the candidates that did not compile, that crashed, or that differed from the reference."""
+    """An error for each candidate that failed to compile, crashed, or disagreed with the reference."""
 
 
 def rounds_by_shape(plan: Plan) -> list[list[Trial]]:
-    """A shape's round N holds the Nth candidate of each size of step."""
+    """List the trials for each backend and shape in the plan. Trial N holds the Nth candidate for each token count."""
     found: dict[tuple[str, str], list[Trial]] = {}
     for binding in (each for each in plan.bindings if each.weight_format):
         for shape, sizes in candidates_of(plan, binding).items():
@@ -42,31 +49,32 @@ def rounds_by_shape(plan: Plan) -> list[list[Trial]]:
 
 
 def search(shapes: list[list[Trial]], jobs: int) -> Iterator[Finding]:
-    """The workers are idle while this process measures."""
+    """Tune each shape: check its candidates in `jobs` worker processes, then time them here while the workers idle."""
     with closing(Workers(jobs)) as workers:
         for rounds in shapes:
-            yield _judge(rounds, workers.faults(rounds))
+            yield _pick_winners(rounds, workers.faults(rounds))
 
 
-def _judge(rounds: list[Trial], faults: list[list[str | None]]) -> Finding:
-    own = rounds[0]
+def _pick_winners(rounds: list[Trial], faults: list[list[str | None]]) -> Finding:
+    """Time the candidates that passed their checks, and compare the fastest at each token count with the default."""
+    default = rounds[0]
     if fault := next(filter(None, faults[0]), None):
-        raise CoreError(f"{own.binding.id} fails on {own.choices[0].shape} even without tuning: {fault}")
+        raise CoreError(f"{default.binding.id} fails on {default.choices[0].shape} even without tuning: {fault}")
     fastest: dict[int, tuple[float, Tuned]] = {}
     for trial, found in zip(rounds, faults, strict=True):
-        sound = tuple(each for each, fault in zip(trial.choices, found, strict=True) if not fault)
-        for choice, seconds in zip(sound, replace(trial, choices=sound).seconds(), strict=True):
+        passed = tuple(each for each, fault in zip(trial.choices, found, strict=True) if not fault)
+        for choice, seconds in zip(passed, replace(trial, choices=passed).seconds(), strict=True):
             if choice.tokens not in fastest or seconds < fastest[choice.tokens][0]:
                 fastest[choice.tokens] = seconds, choice
-    # The best of many is partly lucky, so it must win again.
-    best = replace(own, choices=tuple(fastest[each.tokens][1] for each in own.choices))
-    rematch = zip(own.choices, best.choices, own.seconds(), best.seconds(), strict=True)
+    # The fastest of many is partly lucky, so time it against the default again.
+    best = replace(default, choices=tuple(fastest[each.tokens][1] for each in default.choices))
+    rematch = zip(default.choices, best.choices, default.seconds(), best.seconds(), strict=True)
     wins = [Win(new, before / after) for old, new, before, after in rematch if new != old]
     return Finding(
-        backend=own.binding.id,
-        shape=own.choices[0].shape,
-        sizes=[each.tokens for each in own.choices],
-        wins=[each for each in wins if each.gain >= _LEAST_GAIN],
+        backend=default.binding.id,
+        shape=default.choices[0].shape,
+        sizes=[each.tokens for each in default.choices],
+        wins=[each for each in wins if each.speedup >= _MIN_SPEEDUP],
         tried=sum(map(len, faults)),
         faults=[fault for found in faults for fault in found if fault],
     )

@@ -1,4 +1,4 @@
-"""One candidate for each size of step, built into a kernel, checked against the reference, and timed."""
+"""Builds a kernel with a candidate configuration for each token count, then checks and times it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -22,25 +22,34 @@ from core.plan import Binding, Plan, Tuned
 
 _SECONDS = 0.02
 _CALLS = 48
-_MOST_TOKENS_IN_A_ROUND = 2**15
-_MOST_OUTPUTS = 2**28
-"""A check takes some 20 bytes for each. This leaves out the head at a whole chunk, which no step gives it."""
+_MAX_TOKENS_IN_A_ROUND = 2**15
+_MAX_OUTPUTS = 2**28
+"""The limit on a GEMM's output elements, since a check uses about 20 bytes for each.
+
+It excludes the LM head at a full prefill chunk, a size at which no step runs it.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """One kernel, with a candidate configuration for each token count of one shape."""
+
     plan: Plan
     binding: Binding
     choices: tuple[Tuned, ...]
-    """Of one shape. The kernel's other choices keep their first candidate."""
+    """The candidates to try, all for one shape. The kernel uses its first candidate for everything else."""
 
     def faults(self) -> list[str | None]:
-        """For each choice. It leaves the kernels in the compiler's cache, and the GPU's memory to other processes."""
+        """Check each choice against the reference, and return its error message or None.
+
+        This leaves the compiled kernels in the compiler's cache, and frees GPU memory for other processes.
+        """
         found = self._faults()
         torch.cuda.empty_cache()
         return found
 
     def seconds(self) -> list[float]:
+        """Return the time of one kernel call under each choice."""
         found = list(self._seconds())
         torch.cuda.empty_cache()
         return found
@@ -55,7 +64,7 @@ class Trial:
         kernel = self._kernel()
         device, layers = kernel.context.device, [self._case(kernel) for _ in range(_copies(kernel))]
         for choice in self.choices:
-            count = min(_CALLS, math.ceil(_MOST_TOKENS_IN_A_ROUND / choice.tokens))
+            count = min(_CALLS, math.ceil(_MAX_TOKENS_IN_A_ROUND / choice.tokens))
             calls = [partial(each.run, *each.inputs(choice.tokens)) for each in islice(cycle(layers), count)]
             yield seconds_a_call(calls, device, _SECONDS, self.plan.on_gpu and self.binding.graph != "none")
 
@@ -69,7 +78,7 @@ class Trial:
 
 @torch.inference_mode()
 def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
-    """By shape, the candidates for each size of step."""
+    """Return a binding's candidate configurations: for each shape, one list for each token count."""
     found: dict[str, list[list[Tuned]]] = {}
 
     def record(shape: str, tokens: int, candidates: Iterable[Knobs]) -> Knobs:
@@ -81,7 +90,7 @@ def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
 
     most = _kernel(plan, binding, record).context.max_tokens
     if isinstance(binding.need, LinearNeed):
-        most = min(most, _MOST_OUTPUTS // binding.need.rows)
+        most = min(most, _MAX_OUTPUTS // binding.need.rows)
     return {shape: [each for each in sizes if each[0].tokens <= most] for shape, sizes in found.items()}
 
 
@@ -90,7 +99,10 @@ def described(error: BaseException) -> str:
 
 
 def _storable(binding: Binding, shape: str, tokens: int, candidate: Any) -> Tuned:
-    """A table with one choice that cannot be read back would lose all its others."""
+    """Convert a candidate to a tuning table entry, or raise `CoreError`.
+
+    One entry that could not be read back would make the whole table unusable.
+    """
     try:
         fields = {"backend": binding.id, "shape": shape, "tokens": tokens, "knobs": asdict(candidate)}
         return msgspec.convert(fields, Tuned)
@@ -104,7 +116,11 @@ def _kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:
 
 
 def _fault(case: LinearCase | MoECase, tokens: int, on_gpu: bool) -> str | None:
-    """Raises what may not be this candidate's fault, and what spoils the process for the next."""
+    """Check a case at one token count, and return its error message or None.
+
+    Running out of memory, which may not be this candidate's fault, is raised instead. So is a CUDA error that would
+    break later candidates in this process.
+    """
     try:
         case.check(tokens)
     except Exception as error:
@@ -117,7 +133,11 @@ def _fault(case: LinearCase | MoECase, tokens: int, on_gpu: bool) -> str | None:
 
 
 def _copies(kernel: Any) -> int:
-    """In a model, other layers push a matrix out of the L2 cache between its uses. Experts take turns by themselves."""
+    """Return how many copies of the weights to rotate through, so that timings do not benefit from the L2 cache.
+
+    In a model, other layers evict a matrix from L2 between its uses. MoE needs one copy, since its calls already rotate
+    through the experts.
+    """
     need, device = kernel.need, kernel.context.device
     if device.type != "cuda" or not isinstance(need, LinearNeed):
         return 1

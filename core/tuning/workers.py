@@ -1,4 +1,4 @@
-"""Compiles and checks candidates in other processes: compiling takes nearly all the time, and a kernel may crash."""
+"""Compiles and checks candidates in worker processes: compiling dominates tuning time, and a kernel may crash."""
 
 import multiprocessing
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -7,17 +7,23 @@ from core.tuning.trials import Trial, described
 
 
 class Workers:
+    """A pool of processes that check trials. It is restarted after a failure."""
+
     def __init__(self, jobs: int) -> None:
         self._jobs = jobs
         self._pool = _pool(jobs)
 
     def faults(self, trials: list[Trial]) -> list[list[str | None]]:
-        """Trials can run each other out of memory, and a crash ends all, so only one that fails alone is blamed."""
+        """Check trials in parallel, and return an error message or None for each choice of each trial.
+
+        Trials can exhaust each other's memory, and one crash fails them all. Failed trials are therefore retried in
+        halves, and only one that fails alone is blamed.
+        """
         futures = {index: self._pool.submit(each.faults) for index, each in enumerate(trials)}
         errors = {index: error for index, each in futures.items() if (error := each.exception())}
         found = {index: each.result() for index, each in futures.items() if index not in errors}
         if errors:
-            self.close()  # After a bad access, a process can use its GPU no more.
+            self.close()  # After an illegal memory access, a process can no longer use its GPU.
             self._pool = _pool(self._jobs)
             if len(trials) == 1:
                 return [[described(errors[0])] * len(trials[0].choices)]

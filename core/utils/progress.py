@@ -1,4 +1,4 @@
-"""Progress as a bar on a terminal, and as a line now and then in a log."""
+"""Progress reporting: a bar on a terminal, and an occasional line when stderr is a log."""
 
 import io
 import sys
@@ -18,7 +18,7 @@ class _Lines(io.TextIOBase):
 
 
 def progress(description: str, **options: Any) -> "tqdm[Any]":
-    """Takes tqdm's options."""
+    """Return a tqdm progress bar that prints periodic lines if stderr is not a terminal. `options` go to tqdm."""
     if not sys.stderr.isatty():
         options |= {"file": _Lines(), "bar_format": _LINE, "mininterval": _LINE_INTERVAL_S, "miniters": 1}
     return tqdm(desc=description, **options)

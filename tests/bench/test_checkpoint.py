@@ -16,7 +16,7 @@ def write(monkeypatch, *arguments):
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
-def test_a_cut_down_checkpoint_is_one_that_transformers_loads(tiny, tmp_path, monkeypatch):
+def test_a_reduced_checkpoint_is_one_that_transformers_loads(tiny, tmp_path, monkeypatch):
     folder, published = tiny("qwen3-moe")
     write(monkeypatch, folder, out := tmp_path / "cut", "--layers", 1, "--one-rank-in", 2)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="float32", output_loading_info=True)
@@ -26,7 +26,7 @@ def test_a_cut_down_checkpoint_is_one_that_transformers_loads(tiny, tmp_path, mo
     assert_matches(model, random_prompt(9), *engine.generate([random_prompt(9)], greedy()))
 
 
-def test_an_fp8_deepseek_gets_an_mtp_layer_that_guesses_well(pair, tmp_path, monkeypatch):
+def test_an_fp8_deepseek_gets_an_mtp_layer_that_drafts_well(pair, tmp_path, monkeypatch):
     config = json.loads((pair("mtp").folder / "config.json").read_text())
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     widths = dict.fromkeys(["intermediate_size", "moe_intermediate_size", "q_lora_rank", "vocab_size"], 256)

@@ -1,4 +1,4 @@
-"""What is sent, and what is made of the replies, with no clock in it."""
+"""The load generator's requests and its statistics on replies, tested without a real clock."""
 
 import json
 from array import array
@@ -30,11 +30,11 @@ def read(pieces):
 
 
 @pytest.mark.parametrize("end", ["\n\n", "\r\n\r\n"])
-def test_the_first_token_is_not_the_greeting_and_a_stream_may_be_cut_anywhere(end):
+def test_the_first_token_is_not_the_role_chunk_and_a_stream_may_be_split_anywhere(end):
     chunks = delta(role="assistant", content=""), delta(content="é"), delta("length", content="b"), USAGE
     pieces = [b": ping\n\n", *events(*chunks, end=end), b"data: [DONE]\n\n"]
     assert read(pieces) == Reply(5, 2, 0, array("d", [2, 3]))
-    assert len(read(bytes([each]) for each in b"".join(pieces)).moments) == 2
+    assert len(read(bytes([each]) for each in b"".join(pieces)).chunk_times) == 2
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_figures_of_a_known_run():
     assert ["input", "tokens", "40", "20.0", "(12", "cached)"] in [line.split() for line in lines]
 
 
-def test_a_seed_settles_the_prompts_whatever_the_rate():
+def test_a_seed_fixes_the_prompts_whatever_the_rate():
     shape = {"requests": 400, "concurrency": 1, "input_tokens": (2, 4), "output_tokens": (1, 3), "shared_prefix": 6}
     at_once, spread = (list(Workload(**shape, rate=rate).draw("m", "1")) for rate in (None, 50))
     assert [each.body for each in at_once] == [each.body for each in spread]

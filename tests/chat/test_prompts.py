@@ -1,4 +1,4 @@
-"""What templates of each kind are given, and DeepSeek V3.2's prompt."""
+"""The messages and tools that each kind of chat template receives, and DeepSeek V3.2's prompt."""
 
 # ruff: noqa: RUF001
 

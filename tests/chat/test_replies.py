@@ -1,4 +1,4 @@
-"""The parsers, on replies that are cut into pieces anywhere."""
+"""The reasoning and tool-call parsers, on replies that are split into chunks at any point."""
 
 # ruff: noqa: RUF001
 
@@ -48,7 +48,7 @@ def however_cut(name, text, rng, thinking=Thinking.OFF, names=NAMES):
 
 
 def wreckage(name):
-    """Whole calls, parts of calls, calls with a character missing, stray markers and words, in any order."""
+    """Generate a random mix of whole calls, partial calls, calls missing a character, stray markers and words."""
     blocks = some_calls.map(WRITERS[name])
     damaged = st.builds(lambda text, a, b: text[: a % len(text)] + text[b % len(text) :], blocks, *[st.integers(0)] * 2)
     markers = st.sampled_from([*TOOL_FORMATS[name].markers, "<think>", "</think>", "{"])
@@ -72,7 +72,7 @@ def test_reasoning_content_and_calls_come_back_as_they_were_written(name, though
 @every_format
 @seeded
 @given(data=st.data(), thinking=st.sampled_from(Thinking), rng=cuts)
-def test_any_text_gives_the_same_result_however_it_is_cut(name, data, thinking, rng):
+def test_any_text_gives_the_same_result_however_it_is_chunked(name, data, thinking, rng):
     however_cut(name, data.draw(wreckage(name)), rng, thinking)
 
 
@@ -130,7 +130,7 @@ def test_where_reasoning_begins_and_ends(thinking, text, expected):
         ("deepseekv32", '<｜DSML｜function_calls><｜DSML｜invoke name="f">\n{"x": 1}\n</｜DSML｜invoke>', {"x": 1}),
     ],
 )
-def test_the_liberties_that_models_take_are_read(name, text, arguments):
+def test_common_deviations_from_the_format_are_parsed(name, text, arguments):
     assert parse(name, [*text]) == ("", "", [("f", arguments)])
 
 
@@ -142,7 +142,7 @@ def test_arguments_that_a_client_could_not_read_make_no_call(arguments):
     assert parse("qwen", [text]) == ("", text, [])
 
 
-def test_a_stream_holds_back_only_what_is_in_doubt():
+def test_a_stream_holds_back_only_ambiguous_text():
     parser = ReplyParser(Thinking.BEGUN, TOOL_FORMATS["qwen"], NAMES)
     pieces = ["Hm\n</", "think>So <", "b> <tool_call>", '{"name": "f"}</tool', "_call>"]
     parts = [parser.feed(piece, final=False) for piece in pieces]

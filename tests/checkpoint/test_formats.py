@@ -1,4 +1,4 @@
-"""Loading: quantized weights, quantizing on the way in, 8-bit caches, and what that costs in memory."""
+"""Weight loading: quantized checkpoints, quantizing at load, FP8 KV caches, and peak memory."""
 
 import weakref
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ def on_cpu(folder, **flags):
 
 @pytest.mark.parametrize("family", ["qwen3", "granite-moe"])
 def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path):
-    # With these sizes, the strips that are quantized straddle the parts of a join, and the last is short.
+    # With these sizes, the quantized strips straddle the parts of a fused matrix, and the last strip is short.
     oracle = write_bfloat16(tmp_path, family, intermediate_size=100)
     engine = on_cpu(tmp_path, quantization="fp8")
     assert {binding.weight_format for binding in engine.plan.bindings if binding.layers} == {None, "fp8_channel"}
@@ -40,7 +40,7 @@ def test_fp8_made_at_load_equals_rounding_each_row(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v2-lite"])
 def test_an_fp8_cache_is_a_quarter_of_the_size_and_equals_rounding_what_transformers_caches(family, tiny, monkeypatch):
-    """Both cache keys and values, or MLA's normed latent and rotated key."""
+    """Core and transformers both cache keys and values, or for MLA the normed latent and the rotated key."""
     folder, model = tiny(family)
     engine = on_cpu(folder, kv_cache_dtype="fp8_e4m3", chunked_prefill_size=8)
     assert engine.plan.kv.bytes_per_token * 4 == on_cpu(folder).plan.kv.bytes_per_token
@@ -60,7 +60,7 @@ def test_an_fp8_cache_is_a_quarter_of_the_size_and_equals_rounding_what_transfor
 
 
 class LiveBytes(TorchDispatchMode):
-    """Follows the memory of every tensor that is made inside it, except views of the files."""
+    """Tracks the memory of every tensor created in this context, except views of the weight files."""
 
     def __init__(self):
         super().__init__()

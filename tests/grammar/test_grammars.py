@@ -1,4 +1,4 @@
-"""What the grammars let through, judged by Python's `re`, by jsonschema and by the parsers. A token is a byte."""
+"""What the grammars allow, checked with Python's `re`, jsonschema and the parsers. Each token is one byte."""
 
 import json
 import random
@@ -57,7 +57,7 @@ class Language:
         self.compiled = self.masks.compile(grammar).result()
 
     def allowed(self):
-        return np.unpackbits(self.masks.along([0], [[]])[0, 0], bitorder="little")[: len(TOKENS)]
+        return np.unpackbits(self.masks.bitmasks([0], [[]])[0, 0], bitorder="little")[: len(TOKENS)]
 
     def samples(self, count=10):
         for seed in range(count):
@@ -75,7 +75,7 @@ class Language:
 
 @pytest.fixture
 def replies(compiler):
-    """The replies that a request allows, and how one is read."""
+    """A factory that returns the replies that a request's grammar allows, and a way to parse one."""
 
     def make(name, prompt="", answer=None, **fields):
         conversation = msgspec.convert({"messages": [{"role": "user", "content": ""}], **fields}, Conversation)
@@ -103,10 +103,10 @@ def test_a_regex_or_a_grammar_gives_only_its_own_texts(kind, source, pattern, co
     assert len(texts) > 5 and all(re.fullmatch(pattern, text) for text in texts)
 
 
-def test_a_row_of_the_vocabulary_that_has_no_token_is_never_allowed(compiler):
+def test_a_padding_id_of_the_vocabulary_is_never_allowed(compiler):
     masks = Masks(Vocabulary([b"a", b"", b"<end>", b""], [2], [2]))
     masks.start(0, masks.compile(compiler.compile(Constraint(("regex", ".*")))).result())
-    assert masks.along([0], [[]])[0, 0, 0] == 0b0101
+    assert masks.bitmasks([0], [[]])[0, 0, 0] == 0b0101
 
 
 def test_json_may_be_compact_spaced_or_indented_but_not_blank_without_end(compiler):
@@ -225,7 +225,7 @@ def test_a_bad_grammar_is_a_bad_request_and_the_next_still_compiles(kind, source
 
 
 def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr(compiler_module, "_PATIENCE_S", 1e-4)
+    monkeypatch.setattr(compiler_module, "_TIMEOUT_S", 1e-4)
     schema = {"properties": {f"k{n}": {"type": "string", "maxLength": n} for n in range(3000)}}
     with pytest.raises(RequestError, match="to compile"):
         Compiler().compile(Constraint(("json_schema", json.dumps(schema))))

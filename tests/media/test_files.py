@@ -1,4 +1,4 @@
-"""Files as people have them, and those that are refused."""
+"""Decoding of image and audio files: the variants that are accepted, and those that are refused."""
 
 import base64
 import struct
@@ -11,7 +11,7 @@ from PIL import Image
 
 from core.errors import RequestError
 from core.media import image
-from core.media.attachments import MOST_BYTES, Attachment, MediaReader
+from core.media.attachments import MAX_BYTES, Attachment, MediaReader
 from core.plan.description import Tower
 from tests.support.media import audio_file, image_file, inline, picture, sound
 
@@ -58,7 +58,7 @@ def test_a_path_or_a_url_is_not_opened(tmp_path):
 
 def test_limits_hold_before_anything_is_decoded():
     with pytest.raises(RequestError, match="limit of 20 MiB"):
-        read("?" * (MOST_BYTES * 4 // 3 + 4))
+        read("?" * (MAX_BYTES * 4 // 3 + 4))
     with pytest.raises(RequestError, match="44 tokens, but the context holds 40"):
         read(*"?" * 11)
     with pytest.raises(RequestError, match="the limit is 64"):

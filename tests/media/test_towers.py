@@ -38,7 +38,7 @@ def exact_convolutions():
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    """The vision tower is `PatchTower`, in the engine as in the oracle. The audio tower is the real one."""
+    """`PatchTower` replaces the vision encoder, in the engine and in the reference. The audio encoder is real."""
     installed = host._installed_versions
     monkeypatch.setattr(host, "_installed_versions", lambda names: installed(names) | {"timm": host.Version("1")})
     with without_timm():
@@ -55,7 +55,7 @@ def check(engine, made, messages, tokens=3, tolerance=1e-3, **params):
 
 
 @needs_soundfile
-def test_images_and_audio_cut_by_chunks_beside_requests_that_decode(made, stand_in):
+def test_images_and_audio_under_chunked_prefill_beside_decoding_requests(made, stand_in):
     engine = Engine(made.folder, **FLAGS, chunked_prefill_size=11)
     # Equally long, since transformers would pad one clip to the other's length, which changes its last embedding.
     mixed = [picture(0), " and ", sound(0, 1.9), sound(1, 1.9), picture(1, (900, 1000)), "Well?"]
@@ -77,13 +77,13 @@ def test_the_prefix_cache_tells_content_apart(make, made, stand_in):
 
 
 @each_medium
-def test_after_preemption(make, made, stand_in):
+def test_media_requests_match_after_preemption(make, made, stand_in):
     engine = Engine(made.folder, **FLAGS | {"max_total_tokens": 80}, disable_radix_cache=True)
     assert any(output.preemptions for output in check(engine, made, [[make(0)], [make(1)]], tokens=12))
 
 
 @needs_soundfile
-def test_on_two_ranks(made, stand_in):
+def test_media_requests_match_on_two_ranks(made, stand_in):
     parts, plan = [picture(0), sound(0)], ranks.plan_for(made.folder, **FLAGS, tp_size=2, chunked_prefill_size=16)
     conversation = msgspec.convert({"messages": [user_message(*parts)]}, Conversation)
     encoded, _ = Frontend(plan, TextSettings()).chat(conversation)
@@ -93,7 +93,7 @@ def test_on_two_ranks(made, stand_in):
 
 
 @needs_soundfile
-def test_in_bfloat16(made, stand_in):
+def test_media_requests_in_bfloat16(made, stand_in):
     parts, engine = [picture(0), sound(0)], Engine(made.folder, **FLAGS | {"dtype": "bfloat16"})
     (output,) = engine.generate([[user_message(*parts)]], greedy(1, prompt_logprobs_from=0))
     prompt, inputs = made.processed(*parts)

@@ -9,7 +9,7 @@ from tests.support.server import CONTEXT, Server
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Its tokenizer puts a special token before a text, as most do, and its sampling defaults are greedy."""
+    """A tiny model whose tokenizer prepends a BOS token, as most do, and whose sampling defaults are greedy."""
     folder = tmp_path_factory.mktemp("served")
     model = write_checkpoint(folder, "llama3.1", max_position_embeddings=CONTEXT)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -25,7 +25,7 @@ def bench(core, monkeypatch):  # noqa: F811
 
 @pytest.fixture
 def stranger():
-    """Holds requests until three are open. It refuses the second to come, and breaks off the fourth."""
+    """A faulty server: it holds requests until three are open, refuses the second, and cuts off the fourth."""
     seen, lock, trio = [], threading.Lock(), threading.Barrier(3, timeout=60)
 
     class Handler(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""Tool calls as each family writes them, spelled out apart from the code that reads and writes them."""
+"""Tool calls in each model family's format, written independently of the code under test."""
 
 # ruff: noqa: RUF001
 
@@ -55,4 +55,4 @@ def llama3(calls):
 
 
 WRITERS = {each.__name__: each for each in (deepseekv3, deepseekv31, deepseekv32, qwen, llama3)}
-"""Each takes pairs of a name and arguments."""
+"""Writers of each format, by parser name. Each takes a list of (name, arguments) pairs."""

@@ -1,4 +1,4 @@
-"""Files of noise, and a tiny Gemma 3n with the tokenizer and processor that go with it."""
+"""Random image and audio files, and a tiny Gemma 3n with its tokenizer and processor."""
 
 import base64
 from io import BytesIO
@@ -42,7 +42,7 @@ def inline(data):
 
 
 def user_message(*parts):
-    """As OpenAI's clients send text, images and samples."""
+    """Build the user message that an OpenAI client would send for these texts, images and audio samples."""
 
     def content(part):
         if isinstance(part, str):
@@ -75,7 +75,7 @@ class Multimodal:
         )
 
     def processed(self, *parts):
-        """transformers' prompt for one user message, and the other arguments of its model."""
+        """Return transformers' prompt for one user message, and the other inputs that its model takes."""
         images = [part for part in parts if isinstance(part, Image.Image)]
         clips = [part for part in parts if isinstance(part, np.ndarray)]
         kinds = ["text" if isinstance(p, str) else "image" if isinstance(p, Image.Image) else "audio" for p in parts]

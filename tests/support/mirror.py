@@ -20,14 +20,14 @@ class Mirror(ThreadingHTTPServer):
         self.commits = (f"{number:040x}" for number in itertools.count(1))
         self.lock = threading.Lock()
         self.asked = []
-        """The name and first byte of each file that it sent."""
+        """The name and starting byte offset of each file that the mirror sent."""
         self.revisions = set()
-        """Those at which files were asked for."""
+        """The revisions at which files were requested."""
         self.sent_bytes = 0
         self.refusals = {}
-        """By the last part of a path, the statuses that the next requests for it get."""
+        """The error statuses to return for the next requests to a path, keyed by the path's last component."""
         self.stalls, self.cut = None, threading.Event()
-        """The first answer for the file named `stalls` stops half way, and is cut once `cut` is set."""
+        """The first response for the file named by `stalls` stops halfway, and is dropped once `cut` is set."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""`core serve` as a subprocess, and ways to talk to it."""
+"""Runs `core serve` as a subprocess, with helpers for talking to it."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from core.messages import Logprob
 from core.text.generation import Output
 
 PATIENCE_S = 120
-"""Only so that a broken server fails a test instead of hanging it."""
+"""A generous timeout, only so that a broken server fails a test instead of hanging it."""
 
 
 def wait_for(condition):
@@ -41,7 +41,7 @@ def running_members(group):
 
 
 class Server:
-    """Has a process group and a temporary folder of its own, so that whatever it leaves behind can be seen."""
+    """A `core serve` process, with its own process group and temporary folder so that leftovers can be detected."""
 
     def __init__(self, *arguments, plugins=None, temporary="tmp"):
         self._folder = Path(tempfile.mkdtemp())  # pytest's own paths are too long for a socket.
@@ -92,7 +92,7 @@ class Server:
         return self
 
     def ended(self):
-        """The exit status, once it is clear that the server left nothing behind and printed no traceback."""
+        """Wait for the server to exit, assert that it left nothing behind and no traceback, and return its status."""
         status = self.process.wait(PATIENCE_S)
         wait_for(lambda: not self.processes)
         assert not self.socket_folders
@@ -112,7 +112,7 @@ class Server:
 
     @contextmanager
     def streaming(self, route, **body):
-        """The events as they come. The request has reached the engine's queue when the block is entered."""
+        """Yield an iterator over a request's stream events. On entry, the request has reached the engine's queue."""
         with self.http.stream("POST", route, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
             assert response.headers["content-type"].startswith("text/event-stream")
@@ -124,7 +124,7 @@ class Server:
 
     @contextmanager
     def unanswered(self, route, **body):
-        """Send a request, and hang up at the end of the block."""
+        """Send a request, and disconnect at the end of the block."""
         content, url = json.dumps(body), self.http.base_url
         with socket.create_connection((url.host, url.port)) as connection:
             head = f"POST {route} HTTP/1.1\r\nHost: {url.host}\r\nContent-Length: {len(content)}\r\n\r\n"
@@ -133,7 +133,7 @@ class Server:
 
     @contextmanager
     def unread(self, count):
-        """A stream of that many tokens and far more bytes than the sockets hold. The engine has finished it."""
+        """Open a stream of `count` tokens that overfills the socket buffers, and let the engine finish it unread."""
         sampling = {"max_new_tokens": count, "ignore_eos": True}
         body = {"input_ids": [1], "sampling_params": sampling, "return_logprob": True, "top_logprobs_num": 100}
         small_window = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)])
@@ -169,7 +169,7 @@ def error_of(response, status=400):
 
 
 def as_output(reply):
-    """A `/generate` reply that has log-probabilities and their alternatives."""
+    """Convert a `/generate` response that has logprobs and top logprobs to an `Output`."""
 
     def logprobs(side):
         chosen, best = (reply["meta_info"][f"{side}_{kind}_logprobs"] for kind in ("token", "top"))
@@ -185,6 +185,6 @@ CONTEXT = 8192
 
 
 def endless(**changes):
-    """A `/generate` body that takes far longer than any test waits, on a model with `CONTEXT` positions."""
+    """Return a `/generate` body that runs far longer than any test waits, on a model with `CONTEXT` positions."""
     sampling = {"n": 128, "max_new_tokens": CONTEXT - 8, "ignore_eos": True}
     return {"input_ids": [1, 2, 3], "sampling_params": sampling} | changes

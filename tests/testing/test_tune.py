@@ -102,7 +102,7 @@ def test_a_trial_is_blamed_for_a_crash_only_if_it_crashes_alone(monkeypatch):
 
 def test_a_wide_layer_is_not_tried_at_sizes_whose_check_would_fill_the_gpu(tuning, tiny, tmp_path, monkeypatch):
     vocabulary = tiny("qwen3")[1].config.vocab_size
-    monkeypatch.setattr("core.tuning.trials._MOST_OUTPUTS", 2 * vocabulary - 1)
+    monkeypatch.setattr("core.tuning.trials._MAX_OUTPUTS", 2 * vocabulary - 1)
     output = tuning()[1]
     assert re.search(rf" {vocabulary}x\d+: 4 candidates over 1 size\n", output) and "over 2 sizes" in output
 

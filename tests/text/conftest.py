@@ -9,7 +9,7 @@ CORPUS = ["the cat sat on the mat, naïve café", "你好世界 你好", "🙂�
 
 
 def byte_level():
-    """Its merges cross the ends of characters."""
+    """A byte-level tokenizer whose merges cross character boundaries."""
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

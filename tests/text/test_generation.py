@@ -24,7 +24,7 @@ class Pieces:
 
 
 def run(pieces, reason="length", per_step=1, **params):
-    """What a reader gets after each step."""
+    """Return the output that a reader gets after each step."""
     generation = Generation(Request(0, [0], SamplingParams(**params), len(pieces), []), Pieces(pieces))
     tokens, outputs = list(range(1, len(pieces) + 1)), []
     while not generation.finished:
@@ -35,7 +35,7 @@ def run(pieces, reason="length", per_step=1, **params):
 
 
 @pytest.mark.parametrize("keep_stop", [False, True])
-def test_a_stop_string_has_the_same_effect_however_the_text_is_cut(keep_stop):
+def test_a_stop_string_has_the_same_effect_however_the_text_is_split(keep_stop):
     for seed in range(1000):
         rng = random.Random(seed)
         text = "".join(rng.choices("abc", k=16))

@@ -16,7 +16,7 @@ def test_every_byte_has_a_token_with_a_name_of_its_own(tokenizer):
     assert names == {bytes([byte]): chr(byte) if byte < 128 else f"bytes:\\x{byte:02x}" for byte in range(256)}
 
 
-def test_a_padding_row_of_the_model_has_no_text(tokenizer):
+def test_a_padding_id_of_the_vocabulary_has_no_text(tokenizer):
     padding = tokenizer.eos_token + 1
     assert (tokenizer.token_bytes(padding), tokenizer.decode([padding], False)) == (b"", "")
 

@@ -124,7 +124,7 @@ class Constraints:
         guessed = zip(ids, draft_tokens_of(part, chosen), strict=True)
         paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in guessed]
         start = time.perf_counter()
-        masks = self._masks.along(ids, paths)
+        masks = self._masks.bitmasks(ids, paths)
         spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
         counts = resample(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
         self._runner.note_resampled(part.step.sampled_rows[chosen], counts)

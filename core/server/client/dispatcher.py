@@ -1,4 +1,4 @@
-"""Hands the engine's output to the HTTP requests that wait for it."""
+"""Sends requests to the engine, and delivers its output to the HTTP requests that are waiting for it."""
 
 import asyncio
 import logging
@@ -28,39 +28,44 @@ SERVER_FAULT = "the server failed; its log has the cause"
 
 
 @dataclass(slots=True)
-class _Open:
+class _InFlight:
+    """A sequence that has been sent to the engine and has not finished."""
+
     generation: Generation
     job: Job
     name: str
     dp_rank: int
-    answered: bool = False
-    """Its first token has come."""
+    has_first_token: bool = False
+    """Whether the first token has arrived, so that the time to first token is recorded only once."""
 
 
 class Dispatcher:
+    """Tracks the sequences in flight: limits the queue, routes them to DP ranks, delivers output and aborts."""
+
     def __init__(self, engine: EngineProcesses, layout: Layout, max_running: int, max_queued: int | None) -> None:
-        """`max_running` holds for each attention group, and `max_queued` for all together."""
+        """`max_running` limits each DP rank's running sequences; `max_queued` limits the queue over all ranks."""
         self.metrics = Metrics()
         self.on_close: Callable[[], None] = lambda: None
-        """Called when it stops taking requests."""
+        """A callback for when the dispatcher stops accepting requests, on a failure or a drain."""
         self._engine = engine
         self._layout = layout
         self._max_running = max_running
         self._max_queued = max_queued
         self._router = Router(layout.replicas * layout.attention_dp)
         self._last_steps = [0.0] * (layout.replicas * layout.attention_dp)
-        self._unfinished: dict[int, _Open] = {}
+        self._unfinished: dict[int, _InFlight] = {}
         self._jobs = 0
-        """A job lasts until its reply is written, which a slow reader delays."""
+        """The number of open jobs. A job stays open until its response is written, which a slow client delays."""
         self._drained: asyncio.Event | None = None
-        """None until a drain begins."""
+        """None until a drain begins; then an event that is set when the last open job ends."""
         self._flushing = asyncio.Lock()
         self._flushed: asyncio.Queue[Flushed | None] = asyncio.Queue()
-        """None if the engine has failed."""
+        """The engine's replies to a cache flush. None is queued if the engine fails, to wake the waiter."""
         self._failure: RequestError | None = None
-        self._taught = False
+        self._vocabulary_sent = False
 
     async def run(self) -> NoReturn:
+        """Receive and handle the engine's events forever. If the engine fails, fail all open requests and raise."""
         try:
             while True:
                 for event in await self._engine.receive():
@@ -75,7 +80,7 @@ class Dispatcher:
             raise
 
     def fail(self, cause: str) -> None:
-        """End every open request with an error, and take no more. The first cause stands."""
+        """End every open request with a 503 error, and reject new ones. If called again, the first cause is kept."""
         self._failure = self._failure or RequestError(cause, status=503)
         self.on_close()
         for each in self._unfinished.values():
@@ -83,7 +88,7 @@ class Dispatcher:
         self._flushed.put_nowait(None)
 
     async def drain(self, timeout: float) -> None:
-        """Take no more requests, and wait for those that are open."""
+        """Reject new requests, and wait up to `timeout` seconds for the open ones to finish."""
         self._drained = asyncio.Event()
         self.on_close()
         if self._jobs:
@@ -92,42 +97,46 @@ class Dispatcher:
                 await asyncio.wait_for(self._drained.wait(), timeout)
 
     def check_open(self) -> None:
+        """Raise a 503 `RequestError` if the engine has failed or the server is draining."""
         if self._failure or self._drained:
             raise RequestError(str(self._failure or SHUTTING_DOWN), status=503)
 
-    def check_room(self, sequences: int) -> None:
-        """Sequences are counted here as they come, since a burst would outrun the engine's reports."""
+    def check_capacity(self, sequences: int) -> None:
+        """Raise `RequestError` if the server is closed, or this many more sequences would overflow the queue.
+
+        Sequences are counted here as they arrive, because the engine's status reports would lag behind a burst.
+        """
         self.check_open()
         if self._max_queued is None:
             return
         if sequences > (most := self._max_running * len(self._last_steps) + self._max_queued):
-            # Not a 503, which a client would retry for ever.
+            # This request can never fit, so it gets a 400: a client would retry a 503 forever.
             message = f"prompts times n is {sequences}, but at most {most} sequences may be running and queued"
             raise RequestError(f"{message} (--max-running-requests, --max-queued-requests); split the request", "n")
         if not self._unfinished:
-            return  # The last reports may still tell of a queue.
-        # A group that keeps some waiting, as when its KV pool is full, has no more seats than it is using.
-        crowded = [max(each.running, 1) for each in self.metrics.statuses.values() if each.queued]
-        seats = sum(crowded) + self._max_running * (len(self._last_steps) - len(crowded))
-        if len(self._unfinished) + sequences > seats + self._max_queued:
+            return  # Nothing is in flight, even if stale status reports still show a queue.
+        # A DP rank that has queued requests, as when its KV pool is full, can run no more than it is running now.
+        saturated = [max(each.running, 1) for each in self.metrics.statuses.values() if each.queued]
+        capacity = sum(saturated) + self._max_running * (len(self._last_steps) - len(saturated))
+        if len(self._unfinished) + sequences > capacity + self._max_queued:
             self.metrics.refused += 1
             raise RequestError("The request queue is full.", status=503)
 
-    def teach(self, vocabulary: Vocabulary) -> None:
-        """Before the first request that has a grammar."""
-        for replica in range(0 if self._taught else self._layout.replicas):
+    def send_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Send the vocabulary to every replica, once. The engine needs it before the first request with a grammar."""
+        for replica in range(0 if self._vocabulary_sent else self._layout.replicas):
             self._engine.send(replica, [vocabulary])
-        self._taught = True
+        self._vocabulary_sent = True
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
-        """Whatever is unfinished when the block is left, as on a disconnect, is aborted."""
-        self.check_room(len(job.generations))
+        """Submit a job's sequences to the engine. On exit, as after a disconnect, abort any that are unfinished."""
+        self.check_capacity(len(job.generations))
         commands: defaultdict[int, list[Command]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
             request = generation.request
             dp_rank = self._router.route(request.prompt, request.cache_salt)
-            self._unfinished[request.id] = _Open(generation, job, name, dp_rank)
+            self._unfinished[request.id] = _InFlight(generation, job, name, dp_rank)
             replica, group = divmod(dp_rank, self._layout.attention_dp)
             commands[replica].append(replace(request, group=group))
         self._jobs += 1
@@ -142,7 +151,7 @@ class Dispatcher:
                 self._drained.set()
 
     def abort(self, name: str | None) -> None:
-        """Finish the requests of that name, or all of them, with what they have so far."""
+        """Abort the sequences whose `rid` is `name`, or all of them if it is None. Each returns its output so far."""
         chosen = {key: each for key, each in self._unfinished.items() if name in (None, each.name)}
         for each in chosen.values():
             each.generation.finish("abort")
@@ -150,10 +159,10 @@ class Dispatcher:
         self._drop(list(chosen), "abort")
 
     async def flush_cache(self) -> int | None:
-        """The free tokens of the fullest pool, or None if a request is open."""
+        """Flush every prefix cache. Return the free tokens in the fullest KV pool, or None if a request is open."""
         while not (self._failure or self._unfinished):
             answers = await asyncio.shield(self._ask_all_to_flush())
-            # An engine also refuses during a step for a request that has ended: ask again.
+            # An engine also refuses while it finishes a step for a request that has already ended, so retry.
             if answers and all(each.done for each in answers):
                 return min(each.free_tokens for each in answers)
         if self._failure:
@@ -170,23 +179,25 @@ class Dispatcher:
             return [] if self._failure else answers
 
     def _deliver(self, step: StepOutput) -> None:
+        """Pass one step's tokens to their generations, and record the latency metrics."""
         now, dp_rank, decodes, decoded = time.monotonic(), None, 0, 0
         for request_id in step.tokens.keys() | step.details.keys():
             if entry := self._unfinished.get(request_id):
                 dp_rank, tokens, details = entry.dp_rank, step.tokens.get(request_id, []), step.details.get(request_id)
                 if tokens and not (details and details.prefilled):
                     decodes, decoded = decodes + 1, decoded + len(tokens)
-                elif tokens and details and not entry.answered:
-                    entry.answered = True
-                    self.metrics.answered(entry.job.streaming, now - entry.job.arrived, details.queued_s)
+                elif tokens and details and not entry.has_first_token:
+                    entry.has_first_token = True
+                    self.metrics.record_first_token(entry.job.streaming, now - entry.job.arrived, details.queued_s)
                 self._advance(request_id, entry, tokens, details)
         if dp_rank is not None:
-            # Whatever decodes in a step was in the step before, so one measurement serves them all.
+            # Every sequence that decodes in a step was also in the previous step, so one interval applies to all.
             if decodes:
                 self.metrics.inter_token.add((now - self._last_steps[dp_rank]) * decodes / decoded, decoded)
             self._last_steps[dp_rank] = now
 
-    def _advance(self, request_id: int, entry: _Open, tokens: list[int], details: Details | None) -> None:
+    def _advance(self, request_id: int, entry: _InFlight, tokens: list[int], details: Details | None) -> None:
+        """Add a step's tokens to one sequence, wake its job if there is output to send, and end it if it is done."""
         try:
             entry.generation.add(tokens, details)
         except Exception:
@@ -207,7 +218,7 @@ class Dispatcher:
             entry.job.wake()
 
     def _drop(self, request_ids: list[int], outcome: Outcome) -> None:
-        """End those that the engine does not know to have ended."""
+        """Stop tracking these sequences, and send the engine an abort for each, since it is still running them."""
         aborts: defaultdict[int, list[Command]] = defaultdict(list)
         for request_id in request_ids:
             if request_id in self._unfinished:
@@ -216,10 +227,10 @@ class Dispatcher:
             self._engine.send(replica, own)
 
     def _forget(self, request_id: int, outcome: Outcome) -> int:
-        """Returns where it ran."""
+        """Stop tracking a sequence, record it in the metrics and the request log, and return its DP rank."""
         entry = self._unfinished.pop(request_id)
         self._router.release(entry.dp_rank)
         seconds = time.monotonic() - entry.job.arrived
-        self.metrics.ended(entry.job.streaming, seconds, outcome, entry.generation.totals)
+        self.metrics.record_end(entry.job.streaming, seconds, outcome, entry.generation.totals)
         request_log.ended(entry.name, outcome, seconds)
         return entry.dp_rank

@@ -1,4 +1,4 @@
-"""Starts this node's ranks, watches them, and carries messages to and from them."""
+"""Starts this node's engine processes, one for each rank, monitors them, and exchanges messages with them."""
 
 import asyncio
 import os
@@ -25,11 +25,13 @@ _LIVENESS_INTERVAL_S = 0.2
 
 
 class EngineProcesses:
+    """This node's engine processes, and the ZeroMQ sockets that carry commands to them and events back."""
+
     def __init__(self, plan: Plan, log_level: str, watchdog_timeout: float) -> None:
         self._plan = plan
         self._log_level = log_level
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._folder = tempfile.mkdtemp(prefix="core-")  # Only this user can reach the sockets in it.
+        self._folder = tempfile.mkdtemp(prefix="core-")  # Only this user can access the sockets in it.
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._commands = [self._context.socket(zmq.PUSH) for _ in range(plan.layout.replicas)]
@@ -46,11 +48,17 @@ class EngineProcesses:
         self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
         self._last_check = 0.0
         self._watchdog_timeout = watchdog_timeout
-        self._silences: dict[int, float] = {}
-        """Seconds, for each replica. Loading and compiling take as long as they take, so it is empty until then."""
+        self._since_heartbeat: dict[int, float] = {}
+        """Seconds since each replica's last heartbeat.
+
+        Empty until the watchdog starts, because loading and compiling have no time limit.
+        """
 
     def start(self, rendezvous: Rendezvous | None) -> None:
-        """Without a meeting of nodes, each replica's ranks meet in a file and talk over loopback."""
+        """Spawn this node's ranks, and send each its assignment.
+
+        On a single node `rendezvous` is None: each replica's ranks then use a file store and the loopback interface.
+        """
         layout, assignments = self._plan.layout, []
         first = self._plan.node.rank * layout.local_ranks
         for number in range(first, first + layout.local_ranks):
@@ -64,15 +72,17 @@ class EngineProcesses:
             assignments.append(Assignment(plan=self._plan, replica=replica, rank=rank, rendezvous=own, **fields))
         for process, assignment in zip(self._processes.values(), assignments, strict=True):
             assert process.stdin is not None
-            with suppress(BrokenPipeError):  # It has died already, which `receive` reports.
+            with suppress(BrokenPipeError):  # The process has already died; `receive` reports that.
                 process.stdin.write(msgspec.json.encode(assignment) + b"\n")
                 process.stdin.flush()
 
     def start_watchdog(self) -> None:
-        self._silences = dict.fromkeys(range(self._plan.layout.replicas), 0.0)
+        """Make `receive` raise from now on if a replica sends no heartbeat within `--watchdog-timeout`."""
+        self._since_heartbeat = dict.fromkeys(range(self._plan.layout.replicas), 0.0)
 
     def send(self, replica: int, commands: list[Command]) -> None:
-        with suppress(zmq.Again):  # The queue has no limit, so the engine is gone; `receive` reports that.
+        # The send queue is unbounded, so this means that the engine is gone; `receive` reports that.
+        with suppress(zmq.Again):
             self._commands[replica].send(msgspec.msgpack.encode(commands), zmq.NOBLOCK)
 
     async def receive(self) -> list[Event]:
@@ -81,7 +91,7 @@ class EngineProcesses:
         while True:
             death = self._first_death()
             if death:
-                await asyncio.sleep(_LIVENESS_INTERVAL_S)  # Its last words may be on the way.
+                await asyncio.sleep(_LIVENESS_INTERVAL_S)  # Its error message may still be in transit.
             arrived = await self._poller.poll(0 if death else 1000 * _LIVENESS_INTERVAL_S)
             events = self._drain() if arrived else []
             if death:
@@ -107,23 +117,30 @@ class EngineProcesses:
         return subprocess.Popen(command, stdin=subprocess.PIPE, env=defaults | dict(os.environ), pass_fds=inherited)
 
     def _first_death(self) -> str | None:
-        """Looked for on a timer, since one replica can keep events coming while another is dead."""
+        """Describe the first rank that has died or replica that is stuck, or return None.
+
+        This check runs on a timer, not only when idle, because one replica can keep sending events while another is
+        dead.
+        """
         if (elapsed := asyncio.get_running_loop().time() - self._last_check) < _LIVENESS_INTERVAL_S / 2:
             return None
         self._last_check += elapsed
         for name, process in self._processes.items():
             if (status := process.poll()) is not None:
                 return f"{name} {_ending(status)}"
-        for replica in self._silences:
-            # Time in which this process was not listening, as after Ctrl-Z, is not held against the engine.
-            self._silences[replica] += min(elapsed, 2 * _LIVENESS_INTERVAL_S)
-            if self._silences[replica] > self._watchdog_timeout:
+        for replica in self._since_heartbeat:
+            # Do not count time in which this process was not listening, as after Ctrl-Z, against the engine.
+            self._since_heartbeat[replica] += min(elapsed, 2 * _LIVENESS_INTERVAL_S)
+            if self._since_heartbeat[replica] > self._watchdog_timeout:
                 name = f"replica {replica}" if self._plan.layout.replicas > 1 else "the engine"
                 return f"{name} has been stuck for {self._watchdog_timeout:g} s (--watchdog-timeout)"
         return None
 
     def _probe_crash(self) -> ProbeError | None:
-        """Blames the backend whose probe a rank died in. A SIGKILL comes from outside, so it blames none."""
+        """If a rank died during a probe, return an error that names the backend being probed.
+
+        A SIGKILL comes from outside the process, so no backend is blamed for it.
+        """
         for process in self._processes.values():
             note = probe_note(self._folder, process.pid)
             if (status := process.returncode) not in (None, -signal.SIGKILL) and note.exists():
@@ -132,6 +149,7 @@ class EngineProcesses:
         return None
 
     def _drain(self) -> list[Event]:
+        """Read all pending events. Raise on a failure, and reset a replica's watchdog on its heartbeat."""
         events: list[Event] = []
         while self._events.poll(0):
             event = self._decoder.decode(self._events.recv())
@@ -139,8 +157,8 @@ class EngineProcesses:
                 raise ProbeError(event.message, event.backend) if event.backend else CoreError(event.message)
             if not isinstance(event, Alive):
                 events.append(event)
-            elif self._silences:
-                self._silences[event.replica] = 0
+            elif self._since_heartbeat:
+                self._since_heartbeat[event.replica] = 0
         return events
 
 

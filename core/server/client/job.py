@@ -1,3 +1,5 @@
+"""`Job`: the sequences of one HTTP request, and the means for its response to wait for their output."""
+
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
@@ -6,7 +8,7 @@ from core.text.generation import Generation, Output
 
 
 class Job:
-    """The generations of one HTTP request, each with the name that `/abort_request` knows it by."""
+    """The sequences of one HTTP request: a `Generation` for each prompt and sample, and its `rid` in `names`."""
 
     def __init__(
         self, generations: Sequence[Generation], names: Sequence[str], streaming: bool, arrived: float
@@ -19,26 +21,31 @@ class Job:
         self._failure: RequestError | None = None
 
     def wake(self, failure: RequestError | None = None) -> None:
+        """Tell the reader of `updates` that there is new output, or make it raise `failure`."""
         self._failure = failure or self._failure
         self._changed.set()
 
     async def updates(self) -> AsyncIterator[list[tuple[int, Output]]]:
-        """New output, by index. A reader that falls behind gets fewer and larger updates, not a queue."""
+        """Yield lists of (sequence index, new output) until every sequence has finished.
+
+        Nothing is queued for a slow reader: it gets fewer, larger updates.
+        """
         unfinished = len(self.generations)
         while unfinished:
             await self._changed.wait()
             self._changed.clear()
             if self._failure:
                 raise self._failure
-            news = [
+            update = [
                 (index, each.take())
                 for index, each in enumerate(self.generations)
-                if each.has_news and (self.streaming or each.finished)
+                if each.has_new_output and (self.streaming or each.finished)
             ]
-            unfinished -= sum(output.finish_reason is not None for _, output in news)
-            if news:
-                yield news
+            unfinished -= sum(output.finish_reason is not None for _, output in update)
+            if update:
+                yield update
 
     async def outputs(self) -> list[Output]:
-        finished = {index: output async for news in self.updates() for index, output in news}
+        """Wait for every sequence of a non-streaming job to finish, and return the outputs in order."""
+        finished = {index: output async for update in self.updates() for index, output in update}
         return [finished[index] for index in range(len(finished))]

@@ -1,4 +1,4 @@
-"""How much one HTTP request may ask for. `SamplingParams` has the limits on each sequence."""
+"""Size limits on one HTTP request. The limits on each sequence are in `SamplingParams`."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -12,18 +12,24 @@ MAX_BODY_BYTES = 2**26
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 2**22
 MAX_JSON_BRANCHES = 2**18
-"""Objects, arrays and keys, which take far longer to decode than the token ids that fill a large body."""
+"""The limit on a body's JSON objects, arrays and keys, which take far longer to decode than token ids do."""
 MAX_CHOICES = 128
 MAX_SEQUENCES = 4096
 MAX_INPUT_SIZE = 2**24
-"""Each sequence gets its own copy of a prompt and its parameters, so a small body can ask for gigabytes."""
+"""The limit on prompt tokens and parameter values, summed over a request's sequences.
+
+Each sequence gets its own copy of its prompt and parameters, so a small body could otherwise use gigabytes.
+"""
 MAX_PROMPT_CHARACTERS = 2**24
-"""Otherwise a batch would be found too large only after a minute of tokenizing."""
+"""The limit on a request's prompt text.
+
+Without it, an oversized batch could be tokenized for a minute before it is rejected.
+"""
 MAX_TOKENIZE_CHARACTERS = 2**23
 MAX_MESSAGES = 2**15
 
 Label = Annotated[str, Meta(max_length=1024)]
-"""A `rid` or a `cache_salt`."""
+"""The type of a `rid` or a `cache_salt`: a string of limited length."""
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
@@ -34,7 +40,10 @@ def check_body_size(size: int) -> None:
 
 
 def check_json_shape(body: bytes) -> None:
-    """Before it is decoded, which no thread can do without stopping every stream."""
+    """Reject a JSON body that has too many values or is nested too deeply, without decoding it.
+
+    Decoding holds the GIL, so even in a thread a huge body would stall every stream.
+    """
     if len(body) <= MAX_JSON_BRANCHES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
@@ -56,6 +65,7 @@ def check_sequence_count(count: int, param: str = "n") -> None:
 
 
 def check_characters(texts: Iterable[str], limit: int, param: str) -> int:
+    """Return the total length of `texts`, or raise `RequestError` if it exceeds `limit`."""
     if (count := sum(map(len, texts))) > limit:
         raise RequestError(f"{param} has {count:,} characters; the limit is {limit:,}", param)
     return count

@@ -1,4 +1,4 @@
-"""What the server has done, for Prometheus and for the log. Nothing here is paid for by the token."""
+"""Server metrics, for Prometheus and the periodic log line. Updates are per step or per request, never per token."""
 
 import logging
 import time
@@ -25,7 +25,7 @@ _BOUNDS_S = [float(f"{digit}e{power}") for power in range(-4, 4) for digit in (1
 
 
 class Durations:
-    """Unlike prometheus_client's histogram, it takes all the tokens of a step in one call."""
+    """A latency histogram. Unlike prometheus_client's, it can record all the tokens of a step in one call."""
 
     def __init__(self) -> None:
         self._counts = [0] * (len(_BOUNDS_S) + 1)
@@ -42,7 +42,7 @@ class Durations:
 
 @dataclass(slots=True)
 class _Served:
-    """Kept apart for streams and for whole replies."""
+    """Request totals and latencies. Streaming and non-streaming requests each have their own."""
 
     done: int = 0
     prompt_tokens: int = 0
@@ -52,9 +52,11 @@ class _Served:
 
 
 class Metrics:
+    """Collects request statistics and the engine's status reports, and exports them as Prometheus metrics."""
+
     def __init__(self) -> None:
         self.statuses: dict[int, Status] = {}
-        """The latest from each attention group that has had a request."""
+        """The latest status of each DP rank that has had a request."""
         self.refused = 0
         self.inter_token = Durations()
         self._queue_time = Durations()
@@ -63,31 +65,33 @@ class Metrics:
         self._outcomes: Counter[Outcome] = Counter()
         self._reported, self._reported_at = self.total, time.monotonic()
         self._throughput = self._hit_rate = self._accept_length = 0.0
-        """Between the last two reports. A ratio keeps its value while nothing adds to it."""
+        """Rates between the last two reports. A ratio keeps its previous value over an interval with no samples."""
 
     @property
     def total(self) -> Status:
+        """The sum of the latest statuses of all DP ranks."""
         statuses = self.statuses.values()
         return Status(**{name: sum(getattr(each, name) for each in statuses) for name in Status.__struct_fields__})
 
-    def answered(self, streaming: bool, seconds: float, queued_s: float) -> None:
-        """A sequence has got its first token."""
+    def record_first_token(self, streaming: bool, seconds: float, queued_s: float) -> None:
+        """Record a sequence's time to first token (`seconds`) and its time in the engine's queue (`queued_s`)."""
         self._served[streaming].first_token.add(seconds)
         self._queue_time.add(queued_s)
 
-    def ended(self, streaming: bool, seconds: float, outcome: Outcome, totals: Output) -> None:
+    def record_end(self, streaming: bool, seconds: float, outcome: Outcome, totals: Output) -> None:
+        """Record a sequence's outcome, end-to-end latency and token counts."""
         served = self._served[streaming]
         self._outcomes[outcome] += 1
         if outcome == "done":
             served.done += 1
             served.end_to_end.add(seconds)
-        if outcome == "done" or totals.completion_tokens:  # Otherwise its prompt may never have run.
+        if outcome == "done" or totals.completion_tokens:  # Otherwise its prompt may never have been prefilled.
             served.prompt_tokens += totals.prompt_tokens
             served.generated_tokens += totals.completion_tokens
             self._cached_tokens += totals.cached_tokens
 
     def report(self, kv_tokens: int, speculating: bool) -> None:
-        """Renew the rates, and log them unless the server has been idle."""
+        """Recompute the throughput, cache hit rate and accept length, and log them unless the server has been idle."""
         before, now, seconds = self._reported, self.total, time.monotonic() - self._reported_at
         self._reported, self._reported_at = now, self._reported_at + seconds
         self._throughput = (now.generated_tokens - before.generated_tokens) / seconds
@@ -100,24 +104,30 @@ class Metrics:
             line += f"{now.queued} queued; KV {now.used_tokens / kv_tokens:.1%} used; cache hits {self._hit_rate:.1%}"
             logger.info(line + (f"; accept length {self._accept_length:.2f}" if speculating else ""))
 
-    def families(self, model_name: str, kv_tokens: int, guesses: int) -> Iterator[Metric]:
-        """Those that start with `sglang:` have SGLang's names and labels, so that its dashboards work."""
+    def families(self, model_name: str, kv_tokens: int, drafts_per_step: int) -> Iterator[Metric]:
+        """Yield every Prometheus metric family.
+
+        Metrics that start with `sglang:` have SGLang's names and labels, so that its dashboards work.
+        """
         server = {"model_name": model_name, "engine_type": "unified"}
-        yield from self._of_engine(server | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}, kv_tokens, guesses)
+        yield from self._of_engine(
+            server | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}, kv_tokens, drafts_per_step
+        )
         yield from self._of_requests(server)
 
-    def _of_engine(self, labels: Labels, kv_tokens: int, guesses: int) -> Iterator[Metric]:
-        total, accept_length = self.total, self._accept_length if guesses else 0
+    def _of_engine(self, labels: Labels, kv_tokens: int, drafts_per_step: int) -> Iterator[Metric]:
+        total, accept_length = self.total, self._accept_length if drafts_per_step else 0
+        accept_rate = accept_length and (accept_length - 1) / drafts_per_step
         for name, meaning, value in [
             ("num_running_reqs", "Sequences that are running", total.running),
             ("num_queue_reqs", "Sequences that are waiting", total.queued),
             ("num_used_tokens", "KV tokens that running sequences hold", total.used_tokens),
             ("max_total_num_tokens", "KV tokens in all pools", kv_tokens),
-            ("token_usage", "The share of the KV pools in use", total.used_tokens / kv_tokens),
-            ("gen_throughput", "Generated tokens a second", self._throughput),
-            ("cache_hit_rate", "The share of prompt tokens found in the prefix cache", self._hit_rate),
-            ("spec_accept_length", "Tokens gained by a verification", accept_length),
-            ("spec_accept_rate", "The share of guesses accepted", accept_length and (accept_length - 1) / guesses),
+            ("token_usage", "The fraction of the KV pools in use", total.used_tokens / kv_tokens),
+            ("gen_throughput", "Generated tokens per second", self._throughput),
+            ("cache_hit_rate", "The fraction of prompt tokens found in the prefix cache", self._hit_rate),
+            ("spec_accept_length", "Mean tokens produced per speculative step", accept_length),
+            ("spec_accept_rate", "The fraction of draft tokens accepted", accept_rate),
         ]:
             gauge = GaugeMetricFamily(f"sglang:{name}", meaning, labels=list(labels))
             gauge.add_metric(list(labels.values()), value)
@@ -128,17 +138,25 @@ class Metrics:
     def _of_requests(self, labels: Labels) -> Iterator[Metric]:
         kinds = [(labels | {"is_streaming": str(key).lower()}, each) for key, each in self._served.items()]
         for name, meaning, series in [
-            ("sglang:prompt_tokens", "Cached ones included", [(own, each.prompt_tokens) for own, each in kinds]),
+            (
+                "sglang:prompt_tokens",
+                "Prompt tokens, cached or not",
+                [(own, each.prompt_tokens) for own, each in kinds],
+            ),
             ("sglang:generation_tokens", "Generated tokens", [(own, each.generated_tokens) for own, each in kinds]),
             ("sglang:cached_tokens", "Prefix cache hits", [(labels | {"cache_source": "device"}, self._cached_tokens)]),
             ("sglang:num_requests", "Sequences that ran to their end", [(own, each.done) for own, each in kinds]),
             ("sglang:num_aborted_requests", "Sequences aborted or abandoned", [(labels, self._outcomes["abort"])]),
             ("core:num_failed_requests", "Sequences that ended with an error", [(labels, self._outcomes["error"])]),
-            ("core:num_refused_requests", "HTTP requests that met a full queue", [(labels, self.refused)]),
+            ("core:num_refused_requests", "HTTP requests rejected by a full queue", [(labels, self.refused)]),
         ]:
             yield _counter(name, meaning, series)
-        yield _histogram("time_to_first_token", "From arrival", [(own, each.first_token) for own, each in kinds])
-        yield _histogram("e2e_request_latency", "From arrival", [(own, each.end_to_end) for own, each in kinds])
+        yield _histogram(
+            "time_to_first_token", "From arrival to the first token", [(own, each.first_token) for own, each in kinds]
+        )
+        yield _histogram(
+            "e2e_request_latency", "From arrival to the last token", [(own, each.end_to_end) for own, each in kinds]
+        )
         yield _histogram("inter_token_latency", "From one token to the next", [(labels, self.inter_token)])
 
 
@@ -165,4 +183,5 @@ class _Collected:
 
 
 def exposition(families: Iterable[Metric]) -> bytes:
+    """Render metric families in Prometheus's text format."""
     return generate_latest(_Collected(families))

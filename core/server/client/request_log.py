@@ -1,4 +1,7 @@
-"""What `--log-requests` writes: lines of JSON in ASCII, so that no prompt can forge a line or move a cursor."""
+"""The request log of `--log-requests`.
+
+Entries are ASCII-only JSON, so that a prompt cannot forge a log line or send escape codes to a terminal.
+"""
 
 import json
 import logging
@@ -14,21 +17,23 @@ logger = logging.getLogger(__name__)
 
 
 def enable(wanted: bool) -> None:
-    """No `--log-level` turns it on or off."""
+    """Turn the request log on or off, independently of `--log-level`."""
     logger.setLevel(logging.INFO if wanted else logging.WARNING)
 
 
 def arrived(job: Job, frontend: Frontend) -> None:
+    """Log the `rid`, sampling parameters and prompt of each sequence in a new job."""
     if not logger.isEnabledFor(logging.INFO):
         return
     for generation, name in zip(job.generations, job.names, strict=True):
         request = generation.request
         fields = {"rid": name, "params": msgspec.to_builtins(request.params), "prompt": request.prompt}
-        with suppress(RequestError):  # There is no tokenizer.
+        with suppress(RequestError):  # Without a tokenizer, log the token ids.
             fields["prompt"] = frontend.tokenizer.decode(request.prompt, skip_special_tokens=False)
         logger.info("Received %s", json.dumps(fields))
 
 
 def ended(name: str, outcome: str, seconds: float) -> None:
+    """Log a sequence's outcome and duration."""
     if logger.isEnabledFor(logging.INFO):
         logger.info("Ended %s", json.dumps({"rid": name, "outcome": outcome, "seconds": round(seconds, 3)}))

@@ -1,3 +1,5 @@
+"""`Service`, the state that all routes share, and helpers for reading and tokenizing their prompts."""
+
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +16,9 @@ from core.server.client.dispatcher import Dispatcher
 from core.server.client.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
 from core.text.frontend import Frontend
 
-# Less work is done faster than a thread can be woken.
+# Work on fewer characters or tokens than this runs inline, which is faster than waking a thread.
 _THREADED_FROM = 4096
-# Apart from the threads that tokenize, which slow grammars would otherwise use up.
+# Grammars compile in their own thread pool, so that slow ones cannot use up the threads that tokenize.
 _COMPILING = ThreadPoolExecutor(thread_name_prefix="grammar")
 
 Result = TypeVar("Result")
@@ -24,15 +26,16 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, slots=True)
 class Service:
-    """What the routes work with. It exists only once a request can be served."""
+    """Everything that a route needs to serve requests. It is created only once the model is ready."""
 
     planning: PlanningResult
     plan: Plan
     frontend: Frontend
     dispatcher: Dispatcher
     kv_tokens: int
-    """Of each attention group's pool."""
+    """The size of each DP rank's KV pool, in tokens."""
     started: int
+    """When the server became ready, in Unix time."""
 
     def __post_init__(self) -> None:
         self.dispatcher.on_close = self.frontend.stop_compiling
@@ -42,12 +45,13 @@ class Service:
         return self.planning.settings.served_model_name or self.planning.settings.model_path
 
     @property
-    def guesses(self) -> int:
-        """How many each decode step verifies."""
+    def drafts_per_step(self) -> int:
+        """The number of draft tokens that each speculative step verifies, or 0 without speculative decoding."""
         return self.plan.speculation.need.draft_tokens - 1 if self.plan.speculation else 0
 
     @property
     def all_kv_tokens(self) -> int:
+        """The total size of all DP ranks' KV pools, in tokens."""
         return self.kv_tokens * self.plan.layout.replicas * self.plan.layout.attention_dp
 
     def check_model(self, name: str | None) -> None:
@@ -60,22 +64,25 @@ class Service:
         return await off_loop(len(prompt), lambda: self.frontend.encode(prompt, add_special_tokens))
 
     async def compile(self, constraint: Constraint | None) -> str | None:
+        """Compile a constraint to a grammar in a thread, and make sure that the engine has the vocabulary for it."""
         if constraint is None:
             return None
         try:
             grammar, vocabulary = await asyncio.wrap_future(_COMPILING.submit(self.frontend.compile, constraint))
         finally:
-            self.dispatcher.check_open()  # A trial that was cut short says nothing about the grammar.
-        self.dispatcher.teach(vocabulary)
+            # If shutdown killed the compilation, report that instead of blaming the grammar.
+            self.dispatcher.check_open()
+        self.dispatcher.send_vocabulary(vocabulary)
         return grammar
 
 
 async def off_loop(size: int, work: Callable[[], Result]) -> Result:
-    """`size` is in characters or tokens."""
+    """Run `work` in a thread, off the event loop, unless its `size` in characters or tokens is small."""
     return work() if size < _THREADED_FROM else await asyncio.to_thread(work)
 
 
 def service_of(request: Request) -> Service:
+    """Return the app's `Service`, or raise a 503 `RequestError` while the model is still loading."""
     starting: asyncio.Future[Service] = request.app.state.service
     if not starting.done():
         raise RequestError("the model is still loading", status=503)
@@ -83,7 +90,7 @@ def service_of(request: Request) -> Service:
 
 
 def split_prompts(given: Any, param: str, takes_text: bool = True) -> list[Any]:
-    """Read one text or list of token ids, or a list of either."""
+    """Normalize a prompt field to a list of prompts. It may be one text or list of token ids, or a list of those."""
 
     def is_prompt(item: Any) -> bool:
         return takes_text if isinstance(item, str) else isinstance(item, list) and set(map(type, item)) <= {int}

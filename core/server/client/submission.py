@@ -1,4 +1,4 @@
-"""From the prompts of one HTTP request to its job, without keeping other requests' streams waiting."""
+"""Builds a `Job` from the prompts of one HTTP request, without stalling other requests' streams."""
 
 import asyncio
 import time
@@ -12,50 +12,57 @@ from core.server.client.service import Service
 from core.text.frontend import Prompt
 from core.text.generation import Generation
 
-_TURN_S = 0.005
+_YIELD_AFTER_S = 0.005
+"""How long a large batch may hold the event loop before it yields."""
 
 
 class Submission:
+    """Collects and validates the sequences of one HTTP request, until `job` turns them into a `Job`."""
+
     def __init__(self, service: Service) -> None:
-        """Made before the body is read, so that a server with no room refuses at no cost."""
-        service.dispatcher.check_room(1)
+        """Create this before reading the request body, so that a full server rejects the request cheaply."""
+        service.dispatcher.check_capacity(1)
         self._dispatcher = service.dispatcher
         self._frontend = service.frontend
-        self._arrived = self._turn_began = time.monotonic()
+        self._arrived = self._last_yield = time.monotonic()
         self._size = 0
         self.generations: list[Generation] = []
 
-    def expect(self, sequences: int) -> None:
-        """Refuses a batch that has no room before it is tokenized."""
+    def check_capacity(self, sequences: int) -> None:
+        """Reject a batch of this many sequences if it cannot be accepted. Call this before tokenizing it."""
         check_sequence_count(sequences)
-        self._dispatcher.check_room(sequences)
+        self._dispatcher.check_capacity(sequences)
 
     async def add(self, prompt: Prompt, params: SamplingParams, count: int, grammar: str | None) -> None:
-        self._dispatcher.check_open()  # The rest of a batch can take longer to tokenize than a server has to stop.
+        """Validate a prompt, and add `count` sequences that sample from it."""
+        # Check for shutdown at each prompt: tokenizing a large batch can outlast the shutdown grace period.
+        self._dispatcher.check_open()
         self._size += count * _input_size(prompt, params, grammar)
         if self._size > MAX_INPUT_SIZE:
             message = f"over all prompts and samples, the input is past the limit of {MAX_INPUT_SIZE:,} tokens"
             raise RequestError(f"{message} and parameter values; split the request", "n")
         for index in range(count):
-            # Under one seed they would all be the same, so each takes the next.
+            # With one seed all samples would be identical, so each gets the next seed.
             own = params.varied(seed=(params.seed + index) % 2**63) if params.seed is not None else params
             self.generations.append(self._frontend.start(prompt, own, grammar))
-            if time.monotonic() - self._turn_began > _TURN_S:
+            if time.monotonic() - self._last_yield > _YIELD_AFTER_S:
                 await asyncio.sleep(0)
-                self._turn_began = time.monotonic()
+                self._last_yield = time.monotonic()
 
-    def fitted(self, params: SamplingParams, tokens: list[int], default: int) -> SamplingParams:
-        """A route's default length shrinks to fit the context."""
+    def with_default_max_tokens(self, params: SamplingParams, tokens: list[int], default: int) -> SamplingParams:
+        """If `max_tokens` is unset, set it to the route's `default`, reduced to fit the context."""
         room = self._frontend.context_length - len(tokens)
         return params.varied(max_tokens=max(1, min(default, room))) if params.max_tokens is None else params
 
     def job(self, names: list[str], streaming: bool) -> Job:
+        """Log the request, and return its job. `names` holds the `rid` of each sequence."""
         job = Job(self.generations, names, streaming, self._arrived)
         request_log.arrived(job, self._frontend)
         return job
 
 
 def _input_size(prompt: Prompt, params: SamplingParams, grammar: str | None) -> int:
-    top_logprobs = 0 if params.prompt_logprobs_from is None else params.logprobs or 0
+    """Estimate one sequence's size in tokens and parameter values, to count against `MAX_INPUT_SIZE`."""
+    num_top_logprobs = 0 if params.prompt_logprobs_from is None else params.logprobs or 0
     texts = sum(map(len, params.stop)) + len(grammar or "")
-    return len(prompt.tokens) * (1 + top_logprobs) + len(params.logit_bias) + texts
+    return len(prompt.tokens) * (1 + num_top_logprobs) + len(params.logit_bias) + texts

@@ -1,4 +1,4 @@
-"""What nodes must have in common, and the words for where they differ."""
+"""Checks that all nodes made the same plan, and describes where they differ."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,8 @@ import msgspec
 
 from core.plan import Plan
 
-# Paths and free memory are each node's own, and rank 0 tells the rest its seed.
-_OWN = {
+# Plan fields that may differ between nodes: paths and free memory are local, and rank 0 broadcasts its seed.
+_NODE_LOCAL = {
     "node",
     "weights.source",
     "speculation.draft.weights.source",
@@ -17,28 +17,32 @@ _OWN = {
     "kv.max_tokens",
     "seed",
 }
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
-def terms(plan: Plan) -> dict[str, str]:
-    """By path, with the parts that operators set ahead of those that follow from them."""
+def shared_plan_fields(plan: Plan) -> dict[str, str]:
+    """Flatten the plan fields that must match on every node into a map from dotted path to JSON value.
+
+    Fields that operators set come before those derived from them, so that a mismatch report starts with the cause.
+    """
     fields = msgspec.to_builtins(plan)
     first = {name: fields.pop(name) for name in ("libraries", "layout", "device", "dtype", "context_length", "options")}
     return dict(_leaves(first | fields, ""))
 
 
 def differences(ours: dict[str, str], theirs: dict[str, str], node: int) -> str | None:
+    """Describe the first few differences between node 0's plan fields and another node's, or return None."""
     paths = [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
     named = [
         f"{path} is {theirs.get(path, 'absent')} there and {ours.get(path, 'absent')} on node 0"
-        for path in paths[:_MOST_NAMED]
+        for path in paths[:_MAX_NAMED]
     ]
     more = f", and {len(paths) - len(named)} more" if len(paths) > len(named) else ""
     return f"node {node} differs from node 0: {'; '.join(named)}{more}" if paths else None
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if path in _OWN:
+    if path in _NODE_LOCAL:
         return
     if isinstance(value, dict):
         for key, inner in value.items():

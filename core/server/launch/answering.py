@@ -1,4 +1,4 @@
-"""Node 0's HTTP server: it answers while the engine loads, serves once it has, and stops when either side does."""
+"""Node 0's HTTP server. It returns 503 while the engine loads, then serves until it or the engine stops."""
 
 import asyncio
 import gc
@@ -27,14 +27,14 @@ from core.text.frontend import Frontend, TextSettings
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
+# Longer than clients keep an idle connection, so that no client sends a request on a connection that is closing.
 _KEEP_ALIVE_S = 75
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again on its way out, which skips stopping the engine."""
+        """Disable uvicorn's signal handling: it re-raises the signal on exit, which would skip stopping the engine."""
         yield
 
     def stop(self) -> None:
@@ -42,14 +42,15 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(SHUTDOWN_GRACE_S, self._hang_up)
 
     def _hang_up(self) -> None:
-        """On clients that neither read nor send. uvicorn would cancel their tasks, with a traceback each."""
+        """Close the connections of stalled clients. Otherwise uvicorn cancels their tasks, with a traceback each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
-async def answer(
+async def serve_http(
     planning: PlanningResult, plan: Plan, listener: socket.socket, engine: EngineProcesses, api_key: str | None
 ) -> None:
+    """Run the HTTP server and supervise the engine until a signal or a failure, which is re-raised."""
     loop, settings = asyncio.get_running_loop(), planning.settings
     request_log.enable(settings.log_requests)
     warn_if_unguarded(listener.getsockname()[0], api_key)
@@ -76,9 +77,9 @@ async def answer(
         return min(pools)
 
     async def dispatch() -> None:
-        loading = asyncio.to_thread(Frontend, plan, TextSettings.among(settings))
+        loading = asyncio.to_thread(Frontend, plan, TextSettings.from_settings(settings))
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
-        gc.freeze()  # Otherwise a full collection walks all of transformers, and every stream waits for it.
+        gc.freeze()  # Otherwise a full garbage collection walks all of transformers, stalling every stream.
         service.set_result(Service(planning, plan, frontend, dispatcher, kv_tokens, int(time.time())))
         logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
         report_later()
@@ -93,7 +94,7 @@ async def answer(
         report_later()
 
     def drain() -> None:
-        loop.add_signal_handler(signal.SIGTERM, backend.cancel)  # A second one does not wait.
+        loop.add_signal_handler(signal.SIGTERM, backend.cancel)  # A second SIGTERM stops at once.
         loop.create_task(dispatcher.drain(settings.drain_timeout)).add_done_callback(lambda _: backend.cancel())
 
     http, backend = asyncio.create_task(server.serve([listener])), until_a_signal(with_ranks(plan, engine, dispatch))

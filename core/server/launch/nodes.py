@@ -1,7 +1,8 @@
-"""The link between each node's supervisor and node 0's: they agree before any rank starts, and they stop together.
+"""The control connections between node 0 and the other nodes of a multi-node server.
 
-Messages are lines of JSON, and an empty line is a heartbeat. Collectives cannot do this job: a rank that is loading, or
-waiting in NCCL, would not notice that another is gone.
+Nodes use them to check that their plans match before any rank starts, and to stop together. Messages are lines of JSON,
+and an empty line is a heartbeat. Collectives cannot do this job: a rank that is loading, or waiting in NCCL, would not
+notice that another is gone.
 """
 
 import asyncio
@@ -19,52 +20,64 @@ from core.errors import CoreError
 from core.messages import Rendezvous
 from core.plan import Plan
 from core.server.addresses import interface_with, listen
-from core.server.launch.agreement import differences, terms
+from core.server.launch.agreement import differences, shared_plan_fields
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _HEARTBEAT_S = 1
-_SILENCE_S = 8
+_HEARTBEAT_TIMEOUT_S = 8
 _LONGEST_LINE = 2**26
 
 
 class Hello(msgspec.Struct, tag=True):
+    """A joining node's first message to node 0: its node rank, and the plan fields that must match."""
+
     node: int
     terms: dict[str, str]
 
 
 class Welcome(msgspec.Struct, tag=True):
+    """Node 0's reply once all nodes have joined with matching plans: the port of the ranks' rendezvous store."""
+
     store_port: int
 
 
 class Stop(msgspec.Struct, tag=True):
+    """The last message on a connection, which tells the other node to stop."""
+
     cause: str | None
-    """None if node 0 was asked to stop."""
+    """Why the sender stopped, or None if node 0 was asked to shut down."""
 
 
 class StoppedError(CoreError):
-    """Node 0 was asked to stop, and so this node does."""
+    """Raised on the other nodes when node 0 shuts down normally, so that they stop too."""
 
 
 class Link:
+    """One control connection between two nodes. It sends heartbeats until it is closed."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.own_address: str = writer.get_extra_info("sockname")[0]
-        self._beating = asyncio.create_task(self._beat())
+        self._heartbeat_task = asyncio.create_task(self._send_heartbeats())
 
     def send(self, message: Hello | Welcome | Stop | None) -> None:
         if not self._writer.is_closing():
             self._writer.write((msgspec.json.encode(message) if message else b"") + b"\n")
 
     async def receive(self, name: str) -> Hello | Welcome:
+        """Return the next message from the peer called `name`.
+
+        Raise `CoreError` if it stops, disconnects or is silent.
+        """
         try:
-            while (line := await asyncio.wait_for(self._reader.readuntil(), _SILENCE_S)) == b"\n":
+            while (line := await asyncio.wait_for(self._reader.readuntil(), _HEARTBEAT_TIMEOUT_S)) == b"\n":
                 pass
             message: Hello | Welcome | Stop = msgspec.json.decode(line, type=Hello | Welcome | Stop)
         except TimeoutError as error:
-            raise CoreError(f"{name} has been silent for {_SILENCE_S} s") from error
+            raise CoreError(f"{name} has been silent for {_HEARTBEAT_TIMEOUT_S} s") from error
         except (OSError, EOFError) as error:
             raise CoreError(f"{name} is gone") from error
         except (msgspec.DecodeError, asyncio.LimitOverrunError) as error:
@@ -74,26 +87,28 @@ class Link:
         return message
 
     async def close(self, cause: str | None) -> None:
-        self._beating.cancel()
+        self._heartbeat_task.cancel()
         self.send(Stop(cause))
         self._writer.close()
         with suppress(OSError, TimeoutError):
             await asyncio.wait_for(self._writer.wait_closed(), _HEARTBEAT_S)
 
-    async def _beat(self) -> NoReturn:
+    async def _send_heartbeats(self) -> NoReturn:
         while True:
             await asyncio.sleep(_HEARTBEAT_S)
             self.send(None)
 
 
 class _Links:
+    """This node's control connections: node 0 has one to every other node, and each of those has one to node 0."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._links: dict[int, Link] = {}
         self._watchers: list[asyncio.Task[None]] = []
         self._failures: asyncio.Queue[CoreError] = asyncio.Queue()
 
-    async def meet(self) -> Rendezvous:
+    async def rendezvous(self) -> Rendezvous:
         host, _, port = str(self._plan.node.address).rpartition(":")
         return await (self._join if self._plan.node.rank else self._gather)(host.strip("[]"), int(port))
 
@@ -113,22 +128,24 @@ class _Links:
             self._failures.put_nowait(error)
 
     async def _gather(self, host: str, port: int) -> Rendezvous:
-        count, timeout, ours = self._plan.layout.nodes, self._plan.node.timeout, terms(self._plan)
-        complete, complaints = asyncio.Event(), []
+        """On node 0: wait for all other nodes, compare their plans, and tell them the store's port."""
+        count, timeout, ours = self._plan.layout.nodes, self._plan.node.timeout, shared_plan_fields(self._plan)
+        complete, problems = asyncio.Event(), []
 
         async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             link = Link(reader, writer)
             try:
                 hello = await link.receive("a visitor")
                 if not isinstance(hello, Hello) or hello.node in self._links or not 0 < hello.node < count:
-                    raise CoreError(f"node 0 has --nnodes {count}, and no free place for this --node-rank")
+                    raise CoreError(f"node 0 has --nnodes {count}, and this --node-rank is taken or out of range")
             except CoreError as error:
                 await link.close(str(error))
                 return
             self._links[hello.node] = link
             self._watchers.append(asyncio.create_task(self._watch(hello.node)))
-            complaints.append(differences(ours, hello.terms, hello.node))
-            if len(self._links) == count - 1:  # Only now, so that a mismatch stops them all.
+            problems.append(differences(ours, hello.terms, hello.node))
+            # Wait for all nodes before reporting a mismatch, so that it stops them all.
+            if len(self._links) == count - 1:
                 complete.set()
 
         listener = listen(host, port, "--dist-init-addr")
@@ -138,11 +155,11 @@ class _Links:
             await asyncio.wait_for(complete.wait(), timeout)
         except TimeoutError:
             absent = ", ".join(f"node {node}" for node in range(1, count) if node not in self._links)
-            complaints.append(f"{absent} did not arrive at {host}:{port} within {timeout} s (--dist-timeout)")
+            problems.append(f"{absent} did not arrive at {host}:{port} within {timeout} s (--dist-timeout)")
         finally:
             server.close()
-        if any(complaints):
-            raise CoreError("\n".join(filter(None, complaints)))
+        if any(problems):
+            raise CoreError("\n".join(filter(None, problems)))
         store: socket.socket = listen(host, 0, "--dist-init-addr")
         store_port = store.getsockname()[1]
         for link in self._links.values():
@@ -151,13 +168,14 @@ class _Links:
         return Rendezvous(host=address, port=store_port, listener=store.detach(), interface=interface_with(address))
 
     async def _join(self, host: str, port: int) -> Rendezvous:
+        """On any other node: connect to node 0, send this node's plan fields, and wait to be accepted."""
         timeout = self._plan.node.timeout
         logger.info("Joining node 0 at %s:%d", host, port)
         try:
             link = self._links[0] = await asyncio.wait_for(_connect(host, port), timeout)
         except TimeoutError as error:
             raise CoreError(f"node 0 did not answer at {host}:{port} within {timeout} s (--dist-timeout)") from error
-        link.send(Hello(self._plan.node.rank, terms(self._plan)))
+        link.send(Hello(self._plan.node.rank, shared_plan_fields(self._plan)))
         if not isinstance(welcome := await link.receive("node 0"), Welcome):
             raise CoreError("what answers for node 0 is not core")
         self._watchers.append(asyncio.create_task(self._watch(0)))
@@ -165,7 +183,10 @@ class _Links:
 
 
 class Nodes:
-    """The links live on a thread of their own: a request that keeps the HTTP loop busy must not silence this node."""
+    """This node's connections to the other nodes.
+
+    They run on their own thread, so that a request that blocks the HTTP event loop cannot delay the heartbeats.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._alone = plan.layout.nodes == 1
@@ -173,12 +194,12 @@ class Nodes:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    async def meet(self) -> Rendezvous | None:
-        """Returns once every node has come with the same Plan. One node by itself has no meeting."""
-        return None if self._alone else await self._on_thread(self._links.meet())
+    async def rendezvous(self) -> Rendezvous | None:
+        """Wait until every node has joined with the same plan, and return the ranks' rendezvous (None on one node)."""
+        return None if self._alone else await self._on_thread(self._links.rendezvous())
 
     async def watch(self) -> None:
-        """Raises once another node has failed, stopped or fallen silent."""
+        """Wait until another node fails, stops or misses its heartbeats, then raise `CoreError`."""
         await self._on_thread(self._links.watch())
 
     async def close(self, cause: str | None) -> None:
@@ -191,7 +212,7 @@ class Nodes:
 
 @asynccontextmanager
 async def linked(plan: Plan) -> AsyncIterator[Nodes]:
-    """Whatever ends the block is told to the other nodes."""
+    """Yield this node's `Nodes`. On exit, tell the other nodes to stop, and why."""
     nodes, rank = Nodes(plan), plan.node.rank
     cause = f"node {rank} was stopped" if rank else None
     try:

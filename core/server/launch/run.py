@@ -1,4 +1,4 @@
-"""The server's life: start the engine, and answer until either side stops."""
+"""The entry point of `core serve` after planning: starts the engine and the HTTP server."""
 
 import socket
 from contextlib import closing
@@ -6,13 +6,14 @@ from contextlib import closing
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
 from core.server.client.engine_process import EngineProcesses
-from core.server.launch.supervision import keep_ranks
+from core.server.launch.supervision import supervise_ranks
 
 
 def run_server(planning: PlanningResult, plan: Plan, listener: socket.socket | None, api_key: str | None) -> None:
-    """Returns after SIGINT, or after SIGTERM and a drain. Raises `CoreError` if any rank fails, at start-up or later.
+    """Run this node until SIGINT, or until SIGTERM and a drain.
 
-    Nodes other than the first have no listener: they only keep their ranks.
+    Raises `CoreError` if any rank fails, at start-up or later. Only node 0 has a `listener` and serves HTTP; the other
+    nodes only supervise their ranks.
     """
     import uvloop
 
@@ -20,8 +21,9 @@ def run_server(planning: PlanningResult, plan: Plan, listener: socket.socket | N
         if plan.layout.nodes == 1:
             engine.start(None)
         if listener is None:
-            uvloop.run(keep_ranks(planning, plan, engine))
+            uvloop.run(supervise_ranks(planning, plan, engine))
             return
-        from core.server.launch.answering import answer  # This takes seconds, in which the ranks import torch.
+        # This import takes seconds, so it comes after the ranks are spawned and overlaps their import of torch.
+        from core.server.launch.answering import serve_http
 
-        uvloop.run(answer(planning, plan, listener, engine, api_key))
+        uvloop.run(serve_http(planning, plan, listener, engine, api_key))

@@ -1,4 +1,4 @@
-"""Keeps this node's ranks for as long as they, the other nodes and the operator want it."""
+"""Supervises this node's ranks until one of them fails, another node stops, or a signal arrives."""
 
 import asyncio
 import logging
@@ -17,11 +17,11 @@ SHUTDOWN_GRACE_S = 3
 
 
 async def with_ranks(plan: Plan, engine: EngineProcesses, work: Callable[[], Awaitable[None]]) -> None:
-    """Start the ranks once the nodes agree, and do the work until it or another node fails."""
+    """Start the ranks once all nodes have joined, then run `work` until it ends or another node fails."""
     async with linked(plan) as nodes:
 
         async def start_and_work() -> None:
-            if rendezvous := await nodes.meet():  # A node by itself has started them already.
+            if rendezvous := await nodes.rendezvous():  # None on a single node, whose ranks are already started.
                 engine.start(rendezvous)
             await work()
 
@@ -35,26 +35,31 @@ async def with_ranks(plan: Plan, engine: EngineProcesses, work: Callable[[], Awa
 
 
 def until_a_signal(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """Run `work` as a task that SIGINT or SIGTERM cancels."""
     task = asyncio.create_task(work)
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
     return task
 
 
-async def keep_ranks(planning: PlanningResult, plan: Plan, engine: EngineProcesses) -> None:
+async def supervise_ranks(planning: PlanningResult, plan: Plan, engine: EngineProcesses) -> None:
+    """The main loop of every node but node 0: supervise the local ranks until the server stops."""
     loop = asyncio.get_running_loop()
 
-    def outlast_drain() -> None:
-        """An orchestrator signals all nodes at once, and node 0's open requests need these ranks."""
-        loop.add_signal_handler(signal.SIGTERM, keeping.cancel)  # A second one does not wait.
-        loop.call_later(planning.settings.drain_timeout + SHUTDOWN_GRACE_S, keeping.cancel)
+    def wait_for_drain() -> None:
+        """On SIGTERM, keep the ranks running while node 0 drains.
+
+        An orchestrator signals all nodes at once, but node 0's open requests still need these ranks.
+        """
+        loop.add_signal_handler(signal.SIGTERM, supervising.cancel)  # A second SIGTERM stops at once.
+        loop.call_later(planning.settings.drain_timeout + SHUTDOWN_GRACE_S, supervising.cancel)
         logger.info("Stopping once node 0 has, or after --drain-timeout")
 
     async def watch() -> None:
-        loop.add_signal_handler(signal.SIGTERM, outlast_drain)
+        loop.add_signal_handler(signal.SIGTERM, wait_for_drain)
         logger.info("Node %d has joined; node 0 answers HTTP", plan.node.rank)
-        await engine.receive()  # These ranks speak only to say that they have failed.
+        await engine.receive()  # These ranks send an event only when they fail.
 
-    keeping = until_a_signal(with_ranks(plan, engine, watch))
+    supervising = until_a_signal(with_ranks(plan, engine, watch))
     with suppress(asyncio.CancelledError, StoppedError):
-        await keeping
+        await supervising

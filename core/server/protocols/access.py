@@ -1,4 +1,4 @@
-"""Who may call the server."""
+"""API key authentication."""
 
 import hashlib
 import hmac
@@ -16,9 +16,11 @@ from core.server.protocols.http import error_response
 logger = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
+"""The health-check routes, which need no API key."""
 
 
 def warn_if_unguarded(address: str, key: str | None) -> None:
+    """Log a warning if the server listens beyond loopback without an API key."""
     if not key and not ip_address(address).is_loopback:
         logger.warning(
             "Warning: listening on %s with no key, so whoever can connect may use it; set %s", address, KEY_VARIABLE
@@ -26,11 +28,11 @@ def warn_if_unguarded(address: str, key: str | None) -> None:
 
 
 class RequireKey:
-    """It hands `send` on as it is, and so costs a stream nothing."""
+    """ASGI middleware that requires the API key. It does not wrap `send`, so it adds no cost to streaming."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        # Digests are of one length, so the time of a comparison does not give away the key's.
+        # Compare fixed-length digests, so that timing does not reveal the key's length.
         self._digest = hashlib.sha256(os.fsencode(key)).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

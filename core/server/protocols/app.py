@@ -1,3 +1,5 @@
+"""Builds the FastAPI application from the routes, the error handlers and the API key check."""
+
 import asyncio
 from functools import cache
 
@@ -17,13 +19,13 @@ from core.server.protocols.openai import chat, completions
 
 
 def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:
-    """Every route answers 503 until `service` is done."""
+    """Create the FastAPI application. Its routes return 503 until the `service` future is done."""
     app = FastAPI(title="core", version=__version__, openapi_url=None)
     app.state.service = service
     for module in (completions, chat, generate, control):
         app.include_router(module.router)
     for failure in (RequestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(failure, _explain)
+        app.add_exception_handler(failure, _handle_error)
     described = cache(lambda: openapi.document(app, needs_key=bool(api_key)))
     app.add_api_route("/openapi.json", lambda: json_response(described()), include_in_schema=False)
     if api_key:
@@ -31,7 +33,8 @@ def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:
     return app
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
+    """Turn any exception into an error response in OpenAI's format."""
     match error:
         case RequestError():
             return error_response(error)

@@ -1,4 +1,4 @@
-"""The routes that generate nothing."""
+"""The routes that do not generate: health, metrics, model and server info, cache flush, abort and tokenization."""
 
 import asyncio
 import time
@@ -42,9 +42,10 @@ class DetokenizeBody(msgspec.Struct):
 @router.get("/health")
 @router.get("/health_generate", include_in_schema=False)
 @router.get("/ready")
-@router.head("/health", include_in_schema=False)  # As some probes ask.
+@router.head("/health", include_in_schema=False)  # Some health checkers use HEAD.
 @router.head("/ready", include_in_schema=False)
 async def health(request: Request) -> Response:
+    """Return 200 if the server accepts requests, and 503 while it is loading, draining or has failed."""
     service_of(request).dispatcher.check_open()
     return Response()
 
@@ -52,7 +53,7 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = service_of(request)
-    families = service.dispatcher.metrics.families(service.model_name, service.all_kv_tokens, service.guesses)
+    families = service.dispatcher.metrics.families(service.model_name, service.all_kv_tokens, service.drafts_per_step)
     return Response(exposition(families), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -95,6 +96,7 @@ async def model_info(request: Request) -> Response:
 @router.get("/server_info")
 @router.get("/get_server_info", include_in_schema=False)
 async def server_info(request: Request) -> Response:
+    """Return the server's settings, with the values that planning resolved, and the plan."""
     service = service_of(request)
     plan = service.plan
     resolved: dict[str, Any] = {
@@ -108,7 +110,7 @@ async def server_info(request: Request) -> Response:
         "max_total_num_tokens": service.kv_tokens,
     }
     state, total = dict(resolved), service.dispatcher.metrics.total
-    if service.guesses and total.decodes:
+    if service.drafts_per_step and total.decodes:
         state["avg_spec_accept_length"] = total.decoded_tokens / total.decodes
     about = {"version": __version__, "internal_states": [state], "plan": to_json(service.planning)}
     return json_response(msgspec.to_builtins(service.planning.settings) | resolved | about)
@@ -117,6 +119,7 @@ async def server_info(request: Request) -> Response:
 @router.get("/flush_cache")
 @router.post("/flush_cache")
 async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
+    """Empty the prefix cache, waiting up to `timeout` seconds for open requests to finish."""
     dispatcher, deadline = service_of(request).dispatcher, time.monotonic() + timeout
     while (free := await dispatcher.flush_cache()) is None:
         if time.monotonic() >= deadline:
@@ -127,6 +130,7 @@ async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le
 
 @router.post("/abort_request")
 async def abort_request(request: Request) -> Response:
+    """Abort the request with this `rid`, or all requests."""
     body = parse(await read_object(request), AbortBody, {})
     service_of(request).dispatcher.abort(None if body.abort_all else body.rid)
     return Response()
@@ -158,7 +162,7 @@ async def detokenize(request: Request) -> Response:
         service.frontend.check_tokens(tokens, "tokens")
     texts = await off_loop(sum(map(len, batch)), lambda: tokenizer.decode_batch(batch, body.skip_special_tokens))
     text = texts if batch is body.tokens else texts[0]
-    return json_response({"text": text, "prompt": text})  # SGLang's clients read one, vLLM's the other.
+    return json_response({"text": text, "prompt": text})  # SGLang's clients read `text`, and vLLM's read `prompt`.
 
 
 def _model_card(service: Service) -> dict[str, Any]:

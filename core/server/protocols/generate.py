@@ -1,4 +1,4 @@
-"""SGLang's `/generate`. By default, each event of a stream repeats all that the request has produced so far."""
+"""SGLang's `/generate` route. By default its stream is cumulative: each event holds all the output so far."""
 
 import time
 import uuid
@@ -17,7 +17,7 @@ from core.server.client.limits import Label
 from core.server.client.service import Service, service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
-from core.server.protocols.parsing import Unimplemented, known_as, parse, read_object
+from core.server.protocols.parsing import Unimplemented, client_param_names, parse, read_object
 from core.server.protocols.sampling_fields import SamplingFields
 from core.text.frontend import Prompt
 from core.text.generation import Output
@@ -25,7 +25,8 @@ from core.text.generation import Output
 router = APIRouter()
 
 _DEFAULT_MAX_TOKENS = 128
-OWN_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
+FIELD_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
+"""The `SamplingParams` fields that `/generate` names differently, each with its name on this route."""
 _UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
@@ -43,11 +44,15 @@ _UNIMPLEMENTED_SAMPLING: Unimplemented = {
 
 
 class Sampling(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+    """The `sampling_params` object of a `/generate` request."""
+
     max_new_tokens: int | None = None
     sampling_seed: int | None = None
 
 
 class GenerateBody(Struct):
+    """The body of a `/generate` request."""
+
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: list[Any] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
@@ -60,6 +65,7 @@ class GenerateBody(Struct):
     return_text_in_logprobs: bool = False
 
     def params(self, sampling: Sampling) -> SamplingParams:
+        """Build one prompt's `SamplingParams` from its `sampling_params` and the body's logprob fields."""
         scores_prompt = self.return_logprob and self.logprob_start_len >= 0
         return SamplingParams(
             **sampling.keywords(),
@@ -72,10 +78,10 @@ class GenerateBody(Struct):
 
 
 class _Reply:
-    """Accumulates one generation's output."""
+    """Accumulates one sequence's output, and formats it as a `/generate` response."""
 
     def __init__(self, name: str, body: GenerateBody, service: Service) -> None:
-        self._guesses = service.guesses
+        self._drafts_per_step = service.drafts_per_step
         self._incremental = service.planning.settings.incremental_streaming_output
         self._name = name
         self._body = body
@@ -87,7 +93,8 @@ class _Reply:
         keys = [f"{side}_{kind}_logprobs" for side in ("input", "output") for kind in kinds]
         self._logprobs: dict[str, list[Any]] = {key: [] for key in keys if body.return_logprob}
 
-    def including(self, output: Output) -> dict[str, Any]:
+    def render(self, output: Output) -> dict[str, Any]:
+        """Add new output, and return the response object: cumulative, or only the new part if output is incremental."""
         if self._incremental:
             self._text, self._token_ids, self._logprobs = "", [], {key: [] for key in self._logprobs}
         self._text += output.text
@@ -103,8 +110,8 @@ class _Reply:
             "num_retractions": output.preemptions,
             **self._logprobs,
         }
-        if self._guesses and output.decode_steps:
-            meta_info |= _acceptance(output, self._guesses)
+        if self._drafts_per_step and output.decode_steps:
+            meta_info |= _acceptance(output, self._drafts_per_step)
         if output.finish_reason:
             meta_info["e2e_latency"] = time.monotonic() - self._started
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
@@ -122,6 +129,7 @@ class _Reply:
 @router.post("/generate")
 @router.put("/generate")
 async def generate(request: Request) -> Response:
+    """Generate from text or token ids, in SGLang's native format."""
     submission = Submission(service := service_of(request))
     body = parse(await read_object(request), GenerateBody, _UNIMPLEMENTED)
     if (body.text is None) == (body.input_ids is None):
@@ -134,46 +142,48 @@ async def generate(request: Request) -> Response:
         samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
     else:
         samplings = [parse(given_sampling, Sampling, _UNIMPLEMENTED_SAMPLING)] * len(prompts)
-    submission.expect(sum(sampling.n for sampling in samplings))
+    submission.check_capacity(sum(sampling.n for sampling in samplings))
     rids, salts = _for_each(body.rid, len(prompts), "rid"), _for_each(body.cache_salt, len(prompts), "cache_salt")
 
     names: list[str] = []
     for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
-        with known_as(prompt=param, **OWN_NAMES):
+        with client_param_names(prompt=param, **FIELD_NAMES):
             if not names or isinstance(given_sampling, list):
                 params = body.params(sampling)
                 grammar = await service.compile(Constraint.of(params))
             tokens = await service.tokenize(prompt)
-            own = submission.fitted(params, tokens, _DEFAULT_MAX_TOKENS)
+            own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
             await submission.add(Prompt(tokens, cache_salt=salt), own, sampling.n, grammar)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     replies = [_Reply(name, body, service) for name in names]
     is_batch = prompts is given or len(names) > 1
 
     def whole(outputs: list[Output]) -> Any:
-        answers = list(map(_Reply.including, replies, outputs))
+        answers = list(map(_Reply.render, replies, outputs))
         return answers if is_batch else answers[0]
 
     async def events(job: Job) -> AsyncIterator[list[Any]]:
-        async for news in job.updates():
-            yield [replies[i].including(output) | ({"index": i} if is_batch else {}) for i, output in news]
+        async for update in job.updates():
+            yield [replies[i].render(output) | ({"index": i} if is_batch else {}) for i, output in update]
 
     return JobResponse(service.dispatcher, submission.job(names, body.stream), whole, events)
 
 
 def _for_each(value: Any, prompts: int, param: str) -> list[Any]:
+    """Expand a field that is either one value or a list into a list with one value for each prompt."""
     if isinstance(value, list) and len(value) != prompts:
         raise RequestError(f"{param} has {len(value)} entries for {prompts} prompts", param)
     return value if isinstance(value, list) else [value] * prompts
 
 
-def _acceptance(output: Output, guesses: int) -> dict[str, float]:
+def _acceptance(output: Output, drafts_per_step: int) -> dict[str, float]:
+    """Return the speculative decoding statistics for `meta_info`, under SGLang's names."""
     steps, accepted = output.decode_steps, output.accepted_draft_tokens
     return {
         "spec_verify_ct": steps,
-        "spec_num_proposed_drafts": steps * guesses,
+        "spec_num_proposed_drafts": steps * drafts_per_step,
         "spec_num_correct_drafts": accepted,
-        "spec_accept_rate": accepted / (steps * guesses),
+        "spec_accept_rate": accepted / (steps * drafts_per_step),
         "spec_accept_length": 1 + accepted / steps,
     }
 

@@ -1,4 +1,4 @@
-"""JSON, errors and event streams. A reply that waits for the engine also watches for a disconnect."""
+"""HTTP responses: JSON, errors, and server-sent event streams that abort their job when the client disconnects."""
 
 import asyncio
 import logging
@@ -47,7 +47,10 @@ def _error_body(error: RequestError) -> ErrorBody:
 
 
 class JobResponse(Response):
-    """Runs a job for as long as its client listens, and answers with `whole` or with `events`."""
+    """A response that runs a job in the engine, and aborts it if the client disconnects.
+
+    `whole` builds the body of a non-streaming response. `events` yields the server-sent events of a streaming one.
+    """
 
     def __init__(
         self,
@@ -66,14 +69,19 @@ class JobResponse(Response):
         try:
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(_fail_on_disconnect(receive))
-                # As a task of its own, it would reach the engine only after the rest of a burst had been parsed.
+                # Run the reply in this task. In a new task, it would reach the engine only after the rest of a burst of
+                # requests had been parsed.
                 await self._reply(scope, receive, send)
                 watch.cancel()
         except* ClientDisconnect:
             pass
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The job ends in the turn of the loop that writes its last byte, so a drain never finds it open after that."""
+        """Run the job, and send its response or its error.
+
+        The job ends in the same event loop iteration that writes its last byte, so a drain never sees a completed job
+        as open.
+        """
         try:
             with self._dispatcher.running(self._job):
                 await (self._stream(send) if self._job.streaming else self._answer(scope, receive, send))
@@ -86,7 +94,9 @@ class JobResponse(Response):
         await json_response(await off_loop(scored, lambda: self._whole(outputs)))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        await asyncio.sleep(0)  # Headers take a third of a request's time here, and can wait for the rest of a burst.
+        # Let the rest of a burst reach the engine first: sending headers is a third of a request's time in this
+        # process.
+        await asyncio.sleep(0)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         last = b""
         try:

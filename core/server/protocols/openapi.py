@@ -1,4 +1,4 @@
-"""The OpenAPI document. FastAPI knows the routes; the bodies come from the structs that parse them."""
+"""Builds the OpenAPI document: routes come from FastAPI, and request schemas from the structs that parse them."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ from core.chat.conversation import Conversation
 from core.messages.sampling_params import RANGES
 from core.server.protocols.access import OPEN_PATHS
 from core.server.protocols.control import AbortBody, DetokenizeBody, TokenizeBody
-from core.server.protocols.generate import OWN_NAMES, GenerateBody, Sampling
+from core.server.protocols.generate import FIELD_NAMES, GenerateBody, Sampling
 from core.server.protocols.http import ErrorBody
 from core.server.protocols.openai.chat import ChatBody
 from core.server.protocols.openai.completions import CompletionBody
@@ -46,17 +46,17 @@ def document(app: FastAPI, needs_key: bool) -> dict[str, Any]:
 def _schemas() -> dict[str, Any]:
     kinds = [ErrorBody, Sampling, *(kind for parts in _BODIES.values() for kind in parts)]
     _, generated = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
-    # Python spells a pattern's ends differently.
+    # Convert Python's regex anchors to those of JSON Schema.
     schemas: dict[str, Any] = json.loads(json.dumps(generated).replace(r'"\\A', '"^').replace(r'\\Z"', '$"'))
 
-    # The rest is checked after parsing, and so is not in the structs' types.
+    # Add the constraints that are checked after parsing, and so are not in the structs' types.
     fields = {kind: schemas[kind.__name__]["properties"] for kind in kinds}
     fields[CompletionBody]["prompt"] = _one_or_many(_TEXT, _TOKENS)
     fields[GenerateBody]["input_ids"] = fields[DetokenizeBody]["tokens"] = _one_or_many(_TOKENS)
     fields[GenerateBody]["sampling_params"] = _one_or_many(_reference(Sampling))
     for kind in (CompletionBody, ChatBody, Sampling):
         for name, (_, low, high) in RANGES.items():
-            if field := fields[kind].get(OWN_NAMES.get(name, name) if kind is Sampling else name):
+            if field := fields[kind].get(FIELD_NAMES.get(name, name) if kind is Sampling else name):
                 field |= {} if field.get("type") == "boolean" else {"minimum": low, "maximum": high}
         bias = {"type": "number", "minimum": -100, "maximum": 100}
         token = {"pattern": "^(0|[1-9][0-9]*)$"}

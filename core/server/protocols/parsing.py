@@ -1,4 +1,4 @@
-"""From a request's bytes to a typed body."""
+"""Reads a request body, and parses its JSON into a typed struct."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,18 +14,22 @@ from core.server.client.service import off_loop
 
 Body = TypeVar("Body")
 Unimplemented = Mapping[str, tuple[Any, ...]]
-"""Fields that other servers act on and this one does not, each with the values that ask for nothing."""
+"""Request fields that other servers implement and this one does not, each with its no-op values.
+
+Any other value is rejected, so that no field is silently ignored.
+"""
 
 _UTF8_BOM = b"\xef\xbb\xbf"
 _SCANNED_PER_TOKENIZED = 64
-"""Bytes, in the same time."""
+"""How many bytes `check_json_shape` scans in the time that it takes to tokenize one character."""
 
 
 async def read_body(request: Request) -> bytes:
+    """Read a request's body, enforcing the limits on its size and its JSON structure."""
     check_body_size(int(request.headers.get("content-length", 0)))
     chunks, size = [], 0
     async for chunk in request.stream():
-        check_body_size(size := size + len(chunk))  # A chunked body states no length.
+        check_body_size(size := size + len(chunk))  # A chunked body has no Content-Length.
         chunks.append(chunk)
     body = b"".join(chunks).removeprefix(_UTF8_BOM)
     await off_loop(size // _SCANNED_PER_TOKENIZED, lambda: check_json_shape(body))
@@ -44,7 +48,10 @@ def decode_object(body: bytes) -> dict[str, Any]:
 
 
 def parse(fields: Mapping[str, Any], kind: type[Body], unimplemented: Unimplemented) -> Body:
-    """A null is the same as a missing field."""
+    """Convert JSON fields to the struct `kind`, or raise a `RequestError` that names the invalid field.
+
+    A null counts as a missing field. A field in `unimplemented` is rejected unless it has a no-op value.
+    """
     given = {name: value for name, value in fields.items() if value is not None}
     for name in given.keys() & unimplemented.keys():
         if given.pop(name) not in unimplemented[name]:
@@ -58,8 +65,8 @@ def parse(fields: Mapping[str, Any], kind: type[Body], unimplemented: Unimplemen
 
 
 @contextmanager
-def known_as(**names: str) -> Iterator[None]:
-    """An error about one of these parameters gets the name that the client used for it."""
+def client_param_names(**names: str) -> Iterator[None]:
+    """Rename the parameter in any `RequestError` raised in this block, from core's name to the client's."""
     try:
         yield
     except RequestError as error:

@@ -1,3 +1,13 @@
+"""The sampling fields that all generation routes parse from a request.
+
+A field of `SamplingFields` is passed to the `SamplingParams` field of the same name, which checks its range
+(`core.messages.sampling_params`). Fields that the routes name differently, such as `max_tokens` and `seed`, are mapped
+in `openai.common.Body.sampling` and `generate.GenerateBody.params`.
+
+To add a field, declare it here and in `SamplingParams`, and remove it from the routes' `UNIMPLEMENTED` tables if it is
+listed there. Sampling itself is in `core.engine.sampling`.
+"""
+
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
@@ -7,7 +17,7 @@ from core.server.client.limits import MAX_CHOICES
 
 
 class SamplingFields(Struct, kw_only=True):
-    """Those that OpenAI's routes and SGLang's spell alike."""
+    """The sampling fields that have the same name in OpenAI's routes and in SGLang's `/generate`."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     temperature: float = 1.0
@@ -28,7 +38,7 @@ class SamplingFields(Struct, kw_only=True):
     ebnf: str | None = None
 
     def keywords(self) -> dict[str, Any]:
-        """For `SamplingParams`."""
+        """Return the fields that `SamplingParams` has under the same name, as keyword arguments for it."""
         return {name: getattr(self, name) for name in _NAMED_ALIKE}
 
 

@@ -1,4 +1,4 @@
-"""Moments that a real server passes through too quickly to be caught in. The engine is a stand-in."""
+"""Dispatcher states that are too brief to catch in a real server, tested with a fake engine."""
 
 import asyncio
 import logging
@@ -31,24 +31,24 @@ def report(dispatcher, **counts):
     dispatcher.metrics.statuses[0] = status(0, **counts)
 
 
-def test_requests_that_wait_for_kv_fill_the_queue_though_seats_are_free():
+def test_requests_that_wait_for_kv_fill_the_queue_even_below_max_running_requests():
     dispatcher = dispatcher_with(max_running=100, max_queued=2)
     with dispatcher.running(job_of(range(5))):
         report(dispatcher, running=4, queued=1)
-        dispatcher.check_room(1)
+        dispatcher.check_capacity(1)
         report(dispatcher, running=3, queued=2)
         with pytest.raises(RequestError, match="queue is full"):
-            dispatcher.check_room(1)
-    dispatcher.check_room(102)  # Idle, though the engine has yet to say so.
+            dispatcher.check_capacity(1)
+    dispatcher.check_capacity(102)  # The engine is idle, though it has not reported that yet.
 
 
-def test_a_batch_is_refused_whole_if_others_took_its_room_while_it_was_tokenized():
+def test_a_batch_is_refused_whole_if_others_filled_the_queue_while_it_was_tokenized():
     dispatcher = dispatcher_with(max_running=2, max_queued=1, replicas=2)
-    dispatcher.check_room(5)
+    dispatcher.check_capacity(5)
     with dispatcher.running(job_of([0])):
         with pytest.raises(RequestError, match="queue is full"), dispatcher.running(job_of(range(1, 6))):
             pass
-        dispatcher.check_room(4)
+        dispatcher.check_capacity(4)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -23,17 +23,17 @@ def test_the_load_is_logged_for_each_interval_with_work_in_it(caplog, monkeypatc
         tracked.report(kv_tokens=1000, speculating=True)
     line = "5.0 tokens/s out, 40.0 in; 0 running, 0 queued; KV {}% used; cache hits 25.0%; accept length 2.25"
     assert caplog.messages == [line.format(10.0), line.format(20.0)]
-    values = {each.name: each.samples[0].value for each in tracked.families("m", 1000, guesses=5)}
+    values = {each.name: each.samples[0].value for each in tracked.families("m", 1000, drafts_per_step=5)}
     assert (values["sglang:spec_accept_rate"], values["sglang:gen_throughput"]) == (0.25, 0)
 
 
 def test_names_and_labels_are_sglangs():
-    """As SGLang 1.0.1 declares them."""
+    """The expected names and labels are those that SGLang 1.0.1 declares."""
     scheduler = """num_running_reqs num_queue_reqs num_used_tokens max_total_num_tokens token_usage cache_hit_rate
         gen_throughput spec_accept_length spec_accept_rate num_retracted_requests_total queue_time_seconds_sum"""
     by_kind = """prompt_tokens_total generation_tokens_total num_requests_total time_to_first_token_seconds_sum
         e2e_request_latency_seconds_sum"""
-    text = metrics.exposition(metrics.Metrics().families("m", 1000, guesses=0)).decode()
+    text = metrics.exposition(metrics.Metrics().families("m", 1000, drafts_per_step=0)).decode()
     labels = {each.name: each.labels for family in text_string_to_metric_families(text) for each in family.samples}
     for names, own in [
         (scheduler, {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}),

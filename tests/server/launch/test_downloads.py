@@ -29,7 +29,7 @@ def hub():
 
 @pytest.fixture(autouse=True)
 def only_this_hub(hub, tmp_path, monkeypatch):
-    """For new processes: the hub's client reads its address as it is imported."""
+    """Point subprocesses at the mirror. The hub client reads its endpoint at import, so this process cannot use it."""
     for name in [name for name in os.environ if name.startswith("HF_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HF_ENDPOINT", hub.url)

@@ -91,7 +91,7 @@ def test_a_truncated_weight_file_is_named(folder):
     assert failure(folder).count(f"{shard.name} is truncated") == 1
 
 
-def test_a_missing_tokenizer_names_the_ways_out(folder):
+def test_a_missing_tokenizer_names_the_flags_that_fix_it(folder):
     (folder / "tokenizer.json").unlink()
     last_line = failure(folder).splitlines()[-1]
     assert "has no tokenizer" in last_line and "--tokenizer-path" in last_line

@@ -1,4 +1,4 @@
-"""Real processes on Gloo, behind `core serve`."""
+"""Multi-rank and multi-node `core serve`, with real processes that communicate over Gloo."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def serve(folder, flags):
 
 @contextmanager
 def nodes(folder, *flags):
-    """One string of flags for each node that is started."""
+    """Start one node for each string of flags."""
     with socket.create_server(("127.0.0.1", 0)) as finder:
         address = f"127.0.0.1:{finder.getsockname()[1]}"
     with ExitStack() as stack:
@@ -51,7 +51,7 @@ def generate(server, prompts, tokens=16):
 
 
 def assert_as_on_one_rank(folder, prompts, replies, margin=1e-4, **flags):
-    """Up to a step whose two best logits are within the margin."""
+    """Compare with the expected tokens, up to the first step whose two best logits are within the margin."""
     engine = Engine(folder, device="cpu", max_total_tokens=4096, skip_tokenizer_init=True, **flags)
     for reply, alone in zip(replies, engine.generate(prompts, greedy(16)), strict=True):
         ties = [index for index, each in enumerate(alone.logprobs) if each.top[0][1] - each.top[1][1] < margin]

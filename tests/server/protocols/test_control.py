@@ -15,7 +15,7 @@ LONG_ENOUGH_S = 30
 
 
 @pytest.mark.parametrize("route", ["/health", "/ready"])
-def test_a_probe_may_ask_with_head(server, route):
+def test_a_health_check_may_use_head(server, route):
     assert server.http.head(route).status_code == 200
 
 
@@ -47,7 +47,7 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tokenizer):
     assert server.post("/detokenize", tokens=[EOS], skip_special_tokens=False)["text"] == "<|endoftext|>"
 
 
-def test_a_flush_forgets_cached_prefixes(server):
+def test_a_flush_evicts_cached_prefixes(server):
     def cached():
         reply = server.post("/v1/completions", prompt=random_prompt(40), max_tokens=1)
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -1,4 +1,7 @@
-"""The wire formats. A grammar of one text makes the random model say what a test needs."""
+"""Tool calls, reasoning and structured output over HTTP.
+
+A grammar that allows only one text makes the random model say what a test needs.
+"""
 
 import json
 import re
@@ -25,7 +28,7 @@ def saying(tokenizer):
 
 
 def whole_and_streamed(client, **options):
-    """The second is put together by the client's own code."""
+    """Return the non-streaming reply and the streamed one, as assembled by the OpenAI client's own code."""
     (whole,) = client.chat.completions.create(**ASK, **options).choices
     state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**ASK, **options, stream=True):

@@ -1,3 +1,5 @@
+"""OpenAI's `/v1/chat/completions` route."""
+
 import secrets
 import sys
 from typing import Annotated, Any
@@ -15,7 +17,7 @@ from core.server.client.limits import MAX_MESSAGES
 from core.server.client.service import off_loop, service_of
 from core.server.client.submission import Submission
 from core.server.protocols.openai.common import UNIMPLEMENTED, Body, respond
-from core.server.protocols.parsing import decode_object, known_as, parse, read_body
+from core.server.protocols.parsing import client_param_names, decode_object, parse, read_body
 from core.text.generation import Output
 from core.text.tokenizer import Tokenizer
 
@@ -41,7 +43,7 @@ _UNIMPLEMENTED = {
 
 
 class ChatBody(Body, kw_only=True):
-    """The fields of `Conversation` stand beside these."""
+    """The generation fields of a chat request. Its messages and tools are parsed separately, as a `Conversation`."""
 
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -49,7 +51,7 @@ class ChatBody(Body, kw_only=True):
 
 
 class _Reply:
-    """One choice: its message, or the deltas that add up to it."""
+    """Formats one choice's output as a chat message, or as deltas when streaming."""
 
     def __init__(self, parser: ReplyParser, streaming: bool) -> None:
         self._parser = parser
@@ -58,10 +60,12 @@ class _Reply:
         self._calls = 0
 
     def opening(self, index: int) -> dict[str, Any]:
+        """Return the choice's first stream chunk, which holds only the role."""
         self._begun = True
         return {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def including(self, output: Output) -> dict[str, Any]:
+    def render(self, output: Output) -> dict[str, Any]:
+        """Parse new output into content, reasoning and tool calls, and return the choice's message or delta."""
         parsed = self._parser.feed(output.text, final=output.finish_reason is not None)
         message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
         self._begun = True
@@ -70,14 +74,14 @@ class _Reply:
         if parsed.reasoning:
             message["reasoning_content"] = parsed.reasoning
         if parsed.calls:
-            message["tool_calls"] = list(map(self._described, parsed.calls))
+            message["tool_calls"] = list(map(self._tool_call, parsed.calls))
         reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
         return {"delta" if self._streaming else "message": message, "finish_reason": reason}
 
-    def _described(self, call: Call) -> dict[str, Any]:
-        place = {"index": self._calls} if self._streaming else {}
+    def _tool_call(self, call: Call) -> dict[str, Any]:
+        position = {"index": self._calls} if self._streaming else {}
         self._calls += 1
-        return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call}
+        return position | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call}
 
 
 @router.post("/v1/chat/completions")
@@ -89,13 +93,13 @@ async def chat_completions(request: Request) -> Response:
     unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
     body, conversation = parse(fields | unset, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
     service.check_model(body.model)
-    submission.expect(body.n)
+    submission.check_capacity(body.n)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    # A tiny file can take long to decode.
+    # Always use a thread if there are attachments: even a tiny file can be slow to decode.
     size = sys.maxsize if any(each.attachments for each in conversation.messages) else len(content)
-    with known_as(prompt="messages", max_tokens=limit, **body.grammar_names):
+    with client_param_names(prompt="messages", max_tokens=limit, **body.grammar_names):
         prompt, turn = await off_loop(size, lambda: service.frontend.chat(conversation))
         params = body.sampling(max_tokens=getattr(body, limit), logprobs=body.top_logprobs if body.logprobs else None)
         grammar = await service.compile(turn.constraint(params.grammar))
@@ -104,15 +108,18 @@ async def chat_completions(request: Request) -> Response:
 
     def choice(index: int, output: Output) -> dict[str, Any]:
         logprobs = {"content": [_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
-        return replies[index].including(output) | {"logprobs": logprobs}
+        return replies[index].render(output) | {"logprobs": logprobs}
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    # OpenAI's client needs the choices to appear in order, and counts the logprobs in a later one's first chunk twice.
+    # OpenAI's client needs the choices to first appear in order, and counts the logprobs in a later choice's first
+    # chunk twice. So each choice opens with an empty chunk.
     openings = [each.opening(index) for index, each in enumerate(replies)] if body.stream and body.n > 1 else []
     return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind, openings=openings)
 
 
 def _entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Format one token's logprob and top logprobs for a chat response."""
+
     def described(token: int, value: float | None) -> dict[str, Any]:
         return {"token": tokenizer.token_text(token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
 

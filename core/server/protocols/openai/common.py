@@ -1,4 +1,4 @@
-"""What completions and chat share: sampling fields, and the envelope around choices."""
+"""What the completions and chat routes share: request fields, and the response object around their choices."""
 
 import time
 import uuid
@@ -14,7 +14,7 @@ from core.server.client.limits import Label
 from core.server.client.service import Service
 from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
-from core.server.protocols.parsing import Unimplemented, known_as
+from core.server.protocols.parsing import Unimplemented, client_param_names
 from core.server.protocols.sampling_fields import SamplingFields
 from core.text.generation import Output
 
@@ -51,7 +51,7 @@ class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     misplaced: dict[str, Any] | None = field(default=None, name="schema")
-    """Where some other servers take it."""
+    """A schema directly in `response_format`, where some other servers take it. It is read only to reject it."""
 
     def __post_init__(self) -> None:
         if self.type == "json_schema" and self.json_schema is None:
@@ -67,6 +67,8 @@ class ResponseFormat(Struct):
 
 
 class Body(SamplingFields, kw_only=True):
+    """The request fields that completions and chat have in common."""
+
     model: str | None = None
     max_tokens: int | None = None
     seed: int | None = None
@@ -79,22 +81,26 @@ class Body(SamplingFields, kw_only=True):
 
     @property
     def grammar_names(self) -> dict[str, str]:
-        """For `known_as`."""
+        """The mapping for `client_param_names` that reports schema errors under `response_format`, if it gave one."""
         return {} if self.response_format.schema is None else {"json_schema": "response_format"}
 
     def sampling(self, **route_specific: Any) -> SamplingParams:
+        """Build the request's `SamplingParams`. The `route_specific` keywords override the common fields."""
         same: dict[str, Any] = self.keywords() | {"max_tokens": self.max_tokens, "seed": self.seed}
         keep_stop = self.no_stop_trim or self.include_stop_str_in_output
         if (schema := self.response_format.schema) is not None:
             if self.json_schema:
                 raise RequestError("response_format and json_schema cannot be combined; give one", "response_format")
             same["json_schema"] = schema
-        with known_as(**self.grammar_names):
+        with client_param_names(**self.grammar_names):
             return SamplingParams(**same | route_specific, keep_stop=keep_stop)
 
 
 Choice = Callable[[int, Output], dict[str, Any]]
-"""A route's own fields of the choice with this index: called once, or for each piece of a stream."""
+"""A function from a choice's index and output to its route-specific fields.
+
+It is called once for a non-streaming response, and for each chunk of a stream.
+"""
 
 
 def respond(
@@ -107,7 +113,11 @@ def respond(
     kind: str,
     openings: Sequence[dict[str, Any]] = (),
 ) -> JobResponse:
-    """A stream sends the choices in `openings` just ahead of its first output, which clients time."""
+    """Build the response of a completions or chat request, streaming or not.
+
+    `prefix` starts the response's id, and `kind` is its `object`. A stream sends the choices in `openings` together
+    with its first output, not earlier, because clients measure the time to first token at the first chunk.
+    """
     name = body.rid or f"{prefix}-{uuid.uuid4().hex}"
     envelope = {"id": name, "object": kind, "created": int(time.time()), "model": service.model_name}
     options, generations = body.stream_options, submission.generations
@@ -131,8 +141,8 @@ def respond(
     async def events(job: Job) -> AsyncIterator[list[Any]]:
         latest = [Output(prompt_tokens=len(each.request.prompt)) for each in generations]
         choices = list(openings)
-        async for news in job.updates():
-            for index, output in news:
+        async for update in job.updates():
+            for index, output in update:
                 latest[index] = output
                 choices.append(full_choice(index, output))
             shared = envelope | {"usage": usage(latest)} if options.continuous_usage_stats else envelope

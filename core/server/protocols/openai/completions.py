@@ -1,3 +1,5 @@
+"""OpenAI's `/v1/completions` route."""
+
 from collections.abc import Container
 from itertools import accumulate
 from typing import Any
@@ -10,7 +12,7 @@ from core.messages import Logprob
 from core.server.client.service import service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.openai.common import UNIMPLEMENTED, Body, respond
-from core.server.protocols.parsing import known_as, parse, read_object
+from core.server.protocols.parsing import client_param_names, parse, read_object
 from core.text.frontend import Prompt
 from core.text.generation import Output
 from core.text.tokenizer import Tokenizer
@@ -22,6 +24,8 @@ _UNIMPLEMENTED = {**UNIMPLEMENTED, "suffix": ("",), "prompt_embeds": ()}
 
 
 class CompletionBody(Body, kw_only=True):
+    """The body of a completions request."""
+
     prompt: Any
     echo: bool = False
     logprobs: int | None = None
@@ -38,17 +42,17 @@ async def completions(request: Request) -> Response:
         raise RequestError("best_of is not supported; leave it out", "best_of")
     tokenizer = service.frontend.tokenizer
     prompts = split_prompts(body.prompt, "prompt")
-    submission.expect(len(prompts) * body.n)
+    submission.check_capacity(len(prompts) * body.n)
 
     scores_prompt = body.echo and body.logprobs is not None
     params = body.sampling(logprobs=body.logprobs, prompt_logprobs_from=0 if scores_prompt else None)
-    with known_as(**body.grammar_names):
+    with client_param_names(**body.grammar_names):
         grammar = await service.compile(Constraint.of(params))
 
     echoes: list[str] = []
     for prompt in prompts:
         tokens = await service.tokenize(prompt, body.add_special_tokens)
-        own = submission.fitted(params, tokens, _DEFAULT_MAX_TOKENS)
+        own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
         await submission.add(Prompt(tokens, cache_salt=body.cache_salt), own, body.n, grammar)
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
@@ -65,7 +69,7 @@ async def completions(request: Request) -> Response:
             is_decoded = not isinstance(prompts[index // body.n], str)
             skipped = tokenizer.special if is_decoded and body.skip_special_tokens else ()
             widths = _widths(output.prompt_logprobs, skipped, tokenizer)
-            # Counted back from the echo's end: a BOS token or a leading space may have no place in its text.
+            # Count offsets back from the end of the echo: a BOS token or a leading space may be missing from its text.
             *offsets, ends[index] = (max(each, 0) for each in accumulate(widths, initial=len(echo) - sum(widths)))
         widths = _widths(output.logprobs, submission.generations[index].skipped, tokenizer)
         *offsets, ends[index] = *offsets, *accumulate(widths, initial=ends[index])
@@ -87,6 +91,6 @@ def _logprobs(entries: list[Logprob], offsets: list[int], tokenizer: Tokenizer) 
 
 
 def _widths(entries: list[Logprob], skipped: Container[int], tokenizer: Tokenizer) -> list[int]:
-    """In characters of the text. One counts for the token that holds its first byte."""
+    """Return each token's length in characters. A split character counts toward the token with its first byte."""
     pieces = (b"" if each.token in skipped else tokenizer.token_bytes(each.token) for each in entries)
     return [sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces]
