@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from serving import ALPHABET, tiny_model
 
 from core import Engine, SamplingParams, embedded
-from core.engine.runner.forward import Forward, Forwarded, PrefillInputs
+from core.engine.runner.forward import Forward, ForwardOutput, PrefillInputs
 from core.engine.worker.build import build
 from core.engine.worker.loop import EngineLoop
 from core.messages import Request
@@ -42,10 +42,10 @@ class NoDevice:
 
     prefilled: int = 0
 
-    def __call__(self, decode_rows: torch.Tensor, prefill: PrefillInputs | None) -> Forwarded:
+    def __call__(self, decode_rows: torch.Tensor, prefill: PrefillInputs | None) -> ForwardOutput:
         self.prefilled += len(prefill.tokens) if prefill else 0
         tokens = prefill.sampled_rows if prefill else decode_rows
-        return Forwarded(tokens, tokens, tokens, tokens)
+        return ForwardOutput(tokens, tokens, tokens, tokens)
 
 
 def make_loop(model: Path, load: Load) -> EngineLoop:

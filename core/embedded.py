@@ -153,7 +153,7 @@ class Engine:
             prompt = Prompt(token_ids(given, "prompt"))
         if constraint:
             grammar, vocabulary = self._frontend.compile(constraint)
-            self._loop.learn(vocabulary)
+            self._loop.set_vocabulary(vocabulary)
         return self._frontend.start(prompt, params, grammar)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:

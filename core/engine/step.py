@@ -1,4 +1,4 @@
-"""What the scheduler asks the runner to do, and what comes back."""
+"""The `Step` that the scheduler gives the runner, and the `StepResult` that comes back."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,45 +10,50 @@ from core.messages import Logprob, Media
 from core.messages.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
-NULL_ROW = 0
-"""The row of padding. Its page table holds only the null page."""
+NULL_REQUEST_INDEX = 0
+"""The request index that padding uses. Its page table holds only the null page."""
 NO_LOGPROBS = -1
+"""Stands for the number of top logprobs where a request wants no logprobs at all."""
 SCORED_AT_ONCE = 256
-"""How many prompt tokens the head scores in one call. A long prompt's logits would not fit at once."""
+"""How many prompt tokens get their logprobs in one LM head call. A long prompt's logits would not fit at once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """A request that has just been given a row, for the first time or after a preemption."""
+    """A request that has just been given a request index, for the first time or after a preemption."""
 
-    row: int
+    request_index: int
     params: SamplingParams
     seed: int
     prompt: Ints
     generated: Ints
+    """The tokens that the request generated before it was preempted."""
 
 
 @dataclass(frozen=True, slots=True)
 class PromptScoring:
-    """Log-probabilities wanted of `tokens`, which follow the chunk's tokens from `offset` on."""
+    """The prompt logprobs to compute in one chunk: those of `tokens`, predicted by its positions from `offset` on."""
 
     offset: int
     tokens: Ints
     top_logprobs: int
+    """How many top logprobs to report at each position."""
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    row: int
+    """The part of one request's prompt that a step prefills, beginning at position `start`."""
+
+    request_index: int
     start: int
     tokens: Ints
     is_last: bool
-    """The last chunk of a prompt yields a token."""
+    """Whether the chunk ends its prompt, in which case a token is sampled after it."""
     scoring: PromptScoring | None
     following: int = 0
-    """The prompt's next token, unless this is its last chunk."""
+    """The prompt token that follows the chunk, for a draft model. A last chunk has none."""
     media: tuple[Media, ...] = ()
-    """Those that overlap it."""
+    """The images and audio clips that overlap the chunk."""
 
     @property
     def stop(self) -> int:
@@ -57,26 +62,33 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
+    """One iteration of the engine: the requests to decode, the chunks to prefill, and the page table's changes."""
+
     admissions: list[Admission]
     new_entries: Ints
-    """Flat indices into the groups' page tables, laid end to end, which now hold `new_pages`."""
+    """The page table entries to set to `new_pages`, as flat indices into all KV groups' tables laid end to end."""
     new_pages: Ints
     pages_to_zero: tuple[list[int], ...] = ()
-    """For each group, the pages to zero first. A library's kernel may read past a sequence's end, at a weight of 0."""
+    """For each KV group, the pages to zero before the step runs.
+
+    A library's kernel may read past a sequence's end with an attention weight of 0, which does not cancel NaN.
+    """
     decode_rows: Ints
+    """The request indices that decode."""
     decode_lengths: Ints
-    """Upper bounds, this step's tokens included."""
+    """Upper bounds on the decoding requests' lengths, this step's tokens included."""
     chunks: list[Chunk]
     sampled_rows: Ints
-    """The decode rows, then the rows of last chunks."""
+    """The request indices that get tokens: `decode_rows`, then those whose last chunk is in this step."""
     top_logprobs: Ints
-    """For each sampled row, how many top log-probabilities it wants, or `NO_LOGPROBS`."""
+    """For each of `sampled_rows`, how many top logprobs it wants, or `NO_LOGPROBS`."""
     dp_max_batch_size: int = 0
-    """Other attention groups decode up to this many rows, so this one pads its own to as many."""
+    """The largest decode batch of any DP-attention group. This group pads its own to that size."""
     dp_max_tokens: int = 0
-    """As in `Batch`, for the pass that has the chunks."""
+    """`Batch.dp_max_tokens` for the forward pass that runs the chunks."""
 
     def without_decoding(self) -> "Step":
+        """Return the step with only its prompt chunks, for when the decoding requests take a separate pass."""
         rest, none = slice(len(self.decode_rows), None), self.decode_rows[:0]
         sampled_rows, top_logprobs = self.sampled_rows[rest], self.top_logprobs[rest]
         return replace(
@@ -86,13 +98,19 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    tokens: Ints
-    """`[sampled rows, at most the step width]`"""
-    counts: Ints
-    """How many of each row's tokens are real."""
-    logprobs: dict[int, list[Logprob]]
-    prompt_logprobs: dict[int, list[Logprob]]
-    """Both by row."""
+    """A finished step's tokens and logprobs, on the host."""
 
-    def rows_with_nan_scores(self) -> list[int]:
-        return [row for row, own in self.prompt_logprobs.items() if any(math.isnan(each.value or 0) for each in own)]
+    tokens: Ints
+    """The sampled tokens, `[len(sampled_rows), at most the step width]`."""
+    counts: Ints
+    """How many of each request's tokens are real."""
+    logprobs: dict[int, list[Logprob]]
+    """The logprobs of the sampled tokens, by request index."""
+    prompt_logprobs: dict[int, list[Logprob]]
+    """The logprobs of the chunks' prompt tokens, by request index."""
+
+    def rows_with_nan_logprobs(self) -> list[int]:
+        """Return the request indices whose prompt logprobs contain NaN."""
+        return [
+            index for index, own in self.prompt_logprobs.items() if any(math.isnan(each.value or 0) for each in own)
+        ]

@@ -8,18 +8,19 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-# Triton compiles a kernel anew for pointers that are not multiples of 16 bytes.
+# Triton recompiles a kernel for pointers that are not aligned to 16 bytes.
 _INTS_PER_ALIGNMENT = 4
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Start copying an array to the device, through pinned memory on a GPU."""
     tensor = torch.from_numpy(array)
     # torch's allocator keeps a pinned buffer until the copy out of it has run.
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def upload_ints(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
-    """Several int32 vectors in one copy."""
+    """Upload several vectors as int32 in one copy, and return an aligned view of each."""
     vectors = [np.asarray(array, np.int32) for array in arrays]
     starts = np.cumsum([0, *(len(vector) + -len(vector) % _INTS_PER_ALIGNMENT for vector in vectors)]).tolist()
     packed = np.zeros(starts.pop(), np.int32)
@@ -30,5 +31,5 @@ def upload_ints(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tenso
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The copy is valid once the device has reached this point."""
+    """Start copying a tensor to the host. The copy is valid only once the device has run the work queued so far."""
     return tensor.to("cpu", non_blocking=True)

@@ -1,1 +1,1 @@
-"""The pieces that models are made of. Each shell holds the backend that the Plan chose for its site."""
+"""The layers that models are built from. Each layer holds the kernel that the Plan chose for its site."""

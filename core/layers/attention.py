@@ -20,11 +20,12 @@ from core.layers.batch import Batch, Span
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Writes a step's keys and values once, then gives each phase's backend its share of the queries."""
+    """A GQA layer. It writes a step's keys and values once, then gives each phase's queries to that phase's kernel."""
 
     site: str
-    """Whose cache it reads."""
+    """The site whose KV cache the layer reads: its own, or an earlier layer's if they share KV."""
     writes: bool
+    """False if the layer shares an earlier layer's KV cache, and so has nothing to write."""
     transform: QKTransform
     kernels: Mapping[Phase | None, AttentionKernel[Any]]
 
@@ -44,7 +45,7 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class LatentAttention:
-    """The same for MLA. Backends get the queries unabsorbed, with the matrices, and absorb or expand."""
+    """An MLA layer. Its kernels get unabsorbed queries with `w_k` and `w_v`, and either absorb those or expand KV."""
 
     site: str
     transform: LatentTransform

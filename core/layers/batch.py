@@ -1,3 +1,5 @@
+"""The `Batch` that a model's layers are given for one forward pass, and the interfaces of models."""
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,12 +19,15 @@ class Span:
 
 
 Attend = Callable[..., None]
-"""Takes a `Span`, its rows of the output, and its rows of each input. It must hold no activations of its own."""
+"""Runs attention for one `Span`. It takes the span, then the span's slice of the output and of each input.
+
+It must hold no activations of its own, because piecewise CUDA graphs keep it and call it again in later steps.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Replacements:
-    """What towers made of images and audio, in place of the embeddings of some of a step's tokens."""
+    """The vision and audio encoders' outputs, which replace the embeddings of the step's tokens at `indices`."""
 
     indices: Tensor
     embeddings: Tensor
@@ -30,46 +35,54 @@ class Replacements:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's flat run of tokens: those being decoded first, then prompt chunks."""
+    """The metadata of one forward pass, whose tokens lie end to end: decode tokens first, then prompt chunks."""
 
     positions: Tensor
     slots: Tensor
-    """Where in the cache each token's key and value go."""
+    """The KV cache slot to which each token's key and value go."""
     spans: Sequence[Span]
     caches: Mapping[str, Any]
-    """By attention site, each of the kind that its variant takes."""
+    """The KV cache of each attention site, of the type that the site's attention variant takes."""
     dp_max_tokens: int = 0
-    """The most that any attention group has in this pass; 0 if all have equally many."""
+    """The most tokens that any DP-attention group has in this pass; 0 if all have equally many."""
     sliding: "Batch | None" = None
-    """The same tokens with the slots, page table and caches of the sliding layers, if those are a group apart."""
+    """The same tokens with the SWA layers' slots, page table and caches, if those layers have their own KV pool."""
     replacements: Replacements | None = None
     interrupt: Callable[[Attend, Sequence[Tensor]], None] | None = None
-    """While a graph is captured in pieces, this takes each attention, to run it between them later."""
+    """Set while a piecewise CUDA graph is captured. It takes each attention call, to run it between the pieces."""
 
     def holding(self, site: str) -> "Batch":
+        """Return the batch whose KV group holds a site's cache: `sliding`, or this one."""
         return self.sliding if self.sliding and site in self.sliding.caches else self
 
     def attend(self, attend: Attend, shape: Sequence[int], *inputs: Tensor) -> Tensor:
-        """`shape` is that of one token's result, which comes back flat."""
-        # No span covers a graph's padding, and whatever lay in its rows would reach routers and the null page.
+        """Run `attend` on every span, and return the output as `[tokens, features]`. `shape` is one token's output."""
+        # No span covers a graph's padding. Unless zeroed, garbage there would reach MoE routers and the null page.
         out = (inputs[0].new_zeros if self.interrupt else inputs[0].new_empty)((inputs[0].shape[0], *shape))
         (self.interrupt or self.for_each_span)(attend, (out, *inputs))
         return out.flatten(1)
 
     def for_each_span(self, attend: Attend, tensors: Sequence[Tensor]) -> None:
+        """Call `attend` once for each span, with that span's slice of every tensor."""
         for span in self.spans:
             attend(span, *[each[span.tokens] for each in tensors])
 
 
 class LanguageModel(Protocol):
-    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The final hidden states, and the features that a draft with these `aux_hidden_state_layers` reads."""
+    """What the runner needs of a target model."""
 
-    def logits(self, hidden_states: Tensor) -> Tensor: ...
+    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Run the model. Returns the final hidden states, and the auxiliary hidden states that a draft model reads.
+
+        The latter are the inputs of the listed layers, concatenated, or the final hidden states if none is listed.
+        """
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Apply the LM head to final hidden states."""
 
 
 class DraftNetwork(Protocol):
-    """As `DraftModel`, over one flat run of tokens."""
+    """A draft model's network. Its methods are like those of `DraftModel`, but take one flat run of tokens."""
 
     def project(self, hidden_states: Tensor) -> Tensor: ...
 

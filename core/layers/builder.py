@@ -20,6 +20,8 @@ from core.plan.description import ModelDescription
 
 
 class Builder:
+    """Makes one model's layers by site name, loading this rank's shard of each weight and attaching its kernel."""
+
     def __init__(
         self,
         model: ModelDescription,
@@ -50,6 +52,7 @@ class Builder:
         return name in self._tensors
 
     def tensor(self, name: str) -> Tensor:
+        """Load a tensor that no backend holds, such as a norm's weight."""
         return self._weights.tensor(name, self._shard)
 
     def embedding(self, name: str) -> Embedding:
@@ -69,10 +72,12 @@ class Builder:
         return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._shard, site.bias)))
 
     def expanded(self, name: str) -> Tensor:
+        """Load a linear site's weight as a dequantized matrix, for a model that uses the matrix itself."""
         stored = self._weights.matrix(name, self._linears[name].matrix, self._shard)
         return stored.dequantize(stored.tensors).to(self.context.dtype)
 
     def experts(self, name: str) -> Experts:
+        """Build an MoE layer from its router and this rank's shard of the experts."""
         site, kernel = self._experts[name], self._kernels[name][None]
         group, tp_rank = divmod(self.ranks.cpu_group.rank, self.ranks.cpu_group.size // kernel.need.ep_size)
         shard = Shard(tp_rank, first_expert=group * site.down.experts)

@@ -15,6 +15,8 @@ from core.ops import Ops
 
 @dataclass(frozen=True, slots=True)
 class Experts:
+    """The routed experts of one MoE layer. With DP attention, they run the tokens of all DP-attention groups."""
+
     ops: Ops
     router: Tensor
     kernel: MoEKernel[Any]
@@ -22,7 +24,7 @@ class Experts:
     dp_group: Group
 
     def __call__(self, x: Tensor, dp_max_tokens: int) -> Tensor:
-        """This rank's part of the sum over its attention group."""
+        """Return this rank's partial output, which still has to be all-reduced over its DP-attention group."""
         if missing := max(dp_max_tokens - x.shape[0], 0):
             return self(pad(x, (0, 0, 0, missing)), 0)[:-missing]
         pooled = self.dp_group.all_gather(x)

@@ -1,4 +1,4 @@
-"""The ranks that a layer exchanges tensors with. A rank that is alone goes through the same calls, at no cost."""
+"""Process groups and their collectives. A single rank makes the same calls, which then do nothing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,29 +10,31 @@ from core.errors import PeerLostError
 
 
 class Group:
-    """A rank by itself."""
+    """A process group. This base class is the group of one rank, in which every collective returns its input."""
 
     rank = 0
     size = 1
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum, in place."""
+        """Sum `x` over the ranks, in place."""
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Everyone's, joined along the first axis."""
+        """Concatenate every rank's `x` along the first axis."""
         return x
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """This rank's share of the sum's first axis."""
+        """Sum `x` over the ranks, and return this rank's shard of the sum's first axis."""
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """The first rank's, in place."""
+        """Overwrite `x` with the first rank's, in place."""
         return x
 
 
 class TorchGroup(Group):
+    """A `torch.distributed` process group. A failed collective raises `PeerLostError`."""
+
     def __init__(self, group: Any) -> None:
         self._group = group
         self.rank, self.size = group.rank(), group.size()
@@ -69,14 +71,18 @@ _REDUCE_SCATTER = getattr(distributed, "reduce_scatter_single", distributed.redu
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
+    """The process groups that one rank belongs to."""
+
     cpu_group: Group
-    """All ranks of the replica, for tensors in host memory."""
+    """The CPU group: all ranks of the replica, for tensors in host memory."""
     attention: Group
-    """Those that run the same requests, each with a share of the heads, the dense layers and the vocabulary."""
+    """The DP-attention group: the ranks that run the same requests, and shard the heads, dense layers and vocabulary.
+    """
     dp_group: Group
-    """One from each attention group. They pool their tokens for the routed experts, which span all ranks."""
+    """The DP group: one rank of each DP-attention group. They gather their tokens for the routed experts."""
     attention_cpu_group: Group
     """The same ranks as `attention`, for tensors in host memory."""
 
 
 ALONE = Ranks(Group(), Group(), Group(), Group())
+"""The process groups of a replica that has a single rank."""

@@ -12,9 +12,11 @@ from core.api import (
 
 @dataclass(frozen=True, slots=True)
 class Linear:
+    """A linear layer, run by the kernel that the Plan chose for its site."""
+
     kernel: LinearKernel[Any]
     weights: Any
-    """As the kernel prepared them."""
+    """The weights, in the form that the kernel's `prepare` returned."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernel.run(self.weights, x)

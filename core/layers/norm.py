@@ -10,6 +10,8 @@ from core.ops import Ops
 
 @dataclass(frozen=True, slots=True)
 class Norm:
+    """An RMS norm."""
+
     ops: Ops
     weight: Tensor
     eps: float
@@ -20,16 +22,16 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class AddNorm:
-    """Adds a layer's update to the residual stream, in place, and returns the stream's RMS norm.
+    """Adds a layer's output to the residual stream, in place, and returns the stream's RMS norm.
 
-    Updates reach the stream nowhere else, so this is the one place for ranks to reduce partial sums.
+    Outputs reach the stream nowhere else, so this is the one place where ranks all-reduce their partial sums.
     """
 
     ops: Ops
     weight: Tensor
     eps: float
     scale: float
-    """Multiplies the update."""
+    """The factor by which the layer's output is multiplied before it is added."""
     group: Group
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The shell of sparse MLA."""
+"""The attention layer for sparse MLA, in which an indexer picks the tokens that each query attends to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from core.layers.linear import Linear
 
 @dataclass(frozen=True, slots=True)
 class SparseAttention:
-    """Writes latents and index keys once. The index queries are made only for the backends that ask for them."""
+    """A sparse MLA layer. It writes latents and index keys once, and computes index queries only if a kernel asks."""
 
     site: str
     transform: SparseTransform
@@ -27,7 +27,7 @@ class SparseAttention:
     def __call__(
         self, queries: Tensor, latents: Tensor, index_keys: Tensor, x: Tensor, compressed: Tensor, batch: Batch
     ) -> Tensor:
-        """The index weights are projected from `x`, and the index queries from `compressed`."""
+        """Write the KV cache and attend. The indexer's weights come from `x`, and its queries from `compressed`."""
         cache: SparseMLACache = batch.caches[self.site]
         cache.write(queries, latents, index_keys, batch.positions, batch.slots, self.transform)
 

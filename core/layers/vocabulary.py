@@ -1,4 +1,4 @@
-"""The embedding and the head. Each rank holds an equal run of tokens, of which the last few may overlap."""
+"""The vocabulary-parallel embedding and LM head. All shards are of equal size, so the last few may overlap."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from core.layers.linear import Linear
 
 
 class Embedding:
+    """A token embedding that is sharded by vocabulary. `starts` has the first token of each rank's shard."""
+
     def __init__(self, weight: Tensor, starts: tuple[int, ...], group: Group) -> None:
         self._weight = weight
         self._group = group
@@ -16,7 +18,7 @@ class Embedding:
         self.vocabulary = max(starts, default=0) + len(weight)
 
     def partial(self, tokens: Tensor) -> Tensor:
-        """Zeros for the tokens of other ranks, so that the ranks' results add up."""
+        """Embed this rank's tokens, with zeros for those of other ranks, so that an all-reduce completes the result."""
         if self._group.size == 1:
             return self._weight.index_select(0, tokens)
         rows = tokens - self._start
@@ -28,6 +30,8 @@ class Embedding:
 
 
 class Head:
+    """An LM head that is sharded by vocabulary. `starts` has the first token of each rank's shard."""
+
     def __init__(self, linear: Linear, starts: tuple[int, ...], group: Group) -> None:
         self._linear = linear
         self._group = group
@@ -39,7 +43,7 @@ class Head:
             self._columns = tokens // rows * rows + tokens - torch.tensor(starts, device=device)[tokens // rows]
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Every rank gets all the logits, and so samples the same token."""
+        """Return the logits of the whole vocabulary. Every rank gets them all, and so samples the same token."""
         logits = self._group.all_gather(self._linear(x))
         if self._group.size == 1:
             return logits

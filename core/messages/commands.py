@@ -7,17 +7,18 @@ from core.plan.description import Modality
 
 
 class Media(Struct, frozen=True):
-    """An image or a clip, ready for its tower, and the positions of the prompt that it fills."""
+    """A preprocessed image or audio clip, and the prompt positions from `start` to `stop` that its embeddings fill."""
 
     kind: Modality
     start: int
     stop: int
     data: bytes
     digest: bytes
+    """A hash of the content, from which the prefix cache's keys for these positions are made."""
 
 
 class Request(Struct, frozen=True, tag=True):
-    """Already checked against the vocabulary and the context."""
+    """A request to generate tokens. The frontend has already checked it against the vocabulary and context length."""
 
     id: int
     prompt: list[int]
@@ -25,21 +26,22 @@ class Request(Struct, frozen=True, tag=True):
     max_tokens: int
     stop_tokens: list[int]
     group: int = 0
-    """The attention group that is to run it."""
+    """The DP rank, within the replica, of the DP-attention group that is to run the request."""
     grammar: str | None = None
-    """What its text must follow, in llguidance's JSON form. The `Vocabulary` has been sent before."""
+    """The grammar that the output must follow, in llguidance's JSON form. `Vocabulary` must have been sent first."""
     media: tuple[Media, ...] = ()
     cache_salt: str = ""
-    """It shares cached prefixes only with requests that have the same."""
+    """The request shares cached prefixes only with requests that have the same salt."""
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
-    """What grammars need to know of the tokenizer. It is sent once, before the first request that has one."""
+    """What structured output needs to know of the tokenizer. It is sent once, before the first grammar."""
 
     tokens: list[bytes]
     special: list[int]
-    """They stand for no text."""
+    """The ids of the special tokens, which stand for no text."""
     ends: list[int]
+    """The ids of the tokens that end a sequence."""
 
 
 class Abort(Struct, frozen=True, tag=True):

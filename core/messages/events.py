@@ -8,72 +8,78 @@ FinishReason = Literal["stop", "length", "abort"]
 
 
 class Logprob(Struct, frozen=True, array_like=True):
+    """One token's logprob, and the top logprobs at its position as `(token, logprob)` pairs."""
+
     token: int
     value: float | None
-    """None for the first token of a prompt, which nothing predicts."""
+    """The logprob. It is None for the first token of a prompt, which nothing predicts."""
     top: list[tuple[int, float]]
 
 
 class Details(Struct, omit_defaults=True):
-    """What a step has to say about a request besides its tokens. Most steps say nothing of most requests."""
+    """What a step reports about a request besides its tokens. Most steps have no details for most requests."""
 
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     prefilled: bool = False
-    """The step ran a chunk of its prompt, and did not decode it."""
+    """Whether the step ran a chunk of the request's prompt, rather than decoding it."""
     cached_tokens: int = 0
     preemptions: int = 0
     queued_s: float = 0.0
-    """From its arrival to its first admission. All three are totals, sent with each chunk of its prompt."""
+    """Seconds from arrival to first admission. Like the two totals above, it is sent with each prompt chunk."""
     finish_reason: FinishReason | None = None
     failure: str | None = None
-    """Why the engine aborted it."""
+    """Why the engine aborted the request, if it did."""
     server_fault: bool = False
-    """The failure is the model's, not the request's."""
+    """Whether `failure` is the model's fault rather than the request's."""
 
 
 class StepOutput(Struct, frozen=True, tag=True):
+    """The output of one step."""
+
     tokens: dict[int, list[int]]
-    """By request id, as are the details."""
+    """The new tokens by request id. `details` has the same kind of key."""
     details: dict[int, Details]
 
 
 class Status(Struct, frozen=True, tag=True, kw_only=True):
-    """Each attention group sends one when it has changed: up to ten a second, and at once on falling idle."""
+    """A DP-attention group's load and totals. It is sent on change: up to ten times a second, and at once when idle."""
 
     dp_rank: int
-    """The group's number, counted over all replicas."""
+    """The DP rank of the sending group, counted over all replicas."""
     running: int
     queued: int
     used_tokens: int
-    """Held by running requests. What is only cached does not count."""
+    """The KV cache tokens that running requests hold. Evictable pages of the prefix cache do not count."""
     prompt_tokens: int
-    """Of the requests that have been admitted. This and the rest are totals since start-up."""
+    """The prompt tokens of all admitted requests. This field and those below are totals since start-up."""
     cached_tokens: int
     generated_tokens: int
     preemptions: int
     decodes: int
-    """One for each request in each decode step."""
+    """The number of decodes: one for each request in each decode step."""
     decoded_tokens: int
-    """What those gave. Per decode, it is the accept length."""
+    """The tokens that decodes produced. Divided by `decodes`, this is the accept length."""
 
 
 class Alive(Struct, frozen=True, tag=True):
-    """From `Ready` on, a replica sends about one a second, busy or idle, for as long as none of its ranks is stuck."""
+    """A replica's heartbeat. From `Ready` on it comes about once a second, busy or idle, unless a rank is stuck."""
 
     replica: int
 
 
 class Flushed(Struct, frozen=True, tag=True):
-    """One comes from each attention group of each replica."""
+    """The reply to `Flush`. One comes from each DP-attention group of each replica."""
 
     done: bool
     free_tokens: int
 
 
 class Ready(Struct, frozen=True, tag=True):
+    """A replica has finished start-up, and takes requests."""
+
     kv_tokens: int
-    """The pool's real size."""
+    """The KV pool's real size in tokens, which the plan could only estimate on a GPU."""
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -81,7 +87,7 @@ class Failed(Struct, frozen=True, tag=True):
 
     message: str
     backend: str | None
-    """The one that failed its probe, if that is the cause."""
+    """The backend that failed its probe, as `KIND:NAME`, if that is the cause."""
 
 
 Event = StepOutput | Status | Alive | Flushed | Ready | Failed

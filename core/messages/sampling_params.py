@@ -1,4 +1,7 @@
-"""How one request's tokens are chosen, and when they end."""
+"""`SamplingParams`: how one request's tokens are sampled, and when generation stops.
+
+A new field is declared and checked here. `core.engine.sampling.sampler` uploads it, and `core.ops` applies it.
+"""
 
 import copy
 import json
@@ -37,23 +40,23 @@ _OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs_from"}
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Values outside their range raise `RequestError`.
+    """The sampling parameters of one request. A value outside its range raises `RequestError`.
 
-    Penalties and biases apply first, then the temperature. A token may be drawn if it passes `top_k`, `top_p`
-    and `min_p`, each judged on the whole distribution. Log-probabilities are those of the unchanged logits.
+    Penalties and biases apply first, then the temperature. A token may be sampled if it passes `top_k`, `top_p` and
+    `min_p`, each applied to the whole distribution. Logprobs are those of the unchanged logits.
     """
 
     max_tokens: int | None = None
-    """None fills the context."""
+    """The most tokens to generate. None allows as many as fit in the context."""
     temperature: float = 1.0
     top_k: int = -1
-    """-1 and 0 keep every token."""
+    """Sample only from this many of the likeliest tokens. -1 and 0 keep every token."""
     top_p: float = 1.0
     min_p: float = 0.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    """Unlike the other two, it also counts the prompt's tokens."""
+    """Penalizes tokens that have occurred. Unlike the other two penalties, it also counts the prompt's tokens."""
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: Sequence[str] = ()
@@ -63,13 +66,15 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     keep_stop: bool = False
     """Leave the stop string, or the stop token's text, in the output."""
     logprobs: int | None = None
-    """Report each token's log-probability, with this many alternatives."""
+    """If set, report each generated token's logprob, with this many top logprobs."""
     prompt_logprobs_from: int | None = None
-    """Report them for the prompt too, from this position on."""
+    """If set, report logprobs for the prompt's tokens too, from this position on."""
     json_schema: str | dict[str, Any] | None = None
+    """A JSON schema that the output must follow. Give at most one of `json_schema`, `regex` and `ebnf`."""
     regex: str | None = None
+    """A regular expression that the output must match."""
     ebnf: str | None = None
-    """The text must follow one of these three. The request then ends with it, whatever `ignore_eos` says."""
+    """A grammar that the output must follow. All three constraints end the request, whatever `ignore_eos` says."""
 
     def __post_init__(self) -> None:
         for name, limits in RANGES.items():
@@ -98,7 +103,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise RequestError(f"{' and '.join(given)} cannot be combined; give one of them", given[0])
 
     def varied(self, **numbers: int) -> "SamplingParams":
-        """A copy for another sequence of a batch. Checking its biases again could take longer than running it."""
+        """Return a copy with some numeric fields changed, for another sequence of a batch.
+
+        Only those fields are checked, since checking the logit biases again could take longer than the request.
+        """
         other = copy.copy(self)
         for name, value in numbers.items():
             force_setattr(other, name, _checked(name, value, *RANGES[name]))
@@ -106,16 +114,17 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def grammar(self) -> tuple[str, str] | None:
-        """The field that constrains the text, and its value."""
+        """The name and value of the field that constrains the output, or None if there is none."""
         return next(((name, text) for name in GRAMMAR_FIELDS if (text := getattr(self, name))), None)
 
     @property
     def penalized(self) -> bool:
+        """Whether any frequency, presence or repetition penalty is in effect."""
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
 def token_ids(given: object, name: str) -> list[int]:
-    """As plain ints. Whether the model has them is checked when a request starts."""
+    """Convert the field `name` to a list of plain ints. The vocabulary's range is checked when a request starts."""
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):
         to_list = getattr(given, "tolist", None)  # An array or a tensor.
         tokens = to_list() if to_list else list(given)

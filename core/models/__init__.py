@@ -1,4 +1,4 @@
-"""A package for each family: its pure description beside its torch modules."""
+"""The model families. Each package has a torch-free description for the planner, and torch modules for the engine."""
 
 from collections.abc import Callable, Container
 
@@ -16,7 +16,7 @@ _FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = {
 
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
-    """`on_disk` holds the tensor names from the headers, which override the config where they disagree."""
+    """Describe a checkpoint's model. `on_disk` has its tensor names, which override the config where they disagree."""
     architecture = config.architecture
     if architecture not in _FAMILIES:
         supported = ", ".join(sorted(_FAMILIES))
@@ -25,6 +25,6 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
 
 
 def describe_own_draft(config: Config) -> ModelDescription | None:
-    """The one that the target's checkpoint holds, if any."""
+    """Describe the draft model (an MTP layer) that the target's own checkpoint holds, or return None."""
     has_one = config.architecture in deepseek.ARCHITECTURES and config.get("num_nextn_predict_layers", int, 0) > 0
     return mtp_description.describe(config) if has_one else None

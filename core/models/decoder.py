@@ -16,6 +16,8 @@ SelfAttention = Callable[[Tensor, Batch], Tensor]
 
 
 class GatedMLP:
+    """A SwiGLU MLP. Under tensor parallelism it returns this rank's partial sum."""
+
     def __init__(self, name: str, builder: Builder) -> None:
         self.gate_up = builder.linear(f"{name}.gate_up")
         self.activate = builder.ops.silu_and_mul
@@ -26,6 +28,8 @@ class GatedMLP:
 
 
 class SparseMLP:
+    """An MoE block: the routed experts, plus the shared experts if the model has any."""
+
     def __init__(self, name: str, builder: Builder) -> None:
         self.routed = builder.experts(f"{name}.experts")
         shared = f"{name}.shared_experts"
@@ -38,18 +42,22 @@ class SparseMLP:
 
 @dataclass(frozen=True, slots=True)
 class DecoderLayer:
+    """One pre-norm transformer layer: attention, then an MLP or an MoE block."""
+
     attention_norm: AddNorm
     attention: SelfAttention
     mlp_norm: AddNorm
     mlp: GatedMLP | SparseMLP
 
     def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-        """From what `attention_norm` gave to this layer's update, which the next norm adds to `residual`."""
+        """Take the output of `attention_norm`, and return the MLP's output, which the next norm adds to `residual`."""
         return self.mlp(self.mlp_norm(self.attention(normed, batch), residual), batch.dp_max_tokens)
 
 
 @dataclass(frozen=True, slots=True)
 class Multipliers:
+    """Constant factors on the embeddings, on each block's output and on the logits, as Granite has."""
+
     embedding: float = 1.0
     update: float = 1.0
     logits: float = 1.0
@@ -58,6 +66,7 @@ class Multipliers:
 def decoder_layer(
     builder: Builder, index: int, attention: SelfAttention, norm_eps: float, multipliers: Multipliers
 ) -> DecoderLayer:
+    """Build layer `index` around its attention. It gets an MoE block if the description has experts for it."""
     name, incoming = layer_name(index), multipliers.update if index else multipliers.embedding
     return DecoderLayer(
         builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming),
@@ -68,6 +77,8 @@ def decoder_layer(
 
 
 class Layer(Protocol):
+    """What `run_layers` needs of a decoder layer."""
+
     @property
     def attention_norm(self) -> AddNorm: ...
 
@@ -77,25 +88,27 @@ class Layer(Protocol):
 def run_layers(
     layers: Sequence[Layer], norm: AddNorm, update: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """As `LanguageModel`, from the embeddings on."""
-    residual, aux = torch.zeros_like(update), {}
+    """Run the layers and the final norm on the embeddings in `update`, and return what `LanguageModel` does."""
+    residual, layer_inputs = torch.zeros_like(update), {}
     for index, layer in enumerate(layers):
         normed = layer.attention_norm(update, residual)
         if index in aux_hidden_state_layers:
-            aux[index] = residual.clone()
+            layer_inputs[index] = residual.clone()
         update = layer(normed, residual, batch)
     hidden_states = norm(update, residual)
-    aux[len(layers)] = residual
-    return hidden_states, torch.cat(
-        [aux[index] for index in aux_hidden_state_layers], dim=1
-    ) if aux_hidden_state_layers else hidden_states
+    layer_inputs[len(layers)] = residual
+    if not aux_hidden_state_layers:
+        return hidden_states, hidden_states
+    return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)
 
 
 class Decoder:
+    """A decoder-only `LanguageModel`: the embedding, the layers, the final norm and the LM head."""
+
     def __init__(
         self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
     ) -> None:
-        # First, because a backend that repacks the head holds it twice, and it can outweigh several layers.
+        # The head loads first, because a backend that repacks it holds it twice, and it can outweigh several layers.
         self.head = builder.head("lm_head")
         self.embedding = builder.embedding("model.embed_tokens.weight")
         self.layers = [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in enumerate(attentions)]

@@ -1,4 +1,4 @@
-"""Rotary frequencies, worked out from a config without torch."""
+"""Computes RoPE frequencies from a config, without torch."""
 
 import math
 from dataclasses import dataclass
@@ -14,17 +14,19 @@ _Weight = Annotated[float, Meta(ge=0, le=LARGEST)]
 
 @dataclass(frozen=True, slots=True)
 class Rope:
+    """The parameters of a model's rotary position embedding, after any scaling."""
+
     frequencies: tuple[float, ...]
-    """Radians a position, for each pair of values."""
+    """The rotation of each pair of values, in radians per position."""
     magnitude: float
-    """Multiplies the cosines and sines."""
+    """The factor by which the cosines and sines are multiplied."""
     max_positions: int
-    whole_head_gain: float = 1.0
-    """DeepSeek's YaRN scales queries and keys by this, their plain parts too."""
+    whole_head_scale: float = 1.0
+    """The factor by which DeepSeek's YaRN scales whole queries and keys, including their parts without RoPE."""
 
 
 def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
-    """Accepts both `rope_scaling` with a top-level `rope_theta`, and transformers 5's `rope_parameters`."""
+    """Read a config's RoPE, from `rope_scaling` and `rope_theta` or from transformers 5's `rope_parameters`."""
     saved, legacy = config.section("rope_parameters"), config.section("rope_scaling")
     # An override in the old spelling must win over the new one that the file was saved with.
     scaling = legacy if legacy.values else saved
@@ -37,6 +39,7 @@ def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
 
 
 def scaled_rope(scaling: Config, theta: float, dim: int, positions: int) -> Rope:
+    """Compute the RoPE of `dim` rotated values under a config's scaling: default, linear, llama3 or yarn."""
     theta = scaling.get("rope_theta", Theta, theta)
     plain = tuple(theta ** (-2 * pair / dim) for pair in range(dim // 2))
 
@@ -54,9 +57,10 @@ def scaled_rope(scaling: Config, theta: float, dim: int, positions: int) -> Rope
             raise scaling.error("rope_type", f"is {other!r}; supported are default, linear, llama3 and yarn")
 
 
-def _blend(frequency: float, factor: float, stretched_share: float) -> float:
-    share = min(max(stretched_share, 0.0), 1.0)
-    return frequency * (1 - share + share / factor)
+def _blend(frequency: float, factor: float, stretched_fraction: float) -> float:
+    """Interpolate between a frequency and that frequency divided by `factor`."""
+    fraction = min(max(stretched_fraction, 0.0), 1.0)
+    return frequency * (1 - fraction + fraction / factor)
 
 
 def _llama3(scaling: Config, plain: tuple[float, ...]) -> tuple[float, ...]:
@@ -84,9 +88,9 @@ def _yarn(scaling: Config, plain: tuple[float, ...], theta: float, positions: in
     first, last = max(first, 0), min(last, dim - 1)
     frequencies = tuple(_blend(f, factor, (i - first) / (last - first or 1e-3)) for i, f in enumerate(plain))
 
-    def gain(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     own, shared = scaling.get("mscale", _Weight), scaling.get("mscale_all_dim", _Weight)
-    magnitude = scaling.get("attention_factor", Positive, gain(own) / gain(shared) if own and shared else gain(1))
-    return Rope(frequencies, magnitude, max(positions, int(trained * factor)), gain(shared or 0))
+    magnitude = scaling.get("attention_factor", Positive, mscale(own) / mscale(shared) if own and shared else mscale(1))
+    return Rope(frequencies, magnitude, max(positions, int(trained * factor)), mscale(shared or 0))

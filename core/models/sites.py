@@ -1,4 +1,4 @@
-"""What the families' descriptions share: the frame of a decoder, and its two kinds of feed-forward layer."""
+"""Helpers with which every family describes its decoder: attention, MLPs, experts, norms and the vocabulary."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def layer_name(layer: int) -> str:
 
 
 def per_layer(config: Config, key: str, kind: Any, default: list[Any]) -> list[Any]:
-    """A field with one value for all layers, or a list. A longer list serves a model that was cut short."""
+    """Read a config field that is one value or a list by layer. A list may be too long, if layers were dropped."""
     value = config.get(key, kind | list[kind], default)
     if not isinstance(value, list):
         return [value] * len(default)
@@ -34,6 +34,7 @@ def per_layer(config: Config, key: str, kind: Any, default: list[Any]) -> list[A
 
 
 def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
+    """Read from the config's `layer_types` whether each layer uses sliding-window attention."""
     kinds = ["sliding_attention" if slides else "full_attention" for slides in default]
     kinds = per_layer(config, "layer_types", Literal["full_attention", "sliding_attention"], kinds)
     return [kind == "sliding_attention" for kind in kinds]
@@ -41,7 +42,7 @@ def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
 
 @dataclass(frozen=True, slots=True)
 class Heads:
-    """Of grouped-query attention."""
+    """The numbers of query and KV heads of grouped-query attention, and the size of a head."""
 
     queries: int
     keys: int
@@ -68,6 +69,8 @@ class Heads:
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """A decoder's overall sizes: its hidden size, its number of layers and its vocabulary size."""
+
     hidden: int
     layers: int
     vocabulary: int
@@ -112,7 +115,11 @@ class Sites:
         parallel: Parallel | None = None,
         heads: Mapping[str, int] | None = None,
     ) -> None:
-        """`parts` gives the rows of each module that is joined; they lie beside `name`. `heads` is by part too."""
+        """Add a linear site, whose weight joins one or more modules of the checkpoint.
+
+        `parts` maps each module, a sibling of `name`, to its output features, and `columns` is the number of input
+        features. `heads` gives `Part.heads` by module. The other keywords are fields of `LinearSite` and `Matrix`.
+        """
         parent = name[: name.rfind(".") + 1]
         joined = tuple(Part(parent + part, rows, (heads or {}).get(part, 0)) for part, rows in parts.items())
         matrix = Matrix(parts=joined, columns=columns, parallel=parallel)
@@ -121,7 +128,7 @@ class Sites:
         )
 
     def grouped_attention(self, site: AttentionSite, inputs: int, input_bias: bool, output_bias: bool) -> None:
-        """With its projections."""
+        """Add a GQA site, with its column-parallel QKV projection and its row-parallel output projection."""
         queries, stored = site.heads * site.head_dim, [] if site.kv_source else ["k_proj", "v_proj"]
         parts = {"q_proj": queries} | dict.fromkeys(stored, site.kv_heads * site.head_dim)
         heads = dict.fromkeys(stored, site.kv_heads)
@@ -132,6 +139,7 @@ class Sites:
         self.attentions.append(site)
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
+        """Add a gated MLP's column-parallel gate and up projection, and its row-parallel down projection."""
         self.linear(
             layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias, parallel="column"
         )
@@ -147,7 +155,7 @@ class Sites:
         gate_up: Sequence[str] = ("gate_proj", "up_proj"),
         down: str = "down_proj",
     ) -> None:
-        """The last three are names on disk, within the layer."""
+        """Add a layer's routed experts and router. `module`, `gate_up` and `down` are their names in the checkpoint."""
         candidates = count // router.groups * router.kept_groups
         if router.top_k > candidates:
             raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
@@ -170,6 +178,7 @@ class Sites:
         )
 
     def vocabulary(self, on_disk: Container[str], embedding: str, head: str, tied_by_default: bool = False) -> None:
+        """Add the embedding and the LM head, which reads the embedding's tensor if the two are tied."""
         self.tensors[f"{embedding}.weight"] = PlainTensor((self._vocabulary, self.hidden), sharded=True)
         tied = self._config.get("tie_word_embeddings", bool, tied_by_default) and f"{head}.weight" not in on_disk
         parts = {embedding if tied else head: self._vocabulary}
@@ -178,7 +187,7 @@ class Sites:
     def describe(
         self, on_disk: Container[str], factory: str, max_context: int, unused_prefixes: Sequence[str] = ()
     ) -> ModelDescription:
-        """Add what every decoder has: the embedding, the norms of the residual stream, and the head."""
+        """Add the embedding, residual norms and LM head that every decoder has, and return the description."""
         self.vocabulary(on_disk, "model.embed_tokens", "lm_head")
         for layer in self.layers:
             self.norm(f"{layer_name(layer)}.input_layernorm", self.hidden)
@@ -187,6 +196,7 @@ class Sites:
         return self.collected(factory, max_context, unused_prefixes)
 
     def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str]) -> ModelDescription:
+        """Return the description of exactly the sites and tensors that have been added."""
         return ModelDescription(
             architecture=self._config.architecture,
             factory=factory,

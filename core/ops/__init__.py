@@ -12,7 +12,7 @@ from core.ops.sampling_tables import SamplingTables
 
 @dataclass(frozen=True, slots=True)
 class Ops:
-    """`core.ops.eager` says what each one does."""
+    """One implementation of each small operation. The functions of the same names in `core.ops.eager` define them."""
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
@@ -26,6 +26,7 @@ class Ops:
 
 
 def load_ops(fused: bool) -> Ops:
+    """Return the Triton implementations if `fused`, or else the plain torch ones. Only the former import Triton."""
     if not fused:
         return Ops(
             eager.rms_norm,

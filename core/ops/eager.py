@@ -13,24 +13,28 @@ from core.ops.sampling_tables import SamplingTables
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`weight` may be float32 when `x` is not."""
+    """Apply an RMS norm over the last axis. `weight` may be float32 when `x` is not."""
     if weight.dtype != x.dtype:
         return rms_norm(x.float(), weight, eps).to(x.dtype)
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
 def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float) -> Tensor:
-    """Add `scale` times `update` to `residual` in place, and return the sum's norm."""
+    """Add `scale` times `update` to `residual` in place, and return the sum's RMS norm."""
     return rms_norm(residual.add_(update, alpha=scale), weight, eps)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
+    """Apply SiLU to the first half of the last axis, and multiply by the second half."""
     gate, up = gate_up.chunk(2, dim=-1)
     return functional.silu(gate).mul_(up)
 
 
 def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
-    """In its tanh form. With a float32 threshold for each token, only a gate's excess over that counts."""
+    """Apply tanh GELU to the first half of the last axis, and multiply by the second half.
+
+    With a float32 threshold for each token, only a gate's excess over that threshold goes into the GELU.
+    """
     gate, up = gate_up.chunk(2, dim=-1)
     if thresholds is not None:
         gate = (gate - thresholds[:, None]).relu_().to(up.dtype)
@@ -38,21 +42,23 @@ def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """In float32: rounded to 16 bits, the scores of different experts would often tie."""
+    """Compute an MoE router's logits in float32, since in 16 bits the scores of different experts would often tie."""
     if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return functional.linear(x.float(), weight.float())
 
 
 def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """See `BuildContext.route`."""
+    """Return each token's top-k expert ids and top-k weights. `BuildContext.route` has the details."""
     is_sigmoid = need.routing == "sigmoid_biased"
     scores = logits.sigmoid() if is_sigmoid else logits.softmax(dim=-1)
     ranks = scores if bias is None else scores + bias
     if need.kept_groups < need.groups:
         grouped = ranks.reshape(len(ranks), need.groups, need.experts // need.groups)
-        merits = grouped.topk(2 if is_sigmoid else 1).values.sum(dim=-1)
-        dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(1, merits.topk(need.kept_groups).indices, False)
+        group_scores = grouped.topk(2 if is_sigmoid else 1).values.sum(dim=-1)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(
+            1, group_scores.topk(need.kept_groups).indices, False
+        )
         ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
     experts = ranks.topk(need.top_k).indices
     weights = scores.gather(1, experts)
@@ -64,58 +70,59 @@ def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, T
 def locate(
     page_tables: Tensor, page_size: int, rows: Tensor, starts: Tensor, ahead: range, last_position: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For the tokens that lie `ahead` of each row's start: positions, `[groups, tokens]` slots, and the rows' ends.
+    """Locate the tokens at the offsets `ahead` from each request's start. `rows` holds request indices.
 
-    Guesses can overshoot the context, and with it the table of rotations. The scheduler keeps none of those, so
-    positions stop at `last_position`.
+    Returns their positions, their KV slots as `[KV groups, tokens]`, and each request's length with them. Draft tokens
+    can overshoot the context, and with it the RoPE table. The scheduler keeps none of those, so positions are clamped
+    to `last_position`.
     """
-    places = starts[:, None] + torch.arange(ahead.start, ahead.stop, dtype=starts.dtype, device=starts.device)
-    slots = page_tables[:, rows[:, None], places // page_size] * page_size + places % page_size
-    return places.flatten().clamp(max=last_position), slots.flatten(1), starts + ahead.stop
+    positions = starts[:, None] + torch.arange(ahead.start, ahead.stop, dtype=starts.dtype, device=starts.device)
+    slots = page_tables[:, rows[:, None], positions // page_size] * page_size + positions % page_size
+    return positions.flatten().clamp(max=last_position), slots.flatten(1), starts + ahead.stop
 
 
 def advance(progress: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:
-    """`progress` has every row's length, and below it the last token. Row 0 is padding, and keeps its zeros."""
+    """Store requests' lengths in `progress[0]` and last tokens in `progress[1]`. Request index 0, padding, stays 0."""
     progress.index_copy_(1, rows.long(), torch.stack([lengths, last_tokens]))
     progress[:, 0].zero_()
 
 
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
-    """Choose the token for each position, as int32, and count it for the penalties.
+    """Sample an int32 token for each request index in `rows`, and count it for the penalties.
 
-    A draw depends on the request's seed and the position alone, so batching and preemption do not change it.
-    After a fault, which `tables` records, it is still some token of the vocabulary.
+    A sample depends only on the request's seed and the position, so batching and preemption do not change it. If the
+    logits are not finite, `tables.faults` records that, and the result is still a valid token id.
     """
     tokens = []
-    for raw, row, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
-        knobs = tables.knobs[row].tolist()
-        adjusted = adjust(raw, row, tables)
+    for raw, request_index, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
+        knobs = tables.knobs[request_index].tolist()
+        adjusted = adjust(raw, request_index, tables)
         if not math.isfinite(adjusted.max()):
-            token, tables.faults[row] = 0, min(position, int(tables.faults[row]))
+            token, tables.faults[request_index] = 0, min(position, int(tables.faults[request_index]))
         elif knobs[column.TEMPERATURE] == 0:
             token = int(adjusted.argmax())
         else:
             cumulative = distribution(adjusted, knobs).cumsum(0, dtype=torch.float64)
-            draw = random.Random(f"{int(tables.seeds[row])} {position}").random() * cumulative[-1]
+            draw = random.Random(f"{int(tables.seeds[request_index])} {position}").random() * cumulative[-1]
             token = min(int(torch.searchsorted(cumulative, draw, right=True)), len(raw) - 1)
         if knobs[column.PENALIZED]:
-            tables.occurrences[row, token] += 2
+            tables.occurrences[request_index, token] += 2
         tokens.append(token)
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
-def adjust(logits: Tensor, row: int, tables: SamplingTables) -> Tensor:
-    """One request's logits after its penalties and biases."""
-    knobs, logits = tables.knobs[row].tolist(), logits.float()
+def adjust(logits: Tensor, request_index: int, tables: SamplingTables) -> Tensor:
+    """Return one request's logits after its penalties and logit biases."""
+    knobs, logits = tables.knobs[request_index].tolist(), logits.float()
     if knobs[column.PENALIZED]:
-        seen, repetition = tables.occurrences[row], knobs[column.REPETITION]
+        seen, repetition = tables.occurrences[request_index], knobs[column.REPETITION]
         logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
         logits = logits - knobs[column.FREQUENCY] * (seen // 2) - knobs[column.PRESENCE] * (seen > 1)
-    return logits + tables.biases[row] if knobs[column.BIASED] else logits
+    return logits + tables.biases[request_index] if knobs[column.BIASED] else logits
 
 
 def distribution(logits: Tensor, knobs: list[float]) -> Tensor:
-    """The weight of each token that passes the filters, unnormalized. Tokens that tie are kept together."""
+    """Return unnormalized probabilities after temperature, top-k, top-p and min-p. Tied tokens are kept together."""
     scaled = (logits - logits.max()) / knobs[column.TEMPERATURE]
     weights = scaled.exp() * (scaled >= knobs[column.LOG_MIN_P])
     if knobs[column.TOP_K] < len(logits) or knobs[column.TOP_P] < 1:

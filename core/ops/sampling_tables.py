@@ -1,3 +1,5 @@
+"""The tensors in which the device keeps each request's sampling state."""
+
 from dataclasses import dataclass
 
 import torch
@@ -7,22 +9,26 @@ from torch import Tensor
 TEMPERATURE, TOP_K, TOP_P, LOG_MIN_P, FREQUENCY, PRESENCE, REPETITION, PENALIZED, BIASED = range(9)
 KNOBS = 9
 NO_FAULT = 2**31 - 1
+"""The entry of `SamplingTables.faults` for a request whose logits have always been finite."""
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingTables:
-    """Every request's sampling state, on the device, by row."""
+    """Every request's sampling state on the device. Each tensor is indexed by request index."""
 
     knobs: Tensor
-    """A temperature of 0 is greedy. `PENALIZED` and `BIASED` say whether a row of the tables below is in use."""
+    """Each request's scalar sampling parameters, in the columns that this module's constants name.
+
+    A temperature of 0 is greedy. `PENALIZED` and `BIASED` say whether its `occurrences` and `biases` are in use.
+    """
     seeds: Tensor
     occurrences: Tensor
-    """For each token: twice the times that it was generated, plus one if the prompt has it."""
+    """The penalty counts. For each token: twice the times that it was generated, plus one if the prompt has it."""
     biases: Tensor
     faults: Tensor
-    """The first position that had no token to draw: its logits held a NaN or an infinity, or all were `-inf`.
+    """Each request's first position that could not be sampled: its logits held NaN or infinity, or were all `-inf`.
 
-    This one is in host memory. The device writes there only on a fault, so a step has nothing more to copy.
+    This tensor is in host memory. The device writes to it only on a fault, so a step has nothing more to copy.
     """
 
     @classmethod

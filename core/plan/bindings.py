@@ -18,7 +18,7 @@ AnyNeed = LinearNeed | MoENeed | AttentionNeed | SpeculativeNeed
 
 
 class Binding(Struct, frozen=True, kw_only=True):
-    """The backend of all sites that have one need."""
+    """The backend that the planner chose for one need, and all the sites that have that need."""
 
     role: Role
     need: AnyNeed
@@ -27,13 +27,14 @@ class Binding(Struct, frozen=True, kw_only=True):
     backend: str
     plugin: str
     factory: str
+    """The `module:attribute` of the callable that makes the backend's kernel or worker."""
     libraries: tuple[str, ...]
-    """Those that the backend and its chosen offer require."""
+    """The libraries that the backend and its chosen offer require."""
     graph: GraphSupport
     activation_quant: ActivationQuant
     workspace_bytes: int
     has_run: bool
-    """On this kind of device."""
+    """Whether the backend has ever been run on this kind of device."""
 
     @property
     def kind(self) -> Kind:
@@ -41,6 +42,7 @@ class Binding(Struct, frozen=True, kw_only=True):
 
     @property
     def id(self) -> str:
+        """The backend's full name, as `KIND:NAME`."""
         return f"{self.kind}:{self.backend}"
 
     @property
@@ -53,10 +55,10 @@ class Binding(Struct, frozen=True, kw_only=True):
 
 
 class Tuned(Struct, frozen=True):
-    """What `core tune` found fastest for one of a backend's choices."""
+    """One entry of a tuning table: the configuration that `core tune` found fastest for a shape and token count."""
 
     backend: str
-    """As KIND:NAME."""
+    """The backend's full name, as `KIND:NAME`."""
     shape: str
     tokens: int
     knobs: dict[str, int]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from core.api import DraftKind, Routing, Variant
 
 EXPERT = "{expert}"
-"""Stands for an expert's number in a module's name."""
+"""The placeholder for an expert's number in a module's name."""
 LM_HEAD = "lm_head"
 """The name of the site that turns hidden states into logits."""
 Parallel = Literal["column", "row"]
@@ -20,13 +20,15 @@ Modality = Literal["image", "audio"]
 
 
 class PlainTensor(Struct, frozen=True):
+    """A tensor that no backend holds, such as an embedding table or a norm's weight."""
+
     shape: tuple[int, ...]
     dtype: str | None = None
-    """In memory; None is the activations'."""
+    """The tensor's dtype in memory; None for the activations' dtype."""
     sharded: bool = False
     """Whether tensor parallelism shards its first axis."""
     starts: tuple[int, ...] = ()
-    """As in `Part`."""
+    """Once the tensor is sharded, the index on disk at which each rank's shard begins."""
 
     @property
     def cut(self) -> bool:
@@ -35,37 +37,45 @@ class PlainTensor(Struct, frozen=True):
 
 
 class Part(Struct, frozen=True):
-    """One on-disk module of a joined matrix."""
+    """One module of the checkpoint within a merged weight matrix, such as `k_proj` within a QKV projection."""
 
     name: str
     rows: int
+    """The module's output features; once it is sharded, those of one rank."""
     heads: int = 0
-    """If not 0, a cut makes no more pieces than this, and neighbouring ranks hold the same one."""
+    """If not 0, the most shards that the module splits into. Beyond that, neighbouring ranks replicate a shard."""
     folds: int = 1
-    """The module holds this many matrices, one below the other, and each is cut by itself."""
+    """How many matrices the module stacks along its output features. Each is sharded separately."""
     starts: tuple[int, ...] = ()
-    """Once it is cut, `rows` is one rank's share, and this says where on disk each rank's begins."""
+    """Once the module is sharded, the output feature on disk at which each rank's shard begins."""
 
     def module(self, expert: int) -> str:
+        """Return the module's name in the checkpoint, for this expert if it has one name for each."""
         return self.name.replace(EXPERT, str(expert))
 
 
 class Matrix(Struct, frozen=True, kw_only=True):
+    """A weight matrix of `[output features, input features]`, merged from one or more modules of the checkpoint."""
+
     parts: tuple[Part, ...]
-    """Joined along the rows, in this order."""
+    """The modules, in the order in which they are concatenated along the output features."""
     columns: int
+    """The matrix's input features; once it is sharded, those of one rank."""
     experts: int = 0
-    """If not 0, the matrix comes this many times, along a new first axis."""
+    """If not 0, the number of experts, whose matrices are stacked along a new first axis."""
     parallel: Parallel | None = None
-    """None if every rank holds it whole."""
+    """Whether the matrix is column-parallel or row-parallel; None if every rank holds it whole."""
     column_starts: tuple[int, ...] = ()
+    """Once a row-parallel matrix is sharded, the input feature on disk at which each rank's shard begins."""
 
     @property
     def rows(self) -> int:
+        """The matrix's output features, over all its parts."""
         return sum(part.rows for part in self.parts)
 
     @property
     def stacked_on_disk(self) -> bool:
+        """Whether the checkpoint stores all experts in one tensor, rather than in a module each."""
         return self.experts > 0 and EXPERT not in self.parts[0].name
 
     @property
@@ -75,14 +85,16 @@ class Matrix(Struct, frozen=True, kw_only=True):
 
 
 class LinearSite(Struct, frozen=True, kw_only=True):
+    """A linear layer of the model. `layer` is None outside the decoder layers, as for the LM head."""
+
     name: str
     layer: int | None
     matrix: Matrix
     bias: bool = False
     expanded: bool = False
-    """The model takes the matrix itself, dequantized once, so no backend runs it."""
+    """Whether the model uses the matrix itself, dequantized once, so that no backend runs it."""
     plain: bool = False
-    """Exporters leave it unquantized, and DeepSeek's config does not trouble to say so."""
+    """Whether exporters leave this weight unquantized even when the config, like DeepSeek's, does not say so."""
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -90,7 +102,7 @@ class LinearSite(Struct, frozen=True, kw_only=True):
 
 
 class Router(Struct, frozen=True, kw_only=True):
-    """Tensor names, and the fields of `MoENeed` that say how experts are chosen."""
+    """An MoE router: the names of its tensors, and the fields of `MoENeed` that say how experts are chosen."""
 
     weight: str
     bias: str | None = None
@@ -102,6 +114,8 @@ class Router(Struct, frozen=True, kw_only=True):
 
 
 class ExpertsSite(Struct, frozen=True, kw_only=True):
+    """The routed experts of one MoE layer, with their router."""
+
     name: str
     layer: int
     router: Router
@@ -114,7 +128,7 @@ class ExpertsSite(Struct, frozen=True, kw_only=True):
 
 
 class AttentionSite(Struct, frozen=True, kw_only=True):
-    """Its fields mean what they do in `AttentionNeed`."""
+    """An attention layer of the model. Its fields mean what those of the same names do in `AttentionNeed`."""
 
     name: str
     layer: int
@@ -131,20 +145,20 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     index_heads: int = 0
     index_dim: int = 0
     kv_source: str | None = None
-    """The earlier site whose cache it reads. It then has no keys, values or storage of its own."""
+    """The earlier site whose KV cache this one reads, if any. It then has no keys, values or cache of its own."""
 
 
 class Tower(Struct, frozen=True, kw_only=True):
-    """An encoder of images or audio. It is a module of transformers', so it has no sites."""
+    """A vision or audio encoder. It runs as a transformers module, so it has no sites."""
 
     kind: Modality
     prefix: str
-    """Of its tensors on disk."""
+    """The prefix of the encoder's tensor names in the checkpoint."""
     published_parameters: int
-    """Assumed where there are no headers."""
+    """The published encoder's parameter count, assumed when there are no safetensors headers to read."""
     libraries: tuple[str, ...]
     tokens: int
-    """One input takes this many positions, which hold `token`, between the other two."""
+    """The prompt positions of one input. They hold `token`, between `opening_token` and `closing_token`."""
     token: int
     opening_token: int
     closing_token: int
@@ -154,9 +168,11 @@ WeightedSite = LinearSite | ExpertsSite
 
 
 class ModelDescription(Struct, frozen=True, kw_only=True):
+    """Everything that the planner knows of a model. Each family's `describe` makes one from a config."""
+
     architecture: str
     factory: str
-    """`module:attribute` of the function that makes the torch model from `(config, builder)`."""
+    """The `module:attribute` of the function that makes the torch model from `(config, builder)`."""
     config: dict[str, Any]
     hidden_size: int
     vocab_size: int
@@ -165,15 +181,15 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     experts: tuple[ExpertsSite, ...]
     attentions: tuple[AttentionSite, ...]
     tensors: dict[str, PlainTensor]
-    """Embeddings, norms and whatever else no backend holds."""
+    """The tensors that no backend holds, such as embeddings and norm weights, by name."""
     unused_prefixes: tuple[str, ...]
-    """Of tensors that the files may hold for another purpose, such as a draft layer."""
+    """The prefixes of tensors that the checkpoint may hold but this model does not load, such as a draft layer's."""
     towers: tuple[Tower, ...] = ()
     overflows_float16: bool = False
     draft_kind: DraftKind = "none"
-    """A draft's factory also takes the target's torch model."""
+    """The kind of draft model that this is, if any. A draft's factory also takes the target's torch model."""
     aux_hidden_state_layers: tuple[int, ...] = ()
-    """A draft reads the residual stream as it enters these layers of the target, or else the final hidden state."""
+    """The target's layers whose inputs a draft reads as auxiliary hidden states; if none, it reads the final ones."""
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -185,5 +201,5 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
         return *self.linears, *self.experts
 
     def storing(self, sites: Container[str]) -> list[str]:
-        """Those of these attention sites that have a cache of their own."""
+        """Return the attention sites, among `sites`, that have a KV cache of their own."""
         return [site.name for site in self.attentions if site.name in sites and not site.kv_source]

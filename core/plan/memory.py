@@ -10,68 +10,75 @@ from core.api import (
 
 
 class SlidingPlan(Struct, frozen=True, kw_only=True):
-    """The second group of layers, with a page table and a pool of its own: those that see only a window."""
+    """The KV pool of the sliding-window (SWA) layers. They form the second KV group, with its own page table."""
 
     window: int
     bytes_per_token: int
     min_tokens: int
-    """The most that one sequence holds: its window and one step's tokens, in whole pages."""
+    """The most SWA tokens that one sequence holds: its window and one step's tokens, in whole pages."""
     ratio: float
-    """Of its pool's size to the first group's."""
+    """The SWA pool's size in tokens, as a fraction of the first KV group's."""
 
 
 class KVCost(Struct, frozen=True, kw_only=True):
-    """What a pool takes in memory. Its size is counted in tokens of the first group, whose layers keep them all."""
+    """The memory cost of the KV cache. Sizes count tokens of the first KV group, whose layers keep every token."""
 
     page_size: int
     bytes_per_token: int
-    """Of the first group."""
+    """The bytes that one token takes in all layers of the first KV group."""
     sliding: SlidingPlan | None
 
     @property
     def groups(self) -> int:
+        """The number of KV groups: 2 if sliding-window layers have their own pool, or else 1."""
         return 2 if self.sliding else 1
 
     def group_of(self, need: AttentionNeed) -> int:
+        """Return the KV group of the layers with this need: 1 for the SWA pool, or else 0."""
         return 1 if self.sliding and need.window else 0
 
     def sliding_tokens(self, tokens: int) -> int:
+        """Return the SWA pool's size in tokens, for a first KV group of `tokens`."""
         if not self.sliding:
             return 0
-        share = int(tokens * self.sliding.ratio) // self.page_size * self.page_size
-        return min(tokens, max(share, self.sliding.min_tokens))
+        by_ratio = int(tokens * self.sliding.ratio) // self.page_size * self.page_size
+        return min(tokens, max(by_ratio, self.sliding.min_tokens))
 
     def group_pages(self, pages: int) -> tuple[int, ...]:
+        """Return each KV group's number of pages, for a first group of `pages`."""
         return (pages, self.sliding_tokens(pages * self.page_size) // self.page_size)[: self.groups]
 
     def size(self, tokens: int) -> int:
+        """Return the bytes that a KV cache of `tokens` takes, the SWA pool included."""
         sliding = self.sliding_tokens(tokens) * self.sliding.bytes_per_token if self.sliding else 0
         return tokens * self.bytes_per_token + sliding
 
     def tokens_within(self, size: float) -> int:
-        """In whole pages, and few enough for int32 slots."""
+        """Return the most tokens that fit in `size` bytes: in whole pages, and few enough for int32 slots."""
         pools = range(self.page_size, 2**31 - self.page_size, self.page_size)
         return bisect_right(pools, size, key=self.size) * self.page_size
 
 
 class KVPlan(KVCost, frozen=True, kw_only=True):
+    """The KV cache's dtype, layout and capacity."""
+
     dtype: str
     layout: str
-    """The target's. A draft of another kind of attention has its own."""
+    """The target model's KV layout. A draft with another attention variant has its own."""
     factories: dict[str, str]
-    """By layout."""
+    """The `module:attribute` that makes a KV cache, for each layout in use."""
     tokens: int
-    """An estimate on a GPU, where free memory is measured after loading."""
+    """The pool's size in tokens. On a GPU it is an estimate, since free memory is measured after loading."""
     min_tokens: int
-    """What one full-length sequence takes. With less, start-up fails."""
+    """The tokens that one full-length sequence takes. If the pool is smaller, start-up fails."""
     max_tokens: int
-    """The pool is never larger, however much memory is free."""
+    """The upper limit on the pool's size in tokens, however much memory is free."""
 
 
 class MemoryPlan(Struct, frozen=True, kw_only=True):
-    """Bytes on one device."""
+    """The memory budget of one device, in bytes."""
 
     total: int
     weights: int
     reserve: int
-    """For activations, graphs, workspaces and the sampler."""
+    """The bytes set aside for activations, CUDA graphs, workspaces and the sampler."""

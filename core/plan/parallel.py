@@ -6,39 +6,45 @@ from msgspec import Struct
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """Within a replica, the ranks of an attention group are neighbours, and so are those of an expert group."""
+    """The parallel sizes. In a replica, each DP-attention group and each expert group has consecutive ranks."""
 
     tp: int
-    """The ranks of one replica, over all nodes."""
+    """The tensor-parallel size: the number of ranks in one replica, over all nodes."""
     ep: int
+    """The expert-parallel size: the number of groups of ranks among which the experts are divided."""
     attention_dp: int
+    """The number of DP-attention groups in one replica."""
     replicas: int
     nodes: int
     collectives: Literal["none", "gloo", "nccl"]
 
     @property
     def attention_tp(self) -> int:
+        """The number of ranks in one DP-attention group."""
         return self.tp // self.attention_dp
 
     @property
     def experts_tp(self) -> int:
+        """The number of ranks over which each expert is sharded."""
         return self.tp // self.ep
 
     @property
     def ranks(self) -> int:
+        """The number of ranks in all replicas together."""
         return self.tp * self.replicas
 
     @property
     def local_ranks(self) -> int:
+        """The number of ranks on each node."""
         return self.ranks // self.nodes
 
 
 class NodePlan(Struct, frozen=True, kw_only=True):
-    """What may differ from node to node."""
+    """The settings that may differ from node to node. `rank` is this node's number."""
 
     rank: int
     address: str | None
-    """Node 0's, as `host:port`."""
+    """The rendezvous address on node 0, as `host:port`."""
     timeout: int
     first_gpu: int
     gpu_step: int

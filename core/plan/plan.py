@@ -14,35 +14,42 @@ from core.plan.weights import DraftPlan, FormatPlan, WeightsPlan
 
 
 class SpeculationPlan(Struct, frozen=True, kw_only=True):
+    """The plan for speculative decoding: its need, the factory of its worker, and its draft model if it has one."""
+
     need: SpeculativeNeed
     factory: str
     draft: DraftPlan | None
     host_planned: bool
-    """Some attention backend must be told exact lengths, so the host waits for them before every pass."""
+    """Whether an attention backend needs exact lengths, so that the host waits for them before every pass."""
 
 
 _ALWAYS_GRAPHED_TOKENS = 2048
-_BUSY_PRODUCTS = 2**37
-"""Tokens times a matrix's weights. A GPU takes longer over this many than the host takes to launch the next matrix."""
+_GPU_BOUND_GEMM_SIZE = 2**37
+"""The GEMM size, as tokens times weights, that takes a GPU longer than the host takes to launch the next GEMM."""
 
 
 def most_graphed_tokens(model: ModelDescription, step_tokens: int) -> int:
-    """Graphs keep their activations, so only a model with light layers, which waits for the host, has long ones."""
+    """Return the largest step, in tokens, that gets a prefill graph.
+
+    Graphs keep their activations in memory, so only a launch-bound model with small layers gets long ones.
+    """
     sizes = [site.matrix.rows * site.matrix.columns for site in model.linears if site.layer is not None]
     sizes += [site.router.top_k * each.rows * each.columns for site in model.experts for each in site.matrices]
-    is_light = step_tokens * sum(sizes) < _BUSY_PRODUCTS * len(sizes)
+    is_light = step_tokens * sum(sizes) < _GPU_BOUND_GEMM_SIZE * len(sizes)
     return step_tokens if is_light else min(step_tokens, _ALWAYS_GRAPHED_TOKENS)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """Every decision about how a model is served, made before any weights load. The engine is built from it."""
+
     model: ModelDescription
-    """Like every shape and size here, it is one rank's share."""
+    """The target model. Like every shape and size in the plan, it describes one rank's shard."""
     weights: WeightsPlan
     towers: tuple[Tower, ...]
-    """Those of the model's that are loaded."""
+    """The model's vision and audio encoders that are to be loaded."""
     speculation: SpeculationPlan | None
     device: str
-    """`cpu`, or a GPU architecture."""
+    """The kind of device: `cpu`, or a GPU architecture."""
     layout: Layout
     node: NodePlan
     libraries: dict[str, str]
@@ -57,7 +64,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     context_length: int
     max_sequences: int
     chunk_size: int
-    """The most prompt tokens in one step."""
+    """The chunked prefill size: the most prompt tokens in one step."""
     step_width: int
     """The most positions that one decode step caches for a request."""
     graph_batch_sizes: tuple[int, ...]
@@ -73,6 +80,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         return self.speculation.draft if self.speculation else None
 
     def format_of(self, binding: Binding) -> FormatPlan:
+        """Return the weight format of a linear or MoE binding."""
         weights = self.draft.weights if binding.role == "draft" and self.draft else self.weights
         return weights.formats[str(binding.weight_format)]
 
@@ -82,6 +90,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def max_step_tokens(self) -> int:
+        """The most tokens in one step: a full prefill chunk, and a decode of every request."""
         return self.chunk_size + self.max_sequences * self.step_width
 
     @property
@@ -98,4 +107,5 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def pages_per_sequence(self) -> int:
+        """The pages that one full-length sequence takes, which is the width of the page table."""
         return self.kv.min_tokens // self.kv.page_size

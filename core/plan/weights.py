@@ -18,6 +18,8 @@ class Source(Struct, frozen=True):
 
 
 class FormatPlan(Struct, frozen=True):
+    """A weight format: its tensors, and the `module:attribute` of its functions that dequantize and quantize."""
+
     name: str
     tensors: tuple[TensorSpec, ...]
     dequantize: str
@@ -25,6 +27,8 @@ class FormatPlan(Struct, frozen=True):
 
 
 class WeightsPlan(Struct, frozen=True, kw_only=True):
+    """How one model's weights are loaded: from which files, and into which formats."""
+
     source: Source
     files: tuple[str, ...]
     dummy: bool
@@ -32,11 +36,13 @@ class WeightsPlan(Struct, frozen=True, kw_only=True):
     site_formats: dict[str, str]
     """Each site's format in memory."""
     quantize_at_load: bool
-    """The files are unquantized, whatever those formats are."""
+    """Whether the files are unquantized, and are converted to `site_formats` while they load."""
     size: int
-    """In memory, in bytes."""
+    """The bytes that the weights take in memory."""
 
 
 class DraftPlan(Struct, frozen=True):
+    """The draft model of speculative decoding, and its weights."""
+
     model: ModelDescription
     weights: WeightsPlan

@@ -1,4 +1,4 @@
-"""One token's embedding is NaN. A request that reads it ends with an error, and the others never notice."""
+"""Tests with one token's embedding set to NaN: a request that reads it fails, and no other request is affected."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from core.testing.models import ranks
 from core.testing.models.checkpoints import write_checkpoint
 
 POISON = 3
-"""EAGLE3's tiny draft never guesses it."""
+"""The token whose embedding is NaN. The tiny EAGLE3 draft never proposes it."""
 STEM = [token for token in prompt(40) if token != POISON][:14]
 # The second shares pages with the first, in the very step in which NaN spreads to them.
 PROMPTS = [[*STEM[:9], POISON], STEM[:10], STEM, [POISON], STEM[3:], STEM[5:], STEM[7:], STEM[:12]]
@@ -42,7 +42,7 @@ def pages_of(cache):
 
 
 def mixed(count=12, **changes):
-    """Some are kept from the poison, and the rest are drawn to it."""
+    """Make sampling parameters whose biases keep some requests from the poison token, and lead others to it."""
     biases = [-100, -100, -100, 0, 2, 2, 2, -100]
     settings = {"max_tokens": count, "ignore_eos": True, "logprobs": 1} | changes
     return [SamplingParams(seed=n, logit_bias={POISON: bias}, **settings) for n, bias in enumerate(biases)]
@@ -71,7 +71,9 @@ def assert_only_the_poisoned_fail(outputs, healthy):
     ],
     ids=["plain", "overlap", "grammar", "tree"],
 )
-def test_it_ends_alone_after_its_last_sound_token(name, flags, settings, overlap, pair, monkeypatch):
+def test_a_request_that_reads_nan_ends_alone_after_its_last_sound_token(
+    name, flags, settings, overlap, pair, monkeypatch
+):
     if "regex" in settings:
         pytest.importorskip("llguidance")
     monkeypatch.setattr(embedded, "build", lambda plan: build(replace(plan, overlap=overlap)))
@@ -87,15 +89,15 @@ def test_it_ends_alone_after_its_last_sound_token(name, flags, settings, overlap
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "deepseek-v3", "deepseek-v3.2"])
-def test_reused_pages_hold_nothing_of_it(family, tmp_path, monkeypatch):
-    """The built-in kernels never read past a sequence's end, so this looks into the pages themselves."""
+def test_reused_pages_hold_no_nan(family, tmp_path, monkeypatch):
+    """Inspect the pages directly, since the built-in kernels never read past a sequence's end."""
     write_checkpoint(tmp_path, family)
     spoil(monkeypatch)
     engine = Engine(tmp_path, device="cpu", dtype="float32", skip_tokenizer_init=True, **SMALL)
     runner, params = engine._loop._runner, mixed(3)[0]
 
-    def groups_with_nan(row=slice(None)):
-        tables = runner.sequences.page_tables[:, row, :3].flatten(1)
+    def groups_with_nan(request_index=slice(None)):
+        tables = runner.sequences.page_tables[:, request_index, :3].flatten(1)
         return [
             any(pages_of(cache)[pages].isnan().any() for cache in caches)
             for pages, caches in zip(tables, runner._caches, strict=True)
@@ -106,7 +108,7 @@ def test_reused_pages_hold_nothing_of_it(family, tmp_path, monkeypatch):
     assert engine.flush_cache()
     (output,) = engine.generate([STEM[:7]], params)
     assert (len(output.token_ids), output.failure) == (3, None)
-    assert not any(groups_with_nan(row=1))
+    assert not any(groups_with_nan(request_index=1))
 
 
 def test_ranks_agree_on_who_has_failed(pair, monkeypatch):
@@ -126,8 +128,8 @@ def test_ranks_agree_on_who_has_failed(pair, monkeypatch):
     ],
     ids=["gqa", "speculation", "mla"],
 )
-def test_inside_graphs(family, changes, flags, tmp_path, monkeypatch):
-    """The last request draws the poison first, and so reads it in a graph, beside the others."""
+def test_nan_inside_a_cuda_graph_ends_only_its_own_request(family, changes, flags, tmp_path, monkeypatch):
+    """The last request samples the poison token first, and so reads it in a CUDA graph, beside the others."""
     write_checkpoint(tmp_path, family, **changes)
     spoil(monkeypatch)
     engine = Engine(tmp_path, max_total_tokens=4096, max_running_requests=16, skip_tokenizer_init=True, **flags)

@@ -1,4 +1,4 @@
-"""The stack that a GPU gets: for real where there is one, and in Triton's interpreter otherwise."""
+"""Tests the kernels and overlap that a GPU gets: on a GPU if there is one, or else in Triton's interpreter."""
 
 from statistics import median
 
@@ -40,7 +40,7 @@ def test_bfloat16_under_graphs_stays_close_to_transformers(backend, tmp_path):
 
 
 def rounded_as_input_to(weights, x):
-    """FP8 kernels round their inputs to e4m3, under one scale for each 128 columns."""
+    """Round `x` as FP8 kernels round their inputs: to e4m3, with one scale for each 128 input features."""
     if weights.tensors["weight"].dtype != torch.float8_e4m3fn:
         return x
     groups = x.float().split(128, dim=1)

@@ -1,4 +1,4 @@
-"""Every way to cut every family, weight format and draft gives transformers' output."""
+"""Tests that every parallel layout of every family, weight format and draft gives transformers' output."""
 
 import pytest
 from msgspec.structs import replace
@@ -37,7 +37,7 @@ def check(folder, oracle, prompts=PROMPTS, tokens=6, **flags):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_on_four_ranks(family, tiny):
-    """That is more ranks than most of them have KV heads."""
+    """Four ranks are more than most of these models have KV heads, so the heads are replicated."""
     check(*tiny(family), tp_size=4)
 
 
@@ -73,17 +73,17 @@ def test_sparse_deepseek_with_mtp_and_perhaps_idle_ranks(layout, requests, pair)
 
 
 @pytest.mark.parametrize("name", ["mtp", "eagle", "eagle3", "eagle3_on_mla"])
-def test_a_draft_that_is_cut_guesses_as_a_whole_one_does(name, pair):
+def test_a_sharded_draft_proposes_as_an_unsharded_one_does(name, pair):
     made, prompts = pair(name), [drafts.prompt(9), drafts.prompt(30)]
-    whole, cut = (
+    whole, sharded = (
         check(made.folder, made.target, prompts, tokens=16, **made.flags, **drafts.TREE, **layout)
         for layout in ({}, LAYOUTS["dp-attention"])
     )
-    assert [each.decode_steps for each in cut] == [each.decode_steps for each in whole]
+    assert [each.decode_steps for each in sharded] == [each.decode_steps for each in whole]
     assert any(each.accepted_draft_tokens for each in whole)
 
 
-def test_groups_stay_in_step_under_overlap_and_preemption(tiny):
+def test_dp_attention_groups_stay_in_step_under_overlap_and_preemption(tiny):
     folder, oracle = tiny("qwen3-moe")
     plan = ranks.plan_for(folder, tp_size=2, attn_dp_size=2, max_total_tokens=64, page_size=4, chunked_prefill_size=16)
     prompts = [random_prompt(length) for length in (20, 2, 21, 3, 9)]
@@ -98,7 +98,7 @@ def test_ranks_sample_alike_without_a_seed(tiny):
     assert first.token_ids != second.token_ids
 
 
-def test_a_rank_copies_only_its_share_out_of_the_mapped_files(tiny, monkeypatch):
+def test_a_rank_copies_only_its_shard_out_of_the_mapped_files(tiny, monkeypatch):
     copied = []
 
     def counting(model, weights, context, fill):

@@ -1,4 +1,4 @@
-"""What is Gemma's alone. `test_models.py` and `ranks/test_splits.py` hold it against transformers as any family."""
+"""Tests what is particular to Gemma. `test_models.py` and `test_parallelism.py` cover it like any other family."""
 
 import shutil
 
@@ -27,7 +27,7 @@ def check(engine, model, prompts, tokens=8):
 
 
 @both
-def test_with_a_sliding_pool_far_smaller_than_the_text(family, tiny):
+def test_with_an_swa_pool_far_smaller_than_the_text(family, tiny):
     folder, model = tiny(family)
     engine, text = Engine(folder, **CRAMPED, swa_full_tokens_ratio=0.01), random_prompt(101)
     assert engine.plan.kv.sliding_tokens(256) == 18
@@ -53,7 +53,7 @@ def test_through_triton_with_overlap(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(("speculator", "family"), [(drafts.ngram, "gemma3n"), (drafts.eagle, "qwen2")])
-def test_guesses_are_verified_over_both_groups(speculator, family, tmp_path):
+def test_draft_tokens_are_verified_over_both_kv_groups(speculator, family, tmp_path):
     pair = speculator(tmp_path, family)
     engine = pair.engine(**drafts.CHAIN, **CRAMPED, swa_full_tokens_ratio=0.01)
     outputs = check(engine, pair.target, [drafts.prompt(30), drafts.prompt(3)], 30)

@@ -1,4 +1,4 @@
-"""Each family against transformers, in float32, on whatever stack this host negotiates."""
+"""Tests each family against transformers, in float32, on whichever backends this host negotiates."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The plain operations are held against transformers with the whole model, in `tests/engine`."""
+"""Tests Gemma 3n's AltUp kernels against the torch operations, which `test_models.py` checks against transformers."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from core.testing.kernels.compilation import assert_compiles
 
 
 def through_a_layer(fused, dtype, count, width, stored=None):
-    """`stored` is the dtype that the inputs are rounded to."""
+    """Run one layer's AltUp operations on random inputs, which are first rounded to the dtype `stored`."""
     torch.manual_seed(0)
 
     def noise(*shape, scale=1.0):

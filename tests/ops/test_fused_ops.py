@@ -1,3 +1,5 @@
+"""Tests the Triton kernels of the small operations and of the KV write against their plain torch versions."""
+
 import random
 
 import pytest
@@ -165,7 +167,7 @@ def test_locate(fused, groups, page_size, requests, ahead):
 
 @pytest.mark.parametrize("count", [1, 300])
 @pytest.mark.parametrize("fused", [False, True])
-def test_advance_changes_its_rows_and_no_others_and_ignores_padding(fused, count):
+def test_advance_changes_its_requests_and_no_others_and_ignores_padding(fused, count):
     expected = [[0, *range(1000, 1400)], [0, *range(2000, 2400)]]
     progress, rows = ints(expected), [*random.Random(0).sample(range(1, 401), count), 0, 0]
     load_ops(fused).advance(progress, ints(rows), ints(rows) + 5, ints(rows) + 7)
@@ -178,8 +180,8 @@ def launch_every_op(architecture):
     ops, x = load_ops(fused=True), noise("bfloat16", 1, 4096)
     zero, fused = torch.zeros(1, dtype=torch.int32, device=DEVICE), context("bfloat16", fused_ops=True)
     ops.silu_and_mul(ops.add_rms_norm(x, x, x[0], 1e-6, 1.0))
-    gains = x[0].float()
-    ops.gelu_and_mul(ops.rms_norm(x, gains, 1e-6), gains)
+    weight = x[0].float()
+    ops.gelu_and_mul(ops.rms_norm(x, weight, 1e-6), weight)
     ops.sample(x.repeat(1, 3), zero, zero, SamplingTables.allocate(1, 3 * 4096, DEVICE))
     ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1)
     ops.advance(zero.repeat(2, 1), zero, zero, zero)
@@ -191,7 +193,7 @@ def launch_every_op(architecture):
         paged = PagedCache(attention_need("decode", "bfloat16", 8, 2, 128, **shared), fused, 1)
         paged.write(x, zero, zero, QKTransform(x[:, :128].float(), (x[0, :128], x[0, :128]), 1e-6))
         gemma = PagedCache(attention_need("decode", "bfloat16", 2, 4, 256, **shared), fused, 1)
-        norms_all = QKTransform(x[:, :256].float(), (gains[:256], gains[:256]), 1e-6, norms_values=True)
+        norms_all = QKTransform(x[:, :256].float(), (weight[:256], weight[:256]), 1e-6, norms_values=True)
         gemma.write(x[:, :3072], zero, zero, norms_all)
         gemma.transform_queries(x[:, :2048], zero, norms_all)
         latent = LatentCache(mla_need("decode", "bfloat16", **shared), fused, 1)

@@ -1,4 +1,4 @@
-"""An H200's start-up and a varied load, on torch's meta device, where real widths cost nothing.
+"""Simulates an H200's start-up and a varied load on torch's meta device, where real sizes cost nothing.
 
 No kernel runs. Triton only says which variant each launch would take, and a graph's replay launches nothing.
 """
@@ -32,7 +32,7 @@ BURSTS, LONGEST_PROMPTS = 100, (1, 20, 300, 3000, 30_000)
 
 
 def rehearse(**flags):
-    """The variants that the start-up launches, and those that serving does."""
+    """Return the Triton variants that start-up launches, and those that serving launches."""
     return json.loads(run_without_interpreter(__name__, json.dumps(flags)))
 
 

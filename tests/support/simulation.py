@@ -1,4 +1,4 @@
-"""A simulated device for the scheduler, whose every token depends on all that its pages hold."""
+"""A simulated device for scheduler tests. Each token depends on everything that its request's pages hold."""
 
 import zlib
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ def digest(history):
 
 
 def alone(request):
+    """Return the tokens that a request would generate if it ran by itself."""
     tokens = []
     while len(tokens) < request.max_tokens and not set(tokens) & set(request.stop_tokens):
         tokens.append(next_token(request.prompt + tokens))
@@ -48,10 +49,10 @@ def make_plan(width=1, prefix_cache=True, sliding_ratio=None):
 
 
 class Device:
-    """A step that is wider than one token writes all of them and keeps a random few, as speculation does.
+    """Runs steps on token ids in place of KV. A wide step writes every position and keeps a few, like speculation.
 
-    A sliding layer caches a digest of all that came before each position, and must find it there for a whole window.
-    As in masked attention, NaN spreads to every position of a chunk that holds any or attends to any.
+    A sliding-window layer caches a digest of each position's prefix, and must find it there for a whole window. As in
+    masked attention, NaN spreads to every position of a chunk that holds any or attends to any.
     """
 
     def __init__(self, plan, pages, rng):
@@ -63,51 +64,59 @@ class Device:
         self.lengths, self.last = [0] * (ROWS + 1), [0] * (ROWS + 1)
         self.faults = NO_FAULTS.copy()
 
-    def write(self, row, start, tokens):
+    def write(self, request_index, start, tokens):
         for position, token in enumerate(tokens, start):
-            self.cache[self.table[row, position // PAGE], position % PAGE] = token
+            self.cache[self.table[request_index, position // PAGE], position % PAGE] = token
             if self.slides:
-                self.digests[self.sliding_slot(row, position)] = digest(self.read(row, position + 1))
+                self.digests[self.sliding_slot(request_index, position)] = digest(
+                    self.read(request_index, position + 1)
+                )
 
-    def sliding_slot(self, row, position):
-        return self.tables[1, row, position // PAGE], position % PAGE
+    def sliding_slot(self, request_index, position):
+        return self.tables[1, request_index, position // PAGE], position % PAGE
 
-    def attend(self, row, start, stop):
+    def attend(self, request_index, start, stop):
         for position in range(max(start + 1 - WINDOW, 0), stop) if self.slides else ():
-            assert self.digests[self.sliding_slot(row, position)] == digest(self.read(row, position + 1))
+            assert self.digests[self.sliding_slot(request_index, position)] == digest(
+                self.read(request_index, position + 1)
+            )
 
-    def read(self, row, length):
-        return self.cache[self.table[row]].flatten()[:length].tolist()
+    def read(self, request_index, length):
+        return self.cache[self.table[request_index]].flatten()[:length].tolist()
 
     def run(self, step):
         self.tables.put(step.new_entries, step.new_pages)
         for pool, pages in zip((self.cache, self.digests), step.pages_to_zero, strict=False):
             pool[pages] = 255
-        self.faults[[each.row for each in step.admissions]] = NO_FAULT
+        self.faults[[each.request_index for each in step.admissions]] = NO_FAULT
         scores = {}
-        for row in step.decode_rows:
-            self.write(row, self.lengths[row], [self.last[row]] + [254] * (self.width - 1))
-            self.lengths[row] += 1
+        for request_index in step.decode_rows:
+            self.write(
+                request_index, self.lengths[request_index], [self.last[request_index]] + [254] * (self.width - 1)
+            )
+            self.lengths[request_index] += 1
         for chunk in step.chunks:
-            spoilt = POISON in chunk.tokens or NAN in self.read(chunk.row, chunk.start)
-            self.write(chunk.row, chunk.start, [NAN] * len(chunk.tokens) if spoilt else chunk.tokens)
-            self.lengths[chunk.row] = chunk.stop
+            spoilt = POISON in chunk.tokens or NAN in self.read(chunk.request_index, chunk.start)
+            self.write(chunk.request_index, chunk.start, [NAN] * len(chunk.tokens) if spoilt else chunk.tokens)
+            self.lengths[chunk.request_index] = chunk.stop
             if chunk.scoring:
-                scores[chunk.row] = [Logprob(token, np.nan if spoilt else -1.0, []) for token in chunk.scoring.tokens]
-        for row in step.decode_rows:
-            self.attend(row, self.lengths[row] - 1, self.lengths[row] - 1 + self.width)
+                scores[chunk.request_index] = [
+                    Logprob(token, np.nan if spoilt else -1.0, []) for token in chunk.scoring.tokens
+                ]
+        for request_index in step.decode_rows:
+            self.attend(request_index, self.lengths[request_index] - 1, self.lengths[request_index] - 1 + self.width)
         for chunk in step.chunks:
-            self.attend(chunk.row, chunk.start, chunk.stop)
+            self.attend(chunk.request_index, chunk.start, chunk.stop)
         tokens, counts = np.full((len(step.sampled_rows), self.width), STOP, np.int32), []
-        for index, row in enumerate(step.sampled_rows):
+        for index, request_index in enumerate(step.sampled_rows):
             counts.append(self.rng.randint(1, self.width) if index < len(step.decode_rows) else 1)
             for offset in range(counts[-1]):
                 if offset:
-                    self.write(row, self.lengths[row], [self.last[row]])
-                    self.lengths[row] += 1
-                if NAN in (history := self.read(row, self.lengths[row])):
-                    self.faults[row] = min(self.faults[row], len(history))
-                tokens[index, offset] = self.last[row] = next_token(history)
+                    self.write(request_index, self.lengths[request_index], [self.last[request_index]])
+                    self.lengths[request_index] += 1
+                if NAN in (history := self.read(request_index, self.lengths[request_index])):
+                    self.faults[request_index] = min(self.faults[request_index], len(history))
+                tokens[index, offset] = self.last[request_index] = next_token(history)
         return StepResult(tokens, np.array(counts, np.int32), {}, scores)
 
 

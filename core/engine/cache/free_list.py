@@ -1,12 +1,15 @@
+"""The free pages of one KV pool, and which pages must be zeroed before they are used again."""
+
 import numpy as np
 
 from core.engine.step import Ints
 
 NULL_PAGE = 0
+"""The page that padding reads and writes. It is never allocated to a request."""
 
 
 class FreeList:
-    """A stack of page numbers. `pages` does not count the null page, which is never handed out."""
+    """A stack of free page numbers. `pages` does not count the null page, which is never handed out."""
 
     def __init__(self, pages: int) -> None:
         self._pages = np.arange(pages, NULL_PAGE, -1, dtype=np.int32)
@@ -15,6 +18,7 @@ class FreeList:
         self._to_zero: list[int] = []
 
     def take(self, count: int) -> Ints:
+        """Allocate `count` pages, and queue the dirty ones among them to be zeroed."""
         self.count -= count
         pages = self._pages[self.count : self.count + count][::-1].copy()
         self._to_zero += pages[self._dirty[pages]].tolist()
@@ -26,9 +30,10 @@ class FreeList:
         self.count += len(pages)
 
     def mark_dirty(self) -> None:
-        """Any page, free or not, may hold NaN. Each must be wiped when it is next taken."""
+        """Mark every page, free or not, as possibly holding NaN, so that each is zeroed when it is next allocated."""
         self._dirty[:] = True
 
     def take_pages_to_zero(self) -> list[int]:
+        """Return the dirty pages allocated since the last call. The runner zeroes them before the step runs."""
         pages, self._to_zero = self._to_zero, []
         return pages

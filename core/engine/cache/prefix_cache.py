@@ -1,4 +1,9 @@
-"""A radix tree from token prefixes to the pages that hold their keys and values. It deals in whole pages."""
+"""The radix prefix cache, which maps token prefixes to whole KV pages, and its LRU eviction policy.
+
+The eviction policy is in two methods of `PrefixCache`. `release` appends each node that is no longer locked to the
+`_evictable` queue, and `evict` takes pages from the front of that queue. `PagePool.allocate` decides when to evict.
+Sliding-window pages have an LRU queue of their own, in `SWAPool`.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -10,65 +15,77 @@ from numpy.typing import NDArray
 from core.engine.step import Ints
 
 Keys = NDArray[np.int32 | np.int64]
-"""Tokens, or whatever else stands for what a position holds."""
+"""One cache key for each position: its token id, or what `RequestTable.cache_keys` makes for media and drafts."""
 _NONE: Ints = np.empty(0, np.int32)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
+    """A node of the radix tree: a run of whole pages that continues its parent's prefix."""
+
     parent: "Node | None"
     tokens: Keys
-    """`[pages, page_size]`"""
+    """The cache keys of the node's positions, `[pages, page_size]`."""
     pages: Ints
-    users: int = 0
-    """Running requests whose prefix passes through here. A node with none may be evicted."""
+    lock_count: int = 0
+    """How many running requests have locked a prefix that includes this node. At 0 it may be evicted."""
     children: dict[bytes, "Node"] = field(default_factory=dict)
 
     @property
     def key(self) -> bytes:
+        """The node's key in its parent's `children`: the cache keys of its first page."""
         return self.tokens[:1].tobytes()
 
 
 class PrefixCache:
+    """A radix tree of cached prefixes, which evicts the least recently used leaves first."""
+
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._roots: WeakValueDictionary[str, Node] = WeakValueDictionary()
-        """A tree for each salt, which lasts as long as it has a page or a user."""
-        # Least recently used first. A node is always released after its children, so the first is a leaf.
-        self._idle: OrderedDict[Node, None] = OrderedDict()
-        self.idle_pages = 0
+        """The root of each cache salt's tree. A tree lasts as long as it has a page or a lock."""
+        # The LRU queue of unlocked nodes, oldest first. A node is always released after its children, so the first is a
+        # leaf.
+        self._evictable: OrderedDict[Node, None] = OrderedDict()
+        self.evictable_pages = 0
 
     def acquire(self, tokens: Keys, salt: str) -> tuple[Node, Ints]:
-        """The pages of the longest cached prefix, which stay cached until the node is released."""
+        """Lock the longest cached prefix of `tokens`. Returns its last node, for `release`, and its pages."""
         return self._descend(self._roots.setdefault(salt, Node(None, _NONE, _NONE)), self._paged(tokens))
 
     def continues(self, node: Node, tokens: Keys) -> bool:
+        """Whether the first page of `tokens` is already cached as a child of `node`."""
         return tokens[: self._page_size].tobytes() in node.children
 
     def extend(self, node: Node, tokens: Keys, pages: Ints) -> tuple[Node, Ints]:
-        """Cache what follows a held node, and move the hold to its end.
+        """Insert the tokens that follow a locked node, and extend the lock to their end.
 
-        Leading pages whose content is here already are not taken. Also returns the cache's own in their place.
+        Returns the new last node, and the cache's own pages for any leading tokens that it already had. The caller's
+        pages for those tokens are not taken.
         """
         paged = self._paged(tokens)
         node, known = self._descend(node, paged)
         if len(known) < len(paged):
-            leaf = Node(node, paged[len(known) :].copy(), pages[len(known) :].copy(), users=1)
+            leaf = Node(node, paged[len(known) :].copy(), pages[len(known) :].copy(), lock_count=1)
             node.children[leaf.key] = leaf
             node = leaf
         return node, known
 
     def release(self, node: Node) -> None:
+        """Unlock the prefix that ends at `node`. Nodes left with no lock join the back of the LRU queue."""
         while node.parent is not None:
-            node.users -= 1
-            if node.users == 0:
-                self._idle[node] = None
-                self.idle_pages += len(node.pages)
+            node.lock_count -= 1
+            if node.lock_count == 0:
+                self._evictable[node] = None
+                self.evictable_pages += len(node.pages)
             node = node.parent
 
     @staticmethod
-    def hide(node: Node) -> None:
-        """Let no later request find a held node, or any that shares a page with it. They are evicted as usual."""
+    def invalidate(node: Node) -> None:
+        """Detach the whole branch that holds a locked node, so that no later request matches it.
+
+        That covers every prefix which shares a page with the node's. The detached pages are evicted as usual.
+        """
         while node.parent is not None and node.parent.parent is not None:
             node = node.parent
         if node.parent is not None:
@@ -76,11 +93,14 @@ class PrefixCache:
             node.parent = Node(None, _NONE, _NONE, children={node.key: node})
 
     def evict(self, count: int) -> Ints:
-        """Give up `count` of the idle pages, from the ends of the prefixes that were used longest ago."""
+        """Evict `count` unlocked pages and return them. This is the eviction policy: least recently used first.
+
+        Pages come off the end of a leaf, so a leaf that is only partly evicted still serves a shorter prefix.
+        """
         evicted = [_NONE]
-        self.idle_pages -= count
+        self.evictable_pages -= count
         while count:
-            leaf = next(iter(self._idle))
+            leaf = next(iter(self._evictable))
             kept = max(len(leaf.pages) - count, 0)
             evicted.append(leaf.pages[kept:])
             count -= len(leaf.pages) - kept
@@ -88,31 +108,32 @@ class PrefixCache:
                 leaf.tokens, leaf.pages = leaf.tokens[:kept], leaf.pages[:kept]
             else:
                 assert leaf.parent is not None
-                del self._idle[leaf], leaf.parent.children[leaf.key]
+                del self._evictable[leaf], leaf.parent.children[leaf.key]
         return np.concatenate(evicted)
 
     def _paged(self, tokens: Keys) -> Keys:
         return tokens[: len(tokens) - len(tokens) % self._page_size].reshape(-1, self._page_size)
 
     def _descend(self, node: Node, paged: Keys) -> tuple[Node, Ints]:
-        """Follow pages of tokens as far as they are cached, holding each node on the way."""
+        """Match pages of tokens below `node` as far as they are cached, and lock each node on the way."""
         found = [_NONE]
         while len(paged) and (child := node.children.get(paged[0].tobytes())):
             compared = min(len(paged), len(child.pages))
             differs = (paged[:compared] != child.tokens[:compared]).any(axis=1)
             common = int(differs.argmax()) if differs.any() else compared
             node = child if common == len(child.pages) else self._split(node, child, common)
-            if node.users == 0:
-                self._idle.pop(node, None)
-                self.idle_pages -= len(node.pages)
-            node.users += 1
+            if node.lock_count == 0:
+                self._evictable.pop(node, None)
+                self.evictable_pages -= len(node.pages)
+            node.lock_count += 1
             found.append(node.pages)
             paged = paged[common:]
         return node, np.concatenate(found)
 
     @staticmethod
     def _split(parent: Node, child: Node, pages: int) -> Node:
-        upper = Node(parent, child.tokens[:pages], child.pages[:pages], child.users)
+        """Split `child` after its first `pages` pages, and return the new node that holds those."""
+        upper = Node(parent, child.tokens[:pages], child.pages[:pages], child.lock_count)
         child.parent, child.tokens, child.pages = upper, child.tokens[pages:], child.pages[pages:]
         upper.children[child.key] = child
         parent.children[upper.key] = upper

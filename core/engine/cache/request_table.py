@@ -1,4 +1,4 @@
-"""The running requests, as preallocated arrays with a row each, so that a step needs no loop over them."""
+"""The state of the running requests, in preallocated arrays, so that a step needs no Python loop over them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from core.engine.cache.prefix_cache import Keys
-from core.engine.step import NO_LOGPROBS, NULL_ROW, Ints
+from core.engine.step import NO_LOGPROBS, NULL_REQUEST_INDEX, Ints
 from core.messages import Media, Request
 from core.plan import Plan
 
@@ -14,48 +14,58 @@ _NO_TOKEN = -1
 
 
 class RequestTable:
+    """The host's state of each running request. Every array is indexed by request index."""
+
     def __init__(self, plan: Plan) -> None:
         rows = plan.max_sequences + 1
         self._keyed_by_pairs = plan.draft is not None
-        self.free_rows = list(range(rows - 1, NULL_ROW, -1))
+        self.free_indices = list(range(rows - 1, NULL_REQUEST_INDEX, -1))
         self.ids = np.zeros(rows, np.int64)
-        # One more than the context: a prompt that fills it can still be scored, which yields a token.
+        # One more than the context length: a prompt that fills it can still get logprobs, which yields a token.
         self.tokens = np.zeros((rows, plan.context_length + 1), np.int32)
         self.known = np.zeros(rows, np.int32)
-        """How many of a row's tokens the host has seen."""
+        """How many of each request's tokens the host has seen, its prompt included."""
         self.scheduled = np.zeros(rows, np.int32)
-        """An upper bound on its cached positions once every launched step has run."""
+        """An upper bound on each request's positions in the KV cache, once every launched step has run."""
         self.limits = np.zeros(rows, np.int32)
+        """The length at which each request ends: its prompt plus `max_tokens`."""
         self.stop_tokens = np.full((rows, 1), _NO_TOKEN, np.int32)
         self.top_logprobs = np.zeros(rows, np.int32)
+        """How many top logprobs each request wants, or `NO_LOGPROBS`."""
         self.decoding = np.zeros(rows, np.bool_)
+        """Whether each request's whole prompt has been scheduled, and the request has not ended."""
         self.paused = np.zeros(rows, np.bool_)
         self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
         self.page_counts = np.zeros(rows, np.int32)
 
-    def admit(self, row: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
-        self.ids[row], self.paused[row] = request.id, False
-        self.tokens[row, : len(tokens)] = tokens
-        self.known[row], self.scheduled[row] = len(tokens), cached
-        self.limits[row] = len(request.prompt) + request.max_tokens
+    def admit(self, request_index: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
+        """Fill in a newly admitted request. `cached` is how many of its tokens hit the prefix cache."""
+        self.ids[request_index], self.paused[request_index] = request.id, False
+        self.tokens[request_index, : len(tokens)] = tokens
+        self.known[request_index], self.scheduled[request_index] = len(tokens), cached
+        self.limits[request_index] = len(request.prompt) + request.max_tokens
         stops = request.stop_tokens
         if (extra := len(stops) - self.stop_tokens.shape[1]) > 0:
             self.stop_tokens = np.pad(self.stop_tokens, [(0, 0), (0, extra)], constant_values=_NO_TOKEN)
-        self.stop_tokens[row] = stops + [_NO_TOKEN] * (self.stop_tokens.shape[1] - len(stops))
-        self.top_logprobs[row] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
-        self.page_table[row, : len(pages)] = pages
-        self.page_counts[row] = len(pages)
+        self.stop_tokens[request_index] = stops + [_NO_TOKEN] * (self.stop_tokens.shape[1] - len(stops))
+        self.top_logprobs[request_index] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
+        self.page_table[request_index, : len(pages)] = pages
+        self.page_counts[request_index] = len(pages)
 
-    def pages(self, row: int) -> Ints:
-        return self.page_table[row, : self.page_counts[row]]
+    def pages(self, request_index: int) -> Ints:
+        return self.page_table[request_index, : self.page_counts[request_index]]
 
-    def entries(self, row: int, start: int, stop: int) -> Ints:
-        """Flat indices into the page table."""
-        first = row * self.page_table.shape[1]
+    def entries(self, request_index: int, start: int, stop: int) -> Ints:
+        """Return the indices, in the flattened page table, of a request's pages from `start` to `stop`."""
+        first = request_index * self.page_table.shape[1]
         return np.arange(first + start, first + stop, dtype=np.int32)
 
     def cache_keys(self, tokens: Ints, count: int, media: Sequence[Media]) -> Keys:
-        """What the first `count` cached positions depend on: their content and, with a draft, that of the next."""
+        """Return the prefix cache's keys for the first `count` positions.
+
+        A key covers all that its position adds to the KV cache: the token, or the content of an image or audio clip.
+        With a draft model it also covers the next token, on which the draft's KV depends.
+        """
         if media:
             tokens = _with_fingerprints(tokens, media)
         if not self._keyed_by_pairs:
@@ -64,18 +74,19 @@ class RequestTable:
         pairs: Keys = tokens[: len(following)].astype(np.int64) << 32 | following.view(np.uint32)
         return pairs
 
-    def cached_keys(self, row: int, media: Sequence[Media]) -> Keys:
-        """Of the positions that are, or are about to be, in the row's pages."""
-        return self.cache_keys(self.tokens[row, : self.known[row]], self.scheduled[row], media)
+    def cached_keys(self, request_index: int, media: Sequence[Media]) -> Keys:
+        """Return the cache keys of the positions that are in a request's pages, or are scheduled to be."""
+        tokens = self.tokens[request_index, : self.known[request_index]]
+        return self.cache_keys(tokens, self.scheduled[request_index], media)
 
     def decodable_rows(self) -> Ints:
-        """Leaves out requests that the steps in flight may bring to their length limit."""
+        """Return the request indices that can decode, except those that steps in flight may bring to their limit."""
         return np.flatnonzero(self.decoding & ~self.paused & (self.scheduled + 1 < self.limits)).astype(np.int32)
 
     def append(self, rows: Ints, tokens: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
-        """Record each row's tokens up to its end, if it reaches one.
+        """Append each request's new tokens, up to its first stop token or its length limit.
 
-        Returns how many were kept, then the rows that met a stop token, then those that met their limit.
+        Returns how many tokens each kept, the request indices that met a stop token, and those that met their limit.
         """
         offsets = np.arange(tokens.shape[1])
         positions = self.known[rows, None] + offsets
@@ -91,7 +102,7 @@ class RequestTable:
 
 
 def _with_fingerprints(tokens: Ints, media: Sequence[Media]) -> Ints:
-    """In place of each placeholder, a further 31 bits of its content's hash, as a negative number that no token has."""
+    """Replace each media placeholder with the next 31 bits of its content's hash, negative so as to match no token."""
     keys = tokens.copy()
     for each in media:
         bits = hashlib.shake_256(each.kind.encode() + each.digest).digest(keys.itemsize * (each.stop - each.start))

@@ -1,7 +1,7 @@
-"""The pages of sliding-window layers, which a request holds only while they are in its window.
+"""KV pages for sliding-window attention (SWA) layers, which a request holds only while they are in its window.
 
-Such a page is the *twin* of the full layers' page for the same positions, and lives no longer than that does. So the
-prefix cache needs to know only the full pages. A twin that nobody holds is kept for hits until its room is needed.
+Each SWA page is paired with the full-attention page for the same positions, and never outlives it. So the prefix cache
+only needs to track full pages. An unlocked SWA page is kept for prefix cache hits until its room is needed.
 """
 
 from collections import OrderedDict
@@ -14,62 +14,66 @@ from core.engine.step import Ints
 
 
 class SWAPool:
-    """Its methods take the numbers of full pages."""
+    """Allocates SWA pages, and evicts the least recently used. Its methods take the numbers of the full pages."""
 
     def __init__(self, pages: int, full_pages: int, window: int, page_size: int) -> None:
         self._window = window
         self._page_size = page_size
         self.free = FreeList(pages)
         self._swa_pages = np.full(full_pages + 1, NULL_PAGE, np.int32)
-        self._users = np.zeros(full_pages + 1, np.int32)
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        """Least recently used first."""
+        """The SWA page of each full page, or `NULL_PAGE` if it has none."""
+        self._lock_counts = np.zeros(full_pages + 1, np.int32)
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        """The LRU queue, oldest first, of the full pages whose SWA page no request has locked."""
 
     @property
     def available(self) -> int:
-        return self.free.count + len(self._idle)
+        """The number of SWA pages that can be allocated: the free ones and the evictable ones."""
+        return self.free.count + len(self._evictable)
 
-    def first_seen(self, positions: Ints) -> Ints:
-        """For a query at each position, the index of the first page in its window."""
+    def window_start(self, positions: Ints) -> Ints:
+        """Return, for a query at each position, the index of the first page in its window."""
         pages: Ints = np.maximum(positions - (self._window - 1), 0) // self._page_size
         return pages
 
     def reusable(self, prefix: Ints) -> int:
-        """The most leading pages of a cached prefix after which a query finds its whole window."""
+        """Return the most leading pages of a cached prefix after which a query still finds its whole window."""
         counts = np.arange(len(prefix) + 1, dtype=np.int32)
         lost_before = np.append(0, (self._swa_pages[prefix] == NULL_PAGE).cumsum())
-        return int(np.flatnonzero(lost_before == lost_before[self.first_seen(counts * self._page_size)])[-1])
+        return int(np.flatnonzero(lost_before == lost_before[self.window_start(counts * self._page_size)])[-1])
 
     def create(self, pages: Ints) -> Ints:
-        """New twins, already held."""
+        """Allocate and lock an SWA page for each full page, evicting unlocked ones if too few are free."""
         if (short := len(pages) - self.free.count) > 0:
-            self._destroy(np.array([self._idle.popitem(last=False)[0] for _ in range(short)], np.int32))
+            self._destroy(np.array([self._evictable.popitem(last=False)[0] for _ in range(short)], np.int32))
         self._swa_pages[pages] = swa_pages = self.free.take(len(pages))
-        self._users[pages] = 1
+        self._lock_counts[pages] = 1
         return swa_pages
 
-    def hold(self, pages: Ints) -> Ints:
-        for page in pages[self._users[pages] == 0].tolist():
-            del self._idle[page]
-        self._users[pages] += 1
+    def acquire(self, pages: Ints) -> Ints:
+        """Lock the existing SWA pages of these full pages, and return them."""
+        for page in pages[self._lock_counts[pages] == 0].tolist():
+            del self._evictable[page]
+        self._lock_counts[pages] += 1
         return self._swa_pages[pages]
 
-    def let_go(self, pages: Ints) -> None:
-        np.subtract.at(self._users, pages, 1)  # Requests with a common prefix may name one page together.
-        self._idle.update(dict.fromkeys(pages[self._users[pages] == 0].tolist()))
+    def release(self, pages: Ints) -> None:
+        """Unlock the SWA pages of these full pages. Any that is left with no lock becomes evictable."""
+        np.subtract.at(self._lock_counts, pages, 1)  # A page may be listed twice, by requests that share a prefix.
+        self._evictable.update(dict.fromkeys(pages[self._lock_counts[pages] == 0].tolist()))
 
-    def pass_on(self, copies: Ints, originals: Ints) -> None:
-        """Cached pages that have lost their twins take those of pages that were computed again."""
-        useful = (self._swa_pages[originals] == NULL_PAGE) & (self._swa_pages[copies] != NULL_PAGE)
-        for copy, original in zip(copies[useful].tolist(), originals[useful].tolist(), strict=True):
-            self._idle[original] = self._idle.pop(copy)
-            self._swa_pages[original], self._swa_pages[copy] = self._swa_pages[copy], NULL_PAGE
+    def transfer(self, duplicates: Ints, originals: Ints) -> None:
+        """If a cached page's SWA page was evicted, give it the SWA page of its recomputed duplicate."""
+        useful = (self._swa_pages[originals] == NULL_PAGE) & (self._swa_pages[duplicates] != NULL_PAGE)
+        for duplicate, original in zip(duplicates[useful].tolist(), originals[useful].tolist(), strict=True):
+            self._evictable[original] = self._evictable.pop(duplicate)
+            self._swa_pages[original], self._swa_pages[duplicate] = self._swa_pages[duplicate], NULL_PAGE
 
-    def forget(self, pages: Ints) -> None:
-        """These are being freed."""
+    def discard(self, pages: Ints) -> None:
+        """Free the SWA pages of full pages that are being freed."""
         has_swa_page = pages[self._swa_pages[pages] != NULL_PAGE]
         for page in has_swa_page.tolist():
-            del self._idle[page]
+            del self._evictable[page]
         self._destroy(has_swa_page)
 
     def _destroy(self, pages: Ints) -> None:
@@ -77,60 +81,66 @@ class SWAPool:
         self._swa_pages[pages] = NULL_PAGE
 
 
-class Windows:
-    """Which twins each running request holds: those of one run of its pages.
+class SWATracker:
+    """Tracks which SWA pages each running request has locked: always those of one contiguous run of its pages.
 
-    Steps run in order, so a twin that the next step does not read can be reused by it, even with a step in flight.
+    Steps run in order, so the next step can reuse an SWA page that it does not read, even with a step in flight.
     """
 
-    def __init__(self, pool: SWAPool, table: RequestTable, page_size: int, most_held: int) -> None:
-        """No request holds more than `most_held` pages."""
+    def __init__(self, pool: SWAPool, table: RequestTable, page_size: int, max_pages: int) -> None:
+        """Start with no page locked. `max_pages` is the most SWA pages that one request ever holds."""
         self.pool = pool
         self._table = table
         self._page_size = page_size
-        self._most_held = most_held
+        self._max_pages = max_pages
         self._starts = np.zeros_like(table.page_counts)
         self._stops = np.zeros_like(table.page_counts)
         self._changes: list[tuple[Ints, Ints]] = []
 
-    def admit(self, row: int, cached: Ints, missing: int, spare: int) -> bool:
-        """Hold the window at the end of a cached prefix, if that leaves room for the rest of the prompt."""
-        self._stops[row] = len(cached)
-        self._starts[row] = start = int(self.pool.first_seen(self._stops[row] * self._page_size))
-        swa_pages = self.pool.hold(cached[start:])
-        if min(missing, self._most_held - len(swa_pages)) + spare > self.pool.available:
-            self.pool.let_go(cached[start:])
+    def admit(self, request_index: int, cached: Ints, missing: int, spare: int) -> bool:
+        """Lock the window at the end of a cached prefix, and return whether the request fits.
+
+        It fits if there is room for its `missing` pages, up to the most that it can hold, and for `spare` more.
+        """
+        self._stops[request_index] = len(cached)
+        self._starts[request_index] = start = int(self.pool.window_start(self._stops[request_index] * self._page_size))
+        swa_pages = self.pool.acquire(cached[start:])
+        if min(missing, self._max_pages - len(swa_pages)) + spare > self.pool.available:
+            self.pool.release(cached[start:])
             return False
-        self._changes.append((self._table.entries(row, start, len(cached)), swa_pages))
+        self._changes.append((self._table.entries(request_index, start, len(cached)), swa_pages))
         return True
 
-    def release(self, row: int) -> None:
-        self.pool.let_go(self._table.page_table[row, self._starts[row] : self._stops[row]])
+    def release(self, request_index: int) -> None:
+        """Unlock all the SWA pages of a request that has ended."""
+        start, stop = self._starts[request_index], self._stops[request_index]
+        self.pool.release(self._table.page_table[request_index, start:stop])
 
     def slide(self, rows: Ints, positions: Ints) -> None:
-        """The rows have no more queries before these positions."""
-        starts, before = self.pool.first_seen(positions), self._starts[rows]
+        """Unlock the SWA pages that have left each request's window, given that no query precedes `positions`."""
+        starts, before = self.pool.window_start(positions), self._starts[rows]
         if (moved := starts > before).any():
             rows, before, counts = rows[moved], before[moved], (starts - before)[moved]
             columns = np.arange(counts.sum()) + (before - (counts.cumsum() - counts)).repeat(counts)
-            self.pool.let_go(self._table.page_table[rows.repeat(counts), columns])
+            self.pool.release(self._table.page_table[rows.repeat(counts), columns])
             self._starts[rows] += counts
 
-    def reach(self, row: int) -> int:
-        """The length up to which there are pages for a row's prompt."""
-        return (int(self._stops[row]) + self.pool.available) * self._page_size
+    def max_length(self, request_index: int) -> int:
+        """Return the length up to which a request's prompt can be prefilled with the SWA pages that are available."""
+        return (int(self._stops[request_index]) + self.pool.available) * self._page_size
 
-    def cover(self, row: int, length: int) -> None:
-        self.grow(self._table.entries(row, int(self._stops[row]), -(-length // self._page_size)))
+    def cover(self, request_index: int, length: int) -> None:
+        """Allocate the SWA pages that a request lacks for its positions up to `length`."""
+        self.grow(self._table.entries(request_index, int(self._stops[request_index]), -(-length // self._page_size)))
 
     def grow(self, entries: Ints) -> None:
-        """Make twins for entries of the page table that continue their rows' runs."""
+        """Allocate SWA pages for flat page table entries, each of which continues its request's run."""
         if len(entries):
             np.add.at(self._stops, entries // self._table.page_table.shape[1], 1)
             self._changes.append((entries, self.pool.create(self._table.page_table.take(entries))))
 
     def add_changes(self, entries: Ints, pages: Ints) -> tuple[Ints, Ints]:
-        """Join a step's changes to the full layers' table with those to this one, which lies after it."""
+        """Append the SWA page table's pending changes to a step's changes to the full table, which it follows."""
         changes, self._changes = self._changes, []
         own = [each + self._table.page_table.size for each, _ in changes]
         return np.concatenate([entries, *own]), np.concatenate([pages, *(swa_pages for _, swa_pages in changes)])

@@ -1,6 +1,6 @@
-"""The device's half of a step: tensor code that reads nothing back, so that a graph can capture it.
+"""The device's half of a step: tensor code that never syncs with the host, so that a CUDA graph can capture it.
 
-The device keeps each request's length, page table and last token. A decode step is told only its rows.
+The device keeps each request's length, page table and last token, so a decode step needs only request indices.
 """
 
 from dataclasses import dataclass, replace
@@ -17,17 +17,22 @@ from core.layers.batch import LanguageModel, Replacements, Span
 
 @dataclass(frozen=True, slots=True)
 class PrefillInputs:
+    """A step's prompt chunks, laid end to end and uploaded to the device."""
+
     tokens: Tensor
     positions: Tensor
     slots: Tensor
-    """`[groups, tokens]`"""
+    """The KV cache slot of each token, `[KV groups, tokens]`."""
     rows: Tensor
+    """The request index of each chunk."""
     lengths: Tensor
     query_starts: Tensor
     sampled_indices: Tensor
-    """Of the whole step's tokens, those that a token is sampled after; with their rows and lengths."""
+    """The indices, among all the step's tokens, of those after which a token is sampled."""
     sampled_rows: Tensor
+    """The request index for each of `sampled_indices`."""
     sampled_lengths: Tensor
+    """The length of each prompt that ends in this step."""
     dp_max_tokens: int
     replacements: Replacements | None
 
@@ -36,16 +41,21 @@ class PrefillInputs:
 
 
 @dataclass(frozen=True, slots=True)
-class Forwarded:
+class ForwardOutput:
+    """The results of one forward pass."""
+
     hidden_states: Tensor
     aux_hidden_states: Tensor
+    """The hidden states that a draft model reads."""
     logits: Tensor
     tokens: Tensor
-    """The last two are of the sampled rows only."""
+    """The sampled tokens. Unlike the hidden states, these and `logits` have one entry for each sampled request."""
 
 
 @dataclass(frozen=True, slots=True)
 class Forward:
+    """One forward pass of the target model over a mixed batch, followed by sampling."""
+
     model: LanguageModel
     caches: Caches
     aux_hidden_state_layers: tuple[int, ...]
@@ -53,14 +63,15 @@ class Forward:
     sampler: Sampler
     piecewise: PiecewiseGraphs
 
-    def __call__(self, decode_rows: Tensor, prefill: PrefillInputs | None) -> Forwarded:
+    def __call__(self, decode_rows: Tensor, prefill: PrefillInputs | None) -> ForwardOutput:
+        """Run the decoding requests and the prompt chunks together, sample, and advance the device's state."""
         decoded, state = len(decode_rows), self.state
         inputs, spans = [], []
         if decoded:
             rows, requests = decode_rows, state.requests(decode_rows)
             positions, slots, lengths = state.locate(requests, range(1))
             inputs.append((requests.last_tokens, positions, slots))
-            sequences = AttentionBatch(state.page_table, rows, lengths, state.counting[: decoded + 1])
+            sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: decoded + 1])
             spans.append(Span("decode", slice(0, decoded), sequences))
         if prefill:
             inputs.append((prefill.tokens, prefill.positions, prefill.slots))
@@ -82,8 +93,8 @@ class Forward:
             rows = prefill.sampled_rows
             lengths = torch.cat([lengths, prefill.sampled_lengths]) if decoded else prefill.sampled_lengths
         if not len(sampled):
-            return Forwarded(hidden_states, aux_hidden_states, sampled, rows)
+            return ForwardOutput(hidden_states, aux_hidden_states, sampled, rows)
         logits = self.model.logits(sampled)
         tokens = self.sampler.sample(logits, rows, lengths)
         state.advance(rows, lengths, tokens)
-        return Forwarded(hidden_states, aux_hidden_states, logits, tokens)
+        return ForwardOutput(hidden_states, aux_hidden_states, logits, tokens)

@@ -1,4 +1,4 @@
-"""The whole decode step, sampling included, as one CUDA graph for each of a ladder of batch sizes."""
+"""CUDA graphs of the whole decode step, sampling included: one graph for each of a list of batch sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -7,41 +7,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.engine.step import NULL_ROW, Ints
+from core.engine.step import NULL_REQUEST_INDEX, Ints
 from core.engine.transfer import upload
 from core.utils.progress import progress
 
 Decode = Callable[[Tensor], Sequence[Tensor]]
-"""From rows to tensors that have an entry for each."""
+"""A decode step: takes request indices, and returns tensors with one entry for each request."""
 PlanAttention = Callable[[Ints, Ints, bool], None]
-"""Does the backends' host work for rows and their lengths, and is told whether a graph will run them."""
+"""Does the attention backends' host work. Takes request indices, lengths, and whether a graph will run them."""
 
 
 class DecodeGraphs:
+    """Runs a decode step from the smallest CUDA graph that fits the batch, or eagerly if none does."""
+
     def __init__(
         self, sizes: tuple[int, ...], width: int, device: torch.device, decode: Decode, plan_attention: PlanAttention
     ) -> None:
-        """A step caches up to `width` positions for each row."""
+        """Capture a graph for each batch size. One step caches up to `width` positions for each request."""
         self._sizes = sizes
         self._width = width
         self._decode = decode
         self._plan_attention = plan_attention
         self._device = device
         self._largest = max(sizes, default=0)
-        self._host_rows = np.full(self._largest, NULL_ROW, np.int32)
+        self._host_rows = np.full(self._largest, NULL_REQUEST_INDEX, np.int32)
         self._rows = upload(self._host_rows, device)
         self._outputs: list[Tensor] = []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        # Largest first: the others then fit in the memory that it leaves in the shared pool.
+        # Capture the largest first, so that the others fit in the memory that it leaves in the shared pool.
         for size in progress("Capturing CUDA graphs", iterable=sizes[::-1]) if sizes else ():
             self._graphs[size] = self._capture(size)
 
     def run(self, rows: Ints, lengths: Ints, least: int) -> Sequence[Tensor]:
-        """Pads the rows to `least` or more. The next run may overwrite the results."""
+        """Decode the requests, padding the batch to `least` or more. The next run may overwrite the results."""
         count, size = len(rows), max(len(rows), least)
         if has_graph := size <= self._largest:
             size = self._sizes[bisect_left(self._sizes, size)]
-        padded_rows = np.full(max(size, self._largest), NULL_ROW, np.int32)
+        padded_rows = np.full(max(size, self._largest), NULL_REQUEST_INDEX, np.int32)
         padded_lengths = np.full(size, self._width, np.int32)
         padded_rows[:count], padded_lengths[:count] = rows, lengths
         if not has_graph:

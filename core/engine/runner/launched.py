@@ -1,4 +1,4 @@
-"""A step's results on their way to the host."""
+"""A step's results on their way to the host: `Started`, then `Launched`, then `StepResult`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,27 +15,35 @@ from core.messages import Logprob
 
 @dataclass(frozen=True, slots=True)
 class PendingTokens:
+    """The tokens and logprobs of one forward pass, while they are being copied to the host."""
+
     tokens: Tensor
-    """`[rows, width]`"""
+    """The sampled tokens, `[requests, width]`."""
     counts: Tensor | None
-    """None if each row has one."""
+    """How many of each request's tokens are real; None if each request has one."""
+    """How many of each request's tokens are real; None if each request has one."""
     scored_rows: list[int]
+    """The request indices that asked for logprobs."""
     logprobs: PendingLogprobs | None
-    """`width` for each of the scored rows."""
+    """The logprobs: `width` entries for each of `scored_rows`."""
 
     def read_logprobs(self) -> dict[int, list[Logprob]]:
+        """Return the logprobs by request index. The step must have finished."""
         entries, width = self.logprobs.read() if self.logprobs else [], self.tokens.shape[1]
-        return {row: entries[index * width :][:width] for index, row in enumerate(self.scored_rows)}
+        return {request_index: entries[index * width :][:width] for index, request_index in enumerate(self.scored_rows)}
 
 
 @dataclass(frozen=True, slots=True)
 class Launched:
+    """A step whose results are being copied to the host."""
+
     parts: list[PendingTokens]
-    """Together they cover the step's sampled rows, in order. The first is the widest."""
+    """One part for each forward pass, the widest first. Together they cover `Step.sampled_rows`, in order."""
     prompt_logprobs: dict[int, list[PendingLogprobs]]
     finished: torch.cuda.Event | None
 
     def wait(self) -> StepResult:
+        """Block until the device has finished the step, and return its results."""
         if self.finished:
             self.finished.synchronize()
         rows = sum(len(part.tokens) for part in self.parts)
@@ -49,22 +57,23 @@ class Launched:
                 counts[start : start + count] = part.counts.numpy()
             logprobs |= part.read_logprobs()
             start += count
-        prompts = {row: [e for part in parts for e in part.read()] for row, parts in self.prompt_logprobs.items()}
+        prompts = {index: [e for part in parts for e in part.read()] for index, parts in self.prompt_logprobs.items()}
         return StepResult(tokens, counts, logprobs, prompts)
 
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
-    """The tokens of one pass, for the first of the step's sampled rows."""
+    """The tokens of one forward pass, still on the device. They belong to the leading `step.sampled_rows`."""
 
     step: Step
     tokens: Tensor
-    """`[rows, width]`"""
+    """The sampled tokens, `[requests, width]`."""
     logits_of: Callable[[Tensor], Tensor]
-    """From indices of rows to their logits, `width` for each."""
+    """Takes indices into `tokens`, and returns those requests' logits: `width` vectors for each."""
     counts: Tensor | None = None
 
     def download(self) -> PendingTokens:
+        """Compute any logprobs that were asked for, and start copying the results to the host."""
         step, tokens = self.step, self.tokens
         logprobs, scored = None, np.flatnonzero(step.top_logprobs[: len(tokens)] != NO_LOGPROBS)
         if len(scored):
@@ -77,12 +86,13 @@ class Sampled:
 
 @dataclass(frozen=True, slots=True)
 class Started:
-    """A step whose tokens can still be changed. The next launch may overwrite them."""
+    """A step whose tokens are still on the device, where they can be resampled. The next step may overwrite them."""
 
     parts: list[Sampled]
     prompt_logprobs: dict[int, list[PendingLogprobs]]
 
     def download(self) -> Launched:
+        """Start copying the step's results to the host, without waiting for them."""
         parts = [part.download() for part in self.parts]
         finished = torch.cuda.current_stream().record_event() if self.parts[0].tokens.is_cuda else None
         return Launched(parts, self.prompt_logprobs, finished)

@@ -1,4 +1,4 @@
-"""Runs the towers for a step's prompt chunks, and says which tokens their embeddings replace."""
+"""Runs the vision and audio encoders for a step's prompt chunks, and says which tokens their outputs replace."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,18 +13,20 @@ from core.messages import Media
 from core.plan.description import Modality
 
 Towers = Mapping[Modality, Callable[[Tensor], Tensor]]
-"""Each goes from the bytes of `Media.data` to an embedding for every position."""
+"""The encoder of each modality. It takes the bytes of `Media.data`, and returns an embedding for each position."""
 
 
 class MediaEmbedder:
+    """Embeds the images and audio clips that a step's prompt chunks overlap."""
+
     def __init__(self, towers: Towers, device: torch.device) -> None:
         self._towers = towers
         self._device = device
         self._latest: tuple[Media, Tensor] | None = None
-        """The next chunk may begin within it."""
+        """The latest media item and its embeddings, kept because the next chunk may begin inside that item."""
 
     def __call__(self, chunks: Sequence[Chunk], first: int) -> Replacements | None:
-        """The chunks' tokens follow `first` others in the step."""
+        """Return the embeddings for the chunks' placeholder tokens. `first` other tokens precede the chunks."""
         indices, embeddings = [], []
         for chunk in chunks:
             for media in chunk.media:

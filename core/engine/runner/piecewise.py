@@ -1,7 +1,8 @@
-"""CUDA graphs for steps that hold prompts, which would otherwise wait for the host to launch their kernels.
+"""Piecewise CUDA graphs for steps with prefill, in which the GPU would otherwise wait for kernel launches.
 
-Attention depends on how a step divides into sequences; all else only on its number of tokens. So the model is captured
-in pieces, from one attention to the next, for each of a ladder of token counts. Attention runs between the replays.
+Attention depends on how a step divides into sequences; everything else depends only on its number of tokens. So the
+model is captured in pieces, from one attention call to the next, for each of a list of token counts. Attention runs
+eagerly between the replays.
 """
 
 from bisect import bisect_left
@@ -21,7 +22,9 @@ from core.utils.progress import progress
 
 
 @dataclass(frozen=True, slots=True)
-class _Gap:
+class _EagerAttention:
+    """An attention call that runs between two graphs, with its output and input tensors."""
+
     is_sliding: bool
     attend: Attend
     tensors: Sequence[Tensor]
@@ -29,13 +32,17 @@ class _Gap:
 
 @dataclass(frozen=True, slots=True)
 class _Pieces:
+    """The captured model for one token count."""
+
     graphs: list[torch.cuda.CUDAGraph]
-    gaps: list[_Gap]
-    """One follows each graph but the last."""
+    attentions: list[_EagerAttention]
+    """The attention call that follows each graph but the last."""
     outputs: list[Tensor]
 
 
 class PiecewiseGraphs:
+    """Runs the model from piecewise CUDA graphs, padding each step to the next captured token count."""
+
     def __init__(
         self,
         sizes: tuple[int, ...],
@@ -46,63 +53,65 @@ class PiecewiseGraphs:
     ) -> None:
         self.largest = max(sizes, default=0)
         self._sizes = sizes
-        self._model, self._aux_hidden_state_layers, self._state, self._caches = (
-            model,
-            aux_hidden_state_layers,
-            state,
-            caches,
-        )
+        self._model = model
+        self._aux_hidden_state_layers = aux_hidden_state_layers
+        self._state = state
+        self._caches = caches
         self._inputs = state.page_table.new_zeros((2 + len(caches), self.largest))
-        """Tokens, positions, and each group's slots. Zeros pad them, and so write to the null page."""
+        """The graphs' inputs: tokens, positions, and each KV group's slots. Zeros pad them, and select the null page.
+        """
         self._pieces: dict[int, _Pieces] = {}
         if sizes:
             with _on_a_side_stream():
                 pool = torch.cuda.graph_pool_handle()
-                # Largest first: the others then fit in the memory that it leaves in the shared pool.
+                # Capture the largest first, so that the others fit in the memory that it leaves in the shared pool.
                 for size in progress("Capturing prefill graphs", iterable=sizes[::-1]):
                     self._pieces[size] = self._capture(size, pool)
 
     def run(self, tokens: Tensor, slots: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """As the model would. The next run overwrites the results."""
+        """Return the final and the auxiliary hidden states, as the model would. The next run overwrites them."""
         count = tokens.shape[0]
         pieces = self._pieces[self._sizes[bisect_left(self._sizes, count)]]
         self._inputs.zero_()[:, :count] = torch.cat([tokens[None], batch.positions[None], slots])
-        for graph, gap in zip(pieces.graphs, pieces.gaps, strict=False):
+        for graph, attention in zip(pieces.graphs, pieces.attentions, strict=False):
             graph.replay()
-            (batch.sliding if gap.is_sliding and batch.sliding else batch).for_each_span(gap.attend, gap.tensors)
+            group = batch.sliding if attention.is_sliding and batch.sliding else batch
+            group.for_each_span(attention.attend, attention.tensors)
         pieces.graphs[-1].replay()
         hidden_states, aux_hidden_states = pieces.outputs
         return hidden_states[:count], aux_hidden_states[:count]
 
     def _capture(self, size: int, pool: Any) -> _Pieces:
         self._call_model(size, lambda *_: None)  # Kernels compile and load here, which a capture does not allow.
-        graphs, gaps = [torch.cuda.CUDAGraph()], []
+        graphs, attentions = [torch.cuda.CUDAGraph()], []
 
-        def cut(is_sliding: bool, attend: Attend, tensors: Sequence[Tensor]) -> None:
+        def split_graph(is_sliding: bool, attend: Attend, tensors: Sequence[Tensor]) -> None:
             graphs[-1].capture_end()
-            gaps.append(_Gap(is_sliding, attend, list(map(_borrowed, tensors))))
+            attentions.append(_EagerAttention(is_sliding, attend, list(map(_borrowed, tensors))))
             graphs.append(torch.cuda.CUDAGraph())
             graphs[-1].capture_begin(pool)
 
         graphs[-1].capture_begin(pool)
         try:
-            outputs = self._call_model(size, cut)
+            outputs = self._call_model(size, split_graph)
         finally:
             graphs[-1].capture_end()
-        return _Pieces(graphs, gaps, list(map(_borrowed, outputs)))
+        return _Pieces(graphs, attentions, list(map(_borrowed, outputs)))
 
-    def _call_model(self, size: int, cut: Callable[..., None]) -> tuple[Tensor, Tensor]:
+    def _call_model(self, size: int, split_graph: Callable[..., None]) -> tuple[Tensor, Tensor]:
         inputs = self._inputs[:, :size]
         batch = self._state.batch(inputs[1], inputs[2:], [], self._caches)
-        sliding = replace(batch.sliding, interrupt=partial(cut, True)) if batch.sliding else None
+        sliding = replace(batch.sliding, interrupt=partial(split_graph, True)) if batch.sliding else None
         return self._model(
-            inputs[0], replace(batch, sliding=sliding, interrupt=partial(cut, False)), self._aux_hidden_state_layers
+            inputs[0],
+            replace(batch, sliding=sliding, interrupt=partial(split_graph, False)),
+            self._aux_hidden_state_layers,
         )
 
 
 @contextmanager
 def _on_a_side_stream() -> Iterator[None]:
-    """The default stream cannot be captured."""
+    """Run the block on a new CUDA stream, because the default stream cannot be captured."""
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         yield
@@ -110,7 +119,10 @@ def _on_a_side_stream() -> Iterator[None]:
 
 
 def _borrowed(tensor: Tensor) -> Tensor:
-    """The same memory, without keeping it from later layers and other sizes. The graphs' pool keeps it mapped."""
+    """Return a view of a tensor's memory that does not own it, so that later layers and other sizes can reuse it.
+
+    The graphs' memory pool keeps the memory mapped.
+    """
     storage = tensor.untyped_storage()
     interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
     whole = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)

@@ -1,4 +1,4 @@
-"""Starts steps on the device without waiting for them."""
+"""The model runner, which launches steps on the device without waiting for them."""
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
@@ -28,6 +28,8 @@ _ZEROED_AT_ONCE = 4096
 
 
 class Runner:
+    """Owns the model, the KV caches, the sampler and the CUDA graphs, and runs the scheduler's steps with them."""
+
     def __init__(
         self,
         plan: Plan,
@@ -41,17 +43,15 @@ class Runner:
         pages: int,
         captures: bool,
     ) -> None:
-        """`pages` does not count the null page."""
+        """Allocate `pages` KV pages, not counting the null page, and capture CUDA graphs if `captures` is set."""
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
         self._embed_media = MediaEmbedder(towers, context.device)
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
-        caches, aux_hidden_state_layers = (
-            _allocate_caches(plan, "target", context, pages),
-            plan.draft.model.aux_hidden_state_layers if plan.draft else (),
-        )
+        caches = _allocate_caches(plan, "target", context, pages)
+        aux_hidden_state_layers = plan.draft.model.aux_hidden_state_layers if plan.draft else ()
         self.sequences = DeviceSequences(plan, context, ops)
         batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
         piecewise = PiecewiseGraphs(token_counts, model, aux_hidden_state_layers, self.sequences, caches)
@@ -61,7 +61,7 @@ class Runner:
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
             caches = _allocate_caches(plan, "draft", context, pages)
-            self._caches[0] += caches[0].values()  # No draft has a window.
+            self._caches[0] += caches[0].values()  # No draft model has sliding-window layers.
             self._speculative = make_speculative(self._forward, self._planner, caches)
         decode, plan_decode = (
             (self._speculative, self._speculative.plan) if self._speculative else (self._decode, self._plan_decode)
@@ -69,9 +69,11 @@ class Runner:
         self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
 
     def launch(self, step: Step) -> Launched:
+        """Start a step, and start copying its results to the host."""
         return self.start(step).download()
 
     def start(self, step: Step) -> Started:
+        """Queue a step's work on the device. Its tokens stay there, so that a grammar can still resample them."""
         self.sampler.admit(step.admissions)
         if any(step.pages_to_zero):
             self._zero_pages(step.pages_to_zero)
@@ -84,7 +86,7 @@ class Runner:
         if self._speculative:
             self._speculative.admit(step.admissions)
             self._speculative.correct(step.decode_rows, step.decode_lengths)
-            # The cycle runs apart from the chunks, so that it keeps its graph.
+            # The speculative step runs apart from the prompt chunks, so that it can use its CUDA graph.
             if len(step.decode_rows) or step.dp_max_batch_size:
                 tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
                 parts.append(Sampled(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
@@ -104,12 +106,12 @@ class Runner:
         return Started(parts, prompt_logprobs)
 
     def note_resampled(self, rows: Ints, counts: Tensor) -> None:
-        """Record what `resample` returned for these rows, for the speculative worker if there is one."""
+        """Pass what `resample` returned for these requests on to speculative decoding, if that is on."""
         if self._speculative:
             self._speculative.note_resampled(rows, counts)
 
     def _zero_pages(self, pages_to_zero: tuple[list[int], ...]) -> None:
-        """Copy a page that is never written, since only its layout knows what a cache's bytes mean."""
+        """Zero pages by copying a blank page over them, since only a KV layout knows what its bytes mean."""
         for pages, caches, blank in zip(pages_to_zero, self._caches, self._blank_pages, strict=True):
             slots = (np.array(pages, np.int64)[:, None] * self._page_size + np.arange(self._page_size)).flatten()
             for start in range(0, len(slots), _ZEROED_AT_ONCE):
@@ -126,8 +128,9 @@ class Runner:
         self._planner.uniform("decode", rows, lengths, 1, captured)
 
     def _prepare_prefill(self, step: Step) -> PrefillInputs:
+        """Have the attention backends prepare for the step's chunks, and upload the chunks' inputs."""
         rows, starts, lengths, is_last = np.array(
-            [(chunk.row, chunk.start, chunk.stop, chunk.is_last) for chunk in step.chunks], np.int32
+            [(chunk.request_index, chunk.start, chunk.stop, chunk.is_last) for chunk in step.chunks], np.int32
         ).T.copy()
         counts = lengths - starts
         query_starts = np.append(0, counts.cumsum()).astype(np.int32)
@@ -153,12 +156,13 @@ class Runner:
         return PrefillInputs(dp_max_tokens=step.dp_max_tokens, replacements=replacements, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
+        """Start computing the prompt logprobs that the step's chunks ask for, by request index."""
         pending, start = {}, len(step.decode_rows)
         for chunk in step.chunks:
             if scoring := chunk.scoring:
                 (targets,) = upload_ints([scoring.tokens], self._device)
                 states = hidden_states[start + scoring.offset :][: len(targets)]
-                pending[chunk.row] = [
+                pending[chunk.request_index] = [
                     PendingLogprobs.start(self._model.logits(part), tokens, [scoring.top_logprobs] * len(tokens))
                     for part, tokens in zip(states.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
                 ]
@@ -167,7 +171,7 @@ class Runner:
 
 
 def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> Caches:
-    """Each has the null page before the pool's pages, and a blank one after them."""
+    """Allocate one model's KV caches. Each has the null page, then the pool's pages, then a page that stays blank."""
     sizes = plan.kv.group_pages(pages)
     caches: list[dict[str, KVCache]] = [{} for _ in sizes]
     for binding in plan.bindings:

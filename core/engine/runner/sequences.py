@@ -1,4 +1,4 @@
-"""What the device knows of each request. Its lengths are the truth: the host learns them a step late."""
+"""Each request's state on the device. The lengths here are exact, while the host learns them a step late."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,12 @@ from core.ops import Ops
 from core.plan import Plan
 
 Caches = Sequence[Mapping[str, KVCache]]
-"""One model's: for each group of layers, by site."""
+"""One model's KV caches: for each KV group (full attention, then sliding window), a cache for each site."""
 
 
 class DeviceSequences:
+    """The page tables, lengths and last tokens that the device keeps, by request index."""
+
     def __init__(self, plan: Plan, context: BuildContext, ops: Ops) -> None:
         rows = plan.max_sequences + 1
         self.last_position = plan.context_length - 1
@@ -24,23 +26,27 @@ class DeviceSequences:
         shape = plan.kv.groups, rows, plan.pages_per_sequence
         self.page_tables = torch.zeros(shape, dtype=torch.int32, device=context.device)
         self.page_table = self.page_tables[0]
-        """The first group's."""
+        """The page table of the first KV group, whose layers keep every token."""
         self._progress = self.page_table.new_zeros((2, rows))
-        self.counting = torch.arange(max(rows, plan.step_width), dtype=torch.int32, device=context.device)
-        """0, 1, 2 and so on, for slicing."""
+        self.arange = torch.arange(max(rows, plan.step_width), dtype=torch.int32, device=context.device)
+        """The numbers 0, 1, 2 and so on, to be sliced where a step would otherwise call `torch.arange`."""
 
     def requests(self, rows: Tensor) -> DecodeBatch:
+        """Look up the current length and last token of each request index."""
         return DecodeBatch(rows, *self._progress.index_select(1, rows).unbind())
 
     def locate(self, requests: DecodeBatch, ahead: range) -> tuple[Tensor, Tensor, Tensor]:
-        """Positions and `[groups, tokens]` slots for tokens past each length, and the lengths with those tokens."""
+        """Locate new tokens at the offsets `ahead`, counted from each request's length.
+
+        Returns their positions, their KV slots as `[KV groups, tokens]`, and the requests' lengths with those tokens.
+        """
         rows, starts = requests.rows, requests.lengths
         return self._ops.locate(self.page_tables, self._page_size, rows, starts, ahead, self.last_position)
 
     def batch(
         self, positions: Tensor, slots: Tensor, spans: list[Span], caches: Caches, dp_max_tokens: int = 0
     ) -> Batch:
-        """`spans` are those of the first group."""
+        """Build the model's `Batch`. `spans` are the first KV group's, and the SWA group's are derived from them."""
         sliding = None
         if len(caches) > 1:
             table = self.page_tables[1]
@@ -49,4 +55,5 @@ class DeviceSequences:
         return Batch(positions, slots[0], spans, caches[0], dp_max_tokens, sliding)
 
     def advance(self, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:
+        """Store the requests' new lengths and last tokens."""
         self._ops.advance(self._progress, rows, lengths, last_tokens)

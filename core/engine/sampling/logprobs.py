@@ -1,4 +1,4 @@
-"""Log-probabilities: computed behind a step on the device, and read once it has finished."""
+"""Logprobs: computed on the device after a step's forward pass, and read on the host once the step has finished."""
 
 from dataclasses import dataclass
 
@@ -11,23 +11,27 @@ from core.messages import Logprob
 
 @dataclass(frozen=True, slots=True)
 class PendingLogprobs:
+    """The logprobs of some tokens, and the top logprobs at their positions, while they are copied to the host."""
+
     tokens: Tensor
     values: Tensor
     top_tokens: Tensor
     top_values: Tensor
-    top_logprobs: list[int]
+    top_counts: list[int]
+    """How many top logprobs to report at each position."""
 
     @classmethod
-    def start(cls, logits: Tensor, tokens: Tensor, top_logprobs: list[int]) -> "PendingLogprobs":
-        """Row `i` scores `tokens[i]`, and lists its `alternatives[i]` likeliest tokens."""
+    def start(cls, logits: Tensor, tokens: Tensor, top_counts: list[int]) -> "PendingLogprobs":
+        """Start computing, from `logits[i]`, the logprob of `tokens[i]` and the `top_counts[i]` top logprobs."""
         logprobs = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
         values = logprobs.gather(1, tokens.long()[:, None])[:, 0]
-        top = logprobs.topk(min(max(top_logprobs), logits.shape[1]))
-        return cls(download(tokens), download(values), download(top.indices), download(top.values), top_logprobs)
+        top = logprobs.topk(min(max(top_counts), logits.shape[1]))
+        return cls(download(tokens), download(values), download(top.indices), download(top.values), top_counts)
 
     def read(self) -> list[Logprob]:
+        """Return one `Logprob` for each token. The step must have finished."""
         columns = (each.tolist() for each in (self.tokens, self.values, self.top_tokens, self.top_values))
         return [
             Logprob(token, value, list(zip(top_tokens[:count], top_values[:count], strict=True)))
-            for count, token, value, top_tokens, top_values in zip(self.top_logprobs, *columns, strict=True)
+            for count, token, value, top_tokens, top_values in zip(self.top_counts, *columns, strict=True)
         ]

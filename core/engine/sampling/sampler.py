@@ -1,4 +1,4 @@
-"""Keeps each running request's sampling state on the device."""
+"""The sampler, which keeps each running request's sampling state on the device."""
 
 import math
 from collections.abc import Sequence
@@ -15,51 +15,57 @@ from core.ops import Ops
 from core.ops import sampling_tables as column
 from core.ops.sampling_tables import SamplingTables
 
-# Below this, dividing by the temperature would only lose precision, and the draw is greedy in any case.
+# A lower temperature is treated as greedy: dividing by it would only lose precision.
 _LEAST_TEMPERATURE = 1e-5
 
 
 class Sampler:
+    """Samples tokens with each request's own `SamplingParams`. The arithmetic is in `Ops.sample`."""
+
     def __init__(self, context: BuildContext, ops: Ops, vocab_size: int) -> None:
         self._device = context.device
         self._sample = ops.sample
         self._vocab_size = vocab_size
         self.tables = SamplingTables.allocate(context.max_sequences + 1, vocab_size, context.device)
         self.faults: Ints = self.tables.faults.numpy()
+        """By request index, the first position whose logits were not finite. See `SamplingTables.faults`."""
 
     def admit(self, admissions: Sequence[Admission]) -> None:
+        """Upload the sampling parameters, seeds, penalty counts and logit biases of newly admitted requests."""
         if not admissions:
             return
-        rows = upload(np.array([each.row for each in admissions]), self._device)
+        rows = upload(np.array([each.request_index for each in admissions]), self._device)
         knobs = np.array([self._knobs(each.params) for each in admissions], np.float32)
         self.tables.knobs[rows] = upload(knobs, self._device)
         self.tables.seeds[rows] = upload(np.array([each.seed for each in admissions], np.int64), self._device)
         for each in admissions:
-            self.faults[each.row] = column.NO_FAULT  # No step in flight uses the row.
+            self.faults[each.request_index] = column.NO_FAULT  # No step in flight uses this request index.
             if each.params.penalized:
                 occurrences = 2 * np.bincount(each.generated, minlength=self._vocab_size).astype(np.int32)
                 occurrences[each.prompt] |= 1
-                self.tables.occurrences[each.row] = upload(occurrences, self._device)
+                self.tables.occurrences[each.request_index] = upload(occurrences, self._device)
             if bias := each.params.logit_bias:
                 biases = np.zeros(self._vocab_size, np.float32)
                 biases[list(bias)] = list(bias.values())
-                self.tables.biases[each.row] = upload(biases, self._device)
+                self.tables.biases[each.request_index] = upload(biases, self._device)
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """Sample one token for each request index in `rows`, and count it for that request's penalties."""
         return self._sample(logits, rows, positions, self.tables)
 
     def retract(self, rows: Tensor, tokens: Tensor, drawn: Tensor) -> None:
-        """Have the penalties forget those of `tokens`, which is `[rows, any]`, that `drawn` marks."""
+        """Remove tokens from the penalty counts. `tokens` is `[requests, any]`, and `drawn` marks those to remove."""
         occurrences = self.tables.occurrences
-        places = torch.add(tokens, rows[:, None].long(), alpha=occurrences.shape[1])
-        occurrences.view(-1).index_add_(0, places.flatten(), drawn.flatten().int(), alpha=-2)
+        flat_indices = torch.add(tokens, rows[:, None].long(), alpha=occurrences.shape[1])
+        occurrences.view(-1).index_add_(0, flat_indices.flatten(), drawn.flatten().int(), alpha=-2)
 
     def _knobs(self, params: SamplingParams) -> list[float]:
+        """Encode one request's parameters as an entry of `SamplingTables.knobs`."""
         greedy = params.temperature < _LEAST_TEMPERATURE or params.top_k == 1 or params.top_p == 0
         knobs = {
             column.TEMPERATURE: 0 if greedy else params.temperature,
             column.TOP_K: params.top_k if params.top_k > 0 else self._vocab_size,
-            # Above 1, so that rounding in a sum of probabilities cannot cut off the tail.
+            # A top-p of 1 is stored as 2, so that rounding in a sum of probabilities cannot drop the tail.
             column.TOP_P: params.top_p if params.top_p < 1 else 2,
             column.LOG_MIN_P: math.log(params.min_p) if params.min_p else -math.inf,
             column.FREQUENCY: params.frequency_penalty,

@@ -1,4 +1,4 @@
-"""Decides what each step runs. It works ahead of the device, and learns the results a step late."""
+"""The scheduler, which decides what each step runs. It works ahead of the device, and learns results a step late."""
 
 import random
 import time
@@ -10,7 +10,7 @@ import numpy as np
 from core.engine.cache.page_pool import PagePool, PrefixLock
 from core.engine.cache.prefix_cache import Keys
 from core.engine.cache.request_table import RequestTable
-from core.engine.cache.swa_pool import SWAPool, Windows
+from core.engine.cache.swa_pool import SWAPool, SWATracker
 from core.engine.scheduler.totals import Totals
 from core.engine.step import Admission, Chunk, Ints, PromptScoring, Step, StepResult
 from core.messages import Details, FinishReason, Request, Status, StepOutput
@@ -21,55 +21,59 @@ _NOT_FINITE = "the model's logits were not finite: its weights may be damaged, o
 
 @dataclass(slots=True)
 class _Sequence:
-    """What outlives a preemption."""
+    """A request's scheduling state. It survives preemption, unlike the request's index and pages."""
 
     request: Request
     seed: int
     tokens: Ints
-    """As of the last time that it began to wait."""
+    """The prompt and the generated tokens, as of the last time that the request joined the waiting queue."""
     next_scored: int
-    """The first prompt position whose log-probability is still owed; the prompt's length if there is none."""
+    """The first prompt position whose logprob is still to be computed; the prompt's length if there is none."""
     arrived: float = field(default_factory=time.monotonic)
     queued_s: float = 0.0
     cached_tokens: int = 0
     preemptions: int = 0
-    suspect: bool = False
-    """Its logits were not finite once. It has since neither used the prefix cache nor added to it."""
+    saw_nan: bool = False
+    """Whether the request's logits were once not finite. If so, it neither uses the prefix cache nor adds to it."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Running:
+    """An admitted request, with its request index and its lock on the prefix cache."""
+
     sequence: _Sequence
-    row: int
+    request_index: int
     prefix_lock: PrefixLock
 
 
-def _make_windows(kv: KVCost, pages: int, table: RequestTable) -> Windows | None:
+def _make_swa_tracker(kv: KVCost, pages: int, table: RequestTable) -> SWATracker | None:
     if not kv.sliding:
         return None
     swa_pages = SWAPool(kv.group_pages(pages)[1], pages, kv.sliding.window, kv.page_size)
-    return Windows(swa_pages, table, kv.page_size, kv.sliding.min_tokens // kv.page_size)
+    return SWATracker(swa_pages, table, kv.page_size, kv.sliding.min_tokens // kv.page_size)
 
 
 class Scheduler:
+    """First-come, first-served continuous batching, with chunked prefill and preemption by recomputation."""
+
     def __init__(self, plan: Plan, pages: int, seed: str = "") -> None:
         self._page_size = plan.kv.page_size
         self._chunk_size = plan.chunk_size
         self._width = plan.step_width
         self._seeds = random.Random(seed)
         self._table = RequestTable(plan)
-        self.windows = _make_windows(plan.kv, pages, self._table)
-        self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache, self.windows.pool if self.windows else None)
-        # Both by request id, oldest first.
+        self.swa = _make_swa_tracker(plan.kv, pages, self._table)
+        self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache, self.swa.pool if self.swa else None)
+        # Both are keyed by request id, oldest first.
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Running] = {}
         self._prefilling: _Running | None = None
-        """The one request whose prompt the last step left unfinished."""
+        """The one request whose prompt the last step left partly prefilled."""
         self._ended: list[_Running] = []
-        """They keep their rows and pages until no step in flight uses them."""
+        """Requests that have ended, but keep their request index and pages until no step in flight uses them."""
         self._in_flight: list[Step] = []
-        self._refused: _Sequence | None = None
-        """It did not fit, and no page has been released since. Each try takes time in proportion to its prompt."""
+        self._did_not_fit: _Sequence | None = None
+        """The waiting request that did not fit. It is retried only after a release, as each try scans its prompt."""
         self._totals = Totals()
 
     @property
@@ -77,7 +81,7 @@ class Scheduler:
         return not (self._waiting or self._running or self._in_flight)
 
     def status(self, dp_rank: int, held: int) -> Status:
-        """`held` more requests wait elsewhere."""
+        """Report the load and the totals. `held` more requests are queued elsewhere, while their grammars compile."""
         return Status(
             dp_rank=dp_rank,
             running=len(self._running),
@@ -87,41 +91,48 @@ class Scheduler:
         )
 
     def add(self, request: Request) -> None:
+        """Put a request at the back of the waiting queue."""
         params = request.params
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**63
         first = len(request.prompt) if params.prompt_logprobs_from is None else params.prompt_logprobs_from
         self._waiting[request.id] = _Sequence(request, seed, np.array(request.prompt, np.int32), max(first, 1))
 
     def abort(self, request_id: int) -> None:
+        """Drop a waiting or running request. An unknown id is ignored."""
         self._waiting.pop(request_id, None)
         if request_id in self._running:
             self._end(request_id)
             self._release_ended()
 
     def pause(self, request_id: int, paused: bool) -> None:
-        """A paused request keeps its row and pages, but is not decoded. A preemption ends the pause."""
+        """Pause or resume a request's decoding. It keeps its request index and pages. A preemption ends the pause."""
         if running := self._running.get(request_id):
-            self._table.paused[running.row] = paused
+            self._table.paused[running.request_index] = paused
 
     def request_ids(self, rows: Ints) -> list[int]:
-        """A row keeps its request until every step that uses it has been committed."""
+        """Map request indices to ids. An index keeps its request until every step that uses it has been committed."""
         ids: list[int] = self._table.ids[rows].tolist()
         return ids
 
     def schedule(self) -> Step | None:
-        """The next step, or None if nothing can run until one in flight has been committed."""
-        table, windows = self._table, self.windows
+        """Build the next step, or return None if nothing can run until a step in flight has been committed.
+
+        Decoding requests get their pages first, and the newest requests are preempted if there are too few. Then prompt
+        chunks fill the chunked prefill budget.
+        """
+        table, swa = self._table, self.swa
         rows = table.decodable_rows()
-        if windows:
-            self._slide(windows, rows)
+        if swa:
+            self._slide(swa, rows)
         while (shortfalls := self._shortfalls(rows)).sum() > self._room_to_decode():
             if self._in_flight:
-                return None  # It may free pages, and a request can only be preempted with all its tokens known.
+                # That step may free pages, and a request can only be preempted once all its tokens are known.
+                return None
             self._preempt_newest()
             rows = table.decodable_rows()
         changed = [self._grow(rows, shortfalls)]
-        if windows:
-            windows.grow(changed[0])
+        if swa:
+            swa.grow(changed[0])
         table.scheduled[rows] += self._width
 
         admissions, chunks, budget = [], [], self._chunk_size
@@ -130,17 +141,17 @@ class Scheduler:
                 if (admission := self._admit()) is None:
                     break
                 admissions.append(admission)
-                changed.append(table.entries(admission.row, 0, table.page_counts[admission.row]))
+                changed.append(table.entries(admission.request_index, 0, table.page_counts[admission.request_index]))
             if (chunk := self._next_chunk(budget)) is None:
                 break
             chunks.append(chunk)
             budget -= len(chunk.tokens)
         if not len(rows) and not chunks:
             return None
-        sampled = np.append(rows, np.array([chunk.row for chunk in chunks if chunk.is_last], np.int32))
+        sampled = np.append(rows, np.array([chunk.request_index for chunk in chunks if chunk.is_last], np.int32))
         pages = table.page_table.take(entries := np.concatenate(changed))
-        if windows:
-            entries, pages = windows.add_changes(entries, pages)
+        if swa:
+            entries, pages = swa.add_changes(entries, pages)
         step = Step(
             admissions=admissions,
             new_entries=entries,
@@ -156,16 +167,16 @@ class Scheduler:
         return step
 
     def commit(self, result: StepResult, faults: Ints) -> StepOutput:
-        """Take in the result of the oldest step in flight. Requests that ended meanwhile hear nothing of it.
+        """Record the result of the oldest step in flight, and return its output. Requests that have ended get none.
 
-        `faults` is the sampler's. A later step may be writing to it, but only of positions that are not yet known.
+        `faults` is `Sampler.faults`. A later step may be writing to it, but only positions that are not yet known.
         """
         step, table = self._in_flight.pop(0), self._table
         table.scheduled[step.decode_rows] -= self._width - result.counts[: len(step.decode_rows)]
         counts, stopped, exhausted = table.append(step.sampled_rows, result.tokens, result.counts)
         details: defaultdict[int, Details] = defaultdict(Details)
         faulty = faults[step.sampled_rows] < table.known[step.sampled_rows]
-        if (unscorable := result.rows_with_nan_scores()) or faulty.any():
+        if (unscorable := result.rows_with_nan_logprobs()) or faulty.any():
             faulty |= np.isin(step.sampled_rows, unscorable)
             table.known[step.sampled_rows[faulty]] -= counts[faulty]
             counts[faulty] = 0
@@ -174,16 +185,16 @@ class Scheduler:
                     own = details[each.sequence.request.id]
                     own.finish_reason, own.failure, own.server_fault = "abort", _NOT_FINITE, True
         ids, kept = table.ids[step.sampled_rows].tolist(), counts.tolist()
-        tokens = {i: row[:n] for i, row, n in zip(ids, result.tokens.tolist(), kept, strict=True) if n}
+        tokens = {i: new[:n] for i, new, n in zip(ids, result.tokens.tolist(), kept, strict=True) if n}
         self._totals.add_step(kept, len(step.decode_rows))
 
-        for row, logprobs in result.logprobs.items():
-            if (request_id := int(table.ids[row])) in tokens:
+        for request_index, logprobs in result.logprobs.items():
+            if (request_id := int(table.ids[request_index])) in tokens:
                 details[request_id].logprobs = logprobs[: len(tokens[request_id])]
         for chunk in step.chunks:
-            if running := self._admitted(chunk.row):
+            if running := self._admitted(chunk.request_index):
                 sequence, own = running.sequence, details[running.sequence.request.id]
-                own.prefilled, own.prompt_logprobs = True, result.prompt_logprobs.get(chunk.row, [])
+                own.prefilled, own.prompt_logprobs = True, result.prompt_logprobs.get(chunk.request_index, [])
                 own.cached_tokens, own.preemptions = sequence.cached_tokens, sequence.preemptions
                 own.queued_s = sequence.queued_s
         endings: dict[FinishReason, Ints] = {"stop": stopped, "length": exhausted}
@@ -194,45 +205,49 @@ class Scheduler:
         self._release_ended()
         return StepOutput(tokens, dict(details))
 
-    def _admitted(self, row: int) -> _Running | None:
-        """None if the row's request has ended, or has started again in another."""
-        running = self._running.get(int(self._table.ids[row]))
-        return running if running and running.row == row else None
+    def _admitted(self, request_index: int) -> _Running | None:
+        """Return the request at this index, or None if it has ended or has been admitted again at another index."""
+        running = self._running.get(int(self._table.ids[request_index]))
+        return running if running and running.request_index == request_index else None
 
     def _retry(self, running: _Running, step: Step) -> bool:
-        """End a request whose logits were not finite. The first time, it waits to be computed again by itself.
+        """Requeue a request whose logits were not finite. The second time, end it instead and return False.
 
-        NaN spreads even to earlier positions of its chunk, so a prefix that was shared may be all that is wrong.
+        The retry bypasses the prefix cache. NaN spreads even to earlier positions of a chunk, so a prefix shared with
+        another request may be all that is wrong.
         """
         sequence = running.sequence
         self.pool.invalidate(running.prefix_lock)
-        if sequence.suspect:
+        if sequence.saw_nan:
             self._end(sequence.request.id)
             return False
-        sequence.suspect = True
+        sequence.saw_nan = True
         for chunk in (chunk for each in (step, *self._in_flight) for chunk in each.chunks):
-            if chunk.row == running.row and chunk.scoring:
+            if chunk.request_index == running.request_index and chunk.scoring:
                 sequence.next_scored = min(sequence.next_scored, chunk.start + chunk.scoring.offset + 1)
         self._requeue(running)
         return True
 
-    def _slide(self, windows: Windows, rows: Ints) -> None:
+    def _slide(self, swa: SWATracker, rows: Ints) -> None:
+        """Unlock the SWA pages that the next step will not read."""
         table = self._table
-        windows.slide(rows, table.known[rows] - 1)  # Lower bounds: a step in flight may keep any number of guesses.
+        # These are lower bounds: a step in flight may accept any number of draft tokens.
+        swa.slide(rows, table.known[rows] - 1)
         if self._prefilling:
-            row = np.array([self._prefilling.row], np.int32)
-            windows.slide(row, table.scheduled[row])
+            prefilling = np.array([self._prefilling.request_index], np.int32)
+            swa.slide(prefilling, table.scheduled[prefilling])
 
     def _room_to_decode(self) -> int:
-        return min(self.pool.available, self.windows.pool.available) if self.windows else self.pool.available
+        return min(self.pool.available, self.swa.pool.available) if self.swa else self.pool.available
 
     def _shortfalls(self, rows: Ints) -> Ints:
+        """Return how many more pages each request needs for one more decode step."""
         needed = -(-(self._table.scheduled[rows] + self._width) // self._page_size)
         shortfalls: Ints = np.maximum(needed - self._table.page_counts[rows], 0)
         return shortfalls
 
     def _grow(self, rows: Ints, shortfalls: Ints) -> Ints:
-        """Give rows their missing pages, and return the flat indices of the new entries."""
+        """Allocate the requests' missing pages, and return the flat indices of the new page table entries."""
         table, entries = self._table, [rows[:0]]
         for round_number in range(shortfalls.max(initial=0)):
             short = rows[shortfalls > round_number]
@@ -242,52 +257,52 @@ class Scheduler:
         return np.concatenate(entries)
 
     def _admit(self) -> Admission | None:
-        """Seat the oldest waiting request, if its whole prompt fits: then only sliding layers can make it wait."""
-        if not self._waiting or not self._table.free_rows:
+        """Admit the oldest waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
+        if not self._waiting or not self._table.free_indices:
             return None
-        if (sequence := next(iter(self._waiting.values()))) is self._refused:
+        if (sequence := next(iter(self._waiting.values()))) is self._did_not_fit:
             return None
         request, tokens = sequence.request, sequence.tokens
         prompt_length = len(request.prompt)
-        # A position must be computed, not reused, if its logits are wanted.
+        # A position must be computed, not taken from the prefix cache, if its logits are needed.
         computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
-        keys = self._table.cache_keys(tokens, 0 if sequence.suspect else computed_from, request.media)
-        prefix_lock, cached = self.pool.prefix_lock(keys, request.cache_salt)
+        keys = self._table.cache_keys(tokens, 0 if sequence.saw_nan else computed_from, request.media)
+        prefix_lock, cached = self.pool.lock_prefix(keys, request.cache_salt)
         missing = -(-len(tokens) // self._page_size) - len(cached)
-        # A spare page for each running request keeps the newcomer from being preempted at once.
-        spare, row = len(self._running), self._table.free_rows[-1]
+        # A spare page for each running request keeps the new one from being preempted at once.
+        spare, request_index = len(self._running), self._table.free_indices[-1]
         fits = missing + spare <= self.pool.available
-        if not fits or (self.windows and not self.windows.admit(row, cached, missing, spare)):
+        if not fits or (self.swa and not self.swa.admit(request_index, cached, missing, spare)):
             self.pool.release(prefix_lock, tokens[:0], cached)
-            self._refused = None if fits else sequence
+            self._did_not_fit = None if fits else sequence
             return None
         del self._waiting[request.id]
         reused = len(cached) * self._page_size
-        if not (sequence.preemptions or sequence.suspect):
+        if not (sequence.preemptions or sequence.saw_nan):
             sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
             self._totals.prompt_tokens += prompt_length
             self._totals.cached_tokens += reused
         self._table.admit(
-            self._table.free_rows.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused
+            self._table.free_indices.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused
         )
-        self._running[request.id] = self._prefilling = _Running(sequence, row, prefix_lock)
-        return Admission(row, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
+        self._running[request.id] = self._prefilling = _Running(sequence, request_index, prefix_lock)
+        return Admission(request_index, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
 
     def _next_chunk(self, budget: int) -> Chunk | None:
-        """None if the sliding layers have no room for one."""
+        """Schedule the next chunk of the prompt being prefilled. Returns None if the SWA pool has no room for one."""
         running = self._prefilling
         assert running is not None
-        table, sequence, row = self._table, running.sequence, running.row
-        start = int(table.scheduled[row])
+        table, sequence, request_index = self._table, running.sequence, running.request_index
+        start = int(table.scheduled[request_index])
         stop = min(start + budget, len(sequence.tokens))
-        if self.windows:
-            if (stop := min(stop, self.windows.reach(row))) == start:
+        if self.swa:
+            if (stop := min(stop, self.swa.max_length(request_index))) == start:
                 return None
-            self.windows.cover(row, stop)
-        table.scheduled[row] = stop
+            self.swa.cover(request_index, stop)
+        table.scheduled[request_index] = stop
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
-        self.pool.share(running.prefix_lock, self._keys_to_cache(running), table.pages(row))
+        self.pool.cache_running(running.prefix_lock, self._keys_to_cache(running), table.pages(request_index))
 
         scoring, scored = (None, sequence.tokens[sequence.next_scored : min(stop + 1, len(sequence.request.prompt))])
         if len(scored):
@@ -296,17 +311,24 @@ class Scheduler:
             sequence.next_scored += len(scored)
         if is_last := stop == len(sequence.tokens):
             self._prefilling = None
-            table.decoding[row] = True
+            table.decoding[request_index] = True
         following = 0 if is_last else int(sequence.tokens[stop])
         media = tuple(each for each in sequence.request.media if each.start < stop and start < each.stop)
-        return Chunk(row, start, sequence.tokens[start:stop], is_last, scoring, following, media)
+        return Chunk(request_index, start, sequence.tokens[start:stop], is_last, scoring, following, media)
 
     def _keys_to_cache(self, running: _Running) -> Keys:
         sequence = running.sequence
-        return sequence.tokens[:0] if sequence.suspect else self._table.cached_keys(running.row, sequence.request.media)
+        return (
+            sequence.tokens[:0]
+            if sequence.saw_nan
+            else self._table.cached_keys(running.request_index, sequence.request.media)
+        )
 
     def _preempt_newest(self) -> None:
-        """The oldest is never preempted, and none is admitted before an older one. So every request finishes."""
+        """Preempt the most recently admitted request, which will be recomputed later.
+
+        The oldest is never preempted, and no request is admitted before an older one, so every request finishes.
+        """
         running = next(reversed(self._running.values()))
         running.sequence.preemptions += 1
         self._totals.preemptions += 1
@@ -314,8 +336,11 @@ class Scheduler:
         self._release_ended()
 
     def _requeue(self, running: _Running) -> None:
+        """Stop a running request, and put it at the front of the waiting queue with the tokens that it has so far."""
         request_id = running.sequence.request.id
-        running.sequence.tokens = self._table.tokens[running.row, : self._table.known[running.row]].copy()
+        running.sequence.tokens = self._table.tokens[
+            running.request_index, : self._table.known[running.request_index]
+        ].copy()
         self._end(request_id)
         self._waiting[request_id] = running.sequence
         self._waiting.move_to_end(request_id, last=False)
@@ -324,19 +349,20 @@ class Scheduler:
         running = self._running.pop(request_id)
         if running is self._prefilling:
             self._prefilling = None
-        self._table.decoding[running.row] = False
+        self._table.decoding[running.request_index] = False
         self._ended.append(running)
 
     def _release_ended(self) -> None:
+        """Free the request indices and pages of the ended requests that no step in flight uses."""
         if not self._ended:
             return
-        busy = {row for step in self._in_flight for row in step.decode_rows.tolist()}
-        busy |= {chunk.row for step in self._in_flight for chunk in step.chunks}
+        busy = {request_index for step in self._in_flight for request_index in step.decode_rows.tolist()}
+        busy |= {chunk.request_index for step in self._in_flight for chunk in step.chunks}
         for running in self._ended:
-            if (row := running.row) not in busy:
-                if self.windows:
-                    self.windows.release(row)
-                self.pool.release(running.prefix_lock, self._keys_to_cache(running), self._table.pages(row))
-                self._table.free_rows.append(row)
-                self._refused = None
-        self._ended = [running for running in self._ended if running.row in busy]
+            if (request_index := running.request_index) not in busy:
+                if self.swa:
+                    self.swa.release(request_index)
+                self.pool.release(running.prefix_lock, self._keys_to_cache(running), self._table.pages(request_index))
+                self._table.free_indices.append(request_index)
+                self._did_not_fit = None
+        self._ended = [running for running in self._ended if running.request_index in busy]

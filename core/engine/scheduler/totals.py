@@ -1,9 +1,11 @@
+"""The scheduler's cumulative counters, which feed the server's metrics."""
+
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Totals:
-    """What a scheduler has done since start-up. `Status` says what each one counts."""
+    """Counts what a scheduler has done since start-up. The fields are documented in `Status`."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -13,7 +15,7 @@ class Totals:
     decoded_tokens: int = 0
 
     def add_step(self, counts: list[int], decoding: int) -> None:
-        """Takes the tokens that each sampled row kept. The first `decoding` rows were decoded."""
+        """Count one step. `counts` has the tokens that each sampled request kept; the first `decoding` were decodes."""
         decoded = counts[:decoding]
         self.generated_tokens += sum(counts)
         self.decodes += decoding - decoded.count(0)

@@ -1,1 +1,1 @@
-"""Guessing tokens ahead, and verifying them in one pass of the target."""
+"""Speculative decoding: proposes draft tokens, and verifies them in one forward pass of the target model."""

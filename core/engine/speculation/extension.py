@@ -1,4 +1,4 @@
-"""Running a few tokens for each request, past the length that the device knows for it."""
+"""Runs a few tokens past each request's current length, as both drafting and verification do."""
 
 from dataclasses import dataclass
 
@@ -14,27 +14,30 @@ from core.layers.batch import Batch, DraftNetwork, Span
 
 @dataclass(frozen=True, slots=True)
 class Extender:
+    """Builds the batches that extend requests by a few tokens, for either the target or the draft model."""
+
     role: Role
     caches: Caches
     state: DeviceSequences
     planner: AttentionPlanner | None
-    """Only if some backend must know exact lengths. Then the host waits for them before every pass."""
+    """Set only if an attention backend needs exact lengths. The host then waits for them before every pass."""
 
     def batch(self, requests: DecodeBatch, count: int, offset: int, tree: Tensor | None) -> Batch:
+        """Build a batch of `count` tokens a request, from `offset` past its length. `tree` is a tree attention mask."""
         rows, state = requests.rows, self.state
         positions, slots, lengths = state.locate(requests, range(offset, offset + count))
-        if tree is not None:  # A node's position follows from its depth, wherever it is cached.
+        if tree is not None:  # A tree node's position follows from its depth, not from its KV slot.
             depths = tree.sum(dim=-1, dtype=torch.int32) - 1
             positions = (requests.lengths[:, None] + depths).flatten().clamp(max=state.last_position)
         phase: Phase = "decode" if count == 1 else "verify"
         if self.planner:
             self.planner.uniform(phase, rows.cpu().numpy(), lengths.cpu().numpy(), count, False, self.role)
-        sequences = AttentionBatch(state.page_table, rows, lengths, state.counting[: len(rows) + 1] * count, tree)
+        sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: len(rows) + 1] * count, tree)
         return state.batch(positions, slots, [Span(phase, slice(None), sequences)], self.caches)
 
 
 class Draft:
-    """The `DraftModel` that a worker gets: the network, joined to its caches."""
+    """The `DraftModel` that a speculative worker is given: the draft's network together with its KV caches."""
 
     def __init__(self, network: DraftNetwork, width: int, extender: Extender) -> None:
         self.width = width

@@ -1,4 +1,7 @@
-"""A decode step under speculation: propose, verify, and keep what held. Like `Forward`, it reads nothing back."""
+"""The speculative step: propose draft tokens, verify them, and keep the accepted ones.
+
+Like `Forward`, it never syncs with the host, so a CUDA graph can capture it.
+"""
 
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -9,9 +12,9 @@ from torch import Tensor
 
 from core.api import BuildContext, PrefillBatch, SpeculativeWorker, VerifyResult
 from core.engine.runner.attention_planner import AttentionPlanner
-from core.engine.runner.forward import Forward, Forwarded, PrefillInputs
+from core.engine.runner.forward import Forward, ForwardOutput, PrefillInputs
 from core.engine.runner.sequences import Caches
-from core.engine.sampling.acceptance import ancestry, follow
+from core.engine.sampling.acceptance import accept_draft_tokens, tree_mask
 from core.engine.speculation.extension import Draft, Extender
 from core.engine.step import Admission, Chunk, Ints
 from core.engine.transfer import upload, upload_ints
@@ -20,6 +23,8 @@ from core.plan import Plan, SpeculationPlan
 
 
 class SpeculativeStep:
+    """Drives a plugin's `SpeculativeWorker` and verifies its draft tokens. It implements `SpeculativeDecode`."""
+
     def __init__(
         self,
         plan: Plan,
@@ -42,23 +47,25 @@ class SpeculativeStep:
             draft = Draft(network, speculation.draft.model.hidden_size, extender)
         self._worker: SpeculativeWorker = resolve_name(speculation.factory)(self._need, context, draft)
         self._resampled: dict[int, int] = {}
-        """By row, how many tokens of its latest step a grammar left, until the worker has been told."""
-        # A draft's experts gather from every DP-attention group, so one group cannot run an extra pass alone.
+        """By request index, how many tokens of its latest step survived resampling, until the worker is told."""
+        # A draft's MoE layers gather from every DP-attention group, so one group cannot run an extra pass alone.
         self._corrects = not (plan.draft and plan.draft.model.experts and plan.layout.attention_dp > 1)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
+        """Give the worker the tokens of each newly admitted request."""
         for each in admissions:
-            self._resampled.pop(each.row, None)
-            self._worker.admit(each.row, upload(np.append(each.prompt, each.generated), self._device))
+            self._resampled.pop(each.request_index, None)
+            self._worker.admit(each.request_index, upload(np.append(each.prompt, each.generated), self._device))
 
-    def after_prefill(self, chunks: Sequence[Chunk], inputs: PrefillInputs, result: Forwarded) -> None:
+    def after_prefill(self, chunks: Sequence[Chunk], inputs: PrefillInputs, result: ForwardOutput) -> None:
+        """Give the worker a step's prompt chunks, with the target's hidden states and each token's successor."""
         shifted = np.concatenate([np.append(chunk.tokens[1:], chunk.following) for chunk in chunks])
         (following,) = upload_ints([shifted], self._device)
         following[inputs.sampled_indices] = result.tokens
         self._worker.after_prefill(
             PrefillBatch(
                 positions=inputs.positions,
-                slots=inputs.slots[0],  # No draft has a window.
+                slots=inputs.slots[0],  # No draft model has sliding-window layers.
                 sequences=inputs.sequences(self._forward.state.page_table),
                 hidden_states=result.aux_hidden_states,
                 following=following,
@@ -69,12 +76,12 @@ class SpeculativeStep:
         )
 
     def note_resampled(self, rows: Ints, counts: Tensor) -> None:
-        """Remember the rows whose tokens a grammar changed. It waits for the device, to spare the others a pass."""
+        """Remember which requests a grammar resampled. This syncs with the device, to spare the others a draft pass."""
         if self._corrects:
-            self._resampled |= {row: count for row, count in zip(rows.tolist(), counts.tolist(), strict=True) if count}
+            self._resampled |= {index: n for index, n in zip(rows.tolist(), counts.tolist(), strict=True) if n}
 
     def correct(self, rows: Ints, lengths: Ints) -> None:
-        """Tell the worker which of the rows that are about to decode were resampled. `lengths` are upper bounds.
+        """Tell the worker which of the requests that are about to decode were resampled. `lengths` are upper bounds.
 
         It is not told sooner, because only now are there pages past each request's length for its draft to write to.
         """
@@ -85,27 +92,33 @@ class SpeculativeStep:
             self._worker.correct(self._forward.state.requests(on_device), counts)
 
     def plan(self, rows: Ints, lengths: Ints, captured: bool) -> None:
-        """`lengths` are upper bounds."""
+        """Have the attention backends prepare for the step's passes, from upper bounds on the requests' lengths."""
         if planner := self._planner_ahead:
             planner.uniform("decode", rows, lengths, 1, captured)
             most = min(max(self._need.draft_tokens, self._need.top_k), self._need.width)
             planner.uniform("verify", rows, lengths, most, captured)
 
     def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns `[rows, depth]` tokens, the hidden state that each was sampled from, and how many are real."""
+        """Run one speculative step for these request indices.
+
+        Returns the tokens as `[requests, depth]`, the hidden state that each was sampled from, and how many of each
+        request's tokens are real.
+        """
         forward, state, need = self._forward, self._forward.state, self._need
         requests = state.requests(rows)
-        guesses = self._worker.propose(requests)
-        if (shape := tuple(guesses.tokens.shape)) != (wanted := (len(rows), need.draft_tokens - 1)):
+        proposed = self._worker.propose(requests)
+        if (shape := tuple(proposed.tokens.shape)) != (wanted := (len(rows), need.draft_tokens - 1)):
             raise ValueError(f"propose must return tokens of [requests, draft_tokens - 1] = {wanted}, not {shape}")
-        is_tree = guesses.parents is not None
-        parents = state.counting[None, : need.draft_tokens - 1] if guesses.parents is None else guesses.parents
-        batch = self._target.batch(requests, need.draft_tokens, 0, ancestry(parents, need.depth) if is_tree else None)
-        tokens = torch.cat([requests.last_tokens[:, None], guesses.tokens], dim=1)
+        is_tree = proposed.parents is not None
+        parents = state.arange[None, : need.draft_tokens - 1] if proposed.parents is None else proposed.parents
+        batch = self._target.batch(requests, need.draft_tokens, 0, tree_mask(parents, need.depth) if is_tree else None)
+        tokens = torch.cat([requests.last_tokens[:, None], proposed.tokens], dim=1)
         hidden_states, aux_hidden_states = forward.model(tokens.flatten(), batch, forward.aux_hidden_state_layers)
         logits = forward.model.logits(hidden_states).view(*tokens.shape, -1)
 
-        path = follow(forward.sampler, rows, requests.lengths, logits, guesses.tokens, parents, need.depth)
+        path = accept_draft_tokens(
+            forward.sampler, rows, requests.lengths, logits, proposed.tokens, parents, need.depth
+        )
         hidden_states, aux_hidden_states = (each.view(*tokens.shape, -1) for each in (hidden_states, aux_hidden_states))
         if is_tree:
             for group in filter(None, (batch, batch.sliding)):

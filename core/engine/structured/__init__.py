@@ -1,1 +1,1 @@
-"""Structured output: holds requests to their grammars by resampling tokens under a mask."""
+"""Structured output: enforces each request's grammar by resampling its tokens under a mask."""

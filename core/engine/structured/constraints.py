@@ -1,7 +1,8 @@
-"""The requests that have a grammar. Each rank follows them by itself, and comes to the same masks.
+"""Tracks the requests that have a grammar. Each rank does so independently, and computes the same masks.
 
-Slow work goes to other threads while its request waits: compiling, and the masks of a step that took too long, until
-they prove quick. Ranks see different times, so they vote on these, and thereby keep scheduling alike.
+Slow work moves to other threads while its request waits: compiling a grammar, and, after a step whose masks took too
+long, computing those requests' masks until they prove quick. Ranks measure different times, so they vote on these
+decisions, which keeps their schedules identical.
 """
 
 import time
@@ -24,16 +25,18 @@ from core.messages import Details, Request, StepOutput, Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_REMEMBERED = 32
-_NAP_S = 0.002
-# A step's masks may take the first, and the second for each. Typical ones take a tenth of that.
+_MAX_CACHED_GRAMMARS = 32
+_BRIEF_WAIT_S = 0.002
+# A step's masks may take the first budget, plus the second for each mask. Typical ones take a tenth of that.
 _STEP_BUDGET_S, _MASK_BUDGET_S = 0.01, 0.0005
 _QUICK_MASK_S = 0.005
 
 
 class Constraints:
+    """Compiles grammars, enforces them on each step's tokens, and pauses requests whose masks are slow."""
+
     def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, cpu_group: Group) -> None:
-        """`cpu_group` are the ranks that run the same requests."""
+        """Set up for one tokenizer's vocabulary. `cpu_group` holds the ranks that run the same requests."""
         from core.grammar.masks import Masks
 
         self._masks = Masks(vocabulary)
@@ -43,10 +46,11 @@ class Constraints:
         self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
         self._compiling: dict[str, Future[LLMatcher]] = {}
         self._held: dict[int, Request] = {}
-        """They reach the scheduler once their grammar has been compiled."""
+        """The requests, by id, that wait for their grammar to compile before they go to the scheduler."""
         self._slow: set[int] = set()
+        """The ids of the requests whose masks are computed on another thread."""
         self._preparing: dict[int, Future[tuple[bytes, float]]] = {}
-        """Those of the slow requests that are paused until their next mask is ready."""
+        """The pending mask of each slow request, by id. The request is paused until its mask is ready."""
 
     @property
     def idle(self) -> bool:
@@ -54,9 +58,11 @@ class Constraints:
 
     @property
     def held(self) -> int:
+        """The number of requests that wait for their grammar to compile."""
         return len(self._held)
 
     def add(self, request: Request) -> None:
+        """Pass a request to the scheduler, or hold it back until its grammar has been compiled."""
         grammar = request.grammar
         assert grammar is not None
         if grammar in self._compiled:
@@ -69,18 +75,19 @@ class Constraints:
             self._compiling[grammar] = self._masks.compile(grammar)
 
     def forget(self, request_id: int) -> None:
+        """Drop all grammar state of a request that has ended."""
         self._held.pop(request_id, None)
         self._slow.discard(request_id)
         self._preparing.pop(request_id, None)
         self._masks.forget(request_id)
 
     def release_ready(self) -> None:
-        """Let the requests go on whose grammar, or next mask, every rank now has."""
+        """Resume the requests whose grammar, or next mask, is now ready on every rank."""
         for grammar in list(compress(self._compiling, self._unanimous([f.done() for f in self._compiling.values()]))):
             self._compiled[grammar] = self._compiling.pop(grammar).result()
             for request in [each for each in self._held.values() if each.grammar == grammar]:
                 self.add(self._held.pop(request.id))
-            if len(self._compiled) > _REMEMBERED:
+            if len(self._compiled) > _MAX_CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
         ready = list(compress(self._preparing, self._unanimous([f.done() for f in self._preparing.values()])))
         quick = self._unanimous([self._preparing.pop(each).result()[1] < _QUICK_MASK_S for each in ready])
@@ -88,23 +95,27 @@ class Constraints:
         for request_id in ready:
             self._scheduler.pause(request_id, False)
 
-    def nap(self) -> None:
-        """For an engine that has nothing to do but wait for the other threads."""
+    def wait_briefly(self) -> None:
+        """Wait a moment for a grammar or a mask, so that an engine with nothing else to do does not spin."""
         futures: list[Future[Any]] = [*self._compiling.values(), *self._preparing.values()]
-        wait(futures, _NAP_S, FIRST_COMPLETED)
+        wait(futures, _BRIEF_WAIT_S, FIRST_COMPLETED)
 
     def apply_to(self, step: Step) -> bool:
+        """Whether any request that the step samples has a grammar."""
         return bool(self._masks) and any(each in self._masks for each in self._scheduler.request_ids(step.sampled_rows))
 
     def enforce(self, started: Started) -> None:
-        """Every step before this one must have been committed, and none after it scheduled."""
+        """Resample a step's tokens under their grammars' masks.
+
+        Every earlier step must have been committed, and no later one scheduled.
+        """
         for part in started.parts:
             ids = self._scheduler.request_ids(part.step.sampled_rows[: len(part.tokens)])
             if chosen := [index for index, each in enumerate(ids) if each in self._masks]:
                 self._enforce(part, chosen, [ids[index] for index in chosen])
 
     def advance(self, output: StepOutput) -> None:
-        """Take in a committed step. A request whose grammar has failed is aborted, and `output` says so."""
+        """Advance each grammar by a committed step's tokens. If one fails, abort its request and say so in `output`."""
         if not self._masks:
             return
         for request_id in [each for each, details in output.details.items() if details.failure]:
@@ -121,20 +132,21 @@ class Constraints:
                 self._preparing[request_id] = self._masks.prepare(request_id)
 
     def _enforce(self, part: Sampled, chosen: list[int], ids: list[int]) -> None:
-        guessed = zip(ids, draft_tokens_of(part, chosen), strict=True)
-        paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in guessed]
+        drafted = zip(ids, draft_tokens_of(part, chosen), strict=True)
+        paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in drafted]
         start = time.perf_counter()
         masks = self._masks.bitmasks(ids, paths)
         spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
         counts = resample(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
         self._runner.note_resampled(part.step.sampled_rows[chosen], counts)
         if not all(self._unanimous([spare > 0])):
-            self._slow.update(ids)  # Which of them it was shows once each is timed alone.
+            self._slow.update(ids)  # Timing each one alone will show which was slow.
         for request_id in self._slow.intersection(ids):
-            self._preparing.pop(request_id, None)  # It is still there if a preemption ended the pause.
+            self._preparing.pop(request_id, None)  # A mask is still pending if a preemption ended the pause.
             self._scheduler.pause(request_id, True)
 
     def _unanimous(self, votes: list[bool]) -> list[bool]:
+        """Return, for each vote, whether it is True on every rank."""
         if votes and self._cpu_group.size > 1:
             votes = self._cpu_group.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
         return votes

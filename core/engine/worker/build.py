@@ -1,4 +1,4 @@
-"""From a Plan to a running engine: probe, load, size the pool, capture."""
+"""Builds a running engine from a Plan: probe the kernels, load the weights, size the KV pool, capture graphs."""
 
 import logging
 import os
@@ -46,7 +46,10 @@ def build(
     stopwatch: Stopwatch | None = None,
     on_probe: OnProbe = lambda failure: None,
 ) -> EngineLoop:
-    """On a CPU, where one step can take many minutes, every layer calls `heartbeat`."""
+    """Build one rank's engine, ready to take requests.
+
+    On a CPU, where one step can take many minutes, every layer calls `heartbeat`.
+    """
     stopwatch = stopwatch or Stopwatch()
     context = build_context(plan, device or select_device(plan, 0))
     kernels = _probed_kernels(plan, context, on_probe)
@@ -75,12 +78,12 @@ def build(
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
         make_runner = partial(Runner, plan, context, ops, model, speculative, towers, kernels)
-        room = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
-        # Ranks must schedule and sample alike, so they take the smallest pool and the first rank's seed.
+        capacity = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
+        # Ranks must schedule and sample identically, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed
-        rooms, seeds = ranks.cpu_group.all_gather(torch.tensor([[room, seed]])).T.tolist()
+        capacities, seeds = ranks.cpu_group.all_gather(torch.tensor([[capacity, seed]])).T.tolist()
         stopwatch.lap("warm-up")
-        kv_tokens = min(rooms)
+        kv_tokens = min(capacities)
         pages = kv_tokens // plan.kv.page_size
         runner = make_runner(pages=pages, captures=True)
         stopwatch.lap("KV pool and graphs")
@@ -92,9 +95,9 @@ def build(
 
 
 def select_device(plan: Plan, number: int) -> torch.device:
-    """For a rank, numbered over all replicas and nodes."""
+    """Choose a rank's device and make it current. `number` counts the ranks over all replicas and nodes."""
     if not plan.on_gpu:
-        # oneDNN, and torch's layer over it, keep a kernel of about 0.4 MiB for each of the last 1,024 matrix shapes.
+        # oneDNN, and torch's layer over it, keep a kernel of about 0.4 MiB for each of the last 1,024 GEMM shapes.
         # Nearly every size of step is a new shape, so memory would creep up for hours.
         for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(variable, str(_CPU_KERNELS_KEPT))
@@ -108,6 +111,8 @@ def select_device(plan: Plan, number: int) -> torch.device:
 
 
 def _after(heartbeat: Callable[[], None], operation: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wrap an operation so that each call first sends a heartbeat."""
+
     def with_heartbeat(*arguments: Any) -> torch.Tensor:
         heartbeat()
         return operation(*arguments)
@@ -120,6 +125,7 @@ def _allocated(plan: Plan) -> int:
 
 
 def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dict[Binding, Any]:
+    """Make the kernel of every binding, and probe each against the reference."""
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
     tuned, prober = TunedChoices(plan.tuning), Prober(plan, context.device, on_probe)
     kernels = {
@@ -132,18 +138,22 @@ def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dic
         prober.kernels_cached,
     )
     if plan.on_gpu:
-        torch.cuda.empty_cache()  # Or long-lived weights would split the reference's large blocks, and pin them.
+        # Otherwise long-lived weights would split the reference's large blocks, and keep them from being freed.
+        torch.cuda.empty_cache()
     if plan.tuning:
         logger.info("%d of the tuning table's choices are for this model's shapes", len(tuned.taken))
     return kernels
 
 
 def kernel_context(plan: Plan, binding: Binding, shared: BuildContext, choose: Choose) -> BuildContext:
-    groups = plan.layout.attention_dp if binding.kind == "moe" else 1  # Experts see all groups' tokens at once.
+    """Return the context for one binding's kernel, with its own token limit and its tuning choices."""
+    # Experts see the tokens of all DP-attention groups at once.
+    groups = plan.layout.attention_dp if binding.kind == "moe" else 1
     return replace(shared, max_tokens=shared.max_tokens * groups, choose=choose)
 
 
 def build_context(plan: Plan, device: torch.device) -> BuildContext:
+    """Return the `BuildContext` that the plan's kernels, caches and layers are made with."""
     return BuildContext(
         device=device,
         dtype=getattr(torch, plan.dtype),

@@ -1,4 +1,4 @@
-"""How commands reach a rank, and its events leave."""
+"""The ZeroMQ sockets over which a rank receives commands and sends events."""
 
 import msgspec
 import zmq
@@ -7,7 +7,7 @@ from core.messages import Command, Event, addresses
 
 
 class Channel:
-    """To the process that started this rank."""
+    """A rank's connection to the process that started it."""
 
     def __init__(self, folder: str, replica: int, takes_commands: bool) -> None:
         self._context = zmq.Context()
@@ -21,7 +21,7 @@ class Channel:
         self._decoder = msgspec.msgpack.Decoder(list[Command])
 
     def receive(self, idle: bool) -> list[Command]:
-        """While idle it waits, but for a second at most, so that ranks which wait on this one hear from it."""
+        """Return the pending commands. If `idle`, wait for one, but at most a second, as other ranks wait on this."""
         commands: list[Command] = []
         while self._commands.poll(1000 if idle and not commands else 0):
             commands += self._decoder.decode(self._commands.recv())

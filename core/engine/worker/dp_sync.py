@@ -1,15 +1,15 @@
-"""Attention groups schedule apart but share their experts, so all must make the same passes in every step."""
+"""Synchronizes DP-attention groups, which schedule separately but share experts, and so must run the same passes."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from core.engine.step import NULL_ROW, Chunk, Step
+from core.engine.step import NULL_REQUEST_INDEX, Chunk, Step
 from core.layers.groups import Group
 
 _NONE = np.empty(0, np.int32)
-_NULL_CHUNK = Chunk(NULL_ROW, 0, np.zeros(1, np.int32), is_last=False, scoring=None)
+_NULL_CHUNK = Chunk(NULL_REQUEST_INDEX, 0, np.zeros(1, np.int32), is_last=False, scoring=None)
 _EMPTY = Step(
     admissions=[],
     new_entries=_NONE,
@@ -22,14 +22,17 @@ _EMPTY = Step(
 )
 
 
-def keep_in_step(step: Step | None, cpu_group: Group, speculating: bool) -> Step | None:
-    """The step to launch, with padding for whatever only others have. None if no group has anything to run."""
+def sync_dp_step(step: Step | None, cpu_group: Group, speculating: bool) -> Step | None:
+    """Agree on the step's shape with the other DP-attention groups, and return this group's step padded to match.
+
+    Returns None if no group has anything to run.
+    """
     step = step or _EMPTY
     own = torch.tensor([[len(step.decode_rows), sum(len(chunk.tokens) for chunk in step.chunks)]])
     decoding, prefilling = cpu_group.all_gather(own).numpy().T
     if not prefilling.any():
         return replace(step, dp_max_batch_size=int(decoding.max())) if decoding.any() else None
-    # Under speculation the decoding rows take a pass of their own.
+    # With speculative decoding, the decoding requests take a separate pass.
     tokens = np.maximum(prefilling, 1) + (0 if speculating else decoding)
     dp_max_batch_size = int(decoding.max()) if speculating else 0
     return replace(

@@ -1,4 +1,4 @@
-"""One channel for all ranks of a replica. Each hears its commands at the same step, and so schedules alike."""
+"""One channel for all ranks of a replica. Each rank gets a command at the same step, so all schedule identically."""
 
 import msgspec
 import torch
@@ -9,7 +9,7 @@ from core.messages import Command, Event, Request
 
 
 class SharedChannel:
-    """Rank 0 broadcasts what arrives, and passes on what the first rank of each attention group has to say."""
+    """Rank 0 broadcasts the commands that arrive, and forwards the events of each DP-attention group's first rank."""
 
     def __init__(self, channel: Channel, ranks: Ranks) -> None:
         self._channel = channel
@@ -18,6 +18,7 @@ class SharedChannel:
         self._all_idle = False
 
     def receive(self, idle: bool) -> list[Command]:
+        """Exchange events and commands with the other ranks, which must call this too. Returns this rank's commands."""
         cpu_group = self._ranks.cpu_group
         messages = self._channel.receive(self._all_idle) if cpu_group.rank == 0 else self._outbox
         payload, self._outbox = msgspec.msgpack.encode(messages) if messages else b"", []
@@ -26,10 +27,9 @@ class SharedChannel:
         if any(outgoing):
             parts = cpu_group.all_gather(_padded(payload if cpu_group.rank else b"", max(outgoing))[None])[1:]
             for part, size in zip(parts.numpy(), outgoing, strict=True):
-                for event in (
-                    msgspec.msgpack.decode(part[:size], type=list[Event]) if size and not cpu_group.rank else ()
-                ):
-                    self._channel.send(event)
+                if size and not cpu_group.rank:
+                    for event in msgspec.msgpack.decode(part[:size], type=list[Event]):
+                        self._channel.send(event)
         if not incoming:
             return []
         encoded = cpu_group.broadcast(_padded(b"" if cpu_group.rank else payload, incoming))
@@ -37,6 +37,7 @@ class SharedChannel:
         return [each for each in commands if not isinstance(each, Request) or each.group == self._ranks.dp_group.rank]
 
     def send(self, event: Event) -> None:
+        """Send an event through rank 0. Only each DP-attention group's first rank sends: the rest would repeat it."""
         if self._ranks.cpu_group.rank == 0:
             self._channel.send(event)
         elif self._ranks.attention.rank == 0:

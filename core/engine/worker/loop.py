@@ -1,3 +1,5 @@
+"""The engine's main loop: schedule a step, launch it, and commit the step before it."""
+
 from collections import deque
 
 import torch
@@ -6,13 +8,15 @@ from core.engine.runner.launched import Launched, Started
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.structured.constraints import Constraints
-from core.engine.worker.dp_sync import keep_in_step
+from core.engine.worker.dp_sync import sync_dp_step
 from core.layers.groups import Ranks
 from core.messages import Request, Status, StepOutput, Vocabulary
 from core.plan import Plan
 
 
 class EngineLoop:
+    """Drives one rank's scheduler and runner. The caller adds requests, and calls `step` repeatedly."""
+
     def __init__(self, plan: Plan, scheduler: Scheduler, runner: Runner, ranks: Ranks, kv_tokens: int) -> None:
         self.scheduler = scheduler
         self.kv_tokens = kv_tokens
@@ -21,14 +25,14 @@ class EngineLoop:
         self._speculating = plan.speculation is not None
         has_experts = plan.model.experts or (plan.draft and plan.draft.model.experts)
         self._cpu_group = ranks.cpu_group if has_experts and ranks.dp_group.size > 1 else None
-        """Only where attention groups must keep in step."""
+        """The CPU group for `sync_dp_step`. It is None unless several DP-attention groups share experts."""
         self._steps_ahead = 1 if plan.overlap else 0
-        self._attention_hosts = ranks.attention_cpu_group
+        self._attention_cpu_group = ranks.attention_cpu_group
         self._launched: deque[Launched] = deque()
         self._constraints: Constraints | None = None
-        """Made when the first request with a grammar is about to come."""
+        """The state of structured output. `set_vocabulary` creates it, just before the first request with a grammar."""
         self._unchecked: Started | None = None
-        """The newest step, while its tokens have yet to be held to their grammars."""
+        """The newest step, until grammars have been enforced on its tokens."""
 
     @property
     def idle(self) -> bool:
@@ -37,9 +41,10 @@ class EngineLoop:
     def status(self, dp_rank: int) -> Status:
         return self.scheduler.status(dp_rank, self._constraints.held if self._constraints else 0)
 
-    def learn(self, vocabulary: Vocabulary) -> None:
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Enable structured output for this vocabulary. Call it before adding a request that has a grammar."""
         if self._constraints is None:
-            self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._attention_hosts)
+            self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._attention_cpu_group)
 
     def add(self, request: Request) -> None:
         if request.grammar is None:
@@ -55,29 +60,30 @@ class EngineLoop:
 
     @torch.inference_mode()
     def step(self) -> StepOutput | None:
-        """Start a step, and finish one. With overlap it is the one before, so the device never runs dry.
+        """Launch one step and finish one, and return the finished step's output, if any.
 
-        A step's masks depend on the tokens of the step before. They are made here, while the device runs the step.
+        With overlap scheduling the finished step is the previous one, so the device always has work queued. A step's
+        grammar masks depend on the previous step's tokens, so they are computed here, while the device runs the step.
         """
         if constraints := self._constraints:
-            self._check_newest(constraints)
+            self._enforce_grammars(constraints)
             constraints.release_ready()
         step = self.scheduler.schedule()
-        if padded := keep_in_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
+        if padded := sync_dp_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
             started = self._runner.start(padded)
             if step and constraints and constraints.apply_to(step):
                 self._unchecked = started
             elif step:
                 self._launched.append(started.download())
         if constraints and not self._steps_ahead:
-            self._check_newest(constraints)
+            self._enforce_grammars(constraints)
         if len(self._launched) + bool(self._unchecked) > (self._steps_ahead if step else 0):
             return self._finish_oldest()
         if constraints and not padded:
-            constraints.nap()
+            constraints.wait_briefly()
         return None
 
-    def _check_newest(self, constraints: Constraints) -> None:
+    def _enforce_grammars(self, constraints: Constraints) -> None:
         if self._unchecked:
             started, self._unchecked = self._unchecked, None
             constraints.enforce(started)
@@ -91,10 +97,11 @@ class EngineLoop:
 
     @property
     def free_tokens(self) -> int:
-        """Those that are only cached count as free."""
+        """The KV cache's free capacity, in tokens. Evictable pages of the prefix cache count as free."""
         return self.scheduler.pool.available * self._page_size
 
     def flush_cache(self) -> bool:
+        """Empty the prefix cache if no request is running or waiting, and return whether that was done."""
         if self.scheduler.idle:
             self.scheduler.pool.flush()
         return self.scheduler.idle

@@ -22,7 +22,7 @@ from core.messages import Failed
 from core.plan import Binding, Plan
 
 OnProbe = Callable[[Failed | None], None]
-"""Called with the failure to report should the process die in the probe that follows, and with None after it.
+"""A callback that gets, before each probe, the failure to report if the process dies, and None after the probe.
 
 A kernel can crash where Python cannot catch it: after an illegal memory access, torch's destructors abort.
 """
@@ -45,7 +45,7 @@ class Prober:
         with self._blaming(binding):
             factory = resolve_name(binding.factory)
             if isinstance(need, SpeculativeNeed):
-                return None  # A worker needs its draft, so it can only be imported.
+                return None  # A speculative worker needs its draft model, so it can only be imported here.
             kernel = factory(need, context)
             check = self._checker(binding, kernel)
         self._run(binding, check, [quick_probe(binding, plan)])
@@ -111,7 +111,7 @@ def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: Atte
 
 
 def _tunes_itself(kernel: Any) -> bool:
-    """An autotuner may choose other variants at each start, so an earlier pass says nothing about this one."""
+    """Whether a kernel has its own `warm_up`, whose autotuner may choose variants that no earlier probe tested."""
     warm_up = getattr(type(kernel), "warm_up", None)
     return warm_up not in (None, LinearKernel.warm_up, MoEKernel.warm_up)
 

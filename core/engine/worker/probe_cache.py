@@ -21,7 +21,7 @@ from core.utils.paths import cache_folder
 logger = logging.getLogger(__name__)
 
 _LARGEST_HASHED_BYTES = 4 * 2**20
-"""A larger file, such as a library of compiled kernels, is known by its size and the time of its last change."""
+"""The largest file whose content is hashed. A larger one, such as a kernel library, goes by its size and mtime."""
 
 
 class ProbeCache:
@@ -74,7 +74,7 @@ class ProbeCache:
 
 
 def _hardware(device: torch.device) -> str:
-    """Kernels choose their grids by the number of multiprocessors, which a MIG slice changes."""
+    """Describe the device for the cache key. The SM count matters: kernels size grids by it, and MIG changes it."""
     if device.type != "cuda":
         return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     gpu = torch.cuda.get_device_properties(device)

@@ -27,7 +27,7 @@ class _Limits:
     tokens: int
     sequences: int
     long_context: int
-    """The long sequence of each attention case is half as long again as this, its window and its sparse top-k."""
+    """Each attention probe's long sequence is 1.5 times the largest of this, the window and the sparse top-k."""
 
 
 _GPU_LIMITS = _Limits(tokens=2**31, sequences=2**31, long_context=2048)
@@ -100,7 +100,7 @@ def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[in
 
 
 def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[AttentionProbe]:
-    """Each size comes as new prompts, and as a mix in which a chunk follows a long cached prefix."""
+    """Yield prefill probes. Each size comes as new prompts, and as a mix with a chunk after a long cached prefix."""
     longest = min(_LONGEST_SEQUENCE, plan.context_length)
     for tokens in _bucket_ends(most):
         continued = min(tokens - tokens // 3, long)
@@ -126,7 +126,7 @@ def _batch_probes(binding: Binding, need: AttentionNeed, plan: Plan, most: int, 
 
 
 def _query_counts(binding: Binding, plan: Plan) -> list[int]:
-    """The target verifies all draft tokens at once. How many a draft model runs is up to the worker."""
+    """Return the query counts to probe. The target verifies all draft tokens at once, but a draft's count varies."""
     if binding.phase == "decode" or plan.speculation is None:
         return [1]
     need = plan.speculation.need

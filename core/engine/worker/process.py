@@ -29,24 +29,27 @@ if TYPE_CHECKING:
     from core.engine.worker.lockstep import SharedChannel
     from core.engine.worker.loop import EngineLoop
 
-# A rank that loses a peer is seldom the cause. This gives the supervisors time to name the one that is.
+# A rank that loses contact with another is seldom the cause. The delay lets the supervisors name the one that is.
 _BLAME_DELAY_S = 3
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that a rank's process is told at start-up."""
+
     plan: Plan
     replica: int
     rank: int
-    """Within the replica."""
+    """The rank's number within its replica."""
     rendezvous: Rendezvous
     folder: str
-    """Where the parent's sockets are."""
+    """The folder that holds the parent process's sockets."""
     log_level: str
 
 
 def serve(
     engine: "EngineLoop", channel: "Channel | SharedChannel", dp_rank: int, heartbeat: Callable[[], None]
 ) -> None:
+    """Run the rank forever: handle the pending commands, run one step, and report."""
     report = StatusReport(channel.send, engine, dp_rank)
     while True:
         for command in channel.receive(engine.idle):
@@ -54,7 +57,7 @@ def serve(
                 case Request():
                     engine.add(command)
                 case Vocabulary():
-                    engine.learn(command)
+                    engine.set_vocabulary(command)
                 case Abort():
                     engine.abort(command.id)
                 case Flush():
@@ -66,12 +69,14 @@ def serve(
 
 
 def _exit_with_parent(folder: str) -> None:
+    """Block until the parent closes standard input, then remove its folder and exit."""
     os.read(sys.stdin.fileno(), 1)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 def _note_probe(folder: str, failure: Failed | None) -> None:
+    """Write the failure that the parent should report if this probe kills the process, or remove it afterwards."""
     note = probe_note(folder, os.getpid())
     if failure:
         note.write_bytes(msgspec.json.encode(failure))
@@ -82,7 +87,7 @@ def _note_probe(folder: str, failure: Failed | None) -> None:
 def _run(assignment: Assignment, channel: Channel) -> None:
     plan, stopwatch = assignment.plan, Stopwatch()
     gc.disable()  # Imports make many objects and little garbage.
-    # torch takes seconds to import, and the parent may not last them.
+    # These imports are deferred because torch takes seconds to load, and the parent may exit meanwhile.
     from core.engine.worker.build import build, select_device
     from core.engine.worker.lockstep import SharedChannel
     from core.engine.worker.rendezvous import join
@@ -96,7 +101,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
     ranks = join(plan.layout, assignment.rank, assignment.rendezvous, plan.node.timeout)
     stopwatch.lap("device and ranks")
-    # Other nodes have no watchdog. If one of their ranks is stuck, so are the first node's.
+    # Only node 0 has a watchdog. If a rank of another node is stuck, so are node 0's ranks.
     heartbeat = Heartbeat(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
     engine = build(
         plan, ranks, device, assignment.replica, heartbeat, stopwatch, partial(_note_probe, assignment.folder)
@@ -109,6 +114,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
 
 
 def main() -> None:
+    """Read the `Assignment` and run the rank. A `CoreError` is reported to the parent as `Failed`."""
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # A terminal or systemd sends these to every process; the parent decides.
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):

@@ -1,4 +1,4 @@
-"""Joining the other ranks of a replica on `torch.distributed`."""
+"""The rendezvous of a replica's ranks on `torch.distributed`, and the process groups that they form."""
 
 import os
 from datetime import timedelta
@@ -12,13 +12,13 @@ from core.messages import Rendezvous
 from core.plan import Layout
 
 # A rank may wait this long for another to download or compile. The supervisors notice a dead one much sooner.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
 def join(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) -> Ranks:
-    """Make this rank's process groups. On a GPU, the rank's device must already be the current one.
+    """Join the other ranks, and make this rank's process groups. On a GPU, its device must already be current.
 
-    The ranks of a single node wait `timeout` seconds for each other. Several nodes have already met by now.
+    The ranks of a single node wait `timeout` seconds for each other. Several nodes have had their own rendezvous.
     """
     if layout.collectives == "none":
         return ALONE
@@ -28,26 +28,25 @@ def join(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) -> R
             os.environ[variable] = rendezvous.interface
     try:
         distributed.init_process_group(
-            "gloo", store=_store(layout, rank, rendezvous, timeout), rank=rank, world_size=layout.tp, timeout=_PATIENCE
+            "gloo", store=_store(layout, rank, rendezvous, timeout), rank=rank, world_size=layout.tp, timeout=_TIMEOUT
         )
-        ways, everyone = layout.attention_tp, list(range(layout.tp))
-        attention = [everyone[first : first + ways] for first in range(0, layout.tp, ways)]
-        dp_group = [everyone[first::ways] for first in range(ways)]
+        attention_tp, everyone = layout.attention_tp, list(range(layout.tp))
+        attention = [everyone[first : first + attention_tp] for first in range(0, layout.tp, attention_tp)]
+        dp_group = [everyone[first::attention_tp] for first in range(attention_tp)]
         cpu_group = TorchGroup(distributed.group.WORLD)
-        on_devices = [_own(partition, layout, layout.collectives) for partition in (attention, dp_group)]
-        return Ranks(
-            cpu_group, on_devices[0], on_devices[1], cpu_group if ways == layout.tp else _own(attention, layout, "gloo")
-        )
+        on_devices = [_own_group(partition, layout, layout.collectives) for partition in (attention, dp_group)]
+        attention_cpu_group = cpu_group if attention_tp == layout.tp else _own_group(attention, layout, "gloo")
+        return Ranks(cpu_group, on_devices[0], on_devices[1], attention_cpu_group)
     except RuntimeError as error:
-        raise PeerLostError(f"the ranks could not meet: {error}") from error
+        raise PeerLostError(f"the ranks could not complete their rendezvous: {error}") from error
 
 
 def _store(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) -> Any:
     stores: Any = distributed  # Its stubs do not export them.
     if rendezvous.file:
         store = stores.FileStore(rendezvous.file, layout.tp)
-        # It would give up after 300 s, also when NCCL reads it at the first collective, after the weights have loaded.
-        store.set_timeout(_PATIENCE)
+        # The store's default is 300 s, even when NCCL reads it at the first collective, after the weights load.
+        store.set_timeout(_TIMEOUT)
         _wait_for_ranks(store, rank, layout.tp, timeout)
         return store
     return stores.TCPStore(
@@ -55,7 +54,7 @@ def _store(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) ->
         rendezvous.port,
         layout.tp,
         is_master=rank == 0,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         master_listen_fd=rendezvous.listener,
     )
 
@@ -70,9 +69,12 @@ def _wait_for_ranks(store: Any, rank: int, count: int, timeout: float) -> None:
             raise PeerLostError(f"{', '.join(absent)} did not arrive within {timeout:g} s (--dist-timeout)") from error
 
 
-def _own(partition: list[list[int]], layout: Layout, backend: str) -> Group:
-    """A lone rank has groups only because a backend was named for it, to try its collectives out."""
+def _own_group(partition: list[list[int]], layout: Layout, backend: str) -> Group:
+    """Create a process group for each part of `partition`, and return the one that holds this rank.
+
+    A one-rank group is a no-op, unless TP is 1: then a backend was named in order to try its collectives out.
+    """
     if len(partition[0]) == 1 and layout.tp > 1:
         return Group()
-    group, _ = distributed.new_subgroups_by_enumeration(partition, timeout=_PATIENCE, backend=backend)
+    group, _ = distributed.new_subgroups_by_enumeration(partition, timeout=_TIMEOUT, backend=backend)
     return TorchGroup(group)

@@ -1,4 +1,4 @@
-"""What a rank tells the HTTP process unasked: that it is not stuck, and how it is loaded."""
+"""A rank's periodic reports to the HTTP process: its heartbeat and its load."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,10 @@ _STATUS_INTERVAL_S = 0.1
 
 
 class Heartbeat:
-    """Only the thread that runs the model may call it: any other would go on beating after that one has hung."""
+    """Sends `Alive` when called, at most twice a second.
+
+    Only the thread that runs the model may call it: any other would go on beating after that one has hung.
+    """
 
     def __init__(self, send: Callable[[Event], None], replica: int) -> None:
         self._send = send
@@ -28,6 +31,8 @@ class Heartbeat:
 
 
 class StatusReport:
+    """Sends the engine's `Status` when called, if it has changed: up to ten times a second, and at once when idle."""
+
     def __init__(self, send: Callable[[Event], None], engine: "EngineLoop", dp_rank: int) -> None:
         self._send = send
         self._engine = engine

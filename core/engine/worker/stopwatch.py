@@ -1,15 +1,17 @@
-"""Where the time of a start-up goes."""
+"""Times the phases of start-up, for the log."""
 
 import time
 
 
 class Stopwatch:
+    """Records how long each phase takes, and prints as a one-line summary."""
+
     def __init__(self) -> None:
         self._since = time.perf_counter()
         self._laps: dict[str, float] = {}
 
     def lap(self, phase: str) -> None:
-        """The phase that has just ended."""
+        """Record the time since the last lap as that of `phase`, which has just ended."""
         now = time.perf_counter()
         self._laps[phase], self._since = now - self._since, now
 

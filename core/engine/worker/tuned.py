@@ -1,4 +1,4 @@
-"""Answers the kernels' choices from the Plan's tuning table."""
+"""Chooses each kernel's tile configuration from the Plan's tuning table."""
 
 import logging
 from collections.abc import Iterable
@@ -12,13 +12,14 @@ logger = logging.getLogger(__name__)
 
 
 class TunedChoices:
-    """Only a listed candidate is taken, so a stale or edited table cannot make a kernel compute wrongly."""
+    """Looks up tuned configurations. It only picks a kernel's own candidates, so a stale table cannot break one."""
 
     def __init__(self, table: Iterable[Tuned]) -> None:
         self._knobs = {each.key: each.knobs for each in table}
         self.taken: set[tuple[str, str, int]] = set()
 
     def choose(self, backend: str, shape: str, tokens: int, candidates: Iterable[Knobs]) -> Knobs:
+        """Return the candidate that the table names for this shape and token count, or else the first candidate."""
         first = next(rest := iter(candidates))
         if (knobs := self._knobs.get(key := (backend, shape, tokens))) is None:
             return first

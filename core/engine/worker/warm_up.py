@@ -1,4 +1,4 @@
-"""Trial steps of every size, so that nothing compiles while serving and the memory left for KV is known."""
+"""Warm-up steps of every size, so that nothing compiles while serving and the memory left for KV is known."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from core.engine.runner.runner import Runner
-from core.engine.step import NULL_ROW, Chunk, PromptScoring, Step
+from core.engine.step import NULL_REQUEST_INDEX, Chunk, PromptScoring, Step
 from core.errors import CoreError
 from core.media.towers import ENCODERS
 from core.messages import Media
 from core.plan import Plan
 
-# For what is loaded or captured after the measurement.
+# Memory kept free for whatever is loaded or captured after the measurement.
 _SLACK_BYTES = 2**30
 # Steps of other sizes split the allocator's large blocks, and a split block cannot be given back to make a new one.
 _FRAGMENTATION = 2
@@ -22,7 +22,7 @@ _TRIAL_PREFIX = 8192
 
 
 def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> int:
-    """Returns the KV pool's real size, in tokens."""
+    """Run the warm-up steps on a GPU, and return how many tokens of KV cache fit in the memory that they leave."""
     if not plan.on_gpu:
         return plan.kv.tokens
     torch.cuda.empty_cache()
@@ -50,7 +50,7 @@ def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
 
 
 def _trial_steps(plan: Plan) -> Iterator[Step]:
-    """The largest first, so that the others reuse its memory. Kernels choose their variants by size."""
+    """Yield steps of every kernel variant's size. The largest comes first, so that the others reuse its memory."""
     prefix = min(_TRIAL_PREFIX, plan.context_length // 2)
     yield _null_step(plan, plan.max_sequences, plan.chunk_size, cached=0)
     for tower in plan.towers:
@@ -70,13 +70,14 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
 
 
 def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> Step:
-    """Every row of it reads and writes the null page."""
+    """Build a dummy step in which every request reads and writes the null page."""
     nothing, room = np.empty(0, np.int32), plan.context_length - cached
     chunks = []
     for start in range(0, prompt_tokens, room)[: plan.max_sequences]:
         tokens = np.arange(min(room, prompt_tokens - start), dtype=np.int32) % plan.model.vocab_size
-        chunks.append(Chunk(NULL_ROW, cached, tokens, is_last=False, scoring=PromptScoring(0, tokens[:512], 1)))
-    rows = np.full(decoding, NULL_ROW, np.int32)
+        scoring = PromptScoring(0, tokens[:512], 1)
+        chunks.append(Chunk(NULL_REQUEST_INDEX, cached, tokens, is_last=False, scoring=scoring))
+    rows = np.full(decoding, NULL_REQUEST_INDEX, np.int32)
     return Step(
         admissions=[],
         new_entries=nothing,

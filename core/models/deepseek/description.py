@@ -1,3 +1,5 @@
+"""Reads a DeepSeek config, and describes the model's sites and tensors without torch."""
+
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Annotated
@@ -17,30 +19,32 @@ _INDEXER_KEYS = ("index_topk", "index_n_heads", "index_head_dim")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeepseekShape:
+    """The sizes of a DeepSeek model's attention, as read from its config."""
+
     layers: int
     heads: int
     query_rank: int
-    """0 where queries come straight from the hidden state."""
+    """The config's `q_lora_rank`; 0 if queries are projected straight from the hidden states."""
     latent_dim: int
-    plain_dim: int
+    nope_dim: int
     rope_dim: int
     value_dim: int
     norm_eps: float
     rope: Rope
     index_topk: int
-    """0, as are the indexer's sizes, where attention is dense."""
+    """How many tokens the indexer picks for each query. This and the indexer's sizes are 0 for dense attention."""
     index_heads: int
     index_dim: int
 
     @property
     def head_dim(self) -> int:
-        return self.plain_dim + self.rope_dim
+        return self.nope_dim + self.rope_dim
 
 
 def read_shape(config: Config) -> DeepseekShape:
     rope_dim = config.require("qk_rope_head_dim", Annotated[int, Meta(gt=0, multiple_of=2)])
-    _insist(config, "rope_interleave", True)
-    _insist(config, "attention_bias", False)
+    _require_value(config, "rope_interleave", True)
+    _require_value(config, "attention_bias", False)
     sparse = config.architecture == V32
     topk, heads, dim = (config.require(key, Count) if sparse else 0 for key in _INDEXER_KEYS)
     if sparse and dim < rope_dim:
@@ -50,7 +54,7 @@ def read_shape(config: Config) -> DeepseekShape:
         heads=config.require("num_attention_heads", Count),
         query_rank=config.require("q_lora_rank", Count) if sparse else config.get("q_lora_rank", _Whole, 0),
         latent_dim=config.require("kv_lora_rank", Count),
-        plain_dim=config.require("qk_nope_head_dim", Count),
+        nope_dim=config.require("qk_nope_head_dim", Count),
         rope_dim=rope_dim,
         value_dim=config.require("v_head_dim", Count),
         norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
@@ -62,6 +66,7 @@ def read_shape(config: Config) -> DeepseekShape:
 
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
+    """Describe a DeepSeek target model. Its MTP layers' tensors are marked as unused."""
     shape, sites = read_shape(config), Sites(config)
     for layer in sites.layers:
         add_layer(sites, config, shape, layer)
@@ -71,6 +76,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
 
 
 def add_layer(sites: Sites, config: Config, shape: DeepseekShape, layer: int) -> None:
+    """Add the attention and feed-forward sites of one decoder layer."""
     _add_attention(sites, shape, layer)
     _add_feed_forward(sites, config, layer)
 
@@ -79,17 +85,17 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
     name, queries = f"{layer_name(layer)}.self_attn", shape.heads * shape.head_dim
     first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": queries}
     if shape.index_topk:
-        first["indexer.wk"] = shape.index_dim  # Before the latent, whose rows end inside a scale block.
+        first["indexer.wk"] = shape.index_dim  # It precedes the latent, whose output features end inside a scale block.
         _add_indexer(sites, shape, layer, f"{name}.indexer")
     parts = first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}
-    # Every rank needs the whole latent. Only queries that come straight from here are shared out.
+    # Every rank needs the whole latent, so this GEMM is column-parallel only if it also makes the queries.
     parallel: Parallel | None = None if shape.query_rank else "column"
     sites.linear(layer, f"{name}.down", parts, sites.hidden, parallel=parallel, heads={"kv_a_proj_with_mqa": 1})
     if shape.query_rank:
         sites.norm(f"{name}.q_a_layernorm", shape.query_rank)
         sites.linear(layer, f"{name}.query_up", {"q_b_proj": queries}, shape.query_rank, parallel="column")
     sites.norm(f"{name}.kv_a_layernorm", shape.latent_dim)
-    keys_and_values = {"kv_b_proj": shape.heads * (shape.plain_dim + shape.value_dim)}
+    keys_and_values = {"kv_b_proj": shape.heads * (shape.nope_dim + shape.value_dim)}
     sites.linear(layer, f"{name}.latent_up", keys_and_values, shape.latent_dim, expanded=True, parallel="column")
     sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, shape.heads * shape.value_dim, parallel="row")
     sites.attentions.append(
@@ -100,7 +106,7 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
             heads=shape.heads,
             kv_heads=1,
             head_dim=shape.head_dim,
-            scale=shape.rope.whole_head_gain**2 * shape.head_dim**-0.5,
+            scale=shape.rope.whole_head_scale**2 * shape.head_dim**-0.5,
             latent_dim=shape.latent_dim,
             rope_dim=shape.rope_dim,
             value_dim=shape.value_dim,
@@ -130,10 +136,11 @@ def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
 
 def _router(config: Config, name: str, experts: int) -> Router:
     is_v3 = config.architecture != V2
-    _insist(config, "scoring_func", "sigmoid" if is_v3 else "softmax")
-    _insist(config, "norm_topk_prob", is_v3)
+    _require_value(config, "scoring_func", "sigmoid" if is_v3 else "softmax")
+    _require_value(config, "norm_topk_prob", is_v3)
     grouped = is_v3 or config.get("topk_method", str) == "group_limited_greedy"
-    # No weight shows how experts are grouped or scaled, so a wrong guess would only make worse text.
+    # These are required: no weight shows how experts are grouped or scaled, and a wrong default would only make worse
+    # text.
     groups, kept = (config.require(key, Count) if grouped else 1 for key in ("n_group", "topk_group"))
     scale = config.require("routed_scaling_factor", Positive) if is_v3 else None
     if experts % groups or (is_v3 and groups == experts):
@@ -151,7 +158,7 @@ def _router(config: Config, name: str, experts: int) -> Router:
     )
 
 
-def _insist(config: Config, key: str, only: object) -> None:
-    """For options that no published model of the family uses."""
+def _require_value(config: Config, key: str, only: object) -> None:
+    """Refuse any value of an option but `only`. No published model of the family uses another."""
     if (value := config.get(key, type(only), only)) != only:
         raise config.error(key, f"is {value!r}; {config.architecture} is supported only with {only!r}")

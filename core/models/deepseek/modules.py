@@ -1,3 +1,5 @@
+"""The torch modules of DeepSeek models: dense and sparse MLA, inside the common decoder."""
+
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -16,6 +18,8 @@ _INNER_NORM_EPS = 1e-6
 
 
 class QueryUp:
+    """The norm and up-projection that turn the low-rank query into all heads' queries."""
+
     def __init__(self, name: str, builder: Builder) -> None:
         self.norm = builder.norm(f"{name}.q_a_layernorm", _INNER_NORM_EPS)
         self.project = builder.linear(f"{name}.query_up")
@@ -29,12 +33,14 @@ def _latent_transform(name: str, cos_sin: Tensor, builder: Builder) -> LatentTra
 
 
 def _latent_up(name: str, shape: DeepseekShape, builder: Builder) -> tuple[Tensor, Tensor]:
-    """For keys and for values."""
-    joined = builder.expanded(f"{name}.latent_up").view(-1, shape.plain_dim + shape.value_dim, shape.latent_dim)
-    return joined[:, : shape.plain_dim], joined[:, shape.plain_dim :]
+    """Load `kv_b_proj`, and split it into each head's up-projections for keys and for values."""
+    joined = builder.expanded(f"{name}.latent_up").view(-1, shape.nope_dim + shape.value_dim, shape.latent_dim)
+    return joined[:, : shape.nope_dim], joined[:, shape.nope_dim :]
 
 
 class LatentSelfAttention:
+    """Multi-head latent attention (MLA) with its projections."""
+
     def __init__(self, name: str, shape: DeepseekShape, cos_sin: Tensor, builder: Builder) -> None:
         self.shape = shape
         self.down = builder.linear(f"{name}.down")
@@ -52,6 +58,8 @@ class LatentSelfAttention:
 
 
 class SparseSelfAttention:
+    """DeepSeek V3.2's sparse MLA with its projections and its indexer."""
+
     def __init__(self, name: str, shape: DeepseekShape, cos_sin: Tensor, builder: Builder) -> None:
         self.head_dim = shape.head_dim
         self.widths = [shape.query_rank, shape.index_dim, shape.latent_dim + shape.rope_dim]
@@ -70,6 +78,7 @@ class SparseSelfAttention:
 
 
 def self_attentions(shape: DeepseekShape, layers: Iterable[int], builder: Builder) -> list[SelfAttention]:
+    """Build the attention modules of these layers, which share one RoPE table."""
     cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
     names = [f"{layer_name(layer)}.self_attn" for layer in layers]
     kind = SparseSelfAttention if shape.index_topk else LatentSelfAttention

@@ -1,4 +1,4 @@
-"""DeepSeek's multi-token prediction layer, as a draft."""
+"""DeepSeek's multi-token prediction (MTP) layer, as a draft model."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from core.models.sites import layer_name
 
 
 class MultiTokenPrediction:
+    """The MTP layer as a `DraftNetwork`. It uses the target's embedding and LM head."""
+
     def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
         shape = read_shape(config)
         name, eps = layer_name(shape.layers), shape.norm_eps

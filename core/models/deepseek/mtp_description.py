@@ -1,3 +1,5 @@
+"""Describes the sites and tensors of DeepSeek's multi-token prediction (MTP) layer, without torch."""
+
 from msgspec.structs import replace
 
 from core.checkpoint.config import Config
@@ -7,7 +9,7 @@ from core.plan.description import ModelDescription
 
 
 def describe(config: Config) -> ModelDescription:
-    """The layer after the target's last. Its copies of the embedding and the head go unused."""
+    """Describe the MTP layer, stored after the target's last. Its copies of the embedding and LM head go unused."""
     shape, sites = read_shape(config), Sites(config)
     layer, name = shape.layers, layer_name(shape.layers)
     sites.linear(layer, f"{name}.join", {"eh_proj": sites.hidden}, 2 * sites.hidden, plain=True)

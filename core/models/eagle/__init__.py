@@ -1,1 +1,1 @@
-"""EAGLE and EAGLE3 drafts: one Llama layer that reads the features of any target."""
+"""EAGLE and EAGLE3 draft models: one Llama layer that reads the hidden states of any target."""

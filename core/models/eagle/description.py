@@ -1,3 +1,5 @@
+"""Describes an EAGLE or EAGLE3 draft's sites and tensors without torch, and checks that it fits its target."""
+
 from collections.abc import Collection
 
 from msgspec.structs import replace
@@ -15,7 +17,7 @@ _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 def describe(config: Config, on_disk: Collection[str], target: ModelDescription) -> ModelDescription:
-    """`on_disk` is empty if there are no weight files."""
+    """Describe an EAGLE or EAGLE3 draft of `target`. `on_disk` has its tensor names, or none without weight files."""
     if config.architecture not in _ARCHITECTURES:
         supported = ", ".join(_ARCHITECTURES)
         raise CheckpointError(f"the architecture {config.architecture} is no EAGLE draft; these are: {supported}")
@@ -25,13 +27,13 @@ def describe(config: Config, on_disk: Collection[str], target: ModelDescription)
     for key in _OTHER_NORMS:
         if config.get(key, bool, False):
             raise config.error(key, "is set, and that variant of EAGLE is not supported")
-    _agree(config, "vocab_size", target.vocab_size)
-    is_third = config.architecture == _EAGLE3 or config.get("draft_vocab_size", Count) or "d2t" in on_disk
-    return (_eagle3 if is_third else _eagle)(sites, config, on_disk, target)
+    _require_same_as_target(config, "vocab_size", target.vocab_size)
+    is_eagle3 = config.architecture == _EAGLE3 or config.get("draft_vocab_size", Count) or "d2t" in on_disk
+    return (_eagle3 if is_eagle3 else _eagle)(sites, config, on_disk, target)
 
 
 def _eagle(sites: Sites, config: Config, on_disk: Collection[str], target: ModelDescription) -> ModelDescription:
-    _agree(config, "hidden_size", target.hidden_size)
+    _require_same_as_target(config, "hidden_size", target.hidden_size)
     bias = "fc.bias" in on_disk if on_disk else config.get("bias", bool, True)
     sites.linear(0, "fc", {"fc": sites.hidden}, 2 * sites.hidden, bias=bias, plain=True)
     positions = _add_block(sites, config, "layers.0", sites.hidden)
@@ -40,17 +42,12 @@ def _eagle(sites: Sites, config: Config, on_disk: Collection[str], target: Model
 
 
 def _eagle3(sites: Sites, config: Config, on_disk: Collection[str], target: ModelDescription) -> ModelDescription:
-    _agree(
+    _require_same_as_target(
         config, "target_hidden_size" if config.get("target_hidden_size", Count) else "hidden_size", target.hidden_size
     )
-    aux_hidden_state_layers = _read_aux_layers(config, layers=len(target.attentions))
+    aux_layers = _read_aux_layers(config, layers=len(target.attentions))
     sites.linear(
-        0,
-        "fc",
-        {"fc": sites.hidden},
-        len(aux_hidden_state_layers) * target.hidden_size,
-        bias="fc.bias" in on_disk,
-        plain=True,
+        0, "fc", {"fc": sites.hidden}, len(aux_layers) * target.hidden_size, bias="fc.bias" in on_disk, plain=True
     )
     block = "layers.0" if "layers.0.hidden_norm.weight" in on_disk else "midlayer"
     positions = _add_block(sites, config, block, 2 * sites.hidden)
@@ -63,13 +60,11 @@ def _eagle3(sites: Sites, config: Config, on_disk: Collection[str], target: Mode
     if "d2t" in on_disk or vocabulary != target.vocab_size:
         sites.tensors["d2t"] = PlainTensor((vocabulary,), "int64")
     described = sites.collected("core.models.eagle.modules:Eagle3", positions, unused_prefixes=["t2d"])
-    return replace(
-        described, draft_kind="eagle3", aux_hidden_state_layers=aux_hidden_state_layers, vocab_size=vocabulary
-    )
+    return replace(described, draft_kind="eagle3", aux_hidden_state_layers=aux_layers, vocab_size=vocabulary)
 
 
 def _add_block(sites: Sites, config: Config, name: str, inputs: int) -> int:
-    """Returns the positions that its rope covers."""
+    """Add the sites of the draft's decoder layer, and return how many positions its RoPE covers."""
     shape = read_shape(config)
     add_attention(sites, config, shape, 0, f"{name}.self_attn", inputs)
     sites.norm(f"{name}.post_attention_layernorm", sites.hidden)
@@ -78,18 +73,17 @@ def _add_block(sites: Sites, config: Config, name: str, inputs: int) -> int:
 
 
 def _read_aux_layers(config: Config, layers: int) -> tuple[int, ...]:
-    """Inside `eagle_config` the numbers are of layers' outputs, and at the top level of their inputs."""
+    """Return the target's layers whose inputs are the draft's auxiliary hidden states.
+
+    Inside `eagle_config` the numbers refer to layers' outputs, and at the config's top level to their inputs.
+    """
     outputs = config.section("eagle_config").get(_AUX_LAYERS, list[int], [])
-    aux_hidden_state_layers = (
-        [layer + 1 for layer in outputs] or config.get(_AUX_LAYERS, list[int]) or [2, layers // 2, layers - 3]
-    )
-    if not all(0 <= layer <= layers for layer in aux_hidden_state_layers):
-        raise CheckpointError(
-            f"it reads the inputs of layers {aux_hidden_state_layers}, but the target has {layers} layers"
-        )
-    return tuple(aux_hidden_state_layers)
+    aux_layers = [layer + 1 for layer in outputs] or config.get(_AUX_LAYERS, list[int]) or [2, layers // 2, layers - 3]
+    if not all(0 <= layer <= layers for layer in aux_layers):
+        raise CheckpointError(f"it reads the inputs of layers {aux_layers}, but the target has {layers} layers")
+    return tuple(aux_layers)
 
 
-def _agree(config: Config, key: str, targets: int) -> None:
+def _require_same_as_target(config: Config, key: str, targets: int) -> None:
     if (own := config.require(key, Count)) != targets:
         raise config.error(key, f"is {own}, but the target's is {targets}: this draft is for another model")

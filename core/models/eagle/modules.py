@@ -1,3 +1,5 @@
+"""The torch modules of EAGLE and EAGLE3 draft models."""
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from core.models.llama.modules import SelfAttention
 
 
 class _Block:
-    """A decoder layer that leaves the norm of its input to its owner."""
+    """A Llama decoder layer without its input norm, which the caller applies if the draft has one."""
 
     def __init__(self, name: str, config: Config, builder: Builder) -> None:
         shape = read_shape(config)
@@ -23,12 +25,14 @@ class _Block:
         self.reduce = builder.ranks.attention.all_reduce
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-        """Overwrites `residual`."""
+        """Run attention and the MLP, and return the new residual stream. `residual` is overwritten."""
         update = self.mlp(self.mlp_norm(self.attention(x, batch), residual))
         return self.reduce(update).add_(residual)
 
 
 class Eagle:
+    """An EAGLE `DraftNetwork`. It reads the target's final hidden states, and uses its embedding and LM head."""
+
     def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
         self.embedding, self.logits = target.embedding, target.logits
         self.fc = builder.linear("fc")
@@ -46,6 +50,8 @@ class Eagle:
 
 
 class Eagle3:
+    """An EAGLE3 `DraftNetwork`. It reads auxiliary hidden states, and its LM head may have a smaller vocabulary."""
+
     def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
         name, eps = "midlayer" if builder.has_site("midlayer.mlp.down") else "layers.0", read_shape(config).norm_eps
         self.head = builder.head("lm_head")
@@ -72,6 +78,7 @@ class Eagle3:
 
 
 def _target_ids(offsets: Tensor, vocabulary: int) -> Tensor:
+    """Turn the `d2t` offsets into the target's token id for each of the draft's tokens."""
     ids = offsets + torch.arange(len(offsets), device=offsets.device)
     if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
         raise CheckpointError(f"the draft's d2t leads outside the target's {vocabulary} tokens; it must hold offsets")

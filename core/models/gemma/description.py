@@ -1,3 +1,5 @@
+"""Describes the sites and tensors of Gemma 3 and Gemma 3n, without torch."""
+
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Annotated
@@ -22,7 +24,7 @@ _TOWERS = ("vision_tower.", "audio_tower.", "multi_modal_projector.")
 
 @dataclass(frozen=True, slots=True)
 class Embedder:
-    """Gemma 3n's way into the text model for a tower's features, and for a run of token ids that is the tower's."""
+    """The sizes of a Gemma 3n module that embeds one modality's encoder outputs, and its range of token ids."""
 
     kind: Modality
     name: str
@@ -33,6 +35,8 @@ class Embedder:
 
 
 def read_embedders(config: Config) -> list[Embedder]:
+    """Read the vision and audio embedders from the config. A text-only model has none."""
+
     def read(kind: Modality, word: str, first_token: int, width: int) -> Embedder:
         tower = config.section(f"{word}_config")
         return Embedder(
@@ -48,7 +52,7 @@ def read_embedders(config: Config) -> list[Embedder]:
 
 
 def find_root(config: Config, exists: Callable[[str], bool]) -> str:
-    """What the text model's names begin with: as published, unless the files have another known spelling."""
+    """Return the prefix of the text model's tensor names: the published one, unless the files use another."""
     published = "model.language_model" if is_nano(config) else "language_model.model"
     roots = [published if has_towers(config) else "model", "model.language_model", "language_model.model", "model"]
     return next((root for root in roots if exists(f"{root}.embed_tokens.weight")), roots[0])
@@ -57,15 +61,15 @@ def find_root(config: Config, exists: Callable[[str], bool]) -> str:
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     shape, root = read_shape(config), find_root(config, on_disk.__contains__)
     sites, unused = Sites(config, shape.frame), [*_TOWERS, *(f"model.{name}" for name in _TOWERS)]
-    # Gemma 3 stores each gain less one, and 16 bits would round the sum.
-    gains = None if is_nano(config) else "float32"
+    # Gemma 3 stores each norm weight minus one, and adding the one back in 16 bits would round.
+    norm_dtype = None if is_nano(config) else "float32"
     for layer in sites.layers:
         name = f"{root}.layers.{layer}"
-        unused += _add_attention(sites, shape, root, layer, gains)
+        unused += _add_attention(sites, shape, root, layer, norm_dtype)
         sites.gated_mlp(layer, f"{name}.mlp", shape.widths[layer])
         for place in _LAYER_NORMS:
-            sites.norm(f"{name}.{place}_layernorm", sites.hidden, gains)
-    sites.norm(f"{root}.norm", sites.hidden, gains)
+            sites.norm(f"{name}.{place}_layernorm", sites.hidden, norm_dtype)
+    sites.norm(f"{root}.norm", sites.hidden, norm_dtype)
     if is_nano(config):
         _add_nano(sites, read_nano_shape(config, shape.frame.layers), root)
         _add_embedders(sites, config, shape)
@@ -103,30 +107,30 @@ def _read_towers(config: Config, vocabulary: int) -> tuple[Tower, ...]:
     return image, audio
 
 
-def _add_attention(sites: Sites, shape: GemmaShape, root: str, layer: int, gains: str | None) -> list[str]:
-    """Returns the modules that a checkpoint may hold to no purpose."""
+def _add_attention(sites: Sites, shape: GemmaShape, root: str, layer: int, norm_dtype: str | None) -> list[str]:
+    """Add one layer's attention sites. Returns the prefixes of tensors that are unused because it shares KV."""
     name, source = f"{root}.layers.{layer}.self_attn", shape.kv_sources[layer]
     shared = None if source is None else f"{root}.layers.{source}.self_attn"
     site = shape.heads.site(name, layer, shape.attention_scale, shape.windows[layer], shared)
     sites.grouped_attention(site, sites.hidden, shape.attention_bias, shape.attention_bias)
     for norm in ["q_norm"] if shared else ["q_norm", "k_norm"]:
-        sites.norm(f"{name}.{norm}", site.head_dim, gains)
+        sites.norm(f"{name}.{norm}", site.head_dim, norm_dtype)
     return [f"{name}.{module}." for module in ("k_proj", "v_proj", "k_norm")] if shared else []
 
 
 def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:
-    """Its matrices are small beside the layers' own, so every rank holds them whole."""
+    """Add what only Gemma 3n has. These matrices are small beside the layers' own, so they are not sharded."""
     hidden, streams, inputs = sites.hidden, nano.streams, len(sites.layers) * nano.input_width
 
-    def whole(layer: int | None, name: str, rows: int, columns: int) -> None:
+    def replicated(layer: int | None, name: str, rows: int, columns: int) -> None:
         sites.linear(layer, name, {name.rpartition(".")[2]: rows}, columns)
 
     sites.tensors[f"{root}.embed_tokens_per_layer.weight"] = PlainTensor((nano.input_vocabulary, inputs), sharded=True)
-    whole(None, f"{root}.per_layer_model_projection", inputs, hidden)
+    replicated(None, f"{root}.per_layer_model_projection", inputs, hidden)
     sites.norm(f"{root}.per_layer_projection_norm", nano.input_width)
     for stream in range(streams - 1):
-        whole(None, f"{root}.altup_projections.{stream}", hidden, hidden)
-        whole(None, f"{root}.altup_unembed_projections.{stream}", hidden, hidden)
+        replicated(None, f"{root}.altup_projections.{stream}", hidden, hidden)
+        replicated(None, f"{root}.altup_unembed_projections.{stream}", hidden, hidden)
     for layer in sites.layers:
         name = f"{root}.layers.{layer}"
         sites.tensors |= {
@@ -135,10 +139,10 @@ def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:
             f"{name}.altup.correction_coefs.weight": PlainTensor((streams, streams)),
             f"{name}.altup.correct_output_scale": PlainTensor((hidden,)),
         }
-        whole(layer, f"{name}.laurel.linear_left", nano.laurel_rank, hidden)
-        whole(layer, f"{name}.laurel.linear_right", hidden, nano.laurel_rank)
-        whole(layer, f"{name}.per_layer_input_gate", nano.input_width, hidden)
-        whole(layer, f"{name}.per_layer_projection", hidden, nano.input_width)
+        replicated(layer, f"{name}.laurel.linear_left", nano.laurel_rank, hidden)
+        replicated(layer, f"{name}.laurel.linear_right", hidden, nano.laurel_rank)
+        replicated(layer, f"{name}.per_layer_input_gate", nano.input_width, hidden)
+        replicated(layer, f"{name}.per_layer_projection", hidden, nano.input_width)
         for norm in ("altup.router_norm", "laurel.post_laurel_norm", "post_per_layer_input_norm"):
             sites.norm(f"{name}.{norm}", hidden)
 

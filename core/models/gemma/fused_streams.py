@@ -1,4 +1,4 @@
-"""`core.models.gemma.streams` in three kernels. A program takes one token, with all its streams."""
+"""`core.models.gemma.streams` as three Triton kernels. Each program handles one token, with all its streams."""
 
 import torch
 import triton
@@ -22,8 +22,8 @@ def _store_row(pointer: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 
 @triton.jit
-def _normed(x: tl.tensor, gains_ptr: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * _row(gains_ptr, WIDTH, x.shape[0])
+def _normed(x: tl.tensor, norm_ptr: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * _row(norm_ptr, WIDTH, x.shape[0])
 
 
 @triton.jit
@@ -40,10 +40,10 @@ def _predict(
     streams_ptr: tl.tensor,
     predictions_ptr: tl.tensor,
     normed_ptr: tl.tensor,
-    router_gains_ptr: tl.tensor,
+    router_norm_ptr: tl.tensor,
     router_ptr: tl.tensor,
     prediction_ptr: tl.tensor,
-    gains_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
     eps: tl.tensor,
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -54,16 +54,16 @@ def _predict(
     token = tl.program_id(0).to(tl.int64)
     streams_ptr += token * COUNT * WIDTH
     route = _route(
-        _normed(_row(streams_ptr, WIDTH, BLOCK), router_gains_ptr, eps, WIDTH), router_ptr, COUNT, WIDTH, LANES
+        _normed(_row(streams_ptr, WIDTH, BLOCK), router_norm_ptr, eps, WIDTH), router_ptr, COUNT, WIDTH, LANES
     )
     for i in tl.static_range(COUNT):
         predicted = _row(streams_ptr + i * WIDTH, WIDTH, BLOCK)
         for j in tl.static_range(COUNT):
-            share = tl.sum(_row(prediction_ptr + (i * COUNT + j) * COUNT, COUNT, LANES) * route)
-            predicted += share * _row(streams_ptr + j * WIDTH, WIDTH, BLOCK)
+            coefficient = tl.sum(_row(prediction_ptr + (i * COUNT + j) * COUNT, COUNT, LANES) * route)
+            predicted += coefficient * _row(streams_ptr + j * WIDTH, WIDTH, BLOCK)
         _store_row(predictions_ptr + (token * COUNT + i) * WIDTH, predicted, WIDTH)
         if i == 0:
-            _store_row(normed_ptr + token * WIDTH, _normed(predicted, gains_ptr, eps, WIDTH), WIDTH)
+            _store_row(normed_ptr + token * WIDTH, _normed(predicted, norm_ptr, eps, WIDTH), WIDTH)
 
 
 @triton.jit
@@ -74,8 +74,8 @@ def _merge(
     attended_ptr: tl.tensor,
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    laurel_gains_ptr: tl.tensor,
-    gains_ptr: tl.tensor,
+    laurel_norm_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
     eps: tl.tensor,
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -85,10 +85,10 @@ def _merge(
     start = tl.program_id(0).to(tl.int64) * WIDTH
     x = _row(predictions_ptr + start * COUNT, WIDTH, BLOCK) + _row(attended_ptr + start, WIDTH, BLOCK)
     x += _row(normed_ptr + start, WIDTH, BLOCK)
-    x += _normed(_row(laurel_ptr + start, WIDTH, BLOCK), laurel_gains_ptr, eps, WIDTH)
+    x += _normed(_row(laurel_ptr + start, WIDTH, BLOCK), laurel_norm_ptr, eps, WIDTH)
     x *= 0.7071067811865476
     _store_row(x_ptr + start, x, WIDTH)
-    _store_row(out_ptr + start, _normed(x, gains_ptr, eps, WIDTH), WIDTH)
+    _store_row(out_ptr + start, _normed(x, norm_ptr, eps, WIDTH), WIDTH)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def _correct(
     x_ptr: tl.tensor,
     update_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    router_gains_ptr: tl.tensor,
+    router_norm_ptr: tl.tensor,
     router_ptr: tl.tensor,
     correction_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -111,11 +111,11 @@ def _correct(
     start = tl.program_id(0).to(tl.int64) * WIDTH
     predictions_ptr += start * COUNT
     computed = _row(x_ptr + start, WIDTH, BLOCK) + _row(update_ptr + start, WIDTH, BLOCK)
-    route = _route(_normed(computed, router_gains_ptr, eps, WIDTH), router_ptr, COUNT, WIDTH, LANES)
+    route = _route(_normed(computed, router_norm_ptr, eps, WIDTH), router_ptr, COUNT, WIDTH, LANES)
     error = computed - _row(predictions_ptr, WIDTH, BLOCK)
     for i in tl.static_range(COUNT):
-        share = 1 + tl.sum(_row(correction_ptr + i * COUNT, COUNT, LANES) * route)
-        corrected = _row(predictions_ptr + i * WIDTH, WIDTH, BLOCK) + share * error
+        coefficient = 1 + tl.sum(_row(correction_ptr + i * COUNT, COUNT, LANES) * route)
+        corrected = _row(predictions_ptr + i * WIDTH, WIDTH, BLOCK) + coefficient * error
         tl.debug_barrier()  # In a narrow row, several warps read what one of them is about to overwrite.
         _store_row(predictions_ptr + i * WIDTH, corrected, WIDTH)
         if i == 0:
@@ -123,20 +123,22 @@ def _correct(
 
 
 class FusedStreams(Streams):
+    """`Streams`, with one Triton kernel for each method."""
+
     def predict(self, streams: Tensor) -> tuple[Tensor, Tensor]:
         predictions, normed = torch.empty_like(streams), streams.new_empty((len(streams), streams.shape[2]))
-        weights = self.router_gains, self.router, self.prediction, self.attention_gains
+        weights = self.router_norm, self.router, self.prediction, self.attention_norm
         _predict[(len(streams),)](streams, predictions, normed, *weights, self.eps, LANES=self._lanes, **self._shape)
         return predictions, normed
 
     def merge(self, predictions: Tensor, normed: Tensor, laurel: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         x, out = torch.empty_like(normed), torch.empty_like(normed)
-        gains = self.laurel_gains, self.mlp_gains
-        _merge[(len(x),)](predictions, normed, laurel, attended, x, out, *gains, self.eps, **self._shape)
+        norms = self.laurel_norm, self.mlp_norm
+        _merge[(len(x),)](predictions, normed, laurel, attended, x, out, *norms, self.eps, **self._shape)
         return x, out
 
     def correct(self, predictions: Tensor, x: Tensor, update: Tensor) -> Tensor:
-        out, weights = torch.empty_like(x), (self.router_gains, self.router, self.correction, self.output_scale)
+        out, weights = torch.empty_like(x), (self.router_norm, self.router, self.correction, self.output_scale)
         _correct[(len(x),)](predictions, x, update, out, *weights, self.eps, LANES=self._lanes, **self._shape)
         return out
 

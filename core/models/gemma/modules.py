@@ -1,4 +1,4 @@
-"""Gemma 3, and what Gemma 3n has in common with it."""
+"""The torch modules of Gemma 3, and those that Gemma 3n has in common with it."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from core.models.gemma.shape import is_nano, read_shape
 
 
 class Parts:
-    """Builds the pieces of one model."""
+    """Holds what all layers of one Gemma model need while they are built, and makes their norms."""
 
     def __init__(self, config: Config, builder: Builder) -> None:
         self.builder = builder
@@ -31,29 +31,30 @@ class Parts:
     def layer(self, index: int) -> str:
         return f"{self.root}.layers.{index}"
 
-    def gains(self, name: str) -> Tensor:
+    def norm_weight(self, name: str) -> Tensor:
+        """Load a norm's weight. Gemma 3 stores it minus one, and Gemma 3n stores it as it is."""
         stored = self.builder.tensor(f"{name}.weight")
         return stored if self.is_nano else stored + 1
 
     def norm(self, name: str) -> Norm:
-        return Norm(self.builder.ops, self.gains(name), self.shape.norm_eps)
+        return Norm(self.builder.ops, self.norm_weight(name), self.shape.norm_eps)
 
     def add_norm(self, name: str) -> AddNorm:
-        """Gemma norms each update by itself, so the ranks have added theirs up before this."""
-        return AddNorm(self.builder.ops, self.gains(name), self.shape.norm_eps, 1.0, Group())
+        """Build an `AddNorm` with no all-reduce: Gemma norms each block's output, so ranks have already summed it."""
+        return AddNorm(self.builder.ops, self.norm_weight(name), self.shape.norm_eps, 1.0, Group())
 
     def embedding_scale(self, width: int) -> float:
-        """Rounded to the activations' dtype, as it was in training."""
+        """Return the square root of `width`, rounded to the activations' dtype as it was in training."""
         return torch.tensor(width**0.5, dtype=self.builder.context.dtype).item()
 
 
 class SelfAttention:
-    """With the norm that follows it."""
+    """Gemma's attention with its projections, followed by the post-attention norm."""
 
     def __init__(self, parts: Parts, index: int) -> None:
         builder, shape, name = parts.builder, parts.shape, f"{parts.layer(index)}.self_attn"
-        queries = parts.gains(f"{name}.q_norm")
-        keys = parts.gains(f"{name}.k_norm") if shape.kv_sources[index] is None else queries
+        queries = parts.norm_weight(f"{name}.q_norm")
+        keys = parts.norm_weight(f"{name}.k_norm") if shape.kv_sources[index] is None else queries
         transform = QKTransform(parts.cos_sin[shape.windows[index]], (queries, keys), shape.norm_eps, parts.is_nano)
         self.qkv = builder.linear(f"{name}.qkv")
         self.attend = builder.attention(name, transform)
@@ -66,7 +67,7 @@ class SelfAttention:
 
 
 class FeedForward:
-    """With the norm that follows it."""
+    """Gemma's GeGLU MLP, followed by the post-feedforward norm. A `cutoff` turns on activation sparsity."""
 
     def __init__(self, parts: Parts, index: int, cutoff: float | None = None) -> None:
         builder, name = parts.builder, parts.layer(index)
@@ -83,7 +84,7 @@ class FeedForward:
         return self.norm(self.group.all_reduce(self.down(self.activate(gate_up, thresholds))))
 
     def _thresholds(self, gates: Tensor, cutoff: float) -> Tensor:
-        """From the mean and deviation of each token's gates on all ranks."""
+        """Return each token's sparsity threshold, from the mean and standard deviation of its gates on all ranks."""
         variance, mean = torch.var_mean(gates.float(), dim=1, correction=0)
         if self.group.size > 1:
             mean, squares = self.group.all_reduce(torch.stack([mean, variance + mean.square()])) / self.group.size
@@ -92,6 +93,8 @@ class FeedForward:
 
 
 class Gemma:
+    """The embedding and the LM head, with its optional soft cap, that Gemma 3 and Gemma 3n have in common."""
+
     def __init__(self, parts: Parts) -> None:
         self.head = parts.builder.head("lm_head")
         self.embedding = parts.builder.embedding(f"{parts.root}.embed_tokens.weight")
@@ -104,6 +107,8 @@ class Gemma:
 
 
 class Layer:
+    """One decoder layer of Gemma 3."""
+
     def __init__(self, parts: Parts, index: int) -> None:
         self.attention_norm = parts.add_norm(f"{parts.layer(index)}.input_layernorm")
         self.attention = SelfAttention(parts, index)
@@ -115,6 +120,8 @@ class Layer:
 
 
 class Gemma3(Gemma):
+    """Gemma 3's text model, as a `LanguageModel`."""
+
     def __init__(self, config: Config, builder: Builder) -> None:
         super().__init__(parts := Parts(config, builder))
         self.layers = [Layer(parts, index) for index in range(parts.shape.frame.layers)]

@@ -1,4 +1,7 @@
-"""Gemma 3n. It carries several residual streams, `[tokens, streams, hidden]`, of which layers compute on the first."""
+"""The torch modules of Gemma 3n ("nano").
+
+It carries several residual streams (AltUp), `[tokens, streams, hidden]`, and its layers compute on the first.
+"""
 
 from collections.abc import Sequence
 
@@ -16,6 +19,8 @@ from core.models.gemma.streams import Streams
 
 
 class Layer:
+    """One decoder layer of Gemma 3n: attention and an MLP, with AltUp, LAuReL and a per-layer input."""
+
     def __init__(self, parts: Parts, nano: NanoShape, index: int) -> None:
         builder, name = parts.builder, parts.layer(index)
 
@@ -24,13 +29,13 @@ class Layer:
 
         output_scale = builder.tensor(f"{name}.altup.correct_output_scale")
         self.streams = streams_class(builder.context.fused_ops)(
-            router_gains=weight("altup.router_norm"),
+            router_norm=weight("altup.router_norm"),
             router=weight("altup.modality_router"),
             prediction=weight("altup.prediction_coefs"),
             correction=weight("altup.correction_coefs"),
-            attention_gains=weight("input_layernorm"),
-            laurel_gains=weight("laurel.post_laurel_norm"),
-            mlp_gains=weight("pre_feedforward_layernorm"),
+            attention_norm=weight("input_layernorm"),
+            laurel_norm=weight("laurel.post_laurel_norm"),
+            mlp_norm=weight("pre_feedforward_layernorm"),
             output_scale=output_scale if nano.scales_output else torch.ones_like(output_scale),
             eps=parts.shape.norm_eps,
         )
@@ -52,6 +57,8 @@ class Layer:
 
 
 class PerLayerInputs:
+    """Computes the per-layer embeddings: one extra input for each layer, from the tokens and their embeddings."""
+
     def __init__(self, parts: Parts, nano: NanoShape) -> None:
         self.table = parts.builder.embedding(f"{parts.root}.embed_tokens_per_layer.weight")
         self.table_scale = parts.embedding_scale(nano.input_width)
@@ -67,28 +74,32 @@ class PerLayerInputs:
 
 
 class TowerEmbedding:
+    """Projects one modality's encoder outputs, and its own token ids, into the text model's embedding space."""
+
     def __init__(self, embedder: Embedder, builder: Builder) -> None:
         self.eps = embedder.norm_eps
         self.projection = builder.tensor(f"{embedder.name}.embedding_projection.weight")
-        self.feature_gains = builder.tensor(f"{embedder.name}.soft_embedding_norm.weight")
+        self.feature_norm = builder.tensor(f"{embedder.name}.soft_embedding_norm.weight")
         table = builder.tensor(f"{embedder.name}.embedding.weight")
         self.of_tokens = self._project(table, builder.tensor(f"{embedder.name}.hard_embedding_norm.weight"))
 
     def of_features(self, features: Tensor) -> Tensor:
-        return self._project(features, self.feature_gains)
+        return self._project(features, self.feature_norm)
 
-    def _project(self, x: Tensor, gains: Tensor) -> Tensor:
-        projected = linear(rms_norm(x, gains.shape, gains, self.eps), self.projection)
+    def _project(self, x: Tensor, norm_weight: Tensor) -> Tensor:
+        projected = linear(rms_norm(x, norm_weight.shape, norm_weight, self.eps), self.projection)
         return rms_norm(projected, projected.shape[1:], eps=self.eps)
 
 
 class Gemma3n(Gemma):
+    """Gemma 3n's text model, as a `LanguageModel`."""
+
     def __init__(self, config: Config, builder: Builder) -> None:
         super().__init__(parts := Parts(config, builder))
         nano, root = read_nano_shape(config, parts.shape.frame.layers), parts.root
         self.tower_embeddings = towers = {each.kind: TowerEmbedding(each, builder) for each in read_embedders(config)}
         self.last_embeddings = torch.cat([each.of_tokens for each in towers.values()]) if towers else None
-        """Of the ids at the end of the vocabulary, which are the towers'. The head still uses the plain table."""
+        """The embeddings of the vision and audio ids that end the vocabulary. The LM head still uses the text table."""
         self.inputs = PerLayerInputs(parts, nano)
         self.spread = [builder.linear(f"{root}.altup_projections.{n}") for n in range(nano.streams - 1)]
         self.layers = [Layer(parts, nano, index) for index in range(parts.shape.frame.layers)]
@@ -99,19 +110,19 @@ class Gemma3n(Gemma):
         embedded = self._embed(tokens)
         if batch.replacements:
             embedded.index_copy_(0, batch.replacements.indices, batch.replacements.embeddings)
-        streams = _at_first_ones_size([embedded, *(project(embedded) for project in self.spread)])
-        aux = {}
+        streams = _match_first_rms([embedded, *(project(embedded) for project in self.spread)])
+        layer_inputs = {}
         for index, (layer, own_input) in enumerate(zip(self.layers, self.inputs(tokens, embedded), strict=True)):
             if index in aux_hidden_state_layers:
-                aux[index] = streams[:, 0]
+                layer_inputs[index] = streams[:, 0]
             streams = layer(streams, own_input, batch)
         first, *others = streams.unbind(dim=1)
         gathered = [project(each.contiguous()) for project, each in zip(self.gather, others, strict=True)]
-        aux[len(self.layers)] = joined = _at_first_ones_size([first, *gathered]).mean(dim=1)
+        layer_inputs[len(self.layers)] = joined = _match_first_rms([first, *gathered]).mean(dim=1)
         hidden_states = self.norm(joined)
-        return hidden_states, torch.cat(
-            [aux[index] for index in aux_hidden_state_layers], dim=1
-        ) if aux_hidden_state_layers else hidden_states
+        if not aux_hidden_state_layers:
+            return hidden_states, hidden_states
+        return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded = self.embedding(tokens).mul_(self.embedding_scale)
@@ -121,8 +132,8 @@ class Gemma3n(Gemma):
         return torch.where((rows < 0)[:, None], embedded, self.last_embeddings.index_select(0, rows.clamp(min=0)))
 
 
-def _at_first_ones_size(streams: Sequence[Tensor]) -> Tensor:
-    """Stacked, with each scaled to the root mean square of the first."""
+def _match_first_rms(streams: Sequence[Tensor]) -> Tensor:
+    """Stack the streams, scaling each to the root mean square of the first."""
     stacked = torch.stack(list(streams), dim=1)
     sizes = torch.linalg.vector_norm(stacked, dim=2, keepdim=True, dtype=torch.float32) * stacked.shape[2] ** -0.5
     stacked[:, 1:].mul_(sizes[:, :1] / sizes[:, 1:].clamp(min=1e-5**0.5))

@@ -1,4 +1,4 @@
-"""Gemma's settings. Published configs leave out whatever equals the default of transformers' config class."""
+"""Reads Gemma's config. Published configs leave out whatever equals the default of transformers' config class."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -11,11 +11,13 @@ from core.models.rope import Rope, Theta, scaled_rope
 from core.models.sites import Frame, Heads, per_layer, read_sliding_layers
 
 _GELU = "gelu_pytorch_tanh"
-_Share = Annotated[float, Meta(ge=0, lt=1)]
+_Fraction = Annotated[float, Meta(ge=0, lt=1)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GemmaShape:
+    """The sizes and settings that Gemma 3 and Gemma 3n have in common."""
+
     frame: Frame
     context: int
     heads: Heads
@@ -24,32 +26,36 @@ class GemmaShape:
     norm_eps: float
     logit_cap: float | None
     ropes: dict[int, Rope]
-    """By window."""
+    """The RoPE of each window size, since sliding-window and full layers differ in it."""
     windows: list[int]
-    """This and the next two have an entry for each layer. A window of 0 is full attention."""
+    """Each layer's sliding window; 0 for full attention."""
     kv_sources: list[int | None]
+    """For each layer, the earlier layer whose KV cache it reads, or None if it has its own."""
     widths: list[int]
+    """Each layer's MLP intermediate size."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NanoShape:
-    """What Gemma 3n adds."""
+    """The sizes and settings that only Gemma 3n has."""
 
     streams: int
     scales_output: bool
     laurel_rank: int
     input_vocabulary: int
     input_width: int
-    """Both of the per-layer embeddings."""
+    """The width of each layer's per-layer embedding. `input_vocabulary` is the vocabulary of those embeddings."""
     cutoffs: list[float | None]
-    """For each layer with sparse activations, how many standard deviations above their mean the gates begin."""
+    """Each layer's sparsity threshold, in standard deviations above its gates' mean; None for a dense layer."""
 
 
 def is_nano(config: Config) -> bool:
+    """Whether the model is Gemma 3n rather than Gemma 3."""
     return config.architecture.startswith("Gemma3n")
 
 
 def has_towers(config: Config) -> bool:
+    """Whether the checkpoint is multimodal, with the text model's config nested inside its own."""
     return config.architecture.endswith("ForConditionalGeneration")
 
 
@@ -95,19 +101,19 @@ def read_nano_shape(config: Config, layers: int) -> NanoShape:
     if text.get("altup_active_idx", int, 0):
         raise text.error("altup_active_idx", "must be 0")
     usual = [0.95 if layer < 10 < layers else 0.0 for layer in range(layers)]
-    sparsities = per_layer(text, "activation_sparsity_pattern", _Share, usual)
+    sparsities = per_layer(text, "activation_sparsity_pattern", _Fraction, usual)
     return NanoShape(
         streams=text.get("altup_num_inputs", Count, 4),
         scales_output=text.get("altup_correct_scale", bool, True),
         laurel_rank=text.get("laurel_rank", Count, 64),
         input_vocabulary=text.get("vocab_size_per_layer_input", Count, 262_144),
         input_width=text.get("hidden_size_per_layer_input", Count, 256),
-        cutoffs=[NormalDist().inv_cdf(share) if share else None for share in sparsities],
+        cutoffs=[NormalDist().inv_cdf(sparsity) if sparsity else None for sparsity in sparsities],
     )
 
 
 def _read_rope(text: Config, slides: bool, dim: int, context: int) -> Rope:
-    """The older spelling has `rope_scaling` for the full layers alone. As an override it must win over the newer."""
+    """Read one layer type's RoPE. The older `rope_scaling` covers full layers only, and overrides the newer form."""
     saved = text.section("rope_parameters").section("sliding_attention" if slides else "full_attention")
     legacy = text.section("rope_scaling")
     theta = text.get("rope_local_base_freq", Theta, 1e4) if slides else text.get("rope_theta", Theta, 1e6)
@@ -116,7 +122,7 @@ def _read_rope(text: Config, slides: bool, dim: int, context: int) -> Rope:
 
 
 def _read_kv_sources(text: Config, windows: list[int]) -> list[int | None]:
-    """Each of the last layers reads the cache of the last layer of its kind before them."""
+    """Return each layer's KV source. A KV-sharing layer reads the last cache of its own type, sliding or full."""
     shared = text.get("num_kv_shared_layers", Annotated[int, Meta(ge=0)], 15)
     storing = max(len(windows) - shared, 0)
     last_of_kind = {window: layer for layer, window in enumerate(windows[:storing])}

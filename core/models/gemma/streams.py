@@ -1,4 +1,4 @@
-"""Gemma 3n's work on its residual streams, `[tokens, streams, hidden]`, in plain torch."""
+"""Gemma 3n's AltUp operations on its residual streams, `[tokens, streams, hidden]`, in plain torch."""
 
 from dataclasses import dataclass
 
@@ -11,35 +11,35 @@ from core.ops.eager import rms_norm
 
 @dataclass(frozen=True, slots=True)
 class Streams:
-    """One layer's weights. AltUp predicts every stream from all of them, and the layer computes on the first."""
+    """One layer's AltUp weights and operations. AltUp predicts all streams, and the layer computes on the first."""
 
-    router_gains: Tensor
+    router_norm: Tensor
     router: Tensor
     prediction: Tensor
     correction: Tensor
-    attention_gains: Tensor
-    laurel_gains: Tensor
-    mlp_gains: Tensor
+    attention_norm: Tensor
+    laurel_norm: Tensor
+    mlp_norm: Tensor
     output_scale: Tensor
     eps: float
 
     def predict(self, streams: Tensor) -> tuple[Tensor, Tensor]:
-        """The predictions, and attention's input."""
+        """Predict every stream from all of them. Returns the predictions, and the normed input of attention."""
         mixture = linear(self._route(streams[:, 0]), self.prediction)
         predictions = torch.baddbmm(streams, mixture.view(len(streams), len(self.router), -1), streams)
-        return predictions, rms_norm(predictions[:, 0], self.attention_gains, self.eps)
+        return predictions, rms_norm(predictions[:, 0], self.attention_norm, self.eps)
 
     def merge(self, predictions: Tensor, normed: Tensor, laurel: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        """The first stream after attention and the Laurel branch beside it, and the MLP's input."""
-        x = (predictions[:, 0] + attended + normed + rms_norm(laurel, self.laurel_gains, self.eps)) * 0.5**0.5
-        return x, rms_norm(x, self.mlp_gains, self.eps)
+        """Add attention's output and the LAuReL branch to the first stream. Returns the sum, and its norm."""
+        x = (predictions[:, 0] + attended + normed + rms_norm(laurel, self.laurel_norm, self.eps)) * 0.5**0.5
+        return x, rms_norm(x, self.mlp_norm, self.eps)
 
     def correct(self, predictions: Tensor, x: Tensor, update: Tensor) -> Tensor:
-        """Move each prediction, in place, by its share of the first one's error. Returns the first, scaled."""
+        """Correct each prediction, in place, by a multiple of the first one's error. Returns the first, scaled."""
         computed = x + update
-        shares = linear(self._route(computed), self.correction) + 1
-        predictions.addcmul_(shares[:, :, None], (computed - predictions[:, 0])[:, None])
+        coefficients = linear(self._route(computed), self.correction) + 1
+        predictions.addcmul_(coefficients[:, :, None], (computed - predictions[:, 0])[:, None])
         return predictions[:, 0] * self.output_scale
 
     def _route(self, x: Tensor) -> Tensor:
-        return torch.tanh(linear(rms_norm(x, self.router_gains, self.eps), self.router) / x.shape[1])
+        return torch.tanh(linear(rms_norm(x, self.router_norm, self.eps), self.router) / x.shape[1])

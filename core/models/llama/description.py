@@ -1,3 +1,5 @@
+"""Reads the config of a Llama-like model, and describes its sites and tensors without torch."""
+
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -19,6 +21,8 @@ LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LlamaShape:
+    """The sizes and settings of a Llama-like model, as read from its config."""
+
     layers: int
     heads: Heads
     qk_norm: bool
@@ -62,7 +66,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
 
 
 def _read_windows(config: Config, layers: int) -> list[int]:
-    """One for each layer; 0 for full attention."""
+    """Return each layer's sliding window; 0 for full attention."""
     architecture = config.architecture
     is_qwen = architecture in (QWEN2, QWEN3, QWEN3_MOE)
     if not (config.get("use_sliding_window", bool, False) if is_qwen else architecture in (MISTRAL, MIXTRAL)):
@@ -77,6 +81,7 @@ def _read_windows(config: Config, layers: int) -> list[int]:
 def add_attention(
     sites: Sites, config: Config, shape: LlamaShape, layer: int, name: str, inputs: int, window: int = 0
 ) -> None:
+    """Add one layer's attention site, projections and any q/k norms. `inputs` is the QKV GEMM's input features."""
     architecture = config.architecture
     bias = architecture not in (MISTRAL, MIXTRAL, QWEN2) and config.get("attention_bias", bool, False)
     site = shape.heads.site(name, layer, shape.attention_scale, window)

@@ -1,3 +1,5 @@
+"""The torch modules of Llama-like models: grouped-query attention, inside the common decoder."""
+
 from torch import Tensor
 
 from core.api import QKTransform
@@ -11,6 +13,8 @@ from core.models.sites import layer_name
 
 
 class SelfAttention:
+    """Grouped-query attention with its QKV and output projections."""
+
     def __init__(self, name: str, shape: LlamaShape, cos_sin: Tensor, builder: Builder) -> None:
         norms = None
         if shape.qk_norm:

@@ -1,3 +1,5 @@
+"""Triton kernels for RMS norms and gated activations. `core.ops.eager` defines what each computes."""
+
 import triton
 import triton.language as tl
 from torch import Tensor

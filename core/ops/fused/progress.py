@@ -1,6 +1,6 @@
-"""The bookkeeping before and after a pass, which would take torch ten launches.
+"""Triton kernels for the bookkeeping before and after a forward pass, which would take torch ten launches.
 
-Neither kernel launches early: attention reads lengths before it waits for the kernel ahead of it.
+Neither uses programmatic dependent launch: attention reads lengths before it waits for the kernel ahead of it.
 """
 
 import triton
@@ -36,13 +36,13 @@ def _locate(
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, request, index = token < tokens, token // count, token % count
-    place = tl.load(starts_ptr + request, inside, other=0) + offset + index
-    tl.store(positions_ptr + token, tl.minimum(place, last_position), inside)
-    tl.store(lengths_ptr + request, place + 1, inside & (index == count - 1))
-    entry = tl.load(rows_ptr + request, inside, other=0).to(tl.int64) * row_stride + place // PAGE_SIZE
+    position = tl.load(starts_ptr + request, inside, other=0) + offset + index
+    tl.store(positions_ptr + token, tl.minimum(position, last_position), inside)
+    tl.store(lengths_ptr + request, position + 1, inside & (index == count - 1))
+    entry = tl.load(rows_ptr + request, inside, other=0).to(tl.int64) * row_stride + position // PAGE_SIZE
     for group in tl.static_range(GROUPS):
         page = tl.load(tables_ptr + group * group_stride + entry, inside, other=0)
-        tl.store(slots_ptr + group * tokens + token, page * PAGE_SIZE + place % PAGE_SIZE, inside)
+        tl.store(slots_ptr + group * tokens + token, page * PAGE_SIZE + position % PAGE_SIZE, inside)
 
 
 def locate(
@@ -72,10 +72,10 @@ def _advance(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(rows_ptr + index, index < count, other=0)
-    real = row != 0
-    tl.store(progress_ptr + row, tl.load(lengths_ptr + index, real), real)
-    tl.store(progress_ptr + stride + row, tl.load(tokens_ptr + index, real), real)
+    request_index = tl.load(rows_ptr + index, index < count, other=0)
+    real = request_index != 0
+    tl.store(progress_ptr + request_index, tl.load(lengths_ptr + index, real), real)
+    tl.store(progress_ptr + stride + request_index, tl.load(tokens_ptr + index, real), real)
 
 
 def advance(progress: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:

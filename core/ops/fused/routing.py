@@ -1,4 +1,4 @@
-"""The router's logits, and from them each token's experts and weights in one kernel."""
+"""Triton kernels for MoE routing: one for the router's logits, and one for top-k expert ids and weights."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from core.api import MoENeed
 from core.api.kernels.launch import await_inputs, launches_early
 from core.ops import eager
 
-# Past this, cuBLAS is faster.
+# For more tokens than this, cuBLAS computes the logits faster.
 _MOST_SCORED_TOKENS = 8
 
 
@@ -68,11 +68,11 @@ def _route(
     ranks = tl.where(real, tl.where(ranks == ranks, ranks, 0.0), LOWEST)
 
     if KEPT_GROUPS < GROUPS:
-        merits, best = tl.max(ranks, 1, return_indices=True)
+        group_scores, best = tl.max(ranks, 1, return_indices=True)
         if SIGMOID:
-            merits += tl.max(tl.where(members[None, :] == best[:, None], LOWEST, ranks), 1)
-        ties = (merits[None, :] == merits[:, None]) & (groups[None, :] < groups[:, None])
-        places = tl.sum(((merits[None, :] > merits[:, None]) | ties).to(tl.int32), 1)
+            group_scores += tl.max(tl.where(members[None, :] == best[:, None], LOWEST, ranks), 1)
+        ties = (group_scores[None, :] == group_scores[:, None]) & (groups[None, :] < groups[:, None])
+        places = tl.sum(((group_scores[None, :] > group_scores[:, None]) | ties).to(tl.int32), 1)
         ranks = tl.where(places[:, None] < KEPT_GROUPS, ranks, LOWEST)
 
     choices = tl.arange(0, BLOCK_K)

@@ -1,8 +1,8 @@
-"""Sampling without a sort.
+"""Triton kernels that sample with top-k, top-p and min-p, without a sort.
 
-Adding Gumbel noise to the scaled logits and taking the largest draws from their softmax, and doing so among
-any subset draws from that subset. So the winner over the whole vocabulary is tried first. If the filters
-reject it, they reject everything less likely too, and the winner among the likelier tokens is tried next.
+Adding Gumbel noise to the scaled logits and taking the largest samples from their softmax, and doing so within any
+subset samples from that subset. So the winner over the whole vocabulary is tried first. If the filters reject it, they
+reject every less likely token too, and the winner among the likelier tokens is tried next.
 """
 
 import torch
@@ -55,27 +55,30 @@ def _scan_blocks(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Adjust one block of one request's logits; note its winner, that one's score, its peak and its mass."""
+    """Apply penalties, temperature and noise to one block of one request's logits, and summarize the block.
+
+    The summary is its winning token, that token's score, its largest scaled logit, and its probability mass.
+    """
     await_inputs(BRIEF=True)
     index = tl.program_id(0).to(tl.int64)
     block = index * tl.num_programs(1) + tl.program_id(1)
-    row = tl.load(rows_ptr + index).to(tl.int64)
-    knobs = knobs_ptr + row * _KNOBS
+    request_index = tl.load(rows_ptr + index).to(tl.int64)
+    knobs = knobs_ptr + request_index * _KNOBS
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < VOCAB
     scores = tl.load(logits_ptr + index * VOCAB + tokens, inside, other=-float("inf")).to(tl.float32)
     scores = tl.where(scores == scores, scores, float("inf"))  # A maximum would pass over NaN.
     if tl.load(knobs + _PENALIZED) != 0:
-        seen = tl.load(occurrences_ptr + row * VOCAB + tokens, inside, other=0)
+        seen = tl.load(occurrences_ptr + request_index * VOCAB + tokens, inside, other=0)
         repetition = tl.load(knobs + _REPETITION)
         scores = tl.where(seen > 0, tl.where(scores > 0, scores / repetition, scores * repetition), scores)
         scores -= tl.load(knobs + _FREQUENCY) * (seen // 2) + tl.load(knobs + _PRESENCE) * (seen > 1)
     if tl.load(knobs + _BIASED) != 0:
-        scores += tl.load(biases_ptr + row * VOCAB + tokens, inside, other=0.0)
+        scores += tl.load(biases_ptr + request_index * VOCAB + tokens, inside, other=0.0)
     temperature = tl.load(knobs + _TEMPERATURE)
     if temperature != 0:
         scaled = scores / temperature
-        scores = scaled + _gumbel_noise(tl.load(seeds_ptr + row), tl.load(positions_ptr + index), tokens)
+        scores = scaled + _gumbel_noise(tl.load(seeds_ptr + request_index), tl.load(positions_ptr + index), tokens)
         tl.store(scaled_ptr + index * VOCAB + tokens, scaled, inside)
         tl.store(noisy_ptr + index * VOCAB + tokens, scores, inside)
         peak = tl.maximum(tl.max(scaled), -1e30)
@@ -103,17 +106,20 @@ def _choose(
     BLOCKS: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
 ) -> None:
+    """Pick one request's token from its blocks' winners, and try likelier tokens until one passes the filters."""
     await_inputs(BRIEF=True)
     index = tl.program_id(0).to(tl.int64)
-    row = tl.load(rows_ptr + index).to(tl.int64)
-    knobs = knobs_ptr + row * _KNOBS
+    request_index = tl.load(rows_ptr + index).to(tl.int64)
+    knobs = knobs_ptr + request_index * _KNOBS
     blocks = tl.arange(0, PADDED_BLOCKS)
     real = blocks < BLOCKS
     summaries = summaries_ptr + 3 * (index * BLOCKS + blocks)
     best, best_block = tl.max(tl.load(summaries, real, other=-float("inf")), 0, return_indices=True)
     token = tl.load(winners_ptr + index * BLOCKS + tl.minimum(best_block, BLOCKS - 1))
     if tl.abs(best) == float("inf"):
-        tl.store(faults_ptr + row, tl.minimum(tl.load(faults_ptr + row), tl.load(positions_ptr + index)))
+        tl.store(
+            faults_ptr + request_index, tl.minimum(tl.load(faults_ptr + request_index), tl.load(positions_ptr + index))
+        )
 
     top_k, top_p, log_min_p = tl.load(knobs + _TOP_K), tl.load(knobs + _TOP_P), tl.load(knobs + _LOG_MIN_P)
     filtered = (top_k < VOCAB) | (top_p < 1) | (log_min_p > -float("inf"))
@@ -141,7 +147,7 @@ def _choose(
             if undecided:
                 token = tl.max(tl.where(scores == tl.max(scores), successors, 0))
     if tl.load(knobs + _PENALIZED) != 0:
-        tl.atomic_add(occurrences_ptr + row * VOCAB + token, 2)
+        tl.atomic_add(occurrences_ptr + request_index * VOCAB + token, 2)
     tl.store(out_ptr + index, token)
 
 

@@ -90,7 +90,7 @@ def test_a_tree_holds_the_likeliest_paths_of_a_plain_beam_search(name, pair, cyc
 def test_the_draft_follows_the_tokens_that_a_grammar_resampled(name, shape, pair, cycles):
     pytest.importorskip("llguidance")
     loop, text = pair(name).engine(**shape, page_size=4)._loop, prompt(8)
-    loop.learn(Vocabulary([bytes([ord("a") + token]) for token in range(VOCAB)], [0], [0]))
+    loop.set_vocabulary(Vocabulary([bytes([ord("a") + token]) for token in range(VOCAB)], [0], [0]))
     grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([bc][b-l][b-l][d-g])+/"}]})
     loop.add(Request(0, list(text), greedy(24, temperature=1, seed=0), 24, [], grammar=grammar))
     while not loop.idle:

@@ -1,4 +1,4 @@
-"""Padding and buffers around CUDA graphs, with a stand-in that also replays only what it recorded."""
+"""Tests the padding and buffers of decode graphs, with a fake CUDA graph that replays only what it recorded."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ class RecordedGraph(TorchDispatchMode):
     ("rows", "least", "padded", "captured"),
     [([7], 0, 1, True), ([7, 5, 6], 0, 4, True), ([7], 2, 2, True), ([], 3, 4, True), ([3], 5, 5, False)],
 )
-def test_a_step_gets_its_own_rows_results_from_the_smallest_graph(rows, least, padded, captured, monkeypatch):
+def test_a_step_gets_its_own_requests_results_from_the_smallest_graph(rows, least, padded, captured, monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool: graph)
     steps, planned = torch.zeros(10, dtype=torch.int32), []

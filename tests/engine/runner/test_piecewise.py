@@ -1,4 +1,4 @@
-"""Prefill graphs. Without a GPU, a recording stands in for them: it too replays only the operations that it saw."""
+"""Tests piecewise prefill graphs. Without a GPU, a fake CUDA graph replays only the operations that it recorded."""
 
 from contextlib import nullcontext
 from itertools import pairwise
@@ -30,7 +30,7 @@ class RecordedGraph(Recording):
 
 @pytest.fixture
 def replayed(monkeypatch):
-    """The token counts of the steps that graphs ran."""
+    """Turn on small prefill graphs, and return a list that gets the token count of each step that they run."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)

@@ -1,4 +1,4 @@
-"""Both samplers against transformers' logits processors."""
+"""Tests the torch and Triton samplers against transformers' logits processors."""
 
 from dataclasses import replace
 from math import inf, nan

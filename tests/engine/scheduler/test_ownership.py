@@ -1,4 +1,4 @@
-"""Whatever happens in whatever order, each page has one owner, and each request gets its own tokens or an error."""
+"""Stateful tests: in any order of events, each page has one owner, and each request gets its tokens or an error."""
 
 import random
 import sys
@@ -27,7 +27,7 @@ ARRIVALS = st.tuples(
     st.sampled_from([None, None, 1, 9]),
 )
 PATIENCE = 4000
-"""In steps."""
+"""The most steps that the open requests may take to finish."""
 
 
 def listed(free_list):
@@ -35,12 +35,12 @@ def listed(free_list):
 
 
 def path_of(node):
-    """Leaves out the root."""
+    """Return the radix tree's nodes from the root, which is left out, down to `node`."""
     return [*path_of(node.parent), node] if node.parent else []
 
 
 class Serving(RuleBasedStateMachine):
-    """Pages are evicted and requests preempted because the pool holds little more than one full-length request."""
+    """A scheduler whose pool holds little more than one full-length request, to force eviction and preemption."""
 
     def __init__(self, seen):
         super().__init__()
@@ -58,14 +58,14 @@ class Serving(RuleBasedStateMachine):
     def start(self, width, sliding_ratio, pages, caching, keyed_by_pairs, luck):
         plan = make_plan(width, caching, sliding_ratio)
         plan.draft = keyed_by_pairs or None
-        self.pages, self.twin_pages = pages, plan.kv.group_pages(pages)[-1]
+        self.pages, self.swa_page_count = pages, plan.kv.group_pages(pages)[-1]
         self.scheduler, self.device = Scheduler(plan, pages), Device(plan, pages, random.Random(luck))
 
     @rule(stem=st.sampled_from(STEMS), burst=st.lists(ARRIVALS, min_size=1, max_size=3))
     def arrive(self, stem, burst):
-        for length, tail, share_of_room, stops, salt, scored_from in burst:
+        for length, tail, fraction_of_room, stops, salt, scored_from in burst:
             prompt, number = stem[:length] + tail, len(self.requests)
-            count = max(int(share_of_room * (CONTEXT - len(prompt))), 1)
+            count = max(int(fraction_of_room * (CONTEXT - len(prompt))), 1)
             self.requests.append(make_request(number, prompt, count, stops, salt, prompt_logprobs_from=scored_from))
             self.tokens[number], self.scores[number] = [], []
             self.open.add(number)
@@ -122,42 +122,48 @@ class Serving(RuleBasedStateMachine):
                 assert [each.token for each in self.scores[number]] == scored
 
     @property
-    def seated(self):
+    def admitted(self):
         return [*self.scheduler._running.values(), *self.scheduler._ended]
 
     @invariant()
     def each_page_has_one_owner(self):
         pool, table = self.scheduler.pool, self.scheduler._table
-        users = Counter(node for each in self.seated for node in path_of(each.prefix_lock.node))
-        idle = list(pool._cache._idle)
-        owned = listed(pool.free) + [page for node in [*users, *idle] for page in node.pages]
-        for each in self.seated:
-            leased = [page for node in path_of(each.prefix_lock.node) for page in node.pages]
-            assert table.pages(each.row)[: each.prefix_lock.shared].tolist() == leased
-            owned += table.pages(each.row)[each.prefix_lock.shared :].tolist()
-            self.seen["rescue"] += each.sequence.suspect and POISON not in each.sequence.request.prompt
+        locks = Counter(node for each in self.admitted for node in path_of(each.prefix_lock.node))
+        evictable = list(pool._cache._evictable)
+        owned = listed(pool.free) + [page for node in [*locks, *evictable] for page in node.pages]
+        for each in self.admitted:
+            locked = [page for node in path_of(each.prefix_lock.node) for page in node.pages]
+            assert table.pages(each.request_index)[: each.prefix_lock.page_count].tolist() == locked
+            owned += table.pages(each.request_index)[each.prefix_lock.page_count :].tolist()
+            self.seen["rescue"] += each.sequence.saw_nan and POISON not in each.sequence.request.prompt
         assert sorted(owned) == list(range(1, self.pages + 1)), "a page has no owner, or two"
-        assert all(node.users == users[node] for node in [*users, *idle]), "a node has miscounted its users"
-        assert pool.available == pool.free.count + sum(len(node.pages) for node in idle)
-        assert sorted(table.free_rows + [each.row for each in self.seated]) == list(range(1, ROWS + 1))
-        self.seen["eviction"] += bool(idle) and not pool.free.count
-        if self.scheduler.windows:
-            self.each_sliding_page_has_one_owner()
+        assert all(node.lock_count == locks[node] for node in [*locks, *evictable]), "a node has miscounted its locks"
+        assert pool.available == pool.free.count + sum(len(node.pages) for node in evictable)
+        assert sorted(table.free_indices + [each.request_index for each in self.admitted]) == list(range(1, ROWS + 1))
+        self.seen["eviction"] += bool(evictable) and not pool.free.count
+        if self.scheduler.swa:
+            self.each_swa_page_has_one_owner()
 
-    def each_sliding_page_has_one_owner(self):
-        windows, table = self.scheduler.windows, self.scheduler._table
-        swa_pages, rows = windows.pool, [each.row for each in self.seated]
-        users = Counter(p for row in rows for p in table.page_table[row, windows._starts[row] : windows._stops[row]])
+    def each_swa_page_has_one_owner(self):
+        swa, table = self.scheduler.swa, self.scheduler._table
+        swa_pages, rows = swa.pool, [each.request_index for each in self.admitted]
+        locks = Counter(
+            p
+            for request_index in rows
+            for p in table.page_table[request_index, swa._starts[request_index] : swa._stops[request_index]]
+        )
         has_swa_page = (swa_pages._swa_pages != NULL_PAGE).nonzero()[0].tolist()
-        assert sorted([*users, *swa_pages._idle]) == has_swa_page, "a twin is neither held nor idle, or both"
+        assert sorted([*locks, *swa_pages._evictable]) == has_swa_page, (
+            "an SWA page is neither locked nor evictable, or both"
+        )
         owned = listed(swa_pages.free) + swa_pages._swa_pages[has_swa_page].tolist()
-        assert sorted(owned) == list(range(1, self.twin_pages + 1)), "a sliding page has no owner, or two"
-        assert swa_pages._users.tolist() == [users[page] for page in range(self.pages + 1)]
+        assert sorted(owned) == list(range(1, self.swa_page_count + 1)), "an SWA page has no owner, or two"
+        assert swa_pages._lock_counts.tolist() == [locks[page] for page in range(self.pages + 1)]
         assert set(has_swa_page).isdisjoint(listed(self.scheduler.pool.free))
-        self.seen["sliding"] += any(windows._starts[rows])
+        self.seen["sliding"] += any(swa._starts[rows])
 
     def drain(self):
-        """Every open request finishes, however often it is preempted, and nothing is left but the cache."""
+        """Check that every open request finishes, however often it is preempted, and leaves only cached pages."""
         for number in self.open:
             self.scheduler.pause(number, False)
         for _ in range(PATIENCE):
@@ -190,23 +196,23 @@ def test_every_page_is_owned_exactly_once():
     assert (+seen).keys() == {"preemption", "eviction", "speculation", "hit", "sliding", "failure", "rescue"}
 
 
-def losing_copies(extend):
+def losing_duplicates(extend):
     return lambda *arguments: extend(*arguments)[:0]
 
 
 def freeing_cached_pages_too(release):
     def planted(pool, prefix_lock, tokens, pages):
         release(pool, prefix_lock, tokens, pages)
-        if prefix_lock.shared and pool.free.count < pool.pages:
+        if prefix_lock.page_count and pool.free.count < pool.pages:
             pool.free.put(pages[:1])
 
     return planted
 
 
-def losing_a_twin(forget):
+def losing_an_swa_page(discard):
     def planted(pool, pages):
         pool._swa_pages[pages[1:2]] = NULL_PAGE
-        forget(pool, pages)
+        discard(pool, pages)
 
     return planted
 
@@ -218,10 +224,10 @@ def doing_nothing(_):
 @pytest.mark.parametrize(
     ("owner", "method", "plant", "complaint"),
     [
-        (PagePool, "_extend", losing_copies, "no owner, or two"),
+        (PagePool, "_extend", losing_duplicates, "no owner, or two"),
         (PagePool, "release", freeing_cached_pages_too, "no owner, or two"),
         (PrefixCache, "release", doing_nothing, "no owner, or two|miscounted"),
-        (SWAPool, "forget", losing_a_twin, "twin is neither|sliding page has no owner"),
+        (SWAPool, "discard", losing_an_swa_page, "SWA page is neither|SWA page has no owner"),
     ],
 )
 def test_it_catches_a_planted_fault(owner, method, plant, complaint, monkeypatch):

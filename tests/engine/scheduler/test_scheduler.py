@@ -1,4 +1,4 @@
-"""The scheduler against a simulated device."""
+"""Tests the scheduler and the prefix cache against a simulated device."""
 
 import itertools
 import random
@@ -60,7 +60,7 @@ def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
     assert (reused > 0) == prefix_cache
     assert sorted(everything := scheduler.pool.allocate(scheduler.pool.available)) == list(range(1, pages + 1))
     if sliding_ratio:
-        swa_pages, count = scheduler.windows.pool, plan.kv.group_pages(pages)[1]
+        swa_pages, count = scheduler.swa.pool, plan.kv.group_pages(pages)[1]
         assert swa_pages.available == count
         assert sorted(swa_pages.create(everything[:count])) == list(range(1, count + 1))
 
@@ -77,7 +77,7 @@ def test_a_prefix_is_reused_as_far_as_its_window_survives_and_is_mended_by_compu
 
     long = list(range(37))
     assert reused(long) == 0
-    # The seven sliding pages hold the end of it. The full layers still have it all.
+    # The seven SWA pages hold only the end of the prompt. The full-attention layers still have all of it.
     assert [reused(long), reused(long[:13]), reused(long[:13])] == [36, 0, 12]
 
 
@@ -91,7 +91,7 @@ def test_at_32k_tokens_sliding_layers_hold_no_more_than_the_window_and_one_chunk
     scheduler, held = Scheduler(plan, context // page), []
     scheduler.add(make_request(0, [1] * (context - replies), replies))
     while step := scheduler.schedule():
-        held.append([context - pool.available * page for pool in (scheduler.pool, scheduler.windows.pool)])
+        held.append([context - pool.available * page for pool in (scheduler.pool, scheduler.swa.pool)])
         ones = np.ones(len(step.sampled_rows), np.int32)
         scheduler.commit(StepResult(ones[:, None], ones, {}, {}), NO_FAULTS)
     full, sliding = np.array(held).T
@@ -130,14 +130,14 @@ def test_nan_leaves_the_prefix_cache_with_the_first_request_that_it_reaches(aban
 
 def test_a_request_that_does_not_fit_is_not_tried_again_until_pages_are_released(monkeypatch):
     scheduler, device = Scheduler(make_plan(), 10), Device(make_plan(), 10, random.Random(0))
-    monkeypatch.setattr(scheduler.pool, "prefix_lock", prefix_lock := Mock(wraps=scheduler.pool.prefix_lock))
+    monkeypatch.setattr(scheduler.pool, "lock_prefix", lock_prefix := Mock(wraps=scheduler.pool.lock_prefix))
     scheduler.add(make_request(0, [1] * 8, 30))
     scheduler.add(make_request(1, [2] * 36, 1))
     loads = []
     while step := scheduler.schedule():
         loads.append(scheduler.status(dp_rank=0, held=0))
         scheduler.commit(device.run(step), NO_FAULTS)
-    assert scheduler.idle and prefix_lock.call_count == 3
+    assert scheduler.idle and lock_prefix.call_count == 3
     assert [(each.running, each.queued, each.used_tokens) for each in loads[:2]] == [(1, 1, 8), (1, 1, 12)]
 
 
@@ -156,10 +156,10 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end(
     old, recent = np.arange(6, dtype=np.int32), np.arange(10, 16, dtype=np.int32)
 
     def use(tokens):
-        prefix_lock, cached = pool.prefix_lock(tokens)
+        prefix_lock, cached = pool.lock_prefix(tokens)
         pool.release(prefix_lock, tokens, np.append(cached, pool.allocate(3 - len(cached))))
 
     for tokens in (recent, old, recent):
         use(tokens)
     pool.allocate(2)
-    assert [len(pool.prefix_lock(tokens)[1]) for tokens in (old, recent)] == [1, 3]
+    assert [len(pool.lock_prefix(tokens)[1]) for tokens in (old, recent)] == [1, 3]

@@ -1,4 +1,4 @@
-"""Sampled output keeps the target's distribution, by a chi-squared test against transformers' probabilities."""
+"""Tests that speculative decoding keeps the target's distribution, by chi-squared against transformers."""
 
 from collections import Counter
 from itertools import product
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from core import SamplingParams
-from core.engine.speculation import speculative_step as cycle
+from core.engine.speculation import speculative_step
 from core.testing.drafts import CHAIN, TREE, VOCAB, prompt
 
 PROMPT, SAMPLES, TEMPERATURE = prompt(6), 1500, 0.8
@@ -15,7 +15,7 @@ PROMPT, SAMPLES, TEMPERATURE = prompt(6), 1500, 0.8
 
 @torch.no_grad()
 def p_value(pair, shape):
-    """Of the second and third tokens together: the first comes from the prefill, which nothing guesses."""
+    """Return the p-value of the second and third tokens together. The first comes from prefill, with no draft."""
     engine = pair.engine(**shape, max_running_requests=128)
     params = [SamplingParams(max_tokens=3, temperature=TEMPERATURE, ignore_eos=True, seed=n) for n in range(SAMPLES)]
     outputs = engine.generate([PROMPT] * SAMPLES, params)
@@ -37,13 +37,13 @@ def test_the_distribution_is_the_targets(shape, pair):
 
 
 def test_it_fails_if_acceptance_favours_the_draft(pair, monkeypatch):
-    follow = cycle.follow
+    accept_draft_tokens = speculative_step.accept_draft_tokens
 
-    def leniently(sampler, rows, lengths, logits, guesses, parents, depth):
-        """Doubles the odds of each guess, as giving it a second try would."""
-        bonus = torch.full_like(guesses[..., None], TEMPERATURE * 0.69, dtype=logits.dtype)
-        logits[:, :-1].scatter_add_(2, guesses[..., None].long(), bonus)
-        return follow(sampler, rows, lengths, logits, guesses, parents, depth)
+    def leniently(sampler, rows, lengths, logits, proposed, parents, depth):
+        """Double the odds of each draft token, as giving it a second try would."""
+        bonus = torch.full_like(proposed[..., None], TEMPERATURE * 0.69, dtype=logits.dtype)
+        logits[:, :-1].scatter_add_(2, proposed[..., None].long(), bonus)
+        return accept_draft_tokens(sampler, rows, lengths, logits, proposed, parents, depth)
 
-    monkeypatch.setattr(cycle, "follow", leniently)
+    monkeypatch.setattr(speculative_step, "accept_draft_tokens", leniently)
     assert p_value(pair("eagle"), CHAIN) < 1e-4

@@ -1,4 +1,4 @@
-"""The cycle as a GPU runs it: Triton kernels, lengths that only the device knows, and steps that overlap."""
+"""Tests the speculative step as a GPU runs it: Triton kernels, lengths known only on the device, and overlap."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ class AsIfCapturing(TorchDispatchMode):
         ("eagle", TREE),
     ],
 )
-def test_a_cycle_could_be_captured_and_matches_transformers(name, shape, pair, monkeypatch):
+def test_a_speculative_step_could_be_captured_and_matches_transformers(name, shape, pair, monkeypatch):
     build, run = embedded.build, SpeculativeStep.__call__
 
     def build_as_on_a_gpu(plan):
@@ -59,7 +59,7 @@ def test_a_cycle_could_be_captured_and_matches_transformers(name, shape, pair, m
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
 @pytest.mark.parametrize("name", PAIRS)
-def test_under_graphs_with_padding_it_matches_transformers(name, shape, pair):
+def test_under_graphs_with_padding_speculation_matches_transformers(name, shape, pair):
     flags = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests": 8}
     engine = pair(name).engine(**shape, device="cuda", **flags)
     assert engine.plan.graph_batch_sizes and engine.plan.overlap

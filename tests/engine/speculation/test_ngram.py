@@ -1,3 +1,5 @@
+"""Tests the draft tokens that the n-gram worker proposes."""
+
 import pytest
 import torch
 
@@ -10,26 +12,26 @@ from tests.support.published import SMOLLM2
 from tests.support.server import Server
 
 
-def guesses(text, steps, top_k=1):
+def draft_tokens(text, steps, top_k=1):
     sizes = {"steps": steps, "top_k": top_k, "draft_tokens": 1 + steps * top_k}
     need = SpeculativeNeed(device="cpu", dtype="float32", algorithm="NGRAM", draft_kind="none", **sizes)
     worker, tokens = PromptLookup(need, context("float32"), None), torch.tensor(list(text.encode()), device=DEVICE)
-    worker.admit(3, torch.full_like(tokens, ord("?")).repeat(2))  # The row's last tenant.
+    worker.admit(3, torch.full_like(tokens, ord("?")).repeat(2))  # An earlier request at this index.
     worker.admit(3, tokens)
-    row, length = torch.tensor([[3], [len(text) - 1]], dtype=torch.int32, device=DEVICE)
-    proposed = bytes(worker.propose(DecodeBatch(row, length, tokens[-1:])).tokens[0].tolist()).decode()
+    rows, length = torch.tensor([[3], [len(text) - 1]], dtype=torch.int32, device=DEVICE)
+    proposed = bytes(worker.propose(DecodeBatch(rows, length, tokens[-1:])).tokens[0].tolist()).decode()
     return [proposed[branch::top_k] for branch in range(top_k)]
 
 
 def test_it_follows_the_longest_match_and_the_latest_among_equals():
-    assert guesses("the cat, a bat; the cat", 4) == [", a "]
-    assert guesses("ab1 ab2 xb3_ab", 2) == ["2 "]
-    assert guesses("xyzxy", 7) == ["zxyzxyz"]
-    assert guesses("q", 2) == ["qq"]
+    assert draft_tokens("the cat, a bat; the cat", 4) == [", a "]
+    assert draft_tokens("ab1 ab2 xb3_ab", 2) == ["2 "]
+    assert draft_tokens("xyzxy", 7) == ["zxyzxyz"]
+    assert draft_tokens("q", 2) == ["qq"]
 
 
 def test_the_branches_of_a_tree_start_differently():
-    assert guesses("ab1. ab2, ab2; xb3!_ab", 2, top_k=3) == ["2;", "1.", "3!"]
+    assert draft_tokens("ab1. ab2, ab2; xb3!_ab", 2, top_k=3) == ["2;", "1.", "3!"]
 
 
 @pytest.mark.hub

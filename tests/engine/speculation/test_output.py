@@ -1,4 +1,4 @@
-"""Whatever is guessed, the output is the target's own."""
+"""Tests that the output is the target model's own, whatever the draft tokens are."""
 
 import random
 
@@ -30,7 +30,7 @@ def test_greedy_output_is_transformers_when_chunked_cached_and_preempted(name, s
 
 @every_shape
 @pytest.mark.parametrize("name", ["ngram", "mtp", "eagle"])
-def test_a_seed_gives_the_same_text_with_and_without_it_under_penalties_filters_and_stops(name, shape, pair):
+def test_a_seed_gives_the_same_text_with_and_without_speculation_under_penalties_filters_and_stops(name, shape, pair):
     settings = [
         {},
         {"top_k": 3, "frequency_penalty": 0.3},
@@ -45,11 +45,13 @@ def test_a_seed_gives_the_same_text_with_and_without_it_under_penalties_filters_
         for seed, each in enumerate(settings)
     ]
     prompts = [prompt(5 + seed) for seed in range(len(params))]
-    guessed = pair(name).engine(**SHAPES[shape], context_length=64).generate(prompts, params)
+    speculated = pair(name).engine(**SHAPES[shape], context_length=64).generate(prompts, params)
     plain = pair(name).engine(speculative_algorithm=None, context_length=64).generate(prompts, params)
-    assert [(o.token_ids, o.finish_reason) for o in guessed] == [(o.token_ids, o.finish_reason) for o in plain]
-    assert all(output.completion_tokens == 1 + output.decode_steps + output.accepted_draft_tokens for output in guessed)
-    assert sum(output.accepted_draft_tokens for output in guessed) > 10
+    assert [(o.token_ids, o.finish_reason) for o in speculated] == [(o.token_ids, o.finish_reason) for o in plain]
+    assert all(
+        output.completion_tokens == 1 + output.decode_steps + output.accepted_draft_tokens for output in speculated
+    )
+    assert sum(output.accepted_draft_tokens for output in speculated) > 10
 
 
 def test_a_chain_is_verified_through_a_sliding_window(tmp_path):

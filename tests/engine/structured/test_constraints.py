@@ -1,4 +1,4 @@
-"""Masks in the engine, against transformers with the forbidden logits taken out."""
+"""Tests structured output in the engine, against transformers with the forbidden logits removed."""
 
 import json
 import random
@@ -35,7 +35,7 @@ GRAMMAR = grammar_of(f"({''.join(f'[{each}]' for each in CYCLE)}){{{LENGTH // le
 
 
 def requests(count, **settings):
-    """Every third has no grammar."""
+    """Make `count` requests, of which every third has no grammar."""
     settings = {"temperature": 0, "logprobs": 0} | settings
     return [
         Request(n, prompt(3 + 5 * n), SamplingParams(seed=n, **settings), 30, [0], grammar=GRAMMAR)
@@ -46,8 +46,8 @@ def requests(count, **settings):
 
 
 def run(loop, given, is_done=None):
-    """Each request's tokens, and all the details that came with them."""
-    loop.learn(VOCABULARY)
+    """Run the requests, and return each one's tokens and details, step by step."""
+    loop.set_vocabulary(VOCABULARY)
     for request in given:
         loop.add(request)
     tokens, details = ({request.id: [] for request in given} for _ in range(2))
@@ -61,7 +61,7 @@ def run(loop, given, is_done=None):
 
 
 def until_one_ends(loop):
-    """The requests that got tokens meanwhile, and those that ended."""
+    """Step until a request ends. Returns the ids that got tokens meanwhile, and those that ended."""
     heard, ended = set(), set()
     while not ended:
         if output := loop.step():
@@ -89,7 +89,7 @@ def assert_greedy(model, given, tokens, details):
 
 @pytest.fixture(autouse=True)
 def no_mask_is_slow(monkeypatch):
-    """A busy machine would otherwise decide which path a test takes."""
+    """Lift the masks' time budget, or a busy machine would decide which path a test takes."""
     monkeypatch.setattr(constraints, "_STEP_BUDGET_S", PATIENCE_S)
 
 
@@ -117,15 +117,15 @@ def test_greedy_text_is_the_best_that_the_grammar_allows_even_after_preemption(n
 
 def test_a_grammar_that_allows_everything_changes_no_sampled_token_and_speculation_changes_none(loop_of):
     given = requests(3, temperature=1, top_p=0.9, frequency_penalty=0.4, presence_penalty=0.3)
-    plain, guessing = loop_of("ngram", PLAIN), loop_of("ngram", TREE, overlap=True)
+    plain, speculating = loop_of("ngram", PLAIN), loop_of("ngram", TREE, overlap=True)
 
     def texts(loop, **changes):
         return list(map(joined, run(loop, [replace(each, **changes) for each in given])[0].values()))
 
-    assert texts(plain) == texts(guessing)
+    assert texts(plain) == texts(speculating)
     free = texts(plain, grammar=None, stop_tokens=[0])
     assert free == texts(plain, grammar=grammar_of(".*"), stop_tokens=[0])
-    assert free == texts(guessing, grammar=grammar_of(".*"), stop_tokens=[0])
+    assert free == texts(speculating, grammar=grammar_of(".*"), stop_tokens=[0])
 
 
 def test_tritons_sampler_takes_masked_logits(loop_of):
@@ -146,7 +146,9 @@ def test_requests_go_on_while_a_grammar_compiles_and_are_not_sampled_twice(loop_
     monkeypatch.setattr(masks, "first_matcher", first_matcher)
     loop, (free, slow, aborted) = loop_of("ngram", PLAIN, overlap=True), requests(3)
     with monkeypatch.context() as patch:
-        patch.setattr("core.engine.structured.constraints.redraw", lambda *_: pytest.fail("a free request was redrawn"))
+        patch.setattr(
+            "core.engine.structured.constraints.resample", lambda *_: pytest.fail("a free request was resampled")
+        )
         tokens, _ = run(loop, [slow, aborted, free], lambda loop: loop.scheduler.idle)
     assert [len(tokens[number]) for number in range(3)] == [30, 0, 0]
     loop.add(replace(slow, id=3, grammar=grammar_of("ab")))
@@ -157,7 +159,9 @@ def test_requests_go_on_while_a_grammar_compiles_and_are_not_sampled_twice(loop_
 
 
 @pytest.mark.parametrize(("flags", "quick_s"), [(PLAIN, 0), (CHAIN, PATIENCE_S)], ids=["slow", "quick after all"])
-def test_masks_that_are_made_aside_give_the_same_text_and_hold_up_nobody(flags, quick_s, loop_of, pair, monkeypatch):
+def test_masks_that_are_computed_on_another_thread_give_the_same_text_and_block_nobody(
+    flags, quick_s, loop_of, pair, monkeypatch
+):
     from core.grammar import masks
 
     make_now, may_make = masks._timed_mask, threading.Event()
@@ -165,7 +169,7 @@ def test_masks_that_are_made_aside_give_the_same_text_and_hold_up_nobody(flags, 
     monkeypatch.setattr(constraints, "_STEP_BUDGET_S", -1)
     monkeypatch.setattr(constraints, "_QUICK_MASK_S", quick_s)
     loop, (free, slow) = loop_of("ngram", flags | CRAMPED, overlap=True), requests(2)
-    loop.learn(VOCABULARY)
+    loop.set_vocabulary(VOCABULARY)
     loop.add(slow)
     while not loop.step():
         pass
@@ -244,7 +248,7 @@ def test_the_ngram_worker_proposes_from_the_text_that_the_grammar_left(flags, ov
 
     monkeypatch.setattr(PromptLookup, "propose", proposing)
     loop = loop_of("ngram", flags | {"max_running_requests": 1}, overlap=overlap)
-    for request in requests(3)[1:]:  # The second takes the row of the first.
+    for request in requests(3)[1:]:  # The second takes the first one's request index.
         histories.clear()
         text = [*request.prompt, *joined(run(loop, [request])[0][request.id])]
         assert histories and all(each[: len(text)] == text[: len(each)] for each in histories)

@@ -1,4 +1,4 @@
-"""The start-up probe: which steps it tries, what it says of a fault, and when it trusts an earlier pass."""
+"""Tests the start-up probe: which steps it tries, what it says of a fault, and when it trusts an earlier pass."""
 
 import importlib
 import logging
@@ -163,7 +163,7 @@ def test_a_gpu_tries_every_graph_size_and_the_largest_step(tmp_path):
     assert {*plan.graph_batch_sizes, *plan.graph_token_counts, 4097, plan.max_step_tokens} <= {p.tokens for p in probes}
 
 
-def test_experts_are_tried_on_the_tokens_of_all_attention_groups(tmp_path):
+def test_experts_are_tried_on_the_tokens_of_all_dp_attention_groups(tmp_path):
     plan, probes = probes_on_an_h200(tmp_path, "moe", tp_size=2, dp_size=2, enable_dp_attention=True)
     assert probes[-1].tokens == 2 * plan.max_step_tokens
 

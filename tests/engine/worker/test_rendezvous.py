@@ -1,4 +1,4 @@
-"""How long the ranks of one node wait for each other."""
+"""Tests how long the ranks of one node wait for each other."""
 
 from datetime import timedelta
 
@@ -24,6 +24,6 @@ def test_ranks_that_miss_the_dist_timeout_are_named(endpoint):
         rendezvous.join(layout(3), 1, endpoint, 0.01)
 
 
-def test_ranks_that_have_met_outwait_a_long_download(endpoint):
+def test_after_the_rendezvous_ranks_outwait_a_long_download(endpoint):
     store = rendezvous._store(layout(1), 0, endpoint, 1)
     assert store.timeout >= timedelta(days=1)

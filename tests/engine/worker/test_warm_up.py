@@ -1,3 +1,5 @@
+"""Tests that warm-up launches every Triton variant that serving does."""
+
 import pytest
 
 from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model
