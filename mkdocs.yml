@@ -31,6 +31,7 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_section_style: list
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
@@ -44,7 +45,10 @@ plugins:
 nav:
   - Home: README.md
   - Getting started:
+      - docs/getting-started/installing.md
+      - docs/getting-started/quickstart.md
       - docs/getting-started/moving-from-sglang.md
+      - docs/getting-started/upgrading.md
   - Guides for operators:
       - docs/operators/planning.md
       - docs/operators/backends.md
@@ -56,11 +60,14 @@ nav:
       - docs/operators/tuning.md
   - Guides for plugin authors:
       - docs/plugin-authors/writing-a-plugin.md
+      - docs/plugin-authors/declaring.md
+      - docs/plugin-authors/verifying.md
   - Reference:
       - docs/reference/glossary.md
       - Command line: docs/reference/command-line.md
       - docs/reference/sglang-flags.md
       - docs/reference/http-api.md
+      - docs/reference/file-formats.md
       - Python API:
           - docs/reference/api/engine.md
           - docs/reference/api/plugins.md
@@ -80,4 +87,8 @@ nav:
           - plugins/spec_eagle/README.md
   - Notes for contributors:
       - CONTRIBUTING.md
+      - docs/contributing/code-map.md
       - docs/contributing/architecture.md
+      - docs/contributing/testing.md
+      - docs/contributing/benchmarks.md
+      - docs/contributing/compatibility.md

@@ -20,6 +20,14 @@ def test_the_generated_pages_are_current():
     assert not stale, "run `make docs`"
 
 
+def test_the_source_paths_that_the_manual_cites_exist():
+    root = DOCS.parent
+    text = "".join(page.read_text() for page in [*root.glob("*.md"), *DOCS.rglob("*.md")])
+    cited = set(re.findall(r"(?<![\w/.~-])(?:core|tests|plugins|benchmarks|constraints)/[\w/.*]*[\w/]", text))
+    missing = [path for path in cited if not any(root.glob(path.replace("VERSION", "*")))]
+    assert cited and not missing
+
+
 def environment_over_this_one(folder):
     """It sees all that is installed here, and keeps what is installed in it to itself. Pip stays off the network."""
     venv.create(folder, symlinks=True)
