@@ -1,1 +1,1 @@
-"""The `core` command."""
+"""The `core` command. Start at `main.py`. The flags of `serve` and `plan` are declared in `core.planning.settings`."""

@@ -17,18 +17,21 @@ _ARGPARSE_FLAGS: Sequence[Mapping[str, str]] = (
         "verify": "--bench --case --device --interpret --jobs --offer --record --time-limit",
     },
 )
-"""The flags that each release added to the commands that argparse reads, oldest first. `core` itself is ""."""
+"""For each release, oldest first, the flags that it added to each argparse command.
+
+`core` itself has the empty name.
+"""
 
 
 def released_spellings(registry: Registry) -> Iterator[tuple[Set[str], Set[str]]]:
-    """For each release, oldest first, the flags of `core serve`: effective ones, then SGLang-only ones."""
+    """Yield the flags that `core serve` had in each release, oldest first: effective ones, then SGLang-only ones."""
     of_plugins = frozenset(map(flag, registry.established_flags))
     effective = accumulate((each.effective | of_plugins for each in RELEASED_FLAGS), or_)
     return zip(effective, accumulate((each.sglang_only for each in RELEASED_FLAGS), or_), strict=True)
 
 
 def spelt_out(words: Sequence[str]) -> list[str]:
-    """The arguments of a command that argparse reads, with each abbreviation that a release accepted given in full."""
+    """Expand each abbreviated flag that a release accepted, for the commands that argparse parses."""
     command = words[0] if words and not words[0].startswith("-") else ""
     releases: list[set[str]] = list(
         accumulate(({"--help", *each.get(command, "").split()} for each in _ARGPARSE_FLAGS), or_)

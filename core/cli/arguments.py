@@ -1,6 +1,7 @@
-"""From the words after `core serve`, `core plan` or `core tune` to what is asked for.
+"""Parses the arguments of `core serve`, `core plan` and `core tune` into an `Invocation`.
 
-A flag on the command line beats one in `--command`, which beats `--config`, which beats a variable.
+A flag on the command line overrides one in `--command`, which overrides `--config`, which overrides an environment
+variable.
 """
 
 import argparse
@@ -24,6 +25,8 @@ _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if no
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
+    """A parsed `serve`, `plan` or `tune` command: the settings, how to show the report, and the API key."""
+
     settings: Settings
     extras: CommandExtras
     json: bool
@@ -35,6 +38,7 @@ class Invocation:
 def read_invocation(
     words: Sequence[str], environment: Mapping[str, str], registry: Registry, *, to_serve: bool
 ) -> Invocation:
+    """Merge the command line, `--command`, `--config` and the environment. Raises `UsageError` for a mistake."""
     flags = FlagParser(registry)
     given = flags.read(words)
     _check_command(given, to_serve)
@@ -54,7 +58,7 @@ def read_invocation(
     values = defaults | _values([each for each in given if not each.flag.of_plugin])
     if (sizes := values.pop(GRAPH_SIZES, None)) is not None:
         largest = values.setdefault("cuda_graph_max_bs", _largest(sizes))
-        notes.append(f"--cuda-graph-bs gives way to --cuda-graph-max-bs {largest}; core picks the smaller sizes")
+        notes.append(f"--cuda-graph-bs is replaced by --cuda-graph-max-bs {largest}; core picks the smaller sizes")
     if not values.get("model_path"):
         raise UsageError("name a model, as a folder or a hub id")
     own = {name: values.pop(name, None) for name in COMMAND_FLAGS}
@@ -77,12 +81,15 @@ def read_invocation(
 
 
 def help_parser(command: str, description: str, registry: Registry) -> argparse.ArgumentParser:
-    """Lists the flags of `serve`, `plan` or `tune`, for `--help` and the manual. It is never used to parse them."""
+    """Build a parser that lists the flags of `serve`, `plan` or `tune`, for `--help` and the manual.
+
+    It never parses.
+    """
     parser = argparse.ArgumentParser(
         prog=f"core {command}",
         usage="%(prog)s MODEL [flags]",
         description=description,
-        epilog="`core flags` says what becomes of SGLang's other flags.",
+        epilog="`core flags` lists how SGLang's other flags are treated.",
         conflict_handler="resolve",  # A plugin's flag, added last, replaces one of core's that has yielded to it.
     )
     hidden = frozenset() if command == "plan" else _NOT_FOR_SERVE
@@ -138,6 +145,7 @@ def _last(given: Sequence[GivenFlag], name: str) -> str | None:
 
 
 def _values(given: Sequence[GivenFlag]) -> dict[str, Any]:
+    """Collect the flags' values by name. The last value wins, except that repeatable settings accumulate."""
     values: dict[str, Any] = {}
     for each in given:
         name, info = each.flag.name, setting_infos().get(each.flag.name)
@@ -156,11 +164,11 @@ def _values(given: Sequence[GivenFlag]) -> dict[str, Any]:
 
 
 def usable_key(key: str | None) -> str | None:
-    """A shell variable that was never set must not open the server."""
+    """Validate and strip an API key. An empty key is an error, so that an unset shell variable cannot disable auth."""
     if key is not None and not key.strip():
         raise UsageError(f"--api-key or {KEY_VARIABLE} is empty; to do without a key, leave it out")
     if key and not key.strip().isprintable():
-        raise UsageError(f"--api-key or {KEY_VARIABLE} holds a line break or a control character, which no header can")
+        raise UsageError(f"--api-key or {KEY_VARIABLE} holds a line break or a control character, which HTTP forbids")
     return key and key.strip()
 
 

@@ -1,4 +1,4 @@
-"""The commands that are about backends, not about a model."""
+"""The arguments of `core plugins`, `core new-plugin` and `core verify`, which work on backends and take no model."""
 
 import argparse
 from collections.abc import Callable
@@ -12,14 +12,17 @@ from core.planning.inputs.registry import Registry
 
 
 def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """Register the `plugins`, `new-plugin` and `verify` subcommands."""
     plugins = add_command("plugins", help="list the installed backends and what they offer")
     _add_names(plugins)
-    plugins.add_argument("--gpu", metavar="NAME", help="judge them for this kind of GPU instead of this host")
+    plugins.add_argument(
+        "--gpu", metavar="NAME", help="check the backends against this kind of GPU instead of this host"
+    )
     plugins.set_defaults(run=_plugins)
 
     new = add_command("new-plugin", help="write a working plugin to start from")
     new.add_argument("kind", choices=get_args(Kind))
-    new.add_argument("name", metavar="NAME", help="of its backend, and of the folder to write")
+    new.add_argument("name", metavar="NAME", help="the name of the backend, and of the folder to write")
     new.set_defaults(run=_new_plugin)
 
     verify = add_command("verify", help="test what backends claim against the reference")
@@ -27,11 +30,11 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     add = verify.add_argument
     add("--offer", type=int, metavar="N", help="only this offer, as `core plugins` numbers them")
     add("--case", metavar="TRAIT=VALUE,...", help="only the case with these values, and typical ones otherwise")
-    add("--device", choices=["auto", "cpu"], default="auto", help="auto is the GPU, if there is one")
+    add("--device", choices=["auto", "cpu"], default="auto", help="where to run; auto is the GPU, if there is one")
     add("--interpret", action="store_true", help="run a GPU's Triton kernels on the CPU, in Triton's interpreter")
     add("--bench", action="store_true", help="then time each offer beside the other backends that fit")
     add("--jobs", type=positive, metavar="N", help="how many cases run at once (default: one a core, up to 16)")
-    add("--time-limit", type=positive, metavar="SECONDS", help="report what has run by then, and fail")
+    add("--time-limit", type=positive, metavar="SECONDS", help="stop after this long, report what has run, and fail")
     add("--record", type=Path, metavar="FOLDER", help="also write each report as FOLDER/DEVICE/KIND-NAME.json")
     verify.set_defaults(run=_verify)
 
@@ -53,6 +56,6 @@ def _new_plugin(arguments: argparse.Namespace, registry: Registry) -> int:
 
 
 def _verify(arguments: argparse.Namespace, registry: Registry) -> int:
-    from core.cli.verify import verify  # It imports torch.
+    from core.cli.verify import verify  # Imported late, because it imports torch.
 
     return verify(arguments)

@@ -1,4 +1,4 @@
-"""`core bench`."""
+"""`core bench`: sends a synthetic workload to an OpenAI-compatible server, and reports throughput and latency."""
 
 import argparse
 import os
@@ -16,29 +16,46 @@ from core.errors import UsageError
 from core.planning.settings import KEY_VARIABLE
 
 _MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 200_000_000
-"""Prompts are all made before the clock starts."""
+"""Limits on the size of a run, because every prompt is generated before timing starts."""
 _OTHER_FILES = 256
 
 
 def add_bench_command(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """Register the `bench` subcommand."""
     parser = add_command("bench", help="measure throughput and latency of any OpenAI-compatible server")
     parser.set_defaults(run=lambda arguments, _: _bench(arguments))
     add = parser.add_argument
-    add("url", nargs="?", default="127.0.0.1:30000", metavar="URL", help="default: %(default)s")
-    add("--model", help="default: the first that the server lists")
-    add("--api-key", metavar="KEY", help=f"default: {KEY_VARIABLE}")
-    add("--api", choices=get_args(Api), default="completions", help="completions sends token ids, and chat words")
-    add("--requests", type=positive, default=64, metavar="N", help="default: %(default)s")
-    add("--concurrency", type=positive, metavar="N", help="most requests open at once (default: 16, or all at a rate)")
+    add("url", nargs="?", default="127.0.0.1:30000", metavar="URL", help="the server (default: %(default)s)")
+    add("--model", help="the model to request (default: the first that the server lists)")
+    add("--api-key", metavar="KEY", help=f"the server's API key (default: {KEY_VARIABLE})")
+    add("--api", choices=get_args(Api), default="completions", help="completions sends token ids; chat sends text")
+    add("--requests", type=positive, default=64, metavar="N", help="how many requests to send (default: %(default)s)")
+    add(
+        "--concurrency",
+        type=positive,
+        metavar="N",
+        help="the maximum requests in flight (default: 16, or no limit with --rate)",
+    )
     add("--rate", type=amount, metavar="R", help="requests arrive at random, R a second on average")
-    add("--input-tokens", type=span, default="256", metavar="N[-M]", help="default: %(default)s")
-    add("--output-tokens", type=span, default="128", metavar="N[-M]", help="default: %(default)s")
-    add("--shared-prefix", type=whole, default=0, metavar="N", help="more input tokens, the same in every prompt")
-    add("--vocabulary", type=positive, default=30_000, metavar="N", help="ids stay below it (default: %(default)s)")
-    add("--allow-eos", dest="ignore_eos", action="store_false", help="for a server that refuses ignore_eos")
+    add("--input-tokens", type=span, default="256", metavar="N[-M]", help="prompt length (default: %(default)s)")
+    add("--output-tokens", type=span, default="128", metavar="N[-M]", help="output length (default: %(default)s)")
+    add("--shared-prefix", type=whole, default=0, metavar="N", help="add a prefix of N tokens that all prompts share")
+    add(
+        "--vocabulary",
+        type=positive,
+        default=30_000,
+        metavar="N",
+        help="use only token ids below N (default: %(default)s)",
+    )
+    add(
+        "--allow-eos",
+        dest="ignore_eos",
+        action="store_false",
+        help="do not send ignore_eos, for servers that refuse it",
+    )
     add("--seed", help="send the prompts of an earlier run (default: new ones, which no prefix cache holds)")
     add("--no-warm-up", dest="warm_up", action="store_false", help="send no unmeasured requests first")
-    add("--timeout", type=amount, default=600, metavar="SECONDS", help="of silence, for a request to fail")
+    add("--timeout", type=amount, default=600, metavar="SECONDS", help="fail a request after this long without data")
     add("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -64,8 +81,8 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _allow_connections(count: int) -> None:
-    """Each is an open file, and a shell often allows 1,024."""
-    import resource  # Windows has none, and can still plan.
+    """Raise the open-file limit to allow `count` connections, since a shell's default is often only 1,024."""
+    import resource  # Imported late: Windows lacks this module, and must still be able to plan.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := count + _OTHER_FILES):

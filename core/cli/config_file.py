@@ -12,6 +12,7 @@ from core.planning.inputs.files import UNDECODED, read_text
 
 
 def read_config(path: str, flags: FlagParser) -> list[GivenFlag]:
+    """Read the flags in a YAML file. Raises `UsageError`, which lists every bad key, if there are any."""
     text = re.sub(r"(?m)^```.*", "", read_text(path, "--config"))  # As copied from Markdown.
     try:
         # Scalars are taken as they were typed, since YAML would make 1.10 a number and `no` a boolean.
@@ -27,7 +28,7 @@ def read_config(path: str, flags: FlagParser) -> list[GivenFlag]:
         if (value := as_read.get(key, typed)) is None or value == []:
             if key.replace("_", "-").lstrip("-") != "api-key":
                 continue
-            typed = ""  # To be refused as an empty key is.
+            typed = ""  # An API key with no value is then refused like an empty one.
         try:
             given.append(_given(flags, key, _words(typed, value)))
         except UsageError as error:
@@ -53,7 +54,10 @@ def _given(flags: FlagParser, key: str, words: tuple[str, ...]) -> list[GivenFla
 
 
 def _place(error: Exception, text: str) -> str:
-    """The library's own message quotes the line, which may hold a key."""
+    """Describe where a YAML error is.
+
+    PyYAML's own message is not used, as it quotes the line, which may hold a secret.
+    """
     if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
         return ""
     tab = "; YAML allows no tab there" if text[mark.index : mark.index + 1] == "\t" else ""

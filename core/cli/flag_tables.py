@@ -13,12 +13,13 @@ _INTRODUCTION = """\
 `core serve` and `core plan` take the flags of SGLang 0.5 and 1.0. Each has its effect, is refused with a fix, or gets a
 note in the report. Any other flag is a usage error, with the nearest spelling. `core flags` prints this page.
 
-A flag can be cut to any prefix that is not ambiguous, as in `--mem-frac`, and a prefix keeps its meaning when later
-releases add flags. A count of tokens can end in `k`, `M` or `G` (powers of 1000) or in `Ki`, `Mi` or `Gi` (powers of
-1024). Below, `*` stands for any text."""
+A flag can be shortened to any prefix that is not ambiguous, as in `--mem-frac`, and a prefix keeps its meaning when
+later releases add flags. A count of tokens can end in `k`, `M` or `G` (powers of 1000) or in `Ki`, `Mi` or `Gi` (powers
+of 1024). Below, `*` stands for any text."""
 
 
 def flag_tables() -> str:
+    """Return the Markdown page that lists SGLang's flags and variables by how core treats them."""
     refused = [
         (_names(f for f in SGLANG_ONLY_FLAGS if f.group is g and f.refused), g.reason) for g in GROUPS if g.refused
     ]

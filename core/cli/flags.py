@@ -1,4 +1,4 @@
-"""Which flag a word names, and the values that belong to it."""
+"""Splits a command line into flags and their values, resolving aliases and abbreviations."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from core.planning.wording import some, suggestion
 
 GRAPH_SIZES = "cuda_graph_bs"
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:=(.*))?", re.DOTALL)
-# As left by a word processor's dashes, quotes around a flag and its value, or a space after a line's backslash.
+# Matches a flag damaged by a word processor's dashes, by quotes around it and its value, or by a space after a line's
+# backslash.
 _MANGLED = re.compile(r"\s*[-\u2010-\u2015\u2212]+[a-zA-Z][\w-]*|\s+$")
 _VLLM_EQUIVALENTS = {
     "--max-model-len": "--context-length",
@@ -24,14 +25,16 @@ _VLLM_EQUIVALENTS = {
     "--max-num-batched-tokens": "--chunked-prefill-size",
     "--enforce-eager": "--disable-cuda-graph",
 }
-"""The nearest spelling of these means something else."""
+"""Common vLLM flags and their equivalents here. Suggesting the nearest spelling would give a different flag."""
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 @dataclass(frozen=True, slots=True)
 class FlagSpec:
+    """A flag that the parser recognises: its name, how many values it takes, and who defines it."""
+
     name: str
-    """In snake case, whichever spelling led to it."""
+    """The flag's canonical name in snake case, whichever alias or abbreviation was typed."""
     takes: Literal["nothing", "one", "any"]
     sglang_only: SGLangOnlyFlag | None = None
     of_plugin: bool = False
@@ -39,18 +42,22 @@ class FlagSpec:
 
 @dataclass(frozen=True, slots=True)
 class GivenFlag:
+    """One occurrence of a flag, with the values that were given for it."""
+
     flag: FlagSpec
     values: tuple[str, ...] = ()
 
     @property
     def is_on(self) -> bool:
-        """Of a switch, to which a file or an `=` can give a value."""
+        """Whether a switch is on. A config file or `--flag=false` can give a switch an explicit value."""
         if self.values and (len(self.values) > 1 or self.values[0].lower() not in _BOOLEANS):
             raise UsageError(f"{flag(self.flag.name)} is a switch, and takes no value but true or false")
         return not self.values or _BOOLEANS[self.values[0].lower()]
 
 
 class FlagParser:
+    """Parses the flags of `serve`, `plan` and `tune`: core's own, the plugins', and those that only SGLang has."""
+
     def __init__(self, registry: Registry) -> None:
         own = {flag(name): FlagSpec(name, "one" if each.value else "nothing") for name, each in COMMAND_FLAGS.items()}
         for name, info in setting_infos().items():
@@ -68,9 +75,10 @@ class FlagParser:
         self._hint = registry.unknown_flag_hint
 
     def resolve(self, word: str) -> FlagSpec:
-        """As SGLang does, take any prefix that is not ambiguous. A flag with an effect here wins a tie.
+        """Return the flag that a word names. As in SGLang, any unambiguous prefix is accepted.
 
-        The flags of each release are tried before those that came later, so that an abbreviation keeps its meaning.
+        A flag that has an effect in core wins a tie with an SGLang-only flag. The flags of each release are tried
+        before those that came later, so that an abbreviation keeps its meaning.
         """
         spelling = word.replace("_", "-")
         if not spelling.startswith("--"):
@@ -93,7 +101,10 @@ class FlagParser:
         raise UsageError(f"there is no flag {word}{suggestion(spelling, self._all)}{self._hint}")
 
     def read(self, words: Sequence[str]) -> list[GivenFlag]:
-        """A word that belongs to no flag is the model. Every mistake is named at once, and no value is repeated."""
+        """Parse words into flags with their values. A word that belongs to no flag is the model's path.
+
+        One `UsageError` names every mistake. It repeats no flag's value, which might be a secret.
+        """
         given, loose, complaints = [], [], []
         rest = list(reversed(words))
         while rest:
@@ -129,7 +140,10 @@ def _is_flag(word: str) -> bool:
 
 
 def _take_values(known: FlagSpec, rest: list[str]) -> list[str]:
-    """`rest` is reversed. A flag that takes any number must not swallow a mistyped one after it."""
+    """Pop a flag's values from `rest`, the remaining words in reverse order.
+
+    A flag that takes any number of values stops at a mistyped flag, so that the mistake is reported.
+    """
     if known.takes == "nothing":
         return [rest.pop()] if rest and rest[-1].lower() in ("true", "false") else []
     may_be_a_switch = known.sglang_only and "*" in known.sglang_only.name
@@ -144,6 +158,7 @@ def _sglang_only_spec(name: str, sglang_only: SGLangOnlyFlag) -> FlagSpec:
 
 
 def _misplaced(loose: Sequence[str], named: Sequence[str]) -> list[str]:
+    """Explain the words that belong to no flag, unless they are just the model's path."""
     if variables := [word.partition("=")[0] for word in loose if re.match(r"[A-Z_][A-Z\d_]*=", word)]:
         return [f"a variable goes before the command, not among its flags: {', '.join(variables)}"]
     if mangled := next(filter(None, map(_MANGLED.match, loose)), None):

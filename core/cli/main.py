@@ -1,3 +1,5 @@
+"""The entry point of the `core` command: dispatches to a subcommand, and turns errors into exit statuses."""
+
 import argparse
 import io
 import os
@@ -19,15 +21,16 @@ from core.utils.paths import add_scripts_to_path
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
 MODEL_COMMANDS = {
     "serve": "serve a model over HTTP",
-    "plan": "say what serve would choose or refuse",
+    "plan": "show what `core serve` would choose or refuse, without loading weights",
     "tune": "find the fastest kernel tiles for a model on this GPU, and write them to --tuning-table",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `core` command, and return its exit status: 1 for a failure, 2 for a usage error, 3 for a refusal."""
     add_scripts_to_path()
     words, registry = list(sys.argv[1:] if argv is None else argv), discover()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a report may be beyond the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A report may hold characters that the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if words and words[0] in MODEL_COMMANDS:
@@ -49,7 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int:
-    """argparse reads neither families of flags nor several sources, and would repeat a key in its errors."""
+    """Run `serve`, `plan` or `tune`, whose arguments `read_invocation` parses.
+
+    argparse cannot match wildcard families of flags or merge several sources, and its errors would repeat an API key.
+    """
     if "--help" in words or "-h" in words:
         return _print(help_parser(command, MODEL_COMMANDS[command], registry).format_help().rstrip())
     invocation = read_invocation(words, os.environ, registry, to_serve=command != "plan")
@@ -61,6 +67,7 @@ def _run_on_model(command: str, words: Sequence[str], registry: Registry) -> int
 
 
 def command_parser() -> argparse.ArgumentParser:
+    """Build the argparse parser for `core` and for the subcommands that take no model."""
     parser = argparse.ArgumentParser(prog="core", description="An LLM inference server.")
     parser.add_argument("--version", action="version", version=f"core {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -68,7 +75,7 @@ def command_parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=summary)
     env = commands.add_parser("env", help="describe this host, for `core plan --env-report` on another")
     env.set_defaults(run=lambda _, registry: _print(describe_host(registry)))
-    flags = commands.add_parser("flags", help="say what becomes of each of SGLang's flags")
+    flags = commands.add_parser("flags", help="list how each of SGLang's flags is treated")
     flags.set_defaults(run=lambda *_: _print(flag_tables()))
     add_bench_command(commands.add_parser)
     add_backend_commands(commands.add_parser)

@@ -1,4 +1,4 @@
-"""`core new-plugin`: an installable package with a backend that works, to start from."""
+"""`core new-plugin`: writes an installable package with a working backend, as a starting point for a plugin."""
 
 import re
 import shutil
@@ -23,7 +23,7 @@ _DENSE, _WITH_EXPERTS = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/gran
 
 
 def write_plugin(kind: Kind, name: str, registry: Registry) -> str:
-    """Writes the folder `name`, and returns what to do next."""
+    """Write a plugin into the new folder `name`, and return the next steps to print."""
     package, module = "core_" + re.sub("[-_]+", "_", name.lower()), "worker" if kind == "speculative" else "kernel"
     _check_name(kind, name, package, registry)
     fields = {

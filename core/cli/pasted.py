@@ -1,6 +1,6 @@
-"""`--command`: the flags and variables of a launch line, as people copy it from a terminal, a script or a web page.
+"""Parses `--command`: a launch line as people copy it from a terminal, a script or a web page.
 
-Nothing in it is run, and this process's own environment is never expanded into it.
+Nothing in the text is run, and this process's own environment is never expanded into it.
 """
 
 import re
@@ -16,9 +16,9 @@ _TYPOGRAPHY = str.maketrans(
     {"\u00a0": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u200b": None, "\ufeff": None}
 )
 _LONG_DASH = re.compile(r"(?<!\S)(?:[\u2013\u2014]-?|-[\u2013\u2014])(?=[a-z])")
-# That of sh, PowerShell or cmd, then any lines that are commented out, then the prompt of a continued line.
+# A line continuation of sh, PowerShell or cmd, then any commented-out lines, then the prompt of a continued line.
 _CONTINUATION = re.compile(r"(?:\\|(?<=[ \t])[`^])[ \t]*\n(?:[ \t]*(?:#.*)?\n)*(?:[ \t]*>>?[ \t]+(?=[-A-Za-z]))?")
-# What is left of one whose backslash, or whose line break, was lost on the way.
+# A line continuation whose backslash or line break was lost in copying.
 _LOST_CONTINUATION = re.compile(r"(?:[ \t]+\\?[ \t]*#.*)?\n(?:[ \t]*(?:#.*)?\n)*(?=[ \t]*--[a-z])|[ \t]\\[ \t]+(?=--)")
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|`[^`\n]+`"
 _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
@@ -35,7 +35,8 @@ _QUOTED_VALUE = re.compile(rf"(?<!\S){_NAME}\+?=(?:{_QUOTED})")
 _ARRAY = re.compile(rf"""(?<!\S)({_NAME})(\+?)=\(((?:{_QUOTED}|{_SUBSTITUTION}|(?<=\s)#.*|[^()'"`])*+)\)""")
 _ELEMENTS = re.compile(rf'("?)\$\{{({_NAME})\[[@*]\]\}}\1')
 _NO_COMMAND = re.compile(r"(?m)^[ \t]*#.*|(?<![^\s;])(?:echo|printf)[ \t][^\n;&|]*")
-# As in bash -c "..." or ssh host '...'. A quote that closes on the line is matched only to be passed over.
+# The quote that opens a wrapped command, as in bash -c "..." or ssh host '...'. A quote that closes on the same line is
+# matched only to be skipped.
 _WRAPPER = re.compile(rf"""(?<!\w)(?:{_QUOTED})|(?<=[ \t=])(['"])""")
 _EXPANSION = re.compile(
     rf"\$(?P<bare>\w+)|\$\{{(?P<name>\w+)(?::?[-=](?P<fallback>[^}}]*))?\}}|{_SUBSTITUTION}|\$\{{[^}}]*\}}|\$[@*]"
@@ -46,18 +47,21 @@ _QUOTING = re.compile(
 _IN_QUOTES = re.compile(rf"""\\(?P<escaped>["\\$`])|{_EXPANSION.pattern}""")
 
 UNSET = "\0"
-"""Stands for whatever only a shell could have filled in. No argument can hold it."""
+"""The placeholder for text that only a shell could have filled in. It is NUL, which no real argument can contain."""
 
 
 @dataclass(frozen=True, slots=True)
 class Pasted:
+    """The arguments and environment variables of a pasted launch line."""
+
     words: tuple[str, ...]
     variables: Mapping[str, str]
     launches: int
-    """How many the text holds. Only the first is read."""
+    """How many launch commands the text holds. Only the first is read."""
 
 
 def read_pasted(text: str) -> Pasted:
+    """Find the first launch command in `text`, and return its arguments and the variables that are set before it."""
     text = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY).replace("\r\n", "\n").replace("\r", "\n"))
     text = _LOST_CONTINUATION.sub(" ", _CONTINUATION.sub(" ", text))
     launches = list(_LAUNCHER.finditer(text))
@@ -81,7 +85,7 @@ def read_pasted(text: str) -> Pasted:
 
 def _variables(text: str) -> dict[str, str]:
     variables: dict[str, str] = {}
-    lines = re.sub(r"(?<!\S)(?:Environment|--env)=", "", text).split("\n")  # Of systemd and docker.
+    lines = re.sub(r"(?<!\S)(?:Environment|--env)=", "", text).split("\n")  # Prefixes used by systemd and docker.
     for found in (each for line in lines for each in _ASSIGNMENT.finditer(line)):
         if found["whole"]:
             name, _, value = _expand(found["whole"], variables).partition("=")
@@ -92,7 +96,7 @@ def _variables(text: str) -> dict[str, str]:
 
 
 def _with_arrays(command: str, before: str) -> str:
-    """With each `"${ARGS[@]}"` that the text before it sets replaced by its words, as they were typed."""
+    """Replace each `"${ARGS[@]}"` in `command` with the array's words, as they were typed in the text before it."""
     arrays: dict[str, list[str]] = {}
     for name, adds, body in _ARRAY.findall(before):
         words = [word for line in body.split("\n") for word in _words(line)]
@@ -109,7 +113,7 @@ def _first_word(text: str) -> str:
 
 
 def _words(text: str) -> Iterator[str]:
-    """Up to the end of the command, with their quotes."""
+    """Yield the shell words up to the end of the command, with their quotes, skipping redirections."""
     position = 0
     while found := _WORD.match(text, position) or _REDIRECTION.match(text, position):
         position = found.end()
@@ -122,7 +126,7 @@ def _words(text: str) -> Iterator[str]:
 
 
 def _fields(word: str, variables: Mapping[str, str]) -> list[str]:
-    """A variable outside quotes may hold several flags, or none."""
+    """Expand one shell word into arguments. An unquoted variable may expand to several arguments, or to none."""
     expanded = _expand(word, variables)
     return expanded.split() if _EXPANSION.fullmatch(word) else [expanded]
 

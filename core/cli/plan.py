@@ -1,4 +1,4 @@
-"""`core plan` and `core env`."""
+"""`core plan`, which prints the planning result for a command, and `core env`, which describes this host."""
 
 import json
 import platform
@@ -18,7 +18,7 @@ from core.planning.inputs.registry import Registry
 
 
 def plan(invocation: Invocation, registry: Registry) -> bool:
-    """Returns whether the model is servable."""
+    """Plan the command and print the report. Return whether the model is servable."""
     if (invocation.settings.gpu or "").lower() == ALL:
         return _plan_for_all(invocation, registry)
     saved = read_saved(invocation.diff, "--diff") if invocation.diff is not None else None
@@ -36,6 +36,7 @@ def plan(invocation: Invocation, registry: Registry) -> bool:
 
 
 def describe_host(registry: Registry) -> str:
+    """Return the text that `core env` prints, which `--env-report` reads on another host."""
     report, obstacle = inspect_host(registry.requirements, {each.plugin for each in registry.backends})
     about = [f"core: {__version__}", f"Python: {platform.python_version()}"]
     return "\n".join([*about, *write_report(report), *([f"The GPU is not used: {obstacle}"] if obstacle else [])])

@@ -1,4 +1,4 @@
-"""`core plugins`: what is installed, what it offers, and whether it is of use here."""
+"""`core plugins`: lists the installed backends, what they offer, and whether this host can use them."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ _WIDTH = 100
 
 
 def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) -> str:
+    """Return the text of `core plugins` for the named backends, or for all, on this host or on a GPU profile."""
     host = find_host(Settings(model_path="", gpu=gpu), registry.requirements)
     shown = [each for name in names for each in registry.named(name)] or registry.backends
     sections = [f"Backends on {host.device}"]
@@ -35,6 +36,7 @@ def _offer_terms(offer: Offer) -> list[str]:
 
 
 def listed(requirements: Sequence[Library | Tool]) -> str:
+    """Join libraries, with their version ranges, and tools into one comma-separated line."""
     return ", ".join(each.name + (each.versions if isinstance(each, Library) else "") for each in requirements)
 
 

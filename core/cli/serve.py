@@ -1,3 +1,5 @@
+"""`core serve`: plans the command, prints the report, and runs the server."""
+
 import logging
 from contextlib import nullcontext
 
@@ -14,6 +16,7 @@ from core.server.launch.run import run_server
 
 
 def serve(invocation: Invocation, registry: Registry) -> None:
+    """Plan the command and run the server. The port is taken first, so that a busy one fails before any loading."""
     settings = invocation.settings
     logging.basicConfig(format="%(message)s")
     logging.getLogger("core").setLevel(settings.log_level.upper())
@@ -32,7 +35,7 @@ def serve(invocation: Invocation, registry: Registry) -> None:
 
 
 def _workaround(backend: str, invocation: Invocation, registry: Registry) -> str:
-    """A command that does without a backend, given as KIND:NAME, if negotiation accepts one."""
+    """Suggest a servable command that avoids the backend (KIND:NAME) whose probe failed, or say that there is none."""
     settings = invocation.settings
     failed = next(each for each in registry.backends if each.id == backend)
     pins = [pin for pin in read_pins(settings) if registry.find(pin.selector.kind, pin.backend) == failed]

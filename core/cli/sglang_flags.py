@@ -1,10 +1,10 @@
-"""The flags of SGLang 0.5 and 1.0, and a few older ones, that are no setting here, and what becomes of each.
+"""The flags of SGLang 0.5 and 1.0, and a few older ones, that core does not have, and how each is treated.
 
-One is refused if a server without it would answer differently, be less protected, or need other hardware. One that
-bears only on speed or on logs gets a note.
+A flag is refused if a server without it would answer differently, be less protected, or need other hardware. A flag
+that affects only speed or logs is accepted with a note.
 
-`name` is a switch and `name=` takes values. `name=a|b` does too, and with those values asks for nothing. A name with
-`*` stands for a family.
+In the lists below, `name` is a switch and `name=` takes values. `name=a|b` takes values too, but `a` and `b` request
+nothing and so are not refused. A `*` in a name is a wildcard.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,11 +14,13 @@ from fnmatch import fnmatchcase
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """SGLang-only flags that share one explanation: `reason` is the text of their refusal or note."""
+
     reason: str
     refused: str = ""
     noted: str = ""
     protects: bool = False
-    """Without it, the server must not be offered to the network."""
+    """Whether the flags secure the server, so that a fix that drops them must also stop listening on the network."""
 
 
 GROUPS = (
@@ -45,7 +47,7 @@ GROUPS = (
         sm-group-num= enable-adaptive-dispatch-to-encoder mooncake-ib-device=""",
     ),
     Group(
-        "core has no all-to-all (a2a) dispatch such as DeepEP; --ep-size shares out experts over plain collectives",
+        "core has no all-to-all (a2a) dispatch such as DeepEP; --ep-size distributes experts over plain collectives",
         refused="moe-a2a-backend=none speculative-moe-a2a-backend=none enable-deepep-moe enable-ep-moe",
         noted="""deepep-mode= deepep-* fuseep-mode= flashinfer-a2a-dispatch-type= *-waterfill
         enable-two-batch-overlap enable-single-batch-overlap tbo-token-distribution-threshold=""",
@@ -73,7 +75,7 @@ GROUPS = (
         noted="*-dwdp-size",
     ),
     Group(
-        "dense layers, shared experts and the head are always split as attention is",
+        "dense layers, shared experts and the LM head are always sharded like attention",
         noted="""moe-dense-tp-size= enable-dp-lm-head lm-head-vp-size= enable-tp-lm-head-all-to-all
         shared-experts-tp-size= *-attn-tp *-attn-tp-* *layernorm-sp*""",
     ),
@@ -114,7 +116,7 @@ GROUPS = (
         noted="model-config-parser= watermark-*",
     ),
     Group(
-        "a draft is read from its main revision as the target is; download another into a folder",
+        "a draft is read from its main revision, in the target's load format; for another, download it to a folder",
         refused="speculative-draft-model-revision=main speculative-draft-load-format=auto|safetensors",
     ),
     Group(
@@ -159,7 +161,7 @@ GROUPS = (
         strip-thinking-cache enable-page-major-kv-layout enable-unified-memory hybrid-cache-checkpoints-level=""",
     ),
     Group(
-        "--disable-cuda-graph turns off the graphs of both decoding and prompts, and torch compiles nothing",
+        "--disable-cuda-graph turns off the graphs of both decode and prefill, and torch.compile is not used",
         noted="""disable-prefill-cuda-graph disable-cuda-graph-padding enable-torch-compile torch-compile-max-bs=
         enable-torch-compile-debug-mode cuda-graph-config= cuda-graph-backend-* cuda-graph-*-prefill context-bucket=
         cuda-graph-prefill-max-context= cuda-graph-tc-compiler= cuda-graph-persistence* *piecewise-cuda-graph*
@@ -231,17 +233,19 @@ UNSUPPORTED_VALUES: Mapping[str, tuple[str, str]] = {
     ),
     "device": ("auto", "xpu hpu npu musa mps"),
 }
-"""Of settings that both have: the nearest value here, and SGLang's that are refused."""
+"""For settings that core shares with SGLang: the nearest supported value, and the SGLang values that are refused."""
 
 
 @dataclass(frozen=True, slots=True)
 class SGLangOnlyFlag:
+    """One flag, or wildcard family of flags, that SGLang has and core does not."""
+
     name: str
     group: Group
     refused: bool
     is_switch: bool
     neutral: tuple[str, ...]
-    """A flag that has none may hold a secret, so its value is never repeated."""
+    """The values that request nothing. A flag that has none may hold a secret, so its value is never printed."""
 
 
 def _read(group: Group) -> Iterator[SGLangOnlyFlag]:
@@ -255,4 +259,5 @@ SGLANG_ONLY_FLAGS = tuple(each for group in GROUPS for each in _read(group))
 
 
 def family_of(name: str) -> SGLangOnlyFlag | None:
+    """Return the wildcard entry that matches a flag's name, or None."""
     return next((each for each in SGLANG_ONLY_FLAGS if "*" in each.name and fnmatchcase(name, each.name)), None)

@@ -1,4 +1,4 @@
-"""What becomes of SGLang's flags and variables that are no setting here. None is passed over in silence."""
+"""Turns SGLang-only flags and environment variables into settings, refusals or notes. None is silently ignored."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +11,12 @@ from core.planning.settings import Settings, flag, setting_infos
 from core.planning.wording import listed
 
 SETTING_VARIABLES = {"SGLANG_USE_CUTLASS_BACKEND_FOR_FP4_GEMM": ("fp4_gemm_backend", "flashinfer_cutlass")}
-"""When one is on, it is the default of a setting."""
+"""SGLang variables that, when on, change the default of a setting, each with that setting and its value."""
 IGNORED_VARIABLES = {
     "SGLANG_ENABLE_SPEC_V2": "speculation overlaps with the host's work unless --disable-overlap-schedule is given",
     "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "the context stays within the rope of the model and of its draft",
 }
+"""SGLang variables that have no effect, each with the reason that its note gives."""
 _SGLANG_PREFIXES = ("SGLANG_", "SGL_")
 _LIBRARY_VARIABLES = re.compile(
     r"(CUDA|NCCL|GLOO|FI|UCX|NVSHMEM|TRTLLM|FLASHINFER|TRITON|TORCH|PYTORCH|OMP)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)"
@@ -26,7 +27,10 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def check_sglang_only_flags(given: Sequence[GivenFlag], settings: Settings) -> tuple[list[Problem], list[str]]:
-    """One problem or one note for each group. A problem's edits are all needed; they are not alternatives."""
+    """Return one problem or one note for each group of SGLang-only flags that was given.
+
+    Unlike those of other problems, the edits of these are all required, not alternatives.
+    """
     problems, notes = [], []
     latest = {each.flag.name: each for each in given if each.flag.sglang_only}
     for group in GROUPS:
@@ -42,7 +46,10 @@ def check_sglang_only_flags(given: Sequence[GivenFlag], settings: Settings) -> t
 
 
 def take_unsupported_values(values: dict[str, object]) -> Iterator[Problem]:
-    """Remove those that SGLang would take and core does not. They are no usage errors, since a fix can be found."""
+    """Remove from `values` those that SGLang accepts and core does not, and yield a problem for each.
+
+    They are refusals rather than usage errors, because a fix can be offered.
+    """
     for name, (nearest, unsupported) in UNSUPPORTED_VALUES.items():
         if (value := values.get(name)) in unsupported.split():
             del values[name]
@@ -51,11 +58,12 @@ def take_unsupported_values(values: dict[str, object]) -> Iterator[Problem]:
 
 
 def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the defaults that SGLang's environment variables give to settings."""
     return dict(meaning for name, meaning in SETTING_VARIABLES.items() if _is_on(variables.get(name, "")))
 
 
 def variables_to_keep(pasted: Mapping[str, str]) -> dict[str, str]:
-    """Those that a fix repeats. Only names that libraries are known to read qualify, since any other may be secret."""
+    """Return the pasted variables that a fix repeats: only those that libraries read, since others may be secret."""
     wanted = {
         name: value for name, value in pasted.items() if _LIBRARY_VARIABLES.fullmatch(name) and UNSET not in value
     }
@@ -63,6 +71,7 @@ def variables_to_keep(pasted: Mapping[str, str]) -> dict[str, str]:
 
 
 def variable_notes(own: Mapping[str, str], pasted: Mapping[str, str], settings: Settings) -> Iterator[str]:
+    """Yield notes on how the variables of this process (`own`) and of a pasted command were treated."""
     variables = {name: value for name, value in {**own, **pasted}.items() if name.startswith(_SGLANG_PREFIXES)}
     for name, (setting, value) in SETTING_VARIABLES.items():
         if _is_on(variables.pop(name, "")):
@@ -80,6 +89,7 @@ def variable_notes(own: Mapping[str, str], pasted: Mapping[str, str], settings: 
 
 
 def _requests_feature(given: GivenFlag) -> bool:
+    """Whether an SGLang-only flag must be refused: it is listed as refused, and its value is not a neutral one."""
     assert given.flag.sglang_only
     harmless = ("", *given.flag.sglang_only.neutral)
     return given.flag.sglang_only.refused and not (len(given.values) == 1 and given.values[0].lower() in harmless)

@@ -1,4 +1,4 @@
-"""`core tune`: time the candidates of the kernels that a command would serve with, and keep the winners."""
+"""`core tune`: times the candidate configurations of the kernels that a command would use, and saves the fastest."""
 
 import os
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ _MEMORY_OF_A_JOB = 6 * GIB
 
 
 def tune(invocation: Invocation, registry: Registry) -> None:
+    """Plan the command, tune each kernel shape, and update the tuning table after each one."""
     if invocation.settings.tuning_table in (None, "", "-"):
         raise UsageError(f"name the file to write, or to add to, with {FLAG}")
     path = typed_path(invocation.settings.tuning_table).resolve()
@@ -76,6 +77,6 @@ def _lines(finding: Finding) -> Iterator[str]:
         knobs = " ".join(f"{name}={value}" for name, value in each.choice.knobs.items())
         yield f"  {counted(each.choice.tokens, 'token'):>12}  {each.speedup:.2f} x  {knobs}".rstrip()
     if not finding.wins:
-        yield "  its own choices stand"
+        yield "  the backend's defaults are kept"
     if finding.faults:
         yield f"  {len(finding.faults)} left out, such as for {finding.faults[0].splitlines()[0][:160]}"

@@ -1,4 +1,4 @@
-"""`core verify`: run the cases that backends' offers imply, and print a verdict on each claim."""
+"""`core verify`: tests backends on the cases that their offers imply, and prints the result for each claim."""
 
 import argparse
 import os
@@ -21,6 +21,7 @@ _MAX_DEFAULT_JOBS = 16
 
 
 def verify(arguments: argparse.Namespace) -> int:
+    """Run the selected cases and print the reports. Return 0 only if nothing failed and every named subject ran."""
     if arguments.interpret and (arguments.bench or arguments.record):
         raise UsageError("--interpret says nothing of hardware, so it goes with neither --bench nor --record")
     if (arguments.offer is not None or arguments.case is not None) and (arguments.record or not arguments.names):
@@ -66,7 +67,7 @@ def _make_folder(path: Path) -> Path:
 
 
 def _as_lines(report: Report) -> bytes:
-    """JSON with a line for each offer, which keeps a record under version control short."""
+    """Encode a report as JSON with one line for each offer, which keeps diffs under version control short."""
     return msgspec.json.encode(report).replace(b'{"number":', b'\n{"number":') + b"\n"
 
 

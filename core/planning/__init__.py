@@ -1,1 +1,7 @@
-"""From settings, a checkpoint's metadata and a host to a Plan, or to the reasons why there is none."""
+"""Turns settings, a checkpoint's metadata and a host into a `Plan`, or into the reasons for refusing them.
+
+Start at `explain.planner.run_planner`. It reads what `inputs` provides, calls `solve.make_plan`, and searches for fixes
+if there are problems. Planning loads no weights and imports no torch.
+
+To change the wording of a refusal, see the list in `problems.py`. Flags and their help are in `settings.py`.
+"""

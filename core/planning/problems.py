@@ -1,4 +1,27 @@
-"""Why a stack is refused, and the changes that might mend it."""
+"""`Problem`, one reason for refusing a command, and `Edit`, a change to the command that might fix it.
+
+Each message is written beside the check that finds the problem. To reword a refusal, look in:
+
+- `solve/negotiation.py`: no backend fits a layer, or a pinned backend does not fit or is not installed.
+- `solve/matching.py`: each backend's reasons within such a refusal (a trait, a library or a known defect). A trait
+  mismatch is spelled by `core.api.Mismatch`.
+- `solve/memory.py`: the weights or the context do not fit in memory.
+- `solve/parallelism.py`: the TP, DP, EP and node flags disagree with each other or with the visible GPUs.
+- `solve/sharding.py`: the TP size does not divide the model's heads, experts or matrices. The lead-in of that
+  message is in `solve/make_plan.py`.
+- `solve/make_plan.py`: the model rules out the requested dtype, quantization or context length.
+- `solve/speculation.py`, `explain/planner.py`: the speculative algorithm or its draft model.
+- `solve/towers.py`: a vision or audio encoder cannot be loaded.
+- `inputs/checkpoint.py`, `inputs/tensors.py`: the checkpoint's quantization and tensors. An unreadable file or an
+  unsupported config is a `CheckpointError` from `core.checkpoint` or `core.models`, whose text is passed on.
+- `inputs/overrides.py`, `inputs/flag_validation.py`, `inputs/tuning.py`: the value of one flag.
+- `inputs/shipped_plugins.py`: a missing plugin, and the command that installs it.
+- `explain/changes.py`: the plan differs from the one given to `--expect`.
+- `core/cli/translation.py`: an SGLang flag that core does not support. Its reason is in `core/cli/sglang_flags.py`.
+
+`explain/report.py` lays out the whole refusal, and `Edit.__str__` words each fix. Most notes, which accompany a plan
+without refusing it, are in `solve/notes.py`.
+"""
 
 import json
 from dataclasses import dataclass
@@ -12,29 +35,30 @@ from core.planning.settings import Settings, flag, setting_infos
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """A guess at a way out. It reaches the operator only after it has been negotiated again."""
+    """A change to one flag that might fix a problem. It is shown only after planning with it has succeeded."""
 
     setting: str
     value: Any
     along: tuple["Edit", ...] = ()
-    """Others, without which it makes no sense."""
+    """Other edits that must be made together with this one."""
     is_option: bool = False
-    """The flag is no setting of core's, even if one has the same name."""
+    """Whether the flag belongs to a plugin or to SGLang, even if a field of `Settings` has the same name."""
     index_url: str | None = None
     """For an install, the package index that has the distribution, if PyPI does not."""
 
     @classmethod
     def drop(cls, setting: str) -> "Edit":
+        """Return the edit that resets a setting to its default."""
         return cls(setting, setting_infos()[setting].default)
 
     @classmethod
     def drop_option(cls, name: str) -> "Edit":
-        """Of a flag that is no setting: a backend's own, or one of SGLang's."""
+        """Return the edit that removes a flag that is not in `Settings`: a backend's own, or one of SGLang's."""
         return cls(name, None, is_option=True)
 
     @classmethod
     def if_valid(cls, setting: str, value: Any) -> tuple["Edit", ...]:
-        """For a value from a file."""
+        """Return the edit that sets a value read from a file, or no edit if the setting does not accept that value."""
         try:
             return (cls(setting, msgspec.convert(value, setting_infos()[setting].type)),)
         except msgspec.ValidationError:
@@ -42,21 +66,24 @@ class Edit:
 
     @property
     def subject(self) -> str:
-        """A later edit of the same subject replaces this one."""
+        """What the edit changes: a setting, or one entry of a repeatable one. A later edit of the same subject wins."""
         entry = self.value[0].partition("==")[0] if isinstance(self.value, tuple) and self.value else ""
         return f"{self.setting} {entry}"
 
     @property
     def installs(self) -> tuple[str, ...]:
+        """The `DIST==VERSION` requirements that the operator must install, if the edit is an install."""
         return tuple(self.value) if self.setting == "assume" else ()
 
     def applied_to(self, settings: Settings) -> Settings:
+        """Return a copy of the settings with this edit made. A tuple value is appended to a repeatable setting."""
         for edit in self.along:
             settings = edit.applied_to(settings)
         if self.is_option or self.setting not in setting_infos():
             options = settings.options | {self.setting: self.value}
             return replace(settings, options={name: value for name, value in options.items() if value is not None})
-        if self.setting == "speculative_algorithm" and self.value is None:  # Its other flags would have no effect.
+        # The other speculative flags would have no effect, so they are dropped too.
+        if self.setting == "speculative_algorithm" and self.value is None:
             idle = {name: info.default for name, info in setting_infos().items() if name.startswith("speculative_")}
             return replace(settings, **idle)
         adds = isinstance(self.value, tuple) and self.value
@@ -64,6 +91,7 @@ class Edit:
         return replace(settings, **{self.setting: value})
 
     def __str__(self) -> str:
+        """Word the edit as the summary of a fix shows it, such as `drop --page-size` or `use --tp-size 4`."""
         info = None if self.is_option else setting_infos().get(self.setting)
         if self.value == (info.default if info else None):
             return f"drop {flag(self.setting)}"
@@ -77,8 +105,10 @@ class Edit:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One reason for refusing a command, with the edits that might fix it."""
+
     message: str
     edits: tuple[Edit, ...] = ()
-    """Alternatives, the likeliest first."""
+    """Alternative edits that might fix the problem, the most promising first."""
     outline: tuple[str, ...] = ()
-    """The message in parts, for a report to lay out: where it is (if anywhere), a lead, and then the reasons."""
+    """The message split up for the text report: the location (or ""), a lead-in, and then each reason."""

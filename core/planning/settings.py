@@ -1,4 +1,4 @@
-"""What an operator asks for. Each field is a flag, under SGLang's name for it."""
+"""`Settings`, the options of `core serve` and `core plan`, with their help texts and validation."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -18,6 +18,8 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 @dataclass(frozen=True, slots=True, init=False)
 class Help:
+    """A setting's `--help` text, and any other spellings of its flag."""
+
     text: str
     aliases: tuple[str, ...]
 
@@ -27,17 +29,20 @@ class Help:
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """None leaves a choice to the planner."""
+    """The options that an operator requests. Each field is a flag, named as in SGLang.
 
-    model_path: Annotated[str, Help("a folder or a Hugging Face hub id", "--model")]
+    A value of None leaves the choice to the planner.
+    """
+
+    model_path: Annotated[str, Help("the model, as a local folder or a Hugging Face hub id", "--model")]
     revision: Annotated[str | None, Help("the hub branch, tag or commit")] = None
     download_dir: Annotated[str | None, Help("where hub downloads are kept")] = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], Help("dummy makes random weights from the config alone")
+        Literal["auto", "safetensors", "dummy"], Help("how to load weights; dummy makes random ones from the config")
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
-        Help("of weights and activations; auto is float32 on a CPU and the checkpoint's on a GPU"),
+        Help("the dtype of weights and activations; auto is float32 on a CPU and the checkpoint's on a GPU"),
     ] = "auto"
     quantization: Annotated[
         str | None, Help("the checkpoint's weight format; fp8 quantizes an unquantized one as it loads")
@@ -46,110 +51,156 @@ class Settings(Struct, frozen=True, kw_only=True):
         dict[str, Any], Help("a JSON object of config.json fields to replace, such as rope_scaling")
     ] = field(default_factory=dict)
     context_length: Annotated[
-        Count | None, Help("most tokens in a request; by default the model's limit, or as many as fit")
+        Count | None, Help("the maximum tokens in a request; by default the model's limit, or as many as fit")
     ] = None
-    trust_remote_code: Annotated[bool, Help("accepted; a checkpoint's own code is never run")] = False
-    tokenizer_path: Annotated[str | None, Help("a folder or hub id; by default the model's")] = None
+    trust_remote_code: Annotated[bool, Help("accepted and ignored; a checkpoint's own code is never run")] = False
+    tokenizer_path: Annotated[str | None, Help("the tokenizer's folder or hub id; by default the model's")] = None
     skip_tokenizer_init: Annotated[bool, Help("take and return token ids only")] = False
 
     host: Annotated[str, Help("the address to listen on")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), Help("0 takes any free port")] = 30000
+    port: Annotated[int, Meta(ge=0, le=65535), Help("the port to listen on; 0 takes any free port")] = 30000
     served_model_name: Annotated[str | None, Help("the model's name in the API; by default its path")] = None
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], Help("debug logs every request")] = "info"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Help("how much to log; debug logs every request")
+    ] = "info"
     log_requests: Annotated[bool, Help("log each request's prompt, parameters and outcome")] = False
     incremental_streaming_output: Annotated[
         bool, Help("each event of a /generate stream holds only what is new", "--stream-output")
     ] = False
     max_queued_requests: Annotated[
         Annotated[int, Meta(ge=0, le=2**31 - 1)] | None,
-        Help("requests that may wait; one more gets a 503. By default there is no limit"),
+        Help("the maximum number of waiting requests, beyond which the reply is 503; by default unlimited"),
     ] = None
     watchdog_timeout: Annotated[
-        float, Meta(ge=2, le=10**9), Help("seconds of silence from the engine, after which the server exits")
+        float, Meta(ge=2, le=10**9), Help("exit if the engine sends nothing for this many seconds")
     ] = 300.0
     drain_timeout: Annotated[
         float, Meta(ge=0, le=10**9), Help("seconds that open requests get to finish after SIGTERM")
     ] = 25.0
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], Help("auto takes a GPU if there is one")] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Help("the device to run on; auto takes a GPU if there is one")
+    ] = "auto"
     base_gpu_id: Annotated[int, Meta(ge=0), Help("the first of the visible GPUs to use")] = 0
-    gpu_id_step: Annotated[int, Meta(ge=0), Help("from one rank's GPU to the next's; 0 shares one")] = 1
-    tp_size: Annotated[Count, Help("tensor-parallel ranks", "--tensor-parallel-size", "--tp")] = 1
-    dp_size: Annotated[Count, Help("whole replicas, behind one port", "--data-parallel-size", "--dp")] = 1
+    gpu_id_step: Annotated[
+        int, Meta(ge=0), Help("the step between the GPU ids of consecutive ranks; 0 puts all ranks on one GPU")
+    ] = 1
+    tp_size: Annotated[Count, Help("the number of tensor-parallel ranks", "--tensor-parallel-size", "--tp")] = 1
+    dp_size: Annotated[
+        Count, Help("the number of data-parallel replicas, served behind one port", "--data-parallel-size", "--dp")
+    ] = 1
     attn_dp_size: Annotated[
         Count,
-        Help("groups of ranks that take requests of their own and share the experts", "--attention-data-parallel-size"),
+        Help(
+            "the number of DP-attention groups, which take separate requests and share the experts",
+            "--attention-data-parallel-size",
+        ),
     ] = 1
     enable_dp_attention: Annotated[bool, Help("read --dp-size as --attn-dp-size")] = False
     ep_size: Annotated[
-        Count, Help("groups of ranks that each hold some of the experts", "--expert-parallel-size", "--ep")
+        Count,
+        Help(
+            "the expert-parallel size: how many groups of ranks the experts are divided among",
+            "--expert-parallel-size",
+            "--ep",
+        ),
     ] = 1
-    nnodes: Annotated[Count, Help("hosts that the ranks are spread over")] = 1
-    node_rank: Annotated[int, Meta(ge=0), Help("which of them this is; node 0 answers HTTP")] = 0
-    dist_init_addr: Annotated[str | None, Help("HOST:PORT of node 0, where the nodes meet", "--nccl-init-addr")] = None
+    nnodes: Annotated[Count, Help("the number of hosts that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), Help("this host's index among the nodes; node 0 serves HTTP")] = 0
+    dist_init_addr: Annotated[
+        str | None, Help("HOST:PORT of node 0, for the nodes' rendezvous", "--nccl-init-addr")
+    ] = None
     dist_timeout: Annotated[Count, Help("seconds to wait for the other nodes or ranks")] = 600
-    dist_backend: Annotated[Literal["auto", "gloo", "nccl"], Help("auto is NCCL on GPUs and Gloo on a CPU")] = "auto"
+    dist_backend: Annotated[
+        Literal["auto", "gloo", "nccl"], Help("the library for collectives; auto is NCCL on GPUs and Gloo on a CPU")
+    ] = "auto"
 
     mem_fraction_static: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None, Help("the most of a GPU's memory for weights and KV cache")
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Help("the maximum fraction of a GPU's memory for weights and KV cache"),
     ] = None
-    max_total_tokens: Annotated[Count | None, Help("the size of the KV pool")] = None
-    max_running_requests: Annotated[Count | None, Help("by default 256 on a GPU and 32 on a CPU")] = None
+    max_total_tokens: Annotated[Count | None, Help("the size of the KV pool, in tokens")] = None
+    max_running_requests: Annotated[
+        Count | None, Help("the maximum number of running requests; by default 256 on a GPU and 32 on a CPU")
+    ] = None
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
-        Help("most prompt tokens in one step; -1 for a whole context"),
+        Help("the maximum prompt tokens in one step; -1 allows a whole context"),
     ] = None
-    page_size: Annotated[Count | None, Help("tokens in a KV page")] = None
+    page_size: Annotated[Count | None, Help("the number of tokens in a KV cache page")] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "bf16", "bfloat16", "float16", "float32", "fp8_e4m3"], Help("auto is the same as --dtype")
+        Literal["auto", "bf16", "bfloat16", "float16", "float32", "fp8_e4m3"],
+        Help("the dtype of the KV cache; auto is the same as --dtype"),
     ] = "auto"
     swa_full_tokens_ratio: Annotated[
-        float, Meta(gt=0, le=1), Help("the size of the sliding layers' KV pool, as a share of the full layers'")
+        float,
+        Meta(gt=0, le=1),
+        Help("tokens in the sliding-window (SWA) KV pool, as a fraction of those in the full-attention pool"),
     ] = 0.25
-    disable_hybrid_swa_memory: Annotated[bool, Help("keep all of a sliding layer's pages, as a full layer's")] = False
-    enable_multimodal: Annotated[bool, Help("load the image and audio towers")] = False
+    disable_hybrid_swa_memory: Annotated[
+        bool, Help("keep every KV page of sliding-window layers, as for full attention")
+    ] = False
+    enable_multimodal: Annotated[bool, Help("load the vision and audio encoders")] = False
     disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
-    disable_overlap_schedule: Annotated[bool, Help("prepare no step while another runs")] = False
-    disable_cuda_graph: Annotated[bool, Help("launch kernels one by one", "--disable-decode-cuda-graph")] = False
+    disable_overlap_schedule: Annotated[bool, Help("do not schedule the next step while the current one runs")] = False
+    disable_cuda_graph: Annotated[
+        bool, Help("use no CUDA graphs, for decode or prefill", "--disable-decode-cuda-graph")
+    ] = False
     cuda_graph_max_bs: Annotated[
-        Count | None, Help("the largest decode batch to capture", "--cuda-graph-max-bs-decode")
+        Count | None, Help("the largest decode batch to capture in a CUDA graph", "--cuda-graph-max-bs-decode")
     ] = None
     random_seed: Annotated[
-        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, Help("for requests that bring no seed of their own")
+        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, Help("the sampling seed for requests that give none")
     ] = None
 
-    attention_backend: Annotated[str, Help("pin attention; `core plugins` lists the names")] = "auto"
-    prefill_attention_backend: Annotated[str, Help("pin attention for prefill only")] = "auto"
-    decode_attention_backend: Annotated[str, Help("pin attention for decode and verify only")] = "auto"
-    gemm_backend: Annotated[str, Help("pin the linear layers whose formats the backend offers")] = "auto"
-    fp8_gemm_backend: Annotated[str, Help("pin the FP8 linear layers only")] = "auto"
-    fp4_gemm_backend: Annotated[str, Help("pin the NVFP4 linear layers only")] = "auto"
-    moe_runner_backend: Annotated[str, Help("pin the MoE layers")] = "auto"
-    exclude_backend: Annotated[tuple[str, ...], Help("keep auto from taking KIND:NAME; repeatable")] = ()
+    attention_backend: Annotated[str, Help("pin the attention backend; `core plugins` lists the names")] = "auto"
+    prefill_attention_backend: Annotated[str, Help("pin the attention backend for prefill only")] = "auto"
+    decode_attention_backend: Annotated[str, Help("pin the attention backend for decode and verify only")] = "auto"
+    gemm_backend: Annotated[str, Help("pin the GEMM backend, for the linear layers whose weight formats it offers")] = (
+        "auto"
+    )
+    fp8_gemm_backend: Annotated[str, Help("pin the GEMM backend for FP8 linear layers only")] = "auto"
+    fp4_gemm_backend: Annotated[str, Help("pin the GEMM backend for NVFP4 linear layers only")] = "auto"
+    moe_runner_backend: Annotated[str, Help("pin the MoE backend")] = "auto"
+    exclude_backend: Annotated[
+        tuple[str, ...], Help("never choose the backend KIND:NAME automatically; repeatable")
+    ] = ()
     tuning_table: Annotated[str | None, Help("the file of kernel tiles that `core tune` writes")] = None
 
-    speculative_algorithm: Annotated[str | None, Help("guess tokens ahead: NGRAM, EAGLE, NEXTN or EAGLE3")] = None
+    speculative_algorithm: Annotated[
+        str | None, Help("turn on speculative decoding: NGRAM, EAGLE, NEXTN or EAGLE3")
+    ] = None
     speculative_draft_model_path: Annotated[
-        str | None, Help("a folder or hub id; by default the target's own MTP layer", "--speculative-draft-model")
+        str | None,
+        Help("the draft model's folder or hub id; by default the target's own MTP layer", "--speculative-draft-model"),
     ] = None
-    speculative_num_steps: Annotated[Count | None, Help("how far ahead to guess; by default 3")] = None
-    speculative_eagle_topk: Annotated[Count, Help("guesses after each token; above 1 they form a tree")] = 1
+    speculative_num_steps: Annotated[
+        Count | None, Help("the number of draft steps before each verification; by default 3")
+    ] = None
+    speculative_eagle_topk: Annotated[
+        Count, Help("the number of draft tokens that branch from each token; above 1 they form a tree")
+    ] = 1
     speculative_num_draft_tokens: Annotated[
-        Count | None, Help("tokens verified at once, the last real one included; for a chain, one more than the steps")
+        Count | None, Help("tokens verified at once, including the last accepted one; for a chain, the steps plus one")
     ] = None
-    speculative_draft_attention_backend: Annotated[str, Help("pin the draft's attention")] = "auto"
-    speculative_moe_runner_backend: Annotated[str, Help("pin the draft's MoE layers")] = "auto"
+    speculative_draft_attention_backend: Annotated[str, Help("pin the draft model's attention backend")] = "auto"
+    speculative_moe_runner_backend: Annotated[str, Help("pin the draft model's MoE backend")] = "auto"
 
-    tool_call_parser: Annotated[str, Help("how the model writes tool calls; auto tells from its chat template")] = (
+    tool_call_parser: Annotated[str, Help("the model's tool-call format; auto detects it from the chat template")] = (
         "auto"
     )
     chat_template: Annotated[str | None, Help("a Jinja file to use in place of the model's template")] = None
     sampling_defaults: Annotated[
-        Literal["model", "openai"], Help("model takes what a request leaves out from generation_config.json")
+        Literal["model", "openai"],
+        Help("where default sampling parameters come from; model reads generation_config.json"),
     ] = "model"
-    reasoning_parser: Annotated[str, Help("how it marks its reasoning; auto tells from its chat template")] = "auto"
+    reasoning_parser: Annotated[str, Help("the model's reasoning format; auto detects it from the chat template")] = (
+        "auto"
+    )
 
-    expect: Annotated[str | None, Help("refuse any stack but the one in this file, from `core plan --json`")] = None
+    expect: Annotated[
+        str | None, Help("refuse to differ in backends or layout from this saved output of `core plan --json`")
+    ] = None
     gpu: Annotated[str | None, Help("plan for this kind of GPU instead of this host; `all` compares them")] = None
     env_report: Annotated[
         str | None, Help("plan for the host in this output of `core env` or `python -m sglang.check_env`")
@@ -157,10 +208,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     assume: Annotated[tuple[str, ...], Help("plan as if DIST==VERSION were installed; repeatable")] = ()
 
     options: dict[str, str] = field(default_factory=dict)
-    """The backends' own flags, where given."""
+    """The values given for flags that plugins declare, by flag name."""
 
 
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
+"""The settings that describe a hypothetical host, which `core plan` accepts and `core serve` does not."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 _FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "drain_timeout")
 _NUMBERS = {"int": ("a whole number", "4096"), "float": ("a number", "0.85")}
@@ -169,11 +221,16 @@ _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi":
 
 @dataclass(frozen=True, slots=True)
 class CommandFlag:
-    """No setting, so that it reaches no report: it is secret, or says how to read or show the rest."""
+    """A flag that is kept out of `Settings`, and so out of every report.
+
+    Such a flag either holds a secret, or controls how the other flags are read or how the report is shown.
+    """
 
     value: str | None
+    """The placeholder for the flag's value in `--help`, or None for a switch."""
     help: str
     to_serve: bool = True
+    """Whether `core serve` accepts the flag. `core plan` accepts them all."""
 
 
 KEY_VARIABLE = "CORE_API_KEY"
@@ -181,7 +238,7 @@ COMMAND_FLAGS = {
     "api_key": CommandFlag("KEY", f"the bearer token that clients must send; `ps` does not show {KEY_VARIABLE}"),
     "config": CommandFlag("FILE", "read flags from this YAML file"),
     "command": CommandFlag("TEXT", "read flags from a pasted SGLang launch line; - reads it from stdin", False),
-    "explain": CommandFlag(None, "show every candidate for every site, and why it lost"),
+    "explain": CommandFlag(None, "show every candidate backend for every site, and why it lost"),
     "diff": CommandFlag("FILE", "show what has changed since this output of --json", False),
     "json": CommandFlag(None, "print the report as JSON", False),
 }
@@ -189,6 +246,8 @@ COMMAND_FLAGS = {
 
 @dataclass(frozen=True, slots=True)
 class SettingInfo:
+    """The type, default and help of one field of `Settings`."""
+
     type: Any
     default: Any
     help: Help
@@ -201,6 +260,7 @@ class SettingInfo:
 
 @cache
 def setting_infos() -> Mapping[str, SettingInfo]:
+    """Describe every field of `Settings` that is a flag, by field name."""
     infos = {}
     for each in msgspec.structs.fields(Settings):
         if each.name != "options":
@@ -210,16 +270,21 @@ def setting_infos() -> Mapping[str, SettingInfo]:
 
 
 def flag(name: str) -> str:
+    """Spell a setting's name as a flag: `tp_size` becomes `--tp-size`."""
     return "--" + name.replace("_", "-")
 
 
 def core_flags() -> list[str]:
+    """List every spelling of core's own flags, aliases included."""
     settings = [each for name, info in setting_infos().items() for each in (flag(name), *info.help.aliases)]
     return [*settings, *map(flag, COMMAND_FLAGS)]
 
 
 def make_settings(values: Mapping[str, Any], options: Mapping[str, str], hint: str = "") -> Settings:
-    """Check and convert values, given as Python objects or as text. `hint` ends the error for an unknown name."""
+    """Validate and convert values, given as Python objects or as text, into `Settings`.
+
+    Raises `UsageError` for a bad name or value. `hint` is appended to the message about an unknown name.
+    """
     infos = setting_infos()
     converted, complaints = {}, []
     for name, value in values.items():
@@ -256,11 +321,12 @@ def _convert(name: str, value: Any, info: SettingInfo) -> Any:
         wanted, example = _NUMBERS[number[1]]
         raise ValueError(f"it takes {wanted}{number[2] or f', written as in {example}'}") from error
     if name == "chunked_prefill_size" and converted == 0:
-        raise ValueError("-1 takes a whole context in one step")
+        raise ValueError("it takes a positive size, or -1 for a whole context in one step")
     return converted
 
 
 def _without_suffix(text: str) -> int | str:
+    """Expand a token count such as `32k` or `1Mi` into an integer. Other text is left for msgspec to convert."""
     text = re.sub(r"(?<=\d)_(?=\d)", "", text)  # Python and YAML both read 100_000.
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([a-zA-Z]+)", text.strip())):
         return text
@@ -278,12 +344,15 @@ def _host_and_port(given: str) -> str:
 
 
 def given_settings(settings: Settings, names: Iterable[str]) -> list[str]:
-    """Those of these that are not at their defaults."""
+    """Return those of `names` whose settings differ from their defaults."""
     return [name for name in names if getattr(settings, name) != setting_infos()[name].default]
 
 
 def to_arguments(settings: Settings, spelt_out: Collection[str] = ()) -> list[tuple[str, ...]]:
-    """A command line that parses back to these settings, flag by flag. Those `spelt_out` always appear."""
+    """Return a command line that parses back to these settings, as one tuple of words for each flag.
+
+    Settings at their defaults are omitted, unless they are named in `spelt_out`.
+    """
     arguments: list[tuple[str, ...]] = []
     values = {name: getattr(settings, name) for name in setting_infos()}
     given = {name: v for name, v in values.items() if v != setting_infos()[name].default or name in spelt_out}

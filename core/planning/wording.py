@@ -1,4 +1,7 @@
-"""How reports write sizes, layers, lists, suggestions and tables."""
+"""Formatting helpers for reports and messages: sizes, layer ranges, lists, spelling suggestions and tables.
+
+The text of refusals is not here: `problems.py` lists where each is written.
+"""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,15 +11,21 @@ _MAX_RUNS = 4
 
 
 def size(count: float) -> str:
+    """Format a byte count in GiB, or in MiB if it is below 1 GiB."""
     return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a count with its noun, such as `1 request` or `1,024 requests`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """`0-2, 5`. Models that alternate kinds of layer get `5, 11, ..., 59` and `0-61 but 5, 11, ..., 59`."""
+    """Format numbers as ranges, such as `0-2, 5`.
+
+    Evenly spaced numbers, as in models that alternate kinds of layer, become `5, 11, ..., 59`, and their complement
+    becomes `0-61 but 5, 11, ..., 59`.
+    """
     ordered = sorted(set(numbers))
     runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     if len(runs) > _MAX_RUNS:
@@ -28,31 +37,35 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def layer_ranges(layers: Iterable[int]) -> str:
-    """`layers 0-2, 5`, or nothing for a site outside the layers."""
+    """Format layer numbers as `layers 0-2, 5`. No layers, as for the LM head, give an empty string."""
     distinct = set(layers)
     return f"layer{'s' if len(distinct) > 1 else ''} {ranges(distinct)}" if distinct else ""
 
 
 def some(items: list[str], shown: int = 3) -> str:
+    """Join the first `shown` items with commas, and count the rest: `a, b, c and 2 more`."""
     more = f" and {len(items) - shown} more" if len(items) > shown else ""
     return ", ".join(items[:shown]) + more
 
 
 def listed(items: Iterable[str]) -> str:
+    """Join one or more items as a list in prose: `a, b and c`."""
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that is spelled most like `word`, or None if none is close."""
     return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return ` (did you mean X?)` to append to a message, or an empty string if no known word is close."""
     return f" (did you mean {meant}?)" if (meant := nearest(word, known)) else ""
 
 
 def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> Iterator[str]:
-    """A column with nothing in it is left out."""
+    """Yield the lines of an indented, aligned table. Columns that are empty in every row are omitted."""
     kept = [index for index, column in enumerate(zip(*rows, strict=True)) if any(column)]
     cells = [[row[index] for index in kept] for row in ([header, *rows] if header else rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -42,7 +42,7 @@ def test_a_model_must_be_named(core):
     assert core("plan") == (2, "", "core: name a model, as a folder or a hub id\n")
 
 
-def test_serve_does_not_take_the_flags_that_imagine_another_host(core, model):
+def test_serve_does_not_take_the_flags_that_describe_another_host(core, model):
     status, _, errors = core("serve", model(SMALL), "--gpu h100 --assume triton==3.6")
     assert status == 2 and "only `core plan` takes --gpu" in errors and "takes --assume" in errors
 

@@ -72,7 +72,7 @@ def test_a_mistake_is_named_with_what_was_meant(typed, complaint):
     assert complaint in str(raised.value)
 
 
-def test_every_foreign_flag_is_answered_by_name_and_no_free_value_is_repeated():
+def test_every_sglang_only_flag_is_answered_by_name_and_no_free_value_is_repeated():
     of_plugins = [flag(name) for each in REGISTRY.flags.values() for name in (each.name, *each.aliases)]
     assert not {f"--{each.name}" for each in SGLANG_ONLY_FLAGS} & {*core_flags(), *of_plugins}
     for each in SGLANG_ONLY_FLAGS:

@@ -1,4 +1,4 @@
-"""Models as configs, plugins as objects, and `core plan` run in this process."""
+"""Shared by the planning tests: model configs, plugins as plain objects, and a wrapper for the JSON report."""
 
 import json
 import shlex
@@ -111,7 +111,7 @@ class Report:
 
 
 def words(arguments):
-    """Strings are split as a shell would split them; anything else is one argument."""
+    """Flatten arguments into words. Strings are split as a shell would split them, and anything else is one word."""
     return [word for each in arguments for word in (shlex.split(each) if isinstance(each, str) else [str(each)])]
 
 
@@ -132,6 +132,9 @@ def attention_offer(**changes):
 
 
 def attention(name="acme", priority=1000, offers=None, **fields):
-    """Outranks every built-in backend. Planning must never import its factory, which does not exist."""
+    """Declare an attention backend that outranks every built-in one.
+
+    Its factory is fake: planning must not import it.
+    """
     offers = [attention_offer()] if offers is None else offers
     return AttentionBackend(name=name, priority=priority, offers=offers, factory="nowhere:kernel", **fields)

@@ -106,7 +106,7 @@ def assert_honoured(flags, report):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 30))
-def test_any_command_gets_a_verdict_that_keeps_its_word(core, plan, model, monkeypatch, seed):
+def test_any_command_gets_a_plan_that_honours_its_flags_or_a_refusal(core, plan, model, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr("core.cli.main.discover", lambda: REGISTRY)
     config, (quantization, exported) = rng.choice(CONFIGS), rng.choice([({}, None), (FP8, None), ({}, NVFP4)])

@@ -1,4 +1,4 @@
-"""How a plan differs from a saved one."""
+"""Compares a plan with a saved one, for `--diff` and `--expect`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from core.planning.settings import flag, setting_infos
 from core.planning.wording import layer_ranges, size
 
 _HEAD = -1
+"""The layer number that stands for sites outside the layers, such as the LM head."""
 _ABSENT = "none"
 _SPECULATION = "speculation"
 _SPECULATIVE_SIZES = {
@@ -24,22 +25,33 @@ _SPECULATIVE_SIZES = {
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One difference between a saved plan and the current one."""
+
     subject: str
     before: str
     after: str
     of_stack: bool
-    """It changes what runs. The others are estimates, limits and versions, which differ from host to host."""
+    """Whether the change affects what runs (the stack), so that `--expect` refuses it.
+
+    Other changes are to estimates, limits and versions, which differ from host to host.
+    """
     undo: tuple[Edit, ...] = ()
+    """Edits that might restore the saved value."""
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.before} -> {self.after}"
 
     def as_problem(self, path: str) -> Problem:
+        """Word the change as a refusal by `--expect`, whose file is `path`."""
         message = f"{self.subject}: --expect {path} has {self.before}, but this plan has {self.after}"
         return Problem(message, self.undo)
 
 
 def changes_since(saved: SavedPlan, record: Mapping[str, Any]) -> list[Change]:
+    """List the differences between a saved plan and `record`, the JSON of the current one.
+
+    The subjects of changes appear in the JSON of `--diff`, where programs may match them, so they keep their spelling.
+    """
     now = msgspec.convert({"ok": False, "bindings": []} | dict(record), SavedPlan)
     if not (saved.ok and now.ok):
         results = ["servable" if each.ok else "refused" for each in (saved, now)]
@@ -49,7 +61,10 @@ def changes_since(saved: SavedPlan, record: Mapping[str, Any]) -> list[Change]:
 
 
 def causes_among(changes: Sequence[Change]) -> list[Change]:
-    """Those of the stack, less the sites that come and go with speculation."""
+    """Return the changes that `--expect` reports as problems: those that affect the stack.
+
+    If speculation was turned on or off, the sites that appear or vanish with it are omitted, as they are only effects.
+    """
     one_sided = [each for each in changes if _ABSENT in (each.before, each.after)]
     is_switched = any(each.subject == _SPECULATION for each in one_sided)
     following = [each for each in one_sided if is_switched and each.subject != _SPECULATION]
@@ -97,6 +112,7 @@ def _speculation(plan: SavedPlan) -> str:
 
 
 def _binding_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
+    """Compare the backends layer by layer, and merge the layers that changed in the same way."""
     before, after = _by_layer(old), _by_layer(new)
     # A plan that was saved before a kind of backend existed says nothing about it, so its sites are only noted.
     compared_kinds = {*get_args(Kind), *(each.kind for each in old.bindings)}
@@ -117,7 +133,10 @@ def _binding_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
 
 
 def _by_layer(plan: SavedPlan) -> dict[tuple[str, str, str, int], list[SavedBinding]]:
-    """So that two plans compare however their layers were folded, and however one backend's sites were split."""
+    """Index a plan's bindings by role, kind, phase or weight format, and layer.
+
+    Two plans can then be compared however their layers were grouped, and however one backend's sites were split.
+    """
     sites: dict[tuple[str, str, str, int], list[SavedBinding]] = {}
     for each in plan.bindings:
         for layer in each.layers + [_HEAD] * (each.head or not each.layers):
@@ -131,6 +150,7 @@ def _backend(binding: SavedBinding, with_plugin: bool) -> str:
 
 
 def _informational_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
+    """Compare the estimates, limits and library versions, which are reported but never refused."""
     before, after = _figures(old), _figures(new)
     yield from (Change(subject, text, after[subject], False) for subject, text in before.items())
     if old.libraries is not None and new.libraries is not None:

@@ -1,4 +1,4 @@
-"""Ways out of a refusal. Each is negotiated again, so a printed fix is one that works."""
+"""Searches for fixes to a refused command. Each is planned again, so every printed fix is known to be accepted."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,14 @@ _MAX_TRIES_FOR_ANOTHER = 24
 
 @dataclass(frozen=True, slots=True)
 class Fix:
+    """A set of edits that makes a refused command servable, and the settings that result."""
+
     edits: tuple[Edit, ...]
     settings: Settings
 
     @property
     def summary(self) -> str:
-        """Edits of one verb share it: `drop --a, --b; use --c 2`."""
+        """The edits in one line, grouped by verb: `drop --a, --b; use --c 2`."""
         by_verb: dict[str, list[str]] = {}
         for verb, _, subject in (str(edit).partition(" ") for edit in self.edits):
             by_verb.setdefault(verb, []).append(subject)
@@ -32,7 +34,11 @@ def find_fixes(
     problems: Sequence[Problem],
     problems_of: Callable[[Settings], Sequence[Problem]],
 ) -> list[Fix]:
-    """Each mends all the `problems`, and has the `needed` edits besides. The smallest come first."""
+    """Return up to three fixes, the smallest first, each of which solves all of the `problems`.
+
+    Every fix also includes the `needed` edits. `problems_of` plans a variation of the settings and returns its
+    problems.
+    """
     search = _Search(_apply(needed, settings), problems_of, (settings, problems))
     found: list[tuple[Edit, ...]] = []
     openings = [(), *((edit,) for each in search.problems(()) for edit in each.edits)]
@@ -53,6 +59,8 @@ def find_fixes(
 
 
 class _Search:
+    """A greedy search over edits, which caches the problems of each variation and limits how many are planned."""
+
     def __init__(
         self,
         start: Settings,
@@ -75,7 +83,10 @@ class _Search:
         return self._tried[-1][1]
 
     def complete(self, edits: tuple[Edit, ...], found: Sequence[Sequence[Edit]]) -> tuple[Edit, ...] | None:
-        """In rounds: each takes, for every problem that is left, the likeliest edit that has not had its turn."""
+        """Add edits until no problem remains, or return None if the search gives up.
+
+        Each round takes, for every remaining problem, its most promising edit that has not been tried.
+        """
         turns: list[tuple[str, Edit]] = []
         while problems := self.problems(edits):
             settings = _apply(edits, self._start)
@@ -83,17 +94,18 @@ class _Search:
             for each in problems:
                 fresh = (e for e in each.edits if (each.message, e) not in turns and e.applied_to(settings) != settings)
                 if edit := next((e for e in fresh if not _repeats([*edits, e], found)), None):
-                    chosen.setdefault(edit.subject, (each.message, edit))  # An earlier problem has its way with a flag.
+                    # If two problems want to edit the same flag, the earlier problem wins.
+                    chosen.setdefault(edit.subject, (each.message, edit))
             if self.is_exhausted(bool(found)) or not chosen:
                 return None
             turns += chosen.values()
-            # An edit that leaves its problem word for word as it was is taken back.
+            # Discard an edit if its problem's message is unchanged.
             left = {each.message for each in self.problems(_merge(edits, (edit for _, edit in chosen.values())))}
             edits = _merge(edits, (edit for message, edit in chosen.values() if message not in left))
         return edits
 
     def prune(self, edits: tuple[Edit, ...]) -> tuple[Edit, ...]:
-        """Without those that did not help. The later ones were less likely, so they are candidate first."""
+        """Remove the edits that the fix works without. Later edits were less promising, so they are tested first."""
         for candidate in reversed(edits):
             if not self.problems(rest := tuple(edit for edit in edits if edit is not candidate)):
                 edits = rest
@@ -117,7 +129,10 @@ def _merge(earlier: Iterable[Edit], later: Iterable[Edit]) -> tuple[Edit, ...]:
 
 
 def _repeats(edits: Sequence[Edit], found: Iterable[Sequence[Edit]]) -> bool:
-    """Whether they do all that a known fix does. Another number for the same flag is no new way out."""
+    """Whether `edits` include all of a fix that was already found.
+
+    Different integers for one flag count as the same.
+    """
 
     def changes(some: Sequence[Edit]) -> set[str]:
         return {edit.setting if type(edit.value) is int else str(edit) for edit in some}

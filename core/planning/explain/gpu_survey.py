@@ -1,4 +1,4 @@
-"""`--gpu all`: for each profile, the fewest GPUs that serve a model."""
+"""`core plan --gpu all`: finds, for each GPU profile, the fewest GPUs that serve a model."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -20,21 +20,25 @@ _COUNTS = (*range(1, GPUS_IN_A_NODE + 1), 16, 24, 32, 48, 64)
 
 
 def survey(settings: Settings, registry: Registry, extras: CommandExtras) -> list[PlanningResult]:
-    """A profile that never serves it gets the refusal that came closest."""
+    """Return one planning result for each GPU profile. If no GPU count works, it is the refusal that came closest."""
     variables = {name: value for name, value in extras.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
     planner = Planner(settings, registry, to_serve=False, extras=dataclasses.replace(extras, variables=variables))
     return [planner.plan(_fewest(replace(settings, gpu=name), planner), with_fixes=False) for name in PROFILES]
 
 
 def _fewest(settings: Settings, planner: Planner) -> Settings:
-    """A size that the flags give is kept."""
+    """Return the settings with the smallest TP size that is servable, or else those with the fewest problems.
+
+    Parallel sizes that the flags give explicitly are kept.
+    """
     refused: list[tuple[Settings, tuple[Problem, ...]]] = []
     for count in _COUNTS if settings.tp_size == 1 else [settings.tp_size]:
         nodes = settings.nnodes if settings.nnodes > 1 else max(count // GPUS_IN_A_NODE, 1)
         attempt = replace(settings, tp_size=count, nnodes=nodes)
         while problems := planner.outcome(attempt).problems:
             refused.append((attempt, problems))
-            # Experts that tensor parallelism cuts badly may be shared out whole. That never saves memory.
+            # If TP cannot shard the experts, try expert parallelism. It saves no memory, so retry only if every problem
+            # suggests it.
             groups = [
                 [e.value for e in each.edits if e.setting == "ep_size" and e.value > attempt.ep_size]
                 for each in problems
@@ -48,6 +52,7 @@ def _fewest(settings: Settings, planner: Planner) -> Settings:
 
 
 def survey_text(results: Sequence[PlanningResult], width: int) -> str:
+    """Return the table that `--gpu all` prints, followed by the reasons for any refusals."""
     rows = []
     causes: dict[str, list[str]] = {}
     for result in results:

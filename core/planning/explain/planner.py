@@ -1,4 +1,4 @@
-"""Planning from end to end: read the metadata and the host, negotiate, and look for fixes if refused."""
+"""The entry point of planning: reads the checkpoint's metadata and the host, makes a plan, and looks for fixes."""
 
 import json
 import os
@@ -30,7 +30,11 @@ from core.planning.solve.speculation import may_take_a_draft
 def run_planner(
     settings: Settings, registry: Registry, *, to_serve: bool, extras: CommandExtras | None = None
 ) -> PlanningResult:
-    """A folder that has only a config can be planned, but not served."""
+    """Plan one command, and search for fixes if it is refused.
+
+    With `to_serve`, the checkpoint must have weight files, unless the load format is `dummy`. Without it, a folder that
+    has only a config can be planned.
+    """
     return Planner(settings, registry, to_serve=to_serve, extras=extras).plan(settings)
 
 
@@ -39,7 +43,7 @@ def _is_same_place(first: str, second: str) -> bool:
 
 
 class Planner:
-    """Judges variations of one command, and reads each file only once."""
+    """Plans a command and variations of it, such as candidate fixes, reading each file only once."""
 
     def __init__(
         self,
@@ -50,7 +54,10 @@ class Planner:
         extras: CommandExtras | None,
         counts_gpus: bool = True,
     ) -> None:
-        """Unless it `counts_gpus`, the host has as many like its first as the flags ask for."""
+        """Prepare to plan variations of `original`, from which the target's path and the files to read are taken.
+
+        If `counts_gpus` is false, the host is assumed to have as many GPUs like its first as the flags ask for.
+        """
         self._counts_gpus = counts_gpus
         self._original = original
         self._registry = registry
@@ -68,6 +75,7 @@ class Planner:
         self._draft = cache(self._read_draft)
 
     def plan(self, settings: Settings, *, with_fixes: bool = True) -> PlanningResult:
+        """Plan these settings, and return the full result: the JSON record, the notes and, if refused, the fixes."""
         outcome, extras = self.outcome(settings), self._extras
         problems = (*extras.problems, *outcome.problems)
         needed = [edit for problem in extras.problems for edit in problem.edits]
@@ -94,6 +102,7 @@ class Planner:
         )
 
     def outcome(self, settings: Settings) -> Outcome:
+        """Return just the plan or the problems for these settings. The search for fixes calls this for each attempt."""
         outcome = self._negotiated(without_refused_options(settings, self._registry))
         problems = [*flag_problems(settings, self._registry), *outcome.problems]
         changes = self._changes_from_expected(settings, outcome)
@@ -102,6 +111,7 @@ class Planner:
         return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
 
     def _negotiated(self, settings: Settings) -> Outcome:
+        """Read the target and the draft and call `make_plan`. A checkpoint that cannot be read becomes a problem."""
         matcher, overrides = self._matcher(settings), json.dumps(settings.json_model_override_args)
         target = self._target(overrides)
         # Reading the model again for every value of --quantization is worthwhile only if there is a choice to make.
@@ -149,7 +159,7 @@ class Planner:
             self._hosts[key] = host if self._counts_gpus else replace(host, gpus=())
         return self._hosts[key]
 
-    # These three return the message of a failure, so that it is cached too.
+    # The three readers below return an error's message instead of raising it, so that failures are cached too.
 
     def _read_metadata(self, path: str, is_draft: bool) -> Metadata | str:
         settings, loads = self._original, self._original.load_format != "dummy"

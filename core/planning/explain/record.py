@@ -1,6 +1,6 @@
-"""A plan as JSON: what `--json` prints, and the part of it that `--diff` and `--expect` read back.
+"""The JSON record of a plan: what `--json` prints, and the part of it that `--diff` and `--expect` read back.
 
-This is a stored format. Within a schema, fields may be added, but none may go or change its meaning.
+This is a stored format. Within a schema version, fields may be added, but none may be removed or change its meaning.
 """
 
 import json
@@ -26,6 +26,8 @@ _SITE = ("role", "kind", "phase", "weight_format", "activation_quant", "backend"
 
 
 class SavedBinding(Struct):
+    """One entry of a saved plan's `bindings`: the backend that was chosen for some layers."""
+
     role: str
     kind: str
     backend: str
@@ -38,7 +40,7 @@ class SavedBinding(Struct):
 
 
 class SavedPlan(Struct):
-    """Whatever else the file has is ignored. What it lacks is None, and is not compared."""
+    """The fields of a saved plan that are compared. Unknown fields are ignored, and missing ones are not compared."""
 
     ok: bool
     bindings: list[SavedBinding]
@@ -61,6 +63,7 @@ class SavedPlan(Struct):
 
 
 def read_saved(path: str, flag: str) -> SavedPlan:
+    """Read a file written by `core plan --json`. Errors name `flag`, the flag that gave the path."""
     text = read_text(path, flag)
     fault = f"{flag} {path} is not the output of `core plan --json`"
     try:
@@ -77,6 +80,7 @@ def read_saved(path: str, flag: str) -> SavedPlan:
 def record_of(
     plan: Plan, device: Device, selections: Sequence[BackendSelection], options: Mapping[str, str]
 ) -> dict[str, Any]:
+    """Return the JSON fields that describe a plan. `options` holds the chosen backends' non-default flags."""
     kv, memory, read = plan.kv, plan.memory, decode_bytes(plan)
     return {
         "core": __version__,
@@ -121,7 +125,7 @@ def record_of(
 
 
 def _folded_bindings(plan: Plan, selections: Sequence[BackendSelection]) -> list[dict[str, Any]]:
-    """One entry for all the bindings that differ only in their shapes."""
+    """Return the JSON entries for a plan's bindings, merging those that differ only in their shapes."""
     fitting = {(each.group.role, each.group.need): each.fitting for each in selections}
     models = {"target": plan.model, "draft": plan.draft.model if plan.draft else plan.model}
     outside = {role: {site.name for site in model.linears if site.layer is None} for role, model in models.items()}

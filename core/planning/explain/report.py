@@ -1,4 +1,7 @@
-"""A verdict, for people and for programs. The text is plain ASCII, and is wrapped only if given a width."""
+"""Renders a planning result as text or as JSON. The text is plain ASCII, and is wrapped only if given a width.
+
+This module lays out a refusal and its fixes. `core/planning/problems.py` lists where each problem is worded.
+"""
 
 import shlex
 import textwrap
@@ -18,9 +21,11 @@ from core.planning.solve.negotiation import Candidate, SiteGroup, describe_sites
 from core.planning.wording import counted
 
 UNWRAPPED = 10**6
+"""A width so large that no line is wrapped."""
 
 
 def to_json(result: PlanningResult, *, explain: bool = False) -> dict[str, Any]:
+    """Return the report that `--json` prints. With `explain`, it lists every candidate backend for every site."""
     report = {"schema": SCHEMA, "ok": result.plan is not None, "bindings": [], **result.record}
     report |= {
         "problems": [{"message": problem.message} for problem in result.problems],
@@ -36,6 +41,7 @@ def to_json(result: PlanningResult, *, explain: bool = False) -> dict[str, Any]:
 
 
 def to_text(result: PlanningResult, width: int = UNWRAPPED, *, explain: bool = False) -> str:
+    """Return the text report: the plan's tables, or the problems and their fixes, followed by any notes."""
     sections: list[Iterable[str]] = [[title(result)]]
     if result.plan:
         sections += [binding_table(result.record), fact_table(result.plan, result.record, result.device)]
@@ -44,7 +50,7 @@ def to_text(result: PlanningResult, width: int = UNWRAPPED, *, explain: bool = F
     for number, fix in enumerate(result.fixes, 1):
         sections.append(_fix(fix, f"Fix {number}: " if len(result.fixes) > 1 else "Fix: ", result.extras, width))
     if result.problems and not result.fixes and any(problem.edits for problem in result.problems):
-        sections.append(["No change of flags that was tried mends this."])
+        sections.append(["No fix was found among the flag changes that were tried."])
     if explain and result.selections:
         sections.append(_explanation(result, width))
     if result.notes:
@@ -53,13 +59,14 @@ def to_text(result: PlanningResult, width: int = UNWRAPPED, *, explain: bool = F
 
 
 def title(result: PlanningResult) -> str:
+    """Return the report's first line: `Servable` or `Refused`, the model and the device."""
     ranks = result.plan.layout.ranks if result.plan and result.plan.on_gpu and result.plan.node.gpu_step else 1
     count = f"{ranks} x " if ranks > 1 else ""
     return f"{'Servable' if result.plan else 'Refused'}: {result.settings.model_path} on {count}{result.device}"
 
 
 def changes_text(result: PlanningResult, changes: Sequence[Change], path: str, width: int, *, explain: bool) -> str:
-    """A refusal follows in full, since its causes are what has changed."""
+    """Return the text of `--diff`. A refusal is printed in full, because its problems are what has changed."""
     of_stack, others = ([str(each) for each in changes if each.of_stack is wanted] for wanted in (True, False))
     headline = f"{counted(len(of_stack), 'change')} to the stack since {path}"
     sections = [
@@ -73,11 +80,12 @@ def changes_text(result: PlanningResult, changes: Sequence[Change], path: str, w
 
 
 def plan_arguments(settings: Settings, result: PlanningResult) -> list[str]:
+    """Return the arguments with which `core plan` reproduces these settings."""
     return [word for flag in to_arguments(settings, result.extras.spelt_out) for word in flag]
 
 
 def command(settings: Settings, extras: CommandExtras, width: int = UNWRAPPED) -> str:
-    """The command that serves these settings, on the host that they describe. It is indented."""
+    """Return the indented `core serve` command for these settings, to be run on the host that they describe."""
     flags = to_arguments(replace(settings, gpu=None, env_report=None, assume=()), extras.spelt_out)
     variables = [f"{name}={shlex.quote(value)}" for name, value in extras.variables.items()]
     pieces = [*variables, "core serve", *map(shlex.join, flags)]
@@ -92,12 +100,13 @@ def command(settings: Settings, extras: CommandExtras, width: int = UNWRAPPED) -
 
 
 def bullets(heading: str, items: Iterable[str], width: int) -> Iterator[str]:
+    """Yield a heading, and then each item as a wrapped bullet point."""
     yield heading
     yield from (_paragraph(item, "  - ", width) for item in items)
 
 
 def _paragraph(text: str, lead: str, width: int) -> str:
-    """Any further lines of the text are commands, and are left whole."""
+    """Wrap the first line of `text` after `lead`. Any further lines are shell commands, and are not wrapped."""
     first, *commands = text.split("\n")
     indent = " " * len(lead)
     wrapped = textwrap.fill(
@@ -133,7 +142,7 @@ def _fix(fix: Fix, label: str, extras: CommandExtras, width: int) -> Iterator[st
 
 
 def _folded_selections(result: PlanningResult) -> list[tuple[str, Sequence[Candidate]]]:
-    """Sites of one role and format that were decided in the same words are told together."""
+    """Group the sites for `--explain`: those of one role, kind and weight format whose candidates fared the same."""
     alike: dict[tuple[Any, ...], tuple[list[SiteGroup], Sequence[Candidate]]] = {}
     for selection in result.selections:
         group, words = selection.group, [(each.name, each.priority, each.lost_because) for each in selection.candidates]

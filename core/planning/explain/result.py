@@ -1,4 +1,4 @@
-"""Planning from end to end: read the metadata and the host, negotiate, and look for fixes if refused."""
+"""`PlanningResult`, which is what the planner returns, and the parts of a command line that travel with it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,28 +14,32 @@ from core.planning.solve.negotiation import BackendSelection
 
 @dataclass(frozen=True, slots=True)
 class CommandExtras:
-    """What a command line held besides settings."""
+    """What a command line held besides its `Settings`, which the report and its fixes must take into account."""
 
     problems: tuple[Problem, ...] = ()
-    """Every fix has all of their edits."""
+    """Problems found while parsing, such as unsupported SGLang flags. Every fix includes all of their edits."""
     notes: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
-    """To go before the command of a fix."""
+    """Environment variables from a pasted command, which are repeated before the command of each fix."""
     spelt_out: frozenset[str] = frozenset()
-    """The settings that the environment gives another default, so that a fix must always name them."""
+    """Settings whose default an environment variable changes, so that a fix must always give them explicitly."""
     had_key: bool = False
-    """The command gave an API key, which a fix must neither show nor lose."""
+    """Whether the command gave an API key, which a fix must neither show nor lose."""
 
 
 @dataclass(frozen=True, slots=True)
 class PlanningResult:
+    """Everything that planning one command produced: a plan, or problems and their fixes, and notes either way."""
+
     settings: Settings
     extras: CommandExtras
     device: Device
     plan: Plan | None
+    """The plan, or None if the command is refused."""
     record: Mapping[str, Any]
-    """The plan's fields in JSON; empty without one."""
+    """The plan's fields as JSON, or an empty mapping if the command is refused."""
     selections: tuple[BackendSelection, ...]
+    """How the backend was selected for each group of sites, for `--explain`."""
     problems: tuple[Problem, ...]
     fixes: tuple[Fix, ...]
     notes: tuple[str, ...]

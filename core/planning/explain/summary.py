@@ -1,4 +1,4 @@
-"""The two tables of a servable plan's report: what runs where, and what that amounts to."""
+"""The two tables in a servable plan's report: the backend of each site, and the memory and limits that result."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
@@ -14,6 +14,7 @@ _BAR_CELLS = 60
 
 
 def binding_table(record: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines of the table that shows which backend runs each site."""
     rows: dict[tuple[str, ...], list[str]] = {}
     for each in record["bindings"]:
         layers = ", ".join(filter(None, [ranges(each["layers"]), "head" if each["head"] else ""]))
@@ -31,6 +32,7 @@ def binding_table(record: Mapping[str, Any]) -> Iterator[str]:
 
 
 def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterator[str]:
+    """Yield the lines of the table that shows the model, parallel sizes, memory, KV cache and limits."""
     kv, floor = plan.kv, record["decode_floor"]
     pool = f"{kv.tokens:,} tokens in {kv.dtype}, pages of {kv.page_size}"
     if kv.sliding:
@@ -43,7 +45,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
     facts = [
         ("model", f"{plan.model.architecture} in {plan.dtype}"),
         ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
-        ("guesses", _speculation(plan.speculation.need) if plan.speculation else ""),
+        ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
         ("memory", bar),
         ("", legend),
@@ -56,6 +58,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
 
 
 def _memory(memory: Mapping[str, int]) -> tuple[str, str]:
+    """Return a bar that shows how the device's memory is used, and its legend."""
     draft = memory["draft_weights"]
     parts = {
         "# weights": memory["weights"] - draft,
@@ -86,4 +89,4 @@ def _ranks(layout: Layout) -> str:
 
 def _speculation(need: SpeculativeNeed) -> str:
     shape = "a chain" if need.top_k == 1 else f"a tree of top {need.top_k}"
-    return f"{need.algorithm}, {need.draft_tokens - 1} in {shape}, up to {need.depth - 1} ahead"
+    return f"{need.algorithm}, {counted(need.draft_tokens - 1, 'draft token')} in {shape}, up to {need.depth - 1} ahead"

@@ -30,7 +30,7 @@ _Declared = TypeVar("_Declared")
 
 
 def api_version_of(plugin: object) -> int:
-    """The version of `core.api` that a plugin was written for. Raises `ValueError` if this core cannot run it."""
+    """Return the version of `core.api` that a plugin was written for. Raises `ValueError` if it is unsupported."""
     version: int = getattr(plugin, "CORE_API_VERSION", 1)
     if version not in range(OLDEST_API_VERSION, API_VERSION + 1):
         older = f" and accepts versions from {OLDEST_API_VERSION}" if OLDEST_API_VERSION < API_VERSION else ""
@@ -41,7 +41,7 @@ def api_version_of(plugin: object) -> int:
 
 
 def limited_to_version(backend: Backend, version: int) -> Backend:
-    """A copy of the backend whose offers take `ANY` to mean only the values that this API version had."""
+    """Return a copy of the backend in whose offers `ANY` means only the values that this API version had."""
     known: dict[str, frozenset[str]] = {}
     for added_in, added in VALUES_ADDED_IN.items():
         for trait, values in added.items():
@@ -55,7 +55,7 @@ def limited_to_version(backend: Backend, version: int) -> Backend:
 
 
 def amended(declared: _Declared, **fields: Any) -> _Declared:
-    """A copy with these fields replaced. It calls no constructor, since a plugin's subclass may have its own."""
+    """Copy a declaration with these fields replaced. No constructor is called, since a subclass may have its own."""
     changed = copy(declared)
     for name, value in fields.items():
         object.__setattr__(changed, name, value)

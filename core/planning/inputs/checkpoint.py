@@ -1,4 +1,4 @@
-"""A checkpoint as it is: the model that its config describes, and the format of each of its sites."""
+"""Describes a checkpoint from its metadata: the model in its config, and the weight format of each site."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,30 +23,36 @@ from core.planning.wording import some
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StoredModel:
+    """A whole, unsharded model as its checkpoint stores it, with any problems found in the metadata."""
+
     metadata: Metadata
     description: ModelDescription
     dtype: str | None
-    """The one that it was saved in, if it says."""
+    """The dtype that the checkpoint was saved in, if its config says."""
     formats: Mapping[str, WeightFormat]
-    """By site."""
+    """The weight format of each site, by site name."""
     problems: tuple[Problem, ...]
     format_conflicts: tuple[tuple[str, str], ...] = ()
-    """Pairs of weight formats that match the same module: the one that was taken, and one that was not."""
+    """Pairs of weight formats that match the same module: the one that was chosen, and one that was not."""
     preferred: str | None = None
-    """The value of `--quantization` that decided between such formats."""
+    """The value of `--quantization` that decided between conflicting formats."""
 
 
 def read_model(
     metadata: Metadata, overrides: Mapping[str, Any], registry: Registry, preferred: str | None = None
 ) -> StoredModel:
-    """Raises `CheckpointError` if the config describes nothing that the rest of planning could work on."""
+    """Describe the target model from its checkpoint's metadata, with `overrides` applied to the config.
+
+    Raises `CheckpointError` if the config describes nothing that the rest of planning could work on. Lesser faults are
+    returned in `problems`.
+    """
     config = Config(overridden(metadata.config, overrides))
     stored = _as_stored(describe(config, metadata.headers), config, metadata, registry, preferred)
     return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
 
 
 def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registry) -> StoredModel | None:
-    """Without metadata of its own, it is the one in the target's checkpoint, if there is one."""
+    """Describe the draft model in `metadata` or, without that, the target's own MTP layer. None if there is neither."""
     if metadata:
         config = Config(metadata.config)
         draft = eagle.describe(config, metadata.headers, target.description)
@@ -92,6 +98,7 @@ def _is_quantizable(site: WeightedSite) -> bool:
 
 
 def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, WeightFormat]:
+    """Return each site's weight format once the model is quantized to `target` as it loads."""
     return {
         site.name: stored.formats[site.name] if not _is_quantizable(site) or _is_expanded(site) else target
         for site in stored.description.weighted_sites
@@ -99,7 +106,7 @@ def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, We
 
 
 def _unknown_quantization_problem(quantization: Mapping[str, Any], registry: Registry) -> Problem:
-    # Any of its short fields may be the cause; the long ones are lists of modules.
+    # Any short field of the quantization config may be the cause. The long ones are lists of modules.
     fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
     return Problem(
         f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
@@ -122,9 +129,9 @@ def _quantizable(model: ModelDescription) -> Iterator[str]:
 def _claims(
     quantization: Mapping[str, Any], modules: Sequence[str], candidates: Sequence[WeightFormat]
 ) -> tuple[dict[str, WeightFormat | None], list[str]]:
-    """Each module's format, which is the first candidate to match it, and what they say of the modules that have none.
+    """Map each module to the first candidate format that matches it, and collect the formats' reasons for the rest.
 
-    One plugin's format may trip over the config of another's, so that counts only if none can read it.
+    One plugin's format may raise on a config meant for another's, so an exception counts only if no format matches.
     """
     claims: dict[str, WeightFormat | None] = dict.fromkeys(modules)
     unclaimed, causes, faults = modules if quantization else [], list[str](), list[str]()
@@ -139,7 +146,7 @@ def _claims(
     for each in candidates:
         claims |= dict.fromkeys(ask(each, each.match), each)
         unclaimed = [module for module in unclaimed if not claims[module]]
-    for each in {each.explain: each for each in candidates}.values():  # A family shares one function.
+    for each in {each.explain: each for each in candidates}.values():  # Related formats share one `explain`.
         causes += ask(each, each.explain).values()
     if faults and not any(claims.values()):
         raise CheckpointError(faults[0])
@@ -149,10 +156,10 @@ def _claims(
 def _format_conflicts(
     quantization: Mapping[str, Any], claims: Mapping[str, WeightFormat | None], candidates: Sequence[WeightFormat]
 ) -> Iterator[tuple[str, str]]:
-    """The name of a module's format, and that of a later candidate which matches the module too."""
+    """Yield the name of a module's format, paired with that of each later candidate that matches the module too."""
     claimed: dict[str, WeightFormat] = {}
     for each in candidates:
-        with suppress(Exception):  # It tripped over another format's config, and so is no rival.
+        with suppress(Exception):  # A format that raises on this config does not match it.
             yield from (
                 (taken.name, each.name) for module, taken in claimed.items() if each.match(quantization, module)
             )
@@ -162,9 +169,10 @@ def _format_conflicts(
 def _formats_by_module(
     model: ModelDescription, claims: Mapping[str, WeightFormat | None], headers: Headers, plain: WeightFormat
 ) -> dict[str, WeightFormat]:
-    """The config's word, unless the headers show a module to be plain, or in a format that others have.
+    """Return each module's weight format: the one in the config, unless the tensor headers contradict it.
 
-    The first expert speaks for all; the headers of the rest are checked against its format later.
+    The headers may show a module to be unquantized, or in a format that other modules use. The first expert decides for
+    all experts, whose headers are checked against that format later.
     """
     in_use = {each.name: each for each in (plain, *claims.values()) if each}.values()
 
@@ -180,6 +188,7 @@ def _formats_by_module(
 
 
 def _fusion_errors(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
+    """Yield the reasons why a site's modules, such as Q, K and V, cannot be concatenated into one matrix."""
     first, *others = (part for _, part in _parts(site))
     stored = formats[first.name]
     for part in others:
@@ -189,4 +198,4 @@ def _fusion_errors(site: WeightedSite, formats: Mapping[str, WeightFormat]) -> I
     for matrix in site.matrices:
         for part in matrix.parts[:-1]:
             if part.rows % block:
-                yield f"the {part.rows} rows of {part.module(0)} end inside a scale block of {block}"
+                yield f"the {part.rows} output features of {part.module(0)} end inside a scale block of {block}"

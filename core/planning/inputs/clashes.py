@@ -1,4 +1,7 @@
-"""The names that a declaration claims, and how this project's newer names give way to an installed plugin's."""
+"""Name clashes between plugins: the names that a declaration claims, and what remains of it if it loses some.
+
+A name that this project added after its first release yields to an installed plugin that has the same name.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -13,10 +16,10 @@ _CATEGORY_NAMED_BY_TRAIT = {"weight_format": "format", "kv_layout": "layout"}
 
 
 class Claim(NamedTuple):
-    """A name that only one plugin can have."""
+    """A name that only one plugin can own: that of a backend, a flag, a weight format or a KV layout."""
 
     category: str
-    """`flag`, `format`, `layout`, or the kind of a backend."""
+    """What is named: `flag`, `format`, `layout`, or the kind of a backend."""
     name: str
 
     def __str__(self) -> str:
@@ -28,7 +31,7 @@ class Claim(NamedTuple):
 
 
 def claims_of(declaration: Declaration) -> list[Claim]:
-    """Every name and alias of a declaration and of its flags, its own name first."""
+    """List every name and alias of a declaration and of its flags, starting with the declaration's own name."""
     if isinstance(declaration, Backend):
         flags = [Claim("flag", name) for each in declaration.flags for name in names_of(each)]
         return [Claim(declaration.NEED.KIND, name) for name in names_of(declaration)] + flags
@@ -36,9 +39,9 @@ def claims_of(declaration: Declaration) -> list[Claim]:
 
 
 def without_names(declaration: Declaration, lost: Sequence[Claim]) -> Declaration | None:
-    """What remains of a declaration once these names are another plugin's, or None if nothing does.
+    """Return what remains of a declaration once the `lost` names belong to another plugin, or None if nothing does.
 
-    A lost alias is simply dropped. Offers stop naming a lost format or layout, because the plugin's may store its
+    A lost alias is simply dropped. Offers stop naming a lost format or layout, because the other plugin may store its
     tensors differently under the same name.
     """
     if claims_of(declaration)[0] in lost:

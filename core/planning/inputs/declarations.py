@@ -1,4 +1,4 @@
-"""Asking one plugin for its declarations, and refusing any that are malformed, with the cause."""
+"""Collects one plugin's declarations from its hooks, and validates them with errors that name the cause."""
 
 import re
 from collections.abc import Iterator, Mapping, Set
@@ -69,8 +69,11 @@ _IMPORT_PATH = re.compile(r"[\w.]+(:[\w.]+)?")
 
 
 def declarations_of(plugin: object) -> Iterator[Declaration]:
-    """What a plugin's hooks return. Each is of the right class, but has yet to pass `check_declaration`."""
-    # A manager for each plugin: one's exception would otherwise abort the call for all.
+    """Call a plugin's hooks and yield their declarations.
+
+    Only the class is checked: `check_declaration` does the rest.
+    """
+    # Each plugin gets its own manager, because one plugin's exception would abort a shared call for all of them.
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(Hooks)
     manager.register(plugin)
@@ -93,7 +96,7 @@ def declarations_of(plugin: object) -> Iterator[Declaration]:
 
 
 def check_declaration(declaration: Declaration) -> None:
-    """Raises an error that names the cause if the declaration is malformed."""
+    """Raise an error that names the cause if the declaration is malformed."""
     _check_names(declaration)
     _check_fields(declaration, declaration.name)
     if isinstance(declaration, Backend):
@@ -101,15 +104,18 @@ def check_declaration(declaration: Declaration) -> None:
 
 
 def requirements_of(backend: Backend) -> list[Library | Tool]:
+    """List every library and tool that a backend mentions, in its requirements, its offers or its known defects."""
     by_offers = [each for offer in backend.offers for each in offer.requires]
     return [*backend.requires, *by_offers, *backend.auto_requires, *(defect.library for defect in backend.defects)]
 
 
 def libraries_of(backend: Backend, offer: Offer) -> tuple[str, ...]:
+    """Return the names of the libraries that a backend requires to run one of its offers."""
     return tuple(each.name for each in (*backend.requires, *offer.requires) if isinstance(each, Library))
 
 
 def names_of(named: Backend | Flag) -> tuple[str, ...]:
+    """Return the name of a backend or flag, followed by its aliases."""
     return named.name, *named.aliases
 
 
@@ -123,7 +129,7 @@ def _check_names(declaration: Declaration) -> None:
 
 
 def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:
-    """In an offer, None leaves a field to the backend."""
+    """Check the types of a declaration's fields. An offer's field may be None, which inherits the backend's value."""
     for name, value in ((name, getattr(declared, name)) for name in _FIELDS if hasattr(declared, name)):
         kind, description = _FIELDS[name]
         if not (isinstance(value, kind) or (value is None and isinstance(declared, Offer))):
@@ -136,7 +142,7 @@ def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:
 
 
 def _check_trait(trait: str, offered: Accepted, kind: Any, owner: str) -> None:
-    """A value that no need can have matches nothing, and `core verify` could build no layer from it."""
+    """Reject a trait value that no need can have: it would match nothing, and `core verify` could not test it."""
     match offered:
         case OneOf(values):
             for value in sorted(values, key=repr):
@@ -155,12 +161,13 @@ def _is_range(low: Any, high: Any, kind: type | UnionType) -> bool:
 
 
 def _expected_instead(trait: str, value: object, kind: Any) -> str | None:
+    """Describe what a trait's value should have been, or return None if the value is valid."""
     if trait in _NAMED_TRAITS:
         pattern, wanted = _NAMED_TRAITS[trait]
         return None if isinstance(value, str) and re.fullmatch(pattern, value) else wanted
     if names := get_args(kind):
         return None if value in names else f"one of {', '.join(names)}"
-    if trait == "page_size":  # The planner takes them from offers, and divides by them.
+    if trait == "page_size":  # The planner takes page sizes from offers, and divides by them.
         return None if type(value) is int and value > 0 else "an integer above 0"
     types, wanted = _PLAIN_TRAITS[kind]
     return None if type(value) in types else wanted

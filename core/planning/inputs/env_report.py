@@ -1,4 +1,7 @@
-"""A host as text: what `core env` prints and `--env-report` reads. `python -m sglang.check_env` has the same form."""
+"""Writes and parses the description of a host that `core env` prints and `--env-report` reads.
+
+The output of `python -m sglang.check_env` has the same form, and is accepted too.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +17,7 @@ from core.planning.inputs.hardware import GIB, MIB, Device, card_named
 
 _CURRENT_NAMES = {"pytorch": "torch", "flashinfer": "flashinfer-python", "sgl-kernel": "sglang-kernel"}
 _ABSENT = "Module Not Found"
-# Markdown joins the lines of a report that was pasted outside a code block, so none of these needs a line to itself.
+# Markdown joins the lines of a report pasted outside a code block, so these patterns do not rely on line breaks.
 _START = re.compile(r"\b(CUDA|ROCM|NPU|MUSA|XPU|MPS) available:[ \t]*(?:True|False)")
 _GPU = re.compile(
     r"\bGPU (\d+(?:, ?\d+)*)( Compute Capability| Memory)?:[ \t]*(.+?)(?=\s+(?:GPU \d|CUDA_HOME)|\s*$)", re.M
@@ -25,16 +28,19 @@ _DECORATION = re.compile(r"\x1b\[[\d;]*m|\\(?=_)|\*\*|`|<br */?>")
 
 @dataclass(frozen=True, slots=True)
 class EnvReport:
+    """A host's GPUs, memory, library versions and build tools."""
+
     gpus: tuple[Device, ...]
-    """The memory of one is 0 if neither the report nor its name gives it."""
+    """The host's GPUs. A GPU's memory is 0 if neither the report nor the GPU's name gives it."""
     host_memory: int
-    """0 in SGLang's."""
+    """The host's RAM in bytes, or 0 if the report does not give it, as SGLang's does not."""
     versions: Mapping[str, Version | None]
-    """By canonical name; None for a library that it says is absent."""
+    """Library versions by canonical name. None marks a library that the report says is not installed."""
     tools: frozenset[str]
 
 
 def write_report(report: EnvReport) -> Iterator[str]:
+    """Yield the lines of a report, in the form that `read_report` parses."""
     yield f"CUDA available: {bool(report.gpus)}"
     for card in dict.fromkeys(report.gpus):
         label = f"GPU {','.join(str(index) for index, each in enumerate(report.gpus) if each == card)}"
@@ -48,7 +54,7 @@ def write_report(report: EnvReport) -> Iterator[str]:
 
 
 def read_report(text: str, path: str) -> EnvReport:
-    """The first report in the text, whatever is around it."""
+    """Parse the first report in `text`, ignoring any text around it. `path` is used only in error messages."""
     text = _DECORATION.sub("", text)
     starts = list(_START.finditer(text))
     if not starts and not _GPU.search(text):

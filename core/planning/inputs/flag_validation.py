@@ -1,4 +1,4 @@
-"""The flags that can be judged without the model."""
+"""Validates the flags that can be checked without the model: parser names, plugins' flags and the chat template."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ _PARSERS: Mapping[str, tuple[Sequence[str], Mapping[str, str]]] = {
 
 
 def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
+    """Yield a problem for each parser name, plugin flag or chat template that cannot be used."""
     for setting, (known, aliases) in _PARSERS.items():
         if (name := getattr(settings, setting)) not in (*known, *aliases):
             yield Problem(_not_among(setting, name, known), (Edit.drop(setting),))
@@ -46,13 +47,17 @@ def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
 
 
 def without_refused_options(settings: Settings, registry: Registry) -> Settings:
-    """No offer stands under a value that its flag lacks, and that would pass for a cause of its own."""
+    """Remove the plugin flags whose values are invalid, which `flag_problems` has already reported.
+
+    No offer is enabled under an invalid value, so negotiating with one would report a second, spurious problem.
+    """
     flags = registry.flags
     options = {name: v for name, v in settings.options.items() if name not in flags or v in flags[name].choices}
     return replace(settings, options=options)
 
 
 def flag_notes(settings: Settings, registry: Registry) -> Iterator[str]:
+    """Yield notes on names that yielded to a plugin, and on a chat template that could not be checked."""
     yield from registry.yielded
     if _template_is_elsewhere(settings):
         yield f"--chat-template {settings.chat_template} is not on this host, so it was not checked"
@@ -63,7 +68,10 @@ def _not_among(setting: str, value: str, known: Sequence[str]) -> str:
 
 
 def _template_is_elsewhere(settings: Settings) -> bool:
-    """A bare name, such as those of SGLang's built-in templates, would be no file on the planned host either."""
+    """Whether `--chat-template` may be a file that exists only on the other host that is being planned for.
+
+    A bare name, such as those of SGLang's built-in templates, would not be a file on that host either.
+    """
     path = Path(settings.chat_template or "")
     is_path = path.suffix == ".jinja" or len(path.parts) > 1
     return bool(settings.gpu or settings.env_report) and is_path and not os.access(path, os.R_OK)

@@ -50,7 +50,7 @@ def visible_indices(variable: str | None, uuids: Sequence[str]) -> list[int]:
 def _inspect(variable: str | None, host_memory: int) -> tuple[list[Device], str | None]:
     cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     instances = {index: _mig_instances(card) for index, card in enumerate(cards) if _is_in_mig_mode(card)}
-    # All that the variable can name, each with the index of its card: whole cards, and then MIG instances.
+    # Every device that CUDA_VISIBLE_DEVICES can name, with the index of its card: whole cards, then MIG instances.
     nameable = [*enumerate(cards), *((index, each) for index, own in instances.items() for each in own)]
     uuids = [pynvml.nvmlDeviceGetUUID(handle) for _, handle in nameable]
     named = [nameable[place] for place in visible_indices(variable, uuids)]
@@ -79,14 +79,14 @@ def _is_in_mig_mode(card: Any) -> bool:
 def _mig_instances(card: Any) -> list[Any]:
     instances = []
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-        # A place may be empty, or hold another container's instance.
+        # A slot may be empty, or hold another container's instance.
         with suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
             instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
     return instances
 
 
 def _describe(card: Any, handle: Any, host_memory: int) -> Device:
-    """Describe `handle`, the card or one of its MIG instances. Under MIG, only an instance may be asked its memory."""
+    """Describe `handle`, a card or one of its MIG instances. Under MIG, only an instance can report its memory."""
     name = pynvml.nvmlDeviceGetName(handle)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total

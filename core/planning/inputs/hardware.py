@@ -1,4 +1,4 @@
-"""GPUs by name: the profiles that `--gpu` takes, the libraries that they assume, and each card's memory."""
+"""Known GPUs: the profiles that `--gpu` accepts, the library versions that they assume, and each card's memory."""
 
 import re
 from collections.abc import Mapping
@@ -21,11 +21,13 @@ _BLACKWELL_VERSIONS = _CUDA_VERSIONS | {"flashinfer-python": "0.6.18.post1", "fl
 
 @dataclass(frozen=True, slots=True)
 class Device:
+    """A GPU or the CPU: its name, its architecture (such as `sm90`) and its memory in bytes."""
+
     name: str
     architecture: str
     memory: int
     bandwidth: int = 0
-    """The maker's peak, in bytes a second; 0 if it is not known."""
+    """The vendor's peak memory bandwidth in bytes per second, or 0 if it is not known."""
 
     def __str__(self) -> str:
         return self.name if self.architecture == CPU else f"{self.name} ({self.architecture})"
@@ -52,7 +54,8 @@ PROFILES = {
         _card("rtxpro6000", "sm120", 97_887, 1792),
     ]
 }
-# Patterns over the driver's names. The variants of a profile's card come before it.
+"""The GPUs that `--gpu` can plan for, by name."""
+# These names are patterns over the names that the driver reports. A card's variants come before its profile.
 _CARDS = [
     _card("a[18]00.*40gb", "sm80", 40_960, 1555),
     _card("a800", "sm80", 81_920, 2039),
@@ -77,9 +80,12 @@ def recommended_versions(architecture: str) -> Mapping[str, str]:
 
 
 def card_named(name: str) -> Device | None:
-    """From a name such as `NVIDIA A100-SXM4-40GB`."""
+    """Look up a known card by the driver's name for it, such as `NVIDIA A100-SXM4-40GB`.
+
+    Return None if it is unknown.
+    """
     words = " ".join(re.findall(r"[a-z\d]+", name.lower()))
-    if re.search(r"\b(laptop|mig|grid)\b", words):  # They have only some of their namesake's memory.
+    if re.search(r"\b(laptop|mig|grid)\b", words):  # These have less memory than the card they are named after.
         return None
     spaced = {each: re.sub(r"^rtx(pro)? ?", r"rtx ?\1 ?", each.name) for each in _CARDS}
     return next((each for each, pattern in spaced.items() if re.search(rf"\b{pattern}\b", words)), None)

@@ -28,29 +28,35 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 @dataclass(frozen=True, slots=True)
 class Host:
+    """The machine that a plan is for: its device, installed libraries and build tools."""
+
     device: Device
     versions: Mapping[str, Version]
-    """Of the libraries that some backend names and that are installed, by canonical name."""
+    """The installed versions of the libraries that backends name, by canonical name."""
     tools: frozenset[str]
     notes: tuple[str, ...] = ()
     gpus: tuple[Device, ...] = ()
-    """Those that are visible. A profile lists none, and has as many as the flags ask for."""
+    """The visible GPUs. A `--gpu` profile lists none, and is assumed to have as many as the flags ask for."""
 
     def version(self, library: str) -> Version | None:
         return self.versions.get(canonicalize_name(library))
 
     def versions_of(self, libraries: Iterable[str]) -> dict[str, str]:
-        """Of torch and of these, where they are installed."""
+        """Return the versions of torch and of these libraries, omitting any that are not installed."""
         return {name: str(version) for name in sorted({"torch", *libraries}) if (version := self.version(name))}
 
     def assuming(self, pins: Iterable[str]) -> "Host":
+        """Return a copy of the host with these `DIST==VERSION` values of `--assume` treated as installed."""
         return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
 
 
 def find_host(
     settings: Settings, requirements: Sequence[Library | Tool], plugins: Iterable[str] = (), visible: str | None = None
 ) -> Host:
-    """`visible` stands in for this process's `CUDA_VISIBLE_DEVICES`."""
+    """Return the host to plan for: a `--gpu` profile, the host in an `--env-report`, or else this machine.
+
+    `visible`, if given, replaces this process's `CUDA_VISIBLE_DEVICES`.
+    """
     if settings.gpu is not None and settings.device == "cpu":
         raise UsageError("--gpu and --device cpu contradict each other")
     if settings.gpu is None and settings.env_report is None:
@@ -70,7 +76,10 @@ def find_host(
 def inspect_host(
     requirements: Sequence[Library | Tool], plugins: Iterable[str], visible: str | None = None, *, gpus: bool = True
 ) -> tuple[EnvReport, str | None]:
-    """This one, and why its GPUs cannot be used, if it has some that cannot."""
+    """Inspect this machine.
+
+    Return its report, and the reason why its GPUs cannot be used, if it has any that cannot.
+    """
     libraries = {"torch", *_MEDIA_LIBRARIES, *plugins, *_libraries(requirements)}
     installed = _installed_versions(libraries)
     cards, obstacle = _visible_gpus(visible) if gpus else ([], None)
@@ -82,10 +91,12 @@ def inspect_host(
 
 
 def usable_cores() -> int:
+    """Return the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parse_assumption(pin: str) -> tuple[str, Version]:
+    """Parse a `DIST==VERSION` value of `--assume` into a canonical name and a version."""
     name, _, version = pin.partition("==")
     try:
         return canonicalize_name(name.strip(), validate=True), Version(version)
@@ -131,12 +142,17 @@ def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
         notes = (f"the GPU is not used: {obstacle}",) if obstacle else ()
         return Host(Device("CPU", CPU, report.host_memory), versions, report.tools, notes)
     if settings.base_gpu_id >= len(report.gpus):
-        raise UsageError(f"--base-gpu-id is {settings.base_gpu_id}, but the visible GPUs number {len(report.gpus)}")
+        raise UsageError(
+            f"--base-gpu-id is {settings.base_gpu_id}, but the host shows {counted(len(report.gpus), 'GPU')}"
+        )
     return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), report.gpus)
 
 
 def _limited(host: Host, visible: str | None) -> Host:
-    """Another host, under a pasted `CUDA_VISIBLE_DEVICES`. Only the count is taken: a report may number them anew."""
+    """Limit another host's GPUs to those in a pasted `CUDA_VISIBLE_DEVICES`.
+
+    Only their count is used, because a report may have renumbered the GPUs.
+    """
     if visible is None or host.device.architecture == CPU:
         return host
     entries = takewhile(re.compile(r"\d+|(GPU|MIG)-\S+").fullmatch, map(str.strip, visible.split(",")))
@@ -149,7 +165,7 @@ def _limited(host: Host, visible: str | None) -> Host:
 
 
 def _reported_host(settings: Settings, path: str, requirements: Sequence[Library | Tool]) -> Host:
-    """With `--gpu` as well, only the libraries are the report's."""
+    """Build the host that `--env-report` describes. If `--gpu` is given too, its profile replaces the report's GPUs."""
     report = read_report(read_text(path, "--env-report"), path)
     host = _host(replace_fields(settings, device="cpu") if settings.gpu else settings, report, None)
     if settings.gpu:

@@ -1,4 +1,4 @@
-"""`--json-model-override-args`: laying it over a config, so that no key of it is lost or goes unread."""
+"""Applies `--json-model-override-args` to a config, and refuses any key that the model would not read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,16 @@ from core.planning.wording import nearest
 
 _TEXT, _FULL = "text_config", "full_attention"
 _MERGED = (_TEXT, "vision_config", "audio_config", "rope_parameters", _FULL, "sliding_attention")
-"""Objects that hold several things, of which an override names some. Any other is replaced whole."""
+"""The nested config objects that an override is merged into, key by key. Any other object is replaced whole."""
 _OLD_AND_NEW = [("torch_dtype", "dtype"), ("type", "rope_type")]
 
 
 def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override in one generation's spelling also beats what was saved in the other's."""
+    """Return the saved config with the overrides applied.
+
+    transformers 4 and 5 spell some keys differently. An override in either spelling replaces a value saved in the
+    other.
+    """
     merged = {key: value for key, value in saved.items() if not _is_superseded(key, overrides)}
     merged |= _rope_before_overrides(saved, overrides)
     for key, value in overrides.items():
@@ -24,7 +28,10 @@ def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 
 
 def override_problems(overrides: Mapping[str, Any], saved: Mapping[str, Any], config: Config) -> list[Problem]:
-    """`config` has been read by the model's description, and so knows the keys that it has a use for."""
+    """Return a problem for each override key that the model does not read, with an edit that corrects the keys.
+
+    The model must already have been described from `config`, which records the keys that were read.
+    """
     corrected, unknown_keys = _correct_keys(overrides, saved, config, "")
     edits = (Edit("json_model_override_args", corrected),)
     return [Problem(f"--json-model-override-args sets {each}", edits) for each in unknown_keys]
@@ -35,13 +42,16 @@ def _is_superseded(key: str, overrides: Mapping[str, Any]) -> bool:
 
 
 def _rope_before_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 keeps in `rope_parameters` what 4 kept in `rope_scaling` and `rope_theta`."""
+    """Return the saved RoPE settings, rewritten so that an override in the other spelling takes effect.
+
+    transformers 5 keeps in `rope_parameters` what transformers 4 kept in `rope_scaling` and `rope_theta`.
+    """
     old, new, wanted = saved.get("rope_scaling"), saved.get("rope_parameters"), overrides.get("rope_parameters")
     if isinstance(wanted, dict) and old:
         return {"rope_scaling": None, "rope_parameters": new or ({} if _FULL in wanted else old)}
     if not isinstance(new, dict):
         return {}
-    by_kind = isinstance(new.get(_FULL), dict)  # The old keys are then about the full layers alone.
+    by_kind = isinstance(new.get(_FULL), dict)  # The old keys then apply only to full-attention layers.
     kept = new[_FULL] if by_kind else new
     kept = {key: value for key, value in kept.items() if key == "rope_theta" or "rope_scaling" not in overrides}
     kept |= {"rope_theta": overrides["rope_theta"]} if "rope_theta" in overrides else {}
@@ -51,7 +61,7 @@ def _rope_before_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any
 def _correct_keys(
     overrides: Mapping[str, Any], saved: Any, config: Config, prefix: str
 ) -> tuple[dict[str, Any], list[str]]:
-    """The overrides with each key that nothing reads corrected or left out, and a complaint about each such key."""
+    """Return the overrides with each unknown key corrected or removed, and a message about each such key."""
     saved = saved if isinstance(saved, dict) else {}
     known = {*saved, *config.asked}
     of_text = config.sections[_TEXT].asked - config.asked if _TEXT in config.sections else set()

@@ -1,4 +1,4 @@
-"""Finding plugins and collecting what they declare. One that is broken is reported and skipped."""
+"""Discovers the installed plugins and collects their declarations. A broken plugin is reported and skipped."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +22,8 @@ CORE_DISTRIBUTION = "core-serve"
 
 @dataclass(frozen=True, slots=True)
 class Installed:
+    """An installed backend, with the name of the plugin distribution that declared it."""
+
     backend: Backend
     plugin: str
 
@@ -36,14 +38,17 @@ class Installed:
 
 @dataclass(frozen=True, slots=True)
 class Registry:
+    """Everything that the installed plugins declare: backends, weight formats, KV layouts and flags."""
+
     backends: tuple[Installed, ...]
     formats: Mapping[str, WeightFormat]
     layouts: Mapping[str, KVLayout]
     failures: tuple[str, ...]
+    """A message for each plugin that was skipped, with the cause."""
     skipped_flags: Mapping[str, str]
-    """The flags of plugins that were skipped, where they are known, each with its plugin's entry in `failures`."""
+    """The flags of skipped plugins, as far as they are known, each mapped to its plugin's message in `failures`."""
     yielded: tuple[str, ...]
-    """A note on each of this project's newer names that gave way to a plugin's."""
+    """A note for each name that this project added after its first release and gave up to an installed plugin."""
     owners: Mapping[Claim, str] = field(default_factory=dict)
     """The plugin that declared each name."""
 
@@ -51,10 +56,11 @@ class Registry:
         return [each for each in self.backends if each.kind == kind]
 
     def find(self, kind: Kind, name: str) -> Installed | None:
+        """Return the backend of this kind that has this name or alias, or None."""
         return next((each for each in self.of_kind(kind) if name in names_of(each.backend)), None)
 
     def named(self, name: str) -> list[Installed]:
-        """`name` is KIND:NAME, or NAME for those of every kind."""
+        """Return the backends called `name`, which is KIND:NAME, or a bare NAME of any kind. Raise if there is none."""
         spellings = [
             (prefix + own, each)
             for each in self.backends
@@ -77,7 +83,7 @@ class Registry:
 
     @property
     def established_flags(self) -> list[str]:
-        """The plugins' flags that a command line of the first release could hold: all but this project's newer ones."""
+        """The plugin flags that a command line for the first release could hold: all but this project's newer ones."""
         names = [name for plugin in FIRST_NAMES for name in _flags_among(plugin, ())]
         for each in self.backends:
             if each.plugin not in FIRST_NAMES:
@@ -86,7 +92,7 @@ class Registry:
 
     @property
     def unknown_flag_hint(self) -> str:
-        """Ends the message about an unknown flag. A plugin that cannot be imported cannot say which flags it has."""
+        """Text to append to an unknown-flag error if plugins were skipped, since the flag may belong to one of them."""
         return f", unless it is a skipped plugin's ({'; '.join(self.failures)})" if self.failures else ""
 
     @property
@@ -95,6 +101,8 @@ class Registry:
 
 
 def discover() -> Registry:
+    """Load every plugin that has a `core.plugins` entry point, and return the registry of their declarations."""
+
     def distribution(entry: EntryPoint) -> str:
         return entry.dist.name if entry.dist else entry.name
 
@@ -143,7 +151,10 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
 
 
 def _checked_claims(plugin: str, declared: Sequence[Declaration], owners: Mapping[Claim, str]) -> list[Claim]:
-    """The names that a plugin holds against all later ones. Raises if it is malformed, or if one of them is taken."""
+    """Validate a plugin's declarations, and return the names that it now owns.
+
+    Raise if one of them is already taken.
+    """
     for declaration in declared:
         check_declaration(declaration)
     claims = [claim for declaration in declared for claim in claims_of(declaration)]
@@ -154,7 +165,7 @@ def _checked_claims(plugin: str, declared: Sequence[Declaration], owners: Mappin
 
 
 def _flags_among(plugin: str, declared: Sequence[Declaration]) -> set[str]:
-    """The flags of a plugin that was skipped, as far as they can be read from declarations that may be malformed."""
+    """Return a plugin's known flags: its released ones, and any that its possibly malformed declarations name."""
     names = {name.removeprefix("flag:") for name in FIRST_NAMES.get(plugin, ()) if name.startswith("flag:")}
     for declaration in declared:
         with suppress(AttributeError, TypeError):
@@ -165,7 +176,7 @@ def _flags_among(plugin: str, declared: Sequence[Declaration]) -> set[str]:
 def _settle_newer_names(
     loaded: Sequence[tuple[str, Declaration]], owners: Mapping[Claim, str]
 ) -> tuple[list[tuple[str, Declaration]], list[str]]:
-    """What remains once this project's newer names have yielded to other plugins, and a note on each such name."""
+    """Give this project's newer names up to plugins that own them. Return the remaining declarations, and notes."""
     settled, lost, notes = dict(owners), [], []
     for plugin, declaration in loaded:
         for claim in claims_of(declaration):

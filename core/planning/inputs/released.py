@@ -1,4 +1,4 @@
-"""The names and flags that this project had in its releases, as the rules of compatibility need them at run time.
+"""The names and flags of each release, which the compatibility rules need at run time.
 
 These lists record the past. Do not add a new backend or flag to them: being absent is what marks it as new.
 """
@@ -33,7 +33,7 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         """),
     "core-spec-eagle": _words("speculative:eagle"),
 }
-"""Each of this project's distributions, with the names that it had in release 0.1.0, as SORT:NAME.
+"""Each of this project's distributions, with the names that it had in release 0.1.0, as CATEGORY:NAME.
 
 An outside plugin may have taken any other name in good faith, so any other name yields to it. A plugin that joins this
 repository later is listed with no names.
@@ -45,6 +45,7 @@ class ReleasedFlags:
     """The flags that one release added to `core serve`, `core plan` and `core tune`, besides those of plugins."""
 
     effective: frozenset[str]
+    """The flags that had an effect in the release."""
     sglang_only: frozenset[str]
     """SGLang's flags that the release recognised only to refuse them, or to note that they have no effect."""
 
@@ -139,4 +140,4 @@ RELEASED_FLAGS = (
             """),
     ),
 )
-"""Oldest release first."""
+"""The flags that each release added, oldest release first."""

@@ -1,4 +1,7 @@
-"""The plugins that SGLang's flags or core's models ask for, and the commands that install them."""
+"""The optional plugins in this repository that a flag or a model may require, and the commands that install them.
+
+The table lets a refusal name the right plugin even though that plugin is not installed.
+"""
 
 import json
 import shlex
@@ -15,9 +18,11 @@ from core.planning.wording import layer_ranges
 
 @dataclass(frozen=True, slots=True)
 class ShippedPlugin:
+    """What one plugin under `plugins/` provides: backends, attention variants, speculative algorithms and flags."""
+
     folder: str
     backends: tuple[str, ...]
-    """As KIND:NAME, with their aliases."""
+    """The plugin's backends and their aliases, each as KIND:NAME."""
     has_cuda_extra: bool = True
     variants: tuple[str, ...] = ()
     algorithms: tuple[str, ...] = ()
@@ -46,7 +51,10 @@ SHIPPED_PLUGINS = (
 
 
 def missing_kv_layout_problems(model: ModelDescription, registry: Registry) -> list[Problem]:
-    """The kinds of attention that no layout holds. Without one there is no need to negotiate over."""
+    """Return a problem for each of the model's attention variants that no installed KV layout can store.
+
+    Without a layout, no attention need can be built, so negotiation cannot start.
+    """
     held = {variant for layout in registry.layouts.values() for variant in layout.variants}
 
     def problem(variant: str) -> Problem:
@@ -70,19 +78,23 @@ def install_hint_for_flag(name: str) -> str:
 
 
 def flags_of_absent_plugins(registry: Registry) -> list[str]:
+    """List the flags of shipped plugins that are not installed, and of plugins that failed to load."""
     installed = {each.plugin for each in registry.backends}
     shipped = [name for each in SHIPPED_PLUGINS if each.distribution not in installed for name in each.flags]
     return list(dict.fromkeys([*shipped, *registry.skipped_flags]))
 
 
 def _install_hint(brings_it: Callable[[ShippedPlugin], bool]) -> str:
-    """It ends a message, so that the command can be copied."""
+    """Return the advice to install the first matching plugin, or "".
+
+    It ends a message, so its command can be copied.
+    """
     plugin = next(filter(brings_it, SHIPPED_PLUGINS), None)
     return f"; install {plugin.distribution} with\n{_install_command(plugin)}" if plugin else ""
 
 
 def _install_command(plugin: ShippedPlugin) -> str:
-    """From wherever core itself was installed, since no index has either."""
+    """Return a pip command that installs the plugin from where core itself came from, since neither is on an index."""
     try:
         origin = json.loads(metadata.distribution(CORE_DISTRIBUTION).read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:

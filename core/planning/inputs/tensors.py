@@ -1,4 +1,4 @@
-"""Which tensors a model's formats imply, how much memory they take, and whether the files agree."""
+"""Derives the tensors that a model's weight formats imply, sizes them, and checks them against the weight files."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -21,28 +21,33 @@ _NEVER_READ = (".rotary_emb.inv_freq", *_CACHE_SCALES)
 
 @dataclass(frozen=True, slots=True)
 class Expected:
+    """A tensor that a module must have in the checkpoint: its accepted names, shapes and dtype."""
+
     suffixes: tuple[str, ...]
-    """Any one of these, after the name of a module."""
+    """The accepted endings of the tensor's name, after the module's name. Any one of them will do."""
     shapes: tuple[tuple[int, ...], ...]
     dtype: str | None
 
     def find(self, module: str, headers: Headers) -> str | None:
+        """Return the tensor's full name in the checkpoint, or None if the module lacks it."""
         for suffix in self.suffixes:
             if (name := module + suffix) in headers:
                 return name
         return None
 
     def takes_dtype(self, dtype: str) -> bool:
+        """Whether a tensor stored in `dtype` is acceptable. Plain floating-point types are interchangeable."""
         return dtype == self.dtype or (dtype in _FLOATS and (self.dtype is None or self.dtype in _FLOATS))
 
 
 def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
+    """Describe the tensor that `spec` requires on disk for one module of a matrix."""
     shapes = spec.shapes_on_disk(part.rows, matrix.columns, matrix.experts if matrix.stacked_on_disk else 0)
     return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
 
 
 def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | FormatPlan], dtype: str) -> int:
-    """`formats` is by site."""
+    """Return the memory that the model's weights take. `formats` maps each site's name to its weight format."""
     total = sum(math.prod(each.shape) * dtype_bytes(each.dtype or dtype) for each in model.tensors.values())
     for site in model.weighted_sites:
         specs = list(formats[site.name].tensors)
@@ -57,10 +62,12 @@ def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | F
 
 
 def has_cache_scales(headers: Headers) -> bool:
+    """Whether the checkpoint holds calibrated scales for a quantized KV cache or attention."""
     return any(name.endswith(_CACHE_SCALES) for name in headers)
 
 
 def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat], headers: Headers) -> list[Problem]:
+    """Compare the safetensors headers with the model, and report missing, extra, misshapen and mistyped tensors."""
     missing, misshapen, mistyped, accounted_for = [], [], [], set()
     for module, tensor in expected_tensors(model, formats):
         if (name := tensor.find(module, headers)) is None:
@@ -88,6 +95,7 @@ def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat]
 
 
 def expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:
+    """Yield every tensor that the checkpoint must hold, paired with the name of its module."""
     for name, tensor in model.tensors.items():
         yield name, Expected(("",), (tensor.shape,), tensor.dtype)
     for site in model.weighted_sites:

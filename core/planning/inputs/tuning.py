@@ -20,22 +20,24 @@ class _Versioned(Struct, frozen=True):
 
 
 class Table(_Versioned, frozen=True):
+    """A tuning table: the kernel configurations that `core tune` found fastest on one device."""
+
     architecture: str
     device: str
     choices: tuple[Tuned, ...]
-    """Only those where a backend's first candidate lost."""
+    """The tuned configurations. A shape is listed only where it beat the backend's first candidate."""
 
     def encoded(self) -> bytes:
-        """A choice a line, which keeps the changes to a table under version control short."""
+        """Encode the table as JSON with one choice on each line, which keeps diffs under version control short."""
         return msgspec.json.encode(self).replace(b'{"backend":', b'\n{"backend":') + b"\n"
 
     def choices_for(self, bindings: Sequence[Binding]) -> tuple[Tuned, ...]:
-        """In one order, since nodes compare them."""
+        """Return the choices for the backends in `bindings`, sorted so that nodes can compare them."""
         chosen = {each.id for each in bindings}
         return tuple(sorted((each for each in self.choices if each.backend in chosen), key=lambda each: each.key))
 
     def problems_on(self, device: Device) -> list[Problem]:
-        """Another architecture's tiles may not even fit in shared memory."""
+        """Refuse a table that was made on another GPU architecture, whose tiles may not even fit in shared memory."""
         if self.architecture == device.architecture:
             return []
         message = (
@@ -45,6 +47,7 @@ class Table(_Versioned, frozen=True):
 
 
 def read_table(path: str) -> Table:
+    """Read a tuning table. Raises `UsageError` if the file is not one, or has a newer schema."""
     text = read_text(path, FLAG)
     try:
         if (schema := msgspec.json.decode(text, type=_Versioned).schema) > SCHEMA:

@@ -1,4 +1,4 @@
-"""Which steps run in CUDA graphs. It is decided before memory is sized, since graphs keep memory of their own."""
+"""Decides which steps run in CUDA graphs. This comes before memory is sized, because graphs reserve memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from core.planning.settings import Settings
 
 @dataclass(frozen=True, slots=True)
 class GraphChoice:
+    """Whether decode and prefill use CUDA graphs, with a note if something prevents it."""
+
     decode: bool
     prefill: bool
     notes: tuple[str, ...] = ()
@@ -24,7 +26,7 @@ class GraphChoice:
 
 
 def choose_graphs(settings: Settings, bindings: Sequence[Binding], layout: Layout, device: str) -> GraphChoice:
-    """Keep each kind of graph unless it would have to hold something that cannot be captured."""
+    """Enable decode and prefill graphs, each unless it would contain a kernel or collective that cannot be captured."""
     if device == CPU or settings.disable_cuda_graph:
         return GraphChoice(False, False)
     if settings.dist_backend == "gloo":
@@ -33,7 +35,7 @@ def choose_graphs(settings: Settings, bindings: Sequence[Binding], layout: Layou
     held = [each for each in bindings if each.role == "target" and each.kind in ("quant", "moe")]
     # DP-attention groups would have to agree on their padding.
     prefill = layout.attention_dp == 1 and all(each.graph != "none" for each in held)
-    # Between the passes of a speculative step, the host has no chance to plan.
+    # The host cannot plan attention between the forward passes of a speculative step.
     capturable = {"device_lengths"} if settings.speculative_algorithm else {"device_lengths", "host_planned"}
     blockers = sorted({each.id for each in bindings if each.graph not in capturable and each.phase != "prefill"})
     return GraphChoice(not blockers, prefill, (_note(prefill, " or ".join(blockers)),) if blockers else ())

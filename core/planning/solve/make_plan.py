@@ -1,4 +1,4 @@
-"""The pure function from what is known to a Plan, or to all of its problems at once."""
+"""`make_plan`, the pure function that combines every planning decision into a `Plan`, or into a list of problems."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -31,11 +31,13 @@ _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """The result of one planning attempt: a plan or its problems, before any search for fixes."""
+
     plan: Plan | None
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
     groups: Sequence[SiteGroup] = ()
-    """Of the stack that was chosen, or that came closest."""
+    """The site groups of the stack that was chosen, or of the one that came closest."""
 
 
 def make_plan(
@@ -46,7 +48,7 @@ def make_plan(
     matcher: Matcher,
     shard_cache: ShardCache,
 ) -> Outcome:
-    """The last two remember their answers, for the next plan that differs by a flag."""
+    """Build a Plan, or list every problem. `matcher` and `shard_cache` cache results across candidate fixes."""
     registry, host, model = matcher.registry, matcher.host, stored.description
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
@@ -63,18 +65,15 @@ def make_plan(
         return [target, shard_cache.get("draft", draft, None, layout, dtype, dummy)] if draft else [target]
 
     shards = shards_under(ranks.layout)
-    grouped, weights, model = (
-        [each.grouped for each in shards],
-        [each.weights for each in shards],
-        shards[0].grouped.model,
-    )
+    grouped, weights = [each.grouped for each in shards], [each.weights for each in shards]
+    model = grouped[0].model
     unsplittable = [_sharding_problem(settings, each) for each in shards if each.errors][:1]
-    # That no backend takes the shapes of a split that cannot be made would be no second cause.
+    # If the TP split is invalid, negotiate on unsharded shapes, to avoid reporting spurious backend errors.
     shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else shards
-    groups = groups_per_cache_config(
+    cache_configs = groups_per_cache_config(
         [each.grouped for each in shapes], speculation.need, device, dtype, settings, registry
     )
-    stack = negotiate(groups, settings, matcher)
+    stack = negotiate(cache_configs, settings, matcher)
 
     caches = _caches(grouped, stack.groups)
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
@@ -171,7 +170,7 @@ def _sharding_problem(settings: Settings, shard: ModelShard) -> Problem:
 
 
 def _caches(grouped: Sequence[GroupedModel], groups: Sequence[SiteGroup]) -> list[tuple[AttentionNeed, int]]:
-    """Each kind of cache on one rank, and how many layers have one of their own."""
+    """Return each distinct KV cache need on one rank, with the number of layers that store such a cache."""
     caches = []
     for each, group in product(grouped, groups):
         if group.role == each.role and isinstance(need := group.need, AttentionNeed) and need.phase == "prefill":
@@ -198,7 +197,10 @@ def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
 def _load_time_format(
     settings: Settings, stored: StoredModel, registry: Registry
 ) -> tuple[WeightFormat | None, list[Problem]]:
-    """The format that `--quantization` makes, unless it only names the stored one."""
+    """Return the format that `--quantization` converts weights to as they load, and any problem with that flag.
+
+    The format is None if the flag is absent, is refused, or just names the format that the checkpoint already has.
+    """
     wanted, found = settings.quantization, {each.name: each for each in stored.formats.values()}
     quantized = [each for each in found.values() if each.name != UNQUANTIZED]
     if wanted is None or any(wanted in {each.name, *each.spellings} for each in quantized or found.values()):
@@ -213,6 +215,7 @@ def _load_time_format(
 
 
 def _model_limit_problems(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
+    """Yield a problem for each requested dtype or context length that the target or the draft cannot support."""
     if stored.description.overflows_float16:
         for name in ("dtype", "kv_cache_dtype"):
             if getattr(settings, name) in ("half", "float16"):

@@ -1,4 +1,4 @@
-"""One backend against one need: every reason why it cannot serve it."""
+"""Matches one backend against one need, and words every reason why the backend cannot serve it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,27 +18,33 @@ from core.planning.settings import flag
 from core.planning.wording import some
 
 _DEFINING_TRAITS = frozenset({"weight_format", "variant", "phase", "algorithm"})
+"""The traits that define a type of site. An offer that differs in one of them is meant for other sites altogether."""
 
 
 @dataclass(frozen=True, slots=True)
 class Objection:
+    """One reason why a backend cannot serve a need. `text` continues a sentence that starts with the backend's name."""
+
     text: str
     trait: str | None = None
-    """None for a limit that spans traits, and for what the host lacks."""
+    """The trait that does not match. None for a limit that spans several traits, or for something the host lacks."""
     edits: tuple[Edit, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """The result of matching one backend against one need. The backend fits if there are no objections."""
+
     installed: Installed
     offer: Offer
-    """The best that fits, or else the one that comes closest."""
+    """The backend's best offer that fits the need, or else the offer that comes closest."""
     objections: tuple[Objection, ...]
     offered: bool
-    """The offer covers the need, so any objections are to the host's libraries and tools."""
+    """Whether the offer covers the need, in which case any objections are about the host's libraries and tools."""
 
     @property
     def is_for_another_site_type(self) -> bool:
+        """Whether the backend is meant for another weight format, attention variant, phase or algorithm."""
         return any(each.trait in _DEFINING_TRAITS for each in self.objections)
 
     @property
@@ -51,7 +57,7 @@ class Match:
 
 
 class Matcher:
-    """`match` on one host, asked only once about anything."""
+    """Calls `match` for one host and caches the results, because candidate fixes repeat most of the same needs."""
 
     def __init__(self, registry: Registry, host: Host) -> None:
         self.registry = registry
@@ -67,7 +73,10 @@ class Matcher:
 
 
 def match(installed: Installed, need: Need, host: Host, options: Mapping[str, str], *, pinned: bool) -> Match:
-    """`options` holds the backends' own flags, where given."""
+    """Find the backend's best offer for a need, and collect every objection to it on this host.
+
+    `options` holds the values given for plugins' flags. A `pinned` backend is exempt from its `auto_requires`.
+    """
     backend = installed.backend
     values = {each.name: options.get(each.name, each.default) for each in backend.flags}
     enabled = [each for each in backend.offers if all(values[name] in each.when[name] for name in each.when)]
@@ -98,6 +107,7 @@ def match(installed: Installed, need: Need, host: Host, options: Mapping[str, st
 
 
 def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> Iterator[Objection]:
+    """Yield an objection for each required tool or library that the host lacks, or has in the wrong version."""
     for requirement in requirements:
         if isinstance(requirement, Tool):
             if requirement.name not in host.tools:
@@ -119,13 +129,16 @@ def unmet_requirements(requirements: Sequence[Library | Tool], host: Host) -> It
 
 
 def _version_to_match(library: Library, requirements: Sequence[Library | Tool], host: Host) -> Version | None:
-    """The version of the library's `same_version_as`. None if that one is out of range, and so must change first."""
+    """Return the installed version of the library that `library.same_version_as` names.
+
+    The result is None if there is no such library, or if it is itself out of range and so must change first.
+    """
     leaders = (each for each in requirements if isinstance(each, Library) and each.name == library.same_version_as)
     return next((host.version(each.name) for each in leaders if _in_range(each, host)), None)
 
 
 def _blame_flags(objections: list[Objection], flags: Sequence[str], values: Mapping[str, str]) -> tuple[Objection, ...]:
-    """Name the flags that chose the offer, and suggest doing without them."""
+    """Add to the first objection the plugin flags that selected the offer, and suggest dropping them."""
     if not (objections and flags):
         return tuple(objections)
     first, *others = objections
@@ -144,7 +157,7 @@ def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
 
 @cache
 def _version_to_install(library: Library, architecture: str) -> str | None:
-    """The version recommended for the GPU if the library's range allows it, or else the range's own lower end."""
+    """Return the version recommended for the GPU if the library's range allows it, or else the range's lower bound."""
     wanted = SpecifierSet(library.versions)
     ends = sorted(each.version.removesuffix(".*") for each in wanted if each.operator in ("==", ">=", "~="))
     candidates = [recommended_versions(architecture).get(canonicalize_name(library.name)), *ends]
@@ -152,7 +165,7 @@ def _version_to_install(library: Library, architecture: str) -> str | None:
 
 
 def _describe_mismatch(mismatch: Mismatch, need: Need, offers: Sequence[Offer]) -> str:
-    """Of a backend for another sort of site, the nearest offer says little, so this names the offered of them all."""
+    """Word a mismatch. For a defining trait, list what all the offers accept, since the nearest offer says little."""
     if mismatch.trait in _DEFINING_TRAITS:
         offered = [each.traits.get(mismatch.trait, neutral_values(type(need))[mismatch.trait]) for each in offers]
         if all(isinstance(each, OneOf) and mismatch.needed not in each for each in offered):
@@ -162,11 +175,12 @@ def _describe_mismatch(mismatch: Mismatch, need: Need, offers: Sequence[Offer]) 
 
 
 def _defining(objections: list[Mismatch | str]) -> list[Mismatch | str]:
-    """Those that show an offer to be for another sort of site, next to which the rest are noise."""
+    """Return the mismatches in defining traits. If there are any, the other objections are not worth reporting."""
     return [each for each in objections if isinstance(each, Mismatch) and each.trait in _DEFINING_TRAITS]
 
 
 def _distance(need: Need, offer: Offer, objections: list[Mismatch | str]) -> tuple[int, bool, int]:
+    """Return a sort key for how far an offer is from fitting a need. Lower is closer."""
     return len(_defining(objections)), need.device not in offer.traits["device"], len(objections)
 
 

@@ -1,4 +1,4 @@
-"""Sizes: how large a step may be, what that leaves for the KV pool, and what context the pool can hold."""
+"""Sizes the memory: the limits of a step, the KV pool that fits beside it, and the context that the pool can hold."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from core.planning.settings import Settings
 from core.planning.wording import size
 
 _CPU_POOL_BYTES = 2 * GIB
-_CUDA_RUNTIME_BYTES = 1536 * MIB  # The driver's share, the context, library handles, graphs, and slack.
+_CUDA_RUNTIME_BYTES = 1536 * MIB  # For the driver, the CUDA context, library handles, graphs, and slack.
 _SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
 _MEMORY_SETTINGS = (
     "max_total_tokens",
@@ -25,6 +25,8 @@ _MEMORY_SETTINGS = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizes:
+    """The step limits, memory budget and KV pool size of one rank, with any problems and notes about memory."""
+
     context_length: int
     max_sequences: int
     chunk_size: int
@@ -54,9 +56,11 @@ def fit_memory(
     more_ranks: Sequence[Edit],
     prefill_graphs: bool,
 ) -> Sizes:
-    """Attention `dp_groups` divide the step's limits among them, and `sharing` ranks the device's memory.
+    """Divide one rank's memory among weights, a step's reserve and the KV pool, and choose the context length.
 
-    `bytes_per_token` is by the layers' window.
+    The DP-attention groups (`dp_groups`) divide the request and chunked-prefill limits among them, and `sharing` ranks
+    divide one device's memory. `bytes_per_token` maps each sliding-window size, or 0 for full attention, to the KV
+    bytes that a token takes in those layers. `more_ranks` holds the edits to suggest if memory is short.
     """
     device = replace(device, memory=device.memory // sharing)
 
@@ -72,7 +76,7 @@ def fit_memory(
     sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // dp_groups)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
     chunk = wanted if chunk == -1 else -(-chunk // dp_groups)
-    # The graphs of steps with prompts keep the activations of the largest.
+    # Prefill graphs keep the activations of the largest one allocated.
     graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
     sampled = sequences * step_width
     reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
@@ -98,7 +102,7 @@ def fit_memory(
     context, problems, notes = wanted, [], []
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
-    # Every guess of every request has its logits, which for a wide tree can outweigh the model.
+    # Every draft token of every request has its own logits, which for a wide tree can outweigh the model.
     draft_logits = _sampler_bytes(model, sequences * (step_width - 1))
     crowded = sequences > 1 and tokens < max_tokens and draft_logits > cost.size(tokens) / 2
     if crowded:
@@ -122,7 +126,7 @@ def fit_memory(
         hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
         notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}")
     if crowded:
-        held = f"the guesses of {sequences * dp_groups} requests reserve {size(draft_logits)}"
+        held = f"the draft tokens of {sequences * dp_groups} requests reserve {size(draft_logits)}"
         notes.append(f"{held}; a lower --max-running-requests leaves more for the KV cache")
     if settings.max_total_tokens and tokens < whole_pages(settings.max_total_tokens):
         notes.append(f"--max-total-tokens is {settings.max_total_tokens}, but there is memory for {tokens}")
@@ -145,6 +149,7 @@ def fit_memory(
 def _cost(
     bytes_per_token: Mapping[int, int], page_size: int, context: int, step_tokens: int, settings: Settings
 ) -> KVCost:
+    """Return the KV cache's memory cost, with a separate SWA pool if the windows are shorter than the context."""
     total, windows = sum(bytes_per_token.values()), [window for window in bytes_per_token if window]
     if not windows or max(windows) >= context or settings.disable_hybrid_swa_memory:
         return KVCost(page_size=page_size, bytes_per_token=total, sliding=None)
@@ -152,7 +157,7 @@ def _cost(
     sliding = SlidingPlan(
         window=max(windows),
         bytes_per_token=total - full,
-        min_tokens=(pages + 1) * page_size,  # The run may start anywhere in a page.
+        min_tokens=(pages + 1) * page_size,  # The window and the step's tokens may start anywhere in a page.
         ratio=settings.swa_full_tokens_ratio,
     )
     return KVCost(page_size=page_size, bytes_per_token=full, sliding=sliding)
@@ -171,7 +176,7 @@ def _default_chunk(device: Device) -> int:
 
 
 def _rope_bytes(model: ModelDescription, positions: int) -> int:
-    """A table of float32 sines and cosines for each kind of layer."""
+    """Return the size of the RoPE tables: one of float32 sines and cosines for each kind of attention layer."""
     widths = {site.window: site.rope_dim or site.head_dim for site in model.attentions}
     return positions * sum(widths.values()) * dtype_bytes("float32")
 
@@ -189,6 +194,7 @@ def _reserve(
     dp_groups: int,
     on_gpu: bool,
 ) -> int:
+    """Estimate the bytes that a step needs besides weights and KV cache: activations, logits, workspaces and CUDA."""
     widths = [site.matrix.rows + site.matrix.columns for site in model.linears if site.layer is not None]
     widest = max(
         widths + [dp_groups * site.router.top_k * (site.down.rows + site.down.columns) for site in model.experts]

@@ -1,4 +1,4 @@
-"""Needs against offers: a backend for every site, or every reason why some site has none. No I/O."""
+"""Chooses a backend for every site by matching needs against offers, or words why a site has none. It does no I/O."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "
 
 @dataclass(frozen=True, slots=True)
 class SiteGroup:
-    """All sites of one role that have the same need."""
+    """All the sites of the target, or of the draft, that have the same need and so get the same backend."""
 
     role: Role
     need: AnyNeed
@@ -42,19 +42,23 @@ class SiteGroup:
 
 @dataclass(frozen=True, slots=True)
 class Stack:
+    """The backends chosen for all site groups under one KV layout and page size, with any problems."""
+
     groups: Sequence[SiteGroup]
     bindings: tuple[Binding, ...]
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
     rank: tuple[int, int]
-    """Lower is better: fewer objections, then higher priorities."""
+    """The sort key among stacks. Lower is better: fewer objections, then higher priorities."""
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """A backend that was considered for a site group, as `--explain` shows it."""
+
     match: Match
     lost_because: str
-    """Empty for the one that was chosen."""
+    """Why the backend was not chosen. Empty for the chosen one."""
 
     @property
     def name(self) -> str:
@@ -62,26 +66,28 @@ class Candidate:
 
     @property
     def priority(self) -> int | None:
-        """None if it has no offer for this sort of site."""
+        """The backend's priority for this need, or None if it has no offer for this type of site."""
         return None if self.match.is_for_another_site_type else self.match.priority
 
 
 @dataclass(frozen=True, slots=True)
 class BackendSelection:
+    """How the backend for one site group was selected, for reports."""
+
     group: SiteGroup
     candidates: tuple[Candidate, ...]
-    """Every installed backend of its kind: the chosen one, those that fit too, and then the rest."""
+    """Every installed backend of the need's kind: the chosen one, the others that fit, and then the rest."""
     fitting: tuple[str, ...]
-    """The names of the first two sorts."""
+    """Names of all backends that can serve this need, the chosen one first."""
 
 
 def explain_selections(groups: Sequence[SiteGroup], settings: Settings, matcher: Matcher) -> list[BackendSelection]:
-    """How each group of a stack was decided."""
+    """Describe, for each site group, which backend was chosen and why each of the others was not."""
     return list(map(_Negotiator(settings, matcher, groups).explain, groups))
 
 
 def negotiate(cache_configs: Iterable[Sequence[SiteGroup]], settings: Settings, matcher: Matcher) -> Stack:
-    """The best stack over cache_configs that differ in what sites share. Among equals, the first wins."""
+    """Choose backends under each KV cache configuration, and return the best stack. Among equals, the first wins."""
     first, *others = cache_configs
     negotiator = _Negotiator(settings, matcher, first)
     return min(map(negotiator.choose_stack, [first, *others]), key=lambda stack: stack.rank)
@@ -89,6 +95,8 @@ def negotiate(cache_configs: Iterable[Sequence[SiteGroup]], settings: Settings, 
 
 @dataclass(frozen=True, slots=True)
 class _Refusal:
+    """Why a site group has no backend. Groups with equal refusals are reported together, as one problem."""
+
     lead: str
     reasons: tuple[str, ...]
     edits: tuple[Edit, ...]
@@ -99,8 +107,10 @@ class _Refusal:
 
 
 class _Negotiator:
+    """Applies the pins, exclusions and priorities of one command to site groups."""
+
     def __init__(self, settings: Settings, matcher: Matcher, groups: Sequence[SiteGroup]) -> None:
-        """`groups` are those of any alternative: they all have the same linear layers."""
+        """Read the pins. `groups` may come from any cache configuration, since all have the same linear layers."""
         self._settings = settings
         self._registry = matcher.registry
         self._device = matcher.host.device.architecture
@@ -113,9 +123,10 @@ class _Negotiator:
             self._pins.append(pin)
             if left:
                 self._pin_notes.append(f"{pin} leaves the {listed(left)} layers to auto: it does not offer them")
-        self._matches = cache(self._find_matches)  # Only attention's needs differ between cache_configs.
+        self._matches = cache(self._find_matches)  # Only attention needs differ between cache configurations.
 
     def choose_stack(self, groups: Sequence[SiteGroup]) -> Stack:
+        """Bind each site group to its best backend, and collect the problems of the groups that have none."""
         used = [pin_for(group.role, group.need, self._pins) for group in groups]
         unknown = [pin for pin in self._pins if pin in used and not self._is_provided(pin)]
         notes = self._pin_notes + [_unused_pin_note(pin, groups) for pin in self._pins if pin not in used]
@@ -146,6 +157,7 @@ class _Negotiator:
         return Stack(groups, tuple(bindings), tuple(problems), tuple(dict.fromkeys(notes)), (objections, -priority))
 
     def explain(self, group: SiteGroup) -> BackendSelection:
+        """List every backend of the group's kind, with the reason why each was or was not chosen."""
         pin = self._effective_pin(group, pin_for(group.role, group.need, self._pins))
         ranked = [*self._matches(group.need, pin), *self._matches(group.need, None)]
         winner = ranked[0] if ranked and not ranked[0].objections else None
@@ -170,13 +182,16 @@ class _Negotiator:
         return self._registry.find(pin.selector.kind, pin.backend) is not None
 
     def _effective_pin(self, group: SiteGroup, pin: Pin | None) -> Pin | None:
-        """None where `auto` decides after all: the pin names nothing, or is the target's and fails the draft."""
+        """Return the pin that binds a group, or None if the backend is chosen automatically after all.
+
+        That happens if the pin names no installed backend, or if it is the target's pin and does not fit the draft.
+        """
         if not (pin and self._is_provided(pin)):
             return None
         return None if pin.selector.role != group.role and self._matches(group.need, pin)[0].objections else pin
 
     def _find_matches(self, need: AnyNeed, pin: Pin | None) -> list[Match]:
-        """The candidates for a need, best first."""
+        """Return the candidate backends for a need, best first. With a pin, the pinned backend is the only one."""
         if pin and (pinned := self._registry.find(need.KIND, pin.backend)):
             return [self._match(pinned, need, pinned=True)]
         matches = [
@@ -190,6 +205,7 @@ class _Negotiator:
         )
 
     def _refusal(self, group: SiteGroup, matches: list[Match], pin: Pin | None) -> _Refusal:
+        """Word why no backend serves a group, and collect the edits that might help, the most promising first."""
         need = group.need
         matches = [each for each in matches if not each.is_for_another_site_type] or matches
         matches = sorted(matches, key=lambda each: (len(each.objections), each.installed.id))
@@ -233,7 +249,7 @@ def _unused_pin_note(pin: Pin, groups: Sequence[SiteGroup]) -> str:
 
 
 def _passed_over_notes(matches: list[Match]) -> Iterator[str]:
-    """The backends that would have won on a host with other libraries, which the operator can change."""
+    """Yield a note for each backend that would have won if other libraries were installed."""
     best, *others = matches
     for each in others:
         if each.offered and each.priority > best.priority:
@@ -261,6 +277,7 @@ def _bind(group: SiteGroup, chosen: Match) -> Binding:
 
 
 def describe_sites(groups: Sequence[SiteGroup]) -> str:
+    """Name some site groups for a message, such as `target layers 0-35, attention (prefill, decode)`."""
     if isinstance(need := groups[0].need, SpeculativeNeed):
         return f"the speculative worker ({need.algorithm})"
     roles = " and ".join(dict.fromkeys(group.role for group in groups))

@@ -1,4 +1,4 @@
-"""What a plan assumed, what in it is untried, and which flags changed nothing."""
+"""Notes that accompany a plan: what it assumed, which backends are untested, and which flags had no effect."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +16,7 @@ from core.planning.wording import suggestion
 
 
 def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:
+    """Yield notes on what was assumed or chosen while reading the target's and the draft's checkpoints."""
     if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
         covered = draft.description.max_context
         yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
@@ -34,6 +35,7 @@ def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel
 
 
 def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterator[str]:
+    """Yield notes on chosen backends that have never run on this device, and on flags left without effect."""
     chosen = {binding.id for binding in plan.bindings}
     used = [each for each in registry.backends if each.id in chosen]
     partly_tried = {each.id for each in used if plan.device in each.backend.has_run_on}
@@ -51,11 +53,14 @@ def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterato
     if settings.tuning_table and not plan.tuning:
         yield "--tuning-table has no effect: it has no choice for any of these backends"
     for name in sorted(chosen & set(settings.exclude_backend)):
-        yield f"--exclude-backend {name} binds only auto, and another flag pins this backend"
+        yield f"--exclude-backend {name} affects only auto, and another flag pins this backend"
 
 
 def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[str]:
-    """Name the choices of `auto` that rest on no timing on this GPU. Each ranking is one need's matches, best first."""
+    """Yield a note that names the automatic choices whose priorities were not measured on this GPU.
+
+    Each ranking holds one need's matches, best first.
+    """
     unmeasured = set()
     for ranking in rankings:
         # The torch reference, of priority 0, and whatever ranks below it make no claim to speed.
@@ -67,6 +72,7 @@ def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[
 
 
 def unused_flag_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
+    """Yield a note for each flag that has no effect on this model or in this combination."""
     model = stored.description
     if settings.ep_size > 1 and not model.experts:
         yield "--ep-size has no effect on a model without experts"
@@ -76,10 +82,11 @@ def unused_flag_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
         yield "--revision has no effect on a folder"
     if not any(site.window for site in model.attentions):
         for name in given_settings(settings, ["swa_full_tokens_ratio", "disable_hybrid_swa_memory"]):
-            yield f"{flag(name)} has no effect on a model without sliding layers"
+            yield f"{flag(name)} has no effect on a model without sliding-window layers"
 
 
 def unknown_name_notes(settings: Settings, registry: Registry) -> Iterator[str]:
+    """Yield a note for each `--exclude-backend` or `--assume` that names no known backend or library."""
     ids = [each.id for each in registry.backends]
     for name in settings.exclude_backend:
         if name not in ids:

@@ -1,4 +1,4 @@
-"""From the parallel flags to a layout of ranks, and the reasons why it cannot be had."""
+"""Turns the TP, DP, EP and node flags into a `Layout` of ranks, and reports combinations that cannot work."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,10 @@ _MAX_RANKS = 1024
 
 @dataclass(frozen=True, slots=True)
 class ParallelismChoice:
+    """The layout of ranks and this node's place in it, with any problems and notes about the parallel flags."""
+
     layout: Layout
-    """The nearest that makes sense, if there are problems."""
+    """The requested layout. If there are problems, it is the nearest valid one, so that planning can go on."""
     node: NodePlan
     sharing: int
     """How many ranks share one device's memory."""
@@ -28,6 +30,7 @@ class ParallelismChoice:
 
 
 def choose_parallelism(settings: Settings, host: Host) -> ParallelismChoice:
+    """Build the layout of ranks from the parallel flags, and check it against the host's GPUs."""
     tp, on_gpu = min(settings.tp_size, _MAX_RANKS), host.device.architecture != CPU
     attention_dp, replicas = _data_parallelism(settings)
     default: Literal["none", "gloo", "nccl"] = "none" if tp == 1 else "nccl" if on_gpu else "gloo"
@@ -52,7 +55,7 @@ def choose_parallelism(settings: Settings, host: Host) -> ParallelismChoice:
 
 
 def other_parallel_sizes(settings: Settings, of_experts: bool) -> tuple[Edit, ...]:
-    """For a site that this split cannot cut."""
+    """Suggest other TP sizes for a site that cannot be sharded. If it is an MoE site, other EP sizes come first."""
     tp = settings.tp_size
     sizes = sorted({*_divisors(tp), *(2**n for n in range(tp.bit_length()))} - {tp}, reverse=True)
     groups = [size for size in _divisors(tp) if size > settings.ep_size]
@@ -62,7 +65,10 @@ def other_parallel_sizes(settings: Settings, of_experts: bool) -> tuple[Edit, ..
 
 
 def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
-    """For a model that does not fit. Further nodes are proposed only like one that is full of GPUs."""
+    """Suggest larger TP sizes for a model that does not fit in memory.
+
+    More nodes are suggested only if this node has a full set of eight GPUs, or is a profile.
+    """
     if host.device.architecture == CPU:
         return ()
     in_node = len(host.gpus) or GPUS_IN_A_NODE
@@ -75,7 +81,7 @@ def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
 
 
 def _data_parallelism(settings: Settings) -> tuple[int, int]:
-    """Attention groups, and whole replicas."""
+    """Return the number of DP-attention groups and the number of whole replicas."""
     if settings.enable_dp_attention:
         return settings.attn_dp_size if settings.attn_dp_size > 1 else settings.dp_size, 1
     return settings.attn_dp_size, settings.dp_size
@@ -89,8 +95,8 @@ def _divisibility_problems(settings: Settings) -> Iterator[Problem]:
     tp, (groups, _) = settings.tp_size, _data_parallelism(settings)
     dp_setting = "attn_dp_size" if settings.attn_dp_size > 1 else "dp_size"
     for setting, count, noun in [
-        (dp_setting, groups, "attention groups"),
-        ("ep_size", settings.ep_size, "expert groups"),
+        (dp_setting, groups, "DP-attention groups"),
+        ("ep_size", settings.ep_size, "expert-parallel groups"),
         ("nnodes", settings.nnodes, "nodes"),
     ]:
         if tp % count:
@@ -102,7 +108,7 @@ def _divisibility_problems(settings: Settings) -> Iterator[Problem]:
 def _placement_problems(settings: Settings, layout: Layout, host: Host) -> Iterator[Problem]:
     on_gpu = host.device.architecture != CPU
     if (ranks := settings.tp_size * layout.replicas) > _MAX_RANKS:
-        yield Problem(f"that makes {ranks} ranks, and {_MAX_RANKS} is the most", _fewer_ranks(settings))
+        yield Problem(f"the parallel sizes give {ranks} ranks, and {_MAX_RANKS} is the most", _fewer_ranks(settings))
     if settings.enable_dp_attention and len({1, settings.dp_size, settings.attn_dp_size}) == 3:
         message = "--enable-dp-attention makes --dp-size another name for --attn-dp-size, but the two differ"
         yield Problem(message, (Edit.drop("dp_size"), Edit.drop("attn_dp_size")))

@@ -1,4 +1,4 @@
-"""Flags that name a backend. A pin is honoured or refused on the sites that it matches, never swapped."""
+"""Pins: the flags that name a backend. On the sites that it matches, a pin is honoured or refused, never replaced."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -22,12 +22,15 @@ from core.planning.settings import Settings, flag
 
 @dataclass(frozen=True, slots=True)
 class Selector:
+    """The sites that a pin flag applies to."""
+
     kind: Kind
     phases: tuple[Phase, ...] = ()
+    """The attention phases to match. Empty matches all."""
     weight_formats: tuple[str, ...] = ()
-    """Both are empty for all."""
+    """The linear layers' weight formats to match. Empty matches all."""
     role: Role = "target"
-    """A pin of the target's also matches the draft, but there it is only a preference."""
+    """The model that the pin is for. A pin for the target also matches the draft, but only as a preference."""
 
     def matches(self, role: Role, need: Need) -> bool:
         in_phase = not self.phases or (isinstance(need, AttentionNeed) and need.phase in self.phases)
@@ -36,7 +39,7 @@ class Selector:
         return self.kind == need.KIND and self.role in ("target", role) and in_phase and in_format
 
 
-# The narrower come first: a need obeys the first pin that matches it.
+# Narrower pins come first, because a need obeys the first pin that matches it.
 _SELECTORS = {
     "speculative_draft_attention_backend": Selector("attention", role="draft"),
     "speculative_moe_runner_backend": Selector("moe", role="draft"),
@@ -52,6 +55,8 @@ _SELECTORS = {
 
 @dataclass(frozen=True, slots=True)
 class Pin:
+    """A flag that names a backend, such as `--attention-backend triton`, with the sites that it applies to."""
+
     setting: str
     selector: Selector
     backend: str
@@ -61,6 +66,7 @@ class Pin:
 
 
 def read_pins(settings: Settings) -> list[Pin]:
+    """Return the pins that the settings give, narrowest first."""
     given = {setting: getattr(settings, setting) for setting in _SELECTORS}
     return [Pin(setting, _SELECTORS[setting], name) for setting, name in given.items() if name != "auto"]
 
@@ -84,4 +90,5 @@ def within_offered_formats(pin: Pin, needs: Iterable[tuple[Role, Need]], registr
 
 
 def pin_for(role: Role, need: Need, pins: list[Pin]) -> Pin | None:
+    """Return the first pin that matches a need, or None."""
     return next((pin for pin in pins if pin.selector.matches(role, need)), None)

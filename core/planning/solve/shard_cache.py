@@ -1,4 +1,4 @@
-"""What one rank holds of a model. It takes a walk over every site, so each is worked out once."""
+"""Caches one rank's shard of a model across candidate fixes, because computing it walks over every site."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,13 +13,17 @@ from core.planning.solve.site_groups import GroupedModel, group_sites
 
 @dataclass(frozen=True, slots=True)
 class ModelShard:
+    """One rank's shard of the target or draft model: its grouped sites, and the weights to load."""
+
     grouped: GroupedModel
     weights: WeightsPlan
     errors: Mapping[str, bool]
-    """Why the layout cannot cut the model, and whether each lies in its experts."""
+    """The reasons why the layout cannot shard the model, each mapped to whether it is in the experts."""
 
 
 class ShardCache:
+    """Computes the `ModelShard` for each combination of model, parallel sizes, dtype and weight format only once."""
+
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], ModelShard] = {}
 
@@ -32,6 +36,7 @@ class ShardCache:
         dtype: str,
         dummy: bool,
     ) -> ModelShard:
+        """Return one rank's shard of `stored`, quantized to `load_time_format` if that is given."""
         key = (
             role,
             stored,

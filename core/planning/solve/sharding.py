@@ -1,4 +1,4 @@
-"""From a whole model to what one rank holds of it. All ranks' shares have the same shapes."""
+"""Computes the shapes that one rank holds under tensor and expert parallelism. They are the same on every rank."""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -11,7 +11,11 @@ from core.plan.description import AttentionSite, ExpertsSite, Matrix, ModelDescr
 
 
 def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
-    """It gives some description even for a layout that has `sharding_errors`, so that planning can go on."""
+    """Return the description of one rank's shard of the model.
+
+    It returns a description even if the layout has `sharding_errors`, so that planning can go on to find other
+    problems.
+    """
     if layout.tp == 1:
         return model
     ways = layout.attention_tp
@@ -38,7 +42,10 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
 
 
 def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat], layout: Layout) -> dict[str, bool]:
-    """Why the layout cannot cut this model, each kind of error once, and whether it lies in the experts."""
+    """Return the reasons why the layout cannot shard this model, one for each kind of error.
+
+    Each message maps to whether the error is in the experts, where another EP size may help.
+    """
     if layout.tp == 1:
         return {}
     errors, ways = {}, layout.attention_tp
@@ -51,7 +58,7 @@ def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat]
         if experts.down.experts % layout.ep:
             errors["experts"] = f"{experts.down.experts} experts do not divide into {layout.ep} groups"
     for weighted in model.weighted_sites:
-        # The head may be uneven, and attention's matrices are at error only through its heads.
+        # The LM head may be sharded unevenly. Attention projections are skipped if the head count is already reported.
         if weighted.layer is not None and not ("heads" in errors and ".self_attn." in weighted.name):
             among = layout.experts_tp if isinstance(weighted, ExpertsSite) else ways
             for error in _matrix_errors(weighted, formats[weighted.name], among):
@@ -69,7 +76,7 @@ def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Itera
             if size % pieces:
                 yield f"{subject} do not divide among {pieces} ranks"
             elif pieces > 1 and axis and stored.scattered_columns:
-                yield f"{subject} cannot be shared out, since {stored.name} scatters those that share a scale"
+                yield f"{subject} cannot be sharded, since {stored.name} scatters those that share a scale"
             elif pieces > 1 and (each := size // pieces) % block:
                 yield f"{subject} give each of {pieces} ranks {each}, which cuts {stored.name}'s scale block of {block}"
 
@@ -79,12 +86,16 @@ def _shard_size(total: int, ways: int) -> int:
 
 
 def _pieces(part: Part, ways: int) -> int:
+    """Return the number of distinct shards of a module.
+
+    With fewer heads than ranks, several ranks hold the same shard.
+    """
     return min(ways, part.heads or ways)
 
 
-@lru_cache(maxsize=256)  # Every layer asks the same.
+@lru_cache(maxsize=256)  # Every layer has the same sizes.
 def _starts(total: int, pieces: int, ways: int, offset: int = 0) -> tuple[int, ...]:
-    """Where they do not come out even, the last shares overlap, so that none needs padding."""
+    """Return the offset of each rank's shard. If the size does not divide evenly, the last shards overlap, not pad."""
     size = _shard_size(total, pieces)
     return tuple(offset + min(rank * pieces // ways * size, total - size) for rank in range(ways))
 

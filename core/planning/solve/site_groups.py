@@ -1,4 +1,8 @@
-"""From the models' sites to distinct needs, once for each way of settling what the sites share."""
+"""Groups a model's sites by their need, once for each possible KV layout and page size.
+
+Identical layers are then negotiated once. The page size is shared by all attention layers, and the KV layout by those
+of one model, so each combination is negotiated as a whole.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +15,8 @@ from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
 from core.planning.solve.negotiation import SiteGroup
 
-# Best first: small pages waste less memory and share more of a prefix, and very small ones read slowly.
+# Page sizes in order of preference. Small pages waste less memory and share more of a prefix, but very small ones are
+# slow to read.
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite)
 _SAME_IN_NEED = (
@@ -22,7 +27,7 @@ _SAME_IN_NEED = (
 
 @dataclass(frozen=True, slots=True)
 class SameShapeSites:
-    """Sites that agree in all that the model itself puts into their need."""
+    """Sites that agree in every trait that comes from the model, such as their sizes and weight format."""
 
     need: type[LinearNeed | MoENeed | AttentionNeed]
     shape: Mapping[str, Any]
@@ -32,17 +37,21 @@ class SameShapeSites:
 
 @dataclass(frozen=True, slots=True)
 class GroupedModel:
+    """One rank's part of the target or draft model, with its sites grouped by shape."""
+
     role: Role
     model: ModelDescription
     attentions: Sequence[SameShapeSites]
     weighted: Sequence[SameShapeSites]
+    """The groups of MoE and linear sites, whose needs do not depend on the KV cache."""
 
     def group(self, same_shape: SameShapeSites, **rest: Any) -> SiteGroup:
+        """Complete the need of same-shape sites with `rest`, the traits that do not come from the model."""
         return SiteGroup(self.role, same_shape.need(**same_shape.shape, **rest), same_shape.sites, same_shape.layers)
 
 
 def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str], ep_size: int) -> GroupedModel:
-    """`formats` names each site's, in memory."""
+    """Group a model's sites by shape. `formats` maps each site's name to its weight format in memory."""
 
     def linear(site: LinearSite) -> dict[str, Any]:
         sizes = {"rows": site.matrix.rows, "columns": site.matrix.columns}
@@ -71,6 +80,7 @@ def groups_per_cache_config(
     settings: Settings,
     registry: Registry,
 ) -> Iterator[list[SiteGroup]]:
+    """Yield all the site groups once for each combination of KV layouts and page size, the preferred first."""
     kv_dtype = {"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
     weighted = [[each.group(same_shape, device=device, dtype=dtype) for same_shape in each.weighted] for each in models]
     worker = [SiteGroup("draft", speculative, ("worker",), ())] if speculative else []
@@ -89,7 +99,8 @@ def groups_per_cache_config(
 def _phases(role: Role, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
     if not speculative:
         return "prefill", "decode"
-    # A draft decodes its way along a chain. Trees, and catching up with the target, take several tokens at once.
+    # A draft model produces a chain with decode steps. Trees, and catching up with the target, run several tokens at
+    # once, which is the verify phase.
     decodes = role == "draft" and speculative.top_k == 1
     return ("prefill", "decode", "verify") if decodes else ("prefill", "verify")
 

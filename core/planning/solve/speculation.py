@@ -1,4 +1,4 @@
-"""From the speculative flags and the draft that was found to what a worker is asked for."""
+"""Turns the speculative flags and the draft model into the need that a speculative worker must serve."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _NO_SPECULATION = Edit.drop("speculative_algorithm")
 
 @dataclass(frozen=True, slots=True)
 class Speculation:
+    """The speculative decoding that the flags request: the worker's need and the draft model, if there are any."""
+
     need: SpeculativeNeed | None = None
     draft: StoredModel | None = None
     problems: tuple[Problem, ...] = ()
@@ -27,7 +29,10 @@ class Speculation:
 def requested_speculation(
     settings: Settings, draft: StoredModel | None, registry: Registry, device: str, dtype: str
 ) -> Speculation:
-    """`draft` is the one that the flag names, or else the target's own, if it has one."""
+    """Build the speculative worker's need from the flags, and check that the draft model suits the algorithm.
+
+    `draft` is the model that `--speculative-draft-model-path` names, or else the target's own MTP layer, if it has one.
+    """
     if not settings.speculative_algorithm:
         return Speculation(notes=tuple(f"{flag(name)} has no effect without an algorithm" for name in _given(settings)))
     algorithm = settings.speculative_algorithm.upper()
@@ -66,7 +71,7 @@ def requested_speculation(
 
 
 def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
-    """If not, whatever is wrong with the draft is no cause of a refusal."""
+    """Whether the requested algorithm can use a draft model. If not, a broken draft is no reason to refuse."""
     algorithm = (settings.speculative_algorithm or "").upper()
     fitting = [offer for offer in _offers(registry) if algorithm and algorithm in offer.traits["algorithm"]]
     return any(kind in offer.traits["draft_kind"] for offer in fitting for kind in _DRAFT_NAMES)
@@ -77,6 +82,7 @@ def _offers(registry: Registry) -> list[Offer]:
 
 
 def _sizes(settings: Settings) -> tuple[int, int, int]:
+    """Return the draft steps, the top-k and the number of tokens to verify, deriving any that the flags leave out."""
     steps, tokens = settings.speculative_num_steps, settings.speculative_num_draft_tokens
     if (top_k := settings.speculative_eagle_topk) == 1:
         steps = steps or (max(tokens - 1, 1) if tokens else _DEFAULT_STEPS)

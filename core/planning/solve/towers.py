@@ -1,4 +1,4 @@
-"""Which of a model's image and audio towers are loaded."""
+"""Decides which of a model's vision and audio encoders (its towers) are loaded."""
 
 import math
 from dataclasses import dataclass
@@ -13,14 +13,17 @@ from core.planning.settings import Settings
 
 @dataclass(frozen=True, slots=True)
 class Towers:
+    """The vision and audio encoders to load, with any problems and notes about them."""
+
     loaded: tuple[Tower, ...] = ()
     size: int = 0
-    """In bytes, on every rank."""
+    """The bytes that the encoders' weights take on every rank."""
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
 
 
 def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> Towers:
+    """With `--enable-multimodal`, select each encoder whose weights and libraries are present. Refuse if none is."""
     towers, headers = stored.description.towers, stored.metadata.headers
     if not settings.enable_multimodal:
         kinds = " and ".join(tower.kind for tower in towers)

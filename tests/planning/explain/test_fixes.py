@@ -1,4 +1,4 @@
-"""The `plan` fixture plans every fix again; these tests say which fixes there must be."""
+"""Which fixes a refusal must offer. The `plan` fixture separately checks that every offered fix is accepted."""
 
 import json
 import shlex
@@ -42,7 +42,7 @@ def test_a_pin_can_be_dropped_or_given_what_it_lacks(install, plan, model):
 def test_every_problem_is_listed_and_a_change_that_is_not_enough_is_not_offered(plan, model):
     report = plan(model(DEEPSEEK | {"num_hidden_layers": 61}), "--gpu a10 --tp 8 --ep 3 --attention-backend nonesuch")
     ranks, backend, memory = report.refusal.splitlines()
-    assert "3 expert groups" in ranks and "nonesuch" in backend and "does not fit in memory" in memory
+    assert "3 expert-parallel groups" in ranks and "nonesuch" in backend and "does not fit in memory" in memory
     assert report.fixes == []
 
 

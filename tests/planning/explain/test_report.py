@@ -70,7 +70,7 @@ def test_full_length_requests_are_counted_over_all_pools(plan, model, flags, cou
     assert report.json["full_length_requests"] == count
 
 
-def test_explain_gives_every_candidate_its_fate(install, core, plan, model):
+def test_explain_says_why_each_candidate_won_or_lost(install, core, plan, model):
     others = [attention("slow", 1), attention("slow2", 1000), attention("odd", offers=[attention_offer(head_dim=8)])]
     install(acme=plugin(attention(), attention("barred"), *others))
     arguments = model(DENSE), "--gpu h100 --exclude-backend attention:barred --explain"

@@ -1,4 +1,4 @@
-"""Plans that are kept: `--diff` and `--expect`."""
+"""Saved plans, as `--diff` and `--expect` compare them."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from core.errors import RefusedError
 from tests.planning.support import DENSE, MOE, SMALL, attention, attention_offer, plugin
 
 SCHEMA_1 = Path(__file__).with_name("saved_plan_schema_1.json")
-"""As release 0.1.0 wrote it. Never write it again: every later release must read it."""
+"""A plan saved by release 0.1.0. Never regenerate it: every later release must read it."""
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_serve_and_the_engine_refuse_another_stack(save, core, model):
         Engine(folder, device="cpu", load_format="dummy", expect=str(path))
 
 
-def test_a_change_of_verdict_is_a_change(save, core, plan, model):
+def test_going_from_servable_to_refused_or_back_is_a_change(save, core, plan, model):
     folder = model(SMALL)
     path = save(folder, "--gpu h100")
     assert stack_changes(plan(folder, "--gpu h100 --tp 3 --diff", path)) == [("verdict", "servable", "refused")]

@@ -1,4 +1,4 @@
-"""What a verdict costs: the headers of the weight files, and no torch."""
+"""Planning reads only the headers of the weight files, and imports no torch."""
 
 import ctypes
 import os

@@ -13,7 +13,7 @@ FP8_BY_TENSOR = {"quantization_config": {"quant_method": "fp8"}}
 
 
 def small_tensors(fp8=()):
-    """Name to dtype and shape for `SMALL`, with the layers in `fp8` quantized by tensor."""
+    """Map each tensor of `SMALL` to its dtype and shape, with the layers in `fp8` quantized per tensor."""
     tensors = {f"{name}.weight": ("BF16", [256, 64]) for name in ("model.embed_tokens", "lm_head")}
     tensors["model.norm.weight"] = ("BF16", [64])
     norms = {"input_layernorm": 64, "post_attention_layernorm": 64, "self_attn.q_norm": 16, "self_attn.k_norm": 16}
@@ -72,7 +72,7 @@ def h100(install, plan):
         (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         (DENSE | {"quantization_config": {"quant_method": "hqq", "bits": 4}}, '(quant_method "hqq", bits 4)'),
         (DENSE | {"quantization_config": NVFP4 | {"group_size": 32}}, "group_size 32"),
-        (SMALL | FP8, "the 64 rows of model.layers.0.self_attn.q_proj end inside a scale block of 128"),
+        (SMALL | FP8, "the 64 output features of model.layers.0.self_attn.q_proj end inside a scale block of 128"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_the_field_at_fault(h100, model, config, complaint):
@@ -191,7 +191,7 @@ def test_headers_override_the_config_and_a_plan_without_them_says_what_it_assume
     assert formats(read) == {"unquantized": [0], "fp8_tensor": [1]} and "assumed from" not in read.notes
 
 
-def test_modules_of_one_join_must_share_a_format(h100, model):
+def test_modules_of_one_fused_matrix_must_share_a_format(h100, model):
     refusal = h100(model(DENSE, NVFP4 | {"exclude_modules": ["model.layers.3.self_attn.k_proj"]})).refusal
     assert "q_proj is nvfp4 but model.layers.3.self_attn.k_proj is unquantized" in refusal
 

@@ -1,4 +1,4 @@
-"""Profiles, and this host as a stand-in for NVML describes it."""
+"""GPU profiles, and inspection of this host through a fake NVML."""
 
 from types import SimpleNamespace
 
@@ -25,7 +25,7 @@ def answer(value):
 
 @pytest.fixture
 def two_gpus(install, monkeypatch):
-    """Returns the installed versions, to be changed."""
+    """Returns the fake host's installed library versions, which a test may change."""
     answers = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -80,7 +80,7 @@ def test_the_base_gpu_counts_among_the_visible_ones(two_gpus, plan, model, monke
 
 
 def split_by_mig(monkeypatch, sizes):
-    """As in a container: the card itself may not be asked its memory, and its first place is empty."""
+    """Fakes MIG as in a container: the card itself cannot report its memory, and its first slot is empty."""
     unknown = pynvml.NVMLError_InvalidArgument()
     instances = [
         SimpleNamespace(name=f"NVIDIA B200 MIG 1g.{size}gb", uuid=f"MIG-{size}", capability=unknown, total=size * GIB)
@@ -131,7 +131,7 @@ def test_a_gpu_with_unified_memory_has_the_hosts(two_gpus, plan, model, monkeypa
 
 def test_a_base_gpu_that_is_not_there_is_a_usage_error(two_gpus, core, model):
     status, _, errors = core("plan", model(SMALL), "--base-gpu-id 2")
-    assert status == 2 and "the visible GPUs number 2" in errors
+    assert status == 2 and "the host shows 2 GPUs" in errors
 
 
 def test_ranks_cannot_mix_architectures(two_gpus, plan, model):

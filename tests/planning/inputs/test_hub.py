@@ -46,7 +46,7 @@ def metadata(**options):
 
 
 def download_all():
-    """As a server does: the config, then the tokenizer at the same commit, then the weights."""
+    """Fetch a model as a server does: the config, then the tokenizer at the same commit, then the weights."""
     source = metadata().source
     assert locate("org/tiny", ["tokenizer*"], source.revision, None) == source
     fetch(source, [WEIGHTS])

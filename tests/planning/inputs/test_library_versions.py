@@ -27,7 +27,7 @@ def flashinfer(version):
 
 
 def make_commands(folder, nvidia_smi_output, target):
-    """What `make` would run on a host whose `nvidia-smi` prints this."""
+    """Return the commands that `make` would run on a host whose `nvidia-smi` prints the given text."""
     if not shutil.which("make"):
         pytest.skip("needs make")
     (folder / "output").write_text(nvidia_smi_output)

@@ -1,4 +1,4 @@
-"""`--json-model-override-args` over configs of either generation."""
+"""`--json-model-override-args` applied to configs saved by transformers 4 and 5."""
 
 import json
 import shlex

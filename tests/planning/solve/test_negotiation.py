@@ -199,7 +199,10 @@ def test_a_backend_that_nothing_provides_is_a_refusal_with_the_nearest_name(h100
         ("--assume tritn==3.6", "no effect for tritn, which no backend asks for (did you mean triton?)"),
         ("--enable-dp-attention", "--enable-dp-attention has no effect without --dp-size"),
         ("--revision v2", "--revision has no effect on a folder"),
-        ("--swa-full-tokens-ratio 0.5", "--swa-full-tokens-ratio has no effect on a model without sliding layers"),
+        (
+            "--swa-full-tokens-ratio 0.5",
+            "--swa-full-tokens-ratio has no effect on a model without sliding-window layers",
+        ),
         ("--cuda-graph-max-bs 512", "--cuda-graph-max-bs 512 has no effect: a step has at most 256 requests"),
         ("--cuda-graph-max-bs 8 --disable-cuda-graph", "has no effect: there are no graphs"),
         ("--attention-backend triton --acme-tiles big", "--acme-tiles has no effect"),
@@ -226,7 +229,7 @@ def test_auto_avoids_a_known_defect_only_in_its_versions_and_traits(install, h10
     assert (DEFECT.summary in report.notes) == (decode != "acme")
 
 
-def test_a_known_defect_refuses_a_pin_and_the_fix_is_the_mended_release(install, h100):
+def test_a_known_defect_refuses_a_pin_and_the_fix_is_the_release_without_it(install, h100):
     install(acme=plugin(attention(defects=[DEFECT])))
     report = h100("--assume acme-lib==2.1 --attention-backend acme")
     assert all(each in report.refusal for each in ("(decode)", DEFECT.summary, DEFECT.link, "fixed in 2.3"))
@@ -258,7 +261,7 @@ def test_a_backend_is_marked_only_on_devices_where_it_never_ran(install, core, p
     assert section.endswith("never run  on sm100")
 
 
-def test_an_offer_stands_only_under_its_flag_and_with_its_libraries(install, plan, model):
+def test_an_offer_is_enabled_only_by_its_flag_and_its_libraries(install, plan, model):
     mode = Flag(name="acme_mode", help="", choices=("plain", "fast", "none"), default="plain")
     fast = attention_offer(when={"acme_mode": "fast"}, requires=[Library("acme-kernels", ">=2")])
     install(acme=plugin(attention(offers=[attention_offer(when={"acme_mode": "plain"}), fast], flags=[mode])))
@@ -271,6 +274,6 @@ def test_an_offer_stands_only_under_its_flag_and_with_its_libraries(install, pla
     assert "--acme-mode none, which offers nothing" in plan(folder, pin, "--acme-mode none").refusal
 
 
-def test_a_plugin_whose_offer_names_a_strangers_flag_is_skipped(install, plan, model):
+def test_a_plugin_whose_offer_names_a_flag_it_does_not_declare_is_skipped(install, plan, model):
     install(acme=plugin(attention(offers=[attention_offer(when={"other": "x"})])))
     assert "depends on --other, which is not its flag" in plan(model(SMALL)).notes

@@ -18,8 +18,8 @@ R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}
         (DENSE | {"intermediate_size": 12292}, "--tp 8", "the 12292 output features of", "--tp-size 4"),
         (MOE | FP8, "--tp 4", "192, which cuts fp8_block's scale block of 128", "--ep-size 2"),
         (MOE | {"num_experts": 60}, "--tp 8 --ep 8", "60 experts do not divide into 8 groups", "--ep-size 4"),
-        (MOE, "--tp 8 --dp 3 --enable-dp-attention", "does not divide into 3 attention groups", "--dp-size 2"),
-        (MOE, "--tp 8 --attn-dp-size 3", "does not divide into 3 attention groups", "--attn-dp-size 2"),
+        (MOE, "--tp 8 --dp 3 --enable-dp-attention", "does not divide into 3 DP-attention groups", "--dp-size 2"),
+        (MOE, "--tp 8 --attn-dp-size 3", "does not divide into 3 DP-attention groups", "--attn-dp-size 2"),
         (MOE, "--tp 8 --nnodes 3", "does not divide into 3 nodes", "--nnodes 2"),
         (MOE, "--tp 4 --dp 2 --nnodes 2", "replicas (--dp-size) cannot span nodes", "add --enable-dp-attention"),
         (MOE, "--tp 8 --dp 2 --enable-dp-attention --attn-dp-size 4", "but the two differ", "drop --dp-size"),
@@ -38,7 +38,7 @@ def test_a_model_too_large_for_one_gpu_is_offered_the_fewest_that_hold_it(plan, 
     assert plan(model(R1), "--gpu h100 --tp 8").fixes == ["use --tp-size 16 --nnodes 2"]
 
 
-def test_a_rank_holds_its_share_and_what_cannot_be_shared(plan, model):
+def test_a_rank_holds_its_shard_and_the_replicated_weights(plan, model):
     def per_rank(config, flags):
         report = plan(model(config), "--gpu b200", flags).json
         return report["memory"]["weights"], report["kv"]["bytes_per_token"]
@@ -50,13 +50,13 @@ def test_a_rank_holds_its_share_and_what_cannot_be_shared(plan, model):
     assert per_rank(DEEPSEEK, "--tp 8 --ep 8") == per_rank(DEEPSEEK, "--tp 8")
 
 
-def test_attention_groups_divide_the_limits_of_a_step(plan, model):
+def test_dp_attention_groups_divide_the_limits_of_a_step(plan, model):
     report = plan(model(MOE), "--gpu h200 --tp 8 --dp 8 --enable-dp-attention --max-running-requests 64").json
     assert (report["max_running_requests"], report["chunked_prefill_size"]) == (8, 1024)
     assert report["layout"].items() >= {"tp": 8, "attention_dp": 8, "replicas": 1, "collectives": "nccl"}.items()
 
 
-def test_both_spellings_of_attention_groups_may_be_given(plan, model):
+def test_both_spellings_of_dp_attention_may_be_given(plan, model):
     layout = plan(model(MOE), "--gpu h200 --tp 2 --dp 2 --enable-dp-attention --attn-dp-size 2").json["layout"]
     assert (layout["attention_dp"], layout["replicas"]) == (2, 1)
 
@@ -67,7 +67,7 @@ def test_ranks_that_share_a_gpu_cannot_each_take_all_of_it(model):
     assert 2 * (plan.memory.weights + plan.kv.max_tokens * plan.kv.bytes_per_token) < 141e9
 
 
-def test_one_fix_mends_many_pins(plan, model):
+def test_one_fix_covers_many_pins(plan, model):
     pins = "--moe-runner-backend flashinfer_trtllm --fp4-gemm-backend flashinfer_cutlass --nsa-decode-backend trtllm"
     report = plan(model(DEEPSEEK | SPARSE, NVFP4), "--gpu h200 --tp 8 --page-size 16 --kv-cache-dtype bfloat16", pins)
     assert report.fixes[0] == "drop --nsa-decode-backend, --moe-runner-backend, --fp4-gemm-backend"

@@ -25,7 +25,7 @@ def test_auto_avoids_the_flashinfer_whose_quantizer_overruns(plan, nvfp4):
     assert plan(nvfp4, "--gpu b200", OLD_FLASHINFER).backends("moe") == {"triton"}
 
 
-def test_a_pin_on_that_flashinfer_is_refused_with_the_release_that_mends_it(plan, nvfp4):
+def test_a_pin_on_that_flashinfer_is_refused_with_the_release_that_fixes_it(plan, nvfp4):
     report = plan(nvfp4, "--gpu b200", OLD_FLASHINFER, PIN)
     assert "flashinfer_trtllm" in report.refusal
     assert "known defect with flashinfer-python 0.6.3, fixed in 0.6.7" in report.refusal

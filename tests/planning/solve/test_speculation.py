@@ -93,7 +93,7 @@ def test_a_draft_that_does_not_fit_is_refused_with_its_cause(plan, model, algori
     assert fix in report.fixes
 
 
-def test_a_draft_that_cannot_be_used_gives_way_to_the_targets_own_and_no_fix_keeps_idle_flags(plan, model):
+def test_a_draft_that_cannot_be_used_gives_way_to_the_targets_own_and_no_fix_keeps_unused_flags(plan, model):
     target, flags = model(WITH_MTP), "--gpu h200 --speculative-num-steps 2 --speculative-algorithm"
     draft = "--speculative-draft-model-path", model(DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLMNextN"]})
     report = plan(target, flags, "NEXTN", *draft)
@@ -104,7 +104,7 @@ def test_a_draft_that_cannot_be_used_gives_way_to_the_targets_own_and_no_fix_kee
     assert plan(target, flags, "NEXTN", draft[0], f"{target}/").json["speculation"]["draft_kind"] == "mtp"
 
 
-def test_a_wide_tree_that_crowds_out_the_cache_is_mended_by_fewer_requests(plan, model):
+def test_a_wide_tree_that_crowds_out_the_cache_is_fixed_by_fewer_requests(plan, model):
     tree = "--speculative-algorithm EAGLE3 --speculative-num-steps 6 --speculative-eagle-topk 10"
     asked = model(DENSE), tree, "--speculative-draft-model-path", model(EAGLE3)
     assert plan(*asked, "--gpu l40s").fixes[0] == "use --max-running-requests 64"
