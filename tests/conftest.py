@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from core.testing.models.checkpoints import write_checkpoint
+from core.testing.models import write_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +15,9 @@ def tiny(tmp_path_factory):
         return folder, write_checkpoint(folder, family)
 
     return checkpoint
+
+
+@pytest.fixture(scope="session")
+def pair(speculative_pair):
+    """A short name for the `speculative_pair` fixture."""
+    return speculative_pair

@@ -9,8 +9,8 @@ import transformers
 from core import CoreError, Engine, RequestError, SamplingParams
 from core.engine.runner.runner import Runner
 from core.errors import RefusedError, UsageError
-from core.testing.models.checkpoints import VOCAB
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models import assert_matches, greedy, random_prompt
+from core.testing.models.families import VOCAB
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,7 @@ from core.backends.torch.attention import TorchAttention
 from core.backends.triton.attention import core_attention_backends
 from core.backends.triton.attention.gqa import make_kernel
 from core.testing import AttentionCase, check_attention
-from core.testing.kernels.attention import check_every_size
-from core.testing.kernels.building import HALF, attention_need, context, mla_need
+from core.testing.kernels import HALF, attention_need, check_every_size, context, mla_need
 
 BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
 PHASES = ["prefill", "decode"]

@@ -1,24 +1,18 @@
-"""The backends' Triton kernels compile for GPUs that are not here. They share a process, which is slow to start."""
+"""The built-in Triton kernels compile for each GPU. All backends share one process, since it is slow to start."""
 
 from importlib import import_module
 
 import pytest
 
-from core.testing.kernels.compilation import SHARED_MEMORY_KIB, assert_compiles
+from core.testing.kernels import SHARED_MEMORY_KIB, assert_compiles
 
-LAUNCHERS = [
-    *(
-        f"tests.backends.test_{each}"
-        for each in ("attention", "verify_attention", "triton_mla", "triton_linear", "triton_moe")
-    ),
-    "plugins.attn_nsa.tests.test_kernels",
-]
-ALWAYS = {"sm89", "sm90"}  # The least shared memory, and the most used.
+LAUNCHERS = ["attention", "verify_attention", "triton_mla", "triton_linear", "triton_moe"]
+ALWAYS = {"sm89", "sm90"}  # sm89 has the least shared memory, and sm90 is the most used.
 
 
 def launch_every_variant(architecture):
     for module in LAUNCHERS:
-        import_module(module).launch_every_variant(architecture)
+        import_module(f"tests.backends.test_{module}").launch_every_variant(architecture)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from core.api import FP8_BLOCK, FP8_CHANNEL, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from core.backends.triton.gemm.matvec import Matvec
-from core.testing.kernels.building import ARCHITECTURE, linear_need, matrix_case, moe_need
+from core.testing.kernels import ARCHITECTURE, linear_need, matrix_case, moe_need
 
 (LINEAR,), (MOE,) = gemm.core_quant_methods(), gemm.core_moe_runners()
 DECODED_ON_THE_WAY = (FP8_BLOCK, "sm80")

@@ -3,7 +3,7 @@ import pytest
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from core.testing.interpreter import mended_interpreter
-from core.testing.kernels.building import ARCHITECTURE, GPU_TOKEN_COUNTS, ON_GPU, linear_need, matrix_case
+from core.testing.kernels import ARCHITECTURE, GPU_TOKEN_COUNTS, ON_GPU, linear_need, matrix_case
 from tests.support.formats import FORMATS
 
 (BACKEND,) = gemm.core_quant_methods()

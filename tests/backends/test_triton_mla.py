@@ -7,8 +7,7 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton.attention import SCRATCH_BYTES, absorbed_kernels, core_attention_backends, mla, mla_passes
 from core.testing import AttentionCase, assert_close, check_attention
-from core.testing.kernels.attention import check_every_size
-from core.testing.kernels.building import HALF, make_kernel, mla_need
+from core.testing.kernels import HALF, check_every_size, make_kernel, mla_need
 
 (TRITON,) = core_attention_backends()
 SMALL = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}

@@ -2,7 +2,7 @@ import pytest
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
-from core.testing.kernels.building import GPU_TOKEN_COUNTS, matrix_case, moe_need
+from core.testing.kernels import GPU_TOKEN_COUNTS, matrix_case, moe_need
 from tests.support.formats import FORMATS
 
 (BACKEND,) = gemm.core_moe_runners()

@@ -15,7 +15,7 @@ from core.engine.worker.tuned import TunedChoices
 from core.planning.inputs.tuning import read_table
 from core.testing import LinearCase, MoECase
 from core.testing.interpreter import mended_interpreter
-from core.testing.kernels.building import context, linear_need, moe_need, offer_for
+from core.testing.kernels import context, linear_need, moe_need, offer_for
 from tests.support.formats import FORMATS
 
 (LINEAR,), (MOE,) = gemm.core_quant_methods(), gemm.core_moe_runners()

@@ -9,7 +9,7 @@ from core.backends.storage.latent import LatentCache
 from core.backends.storage.paged import PagedCache
 from core.backends.triton import attention as triton
 from core.testing import AttentionCase, assert_close, check_attention
-from core.testing.kernels.building import HALF, attention_need, make_kernel, mla_need
+from core.testing.kernels import HALF, attention_need, make_kernel, mla_need
 
 (TRITON,) = triton.core_attention_backends()
 SMALL_MLA = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}

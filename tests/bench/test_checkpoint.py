@@ -6,7 +6,7 @@ from pathlib import Path
 import transformers
 
 from core import Engine
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models import assert_matches, greedy, random_prompt
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/checkpoint.py"
 

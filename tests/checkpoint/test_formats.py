@@ -15,10 +15,16 @@ from core.api import dtype_bytes
 from core.checkpoint import assembly
 from core.checkpoint.loader import copy_in_stages
 from core.engine.worker import build as building
-from core.testing.kernels.building import DEVICE
-from core.testing.models.checkpoints import write_checkpoint
-from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from core.testing.models.quantized import QUANTIZED, write_quantized
+from core.testing.kernels import DEVICE
+from core.testing.models import (
+    QUANTIZED,
+    assert_matches,
+    greedy,
+    logprob_gaps,
+    random_prompt,
+    write_checkpoint,
+    write_quantized,
+)
 from tests.support.quantized import write_bfloat16
 
 PROMPTS = [random_prompt(length) for length in (3, 21, 40)]

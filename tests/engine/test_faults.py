@@ -12,9 +12,8 @@ from core.engine.worker.build import build
 from core.layers.vocabulary import Embedding
 from core.testing import AttentionCase
 from core.testing.drafts import CHAIN, TREE, prompt
-from core.testing.kernels.building import HALF, make_kernel, mla_need
-from core.testing.models import ranks
-from core.testing.models.checkpoints import write_checkpoint
+from core.testing.kernels import HALF, make_kernel, mla_need
+from core.testing.models import ranks, write_checkpoint
 
 POISON = 3
 """The token whose embedding is NaN. The tiny EAGLE3 draft never proposes it."""

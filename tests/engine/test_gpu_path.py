@@ -8,9 +8,15 @@ import torch
 from core import Engine, SamplingParams, embedded
 from core.backends.torch import linear, moe
 from core.engine.worker.build import build
-from core.testing.models.checkpoints import write_checkpoint
-from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from core.testing.models.quantized import QUANTIZED, write_quantized
+from core.testing.models import (
+    QUANTIZED,
+    assert_matches,
+    greedy,
+    logprob_gaps,
+    random_prompt,
+    write_checkpoint,
+    write_quantized,
+)
 from tests.support.stacks import as_on_a_gpu
 
 

@@ -7,10 +7,16 @@ from safetensors import safe_open
 from core.checkpoint import assembly
 from core.engine.worker import build as building
 from core.testing import drafts
-from core.testing.models import ranks
-from core.testing.models.checkpoints import FAMILIES, write_checkpoint
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
-from core.testing.models.quantized import QUANTIZED, write_quantized
+from core.testing.models import (
+    FAMILIES,
+    QUANTIZED,
+    assert_matches,
+    greedy,
+    random_prompt,
+    ranks,
+    write_checkpoint,
+    write_quantized,
+)
 from tests.support.quantized import write_bfloat16
 
 PROMPTS = [random_prompt(length) for length in (40, 3, 21)]

@@ -12,10 +12,8 @@ from core import Engine
 from core.chat.conversation import Conversation
 from core.errors import CheckpointError, RefusedError, RequestError
 from core.planning.inputs import host
-from core.testing.models import ranks
-from core.testing.models.checkpoints import FAMILIES, without_timm
-from core.testing.models.oracle import assert_matches, greedy
-from core.testing.models.quantized import read_tensors, write_tensors
+from core.testing.models import FAMILIES, assert_matches, greedy, ranks, read_tensors, write_tensors
+from core.testing.models.checkpoints import without_timm
 from core.text.frontend import Frontend, TextSettings
 from tests.support.media import Multimodal, picture, sound, user_message
 

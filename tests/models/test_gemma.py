@@ -9,10 +9,18 @@ from core import Engine, embedded
 from core.engine.worker.build import build
 from core.errors import RefusedError
 from core.testing import drafts
-from core.testing.models import ranks
-from core.testing.models.checkpoints import VOCAB, edit_config, write_checkpoint
-from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from core.testing.models.quantized import read_tensors, write_tensors
+from core.testing.models import (
+    assert_matches,
+    edit_config,
+    greedy,
+    logprob_gaps,
+    random_prompt,
+    ranks,
+    read_tensors,
+    write_checkpoint,
+    write_tensors,
+)
+from core.testing.models.families import VOCAB
 from tests.support.stacks import as_on_a_gpu
 
 CRAMPED = {"dtype": "float32", "page_size": 2, "chunked_prefill_size": 8, "max_total_tokens": 256}

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from core import Engine
-from core.testing.models.checkpoints import FAMILIES
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models import FAMILIES, assert_matches, greedy, random_prompt
 from tests.support.published import SMOLLM2
 
 CHUNK = 48

@@ -5,8 +5,7 @@ import torch
 
 from core.models.gemma.nano import streams_class
 from core.testing import assert_close
-from core.testing.kernels.building import DEVICE, HALF
-from core.testing.kernels.compilation import assert_compiles
+from core.testing.kernels import DEVICE, HALF, assert_compiles
 
 
 def through_a_layer(fused, dtype, count, width, stored=None):

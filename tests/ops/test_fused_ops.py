@@ -12,8 +12,7 @@ from core.ops import eager, load_ops
 from core.ops.fused import elementwise, routing
 from core.ops.sampling_tables import SamplingTables
 from core.testing import assert_close
-from core.testing.kernels.building import DEVICE, HALF, attention_need, context, mla_need, moe_need
-from core.testing.kernels.compilation import assert_compiles
+from core.testing.kernels import DEVICE, HALF, assert_compiles, attention_need, context, mla_need, moe_need
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", HALF])
 

@@ -17,9 +17,7 @@ from core.planning.explain.report import to_text
 from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import GROUP, collect, discover
 from core.testing.drafts import PAIRS
-from core.testing.models.checkpoints import FAMILIES
-from core.testing.models.quantized import QUANTIZED, write_quantized
-from core.testing.models.ranks import generate
+from core.testing.models import FAMILIES, QUANTIZED, generate, write_quantized
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SPARSE
 
 SEEDS = int(os.environ.get("PLAN_SEEDS", 0))

@@ -3,7 +3,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, processors
 
-from core.testing.models.checkpoints import EOS, write_checkpoint
+from core.testing.models import write_checkpoint
+from core.testing.models.families import EOS
 from tests.support.server import CONTEXT, Server
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from core.testing.models.oracle import assert_matches, random_prompt
-from core.testing.models.quantized import QUANTIZED, read_tensors, write_quantized
+from core.testing.models import QUANTIZED, assert_matches, random_prompt, read_tensors, write_quantized
 from tests.support.quantized import write_bfloat16
 from tests.support.server import Server, as_output
 

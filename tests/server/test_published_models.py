@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from core.testing.models.oracle import assert_matches
+from core.testing.models import assert_matches
 from tests.support.chat import WEATHER
 from tests.support.published import GRANITE, SMOLLM2
 from tests.support.server import Server, as_output

@@ -8,7 +8,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
-from core.testing.models.checkpoints import GEMMA3N_TOWERS, VOCAB, write_checkpoint
+from core.testing.models import write_checkpoint
+from core.testing.models.families import GEMMA3N_TOWERS, VOCAB
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"

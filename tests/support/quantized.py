@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from core.testing.models.checkpoints import edit_config, write_checkpoint
+from core.testing.models import edit_config, read_tensors, write_checkpoint, write_tensors
 from core.testing.models.quantized import (
     ATTENTION_INPUTS,
     FP8_BLOCKS,
@@ -14,8 +14,6 @@ from core.testing.models.quantized import (
     fp8_encoder,
     is_projection,
     oracle_of,
-    read_tensors,
-    write_tensors,
 )
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from core import Engine
 from core.testing import assert_verified, cases, check
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models import assert_matches, greedy, random_prompt
 from tests.testing.planted import LINEAR
 
 PINS = {

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from core.testing import assert_verified
-from core.testing.kernels.building import ON_GPU
+from core.testing.kernels import ON_GPU
 
 # By backend and offer. None is every case.
 ON_ANY_DEVICE = [

@@ -6,7 +6,7 @@ from torch.nn.functional import linear, silu
 
 from core.api import FP8_BLOCK, MoEKernel
 from core.testing import MoECase
-from core.testing.kernels.building import context, moe_need
+from core.testing.kernels import context, moe_need
 from tests.support.formats import FORMATS
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from core import Engine
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models import assert_matches, greedy, random_prompt
 from core.tuning.workers import Workers
 
 LINEAR = "class Linear(LinearKernel[Prepared]):\n"

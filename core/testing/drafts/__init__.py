@@ -1,5 +1,22 @@
-"""Tiny targets with draft models."""
+"""Test a speculative worker: tiny targets, each with a draft model and a plain torch reference for that draft.
 
-from core.testing.drafts.pairs import CHAIN, HIDDEN, PAIRS, TREE, VOCAB, eagle, mtp, ngram, prompt
+The `speculative_pair` fixture writes each of `PAIRS` once for a whole session.
+"""
 
-__all__ = ["CHAIN", "HIDDEN", "PAIRS", "TREE", "VOCAB", "eagle", "mtp", "ngram", "prompt"]
+from core.testing.drafts.pairs import CHAIN, PAIRS, TREE, Pair, eagle, eagle3, mtp, ngram, prompt
+from core.testing.drafts.references import HIDDEN, VOCAB, ReferenceDraft
+
+__all__ = [
+    "CHAIN",
+    "HIDDEN",
+    "PAIRS",
+    "TREE",
+    "VOCAB",
+    "Pair",
+    "ReferenceDraft",
+    "eagle",
+    "eagle3",
+    "mtp",
+    "ngram",
+    "prompt",
+]

@@ -1,119 +1,65 @@
-# mypy: ignore-errors
-"""Tiny drafts with every tensor random, each beside a plain implementation that keeps no cache."""
+"""Write tiny targets and their draft models, with every tensor random."""
 
 import json
 import random
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import save_file
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
-from transformers.cache_utils import MtpCache
-from transformers.modeling_layers import MtpModel
 
-from core import Engine
-from core.testing.models.checkpoints import edit_config, write_checkpoint
-from core.testing.models.quantized import read_tensors, write_tensors
+from core.embedded import Engine
+from core.testing.drafts.references import (
+    EPS,
+    HEAD_DIM,
+    HIDDEN,
+    THETA,
+    VOCAB,
+    ReferenceDraft,
+    ReferenceEagle,
+    ReferenceEagle3,
+    ReferenceMtp,
+)
+from core.testing.models.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
 
-# So few that a random draft is often right.
-VOCAB = 12
-HIDDEN, HEADS, KV_HEADS, HEAD_DIM, INNER, EPS, THETA = 64, 4, 2, 16, 80, 1e-2, 300.0
-SMALL_VOCAB = {"vocab_size": VOCAB, "eos_token_id": 0}
-CHAIN = {"speculative_num_steps": 3}
-TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
+CHAIN: dict[str, Any] = {"speculative_num_steps": 3}
+"""Engine flags that draft a chain of three tokens."""
+TREE: dict[str, Any] = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
+"""Engine flags that draft a tree of depth three, with three branches at each step."""
+
+HEADS, KV_HEADS, INNER = 4, 2, 80
+SMALL_VOCAB: dict[str, Any] = {"vocab_size": VOCAB, "eos_token_id": 0}
+
+_Shapes = dict[str, tuple[int, ...]]
 
 
-def prompt(length, seed=0):
+def prompt(length: int, seed: int = 0) -> list[int]:
+    """Return token ids below `VOCAB`. The same length and seed always give the same prompt."""
     return random.Random(f"{length} {seed}").choices(range(VOCAB), k=length)
 
 
 @dataclass
 class Pair:
-    folder: Path
-    target: torch.nn.Module
-    flags: dict
-    draft: object = None
+    """A target checkpoint, and what is needed to run it with speculative decoding."""
 
-    def engine(self, **flags):
+    folder: Path
+    """The target's checkpoint."""
+    target: Any
+    """The target as a transformers model."""
+    flags: dict[str, Any]
+    """The engine flags that name the speculative algorithm and the draft's checkpoint."""
+    draft: ReferenceDraft | None = None
+    """The reference for the draft model. N-gram speculation and sparse MTP have none."""
+
+    def engine(self, **flags: Any) -> Engine:
+        """Start an engine on the CPU, without a tokenizer. `flags` overrides these defaults and the pair's own."""
         return Engine(self.folder, **{"device": "cpu", "skip_tokenizer_init": True} | self.flags | flags)
 
 
-class PlainEagle:
-    def __init__(self, tensors, target):
-        self.w, self.target = tensors, target
-
-    def project(self, tokens):
-        return self.target.model(torch.tensor([tokens])).last_hidden_state[0]
-
-    def __call__(self, tokens, hidden_states):
-        x = linear(torch.cat([self.embed(tokens), hidden_states], dim=1), self.w["fc.weight"], self.w["fc.bias"])
-        return self.block("layers.0", x, x)
-
-    def logits(self, hidden_states):
-        return self.target.lm_head(hidden_states)
-
-    def target_token(self, token):
-        return token
-
-    def embed(self, tokens):
-        return self.w.get("embed_tokens.weight", self.target.model.embed_tokens.weight)[tokens]
-
-    def norm(self, name, x):
-        return rms_norm(x, [x.shape[-1]], self.w[f"{name}.weight"], EPS)
-
-    def block(self, name, x, residual):
-        def through(part, inputs):
-            return linear(inputs, self.w[f"{name}.{part}_proj.weight"])
-
-        def rotated(heads):
-            angles = torch.arange(len(x))[:, None] * THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-            turned = torch.complex(*heads.chunk(2, dim=-1)) * torch.polar(torch.ones(()), angles)
-            return torch.cat([turned.real, turned.imag], dim=-1)
-
-        q, k, v = (through(f"self_attn.{part}", x).view(len(x), -1, HEAD_DIM).transpose(0, 1) for part in "qkv")
-        attended = scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
-        stream = residual + through("self_attn.o", attended.transpose(0, 1).flatten(1))
-        normed = self.norm(f"{name}.post_attention_layernorm", stream)
-        return stream + through("mlp.down", silu(through("mlp.gate", normed)) * through("mlp.up", normed))
-
-
-class PlainEagle3(PlainEagle):
-    def __init__(self, tensors, target, block, aux_hidden_state_layers):
-        super().__init__(tensors, target)
-        self.name, self.aux_hidden_state_layers = block, aux_hidden_state_layers
-
-    def project(self, tokens):
-        entering = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-        return linear(
-            torch.cat([entering[layer][0] for layer in self.aux_hidden_state_layers], dim=1), self.w["fc.weight"]
-        )
-
-    def __call__(self, tokens, hidden_states):
-        embedded = self.norm(f"{self.name}.input_layernorm", self.embed(tokens))
-        return self.block(
-            self.name, torch.cat([embedded, self.norm(f"{self.name}.hidden_norm", hidden_states)], 1), hidden_states
-        )
-
-    def logits(self, hidden_states):
-        return linear(self.norm("norm", hidden_states), self.w["lm_head.weight"])
-
-    def target_token(self, token):
-        return token + int(self.w["d2t"][token])
-
-
-class TransformersMtp(PlainEagle):
-    def __init__(self, target):
-        target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{target.config.num_hidden_layers}.*"]
-        self.target, self.model = target, MtpModel.from_pretrained(target)
-
-    def __call__(self, tokens, hidden_states):
-        positions, cache = torch.arange(len(tokens))[None], MtpCache(config=self.model.config)
-        return self.model.forward_layer(0, hidden_states[None], positions, cache, input_ids=torch.tensor([tokens]))[0]
-
-
-def _random(shapes):
+def _random(shapes: _Shapes) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(1)
     return {
         name: torch.randn(shape, generator=generator) * shape[-1] ** -0.5 + ("norm" in name)
@@ -121,8 +67,8 @@ def _random(shapes):
     }
 
 
-def _block_shapes(name, inputs):
-    shapes = {
+def _layer_shapes(name: str, inputs: int) -> _Shapes:
+    shapes: _Shapes = {
         "self_attn.q_proj": (HEADS * HEAD_DIM, inputs),
         "self_attn.k_proj": (KV_HEADS * HEAD_DIM, inputs),
         "self_attn.v_proj": (KV_HEADS * HEAD_DIM, inputs),
@@ -135,7 +81,10 @@ def _block_shapes(name, inputs):
     return {f"{name}.{part}.weight": shape for part, shape in shapes.items()}
 
 
-def write_draft(folder, tensors, pickled=False, **changes):
+def _write_draft(
+    folder: Path, tensors: dict[str, torch.Tensor], pickled: bool = False, **changes: Any
+) -> dict[str, Any]:
+    """Write a one-layer draft checkpoint, and return the engine flag that names it."""
     folder.mkdir(exist_ok=True)
     sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCAB, "num_hidden_layers": 1}
     heads = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
@@ -150,14 +99,17 @@ def write_draft(folder, tensors, pickled=False, **changes):
     return {"speculative_draft_model_path": str(folder)}
 
 
-def ngram(folder, family="qwen3"):
+def ngram(folder: Path, family: str = "qwen3") -> Pair:
+    """Write a target for n-gram speculation, which has no draft model."""
     return Pair(folder, write_checkpoint(folder, family, **SMALL_VOCAB), {"speculative_algorithm": "NGRAM"})
 
 
-def mtp(folder, family="deepseek-v3"):
-    """transformers writes one layer too many, which the config then calls the draft."""
+def mtp(folder: Path, family: str = "deepseek-v3") -> Pair:
+    """Write a DeepSeek target whose checkpoint includes a multi-token prediction layer."""
+    # transformers writes one layer too many, which the config then declares to be the MTP layer.
     layers = write_checkpoint(folder, family, **SMALL_VOCAB).config.num_hidden_layers - 1
-    shapes = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], (HIDDEN,)) | {"eh_proj": (HIDDEN, 2 * HIDDEN)}
+    shapes: _Shapes = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], (HIDDEN,))
+    shapes["eh_proj"] = HIDDEN, 2 * HIDDEN
     tensors = read_tensors(folder)
     copies = {"embed_tokens": tensors["model.embed_tokens.weight"], "shared_head.head": tensors["lm_head.weight"]}
     tensors |= {f"model.layers.{layers}.{name}.weight": t.clone() for name, t in (_random(shapes) | copies).items()}
@@ -165,52 +117,72 @@ def mtp(folder, family="deepseek-v3"):
     edit_config(folder, num_hidden_layers=layers, num_nextn_predict_layers=1)
     target = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     # transformers' MTP model cannot run an indexer.
-    draft = None if family == "deepseek-v3.2" else TransformersMtp(target)
+    draft = None if family == "deepseek-v3.2" else ReferenceMtp(target)
     return Pair(folder, target, {"speculative_algorithm": "NEXTN"}, draft)
 
 
-def sparse_mtp(folder):
+def sparse_mtp(folder: Path) -> Pair:
+    """Write a DeepSeek V3.2 target, with sparse attention in its MTP layer too."""
     return mtp(folder, "deepseek-v3.2")
 
 
-def eagle(folder, family="llama3.1"):
-    """In `pytorch_model.bin`, with its own copy of the embedding, as the first ones were published."""
+def eagle(folder: Path, family: str = "llama3.1") -> Pair:
+    """Write a target and an EAGLE draft as the first were published: pickled, with a copy of the embedding."""
     target = write_checkpoint(folder, family, **SMALL_VOCAB)
-    tensors = _random({"fc.weight": (HIDDEN, 2 * HIDDEN), "fc.bias": (HIDDEN,)} | _block_shapes("layers.0", HIDDEN))
+    tensors = _random({"fc.weight": (HIDDEN, 2 * HIDDEN), "fc.bias": (HIDDEN,)} | _layer_shapes("layers.0", HIDDEN))
     tensors["embed_tokens.weight"] = target.model.embed_tokens.weight.detach()
-    flags = {"speculative_algorithm": "EAGLE"} | write_draft(folder / "draft", tensors, pickled=True)
-    return Pair(folder, target, flags, PlainEagle(tensors, target))
+    flags = {"speculative_algorithm": "EAGLE"} | _write_draft(folder / "draft", tensors, pickled=True)
+    return Pair(folder, target, flags, ReferenceEagle(tensors, target))
 
 
 def eagle3(
-    folder,
-    family="qwen3",
-    block="midlayer",
-    aux_hidden_state_layers=(2, 4, 5),
-    layers=8,
-    own_embedding=False,
-    **changes,
-):
+    folder: Path,
+    family: str = "qwen3",
+    block: str = "midlayer",
+    aux_hidden_state_layers: Sequence[int] = (2, 4, 5),
+    layers: int = 8,
+    own_embedding: bool = False,
+    **changes: Any,
+) -> Pair:
+    """Write a target with `layers` layers, and an EAGLE3 draft with a smaller vocabulary.
+
+    `block` is the name of the draft's layer in its checkpoint. `aux_hidden_state_layers` are the target layers whose
+    inputs the reference reads. `changes` overrides fields of the draft's config.
+    """
     target = write_checkpoint(folder, family, **SMALL_VOCAB, num_hidden_layers=layers)
     known = torch.tensor([0, 1, 2, 4, 5, 7, 8, 9, 11])
     norms = dict.fromkeys([f"{block}.input_layernorm.weight", f"{block}.hidden_norm.weight", "norm.weight"], (HIDDEN,))
-    ends = {"fc.weight": (HIDDEN, len(aux_hidden_state_layers) * HIDDEN), "lm_head.weight": (len(known), HIDDEN)}
+    ends: _Shapes = {
+        "fc.weight": (HIDDEN, len(aux_hidden_state_layers) * HIDDEN),
+        "lm_head.weight": (len(known), HIDDEN),
+    }
     ends |= {"embed_tokens.weight": (VOCAB, HIDDEN)} if own_embedding else {}
-    tensors = _random(ends | norms | _block_shapes(block, 2 * HIDDEN))
+    tensors = _random(ends | norms | _layer_shapes(block, 2 * HIDDEN))
     tensors |= {"d2t": known - torch.arange(len(known)), "t2d": torch.isin(torch.arange(VOCAB), known)}
-    flags = write_draft(folder / "draft", tensors, draft_vocab_size=len(known), **changes)
+    flags = _write_draft(folder / "draft", tensors, draft_vocab_size=len(known), **changes)
     return Pair(
         folder,
         target,
         flags | {"speculative_algorithm": "EAGLE3"},
-        PlainEagle3(tensors, target, block, aux_hidden_state_layers),
+        ReferenceEagle3(tensors, target, block, aux_hidden_state_layers),
     )
 
 
-def eagle3_on_mla(folder):
-    """The two models have caches of different layouts. The draft names its taps, and has its own embedding."""
+def eagle3_on_mla(folder: Path) -> Pair:
+    """Write an MLA target and a GQA EAGLE3 draft, so that the two have different KV layouts.
+
+    The draft's config names its auxiliary hidden-state layers, and the draft has an embedding of its own.
+    """
     outputs = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 0]}}
     return eagle3(folder, "kimi-k2", "layers.0", (2, 1), layers=3, own_embedding=True, **outputs)
 
 
-PAIRS = {each.__name__: each for each in (ngram, mtp, sparse_mtp, eagle, eagle3, eagle3_on_mla)}
+PAIRS: Mapping[str, Callable[[Path], Pair]] = {
+    "ngram": ngram,
+    "mtp": mtp,
+    "sparse_mtp": sparse_mtp,
+    "eagle": eagle,
+    "eagle3": eagle3,
+    "eagle3_on_mla": eagle3_on_mla,
+}
+"""Each function that writes a pair to a folder, by name."""

@@ -1,14 +1,21 @@
-# mypy: ignore-errors
-from core.testing import AttentionCase, check_attention
+"""Checks of a GQA or MLA kernel at the token counts where kernels tend to break."""
+
+from core.kernel_checks import AttentionCase, check_attention
+from core.kernel_checks.attention import Kernel
+from core.kernel_checks.paged import MakeCache
 from core.testing.kernels.building import GPU_TOKEN_COUNTS
 
 
-def run_without_tokens(kernel, make_cache):
+def run_without_tokens(kernel: Kernel, make_cache: MakeCache) -> None:
+    """Check that an attention kernel accepts an empty batch, as an idle DP-attention rank gives it."""
     AttentionCase(kernel.need, kernel.context, make_cache, [(1, 1)]).check_without_tokens(kernel)
 
 
-def check_every_size(kernel, make_cache, replay=False):
-    """Each count is of the queries in a prefill, and of the cached tokens in a decode."""
+def check_every_size(kernel: Kernel, make_cache: MakeCache, replay: bool = False) -> None:
+    """Check an attention kernel at each of `GPU_TOKEN_COUNTS`. With `replay`, it runs in a CUDA graph.
+
+    A count is the number of queries in a prefill, and the number of cached tokens in a decode.
+    """
     for tokens in GPU_TOKEN_COUNTS:
         if not tokens:
             run_without_tokens(kernel, make_cache)

@@ -1,27 +1,42 @@
-# mypy: ignore-errors
-"""Ranks as threads of the test's own process, which start in no time. Everything but the transport is real."""
+"""Run a parallel plan with each rank as a thread of the test's process, which starts far faster than a process.
 
+Everything but the transport of the collectives is real.
+"""
+
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier, BrokenBarrierError
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from core.engine.worker.build import build
+from core.engine.worker.loop import EngineLoop
 from core.layers.groups import Group, Ranks
+from core.messages.sampling_params import SamplingParams
+from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings
+from core.text.generation import Output
 
-PATIENCE_S = 120
+_Result = TypeVar("_Result")
+_TIMEOUT_S = 120
+"""How long a rank waits for the others, so that a deadlock fails a test instead of hanging it."""
 
 
 class ThreadGroup(Group):
-    def __init__(self, rank, barrier, board):
+    """One rank's view of a group of threads. They exchange tensors through `board`, which has a slot for each."""
+
+    def __init__(self, rank: int, barrier: Barrier, board: list[Any]) -> None:
         self.rank, self.size, self.barrier, self.board = rank, len(board), barrier, board
 
-    def exchange(self, kind, x):
+    def exchange(self, kind: str, x: Tensor) -> Tensor:
+        """Return every rank's tensor, stacked. Fails unless all are in the same kind of collective."""
         self.board[self.rank] = kind, x.clone()
         self.barrier.wait()
         posts = list(self.board)
@@ -29,36 +44,43 @@ class ThreadGroup(Group):
         assert {(each, tensor.shape) for each, tensor in posts} == {(kind, x.shape)}, "the ranks are out of step"
         return torch.stack([tensor for _, tensor in posts])
 
-    def all_reduce(self, x):
+    def all_reduce(self, x: Tensor) -> Tensor:
         return x.copy_(self.exchange("all_reduce", x).sum(dim=0))
 
-    def all_gather(self, x):
+    def all_gather(self, x: Tensor) -> Tensor:
         return self.exchange("all_gather", x).flatten(0, 1)
 
-    def reduce_scatter(self, x):
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         return self.exchange("reduce_scatter", x).sum(dim=0).chunk(self.size)[self.rank]
 
 
-def _groups(count, size):
-    shared = [(Barrier(size, timeout=PATIENCE_S), [None] * size) for _ in range(count)]
+def _groups(count: int, size: int) -> list[list[ThreadGroup]]:
+    shared = [(Barrier(size, timeout=_TIMEOUT_S), [None] * size) for _ in range(count)]
     return [[ThreadGroup(rank, *each) for rank in range(size)] for each in shared]
 
 
-def plan_for(folder, **flags):
+def plan_for(folder: str | Path, **flags: Any) -> Plan:
+    """Plan a checkpoint, by default for the CPU, or fail with the refusal. `flags` are those of `core serve`."""
     settings = make_settings({"model_path": str(folder), "device": "cpu", "max_total_tokens": 512} | flags, {})
     planning = run_planner(settings, discover(), to_serve=True)
     assert planning.plan, to_text(planning)
     return planning.plan
 
 
-def on_every_rank(plan, work):
-    """Each rank's `work(loop, ranks)`."""
-    ways, count = plan.layout.attention_tp, plan.layout.attention_dp
-    (cpu_group,), attention, dp_group = _groups(1, plan.layout.tp), _groups(count, ways), _groups(ways, count)
+def on_every_rank(plan: Plan, work: Callable[[EngineLoop, Ranks], _Result]) -> list[_Result]:
+    """Build each rank's engine loop in a thread of its own, and return each rank's `work(loop, ranks)`."""
+    attention_tp, count = plan.layout.attention_tp, plan.layout.attention_dp
+    (cpu_group,), attention, dp_group = (
+        _groups(1, plan.layout.tp),
+        _groups(count, attention_tp),
+        _groups(attention_tp, count),
+    )
 
-    def run(rank):
-        group, place = divmod(rank, ways)
-        own = Ranks(cpu_group[rank], attention[group][place], dp_group[place][group], attention[group][place])
+    def run(rank: int) -> _Result:
+        dp_rank, tp_rank = divmod(rank, attention_tp)
+        own = Ranks(
+            cpu_group[rank], attention[dp_rank][tp_rank], dp_group[tp_rank][dp_rank], attention[dp_rank][tp_rank]
+        )
         try:
             return work(build(plan, own), own)
         except Exception:
@@ -68,17 +90,20 @@ def on_every_rank(plan, work):
 
     with ThreadPoolExecutor(plan.layout.tp) as pool:
         futures = [pool.submit(run, rank) for rank in range(plan.layout.tp)]
-    futures_by_blame = sorted(futures, key=lambda each: isinstance(each.exception(), BrokenBarrierError))
-    for future in futures_by_blame:
+    # Raise the error of the rank that failed, rather than that of a rank that was waiting for it.
+    for future in sorted(futures, key=lambda each: isinstance(each.exception(), BrokenBarrierError)):
         future.result()
     return [future.result() for future in futures]
 
 
-def generate(plan, prompts, params):
-    """Prompts go to the attention groups in turn. Each rank must come to the same output as its group's first."""
-    ways, count = plan.layout.attention_tp, plan.layout.attention_dp
+def generate(plan: Plan, prompts: Sequence[list[int] | Prompt], params: SamplingParams) -> list[Output]:
+    """Complete prompts of token ids under a plan of any TP, EP and DP-attention sizes, with a thread for each rank.
 
-    def work(loop, ranks):
+    The prompts go to the DP-attention groups in turn. Fails unless all the ranks of a group give the same output.
+    """
+    attention_tp, count = plan.layout.attention_tp, plan.layout.attention_dp
+
+    def work(loop: EngineLoop, ranks: Ranks) -> list[Output]:
         frontend = Frontend(plan, TextSettings(skip_tokenizer_init=True))
         own = [each if isinstance(each, Prompt) else Prompt(each) for each in prompts[ranks.dp_group.rank :: count]]
         generations = [frontend.start(each, params) for each in own]
@@ -91,5 +116,5 @@ def generate(plan, prompts, params):
         return [generation.take() for generation in generations]
 
     outputs = on_every_rank(plan, work)
-    assert all(own == outputs[rank - rank % ways] for rank, own in enumerate(outputs))
-    return [outputs[index % count * ways][index // count] for index in range(len(prompts))]
+    assert all(own == outputs[rank - rank % attention_tp] for rank, own in enumerate(outputs)), "ranks disagree"
+    return [outputs[index % count * attention_tp][index // count] for index in range(len(prompts))]

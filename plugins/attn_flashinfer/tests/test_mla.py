@@ -1,4 +1,4 @@
-"""Both MLA backends. Without the hardware, each library call is held to its real signature and then emulated."""
+"""Both MLA backends. Without a GPU, each library call is checked against its real signature and then emulated."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -12,10 +12,9 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton import attention as built_in
 from core.testing import AttentionCase, assert_close, check_attention
-from core.testing.kernels.attention import check_every_size, run_without_tokens
-from core.testing.kernels.building import make_kernel, mla_need, offer_for
+from core.testing.kernels import check_every_size, make_kernel, mla_need, offer_for, run_without_tokens
+from core.testing.libraries import assert_call_fits, check_trtllm_mla_shapes
 from core_attn_flashinfer import SCRATCH_BYTES, core_attention_backends, latent
-from tests.support.signatures import assert_call_fits, check_trtllm_mla_shapes
 
 flashinfer = pytest.importorskip("flashinfer")
 
@@ -29,7 +28,7 @@ LAYERS = {
 
 
 def attend(q, k, v, scale, causal):
-    """A causal mask ends at the last key."""
+    """Compute attention in float32. A causal mask is aligned so that the last query sees the last key."""
     k, v = (each.float().expand(-1, q.shape[1], -1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
     if causal:
@@ -73,7 +72,7 @@ def trtllm_ragged(query, key, value, out, seq_lens, cum_seq_lens_q, cum_seq_lens
 
 
 def trtllm_decode(query, kv_cache, block_tables, seq_lens, kv_lora_rank, qk_rope_head_dim, out, **rest):
-    check_trtllm_mla_shapes(query, kv_cache, kv_lora_rank, qk_rope_head_dim, 0, block_tables)
+    check_trtllm_mla_shapes(flashinfer.mla, query, kv_cache, kv_lora_rank, qk_rope_head_dim, 0, block_tables)
     assert (query.dtype, out.dtype) == (kv_cache.dtype, torch.bfloat16)
     assert block_tables.dtype == seq_lens.dtype == torch.int32 and seq_lens.max() <= rest["max_seq_len"]
     assert all(each.is_contiguous() for each in (query, block_tables, seq_lens, out))
@@ -188,7 +187,7 @@ def test_no_tokens(emulated, layer, phase):
 def test_queries_too_large_for_e4m3_saturate(emulated):
     kernel = kernel_for("trtllm-e4m3", "decode")
     case = AttentionCase(kernel.need, kernel.context, LatentCache, [(1, 1)])
-    case.queries *= 1000  # With one key, they do not change the answer.
+    case.queries *= 1000  # With only one key, the queries do not change the answer.
     case.run(kernel, out := case.new_out())
     assert_close(out, case.expected)
 

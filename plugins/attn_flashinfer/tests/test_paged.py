@@ -1,3 +1,5 @@
+"""The paged GQA backend: its page lists, its calls against FlashInfer's signatures, and its results on a GPU."""
+
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -8,10 +10,9 @@ import torch
 from core.api import E4M3, HostBatch
 from core.backends.storage.paged import PagedCache
 from core.testing import AttentionCase, assert_close, check_attention
-from core.testing.kernels.attention import check_every_size, run_without_tokens
-from core.testing.kernels.building import attention_need, context
+from core.testing.kernels import attention_need, check_every_size, context, run_without_tokens
+from core.testing.libraries import assert_call_fits
 from core_attn_flashinfer.staging import page_lists, within_window
-from tests.support.signatures import assert_call_fits
 
 flashinfer = pytest.importorskip("flashinfer")
 paged = pytest.importorskip("core_attn_flashinfer.paged")
@@ -33,7 +34,7 @@ def test_page_lists_hold_each_sequences_own_pages():
 
 def test_a_window_leaves_out_the_pages_that_no_query_sees():
     table = np.array([[5, 9, 2, 4], [7, 3, 8, 6]], np.int32)
-    # The first queries are at positions 12, 7 and 0, and see three before them.
+    # The first queries are at positions 12, 7 and 0, and each sees the three positions before it.
     batch = HostBatch(table, np.array([1, 0, 1]), np.array([13, 16, 2]), np.array([0, 1, 10, 12]), captured=False)
     trimmed = within_window(batch, 4, 4)
     lists = page_lists(trimmed, 4, torch.device("cpu"))
@@ -48,7 +49,7 @@ def checked_against(real, calls):
     def method(name):
         def call(self, **arguments):
             assert_call_fits(getattr(real, name), self, **arguments)
-            if name == "plan" and hasattr(real, "_plan_impl"):  # A later `plan` takes any keyword, and passes it on.
+            if name == "plan" and hasattr(real, "_plan_impl"):  # Newer releases forward any keyword to it.
                 assert_call_fits(real._plan_impl, self, **arguments)
             calls[name] = arguments
 

@@ -1,18 +1,21 @@
+"""The sparse KV layout: its size, its packed FP8 rows, and its writes and moves."""
+
 import pytest
 import torch
 
 from core.api import E4M3, LatentTransform, SparseTransform
 from core.testing import assert_close
 from core.testing.interpreter import mended_interpreter
-from core.testing.kernels.building import ARCHITECTURE, DEVICE, HALF, context
+from core.testing.kernels import ARCHITECTURE, DEVICE, HALF, context
 from core_attn_nsa.cache import SparseCache
-from tests.support.sparse import LAYOUT, sparse_need
+
+from .support import LAYOUT, sparse_need
 
 SLOTS = [37, 16, 63, 20, 21]
 
 
 def written(kv_dtype, dtype=HALF, fused=False):
-    """A cache that has taken random tokens, and their rotated queries."""
+    """Write random tokens to a new cache. Returns the cache, and the tokens' queries after RoPE."""
     torch.manual_seed(0)
     need, where = sparse_need("decode", dtype, heads=18, kv_dtype=kv_dtype), context(dtype, fused_ops=fused)
     cache, angles = SparseCache(need, where, 4), torch.rand(9, 32, device=DEVICE) * 6
@@ -20,9 +23,9 @@ def written(kv_dtype, dtype=HALF, fused=False):
     def noise(*shape):
         return torch.randn(shape, device=DEVICE)
 
-    # Gains far apart, and far beyond what e4m3 holds unscaled.
-    gains = noise(4, 128) * torch.tensor([[1e-3], [1.0], [30.0], [900.0]], device=DEVICE)
-    latent = LatentTransform(torch.cat([angles.cos(), angles.sin()], 1), gains.flatten().to(where.dtype), 1e-2)
+    # Norm weights that are far apart, and far beyond what e4m3 holds unscaled.
+    weights = noise(4, 128) * torch.tensor([[1e-3], [1.0], [30.0], [900.0]], device=DEVICE)
+    latent = LatentTransform(torch.cat([angles.cos(), angles.sin()], 1), weights.flatten().to(where.dtype), 1e-2)
     queries, joined = noise(5, 18, 192).to(where.dtype), (noise(5, 704) + 0.5).to(where.dtype)
     positions, slots = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in ([8, 0, 3, 3, 5], SLOTS))
     transform = SparseTransform(latent, noise(128), noise(128), 1e-2)
@@ -31,7 +34,7 @@ def written(kv_dtype, dtype=HALF, fused=False):
 
 
 def contents(cache, slots=SLOTS):
-    """Each group of the latent is a row of its own, so that a small one counts."""
+    """Return the latents, RoPE keys and index keys. Each scale group of a latent is a row, so a small one counts."""
     slots, pools = torch.tensor(slots, device=DEVICE), cache.pools
     return pools.latents.read(slots).view(-1, 128), pools.rotary.read(slots), pools.index_keys.read(slots)
 

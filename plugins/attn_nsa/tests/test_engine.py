@@ -1,4 +1,4 @@
-"""The whole model. `tests/models/test_models.py` holds it against transformers on the host's own stack."""
+"""A tiny DeepSeek V3.2 on a whole engine, against transformers."""
 
 import pytest
 import torch
@@ -6,9 +6,15 @@ from msgspec.structs import replace
 
 from core import Engine, embedded
 from core.engine.worker.build import build
-from core.testing.models.checkpoints import edit_config, write_checkpoint
-from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from core.testing.models.quantized import write_quantized
+from core.testing.models import (
+    assert_matches,
+    edit_config,
+    greedy,
+    logprob_gaps,
+    random_prompt,
+    write_checkpoint,
+    write_quantized,
+)
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG
 
 LIMITS = {"max_total_tokens": 256, "max_running_requests": 4}
@@ -20,7 +26,7 @@ def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
         return build(replace(plan, options=options, fused_ops=True, overlap=True))
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
-    monkeypatch.setattr("core.engine.worker.probe._check_attention", lambda *arguments: None)  # Slow, interpreted.
+    monkeypatch.setattr("core.engine.worker.probe._check_attention", lambda *arguments: None)  # Too slow here.
     model = write_checkpoint(tmp_path, "deepseek-v3.2", num_hidden_layers=1, index_topk=4)
     engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=7, page_size=4, **LIMITS)
     prompts = [random_prompt(4), random_prompt(9)]
@@ -52,7 +58,7 @@ def test_a_packed_cache_matches_transformers_with_the_same_rounding(tmp_path):
         step = (x.abs().amax(dim=-1, keepdim=True) / 448).log2().ceil().exp2()
         return (x / step).to(torch.float8_e4m3fn).float() * step
 
-    # Every position is picked, so that only the latents' rounding counts.
+    # Every position is selected, so that only the latents' rounding counts.
     model = write_checkpoint(tmp_path, "deepseek-v3.2", kv_lora_rank=128, num_hidden_layers=1, index_topk=64)
     model.model.layers[0].self_attn.kv_a_layernorm.register_forward_hook(lambda module, inputs, out: rounded(out))
     engine, prompt = Engine(tmp_path, dtype="float32", kv_cache_dtype="fp8_e4m3", **LIMITS), random_prompt(30)

@@ -1,4 +1,4 @@
-"""The torch and Triton kernels against the formula."""
+"""The torch and Triton sparse attention kernels, against a float32 formula."""
 
 from dataclasses import replace
 
@@ -8,10 +8,11 @@ from torch.nn.functional import pad
 
 from core.api import E4M3
 from core.testing import SparseCase, assert_close, probe_sparse_attention
-from core.testing.kernels.building import HALF
+from core.testing.kernels import HALF, SHARED_MEMORY_KIB, assert_compiles
 from core_attn_nsa import decode, gathered, passes, prefill, reference
 from core_attn_nsa.cache import SparseCache
-from tests.support.sparse import (
+
+from .support import (
     SMALL,
     cache_of_nans,
     check,
@@ -66,7 +67,7 @@ def test_verify_matches_the_formula_for_chains_and_trees(name, queries, span):
     check(kernel, [(queries, length) for length in (9, 26, 140)], tree_span=span)
 
 
-def test_several_masked_tiles_of_a_prompt_that_is_picked_whole(monkeypatch):
+def test_several_masked_tiles_of_a_prompt_that_is_selected_whole(monkeypatch):
     monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
     check(small("triton", "prefill", index_topk=256), [(131, 131), (135, 260)])
 
@@ -76,7 +77,7 @@ def test_deepseeks_sizes(form):
 
 
 @pytest.mark.parametrize(("heads", "multiprocessors"), [(4, 40), (70, 8)])
-def test_picks_are_split_and_merged(monkeypatch, heads, multiprocessors):
+def test_selected_tokens_are_split_and_merged(monkeypatch, heads, multiprocessors):
     monkeypatch.setattr(gathered, "multiprocessors", lambda device: multiprocessors)
     check(small("triton", "decode", heads=heads, index_topk=200), [(1, 300), (1, 3)][: 1 if heads > 4 else 2])
 
@@ -168,7 +169,7 @@ def test_decode_and_verify_on_the_gpu(heads, kv_dtype, phase, replay):
 
 
 def launch_every_variant(architecture):
-    """Compiling is slow, so the architectures share the variants out. `index_topk` sizes only the selection."""
+    """Launch some variants on each architecture, since compiling is slow. `index_topk` affects only top-k selection."""
     layer, phases = {
         "sm80": ({"kv_dtype": E4M3}, ["prefill", "decode"]),
         "sm89": ({"kv_dtype": E4M3}, ["prefill", "verify"]),
@@ -188,3 +189,12 @@ def launch_every_variant(architecture):
     few_heads.plan(chains.host)
     chains.run(few_heads, chains.new_out())
     SparseCase(kernel.need, kernel.context, SparseCache, [(1, 1)])
+
+
+# sm89 has the least shared memory, and sm90 is the most used.
+@pytest.mark.parametrize(
+    "architecture",
+    [each if each in ("sm89", "sm90") else pytest.param(each, marks=pytest.mark.slow) for each in SHARED_MEMORY_KIB],
+)
+def test_kernels_compile_and_fit_in_shared_memory(architecture):
+    assert_compiles(launch_every_variant, architecture)

@@ -1,14 +1,14 @@
-"""FlashMLA and TensorRT-LLM. Without the hardware, each call is held to its real signature and then emulated."""
+"""FlashMLA and TensorRT-LLM. Without a GPU, each call is checked against its real signature and then emulated."""
 
 import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, tl
 
 from core.api import E4M3
-from core.testing.kernels.building import ARCHITECTURE, ON_GPU
-from tests.support.emulation import operand, stand_in
-from tests.support.signatures import check_trtllm_mla_shapes, sgl_kernel_module
-from tests.support.sparse import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
+from core.testing.kernels import ARCHITECTURE, ON_GPU
+from core.testing.libraries import check_trtllm_mla_shapes, import_without_init, operand, stand_in
+
+from .support import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
 
 BF16 = torch.bfloat16
 LAYERS = {
@@ -19,7 +19,7 @@ LAYERS = {
 
 
 def attend(queries, rows, indices, scale):
-    """A pick of -1 is none."""
+    """Attend to the selected slots, whose keys `rows` reads. An index of -1 is padding."""
     results = []
     for q, picks in zip(queries.float(), indices, strict=True):
         keys = rows(picks[picks >= 0]).float()
@@ -61,7 +61,7 @@ def flash_mla_with_kvcache(call):
 
 def trtllm_batch_decode_with_kv_cache_mla(call):
     sizes = call.kv_lora_rank, call.qk_rope_head_dim, call.sparse_mla_top_k
-    check_trtllm_mla_shapes(call.query, call.kv_cache, *sizes, call.block_tables)
+    check_trtllm_mla_shapes(pytest.importorskip("flashinfer").mla, call.query, call.kv_cache, *sizes, call.block_tables)
     tokens, _, heads, _ = call.query.shape
     q, picks = (
         operand(call.query, BF16, tokens, 1, heads, 576),
@@ -69,7 +69,7 @@ def trtllm_batch_decode_with_kv_cache_mla(call):
     )
     rows = operand(call.kv_cache, BF16, len(call.kv_cache), 32, 576).flatten(0, 1)
     lengths = operand(call.seq_lens, torch.int32, tokens)
-    # It reads as many picks as the length says, whatever they are.
+    # The kernel reads as many indices as the length says, even if they are padding.
     assert torch.equal(picks[:, 0] >= 0, torch.arange(2048) < lengths[:, None]) and lengths.max() <= call.max_seq_len
     assert call.bmm2_scale == 1 and not call.workspace_buffer[: 8 * 2**20].any()
     operand(call.out, BF16, tokens, 1, heads, 512)[:, 0] = attend(
@@ -84,7 +84,7 @@ def emulated(monkeypatch, name):
     if name == "trtllm":
         stand_in(monkeypatch, pytest.importorskip("flashinfer").mla, trtllm_batch_decode_with_kv_cache_mla)
     else:
-        module = sgl_kernel_module(monkeypatch, "flash_mla")
+        module = import_without_init(monkeypatch, "sgl_kernel.flash_mla")
         for each in (flash_mla_sparse_fwd, get_mla_metadata, flash_mla_with_kvcache):
             stand_in(monkeypatch, module, each)
         monkeypatch.setattr("core_attn_nsa.flashmla.flash_mla", module)
@@ -107,7 +107,7 @@ def emulated(monkeypatch, name):
 )
 def test_calls_fit_the_library_and_match_the_formula(emulated, name, phase, shapes, span):
     kernel = sparse_kernel(name, sparse_need(phase, "bfloat16", mask="tree", **LAYERS[name]))
-    kernel._scratch._bytes[: 2**22] = 255  # Padded heads must not take up what lies there.
+    kernel._scratch._bytes[: 2**22] = 255  # Padded heads must not read stale scratch memory.
     check(kernel, shapes, tree_span=span)
     run_without_tokens(kernel)
 

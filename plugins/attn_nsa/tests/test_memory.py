@@ -1,4 +1,7 @@
-"""A 128k-token prompt. One chunk's scores would take 4 GiB, and 64 times that before the sum over heads."""
+"""Memory use on a 128k-token prompt.
+
+One chunk's index scores would take 4 GiB, and 64 times that before the sum over heads.
+"""
 
 from unittest.mock import MagicMock
 
@@ -11,13 +14,14 @@ from core.api import AttentionBatch, HostBatch, IndexQueries
 from core_attn_nsa import SCRATCH_BYTES, gathered, indexer, masked
 from core_attn_nsa.cache import SparseCache
 from core_attn_nsa.passes import plan_passes
-from tests.support.sparse import NSA, SMALL, sparse_kernel, sparse_need
+
+from .support import NSA, SMALL, sparse_kernel, sparse_need
 
 PROMPT = 2**17
 
 
 class Allocations(TorchDispatchMode):
-    """Records the largest tensor that an operation makes anew."""
+    """Records the size of the largest tensor that any operation allocates."""
 
     largest = 0
 
@@ -54,12 +58,12 @@ def largest_allocation(kernel, shapes):
 
 def test_torch_scores_the_end_of_the_prompt_in_blocks():
     kernel = sparse_kernel("torch", sparse_need("prefill", "float32", **SMALL | {"latent_dim": 32}))
-    assert 0 < largest_allocation(kernel, [(32, PROMPT)]) <= 2**24  # Whole, the heads' scores are 2**29 bytes.
+    assert 0 < largest_allocation(kernel, [(32, PROMPT)]) <= 2**24  # Unblocked, the scores are 2**29 bytes.
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The kernels and products are left out: they write only into tensors that they are given."""
+    """Mock the kernels and GEMMs, which allocate nothing. Returns the launches of the top-k selection kernel."""
     monkeypatch.setattr(torch, "bmm", lambda first, second, out: out)
     for module, names in {
         indexer: ["score", "select"],
@@ -104,7 +108,7 @@ def test_a_step_changes_form_only_where_it_pays(shapes, forms):
     assert [each.masks for each in plan_passes(sparse_need("prefill"), batch, lambda each: True)] == forms
 
 
-def test_every_chunk_of_the_prompt_is_cut_into_passes_that_fit():
+def test_every_chunk_of_the_prompt_is_split_into_passes_that_fit():
     kernel = sparse_kernel("triton", sparse_need("prefill"))
     table, row = np.zeros((1, PROMPT // 16), np.int32), np.zeros(1, np.int32)
     forms = []

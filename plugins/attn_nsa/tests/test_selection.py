@@ -1,12 +1,13 @@
-"""The selection kernel alone, on scores that random weights would never give, against a stable sort."""
+"""The top-k selection kernel against a stable sort, on scores that random weights would never give."""
 
 import pytest
 import torch
 
-from core.testing.kernels.building import DEVICE, HALF, context
+from core.testing.kernels import DEVICE, HALF, context
 from core_attn_nsa.indexer import Indexer, Queries
 from core_attn_nsa.reference import _ranks
-from tests.support.sparse import SMALL, sparse_need
+
+from .support import SMALL, sparse_need
 
 SCORES = {
     "random": lambda n: torch.randn(n),
@@ -15,7 +16,7 @@ SCORES = {
     "few-values": lambda n: torch.randint(-3, 3, (n,)).float(),
     "signed-zeros": lambda n: torch.randn(n) * 0,
     "infinite": lambda n: torch.randn(n).where(torch.rand(n) < 0.05, -torch.inf),
-    # The best scores crowd into a few lanes, so that the cut through each lane's best says little.
+    # The best scores crowd into a few lanes, so a threshold taken from each lane's best filters little.
     "periodic": lambda n: torch.rand(n) + 10 * (torch.arange(n) % 128 < 23),
 }
 
@@ -41,7 +42,7 @@ def check_selection(kind, topk, lengths):
 
 
 @pytest.mark.parametrize("kind", SCORES)
-def test_the_best_are_picked_and_ties_go_to_the_earlier(kind):
+def test_the_best_are_selected_and_ties_go_to_the_earlier(kind):
     check_selection(kind, 24, [24, 70, 670 if kind == "periodic" else 140])
 
 

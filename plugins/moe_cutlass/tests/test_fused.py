@@ -4,14 +4,25 @@ import pytest
 import torch
 
 from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, Library
-from core.testing.kernels.building import moe_need
+from core.testing.kernels import moe_need, uneven_case
+from core.testing.libraries import (
+    autotuned_token_counts,
+    block_scale_interleave,
+    from_fp4,
+    from_fp8_blocks,
+    mixture,
+    operand,
+    round_fp4,
+    round_fp8,
+    stand_in,
+    unswizzle,
+)
 from core_moe_cutlass import core_moe_runners
-from tests.support import emulation
-from tests.support.emulation import E4M3, from_fp4, from_fp8_blocks, mixture, operand, uneven_case, unswizzle
 
 flashinfer = pytest.importorskip("flashinfer")
 
 _, BACKEND = core_moe_runners()
+E4M3 = torch.float8_e4m3fn
 GROUPED = {"routing": "sigmoid_biased", "experts": 16, "groups": 4, "kept_groups": 2, "routed_scale": 2.5}
 
 
@@ -35,21 +46,21 @@ def cutlass_fused_moe(call):
         downs = map(from_fp8_blocks, downs, operand(second, torch.float32, local, hidden // 128, inner // 128))
     elif dtype == torch.int64:
         input_factor, first_blocks, first, activation, second_blocks, second = scales
-        x = emulation.round_fp4(x * operand(input_factor, torch.float32))
+        x = round_fp4(x * operand(input_factor, torch.float32))
         up_gates, downs = expanded(up_gates, first_blocks), expanded(downs, second_blocks)
-        rounded = factors(first, activation, second), emulation.round_fp4
+        rounded = factors(first, activation, second), round_fp4
     elif dtype == E4M3:
         assert call.input.dtype == E4M3
         *vectors, input_scale = scales
         operand(input_scale, torch.float32)
-        rounded = factors(*vectors), emulation.round_fp8
+        rounded = factors(*vectors), round_fp8
     else:
         assert (call.input.dtype, scales) == (dtype, [])
 
     experts = operand(call.token_selected_experts, torch.int32, *call.token_final_scales.shape)
     assert experts.max() < local * call.ep_size
-    shares = operand(call.token_final_scales, torch.float32, *experts.shape)
-    result = mixture(x, experts, shares, call.ep_rank * local, zip(up_gates, downs, strict=True), *rounded)
+    topk_weights = operand(call.token_final_scales, torch.float32, *experts.shape)
+    result = mixture(x, experts, topk_weights, call.ep_rank * local, zip(up_gates, downs, strict=True), *rounded)
     return [operand(call.output, call.output_dtype, tokens, hidden).copy_(result)]
 
 
@@ -61,8 +72,8 @@ def expanded(weights, block_scales):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    emulation.stand_in(monkeypatch, flashinfer, emulation.block_scale_interleave)
-    emulation.stand_in(monkeypatch, flashinfer.fused_moe, cutlass_fused_moe)
+    stand_in(monkeypatch, flashinfer, block_scale_interleave)
+    stand_in(monkeypatch, flashinfer.fused_moe, cutlass_fused_moe)
 
 
 @pytest.mark.parametrize("routing", [{}, GROUPED | {"ep_size": 2}], ids=["one rank", "two ranks"])
@@ -107,8 +118,10 @@ def test_only_a_pin_starts_the_long_build():
 
 
 def test_only_warm_up_runs_the_autotuner(monkeypatch):
-    tuned = emulation.autotuned_token_counts(monkeypatch, flashinfer.fused_moe, "cutlass_fused_moe", "input")
+    tuned = autotuned_token_counts(
+        monkeypatch, flashinfer.autotuner, flashinfer.fused_moe, "cutlass_fused_moe", "input"
+    )
     case = uneven_case(BACKEND, moe_need(UNQUANTIZED))
-    emulation.warm_up(case, [1, 16])
+    case.run.func.__self__.warm_up(case.weights, [1, 16])
     case.check(3)
     assert tuned == [16, 1]

@@ -1,10 +1,11 @@
+"""The Triton kernel that quantizes activations to FP8."""
+
 import pytest
 import torch
 
-from core.testing.kernels.building import DEVICE, GPU_TOKEN_COUNTS
-from core.testing.kernels.compilation import assert_compiles
+from core.testing.kernels import DEVICE, GPU_TOKEN_COUNTS, assert_compiles
+from core.testing.libraries import round_fp8
 from core_moe_flashinfer_trtllm.activations import quantize_fp8
-from tests.support.emulation import round_fp8
 
 
 def launch_both_variants(architecture):

@@ -8,11 +8,21 @@ import torch
 
 from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, ExpertWeights, Weights, torch_dtype
 from core.ops import eager
-from core.testing.kernels.building import DEVICE, ON_GPU, make_kernel, moe_need
+from core.testing.kernels import DEVICE, ON_GPU, installed_format, make_kernel, moe_need, uneven_case
+from core.testing.libraries import (
+    autotuned_token_counts,
+    block_scale_interleave,
+    fp4_quantize,
+    from_fp4,
+    from_fp8_blocks,
+    mixture,
+    operand,
+    round_fp4,
+    round_fp8,
+    stand_in,
+    unswizzle,
+)
 from core_moe_flashinfer_trtllm import core_moe_runners
-from tests.support import emulation
-from tests.support.emulation import E4M3, from_fp4, from_fp8_blocks, mixture, operand, uneven_case, unswizzle
-from tests.support.formats import FORMATS
 
 flashinfer = pytest.importorskip("flashinfer")
 kernels = pytest.importorskip("core_moe_flashinfer_trtllm.kernels")
@@ -21,6 +31,7 @@ fused_moe = flashinfer.fused_moe
 
 (BACKEND,) = core_moe_runners()
 WEIGHT_FORMATS = [UNQUANTIZED, FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4]
+E4M3 = torch.float8_e4m3fn
 GROUPED = {"routing": "sigmoid_biased", "experts": 16, "groups": 4, "kept_groups": 2, "routed_scale": 2.5}
 
 
@@ -44,8 +55,8 @@ def routed(call, x, matrices, *rest):
         bias = operand(call.routing_bias, torch.float32, call.num_experts)
         bias = bias.bfloat16().float() if call.n_group > 1 else bias
     logits = operand(call.routing_logits, torch.float32, len(x), call.num_experts)
-    experts, shares = eager.route(moe_need(UNQUANTIZED, **fields), logits, bias)
-    return mixture(x, experts, shares, call.local_expert_offset, matrices, *rest).bfloat16()
+    experts, topk_weights = eager.route(moe_need(UNQUANTIZED, **fields), logits, bias)
+    return mixture(x, experts, topk_weights, call.local_expert_offset, matrices, *rest).bfloat16()
 
 
 def unshuffle(matrix, gated):
@@ -98,7 +109,7 @@ def trtllm_fp8_per_tensor_scale_moe(call):
     downs = operand(call.gemm2_weights, E4M3, local, hidden, inner).float()
     vectors = factors(call, call.output1_scales_gate_scalar, call.output1_scales_scalar, call.output2_scales_scalar)
     x = operand(call.hidden_states, E4M3, tokens, hidden).float()
-    return routed(call, x, unshuffled(up_gates, downs), vectors, emulation.round_fp8)
+    return routed(call, x, unshuffled(up_gates, downs), vectors, round_fp8)
 
 
 def trtllm_fp4_block_scale_moe(call):
@@ -113,7 +124,7 @@ def trtllm_fp4_block_scale_moe(call):
     downs = expanded(call.gemm2_weights, call.gemm2_weights_scale, hidden, inner)
     vectors = factors(call, call.output1_scale_gate_scalar, call.output1_scale_scalar, call.output2_scale_scalar)
     x = from_fp4(call.hidden_states, operand(call.hidden_states_scale, E4M3, tokens, hidden // 16))
-    return [routed(call, x, unshuffled(up_gates, downs), vectors, emulation.round_fp4)]
+    return [routed(call, x, unshuffled(up_gates, downs), vectors, round_fp4)]
 
 
 def interpreted_quantize_fp8(x, static_scale=None):
@@ -124,15 +135,15 @@ def interpreted_quantize_fp8(x, static_scale=None):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    for each in (emulation.fp4_quantize, emulation.block_scale_interleave):
-        emulation.stand_in(monkeypatch, flashinfer, each)
+    for each in (fp4_quantize, block_scale_interleave):
+        stand_in(monkeypatch, flashinfer, each)
     for each in (
         trtllm_bf16_moe,
         trtllm_fp8_block_scale_moe,
         trtllm_fp8_per_tensor_scale_moe,
         trtllm_fp4_block_scale_moe,
     ):
-        emulation.stand_in(monkeypatch, fused_moe, each)
+        stand_in(monkeypatch, fused_moe, each)
     if not ON_GPU:
         monkeypatch.setattr(kernels, "quantize_fp8", interpreted_quantize_fp8)
 
@@ -180,9 +191,9 @@ def test_a_lost_routing_method_is_caught(monkeypatch, weight_format):
     ],
 )
 def test_only_warm_up_runs_the_autotuner(monkeypatch, weight_format, function):
-    tuned = emulation.autotuned_token_counts(monkeypatch, fused_moe, function, "hidden_states")
+    tuned = autotuned_token_counts(monkeypatch, flashinfer.autotuner, fused_moe, function, "hidden_states")
     case = uneven_case(BACKEND, need_of(weight_format))
-    emulation.warm_up(case, [1, 16])
+    case.run.func.__self__.warm_up(case.weights, [1, 16])
     case.check(3)
     assert tuned == [16, 1]
 
@@ -190,7 +201,7 @@ def test_only_warm_up_runs_the_autotuner(monkeypatch, weight_format, function):
 def blank_experts(need, bias=None):
     def stacked(rows, columns):
         tensors = {}
-        for spec in FORMATS[need.weight_format].tensors:
+        for spec in installed_format(need.weight_format).tensors:
             dtype = torch_dtype(spec.dtype or need.dtype)
             tensors[spec.suffix] = torch.ones(need.experts, *spec.shape(rows, columns), device=DEVICE).to(dtype)
         return Weights(tensors, None, None)
@@ -214,7 +225,7 @@ def test_a_large_bias_keeps_its_small_differences(monkeypatch):
         assert call.routing_bias.bfloat16().diff().gt(0).all()
         return call.hidden_states.clone()
 
-    emulation.stand_in(monkeypatch, fused_moe, trtllm_bf16_moe)
+    stand_in(monkeypatch, fused_moe, trtllm_bf16_moe)
     kernel = make_kernel(BACKEND, need_of(UNQUANTIZED, **GROUPED))
     prepared = kernel.prepare(blank_experts(kernel.need, bias=5 + torch.arange(16) / 1000))
     kernel.run(prepared, torch.ones(1, 768), torch.ones(1, 16))

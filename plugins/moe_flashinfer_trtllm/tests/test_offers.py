@@ -1,3 +1,5 @@
+"""Which MoE layers the backend offers, and how it words a refusal."""
+
 import pytest
 from packaging.specifiers import SpecifierSet
 

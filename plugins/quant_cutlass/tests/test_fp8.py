@@ -1,13 +1,34 @@
+"""The FP8 linear backend on sgl_kernel: against stand-ins on a CPU, and the real kernels on a GPU."""
+
 import pytest
 from packaging.specifiers import SpecifierSet
 
 from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
-from core.testing.kernels.building import GPU_TOKEN_COUNTS, linear_need, matrix_case, offer_for
+from core.testing.kernels import GPU_TOKEN_COUNTS, linear_need, matrix_case, offer_for, uneven_case
+from core.testing.libraries import (
+    block_scaled_mm,
+    import_without_init,
+    sgl_per_token_group_quant_8bit,
+    sgl_per_token_quant_fp8,
+    stand_in_package,
+)
 from core_quant_cutlass import core_quant_methods
-from tests.support.emulation import uneven_case
-from tests.support.sgl_emulation import emulate_sgl_kernel
 
 BACKEND, _ = core_quant_methods()
+
+
+def fp8_blockwise_scaled_mm(call):
+    assert call.scales_a.T.is_contiguous()
+    return block_scaled_mm(call.mat_a, call.scales_a, call.mat_b, call.scales_b).to(call.out_dtype)
+
+
+def fp8_scaled_mm(call):
+    assert call.mat_b.T.is_contiguous() and call.scales_b.numel() == call.mat_b.shape[1]
+    product = call.mat_a.float() @ call.mat_b.float() * call.scales_a * call.scales_b.flatten()
+    return (product if call.bias is None else product + call.bias).to(call.out_dtype)
+
+
+STAND_INS = {"gemm": [sgl_per_token_group_quant_8bit, sgl_per_token_quant_fp8, fp8_blockwise_scaled_mm, fp8_scaled_mm]}
 
 
 def is_offered(need):
@@ -34,7 +55,8 @@ def test_offers_follow_the_kernels_limits(weight_format, device, rows, columns, 
 
 @pytest.mark.parametrize("weight_format", [FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC])
 def test_a_release_is_accepted_exactly_if_the_calls_work_with_it(monkeypatch, weight_format):
-    version = emulate_sgl_kernel(monkeypatch, "core_quant_cutlass.fp8")
+    monkeypatch.setattr("core_quant_cutlass.fp8.sgl_kernel", stand_in_package(monkeypatch, "sgl_kernel", STAND_INS))
+    version = import_without_init(monkeypatch, "sgl_kernel.version").__version__
     need = linear_need(weight_format, 200, 256, bias=True)
     ranges = [each for each in (*BACKEND.requires, *offer_for(BACKEND, need).requires) if each.name == "sglang-kernel"]
     case = matrix_case(BACKEND, need)

@@ -8,11 +8,20 @@ import torch
 from msgspec.structs import replace
 
 from core.errors import CheckpointError
-from core.testing.kernels.building import ARCHITECTURE, DEVICE
-from core.testing.models.checkpoints import edit_config
-from core.testing.models.oracle import assert_matches, greedy, logprob_gaps, random_prompt
-from core.testing.models.quantized import read_tensors, write_quantized, write_tensors
-from core.testing.models.ranks import generate, plan_for
+from core.testing.kernels import ARCHITECTURE, DEVICE
+from core.testing.models import (
+    QuantizedExport,
+    assert_matches,
+    edit_config,
+    generate,
+    greedy,
+    logprob_gaps,
+    plan_for,
+    random_prompt,
+    read_tensors,
+    write_quantized,
+    write_tensors,
+)
 
 PROMPTS = [random_prompt(length) for length in (3, 21)]
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
@@ -21,7 +30,7 @@ SIZES = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 
 
 
 def packed(nibbles, order):
-    """Along the last axis. `order` lists which of eight neighbours each nibble holds, from the lowest."""
+    """Pack eight 4-bit values into each int32 along the last axis. `order` gives their places, lowest nibble first."""
     eights = nibbles.numpy().reshape(len(nibbles), -1, 8)[:, :, order]
     return torch.from_numpy((eights * 16 ** np.arange(8)).sum(axis=2).astype(np.uint32).view(np.int32))
 
@@ -48,7 +57,7 @@ def encoder(quantization):
 
 
 def write(folder, family, quantization, plain=(), **sizes):
-    return write_quantized(folder, ((family, SIZES | sizes), encoder(quantization), quantization, plain))
+    return write_quantized(folder, QuantizedExport(family, SIZES | sizes, encoder(quantization), quantization, plain))
 
 
 def assert_serves(folder, oracle, **flags):
@@ -81,7 +90,7 @@ def test_act_order_matches_on_one_rank_and_with_whole_experts_on_two(tmp_path):
         assert assert_serves(tmp_path, oracle, **flags) == {"gptq_g64_act_order"}
 
 
-def test_a_join_whose_parts_are_ordered_differently_is_not_served(tmp_path):
+def test_a_fused_matrix_whose_parts_are_ordered_differently_is_not_served(tmp_path):
     write(tmp_path, "llama3.1", GPTQ | {"desc_act": True})
     tensors, name = read_tensors(tmp_path), "model.layers.1.self_attn.v_proj.g_idx"
     write_tensors(tmp_path, tensors | {name: tensors[name].flip(0)})
@@ -89,7 +98,7 @@ def test_a_join_whose_parts_are_ordered_differently_is_not_served(tmp_path):
         generate(plan_for(tmp_path), PROMPTS, greedy(1))
 
 
-def test_an_early_autogptq_export_with_a_side_file_and_idle_biases(tmp_path):
+def test_an_early_autogptq_export_with_a_side_file_and_zero_biases(tmp_path):
     oracle = write(tmp_path, "llama3.1", GPTQ | {"group_size": 128})
     edit_config(tmp_path, quantization_config=None)
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 128, "desc_act": False}))
@@ -107,7 +116,7 @@ def test_dummy_weights_generate_even_with_a_random_g_idx(tmp_path):
 
 
 def test_the_kernels_serve_a_checkpoint(tmp_path):
-    """On a GPU the plan takes them unasked. On a CPU they are put in its place, and interpreted."""
+    """On a GPU the planner chooses the Triton kernels. On a CPU the test binds them, and they are interpreted."""
     oracle = write(tmp_path, "qwen3-moe", AWQ, num_hidden_layers=1)
     plan = plan_for(tmp_path, dtype="float16", device=DEVICE.type, max_running_requests=2, chunked_prefill_size=16)
 

@@ -1,10 +1,11 @@
+"""The Triton linear and MoE kernels, against a float32 formula on the dequantized weights."""
+
 import pytest
 
 import core_quant_int4
 from core.api import LinearNeed
 from core.testing import LinearCase, MoECase
-from core.testing.kernels.building import linear_need, make_kernel, moe_need
-from core.testing.kernels.compilation import assert_compiles
+from core.testing.kernels import assert_compiles, linear_need, make_kernel, moe_need
 
 LINEAR, *_formats = core_quant_int4.core_quant_methods()
 (MOE,) = core_quant_int4.core_moe_runners()
@@ -21,10 +22,10 @@ def test_every_format_with_a_partial_tile_and_step(weight_format):
     case_for(linear_need(weight_format, 40, 160, bias=True)).check(3)
 
 
-@pytest.mark.parametrize(("cut", "columns", "tokens"), [("splits", 1024, 17), ("band", 32, 1031)])
-def test_every_way_to_cut_the_work(cut, columns, tokens):
+@pytest.mark.parametrize(("field", "columns", "tokens"), [("splits", 1024, 17), ("band", 32, 1031)])
+def test_every_way_to_partition_the_work(field, columns, tokens):
     kernel = make_kernel(LINEAR, linear_need("gptq_g32_act_order", 72, columns))
-    assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, cut) > 1
+    assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, field) > 1
     case = LinearCase(kernel, FORMATS["gptq_g32_act_order"])
     for count in (0, tokens, tokens):
         case.check(count)

@@ -1,6 +1,7 @@
-"""Words that the exporters' own code packed: AutoAWQ 0.2.9, AutoGPTQ 0.7.1 and GPTQModel 7.7.0.
+"""The codecs against words that the exporters packed: AutoAWQ 0.2.9, AutoGPTQ 0.7.1 and GPTQModel 7.7.0.
 
-Each was given 32 rows of `(CODES - zeros) * SCALES` in groups of 32 columns. These are the words of the first eight.
+Each exporter was given 32 rows of `(CODES - zeros) * SCALES`, in groups of 32 columns. The words here are those of the
+first eight rows.
 """
 
 from pkgutil import resolve_name

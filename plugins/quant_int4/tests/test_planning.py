@@ -1,10 +1,27 @@
+"""`core plan` on AWQ and GPTQ configs: the formats that it recognises, and those that it refuses."""
+
 import json
 
 import pytest
 
 from core.cli.main import main
-from tests.planning.support import DENSE, MOE, write_model
 
+QWEN3 = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
+QWEN3 |= {"intermediate_size": 12288, "torch_dtype": "bfloat16"}
+# Qwen3-8B and Qwen3-30B-A3B.
+DENSE = QWEN3 | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "hidden_size": 4096,
+    "num_hidden_layers": 36,
+    "num_key_value_heads": 8,
+}
+MOE = QWEN3 | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+}
+MOE |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 
@@ -12,10 +29,11 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False,
 @pytest.fixture
 def plan(tmp_path, capsys):
     def run(quantization, *flags, model=DENSE, side_file=None):
-        folder = write_model(tmp_path / "model", model | {"quantization_config": None if side_file else quantization})
+        config = model | {"quantization_config": None if side_file else quantization}
+        (tmp_path / "config.json").write_text(json.dumps(config))
         if side_file:
-            (tmp_path / "model" / side_file).write_text(json.dumps(quantization))
-        main(["plan", str(folder), "--gpu", "h100", "--json", *flags])
+            (tmp_path / side_file).write_text(json.dumps(quantization))
+        main(["plan", str(tmp_path), "--gpu", "h100", "--json", *flags])
         return json.loads(capsys.readouterr().out)
 
     return run

@@ -1,4 +1,4 @@
-"""Correct output does not prove a correct draft, so here the guesses themselves are checked."""
+"""The worker's draft tokens, against a plain reference. Verification makes the output right even if they are wrong."""
 
 import json
 
@@ -9,23 +9,22 @@ from core.engine.speculation.extension import Draft
 from core.messages import Request, Vocabulary
 from core.testing import drafts
 from core.testing.drafts import CHAIN, HIDDEN, TREE, VOCAB, prompt
-from core.testing.models.oracle import greedy
-from core.testing.models.quantized import read_tensors, write_tensors
+from core.testing.models import greedy, read_tensors, write_tensors
 from core_spec_eagle.worker import EagleWorker
 
 DRAFTS = ["mtp", "eagle", "eagle3", "eagle3_on_mla"]
 
 
 @pytest.fixture
-def cycles(monkeypatch):
-    """Each cycle's length, guesses, and the draft's logits at each of its steps. Run one request at a time."""
+def steps(monkeypatch):
+    """Record each speculative step's sequence length, draft tokens and draft logits. Run one request at a time."""
     seen, logits, propose, compute = [], [], EagleWorker.propose, Draft.logits
 
     def proposing(self, requests):
         logits.clear()
-        guesses = propose(self, requests)
-        seen.append((int(requests.lengths), guesses, [each[0] for each in logits]))
-        return guesses
+        proposed = propose(self, requests)
+        seen.append((int(requests.lengths), proposed, [each[0] for each in logits]))
+        return proposed
 
     monkeypatch.setattr(
         Draft, "logits", lambda self, hidden_states: logits.append(compute(self, hidden_states)) or logits[-1]
@@ -34,77 +33,73 @@ def cycles(monkeypatch):
     return seen
 
 
-@torch.no_grad()
-def plain_logits(draft, text, path):
-    """For what follows `text` and then the guesses in `path`."""
-    tokens, hidden_states = text[1:], draft.project(text[:-1])
-    for token in path:
-        tokens, hidden_states = [*tokens, token], torch.cat([hidden_states, draft(tokens, hidden_states)[-1:]])
-    return draft.logits(draft(tokens, hidden_states)[-1])
+def run(engine, steps):
+    """Yield the text, draft tokens and draft logits of each speculative step of three prompts that share prefixes.
 
-
-def run(engine, cycles):
-    """The second prompt parts from the first at a page's end, where the draft's cache holds the next token."""
+    The second prompt diverges from the first at a page boundary, where the draft's KV cache depends on the next token.
+    """
     first = prompt(21)
     second = [*first[:12], (first[12] + 1) % VOCAB, *prompt(4)]
     for tokens, cached in ((first, 0), (second, 8), ([*second, 5], 16)):
-        cycles.clear()
+        steps.clear()
         (output,) = engine.generate([tokens], greedy(12, temperature=1, seed=len(tokens)))
         assert output.cached_tokens == cached
-        yield from (((tokens + output.token_ids)[: length + 1], *rest) for length, *rest in cycles)
+        yield from (((tokens + output.token_ids)[: length + 1], *rest) for length, *rest in steps)
 
 
 @pytest.mark.parametrize("name", DRAFTS)
-def test_a_chain_has_the_plain_logits_at_every_step_of_every_cycle(name, pair, cycles):
-    draft, lengths = pair(name).draft, []
-    for text, guesses, logits in run(pair(name).engine(**CHAIN, chunked_prefill_size=8, page_size=4), cycles):
+def test_a_chain_has_the_reference_logits_at_every_position_of_every_step(name, speculative_pair, steps):
+    draft, lengths = speculative_pair(name).draft, []
+    for text, proposed, logits in run(
+        speculative_pair(name).engine(**CHAIN, chunked_prefill_size=8, page_size=4), steps
+    ):
         path = []
         for actual in logits:
-            torch.testing.assert_close(actual[0], expected := plain_logits(draft, text, path), atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(actual[0], expected := draft.next_logits(text, path), atol=1e-4, rtol=1e-4)
             path.append(draft.target_token(int(expected.argmax())))
-        assert (len(path), guesses.tokens[0].tolist()) == (3, path)
+        assert (len(path), proposed.tokens[0].tolist()) == (3, path)
         lengths.append(len(text))
-    assert max(torch.tensor(lengths).diff()) > 1, "no guess ever held"
+    assert max(torch.tensor(lengths).diff()) > 1, "no draft token was ever accepted"
 
 
 @pytest.mark.parametrize("name", DRAFTS)
-def test_a_tree_holds_the_likeliest_paths_of_a_plain_beam_search(name, pair, cycles):
-    draft = pair(name).draft
-    for text, guesses, _ in run(pair(name).engine(**TREE, chunked_prefill_size=8, page_size=4), cycles):
+def test_a_tree_holds_the_likeliest_paths_of_a_plain_beam_search(name, speculative_pair, steps):
+    draft = speculative_pair(name).draft
+    for text, proposed, _ in run(speculative_pair(name).engine(**TREE, chunked_prefill_size=8, page_size=4), steps):
         beam, met = [(0.0, ())], []
         for _ in range(3):
             level = [
                 (score + value.item(), (*path, draft.target_token(int(token))))
                 for score, path in beam
-                for value, token in zip(*plain_logits(draft, text, path).log_softmax(0).topk(3), strict=True)
+                for value, token in zip(*draft.next_logits(text, path).log_softmax(0).topk(3), strict=True)
             ]
             beam, met = sorted(level, reverse=True)[:3], met + level
         paths = [()]
-        for token, parent in zip(guesses.tokens[0].tolist(), guesses.parents[0].tolist(), strict=True):
+        for token, parent in zip(proposed.tokens[0].tolist(), proposed.parents[0].tolist(), strict=True):
             paths.append((*paths[parent], token))
         assert set(paths[1:]) == {path for _, path in sorted(met, reverse=True)[:8]}
 
 
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
 @pytest.mark.parametrize("name", ["mtp", "eagle3"])
-def test_the_draft_follows_the_tokens_that_a_grammar_resampled(name, shape, pair, cycles):
+def test_the_draft_follows_the_tokens_that_a_grammar_resampled(name, shape, speculative_pair, steps):
     pytest.importorskip("llguidance")
-    loop, text = pair(name).engine(**shape, page_size=4)._loop, prompt(8)
+    loop, text = speculative_pair(name).engine(**shape, page_size=4)._loop, prompt(8)
     loop.set_vocabulary(Vocabulary([bytes([ord("a") + token]) for token in range(VOCAB)], [0], [0]))
     grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([bc][b-l][b-l][d-g])+/"}]})
     loop.add(Request(0, list(text), greedy(24, temperature=1, seed=0), 24, [], grammar=grammar))
     while not loop.idle:
         text += output.tokens.get(0, []) if (output := loop.step()) else []
-    assert len(cycles) > 5
-    for length, _, logits in cycles:
-        expected = plain_logits(pair(name).draft, text[: length + 1], [])
+    assert len(steps) > 5
+    for length, _, logits in steps:
+        expected = speculative_pair(name).draft.next_logits(text[: length + 1])
         torch.testing.assert_close(logits[0][0], expected, atol=1e-4, rtol=1e-4)
 
 
 def count_upwards(folder):
     """Rewrite a target so that each token is followed by the next, and its draft so that it knows.
 
-    The token alone would leave the draft torn between two answers. Only the right features cancel the wrong one.
+    The token alone would leave the draft torn between two answers. Only the right hidden states cancel the wrong one.
     """
     identity, place = torch.eye(HIDDEN), torch.arange(VOCAB)
     successor = torch.zeros(HIDDEN, HIDDEN).index_put(((place + 1) % VOCAB, place), torch.ones(()))

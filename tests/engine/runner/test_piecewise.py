@@ -15,8 +15,7 @@ from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
 from core.testing import drafts
 from core.testing.drafts import CHAIN
-from core.testing.models.checkpoints import write_checkpoint
-from core.testing.models.oracle import assert_matches, greedy, random_prompt
+from core.testing.models import assert_matches, greedy, random_prompt, write_checkpoint
 from tests.planning.support import DENSE, write_model
 
 

@@ -14,7 +14,7 @@ from core.engine.step import Admission
 from core.ops import load_ops
 from core.ops.fused import sampling
 from core.ops.sampling_tables import NO_FAULT
-from core.testing.kernels.building import DEVICE, HALF, ON_GPU, context
+from core.testing.kernels import DEVICE, HALF, ON_GPU, context
 
 pytestmark = pytest.mark.parametrize("fused", [False, True], ids=["eager", "triton"])
 

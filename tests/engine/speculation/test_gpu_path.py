@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from core import embedded
 from core.engine.speculation.speculative_step import SpeculativeStep
 from core.testing.drafts import CHAIN, PAIRS, TREE, prompt
-from core.testing.models.oracle import assert_matches, greedy
+from core.testing.models import assert_matches, greedy
 
 aten = torch.ops.aten
 

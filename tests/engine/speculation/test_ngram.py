@@ -6,8 +6,8 @@ import torch
 from core import Engine
 from core.api import DecodeBatch, SpeculativeNeed
 from core.backends.ngram.worker import PromptLookup
-from core.testing.kernels.building import DEVICE, context
-from core.testing.models.oracle import greedy
+from core.testing.kernels import DEVICE, context
+from core.testing.models import greedy
 from tests.support.published import SMOLLM2
 from tests.support.server import Server
 

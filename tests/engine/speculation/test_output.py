@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from core import SamplingParams, embedded
 from core.messages import Request
 from core.testing.drafts import CHAIN, PAIRS, TREE, ngram, prompt
-from core.testing.models.oracle import assert_matches, greedy
+from core.testing.models import assert_matches, greedy
 
 SHAPES = {"chain": CHAIN, "tree": TREE}
 CRAMPED = {"chunked_prefill_size": 16, "page_size": 4, "max_total_tokens": 112, "context_length": 96}

@@ -24,7 +24,7 @@ from core.api import (
     hookimpl,
 )
 from core.cli import main
-from core.testing.models.checkpoints import edit_config
+from core.testing.models import edit_config
 from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
 
 

@@ -8,7 +8,7 @@ import torch
 
 import core_spec_eagle
 from core.testing import drafts
-from core.testing.models.checkpoints import edit_config
+from core.testing.models import edit_config
 from tests.planning.support import DEEPSEEK, DENSE, FP8, NVFP4, attention, attention_offer, plugin
 
 WITH_MTP = DEEPSEEK | {"num_nextn_predict_layers": 1}

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from core.testing.models.checkpoints import edit_config
+from core.testing.models import edit_config
 from tests.support.server import CONTEXT, Server, endless, error_of, wait_for
 
 PLUGIN = """

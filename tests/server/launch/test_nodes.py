@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from core.plan import Tuned
 from core.server.launch import nodes
 from core.server.launch.agreement import differences, shared_plan_fields
-from core.testing.models.ranks import plan_for
+from core.testing.models import plan_for
 
 
 def test_a_node_whose_http_loop_is_busy_is_not_taken_for_dead(tiny, monkeypatch):

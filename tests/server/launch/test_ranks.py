@@ -13,8 +13,7 @@ import torch
 
 from core import Engine
 from core.testing.drafts import prompt
-from core.testing.models.checkpoints import edit_config
-from core.testing.models.oracle import greedy, random_prompt
+from core.testing.models import edit_config, greedy, random_prompt
 from tests.support.quantized import write_deepseek_with_mtp
 from tests.support.server import CONTEXT, Server, endless, wait_for
 

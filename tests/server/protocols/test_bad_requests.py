@@ -8,7 +8,7 @@ from core.server.protocols.control import AbortBody, DetokenizeBody, TokenizeBod
 from core.server.protocols.generate import GenerateBody, Sampling
 from core.server.protocols.openai.chat import ChatBody
 from core.server.protocols.openai.completions import CompletionBody
-from core.testing.models.checkpoints import VOCAB
+from core.testing.models.families import VOCAB
 from tests.support.server import CONTEXT, error_of
 
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from core.testing.models.checkpoints import EOS
+from core.testing.models.families import EOS
 from tests.support.server import CONTEXT, error_of
 
 ROUTE = "/v1/completions"

@@ -7,8 +7,8 @@ import pytest
 
 from core.messages import Flushed
 from core.server.client.dispatcher import Dispatcher
-from core.testing.models.checkpoints import EOS
-from core.testing.models.oracle import random_prompt
+from core.testing.models import random_prompt
+from core.testing.models.families import EOS
 from tests.support.server import CONTEXT, endless, error_of
 
 LONG_ENOUGH_S = 30

@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from core.testing.models.checkpoints import EOS
-from core.testing.models.oracle import random_prompt
+from core.testing.models import random_prompt
+from core.testing.models.families import EOS
 
 ROUTE = "/generate"
 

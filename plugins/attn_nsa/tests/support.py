@@ -1,4 +1,4 @@
-"""Needs and kernels of the sparse attention plugin."""
+"""Needs, kernels and checks that this plugin's tests share."""
 
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 import torch
 
 from core.testing import SparseCase, check_sparse_attention
-from core.testing.kernels.building import GPU_TOKEN_COUNTS, HALF, context, mla_need
+from core.testing.kernels import GPU_TOKEN_COUNTS, HALF, context, mla_need
 from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG, core_attention_backends
 from core_attn_nsa.cache import SparseCache
 
@@ -16,13 +16,13 @@ SMALL |= {"index_topk": 24, "index_heads": 32, "index_dim": 32}
 
 
 def sparse_need(phase, dtype=HALF, **changes):
-    """One of eight ranks' share of V3.2, unless changed."""
+    """Return the need of a DeepSeek V3.2 layer at TP 8. `changes` sets any field."""
     fields = {"variant": "sparse_mla", "kv_layout": LAYOUT.name, "index_topk": 2048, "index_heads": 64}
     return mla_need(phase, dtype, **fields | {"index_dim": 128} | changes)
 
 
 def sparse_kernel(name, need, **limits):
-    """A test of a need that is not offered with this kernel fails here."""
+    """Build the named kernel, or fail if it is not offered for the need. `limits` overrides the `BuildContext`."""
     flag = PREFILL_FLAG if need.phase == "prefill" else DECODE_FLAG
     objections = [offer.objections(need) for offer in NSA.offers if name in offer.when.get(flag, ())]
     assert [] in objections, objections
@@ -30,10 +30,10 @@ def sparse_kernel(name, need, **limits):
 
 
 def cache_of_nans(*arguments):
-    """Whatever a sequence has not written may be another request's. All ones are NaN in every float type."""
+    """Return a cache full of NaN, so that a kernel fails if it reads a slot that may be another request's."""
     cache = SparseCache(*arguments)
     for tensor in (cache.pools.rows, cache.pools.index_keys.values):
-        tensor.view(torch.uint8).fill_(255)
+        tensor.view(torch.uint8).fill_(255)  # All ones are NaN in every float type.
     return cache
 
 
@@ -46,7 +46,7 @@ def run_without_tokens(kernel):
 
 
 def check_every_size(kernel, replay=False):
-    """Each count is of the queries in a prefill, and of the cached tokens otherwise."""
+    """Check each of `GPU_TOKEN_COUNTS`, as the number of queries in a prefill and of cached tokens otherwise."""
     each = 4 if kernel.need.phase == "verify" else 1
     for tokens in GPU_TOKEN_COUNTS:
         if not tokens:
