@@ -57,6 +57,16 @@ def test_the_readme_shows_real_output(core, tmp_path, monkeypatch):
     assert core(command)[1] == shown
 
 
+def test_the_planning_guide_shows_real_output(core, tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[3] / "docs/operators/planning.md").read_text()
+    write_model(tmp_path / "DeepSeek-V3.2-NVFP4", V32, V32_NVFP4)
+    write_model(tmp_path / "Qwen3-8B", DENSE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "110")
+    examples = dict(re.findall(r"```console\n\$ core (.*?)\n(.*?)```", guide, re.DOTALL))
+    assert examples and {command: core(command)[1].split("\nNotes\n")[0] for command in examples} == examples
+
+
 def test_a_decode_step_reads_the_chosen_experts_and_no_embedding(plan, model):
     attention_weights = 2048 * (32 + 4 + 4) * 128 + 32 * 128 * 2048
     floor = plan(model(MOE), "--gpu h200").json["decode_floor"]
