@@ -1,4 +1,4 @@
-"""Kernels against plain float32 formulas. The start-up probe runs these checks, and so does `core.testing`."""
+"""Numerical checks of kernels against float32 reference formulas, used by the start-up probe and by `core.testing`."""
 
 from core.kernel_checks.attention import AttentionCase, check_attention
 from core.kernel_checks.compare import assert_close

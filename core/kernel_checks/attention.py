@@ -1,3 +1,5 @@
+"""The numerical check of GQA and dense MLA attention kernels."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +24,7 @@ _SCORES_AT_ONCE = 2**27
 
 
 class AttentionCase(PagedCase):
-    """Random sequences on shuffled pages and rows, with the answer that a plain formula gives for them."""
+    """A test case for a GQA or MLA kernel: random sequences on shuffled pages, and their float32 reference output."""
 
     def __init__(
         self,
@@ -32,7 +34,7 @@ class AttentionCase(PagedCase):
         shapes: Sequence[tuple[int, int]],
         variation: Variation = USUAL,
     ) -> None:
-        """Each shape is a sequence's number of queries and its whole length."""
+        """Build the case and fill its KV cache. `shapes` has a `(query count, KV length)` pair for each sequence."""
         super().__init__(need, context, make_cache, shapes, variation)
         tree = (
             self._random_tree(len(shapes), shapes[0][0], int(self.host.lengths.min())) if need.mask == "tree" else None
@@ -42,7 +44,7 @@ class AttentionCase(PagedCase):
             q, k, v = self._write_latents(slots) if self.matrices else self._write_heads(slots)
             answers.append(_attend(need, q[-count:].float(), k, v, None if tree is None else tree[index]))
             asked.append(q[-count:])
-        self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
+        self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a fused projection.
         self.expected, self._usual = map(torch.cat, zip(*answers, strict=True))
         self.batch = self._pages.batch(tree)
 
@@ -50,18 +52,20 @@ class AttentionCase(PagedCase):
         kernel.run(self.queries[: len(out)], self.cache, *self.matrices, self.batch, out)
 
     def _random_tree(self, sequences: int, count: int, shortest: int) -> Tensor:
-        """Its span reaches back past the queries, as a draft's does."""
+        """Return a random tree mask whose span starts before the queries, as a draft model's does."""
         span = min(2 * count + 1, shortest)
         distances = _distances(count, span, self._context.device)
         return (distances == 0) | ((distances > 0) & (self._noise(sequences, count, span) > 0))
 
     def _as_cached(self, values: Tensor) -> Tensor:
+        """Round `values` to the KV cache's dtype, and return them as float32."""
         return values.to(torch_dtype(self._need.kv_dtype)).float()
 
     def _no_rotation(self, width: int) -> Tensor:
         return torch.tensor([[1.0, 0.0]], device=self._context.device).repeat_interleave(width // 2, 1)
 
     def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Write one random GQA sequence to `slots`, and return its reference queries, keys and values."""
         need = self._need
         transform, positions = QKTransform(self._no_rotation(need.head_dim), None, 0.0), torch.zeros_like(slots)
         qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
@@ -72,15 +76,16 @@ class AttentionCase(PagedCase):
         return qkv[:, : need.heads], k, v
 
     def _write_latents(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Write one random MLA sequence to `slots`, and return its reference queries, keys and values."""
         need, positions = self._need, torch.zeros_like(slots)
         q, raw = self._noise(len(slots), need.heads, need.head_dim), self._noise(len(slots), need.latent_dim)
-        # Latents that the cache holds exactly, under a norm that leaves them so: its epsilon dwarfs their mean.
+        # Use latents that the cache stores exactly, and a norm that is the identity because its epsilon dominates.
         latents, rotary = self._as_cached(raw), self._as_cached(self._noise(len(slots), need.rope_dim))
         transform = LatentTransform(self._no_rotation(need.rope_dim), torch.full_like(raw[0], 2.0**15), 2.0**30)
         self._enlarge_logits(q, rotary)
-        joined = torch.cat([latents, rotary], dim=1).to(q.dtype)
+        fused = torch.cat([latents, rotary], dim=1).to(q.dtype)
         for step in self._steps(len(slots)):
-            self.cache.write(q[step].clone(), joined[step], positions[step], slots[step], transform)
+            self.cache.write(q[step].clone(), fused[step], positions[step], slots[step], transform)
         return self._expanded(q, latents, rotary)
 
     def _expanded(self, q: Tensor, latents: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,31 +100,40 @@ def check_attention(
     activation_quant: ActivationQuant = "none",
     replay: bool = False,
 ) -> None:
+    """Check a GQA or MLA kernel against the reference, and raise `AssertionError` if it differs.
+
+    `shapes` has a `(query count, KV length)` pair for each sequence. With `replay`, the kernel is captured in a graph
+    on padding, and then replayed on these sequences.
+    """
     AttentionCase(kernel.need, kernel.context, make_cache, shapes).check(kernel, activation_quant, replay)
 
 
 def _distances(queries: int, keys: int, device: torch.device) -> Tensor:
+    """Return how many positions each key lies before each query, where the queries are the last positions."""
     positions = torch.arange(keys, dtype=torch.int32, device=device)
     return positions[-queries:, None] - positions
 
 
 def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The answer, and its usual norm. Queries go in blocks, since a long prompt's scores would not fit at once."""
+    """Return the reference output, and its typical norm for `assert_close`.
+
+    Queries are processed in blocks, because a long prompt's scores would not fit in memory at once.
+    """
     distances = _distances(len(q), len(k), q.device)
-    hidden = (distances < 0) | (distances >= (need.window or len(k)))
+    masked = (distances < 0) | (distances >= (need.window or len(k)))
     if tree is not None:
-        hidden[:, -tree.shape[1] :] |= ~tree
+        masked[:, -tree.shape[1] :] |= ~tree
     block = max(_SCORES_AT_ONCE // (need.heads * len(k)), 1)
     parts = [
-        _attend_block(need, own, k, v, mask) for own, mask in zip(q.split(block), hidden.split(block), strict=True)
+        _attend_block(need, own, k, v, mask) for own, mask in zip(q.split(block), masked.split(block), strict=True)
     ]
     answer, usual = map(torch.cat, zip(*parts, strict=True))
     return answer, usual
 
 
-def _attend_block(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_block(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
     scores = torch.einsum("qhd,khd->hqk", q, k) * need.scale
     if need.soft_cap:
         scores = (scores / need.soft_cap).tanh() * need.soft_cap
-    shares = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
-    return torch.einsum("hqk,khd->qhd", shares, v), shares.norm(dim=(0, 2)) * v.shape[2] ** 0.5
+    probs = scores.masked_fill(masked, -torch.inf).softmax(dim=-1)
+    return torch.einsum("hqk,khd->qhd", probs, v), probs.norm(dim=(0, 2)) * v.shape[2] ** 0.5

@@ -1,4 +1,4 @@
-"""Saying why a check failed. A cause is attached to the error as a note, so that the error keeps its traceback."""
+"""Helpers that explain why a check failed. The cause is added as a note, so the error keeps its traceback."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +7,15 @@ from core.kernel_checks.guards import StrayWrite
 
 
 class NotRun(Exception):
-    """A check cannot be made here."""
+    """Raised when a check cannot run on this host or for this backend. The check is then reported as not run."""
 
 
 @contextmanager
 def blaming(cause: str, control: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Attach the cause to any error that the block raises.
+    """Add `cause` as a note to any error that the block raises.
 
-    `control` is the same trial without the suspected cause. If it fails too, its error is raised instead, so that
-    a kernel which is simply wrong is not accused of something else.
+    `control` runs the same check without the suspected cause. If it fails too, its error is raised instead, so that a
+    kernel that is simply wrong is not given a misleading diagnosis.
     """
     try:
         yield
@@ -44,6 +44,6 @@ def check_each_count(counts: Sequence[int], unit: str, check: Callable[[int], ob
 
 
 def bucket_counts(most: int) -> list[int]:
-    """Both edges and the middle of each power-of-two bucket up to `most`. Kernels choose their variants by these."""
+    """Return both edges and the middle of each power-of-two bucket up to `most`. Kernels pick variants by bucket."""
     powers = [2**power for power in range(most.bit_length())]
     return sorted({count for each in powers for count in (each, each + 1, each * 3 // 2) if count <= most})

@@ -1,3 +1,5 @@
+"""Compares a kernel's output with its reference, token by token."""
+
 from collections.abc import Callable, Sequence
 
 import torch
@@ -6,7 +8,7 @@ from torch import Tensor
 from core.api import ActivationQuant
 
 _DTYPE_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-# About twice what rounding the inputs of an expert's two products costs.
+# These are about twice the error of quantizing the inputs of an expert's two GEMMs.
 _QUANT_TOLERANCES = {"none": 0.0, "fp8": 0.1, "nvfp4": 0.35}
 _TOKENS_IN_A_BLOCK = 4096
 
@@ -14,10 +16,12 @@ _TOKENS_IN_A_BLOCK = 4096
 def assert_close(
     actual: Tensor, expected: Tensor, activation_quant: ActivationQuant = "none", usual: Tensor | None = None
 ) -> None:
-    """Compare token by token, so that one wrong token among many shows. The tolerance follows `actual`'s dtype.
+    """Assert that each token's relative error is within the tolerance for `actual`'s dtype and `activation_quant`.
 
-    `usual` is the norm that each token's terms would give with random signs. Where a narrow result falls below it,
-    they have cancelled by chance, and their rounding errors have not.
+    Tokens are compared one by one, so that one wrong token among many is caught.
+
+    `usual` is each token's typical norm: the norm that its terms would sum to with random signs. The error is relative
+    to at least this, because in a narrow output the terms can cancel by chance while their rounding errors do not.
     """
     _assert_shape(actual, expected.shape)
     _assert_small(_errors(actual, expected, usual), actual.dtype, activation_quant)
@@ -30,9 +34,10 @@ def assert_close_in_blocks(
     inputs: Sequence[Tensor],
     activation_quant: ActivationQuant,
 ) -> None:
-    """As `assert_close`, where `reference` maps some tokens' inputs to their `expected` and `usual`.
+    """Compare like `assert_close`, but compute the reference for one block of tokens at a time.
 
-    A long step's float32 reference would take several times the memory that serving the step does.
+    `reference` maps a block of `inputs` to its `expected` and `usual`. The float32 reference of a whole long step would
+    take several times the memory of serving that step.
     """
     _assert_shape(actual, shape)
     blocks = zip(*(each.split(_TOKENS_IN_A_BLOCK) for each in (actual, *inputs)), strict=True)

@@ -1,6 +1,6 @@
-"""A weight format's `quantize` against its `dequantize`.
+"""Checks that a weight format's `dequantize` inverts its `quantize`.
 
-Kernels are compared with dequantized weights, so a fault in either function would otherwise be on both sides.
+Kernels are compared with dequantized weights, so a bug in either function could otherwise affect both sides equally.
 """
 
 import math
@@ -13,19 +13,19 @@ from core.api import BuildContext, WeightFormat, torch_dtype
 from core.kernel_checks.causes import NotRun, blaming
 
 _FEWEST_WEIGHTS = 2**14
-"""Fewer would not give steady statistics."""
+"""The smallest number of weights that gives stable error statistics."""
 _LEAST_COSINE = 0.5
-"""Between a matrix and what comes back. Even three levels under one scale for all weights reach this."""
+"""The minimum cosine similarity of a matrix and its round trip. Even three levels with a single scale reach this."""
 _MOST_ROUNDINGS = 2.5
-"""Rounding down errs by twice the noise, and a zero point that is off by one by 3.6 times."""
+"""The allowed error, in multiples of the rounding noise. Truncation gives 2, and a zero point off by one gives 3.6."""
 _SLACK = 0.01
 
 
 def check_round_trip(stored: WeightFormat, context: BuildContext, rows: int, columns: int) -> None:
-    """Dequantizing a quantized matrix must give the matrix back, but for the format's own rounding.
+    """Check that quantizing and dequantizing a matrix changes it by no more than the format's own rounding error.
 
-    A format does not declare its precision, so it is measured, on two pairs of matrices with the same sum. A wrong
-    scale, offset or order is the same in both sums, and so only the rounding is left in their difference.
+    A format does not declare its precision, so the rounding error is measured on two pairs of matrices with the same
+    sum. A wrong scale, offset or order affects both sums equally, so their difference contains only rounding error.
     """
     if stored.quantize is None:
         raise NotRun("the format has no quantize")
@@ -36,21 +36,21 @@ def check_round_trip(stored: WeightFormat, context: BuildContext, rows: int, col
         back, *others = (_round_trip(stored, stored.quantize, each.to(context.dtype)) for each in matrices)
         size = first.norm()
         error, rounding = (back - first).norm() / size, (back + others[0] - others[1] - others[2]).norm() / 2 / size
-        gain = (back * first).sum() / size**2
-        is_alike = gain * size / back.norm() >= _LEAST_COSINE
-        is_to_scale = (gain - 1).abs() <= 2 * _SLACK + rounding + 4 * rounding**2  # Coarse formats shrink weights.
+        scale = (back * first).sum() / size**2
+        is_alike = scale * size / back.norm() >= _LEAST_COSINE
+        is_to_scale = (scale - 1).abs() <= 2 * _SLACK + rounding + 4 * rounding**2  # Coarse formats shrink weights.
         if not (is_alike and is_to_scale and error <= _SLACK + _MOST_ROUNDINGS * rounding):
             raise AssertionError(
-                f"a {rows} x {columns} matrix comes back with a relative error of {error:.2g}, at {gain:.2g} times "
+                f"a {rows} x {columns} matrix comes back with a relative error of {error:.2g}, at {scale:.2g} times "
                 f"its size; the format's rounding explains an error of {rounding:.2g}"
             )
 
 
 def _matrices(context: BuildContext, rows: int, columns: int) -> list[Tensor]:
-    """Four of one distribution, of which the first two have the same sum as the last two.
+    """Return four matrices from one distribution, of which the first two have the same sum as the last two.
 
-    Rows and groups of columns differ in size, so that a scale in the wrong place shows. The noise is uniform, so that
-    a group has nearly the same scale in all four.
+    Rows and groups of columns differ in magnitude, to expose a misplaced scale. The values are uniform, so that a group
+    has nearly the same scale in all four.
     """
     generator = torch.Generator(context.device).manual_seed(0)
 
@@ -65,7 +65,7 @@ def _matrices(context: BuildContext, rows: int, columns: int) -> list[Tensor]:
 
 
 def _round_trip(stored: WeightFormat, quantize: str, matrix: Tensor) -> Tensor:
-    """On the way, the tensors take the shapes and dtypes that the format declares, as a checkpoint's do."""
+    """Quantize and dequantize `matrix`. In between, give the tensors their declared shapes and dtypes, as on load."""
     made, loaded = resolve_name(quantize)(matrix), {}
     for spec in stored.tensors:
         if spec.suffix not in made:

@@ -1,4 +1,4 @@
-"""Capturing a call to replay it: in a CUDA graph, or on a CPU in a recording that freezes the same things."""
+"""Graph capture for checks: a CUDA graph on a GPU, and on a CPU a recording that freezes the same values."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,8 +16,8 @@ Result = TypeVar("Result")
 
 
 def capture(run: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], None]]:
-    """Returns the call's result, and a function that computes it again in place."""
-    run()  # Kernels compile and load here, which a capture does not allow.
+    """Capture `run`. Return its result, and a function that replays the call and updates that result in place."""
+    run()  # Warm up first: kernels cannot be compiled or loaded during capture.
     if device.type == "cuda":
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -28,7 +28,10 @@ def capture(run: Callable[[], Result], device: torch.device) -> tuple[Result, Ca
 
 
 class Recording(TorchDispatchMode):
-    """Keeps each operation with the memory and the Python values that it was given. No Python runs again."""
+    """Emulates a CUDA graph on a CPU, by recording each torch operation with its tensors and Python arguments.
+
+    A replay repeats the operations on the same memory, without running the caller's Python code again.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -36,10 +39,10 @@ class Recording(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Or torch imports its compiler, which takes seconds.
+        return False  # Otherwise torch imports Dynamo, which takes seconds.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Aliases, because a later operation may reshape these tensors in place.
+        # Record aliases, because a later operation may reshape these tensors in place.
         given = tree_map_only(Tensor, _alias, (args, kwargs or {}))
         result = operator(*args, **kwargs or {})
         if _waits_for_device(operator, args):
@@ -52,7 +55,7 @@ class Recording(TorchDispatchMode):
 
     @contextmanager
     def of_interpreted_kernels(self) -> Iterator[None]:
-        """Triton's interpreter works on memory behind torch's back, so each launch is a step of its own."""
+        """Also record launches of interpreted Triton kernels, whose memory accesses torch cannot see."""
         if (interpreter := sys.modules.get("triton.runtime.interpreter")) is None:
             yield
             return
@@ -79,6 +82,7 @@ def _redo(operator: Any, given: Any, outputs: dict[int, Tensor]) -> None:
 
 
 def _waits_for_device(operator: Any, args: Any) -> bool:
+    """Return whether the operation would force a device-to-host synchronization on a GPU."""
     if operator.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_):
         return any(each is not None and each.dtype == torch.bool for each in args[1])
     reads = operator is torch.ops.aten.is_nonzero.default or torch.Tag.data_dependent_output in operator.tags

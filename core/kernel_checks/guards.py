@@ -1,4 +1,4 @@
-"""Guard bytes around the memory that a kernel gets or makes, to catch writes that miss their tensor."""
+"""Guard bytes around the tensors that a kernel receives or allocates, to catch out-of-bounds writes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,13 +15,13 @@ _FILLED = {torch.zeros, torch.zeros_like, Tensor.new_zeros, torch.full, torch.fu
 
 
 class StrayWrite(AssertionError):
-    """A kernel changed memory that was not its to change."""
+    """Raised when a kernel writes out of bounds, or to a tensor that it may only read."""
 
 
 class Guards(TorchFunctionMode):
-    """While it is entered, tensors from `empty`, `zeros`, `full` and their kin lie between guard bytes.
+    """A context in which `torch.empty`, `zeros`, `full` and their variants allocate tensors between guard bytes.
 
-    Floats from `empty` start as NaN, so that a result which was never written cannot pass by luck.
+    Float tensors from `empty` start as NaN, so an output that was never written cannot pass by chance.
     """
 
     def __init__(self) -> None:
@@ -45,10 +45,11 @@ class Guards(TorchFunctionMode):
 
     @property
     def memory(self) -> list[Tensor]:
-        """All that was made, with its guards."""
+        """All the memory allocated in this context, including the guard bytes."""
         return [block for block, _ in self._blocks]
 
     def check(self) -> None:
+        """Raise `StrayWrite` if any guard byte has changed."""
         for block, shape in self._blocks:
             for side, guard in {"before": block[:_GUARD_BYTES], "past": block[-_GUARD_BYTES:]}.items():
                 if count := int((guard != _PATTERN).sum()):
@@ -57,7 +58,7 @@ class Guards(TorchFunctionMode):
 
 @contextmanager
 def guarded(read_only: Sequence[Tensor], name: str) -> Iterator[None]:
-    """Guards what the block allocates, and holds it to leave these tensors as they are."""
+    """Guard the tensors that the block allocates, and raise `StrayWrite` if it changes any `read_only` tensor."""
     copies = [each.clone() for each in read_only]
     with Guards() as guards:
         yield

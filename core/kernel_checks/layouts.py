@@ -1,7 +1,7 @@
 """Checks of a KV layout that need no attention kernel.
 
-Only a layout knows what its bytes mean. These checks therefore see the queries that it returns, how much memory it
-holds, and whether that memory changes. `core.kernel_checks.stored` reads the contents back through a kernel.
+A cache's bytes are opaque outside its layout, so these checks look only at the queries that it returns, how much memory
+it holds, and whether that memory changes. `core.kernel_checks.stored` reads the contents back through a kernel.
 """
 
 import gc
@@ -20,27 +20,29 @@ from core.kernel_checks.transforms import Stage, Transforms
 
 _TOKENS = 17
 _MEASURED_SLOTS = 1024
-_UNDECLARED_SHARE = 0.01
-"""Room for a few bytes on each page, which do not divide among its tokens."""
+_SIZE_TOLERANCE = 0.01
+"""The fraction by which a cache may exceed `bytes_per_token`, to allow for a few bytes of overhead per page."""
 
 
 class LayoutCase:
+    """The checks of one KV layout for one attention need."""
+
     def __init__(self, layout: KVLayout, transforms: Transforms) -> None:
         self._layout, self._transforms, self._need = layout, transforms, transforms.need
         self._name = f"the KV layout {layout.name}"
 
     def check_size(self) -> None:
-        """The planner sizes the KV pool by `bytes_per_token`, so a cache must not grow faster than that."""
+        """Check that the cache grows by at most `bytes_per_token`, which the planner uses to size the KV pool."""
         pages = 1 << (_MEASURED_SLOTS // self._need.page_size).bit_length()
         small, large = (sum(each.nbytes for each in _memory(self._cache(count))) for count in (pages, 2 * pages))
         taken, declared = (large - small) / (pages * self._need.page_size), self._layout.bytes_per_token(self._need)
-        if taken > declared * (1 + _UNDECLARED_SHARE):
+        if taken > declared * (1 + _SIZE_TOLERANCE):
             raise AssertionError(
                 f"bytes_per_token of {self._name} is too small: it says {declared:,}, but a token takes {taken:,g}"
             )
 
     def check_queries(self, stage: Stage, count: int = _TOKENS) -> None:
-        """The queries from `write`, and from `transform_queries`, must be those of the formula."""
+        """Check that the queries from `write` and `transform_queries` match the reference."""
         cache, slots = self._cache_for(count)
         tokens, transform = self._transforms.tokens(count), self._transforms.at(stage)
         expected = tokens.expected(transform)[0]
@@ -51,7 +53,7 @@ class LayoutCase:
                 assert_close(tokens.transform_queries(cache, transform), expected)
 
     def check_applies(self, stage: Stage) -> None:
-        """What `write` stores must depend on this stage of the transform."""
+        """Check that this stage of the transform changes what `write` stores."""
         (cache, slots), tokens = self._cache_for(_TOKENS), self._transforms.tokens(_TOKENS)
         tokens.write(cache, slots, self._transforms.without(stage))
         before = _contents(cache)
@@ -60,6 +62,7 @@ class LayoutCase:
             raise AssertionError(f"write of {self._name} omits the {stage}: it stores the same with it as without")
 
     def check_moves(self) -> None:
+        """Check that `move` changes the cache's contents."""
         cache, slots = self._cache_for(_TOKENS)
         self._transforms.tokens(_TOKENS).write(cache, slots, self._transforms.at("rotation"))
         before = _contents(cache)
@@ -71,14 +74,14 @@ class LayoutCase:
         return resolve_name(self._layout.factory)(self._need, self._transforms.context, pages)
 
     def _cache_for(self, tokens: int) -> tuple[Any, Tensor]:
-        """A cache, and that many of its slots after the null page."""
+        """Return a new cache, and its first `tokens` slots after the null page."""
         page_size, device = self._need.page_size, self._transforms.context.device
         slots = torch.arange(page_size, page_size + tokens, dtype=torch.int32, device=device)
         return self._cache(1 + -(-tokens // page_size)), slots
 
 
 def _memory(cache: object) -> list[Tensor]:
-    """The bytes of all the tensors that a cache holds, however deep in its attributes. Views count once."""
+    """Return the bytes of every tensor that a cache holds, at any depth. Views of one storage count once."""
     storages = {each.untyped_storage().data_ptr(): each for each in _tensors(cache, set())}
     if not storages:
         raise NotRun("the cache holds no tensors")

@@ -1,4 +1,4 @@
-"""Random linear and MoE layers in any weight format, with the answers that their dequantized weights give."""
+"""Numerical checks of linear and MoE kernels: random layers in any weight format, against dequantized references."""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,20 +26,23 @@ from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import guarded
 from core.ops import eager
 
-# Experts repeat with this period, so that making hundreds takes no longer than making a few.
+# Expert weights repeat with this period, so that generating hundreds takes no longer than a few.
 _DISTINCT_EXPERTS = 7
-_CLOSE_CALL = 1e-4
-"""Routers may differ on a token whose choice of experts turns on so small a change in its logits."""
+_NEAR_TIE = 1e-4
+"""A token is a near tie if changing its router logits by this much changes its top-k. Routers may disagree on it."""
 _FEW_TERMS = 48
-"""Narrow experts do not average rounding out: in FP8, the worst of many tokens errs by 0.19 at 16 wide, 0.09 at 128."""
-_FAR_OFF = 0.3
+"""Widens the tolerance for narrow experts, which have too few terms to average out quantization error.
+
+In FP8, the worst of many tokens has an error of 0.19 at width 16, and 0.09 at width 128.
+"""
+_GROSS_ERROR = 0.3
 _LARGE_LOGIT = 128.0
 _LARGE_ACTIVATION = 256
 ACTIVATIONS = {"silu": silu}
 
 
 class Codec(Protocol):
-    """The part of a `WeightFormat` that a check needs."""
+    """The fields of a `WeightFormat` that a check needs to generate and dequantize weights."""
 
     @property
     def tensors(self) -> Sequence[TensorSpec]: ...
@@ -52,11 +55,13 @@ class Codec(Protocol):
 
 
 class _Random:
+    """Generates the random weights and inputs of one layer, seeded by the layer number."""
+
     def __init__(self, context: BuildContext, codec: Codec, layer: int = 0) -> None:
         self._context = context
         self._codec = codec
         self._generator = torch.Generator(context.device).manual_seed(layer)
-        self._gain = 0.75**layer  # So that two layers differ in their scales too.
+        self._magnitude = 0.75**layer  # So that two layers differ in their scales too.
         self.dequantize = resolve_name(codec.dequantize)
 
     def uniform(self, *shape: int, bound: float = 1.7) -> Tensor:
@@ -66,30 +71,31 @@ class _Random:
         return self.uniform(*shape).to(self._context.dtype)
 
     def tokens(self, count: int, columns: int) -> Tensor:
-        """Even noise would give all tokens, and all groups of columns, one scale: a mix-up of them would not show."""
+        """Return activations whose magnitude varies by token and by group of features, to expose mixed-up scales."""
         octaves = self.uniform(count, -(-columns // 128), bound=1.49).round() + self.uniform(count, 1).sign() / 2
         sizes = (octaves - 1.5).exp2().repeat_interleave(128, dim=1)[:, :columns]
         return (self.uniform(count, columns) * sizes).to(self._context.dtype)
 
     def routing_bias(self, experts: int) -> Tensor:
-        """On a grid that bfloat16 holds: some routers round it, and would choose otherwise in a near tie."""
+        """Return a routing bias that is exact in bfloat16. Some routers round it, which would change a near tie."""
         return self.uniform(experts, bound=25).round() / 256
 
-    def joined(self, rows: int, columns: int) -> Mapping[str, Tensor]:
-        """Two matrices with scales of their own, one below the other, where the format allows that."""
+    def fused(self, rows: int, columns: int) -> Mapping[str, Tensor]:
+        """Return a fused matrix: two halves that are quantized separately, if the format allows that."""
         if not all(spec.block[0] and rows % (2 * spec.block[0]) == 0 for spec in self._codec.tensors):
             return self.matrix(rows, columns)
-        first, second = (self.matrix(rows // 2, columns, gain) for gain in (1.4, 0.8))
+        first, second = (self.matrix(rows // 2, columns, magnitude) for magnitude in (1.4, 0.8))
         return {suffix: torch.cat([first[suffix], second[suffix]]) for suffix in first}
 
-    def matrix(self, rows: int, columns: int, gain: float = 1.0) -> Mapping[str, Tensor]:
+    def matrix(self, rows: int, columns: int, magnitude: float = 1.0) -> Mapping[str, Tensor]:
+        """Return the format's tensors for one random matrix."""
         if self._codec.quantize is None:
             return {spec.suffix: self._noise(spec, rows, columns) for spec in self._codec.tensors}
-        matrix = self.uniform(rows, columns, bound=2 * gain * self._gain * columns**-0.5)
-        # Stretches of unlike size give unlike scales, so that a kernel which mixes them up fails.
+        matrix = self.uniform(rows, columns, bound=2 * magnitude * self._magnitude * columns**-0.5)
+        # Vary the magnitude by block, so that the scales differ and a kernel that mixes them up fails.
         for axis, stretch in [(0, 1), (0, 128), (1, 16), (1, 64), (1, 128)]:
-            places = torch.arange(matrix.shape[axis], device=matrix.device)
-            matrix.mul_((0.5 + 0.4 * ((places // stretch + 1) % 3)).unsqueeze(1 - axis))
+            indices = torch.arange(matrix.shape[axis], device=matrix.device)
+            matrix.mul_((0.5 + 0.4 * ((indices // stretch + 1) % 3)).unsqueeze(1 - axis))
         tensors: Mapping[str, Tensor] = resolve_name(self._codec.quantize)(matrix.to(self._context.dtype))
         return tensors
 
@@ -103,7 +109,10 @@ class _Random:
 
 
 class MatrixCase(ABC):
-    """One layer of random weights, prepared by a kernel. Each `layer` number gives other weights."""
+    """The base of `LinearCase` and `MoECase`: one layer of random weights, prepared by the kernel under test.
+
+    Each `layer` number gives different weights.
+    """
 
     run: Callable[..., Tensor]
     _width: int
@@ -111,17 +120,20 @@ class MatrixCase(ABC):
 
     @abstractmethod
     def inputs(self, tokens: int) -> list[Tensor]:
-        """Draw new arguments for `run`."""
+        """Generate new random arguments for `run`."""
 
     @abstractmethod
     def large_inputs(self, tokens: int) -> list[Tensor]:
-        """Draw arguments for `run` with values as large as a real model's outliers."""
+        """Generate arguments for `run` with values as large as a real model's outliers."""
 
     @abstractmethod
     def _reference(self, *inputs: Any, **named: Any) -> tuple[Tensor, Tensor]:
-        """The right result for the arguments of `run`, and each token's usual norm as `assert_close` takes it."""
+        """Return the reference output for the arguments of `run`, and each token's typical norm for `assert_close`."""
 
     def check(self, tokens: int, replay: bool = False) -> None:
+        """Check the kernel on `tokens` random tokens. With `replay`, capture it on other inputs and replay the
+        graph.
+        """
         self.check_on(self.inputs(tokens), replay)
 
     def check_on(self, inputs: list[Tensor], replay: bool = False) -> Tensor:
@@ -131,12 +143,12 @@ class MatrixCase(ABC):
         return result
 
     def wrong_outputs(self, tokens: int) -> list[int]:
-        """The places in a token's result that are far from the reference over this many tokens."""
+        """Run `tokens` random tokens, and return the output features that are far from the reference."""
         inputs = self.inputs(tokens)
         expected, _ = self._reference(*inputs)
         errors = (self.run(*inputs) - expected).norm(dim=0) / expected.norm(dim=0)
-        places: list[int] = (~(errors <= _FAR_OFF)).nonzero().flatten().tolist()
-        return places
+        features: list[int] = (~(errors <= _GROSS_ERROR)).nonzero().flatten().tolist()
+        return features
 
     def checker_up_to(self, most: int) -> Callable[[int], None]:
         """Return a check of any number of tokens up to `most`. All its calls share one computation of the reference."""
@@ -144,7 +156,8 @@ class MatrixCase(ABC):
         expected, usual = self._reference(*drawn)
 
         def check(tokens: int) -> None:
-            last = slice(most - tokens, most)  # So that what an earlier call left in a buffer is not right by luck.
+            # Take the last tokens, so that a stale buffer from an earlier call cannot pass by chance.
+            last = slice(most - tokens, most)
             result = _result(self.run, self.inputs, [each[last].clone() for each in drawn], replay=False)
             assert_close(result, expected[last], self._activation_quant, usual[last])
 
@@ -152,12 +165,14 @@ class MatrixCase(ABC):
 
 
 class LinearCase(MatrixCase):
+    """A test case for a `LinearKernel`: one layer of random weights in the format `codec`, and its reference."""
+
     def __init__(
         self, kernel: LinearKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none", layer: int = 0
     ) -> None:
         need, self._random = kernel.need, _Random(kernel.context, codec, layer)
         self._columns, self._width, self._activation_quant = need.columns, need.rows, activation_quant
-        tensors = self._random.joined(need.rows, need.columns)
+        tensors = self._random.fused(need.rows, need.columns)
         bias = self._random.activations(need.rows) if need.bias else None
         self._matrix = self._random.dequantize(tensors).to(torch.float32, copy=True)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -169,7 +184,7 @@ class LinearCase(MatrixCase):
         return [self._random.tokens(tokens, self._columns)]
 
     def large_inputs(self, tokens: int) -> list[Tensor]:
-        """A kernel that rounds activations gets the usual ones, since it may saturate at a calibrated scale."""
+        """Generate large activations, unless the kernel quantizes them, since a static scale may then saturate."""
         return [each * (_LARGE_ACTIVATION if self._activation_quant == "none" else 1) for each in self.inputs(tokens)]
 
     def _reference(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -177,7 +192,10 @@ class LinearCase(MatrixCase):
 
 
 class MoECase(MatrixCase):
-    """Under expert parallelism, the kernel plays the last rank."""
+    """A test case for a `MoEKernel`: one layer of random experts in the format `codec`, and its reference.
+
+    With expert parallelism, the kernel is given the last rank's experts.
+    """
 
     def __init__(
         self, kernel: MoEKernel[Any], codec: Codec, activation_quant: ActivationQuant = "none", layer: int = 0
@@ -186,7 +204,7 @@ class MoECase(MatrixCase):
         self._width = need.hidden
         self._random, self._activation_quant = _Random(kernel.context, codec, layer), activation_quant
         distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
-        self._gate_ups = [self._random.joined(2 * need.intermediate, need.hidden) for _ in distinct]
+        self._gate_ups = [self._random.fused(2 * need.intermediate, need.hidden) for _ in distinct]
         self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
         self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
@@ -198,32 +216,34 @@ class MoECase(MatrixCase):
         return self._with_logits(self._random.uniform(tokens, self._need.experts))
 
     def large_inputs(self, tokens: int) -> list[Tensor]:
-        """Router logits whose exponentials overflow or vanish, but among which the choice of experts is still clear."""
-        need, places = self._need, self._random.uniform(tokens, self._need.experts).argsort(dim=1)
+        """Generate router logits whose exponentials overflow or underflow, but whose top-k is still unambiguous."""
+        need, order = self._need, self._random.uniform(tokens, self._need.experts).argsort(dim=1)
         if need.routing != "sigmoid_biased":
-            signs = 1 - 2 * (torch.arange(tokens, device=places.device)[:, None] % 2)
-            return self._with_logits(places * (4 / need.experts) + signs * _LARGE_LOGIT)
-        # Saturated sigmoids tie, so a token has only one at each end. A lone choice must keep a weight to scale.
-        logits = self._random.uniform(tokens, need.experts).masked_fill(places == 0, _LARGE_LOGIT)
-        return self._with_logits(logits.masked_fill(places == 1, -_LARGE_LOGIT) if need.top_k > 1 else logits)
+            signs = 1 - 2 * (torch.arange(tokens, device=order.device)[:, None] % 2)
+            return self._with_logits(order * (4 / need.experts) + signs * _LARGE_LOGIT)
+        # Saturated sigmoids tie, so give a token only one at each extreme. With top-1, omit the low one: the selected
+        # expert needs a nonzero weight to renormalize.
+        logits = self._random.uniform(tokens, need.experts).masked_fill(order == 0, _LARGE_LOGIT)
+        return self._with_logits(logits.masked_fill(order == 1, -_LARGE_LOGIT) if need.top_k > 1 else logits)
 
     def _with_logits(self, logits: Tensor) -> list[Tensor]:
-        tokens, nudge = len(logits), self._random.uniform(*logits.shape, bound=_CLOSE_CALL)
+        """Return random activations with `logits`, in which near ties are replaced by an unambiguous token's logits."""
+        tokens, nudge = len(logits), self._random.uniform(*logits.shape, bound=_NEAR_TIE)
         above, below = (eager.route(self._need, logits + each, self._bias)[0].sort().values for each in (nudge, -nudge))
         if (clear := (above == below).all(dim=1)).any():
             logits[~clear] = logits[clear][0]
         return [self._random.tokens(tokens, self._need.hidden), logits]
 
     def _reference(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        experts, shares = eager.route(self._need, logits, self._bias)
-        expected, usual = torch.zeros_like(x, dtype=torch.float32), shares.new_zeros(len(x))
+        experts, topk_weights = eager.route(self._need, logits, self._bias)
+        expected, usual = torch.zeros_like(x, dtype=torch.float32), topk_weights.new_zeros(len(x))
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
             first, second = (self._random.dequantize(each).float() for each in (gate_up, down))
             gate, up = linear(x.float(), first).chunk(2, dim=-1)
-            share, gate = (shares * is_this).sum(dim=1, keepdim=True), ACTIVATIONS[self._need.activation](gate)
-            expected += share * linear(gate * up, second)
-            usual = usual.hypot(share[:, 0] * _usual_norm(gate, up, first, second))
+            weight, gate = (topk_weights * is_this).sum(dim=1, keepdim=True), ACTIVATIONS[self._need.activation](gate)
+            expected += weight * linear(gate * up, second)
+            usual = usual.hypot(weight[:, 0] * _usual_norm(gate, up, first, second))
         if self._activation_quant != "none":
             usual *= 1 + _FEW_TERMS / min(self._need.hidden, self._need.intermediate)
         return expected, usual
@@ -235,7 +255,11 @@ class MoECase(MatrixCase):
 
 
 def _usual_norm(gate: Tensor, up: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """Term by term, since a few outweigh the rest. A factor errs by a part of its row's usual value, not of its own."""
+    """Estimate the typical norm of an expert's output for each token, for `assert_close`.
+
+    It is summed term by term, because a few terms dominate. The error of a gate or up value is proportional to that
+    output feature's typical magnitude, not to the value itself.
+    """
     gate_rows, up_rows = (each / each.norm() for each in gate_up.norm(dim=1).chunk(2))
     usual_gate, usual_up = gate.norm(dim=1, keepdim=True) * gate_rows, up.norm(dim=1, keepdim=True) * up_rows
     norms: Tensor = ((usual_gate * up).hypot(gate * usual_up) * down.norm(dim=0)).norm(dim=1)
@@ -245,7 +269,7 @@ def _usual_norm(gate: Tensor, up: Tensor, gate_up: Tensor, down: Tensor) -> Tens
 def _result(
     run: Callable[..., Tensor], draw: Callable[[int], list[Tensor]], inputs: list[Tensor], replay: bool
 ) -> Tensor:
-    """With `replay`, the call is captured on other values."""
+    """Run the kernel on `inputs` and validate its output tensor. With `replay`, capture it on other inputs first."""
     x = inputs[0]
     if replay:
         buffers = draw(len(x))

@@ -1,4 +1,4 @@
-"""What the cases of all kinds of attention share: a cache, and the ways to run a kernel on it."""
+"""The base class of all attention test cases, which owns the KV cache and runs the kernel eagerly or in a graph."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,26 +20,28 @@ from core.kernel_checks.pages import ShuffledPages
 MakeCache = Callable[[AttentionNeed, BuildContext, int], Any]
 
 _LARGE_LOGIT = 128
-"""In float32, the exponential of seven eighths of this overflows, and that of its negative is zero."""
+"""The size of a large attention logit. In float32, `exp` of 7/8 of this overflows, and of its negative is zero."""
 _FEWEST_WRITTEN_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, slots=True)
 class Variation:
-    """How an attention case departs from the usual one of its shapes."""
+    """Options that change an attention test case without changing its shapes."""
 
     seed: int = 0
-    """Cases that differ only in this have the same pages and other contents, as two layers of one step do."""
+    """The seed of the tensor values. Cases that differ only in this use the same pages, as two layers of a step do."""
     far_slots: bool = False
-    """Some of the pages lie past slot 32,767, and some past slot 65,535."""
+    """Whether some pages lie past slot 32,767 and some past slot 65,535, to catch 16-bit overflow."""
     large_logits: bool = False
-    """Attention logits exceed 100 in size, with either sign."""
+    """Whether attention logits exceed 100 in magnitude, with either sign."""
 
 
 USUAL = Variation()
 
 
 class PagedCase(ABC):
+    """The base of `AttentionCase` and `SparseCase`: a filled KV cache, a batch of queries, and the expected output."""
+
     queries: Tensor
     batch: AttentionBatch
     expected: Tensor
@@ -62,22 +64,24 @@ class PagedCase(ABC):
         self.matrices: tuple[Tensor, ...] = ()
         if need.variant != "gqa":
             plain = need.head_dim - need.rope_dim
-            joined = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
-            self.matrices = joined[:, :plain], joined[:, plain:]
+            fused = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
+            self.matrices = fused[:, :plain], fused[:, plain:]
 
     @abstractmethod
     def run(self, kernel: Any, out: Tensor) -> None:
-        """Without planning, on as many queries as `out` has room for."""
+        """Call the kernel's `run`, but not its `plan`, on the first `len(out)` queries."""
 
     def new_out(self) -> Tensor:
+        """Return an output tensor filled with NaN, so that unwritten elements fail the check."""
         return self.queries.new_full(self.expected.shape, torch.nan)
 
     def check(
         self, kernel: PlannedKernel, activation_quant: ActivationQuant = "none", replay: bool = False, slack: int = 0
     ) -> None:
-        """With `replay`, the kernel is captured on padding, as the engine does it, and then replayed on this case.
+        """Plan and run the kernel on this case, and raise `AssertionError` if it differs from the reference.
 
-        The host's lengths are up to `slack` too long, as they may be for a kernel that offers `device_lengths`.
+        With `replay`, the kernel is captured on padding, as the engine does, and then replayed on this case. The host's
+        lengths are up to `slack` too long, as they may be for a kernel that offers `device_lengths`.
         """
         room = self.host.page_table.shape[1] * self._need.page_size
         host = replace(self.host, lengths=np.minimum(self.host.lengths + slack, room), captured=replay)
@@ -102,6 +106,7 @@ class PagedCase(ABC):
         assert_close(out, self.expected, activation_quant, self._usual)
 
     def check_without_tokens(self, kernel: PlannedKernel) -> None:
+        """Check that the kernel accepts an empty batch, and writes nothing."""
         host, batch, out = self.host, self.batch, self.new_out()
         kernel.plan(replace(host, rows=host.rows[:0], lengths=host.lengths[:0], query_starts=host.query_starts[:1]))
         self.batch = AttentionBatch(batch.page_table, batch.rows[:0], batch.lengths[:0], batch.query_starts[:1])
@@ -115,7 +120,7 @@ class PagedCase(ABC):
 
     @contextmanager
     def _as_padding(self) -> Iterator[HostBatch]:
-        """For a while, the same buffers hold sequences that have nothing cached and lie on the null page."""
+        """Temporarily fill the batch's buffers with padding: sequences on the null page, with no cached prefix."""
         host, batch = self.host, self.batch
         buffers = [self.queries, batch.page_table, batch.rows, batch.lengths]
         saved, shortest = [each.clone() for each in buffers], np.diff(host.query_starts)
@@ -132,22 +137,22 @@ class PagedCase(ABC):
             buffer.copy_(values)
 
     def _steps(self, tokens: int) -> list[slice]:
-        """The parts in which to write a long sequence: a cache may rely on `max_tokens`."""
+        """Split a long sequence into slices to write separately, because a cache may rely on `max_tokens`."""
         most = max(self._context.max_tokens, _FEWEST_WRITTEN_AT_ONCE)
         return [slice(start, start + most) for start in range(0, tokens, most)]
 
     def _enlarge_logits(self, queries: Tensor, keys: Tensor) -> None:
-        """If the variation asks for large logits, change the queries and the keys in place to give them.
+        """If the variation asks for large logits, change the queries and keys in place to produce them.
 
-        Noise that was merely scaled up would let rounding choose among the keys. Here a query has one element and a
-        key has one of two values there, so any two logits either tie exactly or lie far apart.
+        With random values that were simply scaled up, rounding would decide which key wins. Instead, each query has one
+        nonzero element and each key has one of two values there, so any two logits are either equal or far apart.
         """
         if not self._variation.large_logits:
             return
         size = 2.0 ** math.ceil(math.log2(_LARGE_LOGIT / self._need.scale)) / 32
         queries.zero_()
         queries[..., -1] = torch.where(self._noise(*queries.shape[:-1]) > 0, size, -size)
-        keys[..., -2] = 0  # MLA's rope turns it into the last element.
+        keys[..., -2] = 0  # MLA's RoPE would mix this element into the last one.
         keys[..., -1] = torch.where(self._noise(*keys.shape[:-1]) > 0, 32, 28)
 
     def _noise(self, *shape: int) -> Tensor:

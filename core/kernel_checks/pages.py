@@ -1,4 +1,4 @@
-"""Where a case's sequences lie in the cache."""
+"""Assigns KV cache pages to the sequences of an attention test case."""
 
 from collections.abc import Sequence
 
@@ -12,15 +12,15 @@ _INT16_SLOTS = 2**15
 
 
 class ShuffledPages:
-    """Pages and rows are out of order, so that a kernel which assumes an order fails."""
+    """A page table with shuffled pages and request indices, so that a kernel that assumes an order fails."""
 
     def __init__(
         self, shapes: Sequence[tuple[int, int]], page_size: int, window: int, device: torch.device, far: bool = False
     ) -> None:
-        """Each shape is a sequence's number of queries and its whole length.
+        """Allocate the pages. `shapes` has a `(query count, KV length)` pair for each sequence.
 
-        With `far`, the pages lie in three stretches, 32,768 slots apart. Slot numbers that are cut to 16 bits then
-        collide, so the fault shows even if writing and reading share it.
+        With `far`, the pages lie in three ranges, 32,768 slots apart. Slot numbers that are truncated to 16 bits then
+        collide, so the bug shows even if the write and the read both have it.
         """
         queries, lengths = np.array(shapes, np.int32).T.copy()
         shuffle, counts = np.random.default_rng(0).permutation, -(-lengths // page_size)
@@ -31,11 +31,11 @@ class ShuffledPages:
         rows, table = shuffle(len(shapes)).astype(np.int32), np.zeros((len(shapes), counts.max()), np.int32)
         self._device = device
         self.count = 2 + int(numbers.max())
-        """With the null page."""
+        """The number of pages that the cache must have, including the null page."""
         self.slots = []
         for row, own, count, length in zip(rows, pages, queries, lengths, strict=True):
             table[row, : len(own)] = own
-            if window:  # The engine has given these pages to others.
+            if window:  # The engine frees pages outside the window, so make their entries stale.
                 table[row, : max(length - count - window + 1, 0) // page_size] = pages[0][0]
             slots = (own[:, None] * page_size + np.arange(page_size)).flatten()[:length]
             self.slots.append(torch.tensor(slots, dtype=torch.int32, device=device))

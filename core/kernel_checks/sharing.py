@@ -1,4 +1,4 @@
-"""Checks that a kernel can be shared: one instance serves every layer and every step, and keeps nothing of theirs."""
+"""Checks that one kernel instance can serve every layer and every step, without keeping their state."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -12,11 +12,11 @@ from core.kernel_checks.matrices import MatrixCase
 from core.kernel_checks.paged import PagedCase
 
 _CALLS = 3
-"""Enough to find a kernel that takes turns between two buffers."""
+"""The number of calls needed to catch a kernel that alternates between two output buffers."""
 
 
 def check_two_layers(first: MatrixCase, prepare_second: Callable[[], MatrixCase], tokens: int) -> None:
-    """A linear or MoE kernel must be right for each of two layers that it has prepared."""
+    """Check that a linear or MoE kernel is correct for both of two layers that it has prepared."""
     first.check(tokens)
     cause = (
         "the kernel was right until it prepared a second layer. One instance serves every layer, so it must not keep "
@@ -29,7 +29,7 @@ def check_two_layers(first: MatrixCase, prepare_second: Callable[[], MatrixCase]
 
 
 def check_results_last(layer: MatrixCase, tokens: int) -> None:
-    """The result of a linear or MoE kernel must stay as it is through later calls."""
+    """Check that later calls of a linear or MoE kernel do not overwrite an earlier result."""
     results = [(out := layer.check_on(layer.inputs(tokens)), out.clone()) for _ in range(_CALLS)]
     if not all(torch.equal(out, copy) for out, copy in results):
         raise AssertionError(
@@ -40,7 +40,7 @@ def check_results_last(layer: MatrixCase, tokens: int) -> None:
 def check_one_plan(
     kernel: PlannedKernel, first: PagedCase, second: PagedCase, activation_quant: ActivationQuant
 ) -> None:
-    """An attention kernel plans a step once, and must then be right for each layer's cache and matrices."""
+    """Check that after one `plan`, an attention kernel is correct for two layers with different caches and weights."""
     first.check(kernel, activation_quant)
     cause = (
         "the kernel is wrong for a step's second layer. One instance serves every layer, so it must not keep "
@@ -51,12 +51,12 @@ def check_one_plan(
 
 
 def check_host_batch_is_copied(kernel: PlannedKernel, layer: PagedCase, activation_quant: ActivationQuant) -> None:
-    """The engine owns the arrays of a `HostBatch`, and fills them for the next step once `plan` has returned."""
+    """Check that a kernel neither modifies nor keeps the `HostBatch` arrays, which the engine reuses after `plan`."""
     kernel.plan(lent := deepcopy(layer.host))
     for name, array in _arrays(lent).items():
         if not np.array_equal(array, _arrays(layer.host)[name]):
             raise AssertionError(f"plan wrote to the HostBatch's {name}, which is the engine's own")
-        array.fill(name == "lengths")  # Wrong, but within every bound.
+        array.fill(name == "lengths")  # Overwrite with values that are wrong but in bounds.
     cause = "the kernel keeps the HostBatch arrays, which change after plan returns: copy what run needs"
     with blaming(cause, control=lambda: layer.check(kernel, activation_quant)):
         layer.check_planned(kernel, activation_quant)

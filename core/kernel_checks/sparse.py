@@ -1,7 +1,7 @@
-"""Sparse MLA against its formula.
+"""The numerical check of sparse MLA kernels.
 
-Rounding could tip the indexer's choice, and the result with it. So its inputs are exact even in e4m3, rope makes only
-quarter turns, and a query whose last pick is a close call is drawn again.
+Rounding could change the indexer's top-k, and with it the output. To prevent that, the indexer's inputs are exact even
+in e4m3, RoPE angles are multiples of 90 degrees, and a query with a near tie at the top-k boundary is regenerated.
 """
 
 from collections.abc import Sequence
@@ -24,13 +24,13 @@ from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
 
 _ANGLES = 61
 _QUERIES_AT_ONCE = 64
-_CLOSE_CALL = 2e-5
-"""As a share of the largest score."""
+_NEAR_TIE = 2e-5
+"""The gap at the top-k boundary that counts as a near tie, as a fraction of the largest score."""
 _MOST_DRAWS = 64
 
 
 class SparseCase(PagedCase):
-    """Random sequences on shuffled pages and rows, with the answer that a plain formula gives for them."""
+    """A test case for a `SparseMLAKernel`: random sequences on shuffled pages, and their float32 reference output."""
 
     def __init__(
         self,
@@ -41,7 +41,10 @@ class SparseCase(PagedCase):
         tree_span: int = 0,
         variation: Variation = USUAL,
     ) -> None:
-        """Each shape is a sequence's number of queries and its whole length. A `tree_span` adds a random mask."""
+        """Build the case and fill its KV cache. `shapes` has a `(query count, KV length)` pair for each sequence.
+
+        A nonzero `tree_span` adds a random tree mask over that many positions.
+        """
         super().__init__(need, context, make_cache, shapes, variation)
         self._transform = self._exact_transform()
         tree = self._tree(len(shapes), shapes[0][0], tree_span) if tree_span else None
@@ -54,7 +57,7 @@ class SparseCase(PagedCase):
             sequences.append(self._sequence(slots, visible))
         joined = map(torch.cat, zip(*sequences, strict=True))
         queries, index_queries, weights, positions, self.expected, self._usual = joined
-        self.queries = queries.repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a joined projection.
+        self.queries = queries.repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a fused projection.
         self.index = IndexQueries(index_queries, weights, positions, self._transform.latent.cos_sin)
         self.batch = self._pages.batch(tree)
 
@@ -62,40 +65,45 @@ class SparseCase(PagedCase):
         (w_k, w_v), index = self.matrices, self.index[: len(out)]
         kernel.run(self.queries[: len(out)], lambda: index, self.cache, w_k, w_v, self.batch, out)
 
-    def _below(self, limit: int, *shape: int) -> Tensor:
+    def _randint(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator, device=self._context.device)
 
     def _exact_transform(self) -> SparseTransform:
         need = self._need
-        angles = self._below(4, _ANGLES, need.rope_dim // 2) * (torch.pi / 2)
+        angles = self._randint(4, _ANGLES, need.rope_dim // 2) * (torch.pi / 2)
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).round()
-        # This norm leaves the latents as they are: its epsilon dwarfs their mean.
+        # This norm is the identity, because its epsilon dominates the latents' mean square.
         latent = LatentTransform(cos_sin, torch.full_like(self._noise(need.latent_dim), 2.0**15), 2.0**30)
-        return SparseTransform(latent, 1.0 + self._below(2, need.index_dim), self._below(2, need.index_dim) - 0.5, 0.0)
+        return SparseTransform(
+            latent, 1.0 + self._randint(2, need.index_dim), self._randint(2, need.index_dim) - 0.5, 0.0
+        )
 
     def _tree(self, sequences: int, queries: int, span: int) -> Tensor:
-        tree = (self._below(2, sequences, queries, span) > 0).tril(span - queries)
+        tree = (self._randint(2, sequences, queries, span) > 0).tril(span - queries)
         tree.diagonal(span - queries, 1, 2).fill_(True)
         return tree
 
     def _sequence(self, slots: Tensor, visible: Tensor) -> tuple[Tensor, ...]:
-        """Writes one to the cache. Returns its queries, the indexer's three inputs, the answer and its usual norm."""
+        """Write one random sequence to the cache.
+
+        Returns its queries, the indexer's queries, weights and positions, the reference output, and its typical norm.
+        """
         need, transform, (count, length) = self._need, self._transform, visible.shape
-        positions = self._below(_ANGLES, length).int()
+        positions = self._randint(_ANGLES, length).int()
         cos, sin = transform.latent.cos_sin[positions].chunk(2, dim=1)
         q = self._noise(length, need.heads, need.head_dim)
         cached = self._noise(length, need.latent_dim + need.rope_dim).to(torch_dtype(need.kv_dtype)).to(q.dtype)
-        # Half of each key is 1 and half -1, which is what the layer norm makes of it again.
-        signs = (self._below(2**30, length, need.index_dim).argsort(dim=1) % 2 * 2 - 1).to(q.dtype)
+        # Each index key is half 1 and half -1, which LayerNorm recovers exactly from `4 * signs + 1`.
+        signs = (self._randint(2**30, length, need.index_dim).argsort(dim=1) % 2 * 2 - 1).to(q.dtype)
         self._enlarge_logits(q, cached)
         rotated = q.clone()
         for step in self._steps(length):
             self.cache.write(rotated[step], cached[step], 4 * signs[step] + 1, positions[step], slots[step], transform)
 
         index_queries = self._noise(count, need.index_heads, need.index_dim).to(torch.float8_e4m3fn).to(q.dtype)
-        keys = turn_start(signs * transform.key_weight + transform.key_bias, cos, sin)
-        cached, last = turn_end(cached.float(), cos, sin), (cos[-count:, None], sin[-count:, None])
-        asking = turn_end(q[-count:].float(), *last), turn_start(index_queries.float(), *last), visible
+        keys = rope_neox(signs * transform.key_weight + transform.key_bias, cos, sin)
+        cached, last = rope_interleaved(cached.float(), cos, sin), (cos[-count:, None], sin[-count:, None])
+        asking = rope_interleaved(q[-count:].float(), *last), rope_neox(index_queries.float(), *last), visible
         weights, answers = [], []
         for own, index, seen in zip(*(each.split(_QUERIES_AT_ONCE) for each in asking), strict=True):
             drawn, picked = self._pick(torch.einsum("qhd,kd->qhk", index, keys).relu(), seen)
@@ -105,14 +113,14 @@ class SparseCase(PagedCase):
         return rotated[-count:], index_queries, torch.cat(weights), positions[-count:], answer, usual
 
     def _pick(self, by_head: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-        """Draws the heads' weights, and says which positions they pick."""
+        """Generate indexer head weights that give no near tie. Return them, and the mask of the selected positions."""
         topk, weights = self._need.index_topk, self._noise(*by_head.shape[:2])
         if visible.shape[1] <= topk:
             return weights, visible
         for _ in range(_MOST_DRAWS):
             scores = (weights.float()[:, :, None] * by_head).sum(dim=1)
             last, runner_up = scores.masked_fill(~visible, -torch.inf).topk(topk + 1).values[:, -2:].T
-            close = last - runner_up <= _CLOSE_CALL * scores.abs().amax(dim=1)
+            close = last - runner_up <= _NEAR_TIE * scores.abs().amax(dim=1)
             if not close.any():
                 return weights, visible & (scores >= last[:, None])
             weights = torch.where(close[:, None], self._noise(*weights.shape), weights)
@@ -122,9 +130,9 @@ class SparseCase(PagedCase):
         need, (w_k, w_v) = self._need, self.matrices
         absorbed = torch.einsum("qhd,hdl->qhl", q[..., : -need.rope_dim], w_k.float())
         scores = torch.cat([absorbed, q[..., -need.rope_dim :]], dim=-1) @ cached.T * need.scale
-        shares = scores.masked_fill(~picked[:, None], -torch.inf).softmax(dim=-1)
-        answer = torch.einsum("qhl,hdl->qhd", shares @ cached[:, : need.latent_dim], w_v.float())
-        return answer, shares.norm(dim=(1, 2)) * need.value_dim**0.5
+        probs = scores.masked_fill(~picked[:, None], -torch.inf).softmax(dim=-1)
+        answer = torch.einsum("qhl,hdl->qhd", probs @ cached[:, : need.latent_dim], w_v.float())
+        return answer, probs.norm(dim=(1, 2)) * need.value_dim**0.5
 
 
 def check_sparse_attention(
@@ -135,17 +143,24 @@ def check_sparse_attention(
     replay: bool = False,
     tree_span: int = 0,
 ) -> None:
-    """With `replay`, the kernel is captured on sequences with nothing cached, then replayed on these."""
+    """Check a sparse MLA kernel against the reference, and raise `AssertionError` if it differs.
+
+    `shapes` and `tree_span` are as in `SparseCase`. With `replay`, the kernel is captured on sequences with no cached
+    prefix, and then replayed on these.
+    """
     SparseCase(kernel.need, kernel.context, make_cache, shapes, tree_span).check(kernel, activation_quant, replay)
 
 
 def probe_sparse_attention(
     kernel: SparseMLAKernel[Any], make_cache: MakeCache, activation_quant: ActivationQuant = "none"
 ) -> None:
-    """Sequences on both sides of `index_topk`: up to it, a kernel that ignored the indexer would pass."""
+    """Check a sparse MLA kernel on one sequence longer than `index_topk` and one shorter.
+
+    With only short sequences, a kernel that ignored the indexer would pass.
+    """
     need, context = kernel.need, kernel.context
     long, short = min(need.index_topk * 3 // 2 + 38, context.context_length), min(5, context.context_length)
-    # Backends may treat many queries in another way than a few.
+    # A backend may use different kernels for many queries and for a few.
     for wanted in {"prefill": (3, 512), "decode": (1,), "verify": (2,)}[need.phase]:
         count = min(wanted, long, max(context.max_tokens // 2, 1))
         shapes = [(count, long), (min(count, short), short)][: context.max_sequences]
@@ -153,15 +168,15 @@ def probe_sparse_attention(
             check_sparse_attention(kernel, make_cache, shapes, activation_quant, tree_span=span)
 
 
-def turn_start(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The indexer's rope."""
+def rope_neox(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply NeoX-style RoPE to the leading elements of `x`, as the indexer and GQA do."""
     half = cos.shape[-1]
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.complex(cos, sin)
-    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
+    rotated = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.complex(cos, sin)
+    return torch.cat([rotated.real, rotated.imag, x[..., 2 * half :]], dim=-1)
 
 
-def turn_end(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """MLA's rope."""
+def rope_interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply interleaved RoPE to the trailing elements of `x`, as MLA does."""
     start = x.shape[-1] - 2 * cos.shape[-1]
-    turned = torch.complex(x[..., start::2], x[..., start + 1 :: 2]) * torch.complex(cos, sin)
-    return torch.cat([x[..., :start], torch.view_as_real(turned).flatten(-2)], dim=-1)
+    rotated = torch.complex(x[..., start::2], x[..., start + 1 :: 2]) * torch.complex(cos, sin)
+    return torch.cat([x[..., :start], torch.view_as_real(rotated).flatten(-2)], dim=-1)

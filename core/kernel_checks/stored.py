@@ -1,4 +1,4 @@
-"""Attention cases that show what a KV layout has stored, by attending over it with a kernel that is otherwise right."""
+"""Attention cases that check what a KV layout stored, by reading it back with a kernel that is known to be correct."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,13 +17,13 @@ Shapes = Sequence[tuple[int, int]]
 
 
 def transformed_case(transforms: Transforms, stage: Stage, make_cache: MakeCache, shapes: Shapes) -> PagedCase:
-    """A case whose cache is written under real norms and rotations. The usual cases' leave the values as they are."""
+    """Return a case whose cache is written with real norms and RoPE. The ordinary cases use identity transforms."""
     kind = _NormedSparseCase if transforms.need.variant == "sparse_mla" else _TransformedCase
     return kind(transforms, stage, make_cache, shapes)
 
 
 def moved_case(make_case: Callable[[MakeCache], PagedCase], make_cache: MakeCache) -> PagedCase:
-    """A case whose tokens are written to the wrong slots, and then brought to the right ones by one `move`."""
+    """Return a case whose tokens are written to the wrong slots, and then put in the right ones by a single `move`."""
     case = make_case(lambda need, context, pages: _Misplacing(make_cache(need, context, pages), need, context, pages))
     case.cache = case.cache.put_right()
     return case
@@ -42,7 +42,7 @@ class _TransformedCase(AttentionCase):
         return self._expanded(*self._write(slots))
 
     def _write(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries are plain noise, so that only what was stored is on trial."""
+        """Write one sequence through the transform. Its queries are random, so only the stored values are tested."""
         parts = []
         for step in self._steps(len(slots)):
             tokens = self._transforms.tokens(len(slots[step]))
@@ -53,7 +53,7 @@ class _TransformedCase(AttentionCase):
 
 
 class _NormedSparseCase(SparseCase):
-    """A `SparseCase` already rotates, and norms the index keys. This adds the latents' norm."""
+    """A `SparseCase` that also normalizes the latents. The base class already tests RoPE and the index key's norm."""
 
     def __init__(self, transforms: Transforms, stage: Stage, make_cache: MakeCache, shapes: Shapes) -> None:
         self._norm = cast(LatentTransform, transforms.at(stage))
@@ -70,22 +70,22 @@ class _NormedSparseCase(SparseCase):
 
 
 class _Misplacing:
-    """Stands in for a cache while a case writes. Sources and destinations overlap, as they do under a tree."""
+    """Wraps a cache and redirects writes to permuted slots. The later move overlaps, as it does after a tree verify."""
 
     def __init__(self, cache: Any, need: AttentionNeed, context: BuildContext, pages: int) -> None:
         self._cache, self._written, self._first = cache, list[Tensor](), need.page_size
         order = torch.randperm((pages - 1) * need.page_size, generator=torch.Generator().manual_seed(0))
-        self._places = (order + self._first).to(context.device)
+        self._wrong_slots = (order + self._first).to(context.device)
 
     def write(self, *arguments: Any) -> Any:
         *tokens, slots, transform = arguments
-        # Not the last thing before the write: a fused one reads its slots without waiting for the kernel before it.
-        elsewhere = self._places[slots - self._first].int()
+        # Do not compute the slots last: a fused write reads them without waiting for the kernel just before it.
+        elsewhere = self._wrong_slots[slots - self._first].int()
         self._written.append(slots.long())
         return self._cache.write(*tokens, elsewhere, transform)
 
     def put_right(self) -> Any:
         """Move every token to its own slot, and return the real cache."""
         destinations = torch.cat(self._written)
-        self._cache.move(self._places[destinations - self._first], destinations)
+        self._cache.move(self._wrong_slots[destinations - self._first], destinations)
         return self._cache

@@ -1,3 +1,5 @@
+"""Times kernel calls, for `core tune` and `core verify --bench`."""
+
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +12,10 @@ _FEWEST_SAMPLES = 3
 
 
 def seconds_a_call(calls: Sequence[Callable[[], object]], device: torch.device, budget: float, in_graph: bool) -> float:
-    """The median over rounds of all the calls, repeated for `budget` seconds. A graph keeps the host's time out."""
+    """Return the mean seconds per call in the median round, running rounds of `calls` for `budget` seconds.
+
+    With `in_graph`, a round is replayed from a graph, which excludes the CPU's launch overhead.
+    """
 
     def round_of_calls() -> None:
         for call in calls:

@@ -1,4 +1,4 @@
-"""The norms and rotations that a KV cache applies as it writes, as plain float32 formulas."""
+"""Float32 references for the norms and RoPE that a KV cache applies in `write`."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -7,26 +7,30 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, LatentTransform, QKTransform, SparseTransform
-from core.kernel_checks.sparse import turn_end, turn_start
+from core.kernel_checks.sparse import rope_interleaved, rope_neox
 
 Stage = Literal["rotation", "QK norm", "value norm", "latent norm"]
-"""Each includes those before it that its variant has, so the first that fails names the fault."""
+"""How much of the transform a check applies. Each stage includes the earlier ones, so the first to fail is at fault."""
 
 _EPSILON = 0.5
-"""Far above any model's, so that a norm which ignores it is wrong."""
+"""A norm epsilon far larger than any model's, so that a norm that ignores it fails."""
 
 
 def stages_of(need: AttentionNeed) -> tuple[Stage, ...]:
+    """Return the stages of the transform that the need's attention variant has, in order."""
     return ("rotation", "QK norm", "value norm") if need.variant == "gqa" else ("rotation", "latent norm")
 
 
 def rms_normed(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Apply RMSNorm in float32, with an optional weight."""
     normed = x.float() * (x.float().square().mean(dim=-1, keepdim=True) + eps).rsqrt()
     return normed if weight is None else normed * weight.float()
 
 
 class Transforms:
-    """Random rotations for a whole context, and random weights for the norms."""
+    """Generates the transforms for a layout's checks: random RoPE angles for every position, and random norm
+    weights.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self.need, self.context = need, context
@@ -36,7 +40,7 @@ class Transforms:
         self._weights = [0.25 + 1.5 * self._uniform(need.latent_dim or need.head_dim) for _ in range(2)]
 
     def tokens(self, count: int) -> "Tokens":
-        """Draw tokens from all over the context. They are not of unit size, so that a norm changes them."""
+        """Generate tokens at random positions. Their RMS is not 1, so that a norm changes them."""
         need, dtype = self.need, self.context.dtype
         heads = need.heads + 2 * need.kv_heads * (need.variant == "gqa")
         projected, rest = (
@@ -47,9 +51,10 @@ class Transforms:
         return Tokens(need, projected, rest, positions)
 
     def at(self, stage: Stage) -> QKTransform | LatentTransform:
+        """Return the transform that applies everything up to and including `stage`."""
         first, second = (each.to(self.context.dtype) for each in self._weights)
         if self.need.variant != "gqa":
-            # MLA always has its norm. This one leaves the latents as they are: its epsilon dwarfs their mean.
+            # MLA always has a norm. This one is the identity, because its epsilon dominates the mean square.
             idle = LatentTransform(self._cos_sin, torch.full_like(first, 2.0**15), 2.0**30)
             return idle if stage == "rotation" else LatentTransform(self._cos_sin, first, _EPSILON)
         if stage == "value norm":  # The models that have it keep their norms' weights in float32.
@@ -57,7 +62,7 @@ class Transforms:
         return QKTransform(self._cos_sin, None if stage == "rotation" else (first, second), _EPSILON)
 
     def without(self, stage: Stage) -> QKTransform | LatentTransform:
-        """The transform of `at`, less the last thing that it does."""
+        """Return the transform `at(stage)` without its last stage."""
         transform, stages = self.at(stage), stages_of(self.need)
         if stage == "rotation":
             cos, sin = self._cos_sin.chunk(2, dim=1)
@@ -71,11 +76,11 @@ class Transforms:
 
 
 class Tokens:
-    """What a layer's projections give for some tokens, to write to a cache of any variant."""
+    """The projection outputs of some random tokens, which can be written to a cache of any attention variant."""
 
     def __init__(self, need: AttentionNeed, heads: Tensor, rest: Tensor, positions: Tensor) -> None:
         self._need, self._heads, self._positions = need, heads, positions
-        # Strided by token, as parts of a joined projection are.
+        # Strided by token, as parts of a fused projection are.
         self._latents = rest[:, : need.latent_dim + need.rope_dim]
         self._index_keys = rest[:, need.latent_dim + need.rope_dim :][:, : need.index_dim]
 
@@ -98,20 +103,24 @@ class Tokens:
         return queries
 
     def expected(self, transform: QKTransform | LatentTransform) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values; or for MLA the queries, latents and rotary keys."""
+        """Return the reference queries, keys and values, or for MLA the queries, latents and rotary keys."""
         need, (cos, sin) = self._need, transform.cos_sin[self._positions].chunk(2, dim=1)
         if isinstance(transform, LatentTransform):
             latents, rotary = self._latents.float().split([need.latent_dim, need.rope_dim], dim=1)
             normed = rms_normed(latents, transform.norm_weight, transform.norm_eps)
-            return turn_end(self._heads.float(), cos[:, None], sin[:, None]), normed, turn_end(rotary, cos, sin)
+            return (
+                rope_interleaved(self._heads.float(), cos[:, None], sin[:, None]),
+                normed,
+                rope_interleaved(rotary, cos, sin),
+            )
         q, k, v = self._heads.float().split([need.heads, need.kv_heads, need.kv_heads], dim=1)
         if weights := transform.norm_weights:
             q, k = rms_normed(q, weights[0], transform.norm_eps), rms_normed(k, weights[1], transform.norm_eps)
         if transform.norms_values:
             v = rms_normed(v, None, transform.norm_eps)
-        return turn_start(q, cos[:, None], sin[:, None]), turn_start(k, cos[:, None], sin[:, None]), v
+        return rope_neox(q, cos[:, None], sin[:, None]), rope_neox(k, cos[:, None], sin[:, None]), v
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides."""
+    """Copy a tensor, keeping its strides."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

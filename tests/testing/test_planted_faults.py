@@ -72,8 +72,8 @@ def test_a_claimed_routing_method_computed_wrongly(scaffold):
     """It lets the bias into the weights, where it should only sway the choice."""
     biased = (
         "        if weights.routing_bias is not None:\n"
-        "            shares = (router_logits.sigmoid() + weights.routing_bias).gather(1, chosen.long())\n"
-        "            shares *= self.need.routed_scale / shares.sum(dim=1, keepdim=True)\n"
+        "            topk_weights = (router_logits.sigmoid() + weights.routing_bias).gather(1, topk_ids.long())\n"
+        "            topk_weights *= self.need.routed_scale / topk_weights.sum(dim=1, keepdim=True)\n"
         "        out = torch.zeros_like"
     )
     failed, first = failures(
@@ -120,8 +120,8 @@ def test_a_worker_that_accepts_a_wrong_token(scaffold):
     """Core does the accepting. All that a worker can do is to write its guess over core's verdict."""
     name = scaffold(
         "speculative",
-        "        return Guesses(",
-        "        self._guess = chain[1]\n        return Guesses(",
+        "        return DraftTokens(",
+        "        self._guess = chain[1]\n        return DraftTokens(",
         "        before =",
         "        verified.tokens[:, 0] = self._guess\n        before =",
     )

@@ -5,7 +5,7 @@ import pytest
 from tests.testing.planted import LINEAR, SMALL_HEADS, failed_checks, failures
 
 EXPANDED = "weights.dequantize(weights.tensors).to(self.context.dtype), weights.bias"
-EXPERTS = "        chosen, shares ="
+EXPERTS = "        topk_ids, topk_weights ="
 
 
 def reusing(result):

@@ -20,9 +20,11 @@ class TiledLinear(LinearKernel[Matrix]):
         ]
 
     def prepare(self, weights: Weights) -> Matrix:
+        """Repack one layer's weights with `Products.prepare`."""
         return self._products.prepare(weights, gated=False)
 
     def run(self, weights: Matrix, x: Tensor) -> Tensor:
+        """Run the GEMM planned for the smallest power of two that is at least the token count of `x`."""
         if not (tokens := x.shape[0]):
             return x.new_empty((0, self.need.rows))
         size = (tokens - 1).bit_length()

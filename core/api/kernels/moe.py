@@ -73,11 +73,13 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         return _Launches(tile_tokens, sort, gate_up, self._products.plan(Work(need.hidden, need.intermediate, *tiles)))
 
     def prepare(self, weights: ExpertWeights) -> Experts[Matrix]:
+        """Repack one layer's gate-up and down weights with `Products.prepare`."""
         gate_up = self._products.prepare(weights.gate_up, gated=True)
         down = self._products.prepare(weights.down, gated=False)
         return Experts(gate_up, down, weights.first_expert, weights.routing_bias)
 
     def run(self, weights: Experts[Matrix], x: Tensor, router_logits: Tensor) -> Tensor:
+        """Route `x` with `BuildContext.route`, and run the grouped GEMMs planned for its token count."""
         need, out = self.need, x.new_empty(x.shape)
         if not (tokens := x.shape[0]):
             return out

@@ -1,9 +1,13 @@
-"""Speculation with no draft: guess that the text goes on as it did the last time that it ended this way."""
+"""Declares n-gram speculative decoding (prompt lookup), which needs no draft model.
+
+It finds an earlier occurrence of a request's last few tokens, and proposes the tokens that followed it.
+"""
 
 from core.api import ANY, CPU, Between, Offer, SpeculativeBackend, SpeculativeNeed, hookimpl
 
 
 def _check_size(need: SpeculativeNeed) -> list[str]:
+    """Decline a need for more draft tokens than `top_k` branches of `steps` tokens can supply."""
     most = 1 + need.top_k * need.steps
     return [f"makes at most {most} draft tokens with these steps and top k"] if need.draft_tokens > most else []
 

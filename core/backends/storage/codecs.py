@@ -1,4 +1,8 @@
-"""Between a plain matrix and each built-in weight format."""
+"""Quantization and dequantization for the built-in weight formats, in plain PyTorch.
+
+The `quantize_*` functions take an `[out_features, in_features]` matrix and return the format's tensors by suffix. The
+`dequantize_*` functions do the reverse.
+"""
 
 from collections.abc import Mapping
 
@@ -11,7 +15,7 @@ Tensors = Mapping[str, Tensor]
 _E4M3_MAX = 448.0
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _BLOCK = 128
-# No data is at hand to calibrate a static input scale on. This bound suits activations that have been normalized.
+# There is no calibration data for a static input scale, so assume a bound that suits normalized activations.
 _ASSUMED_INPUT_MAX = 16.0
 
 
@@ -24,18 +28,20 @@ def quantize_plain(matrix: Tensor) -> Tensors:
 
 
 def dequantize_rows(tensors: Tensors) -> Tensor:
+    """Dequantize FP8 weights that have one scale per output feature: the per-channel and per-tensor formats."""
     return tensors["weight"].float() * tensors["weight_scale"]
 
 
 def dequantize_blocks(tensors: Tensors) -> Tensor:
-    return tensors["weight"].float() * _spread(tensors["weight_scale"], tensors["weight"])
+    """Dequantize FP8 weights that have one scale per 128 x 128 block."""
+    return tensors["weight"].float() * _expand_scales(tensors["weight_scale"], tensors["weight"])
 
 
 def quantize_fp8_block(matrix: Tensor) -> Tensors:
     rows, columns = matrix.shape
     padded = pad(matrix.abs(), (0, -columns % _BLOCK, 0, -rows % _BLOCK))
     scale = _scale_for(padded.view(len(padded) // _BLOCK, _BLOCK, -1, _BLOCK).amax(dim=(1, 3)), _E4M3_MAX)
-    return {"weight": _to_e4m3(matrix / _spread(scale, matrix)), "weight_scale": scale}
+    return {"weight": _to_e4m3(matrix / _expand_scales(scale, matrix)), "weight_scale": scale}
 
 
 def quantize_fp8_channel(matrix: Tensor) -> Tensors:
@@ -56,7 +62,7 @@ def quantize_fp8_tensor_static(matrix: Tensor) -> Tensors:
 def dequantize_nvfp4(tensors: Tensors) -> Tensor:
     packed = tensors["weight"]
     codes = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, 16)
-    # Arithmetic, not a table: a graph cannot capture the upload of one.
+    # Decode with arithmetic rather than a lookup table, because a CUDA graph cannot capture the table's upload.
     exponents, halves = (codes >> 1 & 3).float(), (codes & 1) * 0.5
     magnitudes = torch.where(exponents == 0, halves, (1 + halves) * torch.exp2(exponents - 1))
     values = torch.where(codes < 8, magnitudes, -magnitudes) * tensors["weight_scale"].float()[:, :, None]
@@ -65,27 +71,28 @@ def dequantize_nvfp4(tensors: Tensors) -> Tensor:
 
 def quantize_nvfp4(matrix: Tensor) -> Tensors:
     largest, blocks = _FP4_MAGNITUDES[-1], matrix.float().view(len(matrix), -1, 16)
-    overall = _scale_for(matrix.abs().amax(), largest * _E4M3_MAX)
-    scales = _to_e4m3(blocks.abs().amax(dim=2) / (largest * overall))
-    scaled = (blocks / (scales.float().clamp_min(2**-9) * overall)[:, :, None]).flatten(1)
+    global_scale = _scale_for(matrix.abs().amax(), largest * _E4M3_MAX)
+    scales = _to_e4m3(blocks.abs().amax(dim=2) / (largest * global_scale))
+    scaled = (blocks / (scales.float().clamp_min(2**-9) * global_scale)[:, :, None]).flatten(1)
     magnitudes = scaled.new_tensor(_FP4_MAGNITUDES)
     codes = torch.bucketize(scaled.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2, out_int32=True) + 8 * (scaled < 0)
     return {
         "weight": (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8),
         "weight_scale": scales,
-        "weight_scale_2": overall.repeat(len(matrix), 1),
+        "weight_scale_2": global_scale.repeat(len(matrix), 1),
         "input_scale": scaled.new_full((len(matrix), 1), _ASSUMED_INPUT_MAX / (largest * _E4M3_MAX)),
     }
 
 
-def _scale_for(peak: Tensor, limit: float) -> Tensor:
-    return peak.float().clamp_min(1e-12) / limit
+def _scale_for(amax: Tensor, limit: float) -> Tensor:
+    return amax.float().clamp_min(1e-12) / limit
 
 
 def _to_e4m3(values: Tensor) -> Tensor:
     return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def _spread(block_scales: Tensor, matrix: Tensor) -> Tensor:
+def _expand_scales(block_scales: Tensor, matrix: Tensor) -> Tensor:
+    """Expand per-block scales to the shape of `matrix`."""
     rows, columns = matrix.shape
     return block_scales.repeat_interleave(_BLOCK, 0)[:rows].repeat_interleave(_BLOCK, 1)[:, :columns]

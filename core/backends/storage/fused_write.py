@@ -1,4 +1,4 @@
-"""The norm, the rotation and the cache write, in one Triton kernel for each layout."""
+"""Fused KV cache writes: the norm, RoPE and the store in one Triton kernel for each built-in layout."""
 
 import triton
 import triton.language as tl
@@ -12,12 +12,14 @@ _HEADS_PER_PROGRAM = 8
 
 @triton.jit
 def _store_saturated(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store `values`, clamping them to the e4m3 range if the destination is FP8."""
     if pointers.dtype.element_ty.is_fp8():
         values = tl.clamp(values.to(tl.float32), -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])  # The second group's slots start wherever the first's end.
+# `slots_ptr` may be unaligned: the second cache group's slots directly follow the first group's in memory.
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
 def _transform_and_write(
     heads_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -35,6 +37,7 @@ def _transform_and_write(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
+    """Apply QK norm and RoPE to a block of one token's heads. Queries stay in place; keys and values are cached."""
     HALF: tl.constexpr = DIM // 2
     HEADS: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     token = tl.program_id(0).to(tl.int64)
@@ -47,9 +50,9 @@ def _transform_and_write(
 
     if q_norm_ptr is not None:
         q_norm, k_norm = q_norm_ptr + pair, k_norm_ptr + pair
-        first_gains = tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
-        second_gains = tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
-    # Positions and slots were settled before the first layer, so they need not wait.
+        first_weights = tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
+        second_weights = tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
+    # Positions and slots are written before the first layer, so they can be read before the PDL wait.
     if slots_ptr is not None:
         slot = tl.load(slots_ptr + token).to(tl.int64)
     angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM + pair
@@ -61,11 +64,11 @@ def _transform_and_write(
     raw_second = tl.load(source + HALF, inside, other=0.0)
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if q_norm_ptr is not None:
-        gain = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
+        inv_rms = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
         if NORMS_VALUES:
-            raw_first, raw_second = (first * gain).to(raw_first.dtype), (second * gain).to(raw_first.dtype)
-        first *= gain * first_gains
-        second *= gain * second_gains
+            raw_first, raw_second = (first * inv_rms).to(raw_first.dtype), (second * inv_rms).to(raw_first.dtype)
+        first *= inv_rms * first_weights
+        second *= inv_rms * second_weights
     new_first = tl.where(is_value, raw_first, (first * cos - second * sin).to(raw_first.dtype))
     new_second = tl.where(is_value, raw_second, (second * cos + first * sin).to(raw_first.dtype))
 
@@ -83,6 +86,7 @@ def _transform_and_write(
 def write_fused(
     heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor | None, transform: QKTransform
 ) -> None:
+    """The Triton version of `paged.write_eagerly`, with the same arguments."""
     tokens, count, dim = heads.shape
     kv_heads = 0 if slots is None else keys.shape[2]
     _transform_and_write[tokens, triton.cdiv(count, _HEADS_PER_PROGRAM)](
@@ -125,14 +129,14 @@ def _transform_and_write_latent(
     BLOCK_LATENT: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
 ) -> None:
-    """A token's last program writes its latent; the others rotate a block of its query heads each."""
+    """Write one token to an MLA cache. Its last program stores the latent; the others apply RoPE to query heads."""
     token = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK_ROPE // 2)[None, :]
     angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE + pairs
     cos, sin = tl.load(angles, pairs < ROPE // 2), tl.load(angles + ROPE // 2, pairs < ROPE // 2)
     rotary, dims = tl.arange(0, BLOCK_ROPE)[None, :], tl.arange(0, BLOCK_LATENT)
     destination = cache_ptr + tl.load(slots_ptr + token).to(tl.int64) * (LATENT + ROPE)
-    gains = tl.load(norm_ptr + dims, dims < LATENT)
+    norm_weights = tl.load(norm_ptr + dims, dims < LATENT)
     await_inputs(BRIEF=True)
     if tl.program_id(1) < tl.num_programs(1) - 1:
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -142,7 +146,7 @@ def _transform_and_write_latent(
     else:
         source = latents_ptr + token * latent_stride
         latent = tl.load(source + dims, dims < LATENT, other=0.0).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * gains
+        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * norm_weights
         _store_saturated(destination + dims, latent, dims < LATENT)
         key = _rotate_neighbours(tl.load(source + LATENT + rotary, rotary < ROPE), cos, sin)
         _store_saturated(destination + LATENT + rotary, key, rotary < ROPE)
@@ -150,6 +154,7 @@ def _transform_and_write_latent(
 
 @triton.jit
 def _rotate_neighbours(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    """Apply interleaved (GPT-J style) RoPE, which pairs element `2 i` with `2 i + 1`."""
     even, odd = tl.split(tl.reshape(x.to(tl.float32), [x.shape[0], x.shape[1] // 2, 2]))
     return tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
 
@@ -157,6 +162,7 @@ def _rotate_neighbours(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tenso
 def write_latent_fused(
     queries: Tensor, latents: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
 ) -> None:
+    """The Triton version of `latent.write_eagerly`, with the same arguments."""
     tokens, heads, dim = queries.shape
     latent_dim, rope_dim = len(transform.norm_weight), transform.cos_sin.shape[1]
     _transform_and_write_latent[tokens, triton.cdiv(heads, 2 * _HEADS_PER_PROGRAM) + 1](

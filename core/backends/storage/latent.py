@@ -1,3 +1,5 @@
+"""The `latent` KV cache layout, for MLA."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
@@ -7,6 +9,8 @@ from core.backends.storage.slots import fuses_write, move, store
 
 
 class LatentCache(LatentKVCache):
+    """Allocates and writes one layer's MLA cache, `[pages, page_size, latent_dim + rope_dim]`."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext, pages: int) -> None:
         shape = (pages, need.page_size, need.latent_dim + need.rope_dim)
         self.latents = torch.zeros(shape, dtype=torch_dtype(need.kv_dtype), device=context.device)
@@ -28,6 +32,7 @@ class LatentCache(LatentKVCache):
 def write_eagerly(
     queries: Tensor, latents: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform
 ) -> None:
+    """Apply RoPE to the queries in place, and cache the normalized latents and rotated keys, in plain PyTorch."""
     rope_dim, weight = transform.cos_sin.shape[1], transform.norm_weight
     cos, sin = transform.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
 

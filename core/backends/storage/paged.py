@@ -1,3 +1,5 @@
+"""The `paged` KV cache layout, for multi-head and grouped-query attention."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
@@ -7,8 +9,10 @@ from core.backends.storage.slots import fuses_write, move, store
 
 
 class PagedCache(PagedKVCache):
+    """Allocates and writes one layer's keys and values, each `[pages, page_size, kv_heads, head_dim]` (NHD)."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext, pages: int) -> None:
-        # Zeros, because a kernel may multiply unwritten slots by a zero weight, and NaN would survive that.
+        # Zero the cache: a kernel may multiply unwritten slots by a zero weight, and a NaN would survive that.
         shape = (2, pages, need.page_size, need.kv_heads, need.head_dim)
         self.keys, self.values = torch.zeros(shape, dtype=torch_dtype(need.kv_dtype), device=context.device)
         self._heads = need.heads
@@ -36,9 +40,9 @@ class PagedCache(PagedKVCache):
 def write_eagerly(
     heads: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor | None, transform: QKTransform
 ) -> None:
-    """`heads` is `[tokens, query + key + value heads, head_dim]`; its queries are transformed in place.
+    """Apply QK norm and RoPE in place, and store the keys and values in `slots`, in plain PyTorch.
 
-    Without `slots`, it has only queries.
+    `heads` is `[tokens, query + key + value heads, head_dim]`. If `slots` is None, it holds only queries.
     """
     kv_heads, dim = 0 if slots is None else keys.shape[2], keys.shape[3]
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)

@@ -1,4 +1,4 @@
-"""Which built-in format a module is stored in, by the quantization configs that three exporters write."""
+"""Detects a module's built-in weight format from a native FP8, ModelOpt or compressed-tensors quantization config."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,8 @@ _MODELOPT = {"FP8": FP8_TENSOR_STATIC, "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL,
 
 
 def stored_format(quantization: Fields, module: str) -> str | None:
-    if any(_lists(quantization.get(key) or (), module) for key in _SKIP_LISTS):
+    """Return the name of the built-in quantized format that `module` is stored in, or None if there is none."""
+    if any(_is_listed(quantization.get(key) or (), module) for key in _SKIP_LISTS):
         return None
     if algorithm := quantization.get("quant_algo"):
         named = _MODELOPT.get(algorithm.upper())
@@ -34,8 +35,8 @@ def _native_fp8(quantization: Fields) -> str | None:
 
 def _compressed_tensors(quantization: Fields, module: str) -> str | None:
     groups = list((quantization.get("config_groups") or {}).values())
-    # A group that names the module comes before one for all of its class.
-    named = [group for group in groups if _lists(group.get("targets") or (), module)]
+    # A config group that names the module takes precedence over one that targets all `Linear` modules.
+    named = [group for group in groups if _is_listed(group.get("targets") or (), module)]
     group: Fields = next(iter(named + [each for each in groups if "Linear" in (each.get("targets") or ())]), {})
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
@@ -50,22 +51,26 @@ def _compressed_tensors(quantization: Fields, module: str) -> str | None:
     return None
 
 
-def _lists(entries: Sequence[str], module: str) -> bool:
-    return bool(entries) and _names(tuple(entries), module)
+def _is_listed(entries: Sequence[str], module: str) -> bool:
+    """Return whether any entry of a config's module list matches `module`."""
+    return bool(entries) and _matches_any(tuple(entries), module)
 
 
-@lru_cache(maxsize=16)  # Each format asks in turn.
-def _names(entries: tuple[str, ...], module: str) -> bool:
+@lru_cache(maxsize=16)  # Every format asks about the same module in turn.
+def _matches_any(entries: tuple[str, ...], module: str) -> bool:
     plain, patterns = _compiled(entries)
     path = module.split(".")
-    # A plain entry is any run of whole components: `mlp.gate` does not name `mlp.gate_proj`.
+    # A plain entry must match whole path components: `mlp.gate` does not match `mlp.gate_proj`.
     runs = (".".join(path[start:stop]) for start in range(len(path)) for stop in range(start + 1, len(path) + 1))
     return (bool(plain) and not plain.isdisjoint(runs)) or any(pattern.match(module) for pattern in patterns)
 
 
 @lru_cache(maxsize=16)
 def _compiled(entries: tuple[str, ...]) -> tuple[frozenset[str], list[re.Pattern[str]]]:
-    """compressed-tensors writes regular expressions, and ModelOpt globs whose `*` crosses dots."""
+    """Compile a module list into a set of plain names and a list of patterns.
+
+    compressed-tensors writes regular expressions, and ModelOpt writes globs in which `*` also matches dots.
+    """
     expressions = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
     globs = [translate(entry) for entry in entries if "*" in entry and not entry.startswith("re:")]
     return frozenset(entries), [re.compile(each) for each in expressions + ["|".join(globs)] * bool(globs)]

@@ -33,16 +33,16 @@ def _recognises(name: str) -> Callable[[Mapping[str, Any], str], bool]:
     return lambda quantization, module: stored_format(quantization, module) == name
 
 
-def _fp8(name: str, scales: list[TensorSpec], **particulars: Any) -> WeightFormat:
+def _fp8(name: str, scales: list[TensorSpec], **extra: Any) -> WeightFormat:
     return WeightFormat(
         name=name,
         match=_recognises(name),
         tensors=[_FP8_WEIGHT, *scales],
         dequantize=f"{_CODECS}:dequantize_{'blocks' if name == FP8_BLOCK else 'rows'}",
         quantize=f"{_CODECS}:quantize_{name}",
-        ignored_suffixes=["input_scale"],  # Scaling each token as it comes is at least as exact.
+        ignored_suffixes=["input_scale"],  # Dynamic per-token scaling is at least as accurate.
         spellings=_FP8_SPELLINGS,
-        **particulars,
+        **extra,
     )
 
 
@@ -51,7 +51,7 @@ def core_quant_methods() -> list[WeightFormat]:
     return [
         WeightFormat(
             name=UNQUANTIZED,
-            match=lambda quantization, module: False,  # It is what remains when no format makes a claim.
+            match=lambda quantization, module: False,  # This is the fallback when no other format matches.
             tensors=[TensorSpec("weight")],
             dequantize=f"{_CODECS}:dequantize_plain",
             quantize=f"{_CODECS}:quantize_plain",

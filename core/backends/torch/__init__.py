@@ -1,4 +1,4 @@
-"""Plain torch: the reference that runs anywhere, and cuBLAS for unquantized linear layers on a GPU."""
+"""Declares the `torch` backends: reference kernels that run anywhere, and cuBLAS for unquantized GPU linear layers."""
 
 from typing import Any, get_args
 
@@ -52,7 +52,8 @@ def core_attention_backends() -> list[AttentionBackend]:
         Offer(**gqa, phase={"prefill", "decode"}, window=ANY),
         Offer(**mla, phase={"prefill", "decode"}),
         Offer(**gqa, phase="verify", window=ANY),
-        Offer(**gqa, phase="verify", mask="tree"),  # A window would have to count a node's depth, not its place.
+        # No sliding window with a tree: it would have to count a node's depth, not its index.
+        Offer(**gqa, phase="verify", mask="tree"),
         Offer(**mla, phase="verify", mask=ANY),
     ]
     return [

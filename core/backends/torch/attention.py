@@ -1,3 +1,5 @@
+"""Reference GQA and MLA attention, on `scaled_dot_product_attention`."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -21,14 +23,14 @@ from core.api import (
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    """Neighbouring sequences that attend in one call, padded to the longest."""
+    """Consecutive sequences that are attended in one call, with their keys padded to the longest."""
 
     sequences: slice
     tokens: slice
     slots: Tensor
-    """`[sequences, keys]`"""
+    """The KV cache slot of each key, `[sequences, keys]`."""
     visible: Tensor
-    """`[sequences, 1, queries, keys]`"""
+    """The attention mask, `[sequences, 1, queries, keys]`."""
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> "TorchAttention | TorchMLA":
@@ -36,6 +38,8 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> "TorchAttention |
 
 
 class _Grouped(PlannedKernel):
+    """The base of both kernels. It splits a batch into groups of similar sequences, and gathers their keys."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._groups: list[_Group] = []
@@ -44,6 +48,7 @@ class _Grouped(PlannedKernel):
         self._groups = [self._group(batch, first, last) for first, last in _similar_runs(batch)]
 
     def _groups_of(self, batch: AttentionBatch) -> Iterator[_Group]:
+        """Yield the planned groups, with the batch's tree mask applied if it has one."""
         for group in self._groups:
             if batch.tree is None:
                 yield group
@@ -54,7 +59,7 @@ class _Grouped(PlannedKernel):
             yield replace(group, visible=group.visible & seen[:, None])
 
     def _attend(self, group: _Group, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Takes `[tokens, heads, dim]` and two of `[sequences, keys, kv_heads, dim]`."""
+        """Attend `[tokens, heads, dim]` queries to keys and values of shape `[sequences, keys, kv_heads, dim]`."""
         attended = scaled_dot_product_attention(
             queries.reshape(len(keys), -1, *queries.shape[1:]).transpose(1, 2),
             keys.transpose(1, 2),
@@ -75,7 +80,7 @@ class _Grouped(PlannedKernel):
         queries = (tokens.stop - tokens.start) // (last - first)
         oldest = np.maximum(lengths - queries + 1 - self.need.window, 0) if self.need.window else 0 * lengths
         key_positions = oldest + np.arange((lengths - oldest).max())
-        # Padding repeats the sequence's last key: a masked NaN of some other request would still spread.
+        # Pad with the sequence's own last key: a NaN from another request would propagate even if masked.
         own = np.minimum(key_positions, lengths - 1)
         slots = batch.page_table[batch.rows[first:last, None], own // page_size] * page_size + own % page_size
         distances = (lengths - queries + np.arange(queries))[:, None, :, None] - key_positions[:, None, None]
@@ -87,6 +92,8 @@ class _Grouped(PlannedKernel):
 
 
 class TorchAttention(_Grouped, AttentionKernel[PagedKVCache]):
+    """Reference multi-head and grouped-query attention over the `paged` layout."""
+
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         for group in self._groups_of(batch):
             keys, values = self._gather(cache.keys, group), self._gather(cache.values, group)
@@ -94,7 +101,7 @@ class TorchAttention(_Grouped, AttentionKernel[PagedKVCache]):
 
 
 class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):
-    """Expands the latents for prefill, where many queries share the cost, and otherwise absorbs the matrices."""
+    """Reference MLA. Prefill expands the latents, as many queries share that cost; other phases absorb the weights."""
 
     def run(
         self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
@@ -117,7 +124,7 @@ class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):
 
 
 def _similar_runs(batch: HostBatch) -> Iterator[tuple[int, int]]:
-    """Runs of sequences with equally many queries, and lengths within a factor of two."""
+    """Yield `(first, last)` ranges of sequences with equal query counts and KV lengths within a factor of two."""
     queries, lengths = np.diff(batch.query_starts).tolist(), batch.lengths.tolist()
     first = 0
     for last in range(1, len(lengths)):

@@ -1,3 +1,5 @@
+"""Reference linear kernels in plain PyTorch."""
+
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ def make_kernel(need: LinearNeed, context: BuildContext) -> LinearKernel[Any]:
 
 
 class PlainLinear(LinearKernel[Weights]):
-    """Runs every format by expanding it on each call, so that weights stay as small as they were stored."""
+    """Runs any weight format by dequantizing on every call, so the weights stay quantized in memory."""
 
     def prepare(self, weights: Weights) -> Weights:
         return weights
@@ -23,7 +25,10 @@ class PlainLinear(LinearKernel[Weights]):
 
 
 class PackedLinear(LinearKernel[tuple[Tensor, Tensor | None]]):
-    """`linear` repacks a matrix on every call, which is most of a CPU's decode step. oneDNN can do it once."""
+    """A float32 CPU kernel that packs its weights once with oneDNN.
+
+    `torch.nn.functional.linear` repacks the matrix on every call, which takes most of a decode step on a CPU.
+    """
 
     def prepare(self, weights: Weights) -> tuple[Tensor, Tensor | None]:
         packed = torch.ops.mkldnn._reorder_linear_weight(weights.tensors["weight"], self.context.max_sequences)

@@ -1,3 +1,5 @@
+"""The reference MoE kernel in plain PyTorch."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
@@ -6,19 +8,21 @@ from core.api import ExpertWeights, MoEKernel, Weights
 
 
 class TorchMoE(MoEKernel[ExpertWeights]):
-    """Visits the experts that a step chose, expanding one at a time, so that all stay as they were stored."""
+    """Loops over the selected experts and dequantizes one at a time, so the weights stay quantized in memory."""
 
     def prepare(self, weights: ExpertWeights) -> ExpertWeights:
         return weights
 
     def run(self, weights: ExpertWeights, x: Tensor, router_logits: Tensor) -> Tensor:
-        experts, shares = self.context.route(self.need, router_logits, weights.routing_bias)
+        experts, topk_weights = self.context.route(self.need, router_logits, weights.routing_bias)
         experts = experts - weights.first_expert
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(experts.flatten().tolist()).intersection(range(self.need.local_experts))):
             tokens, choices = torch.where(experts == expert)
             gate, up = _project(x[tokens], weights.gate_up, expert).chunk(2, dim=-1)
-            out.index_add_(0, tokens, _project(silu(gate) * up, weights.down, expert) * shares[tokens, choices, None])
+            out.index_add_(
+                0, tokens, _project(silu(gate) * up, weights.down, expert) * topk_weights[tokens, choices, None]
+            )
         return out.to(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Triton kernels for NVIDIA GPUs. They need nothing that torch's CUDA build does not bring."""
+"""Declares the `triton` backends for NVIDIA GPUs. They require nothing beyond torch's CUDA build."""
 
 from core.backends.triton.attention import core_attention_backends
 from core.backends.triton.gemm import core_moe_runners, core_quant_methods

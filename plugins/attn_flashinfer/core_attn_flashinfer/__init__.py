@@ -1,4 +1,4 @@
-"""FlashInfer's attention kernels. This module is the declaration; it imports none of them."""
+"""Declares the `flashinfer` and `trtllm_mla` attention backends. This module imports no kernel."""
 
 from typing import Any
 
@@ -20,10 +20,10 @@ from core.api import (
 CORE_API_VERSION = 1
 
 FLOAT_WORKSPACE_BYTES = 512 * 2**20
-# MLA's kernels need less of it, and prefill takes the rest for expanded keys or absorbed queries.
+# The MLA kernels need a smaller workspace, and prefill uses the rest for expanded keys or absorbed queries.
 MLA_WORKSPACE_BYTES = 128 * 2**20
 SCRATCH_BYTES = FLOAT_WORKSPACE_BYTES - MLA_WORKSPACE_BYTES
-# Each wrapper keeps 8 MiB of its own, and decoding has one for each captured batch size.
+# Each FlashInfer wrapper keeps 8 MiB of its own, and decode has one wrapper per captured batch size.
 _WRAPPER_BYTES = 24 * 8 * 2**20
 _HALVES = {"bfloat16", "float16"}
 _REQUIRES: list[Library | Tool] = [Library("flashinfer-python", ">=0.6.12,<0.7.9"), Tool("nvcc")]
@@ -39,7 +39,8 @@ _DEEPSEEK: dict[str, Any] = {
     "value_dim": 128,
 }
 
-# A chain is verified as a short prefill. That needs exact lengths, which costs a speculative cycle its graph.
+# A chain of draft tokens is verified as a short prefill. That needs exact lengths on the host, so the speculative step
+# cannot use a CUDA graph.
 _VERIFY: dict[str, Any] = {"phase": "verify", "priority": 30}
 
 
@@ -59,8 +60,8 @@ def _flashinfer() -> AttentionBackend:
         offers=[
             Offer(**gqa, phase="prefill", kv_dtype={*_HALVES, E4M3}),
             Offer(**mla, phase="prefill"),
-            # Its decode plans on the host at every step, which the built-in kernels do without. Blackwell ranks it no
-            # higher: it is the same fa2 kernel there, and a draft that took it would lose its CUDA graphs.
+            # FlashInfer's decode plans on the host at every step, which the built-in kernels avoid. It ranks no higher
+            # on Blackwell: it is the same fa2 kernel there, and a draft model would lose its CUDA graphs.
             Offer(**gqa, phase="decode", kv_dtype={*_HALVES, E4M3}, graph="host_planned", priority=40),
             Offer(**mla, phase="decode", graph="host_planned", priority=40),
             Offer(**gqa, **_VERIFY, kv_dtype={*_HALVES, E4M3}),
@@ -88,7 +89,7 @@ def _trtllm_mla() -> AttentionBackend:
         **_DEEPSEEK,
         "device": {"sm100", "sm103"},
         "dtype": "bfloat16",
-        "group_size": {8, 16, 32, 64, 128},  # The kernels' tiles of heads must divide it.
+        "group_size": {8, 16, 32, 64, 128},  # It must be divisible by the kernels' head tile size.
         "page_size": {32, 64},
     }
     # The absorbed kernel takes its queries in the cache's dtype.

@@ -1,3 +1,5 @@
+"""The factory of the `flashinfer` backend, which selects the GQA or the MLA kernels."""
+
 from core.api import AttentionNeed, BuildContext, PlannedKernel
 from core_attn_flashinfer import mla, paged
 

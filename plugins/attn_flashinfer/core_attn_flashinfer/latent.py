@@ -1,7 +1,7 @@
-"""The products around an MLA kernel, and the choice between its two forms.
+"""MLA prefill logic shared by both backends: the up-projections, and the choice of the absorbed or expanded form.
 
-Expanding costs a product for every key, and absorbing one for every query, but absorbed attention works on rows
-about three times as wide. So it pays only when a few queries follow a long prefix.
+Expanding costs an up-projection for every key, and absorbing costs one for every query. But absorbed attention works on
+vectors about three times as wide, so it is cheaper only when a few queries follow a long prefix.
 """
 
 import math
@@ -15,22 +15,22 @@ from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, Lat
 from core_attn_flashinfer import SCRATCH_BYTES
 from core_attn_flashinfer.staging import uploaded
 
-# The expanded kernels do not split keys, so they need this many (query, head) pairs to fill a GPU.
+# The expanded kernels have no split-KV, so they need this many (query, head) pairs to fill a GPU.
 _BUSY_PAIRS = 128 * 128
 
 
 def multiply_heads(x: Tensor, matrices: Tensor, out: Tensor) -> None:
-    """`[tokens, heads, a]` by `[heads, a, b]` into `[tokens, heads, b]`. cuBLAS takes the strides as they are."""
+    """Multiply `[tokens, heads, a]` by `[heads, a, b]` into `out`, `[tokens, heads, b]`, without copying operands."""
     torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
 
 
 def heads_that_fit(heads: int, room: int) -> int:
-    """The largest divisor within `room`, so that one plan serves every round; 0 if there is none."""
+    """Return the largest divisor of `heads` that is at most `room`, or 0. A divisor lets one plan serve every round."""
     return next((count for count in range(min(heads, room), 0, -1) if heads % count == 0), 0)
 
 
 def heads_to_expand(need: AttentionNeed, batch: HostBatch, elements: int) -> int:
-    """How many at a time, in scratch memory of that size; 0 if this step is better absorbed."""
+    """Return how many heads to expand at a time in a scratch buffer of `elements`, or 0 to use the absorbed form."""
     queries, lengths = np.diff(batch.query_starts), batch.lengths.astype(np.float64)
     tokens, keys = int(queries.sum()), int(lengths.sum())
     head_width, cached_width = need.head_dim + need.value_dim, need.latent_dim + need.rope_dim
@@ -44,7 +44,10 @@ def heads_to_expand(need: AttentionNeed, batch: HostBatch, elements: int) -> int
 
 
 class LatentPrefill(MLAKernel[LatentKVCache]):
-    """Takes each step in the cheaper form, within a fixed scratch memory. Subclasses supply the attention."""
+    """The base of MLA prefill kernels. It runs each step in the cheaper form, within a fixed scratch buffer.
+
+    Subclasses supply the attention kernel for each form.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
@@ -76,6 +79,7 @@ class LatentPrefill(MLAKernel[LatentKVCache]):
             run(queries, cache.latents, w_k, w_v, batch, out)
 
     def _carve(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        """Return consecutive views of the scratch buffer with these shapes."""
         sizes = [math.prod(shape) for shape in shapes]
         parts = self._scratch[: sum(sizes)].split(sizes)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -101,7 +105,8 @@ class LatentPrefill(MLAKernel[LatentKVCache]):
         if step == need.heads:
             attend(queries, w_k, w_v, out)
             return
-        result = torch.empty_like(out[:, :step], memory_format=torch.contiguous_format)  # The kernels assume it.
+        # The kernels need a contiguous output.
+        result = torch.empty_like(out[:, :step], memory_format=torch.contiguous_format)
         for first in range(0, need.heads, step):
             heads = slice(first, first + step)
             attend(queries[:, heads], w_k[heads], w_v[heads], result)
@@ -125,7 +130,7 @@ class LatentPrefill(MLAKernel[LatentKVCache]):
 
 
 def _slots(batch: HostBatch, page_size: int) -> np.ndarray:
-    """Of every cached token, sequence by sequence."""
+    """Return the KV cache slot of every token in the batch, sequence by sequence."""
     offsets = np.arange(page_size, dtype=np.int32)
     return np.concatenate(
         [

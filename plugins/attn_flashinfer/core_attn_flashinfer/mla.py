@@ -1,3 +1,5 @@
+"""The MLA kernels of the `flashinfer` backend."""
+
 from typing import Any
 
 import flashinfer
@@ -16,7 +18,7 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentK
 
 
 class _Absorbed:
-    """One `BatchMLAPagedAttentionWrapper`, with the products before and after it."""
+    """Absorbed MLA on one `BatchMLAPagedAttentionWrapper`, with the `w_k` GEMM before it and the `w_v` GEMM after."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext, workspace: Tensor, **arguments: Any) -> None:
         self._need, self._context, self._guard = need, context, PlanGuard()
@@ -42,7 +44,9 @@ class _Absorbed:
             )
 
     def run(self, queries: Tensor, cache: Tensor, w_k: Tensor, w_v: Tensor, scratch: Tensor, out: Tensor) -> None:
-        """`scratch` is `[2, tokens, heads, latent_dim]`."""
+        """Run absorbed attention into `out`, using `scratch`, `[2, tokens, heads, latent_dim]`, for the
+        intermediates.
+        """
         need = self._need
         absorbed, attended = scratch.unbind()
         plain, rotary = queries.split([need.head_dim - need.rope_dim, need.rope_dim], dim=2)
@@ -53,6 +57,8 @@ class _Absorbed:
 
 
 class Prefill(LatentPrefill):
+    """FlashInfer MLA for prefill and verify: the ragged wrapper when expanded, and the MLA wrapper when absorbed."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         workspace = torch.empty(MLA_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)
@@ -62,7 +68,8 @@ class Prefill(LatentPrefill):
             float_workspace_buffer=workspace, kv_layout="NHD", backend=backend
         )
         self._guard = PlanGuard()
-        # A wrapper builds its module in its first `plan`, which can take minutes, and a warm-up may never absorb.
+        # Plan both forms now: a wrapper compiles in its first `plan`, which can take minutes, and the warm-up may never
+        # use the absorbed form.
         one = np.ones(1, np.int32)
         token = HostBatch(np.zeros((1, 1), np.int32), one - 1, one, np.arange(2, dtype=np.int32), captured=False)
         self._plan_expanded(token, need.heads)
@@ -88,7 +95,7 @@ class Prefill(LatentPrefill):
         self._ragged.run(q=queries, k=keys, v=values, out=out)
 
     def _plan_absorbed(self, batch: HostBatch) -> None:
-        # This also keeps the plan within the 16,384 tiles that the wrapper has room for, and does not check.
+        # Limiting the heads also keeps the plan within the wrapper's 16,384 tiles, a limit that it does not check.
         tokens, width = int(batch.query_starts[-1]), self.need.latent_dim
         heads = heads_that_fit(self.need.heads, len(self._scratch) // (2 * tokens * width))
         self._buffers = self._carve((2, tokens, heads, width))
@@ -105,6 +112,8 @@ class Prefill(LatentPrefill):
 
 
 class Decode(MLAKernel[LatentKVCache]):
+    """FlashInfer MLA for decode, always absorbed. Each captured batch size has its own wrapper."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._workspace = torch.empty(MLA_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)

@@ -1,3 +1,5 @@
+"""The multi-head and grouped-query attention kernels of the `flashinfer` backend."""
+
 from abc import abstractmethod
 from typing import Any
 
@@ -33,6 +35,8 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[P
 
 
 class _Paged(AttentionKernel[PagedKVCache]):
+    """The base of both kernels. It converts a batch to FlashInfer's page lists, and runs the planned wrapper."""
+
     _wrapper: Any
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
@@ -65,6 +69,8 @@ class _Paged(AttentionKernel[PagedKVCache]):
 
 
 class Prefill(_Paged):
+    """FlashInfer GQA attention for the prefill and verify phases."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         # fa3 cannot mix 16-bit queries with an 8-bit cache, and has not been tried on heads of 256.
@@ -82,7 +88,8 @@ class Prefill(_Paged):
             paged_kv_indices=pages.indices,
             paged_kv_last_page_len=pages.last_page_len,
             seq_lens=staged(batch.lengths, self.context.device),
-            max_token_per_sequence=int(np.diff(batch.query_starts).max()),  # Or it loops over a tensor in Python.
+            # Without this argument, the wrapper loops over a tensor in Python.
+            max_token_per_sequence=int(np.diff(batch.query_starts).max()),
             head_dim_qk=self.need.head_dim,
             causal=True,
             **self._shape,
@@ -90,7 +97,10 @@ class Prefill(_Paged):
 
 
 class Decode(_Paged):
-    """On tensor cores, which take any group size and share their compiled module with fa2 prefill."""
+    """FlashInfer GQA attention for decode. Each captured batch size has its own wrapper.
+
+    It uses the tensor-core kernels, which accept any group size and share their compiled module with fa2 prefill.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)

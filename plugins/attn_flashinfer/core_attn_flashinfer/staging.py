@@ -1,4 +1,4 @@
-"""Getting a step's host arrays to FlashInfer without waiting for the GPU."""
+"""Helpers that pass a step's attention metadata to FlashInfer without synchronizing with the GPU."""
 
 from dataclasses import dataclass, replace
 
@@ -10,27 +10,31 @@ from core.api import AttentionNeed, BuildContext, HostBatch
 
 
 def wrapper_backend(need: AttentionNeed, requested: str = "auto") -> str:
-    """The `backend` to give a FlashInfer wrapper: fa2, except on sm90, where the library may take fa3.
+    """Return the `backend` argument for a FlashInfer wrapper: fa2, except on sm90, where the library may choose fa3.
 
-    On Blackwell, `auto` in FlashInfer 0.7 may take other kernels, with other rules for layouts and CUDA graphs.
+    On Blackwell, `auto` in FlashInfer 0.7 may choose other kernels, with other rules for layouts and CUDA graphs.
     """
     return requested if need.device == "sm90" else "fa2"
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """An int32 copy on the host, from which an upload to `device` does not block."""
+    """Copy `array` to an int32 host tensor, in pinned memory if `device` is a GPU so that uploading it does not
+    block.
+    """
     tensor = torch.tensor(array, dtype=torch.int32)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def uploaded(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy `array` to `device` as int32, without blocking."""
     return staged(array, device).to(device, non_blocking=True)
 
 
 class PlanGuard:
-    """Encloses a wrapper's `plan`, which overwrites a pinned buffer that its last upload may still be reading.
+    """A context around a wrapper's `plan` that first waits for the previous plan's upload to finish.
 
-    That upload was queued ahead of the running step, so the wait is over at once.
+    `plan` overwrites a pinned buffer that the upload may still be reading. That upload was queued before the running
+    step, so the wait is very short.
     """
 
     def __init__(self) -> None:
@@ -45,7 +49,7 @@ class PlanGuard:
 
 @dataclass(frozen=True, slots=True)
 class PageLists:
-    """A batch's page table in FlashInfer's compressed-row form."""
+    """A batch's page table in FlashInfer's CSR format."""
 
     indptr: Tensor
     indices: Tensor
@@ -53,7 +57,10 @@ class PageLists:
 
 
 def within_window(batch: HostBatch, window: int, page_size: int) -> HostBatch:
-    """Without the leading pages that no query sees. Masks count from a sequence's end, so they stay as they were."""
+    """Drop the leading pages that are outside every query's sliding window.
+
+    The attention mask is unchanged, because FlashInfer aligns it to the end of a sequence.
+    """
     skipped = np.maximum(batch.lengths - np.diff(batch.query_starts) + 1 - window, 0) // page_size
     lengths = batch.lengths - skipped * page_size
     columns = np.minimum(skipped[:, None] + np.arange(-(-lengths.max() // page_size)), batch.page_table.shape[1] - 1)
@@ -62,7 +69,10 @@ def within_window(batch: HostBatch, window: int, page_size: int) -> HostBatch:
 
 
 def page_lists(batch: HostBatch, page_size: int, device: torch.device) -> PageLists:
-    """`plan` reads `indptr` and `last_page_len` on the host, and would wait for the GPU if they were there."""
+    """Convert a batch's page table to CSR format.
+
+    `indptr` and `last_page_len` stay on the host, because `plan` reads them there and would otherwise synchronize.
+    """
     counts = -(-batch.lengths // page_size)
     widest = counts.max()
     indices = batch.page_table[batch.rows, :widest][np.arange(widest) < counts[:, None]]
@@ -74,7 +84,7 @@ def page_lists(batch: HostBatch, page_size: int, device: torch.device) -> PageLi
 
 
 def graph_buffers(context: BuildContext, page_size: int) -> PageLists:
-    """Large enough for any batch. Only one graph runs at a time, so they can all share these."""
+    """Allocate CSR buffers large enough for any batch. All CUDA graphs share them, since only one runs at a time."""
     most = context.max_sequences
     lengths = most + 1, most * -(-context.context_length // page_size), most
     return PageLists(*(torch.zeros(n, dtype=torch.int32, device=context.device) for n in lengths))

@@ -12,9 +12,9 @@ from core_attn_flashinfer.latent import LatentPrefill, multiply_heads
 from core_attn_flashinfer.staging import uploaded
 
 _TABLE_TOKENS = 128
-"""A row of the page table must cover a multiple of this."""
+"""The kernel requires each row of the page table to cover a multiple of this many tokens."""
 _MOST_SEQUENCES = 8192
-"""In one call: the launcher sizes its counters for so many."""
+"""The maximum number of sequences in one call, which is what the launcher sizes its counters for."""
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
@@ -22,9 +22,9 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentK
 
 
 class _Absorbed:
-    """The decode kernel, with the products before and after it.
+    """Absorbed MLA on the TensorRT-LLM decode kernel, with the `w_k` GEMM before it and the `w_v` GEMM after.
 
-    The queries are divided equally among the rows of `table`, and are the last positions of their sequence.
+    In `run`, the queries are divided equally among the rows of `table`, and are the last positions of their sequences.
     """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
@@ -33,7 +33,7 @@ class _Absorbed:
         self.workspace = torch.zeros(MLA_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)
 
     def shapes(self, tokens: int) -> list[tuple[int, ...]]:
-        """Of the two buffers that `run` works in."""
+        """Return the shapes of the two intermediate buffers that `run` needs for this many tokens."""
         need = self._need
         return [(tokens, need.heads, need.latent_dim + need.rope_dim), (tokens, need.heads, need.latent_dim)]
 
@@ -53,7 +53,7 @@ class _Absorbed:
         multiply_heads(queries[..., :plain], w_k, absorbed[..., : need.latent_dim])
         absorbed[..., need.latent_dim :] = queries[..., plain:]
         if need.kv_dtype == E4M3:
-            limit = torch.finfo(cache.dtype).max  # Beyond it, a cast gives NaN.
+            limit = torch.finfo(cache.dtype).max  # Casting a larger value to e4m3 gives NaN.
             absorbed = absorbed.clamp_(-limit, limit).to(cache.dtype)
         if missing := -table.shape[1] % (_TABLE_TOKENS // need.page_size):
             table = pad(table, (0, missing))
@@ -66,7 +66,8 @@ class _Absorbed:
             qk_rope_head_dim=need.rope_dim,
             block_tables=table,
             seq_lens=lengths,
-            max_seq_len=table.shape[1] * need.page_size,  # A graph freezes it, so it is all that the table can hold.
+            # A CUDA graph freezes `max_seq_len`, so pass the table's full capacity.
+            max_seq_len=table.shape[1] * need.page_size,
             out=attended.unflatten(0, (len(table), -1)),
             bmm1_scale=need.scale,
             bmm2_scale=1.0,
@@ -76,14 +77,14 @@ class _Absorbed:
 
 
 class Decode(MLAKernel[LatentKVCache]):
-    """Decodes, and verifies chains of draft tokens. It reads lengths on the device, so CUDA graphs can capture both."""
+    """TensorRT-LLM MLA for decode and chain verify. It reads lengths on the device, so both can use CUDA graphs."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._absorbed = _Absorbed(need, context)
 
     def plan(self, batch: HostBatch) -> None:
-        """The kernel reads all that it needs on the device."""
+        """Do nothing: the kernel reads its metadata on the device."""
 
     def run(
         self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
@@ -95,7 +96,11 @@ class Decode(MLAKernel[LatentKVCache]):
 
 
 class Prefill(LatentPrefill):
-    """The decode kernel has no ragged batches, so an absorbed query goes in as a sequence that ends at its position."""
+    """TensorRT-LLM MLA for prefill.
+
+    The absorbed form uses the decode kernel, which has no ragged batches, so each query is passed as a separate
+    sequence that ends at its position.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)

@@ -1,4 +1,7 @@
-"""DeepSeek's sparse attention. This module is the declaration; it imports no kernel."""
+"""Declares the `nsa` backend for DeepSeek Sparse Attention, and its KV layout. This module imports no kernel.
+
+The `sparse_latent` layout is defined in `layout.py` (sizes), `pools.py` (tensors) and `cache.py` (writes).
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,11 +28,11 @@ from core_attn_nsa import layout
 CORE_API_VERSION = 1
 
 SCRATCH_BYTES = 512 * 2**20
-"""The most that one phase's kernel works in, however long the sequences are."""
+"""The maximum scratch memory of one phase's kernel, regardless of sequence length."""
 PREFILL_FLAG, DECODE_FLAG = "nsa_prefill_backend", "nsa_decode_backend"
 
 _FLOATS = {"float32", "float16", "bfloat16"}
-_TRITON = Library("triton", ">=3.6")  # The indexer is Triton's under the libraries' attention too.
+_TRITON = Library("triton", ">=3.6")  # The indexer runs in Triton even when a library runs the attention.
 _SGL_KERNEL = Library("sglang-kernel", ">=0.4.4,<0.4.11")
 _FLASHINFER = Library("flashinfer-python", ">=0.6.12,<0.7.9")
 _CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
@@ -60,12 +63,14 @@ _DEEPSEEK_SHAPE = _TRITON_SHAPE | {
 
 
 def _check_cache(need: AttentionNeed) -> list[str]:
+    """Decline an FP8 cache whose latent cannot be divided into whole scale groups."""
     if need.kv_dtype == E4M3 and (need.latent_dim % layout.GROUP or need.rope_dim % 2):
         return [f"cannot pack a latent of {need.latent_dim} into {E4M3} (it takes multiples of {layout.GROUP})"]
     return []
 
 
 def _check_tiles(need: AttentionNeed) -> list[str]:
+    """Decline shapes and cache dtypes that the Triton kernels do not support."""
     if (plain := need.head_dim - need.rope_dim) not in (16, 32, 64, 128):
         return [f"cannot run heads with {plain} unrotated values (it takes 16, 32, 64, 128)"]
     return _check_cache(need) + need.require_uniform_dtype()
@@ -80,7 +85,7 @@ _KERNELS: dict[str, dict[str, Any]] = {
     "trtllm": _DEEPSEEK_SHAPE
     | {
         "device": {"sm100", "sm103"},
-        "group_size": {8, 16, 32, 64, 128},  # The kernels' tiles of heads must divide it.
+        "group_size": {8, 16, 32, 64, 128},  # It must be divisible by the kernels' head tile size.
         "page_size": {32, 64},
         "requires": [_TRITON, _FLASHINFER, _CUBINS, Tool("nvcc")],
     },
@@ -88,6 +93,7 @@ _KERNELS: dict[str, dict[str, Any]] = {
 
 
 def _offers(flag: str, phases: set[Phase], graph: GraphSupport) -> Iterator[Offer]:
+    """Yield one offer for each kernel that `flag` can select, and one for `auto` on a CPU."""
     shared: dict[str, Any] = {
         "variant": "sparse_mla",
         "phase": phases,

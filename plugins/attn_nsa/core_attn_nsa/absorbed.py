@@ -1,3 +1,5 @@
+"""The adapter between sparse attention and the absorbed-MLA kernels of FlashMLA and TensorRT-LLM."""
+
 from abc import abstractmethod
 
 import torch
@@ -11,16 +13,18 @@ from core_attn_nsa.scratch import Scratch
 
 
 class Absorbed(Gathered):
-    """The products before and after a library's kernel, which takes queries as wide as a cached row."""
+    """The base of library kernels that take absorbed queries. It runs the `w_k` GEMM before and the `w_v` GEMM
+    after.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext, padded_heads: int) -> None:
         self.need, self._padded_heads = need, padded_heads
-        # The queries, the result, and a library's float32 accumulators and statistics.
+        # This covers the queries, the output, and the library's float32 accumulators and softmax statistics.
         self.bytes_per_token = padded_heads * ((4 * need.latent_dim + need.rope_dim) * context.dtype.itemsize + 16)
 
     @abstractmethod
     def attend(self, absorbed: Tensor, pools: Pools, picks: Picks) -> Tensor:
-        """From `[tokens, padded_heads, latent_dim + rope_dim]` to `[tokens, padded_heads, latent_dim]`."""
+        """Attend to the selected slots: `[tokens, padded_heads, latent_dim + rope_dim]` in, `[..., latent_dim]` out."""
 
     def run(
         self, queries: Tensor, pools: Pools, w_k: Tensor, w_v: Tensor, picks: Picks, scratch: Scratch, out: Tensor

@@ -1,3 +1,5 @@
+"""The `KVCache` of the `sparse_latent` layout."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
@@ -8,6 +10,8 @@ from core_attn_nsa.rope import rotate_halves, rotate_neighbours
 
 
 class SparseCache(SparseMLACache):
+    """One layer's sparse MLA cache: KV latents, rotary keys and index keys. Kernels read its `pools`."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext, pages: int) -> None:
         self.pools = Pools.allocate(need, context, pages)
         self._write = write_eagerly
@@ -44,6 +48,7 @@ def write_eagerly(
     slots: Tensor,
     transform: SparseTransform,
 ) -> None:
+    """Implement `SparseMLACache.write` in plain PyTorch. `kernels/write.py` has the fused Triton version."""
     angles, weight = transform.latent.cos_sin.index_select(0, positions), transform.latent.norm_weight.float()
     rope_dim = angles.shape[1]
     queries[..., -rope_dim:] = rotate_neighbours(queries[..., -rope_dim:], angles[:, None])

@@ -1,3 +1,5 @@
+"""Sparse MLA for the decode and verify phases."""
+
 from collections.abc import Callable
 
 from torch import Tensor
@@ -11,7 +13,10 @@ from core_attn_nsa.scratch import PADDING_BYTES, Scratch
 
 
 class Decode(SparseMLAKernel[SparseCache]):
-    """Decode and verify. A graph has room for the longest sequence, but its kernels stop at the real lengths."""
+    """Runs the indexer, then attends to the selected slots, for decode and verify.
+
+    A CUDA graph's buffers are sized for the longest possible sequence, but its kernels stop at the actual lengths.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext, gathered: Gathered) -> None:
         super().__init__(need, context)
@@ -39,14 +44,16 @@ class Decode(SparseMLAKernel[SparseCache]):
             return
         each, topk, scratch = queries.shape[0] // sequences, self.need.index_topk, self._scratch
         longest = topk if self._all_short else batch.page_table.shape[1] * self.need.page_size
-        asked = index() if longest > topk else None
+        index_queries = index() if longest > topk else None
         at_once = max(min(scratch.size // self._bytes_per_token(longest), self._gathered.most_tokens) // each, 1)
         for first in range(0, sequences, at_once):
             scratch.reset()
             part, own = slice(first, first + at_once), slice(first * each, (first + at_once) * each)
             tree = None if batch.tree is None else batch.tree[part]
             located = Queries(batch.page_table, batch.rows[part], batch.lengths[part], each, longest, tree)
-            picks = self._indexer.picks(located, asked[own] if asked else None, cache.pools.index_keys, scratch)
+            picks = self._indexer.picks(
+                located, index_queries[own] if index_queries else None, cache.pools.index_keys, scratch
+            )
             self._gathered.run(queries[own], cache.pools, w_k, w_v, picks, scratch, out[own])
 
     def _bytes_per_token(self, longest: int) -> int:

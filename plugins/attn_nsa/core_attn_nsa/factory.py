@@ -1,3 +1,5 @@
+"""The factory of the `nsa` backend, which builds the kernel that the backend's flags select."""
+
 from pkgutil import resolve_name
 
 from core.api import CPU, AttentionNeed, BuildContext, SparseMLAKernel

@@ -1,4 +1,4 @@
-"""FlashMLA's two sparse kernels, as sgl_kernel ships them. Both take heads in blocks of 64."""
+"""Adapters for FlashMLA's two sparse kernels, as sgl_kernel ships them. Both need heads padded to a multiple of 64."""
 
 import torch
 from sgl_kernel import flash_mla
@@ -11,7 +11,7 @@ from core_attn_nsa.pools import Pools
 
 
 class FlashMLASparse(Absorbed):
-    """Reads a BF16 cache."""
+    """The `flashmla_sparse` kernel, which reads a BF16 cache."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context, 64 if need.heads <= 64 and need.device == "sm90" else 128)
@@ -28,16 +28,16 @@ class FlashMLASparse(Absorbed):
 
 
 class FlashMLAKV(Absorbed):
-    """Reads a packed cache. Each query goes in as a sequence of its own."""
+    """The `flashmla_kv` kernel, which reads the packed FP8 cache. Each query is passed as a separate sequence."""
 
-    most_tokens = 2048  # The library schedules a batch in one block's shared memory.
+    most_tokens = 2048  # The library's schedule for a batch must fit in one block's shared memory.
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context, 64 if need.heads <= 64 else 128)
 
     def attend(self, absorbed: Tensor, pools: Pools, picks: Picks) -> Tensor:
         tokens, heads, _ = absorbed.shape
-        # A kernel works out the schedule, so a graph captures that too.
+        # The schedule is computed by a GPU kernel, so a CUDA graph captures it too.
         schedule, splits = flash_mla.get_mla_metadata(
             cache_seqlens=picks.counts,
             num_q_tokens_per_head_k=heads,

@@ -1,4 +1,4 @@
-"""Attention over lists of slots: its interface, and the Triton kernels behind it."""
+"""Gathered attention, in which each query reads only its top-k slots: the interface, and the Triton launcher."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,27 +20,30 @@ _SHARED_HEADS = 32
 
 
 class Gathered(ABC):
+    """The interface of kernels that attend to a list of KV cache slots for each query."""
+
     bytes_per_token: int
-    """The most that `run` takes from the scratch memory or allocates."""
+    """The maximum memory per query that `run` allocates or takes from the scratch buffer."""
     held_bytes = 0
-    """What it keeps besides, which leaves less for the scratch."""
+    """The memory that the kernel keeps for itself, which is subtracted from the scratch buffer's size."""
     most_tokens = 2**16
-    """In one call."""
+    """The maximum number of queries in one call of `run`."""
 
     @abstractmethod
     def run(
         self, queries: Tensor, pools: Pools, w_k: Tensor, w_v: Tensor, picks: Picks, scratch: Scratch, out: Tensor
-    ) -> None: ...
+    ) -> None:
+        """Attend each query to its slots in `picks`, and write `[tokens, heads, value_dim]` to `out`."""
 
 
 class TritonGathered(Gathered):
-    """When queries are few, each one's picks are split among several programs."""
+    """Gathered attention in Triton. With few queries, it uses split-KV over each query's slots to fill the GPU."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self._latent_dim, self._plain = need.latent_dim, need.head_dim - need.rope_dim
         self._programs = multiprocessors(context.device)
         self.bytes_per_token = need.heads * (2 * need.latent_dim * context.dtype.itemsize + 4)
-        # Unpacking takes registers, and only Hopper has the shared memory for 64 keys.
+        # Dequantizing an FP8 cache takes registers, and only Hopper has the shared memory for 64 keys.
         most_heads = 16 if pressure(need) > 1 else 32 if need.kv_dtype == E4M3 else 64
         heads = min(max(power_of_two(need.heads), 16), most_heads)
         keys = 16 if pressure(need) > 1 else 64 if need.device == "sm90" else 32
@@ -65,7 +68,7 @@ class TritonGathered(Gathered):
     ) -> None:
         tokens, heads, _ = queries.shape
         programs = tokens * self._head_blocks
-        # While all queries run at once, reading latents for several saves less than a second launch costs.
+        # If all programs fit on the GPU at once, sharing latent reads saves less than a second launch costs.
         chain = picks.chain if self._can_share and programs > self._programs else 1
         shared_programs = tokens // chain * ceil_div(chain * heads, _SHARED_HEADS)
         splits = min(max(self._programs // (shared_programs if chain > 1 else programs), 1), self._most_splits)
@@ -73,7 +76,7 @@ class TritonGathered(Gathered):
         torch.bmm(queries[..., : self._plain].transpose(0, 1), w_k, out=absorbed)
         if splits == 1:
             parts, log_totals = scratch.take(queries.dtype, *absorbed.shape), scratch.take(torch.float32, heads, tokens)
-        else:  # These are small: one block of heads for each multiprocessor.
+        else:  # These are small: at most one block of heads per SM.
             parts = queries.new_empty((heads, tokens, splits, self._latent_dim))
             log_totals = queries.new_empty((heads, tokens, splits), dtype=torch.float32)
         tensors = pools.latents.values, pools.latents.scales, pools.rotary.values, picks.slots, picks.counts

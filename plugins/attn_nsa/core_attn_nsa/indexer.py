@@ -1,4 +1,4 @@
-"""Launches the indexer's two kernels."""
+"""The launcher of the indexer's two Triton kernels, which score the cached positions and select the top k."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,17 +21,21 @@ _LEAST_DECODE_SPLITS = 8
 
 @dataclass(frozen=True, slots=True)
 class Queries:
-    """Sequences with `each` queries apiece. In prefill, every token is given as a sequence that ends with it."""
+    """The batch metadata of the indexer's queries: sequences with `each` queries apiece.
+
+    In prefill, every token is passed as a separate sequence that ends with that token.
+    """
 
     table: Tensor
     rows: Tensor
+    """The request index of each sequence, which is its row in the page table `table`."""
     lengths: Tensor
     each: int
     longest: int
-    """No sequence is longer, in any replay."""
+    """An upper bound on the sequence lengths, which holds for every replay of a CUDA graph."""
     tree: Tensor | None = None
     tile_starts: Tensor | None = None
-    """In prefill, the bounds of runs of tokens that share their keys."""
+    """In prefill, the boundaries of the tiles of tokens. The tokens of a tile belong to one request."""
 
     @property
     def tokens(self) -> int:
@@ -40,19 +44,24 @@ class Queries:
 
 @dataclass(frozen=True, slots=True)
 class Picks:
+    """The top-k KV cache slots that the indexer selected for each query."""
+
     slots: Tensor
-    """`[tokens, index_topk]`, padded with -1."""
+    """The selected slots, `[tokens, index_topk]`, padded with -1."""
     counts: Tensor
+    """The number of slots that each query selected."""
     chain: int
-    """The queries come in runs of this many, in which each sees one position more than the one before."""
+    """The number of queries in each causal chain, in which a query sees one more position than the one before it."""
 
 
 class Indexer:
+    """Selects the top-k positions for each query, as a list of slots (`picks`) or as a bit mask (`mask`)."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self._topk = need.index_topk
         self._programs = 4 * multiprocessors(context.device)
         self.tile = 1 if need.phase == "decode" else max(4 // pressure(need), 1)
-        """How many queries are scored together."""
+        """The number of queries that one program scores together."""
         shared = {"TOPK": need.index_topk, "PAGE_SIZE": need.page_size}
         self._score = shared | {
             "HEADS": need.index_heads,
@@ -61,7 +70,8 @@ class Indexer:
             "BLOCK_QUERIES": self.tile,
             "BLOCK_KEYS": _BLOCK_KEYS,
             "num_warps": 4 if need.device == "sm90" or self.tile == 1 else 8,
-            # Page numbers take half of the stages. With a tile of queries, more would crowd out a second program.
+            # Page table loads use half of the stages. With a tile of queries, more stages would leave no room for a
+            # second program on the SM.
             "num_stages": 2 if pressure(need) > 1 else 5 if self.tile == 1 else 3,
         }
         block = max(power_of_two(need.index_topk), 32)
@@ -69,17 +79,17 @@ class Indexer:
         self._select: dict[str, Any] = shared | {"BLOCK": block, "HELD": self._held, "num_warps": 8, "maxnreg": 128}
 
     def bytes_per_token(self, longest: int) -> int:
-        """Of scratch, for the scores and for either form of the result."""
+        """Return the scratch memory per query: its scores, and the larger of its slot list and its mask."""
         return 4 * (self._score_stride(longest) + max(self._topk + 1, self._mask_stride(longest)))
 
     def picks(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Picks:
-        """`index` may be None if no sequence is longer than `index_topk`."""
+        """Return each query's top-k slots. `index` may be None if no sequence is longer than `index_topk`."""
         slots, counts = scratch.take(torch.int32, queries.tokens, self._topk), scratch.take(torch.int32, queries.tokens)
         self._choose(queries, self._scores(queries, index, keys, scratch), slots, counts, None)
         return Picks(slots, counts, queries.each if queries.tree is None else 1)
 
     def mask(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Tensor:
-        """A bit for each position. The rows of queries that pick all they see are not written."""
+        """Return each query's top-k as one bit per position. A query that selects all it sees has an unwritten row."""
         mask = scratch.take(torch.int32, queries.tokens, self._mask_stride(queries.longest))
         if queries.longest > self._topk:
             self._choose(queries, self._scores(queries, index, keys, scratch), None, None, mask)

@@ -1,31 +1,34 @@
-"""The sizes of a cached token.
+"""The byte layout of one token in the `sparse_latent` KV cache. This module imports no torch.
 
-Its row is the latent and then the rotary key. In an e4m3 cache the row is packed as FlashMLA reads it: the latent's
-codes, a float32 scale for each group of them, and the rotary key unrounded. That is 656 bytes for DeepSeek.
-The index key lies in a pool of its own, with one scale if it is e4m3.
+A token's row holds its KV latent and then its rotary key. In an FP8 cache the row is packed as FlashMLA reads it: the
+e4m3 latent, a float32 scale for each group of 128 values, and the unquantized rotary key. That is 656 bytes for
+DeepSeek. The index key is stored in a separate tensor, with one scale per token if it is FP8.
 """
 
 from core.api import E4M3, AttentionNeed, dtype_bytes
 
 NAME = "sparse_latent"
 GROUP = 128
+"""The number of latent values that share a scale in an FP8 cache."""
 
 
 def rotary_offset(need: AttentionNeed) -> int:
-    """In bytes. The scales are padded so that vector loads stay aligned."""
+    """Return the byte offset of the rotary key in a row. FP8 scales are padded to keep vectorized loads aligned."""
     if need.kv_dtype == E4M3:
         return need.latent_dim + 16 * -(-need.latent_dim // (4 * GROUP))
     return need.latent_dim * dtype_bytes(need.kv_dtype)
 
 
 def unrounded_dtype(need: AttentionNeed) -> str:
-    """Of whatever is not kept in e4m3."""
+    """Return the dtype of the cached values that are not quantized to FP8."""
     return need.dtype if need.kv_dtype == E4M3 else need.kv_dtype
 
 
 def row_bytes(need: AttentionNeed) -> int:
+    """Return the size of one token's row: its latent, any scales, and its rotary key."""
     return rotary_offset(need) + need.rope_dim * dtype_bytes(unrounded_dtype(need))
 
 
 def bytes_per_token(need: AttentionNeed) -> int:
+    """Return one token's total size in one layer: its row, its index key, and the key's scale in an FP8 cache."""
     return row_bytes(need) + need.index_dim * dtype_bytes(need.kv_dtype) + 4 * (need.kv_dtype == E4M3)

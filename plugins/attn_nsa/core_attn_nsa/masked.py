@@ -1,4 +1,7 @@
-"""Launches masked attention. It does the dense form's work, but that is less than gathering's for a short prompt."""
+"""The launcher of masked attention, which computes dense expanded MLA and masks out the keys outside the top k.
+
+For a short prompt this is less work than gathering each query's top-k latents.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,19 +21,24 @@ _LINED_UP_AT_ONCE = 16
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
+    """The query tiles of a masked pass, and the keys that they attend to."""
+
     starts: Tensor
-    """The bounds of runs of one sequence's tokens."""
+    """The boundaries of the query tiles. The tokens of a tile belong to one sequence."""
     key_starts: Tensor
-    """Where each run's sequence begins in `slots`."""
+    """For each tile, the index in `slots` at which its sequence's keys start."""
     slots: Tensor
+    """The KV cache slot of every key, with each sequence padded to whole blocks."""
 
 
 class Masked:
+    """Masked attention in Triton, for prefill."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
-        plain, squeeze = need.head_dim - need.rope_dim, pressure(need)
+        plain, shrink = need.head_dim - need.rope_dim, pressure(need)
         width = need.latent_dim + need.rope_dim + need.heads * (plain + need.value_dim)
         self.bytes_per_key = width * context.dtype.itemsize
-        self.tile = 128 // squeeze
+        self.tile = 128 // shrink
         self._attend: dict[str, Any] = {
             "scale": need.scale * math.log2(math.e),
             "PLAIN": plain,
@@ -38,9 +46,9 @@ class Masked:
             "VALUE": need.value_dim,
             "TOPK": need.index_topk,
             "BLOCK_QUERIES": self.tile,
-            "BLOCK_KEYS": KEY_BLOCK if squeeze == 1 else KEY_BLOCK // 2,
-            "num_warps": 8 if squeeze == 1 else 4,
-            "num_stages": 3 if squeeze <= 2 else 2,
+            "BLOCK_KEYS": KEY_BLOCK if shrink == 1 else KEY_BLOCK // 2,
+            "num_warps": 8 if shrink == 1 else 4,
+            "num_stages": 3 if shrink <= 2 else 2,
         }
 
     def run(
@@ -55,7 +63,9 @@ class Masked:
         scratch: Scratch,
         out: Tensor,
     ) -> None:
-        """`lengths` is by token."""
+        """Expand the latents and attend under the indexer's `mask`. `lengths` has the KV length that each token
+        sees.
+        """
         heads, keys, shape = queries.shape[1], tiles.slots.shape[0], pools.row_shape
         latents, rotary = (scratch.take(queries.dtype, keys, shape[part]) for part in ("LATENT", "ROPE"))
         cached = pools.latents.values, pools.latents.scales, pools.rotary.values

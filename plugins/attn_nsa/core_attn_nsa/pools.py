@@ -1,4 +1,4 @@
-"""The tensors of one layer's cache, by slot."""
+"""The tensors of one layer's `sparse_latent` KV cache, indexed by slot."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,16 @@ _E4M3_MAX = 448.0
 
 @dataclass(frozen=True, slots=True)
 class Pool:
-    """`[slots, width]`, strided by slot. With `scales`, the values are e4m3 codes, in equal groups."""
+    """One component of the cache, `[slots, width]`, with any stride between slots.
+
+    If `scales` is set, `values` are e4m3, with one scale for each equal-sized group.
+    """
 
     values: Tensor
     scales: Tensor | None = None
 
     def read(self, slots: Tensor) -> Tensor:
-        """As float32."""
+        """Return the dequantized values at `slots`, as float32."""
         if self.scales is None:
             return self.values[slots].float()
         codes: Tensor = self.values.view(torch.uint8)[slots].view(torch.float8_e4m3fn).float()
@@ -27,12 +30,13 @@ class Pool:
         return (groups * self.scales[slots][..., None]).flatten(-2)
 
     def write(self, slots: Tensor, values: Tensor) -> None:
+        """Store `values` at `slots`, quantizing them if the pool has scales."""
         if self.scales is None:
             self.values[slots] = values.to(self.values.dtype)
             return
         groups = values.float().unflatten(1, (self.scales.shape[1], -1))
         least = groups.abs().amax(dim=2).clamp_min(1e-4) * (1 / _E4M3_MAX)
-        # The next power of two, so that decoding is exact in 16 bits.
+        # Round the scale up to a power of two, so that dequantization is exact in 16 bits.
         scales = ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         codes = (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn)
         self.values.view(torch.uint8)[slots] = codes.view(torch.uint8)
@@ -41,15 +45,17 @@ class Pool:
 
 @dataclass(frozen=True, slots=True)
 class Pools:
+    """All the tensors of one layer's cache: the KV latents, the rotary keys and the index keys."""
+
     rows: Tensor
-    """`[pages, page_size, bytes]`, of which `latents` and `rotary` are views."""
+    """The raw token rows, uint8 `[pages, page_size, bytes]`. `latents` and `rotary` are views of this tensor."""
     latents: Pool
     rotary: Pool
     index_keys: Pool
 
     @property
     def row_shape(self) -> dict[str, int]:
-        """The constants by which a kernel finds a slot's row."""
+        """The constexpr widths and strides that a Triton kernel needs to address a slot's row."""
         latents, rotary = self.latents.values, self.rotary.values
         strides = {"LATENT_STRIDE": latents.stride(0), "ROTARY_STRIDE": rotary.stride(0)}
         return {"LATENT": latents.shape[1], "ROPE": rotary.shape[1], **strides}

@@ -1,3 +1,5 @@
+"""Sparse MLA for the prefill phase."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,21 +20,25 @@ from core_attn_nsa.scratch import PADDING_BYTES, Scratch
 
 @dataclass(frozen=True, slots=True)
 class _Uploaded:
-    """A pass, as the kernels read it."""
+    """The metadata of one pass, on the device."""
 
     tokens: slice
     longest: int
     rows: Tensor
+    """The request index of each token."""
     lengths: Tensor
-    """Both are by token."""
+    """The KV length that each token sees, including itself."""
     score_starts: Tensor
+    """The boundaries of the indexer's query tiles."""
     tiles: Tiles | None
-    """Only if it masks."""
+    """The query tiles of masked attention, or None if the pass uses gathered attention."""
 
 
 class Prefill(SparseMLAKernel[SparseCache]):
+    """Splits a prefill step into passes, and runs the indexer and then masked or gathered attention for each."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext, gathered: Gathered, masked: Masked | None) -> None:
-        """Without `masked`, every query gathers."""
+        """Build the kernel. If `masked` is None, every pass uses gathered attention."""
         super().__init__(need, context)
         self._indexer, self._gathered, self._masked = Indexer(need, context), gathered, masked
         self._scratch = Scratch(SCRATCH_BYTES - gathered.held_bytes - PADDING_BYTES, context.device)
@@ -54,12 +60,12 @@ class Prefill(SparseMLAKernel[SparseCache]):
         out: Tensor,
     ) -> None:
         pools, scratch = cache.pools, self._scratch
-        asked = index() if any(each.longest > self.need.index_topk for each in self._passes) else None
+        index_queries = index() if any(each.longest > self.need.index_topk for each in self._passes) else None
         for each in self._passes:
             scratch.reset()
             own = each.tokens
             located = Queries(batch.page_table, each.rows, each.lengths, 1, each.longest, None, each.score_starts)
-            choice = located, asked[own] if asked else None, pools.index_keys, scratch
+            choice = located, index_queries[own] if index_queries else None, pools.index_keys, scratch
             if self._masked and each.tiles:
                 mask = self._indexer.mask(*choice)
                 self._masked.run(queries[own], pools, w_k, w_v, each.lengths, each.tiles, mask, scratch, out[own])
@@ -85,7 +91,7 @@ class Prefill(SparseMLAKernel[SparseCache]):
         if self._masked and planned.masks:
             starts, padded = bounds(self._masked.tile), np.array([each.keys for each in planned.pieces])
             key_starts, page_size = padded.cumsum() - padded, self.need.page_size
-            # Padding repeats the sequence's last key: a masked NaN of some other request would still spread.
+            # Pad with the sequence's own last key: a NaN from another request would propagate even if masked.
             positions = np.minimum(np.arange(padded.sum()) - key_starts.repeat(padded), (lengths - 1).repeat(padded))
             slots = batch.page_table[rows.repeat(padded), positions // page_size] * page_size + positions % page_size
             arrays += [starts, key_starts.repeat(counts)[starts[:-1]], slots]

@@ -1,4 +1,4 @@
-"""Plain torch, in float32. It takes a block of queries and of keys at a time, so memory does not grow with length."""
+"""The reference sparse MLA kernel, in plain float32 PyTorch."""
 
 from collections.abc import Callable
 from functools import cache as once
@@ -14,12 +14,14 @@ from core_attn_nsa.rope import rotate_halves
 
 _BLOCK_ELEMENTS = 2**22
 _MOST_QUERIES = 128
-_HIDDEN = -(2**63)
+_MASKED = -(2**63)
 
 
 class TorchSparseMLA(SparseMLAKernel[SparseCache]):
+    """Sparse MLA for any device. It works on blocks of queries and keys, so long sequences need little memory."""
+
     def plan(self, batch: HostBatch) -> None:
-        """`run` reads the batch back from the device."""
+        """Do nothing: `run` copies the batch's metadata back from the device."""
 
     def run(
         self,
@@ -55,25 +57,25 @@ class TorchSparseMLA(SparseMLAKernel[SparseCache]):
         plain, rotary = queries[..., : -self.need.rope_dim], queries[..., -self.need.rope_dim :]
         latents = pools.latents.read(slots)
         scores = torch.einsum("thd,hdl->thl", plain, w_k) @ latents.mT + rotary @ pools.rotary.read(slots).mT
-        shares = (scores * self.need.scale).masked_fill(~picked[:, None], -torch.inf).softmax(dim=-1)
-        return torch.einsum("thl,hdl->thd", shares @ latents, w_v)
+        probs = (scores * self.need.scale).masked_fill(~picked[:, None], -torch.inf).softmax(dim=-1)
+        return torch.einsum("thl,hdl->thd", probs @ latents, w_v)
 
 
 def _pick(index: IndexQueries, keys: Pool, slots: Tensor, visible: Tensor, topk: int) -> Tensor:
-    """Each query's best positions. Hidden ones make up the number where too few are visible."""
+    """Return each query's top-k positions. If it sees fewer than k, masked positions fill the rest."""
     queries = rotate_halves(index.queries.float(), index.cos_sin[index.positions][:, None])
     weights = index.weights.float()[:, None]
     at_once = max(_BLOCK_ELEMENTS // max(weights.numel(), queries.shape[2]), 1)
     best = picks = slots.new_empty((len(queries), 0), dtype=torch.int64)
     for positions in torch.arange(len(slots), device=slots.device).split(at_once):
         scores = (weights @ (queries @ keys.read(slots[positions]).T).relu_())[:, 0]
-        ranks = torch.cat([best, _ranks(scores, positions).masked_fill_(~visible[:, positions], _HIDDEN)], dim=1)
+        ranks = torch.cat([best, _ranks(scores, positions).masked_fill_(~visible[:, positions], _MASKED)], dim=1)
         best, kept = ranks.topk(min(topk, ranks.shape[1]), sorted=False)
         picks = torch.cat([picks, positions.expand_as(scores)], dim=1).gather(1, kept)
     return picks
 
 
 def _ranks(scores: Tensor, positions: Tensor) -> Tensor:
-    """Integers in the order of the scores. Of equal ones the earlier ranks higher, however a prompt is chunked."""
+    """Map scores to integers with the same order. The earlier position wins a tie, so chunking cannot change top-k."""
     bits = scores.view(torch.int32).long()
     return (torch.where(bits < 0, -(2**31) - bits, bits) << 32) - positions

@@ -1,3 +1,5 @@
+"""The scratch buffer of the sparse attention kernels."""
+
 import math
 
 import torch
@@ -5,11 +7,15 @@ from torch import Tensor
 
 _ALIGNMENT = 256
 PADDING_BYTES = 16 * _ALIGNMENT
-"""What alignment may add to the tensors of one pass."""
+"""The most that alignment can add to the tensors of one pass."""
 
 
 class Scratch:
-    """Memory that is held from the start, so that the KV pool is sized around it: a warm-up has no long sequences."""
+    """A bump allocator over one fixed buffer.
+
+    The buffer is allocated up front so that the KV pool is sized around it. The warm-up has no long sequences, and
+    would not reveal this memory use.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size = size
@@ -17,9 +23,11 @@ class Scratch:
         self._used = 0
 
     def reset(self) -> None:
+        """Free everything that `take` has returned."""
         self._used = 0
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Return an uninitialized tensor in the buffer, which is valid until the next `reset`."""
         start, size = self._used, math.prod(shape) * dtype.itemsize
         if start + size > len(self._bytes):
             raise MemoryError(f"a pass of sparse attention wants more than its {self.size} bytes of scratch")

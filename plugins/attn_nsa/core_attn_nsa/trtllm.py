@@ -11,10 +11,10 @@ from core_attn_nsa.pools import Pools
 
 
 class TrtllmSparse(Absorbed):
-    """Each query goes in as a sequence of its own, whose page table is its picks."""
+    """The `trtllm` kernel. Each query is passed as a separate sequence, with its top-k slots as its page table."""
 
     held_bytes = 128 * 2**20
-    most_tokens = 8192  # The launcher sizes its counters for so many sequences.
+    most_tokens = 8192  # The launcher sizes its counters for this many sequences.
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context, need.heads)

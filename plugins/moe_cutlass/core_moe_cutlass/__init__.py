@@ -1,4 +1,4 @@
-"""CUTLASS grouped GEMMs for experts, from two libraries. This module is the declaration; it imports no kernel."""
+"""Declares the CUTLASS MoE backends, one on sgl_kernel and one on FlashInfer. This module imports no kernel."""
 
 from typing import Any, get_args
 
@@ -25,12 +25,13 @@ _BLACKWELL = {"sm100", "sm103", "sm120"}
 _WITH_FP8 = {"sm89", "sm90", *_BLACKWELL}
 
 
-def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int, **particulars: Any) -> Offer:
-    # Core routes for both libraries, so they set no limits on that.
-    usual: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
-    usual |= {"routing": get_args(Routing), "dtype": {"bfloat16", "float16"}, "graph": "device_lengths"}
-    usual |= {"hidden": MultipleOf(hidden), "intermediate": MultipleOf(intermediate)}
-    return Offer(weight_format=weight_format, device=device, **usual | particulars)
+def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int, **overrides: Any) -> Offer:
+    """Return an offer for one weight format, whose sizes must be multiples of `hidden` and `intermediate`."""
+    # Both backends use core's top-k routing, so they accept any routing configuration.
+    defaults: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
+    defaults |= {"routing": get_args(Routing), "dtype": {"bfloat16", "float16"}, "graph": "device_lengths"}
+    defaults |= {"hidden": MultipleOf(hidden), "intermediate": MultipleOf(intermediate)}
+    return Offer(weight_format=weight_format, device=device, **defaults | overrides)
 
 
 @hookimpl
@@ -40,7 +41,7 @@ def core_moe_runners() -> list[MoEBackend]:
     return [
         MoEBackend(
             name="cutlass",
-            priority=40,  # Behind the built-in kernels, which are as fast or faster at every size on sm90.
+            priority=40,  # Below the built-in kernels, which are at least as fast at every size on sm90.
             offers=[
                 _offer(FP8_BLOCK, {"sm90"}, 128, 128, **grouped),
                 # Unmeasured. The library has kernels written for sm100, and the built-in tiles were chosen on sm90.
@@ -59,7 +60,7 @@ def core_moe_runners() -> list[MoEBackend]:
                 _offer(UNQUANTIZED, _WITH_FP8, 8, 8),
                 _offer(FP8_TENSOR_STATIC, _WITH_FP8, 16, 16, activation_quant="fp8"),
                 _offer(FP8_BLOCK, {"sm90"}, 128, 128, dtype="bfloat16", activation_quant="fp8"),
-                # Ahead of kernels that expand 4-bit weights to multiply in 16 bits.
+                # Rank above kernels that dequantize 4-bit weights and multiply in 16 bits.
                 _offer(NVFP4, _BLACKWELL, 128, 64, activation_quant="nvfp4", priority=80),
             ],
             factory=f"{__name__}.fused:FusedExperts",

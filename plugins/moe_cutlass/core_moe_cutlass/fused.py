@@ -1,4 +1,4 @@
-"""FlashInfer's `cutlass_fused_moe`: one call for everything after routing. It infers its mode from dtypes."""
+"""The MoE kernel on FlashInfer's `cutlass_fused_moe`, which infers the quantization mode from its arguments' dtypes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _E4M3 = torch.finfo(torch.float8_e4m3fn)
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """One MoE layer's weights, as `cutlass_fused_moe` takes them."""
+
     up_gate: Tensor
     down: Tensor
     scales: list[Tensor]
@@ -26,6 +28,8 @@ class Layer:
 
 
 class FusedExperts(MoEKernel[Layer]):
+    """Routes with core's top-k, and runs everything after routing in one FlashInfer call."""
+
     def prepare(self, weights: ExpertWeights) -> Layer:
         gate_up, down = weights.gate_up.tensors, weights.down.tensors
         dtype = torch.int64 if self.need.weight_format == NVFP4 else down["weight"].dtype
@@ -41,14 +45,14 @@ class FusedExperts(MoEKernel[Layer]):
         need, out = self.need, x.new_empty(x.shape)
         if not len(x):
             return out
-        experts, shares = self.context.route(need, router_logits, weights.routing_bias)
+        experts, topk_weights = self.context.route(need, router_logits, weights.routing_bias)
         if need.weight_format == FP8_TENSOR_STATIC:
-            # The one mode that leaves rounding to the caller. With an axis, the scale makes this divide in float32.
+            # Only in this mode must the caller quantize the input. Giving the scale an axis makes the division float32.
             x = (x / weights.scales[-1][None]).clamp_(_E4M3.min, _E4M3.max).to(torch.float8_e4m3fn)
         fused_moe.cutlass_fused_moe(
             input=x.contiguous(),
             token_selected_experts=experts,
-            token_final_scales=shares,
+            token_final_scales=topk_weights,
             fc1_expert_weights=weights.up_gate,
             fc2_expert_weights=weights.down,
             quant_scales=weights.scales,
@@ -75,19 +79,19 @@ class FusedExperts(MoEKernel[Layer]):
 
 
 def _block_fp8_scales(gate_up: Tensors, down: Tensors) -> list[Tensor]:
-    # The kernel turns the still smaller scales of a dead expert into NaN.
+    # Clamp the scales: the kernel produces NaN from the even smaller scales of a dead expert.
     return [scales.clamp_min(1e-10) for scales in (_up_first(gate_up["weight_scale"]), down["weight_scale"])]
 
 
 def _static_fp8_scales(gate_up: Tensors, down: Tensors) -> list[Tensor]:
-    input_scale, first_product, activation, second_product = _static_scales(gate_up, down, "weight_scale")
-    return [first_product, activation, second_product, input_scale]
+    input_scale, gemm1_scale, activation, gemm2_scale = _static_scales(gate_up, down, "weight_scale")
+    return [gemm1_scale, activation, gemm2_scale, input_scale]
 
 
 def _nvfp4_scales(gate_up: Tensors, down: Tensors) -> list[Tensor]:
-    input_scale, first_product, activation, second_product = _static_scales(gate_up, down, "weight_scale_2")
+    input_scale, gemm1_scale, activation, gemm2_scale = _static_scales(gate_up, down, "weight_scale_2")
     first_blocks, second_blocks = _swizzled(_up_first(gate_up["weight_scale"])), _swizzled(down["weight_scale"])
-    return [1 / input_scale, first_blocks, first_product, activation, second_blocks, second_product]
+    return [1 / input_scale, first_blocks, gemm1_scale, activation, second_blocks, gemm2_scale]
 
 
 _SCALES: Mapping[str, Callable[[Tensors, Tensors], list[Tensor]]] = {
@@ -99,10 +103,10 @@ _SCALES: Mapping[str, Callable[[Tensors, Tensors], list[Tensor]]] = {
 
 
 def _static_scales(gate_up: Tensors, down: Tensors, suffix: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The input's scale, then what each expert multiplies its first product, activation and second product by.
+    """Return the input scale, and the per-expert factors for the first GEMM, the activation and the second GEMM.
 
-    The kernel has one factor for gate and up together. It gets the gate's, and since the activation is linear in
-    the up half, the next factor makes up the difference: no weight is rounded a second time.
+    The kernel takes one factor for gate and up together, and is given the gate's. The activation is linear in the up
+    half, so the activation's factor makes up the difference, and no weight has to be requantized.
     """
     outer, inner = gate_up["input_scale"].amax(), down["input_scale"].amax()
     gate, up = gate_up[suffix][:, 0, 0], gate_up[suffix][:, -1, 0]
@@ -111,6 +115,7 @@ def _static_scales(gate_up: Tensors, down: Tensors, suffix: str) -> tuple[Tensor
 
 
 def _up_first(gate_up: Tensor) -> Tensor:
+    """Swap the gate and up halves of the output features, because the library expects up first."""
     return gate_up.view(torch.uint8).roll(gate_up.shape[1] // 2, dims=1).view(gate_up.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Block-FP8 experts from sgl_kernel's parts: sort the tokens by expert, run two grouped GEMMs, and sum."""
+"""The block-wise FP8 MoE kernel on sgl_kernel's CUTLASS grouped GEMM."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,26 +15,28 @@ _E4M3 = torch.finfo(torch.float8_e4m3fn)
 
 
 @dataclass(frozen=True, slots=True)
-class _Product:
-    """One of the two GEMMs, described expert by expert."""
+class _GroupedGemm:
+    """The per-expert strides and problem sizes of one of the two grouped GEMMs."""
 
     in_strides: Tensor
     out_strides: Tensor
     sizes: Tensor
-    """(tokens, rows, columns) for the experts of all ranks, rewritten at every call."""
+    """The (M, N, K) of each expert, over all ranks. Every call rewrites it."""
 
 
 class GroupedExperts(MoEKernel[ExpertWeights]):
+    """Sorts the tokens by expert, runs two grouped GEMMs, and sums each token's top-k outputs."""
+
     def __init__(self, need: MoENeed, context: BuildContext) -> None:
         super().__init__(need, context)
         local, zeros = need.local_experts, partial(torch.zeros, device=context.device)
 
-        def product(rows: int, columns: int) -> _Product:
+        def gemm(rows: int, columns: int) -> _GroupedGemm:
             strides = zeros(local, dtype=torch.int64)
-            return _Product(strides + columns, strides + rows, zeros(need.experts, 3, dtype=torch.int32))
+            return _GroupedGemm(strides + columns, strides + rows, zeros(need.experts, 3, dtype=torch.int32))
 
-        self._gate_up = product(2 * need.intermediate, need.hidden)
-        self._down = product(need.hidden, need.intermediate)
+        self._gate_up = gemm(2 * need.intermediate, need.hidden)
+        self._down = gemm(need.hidden, need.intermediate)
         self._offsets = zeros(need.experts + 1, dtype=torch.int32)
         # The library fills these itself.
         pointers = ["a_ptrs", "b_ptrs", "out_ptrs", "a_scales_ptrs", "b_scales_ptrs"]
@@ -51,8 +53,8 @@ class GroupedExperts(MoEKernel[ExpertWeights]):
         need, out = self.need, x.new_empty(x.shape)
         if not len(x):
             return out
-        experts, shares = self.context.route(need, router_logits, weights.routing_bias)
-        # The sort leaves an expert number that it does not know unplaced, so it is given those of all ranks.
+        experts, topk_weights = self.context.route(need, router_logits, weights.routing_bias)
+        # The sort does not place expert ids that it does not know, so give it the experts of all ranks.
         token_of_row, row_of_choice = experts.new_empty(experts.numel()), experts.new_empty(experts.numel())
         sgl_kernel.prepare_moe_input(
             topk_ids=experts,
@@ -73,33 +75,34 @@ class GroupedExperts(MoEKernel[ExpertWeights]):
         gate_up = x.new_empty((rows, 2 * need.intermediate))
         self._multiply(self._gate_up, ours, weights.gate_up, values, scales, gate_up)
 
-        # No GEMM writes the rows of other ranks' experts, and the sum reads them.
+        # With expert parallelism, start from zeros: the sum reads other ranks' rows, which no GEMM writes.
         down = (x.new_empty if need.ep_size == 1 else x.new_zeros)((rows, need.hidden))
         values, scales = _quantize(sgl_kernel.silu_and_mul(gate_up))
         self._multiply(self._down, ours, weights.down, values, scales, down)
-        sgl_kernel.apply_shuffle_mul_sum(down, out, row_of_choice, shares.to(x.dtype))
+        sgl_kernel.apply_shuffle_mul_sum(down, out, row_of_choice, topk_weights.to(x.dtype))
         return out
 
     def _multiply(
-        self, product: _Product, experts: slice, weights: Weights, values: Tensor, scales: Tensor, out: Tensor
+        self, gemm: _GroupedGemm, experts: slice, weights: Weights, values: Tensor, scales: Tensor, out: Tensor
     ) -> None:
         sgl_kernel.fp8_blockwise_scaled_grouped_mm(
             output=out,
             a=values,
             scales_a=scales,
-            # Views: the library takes its sizes from the transposed shape, and reads the memory as stored.
+            # Pass transposed views: the library takes sizes from the shape, but reads the memory as stored.
             b=weights.tensors["weight"].mT,
             scales_b=weights.tensors["weight_scale"].mT,
-            stride_a=product.in_strides,
-            stride_b=product.in_strides,
-            stride_c=product.out_strides,
-            problem_sizes=product.sizes[experts],
+            stride_a=gemm.in_strides,
+            stride_b=gemm.in_strides,
+            stride_c=gemm.out_strides,
+            problem_sizes=gemm.sizes[experts],
             expert_offsets=self._offsets[experts],
             **self._scratch,
         )
 
 
 def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantize activations to e4m3, with one scale per token and group of 128 features."""
     values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
     scales = x.new_empty((len(x), x.shape[1] // _GROUP), dtype=torch.float32)
     sgl_kernel.sgl_per_token_group_quant_8bit(x, values, scales, _GROUP, 1e-10, _E4M3.min, _E4M3.max)

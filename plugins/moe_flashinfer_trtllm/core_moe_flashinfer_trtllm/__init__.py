@@ -1,4 +1,4 @@
-"""FlashInfer's TensorRT-LLM MoE kernels for Blackwell. This module is the declaration; it imports no kernel."""
+"""Declares the backend for FlashInfer's TensorRT-LLM MoE kernels on Blackwell. This module imports no kernel."""
 
 from collections.abc import Iterator
 
@@ -28,6 +28,7 @@ _CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index
 
 
 def _limits(need: MoENeed) -> Iterator[str]:
+    """Yield each reason why the library's fused routing cannot serve `need`."""
     most_experts, most_chosen = _ROUTERS[need.routing]
     if need.groups > 1:
         most_chosen = 8
@@ -47,8 +48,9 @@ def _limits(need: MoENeed) -> Iterator[str]:
 
 
 def _offer(weight_format: str, activation_quant: ActivationQuant, hidden: int, intermediate: int) -> Offer:
+    """Return an offer for one weight format, whose sizes must be multiples of `hidden` and `intermediate`."""
     return Offer(
-        device={"sm100", "sm103"},  # The launcher lets sm120 through too, but the cubins are for these.
+        device={"sm100", "sm103"},  # The launcher also accepts sm120, but there are cubins only for these.
         dtype="bfloat16",
         weight_format=weight_format,
         routing=set(_ROUTERS),
@@ -74,7 +76,7 @@ def core_moe_runners() -> list[MoEBackend]:
             offers=[
                 _offer(UNQUANTIZED, "none", hidden=128, intermediate=128),
                 _offer(FP8_BLOCK, "fp8", hidden=128, intermediate=128),
-                # Gate and up rows alternate, and together fill tiles of 128.
+                # Gate and up features are interleaved, and together fill tiles of 128.
                 _offer(FP8_TENSOR_STATIC, "fp8", hidden=128, intermediate=64),
                 _offer(NVFP4, "nvfp4", hidden=256, intermediate=64),
             ],

@@ -1,4 +1,4 @@
-"""Rounding activations to FP8, which the library leaves to its caller."""
+"""FP8 activation quantization, which the library leaves to its caller."""
 
 import torch
 import triton
@@ -18,22 +18,26 @@ def _quantize(
     GROUPS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ) -> None:
+    """Quantize one token, with the static scale or with a dynamic scale for each group."""
     E4M3_MAX: tl.constexpr = 448.0
     token, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_GROUPS)[:, None]
-    places = (token * GROUPS + groups) * GROUP + tl.arange(0, GROUP)[None, :]
-    x = tl.load(x_ptr + places, groups < GROUPS, other=0.0).to(tl.float32)
+    offsets = (token * GROUPS + groups) * GROUP + tl.arange(0, GROUP)[None, :]
+    x = tl.load(x_ptr + offsets, groups < GROUPS, other=0.0).to(tl.float32)
     if STATIC:
         scales = tl.load(scales_ptr)
     else:
         scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-10) / E4M3_MAX
         tl.store(scales_ptr + groups * tl.num_programs(0) + token, scales, groups < GROUPS)
-    tl.store(values_ptr + places, tl.clamp(x / scales, -E4M3_MAX, E4M3_MAX, tl.PropagateNan.ALL), groups < GROUPS)
+    tl.store(values_ptr + offsets, tl.clamp(x / scales, -E4M3_MAX, E4M3_MAX, tl.PropagateNan.ALL), groups < GROUPS)
 
 
 def quantize_fp8(
     x: Tensor, static_scale: Tensor | None = None, dtype: torch.dtype = torch.float8_e4m3fn
 ) -> tuple[Tensor, Tensor]:
-    """Values and their scales: the static one, or else one for every 128 columns, as `[groups, tokens]`."""
+    """Quantize `x` to FP8, and return the values and their scales.
+
+    Without `static_scale`, there is one scale for every 128 features of a token, shaped `[groups, tokens]`.
+    """
     tokens, groups = len(x), x.shape[1] // _GROUP
     values = torch.empty_like(x, dtype=dtype)
     scales = x.new_empty((groups, tokens), dtype=torch.float32) if static_scale is None else static_scale

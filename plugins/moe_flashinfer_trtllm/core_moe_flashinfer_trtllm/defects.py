@@ -1,7 +1,7 @@
-"""FlashInfer releases in which the kernels that this plugin calls hang, crash or answer wrongly.
+"""Known defects: FlashInfer releases in which the kernels that this plugin calls hang, crash or give wrong results.
 
-Each comment says what shows the fix in the wheel of the release named. A range that starts at 0.6.12, the oldest
-release that the plugin supports, was not traced further back.
+Each comment says how to recognize the fix in the wheel of the `fixed_in` release. A range that starts at 0.6.12, the
+oldest release that the plugin supports, was not traced further back.
 """
 
 from core.api import NVFP4, UNQUANTIZED, Between, KnownDefect, Library

@@ -1,4 +1,7 @@
-"""One library call routes a step and runs its experts. Releases add parameters mid-list, so all go by keyword."""
+"""The MoE kernels on FlashInfer's `trtllm_*_moe` functions, which fuse routing with the experts.
+
+All arguments are passed by keyword, because FlashInfer releases insert parameters in the middle of the list.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +19,9 @@ from core_moe_flashinfer_trtllm.layouts import shuffled, shuffled_in_blocks, up_
 
 Tensors = Mapping[str, Tensor]
 Layer = Callable[[Tensor, Tensor], Tensor]
-"""From activations and router logits to the result, with one layer's weights bound."""
+"""A prepared MoE layer: a function of the activations and router logits, with the layer's weights bound."""
 
-# By name, because releases have renumbered them.
+# Look routing methods up by name, because releases have renumbered them.
 _ROUTING_METHODS = {"softmax": "Default", "softmax_renormalized": "Renormalize", "sigmoid_biased": "DeepSeekV3"}
 
 
@@ -33,9 +36,11 @@ def make_kernel(need: MoENeed, context: BuildContext) -> MoEKernel[Layer]:
 
 
 class _Experts(MoEKernel[Layer]):
+    """The base of the kernels for each weight format. It supplies the routing arguments and the autotuning."""
+
     def __init__(self, need: MoENeed, context: BuildContext) -> None:
         super().__init__(need, context)
-        # The other routers ignore `routed_scaling_factor`.
+        # Only the DeepSeek router applies `routed_scaling_factor`.
         self._router_scales = need.routing == "sigmoid_biased"
 
     def prepare(self, weights: ExpertWeights) -> Layer:
@@ -44,7 +49,7 @@ class _Experts(MoEKernel[Layer]):
             weights.gate_up.tensors,
             weights.down.tensors,
             routing_method_type=fused_moe.RoutingMethodType[_ROUTING_METHODS[need.routing]].value,
-            # The grouped router rounds the bias to bfloat16. A shift changes no choice, and saves it digits.
+            # The grouped router rounds the bias to bfloat16. Centring it saves precision, and changes no top-k.
             routing_bias=None if bias is None else bias - bias.median(),
             routed_scaling_factor=float(need.routed_scale) if self._router_scales else None,
             num_experts=need.experts,
@@ -80,10 +85,15 @@ class _Experts(MoEKernel[Layer]):
 
     @abstractmethod
     def _bind(self, gate_up: Tensors, down: Tensors, **shared: Any) -> Layer:
-        """The result must not refer to `gate_up` or `down`, or the weights would be held twice."""
+        """Reorder one layer's weights, and bind them to the library call.
+
+        The result must not refer to `gate_up` or `down`, or the weights would be held twice.
+        """
 
 
 class BF16Experts(_Experts):
+    """The kernel for unquantized BF16 experts."""
+
     def _bind(self, gate_up: Tensors, down: Tensors, **shared: Any) -> Layer:
         call = partial(
             fused_moe.trtllm_bf16_moe,
@@ -97,6 +107,8 @@ class BF16Experts(_Experts):
 
 
 class BlockFP8Experts(_Experts):
+    """The kernel for block-wise FP8 experts, with dynamic activation scales."""
+
     def _bind(self, gate_up: Tensors, down: Tensors, **shared: Any) -> Layer:
         call = partial(
             fused_moe.trtllm_fp8_block_scale_moe,
@@ -117,6 +129,8 @@ class BlockFP8Experts(_Experts):
 
 
 class StaticFP8Experts(_Experts):
+    """The kernel for per-tensor FP8 experts, with static activation scales."""
+
     def _bind(self, gate_up: Tensors, down: Tensors, **shared: Any) -> Layer:
         input_scale, gate_scales, up_scales, down_scales = _static_scales(gate_up, down, "weight_scale")
         call = partial(
@@ -133,6 +147,8 @@ class StaticFP8Experts(_Experts):
 
 
 class NVFP4Experts(_Experts):
+    """The kernel for NVFP4 experts, with NVFP4 activations."""
+
     def _bind(self, gate_up: Tensors, down: Tensors, **shared: Any) -> Layer:
         input_scale, gate_scales, up_scales, down_scales = _static_scales(gate_up, down, "weight_scale_2")
         quantize = partial(flashinfer.fp4_quantize, global_scale=1 / input_scale, is_sf_swizzled_layout=False)
@@ -160,10 +176,10 @@ class NVFP4Experts(_Experts):
 
 
 def _static_scales(gate_up: Tensors, down: Tensors, suffix: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The input's scale, then what each expert multiplies its gate, up and down products by.
+    """Return the input scale, and the per-expert factors for the outputs of the gate, up and down GEMMs.
 
-    A token is rounded once for all its experts, so the widest calibration serves them all. The up factor also
-    brings the activation to the scale that the down product reads it at.
+    A token is quantized once for all its experts, so the largest input scale is used. The up factor also converts the
+    activation to the down GEMM's input scale.
     """
     outer, inner = gate_up["input_scale"].amax().reshape(1), down["input_scale"].amax()
     gate, up = gate_up[suffix][:, 0, 0], gate_up[suffix][:, -1, 0]

@@ -1,4 +1,4 @@
-"""CUTLASS GEMMs for FP8 and NVFP4 linear layers. This module is the declaration; it imports no kernel."""
+"""Declares the CUTLASS GEMM backends for FP8 and NVFP4 linear layers. This module imports no kernel."""
 
 from typing import Any
 
@@ -24,6 +24,7 @@ _SHARED: dict[str, Any] = {"dtype": {"bfloat16", "float16"}, "bias": ANY, "graph
 
 
 def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | None = None) -> list[Offer]:
+    """Return the offers for block-wise FP8 on `block_devices`, and per-channel or per-tensor FP8 on `row_devices`."""
     by_block = Offer(
         device=block_devices,
         weight_format=FP8_BLOCK,
@@ -31,7 +32,7 @@ def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | 
         columns=MultipleOf(128),
         activation_quant="fp8",
         priority=priority,
-        # Later releases drop `fp8_blockwise_scaled_mm`. This one loads with torch 2.11 only, and does not tell pip.
+        # Later releases drop `fp8_blockwise_scaled_mm`. This one needs torch 2.11, but does not declare that.
         requires=[Library("sglang-kernel", "==0.4.4"), Library("torch", "==2.11.*")],
         **_SHARED,
     )
@@ -60,7 +61,7 @@ def core_quant_methods() -> list[QuantBackend]:
     return [
         QuantBackend(
             name="cutlass",
-            priority=40,  # On sm90 the built-in kernels decode in half the time, and prefill in a third more.
+            priority=40,  # On sm90 the built-in kernels take half the time in decode, and a third longer in prefill.
             offers=[
                 *_fp8_offers({"sm90"}, {"sm89", "sm90"}),
                 # Unmeasured. The library has kernels written for Blackwell, and the built-in tiles were chosen on sm90.

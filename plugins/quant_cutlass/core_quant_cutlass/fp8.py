@@ -1,4 +1,4 @@
-"""FP8 linear layers on sgl_kernel. Activations are scaled as they come, so a calibrated input scale goes unused."""
+"""FP8 linear kernels on sgl_kernel. Activations are quantized dynamically, so a static input scale is ignored."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,10 @@ _E4M3 = torch.finfo(torch.float8_e4m3fn)
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """One linear layer's FP8 weights, as the GEMM takes them."""
+
     weight: Tensor
-    """A `[columns, rows]` view of the matrix as stored."""
+    """A transposed view of the stored matrix, `[in_features, out_features]`."""
     scales: Tensor
     bias: Tensor | None
 
@@ -26,6 +28,8 @@ def make_kernel(need: LinearNeed, context: BuildContext) -> LinearKernel[Layer]:
 
 
 class BlockScaled(LinearKernel[Layer]):
+    """The kernel for block-wise FP8 weights. It quantizes activations per token and group of 128 features."""
+
     def prepare(self, weights: Weights) -> Layer:
         weight = weights.tensors["weight"]
         if missing := -self.need.rows % _BLOCK:
@@ -36,8 +40,8 @@ class BlockScaled(LinearKernel[Layer]):
         tokens, columns = x.shape
         if not tokens:
             return x.new_empty((0, self.need.rows))
-        # Given anything but a multiple of 4 tokens, the GEMM pads both operands by copying them. The spare rows
-        # here stay unwritten, and reach only their own rows of the product.
+        # Unless the token count is a multiple of 4, the GEMM pads both operands by copying them. The padding rows here
+        # are never written, and affect only their own rows of the output.
         padded = tokens + -tokens % 4
         values = x.new_empty((padded, columns), dtype=torch.float8_e4m3fn)
         scales = x.new_empty((columns // _BLOCK, padded), dtype=torch.float32).T
@@ -50,6 +54,8 @@ class BlockScaled(LinearKernel[Layer]):
 
 
 class RowScaled(LinearKernel[Layer]):
+    """The kernel for per-channel and per-tensor FP8 weights. It quantizes activations per token."""
+
     def prepare(self, weights: Weights) -> Layer:
         return Layer(weights.tensors["weight"].T, weights.tensors["weight_scale"].contiguous(), weights.bias)
 

@@ -1,4 +1,4 @@
-"""NVFP4 linear layers on FlashInfer's `mm_fp4`, with activations rounded to 4 bits too."""
+"""The NVFP4 (W4A4) linear kernel, on FlashInfer's `mm_fp4`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,22 +12,27 @@ from core.api import LinearKernel, Weights
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """One linear layer's NVFP4 weights and scales, as `mm_fp4` takes them."""
+
     weight: Tensor
     block_scales: Tensor
-    """Swizzled, in whole tiles of 128 x 4."""
+    """The e4m3 block scales, swizzled and padded to whole tiles of 128 x 4."""
     inverse_input_scale: Tensor
     product_scale: Tensor
+    """The GEMM's `alpha`: the input scale times the largest global weight scale."""
     row_factors: Tensor | None
-    """What `product_scale`, a single number, leaves over when the parts of a joined matrix differ in scale."""
+    """A correction to `product_scale` for each output feature, if the parts of a fused matrix differ in scale."""
     bias: Tensor | None
 
 
 class NVFP4Linear(LinearKernel[Layer]):
+    """The kernel for NVFP4 weights. It quantizes activations to NVFP4 with the checkpoint's static input scale."""
+
     def prepare(self, weights: Weights) -> Layer:
         tensors = weights.tensors
         block_scales, row_scales = tensors["weight_scale"], tensors["weight_scale_2"].flatten()
         swizzled = flashinfer.block_scale_interleave(unswizzled_sf=block_scales.view(torch.uint8))
-        # The parts of a join read one input, so the widest of their calibrations serves them all.
+        # The parts of a fused matrix share one input, so use the largest of their input scales.
         input_scale, weight_scale = tensors["input_scale"].amax().reshape(1), row_scales.amax()
         return Layer(
             weight=tensors["weight"],

@@ -1,4 +1,4 @@
-"""4-bit AWQ and GPTQ weights, and Triton kernels for them. This module is the declaration; it imports no kernel."""
+"""Declares the 4-bit AWQ and GPTQ weight formats, and Triton W4A16 kernels for them. This module imports no kernel."""
 
 from typing import Any, get_args
 
@@ -32,7 +32,7 @@ def _weight_format(variant: Variant) -> WeightFormat:
         tensors=variant.tensors,
         dequantize=f"{codec}.dequantize",
         quantize=f"{codec}.quantize",
-        # Without act-order, g_idx only counts the groups off. AutoGPTQ gives a bias of zeros to layers that have none.
+        # Without act-order, g_idx just numbers the groups in order. AutoGPTQ writes a zero bias for layers with none.
         ignored_suffixes=["g_idx", "bias"] if method == "gptq" else [],
         scattered_columns=variant.act_order,
         spellings={method, f"{method}_marlin", "moe_wna16"},

@@ -1,4 +1,4 @@
-"""Between a plain matrix and each variant's tensors, which core hands over with the rows first."""
+"""Quantization, dequantization and unpacking of AWQ and GPTQ tensors, which core passes with output features first."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,30 +10,34 @@ from torch.nn.functional import pad
 
 from core_quant_int4.variants import PER_WORD, VARIANTS, Variant
 
-# GPTQ's first format stores each zero less one. GPTQModel subtracts this from whole words, so a zero of 0 borrows from
-# its neighbour, and only adding to the whole word gives both back.
+# GPTQ v1 stores each zero point minus one. GPTQModel subtracts this constant from whole int32 words, so a zero point of
+# 0 borrows from its neighbour, and only adding it back to the whole word restores both.
 _ONES = 0x11111111
 
 
 class Unpacked(NamedTuple):
+    """A 4-bit matrix with one value per element, in the same form for every variant."""
+
     codes: Tensor
-    """uint8, `[rows, columns]`, with each group's columns side by side."""
+    """The quantized values, uint8 `[out_features, in_features]`, ordered so that each group is contiguous."""
     zeros: Tensor
-    """uint8, `[rows, groups]`."""
+    """The zero points, uint8 `[out_features, groups]`."""
     scales: Tensor
     order: Tensor | None
-    """With act-order, which column of the matrix each column of `codes` is."""
+    """With act-order, the input feature that each column of `codes` belongs to."""
 
 
 @dataclass(frozen=True, slots=True)
 class Codec:
+    """Converts between a plain matrix and the checkpoint tensors of one AWQ or GPTQ variant."""
+
     variant: Variant
 
     def unpack(self, tensors: Mapping[str, Tensor]) -> Unpacked:
         awq = self.variant.packing == "awq"
         codes = _nibbles(tensors["qweight"], 0 if awq else 1, awq)
         zeros = _nibbles(tensors["qzeros"] + self._zero_offset, 0, awq)
-        # Groups are of one size, so sorting finds them, and no `g_idx` can point outside the scales.
+        # All groups have the same size, so sorting recovers them, and a bad `g_idx` cannot index out of bounds.
         order = tensors["g_idx"][0].argsort(stable=True) if self.variant.act_order else None
         return Unpacked(codes if order is None else codes[:, order], zeros, tensors["scales"], order)
 
@@ -44,7 +48,7 @@ class Codec:
         return matrix if order is None else torch.empty_like(matrix).index_copy_(1, order, matrix)
 
     def quantize(self, matrix: Tensor) -> dict[str, Tensor]:
-        """Rounds to the nearest, with no calibration. Act-order takes the columns by their size."""
+        """Quantize by round-to-nearest, without calibration. Act-order sorts the input features by their norm."""
         awq, columns, tensors = self.variant.packing == "awq", matrix.shape[1], {}
         order = matrix.float().norm(dim=0).argsort() if self.variant.act_order else None
         groups = self._grouped(matrix.float() if order is None else matrix.float()[:, order])
@@ -53,8 +57,8 @@ class Codec:
         zeros = (-low / scales).round().clamp(0, 15)
         codes = ((groups / scales[:, :, None]).round() + zeros[:, :, None]).clamp(0, 15).flatten(1)[:, :columns]
         if order is not None:
-            places = order.argsort()
-            codes, tensors["g_idx"] = codes[:, places], (places // self.variant.group).int()[None]
+            inverse_order = order.argsort()
+            codes, tensors["g_idx"] = codes[:, inverse_order], (inverse_order // self.variant.group).int()[None]
         qzeros = _words(zeros, 0, awq) - self._zero_offset
         return tensors | {"qweight": _words(codes, 0 if awq else 1, awq), "qzeros": qzeros, "scales": scales}
 
@@ -68,15 +72,15 @@ class Codec:
 
 
 def __getattr__(name: str) -> Codec:
-    """Each variant's codec, under its name, which is how its `WeightFormat` refers to it."""
+    """Return the codec of the variant called `name`, so that a `WeightFormat` can refer to it as `module:attribute`."""
     if name not in VARIANTS:
         raise AttributeError(name)
     return Codec(VARIANTS[name])
 
 
 def _shifts(evens_first: bool) -> list[int]:
-    """Where in a word each of eight neighbours lies. AWQ fills the low half with the even ones."""
-    return [4 * (place // 2 + place % 2 * 4 if evens_first else place) for place in range(PER_WORD)]
+    """Return the bit offset in an int32 of each of eight consecutive values. AWQ puts the even ones in the low half."""
+    return [4 * (index // 2 + index % 2 * 4 if evens_first else index) for index in range(PER_WORD)]
 
 
 def _nibbles(words: Tensor, axis: int, evens_first: bool) -> Tensor:
@@ -85,7 +89,7 @@ def _nibbles(words: Tensor, axis: int, evens_first: bool) -> Tensor:
 
 
 def pack_last_axis(nibbles: Tensor, evens_first: bool) -> Tensor:
-    """From `[..., 8]` to int32 `[...]`."""
+    """Pack 4-bit values of shape `[..., 8]` into int32 words of shape `[...]`."""
     words = torch.zeros(nibbles.shape[:-1], dtype=torch.int32, device=nibbles.device)
     for nibble, shift in zip(nibbles.unbind(-1), _shifts(evens_first), strict=True):
         words |= nibble.int() << shift

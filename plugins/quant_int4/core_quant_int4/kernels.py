@@ -1,7 +1,8 @@
-"""Tokens times the transpose of a 4-bit matrix, or of each one's expert.
+"""The Triton W4A16 GEMM kernel, `x @ w.T`, for linear layers and grouped experts.
 
-The weights are the left operand, which tensor cores take from registers: on Hopper they are decoded there, and
-only packed words pass through shared memory.
+`ROWS` are the weight's output features (N), and `COLUMNS` its input features (K). The weights are the left operand,
+which tensor cores read from registers. On Hopper they are dequantized there, so only packed words pass through shared
+memory.
 """
 
 import torch
@@ -19,12 +20,12 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def _pair(words: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Two codes of each word, as floats with `MAGIC` added."""
+    """Extract two 4-bit values from each word, as 16-bit floats with `MAGIC` added."""
     MAGICS: tl.constexpr = (_BFLOAT16_MAGIC if dtype == tl.bfloat16 else _FLOAT16_MAGIC) * 0x10001
     bits = words >> 4 * PAIR
     if _INTERPRETED:
         bits = bits & 0x000F000F | MAGICS
-    else:  # The same, in one instruction where the compiler would spend two.
+    else:  # The same computation in one instruction, where the compiler would emit two.
         operands = [bits, tl.full(bits.shape, MAGICS, tl.int32)]
         bits = tl.inline_asm_elementwise(
             "lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;", "=r,r,r", operands, tl.int32, True, 1
@@ -34,7 +35,7 @@ def _pair(words: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _decode(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`[rows, STEP]`. The reshaping only renames registers."""
+    """Dequantize packed words to a `[rows, STEP]` tile. The reshapes only rename registers, and move no data."""
     ROWS: tl.constexpr = words.shape[0]
     STEP: tl.constexpr = words.shape[1] * 8
     even = tl.join(_pair(words, 0, dtype), _pair(words, 2, dtype))
@@ -74,7 +75,10 @@ def matmul(
     BAND: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """`GROUPS` is for one step. A `GATHERED` input is what `gather` wrote."""
+    """Compute one tile of tokens against one tile of output features, over one split-K range.
+
+    `GROUPS` is the number of quantization groups per `STEP`. With `GATHERED`, the input is the output of `gather`.
+    """
     await_inputs()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
     expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
@@ -83,14 +87,14 @@ def matmul(
     live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, GATED, BLOCK_TOKENS)
     if GATHERED:
         sources = (start + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
-    shares = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
+    topk_weights = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
 
     PADDED_ROWS: tl.constexpr = (ROWS + STEP - 1) // STEP * STEP
     STEPS: tl.constexpr = (COLUMNS + STEP - 1) // STEP
     first_row, first_step = tl.program_id(0) // BAND * BLOCK_ROWS, tl.program_id(2) * (STEPS // SPLITS)
     rows = ((expert * STEPS + first_step).to(tl.int64) * PADDED_ROWS + first_row + tl.arange(0, BLOCK_ROWS))[:, None]
     word_ptrs = words_ptr + rows * 16 + tl.arange(0, 16)[None, :]
-    # A lone group is read twice over. Otherwise the compiler swaps the halves of every pair, and then swaps them back.
+    # Load a single group twice. Otherwise the compiler swaps the halves of every pair, and then swaps them back.
     group_ptrs = groups_ptr + rows * GROUPS + (tl.arange(0, GROUPS) if GROUPS > 1 else tl.arange(0, 2) // 2)[None, :]
     columns = first_step * STEP + tl.arange(0, STEP)[None, :]
     x_ptrs = x_ptr + sources[:, None] * COLUMNS + columns
@@ -106,7 +110,7 @@ def matmul(
     if SPLITS > 1:
         y, is_last = add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)
         keep &= is_last
-    write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, shares, ROWS, GATED)
+    write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED)
 
 
 @triton.jit(do_not_specialize=["count", "first_expert"])
@@ -125,7 +129,7 @@ def gather(
     BLOCK_TOKENS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """For act-order: write each tile's inputs side by side, with the columns in the order that its matrix has them."""
+    """Copy each tile's inputs to consecutive rows, permuting the input features to match its act-order weights."""
     await_inputs(BRIEF=True)
     expert, start, stop = find_tile(tl.program_id(1), count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start < stop:
@@ -134,5 +138,5 @@ def gather(
         chosen = tl.load(columns_ptr + expert * COLUMNS + columns, columns < COLUMNS, other=0)
         inside = live[:, None] & (columns < COLUMNS)[None, :]
         x = tl.load(x_ptr + sources[:, None] * COLUMNS + chosen[None, :], inside)
-        places = (start + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
-        tl.store(out_ptr + places[:, None] * COLUMNS + columns[None, :], x, inside)
+        targets = (start + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
+        tl.store(out_ptr + targets[:, None] * COLUMNS + columns[None, :], x, inside)

@@ -1,4 +1,4 @@
-"""The host's side of the kernels."""
+"""The factories and launchers of the W4A16 linear and MoE kernels."""
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Packed]:
 
 
 class _Product:
+    """One planned W4A16 GEMM. With act-order, it first permutes the input features."""
+
     def __init__(self, work: Work, variant: Variant, context: BuildContext) -> None:
         self.tile = tile = tiles.choose_tile(work, multiprocessors(context.device))
         self._work = work
@@ -64,6 +66,8 @@ class _Product:
 
 
 class _Products:
+    """The `Products` of the `triton_int4` backend: plans each GEMM and repacks its weights."""
+
     def __init__(self, need: LinearNeed | MoENeed, context: BuildContext) -> None:
         self._architecture, self._variant, self._context = need.device, VARIANTS[need.weight_format], context
 

@@ -1,4 +1,4 @@
-"""Every variant, repacked into the one layout that the kernel reads."""
+"""Repacks the weights of every AWQ and GPTQ variant into the one layout that the kernel reads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,32 +14,39 @@ from core_quant_int4.codecs import Codec, pack_last_axis
 from core_quant_int4.variants import Variant
 
 STEP = 128
-"""The columns that the kernel takes at a time. Rows are padded to a multiple too, so that no weight needs a mask."""
-# From here up a 16-bit float counts in ones, so a code that is ORed into its last bits is added to it.
+"""The input features per loop iteration (`BLOCK_K`). Both dimensions are padded to it, so weight loads need no mask."""
+# The bits of the 16-bit float whose last place is worth 1, so ORing a 4-bit value into it adds that value.
 MAGIC = {torch.float16: 0x6400, torch.bfloat16: 0x4300}
 
 
 def groups_per_step(variant: Variant) -> int:
+    """Return the number of quantization groups in `STEP` input features."""
     return STEP // (variant.group or STEP)
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """The first axis is of the experts, of which a linear layer has one. A tile's step is one run of memory."""
+    """One layer's repacked weights. The first axis is the expert; a linear layer has one.
+
+    The weights that a tile reads in one loop iteration are contiguous in memory.
+    """
 
     words: Tensor
-    """int32, `[experts, steps, rows, 16]`, in the order that `kernels._decode` undoes."""
+    """The packed 4-bit values, int32 `[experts, steps, rows, 16]`, in the order that `kernels._decode` expects."""
     groups: Tensor
-    """int32, `[experts, steps, rows, groups]`: two 16-bit floats, the scale below the zero plus `MAGIC`."""
+    """Each group's parameters, int32 `[experts, steps, rows, groups]`.
+
+    The low 16 bits are the scale, and the high 16 bits are the zero point plus `MAGIC`, both as 16-bit floats.
+    """
     order: Tensor | None
-    """int32, `[experts, columns]`: with act-order, the input's column for each of these."""
+    """With act-order, the input feature that each repacked column reads, int32 `[experts, columns]`."""
     bias: Tensor | None
 
     @classmethod
     def of(cls, weights: Weights, variant: Variant, dtype: torch.dtype, gated: bool) -> Self:
         stacked = {suffix: each.reshape(-1, *each.shape[-2:]) for suffix, each in weights.tensors.items()}
         experts, results = len(stacked["scales"]), list[Tensor]()
-        for expert in range(experts):  # Unpacked, all at once would outweigh the layer.
+        for expert in range(experts):  # One at a time: unpacking all experts would take more memory than the layer.
             own = _repack({suffix: each[expert] for suffix, each in stacked.items()}, variant, dtype, gated)
             results = results or [each.new_empty((experts, *each.shape)) for each in own]
             for whole, each in zip(results, own, strict=True):
@@ -58,8 +65,8 @@ def _repack(tensors: Mapping[str, Tensor], variant: Variant, dtype: torch.dtype,
         padded = pad(matrix, (0, steps * width - matrix.shape[1], 0, -rows % STEP))
         return padded.reshape(-1, steps, width).transpose(0, 1)
 
-    # A matrix instruction wants, of every eight columns, a pair from each of four threads. So that no value has to
-    # change threads, a thread's sixteen bytes hold all of its pairs: [word, pair, thread, 2] -> [thread, word, 8].
+    # The MMA instruction takes two of every eight columns from each of four threads. To avoid shuffles, each thread's
+    # sixteen bytes hold all of its pairs: [word, pair, thread, 2] -> [thread, word, 8].
     by_thread = torch.unflatten(by_step(codes, STEP), 2, (4, 4, 4, 2)).permute(0, 1, 4, 2, 3, 5)
     words = pack_last_axis(by_thread.reshape(steps, -1, 16, 8), evens_first=True)
     halves = torch.stack([scales.to(dtype).view(torch.int16), zeros.short() + MAGIC[dtype]], dim=-1)

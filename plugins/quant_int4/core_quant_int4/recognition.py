@@ -1,4 +1,4 @@
-"""Which variant a module is stored in, by the configs of AutoAWQ, AutoGPTQ, GPTQModel and transformers."""
+"""Detects a module's 4-bit variant from the quantization config of AutoAWQ, AutoGPTQ, GPTQModel or transformers."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from core_quant_int4.variants import Packing, Variant
 
 Fields = Mapping[str, Any]
 _PACKINGS: dict[str, dict[str, Packing]] = {"awq": {"gemm": "awq"}, "gptq": {"gptq": "gptq", "gptq_v2": "gptq_v2"}}
-# For each setting, the keys that exporters have written it under, and the values that can be read. The first of these
-# holds where the config is silent.
+# Each setting is a pair: the config keys that exporters use for it, and the supported values. The first value is the
+# default when the config has none of the keys.
 _BITS = ("bits", "w_bit", "wbits"), (4,)
 _GROUP = ("group_size", "q_group_size"), (128, 64, 32, -1)
 _FIXED = [
@@ -24,10 +24,11 @@ _LAYOUT_KEYS = ("checkpoint_format", "format", "version")
 
 
 class _Unreadable(Exception):
-    pass
+    """Raised for an AWQ or GPTQ config that this plugin does not support. The message says why."""
 
 
 def stored_variant(quantization: Fields, module: str) -> Variant | None:
+    """Return the variant that `module` is stored in, or None if it is not in a supported AWQ or GPTQ format."""
     try:
         return _variant(quantization, module)
     except _Unreadable:
@@ -35,6 +36,7 @@ def stored_variant(quantization: Fields, module: str) -> Variant | None:
 
 
 def explain(quantization: Fields, module: str) -> str | None:
+    """Return why `module`'s AWQ or GPTQ settings are unsupported, or None if that is not the case."""
     try:
         _variant(quantization, module)
     except _Unreadable as cause:
@@ -60,7 +62,7 @@ def _variant(quantization: Fields, module: str) -> Variant | None:
     if fields.get("backend") == "llm-awq" or fields.get("adapter"):
         raise _Unreadable("it has an adapter" if fields.get("adapter") else 'its backend "llm-awq" packs another way')
     packing, group = _PACKINGS[method][read(_LAYOUT_KEYS, tuple(_PACKINGS[method]))], max(int(read(*_GROUP)), 0)
-    # Static groups are settled before the columns are reordered, so they stay runs of neighbours.
+    # Static groups are fixed before the input features are reordered, so they stay contiguous.
     reordered = method == "gptq" and fields.get("desc_act") and not fields.get("static_groups")
     return Variant(packing, group, act_order=bool(reordered and group))
 
@@ -68,12 +70,12 @@ def _variant(quantization: Fields, module: str) -> Variant | None:
 def _method(quantization: Fields) -> str:
     if named := quantization.get("quant_method") or quantization.get("method"):
         return str(named).lower()
-    # The side files of early exporters do not name it.
+    # The separate config files of early exporters do not name the method.
     return "awq" if "w_bit" in quantization else "gptq" if {"bits", "desc_act"} <= quantization.keys() else ""
 
 
 def _fields_for(quantization: Fields, module: str) -> Fields | None:
-    """The config as it holds for this module, or None if the module was left unquantized."""
+    """Return the config with `module`'s overrides applied, or None if the module is not quantized."""
     if any(entry in module for entry in quantization.get("modules_to_not_convert") or ()):
         return None
     chosen = quantization.get("modules_in_block_to_quantize")

@@ -1,4 +1,4 @@
-"""How a product is cut into programs. The shapes follow from the GPUs' limits, and from a few timings on an H200."""
+"""Tile-size heuristics for the W4A16 GEMM, derived from GPU limits and a few timings on an H200."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from core.api.kernels.launch import ceil_div, largest_divisor
 from core.api.kernels.products import Work
 from core_quant_int4.layout import STEP
 
-_FEWEST_TOKENS = 16  # That `tl.dot` takes.
+_FEWEST_TOKENS = 16  # The smallest size that `tl.dot` accepts.
 _FEWEST_STEPS_IN_A_SPLIT = 4
 _BAND = 8
 _ROWS, _WARPS = 64, 4
@@ -14,23 +14,27 @@ _ROWS, _WARPS = 64, 4
 
 @dataclass(frozen=True, slots=True)
 class Tile:
+    """A configuration of the W4A16 GEMM."""
+
     rows: int
+    """The output features per tile (`BLOCK_N`)."""
     warps: int
     stages: int
     splits: int
-    """This many programs share the columns."""
+    """The split-K factor."""
     band: int
-    """This many tiles of tokens run side by side, and so find each other's weights in the cache."""
+    """The number of token tiles that are scheduled together so that they reuse weights in L2 (`GROUP_SIZE_M`)."""
 
 
 def tile_tokens(architecture: str, tokens: int) -> int:
-    """Three stages of 128 tokens take more shared memory than most GPUs have."""
+    """Return `BLOCK_M` for this many tokens. Only sm90 gets 128: three such stages exceed most GPUs' shared memory."""
     return min(max(1 << (tokens - 1).bit_length(), _FEWEST_TOKENS), 128 if architecture == "sm90" else 64)
 
 
 def choose_tile(work: Work, multiprocessors: int) -> Tile:
-    # A program decodes and multiplies by turns, and has only 4 KiB of weights on their way for each stage. It takes
-    # several on a multiprocessor to keep both its memory and its arithmetic busy.
+    """Choose the GEMM configuration for `work`, on a GPU with this many SMs."""
+    # A program alternates between dequantizing and multiplying, and has only 4 KiB of weights in flight per stage. An
+    # SM needs several resident programs to keep both memory and compute busy.
     stages, resident = (4, 4) if work.tile_tokens <= 32 else (3, 2)
     steps, programs = ceil_div(work.columns, STEP), work.token_tiles * ceil_div(work.rows, _ROWS)
     splits = largest_divisor(steps, min(resident * multiprocessors // programs, steps // _FEWEST_STEPS_IN_A_SPLIT))

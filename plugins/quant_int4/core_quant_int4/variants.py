@@ -1,4 +1,4 @@
-"""The ways to store a 4-bit matrix that this plugin reads. Each is a weight format of its own."""
+"""The AWQ and GPTQ variants that this plugin reads. Each is a separate weight format."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -9,17 +9,22 @@ from core.api import TensorSpec
 Packing = Literal["awq", "gptq", "gptq_v2"]
 GROUP_SIZES = (32, 64, 128, 0)
 PER_WORD = 8
+"""The number of 4-bit values in an int32."""
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """A weight is `(code - zero) * scale`, with a zero and a scale for each group of a row's columns."""
+    """One way to store a 4-bit matrix.
+
+    A weight is `(code - zero) * scale`, with a zero point and a scale for each output feature and group of input
+    features.
+    """
 
     packing: Packing
     group: int
-    """0 is the whole row."""
+    """The group size in input features. 0 means per-channel: one group for all input features."""
     act_order: bool = False
-    """A group's columns are not neighbours: `g_idx` gives each column's group."""
+    """Whether the input features are reordered (`desc_act`), in which case `g_idx` gives the group of each."""
 
     @property
     def name(self) -> str:

@@ -1,4 +1,7 @@
-"""Guessing with a draft that reads the target's features. This module is the declaration; it imports no torch."""
+"""Declares EAGLE, EAGLE3 and MTP (NEXTN) speculative decoding. This module imports no torch.
+
+These algorithms use a draft model that reads the target's hidden states.
+"""
 
 from typing import Any
 
@@ -8,6 +11,7 @@ CORE_API_VERSION = 1
 
 
 def _check_size(need: SpeculativeNeed) -> list[str]:
+    """Decline a need for more draft tokens than the beam search generates candidates."""
     most = 1 + need.top_k + (need.steps - 1) * need.top_k**2
     return [f"makes at most {most} draft tokens with these steps and top k"] if need.draft_tokens > most else []
 

@@ -1,4 +1,4 @@
-"""From the features that predict the next token to a chain or a tree of guesses."""
+"""Builds a chain or a tree of draft tokens, starting from the draft hidden states that predict the next token."""
 
 import math
 
@@ -9,6 +9,7 @@ from core.api import DecodeBatch, DraftModel, DraftTokens, SpeculativeNeed
 
 
 def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, hidden_states: Tensor) -> DraftTokens:
+    """Draft a chain of tokens by greedy decoding with the draft model."""
     hidden_states = hidden_states[:, None]
     tokens = [draft.target_tokens(_argmax(draft.logits(hidden_states)))]
     for step in range(need.draft_tokens - 2):
@@ -18,18 +19,18 @@ def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, 
 
 
 def _argmax(logits: Tensor) -> Tensor:
-    """In two stages, because torch gives a row to one block of threads, which takes 37 µs over a real vocabulary."""
+    """Compute argmax in two stages. Torch uses one thread block per row, which takes 37 µs for a real vocabulary."""
     width = math.gcd(logits.shape[-1], 128)
-    peaks, places = torch.unflatten(logits, -1, (-1, width)).max(dim=-1)
-    best = peaks.argmax(dim=-1, keepdim=True)
-    return torch.add(places.gather(-1, best), best, alpha=width)[..., 0]
+    maxima, indices = torch.unflatten(logits, -1, (-1, width)).max(dim=-1)
+    best = maxima.argmax(dim=-1, keepdim=True)
+    return torch.add(indices.gather(-1, best), best, alpha=width)[..., 0]
 
 
 def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, hidden_states: Tensor) -> DraftTokens:
-    """A beam search. Of all the candidates that it meets, those with the likeliest paths become the guesses."""
+    """Draft a tree of tokens by beam search, keeping the candidates with the highest cumulative logprobs."""
     k, count = need.top_k, len(hidden_states)
     hidden_states, beam_scores = hidden_states[:, None], hidden_states.new_zeros((count, 1), dtype=torch.float32)
-    # Candidates are numbered from 1 in the order that they are met; 0 is the root.
+    # Candidates are numbered from 1 in the order that they are generated; 0 is the root.
     beam = torch.zeros_like(beam_scores, dtype=torch.int64)
     visible = torch.zeros((count, 1, 0), dtype=torch.bool, device=hidden_states.device)
     itself = torch.eye(k, dtype=torch.bool, device=hidden_states.device).expand(count, k, k)
@@ -53,7 +54,10 @@ def grow_tree(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, h
 
 
 def _likeliest(count: int, tokens: Tensor, scores: Tensor, parents: Tensor) -> DraftTokens:
-    """No child outscores its parent, and a stable sort keeps the parent first in a tie. So these form a tree."""
+    """Keep the `count` highest-scoring candidates, and renumber their parents.
+
+    The result is a tree, because no child outscores its parent and the stable sort keeps the parent first in a tie.
+    """
     kept = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort(dim=1).values
     nodes = (kept[:, None] < parents.gather(1, kept)[:, :, None]).sum(dim=2, dtype=torch.int32)
     return DraftTokens(tokens.gather(1, kept), nodes)

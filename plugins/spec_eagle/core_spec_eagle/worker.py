@@ -1,3 +1,5 @@
+"""The EAGLE speculative worker."""
+
 from dataclasses import replace
 
 import torch
@@ -17,15 +19,18 @@ from core_spec_eagle.growth import grow_chain, grow_tree
 
 
 class EagleWorker(SpeculativeWorker):
-    """Keeps the draft's cache as long as the target's, and made from the target's own features."""
+    """Drafts with an EAGLE or MTP model, whose KV cache it keeps in step with the target's.
+
+    Every accepted position in the draft's cache is computed from the target's hidden states.
+    """
 
     def __init__(self, need: SpeculativeNeed, context: BuildContext, draft: DraftModel) -> None:
         self._need = need
         self._draft = draft
         self._latest = torch.zeros((context.max_sequences + 1, draft.width), dtype=context.dtype, device=context.device)
-        """By row, the draft's features that predict what follows the request's last token."""
+        """The draft hidden states that predict the token after each request's last token, by request index."""
         self._inputs = self._latest.new_zeros((len(self._latest), need.depth, draft.width))
-        """By row, the target's projected features that went with each token of the latest step, for `correct`."""
+        """The projected target hidden states for each token of the latest step, by request index, for `correct`."""
 
     def after_prefill(self, chunks: PrefillBatch) -> None:
         inputs = self._draft.project(chunks.hidden_states)
@@ -38,15 +43,15 @@ class EagleWorker(SpeculativeWorker):
         return grow(self._need, self._draft, requests, self._latest.index_select(0, requests.rows))
 
     def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
-        # The guesses that held were cached with the draft's own features, so they are run again.
+        # Accepted draft tokens were cached using the draft's hidden states, so rerun them with the target's.
         self._inputs[requests.rows] = inputs = self._draft.project(verified.hidden_states)
         hidden_states = self._draft.extend(requests, verified.tokens, inputs, offset=0)
         last = verified.counts[:, None, None].long() - 1
         self._latest[requests.rows] = hidden_states.take_along_dim(last, dim=1)[:, 0]
 
     def correct(self, requests: DecodeBatch, counts: Tensor) -> None:
-        # Only the last cached position saw a wrong token. Repeats pad the pass to the shape that `after_verify` runs,
-        # since the draft of a tree has no kernel for single tokens.
+        # Only the last cached position saw a wrong token. Repeat it to pad the batch to the shape that `after_verify`
+        # runs, because a draft model that builds trees has no single-token decode kernel.
         tokens = requests.last_tokens[:, None].repeat(1, self._need.depth)
         inputs = self._inputs[requests.rows, counts - 1][:, None].repeat(1, self._need.depth, 1)
         hidden_states = self._draft.extend(replace(requests, lengths=requests.lengths - 1), tokens, inputs, offset=0)

@@ -1,3 +1,5 @@
+"""Declares the Triton attention backend: GQA and MLA, for prefill, decode and verify."""
+
 from typing import Any
 
 from core.api import (
@@ -17,7 +19,7 @@ from core.api import (
 )
 
 SCRATCH_BYTES = 512 * 2**20
-"""The most that a pass of MLA prefill holds in expanded keys or absorbed queries."""
+"""The size of MLA prefill's scratch buffer, which holds one pass's expanded keys or absorbed queries."""
 
 _FLOATS = {"float32", "float16", "bfloat16"}
 _GQA: dict[str, Any] = {
@@ -64,7 +66,8 @@ def core_attention_backends() -> list[AttentionBackend]:
                 Offer(**shared, **_MLA, phase="decode", graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="prefill", workspace_bytes=SCRATCH_BYTES),
                 Offer(**verify, **_GQA, window=ANY),
-                Offer(**verify, **_GQA, mask="tree"),  # A window would have to count a node's depth, not its place.
+                # No sliding window with a tree: it would have to count a node's depth, not its index.
+                Offer(**verify, **_GQA, mask="tree"),
                 Offer(**verify, **_MLA, mask=ANY),
             ],
             factory=f"{__name__}.factory:make_kernel",

@@ -1,4 +1,4 @@
-"""MLA with `w_k` multiplied into the queries, so that every head attends to the cached latents themselves."""
+"""Triton kernels for absorbed MLA: `w_k` is folded into the queries, so all heads attend directly to the latents."""
 
 import triton
 import triton.language as tl
@@ -41,10 +41,10 @@ def attend(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One program takes a block of a sequence's (query, head) pairs, and one split of the keys that they see.
+    """Attend a block of one sequence's (query, head) pairs to one split of its keys (split-KV).
 
-    `absorbed` is `[heads, tokens, LATENT]`, `parts` is `[heads, tokens, splits, LATENT]`, and `log_totals` says
-    how to weigh the splits. Without `query_starts`, each sequence has one query.
+    `absorbed` is `[heads, tokens, LATENT]`, and the output `parts` is `[heads, tokens, splits, LATENT]`. `log_totals`
+    receives each split's log-sum-exp, for the merge. If `query_starts` is None, each sequence has one query.
     """
     await_inputs(BRIEF=True)
     first, split, splits = tl.program_id(0) * BLOCK_PAIRS, tl.program_id(1), tl.num_programs(1)
@@ -65,13 +65,13 @@ def attend(
     q_rope = load_columns(queries_ptr + token * query_stride + head * (PLAIN + ROPE) + PLAIN, ROPE, BLOCK_ROPE)
 
     seen = tl.minimum(length - count + (first + BLOCK_PAIRS - 1) // heads + 1, length)
-    share = tl.cdiv(seen, splits * BLOCK_KEYS) * BLOCK_KEYS
-    stop = tl.minimum((split + 1) * share, seen)
-    # Keys run down the tiles and pairs across: Hopper's matrix instruction wants 64 rows, but as few as 8 columns.
-    peak = tl.full([BLOCK_PAIRS], NO_SCORE, tl.float32)
+    split_size = tl.cdiv(seen, splits * BLOCK_KEYS) * BLOCK_KEYS
+    stop = tl.minimum((split + 1) * split_size, seen)
+    # Tiles are [keys, pairs], because Hopper's MMA needs 64 rows but as few as 8 columns.
+    row_max = tl.full([BLOCK_PAIRS], NO_SCORE, tl.float32)
     totals = tl.zeros([BLOCK_KEYS, BLOCK_PAIRS], tl.float32)
     weighted = tl.zeros([BLOCK_LATENT, BLOCK_PAIRS], tl.float32)
-    for block in range(split * share, stop, BLOCK_KEYS):
+    for block in range(split * split_size, stop, BLOCK_KEYS):
         positions = block + tl.arange(0, BLOCK_KEYS)
         cached = tl.minimum(positions, stop - 1)  # Past the end, the last key is read again, and masked below.
         slots = tl.load(pages_ptr + cached // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + cached % PAGE_SIZE
@@ -84,20 +84,20 @@ def attend(
         if tree_ptr is not None:
             allowed = tree_allows(tree_ptr + token[None, :] * span, positions[:, None] - (length - span), span)
             scores = tl.where(allowed, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        weights = tl.exp2(scores - new_peak[None, :])
-        decay = tl.exp2(peak - new_peak)[None, :]
-        totals = totals * decay + weights  # Summing over the keys crosses warps, so it waits for the end.
+        new_max = tl.maximum(row_max, tl.max(scores, 0))
+        weights = tl.exp2(scores - new_max[None, :])
+        decay = tl.exp2(row_max - new_max)[None, :]
+        totals = totals * decay + weights  # The sum over keys crosses warps, so it is done after the loop.
         weighted = tl.dot(tl.trans(latents), weights.to(q.dtype), weighted * decay, input_precision="ieee")
-        peak = new_peak
+        row_max = new_max
 
     total = tl.sum(totals, 0)
     total = tl.where(total == 0, 1.0, total)
-    # Merging multiplies other sequences' parts by zero, so a NaN may travel only in the total.
+    # The merge multiplies other sequences' parts by zero, so keep a NaN out of `parts` and only in the total.
     attended = tl.where(total[None, :] > 0, weighted / total[None, :], 0.0)
     results, real = (head * tokens + token) * splits + split, pairs < count * heads
     store_columns(parts_ptr + results * LATENT, tl.trans(attended.to(q.dtype)), real, LATENT)
-    tl.store(log_totals_ptr + results, peak + tl.log2(total), real)
+    tl.store(log_totals_ptr + results, row_max + tl.log2(total), real)
 
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
@@ -116,9 +116,10 @@ def merge_and_project(
     BLOCK_LATENT: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """One program takes a block of one head's outputs, for as many tokens as have their splits in `BLOCK_PARTS`.
+    """Merge the KV splits and multiply by `w_v`, for a block of one head's outputs.
 
-    Merging is a product with a block-diagonal matrix of weights, so one compiled kernel takes any number of splits.
+    A program handles as many tokens as have their splits in `BLOCK_PARTS`. The merge is a matmul with a block-diagonal
+    matrix of weights, so one compiled kernel handles any number of splits.
     """
     await_inputs(BRIEF=True)
     head, per_block = tl.program_id(2).to(tl.int64), BLOCK_PARTS // splits
@@ -159,7 +160,10 @@ def merge_and_project_few(
     BLOCK_LATENT: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """The same without tensor cores, and a token to a program, which loads its weights before its inputs are ready."""
+    """Merge the KV splits and multiply by `w_v` for very few tokens, without tensor cores.
+
+    Each program handles one token, and loads `w_v` before the PDL wait.
+    """
     token, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
     values, columns = tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE), tl.arange(0, BLOCK_LATENT)[None, :]
     w_v_ptr += head * w_v_stride + tl.minimum(values, VALUE - 1) * LATENT

@@ -1,4 +1,4 @@
-"""Loading and storing rows whose width need not be a power of two."""
+"""Triton helpers that load and store rows whose width need not be a power of two."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def load_columns(rows_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """The first `WIDTH` values after each pointer, padded with zeros to `BLOCK`."""
+    """Load the first `WIDTH` values after each pointer, padded with zeros to `BLOCK`."""
     columns = tl.arange(0, BLOCK)[None, :]
     if WIDTH == BLOCK:
         values = tl.load(rows_ptr[:, None] + columns)
@@ -17,5 +17,6 @@ def load_columns(rows_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) 
 
 @triton.jit
 def store_columns(rows_ptr: tl.tensor, values: tl.tensor, wanted_rows: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Store the first `WIDTH` values of each row for which `wanted_rows` is true."""
     columns = tl.arange(0, values.shape[1])[None, :]
     tl.store(rows_ptr[:, None] + columns, values, wanted_rows[:, None] & (columns < WIDTH))

@@ -1,7 +1,8 @@
-"""MLA with the latents multiplied out into each head's keys and values.
+"""Triton kernels for expanded (non-absorbed) MLA: the latents are up-projected to per-head keys and values.
 
-`scratch` holds the rotary keys that all heads share, `[keys, ROPE]`, then the rest, `[heads, keys, PLAIN + VALUE]`.
-Each sequence starts at `key_starts`, and is padded to whole blocks with copies of its last key.
+`scratch` holds the rotary keys that all heads share, `[keys, ROPE]`, then the other keys and the values,
+`[heads, keys, PLAIN + VALUE]`. `PLAIN` is the non-rotary (nope) part of a head. Each sequence starts at its entry in
+`key_starts`, and is padded to whole blocks with copies of its last key.
 """
 
 import triton
@@ -40,19 +41,21 @@ def expand(
     BLOCK_OUT: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
 ) -> None:
-    """One program makes a tile of one head's keys and values. `owners` has the sequence of each block of keys."""
+    """Up-project one block of latents to a tile of one head's keys and values. `owners` maps blocks to sequences."""
     TILES: tl.constexpr = (PLAIN + VALUE + BLOCK_OUT - 1) // BLOCK_OUT
     head, tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
     owner = tl.load(owners_ptr + tl.program_id(1))
     pages_ptr = table_ptr + tl.load(rows_ptr + first_sequence + owner).to(tl.int64) * table_stride
-    places = tl.program_id(1) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-    positions = tl.minimum(places - tl.load(key_starts_ptr + owner), tl.load(lengths_ptr + first_sequence + owner) - 1)
+    key_indices = tl.program_id(1) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+    positions = tl.minimum(
+        key_indices - tl.load(key_starts_ptr + owner), tl.load(lengths_ptr + first_sequence + owner) - 1
+    )
     slots = tl.load(pages_ptr + positions // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + positions % PAGE_SIZE
     cached_ptr = cache_ptr + slots * (LATENT + ROPE)
     dtype: tl.constexpr = scratch_ptr.dtype.element_ty
     if tl.program_id(0) == 0:
         k_rope = load_columns(cached_ptr + LATENT, ROPE, BLOCK_ROPE).to(dtype)
-        store_columns(scratch_ptr + places * ROPE, k_rope, places < keys, ROPE)
+        store_columns(scratch_ptr + key_indices * ROPE, k_rope, key_indices < keys, ROPE)
 
     outputs = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     weights_ptr = tl.where(
@@ -66,7 +69,7 @@ def expand(
         latents = tl.load(cached_ptr[:, None] + columns, columns < LATENT, other=0.0).to(dtype)
         weights = tl.load(weights_ptr[:, None] + columns, columns < LATENT, other=0.0)
         result = tl.dot(latents, tl.trans(weights), result, input_precision="ieee")
-    expanded_ptr = scratch_ptr + keys * ROPE + (head * keys + places[:, None]) * (PLAIN + VALUE) + outputs[None, :]
+    expanded_ptr = scratch_ptr + keys * ROPE + (head * keys + key_indices[:, None]) * (PLAIN + VALUE) + outputs[None, :]
     tl.store(expanded_ptr, result, outputs[None, :] < PLAIN + VALUE)
 
 
@@ -88,6 +91,7 @@ def _fold_keys(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
+    """Add the keys at positions `start` to `stop` to the online softmax `state`."""
     for block in range(start, stop, BLOCK_KEYS):
         positions = block + tl.arange(0, BLOCK_KEYS)
         keys_ptr = expanded_ptr + positions * (PLAIN + VALUE)
@@ -126,7 +130,9 @@ def attend(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One program takes a block of one sequence's queries, for one head."""
+    """Compute causal attention over the expanded keys and values, for one head and one block of a sequence's
+    queries.
+    """
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
     # The last blocks see the most keys, so they start first.
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_QUERIES

@@ -1,3 +1,5 @@
+"""The factory of the Triton attention backend, which selects the GQA or the MLA kernels."""
+
 from core.api import AttentionNeed, BuildContext, PlannedKernel
 from core.backends.triton.attention import gqa, mla
 

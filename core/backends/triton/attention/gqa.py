@@ -1,3 +1,5 @@
+"""The launchers of the Triton kernels for multi-head and grouped-query attention."""
+
 import math
 from typing import Any
 
@@ -20,6 +22,7 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[P
 
 
 def _shape(need: AttentionNeed) -> dict[str, Any]:
+    """Return the kernel arguments that prefill and decode have in common."""
     return {
         "scale": need.scale * math.log2(math.e),
         "KV_HEADS": need.kv_heads,
@@ -32,6 +35,8 @@ def _shape(need: AttentionNeed) -> dict[str, Any]:
 
 
 class Prefill(AttentionKernel[PagedKVCache]):
+    """Triton GQA attention for the prefill phase."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         pressure = tile_pressure(need, context, need.head_dim, 128)
@@ -65,7 +70,7 @@ class Prefill(AttentionKernel[PagedKVCache]):
 
 
 class Decode(AttentionKernel[PagedKVCache]):
-    """And verify. Small batches split each sequence's keys over several programs, so that they still fill the GPU."""
+    """Triton GQA attention for the decode and verify phases. Small batches use split-KV to fill the GPU."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
@@ -74,7 +79,7 @@ class Decode(AttentionKernel[PagedKVCache]):
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
 
     def plan(self, batch: HostBatch) -> None:
-        """The kernel reads all that it needs on the device."""
+        """Do nothing: the kernel reads its metadata on the device."""
 
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         (tokens, heads, dim), sequences = queries.shape, batch.rows.shape[0]

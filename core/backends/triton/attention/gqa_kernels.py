@@ -1,4 +1,4 @@
-"""Flash attention over a paged cache. Scores are kept in base 2, so `scale` includes log2(e)."""
+"""Triton flash attention kernels over the `paged` layout. The softmax is in base 2, so `scale` includes log2(e)."""
 
 import triton
 import triton.language as tl
@@ -33,10 +33,10 @@ def _attend(
     MASKED: tl.constexpr,
     tree: tl.tuple = None,
 ) -> tl.tuple:
-    """Fold the keys at positions `start` to `stop` into a running softmax.
+    """Add the keys at positions `start` to `stop` to the online softmax `state`.
 
-    Without `MASKED`, they fill whole blocks and every query sees them all. `tree` is each query's row of the mask,
-    the position that its span starts at, and the span.
+    Without `MASKED`, the keys must fill whole blocks and be visible to every query. `tree` is a tuple of each query's
+    row of the tree mask, the position where the mask's span starts, and the span.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
     for block in range(start, stop, BLOCK_KEYS):
@@ -84,7 +84,7 @@ def prefill(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One program takes a block of one sequence's queries, for one head."""
+    """Compute causal prefill attention for one head and one block of a sequence's queries."""
     head, sequence = tl.program_id(0), tl.program_id(2)
     # The last blocks see the most keys, so they start first.
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_QUERIES
@@ -147,22 +147,23 @@ def few_queries(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One program takes a block of one KV head's (query, head) pairs, and one split of a sequence's keys.
+    """The decode and verify kernel: attend a block of one KV head's (query, head) pairs to one split of the keys.
 
-    Each sequence has `count` queries, or one without it. `out` is `[tokens, heads, splits, DIM]`, and with several
-    splits `log_totals` says how to weigh them.
+    Each sequence has `count` queries, or one if `count` is None. `out` is `[tokens, heads, splits, DIM]`. With several
+    splits, `log_totals` receives the log-sum-exp of each, for `merge_splits`.
     """
     if count is None:
         count = 1
     kv_head, split, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
     keys_ptr += kv_head * DIM
     values_ptr += kv_head * DIM
-    # Lengths and pages were settled before the first layer, so the first keys can be on their way during the wait.
+    # Lengths and page tables are written before the first layer, so the first keys can be prefetched before the PDL
+    # wait.
     length, splits = tl.load(lengths_ptr + sequence), tl.num_programs(1)
     pages_ptr = table_ptr + tl.load(rows_ptr + sequence).to(tl.int64) * table_stride
     oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
-    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
-    start = oldest + split * share
+    split_size = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+    start = oldest + split * split_size
     first_slots = _slots(tl.minimum(start + tl.arange(0, BLOCK_KEYS), length - 1), pages_ptr, PAGE_SIZE)
     halves = first_slots[:, None] * (KV_HEADS * DIM) + tl.arange(0, 2)[None, :] * (DIM // 2)
     prefetch(keys_ptr + halves)
@@ -174,16 +175,16 @@ def few_queries(
     tokens, real = (sequence * count + indices).to(tl.int64), pairs < count * GROUP
     q = load_columns(queries_ptr + tokens * query_stride + heads * DIM, DIM, BLOCK_DIM)
     tree = None if tree_ptr is None else (tree_ptr + tokens * span, length - span, span)
-    peak, total, weighted = _attend(
+    row_max, total, weighted = _attend(
         empty_state(BLOCK_PAIRS, BLOCK_DIM), q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
-        start, tl.minimum(start + share, length), scale,
+        start, tl.minimum(start + split_size, length), scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree,
     )  # fmt: skip
     total = tl.where(total > 0, total, 1.0)
     results = (tokens * KV_HEADS * GROUP + heads) * splits + split
     store_columns(out_ptr + results * DIM, weighted / total[:, None], real, DIM)
     if log_totals_ptr is not None:
-        tl.store(log_totals_ptr + results, peak + tl.log2(total), real)
+        tl.store(log_totals_ptr + results, row_max + tl.log2(total), real)
 
 
 @triton.jit
@@ -195,7 +196,7 @@ def merge_splits(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One program takes one head of one query."""
+    """Merge the split-KV partial results of one head of one query, weighted by their log-sum-exp."""
     await_inputs(BRIEF=True)
     head = tl.program_id(0)
     splits = head * SPLITS + tl.arange(0, SPLITS)

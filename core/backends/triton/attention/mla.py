@@ -1,3 +1,5 @@
+"""The launchers of the Triton MLA kernels, in the absorbed form and the expanded (non-absorbed) form."""
+
 import math
 from typing import Any
 
@@ -12,8 +14,8 @@ from core.backends.triton.attention.mla_passes import KEY_BLOCK, Pass, key_block
 from core.backends.triton.attention.tiling import block, tile_pressure
 
 _MOST_SPLITS = 64
-_SHORT_OF_ROOM = {"sm80", "sm100", "sm103"}
-"""Where 64 absorbed keys at a time take more shared memory than a block has."""
+_LIMITED_SHARED_MEMORY = {"sm80", "sm100", "sm103"}
+"""The architectures on which a block of 64 keys in the absorbed kernel needs more shared memory than is available."""
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentKVCache]:
@@ -21,7 +23,9 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> MLAKernel[LatentK
 
 
 class Absorbed:
-    """Attends to the latents themselves. When programs are few, each sequence's keys are split among more."""
+    """Runs a pass of absorbed MLA, which attends directly to the latents. Small batches use split-KV to fill the
+    GPU.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext, scratch: Tensor) -> None:
         self._need, self._plain, self._scratch = need, need.head_dim - need.rope_dim, scratch
@@ -38,7 +42,7 @@ class Absorbed:
             "BLOCK_ROPE": block(need.rope_dim),
             "BLOCK_LATENT": block(need.latent_dim),
             "BLOCK_PAIRS": pairs,
-            "BLOCK_KEYS": (32 if need.device in _SHORT_OF_ROOM and pressure == 1 else 64) // pressure,
+            "BLOCK_KEYS": (32 if need.device in _LIMITED_SHARED_MEMORY and pressure == 1 else 64) // pressure,
             "num_warps": 8 if pairs == 64 else 4,
             "num_stages": 2,
         }
@@ -101,7 +105,7 @@ class Absorbed:
 
 
 class Expanded:
-    """Multiplies the cached latents out, and attends to the result as to any keys and values."""
+    """Runs a pass of expanded MLA: up-projects the cached latents to keys and values, then runs ordinary attention."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext, scratch: Tensor) -> None:
         plain = need.head_dim - need.rope_dim
@@ -132,7 +136,7 @@ class Expanded:
         self._layouts = {each.sequences: self._layout(each.sequences, batch) for each in passes if not each.absorbs}
 
     def _layout(self, sequences: range, batch: HostBatch) -> tuple[Tensor, Tensor]:
-        """Where each sequence's keys start, and whose each block of keys is."""
+        """Return where each sequence's keys start in the scratch buffer, and the sequence of each block of keys."""
         blocks = key_blocks(batch.lengths[sequences.start : sequences.stop])
         starts, owners = KEY_BLOCK * (blocks.cumsum() - blocks), np.arange(len(blocks)).repeat(blocks)
         both = torch.from_numpy(np.concatenate([starts, owners], dtype=np.int32))
@@ -180,13 +184,16 @@ class Expanded:
 
 
 class Prefill(MLAKernel[LatentKVCache]):
+    """Triton MLA for the prefill phase. It splits a step into passes, and runs each in the cheaper form."""
+
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
-        # Held from the start, so that the KV pool is sized around it: a warm-up has no long prefixes.
+        # Allocate up front so that the KV pool is sized around it. The warm-up has no long prefixes to reveal it.
         scratch = torch.empty(SCRATCH_BYTES // context.dtype.itemsize, dtype=context.dtype, device=context.device)
         self._absorbed, self._expanded = Absorbed(need, context, scratch), Expanded(need, context, scratch)
         self._passes: list[Pass] = []
-        # Nor would it absorb, so the first step also makes an empty pass in each form, which compiles it.
+        # The warm-up would not use the absorbed form either, so the first step runs an empty pass in each form to
+        # compile it.
         self._compiling = [Pass(absorbs, range(0), slice(0, 0), 0, need.heads) for absorbs in (False, True)]
 
     def plan(self, batch: HostBatch) -> None:
@@ -199,7 +206,7 @@ class Prefill(MLAKernel[LatentKVCache]):
     ) -> None:
         for step in self._passes:
             form = self._absorbed if step.absorbs else self._expanded
-            if len(self._passes) == 1 and step.heads == self.need.heads:  # The usual case, spared four views.
+            if len(self._passes) == 1 and step.heads == self.need.heads:  # The common case needs no slicing.
                 form.run(step, queries, cache.latents, w_k, w_v, batch, out)
                 continue
             for first in range(0, self.need.heads, step.heads):
@@ -209,14 +216,14 @@ class Prefill(MLAKernel[LatentKVCache]):
 
 
 class Decode(MLAKernel[LatentKVCache]):
-    """And verify."""
+    """Triton MLA for the decode and verify phases, always in the absorbed form."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._absorbed = Absorbed(need, context, scratch=torch.empty(0, dtype=context.dtype, device=context.device))
 
     def plan(self, batch: HostBatch) -> None:
-        """The kernels read all that they need on the device."""
+        """Do nothing: the kernels read their metadata on the device."""
 
     def run(
         self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor

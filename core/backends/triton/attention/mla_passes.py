@@ -1,7 +1,7 @@
-"""Cuts a prefill step into passes, each of which takes one of MLA's two forms and fits the scratch memory.
+"""Splits an MLA prefill step into passes. Each uses the absorbed or the expanded form, and fits the scratch buffer.
 
-Expanding costs a product for every key, and absorbing one for every query, but absorbed attention works on rows
-about three times as wide. So it pays only when a few queries follow a long prefix.
+Expanding costs an up-projection for every key, and absorbing costs one for every query. But absorbed attention works on
+vectors about three times as wide, so it is cheaper only when a few queries follow a long prefix.
 """
 
 from collections.abc import Iterator
@@ -13,29 +13,33 @@ from numpy.typing import NDArray
 from core.api import AttentionNeed, HostBatch, dtype_bytes
 
 KEY_BLOCK = 128
-"""Expanded sequences are padded to a multiple of this."""
+"""In the expanded form, each sequence's keys are padded to a multiple of this."""
 # Costs are in multiply-adds of the expanded form.
 _ABSORBED_SLOWDOWN = 1.5
 _PASS_COST = 1e10
-# Expanded attention does not split keys, so it needs this many (query, head) pairs to fill a GPU.
+# Expanded attention has no split-KV, so it needs this many (query, head) pairs to fill a GPU.
 _BUSY_PAIRS = 128 * 128
 
 
 @dataclass(frozen=True, slots=True)
 class Pass:
+    """A range of consecutive sequences that run together, in the absorbed form if `absorbs` and otherwise expanded."""
+
     absorbs: bool
     sequences: range
     tokens: slice
     most_queries: int
     heads: int
-    """How many to take at a time."""
+    """The number of heads to process at a time, so that they fit the scratch buffer."""
 
 
 def key_blocks(lengths: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Return the number of `KEY_BLOCK` blocks that each sequence's keys fill."""
     return -(-lengths // KEY_BLOCK)
 
 
 def plan_passes(need: AttentionNeed, batch: HostBatch, scratch_bytes: int) -> list[Pass]:
+    """Split a prefill batch into passes that each fit in `scratch_bytes`."""
     if not len(batch.lengths):
         return []
     elements = scratch_bytes // dtype_bytes(need.dtype)
@@ -47,10 +51,10 @@ def plan_passes(need: AttentionNeed, batch: HostBatch, scratch_bytes: int) -> li
 
     def make(absorbs: bool, first: int, last: int) -> Pass:
         start, stop = int(batch.query_starts[first]), int(batch.query_starts[last])
-        # Absorbing holds the queries and the results, both as wide as the latent.
+        # The absorbed form stores both the queries and the outputs at the latent's width.
         room = elements // (2 * need.latent_dim * (stop - start))
         room = room if absorbs else int(expandable_heads(keys[first:last].sum()))
-        heads = -(-need.heads // -(-need.heads // max(room, 1)))  # As even as the fewest rounds allow.
+        heads = -(-need.heads // -(-need.heads // max(room, 1)))  # Divide the heads evenly over the fewest rounds.
         return Pass(absorbs, range(first, last), slice(start, stop), int(queries[first:last].max()), heads)
 
     passes = []
@@ -63,9 +67,9 @@ def plan_passes(need: AttentionNeed, batch: HostBatch, scratch_bytes: int) -> li
 def _absorbing_saves(
     need: AttentionNeed, queries: NDArray[np.int32], lengths: NDArray[np.int32], heads_at_once: NDArray[np.int64]
 ) -> list[float]:
-    """For each sequence; it is negative where expanding is cheaper."""
+    """Estimate the multiply-adds that absorbing saves for each sequence. It is negative where expanding is cheaper."""
     scores = queries * (lengths - queries / 2)
-    # A context so long that it is expanded a few heads at a time has the GPU to itself, and may not fill it.
+    # A sequence so long that it is expanded a few heads at a time runs alone, and may not fill the GPU.
     idling = np.where(heads_at_once < need.heads, _BUSY_PAIRS / np.maximum(queries * heads_at_once, 1), 1).clip(min=1)
     expanding = float(need.latent_dim * (need.head_dim - need.rope_dim + need.value_dim)) * (lengths - queries)
     expanded = expanding + idling * scores * (need.head_dim + need.value_dim)
@@ -75,18 +79,20 @@ def _absorbing_saves(
 
 
 def _runs(savings: list[float]) -> Iterator[tuple[bool, int, int]]:
-    """Runs of sequences in one form. The form changes once keeping it has cost more than another pass would."""
-    absorbs, first, regret = savings[0] > 0, 0, 0.0
+    """Yield `(absorbs, first, last)` ranges of sequences. Switch form once not switching has cost more than a pass."""
+    absorbs, first, excess_cost = savings[0] > 0, 0, 0.0
     for index, saving in enumerate(savings):
-        regret = max(0.0, regret + (-saving if absorbs else saving))
-        if regret > _PASS_COST:
+        excess_cost = max(0.0, excess_cost + (-saving if absorbs else saving))
+        if excess_cost > _PASS_COST:
             yield absorbs, first, index
-            absorbs, first, regret = not absorbs, index, 0.0
+            absorbs, first, excess_cost = not absorbs, index, 0.0
     yield absorbs, first, len(savings)
 
 
 def _pack(sizes: list[int], first: int, last: int, limit: int) -> Iterator[tuple[int, int]]:
-    """Neighbours whose sizes sum to at most `limit`, or one that exceeds it alone."""
+    """Yield ranges of consecutive sequences whose sizes sum to at most `limit`. A larger sequence gets its own
+    range.
+    """
     total = 0
     for index in range(first, last):
         if total and total + sizes[index] > limit:

@@ -1,4 +1,4 @@
-"""Linear layers and mixtures of experts, on one matrix kernel and one for very few tokens."""
+"""Declares the Triton linear and MoE backends, which use a tiled GEMM kernel, or a GEMV kernel for very few tokens."""
 
 from typing import Any, get_args
 
@@ -25,7 +25,7 @@ from core.api import (
 FP8_FORMATS = {FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC}
 
 _HALVES = {"float16", "bfloat16"}
-_WIDTH = MultipleOf(16)  # Which aligns every row for vector loads.
+_WIDTH = MultipleOf(16)  # This aligns every weight row for vectorized loads.
 _FORMATS: list[dict[str, Any]] = [
     {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED},
     {"device": GPUS - GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},

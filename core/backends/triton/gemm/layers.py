@@ -1,3 +1,5 @@
+"""The factories of the Triton linear and MoE kernels, which choose GEMV, tiled GEMM or cuBLAS for each shape."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -27,10 +29,12 @@ def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Matrix]:
 
 @dataclass(frozen=True, slots=True)
 class _Cublas:
-    """A candidate with nothing to set."""
+    """The tuning candidate that runs cuBLAS. It has no parameters."""
 
 
 class _Matmuls:
+    """The `Products` of the Triton backend: plans each GEMM and prepares its weights."""
+
     def __init__(self, need: LinearNeed | MoENeed, context: BuildContext) -> None:
         self._problem = Problem(need.device, need.dtype, need.weight_format)
         self._context = context
@@ -53,6 +57,7 @@ class _Matmuls:
         return Matrix.of(_interleaved(weights) if gated else weights, self._problem)
 
     def _candidates(self, work: Work) -> Iterator[Strip | Tile | _Cublas]:
+        """Return every configuration that can run `work`, starting with the heuristic's choice."""
         problem = self._problem
         strips, tiles = strips_for(problem, work), tiles_for(problem, work, multiprocessors(self._context.device))
         library = [_Cublas()] if problem.weight_format == UNQUANTIZED and not work.experts else []
@@ -64,7 +69,7 @@ def _by_cublas(matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: 
 
 
 def _interleaved(gate_up: Weights) -> Weights:
-    """Rows of the gate and of the up projection alternate, so that one tile holds both."""
+    """Interleave the output features of the gate and up projections, so that one tile holds both."""
 
     def alternate(tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor, 1, (2, -1)).transpose(1, 2).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""The host's side of the matrix kernel."""
+"""The launcher of the tiled GEMM kernel, and the weight representation that it shares with the GEMV kernel."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,7 +17,7 @@ _GROUPS_PER_PROGRAM = 16
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """Weights of any format, in the kernel's terms. Experts lie one below the other."""
+    """Weights of any built-in format, as the kernels take them. Experts are concatenated along the output features."""
 
     values: Tensor
     block_scales: Tensor | None
@@ -39,6 +39,8 @@ class Matrix:
 
 
 class Matmul:
+    """One planned tiled GEMM. For FP8 on GPUs that support it, it first quantizes the activations."""
+
     def __init__(self, problem: Problem, work: Work, tile: Tile, device: torch.device) -> None:
         self.tile = tile
         self._in_fp8 = problem.in_fp8

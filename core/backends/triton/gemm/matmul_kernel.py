@@ -1,7 +1,8 @@
-"""Tokens times the transpose of a matrix, or of each one's expert, in every weight format.
+"""The tiled GEMM kernel, `x @ w.T`, for linear layers and grouped experts in every built-in weight format.
 
-`rows` and `columns` are always the matrix's. The format shows in the types: e4m3 weights meet e4m3 activations,
-int8 stands for e4m3 that is to be decoded, and uint8 for pairs of NVFP4 values.
+`rows` are the weight's output features (N), and `columns` its input features (K). The pointer types select the format:
+e4m3 weights are multiplied with e4m3 activations, int8 holds e4m3 values to be dequantized, and uint8 holds pairs of
+NVFP4 values.
 """
 
 import triton
@@ -51,14 +52,18 @@ def matmul(
     TRANSPOSED: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A `GATED` product takes tokens to pairs in expert order, and activates them. The next takes those to pairs."""
+    """Compute one tile of tokens against `SPAN` tiles of output features, over one split-K range.
+
+    With `GATED`, this is a MoE gate-up GEMM: it reads tokens, applies the activation, and writes token-expert pairs in
+    expert order. The down GEMM reads those, and writes its output in pair order.
+    """
     await_inputs()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
     expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start >= stop:
         return
     live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, GATED, BLOCK_TOKENS)
-    shares = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
+    topk_weights = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
 
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     NVFP4: tl.constexpr = w_ptr.dtype.element_ty == tl.uint8
@@ -72,7 +77,7 @@ def matmul(
         real = tl.full([BLOCK_ROWS], True, tl.int1) if ROWS % BLOCK_ROWS == 0 else rows < ROWS
         stacked = (expert * ROWS + first_row).to(tl.int64) + tl.arange(0, BLOCK_ROWS)
         total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS] if TRANSPOSED else [BLOCK_TOKENS, BLOCK_ROWS], tl.float32)
-        for step in tl.range(STEPS, num_stages=STAGES):  # Stages given here fetch the scales ahead too.
+        for step in tl.range(STEPS, num_stages=STAGES):  # Setting the stages here pipelines the scale loads too.
             column = (step if SPLITS == 1 else tl.program_id(2) * STEPS + step) * BLOCK_COLUMNS
             x = _load(x_ptr + sources * COLUMNS, live, column, COLUMNS, BLOCK_COLUMNS)
             if NVFP4:
@@ -110,4 +115,4 @@ def matmul(
             keep &= is_last
         if row_scales_ptr is not None:
             y *= tl.load(row_scales_ptr + stacked, real)[None, :]
-        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, shares, ROWS, GATED)
+        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED)

@@ -1,4 +1,4 @@
-"""The host's side of the kernel for very few tokens. Its shapes are the best of some 250 timed on an H200."""
+"""The launcher and heuristics of the GEMV kernel. Its configurations are the best of about 250 timed on an H200."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,33 +14,34 @@ from core.backends.triton.gemm import matvec_kernel
 from core.backends.triton.gemm.matmul import Matrix
 from core.backends.triton.gemm.tiles import Problem
 
-# Each token reads the matrix anew, from the L2 cache. Past this, tensor cores are faster.
+# Each token reads the whole matrix again, from L2. Above this total, tensor cores are faster.
 _MOST_REREAD_BYTES = 16 * 2**20
 _MOST_TOKENS = 8
 _MOST_ROWS = 32
-# Wider rows would not fit a program's registers.
+# A longer weight row would not fit in a program's registers.
 _MOST_ROW_BYTES = 56 * 2**10
 _BYTES_PER_LOAD = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Strip:
-    """The rows of one program."""
+    """A configuration of the GEMV kernel. Tuning tables store these field names."""
 
     rows: int
+    """The output features per program."""
     columns: int
-    """Of one load."""
+    """The input features per load."""
     warps: int
 
 
 def strips_for(problem: Problem, work: Work) -> Iterator[Strip]:
-    """The best guess, and then its neighbours, for `core tune`. Nothing, if the kernel cannot do the work."""
+    """Yield GEMV configurations: the heuristic's choice, then nearby ones for `core tune`, or none if unsupported."""
     row_bytes = work.columns * problem.weight_bytes
     if problem.weight_format == NVFP4 or work.ordered or row_bytes > _MOST_ROW_BYTES or work.tokens > _MOST_TOKENS:
         return
-    guess = 2 if row_bytes < 2**13 else 4 if row_bytes < 2**14 else 8
+    default_warps = 2 if row_bytes < 2**13 else 4 if row_bytes < 2**14 else 8
     bytes_per_thread = 200 if problem.weight_bytes == 1 else 128
-    for warps, load in product((guess, 2 * guess, guess // 2), (1, 0.5, 2)):
+    for warps, load in product((default_warps, 2 * default_warps, default_warps // 2), (1, 0.5, 2)):
         rows = next_power_of_2(ceil_div(int(32 * warps * bytes_per_thread * load), row_bytes))
         columns = min(32 * warps * _BYTES_PER_LOAD // problem.weight_bytes, next_power_of_2(work.columns))
         if work.columns % columns == columns // 2:
@@ -49,11 +50,14 @@ def strips_for(problem: Problem, work: Work) -> Iterator[Strip]:
 
 
 def beats_tiles(problem: Problem, work: Work) -> bool:
+    """Return whether the GEMV kernel is expected to be faster than the tiled GEMM for `work`."""
     reread = work.tokens * max(work.top_k, 1) * work.rows * work.columns * problem.weight_bytes
     return work.tokens == 1 or reread <= _MOST_REREAD_BYTES
 
 
 class Matvec:
+    """One planned GEMV, for steps of very few tokens."""
+
     def __init__(self, work: Work, strip: Strip) -> None:
         self._width = work.rows // 2 if work.gated else work.rows
         self._programs = ceil_div(work.rows, strip.rows)

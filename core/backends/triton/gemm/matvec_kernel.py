@@ -1,4 +1,4 @@
-"""One token times a few rows of a matrix, without tensor cores. Formats show in the types, as in `matmul_kernel`."""
+"""The GEMV kernel, which uses no tensor cores. The pointer types select the weight format, as in `matmul_kernel`."""
 
 import triton
 import triton.language as tl
@@ -27,9 +27,11 @@ def matvec(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """A program loads all of its weights into registers while the kernels before it still run, and only then waits.
+    """Multiply one token, or one token-expert pair, by `BLOCK_ROWS` output features.
 
-    A `GATED` product must wait first, for its experts. The one after it starts later than that, so it need not.
+    A program loads all its weights into registers while earlier kernels are still running, and only then does the PDL
+    wait. The `GATED` GEMV must wait first, because it needs the top-k ids. The down GEMV starts after that wait, so it
+    can read the ids early.
     """
     if GATED:
         await_inputs()
@@ -64,9 +66,9 @@ def matvec(
     x_ptr += (pair // TOP_K if GATED else pair) * COLUMNS
     totals = tl.zeros([BLOCK_ROWS, LANES], tl.float32)
     for step in tl.static_range(len(weights)):
-        # In the weights' shape, so that each thread loads the inputs that its own weights meet.
-        places = tl.broadcast_to(step * BLOCK_COLUMNS + columns, [BLOCK_ROWS, BLOCK_COLUMNS])
-        x, w = tl.load(x_ptr + places, places < COLUMNS, other=0.0), weights[step]
+        # Load `x` in the shape of the weights, so that each thread gets the inputs for its own weights.
+        offsets = tl.broadcast_to(step * BLOCK_COLUMNS + columns, [BLOCK_ROWS, BLOCK_COLUMNS])
+        x, w = tl.load(x_ptr + offsets, offsets < COLUMNS, other=0.0), weights[step]
         if w_ptr.dtype.element_ty == tl.int8:
             w = decode_e4m3(w, tl.float16)
         sums = tl.sum(tl.reshape(w.to(tl.float32) * x.to(tl.float32), [BLOCK_ROWS, LANES, VECTOR]), 2)
@@ -76,5 +78,5 @@ def matvec(
     if row_scales_ptr is not None:
         y *= tl.load(row_scales_ptr + stacked)
     target = tl.full([1], pair, tl.int64)
-    shares = None if shares_ptr is None else tl.load(shares_ptr + target)
-    write_tile(y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, shares, ROWS, GATED)
+    topk_weights = None if shares_ptr is None else tl.load(shares_ptr + target)
+    write_tile(y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, topk_weights, ROWS, GATED)

@@ -1,4 +1,4 @@
-"""The tiles that `core tune` found faster than the rules' guess, for the shapes of some much-served models."""
+"""Built-in tuning results: configurations that `core tune` found to beat the heuristics, for some popular models."""
 
 import json
 from collections.abc import Iterable
@@ -9,11 +9,14 @@ from pathlib import Path
 from core.api.tuning import Knobs
 
 _LARGEST_TIMED = 8192
-"""A step is seldom longer than by the few tokens that decode beside a whole chunk."""
+"""The largest token count that was tuned. A step rarely exceeds it by more than the decodes beside a full chunk."""
 
 
 def measured_first(architecture: str, shape: str, tokens: int, candidates: Iterable[Knobs]) -> Iterable[Knobs]:
-    """A GPU with another number of multiprocessors may not list the winner, and then keeps the guess."""
+    """Move the tuned configuration for this shape to the front of `candidates`, if there is one.
+
+    On a GPU with a different SM count the candidates may not include it, and the heuristic's choice then stays first.
+    """
     if (knobs := _winners(architecture).get((shape, min(tokens, _LARGEST_TIMED)))) is None:
         return candidates
     return sorted(candidates, key=lambda each: asdict(each) != knobs)

@@ -1,4 +1,4 @@
-"""Into and out of 8-bit and 4-bit floats, inside a kernel."""
+"""Triton functions that quantize to FP8, and dequantize FP8 and NVFP4."""
 
 import triton
 import triton.language as tl
@@ -6,14 +6,14 @@ import triton.language as tl
 from core.api.kernels.launch import await_inputs
 
 GROUP = tl.constexpr(128)
-"""The columns that share a scale, in FP8 activations and in `FP8_BLOCK` weights."""
+"""The number of input features that share a scale, in FP8 activations and in `FP8_BLOCK` weights."""
 
 
 @triton.jit
 def _widen(bits: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Decode a small float that lies at the top of an int16, exactly.
+    """Convert a small float in the top bits of an int16 to `dtype`, exactly.
 
-    With its fields moved to where `dtype` has them, it is right but for the exponent's bias, subnormals included.
+    Once its fields are shifted to where `dtype` has them, only the exponent bias is wrong, even for subnormals.
     """
     WIDE_EXPONENT: tl.constexpr = 8 if dtype == tl.bfloat16 else 5
     SHIFT: tl.constexpr = WIDE_EXPONENT - EXPONENT
@@ -24,13 +24,13 @@ def _widen(bits: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, dtyp
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From bytes, because Triton has no e4m3 type before sm89."""
+    """Convert e4m3 values held as bytes to `dtype`. Triton has no e4m3 type before sm89."""
     return _widen(codes.to(tl.int16) << 8, 4, 3, dtype)
 
 
 @triton.jit
 def decode_nvfp4(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A value times its scale has six significant bits, so both 16-bit types hold it exactly."""
+    """Dequantize packed NVFP4 values. A scaled value has six significant bits, so FP16 and BF16 hold it exactly."""
     bits = pairs.to(tl.int16)
     values = tl.interleave(_widen(bits << 12, 2, 1, dtype), _widen(bits << 8, 2, 1, dtype))
     blocks = tl.reshape(values, [scales.shape[0], scales.shape[1], 16]) * decode_e4m3(scales, dtype)[:, :, None]
@@ -46,7 +46,7 @@ def quantize(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes `BLOCK` groups of columns, of one token or several."""
+    """Quantize activations to e4m3, with one scale per token and group. A program handles `BLOCK` groups."""
     await_inputs(BRIEF=True)
     PER_TOKEN: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

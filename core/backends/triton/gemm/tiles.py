@@ -1,4 +1,4 @@
-"""How a product is cut into programs. The shapes are the best of some 450 that were timed on an H200."""
+"""Tile-size heuristics for the tiled GEMM. The configurations are the best of about 450 timed on an H200."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from core.api.kernels.launch import ceil_div, largest_divisor
 from core.api.kernels.products import Work
 from core.backends.triton.gemm import FP8_FORMATS
 
-_FEWEST_TOKENS = 16  # That `tl.dot` takes.
+_FEWEST_TOKENS = 16  # The smallest size that `tl.dot` accepts.
 _FEWEST_STEPS_IN_A_SPLIT = 8
 _BAND = 8
 _SCALE_BLOCK = 128
@@ -17,67 +17,73 @@ _MOST_ROWS = 256
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """The GPU architecture and data types of a GEMM, which its configuration depends on besides its shape."""
+
     architecture: str
     dtype: str
     weight_format: str
 
     @property
     def in_fp8(self) -> bool:
-        """Whether inputs are rounded to meet the weights. If not, the weights are decoded to meet the inputs."""
+        """Whether activations are quantized to FP8. If not, quantized weights are dequantized in the kernel."""
         return self.weight_format in FP8_FORMATS and self.architecture not in GPUS_WITHOUT_FP8
 
     @property
     def weight_bytes(self) -> int:
-        """Of one stored element, which in NVFP4 is two values."""
+        """The size in bytes of one stored weight element, which in NVFP4 holds two values."""
         return dtype_bytes(self.dtype) if self.weight_format == UNQUANTIZED else 1
 
     def tile_tokens(self, tokens: int) -> int:
-        """FP8 keeps a second accumulator, to scale, so its tiles are half the size."""
+        """Return `BLOCK_M` for this many tokens. FP8 needs a second accumulator for scaling, which halves its tiles."""
         most = 128 if self.architecture == "sm90" and not self.in_fp8 else 64
         return min(max(1 << (tokens - 1).bit_length(), _FEWEST_TOKENS), most)
 
 
 @dataclass(frozen=True, slots=True)
 class Tile:
+    """A configuration of the tiled GEMM. Tuning tables store these field names."""
+
     tokens: int
+    """The tokens per tile (`BLOCK_M`)."""
     rows: int
+    """The output features per tile (`BLOCK_N`)."""
     columns: int
-    """Of one step."""
+    """The input features per iteration of the main loop (`BLOCK_K`)."""
     stages: int
     warps: int = 4
     splits: int = 1
-    """This many programs share the columns, when there are too few tiles to fill the GPU."""
+    """The split-K factor, which is above 1 when there are too few tiles to fill the GPU."""
     span: int = 1
-    """One program takes this many tiles of rows, when each has too few steps to fill a pipeline."""
+    """The number of output-feature tiles per program, which is above 1 when K is too short to fill the pipeline."""
     band: int = 1
-    """This many tiles of tokens run side by side, and so find each other's weights in the cache."""
+    """The number of token tiles that are scheduled together so that they reuse weights in L2 (`GROUP_SIZE_M`)."""
 
     @property
     def transposed(self) -> bool:
-        """Hopper's matrix instruction wants 64 rows on the left, so few tokens go on the right."""
+        """Whether to compute `w @ x.T`. Hopper's MMA needs 64 rows on the left, so fewer tokens go on the right."""
         return self.tokens < 64
 
 
 def tiles_for(problem: Problem, work: Work, multiprocessors: int) -> Iterator[Tile]:
-    """The best guess, and then its neighbours, for `core tune`."""
+    """Yield GEMM configurations: the heuristic's choice first, then nearby ones for `core tune` to try."""
     wide_programs = work.token_tiles * ceil_div(work.rows, 128)
-    shape = _shape(problem, work.tile_tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
-    yield (guess := _spread(shape, problem, work, multiprocessors))
+    shape = _default_tile(problem, work.tile_tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
+    yield (default := _fill_gpu(shape, problem, work, multiprocessors))
     for neighbour in _neighbours(shape, problem):
-        yield _spread(neighbour, problem, work, multiprocessors)
-    steps = ceil_div(work.columns, guess.columns)
-    if guess.splits > 1:
+        yield _fill_gpu(neighbour, problem, work, multiprocessors)
+    steps = ceil_div(work.columns, default.columns)
+    if default.splits > 1:
         yield from (
-            replace(guess, splits=largest_divisor(steps, most)) for most in (guess.splits - 1, 2 * guess.splits)
+            replace(default, splits=largest_divisor(steps, most)) for most in (default.splits - 1, 2 * default.splits)
         )
-    elif guess.span > 1 or guess.band > 1:
-        yield replace(guess, span=1, band=1)
+    elif default.span > 1 or default.band > 1:
+        yield replace(default, span=1, band=1)
     elif wide_programs < 2 * multiprocessors:
-        yield replace(guess, splits=largest_divisor(steps, 2))
+        yield replace(default, splits=largest_divisor(steps, 2))
 
 
 def _neighbours(shape: Tile, problem: Problem) -> Iterator[Tile]:
-    """An FP8 tile must lie within one block of scales."""
+    """Yield variations of `shape` to tune over. An FP8 tile must stay within one scale block."""
     is_blocked = problem.weight_format in FP8_FORMATS
     yield replace(shape, rows=shape.rows // 2)
     if 2 * shape.rows <= (_SCALE_BLOCK if is_blocked else _MOST_ROWS):
@@ -89,8 +95,8 @@ def _neighbours(shape: Tile, problem: Problem) -> Iterator[Tile]:
     yield replace(shape, warps=4 if shape.warps == 8 else 8)
 
 
-def _spread(tile: Tile, problem: Problem, work: Work, multiprocessors: int) -> Tile:
-    """Makes enough programs to fill the GPU, and long enough ones to fill their pipelines."""
+def _fill_gpu(tile: Tile, problem: Problem, work: Work, multiprocessors: int) -> Tile:
+    """Set the split-K factor, span and band, so that there are enough programs to fill the GPU and their pipelines."""
     row_tiles, steps = ceil_div(work.rows, tile.rows), ceil_div(work.columns, tile.columns)
     programs = work.token_tiles * row_tiles
     tile = replace(tile, stages=min(tile.stages, steps + 1))
@@ -102,7 +108,8 @@ def _spread(tile: Tile, problem: Problem, work: Work, multiprocessors: int) -> T
     return replace(tile, band=_BAND) if work.token_tiles >= _BAND and not work.experts else tile
 
 
-def _shape(problem: Problem, tokens: int, is_busy: bool) -> Tile:
+def _default_tile(problem: Problem, tokens: int, is_busy: bool) -> Tile:
+    """Return the default tile sizes. `is_busy` means that wide tiles would still fill the GPU."""
     if problem.dtype == "float32":
         return Tile(tokens, 64, 32, stages=2)
     if problem.in_fp8:

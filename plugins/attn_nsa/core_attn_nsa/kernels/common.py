@@ -1,28 +1,29 @@
-"""What the kernels share: where a token is, reading the cache, and the indexer's rope."""
+"""Triton device functions that the kernels share: token addressing, cache reads, and the indexer's RoPE."""
 
 import triton
 import triton.language as tl
 
-# Finite, so that a softmax that has seen no key yet gives exp2(0) and not NaN.
+# The initial maximum score. It is finite so that a softmax with no key yet gives exp2(0), not NaN.
 NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
 def positions_up_to(token: tl.tensor, lengths_ptr: tl.tensor, each: tl.tensor) -> tl.tensor:
-    """How many there are up to the token's own, in a batch where every sequence has `each` queries."""
+    """Return the number of positions up to and including `token`, when every sequence has `each` queries."""
     return tl.load(lengths_ptr + token // each) - each + 1 + token % each
 
 
 @triton.jit
 def slots_of(positions: tl.tensor, pages_ptr: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Return the KV cache slots of `positions`, given the sequence's row of the page table."""
     return tl.load(pages_ptr + positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @triton.jit
 def widen(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Bytes are e4m3 codes, on a GPU for which Triton lacks the type."""
+    """Convert cached values to `dtype`. uint8 values are e4m3 bytes, on a GPU where Triton has no e4m3 type."""
     if values.dtype == tl.uint8:
-        # With its fields where float16 has them, a code is right but for the exponent's bias.
+        # Once its fields are shifted to where float16 has them, only the exponent bias is wrong.
         bits = ((values.to(tl.int16) << 8) >> 1) & (0x3F80 - 0x8000)
         wide = (bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0).to(dtype)
     else:
@@ -39,9 +40,10 @@ def load_latents(
     LATENT: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
+    """Load the KV latents at `slots` as `dtype`, dequantizing them if the cache has scales."""
     latents = widen(tl.load(latents_ptr + slots[:, None] * STRIDE + tl.arange(0, LATENT)[None, :]), dtype)
     if scales_ptr is not None:
-        # Chosen by column: after a reshape into groups, the product would cost a change of layout.
+        # Select the scales by column: reshaping into groups would cost a layout conversion before the dot.
         groups = tl.arange(0, LATENT)[None, :] // 128
         scales = tl.zeros(latents.shape, dtype)
         for group in tl.static_range(LATENT // 128):
@@ -53,7 +55,7 @@ def load_latents(
 
 @triton.jit
 def partners(DIM: tl.constexpr, ROPE: tl.constexpr) -> tl.tensor:
-    """The column that the indexer's rope mixes into each. The hints keep its loads in whole vectors."""
+    """Return the element that the indexer's RoPE pairs with each element. The hints keep its loads vectorized."""
     columns = tl.arange(0, DIM)
     others = tl.where(columns < ROPE, columns ^ (ROPE // 2), columns)
     return tl.max_contiguous(tl.multiple_of(others, ROPE // 2), ROPE // 2)
@@ -63,6 +65,7 @@ def partners(DIM: tl.constexpr, ROPE: tl.constexpr) -> tl.tensor:
 def rotate_halves(
     x: tl.tensor, partner: tl.tensor, angles_ptr: tl.tensor, columns: tl.tensor, ROPE: tl.constexpr
 ) -> tl.tensor:
+    """Apply the indexer's NeoX-style RoPE to the first `ROPE` elements. `partner` is `x` indexed by `partners`."""
     cos = tl.load(angles_ptr + columns % (ROPE // 2))
     sin = tl.load(angles_ptr + ROPE // 2 + columns % (ROPE // 2))
     return tl.where(columns < ROPE, x * cos + partner * tl.where(columns < ROPE // 2, -sin, sin), x)

@@ -1,4 +1,4 @@
-"""Attention to the picked latents themselves, by queries that have absorbed `w_k`."""
+"""Triton kernels for gathered attention: absorbed queries attend directly to their top-k latents."""
 
 import triton
 import triton.language as tl
@@ -32,13 +32,14 @@ def attend(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One program takes a block of a query's heads, and one split of its picks.
+    """Attend a block of one query's heads to one split of its top-k slots (split-KV).
 
-    `absorbed` is `[HEADS, tokens, LATENT]`, `parts` is `[HEADS, tokens, splits, LATENT]`, and `log_totals` says how
-    to weigh the splits.
+    `absorbed` is `[HEADS, tokens, LATENT]`, and the output `parts` is `[HEADS, tokens, splits, LATENT]`. `log_totals`
+    receives each split's log-sum-exp, for `merge`.
 
-    In a `chain` of queries that pick all they see, each one's picks begin the next one's. With `SHARED`, a program
-    takes the heads of such a chain together, and reads their latents once. Without it, it skips those chains.
+    In a `chain` of queries that select every position they see, each query's slots are a prefix of the next one's. With
+    `SHARED`, a program handles the heads of such a chain together, and reads their latents once. Without `SHARED`, it
+    skips those chains.
     """
     await_inputs(BRIEF=True)
     together = chain if SHARED else 1
@@ -52,38 +53,38 @@ def attend(
     lanes = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     real, lanes = lanes < together * HEADS, tl.minimum(lanes, together * HEADS - 1)
     token, heads = (first + lanes // HEADS).to(tl.int64), lanes % HEADS
-    dims, turned = tl.arange(0, LATENT)[None, :], tl.arange(0, ROPE)[None, :]
+    dims, rope_dims = tl.arange(0, LATENT)[None, :], tl.arange(0, ROPE)[None, :]
     pairs = heads.to(tl.int64) * tokens + token
     q = tl.load(absorbed_ptr + pairs[:, None] * LATENT + dims)
-    q_rope = tl.load(queries_ptr + (token * query_stride + heads * (PLAIN + ROPE))[:, None] + PLAIN + turned)
+    q_rope = tl.load(queries_ptr + (token * query_stride + heads * (PLAIN + ROPE))[:, None] + PLAIN + rope_dims)
 
-    share = tl.cdiv(count, splits * BLOCK_KEYS) * BLOCK_KEYS
-    stop = tl.minimum((split + 1) * share, count)
+    split_size = tl.cdiv(count, splits * BLOCK_KEYS) * BLOCK_KEYS
+    stop = tl.minimum((split + 1) * split_size, count)
     stops = tl.minimum(stop, tl.load(counts_ptr + token))[None, :] if SHARED else stop
-    # Keys run down the tiles: Hopper's matrix instruction wants 64 rows, and one rank may have only 16 heads.
-    peak = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
+    # Tiles are [keys, heads], because Hopper's MMA needs 64 rows and a rank may have only 16 heads.
+    row_max = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
     totals = tl.zeros([BLOCK_KEYS, BLOCK_HEADS], tl.float32)
     weighted = tl.zeros([LATENT, BLOCK_HEADS], tl.float32)
-    for block in range(split * share, stop, BLOCK_KEYS):
-        places = block + tl.arange(0, BLOCK_KEYS)
-        slots = tl.load(picks_ptr + last * TOPK + tl.minimum(places, stop - 1)).to(tl.int64)
+    for block in range(split * split_size, stop, BLOCK_KEYS):
+        indices = block + tl.arange(0, BLOCK_KEYS)
+        slots = tl.load(picks_ptr + last * TOPK + tl.minimum(indices, stop - 1)).to(tl.int64)
         latents = load_latents(latents_ptr, scales_ptr, slots, q.dtype, LATENT, LATENT_STRIDE)
-        rotary = tl.load(rotary_ptr + slots[:, None] * ROTARY_STRIDE + turned)
+        rotary = tl.load(rotary_ptr + slots[:, None] * ROTARY_STRIDE + rope_dims)
         scores = tl.dot(rotary, tl.trans(q_rope), input_precision="ieee")
         scores = tl.dot(latents, tl.trans(q), scores, input_precision="ieee") * scale
-        scores = tl.where(places[:, None] < stops, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        shares, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        totals = totals * decay + shares  # Summing over the keys crosses warps, so it waits for the end.
-        weighted = tl.dot(tl.trans(latents), shares.to(q.dtype), weighted * decay, input_precision="ieee")
-        peak = new_peak
+        scores = tl.where(indices[:, None] < stops, scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 0))
+        weights, decay = tl.exp2(scores - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
+        totals = totals * decay + weights  # The sum over keys crosses warps, so it is done after the loop.
+        weighted = tl.dot(tl.trans(latents), weights.to(q.dtype), weighted * decay, input_precision="ieee")
+        row_max = new_max
 
     total = tl.sum(totals, 0)
     total = tl.where(total > 0, total, 1.0)
     results = pairs * splits + split
     attended = tl.trans((weighted / total[None, :]).to(q.dtype))
     tl.store(parts_ptr + results[:, None] * LATENT + dims, attended, real[:, None])
-    tl.store(log_totals_ptr + results, peak + tl.log2(total), real)
+    tl.store(log_totals_ptr + results, row_max + tl.log2(total), real)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -95,11 +96,11 @@ def merge(
     LATENT: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
-    """One program takes one head of one query."""
+    """Merge the split-KV partial results of one head of one query, weighted by their log-sum-exp."""
     await_inputs(BRIEF=True)
     pair, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, LATENT)
     own = pair * splits + lanes
     log_totals = tl.load(log_totals_ptr + own, lanes < splits, other=NO_SCORE)
-    shares = tl.exp2(log_totals - tl.max(log_totals))
+    weights = tl.exp2(log_totals - tl.max(log_totals))
     parts = tl.load(parts_ptr + own[:, None] * LATENT + dims[None, :], lanes[:, None] < splits, other=0.0)
-    tl.store(merged_ptr + pair * LATENT + dims, tl.sum(parts.to(tl.float32) * shares[:, None], 0) / tl.sum(shares))
+    tl.store(merged_ptr + pair * LATENT + dims, tl.sum(parts.to(tl.float32) * weights[:, None], 0) / tl.sum(weights))

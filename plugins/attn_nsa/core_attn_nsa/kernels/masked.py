@@ -1,4 +1,4 @@
-"""Attention to every key of a sequence, expanded, with those that were not picked masked out."""
+"""Triton kernels for masked attention: expanded MLA over all of a sequence's keys, masking those outside the top k."""
 
 import triton
 import triton.language as tl
@@ -20,18 +20,18 @@ def line_up(
     ROTARY_STRIDE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Copy slots out of the cache, unpacked, into consecutive rows."""
+    """Gather the latents and rotary keys at `slots` into contiguous buffers, dequantizing them."""
     keys = tl.program_id(0).to(tl.int64) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-    slots, turned = tl.load(slots_ptr + keys).to(tl.int64), tl.arange(0, ROPE)[None, :]
+    slots, rope_dims = tl.load(slots_ptr + keys).to(tl.int64), tl.arange(0, ROPE)[None, :]
     latents = load_latents(latents_ptr, scales_ptr, slots, rotary_ptr.dtype.element_ty, LATENT, LATENT_STRIDE)
     tl.store(lined_latents_ptr + keys[:, None] * LATENT + tl.arange(0, LATENT)[None, :], latents)
-    rotary = tl.load(rotary_ptr + slots[:, None] * ROTARY_STRIDE + turned)
-    tl.store(lined_rotary_ptr + keys[:, None] * ROPE + turned, rotary)
+    rotary = tl.load(rotary_ptr + slots[:, None] * ROTARY_STRIDE + rope_dims)
+    tl.store(lined_rotary_ptr + keys[:, None] * ROPE + rope_dims, rotary)
 
 
 @triton.jit
 def _word(mask_ptr: tl.tensor, seen: tl.tensor, start: tl.tensor, TOPK: tl.constexpr) -> tl.tensor:
-    """Each query's bits for the 32 positions from `start`."""
+    """Return each query's mask bits for the 32 positions from `start`. A query that selects all gets a causal mask."""
     remaining = tl.maximum(seen - start, 0)
     causal = tl.where(remaining >= 32, -1, ~(-1 << tl.minimum(remaining, 31)))
     return tl.where(seen > TOPK, tl.load(mask_ptr + start // 32, (seen > TOPK) & (remaining > 0), other=0), causal)
@@ -63,19 +63,20 @@ def attend(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One program takes one head of a tile of one sequence's queries. `lengths` is by token.
+    """Compute masked attention for one head and one tile of a sequence's queries.
 
-    `plain` and `values` are `[heads, keys, width]`, and each sequence's keys are padded to whole blocks.
+    `lengths` has the KV length that each token sees. `plain` (the non-rotary keys) and `values` are
+    `[heads, keys, width]`, with each sequence's keys padded to whole blocks.
     """
     tl.static_assert(BLOCK_KEYS == 32 or BLOCK_KEYS == 64)
-    head, tile = tl.program_id(0).to(tl.int64), tl.num_programs(1) - 1 - tl.program_id(1)  # The longest first.
+    head, tile = tl.program_id(0).to(tl.int64), tl.num_programs(1) - 1 - tl.program_id(1)  # Start with the longest.
     first, last = tl.load(tile_starts_ptr + tile), tl.load(tile_starts_ptr + tile + 1) - 1
     lanes = first + tl.arange(0, BLOCK_QUERIES)
     tokens, stop = tl.minimum(lanes, last).to(tl.int64), tl.load(lengths_ptr + last)
     seen = stop - tl.maximum(last - lanes, 0)
-    dims, turned, widths = tl.arange(0, PLAIN)[None, :], tl.arange(0, ROPE)[None, :], tl.arange(0, VALUE)[None, :]
+    dims, rope_dims, widths = tl.arange(0, PLAIN)[None, :], tl.arange(0, ROPE)[None, :], tl.arange(0, VALUE)[None, :]
     queries_ptr += tokens[:, None] * query_stride + head * (PLAIN + ROPE)
-    q, q_rope = tl.load(queries_ptr + dims), tl.load(queries_ptr + PLAIN + turned)
+    q, q_rope = tl.load(queries_ptr + dims), tl.load(queries_ptr + PLAIN + rope_dims)
 
     key_start = tl.load(key_starts_ptr + tile).to(tl.int64)
     plain_ptr += (head * keys + key_start) * PLAIN
@@ -83,7 +84,7 @@ def attend(
     rotary_ptr += key_start * ROPE
     mask_ptr += tokens * mask_stride
     columns = tl.arange(0, BLOCK_KEYS)
-    peak = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
+    row_max = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     weighted = tl.zeros([BLOCK_QUERIES, VALUE], tl.float32)
     for block in range(0, stop, BLOCK_KEYS):
@@ -91,14 +92,14 @@ def attend(
         if BLOCK_KEYS == 64:
             words = tl.where(columns[None, :] < 32, words, _word(mask_ptr, seen, block + 32, TOPK)[:, None])
         positions = (block + columns)[:, None]
-        scores = tl.dot(q_rope, tl.trans(tl.load(rotary_ptr + positions * ROPE + turned)), input_precision="ieee")
+        scores = tl.dot(q_rope, tl.trans(tl.load(rotary_ptr + positions * ROPE + rope_dims)), input_precision="ieee")
         scores = tl.dot(q, tl.trans(tl.load(plain_ptr + positions * PLAIN + dims)), scores, input_precision="ieee")
         scores = tl.where(words & (1 << columns % 32)[None, :] != 0, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shares, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(shares, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
+        total = total * decay + tl.sum(weights, 1)
         values = tl.load(values_ptr + positions * VALUE + widths)
-        weighted = tl.dot(shares.to(q.dtype), values, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        weighted = tl.dot(weights.to(q.dtype), values, weighted * decay[:, None], input_precision="ieee")
+        row_max = new_max
     out_ptr += tokens[:, None] * out_stride + head * VALUE + widths
     tl.store(out_ptr, weighted / total[:, None], lanes[:, None] <= last)

@@ -1,4 +1,4 @@
-"""The indexer's score for every position up to each query's own."""
+"""The indexer's scoring kernel, which scores every position up to each query's own."""
 
 import triton
 import triton.language as tl
@@ -34,12 +34,12 @@ def score(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One program takes a tile of one sequence's queries, and one split of its keys.
+    """Score one tile of a sequence's queries against one split of its index keys.
 
-    The splits follow the sequence's length on the device. A tile that will pick every position is not scored.
+    The splits follow the sequence's length on the device. A tile that will select every position is skipped.
     """
     await_inputs(BRIEF=True)
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # The longest first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # Start with the longest.
     if tile_starts_ptr is None:
         tiles = tl.cdiv(each, BLOCK_QUERIES)
         first = tile // tiles * each + tile % tiles * BLOCK_QUERIES
@@ -48,12 +48,12 @@ def score(
         first = tl.load(tile_starts_ptr + tile)
         count = tl.load(tile_starts_ptr + tile + 1) - first
     seen = positions_up_to(first + count - 1, lengths_ptr, each)
-    # At least as many keys as there are rows of queries to load.
-    share = tl.maximum(tl.cdiv(seen, tl.num_programs(1) * BLOCK_KEYS), BLOCK_QUERIES) * BLOCK_KEYS
-    start = tl.program_id(1) * share
+    # Give a split at least as many keys as the query rows that it must load.
+    split_size = tl.maximum(tl.cdiv(seen, tl.num_programs(1) * BLOCK_KEYS), BLOCK_QUERIES) * BLOCK_KEYS
+    start = tl.program_id(1) * split_size
     if (seen <= TOPK) | (start >= seen):
         return
-    stop = tl.minimum(start + share, seen)
+    stop = tl.minimum(start + split_size, seen)
     pages_ptr = table_ptr + tl.load(rows_ptr + first // each).to(tl.int64) * table_stride
 
     dtype: tl.constexpr = queries_ptr.dtype.element_ty
@@ -70,7 +70,7 @@ def score(
 
     queries = tl.arange(0, BLOCK_QUERIES)[None, :]
     scores_ptr += (first + queries).to(tl.int64) * score_stride
-    # Keys run down the tiles and heads across, so that the sum over heads stays within a warp.
+    # Tiles are [keys, heads], so that the sum over heads stays within a warp.
     for block in range(start, stop, BLOCK_KEYS):
         positions = block + tl.arange(0, BLOCK_KEYS)
         slots = slots_of(tl.minimum(positions, stop - 1), pages_ptr, PAGE_SIZE).to(tl.int64)

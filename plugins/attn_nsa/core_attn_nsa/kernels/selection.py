@@ -1,6 +1,6 @@
-"""Each query's best positions, without a sort: bisect for the score of the last pick, then take all above it.
+"""The indexer's top-k kernel. It avoids a sort by bisecting for the k-th score, then taking everything above it.
 
-Scores are compared as *ranks*, integers in the same order. Of equal ones, the earlier positions are taken.
+Scores are compared as *ranks*: integers with the same order. Among equal scores, the earlier positions are selected.
 """
 
 import triton
@@ -10,14 +10,15 @@ from core.api.kernels.launch import await_inputs
 from core_attn_nsa.kernels.common import positions_up_to, slots_of
 
 _HIDDEN = tl.constexpr(-(2**31))
-"""Below the rank of any float."""
+"""The rank of a masked position, which is below the rank of any float."""
 
 
 @triton.jit
 def _ranks(query: tl.tuple, tree_ptr: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Load the ranks of `BLOCK` positions from `start`, with `_HIDDEN` for those that the query cannot see."""
     scores_ptr, scored, seen, tree_start = query
     positions = start + tl.arange(0, BLOCK)
-    # Masked in whole vectors, for which a row has room.
+    # Round the load mask up to whole vectors. The row of scores is padded to allow this.
     bits = tl.load(scores_ptr + positions, positions < tl.cdiv(scored, 16) * 16, other=0.0).to(tl.int32, bitcast=True)
     visible = positions < seen
     if tree_ptr is not None:
@@ -27,7 +28,10 @@ def _ranks(query: tl.tuple, tree_ptr: tl.tensor, start: tl.tensor, BLOCK: tl.con
 
 @triton.jit
 def _cut(ranks: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
-    """A rank that at least `TOPK` reach and at most `TOPK` exceed, and how many exceed it."""
+    """Find the top-k threshold: a rank that at least `TOPK` ranks reach and at most `TOPK` exceed.
+
+    Returns the threshold, and the number of ranks that exceed it.
+    """
     cut, reached, bit = tl.full([], _HIDDEN, tl.int32), tl.full([], TOPK + 1, tl.int32), tl.full([], 31, tl.int32)
     while (bit >= 0) & (reached != TOPK):
         trial = cut ^ (1 << bit)
@@ -39,6 +43,7 @@ def _cut(ranks: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _count_above(query: tl.tuple, tree_ptr: tl.tensor, rank: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Count the query's ranks that exceed `rank`, reading its scores block by block."""
     counts = tl.zeros([BLOCK], tl.int32)
     for start in range(0, query[2], BLOCK):
         counts += (_ranks(query, tree_ptr, start, BLOCK) > rank).to(tl.int32)
@@ -49,9 +54,10 @@ def _count_above(query: tl.tuple, tree_ptr: tl.tensor, rank: tl.tensor, BLOCK: t
 def _cut_long(
     query: tl.tuple, tree_ptr: tl.tensor, spare_ptr: tl.tensor, TOPK: tl.constexpr, HELD: tl.constexpr
 ) -> tl.tuple:
-    """As `_cut`, for more ranks than the registers hold, nearly always in two readings.
+    """Find the top-k threshold like `_cut`, for more ranks than fit in registers, nearly always in two passes.
 
-    The cut through each lane's best rank is a little below the true one, so few ranks reach it.
+    The threshold of the per-lane maxima is a little below the true one, so few ranks reach it. The second pass collects
+    those in `spare_ptr`. If they do not fit there, it bisects over the whole row instead.
     """
     best = tl.full([HELD], _HIDDEN, tl.int32)
     for start in range(0, query[2], HELD):
@@ -61,15 +67,15 @@ def _cut_long(
     for start in range(0, query[2], HELD // 2):
         ranks = _ranks(query, tree_ptr, start, HELD // 2)
         kept = (ranks >= floor).to(tl.int32)
-        places = found + tl.cumsum(kept) - 1
-        tl.store(spare_ptr + places, ranks.to(tl.float32, bitcast=True), (kept != 0) & (places < HELD))
+        offsets = found + tl.cumsum(kept) - 1
+        tl.store(spare_ptr + offsets, ranks.to(tl.float32, bitcast=True), (kept != 0) & (offsets < HELD))
         found += tl.sum(kept)
     tl.debug_barrier()
     if found <= HELD:
         lanes = tl.arange(0, HELD)
         spared = tl.where(lanes < found, tl.load(spare_ptr + lanes).to(tl.int32, bitcast=True), _HIDDEN)
         cut, _ = _cut(spared, TOPK)
-        cut = tl.maximum(cut, floor)  # Any lower, and it would let in ranks that were left behind.
+        cut = tl.maximum(cut, floor)  # A lower threshold would admit ranks that were not collected.
         above = tl.sum((spared > cut).to(tl.int32))
     else:
         cut = tl.full([], _HIDDEN, tl.int32)
@@ -103,13 +109,13 @@ def select(
     BLOCK: tl.constexpr,
     HELD: tl.constexpr,
 ) -> None:
-    """One program takes a query. A row of more than `HELD` scores ends in `HELD` spare places.
+    """Select one query's top-k positions. A row of more than `HELD` scores must end in `HELD` spare elements.
 
-    It writes either `picks`, `[tokens, TOPK]` slots padded with -1, and their `counts`; or `mask`, a bit for each
-    position, which is left out for a query that picks them all.
+    The kernel writes either `picks`, `[tokens, TOPK]` slots padded with -1, and their `counts`; or `mask`, with one bit
+    per position. It writes no mask for a query that selects every position.
     """
     await_inputs(BRIEF=True)
-    token = tl.num_programs(0) - 1 - tl.program_id(0)  # The longest first.
+    token = tl.num_programs(0) - 1 - tl.program_id(0)  # Start with the longest.
     seen = positions_up_to(token, lengths_ptr, each)
     if mask_ptr is not None:  # noqa: SIM102 - The first test is made at compile time.
         if seen <= TOPK:
@@ -132,14 +138,14 @@ def select(
     taken = tl.full([], 0, tl.int32)
     for start in range(0, seen, BLOCK):
         ranks = _ranks(query, tree_ptr, start, BLOCK)
-        # One scan counts both kinds, in the two halves of a word.
+        # One scan counts the ranks above the threshold in the low 16 bits, and the ties in the high 16.
         kinds = (ranks > cut).to(tl.int32) + ((ranks == cut).to(tl.int32) << 16)
         running, total = tl.cumsum(kinds), tl.sum(kinds)
         picked = (ranks > cut) | ((ranks == cut) & (running >> 16 <= ties))
         if mask_ptr is None:
             slots = slots_of(tl.minimum(start + tl.arange(0, BLOCK), seen - 1), pages_ptr, PAGE_SIZE)
-            places = taken + (running & 0xFFFF) + tl.minimum(running >> 16, ties) - 1
-            tl.store(picks_ptr + token.to(tl.int64) * TOPK + places, slots, picked)
+            offsets = taken + (running & 0xFFFF) + tl.minimum(running >> 16, ties) - 1
+            tl.store(picks_ptr + token.to(tl.int64) * TOPK + offsets, slots, picked)
         else:
             bits = tl.reshape(picked.to(tl.int32), [BLOCK // 32, 32]) << tl.arange(0, 32)[None, :]
             words = start // 32 + tl.arange(0, BLOCK // 32)

@@ -1,4 +1,4 @@
-"""Both norms, the rotations and the writes to the cache, in one launch."""
+"""The fused sparse MLA cache write: both norms, RoPE and the stores in one Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ _BLOCK_HEADS = 16
 
 @triton.jit
 def _store_scaled(values_ptr: tl.tensor, scales_ptr: tl.tensor, x: tl.tensor, GROUP: tl.constexpr) -> None:
-    """As `Pool.write` does."""
+    """Quantize `x` to e4m3 with a power-of-two scale per group, and store both, exactly as `Pool.write` does."""
     groups = tl.reshape(x, [x.shape[0] // GROUP, GROUP])
     least = tl.maximum(tl.max(tl.abs(groups), 1), 1e-4) * (1 / 448)
     scales = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
@@ -26,6 +26,7 @@ def _store_scaled(values_ptr: tl.tensor, scales_ptr: tl.tensor, x: tl.tensor, GR
 
 @triton.jit
 def _rotate_neighbours(x: tl.tensor, angles_ptr: tl.tensor) -> tl.tensor:
+    """Apply MLA's interleaved RoPE, which pairs element `2 i` with `2 i + 1`."""
     PAIRS: tl.constexpr = x.shape[1] // 2
     angles_ptr += tl.arange(0, PAIRS)[None, :]
     cos, sin = tl.load(angles_ptr), tl.load(angles_ptr + PAIRS)
@@ -63,11 +64,11 @@ def _write(
     ROTARY_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """A token's first program writes its latent and the second its index key; the rest rotate its query heads."""
+    """Write one token. Program 0 stores its latent, program 1 its index key, and the rest apply RoPE to its queries."""
     await_inputs(BRIEF=True)
     token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
     angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROPE
-    slot, turned = tl.load(slots_ptr + token).to(tl.int64), tl.arange(0, ROPE)[None, :]
+    slot, rope_dims = tl.load(slots_ptr + token).to(tl.int64), tl.arange(0, ROPE)[None, :]
     if job == 0:
         source, dims = new_latents_ptr + token * new_latent_stride, tl.arange(0, LATENT)
         latent = tl.load(source + dims).to(tl.float32)
@@ -77,16 +78,16 @@ def _write(
         else:
             scales_ptr = latent_scales_ptr + slot * (LATENT_STRIDE // 4)
             _store_scaled(latents_ptr + slot * LATENT_STRIDE, scales_ptr, latent, 128)
-        rotary = _rotate_neighbours(tl.load(source + LATENT + turned), angles_ptr)
-        tl.store(rotary_ptr + slot * ROTARY_STRIDE + turned, rotary)
+        rotary = _rotate_neighbours(tl.load(source + LATENT + rope_dims), angles_ptr)
+        tl.store(rotary_ptr + slot * ROTARY_STRIDE + rope_dims, rotary)
     elif job == 1:
         raw_ptr, own = new_keys_ptr + token * new_key_stride, tl.arange(0, INDEX)
         other = partners(INDEX, ROPE)
         key, partner = tl.load(raw_ptr + own).to(tl.float32), tl.load(raw_ptr + other).to(tl.float32)
         mean = tl.sum(key) / INDEX
-        gain = tl.rsqrt(tl.sum((key - mean) * (key - mean)) / INDEX + key_eps)
-        key = (key - mean) * gain * tl.load(key_weight_ptr + own) + tl.load(key_bias_ptr + own)
-        partner = (partner - mean) * gain * tl.load(key_weight_ptr + other) + tl.load(key_bias_ptr + other)
+        inv_std = tl.rsqrt(tl.sum((key - mean) * (key - mean)) / INDEX + key_eps)
+        key = (key - mean) * inv_std * tl.load(key_weight_ptr + own) + tl.load(key_bias_ptr + own)
+        partner = (partner - mean) * inv_std * tl.load(key_weight_ptr + other) + tl.load(key_bias_ptr + other)
         key = rotate_halves(key, partner, angles_ptr, own, ROPE)
         if key_scales_ptr is None:
             tl.store(keys_ptr + slot * INDEX + own, key)
@@ -94,7 +95,7 @@ def _write(
             _store_scaled(keys_ptr + slot * INDEX, key_scales_ptr + slot, key, INDEX)
     else:
         heads = (job - 2) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        queries = queries_ptr + token * query_stride + heads * DIM + DIM - ROPE + turned
+        queries = queries_ptr + token * query_stride + heads * DIM + DIM - ROPE + rope_dims
         tl.store(queries, _rotate_neighbours(tl.load(queries, heads < HEADS), angles_ptr), heads < HEADS)
 
 
@@ -107,6 +108,7 @@ def write_fused(
     slots: Tensor,
     transform: SparseTransform,
 ) -> None:
+    """The Triton version of `cache.write_eagerly`, with the same arguments."""
     tokens, heads, dim = queries.shape
     _write[tokens, 2 + -(-heads // _BLOCK_HEADS)](
         queries,
