@@ -62,6 +62,7 @@ nav:
       - docs/plugin-authors/writing-a-plugin.md
       - docs/plugin-authors/declaring.md
       - docs/plugin-authors/verifying.md
+      - docs/plugin-authors/testing.md
   - Reference:
       - docs/reference/glossary.md
       - Command line: docs/reference/command-line.md

@@ -1,4 +1,16 @@
-"""The conformance kit: cases made from a backend's own offers, and the checks behind them for cases of your own."""
+"""Tools for testing a backend.
+
+This module runs `core verify`'s cases, which are generated from a backend's offers, and has the checks behind them for
+cases of your own. The rest is imported separately:
+
+- `core.testing.pytest_plugin`: the `gpu` marker, Triton's interpreter and shared fixtures;
+- `core.testing.kernels`: build one kernel for a need, check it, and compile it for a GPU that you do not have;
+- `core.testing.libraries`: check calls into a kernel library whose kernels cannot run here;
+- `core.testing.models`: tiny checkpoints, compared with transformers;
+- `core.testing.drafts`: tiny targets and draft models, for speculative workers.
+
+Only the names in these packages' `__all__`, and `core.testing.interpreter.mended_interpreter`, are public.
+"""
 
 import sys
 

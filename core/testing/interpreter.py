@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -29,6 +30,7 @@ def mended_interpreter() -> Iterator[None]:
         yield
 
 
+@cache
 def speed_up_interpreter() -> None:
     """Remove bookkeeping that takes most of the interpreter's time and changes no result, for the whole process."""
     # The interpreter computes whether each integer operation overflows, but only asserts on that in debug mode.

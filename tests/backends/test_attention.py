@@ -1,3 +1,5 @@
+"""The built-in GQA attention backends, against a float32 formula."""
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ PHASES = ["prefill", "decode"]
 
 
 @pytest.mark.parametrize("window", [0, 100])
-def test_a_lone_sequence_is_split_and_merged(window):
+def test_a_single_sequence_is_split_and_merged(window):
     need = attention_need("decode", HALF, kv_heads=1, window=window)
     for length in (1, 70, 700):
         check_attention(make_kernel(need, context(HALF)), PagedCache, [(1, length)])
@@ -22,7 +24,7 @@ def test_a_lone_sequence_is_split_and_merged(window):
 
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_leftovers_of_other_requests_are_never_read(backend, phase):
+def test_stale_kv_of_other_requests_is_never_read(backend, phase):
     def cache_of_nans(*arguments):
         cache = PagedCache(*arguments)
         cache.keys.fill_(torch.nan)

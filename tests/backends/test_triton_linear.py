@@ -1,3 +1,5 @@
+"""The Triton linear backend, against a float32 formula."""
+
 import pytest
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
@@ -11,15 +13,15 @@ QUANTIZED = [name for name in FORMATS if name != UNQUANTIZED]
 
 
 @pytest.mark.parametrize(
-    ("cut", "rows", "columns", "tokens"), [("splits", 72, 2048, 17), ("span", 1000, 16, 1000), ("band", 72, 144, 600)]
+    ("field", "rows", "columns", "tokens"), [("splits", 72, 2048, 17), ("span", 1000, 16, 1000), ("band", 72, 144, 600)]
 )
 @mended_interpreter()
-def test_every_way_to_cut_the_work(cut, rows, columns, tokens):
+def test_every_way_to_partition_the_work(field, rows, columns, tokens):
     case = matrix_case(BACKEND, linear_need(FP8_BLOCK, rows, columns))
     kernel = case.run.func.__self__
-    if not ON_GPU:  # A GPU's many multiprocessors are cut for by the sizes below.
-        assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, cut) > 1
-    for _ in range(2):  # Splits must leave their counters at zero.
+    if not ON_GPU:  # A GPU has more SMs, so it takes the larger sizes below to partition the work.
+        assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, field) > 1
+    for _ in range(2):  # Split-K must leave its counters at zero.
         case.check(tokens)
 
 

@@ -1,3 +1,5 @@
+"""The Triton MLA backend in its absorbed and expanded forms, against a float32 formula."""
+
 import numpy as np
 import pytest
 import torch
@@ -34,7 +36,7 @@ def form(request, monkeypatch):
 
 
 def cache_of_nans(*arguments):
-    """Whatever a sequence has not written may be another request's."""
+    """Return a cache full of NaN, so that a kernel fails if it reads a slot that may be another request's."""
     cache = LatentCache(*arguments)
     cache.latents.fill_(torch.nan)
     return cache

@@ -1,3 +1,5 @@
+"""The Triton MoE backend at published models' sizes, against a float32 formula."""
+
 import pytest
 
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED

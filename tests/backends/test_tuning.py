@@ -74,7 +74,7 @@ def test_a_table_of_schema_1_still_names_candidates(monkeypatch, caplog):
 
 
 def first_choices(shape, monkeypatch, device="sm90"):
-    """By tokens, what a kernel takes without a table of the user's, for a shape as tables spell it."""
+    """Return the knobs that a kernel chooses without a user's table, by token count. `shape` is a table's key."""
     monkeypatch.setattr("core.backends.triton.gemm.layers.multiprocessors", lambda _: 132)
     weight_format, dtype = shape.split()[:2]
     rows, columns, *counts = map(int, re.findall(r"\d+", shape.partition(dtype)[2]))

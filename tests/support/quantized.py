@@ -18,23 +18,23 @@ from core.testing.models.quantized import (
 
 
 def write_bfloat16(folder: Path, family, **sizes):
-    """Returns the oracle of `--quantization fp8`: each row of a projection is rounded to e4m3 under its own scale."""
+    """Write a bfloat16 checkpoint. Returns the oracle for `--quantization fp8`, which scales each output feature."""
     write_checkpoint(folder, family, **sizes)
     stored = {
         name: each if "correction_bias" in name else each.bfloat16() for name, each in read_tensors(folder).items()
     }
-    meant = {name: tensor.float() for name, tensor in stored.items()}
-    for name, tensor in meant.items():
+    rounded = {name: tensor.float() for name, tensor in stored.items()}
+    for name, tensor in rounded.items():
         if is_projection(name) and "kv_b_proj" not in name:
             step = tensor.abs().amax(dim=-1, keepdim=True) / 448
-            meant[name] = (tensor / step).to(torch.float8_e4m3fn).float() * step
-    oracle = oracle_of(folder, meant)
+            rounded[name] = (tensor / step).to(torch.float8_e4m3fn).float() * step
+    oracle = oracle_of(folder, rounded)
     write_tensors(folder, stored)
     return oracle
 
 
 def write_deepseek_with_mtp(folder: Path, family, weight_format):
-    """As NVIDIA exports it in `nvfp4`, for up to eight ranks, or as DeepSeek does in `fp8`, for up to four."""
+    """Write DeepSeek with an MTP layer, as NVIDIA exports it in `nvfp4` (up to TP 8) or DeepSeek in `fp8` (TP 4)."""
     sizes = {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 8, "n_routed_experts": 8}
     sizes |= {"n_group": 2, "topk_group": 1} | dict.fromkeys(["intermediate_size", "moe_intermediate_size"], 128)
     if weight_format == "fp8":

@@ -11,7 +11,7 @@ from zipfile import ZipFile
 
 
 def unpack_sources(wheel, folder):
-    """Leaves out binaries, and the third-party trees that FlashInfer bundles under `data`."""
+    """Extract a wheel's Python files, except the third-party trees that FlashInfer bundles under `data`."""
     with ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if name.startswith(("flashinfer/", "_flashinfer", "sgl_kernel/"))]
         archive.extractall(folder, [name for name in names if name.endswith(".py") and "/data/" not in name])

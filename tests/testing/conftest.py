@@ -1,3 +1,5 @@
+"""Fixtures that write and install throwaway plugins."""
+
 import tomllib
 from itertools import count
 from pathlib import Path
@@ -12,9 +14,10 @@ NUMBERS = count()
 
 @pytest.fixture
 def scaffold(tmp_path, monkeypatch):
-    """`scaffold(kind, old, new, ...)` writes a new plugin, edits its source, and returns its name.
+    """`scaffold(kind, old, new, ...)` runs `core new-plugin`, edits the source, and returns the plugin's name.
 
-    It is found by its own entry point, as pip would install it. No two share a name, as their modules stay imported.
+    Core finds the plugin by its own entry point, as if pip had installed it. Each has a new name, because its modules
+    stay imported.
     """
 
     def write(kind, *edits):
@@ -50,6 +53,7 @@ def one_file_plugin(tmp_path, monkeypatch):
 
 
 def install(monkeypatch, folder, distribution, entry, module):
+    """Make a plugin discoverable, by writing the metadata that pip would and adding its folder to the path."""
     (info := folder / f"{distribution.replace('-', '_')}-0.1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 0.1.0\n")
     (info / "entry_points.txt").write_text(f"[core.plugins]\n{entry} = {module}\n")

@@ -1,4 +1,4 @@
-"""What the tests of planted faults share."""
+"""Helpers for the tests that plant a fault in a plugin, and expect `core verify` to find it."""
 
 from core.testing import verify
 
@@ -9,11 +9,12 @@ LINEAR = "        return linear(x, matrix, bias)\n"
 
 
 def failures(name, **selection):
-    """The claims that failed, and the simplest case that did."""
+    """Verify a backend that must fail. Returns each failed claim's values by name, and the simplest failure."""
     ((offer,),) = [report.offers for report in verify(name, **selection)]
     assert offer.failures
     return {claim.name: claim.values for claim in offer.claims if claim.status == "failed"}, offer.failures[0]
 
 
 def failed_checks(failed):
+    """Return the names of the failed claims that are checks, rather than values of a trait."""
     return {claim for claim, values in failed.items() if not values}

@@ -1,4 +1,4 @@
-"""`core new-plugin` and `core verify`, as an author meets them."""
+"""`core new-plugin` and `core verify`, as a plugin author uses them."""
 
 import json
 import runpy
@@ -73,7 +73,7 @@ def test_a_mistaken_verify_says_what_is_wrong(core, arguments, cause):
     assert status == 2 and cause in errors
 
 
-def test_it_fails_when_a_named_backend_could_not_run(scaffold, core):
+def test_verify_fails_when_a_named_backend_could_not_run(scaffold, core):
     name = scaffold("quant", "device=ANY", 'device="sm75"')
     status, output, _ = core("verify quant:torch", name, "--case bias=false")
     assert status == 1 and "not run  it is for sm75" in output
@@ -105,7 +105,7 @@ def test_a_hang_is_ended_by_the_time_limit(scaffold, core):
 
 
 def test_kernels_that_are_not_built_are_not_run_and_the_record_says_so(scaffold, core, tmp_path):
-    """A bias is built for one width alone, which the kit has to find."""
+    """The kernel with a bias is built for only one shape, which `core verify` has to find."""
     lacking = "x.dtype.itemsize == 2 or (bias is not None and matrix.shape != (256, 328))"
     unbuilt = f"        if {lacking}:\n            raise FileNotFoundError\n{LINEAR}"
     declared = "offers=[offer],", 'offers=[offer], unbuilt_errors=["FileNotFoundError"],'
@@ -119,7 +119,7 @@ def test_kernels_that_are_not_built_are_not_run_and_the_record_says_so(scaffold,
         check(next(each for each in cases(name) if each.need.dtype == "float16"))
 
 
-def test_it_times_a_backend_beside_the_others_that_fit(scaffold, core, monkeypatch):
+def test_verify_times_a_backend_beside_the_others_that_fit(scaffold, core, monkeypatch):
     monkeypatch.setattr("core.testing.conformance.timing._SECONDS", 0)
     status, output, _ = core(
         "verify --device cpu --bench --case phase=decode,head_dim=8", name := scaffold("attention")

@@ -1,4 +1,4 @@
-"""Which cases an offer gets."""
+"""Which cases `core verify` generates for an offer."""
 
 import pytest
 
@@ -40,7 +40,7 @@ def test_both_edges_of_a_bound_are_tried_or_else_the_nearest_that_a_layer_can_ha
     offer = attention_offer(group_size=Between(3, 11), head_dim=MultipleOf(3, up_to=100), page_size=MultipleOf(48))
     tried = needs(h200, attention(offers=[offer]))
     assert {3, 11} <= {each.group_size for each in tried} and 48 in {each.page_size for each in tried}
-    assert {6, 96} <= {each.head_dim for each in tried}  # Rope turns pairs.
+    assert {6, 96} <= {each.head_dim for each in tried}  # RoPE needs an even head_dim.
 
 
 def test_each_feature_is_tried_in_each_phase(h200):
@@ -56,5 +56,5 @@ def test_each_routing_method_is_tried_where_it_matters_with_and_without_groups(h
     )
     offer = Offer(**sizes, weight_format="unquantized", experts=Between(1, 64))
     tried = needs(h200, MoEBackend(name="acme", priority=0, offers=[offer], factory="nowhere:kernel"))
-    telling = [each for each in tried if 1 < each.top_k < each.experts * each.kept_groups // each.groups]
-    assert len({(each.routing, each.kept_groups < each.groups) for each in telling}) == 6
+    revealing = [each for each in tried if 1 < each.top_k < each.experts * each.kept_groups // each.groups]
+    assert len({(each.routing, each.kept_groups < each.groups) for each in revealing}) == 6

@@ -1,4 +1,4 @@
-"""This repository's backends, through the kit. A GPU runs every case; a CPU has time for a share of them."""
+"""`core verify` on this repository's backends. A GPU runs every case, and a CPU has time for only some."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 from core.testing import assert_verified
 from core.testing.kernels import ON_GPU
 
-# By backend and offer. None is every case.
+# Each entry is a backend, an offer's number and a case. A case of None means all of the offer's cases.
 ON_ANY_DEVICE = [
     ("quant:torch", 1, None),
     *(("moe:torch", 1, f"weight_format={each},hidden=144,experts=4") for each in ("fp8_block", "nvfp4")),

@@ -1,4 +1,4 @@
-"""Each fault is planted in a plugin that `core new-plugin` wrote, and that passes without it."""
+"""`core verify` finds each fault that is planted in a plugin from `core new-plugin`, which passes without it."""
 
 import shlex
 
@@ -19,7 +19,7 @@ ON_THE_DEVICE = (
 
 
 def overrun(tokens):
-    """A kernel's stray write takes no notice of a tensor's bounds. Nor does this."""
+    """Return kernel source that writes one element past its output at this token count, as a faulty GPU kernel can."""
     return (
         "        out = x.new_empty((len(x), len(matrix))).copy_(linear(x, matrix, bias))\n"
         f"        if len(x) == {tokens}:\n"
@@ -69,7 +69,7 @@ def test_a_write_to_what_is_only_to_be_read(scaffold, kind, old, new, message):
 
 
 def test_a_claimed_routing_method_computed_wrongly(scaffold):
-    """It lets the bias into the weights, where it should only sway the choice."""
+    """The kernel adds the routing bias to the top-k weights. The bias should affect only which experts are chosen."""
     biased = (
         "        if weights.routing_bias is not None:\n"
         "            topk_weights = (router_logits.sigmoid() + weights.routing_bias).gather(1, topk_ids.long())\n"
@@ -95,7 +95,7 @@ def test_stale_lengths_under_graph_replay(scaffold, where):
     assert "differ from the reference" in first.message
 
 
-def test_a_claim_of_device_lengths_that_needs_the_hosts(scaffold):
+def test_a_claim_of_device_lengths_that_needs_the_host_lengths(scaffold):
     name = scaffold("attention", 'graph="none",', 'graph="device_lengths",')
     assert failures(name, case="phase=decode")[1].check == "one sequence"
 
@@ -117,19 +117,19 @@ def test_a_case_outside_the_offer_is_not_run_and_says_why(scaffold):
 
 
 def test_a_worker_that_accepts_a_wrong_token(scaffold):
-    """Core does the accepting. All that a worker can do is to write its guess over core's verdict."""
+    """Core accepts tokens, so a worker can only get this wrong by writing its draft token over the verify result."""
     name = scaffold(
         "speculative",
         "        return DraftTokens(",
-        "        self._guess = chain[1]\n        return DraftTokens(",
+        "        self._drafted = chain[1]\n        return DraftTokens(",
         "        before =",
-        "        verified.tokens[:, 0] = self._guess\n        before =",
+        "        verified.tokens[:, 0] = self._drafted\n        before =",
     )
     failed, first = failures(name, case="")
     assert "lossless output" in failed and "but the target's greedy choice is" in first.message
 
 
-def test_a_worker_that_returns_too_many_guesses_is_told_the_shape(scaffold):
+def test_a_worker_that_returns_too_many_draft_tokens_is_told_the_shape(scaffold):
     _, first = failures(scaffold("speculative", "chain[1:], dim=1)", "chain, dim=1)"), case="")
     assert "propose must return tokens of [requests, draft_tokens - 1]" in first.message
 
@@ -139,5 +139,5 @@ def test_a_kernel_that_returns_nothing_is_told_so(scaffold):
     assert "run must return a tensor, not NoneType" in first.message
 
 
-def test_a_worker_that_only_guesses_badly_is_lossless(scaffold):
+def test_a_worker_that_only_drafts_badly_is_lossless(scaffold):
     assert_verified(scaffold("speculative", "chain[1:], dim=1)", "chain[1:], dim=1) * 0 + 7"), case="")

@@ -1,4 +1,4 @@
-"""Faults that show only at real sizes."""
+"""`core verify` finds faults that show only at realistic sizes."""
 
 import shlex
 
@@ -12,14 +12,14 @@ ATTEND = "scaled_dot_product_attention(q, k, v, visible, scale=self.need.scale, 
 LARGE_DECODE = "batches=large,phase=decode"
 
 
-def spoilt(statement):
+def corrupted(statement):
     return f"        out = linear(x, matrix, bias)\n        {statement}\n        return out\n"
 
 
 @pytest.mark.parametrize(
     ("statement", "blamed", "cause"),
     [
-        ("out[:, 512:] = 0", "one token", "wrong only past the first 512 rows of the weights"),
+        ("out[:, 512:] = 0", "one token", "wrong only past the first 512 output features"),
         ("out = linear(x[:, :1024], matrix[:, :1024], bias)", "columns", "and the largest that passed is 328"),
         ("out[512:] = 0", "1,031 tokens", "token 512 has"),
         ("out *= 1 + (33 <= len(x) <= 64)", "batches", "wrong for 33, 48, 64 tokens, and right for the other counts"),
@@ -28,7 +28,7 @@ def spoilt(statement):
     ],
 )
 def test_a_linear_kernel_and_the_command_that_repeats_its_failure(scaffold, statement, blamed, cause):
-    failed, first = failures(name := scaffold("quant", *UNQUANTIZED, LINEAR, spoilt(statement)))
+    failed, first = failures(name := scaffold("quant", *UNQUANTIZED, LINEAR, corrupted(statement)))
     assert blamed in failed and cause in first.message
     assert first.message.startswith(failures(name, case=shlex.split(first.command)[6])[1].message)
 
@@ -52,9 +52,9 @@ def test_experts_that_are_wrong_in_one_range_of_token_counts(scaffold):
     assert "wrong for 129, 192, 256 tokens" in failures(name, case="batches=large,hidden=32,experts=4")[1].message
 
 
-@pytest.mark.parametrize("shares", ["scores.exp()", "(scores - scores.amax(-1, True).clamp(min=0)).exp()"])
-def test_attention_that_cannot_take_large_logits(scaffold, shares):
-    naive = f"(lambda scores: (each := {shares} * visible) / each.sum(-1, True) @ v)(q @ k.mT * self.need.scale)"
+@pytest.mark.parametrize("exponentials", ["scores.exp()", "(scores - scores.amax(-1, True).clamp(min=0)).exp()"])
+def test_attention_that_cannot_take_large_logits(scaffold, exponentials):
+    naive = f"(lambda scores: (each := {exponentials} * visible) / each.sum(-1, True) @ v)(q @ k.mT * self.need.scale)"
     failed, first = failures(scaffold("attention", *SMALL_HEADS, ATTEND, naive), case="")
     assert failed_checks(failed) == {"large logits"} and "only for large logits" in first.message
 
@@ -68,7 +68,7 @@ def test_attention_that_cannot_take_large_logits(scaffold, shares):
         ("attended[0]", "(attended[0] * (1 + (40 < stop - start < 65)))", "batches=large", "for 48, 64 tokens"),
     ],
 )
-def test_attention(scaffold, old, new, case, cause):
+def test_attention_that_is_wrong_only_in_large_batches(scaffold, old, new, case, cause):
     assert cause in failures(scaffold("attention", *SMALL_HEADS, old, new), case=case)[1].message
 
 
@@ -80,7 +80,7 @@ def test_every_phase_of_every_offer_has_a_case_with_large_batches(name):
 
 
 def test_a_worker_sized_for_half_the_context(scaffold):
-    """It raises by itself: an index past the end would spoil a GPU for the tests that follow."""
+    """The planted code raises on the host, because a real out-of-bounds index would break the GPU for later tests."""
     sized = "        self._steps =", "        self._room = context.context_length // 2\n        self._steps ="
     kept = "        self._next[row].zero_()", "        torch.empty(self._room)[: len(tokens)].copy_(tokens)"
     _, first = failures(scaffold("speculative", *sized, *kept), case="batches=large")

@@ -33,7 +33,7 @@ def test_a_fault_in_a_layout_is_found_through_the_backend_that_reads_it(one_file
     assert cause.format(f"the KV layout {name}") in failures(name, case=FLOAT32)[1].message
 
 
-def test_slots_cut_to_16_bits_are_found_even_if_writing_and_reading_agree(one_file_plugin):
+def test_slots_truncated_to_16_bits_are_found_even_if_writing_and_reading_agree(one_file_plugin):
     _, first = failures(one_file_plugin("joined_layout.py", "pool[slots]", "pool[slots % 32768]"))
     assert "only for slots past 32,767" in first.message
 

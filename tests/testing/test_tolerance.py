@@ -1,4 +1,4 @@
-"""The check of experts must pass what rounding to FP8 explains, and no more."""
+"""The MoE check must accept the error that rounding to FP8 explains, and no more."""
 
 import pytest
 import torch
@@ -17,13 +17,13 @@ def rounded(x):
 
 
 class ExactButForRounding(MoEKernel):
-    gain = 1.0
+    factor = 1.0
 
     def prepare(self, weights):
         return weights
 
     def run(self, weights, x, router_logits):
-        experts, shares = self.context.route(self.need, router_logits, weights.routing_bias)
+        experts, topk_weights = self.context.route(self.need, router_logits, weights.routing_bias)
         out = torch.zeros_like(x, dtype=torch.float32)
         for index in range(self.need.local_experts):
             tokens, choices = torch.where(experts == weights.first_expert + index)
@@ -33,8 +33,8 @@ class ExactButForRounding(MoEKernel):
             )
             gate, up = linear(rounded(x[tokens]), gate_up).to(x.dtype).float().chunk(2, dim=1)
             inner = rounded((silu(gate) * up).to(x.dtype))
-            out.index_add_(0, tokens, linear(inner, down) * shares[tokens, choices, None])
-        return (self.gain * out).to(x.dtype)
+            out.index_add_(0, tokens, linear(inner, down) * topk_weights[tokens, choices, None])
+        return (self.factor * out).to(x.dtype)
 
 
 def test_rounding_alone_passes_for_thousands_of_tokens_and_an_eighth_too_much_fails_for_a_few():
@@ -42,6 +42,6 @@ def test_rounding_alone_passes_for_thousands_of_tokens_and_an_eighth_too_much_fa
     case = MoECase(kernel := ExactButForRounding(need, context(need.dtype)), FORMATS[FP8_BLOCK], "fp8")
     for tokens in (1031, 4099):
         case.check(tokens)
-    kernel.gain = 1.125
+    kernel.factor = 1.125
     with pytest.raises(AssertionError, match="differ from the reference"):
         case.check(17)

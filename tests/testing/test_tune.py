@@ -1,4 +1,4 @@
-"""`core tune`, on a plugin whose candidates have set costs in place of times."""
+"""`core tune`, on a plugin whose candidates have fixed costs in place of measured times."""
 
 import json
 import re
@@ -36,7 +36,7 @@ class Linear(LinearKernel[Prepared]):
 
 class Unused:
 """
-# By tokens and way. Way 3 is the fastest, and wrong. For two tokens, way 1 gains too little.
+# Keyed by token count and candidate. Candidate 3 is the fastest, but wrong. For two tokens, 1 gains too little.
 COSTS = {(1, 0): 100, (1, 1): 120, (1, 2): 50, (1, 3): 1, (2, 0): 100, (2, 1): 99, (2, 2): 150, (2, 3): 1}
 OTHER_MODELS = {"backend": "quant:other", "shape": "8x8", "tokens": 1, "knobs": {"rows": 8}}
 
@@ -80,7 +80,7 @@ def test_the_fastest_right_candidate_is_kept_and_then_serves(tuning, tiny, tmp_p
 
 
 class Crowded:
-    """A trial that fails as many times as it is told, as one does while others hold the memory."""
+    """A trial that fails a given number of times, as a real one does while other trials hold the GPU's memory."""
 
     choices = ("one size", "another")
 
@@ -124,13 +124,13 @@ def test_tuning_again_replaces_its_own_choices_and_keeps_the_others(tuning, tmp_
         ('{"schema": 1, "architecture": "sm90", "device": "H200", "choices": []}', "was made on 'H200'"),
     ],
 )
-def test_a_file_that_it_cannot_add_to_is_left_alone(tuning, tmp_path, content, cause):
+def test_a_file_that_tune_cannot_add_to_is_left_alone(tuning, tmp_path, content, cause):
     (tmp_path / "table.json").write_text(content)
     status, _, errors = tuning()
     assert status == 2 and cause in errors and (tmp_path / "table.json").read_text() == content
 
 
-def test_it_says_at_once_why_it_cannot_start(tuning, core, tiny, tmp_path):
+def test_tune_says_at_once_why_it_cannot_start(tuning, core, tiny, tmp_path):
     assert "cannot write" in tuning("absent/table.json")[2] and not tuning.used()
     assert "name the file" in core("tune", tiny("qwen3")[0])[2]
     assert "anything to tune" in core("tune --device cpu --tuning-table", tmp_path / "t.json", tiny("qwen3")[0])[2]

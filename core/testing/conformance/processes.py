@@ -1,4 +1,4 @@
-"""Cases in processes of their own: they compile side by side, and one that crashes takes no other with it."""
+"""Run cases in worker processes, so that they compile in parallel and a crash fails only one case."""
 
 import multiprocessing
 import signal
@@ -19,10 +19,13 @@ from core.testing.conformance.checks import runner
 from core.testing.conformance.checks.runner import Outcomes, overall_status, whole
 
 
-def run_apart(
+def run_in_processes(
     machine: Machine, queue: deque[Case], jobs: int, deadline: float | None
 ) -> Iterator[tuple[Case, Outcomes]]:
-    """Until the queue, which may grow meanwhile, is empty, or `time.monotonic()` reaches the deadline."""
+    """Run queued cases in up to `jobs` processes, and yield each with its outcomes.
+
+    The caller may add to the queue meanwhile. Stops when it is empty, or when `time.monotonic()` reaches `deadline`.
+    """
     idle: list[_Process] = []
     busy: dict[object, tuple[_Process, Case]] = {}
     try:
@@ -31,13 +34,13 @@ def run_apart(
                 process, case = idle.pop() if idle else _Process(machine), queue.popleft()
                 busy[process.connection] = process, case
                 process.start(case)
-            patience = None if deadline is None else deadline - time.monotonic()
-            if patience is not None and patience <= 0:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            if timeout is not None and timeout <= 0:
                 return
-            for connection in wait([process.connection for process, _ in busy.values()], patience):
+            for connection in wait([process.connection for process, _ in busy.values()], timeout):
                 process, case = busy.pop(connection)
                 if overall_status(outcomes := process.finish()) == "failed":
-                    process.stop()  # Its memory, or its GPU context, may be beyond repair.
+                    process.stop()  # Its memory, or its GPU context, may be corrupted.
                 else:
                     idle.append(process)
                 yield case, outcomes
@@ -47,8 +50,10 @@ def run_apart(
 
 
 class _Process:
+    """A worker process that runs one case at a time."""
+
     def __init__(self, machine: Machine) -> None:
-        # A fork spares each process the import of torch, but CUDA does not survive one.
+        # Forking saves importing torch in each process, but CUDA does not survive a fork.
         forks = sys.platform == "linux" and not torch.cuda.is_initialized()
         context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
@@ -74,7 +79,8 @@ class _Process:
 
 
 def _serve(connection: Connection, interpret: bool, has_gpu: bool) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
+    """Run the cases that the parent sends, until the parent exits."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops this process.
     torch.set_num_threads(1)
     machine, parent = Machine.find(interpret, cpu=not has_gpu), multiprocessing.parent_process()
     design = cache(lambda name, number: Design(machine, subjects_named(machine.registry, name)[0], number))

@@ -1,4 +1,4 @@
-"""From the outcomes of cases to a verdict on each claim, for people and as a record."""
+"""Turn the outcomes of cases into a status for each claim, as text and as a record that can be saved."""
 
 import shlex
 import textwrap
@@ -20,48 +20,61 @@ _WIDTH = 100
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
+    """One row of a report: some values of a trait or flag, or one check, and how they turned out."""
+
     name: str
-    """A trait, a flag or a check."""
+    """The name of a trait, a flag or a check."""
     status: Status
     values: list[str] = []
     reason: str = ""
 
 
 class Failure(Struct, frozen=True):
+    """A case that failed: its first failing check, the error, and the command that runs it again."""
+
     check: str
     message: str
     command: str
 
 
 class OfferReport(Struct, frozen=True, omit_defaults=True):
+    """The results for one offer of a backend. Offers are numbered from 1."""
+
     number: int
     summary: str
     obstacle: str = ""
-    """Why none of it could run."""
+    """Why none of the offer's cases could run, or empty if they could."""
     passed: int = 0
-    """A count of cases."""
+    """The number of cases that passed."""
     claims: list[Claim] = []
     failures: list[Failure] = []
-    """One for each case that failed, the simplest first."""
+    """The cases that failed, the simplest first."""
 
 
 class Report(Struct, frozen=True):
+    """The results of verifying one backend. `str(report)` is the table that `core verify` prints."""
+
     backend: str
     hardware: str
     libraries: dict[str, str]
+    """The installed version of each library that the offers which could run require."""
     offers: list[OfferReport]
     finished: bool
+    """False if the time limit ended the run before every case had run."""
 
     @property
     def ran(self) -> bool:
+        """Whether any case ran, whether it passed or failed."""
         return any(each.passed or each.failures for each in self.offers)
 
     @property
     def failed(self) -> bool:
+        """Whether any case failed."""
         return any(each.failures for each in self.offers)
 
     @property
     def summary(self) -> str:
+        """One line with the backend's name and how many cases passed or failed."""
         passed, failed = sum(each.passed for each in self.offers), sum(len(each.failures) for each in self.offers)
         cases = counted(passed + failed, "case")
         counts = f"{failed} of {cases} failed" if failed else f"{cases} passed"
@@ -74,7 +87,7 @@ class Report(Struct, frozen=True):
 
 
 def report_offer(design: Design, results: Results, whole: bool) -> OfferReport:
-    """Unless the `whole` offer was to be tried, values that no case had go unmentioned."""
+    """Summarise one offer's results. Values that no case had are listed only if the `whole` offer was selected."""
     failed = sorted(
         (each for each in results if overall_status(each[1]) == "failed"), key=lambda each: len(str(each[0]))
     )
@@ -92,6 +105,7 @@ def report_offer(design: Design, results: Results, whole: bool) -> OfferReport:
 
 
 def first_failure(case: Case, outcomes: Outcomes) -> Failure:
+    """Describe a failed case by its first failing check."""
     check, outcome = next(each for each in outcomes.items() if each[1].status == "failed")
     machine = case.design.machine
     where = " --interpret" if machine.interprets else "" if machine.has_gpu else " --device cpu"
@@ -111,7 +125,7 @@ def _with_sizes(failure: Failure, case: Case, passed: Sequence[Case]) -> Failure
 
 
 def _values(design: Design, results: Results, whole: bool) -> Iterator[tuple[str, Any, Outcome]]:
-    """A value is cleared by any case that passed with it, so the blame falls on those that are not."""
+    """Yield an outcome for each value of each trait. A value passes if any case with that value passed."""
     for trait, choices in design.choices.items():
         if trait not in design.offer.traits and trait in design.installed.backend.NEED.__struct_fields__:
             continue
@@ -147,7 +161,7 @@ def _of_case(outcomes: Outcomes) -> Outcome:
 
 
 def _first(outcomes: Sequence[Outcome], *statuses: Status) -> Outcome | None:
-    """That of the first of these statuses, or else any."""
+    """Return an outcome with the earliest of `statuses` that occurs, or else any outcome."""
     ranked = (each for status in statuses for each in outcomes if each.status == status)
     return next(ranked, outcomes[0] if outcomes else None)
 

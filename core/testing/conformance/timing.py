@@ -1,4 +1,4 @@
-"""How long a backend takes, beside the others that fit the same need."""
+"""Time a backend beside the others that fit the same need, for `core verify --bench`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ _CALLS_IN_A_GRAPH = 10
 
 
 def timings(case: Case) -> Iterator[list[str]]:
-    """Rows of a table, its heading first."""
+    """Yield the rows of a table of timings: a heading, the case's backend, and each other backend that fits."""
     design, heading = case.design, None
     for installed in sorted(
         design.machine.registry.of_kind(design.installed.kind), key=lambda b: b != design.installed

@@ -1,4 +1,4 @@
-"""Verifying backends from end to end: design the cases, run them, and narrow down what did not pass."""
+"""Verify backends from end to end: generate the cases, run them, and narrow down the cause of any failure."""
 
 import time
 from collections import deque
@@ -13,20 +13,22 @@ from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.cases.subjects import left_out, subjects_named
 from core.testing.conformance.checks import runner
 from core.testing.conformance.checks.runner import Outcomes, overall_status
-from core.testing.conformance.processes import run_apart
+from core.testing.conformance.processes import run_in_processes
 from core.testing.conformance.reports import OfferReport, Report, Results, report_offer
 
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    """Which backends to verify, and optionally which one offer and which one case of them."""
+
     names: Sequence[str] = ()
-    """Empty for every installed backend."""
+    """The names given to `core verify`. Empty selects every installed backend."""
     offer: int | None = None
     case: str | None = None
 
 
 def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | str]:
-    """Each offer's cases, or why it has none here."""
+    """Return each selected offer's cases, or the reason why it has none on this machine."""
     named = {each.id: each for name in selection.names for each in subjects_named(machine.registry, name)}
     backends, chosen = list(named.values() or machine.registry.backends), dict[Design, list[Case] | str]()
     if selection.offer is None and selection.case is None:
@@ -54,7 +56,10 @@ def run_selection(
     time_limit: float | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Report]:
-    """With no `jobs`, the cases run in this process, and to their end."""
+    """Run the selected cases, and return a report for each backend.
+
+    With `jobs` of 0, the cases run in this process and `time_limit` is ignored.
+    """
     deadline = None if time_limit is None else time.monotonic() + time_limit
     chosen = select(machine, selection)
     planned = {design: list(cases) for design, cases in chosen.items() if not isinstance(cases, str)}
@@ -62,14 +67,14 @@ def run_selection(
     # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
     turns = [case for turn in zip_longest(*planned.values()) for case in turn if case]
     queue = deque(sorted(turns, key=lambda case: case.design.installed.kind != "speculative"))
-    for case, outcomes in run_apart(machine, queue, jobs, deadline) if jobs else _run_here(queue):
+    for case, outcomes in run_in_processes(machine, queue, jobs, deadline) if jobs else _run_here(queue):
         results[design := case.design].append((case, outcomes))
         if len(results[design]) == len(planned[design]) and selection.case is None:
             planned[design] += (more := _narrower_cases(design, results[design]))
             queue += more
         progress(sum(map(len, results.values())), sum(map(len, planned.values())))
 
-    def judged(design: Design) -> OfferReport:
+    def report_of(design: Design) -> OfferReport:
         if isinstance(obstacle := chosen[design], str):
             return OfferReport(design.number, design.offer.summary, obstacle)
         return report_offer(design, results[design], whole=selection.case is None)
@@ -82,7 +87,7 @@ def run_selection(
         used = machine.host.versions_of(
             name for each in runnable for name in libraries_of(installed.backend, each.offer)
         )
-        reports.append(Report(installed.id, str(machine), used, [*map(judged, own)], finished))
+        reports.append(Report(installed.id, str(machine), used, [*map(report_of, own)], finished))
     return reports
 
 
@@ -92,25 +97,27 @@ def _run_here(queue: deque[Case]) -> Iterator[tuple[Case, Outcomes]]:
 
 
 def _narrower_cases(design: Design, results: Results) -> list[Case]:
-    """A case that did not pass leaves all its values in doubt. These try each of them on an otherwise typical layer.
+    """Return cases that try each value of the cases that did not pass, alone on an otherwise typical layer.
 
-    A value that could not run there is then tried with each case that passed: a library builds only some combinations.
+    A value that could not run there is then tried with each case that passed, because a library may have built only
+    some combinations.
     """
     passed, failed = (
         [case for case, found in results if overall_status(found) == each] for each in ("passed", "failed")
     )
-    doubted = [goal for goal in design.goals if passed and not any(case.meets(goal) for case in passed)]
-    unbuilt = [goal for goal in doubted if not any(case.meets(goal) for case in failed)]
+    suspects = [goal for goal in design.goals if passed and not any(case.meets(goal) for case in passed)]
+    unbuilt = [goal for goal in suspects if not any(case.meets(goal) for case in failed)]
     tried = {str(case) for case, _ in results}
 
     def untried(cases: Iterable[Case | None]) -> list[Case]:
         return list({str(case): case for case in cases if case and str(case) not in tried}.values())
 
-    alone = untried(design.nearest([goal]) for goal in doubted)
+    alone = untried(design.nearest([goal]) for goal in suspects)
     return alone or untried(case.changed_for(goal) for goal in unbuilt for case in passed)
 
 
 def _why_empty(design: Design) -> str:
+    """Explain why an offer has no cases on this machine."""
     for trait, choices in design.choices.items():
         if not choices.pool:
             reasons = [f"{trait} {value}: {reason}" for value, reason in choices.excluded.items()]

@@ -1,4 +1,4 @@
-"""A plugin that brings only a weight format: four bits for each weight, and a scale for each 32 columns."""
+"""A plugin that brings only a weight format: 4-bit weights, with a scale for each 32 input features."""
 
 import torch
 

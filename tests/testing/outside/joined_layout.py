@@ -58,8 +58,8 @@ class Decode(AttentionKernel):
             positions = torch.arange(length, device=out.device)
             slots = batch.page_table[row, positions // need.page_size] * need.page_size + positions % need.page_size
             keys, values = cache.pool[slots].repeat_interleave(need.group_size, dim=2).unbind(1)
-            shares = (torch.einsum("hd,khd->hk", queries[index], keys) * need.scale).softmax(dim=1)
-            out[index] = torch.einsum("hk,khd->hd", shares, values)
+            probabilities = (torch.einsum("hd,khd->hk", queries[index], keys) * need.scale).softmax(dim=1)
+            out[index] = torch.einsum("hk,khd->hd", probabilities, values)
 
 
 @hookimpl

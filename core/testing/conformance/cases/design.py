@@ -1,6 +1,7 @@
-"""From an offer to a few cases that have, between them, every value that it claims.
+"""Turn an offer into a few cases that, between them, have every value that the offer claims.
 
-Each case may compile kernels of its own, so values share cases: this is a covering design, not a cross product.
+Each case may compile kernels of its own, so one case covers many values: this is a covering design, not a cross
+product.
 """
 
 import random
@@ -28,23 +29,23 @@ from core.testing.conformance.cases.traits import (
 )
 
 Values = Mapping[str, Any]
-"""By trait, by the names of the backend's own flags, and under `BATCHES`."""
+"""A case's values, keyed by trait, by the names of the backend's own flags, and by `BATCHES`."""
 
 BATCHES = "batches"
-"""Chosen like a trait. With `large`, a case also runs the batches of real sizes, which take too long for every case."""
+"""The key that is `large` if a case also runs batches of realistic sizes, which are too slow to run in every case."""
 
 _DRAWS = 400
 
 
 @dataclass(frozen=True, slots=True)
 class Goal:
-    """Some case must have this value, and with it those that are `given`."""
+    """A value of a trait that some case must have, together with the other values in `given`."""
 
     trait: str
     value: Any
     given: Values = field(default_factory=dict)
-    telling: bool = True
-    """The case must not hide a fault in the trait."""
+    revealing: bool = True
+    """Whether the case must be one in which a fault in this trait would change the result."""
 
     @property
     def values(self) -> Values:
@@ -53,6 +54,8 @@ class Goal:
 
 @dataclass(frozen=True)
 class Case:
+    """One need, with flag values, on which `core verify` tests an offer. `str(case)` gives its arguments."""
+
     design: "Design"
     values: Values
 
@@ -61,33 +64,42 @@ class Case:
 
     @cached_property
     def need(self) -> Need:
+        """The need that the backend's kernel is built for."""
         return self.design.need(self.values)
 
     @property
     def options(self) -> Mapping[str, str]:
+        """The value of each of the backend's own flags."""
         return {each.name: self.values.get(each.name, each.default) for each in self.design.installed.backend.flags}
 
     @property
     def has_large_batches(self) -> bool:
+        """Whether the case also runs batches of realistic sizes."""
         return self.values.get(BATCHES) == "large"
 
     @property
     def differences(self) -> str:
-        """From the typical values. `Design.parse` reads it back."""
+        """The values that differ from the typical ones, as the `--case` argument that `Design.parse` reads."""
         shown = [name for name, value in self.values.items() if value != self.design.typical[name]] or ["dtype"]
         return ",".join(f"{name}={self.values[name]}" for name in shown)
 
     def changed_for(self, goal: Goal) -> "Case | None":
+        """Return a case that meets the goal and keeps this case's other atypical values, if there is one."""
         kept = self.values.items() - self.design.typical.items()
-        return self.design.nearest([goal, *(Goal(*each, telling=False) for each in kept if each[0] not in goal.values)])
+        return self.design.nearest(
+            [goal, *(Goal(*each, revealing=False) for each in kept if each[0] not in goal.values)]
+        )
 
     def meets(self, goal: Goal) -> bool:
-        return goal.values.items() <= self.values.items() and not (goal.telling and hides(self.need, goal.trait))
+        """Whether this case has the goal's values, and would reveal a fault in its trait if the goal requires that."""
+        return goal.values.items() <= self.values.items() and not (goal.revealing and hides(self.need, goal.trait))
 
 
 class Design:
+    """The cases for one offer of a backend, on one machine."""
+
     def __init__(self, machine: Machine, installed: Installed, number: int) -> None:
-        """Offers are numbered from 1."""
+        """`number` is the offer's position among the backend's offers, counted from 1."""
         self.machine, self.installed, self.number = machine, installed, number
         self.offer: Offer = installed.backend.offers[number - 1]
         kind = installed.backend.NEED
@@ -99,34 +111,37 @@ class Design:
         self.typical: Values = {name: each.pool[0] for name, each in self.choices.items() if each.pool}
 
     def need(self, values: Values) -> Need:
+        """Build the need that has these trait values."""
         kind = self.installed.backend.NEED
         fields = {name: values[name] for name in self._accepted}
-        # Neither is the usual value, so that a kernel which assumes it fails.
+        # Neither scale has its usual value, so that a kernel which assumes that value fails.
         fields |= {"scale": 0.8 * max(values["head_dim"], 1) ** -0.5} if kind is AttentionNeed else {}
         fields |= {"routed_scale": 1.5} if kind is MoENeed else {}
         return kind(device=self.machine.device_for(self.offer), **fields)
 
     @cached_property
     def goals(self) -> list[Goal]:
-        """Those that some case can meet."""
+        """The goals that the offer's cases must cover. Goals that no case can meet are left out."""
         goals = []
         for trait, each in self.choices.items():
             for alternatives in [*([sample] for sample in each.samples), *each.named]:
                 for given in self._settings(trait, alternatives[0]):
-                    wishes = (Goal(trait, value, given, telling) for value in alternatives for telling in (True, False))
-                    goal = next((wish for wish in wishes if self.nearest([wish])), None)
+                    options = (
+                        Goal(trait, value, given, reveals) for value in alternatives for reveals in (True, False)
+                    )
+                    goal = next((option for option in options if self.nearest([option])), None)
                     goals += [goal] if goal and goal not in goals else []
         return goals + (self.published_sizes if self.machine.has_gpu else self._wide_layers()) + self._large_batches()
 
     @cached_property
     def published_sizes(self) -> list[Goal]:
-        """As many of them as go together."""
+        """A goal with as many of published models' sizes as the offer accepts together, or an empty list."""
         given = self._published({})
-        return [Goal(*given.popitem(), given, telling=False)] if given else []
+        return [Goal(*given.popitem(), given, revealing=False)] if given else []
 
     @cached_property
     def cases(self) -> list[Case]:
-        """The first is the typical one."""
+        """Cases that cover every goal, starting with the most typical case."""
         cases = [self._first] if self._first else []
         while unmet := [goal for goal in self.goals if not any(case.meets(goal) for case in cases)]:
             taken: list[Goal] = []
@@ -137,12 +152,12 @@ class Design:
         return cases
 
     def timed_cases(self) -> list[Case]:
-        """One for each phase, at published sizes."""
+        """Return a case to time for each phase, at published sizes."""
         phases = [[Goal("phase", each)] for each in self.choices["phase"].pool] if "phase" in self.choices else [[]]
         return [case for phase in phases if (case := self.nearest(phase + self.published_sizes))]
 
     def nearest(self, goals: Sequence[Goal]) -> Case | None:
-        """A case that meets all the goals, and is otherwise as typical as a short search can make it."""
+        """Return a case that meets all the goals, and is otherwise as typical as a short search can make it."""
         fixed: dict[str, Any] = {}
         for goal in goals:
             if any(fixed.setdefault(name, value) != value for name, value in goal.values.items()):
@@ -152,24 +167,24 @@ class Design:
 
         def serves(values: Values) -> bool:
             need = self.need(values)
-            if not is_possible(need, self.machine) or any(goal.telling and hides(need, goal.trait) for goal in goals):
+            if not is_possible(need, self.machine) or any(goal.revealing and hides(need, goal.trait) for goal in goals):
                 return False
             try:
                 return not (self.offer.check and list(self.offer.check(need)))
             except Exception:
-                return True  # Running the case reports it.
+                return True  # Running the case will report the exception.
 
         start = {**self.typical, **fixed}
         changes = next((each for each in self._changes(fixed) if serves(start | each)), None)
         if changes is None:
             return None
         values = start | changes
-        for name in [*changes, *changes]:  # Twice: one value may be all that keeps another from the typical.
+        for name in [*changes, *changes]:  # Twice, since resetting one value may allow another to be reset.
             values = next(filter(serves, (values | {name: each} for each in self.choices[name].pool)))
         return Case(self, values)
 
     def parse(self, text: str) -> Case | str:
-        """`trait=value,...`; or why this offer has no such case."""
+        """Return the case for `trait=value,...`, or the reason why this offer has no such case."""
         goals = []
         for name, _, word in (each.strip().partition("=") for each in text.split(",") if each.strip()):
             name, word = name.strip().removeprefix("--").replace("-", "_"), word.strip()
@@ -181,44 +196,48 @@ class Design:
                 return f"it does not offer {Mismatch(name, value, offered)}"
             if reason := self.machine.excludes(name, value):
                 return f"{name} {value}: {reason}"
-            goals.append(Goal(name, value, telling=False))
+            goals.append(Goal(name, value, revealing=False))
         return self.nearest(goals) or "no layer that it takes has these values"
 
     @cached_property
     def _first(self) -> Case | None:
-        """The typical values need not go together."""
+        """The most typical case. It has to be searched for, because the typical values may not be valid together."""
         return self.nearest([])
 
     def _with_sizes(self, given: Values, sizes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         """Add to the given values, for each trait in turn, the first of its sizes that still leaves a case."""
         values = dict(given)
         for name in (name for name in sizes if name in self._accepted and name not in given):
-            offered = (Goal(name, each, values, telling=False) for each in sizes[name] if each in self._accepted[name])
+            offered = (
+                Goal(name, each, values, revealing=False) for each in sizes[name] if each in self._accepted[name]
+            )
             if goal := next((each for each in offered if self.nearest([each])), None):
                 values[name] = goal.value
         return values
 
     def _published(self, given: Values) -> dict[str, Any]:
+        """Add published models' sizes to the given values, where the offer accepts them."""
         if not self._first or self.installed.kind == "speculative":
             return dict(given)
         sizes = PUBLISHED if {**self._first.values, **given}.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
         return self._with_sizes(given, {name: [size] for name, size in sizes.items()})
 
     def _narrow(self, given: Values) -> dict[str, Any]:
+        """Add the smallest useful sizes to the given values, where the offer accepts them."""
         pools = {name: sorted(self.choices[name].pool) for name in NARROW if name in self._accepted}
         return self._with_sizes(given, {name: [n for n in pool if n >= NARROW[name]] for name, pool in pools.items()})
 
     def _wide_layers(self) -> list[Goal]:
-        """Real sizes that a CPU has time for: each dimension of a layer in turn, with the others narrow."""
+        """Return goals with a realistic size in one dimension and small ones in the rest, which a CPU has time for."""
         goals = []
         for name, sizes in (WIDE_INTERPRETED if self.machine.interprets else WIDE).items():
             if wide := self._with_sizes({}, {name: sizes}):
                 given = self._narrow(wide)
-                goals.append(Goal(name, given.pop(name), given, telling=False))
+                goals.append(Goal(name, given.pop(name), given, revealing=False))
         return goals
 
     def _large_batches(self) -> list[Goal]:
-        """Large batches go with each value that tends to have code of its own; a GPU, which compiles, gets fewer."""
+        """Return a large-batch goal for each value that tends to have its own code. A GPU compiles, so gets fewer."""
         pools, machine = {name: each.pool for name, each in self.choices.items()}, self.machine
         together = [name for name in ("phase", "variant", "kv_layout") if name in pools]
         settings = [dict(zip(together, each, strict=True)) for each in product(*(pools[name] for name in together))]
@@ -234,7 +253,7 @@ class Design:
         return goals
 
     def _flags(self) -> dict[str, Choices]:
-        """A flag that chooses among offers has no bearing on those that do not name it."""
+        """Return the choices for the backend's flags. A flag that selects offers applies only to those naming it."""
         backend, found = self.installed.backend, {}
         for each in backend.flags:
             if each.name in self.offer.when or not any(each.name in offer.when for offer in backend.offers):
@@ -244,7 +263,7 @@ class Design:
         return found
 
     def _settings(self, trait: str, value: Any) -> list[Values]:
-        """What a value must be tried with."""
+        """Return each combination of other values that this value must be tried with."""
         if trait == "routing":  # Each method ranks groups in its own way.
             grouped = [{"groups": each} for each in self.choices["groups"].pool if each > 1]
             return [*grouped[:1], {"groups": 1} if 1 in self.choices["groups"].pool else {}]
@@ -255,7 +274,7 @@ class Design:
         return [{}]
 
     def _changes(self, fixed: Values) -> Iterator[dict[str, Any]]:
-        """None; then one at a time, to the typical values and to the first case; then all at random."""
+        """Yield changes to try: none, then one at a time to the typical values and the first case, then random ones."""
         free = {name: each.pool for name, each in self.choices.items() if name not in fixed and len(each.pool) > 1}
         free.pop(BATCHES, None)
         first = self._first.values if fixed and self._first else self.typical
@@ -268,6 +287,7 @@ class Design:
 
 
 def _read(word: str, pool: Sequence[Any]) -> Any:
+    """Parse one value of `--case`, as the type of the values in `pool`."""
     if known := [each for each in pool if str(each).lower() == word.lower()]:
         return known[0]
     if pool and type(pool[0]) in (int, float):

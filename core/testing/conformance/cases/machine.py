@@ -1,4 +1,4 @@
-"""Where cases run, and what cannot run there."""
+"""The machine that cases run on, and which offers and values cannot run there."""
 
 import os
 from collections.abc import Mapping
@@ -25,13 +25,16 @@ _IMITATED_FIRST = "sm90"
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """The installed plugins and the hardware that cases run on."""
+
     registry: Registry
     host: Host
     interprets: bool
-    """Triton's interpreter stands in for a GPU."""
+    """Whether Triton's interpreter runs the kernels in place of a GPU."""
 
     @classmethod
     def find(cls, interpret: bool = False, cpu: bool = False) -> Self:
+        """Detect this machine. With `interpret` or `cpu`, a GPU is ignored."""
         if interpret and os.environ.get("TRITON_INTERPRET") != "1":
             raise UsageError("to interpret kernels, set TRITON_INTERPRET=1 before Triton is imported")
         registry = discover()
@@ -47,7 +50,7 @@ class Machine:
 
     @property
     def batch_sizes(self) -> tuple[int, int]:
-        """A small one and a large one. They are primes, so that no tile divides them."""
+        """A small and a large token count. They are primes, so that no tile size divides them."""
         return (11, 67) if self.interprets else (17, 1031)
 
     @property
@@ -56,12 +59,16 @@ class Machine:
         return (129, 9) if self.interprets else (MOST_TOKENS, MOST_SEQUENCES)
 
     def device_for(self, offer: Offer) -> str:
+        """Return the architecture for an offer's needs: this machine's, or a GPU that the interpreter imitates."""
         own = self.host.device.architecture
         imitable = [_IMITATED_FIRST, *sorted(GPUS)] if self.interprets else []
         return next((each for each in imitable if each in offer.traits["device"]), own)
 
     def obstacles(self, installed: Installed, offer: Offer, *, named: bool) -> list[str]:
-        """Why none of an offer's cases can run. To name a backend is to pin it, however long it takes to build."""
+        """Return the reasons why none of an offer's cases can run here.
+
+        A backend that the user `named` counts as pinned, so it runs even if its kernels take long to build.
+        """
         backend = installed.backend
         if self.device_for(offer) not in offer.traits["device"]:
             return [f"it is for {offer.traits['device']}"]
@@ -75,7 +82,7 @@ class Machine:
         return unmet or [f"it {each.text} unless it is named" for each in unasked]
 
     def excludes(self, trait: str, value: Any) -> str | None:
-        """Why no case here can have this value."""
+        """Return the reason why no case on this machine can have this value, or None if one can."""
         installed = {"weight_format": self.registry.formats, "kv_layout": self.registry.layouts}
         if value not in installed.get(trait, [value]):
             return "no installed plugin declares it"
@@ -86,6 +93,7 @@ class Machine:
         return "it takes a GPU" if (trait, value) == ("overlap", True) and not self.has_gpu else None
 
     def context(self, dtype: str, options: Mapping[str, str]) -> BuildContext:
+        """Return the `BuildContext` for a case's kernel. `options` overrides the defaults of the plugins' flags."""
         return BuildContext(
             device=torch.device("cuda", torch.cuda.current_device()) if self.has_gpu else torch.device("cpu"),
             dtype=getattr(torch, dtype),

@@ -1,4 +1,4 @@
-"""Which needs a model could have. An offer takes each trait by itself, so it also accepts many that none has."""
+"""Decide which needs a real model could have. An offer checks each trait alone, so it also accepts others."""
 
 import math
 from functools import cache
@@ -13,6 +13,7 @@ _MOST_WEIGHTS = 2**29
 
 
 def is_possible(need: Need, machine: Machine) -> bool:
+    """Whether the need's fields are consistent with each other, so that a layer could have it."""
     formats = machine.registry.formats
     match need:
         case LinearNeed():
@@ -28,7 +29,7 @@ def is_possible(need: Need, machine: Machine) -> bool:
 
 
 def hides(need: Need, trait: str) -> bool:
-    """Whether a kernel that got this trait wrong could give the right answer all the same."""
+    """Whether a kernel that got this trait wrong could still give the right answer for this need."""
     if isinstance(need, SpeculativeNeed):
         return trait in ("steps", "top_k") and getattr(need, trait) >= need.draft_tokens
     if not isinstance(need, MoENeed):
@@ -46,18 +47,19 @@ def _eligible(need: MoENeed) -> int:
 def _can_route(need: MoENeed) -> bool:
     if not (0 < need.kept_groups <= need.groups and need.ep_size > 0 and 0 < need.top_k <= _eligible(need)):
         return False
-    has_merits = need.groups == 1 or need.experts >= 2 * need.groups
-    return has_merits and need.experts % need.groups == need.experts % need.ep_size == 0
+    can_rank_groups = need.groups == 1 or need.experts >= 2 * need.groups
+    return can_rank_groups and need.experts % need.groups == need.experts % need.ep_size == 0
 
 
 def _holds_experts(stored: WeightFormat, need: MoENeed) -> bool:
-    can_join = all(need.intermediate % (spec.block[0] or 1) == 0 for spec in stored.tensors)
+    can_fuse = all(need.intermediate % (spec.block[0] or 1) == 0 for spec in stored.tensors)
     fits = 3 * need.local_experts * need.hidden * need.intermediate <= _MOST_WEIGHTS
     sizes = need.intermediate, need.hidden
-    return can_join and fits and _holds(stored, *sizes) and _holds(stored, *sizes[::-1])
+    return can_fuse and fits and _holds(stored, *sizes) and _holds(stored, *sizes[::-1])
 
 
 def _holds(stored: WeightFormat, rows: int, columns: int) -> bool:
+    """Whether the weight format can store a matrix with `rows` output features and `columns` input features."""
     if min(rows, columns) < 1:
         return False
     height, width = (math.lcm(*(spec.block[axis] or 1 for spec in stored.tensors)) for axis in (0, 1))
@@ -70,6 +72,7 @@ def _holds(stored: WeightFormat, rows: int, columns: int) -> bool:
 
 @cache
 def _survives(quantize: str, dequantize: str, shape: tuple[int, int]) -> bool:
+    """Whether a matrix keeps this shape through the format's `quantize` and `dequantize`."""
     try:
         return bool(resolve_name(dequantize)(resolve_name(quantize)(torch.ones(shape))).shape == shape)
     except Exception:

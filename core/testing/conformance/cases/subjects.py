@@ -1,7 +1,7 @@
-"""What a name given to `core verify` stands for.
+"""Resolve a name given to `core verify` to the backends, weight formats and KV layouts to check.
 
-Weight formats and KV layouts are checked in the cases of the backends that read them. One that is to be verified by
-itself is given a backend: core's torch kernels, with an offer of that format or layout alone.
+Weight formats and KV layouts are checked in the cases of the backends that read them. To verify one alone, it is
+wrapped in a backend: core's torch kernels, with an offer of only that format or layout.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, slots=True)
 class Storage(Installed):
-    """A weight format or a KV layout, in the guise of a backend."""
+    """A weight format or a KV layout, wrapped as a backend so that it can be verified alone."""
 
     @property
     def trait(self) -> str:
@@ -50,9 +50,9 @@ class Storage(Installed):
 
 
 def subjects_named(registry: Registry, name: str) -> list[Installed]:
-    """The backends of this name; or else the weight format, the KV layout, or all that a plugin of this name brings.
+    """Return the backends of this name, or else the weight format, KV layout or whole plugin of this name.
 
-    A layout that backends read stands for those backends, since only they know the shapes that it must hold.
+    A layout that installed backends read resolves to those backends, since only they know the shapes that it must hold.
     """
     if any(registry.find(each.kind, name.removeprefix(f"{each.kind}:")) for each in registry.backends):
         return registry.named(name)
@@ -62,11 +62,11 @@ def subjects_named(registry: Registry, name: str) -> list[Installed]:
         is_brought = canonicalize_name(each.plugin) == plugin and not _readers(each, found)
         if is_brought or name in (each.id, each.backend.name):
             found += _readers(each, registry.backends) if _has_backends(each, registry) else [each]
-    return found or registry.named(name)  # Which raises, with the names that there are.
+    return found or registry.named(name)  # This raises an error that lists the known names.
 
 
 def left_out(registry: Registry, subjects: Sequence[Installed]) -> list[Installed]:
-    """The subjects to add, so that every format and layout that an outside plugin brings is verified with it."""
+    """Return the formats and layouts that the subjects' plugins declare, but that no subject would check."""
     has_all = all(each in subjects for each in registry.backends)
     plugins = {each.plugin for each in subjects if not isinstance(each, Storage)} - {CORE_DISTRIBUTION}
     return [
@@ -77,7 +77,7 @@ def left_out(registry: Registry, subjects: Sequence[Installed]) -> list[Installe
 
 
 def make_reader(need: AttentionNeed, context: BuildContext) -> Any:
-    """Core's torch kernel, if the layout's caches are of a kind that it can read; and otherwise None."""
+    """Build core's torch attention kernel for a layout, or return None if it cannot read the layout's caches."""
     registry = discover()
     cache = resolve_name(registry.layouts[need.kv_layout].factory)(need, context, 1)
     if not isinstance(cache, PagedKVCache | LatentKVCache):
@@ -86,7 +86,7 @@ def make_reader(need: AttentionNeed, context: BuildContext) -> Any:
 
 
 def _has_backends(storage: Storage, registry: Registry) -> bool:
-    """Whether it is a layout that some installed backend reads."""
+    """Whether `storage` is a KV layout that some installed backend reads."""
     return storage.kind == "attention" and bool(_readers(storage, registry.backends))
 
 

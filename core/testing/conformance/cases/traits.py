@@ -1,4 +1,4 @@
-"""The values at which to try a trait, given what an offer accepts."""
+"""Choose the values at which to try a trait, given what an offer accepts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from core.api import E4M3, UNQUANTIZED, Between, MultipleOf, Need, OneOf, Specul
 from core.api.offers import Accepted
 from core.testing.conformance.cases.machine import Machine
 
-# The typical value, and then awkward ones.
+# For each trait, the typical value and then awkward ones.
 _SAMPLES: Mapping[str, Sequence[Any]] = {
     "rows": (256, 328),
     "columns": (256, 328),
@@ -36,7 +36,7 @@ _SAMPLES: Mapping[str, Sequence[Any]] = {
     "steps": (3,),
     "draft_tokens": (4, 7),
 }
-# The interpreter takes milliseconds for each tile.
+# Smaller samples for Triton's interpreter, which takes milliseconds for each tile.
 _INTERPRETED: Mapping[str, Sequence[int]] = {"hidden": (64, 144), "intermediate": (32, 48), "experts": (4, 12)}
 # Sizes of published models, for a GPU and for timings.
 PUBLISHED: Mapping[str, int] = {
@@ -60,8 +60,8 @@ PUBLISHED_MLA: Mapping[str, int] = {
     "index_heads": 64,
     "index_dim": 128,
 }
-# Without a GPU, a case takes a real size in one of these at a time, and is narrow in the rest. Each is the first
-# that the offer takes.
+# Without a GPU, a case has a realistic size in one of these traits at a time, and is narrow in the rest. The size is
+# the first one listed that the offer accepts.
 WIDE: Mapping[str, Sequence[int]] = {
     **dict.fromkeys(["rows", "columns"], (4608, 2048, 1024)),
     **dict.fromkeys(["hidden", "intermediate"], (2304, 2048, 1024)),
@@ -94,18 +94,20 @@ _STEPS_INWARD = 16
 
 @dataclass(frozen=True, slots=True)
 class Choices:
-    """Of one trait."""
+    """The values to try for one trait of an offer."""
 
     pool: Sequence[Any]
-    """All that a case may have, the typical one first."""
+    """Every value that a case may have, the typical one first."""
     named: Sequence[Sequence[Any]]
-    """What the offer spells out. After the edge of a bound come its neighbours, in case no layer can have it."""
+    """The values that the offer names. A range's edge is followed by its neighbours, in case no layer can have it."""
     samples: Sequence[Any]
+    """The typical and the awkward values that the offer accepts."""
     excluded: Mapping[Any, str]
-    """Why no case here has these."""
+    """The values that no case on this machine can have, each with the reason."""
 
 
 def choices(need_type: type[Need], trait: str, accepted: Accepted, machine: Machine) -> Choices:
+    """Return the values to try for a trait: samples, the values and range edges that the offer names, and spares."""
     samples, largest = _samples(need_type, trait, machine), _LARGEST_BY_TRAIT.get(trait, _LARGEST)
     named: list[list[Any]] = []
     spares: list[Any] = [*_SPARE_SIZES, 0] if trait in _SAMPLES and isinstance(samples[0], int) else []

@@ -15,15 +15,15 @@ from core.testing.conformance.cases.machine import CONTEXT_LENGTH
 from core.testing.conformance.checks.building import Check, Shapes, is_thorough, paged_case, replay_name
 from core.testing.conformance.checks.layouts import FAR_SLOTS, LayoutTrials, checks_layout
 
-_GUESSES = 4
-_MOST_GUESSES = 32
+_VERIFIED_TOKENS = 4
+_MOST_VERIFIED_TOKENS = 32
 _PAST_2048 = 2311
 
 
 def attention_checks(kernel: Any, case: Case, need: AttentionNeed) -> Iterator[Check]:
-    """Each check comes before those that its fault would fail too, since a report shows a case's first failure.
+    """Yield the checks of an attention case. `kernel` is None for a layout that no installed kernel can read.
 
-    `kernel` is None for a layout that no installed kernel can read.
+    A report shows a case's first failure, so each check comes before the others that the same fault would fail.
     """
     trials, layout = _Trials(kernel, case, need), LayoutTrials(case, need) if checks_layout(case, need) else None
     yield from layout.alone() if layout else ()
@@ -46,15 +46,17 @@ def _unreadable() -> None:
 
 
 class _Trials:
+    """The batches that one attention kernel is tried on."""
+
     def __init__(self, kernel: Any, case: Case, need: AttentionNeed) -> None:
         self._kernel, self._need, self._replay = kernel, need, replay_name(case)
         self._machine, offer = case.design.machine, case.design.offer
         self._activation_quant = offer.activation_quant
         self._slack = 3 if offer.graph == "device_lengths" and need.phase != "prefill" else 0
-        # Even under a tree mask, not every call has a tree. Nor has each as many queries.
+        # Even under a tree mask, some calls have no tree, and the number of queries varies.
         self._chain = replace(need, mask="chain")
-        self._few = few = 1 if need.phase == "decode" else _GUESSES
-        # Past a window or the indexer's picks: up to there, a kernel that ignored them would pass.
+        self._few = few = 1 if need.phase == "decode" else _VERIFIED_TOKENS
+        # A length past the window and the indexer's top-k. On shorter sequences, a kernel that ignored them would pass.
         reach = min(max(need.window, need.index_topk, 64) * 3 // 2 + 38, CONTEXT_LENGTH)
         page = min(need.page_size, 256)
         if need.phase == "prefill":
@@ -113,5 +115,6 @@ class _Trials:
             partial(check_each_count, bucket_counts(sequences), "sequences", of_sequences),
         )
         if phase != "decode":
-            counts = bucket_counts(tokens) if phase == "prefill" else bucket_counts(_MOST_GUESSES)[1:]  # Never one.
+            # A verify step never has only one token.
+            counts = bucket_counts(tokens) if phase == "prefill" else bucket_counts(_MOST_VERIFIED_TOKENS)[1:]
             yield "every bucket of token counts", partial(check_each_count, counts, "tokens", of_queries)

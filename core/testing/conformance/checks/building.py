@@ -1,4 +1,4 @@
-"""The kernel of a case, and the layers to try it on."""
+"""Build a case's kernel, and the random layers to try it on."""
 
 from collections.abc import Callable
 from pkgutil import resolve_name
@@ -17,11 +17,13 @@ Check = tuple[str, Callable[[], object]]
 
 
 def make_kernel(case: Case) -> Any:
+    """Build the kernel of the case's backend for the case's need."""
     context = case.design.machine.context(case.need.dtype, case.options)
     return resolve_name(case.design.installed.backend.factory)(case.need, context)
 
 
 def matrix_case(kernel: Any, case: Case, layer: int = 0) -> LinearCase | MoECase:
+    """Return a random linear or MoE layer on this kernel. Each `layer` number gives different weights."""
     kind = LinearCase if isinstance(kernel.need, LinearNeed) else MoECase
     stored = case.design.machine.registry.formats[kernel.need.weight_format]
     return kind(kernel, stored, case.design.offer.activation_quant, layer)
@@ -34,6 +36,7 @@ def paged_case(
     variation: Variation = USUAL,
     make_cache: MakeCache | None = None,
 ) -> PagedCase:
+    """Return random attention inputs and a filled KV cache for sequences of these shapes."""
     context, make_cache = machine.context(need.dtype, {}), make_cache or cache_factory(need, machine)
     if need.variant != "sparse_mla":
         return AttentionCase(need, context, make_cache, shapes, variation)
@@ -42,12 +45,13 @@ def paged_case(
 
 
 def cache_factory(need: AttentionNeed, machine: Machine) -> MakeCache:
+    """Return the function that makes a KV cache in the need's layout."""
     factory: MakeCache = resolve_name(machine.registry.layouts[need.kv_layout].factory)
     return factory
 
 
 def replay_name(case: Case) -> str | None:
-    """The name of the check of graph replay, or None if the case's kernel is never captured."""
+    """Return the name of the graph replay check, or None if the case's kernel is never captured."""
     offer = case.design.offer
     if offer.graph == "none" or GPUS.isdisjoint(offer.devices) or case.values.get("phase") == "prefill":
         return None
@@ -55,5 +59,5 @@ def replay_name(case: Case) -> str | None:
 
 
 def is_thorough(case: Case) -> bool:
-    """Whether a case gets the checks that cost little anywhere but in Triton's interpreter."""
+    """Whether a case also gets the checks that are cheap everywhere except in Triton's interpreter."""
     return case.has_large_batches or not case.design.machine.interprets

@@ -19,17 +19,19 @@ FAR_SLOTS = "the kernel or its KV layout is wrong only for slots past 32,767, wh
 
 
 def checks_layout(case: Case, need: AttentionNeed) -> bool:
-    """Core's own layouts are shared by most backends, so only the cases with large batches check them again."""
+    """Whether a case checks its KV layout. Most backends share core's layouts, so only large cases recheck those."""
     return case.has_large_batches if need.kv_layout in (PAGED, LATENT) else is_thorough(case)
 
 
 class LayoutTrials:
+    """The checks of one case's KV layout."""
+
     def __init__(self, case: Case, need: AttentionNeed) -> None:
         self._case, self._machine, self._need = case, case.design.machine, replace(need, mask="chain")
         self._transforms = Transforms(self._need, self._machine.context(need.dtype, {}))
 
     def alone(self) -> Iterator[Check]:
-        """The checks that need no attention kernel."""
+        """Yield the checks that need no attention kernel."""
         layout = LayoutCase(self._machine.registry.layouts[self._need.kv_layout], self._transforms)
         stages = stages_of(self._need)
 
@@ -46,7 +48,7 @@ class LayoutTrials:
             yield "cache write: every bucket of token counts", partial(check_each_count, counts, "tokens", check)
 
     def read_back(self, kernel: Any, shapes: Shapes) -> Iterator[Check]:
-        """The checks in which the kernel attends over what the layout has stored, for sequences of these shapes."""
+        """Yield the checks in which the kernel attends over what the layout stored, for sequences of these shapes."""
         need, quant = self._need, self._case.design.offer.activation_quant
         name, make_cache = f"the KV layout {need.kv_layout}", cache_factory(need, self._machine)
         # Transformed values are not exact in a narrow type, and a layout may round them at any step.

@@ -16,7 +16,7 @@ _SMALLEST_TILE = 16
 
 
 def matrix_checks(kernel: Any, case: Case) -> Iterator[Check]:
-    """The format's own check comes first, before a layer is made: its faults would be blamed on the kernel."""
+    """Yield the checks of a linear or MoE case. The format's is first, or its faults would be blamed on the kernel."""
     need, machine = kernel.need, case.design.machine
     is_linear, (small, large) = isinstance(need, LinearNeed), machine.batch_sizes
     shape = (need.rows, need.columns) if is_linear else (need.hidden, need.intermediate)
@@ -26,13 +26,13 @@ def matrix_checks(kernel: Any, case: Case) -> Iterator[Check]:
         layer().check(tokens, replay)
 
     def few_tokens(tokens: int) -> None:
-        """If the first rows of the weights come out right, say where the wrong ones begin."""
+        """Check a small batch. If the first output features come out right, say where the wrong ones begin."""
         try:
             check(tokens)
         except AssertionError as error:
             with suppress(Exception):
                 if (wrong := layer().wrong_outputs(small)) and wrong[0] >= _SMALLEST_TILE:
-                    error.add_note(f"the result is wrong only past the first {wrong[0]:,} rows of the weights")
+                    error.add_note(f"the result is wrong only past the first {wrong[0]:,} output features")
             raise
 
     def many_tokens() -> None:
@@ -63,5 +63,5 @@ def matrix_checks(kernel: Any, case: Case) -> Iterator[Check]:
     if is_thorough(case):
         yield "large activations" if is_linear else "large router logits", large_values
         yield "results outlast later calls", results_last
-        # Last, since a kernel that fails it has lost the first layer.
+        # This is last, because a kernel that fails it has lost the first layer's weights.
         yield "two layers on one kernel", lambda: check_two_layers(layer(), partial(layer, 1), small)

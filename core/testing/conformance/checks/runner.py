@@ -1,4 +1,4 @@
-"""Running one case: every batch that it is tried on, and how each turned out."""
+"""Run all the checks of one case, and record how each turned out."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -24,25 +24,29 @@ _NO_STRAY_WRITES = "no stray writes"
 
 
 class Outcome(Struct, frozen=True):
+    """How one check turned out. `detail` is the error, or the reason why the check did not run."""
+
     status: Status
     detail: str = ""
 
 
 Outcomes = Mapping[str, Outcome]
-"""By the name of the check."""
+"""A case's outcomes, keyed by the name of the check."""
 
 
 def overall_status(outcomes: Outcomes) -> Status:
+    """Return a case's status: failed if any check failed, or else passed if any passed."""
     found = {each.status for each in outcomes.values()}
     return "failed" if "failed" in found else "passed" if "passed" in found else "not run"
 
 
 def whole(status: Status, detail: str) -> Outcomes:
-    """For a case whose checks were never reached."""
+    """Return the outcomes of a case that ended before its checks began."""
     return {_SETTING_UP: Outcome(status, detail)}
 
 
 def run(case: Case) -> Outcomes:
+    """Run a case in this process, and return the outcome of each check."""
     design, outcomes = case.design, dict[str, Outcome]()
     fit = match(design.installed, case.need, design.machine.host, case.options, pinned=True)
     if fit.objections:
@@ -62,7 +66,7 @@ def run(case: Case) -> Outcomes:
 
 
 def _attempt(name: str, check: Callable[[], object], case: Case) -> Outcomes:
-    """Other errors end the case: after one, a GPU may answer everything with the same."""
+    """Run one check. Errors other than assertions end the case, since a GPU may repeat them on every later call."""
     try:
         check()
     except NotRun as reason:
@@ -94,19 +98,20 @@ def _interpreter() -> Any:
 
 
 def _is_unbuilt(error: BaseException | None, case: Case) -> bool:
+    """Whether the error or its cause is one that the backend lists in `unbuilt_errors`."""
     names = case.design.installed.backend.unbuilt_errors
     return error is not None and (type(error).__name__ in names or _is_unbuilt(error.__cause__, case))
 
 
 def describe(error: Exception, case: Case) -> str:
-    """The causes that checks have attached to an error, each on a line, and then the error itself."""
+    """Describe an error: each cause that the checks attached to it on a line, and then the error itself."""
     return "\n".join([*reversed(getattr(error, "__notes__", ())), _with_place(error, case)])
 
 
 def _with_place(error: Exception, case: Case) -> str:
-    """With the place, unless it is one of the kit's own findings.
+    """Format an error with its source location, unless it is an assertion of core's own checks.
 
-    That is the backend's last line, if it was running: below it lie only torch and the kit's guards.
+    The location is the backend's innermost line, if it was running. Deeper frames are only torch and core's guards.
     """
     places = list(traceback.walk_tb(error.__traceback__))
     innermost = str(places[-1][0].f_globals.get("__name__"))

@@ -1,4 +1,4 @@
-"""A tiny target with random weights, and a draft of each kind for it."""
+"""Write the tiny random target, and the draft of each kind, on which a speculative worker is verified."""
 
 import json
 from pathlib import Path
@@ -37,7 +37,10 @@ _DRAFTS: dict[DraftKind, dict[str, Any]] = {
 def write_models(
     folder: Path, kind: DraftKind, vocabulary: int, flags: dict[str, Any], registry: Registry, context_length: int = 512
 ) -> Path | None:
-    """The target goes in `folder`. Returns the draft's, if it has one of its own. `flags` ask for the speculation."""
+    """Write the target to `folder`, and its draft. Returns the draft's folder, or None if it has none of its own.
+
+    `flags` are the engine flags that turn speculative decoding on.
+    """
     draft = folder / "draft" if kind in _DRAFTS else None
     sizes = {"vocab_size": vocabulary, "max_position_embeddings": context_length}
     for place, config in [(folder, _WITH_MTP if kind == "mtp" else _LLAMA), (draft, _DRAFTS.get(kind, {}))]:
@@ -56,7 +59,7 @@ def write_models(
 
 
 def _random_tensors(model: ModelDescription) -> dict[str, torch.Tensor]:
-    """Both 16-bit types hold them exactly, so every engine runs the same model."""
+    """Return random weights that both 16-bit dtypes hold exactly, so that every engine runs the same model."""
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()} | {
         f"{part.module(expert)}.weight": (part.rows, matrix.columns)
         for site in model.weighted_sites

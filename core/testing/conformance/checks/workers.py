@@ -1,7 +1,7 @@
-"""A speculative worker on a real engine, against the same model on a CPU in float32 and without speculation.
+"""Check a speculative worker on a real engine, against the same model on a CPU in float32 without speculation.
 
-Core verifies guesses, so a bad one only costs time. But a worker holds core's own tensors, and its tree becomes the
-target's mask. It can change the output by writing to the one or by misshaping the other.
+Core verifies draft tokens, so a bad one only costs time. But a worker is given core's own tensors, and its tree becomes
+the target's attention mask. It can change the output by writing to those tensors, or by building a malformed tree.
 """
 
 import io
@@ -23,17 +23,18 @@ from core.testing.conformance.checks.tiny_models import write_models
 from core.text.generation import Output
 
 _VOCABULARY = 16
-"""So few that a random draft is often right."""
+"""The tiny models' vocabulary size. It is so small that a random draft is often right."""
 _LOGPROB_TOLERANCES = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.2}
 _NEW_TOKENS = 20
 _ROUNDS = 4
 _CONTEXT_LENGTHS = {False: 512, True: 4200}
-"""By whether the case has large batches."""
-_CROWD = 67
-_FEW_GUESSES = 8
+"""The engine's context length, keyed by whether the case has large batches."""
+_MANY_REQUESTS = 67
+_FEW_DRAFT_TOKENS = 8
 
 
 def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
+    """Generate with the case's worker, and yield the checks of what it produced."""
     with engines(case, need) as (engine, plain):
         prompts, outputs = [], []
         for seed in range(_ROUNDS):
@@ -46,7 +47,9 @@ def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
 
     def useful() -> None:
         if not any(each.accepted_draft_tokens for each in outputs):
-            raise AssertionError(f"no guess held in {len(outputs)} requests, over a vocabulary of {_VOCABULARY}")
+            raise AssertionError(
+                f"no draft token was accepted in {len(outputs)} requests, over a vocabulary of {_VOCABULARY}"
+            )
 
     def replayed() -> None:
         if not engine.plan.graph_batch_sizes:
@@ -54,15 +57,15 @@ def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
         lossless()
 
     yield "lossless output", lossless
-    yield "some guesses hold", useful
+    yield "some draft tokens are accepted", useful
     if case.design.offer.graph == "device_lengths":
         yield "graph replay", replayed
     yield from large
 
 
 def _large_checks(engine: Engine, plain: Engine, need: SpeculativeNeed, control: Callable[[], None]) -> Iterator[Check]:
-    """Requests that reach the bounds of the worker's `BuildContext`. `control` checks those that do not."""
-    context, rows, rng = engine.plan.context_length, engine.plan.max_sequences, random.Random(0)
+    """Yield checks of requests at the limits of the worker's `BuildContext`. `control` checks ordinary requests."""
+    context, most, rng = engine.plan.context_length, engine.plan.max_sequences, random.Random(0)
 
     def trial(lengths: list[int], new_tokens: int, cause: str) -> Callable[[], None]:
         prompts = [rng.choices(range(_vocabulary(need)), k=length) for length in lengths]
@@ -70,11 +73,11 @@ def _large_checks(engine: Engine, plain: Engine, need: SpeculativeNeed, control:
             outputs = engine.generate(prompts, SamplingParams(max_tokens=new_tokens, temperature=0, logprobs=0))
         return blaming(cause, control)(_scored(plain, need, prompts, outputs))
 
-    cause = f"the worker fails with {rows} requests at once: its rows run from 0 to BuildContext.max_sequences"
-    yield "every row in use", trial([1 + row % 5 for row in range(rows)], 6, cause)
+    cause = f"the worker fails with {most} requests at once: request indices run up to BuildContext.max_sequences"
+    yield "every request index in use", trial([1 + n % 5 for n in range(most)], 6, cause)
     cause = (
         f"the worker fails on a request that fills the context of {context:,} tokens: size it for "
-        "BuildContext.context_length, and for the guesses that reach past that"
+        "BuildContext.context_length, and for the draft tokens that reach past that"
     )
     yield "a request that fills the context", trial([context - _NEW_TOKENS], _NEW_TOKENS, cause)
 
@@ -96,14 +99,14 @@ def _scored(
 
 @contextmanager
 def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]]:
-    """One with the case's worker, and a plain one. All their other backends are core's own."""
+    """Start an engine with the case's worker, and one without speculation. All other backends are core's own."""
     machine, worker = case.design.machine, case.design.installed
     others = [
         each for each in machine.registry.backends if each.plugin != CORE_DISTRIBUTION or each.kind == worker.kind
     ]
     context = _CONTEXT_LENGTHS[case.has_large_batches]
     # A GPU would capture a graph for each batch size, and a CPU is slow to verify many large trees.
-    is_crowded = case.has_large_batches and not machine.has_gpu and need.draft_tokens <= _FEW_GUESSES
+    is_crowded = case.has_large_batches and not machine.has_gpu and need.draft_tokens <= _FEW_DRAFT_TOKENS
     shared: dict[str, Any] = {
         "exclude_backend": [each.id for each in others if each != worker],
         "skip_tokenizer_init": True,
@@ -117,8 +120,8 @@ def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]
         "speculative_eagle_topk": need.top_k,
         "speculative_num_draft_tokens": need.draft_tokens,
         "disable_overlap_schedule": not need.overlap,
-        # Usually fewer than there are requests, so that rows are used again, and prompts come in several chunks.
-        "max_running_requests": _CROWD if is_crowded else 4,
+        # The small limits make the engine reuse request indices, and prefill each prompt in several chunks.
+        "max_running_requests": _MANY_REQUESTS if is_crowded else 4,
         "chunked_prefill_size": 1024 if is_crowded else 16,
     }
     with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):  # Without the progress bars.
@@ -128,7 +131,7 @@ def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]
 
 
 def requests(need: SpeculativeNeed, seed: int) -> tuple[list[list[int]], list[SamplingParams]]:
-    """The even ones are greedy. The last shares a prefix with the first."""
+    """Return prompts and their parameters. The even ones are greedy, and the last shares a prefix with the first."""
     rng = random.Random(seed)
     prompts = [rng.choices(range(_vocabulary(need)), k=length) for length in (37, 1, 9, 18, 5)]
     prompts.append(prompts[0][:34])
@@ -143,11 +146,11 @@ def _vocabulary(need: SpeculativeNeed) -> int:
 
 
 def _compare(output: Output, reference: Output, request: int, tolerance: float) -> None:
-    """Each token is judged after those before it, so a near tie that rounding tips does not count."""
+    """Compare each token given those before it, so that a near tie which rounding flips does not count."""
     expected = reference.prompt_logprobs[-len(output.token_ids) :]
     for place, (own, plain) in enumerate(zip(output.logprobs, expected, strict=True)):
         where, (best, highest), value = f"token {place} of request {request}", plain.top[0], plain.value or 0.0
         if request % 2 == 0 and value < highest - tolerance:
             raise AssertionError(f"{where} is {plain.token}, but the target's greedy choice is {best}")
         if not abs((own.value or 0.0) - value) <= tolerance:
-            raise AssertionError(f"{where} has the log-probability {own.value:.3f}, but the target gives {value:.3f}")
+            raise AssertionError(f"{where} has the logprob {own.value:.3f}, but the target gives {value:.3f}")
