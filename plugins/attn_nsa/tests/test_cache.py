@@ -9,7 +9,7 @@ from core.testing.interpreter import mended_interpreter
 from core.testing.kernels import ARCHITECTURE, DEVICE, HALF, context
 from core_attn_nsa.cache import SparseCache
 
-from .support import LAYOUT, sparse_need
+from .sparse import LAYOUT, sparse_need
 
 SLOTS = [37, 16, 63, 20, 21]
 

@@ -12,7 +12,7 @@ from core.testing.kernels import HALF, SHARED_MEMORY_KIB, assert_compiles
 from core_attn_nsa import decode, gathered, passes, prefill, reference
 from core_attn_nsa.cache import SparseCache
 
-from .support import (
+from .sparse import (
     SMALL,
     cache_of_nans,
     check,

@@ -8,7 +8,7 @@ from core.api import E4M3
 from core.testing.kernels import ARCHITECTURE, ON_GPU
 from core.testing.libraries import check_trtllm_mla_shapes, import_without_init, operand, stand_in
 
-from .support import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
+from .sparse import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
 
 BF16 = torch.bfloat16
 LAYERS = {

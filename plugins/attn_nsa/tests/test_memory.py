@@ -15,7 +15,7 @@ from core_attn_nsa import SCRATCH_BYTES, gathered, indexer, masked
 from core_attn_nsa.cache import SparseCache
 from core_attn_nsa.passes import plan_passes
 
-from .support import NSA, SMALL, sparse_kernel, sparse_need
+from .sparse import NSA, SMALL, sparse_kernel, sparse_need
 
 PROMPT = 2**17
 

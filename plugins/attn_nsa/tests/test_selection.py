@@ -7,7 +7,7 @@ from core.testing.kernels import DEVICE, HALF, context
 from core_attn_nsa.indexer import Indexer, Queries
 from core_attn_nsa.reference import _ranks
 
-from .support import SMALL, sparse_need
+from .sparse import SMALL, sparse_need
 
 SCORES = {
     "random": lambda n: torch.randn(n),
