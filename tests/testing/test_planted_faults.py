@@ -106,9 +106,11 @@ def test_a_captured_kernel_that_waits_for_the_device(scaffold, core):
     assert status == 1 and "reads a tensor's values on the host" in output
 
 
-def test_an_error_inside_torch_is_placed_at_the_backends_own_line(scaffold):
+def test_an_error_inside_torch_is_placed_at_the_backends_own_line(scaffold, tmp_path):
     _, first = failures(scaffold("quant", "linear(x, matrix,", "linear(x, matrix[:, 1:],"), case="")
-    assert first.message.startswith("RuntimeError") and first.message.endswith("kernel.py:17)")
+    (source,) = tmp_path.glob("*/core_*/kernel.py")
+    (line,) = [number for number, text in enumerate(source.read_text().splitlines(), 1) if "matrix[:, 1:]" in text]
+    assert first.message.startswith("RuntimeError") and first.message.endswith(f"kernel.py:{line})")
 
 
 def test_a_case_outside_the_offer_is_not_run_and_says_why(scaffold):
