@@ -30,7 +30,8 @@ serve: $(INSTALLED)
 
 test: $(DEV_INSTALLED) $(if $(filter cpu-Linux,$(PLATFORM)-$(shell uname)),$(SGL_KERNEL))
 	@# Hundreds of processes share the bytecode. Reordering would leave the longest files, which have few tests, for last.
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
+	@# Without -c, ARGS that name one plugin's folder would select that plugin's own pytest config.
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -c pyproject.toml --numprocesses auto --maxprocesses 4 \
 		--dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
 
 # The tests of calls into kernel libraries again, against the Python sources of later releases than `make test` uses.

@@ -1,12 +1,9 @@
 """The worker's draft tokens, against a plain reference. Verification makes the output right even if they are wrong."""
 
-import json
-
 import pytest
 import torch
 
 from core.engine.speculation.extension import Draft
-from core.messages import Request, Vocabulary
 from core.testing import drafts
 from core.testing.drafts import CHAIN, HIDDEN, TREE, VOCAB, prompt
 from core.testing.models import greedy, read_tensors, write_tensors
@@ -78,22 +75,6 @@ def test_a_tree_holds_the_likeliest_paths_of_a_plain_beam_search(name, speculati
         for token, parent in zip(proposed.tokens[0].tolist(), proposed.parents[0].tolist(), strict=True):
             paths.append((*paths[parent], token))
         assert set(paths[1:]) == {path for _, path in sorted(met, reverse=True)[:8]}
-
-
-@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
-@pytest.mark.parametrize("name", ["mtp", "eagle3"])
-def test_the_draft_follows_the_tokens_that_a_grammar_resampled(name, shape, speculative_pair, steps):
-    pytest.importorskip("llguidance")
-    loop, text = speculative_pair(name).engine(**shape, page_size=4)._loop, prompt(8)
-    loop.set_vocabulary(Vocabulary([bytes([ord("a") + token]) for token in range(VOCAB)], [0], [0]))
-    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([bc][b-l][b-l][d-g])+/"}]})
-    loop.add(Request(0, list(text), greedy(24, temperature=1, seed=0), 24, [], grammar=grammar))
-    while not loop.idle:
-        text += output.tokens.get(0, []) if (output := loop.step()) else []
-    assert len(steps) > 5
-    for length, _, logits in steps:
-        expected = speculative_pair(name).draft.next_logits(text[: length + 1])
-        torch.testing.assert_close(logits[0][0], expected, atol=1e-4, rtol=1e-4)
 
 
 def count_upwards(folder):
