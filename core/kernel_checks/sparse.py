@@ -1,7 +1,8 @@
 """The numerical check of sparse MLA kernels.
 
 Rounding could change the indexer's top-k, and with it the output. To prevent that, the indexer's inputs are exact even
-in e4m3, RoPE angles are multiples of 90 degrees, and a query with a near tie at the top-k boundary is regenerated.
+in e4m3, RoPE angles are multiples of 90 degrees, and a query with a near tie at the top-k boundary gets new
+head weights.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A ready-made `LinearKernel` for backends that supply only a tiled GEMM."""
+"""A ready-made `LinearKernel` for backends that supply only `Products`: weight packing, and a GEMM for each size."""
 
 from torch import Tensor
 

@@ -3,6 +3,10 @@
 The eviction policy is in two methods of `PrefixCache`. `release` appends each node that is no longer locked to the
 `_evictable` queue, and `evict` takes pages from the front of that queue. `PagePool.allocate` decides when to evict.
 Sliding-window pages have an LRU queue of their own, in `SWAPool`.
+
+Another policy must still evict only leaves. Here the queue's order ensures that, since a node is released before its
+parent. A policy that counts hits must also know that `acquire` runs again for each attempt to admit a request, and
+that `_split` makes two nodes of one.
 """
 
 from collections import OrderedDict
@@ -93,7 +97,7 @@ class PrefixCache:
             node.parent = Node(None, _NONE, _NONE, children={node.key: node})
 
     def evict(self, count: int) -> Ints:
-        """Evict `count` unlocked pages and return them. This is the eviction policy: least recently used first.
+        """Evict `count` unlocked pages and return them. They go in the order of `release`: least recently used first.
 
         Pages come off the end of a leaf, so a leaf that is only partly evicted still serves a shorter prefix.
         """

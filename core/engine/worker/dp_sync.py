@@ -23,9 +23,10 @@ _EMPTY = Step(
 
 
 def sync_dp_step(step: Step | None, cpu_group: Group, speculating: bool) -> Step | None:
-    """Agree on the step's shape with the other DP-attention groups, and return this group's step padded to match.
+    """Exchange step sizes with the other DP-attention groups, so that all run the same forward passes.
 
-    Returns None if no group has anything to run.
+    The returned step records the largest group's sizes, which the runner and the MoE layers pad to. If only other
+    groups have prompts, it also gets a dummy chunk of one token. Returns None if no group has anything to run.
     """
     step = step or _EMPTY
     own = torch.tensor([[len(step.decode_rows), sum(len(chunk.tokens) for chunk in step.chunks)]])

@@ -159,6 +159,6 @@ def _router(config: Config, name: str, experts: int) -> Router:
 
 
 def _require_value(config: Config, key: str, only: object) -> None:
-    """Refuse any value of an option but `only`. No published model of the family uses another."""
+    """Raise unless a config.json key has the one supported value, which all published models of the family use."""
     if (value := config.get(key, type(only), only)) != only:
         raise config.error(key, f"is {value!r}; {config.architecture} is supported only with {only!r}")

@@ -105,7 +105,7 @@ class _Search:
         return edits
 
     def prune(self, edits: tuple[Edit, ...]) -> tuple[Edit, ...]:
-        """Remove the edits that the fix works without. Later edits were less promising, so they are tested first."""
+        """Drop each edit that the fix does not need, trying the last one first."""
         for candidate in reversed(edits):
             if not self.problems(rest := tuple(edit for edit in edits if edit is not candidate)):
                 edits = rest

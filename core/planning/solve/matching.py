@@ -144,7 +144,7 @@ def _blame_flags(objections: list[Objection], flags: Sequence[str], values: Mapp
     first, *others = objections
     held = " and ".join(f"{flag(name)} {values[name]}" for name in flags)
     edits = (*map(Edit.drop_option, flags), *first.edits)
-    return replace(first, text=f"is held to {held}, which {first.text}", edits=edits), *others
+    return replace(first, text=f"is pinned by {held}, which {first.text}", edits=edits), *others
 
 
 @lru_cache(maxsize=2**14)  # The answer is the same whatever libraries a fix assumes.

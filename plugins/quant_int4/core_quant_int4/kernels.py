@@ -20,7 +20,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def _pair(words: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Extract two 4-bit values from each word, as 16-bit floats with `MAGIC` added."""
+    """Extract nibbles `PAIR` and `PAIR + 4` of each word, as 16-bit floats with the dtype's `layout.MAGIC` added."""
     MAGICS: tl.constexpr = (_BFLOAT16_MAGIC if dtype == tl.bfloat16 else _FLOAT16_MAGIC) * 0x10001
     bits = words >> 4 * PAIR
     if _INTERPRETED:

@@ -28,8 +28,9 @@ def _ranks(query: tl.tuple, tree_ptr: tl.tensor, start: tl.tensor, BLOCK: tl.con
 
 @triton.jit
 def _cut(ranks: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
-    """Find the top-k threshold: a rank that at least `TOPK` ranks reach and at most `TOPK` exceed.
+    """Find the top-k threshold among `ranks`, which are scores as order-preserving integers.
 
+    At least `TOPK` of them reach it, and at most `TOPK` exceed it.
     Returns the threshold, and the number of ranks that exceed it.
     """
     cut, reached, bit = tl.full([], _HIDDEN, tl.int32), tl.full([], TOPK + 1, tl.int32), tl.full([], 31, tl.int32)
