@@ -4,8 +4,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from core.api.models import description
 from core.messages import sampling_params as sampling
-from core.plan import description
 
 if TYPE_CHECKING:
     from core.embedded import Engine

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
+from core.api.models import Modality
 from core.errors import RequestError
-from core.plan.description import Modality
 
 # Allows more than OpenAI does, because tool servers put dots, colons and slashes in names. None of these characters
 # needs escaping in a tool call.

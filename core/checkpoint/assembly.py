@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
+from core.api.models import Matrix, ModelDescription, Part
 from core.checkpoint.loader import Fill, Index
 from core.errors import CheckpointError
 from core.plan import WeightsPlan
-from core.plan.description import Matrix, ModelDescription, Part
 
 # Quantize at load in strips of rows. Quantizing makes three float32 copies of its input, and the copies of one strip
 # are smaller than the finished matrix.

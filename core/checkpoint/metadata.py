@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.checkpoint.config import Config, read_json
+from core.api.models import Config
+from core.checkpoint.config import read_json
 from core.checkpoint.headers import INDEX, TensorHeader, draft_files, read_headers, weight_files
 from core.checkpoint.source import locate
 from core.errors import CheckpointError

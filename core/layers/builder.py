@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
+from core.api.models import ModelDescription
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention
 from core.layers.experts import Experts
@@ -16,7 +17,6 @@ from core.layers.sparse import SparseAttention
 from core.layers.vocabulary import Embedding, Head
 from core.ops import Ops
 from core.plan import Binding
-from core.plan.description import ModelDescription
 
 
 class Builder:

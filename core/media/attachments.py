@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from urllib.parse import unquote
 
+from core.api.models import Modality, Tower
 from core.errors import RequestError
 from core.messages import Media
 from core.plan import Plan
-from core.plan.description import Modality, Tower
 
 MAX_ATTACHMENTS = 64
 MAX_BYTES = 20 * 2**20

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from core.api import BuildContext
+from core.api.models import Modality, ModelDescription, Tower
 from core.checkpoint.loader import Fill
 from core.errors import CheckpointError, CoreError
 from core.media.formats import FRAMES_PER_SECOND, IMAGE_SIDE, MAX_SECONDS, MEL_BINS
 from core.models.gemma.nano import TowerEmbedding
-from core.plan.description import Modality, ModelDescription, Tower
 
 
 class Encoder(ABC):

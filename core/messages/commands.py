@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from core.api.models import Modality
 from core.messages.sampling_params import SamplingParams
-from core.plan.description import Modality
 
 
 class Media(Struct, frozen=True):

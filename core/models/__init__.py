@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Container
 
-from core.checkpoint.config import Config
+from core.api.models import Config, ModelDescription
 from core.errors import CheckpointError
 from core.models.deepseek import description as deepseek
 from core.models.deepseek import mtp_description
 from core.models.gemma import description as gemma
 from core.models.llama import description as llama
-from core.plan.description import ModelDescription
 
 _FAMILIES: dict[str, Callable[[Config, Container[str]], ModelDescription]] = {
     architecture: family.describe for family in (llama, deepseek, gemma) for architecture in family.ARCHITECTURES

@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from core.api.models import layer_name
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.layers.norm import AddNorm
-from core.models.sites import layer_name
 
 SelfAttention = Callable[[Tensor, Batch], Tensor]
 

@@ -6,8 +6,8 @@ from core.api import (
     CPU,
     SpeculativeNeed,
 )
+from core.api.models import ModelDescription, Tower
 from core.plan.bindings import Binding, Tuned
-from core.plan.description import ModelDescription, Tower
 from core.plan.memory import KVPlan, MemoryPlan
 from core.plan.parallel import Layout, NodePlan
 from core.plan.weights import DraftPlan, FormatPlan, WeightsPlan

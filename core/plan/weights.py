@@ -5,7 +5,7 @@ from msgspec import Struct
 from core.api import (
     TensorSpec,
 )
-from core.plan.description import ModelDescription
+from core.api.models import ModelDescription
 
 
 class Source(Struct, frozen=True):

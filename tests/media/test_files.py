@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from core.api.models import Tower
 from core.errors import RequestError
 from core.media import image
 from core.media.attachments import MAX_BYTES, Attachment, MediaReader
-from core.plan.description import Tower
 from tests.support.media import audio_file, image_file, inline, picture, sound
 
 audio = pytest.importorskip("core.media.audio")

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from core.api.models import Modality
 from core.engine.step import Chunk
 from core.engine.transfer import upload
 from core.layers.batch import Replacements
 from core.messages import Media
-from core.plan.description import Modality
 
 Towers = Mapping[Modality, Callable[[Tensor], Tensor]]
 """The encoder of each modality. It takes the bytes of `Media.data`, and returns an embedding for each position."""

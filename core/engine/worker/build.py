@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from core.api import BuildContext, Choose, Role
+from core.api.models import Config, ModelDescription
 from core.checkpoint.assembly import Assembler
-from core.checkpoint.config import Config
 from core.checkpoint.loader import open_weights
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
@@ -29,7 +29,6 @@ from core.layers.groups import ALONE, Ranks
 from core.media.towers import ENCODERS
 from core.ops import load_ops
 from core.plan import Binding, Plan, WeightsPlan
-from core.plan.description import ModelDescription
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from core.api import AttentionNeed, BuildContext
+from core.api.models import LM_HEAD
 from core.engine.step import SCORED_AT_ONCE
 from core.plan import Binding, Plan
-from core.plan.description import LM_HEAD
 
 Shape = tuple[int, int]
 """One sequence's number of queries, and its whole length."""

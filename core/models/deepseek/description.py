@@ -6,10 +6,19 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from core.checkpoint.config import Config, Count, Positive
-from core.models.rope import Rope, read_rope
-from core.models.sites import Sites, layer_name
-from core.plan.description import AttentionSite, ModelDescription, Parallel, Router
+from core.api.models import (
+    AttentionSite,
+    Config,
+    Count,
+    ModelDescription,
+    Parallel,
+    Positive,
+    Rope,
+    Router,
+    Sites,
+    layer_name,
+    read_rope,
+)
 
 V2, V3, V32 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
 

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from core.api import LatentTransform, SparseTransform
-from core.checkpoint.config import Config
+from core.api.models import Config, layer_name
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.layers.rope import cos_sin_table
 from core.models.decoder import Decoder, Multipliers, SelfAttention
 from core.models.deepseek.description import DeepseekShape, read_shape
-from core.models.sites import layer_name
 
 # The norms inside attention do not follow the config's epsilon.
 _INNER_NORM_EPS = 1e-6

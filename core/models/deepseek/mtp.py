@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from core.checkpoint.config import Config
+from core.api.models import Config, layer_name
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.models.decoder import Decoder, Multipliers, decoder_layer
 from core.models.deepseek.description import read_shape
 from core.models.deepseek.modules import self_attentions
-from core.models.sites import layer_name
 
 
 class MultiTokenPrediction:

@@ -2,10 +2,8 @@
 
 from msgspec.structs import replace
 
-from core.checkpoint.config import Config
+from core.api.models import Config, ModelDescription, Sites, layer_name
 from core.models.deepseek.description import add_layer, read_shape
-from core.models.sites import Sites, layer_name
-from core.plan.description import ModelDescription
 
 
 def describe(config: Config) -> ModelDescription:

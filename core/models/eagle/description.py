@@ -4,11 +4,9 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from core.checkpoint.config import Config, Count
+from core.api.models import Config, Count, ModelDescription, PlainTensor, Sites
 from core.errors import CheckpointError
 from core.models.llama.description import LLAMA, QWEN2, add_attention, read_shape
-from core.models.sites import Sites
-from core.plan.description import ModelDescription, PlainTensor
 
 _EAGLE3 = "LlamaForCausalLMEagle3"
 _ARCHITECTURES = (LLAMA, QWEN2, "LlamaForCausalLMEagle", _EAGLE3)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from core.checkpoint.config import Config
+from core.api.models import Config
 from core.errors import CheckpointError
 from core.layers.batch import Batch
 from core.layers.builder import Builder

@@ -7,10 +7,8 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
-from core.checkpoint.config import Config, Count, Positive
+from core.api.models import Config, Count, Modality, ModelDescription, PlainTensor, Positive, Sites, Tower
 from core.models.gemma.shape import GemmaShape, NanoShape, has_towers, is_nano, read_nano_shape, read_shape
-from core.models.sites import Sites
-from core.plan.description import Modality, ModelDescription, PlainTensor, Tower
 
 ARCHITECTURES = (
     "Gemma3ForCausalLM",

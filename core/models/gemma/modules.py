@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from core.api import QKTransform
-from core.checkpoint.config import Config
+from core.api.models import Config
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.layers.groups import Group

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, rms_norm
 
-from core.checkpoint.config import Config
+from core.api.models import Config
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.models.gemma.description import Embedder, read_embedders

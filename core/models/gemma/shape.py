@@ -6,9 +6,18 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from core.checkpoint.config import Config, Count, Positive
-from core.models.rope import Rope, Theta, scaled_rope
-from core.models.sites import Frame, Heads, per_layer, read_sliding_layers
+from core.api.models import (
+    Config,
+    Count,
+    Frame,
+    Heads,
+    Positive,
+    Rope,
+    Theta,
+    per_layer,
+    read_sliding_layers,
+    scaled_rope,
+)
 
 _GELU = "gelu_pytorch_tanh"
 _Fraction = Annotated[float, Meta(ge=0, lt=1)]

@@ -3,10 +3,20 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from core.checkpoint.config import Config, Count, Positive
-from core.models.rope import Rope, read_rope
-from core.models.sites import Heads, Sites, layer_name, read_sliding_layers
-from core.plan.description import EXPERT, ModelDescription, Router
+from core.api.models import (
+    EXPERT,
+    Config,
+    Count,
+    Heads,
+    ModelDescription,
+    Positive,
+    Rope,
+    Router,
+    Sites,
+    layer_name,
+    read_rope,
+    read_sliding_layers,
+)
 
 LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = (
     "LlamaForCausalLM",

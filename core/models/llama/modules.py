@@ -3,13 +3,12 @@
 from torch import Tensor
 
 from core.api import QKTransform
-from core.checkpoint.config import Config
+from core.api.models import Config, layer_name
 from core.layers.batch import Batch
 from core.layers.builder import Builder
 from core.layers.rope import cos_sin_table
 from core.models.decoder import Decoder, Multipliers
 from core.models.llama.description import LlamaShape, read_shape
-from core.models.sites import layer_name
 
 
 class SelfAttention:

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from core.api.models import ExpertsSite
 from core.plan import Plan
-from core.plan.description import ExpertsSite
 from core.planning.inputs.tensors import weight_bytes
 
 

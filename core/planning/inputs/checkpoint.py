@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from core.api import UNQUANTIZED, WeightFormat
-from core.checkpoint.config import Config
+from core.api.models import Config, LinearSite, Matrix, ModelDescription, Part, WeightedSite, layer_name
 from core.checkpoint.metadata import Metadata
 from core.errors import CheckpointError
 from core.models import describe, describe_own_draft
 from core.models.eagle import description as eagle
-from core.models.sites import layer_name
-from core.plan.description import LinearSite, Matrix, ModelDescription, Part, WeightedSite
 from core.planning.inputs.overrides import overridden, override_problems
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensors import Headers, expected_tensor, header_problems

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from core.checkpoint.config import Config
+from core.api.models import Config
 from core.planning.problems import Edit, Problem
 from core.planning.wording import nearest
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from urllib.parse import unquote, urlparse
 
-from core.plan.description import ModelDescription
+from core.api.models import ModelDescription
 from core.planning.inputs.registry import CORE_DISTRIBUTION, Registry
 from core.planning.problems import Problem
 from core.planning.wording import layer_ranges

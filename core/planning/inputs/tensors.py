@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from core.api import TensorSpec, WeightFormat, dtype_bytes
+from core.api.models import LinearSite, Matrix, ModelDescription, Part
 from core.checkpoint.headers import TensorHeader
 from core.plan import FormatPlan
-from core.plan.description import LinearSite, Matrix, ModelDescription, Part
 from core.planning.problems import Problem
 from core.planning.wording import some
 

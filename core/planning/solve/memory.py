@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
+from core.api.models import ModelDescription
 from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
-from core.plan.description import ModelDescription
 from core.planning.inputs.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings

@@ -6,8 +6,8 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from core.api import WeightFormat
+from core.api.models import AttentionSite, ExpertsSite, Matrix, ModelDescription, Part, PlainTensor, WeightedSite
 from core.plan import Layout
-from core.plan.description import AttentionSite, ExpertsSite, Matrix, ModelDescription, Part, PlainTensor, WeightedSite
 
 
 def shard(model: ModelDescription, layout: Layout) -> ModelDescription:

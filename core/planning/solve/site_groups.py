@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any, TypeVar
 
 from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, Phase, Role, SpeculativeNeed
-from core.plan.description import AttentionSite, ExpertsSite, LinearSite, ModelDescription
+from core.api.models import AttentionSite, ExpertsSite, LinearSite, ModelDescription
 from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
 from core.planning.solve.negotiation import SiteGroup

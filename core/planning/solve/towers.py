@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from core.api import dtype_bytes
-from core.plan.description import Tower
+from core.api.models import Tower
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import Host
 from core.planning.problems import Edit, Problem

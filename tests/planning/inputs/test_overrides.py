@@ -5,8 +5,7 @@ import shlex
 
 import pytest
 
-from core.checkpoint.config import Config
-from core.models.rope import read_rope
+from core.api.models import Config, read_rope
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from core.api import DraftKind
+from core.api.models import ModelDescription
 from core.errors import RefusedError
-from core.plan.description import ModelDescription
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.registry import Registry

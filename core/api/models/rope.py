@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from core.checkpoint.config import LARGEST, Config, Count, Positive
+from core.api.models.config import LARGEST, Config, Count, Positive
 
 Theta = Annotated[float, Meta(gt=1, le=LARGEST)]
 _Weight = Annotated[float, Meta(ge=0, le=LARGEST)]

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from core.checkpoint.config import Config, Count
-from core.plan.description import (
+from core.api.models.config import Config, Count
+from core.api.models.description import (
     EXPERT,
     AttentionSite,
     ExpertsSite,

@@ -1,0 +1,56 @@
+"""The API for model families: what a plugin needs to describe a model to the planner, and to build it in the engine.
+
+Importing this package does not load torch, so a model can be described during planning.
+"""
+
+from core.api.models.config import Config, Count, Positive
+from core.api.models.description import (
+    EXPERT,
+    LM_HEAD,
+    AttentionSite,
+    ExpertsSite,
+    LinearSite,
+    Matrix,
+    Modality,
+    ModelDescription,
+    Parallel,
+    Part,
+    PlainTensor,
+    Router,
+    Tower,
+    WeightedSite,
+)
+from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
+from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_sliding_layers
+from core.errors import CheckpointError
+
+__all__ = [
+    "EXPERT",
+    "LM_HEAD",
+    "AttentionSite",
+    "CheckpointError",
+    "Config",
+    "Count",
+    "ExpertsSite",
+    "Frame",
+    "Heads",
+    "LinearSite",
+    "Matrix",
+    "Modality",
+    "ModelDescription",
+    "Parallel",
+    "Part",
+    "PlainTensor",
+    "Positive",
+    "Rope",
+    "Router",
+    "Sites",
+    "Theta",
+    "Tower",
+    "WeightedSite",
+    "layer_name",
+    "per_layer",
+    "read_rope",
+    "read_sliding_layers",
+    "scaled_rope",
+]
