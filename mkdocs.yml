@@ -72,6 +72,7 @@ nav:
       - Python API:
           - docs/reference/api/engine.md
           - docs/reference/api/plugins.md
+          - docs/reference/api/models.md
           - docs/reference/api/kernels.md
           - docs/reference/api/testing.md
       - Support tables: docs/reference/support.md

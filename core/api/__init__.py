@@ -1,7 +1,7 @@
 """The plugin API: everything that a backend needs to declare itself and to implement its kernels.
 
-A plugin may import these names and the Triton helpers in `core.api.kernels`, and nothing else from core. Importing this
-package loads neither torch nor any kernel library, so a plugin's declaration can be read during planning.
+A plugin may import these names, `core.api.models` and the Triton helpers in `core.api.kernels`, and nothing else from
+core. Importing this package loads neither torch nor any kernel library, so a declaration can be read during planning.
 """
 
 from core.api.attention import (

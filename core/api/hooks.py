@@ -1,4 +1,4 @@
-"""The four plugin hooks. Core calls them once at start-up, on each module in the entry-point group `core.plugins`."""
+"""The plugin hooks. Core calls them once at start-up, on each module in the entry-point group `core.plugins`."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,6 +6,7 @@ from typing import Protocol
 import pluggy
 
 from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, SpeculativeBackend
+from core.api.models import DraftFamily, ModelFamily
 from core.api.storage import KVLayout, WeightFormat
 
 PROJECT = "core"
@@ -34,3 +35,11 @@ class Hooks(Protocol):
     @hookspec
     def core_speculative_workers(self) -> Sequence[SpeculativeBackend]:
         """Return the plugin's speculative decoding algorithms."""
+
+    @hookspec
+    def core_model_families(self) -> Sequence[ModelFamily]:
+        """Return the plugin's families of models."""
+
+    @hookspec
+    def core_draft_families(self) -> Sequence[DraftFamily]:
+        """Return the plugin's families of draft models for speculative decoding."""

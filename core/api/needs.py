@@ -34,7 +34,7 @@ Variant = Literal["gqa", "mla", "sparse_mla"]
 """The type of attention: multi-head or grouped-query (`gqa`), multi-head latent (`mla`), or MLA with a top-k indexer.
 """
 DraftKind = Literal["none", "mtp", "eagle", "eagle3"]
-"""The type of draft model that speculative decoding uses.
+"""The built-in types of draft model.
 
 `none` means no draft model, `mtp` is the multi-token prediction layer in the target's own checkpoint, and `eagle` and
 `eagle3` are separate EAGLE checkpoints.
@@ -182,8 +182,8 @@ class SpeculativeNeed(Need, frozen=True, kw_only=True):
 
     algorithm: str
     """The value of `--speculative-algorithm` in upper case, such as `EAGLE3` or `NGRAM`."""
-    draft_kind: DraftKind
-    """The type of draft model, or `none` if there is no draft model."""
+    draft_kind: str
+    """The type of draft model: one of `DraftKind`, or a kind that a plugin's `DraftFamily` declares."""
     steps: int
     """The number of draft steps: how many positions past the request's last token a draft token may be."""
     draft_tokens: int

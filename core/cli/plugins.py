@@ -20,6 +20,7 @@ def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) 
     sections += ["\n".join(_backend_lines(each, host)) for each in shown]
     if not names:
         lists = {"core.api": [f"version {API_VERSION}"], "formats": registry.formats, "layouts": registry.layouts}
+        lists |= {"families": registry.families, "drafts": registry.drafts}
         sections.append(
             "\n".join(["Shared by all", *(_field(label, ", ".join(each)) for label, each in lists.items())])
         )

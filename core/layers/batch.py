@@ -1,12 +1,13 @@
-"""The `Batch` that a model's layers are given for one forward pass, and the interfaces of models."""
+"""The `Batch` that a model's layers are given for one forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from core.api import AttentionBatch, Phase
+from core.api.models import Replacements
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +24,6 @@ Attend = Callable[..., None]
 
 It must hold no activations of its own, because piecewise CUDA graphs keep it and call it again in later steps.
 """
-
-
-@dataclass(frozen=True, slots=True)
-class Replacements:
-    """The vision and audio encoders' outputs, which replace the embeddings of the step's tokens at `indices`."""
-
-    indices: Tensor
-    embeddings: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,28 +59,3 @@ class Batch:
         """Call `attend` once for each span, with that span's slice of every tensor."""
         for span in self.spans:
             attend(span, *[each[span.tokens] for each in tensors])
-
-
-class LanguageModel(Protocol):
-    """What the runner needs of a target model."""
-
-    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Run the model. Returns the final hidden states, and the auxiliary hidden states that a draft model reads.
-
-        The latter are the inputs of the listed layers, concatenated, or the final hidden states if none is listed.
-        """
-
-    def logits(self, hidden_states: Tensor) -> Tensor:
-        """Apply the LM head to final hidden states."""
-
-
-class DraftNetwork(Protocol):
-    """A draft model's network. Its methods are like those of `DraftModel`, but take one flat run of tokens."""
-
-    def project(self, hidden_states: Tensor) -> Tensor: ...
-
-    def __call__(self, tokens: Tensor, hidden_states: Tensor, batch: Batch) -> Tensor: ...
-
-    def logits(self, hidden_states: Tensor) -> Tensor: ...
-
-    def target_tokens(self, tokens: Tensor) -> Tensor: ...

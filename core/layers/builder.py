@@ -1,18 +1,19 @@
 """Turns the Plan's sites into layers. A site that was not described and negotiated cannot be built."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
-from core.api.models import ModelDescription
+from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention
 from core.layers.experts import Experts
-from core.layers.groups import Ranks
+from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
 from core.layers.norm import AddNorm, Norm
+from core.layers.rope import cos_sin_table
 from core.layers.sparse import SparseAttention
 from core.layers.vocabulary import Embedding, Head
 from core.ops import Ops
@@ -20,7 +21,7 @@ from core.plan import Binding
 
 
 class Builder:
-    """Makes one model's layers by site name, loading this rank's shard of each weight and attaching its kernel."""
+    """Makes one model's layers by site name. `core.api.models.Builder` documents each method."""
 
     def __init__(
         self,
@@ -33,7 +34,8 @@ class Builder:
     ) -> None:
         self.context = context
         self.ops = ops
-        self.ranks = ranks
+        self.group = ranks.attention
+        self._ranks = ranks
         self._shard = Shard(ranks.attention.rank)
         self._weights = weights
         self._tensors = model.tensors
@@ -55,17 +57,26 @@ class Builder:
         """Load a tensor that no backend holds, such as a norm's weight."""
         return self._weights.tensor(name, self._shard)
 
+    def cos_sin(self, rope: Rope) -> Tensor:
+        return cos_sin_table(rope.frequencies, rope.magnitude, self.context)
+
     def embedding(self, name: str) -> Embedding:
-        return Embedding(self.tensor(name), self._tensors[name].starts, self.ranks.attention)
+        return Embedding(self.tensor(name), self._tensors[name].starts, self.group)
 
     def head(self, name: str) -> Head:
-        return Head(self.linear(name), self._linears[name].matrix.parts[0].starts, self.ranks.attention)
+        return Head(self.linear(name), self._linears[name].matrix.parts[0].starts, self.group)
 
-    def norm(self, name: str, eps: float) -> Norm:
-        return Norm(self.ops, self.tensor(f"{name}.weight"), eps)
+    def norm(self, name: str, eps: float, *, offset: float = 0.0) -> Norm:
+        return Norm(self.ops, self._norm_weight(name, offset), eps)
 
-    def add_norm(self, name: str, eps: float, scale: float) -> AddNorm:
-        return AddNorm(self.ops, self.tensor(f"{name}.weight"), eps, scale, self.ranks.attention)
+    def add_norm(
+        self, name: str, eps: float, scale: float = 1.0, *, offset: float = 0.0, all_reduce: bool = True
+    ) -> AddNorm:
+        return AddNorm(self.ops, self._norm_weight(name, offset), eps, scale, self.group if all_reduce else Group())
+
+    def _norm_weight(self, name: str, offset: float) -> Tensor:
+        stored = self.tensor(f"{name}.weight")
+        return stored + offset if offset else stored
 
     def linear(self, name: str) -> Linear:
         site, kernel = self._linears[name], self._kernels[name][None]
@@ -79,7 +90,7 @@ class Builder:
     def experts(self, name: str) -> Experts:
         """Build an MoE layer from its router and this rank's shard of the experts."""
         site, kernel = self._experts[name], self._kernels[name][None]
-        group, tp_rank = divmod(self.ranks.cpu_group.rank, self.ranks.cpu_group.size // kernel.need.ep_size)
+        group, tp_rank = divmod(self._ranks.cpu_group.rank, self._ranks.cpu_group.size // kernel.need.ep_size)
         shard = Shard(tp_rank, first_expert=group * site.down.experts)
         weights = ExpertWeights(
             gate_up=self._weights.matrix(name, site.gate_up, shard),
@@ -87,15 +98,19 @@ class Builder:
             first_expert=shard.first_expert,
             routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )
-        return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self.ranks.dp_group)
+        return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self._ranks.dp_group)
 
-    def attention(self, name: str, transform: QKTransform) -> Attention:
+    def attention(self, name: str, transform: QKTransform) -> Callable[..., Tensor]:
         source = self._kv_sources[name]
         return Attention(source or name, source is None, transform, self._kernels[name])
 
-    def latent_attention(self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor) -> LatentAttention:
+    def latent_attention(
+        self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor
+    ) -> Callable[..., Tensor]:
         return LatentAttention(name, transform, w_k, w_v, self._kernels[name])
 
-    def sparse_attention(self, name: str, transform: SparseTransform, w_k: Tensor, w_v: Tensor) -> SparseAttention:
+    def sparse_attention(
+        self, name: str, transform: SparseTransform, w_k: Tensor, w_v: Tensor
+    ) -> Callable[..., Tensor]:
         queries, weights = self.linear(f"{name}.indexer.queries"), self.linear(f"{name}.indexer.weights")
         return SparseAttention(name, transform, w_k, w_v, queries, weights, self._kernels[name])

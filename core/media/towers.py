@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,15 @@ from core.api.models import Modality, ModelDescription, Tower
 from core.checkpoint.loader import Fill
 from core.errors import CheckpointError, CoreError
 from core.media.formats import FRAMES_PER_SECOND, IMAGE_SIDE, MAX_SECONDS, MEL_BINS
-from core.models.gemma.nano import TowerEmbedding
+
+
+class TowerEmbedding(Protocol):
+    """The part of the text model that projects one encoder's outputs into its embedding space."""
+
+    of_tokens: Tensor
+    """The embeddings of the modality's own token ids."""
+
+    def of_features(self, features: Tensor) -> Tensor: ...
 
 
 class Encoder(ABC):

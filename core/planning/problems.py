@@ -13,7 +13,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/speculation.py`, `explain/planner.py`: the speculative algorithm or its draft model.
 - `solve/towers.py`: a vision or audio encoder cannot be loaded.
 - `inputs/checkpoint.py`, `inputs/tensors.py`: the checkpoint's quantization and tensors. An unreadable file or an
-  unsupported config is a `CheckpointError` from `core.checkpoint` or `core.models`, whose text is passed on.
+  unsupported config is a `CheckpointError` from `core.checkpoint` or a model family, whose text is passed on.
 - `inputs/overrides.py`, `inputs/flag_validation.py`, `inputs/tuning.py`: the value of one flag.
 - `inputs/shipped_plugins.py`: a missing plugin, and the command that installs it.
 - `explain/changes.py`: the plan differs from the one given to `--expect`.

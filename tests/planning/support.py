@@ -16,6 +16,7 @@ from core.api import (
     WeightFormat,
     hookimpl,
 )
+from core.api.models import DraftFamily, ModelFamily
 
 # The dimensions of Qwen3-8B, Qwen3-30B-A3B and DeepSeek-V3, the last with few enough layers for one GPU.
 DENSE = {
@@ -123,6 +124,8 @@ def plugin(*declarations):
         core_quant_methods=hook(QuantBackend, WeightFormat),
         core_moe_runners=hook(MoEBackend),
         core_attention_backends=hook(AttentionBackend, KVLayout),
+        core_model_families=hook(ModelFamily),
+        core_draft_families=hook(DraftFamily),
     )
 
 

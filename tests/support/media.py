@@ -8,8 +8,9 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
+from core.models.gemma.tiny import GEMMA3N_TOWERS
 from core.testing.models import write_checkpoint
-from core.testing.models.families import GEMMA3N_TOWERS, VOCAB
+from core.testing.models.families import VOCAB
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"

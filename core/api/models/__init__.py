@@ -4,6 +4,7 @@ Importing this package does not load torch, so a model can be described during p
 """
 
 from core.api.models.config import Config, Count, Positive
+from core.api.models.decoder import Decoder, DecoderLayer, GatedMLP, Multipliers, SelfAttention, decoder_layer
 from core.api.models.description import (
     EXPERT,
     LM_HEAD,
@@ -20,6 +21,9 @@ from core.api.models.description import (
     Tower,
     WeightedSite,
 )
+from core.api.models.family import DraftFamily, ModelFamily
+from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements
+from core.api.models.model import Capture, DraftNetwork, Layer, Model
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
 from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_sliding_layers
 from core.errors import CheckpointError
@@ -27,27 +31,45 @@ from core.errors import CheckpointError
 __all__ = [
     "EXPERT",
     "LM_HEAD",
+    "Activations",
     "AttentionSite",
+    "Batch",
+    "Builder",
+    "Capture",
     "CheckpointError",
     "Config",
     "Count",
+    "Decoder",
+    "DecoderLayer",
+    "DraftFamily",
+    "DraftNetwork",
+    "Embedding",
     "ExpertsSite",
     "Frame",
+    "GatedMLP",
+    "Group",
     "Heads",
+    "Layer",
     "LinearSite",
     "Matrix",
     "Modality",
+    "Model",
     "ModelDescription",
+    "ModelFamily",
+    "Multipliers",
     "Parallel",
     "Part",
     "PlainTensor",
     "Positive",
+    "Replacements",
     "Rope",
     "Router",
+    "SelfAttention",
     "Sites",
     "Theta",
     "Tower",
     "WeightedSite",
+    "decoder_layer",
     "layer_name",
     "per_layer",
     "read_rope",

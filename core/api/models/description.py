@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from core.api import DraftKind, Routing, Variant
+from core.api.needs import Routing, Variant
 
 EXPERT = "{expert}"
 """The placeholder for an expert's number in a module's name."""
@@ -17,6 +17,7 @@ Parallel = Literal["column", "row"]
 Column-parallel shards its output features. Row-parallel shards its input features, and the ranks' results are summed.
 """
 Modality = Literal["image", "audio"]
+"""A kind of input other than text."""
 
 
 class PlainTensor(Struct, frozen=True):
@@ -149,7 +150,7 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
 
 
 class Tower(Struct, frozen=True, kw_only=True):
-    """A vision or audio encoder. It runs as a transformers module, so it has no sites."""
+    """A vision or audio encoder, which has no sites. Core can run only Gemma 3n's, so no other family may list any."""
 
     kind: Modality
     prefix: str
@@ -165,6 +166,7 @@ class Tower(Struct, frozen=True, kw_only=True):
 
 
 WeightedSite = LinearSite | ExpertsSite
+"""A site that has weight matrices."""
 
 
 class ModelDescription(Struct, frozen=True, kw_only=True):
@@ -172,7 +174,7 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
 
     architecture: str
     factory: str
-    """The `module:attribute` of the function that makes the torch model from `(config, builder)`."""
+    """The `module:attribute` of the function that makes the `Model` from `(config, builder)`."""
     config: dict[str, Any]
     hidden_size: int
     vocab_size: int
@@ -186,8 +188,9 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     """The prefixes of tensors that the checkpoint may hold but this model does not load, such as a draft layer's."""
     towers: tuple[Tower, ...] = ()
     overflows_float16: bool = False
-    draft_kind: DraftKind = "none"
-    """The kind of draft model that this is, if any. A draft's factory also takes the target's torch model."""
+    """Whether the model's activations exceed the range of float16."""
+    draft_kind: str = "none"
+    """The kind of draft model that this is, if any. See `DraftFamily`."""
     aux_hidden_state_layers: tuple[int, ...] = ()
     """The target's layers whose inputs a draft reads as auxiliary hidden states; if none, it reads the final ones."""
 

@@ -9,6 +9,7 @@ from msgspec import Meta
 from core.api.models.config import LARGEST, Config, Count, Positive
 
 Theta = Annotated[float, Meta(gt=1, le=LARGEST)]
+"""The type of a config field that holds a RoPE base."""
 _Weight = Annotated[float, Meta(ge=0, le=LARGEST)]
 
 

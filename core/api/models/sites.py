@@ -20,6 +20,7 @@ from core.api.models.description import (
 
 
 def layer_name(layer: int) -> str:
+    """Return the usual prefix of a decoder layer's module names, such as `model.layers.3`."""
     return f"model.layers.{layer}"
 
 
@@ -49,12 +50,14 @@ class Heads:
     dim: int
 
     def check(self, config: Config) -> None:
+        """Raise the config's error if these are not valid sizes for grouped-query attention with RoPE."""
         if self.queries % self.keys:
             raise config.error("num_key_value_heads", f"is {self.keys}, which does not divide {self.queries} heads")
         if self.dim % 2 or not self.dim:
             raise config.error("head_dim", f"is {self.dim}; rotary embeddings need a positive, even size")
 
     def site(self, name: str, layer: int, scale: float, window: int, kv_source: str | None = None) -> AttentionSite:
+        """Return an attention site with these heads. A `window` of 0 means full attention."""
         return AttentionSite(
             name=name,
             layer=layer,
@@ -83,7 +86,10 @@ def _read_frame(config: Config) -> Frame:
 
 
 class Sites:
-    """Collects a decoder's sites. Their names are the ones that `core.models.decoder` builds from."""
+    """Collects a decoder's sites. Their names are the ones that `Decoder` builds from.
+
+    Without a `frame`, the sizes are read from Llama's config keys, and any activation but SiLU is refused.
+    """
 
     def __init__(self, config: Config, frame: Frame | None = None) -> None:
         frame = frame or _read_frame(config)
@@ -97,9 +103,11 @@ class Sites:
         self.tensors: dict[str, PlainTensor] = {}
 
     def norm(self, name: str, width: int, dtype: str | None = None) -> None:
+        """Add an RMS norm's weight, the tensor `name.weight`."""
         self.tensors[f"{name}.weight"] = PlainTensor((width,), dtype)
 
     def layer_norm(self, name: str, width: int) -> None:
+        """Add a LayerNorm's weight and bias, in float32."""
         self.tensors |= {f"{name}.{suffix}": PlainTensor((width,), "float32") for suffix in ("weight", "bias")}
 
     def linear(
@@ -128,7 +136,7 @@ class Sites:
         )
 
     def grouped_attention(self, site: AttentionSite, inputs: int, input_bias: bool, output_bias: bool) -> None:
-        """Add a GQA site, with its column-parallel QKV projection and its row-parallel output projection."""
+        """Add a GQA site, with the linear sites `NAME.qkv` (column-parallel) and `NAME.output` (row-parallel)."""
         queries, stored = site.heads * site.head_dim, [] if site.kv_source else ["k_proj", "v_proj"]
         parts = {"q_proj": queries} | dict.fromkeys(stored, site.kv_heads * site.head_dim)
         heads = dict.fromkeys(stored, site.kv_heads)
@@ -139,7 +147,7 @@ class Sites:
         self.attentions.append(site)
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
-        """Add a gated MLP's column-parallel gate and up projection, and its row-parallel down projection."""
+        """Add a gated MLP's linear sites, `name.gate_up` (column-parallel) and `name.down` (row-parallel)."""
         self.linear(
             layer, f"{name}.gate_up", {"gate_proj": width, "up_proj": width}, self.hidden, bias=bias, parallel="column"
         )
@@ -195,7 +203,7 @@ class Sites:
         self.norm("model.norm", self.hidden)
         return self.collected(factory, max_context, unused_prefixes)
 
-    def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str]) -> ModelDescription:
+    def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str] = ()) -> ModelDescription:
         """Return the description of exactly the sites and tensors that have been added."""
         return ModelDescription(
             architecture=self._config.architecture,

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch
+from core.api.models import Replacements
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.engine.sampling.sampler import Sampler
-from core.layers.batch import LanguageModel, Replacements, Span
+from core.layers.batch import Span
+from core.layers.model import LanguageModel
 
 
 @dataclass(frozen=True, slots=True)

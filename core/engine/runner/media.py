@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api.models import Modality
+from core.api.models import Modality, Replacements
 from core.engine.step import Chunk
 from core.engine.transfer import upload
-from core.layers.batch import Replacements
 from core.messages import Media
 
 Towers = Mapping[Modality, Callable[[Tensor], Tensor]]

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from core.engine.runner.sequences import Caches, DeviceSequences
-from core.layers.batch import Attend, Batch, LanguageModel
+from core.layers.batch import Attend, Batch
+from core.layers.model import LanguageModel
 from core.utils.progress import progress
 
 

@@ -20,7 +20,7 @@ from core.engine.sampling.logprobs import PendingLogprobs
 from core.engine.sampling.sampler import Sampler
 from core.engine.step import SCORED_AT_ONCE, Ints, Step
 from core.engine.transfer import upload, upload_ints
-from core.layers.batch import LanguageModel
+from core.layers.model import LanguageModel
 from core.ops import Ops
 from core.plan import Binding, Plan
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from core.api import AttentionBatch, DecodeBatch, Phase, PrefillBatch, Role
 from core.api.aliases import former_keywords
+from core.api.models import DraftNetwork
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.sequences import Caches, DeviceSequences
-from core.layers.batch import Batch, DraftNetwork, Span
+from core.layers.batch import Batch, Span
 
 
 @dataclass(frozen=True, slots=True)

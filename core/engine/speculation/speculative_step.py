@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from core.api import BuildContext, PrefillBatch, SpeculativeWorker, VerifyResult
+from core.api.models import DraftNetwork
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.forward import Forward, ForwardOutput, PrefillInputs
 from core.engine.runner.sequences import Caches
@@ -18,7 +19,6 @@ from core.engine.sampling.acceptance import accept_draft_tokens, tree_mask
 from core.engine.speculation.extension import Draft, Extender
 from core.engine.step import Admission, Chunk, Ints
 from core.engine.transfer import upload, upload_ints
-from core.layers.batch import DraftNetwork
 from core.plan import Plan, SpeculationPlan
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from core.api import BuildContext, Choose, Role
+from core.api import BuildContext, Choose, Role, models
 from core.api.models import Config, ModelDescription
 from core.checkpoint.assembly import Assembler
 from core.checkpoint.loader import open_weights
@@ -26,6 +26,7 @@ from core.engine.worker.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
+from core.layers.model import LanguageModel
 from core.media.towers import ENCODERS
 from core.ops import load_ops
 from core.plan import Binding, Plan, WeightsPlan
@@ -62,7 +63,8 @@ def build(
         with open_weights(weights) as fill:
             for encoder in encoders if role == "target" else ():
                 encoder.load(fill)
-            builder = Builder(model, context, ops, own, Assembler(model, weights, context, fill), ranks)
+            assembler = Assembler(model, weights, context, fill)
+            builder: models.Builder = Builder(model, context, ops, own, assembler, ranks)
             return resolve_name(model.factory)(Config(model.config), builder, *target)
 
     try:
@@ -76,7 +78,7 @@ def build(
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
-        make_runner = partial(Runner, plan, context, ops, model, speculative, towers, kernels)
+        make_runner = partial(Runner, plan, context, ops, LanguageModel(model), speculative, towers, kernels)
         capacity = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
         # Ranks must schedule and sample identically, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed

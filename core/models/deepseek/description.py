@@ -11,6 +11,7 @@ from core.api.models import (
     Config,
     Count,
     ModelDescription,
+    ModelFamily,
     Parallel,
     Positive,
     Rope,
@@ -19,6 +20,7 @@ from core.api.models import (
     layer_name,
     read_rope,
 )
+from core.models.deepseek.tiny import TINY_CONFIGS
 
 V2, V3, V32 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
 
@@ -171,3 +173,6 @@ def _require_value(config: Config, key: str, only: object) -> None:
     """Raise unless a config.json key has the one supported value, which all published models of the family use."""
     if (value := config.get(key, type(only), only)) != only:
         raise config.error(key, f"is {value!r}; {config.architecture} is supported only with {only!r}")
+
+
+FAMILY = ModelFamily(name="deepseek", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)

@@ -5,11 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from core.api import LatentTransform, SparseTransform
-from core.api.models import Config, layer_name
-from core.layers.batch import Batch
-from core.layers.builder import Builder
-from core.layers.rope import cos_sin_table
-from core.models.decoder import Decoder, Multipliers, SelfAttention
+from core.api.models import Batch, Builder, Config, Decoder, Multipliers, SelfAttention, layer_name
 from core.models.deepseek.description import DeepseekShape, read_shape
 
 # The norms inside attention do not follow the config's epsilon.
@@ -78,7 +74,7 @@ class SparseSelfAttention:
 
 def self_attentions(shape: DeepseekShape, layers: Iterable[int], builder: Builder) -> list[SelfAttention]:
     """Build the attention modules of these layers, which share one RoPE table."""
-    cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
+    cos_sin = builder.cos_sin(shape.rope)
     names = [f"{layer_name(layer)}.self_attn" for layer in layers]
     kind = SparseSelfAttention if shape.index_topk else LatentSelfAttention
     return [kind(name, shape, cos_sin, builder) for name in names]

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from core.api.models import Config, layer_name
-from core.layers.batch import Batch
-from core.layers.builder import Builder
-from core.models.decoder import Decoder, Multipliers, decoder_layer
+from core.api.models import Batch, Builder, Config, Model, Multipliers, decoder_layer, layer_name
 from core.models.deepseek.description import read_shape
 from core.models.deepseek.modules import self_attentions
 
@@ -14,7 +11,7 @@ from core.models.deepseek.modules import self_attentions
 class MultiTokenPrediction:
     """The MTP layer as a `DraftNetwork`. It uses the target's embedding and LM head."""
 
-    def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
+    def __init__(self, config: Config, builder: Builder, target: Model) -> None:
         shape = read_shape(config)
         name, eps = layer_name(shape.layers), shape.norm_eps
         self.embedding, self.logits = target.embedding, target.logits
@@ -32,7 +29,8 @@ class MultiTokenPrediction:
     def __call__(self, tokens: Tensor, hidden_states: Tensor, batch: Batch) -> Tensor:
         embedded = self.token_norm(self.embedding(tokens))
         residual = self.join(torch.cat([embedded, self.hidden_norm(hidden_states)], dim=1))
-        update = self.layer(self.input_norm(residual), residual, batch)
+        attended = self.layer.attention(self.input_norm(residual), batch)
+        update = self.layer.mlp(self.layer.mlp_norm(attended, residual), batch.dp_max_tokens)
         return self.norm(update, residual)
 
     def target_tokens(self, tokens: Tensor) -> Tensor:

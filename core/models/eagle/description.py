@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from core.api.models import Config, Count, ModelDescription, PlainTensor, Sites
-from core.errors import CheckpointError
+from core.api.models import CheckpointError, Config, Count, DraftFamily, ModelDescription, PlainTensor, Sites
 from core.models.llama.description import LLAMA, QWEN2, add_attention, read_shape
 
 _EAGLE3 = "LlamaForCausalLMEagle3"
@@ -16,9 +15,6 @@ _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 def describe(config: Config, on_disk: Collection[str], target: ModelDescription) -> ModelDescription:
     """Describe an EAGLE or EAGLE3 draft of `target`. `on_disk` has its tensor names, or none without weight files."""
-    if config.architecture not in _ARCHITECTURES:
-        supported = ", ".join(_ARCHITECTURES)
-        raise CheckpointError(f"the architecture {config.architecture} is no EAGLE draft; these are: {supported}")
     sites = Sites(config)
     if len(sites.layers) != 1:
         raise config.error("num_hidden_layers", f"is {len(sites.layers)}, but an EAGLE draft has one layer")
@@ -85,3 +81,11 @@ def _read_aux_layers(config: Config, layers: int) -> tuple[int, ...]:
 def _require_same_as_target(config: Config, key: str, targets: int) -> None:
     if (own := config.require(key, Count)) != targets:
         raise config.error(key, f"is {own}, but the target's is {targets}: this draft is for another model")
+
+
+FAMILY = DraftFamily(
+    name="EAGLE",
+    architectures=_ARCHITECTURES,
+    kinds={"eagle": "an EAGLE draft", "eagle3": "an EAGLE3 draft"},
+    describe=describe,
+)

@@ -3,12 +3,7 @@
 import torch
 from torch import Tensor
 
-from core.api.models import Config
-from core.errors import CheckpointError
-from core.layers.batch import Batch
-from core.layers.builder import Builder
-from core.layers.rope import cos_sin_table
-from core.models.decoder import Decoder, GatedMLP
+from core.api.models import Batch, Builder, CheckpointError, Config, GatedMLP, Model
 from core.models.llama.description import read_shape
 from core.models.llama.modules import SelfAttention
 
@@ -18,11 +13,11 @@ class _Block:
 
     def __init__(self, name: str, config: Config, builder: Builder) -> None:
         shape = read_shape(config)
-        cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
+        cos_sin = builder.cos_sin(shape.rope)
         self.attention = SelfAttention(f"{name}.self_attn", shape, cos_sin, builder)
         self.mlp_norm = builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, 1.0)
         self.mlp = GatedMLP(f"{name}.mlp", builder)
-        self.reduce = builder.ranks.attention.all_reduce
+        self.reduce = builder.group.all_reduce
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
         """Run attention and the MLP, and return the new residual stream. `residual` is overwritten."""
@@ -33,7 +28,7 @@ class _Block:
 class Eagle:
     """An EAGLE `DraftNetwork`. It reads the target's final hidden states, and uses its embedding and LM head."""
 
-    def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
+    def __init__(self, config: Config, builder: Builder, target: Model) -> None:
         self.embedding, self.logits = target.embedding, target.logits
         self.fc = builder.linear("fc")
         self.block = _Block("layers.0", config, builder)
@@ -52,7 +47,7 @@ class Eagle:
 class Eagle3:
     """An EAGLE3 `DraftNetwork`. It reads auxiliary hidden states, and its LM head may have a smaller vocabulary."""
 
-    def __init__(self, config: Config, builder: Builder, target: Decoder) -> None:
+    def __init__(self, config: Config, builder: Builder, target: Model) -> None:
         name, eps = "midlayer" if builder.has_site("midlayer.mlp.down") else "layers.0", read_shape(config).norm_eps
         self.head = builder.head("lm_head")
         has_own = builder.has_tensor("embed_tokens.weight")

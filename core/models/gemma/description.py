@@ -7,8 +7,9 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
-from core.api.models import Config, Count, Modality, ModelDescription, PlainTensor, Positive, Sites, Tower
+from core.api.models import Config, Count, Modality, ModelDescription, ModelFamily, PlainTensor, Positive, Sites, Tower
 from core.models.gemma.shape import GemmaShape, NanoShape, has_towers, is_nano, read_nano_shape, read_shape
+from core.models.gemma.tiny import TINY_CONFIGS
 
 ARCHITECTURES = (
     "Gemma3ForCausalLM",
@@ -155,3 +156,6 @@ def _add_embedders(sites: Sites, config: Config, shape: GemmaShape) -> None:
         sites.tensors[f"{each.name}.embedding_projection.weight"] = PlainTensor((sites.hidden, each.width))
         sites.norm(f"{each.name}.hard_embedding_norm", each.width)
         sites.norm(f"{each.name}.soft_embedding_norm", each.width)
+
+
+FAMILY = ModelFamily(name="gemma", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)

@@ -1,18 +1,12 @@
 """The torch modules of Gemma 3, and those that Gemma 3n has in common with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from core.api import QKTransform
-from core.api.models import Config
-from core.layers.batch import Batch
-from core.layers.builder import Builder
-from core.layers.groups import Group
-from core.layers.norm import AddNorm, Norm
-from core.layers.rope import cos_sin_table
-from core.models.decoder import run_layers
+from core.api.models import Batch, Builder, Capture, Config
 from core.models.gemma.description import find_root
 from core.models.gemma.shape import is_nano, read_shape
 
@@ -25,23 +19,22 @@ class Parts:
         self.shape = shape = read_shape(config)
         self.root = find_root(config, builder.has_tensor)
         self.is_nano = is_nano(config)
-        ropes = shape.ropes.items()
-        self.cos_sin = {window: cos_sin_table(r.frequencies, r.magnitude, builder.context) for window, r in ropes}
+        self.norm_offset = 0.0 if self.is_nano else 1.0
+        """Gemma 3 stores each norm's weight minus one, and Gemma 3n stores it as it is."""
+        self.cos_sin = {window: builder.cos_sin(rope) for window, rope in shape.ropes.items()}
 
     def layer(self, index: int) -> str:
         return f"{self.root}.layers.{index}"
 
     def norm_weight(self, name: str) -> Tensor:
-        """Load a norm's weight. Gemma 3 stores it minus one, and Gemma 3n stores it as it is."""
-        stored = self.builder.tensor(f"{name}.weight")
-        return stored if self.is_nano else stored + 1
+        return self.builder.tensor(f"{name}.weight") + self.norm_offset
 
-    def norm(self, name: str) -> Norm:
-        return Norm(self.builder.ops, self.norm_weight(name), self.shape.norm_eps)
+    def norm(self, name: str) -> Callable[[Tensor], Tensor]:
+        return self.builder.norm(name, self.shape.norm_eps, offset=self.norm_offset)
 
-    def add_norm(self, name: str) -> AddNorm:
-        """Build an `AddNorm` with no all-reduce: Gemma norms each block's output, so ranks have already summed it."""
-        return AddNorm(self.builder.ops, self.norm_weight(name), self.shape.norm_eps, 1.0, Group())
+    def add_norm(self, name: str) -> Callable[[Tensor, Tensor], Tensor]:
+        """Build an `add_norm` with no all-reduce: Gemma norms each block's output, so ranks have already summed it."""
+        return self.builder.add_norm(name, self.shape.norm_eps, offset=self.norm_offset, all_reduce=False)
 
     def embedding_scale(self, width: int) -> float:
         """Return the square root of `width`, rounded to the activations' dtype as it was in training."""
@@ -60,7 +53,7 @@ class SelfAttention:
         self.attend = builder.attention(name, transform)
         self.output = builder.linear(f"{name}.output")
         self.norm = parts.norm(f"{parts.layer(index)}.post_attention_layernorm")
-        self.group = builder.ranks.attention
+        self.group = builder.group
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.norm(self.group.all_reduce(self.output(self.attend(self.qkv(x), batch))))
@@ -75,7 +68,7 @@ class FeedForward:
         self.activate = builder.ops.gelu_and_mul
         self.down = builder.linear(f"{name}.mlp.down")
         self.norm = parts.norm(f"{name}.post_feedforward_layernorm")
-        self.group = builder.ranks.attention
+        self.group = builder.group
         self.cutoff = cutoff
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -115,19 +108,24 @@ class Layer:
         self.mlp_norm = parts.add_norm(f"{parts.layer(index)}.pre_feedforward_layernorm")
         self.mlp = FeedForward(parts, index)
 
-    def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, update: Tensor, residual: Tensor, batch: Batch, capture: Capture | None) -> Tensor:
+        normed = self.attention_norm(update, residual)
+        if capture:
+            capture(residual.clone())
         return self.mlp(self.mlp_norm(self.attention(normed, batch), residual))
 
 
 class Gemma3(Gemma):
-    """Gemma 3's text model, as a `LanguageModel`."""
+    """Gemma 3's text model, as a `Model`."""
 
     def __init__(self, config: Config, builder: Builder) -> None:
         super().__init__(parts := Parts(config, builder))
         self.layers = [Layer(parts, index) for index in range(parts.shape.frame.layers)]
         self.norm = parts.add_norm(f"{parts.root}.norm")
 
-    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return run_layers(
-            self.layers, self.norm, self.embedding(tokens).mul_(self.embedding_scale), batch, aux_hidden_state_layers
-        )
+    def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        update = self.embedding(tokens).mul_(self.embedding_scale)
+        return update, torch.zeros_like(update)
+
+    def finish(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return self.norm(update, residual), residual

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, rms_norm
 
-from core.api.models import Config
-from core.layers.batch import Batch
-from core.layers.builder import Builder
+from core.api.models import Batch, Builder, Capture, Config
 from core.models.gemma.description import Embedder, read_embedders
 from core.models.gemma.modules import FeedForward, Gemma, Parts, SelfAttention
 from core.models.gemma.shape import NanoShape, read_nano_shape
@@ -39,6 +37,7 @@ class Layer:
             output_scale=output_scale if nano.scales_output else torch.ones_like(output_scale),
             eps=parts.shape.norm_eps,
         )
+        self.index = index
         self.attention = SelfAttention(parts, index)
         self.laurel_down = builder.linear(f"{name}.laurel.linear_left")
         self.laurel_up = builder.linear(f"{name}.laurel.linear_right")
@@ -47,12 +46,14 @@ class Layer:
         self.input_projection = builder.linear(f"{name}.per_layer_projection")
         self.input_norm = parts.norm(f"{name}.post_per_layer_input_norm")
 
-    def __call__(self, streams: Tensor, own_input: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, streams: Tensor, inputs: Sequence[Tensor], batch: Batch, capture: Capture | None) -> Tensor:
+        if capture:
+            capture(streams[:, 0])
         streams, normed = self.streams.predict(streams)
         laurel = self.laurel_up(self.laurel_down(normed))
         x, normed = self.streams.merge(streams, normed, laurel, self.attention(normed, batch))
         gates = gelu(self.input_gate(self.streams.correct(streams, x, self.mlp(normed))), approximate="tanh")
-        streams[:, 1:].add_(self.input_norm(self.input_projection(gates.mul_(own_input)))[:, None])
+        streams[:, 1:].add_(self.input_norm(self.input_projection(gates.mul_(inputs[self.index])))[:, None])
         return streams
 
 
@@ -92,7 +93,7 @@ class TowerEmbedding:
 
 
 class Gemma3n(Gemma):
-    """Gemma 3n's text model, as a `LanguageModel`."""
+    """Gemma 3n's text model, as a `Model`."""
 
     def __init__(self, config: Config, builder: Builder) -> None:
         super().__init__(parts := Parts(config, builder))
@@ -106,23 +107,19 @@ class Gemma3n(Gemma):
         self.gather = [builder.linear(f"{root}.altup_unembed_projections.{n}") for n in range(nano.streams - 1)]
         self.norm = parts.norm(f"{root}.norm")
 
-    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the residual streams, and each layer's own input."""
         embedded = self._embed(tokens)
         if batch.replacements:
             embedded.index_copy_(0, batch.replacements.indices, batch.replacements.embeddings)
         streams = _match_first_rms([embedded, *(project(embedded) for project in self.spread)])
-        layer_inputs = {}
-        for index, (layer, own_input) in enumerate(zip(self.layers, self.inputs(tokens, embedded), strict=True)):
-            if index in aux_hidden_state_layers:
-                layer_inputs[index] = streams[:, 0]
-            streams = layer(streams, own_input, batch)
+        return streams, self.inputs(tokens, embedded)
+
+    def finish(self, streams: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         first, *others = streams.unbind(dim=1)
         gathered = [project(each.contiguous()) for project, each in zip(self.gather, others, strict=True)]
-        layer_inputs[len(self.layers)] = joined = _match_first_rms([first, *gathered]).mean(dim=1)
-        hidden_states = self.norm(joined)
-        if not aux_hidden_state_layers:
-            return hidden_states, hidden_states
-        return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)
+        joined = _match_first_rms([first, *gathered]).mean(dim=1)
+        return self.norm(joined), joined
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded = self.embedding(tokens).mul_(self.embedding_scale)

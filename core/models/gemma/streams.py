@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
-
-from core.ops.eager import rms_norm
+from torch.nn.functional import linear, rms_norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +25,12 @@ class Streams:
         """Predict every stream from all of them. Returns the predictions, and the normed input of attention."""
         mixture = linear(self._route(streams[:, 0]), self.prediction)
         predictions = torch.baddbmm(streams, mixture.view(len(streams), len(self.router), -1), streams)
-        return predictions, rms_norm(predictions[:, 0], self.attention_norm, self.eps)
+        return predictions, self._norm(predictions[:, 0], self.attention_norm)
 
     def merge(self, predictions: Tensor, normed: Tensor, laurel: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         """Add attention's output and the LAuReL branch to the first stream. Returns the sum, and its norm."""
-        x = (predictions[:, 0] + attended + normed + rms_norm(laurel, self.laurel_norm, self.eps)) * 0.5**0.5
-        return x, rms_norm(x, self.mlp_norm, self.eps)
+        x = (predictions[:, 0] + attended + normed + self._norm(laurel, self.laurel_norm)) * 0.5**0.5
+        return x, self._norm(x, self.mlp_norm)
 
     def correct(self, predictions: Tensor, x: Tensor, update: Tensor) -> Tensor:
         """Correct each prediction, in place, by a multiple of the first one's error. Returns the first, scaled."""
@@ -42,4 +40,7 @@ class Streams:
         return predictions[:, 0] * self.output_scale
 
     def _route(self, x: Tensor) -> Tensor:
-        return torch.tanh(linear(rms_norm(x, self.router_norm, self.eps), self.router) / x.shape[1])
+        return torch.tanh(linear(self._norm(x, self.router_norm), self.router) / x.shape[1])
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return rms_norm(x, weight.shape, weight, self.eps)

@@ -9,6 +9,7 @@ from core.api.models import (
     Count,
     Heads,
     ModelDescription,
+    ModelFamily,
     Positive,
     Rope,
     Router,
@@ -17,6 +18,7 @@ from core.api.models import (
     read_rope,
     read_sliding_layers,
 )
+from core.models.llama.tiny import TINY_CONFIGS
 
 LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE = ARCHITECTURES = (
     "LlamaForCausalLM",
@@ -131,3 +133,6 @@ def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
 def _is_sparse_qwen_layer(config: Config, layer: int) -> bool:
     on_step = (layer + 1) % config.get("decoder_sparse_step", Count, 1) == 0
     return bool(on_step) and layer not in config.get("mlp_only_layers", list[int], [])
+
+
+FAMILY = ModelFamily(name="llama", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)

@@ -3,11 +3,7 @@
 from torch import Tensor
 
 from core.api import QKTransform
-from core.api.models import Config, layer_name
-from core.layers.batch import Batch
-from core.layers.builder import Builder
-from core.layers.rope import cos_sin_table
-from core.models.decoder import Decoder, Multipliers
+from core.api.models import Batch, Builder, Config, Decoder, Multipliers, layer_name
 from core.models.llama.description import LlamaShape, read_shape
 
 
@@ -28,7 +24,7 @@ class SelfAttention:
 
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
-    cos_sin = cos_sin_table(shape.rope.frequencies, shape.rope.magnitude, builder.context)
+    cos_sin = builder.cos_sin(shape.rope)
     attentions = [SelfAttention(f"{layer_name(n)}.self_attn", shape, cos_sin, builder) for n in range(shape.layers)]
     multipliers = Multipliers(shape.embedding_scale, shape.update_scale, shape.logit_scale)
     return Decoder(builder, attentions, shape.norm_eps, multipliers)

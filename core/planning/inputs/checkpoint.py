@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from core.api import UNQUANTIZED, WeightFormat
-from core.api.models import Config, LinearSite, Matrix, ModelDescription, Part, WeightedSite, layer_name
+from core.api.models import Config, LinearSite, Matrix, ModelDescription, Part, WeightedSite
 from core.checkpoint.metadata import Metadata
 from core.errors import CheckpointError
-from core.models import describe, describe_own_draft
-from core.models.eagle import description as eagle
+from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft
 from core.planning.inputs.overrides import overridden, override_problems
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensors import Headers, expected_tensor, header_problems
@@ -45,28 +44,31 @@ def read_model(
     returned in `problems`.
     """
     config = Config(overridden(metadata.config, overrides))
-    stored = _as_stored(describe(config, metadata.headers), config, metadata, registry, preferred)
+    stored = _as_stored(describe_model(config, metadata.headers, registry), config, metadata, registry, preferred)
     return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
 
 
 def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registry) -> StoredModel | None:
-    """Describe the draft model in `metadata` or, without that, the target's own MTP layer. None if there is neither."""
+    """Describe the draft model in `metadata` or, without that, the target's own draft. None if there is neither."""
     if metadata:
         config = Config(metadata.config)
-        draft = eagle.describe(config, metadata.headers, target.description)
+        draft = describe_separate_draft(config, metadata.headers, target.description, registry)
         return _as_stored(draft, config, metadata, registry, target.preferred)
     config = Config(target.description.config)
-    if not (model := describe_own_draft(config)):
+    if not (found := describe_own_draft(config, target.metadata.headers, target.description, registry)):
         return None
-    prefix = f"{layer_name(model.attentions[0].layer)}."
-    headers = {name: header for name, header in target.metadata.headers.items() if name.startswith(prefix)}
-    if target.metadata.headers and not headers:
-        return None  # Some publishers strip the layer, and leave the config as it was.
-    return _as_stored(model, config, replace(target.metadata, headers=headers), registry, target.preferred)
+    model, names = found
+    own = replace(target.metadata, headers={name: target.metadata.headers[name] for name in names})
+    return _as_stored(model, config, own, registry, target.preferred, in_target=True)
 
 
 def _as_stored(
-    model: ModelDescription, config: Config, metadata: Metadata, registry: Registry, preferred: str | None
+    model: ModelDescription,
+    config: Config,
+    metadata: Metadata,
+    registry: Registry,
+    preferred: str | None,
+    in_target: bool = False,
 ) -> StoredModel:
     headers, problems = metadata.headers, []
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
@@ -80,7 +82,7 @@ def _as_stored(
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
     if causes:
         problems += [Problem(f"the checkpoint's quantization cannot be read: {cause}") for cause in causes]
-    elif quantization and model.draft_kind != "mtp" and not any(claims.values()):  # Exporters often skip an MTP layer.
+    elif quantization and not in_target and not any(claims.values()):  # Exporters often skip the target's own draft.
         problems.append(_unknown_quantization_problem(quantization, registry))
     elif unfusable := [fault for site in model.weighted_sites for fault in _fusion_errors(site, by_module)]:
         problems.append(Problem(f"modules that run as one matrix cannot be joined: {some(unfusable, 2)}"))

@@ -7,19 +7,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from core.api import Backend, Offer, OneOf, WeightFormat
+from core.api.models import DraftFamily, ModelFamily
 from core.planning.inputs.api_versions import amended
 from core.planning.inputs.declarations import Declaration, names_of
 from core.planning.inputs.released import FIRST_NAMES
 
-_CATEGORIES = {"flag": "flag", "format": "weight format", "layout": "KV layout"}
+_CATEGORIES = {
+    "flag": "flag",
+    "format": "weight format",
+    "layout": "KV layout",
+    "family": "model family",
+    "architecture": "architecture",
+    "draft": "draft family",
+    "draft architecture": "draft architecture",
+    "own draft": "own draft of the architecture",
+}
 _CATEGORY_NAMED_BY_TRAIT = {"weight_format": "format", "kv_layout": "layout"}
 
 
 class Claim(NamedTuple):
-    """A name that only one plugin can own: that of a backend, a flag, a weight format or a KV layout."""
+    """A name that only one plugin can own: such as that of a backend, a flag or a model architecture."""
 
     category: str
-    """What is named: `flag`, `format`, `layout`, or the kind of a backend."""
+    """What is named: a key of `_CATEGORIES`, or the kind of a backend."""
     name: str
 
     def __str__(self) -> str:
@@ -35,17 +45,30 @@ def claims_of(declaration: Declaration) -> list[Claim]:
     if isinstance(declaration, Backend):
         flags = [Claim("flag", name) for each in declaration.flags for name in names_of(each)]
         return [Claim(declaration.NEED.KIND, name) for name in names_of(declaration)] + flags
+    if isinstance(declaration, ModelFamily | DraftFamily):
+        own = Claim("family" if isinstance(declaration, ModelFamily) else "draft", declaration.name)
+        return [own, *(_architecture_claim(declaration, name) for name in declaration.architectures)]
     return [Claim("format" if isinstance(declaration, WeightFormat) else "layout", declaration.name)]
+
+
+def _architecture_claim(family: ModelFamily | DraftFamily, name: str) -> Claim:
+    """One architecture can be served as a target, be a separate draft, and hold its own draft, by three plugins."""
+    if isinstance(family, ModelFamily):
+        return Claim("architecture", name)
+    return Claim("own draft" if family.prefix_in_target else "draft architecture", name)
 
 
 def without_names(declaration: Declaration, lost: Sequence[Claim]) -> Declaration | None:
     """Return what remains of a declaration once the `lost` names belong to another plugin, or None if nothing does.
 
-    A lost alias is simply dropped. Offers stop naming a lost format or layout, because the other plugin may store its
-    tensors differently under the same name.
+    A lost alias or architecture is simply dropped. Offers stop naming a lost format or layout, because the other plugin
+    may store its tensors differently under the same name.
     """
     if claims_of(declaration)[0] in lost:
         return None
+    if isinstance(declaration, ModelFamily | DraftFamily):
+        served = [name for name in declaration.architectures if _architecture_claim(declaration, name) not in lost]
+        return amended(declaration, architectures=served) if served else None
     if not isinstance(declaration, Backend):
         return declaration
     if any(Claim("flag", each.name) in lost for each in declaration.flags):

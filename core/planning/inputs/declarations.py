@@ -32,23 +32,28 @@ from core.api import (
     dtype_bytes,
 )
 from core.api.hooks import PROJECT, Hooks
+from core.api.models import DraftFamily, ModelFamily
 from core.api.offers import Accepted, accepted, neutral_values
 from core.planning.inputs.released import RELEASED_FLAGS
 from core.planning.settings import flag
 from core.planning.wording import suggestion
 
-Declaration = Backend | WeightFormat | KVLayout
+Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily
 _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     "core_quant_methods": (QuantBackend, WeightFormat),
     "core_moe_runners": (MoEBackend,),
     "core_attention_backends": (AttentionBackend, KVLayout),
     "core_speculative_workers": (SpeculativeBackend,),
+    "core_model_families": (ModelFamily,),
+    "core_draft_families": (DraftFamily,),
 }
 _FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(["priority", "workspace_bytes"], (int, "an integer")),
     **dict.fromkeys(["has_run_on", "measured_on", "variants"], (Set, "a set")),
+    **dict.fromkeys(["kinds", "tiny_configs"], (Mapping, "a dict")),
     **dict.fromkeys(
-        ["aliases", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"], (list | tuple | Set, "a list")
+        ["aliases", "architectures", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"],
+        (list | tuple | Set, "a list"),
     ),
 }
 _PLAIN_TRAITS: Mapping[type, tuple[tuple[type, ...], str]] = {
@@ -62,6 +67,7 @@ _NAMED_TRAITS = {
     "dtype": ("float32|float16|bfloat16", "'float32', 'float16' or 'bfloat16'"),
     "kv_dtype": (f"float32|float16|bfloat16|{E4M3}", f"'float32', 'float16', 'bfloat16' or {E4M3!r}"),
     "algorithm": ("[^a-z]+", "a name in capitals"),
+    "draft_kind": (r"[a-z][a-z\d_]*", "a name in lower case"),
 }
 # Core's later flags yield to a plugin's. The first release did not reserve the two spellings of --cuda-graph-bs.
 _RESERVED_FLAGS = (RELEASED_FLAGS[0].effective | {"--help"}) - {"--cuda-graph-bs", "--cuda-graph-bs-decode"}
@@ -101,6 +107,8 @@ def check_declaration(declaration: Declaration) -> None:
     _check_fields(declaration, declaration.name)
     if isinstance(declaration, Backend):
         _validate(declaration)
+    elif isinstance(declaration, ModelFamily | DraftFamily):
+        _validate_family(declaration)
 
 
 def requirements_of(backend: Backend) -> list[Library | Tool]:
@@ -123,6 +131,8 @@ def _check_names(declaration: Declaration) -> None:
     name = declaration.name
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name) or name == "auto":
         raise ValueError(f"{name!r} cannot be a name on a command line")
+    if not isinstance(declaration, Backend | WeightFormat | KVLayout):
+        return
     path = declaration.dequantize if isinstance(declaration, WeightFormat) else declaration.factory
     if not isinstance(path, str) or not _IMPORT_PATH.fullmatch(path):
         raise TypeError(f"{name} names its code as {path!r}, not as a string 'module:attribute'")
@@ -176,6 +186,19 @@ def _expected_instead(trait: str, value: object, kind: Any) -> str | None:
 @cache
 def _trait_types(need: type[Need]) -> Mapping[str, Any]:
     return {each.name: each.type for each in fields(need)}
+
+
+def _validate_family(family: ModelFamily | DraftFamily) -> None:
+    if not family.architectures or not all(isinstance(each, str) for each in family.architectures):
+        raise ValueError(f"the architectures of {family.name} are {family.architectures!r}, not one or more names")
+    if not callable(family.describe):
+        raise TypeError(f"describe of {family.name} is {family.describe!r}, not a function")
+    if isinstance(family, ModelFamily):
+        for name, config in family.tiny_configs.items():
+            if not (isinstance(config, Mapping) and "model_type" in config):
+                raise ValueError(f"the tiny config {name!r} of {family.name} is not a dict with a model_type")
+    elif not family.kinds or any(kind == "none" or _expected_instead("draft_kind", kind, str) for kind in family.kinds):
+        raise ValueError(f"the kinds of {family.name} must be one or more names in lower case, other than 'none'")
 
 
 def _validate(backend: Backend) -> None:

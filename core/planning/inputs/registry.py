@@ -8,6 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 
 from core.api import Backend, Flag, Kind, KVLayout, Library, Tool, WeightFormat
+from core.api.models import DraftFamily, ModelFamily
 from core.errors import UsageError
 from core.planning.inputs.api_versions import api_version_of, limited_to_version
 from core.planning.inputs.clashes import Claim, claims_of, without_names
@@ -38,7 +39,7 @@ class Installed:
 
 @dataclass(frozen=True, slots=True)
 class Registry:
-    """Everything that the installed plugins declare: backends, weight formats, KV layouts and flags."""
+    """Everything that the installed plugins declare: such as backends, weight formats and model families."""
 
     backends: tuple[Installed, ...]
     formats: Mapping[str, WeightFormat]
@@ -51,6 +52,8 @@ class Registry:
     """A note for each name that this project added after its first release and gave up to an installed plugin."""
     owners: Mapping[Claim, str] = field(default_factory=dict)
     """The plugin that declared each name."""
+    families: Mapping[str, ModelFamily] = field(default_factory=dict)
+    drafts: Mapping[str, DraftFamily] = field(default_factory=dict)
 
     def of_kind(self, kind: Kind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]
@@ -71,6 +74,12 @@ class Registry:
             return found
         hint = suggestion(name, dict(spellings)) or f"; installed are {', '.join(each.id for each in self.backends)}"
         raise UsageError("\n".join([f"no installed backend is called {name}{hint}", *self.failures]))
+
+    @property
+    def draft_kinds(self) -> Mapping[str, str]:
+        """Each kind of draft model that is declared, with its phrase for messages. Those in the target come first."""
+        families = sorted(self.drafts.values(), key=lambda each: not each.prefix_in_target)
+        return {kind: phrase for each in families for kind, phrase in each.kinds.items()}
 
     @property
     def flags(self) -> Mapping[str, Flag]:
@@ -147,6 +156,8 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
         skipped_flags={name: failure for name, failure in skipped_flags.items() if flag(name) not in taken},
         yielded=(*notes, *_core_flag_notes(owners)),
         owners=owners,
+        families={d.name: d for _, d in kept if isinstance(d, ModelFamily)},
+        drafts={d.name: d for _, d in kept if isinstance(d, DraftFamily)},
     )
 
 

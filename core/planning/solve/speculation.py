@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from core.api import CPU, DraftKind, Offer, OneOf, SpeculativeNeed
+from core.api import CPU, Offer, OneOf, SpeculativeNeed
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import install_hint_for_algorithm
@@ -12,7 +12,6 @@ from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.wording import nearest, suggestion
 
 _DEFAULT_STEPS = 3
-_DRAFT_NAMES = {"mtp": "an MTP layer in the target", "eagle": "an EAGLE draft", "eagle3": "an EAGLE3 draft"}
 _NO_SPECULATION = Edit.drop("speculative_algorithm")
 
 
@@ -46,13 +45,14 @@ def requested_speculation(
     notes = []
     if not (draft and takes(draft.description.draft_kind)):
         if not takes("none"):
-            wanted = " or ".join(name for kind, name in _DRAFT_NAMES.items() if takes(kind))
+            wanted = " or ".join(name for kind, name in registry.draft_kinds.items() if takes(kind))
+            wanted = wanted or "a kind of draft that no installed plugin declares"
             return Speculation(
-                problems=(_missing_draft_problem(f"{algorithm} needs {wanted}", settings, draft, offers),)
+                problems=(_missing_draft_problem(f"{algorithm} needs {wanted}", settings, draft, registry),)
             )
         draft = None
         notes += [f"{flag(name)} has no effect: {algorithm} has no draft" for name in _given(settings, "model_path")]
-    kind: DraftKind = draft.description.draft_kind if draft else "none"
+    kind = draft.description.draft_kind if draft else "none"
     steps, top_k, tokens = _sizes(settings)
     if settings.speculative_num_draft_tokens not in (None, tokens):
         notes.append(f"--speculative-num-draft-tokens is taken as {tokens}, which a chain of {steps} steps has")
@@ -74,7 +74,7 @@ def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
     """Whether the requested algorithm can use a draft model. If not, a broken draft is no reason to refuse."""
     algorithm = (settings.speculative_algorithm or "").upper()
     fitting = [offer for offer in _offers(registry) if algorithm and algorithm in offer.traits["algorithm"]]
-    return any(kind in offer.traits["draft_kind"] for offer in fitting for kind in _DRAFT_NAMES)
+    return any(kind in offer.traits["draft_kind"] for offer in fitting for kind in registry.draft_kinds)
 
 
 def _offers(registry: Registry) -> list[Offer]:
@@ -112,12 +112,14 @@ def _unknown_algorithm_problem(algorithm: str, offers: list[Offer]) -> Problem:
 
 
 def _missing_draft_problem(
-    requirement: str, settings: Settings, draft: StoredModel | None, offers: list[Offer]
+    requirement: str, settings: Settings, draft: StoredModel | None, registry: Registry
 ) -> Problem:
     kind = draft.description.draft_kind if draft else "none"
     path = settings.speculative_draft_model_path
-    found = f"{path} is {_DRAFT_NAMES[kind]}" if path else "name a draft with --speculative-draft-model-path"
-    others = _algorithms([offer for offer in offers if kind in offer.traits["draft_kind"]])
+    found = "name a draft with --speculative-draft-model-path"
+    if path and draft:
+        found = f"{path} is {registry.draft_kinds[kind]}"
+    others = _algorithms([offer for offer in _offers(registry) if kind in offer.traits["draft_kind"]])
     edits = (*(Edit("speculative_algorithm", name) for name in others[:1]), _NO_SPECULATION)
     return Problem(f"--speculative-algorithm {requirement}; {found}", edits)
 

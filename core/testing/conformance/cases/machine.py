@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 
-from core.api import CPU, GPUS, BuildContext, Offer
+from core.api import CPU, GPUS, BuildContext, DraftKind, Offer
 from core.errors import UsageError
 from core.kernel_checks.matrices import ACTIVATIONS
 from core.ops import load_ops
@@ -88,6 +88,8 @@ class Machine:
             return "no installed plugin declares it"
         if trait == "activation" and value not in ACTIVATIONS:
             return "core has no formula for it"
+        if trait == "draft_kind" and value not in get_args(DraftKind):
+            return "core has no tiny model of this kind"
         if self.interprets and value == "bfloat16":
             return "the interpreter computes it wrongly"
         return "it takes a GPU" if (trait, value) == ("overlap", True) and not self.has_gpu else None

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from msgspec.structs import fields
 
-from core.api import E4M3, UNQUANTIZED, Between, MultipleOf, Need, OneOf, SpeculativeNeed
+from core.api import E4M3, UNQUANTIZED, Between, DraftKind, MultipleOf, Need, OneOf, SpeculativeNeed
 from core.api.offers import Accepted
 from core.testing.conformance.cases.machine import Machine
 
@@ -145,6 +145,7 @@ def _samples(need_type: type[Need], trait: str, machine: Machine) -> Sequence[An
         "dtype": floats,
         "kv_dtype": [*floats, E4M3],
         "weight_format": sorted(machine.registry.formats, key=lambda name: name != UNQUANTIZED),
+        "draft_kind": get_args(DraftKind),
         "kv_layout": list(machine.registry.layouts),
     }
     if trait in listed:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from core.api import DraftKind
 from core.api.models import ModelDescription
 from core.errors import RefusedError
 from core.planning.explain.planner import run_planner
@@ -28,14 +27,14 @@ _WITH_MTP |= {
     "num_nextn_predict_layers": 1,
     "routed_scaling_factor": 1.0,
 }
-_DRAFTS: dict[DraftKind, dict[str, Any]] = {
+_DRAFTS: dict[str, dict[str, Any]] = {
     "eagle": _EAGLE,
     "eagle3": _EAGLE | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
 }
 
 
 def write_models(
-    folder: Path, kind: DraftKind, vocabulary: int, flags: dict[str, Any], registry: Registry, context_length: int = 512
+    folder: Path, kind: str, vocabulary: int, flags: dict[str, Any], registry: Registry, context_length: int = 512
 ) -> Path | None:
     """Write the target to `folder`, and its draft. Returns the draft's folder, or None if it has none of its own.
 

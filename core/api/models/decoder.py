@@ -1,18 +1,23 @@
-"""The pre-norm decoder that every family fills with its own attention."""
+"""A ready-made pre-norm decoder, which a family fills with its own attention.
+
+It builds from the site names that `Sites` gives, which are Llama's.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+from core.api.models.layers import Batch, Builder
+from core.api.models.model import Capture
+from core.api.models.sites import layer_name
 
-from core.api.models import layer_name
-from core.layers.batch import Batch
-from core.layers.builder import Builder
-from core.layers.norm import AddNorm
+if TYPE_CHECKING:
+    from torch import Tensor
 
-SelfAttention = Callable[[Tensor, Batch], Tensor]
+SelfAttention = Callable[["Tensor", Batch], "Tensor"]
+"""A layer's attention with its projections. It takes normed hidden states, and returns this rank's partial sum."""
 
 
 class GatedMLP:
@@ -44,13 +49,16 @@ class SparseMLP:
 class DecoderLayer:
     """One pre-norm transformer layer: attention, then an MLP or an MoE block."""
 
-    attention_norm: AddNorm
+    attention_norm: Callable[[Tensor, Tensor], Tensor]
     attention: SelfAttention
-    mlp_norm: AddNorm
+    mlp_norm: Callable[[Tensor, Tensor], Tensor]
     mlp: GatedMLP | SparseMLP
 
-    def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-        """Take the output of `attention_norm`, and return the MLP's output, which the next norm adds to `residual`."""
+    def __call__(self, update: Tensor, residual: Tensor, batch: Batch, capture: Capture | None) -> Tensor:
+        """Add the previous layer's output to `residual`, and return this layer's for the next norm to add."""
+        normed = self.attention_norm(update, residual)
+        if capture:
+            capture(residual.clone())
         return self.mlp(self.mlp_norm(self.attention(normed, batch), residual), batch.dp_max_tokens)
 
 
@@ -76,34 +84,8 @@ def decoder_layer(
     )
 
 
-class Layer(Protocol):
-    """What `run_layers` needs of a decoder layer."""
-
-    @property
-    def attention_norm(self) -> AddNorm: ...
-
-    def __call__(self, normed: Tensor, residual: Tensor, batch: Batch) -> Tensor: ...
-
-
-def run_layers(
-    layers: Sequence[Layer], norm: AddNorm, update: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Run the layers and the final norm on the embeddings in `update`, and return what `LanguageModel` does."""
-    residual, layer_inputs = torch.zeros_like(update), {}
-    for index, layer in enumerate(layers):
-        normed = layer.attention_norm(update, residual)
-        if index in aux_hidden_state_layers:
-            layer_inputs[index] = residual.clone()
-        update = layer(normed, residual, batch)
-    hidden_states = norm(update, residual)
-    layer_inputs[len(layers)] = residual
-    if not aux_hidden_state_layers:
-        return hidden_states, hidden_states
-    return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)
-
-
 class Decoder:
-    """A decoder-only `LanguageModel`: the embedding, the layers, the final norm and the LM head."""
+    """A decoder-only `Model`: the embedding, the layers, the final norm and the LM head."""
 
     def __init__(
         self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
@@ -115,8 +97,15 @@ class Decoder:
         self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
         self.logit_scale = multipliers.logits
 
-    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return run_layers(self.layers, self.norm, self.embedding.partial(tokens), batch, aux_hidden_state_layers)
+    def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the embeddings as the first update, and a residual stream of zeros."""
+        update = self.embedding.partial(tokens)
+        return update, update.new_zeros(update.shape)
+
+    def finish(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the last layer's output to the residual stream, and return the stream's norm and the stream."""
+        return self.norm(update, residual), residual
 
     def logits(self, hidden_states: Tensor) -> Tensor:
+        """Apply the LM head and the logits' multiplier."""
         return self.head(hidden_states if self.logit_scale == 1 else hidden_states * self.logit_scale)

@@ -1,0 +1,56 @@
+"""The declarations of model families and draft models, which the plugin hooks return."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from core.api.models.config import Config
+from core.api.models.description import ModelDescription
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFamily:
+    """The declaration of a family of models. Return it from the `core_model_families` hook."""
+
+    name: str
+    """The name that `core plugins` and `core verify` use for the family."""
+    architectures: Sequence[str]
+    """The values of `architectures` in `config.json` that the family serves, such as `LlamaForCausalLM`."""
+    describe: Callable[[Config, Collection[str]], ModelDescription]
+    """Called as `describe(config, on_disk)` during planning, so it must not import torch.
+
+    `on_disk` has the checkpoint's tensor names, or none if there are no weight files. For a config that the family
+    cannot serve correctly, raise `config.error(...)`: the plan is then refused with that message.
+    """
+    tiny_configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The configs, by name, of the tiny random models on which `core verify` compares the family with transformers.
+
+    Each has a `model_type`, and overrides these defaults: a vocabulary of 260, 2 layers, a hidden size of 64, an
+    intermediate size of 96, 4 query heads, 2 KV heads and 256 positions. Give one for each branch of the family's code.
+    """
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DraftFamily:
+    """The declaration of a family of draft models. Return it from the `core_draft_families` hook.
+
+    It says how a draft's network is stored and built. A `SpeculativeBackend` that offers its kind then runs it.
+    """
+
+    name: str
+    """The name that `core plugins` uses for the family."""
+    architectures: Sequence[str]
+    """The values of `architectures` in the `config.json` of the checkpoints that hold these drafts."""
+    kinds: Mapping[str, str]
+    """Each `draft_kind` that `describe` can return, with a phrase for messages, such as `an EAGLE3 draft`."""
+    describe: Callable[[Config, Collection[str], ModelDescription], ModelDescription]
+    """Called as `describe(config, on_disk, target)`, like `ModelFamily.describe` but with the target's description.
+
+    The result's `draft_kind` must be one of `kinds`. Its factory is called with `(config, builder, target)`, where
+    `target` is the target's `Model`, and returns a `DraftNetwork`.
+    """
+    prefix_in_target: Callable[[Config], str | None] | None = None
+    """Set this if the draft is stored in the target's own checkpoint, as an MTP layer is.
+
+    Given the target's config, it returns the prefix of the draft's tensor names, or None if the target has no draft.
+    """

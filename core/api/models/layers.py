@@ -1,0 +1,154 @@
+"""The `Builder` that a model's factory receives, the layers that it makes, and the `Batch` that those layers take.
+
+Activations are `[tokens, features]`, with the tokens of all requests end to end. Under tensor parallelism a
+row-parallel layer returns this rank's *partial sum*, which `add_norm` or `all_reduce` completes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from core.api.attention import LatentTransform, QKTransform
+from core.api.context import BuildContext
+from core.api.models.rope import Rope
+from core.api.sparse import SparseTransform
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Replacements:
+    """The vision and audio encoders' outputs, which replace the embeddings of the step's tokens at `indices`."""
+
+    indices: Tensor
+    embeddings: Tensor
+
+
+class Batch(Protocol):
+    """The metadata of one forward pass. A model mostly just passes it on to the attention layers."""
+
+    @property
+    def dp_max_tokens(self) -> int:
+        """The token count to which DP attention pads the input of the routed experts. Pass it on to them."""
+
+    @property
+    def replacements(self) -> Replacements | None:
+        """The embeddings of the step's images and audio, if it has any."""
+
+
+class Group(Protocol):
+    """The tensor-parallel ranks that shard the attention heads, the dense layers and the vocabulary."""
+
+    size: int
+    """The number of ranks."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks, in place, and return it. On a single rank this does nothing."""
+
+
+class Activations(Protocol):
+    """Core's gated activations, each one kernel on a GPU. Their input is the gate and up projections, concatenated."""
+
+    @property
+    def silu_and_mul(self) -> Callable[[Tensor], Tensor]:
+        """SwiGLU, called as `silu_and_mul(gate_up)`."""
+
+    @property
+    def gelu_and_mul(self) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """GeGLU with the tanh approximation, called as `gelu_and_mul(gate_up, thresholds)`.
+
+        `thresholds` is None, or has a float32 for each token: only a gate's excess over it then goes into the GELU.
+        """
+
+
+class Embedding(Protocol):
+    """A token embedding that is sharded by vocabulary."""
+
+    vocabulary: int
+    """The number of tokens in the whole table."""
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Return the tokens' embeddings, summed over the ranks."""
+
+    def partial(self, tokens: Tensor) -> Tensor:
+        """Return this rank's partial sum of the tokens' embeddings."""
+
+
+class Builder(Protocol):
+    """Makes a model's layers by name, loading this rank's shard of each weight and attaching the negotiated kernel.
+
+    Only the sites and tensors of the model's description can be built, each of them once.
+    """
+
+    @property
+    def context(self) -> BuildContext:
+        """The device, the activations' dtype and the engine's limits."""
+
+    @property
+    def ops(self) -> Activations:
+        """The gated activations."""
+
+    @property
+    def group(self) -> Group:
+        """The ranks over which a row-parallel layer's partial sums must be added."""
+
+    def has_site(self, name: str) -> bool:
+        """Whether the description has a site of this name that a backend runs."""
+
+    def has_tensor(self, name: str) -> bool:
+        """Whether the description has a plain tensor of this name."""
+
+    def tensor(self, name: str) -> Tensor:
+        """Load a tensor that no backend holds, such as a norm's weight."""
+
+    def cos_sin(self, rope: Rope) -> Tensor:
+        """Compute the RoPE table that the attention transforms take. It is large, so let layers share one."""
+
+    def embedding(self, name: str) -> Embedding:
+        """Build a token embedding from the tensor `name`."""
+
+    def head(self, name: str) -> Callable[[Tensor], Tensor]:
+        """Build an LM head from a linear site. It returns the logits of the whole vocabulary on every rank."""
+
+    def norm(self, name: str, eps: float, *, offset: float = 0.0) -> Callable[[Tensor], Tensor]:
+        """Build an RMS norm. Its weight is the tensor `name.weight` plus `offset`, which is 1 for Gemma 3."""
+
+    def add_norm(
+        self, name: str, eps: float, scale: float = 1.0, *, offset: float = 0.0, all_reduce: bool = True
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """Build a fused residual addition and RMS norm, called as `add_norm(update, residual)`.
+
+        It adds `scale` times `update` to `residual` in place, and returns the norm of the sum. `update` is a partial
+        sum, which it first all-reduces, unless `all_reduce` is false.
+        """
+
+    def linear(self, name: str) -> Callable[[Tensor], Tensor]:
+        """Build a linear site. If it is row-parallel, it returns a partial sum."""
+
+    def expanded(self, name: str) -> Tensor:
+        """Load the dequantized matrix of a linear site that was described as `expanded`."""
+
+    def experts(self, name: str) -> Callable[[Tensor, int], Tensor]:
+        """Build routed experts and their router. `experts(x, batch.dp_max_tokens)` returns a partial sum."""
+
+    def attention(self, name: str, transform: QKTransform) -> Callable[[Tensor, Batch], Tensor]:
+        """Build a GQA site, called as `attention(qkv, batch)` on the output of its QKV projection.
+
+        It applies `transform`, writes the KV cache, and returns the outputs of this rank's heads, concatenated.
+        """
+
+    def latent_attention(
+        self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor
+    ) -> Callable[[Tensor, Tensor, Batch], Tensor]:
+        """Build an MLA site, called as `attention(queries, latents, batch)`. `MLAKernel` defines `w_k` and `w_v`."""
+
+    def sparse_attention(
+        self, name: str, transform: SparseTransform, w_k: Tensor, w_v: Tensor
+    ) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Batch], Tensor]:
+        """Build a sparse MLA site, called as `attention(queries, latents, index_keys, x, compressed, batch)`.
+
+        The linear site `name.indexer.weights` is applied to `x`, and `name.indexer.queries` to `compressed`.
+        """

@@ -1,0 +1,34 @@
+"""Runs a model's forward pass: the loop over the layers that its family exposes."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from core.api.models import Model
+from core.layers.batch import Batch
+
+
+class LanguageModel:
+    """A target model as the runner calls it."""
+
+    def __init__(self, model: Model) -> None:
+        self._embed, self._layers, self._finish = model.embed, tuple(model.layers), model.finish
+        self.logits = model.logits
+        """Applies the LM head to final hidden states."""
+
+    def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Run the model. Returns the final hidden states, and the auxiliary hidden states that a draft model reads.
+
+        The latter are the inputs of the listed layers, concatenated, or the final hidden states if none is listed.
+        """
+        layer_inputs: dict[int, Tensor] = {}
+        x, carried = self._embed(tokens, batch)
+        for index, layer in enumerate(self._layers):
+            capture = partial(layer_inputs.__setitem__, index) if index in aux_hidden_state_layers else None
+            x = layer(x, carried, batch, capture)
+        hidden_states, layer_inputs[len(self._layers)] = self._finish(x, carried)
+        if not aux_hidden_state_layers:
+            return hidden_states, hidden_states
+        return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)

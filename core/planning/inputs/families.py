@@ -1,0 +1,83 @@
+"""Finds the installed family that serves a checkpoint's architecture, and has it describe the model."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from core.api.models import Config, DraftFamily, ModelDescription, ModelFamily
+from core.errors import CheckpointError
+from core.planning.inputs.registry import Registry
+
+_Family = TypeVar("_Family", ModelFamily, DraftFamily)
+
+
+def describe_model(config: Config, on_disk: Collection[str], registry: Registry) -> ModelDescription:
+    """Describe a target model. `on_disk` has its tensor names. Raises `CheckpointError` if it cannot be served."""
+    family = _require(config, registry.families.values(), "is not supported", registry)
+    return _described(family, lambda: family.describe(config, on_disk), ["none"])
+
+
+def describe_separate_draft(
+    config: Config, on_disk: Collection[str], target: ModelDescription, registry: Registry
+) -> ModelDescription:
+    """Describe a draft model that has a checkpoint of its own. Raises `CheckpointError` if it cannot be served."""
+    separate = [each for each in registry.drafts.values() if not each.prefix_in_target]
+    family = _require(config, separate, f"is no {' or '.join(each.name for each in separate)} draft", registry)
+    return _described(family, lambda: family.describe(config, on_disk, target), family.kinds)
+
+
+def describe_own_draft(
+    config: Config, on_disk: Collection[str], target: ModelDescription, registry: Registry
+) -> tuple[ModelDescription, list[str]] | None:
+    """Describe the draft in the target's own checkpoint, and list its tensors on disk. None if it has no draft."""
+    family = _find(config, [each for each in registry.drafts.values() if each.prefix_in_target])
+    if not (family and family.prefix_in_target):
+        return None
+    with _blaming(family):
+        prefix = family.prefix_in_target(config)
+    if prefix is None:
+        return None
+    own = [name for name in on_disk if name.startswith(prefix)]
+    if on_disk and not own:
+        return None  # Some publishers strip the draft, and leave the config as it was.
+    return _described(family, lambda: family.describe(config, own, target), family.kinds), own
+
+
+def _find(config: Config, families: Iterable[_Family]) -> _Family | None:
+    return next((each for each in families if config.architecture in each.architectures), None)
+
+
+def _require(config: Config, families: Collection[_Family], fault: str, registry: Registry) -> _Family:
+    if family := _find(config, families):
+        return family
+    known = ", ".join(sorted(name for each in families for name in each.architectures))
+    unless = ", unless a skipped plugin serves it" if registry.failures else ""
+    raise CheckpointError(
+        f"the architecture {config.architecture} {fault}{unless}; these are: {known}; a plugin can add others"
+    )
+
+
+def _described(
+    family: ModelFamily | DraftFamily, describe: Callable[[], ModelDescription], kinds: Collection[str]
+) -> ModelDescription:
+    """Call a family's `describe`, and check what it returns."""
+    with _blaming(family):
+        if not isinstance(model := describe(), ModelDescription):
+            raise TypeError(f"describe returned {type(model).__name__}, not a ModelDescription")
+        if model.draft_kind not in kinds:
+            raise ValueError(f"its draft_kind is {model.draft_kind!r}, not {' or '.join(map(repr, kinds))}")
+        if not model.attentions:
+            raise ValueError("it has no attention site")
+    return model
+
+
+@contextmanager
+def _blaming(family: ModelFamily | DraftFamily) -> Iterator[None]:
+    """Turn a bug in a family's code into a refusal that names the family."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise CheckpointError(f"the family {family.name} failed to describe this model: {cause}") from error
