@@ -14,6 +14,7 @@ from core.messages.sampling_params import SamplingParams, token_ids
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
+from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import discover
 from core.planning.settings import PLAN_ONLY, make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings
@@ -66,8 +67,8 @@ class Engine:
         if unused := _SERVER_ONLY & flags.keys():
             raise UsageError(f"{min(unused)} is for `core serve`; an engine has no HTTP server")
         for name, value in options.items():
-            if value not in (choices := registry.flags[name].choices):
-                raise UsageError(f"{name} cannot be {value!r}; it takes {', '.join(choices)}")
+            if objection := flag_objection(registry.flags[name], value):
+                raise UsageError(f"{name} cannot be {value!r}; {objection}")
         settings = make_settings({"model_path": fspath(model_path), **flags}, options, registry.unknown_flag_hint)
         result = run_planner(settings, registry, to_serve=True)
         if result.plan is None:

@@ -28,6 +28,7 @@ from core.api.declarations import (
     QuantBackend,
     SpeculativeBackend,
 )
+from core.api.hardware import GPUProfile
 from core.api.hooks import hookimpl
 from core.api.linear import LinearKernel, Weights
 from core.api.moe import ExpertWeights, MoEKernel
@@ -116,6 +117,7 @@ __all__ = [
     "DraftTokens",
     "ExpertWeights",
     "Flag",
+    "GPUProfile",
     "GQACache",
     "GraphSupport",
     "Guesses",

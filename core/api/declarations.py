@@ -1,6 +1,6 @@
 """Backend declarations, which the plugin hooks return. The planner reads them without importing any kernels."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -36,12 +36,17 @@ class Flag:
     """The flag's name in snake case. On the command line it is spelled with dashes."""
     help: str
     """The flag's help text."""
-    choices: Sequence[str]
-    """The values that the flag accepts."""
+    choices: Sequence[str] = ()
+    """The values that the flag accepts. With none, it accepts any text that passes `check`."""
     default: str
     """The value to use when the flag is not given."""
     aliases: Sequence[str] = ()
     """Other command-line names for the flag, also in snake case."""
+    check: Callable[[str], object] | None = None
+    """A function, such as `int`, that raises `ValueError` for an invalid value. The plan is then refused.
+
+    Its result is not used: the backend always gets the text as it was typed.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Protocol
 import pluggy
 
 from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, SpeculativeBackend
+from core.api.hardware import GPUProfile
 from core.api.models import DraftFamily, ModelFamily
 from core.api.storage import KVLayout, WeightFormat
 
@@ -43,3 +44,7 @@ class Hooks(Protocol):
     @hookspec
     def core_draft_families(self) -> Sequence[DraftFamily]:
         """Return the plugin's families of draft models for speculative decoding."""
+
+    @hookspec
+    def core_gpu_profiles(self) -> Sequence[GPUProfile]:
+        """Return the kinds of GPU that the plugin adds to `core plan --gpu`."""

@@ -109,7 +109,13 @@ def help_parser(command: str, description: str, registry: Registry) -> argparse.
     group = parser.add_argument_group("flags of plugins")
     for name, each in registry.flags.items():
         aliases = list(map(flag, each.aliases))
-        add(group, name, aliases, _choices(each.choices), f"{each.help} (default: {each.default})")
+        add(
+            group,
+            name,
+            aliases,
+            _choices(each.choices) if each.choices else "VALUE",
+            f"{each.help} (default: {each.default})",
+        )
     return parser
 
 

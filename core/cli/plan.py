@@ -37,7 +37,7 @@ def plan(invocation: Invocation, registry: Registry) -> bool:
 
 def describe_host(registry: Registry) -> str:
     """Return the text that `core env` prints, which `--env-report` reads on another host."""
-    report, obstacle = inspect_host(registry.requirements, {each.plugin for each in registry.backends})
+    report, obstacle = inspect_host(registry)
     about = [f"core: {__version__}", f"Python: {platform.python_version()}"]
     return "\n".join([*about, *write_report(report), *([f"The GPU is not used: {obstacle}"] if obstacle else [])])
 

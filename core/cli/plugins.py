@@ -14,13 +14,13 @@ _WIDTH = 100
 
 def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) -> str:
     """Return the text of `core plugins` for the named backends, or for all, on this host or on a GPU profile."""
-    host = find_host(Settings(model_path="", gpu=gpu), registry.requirements)
+    host = find_host(Settings(model_path="", gpu=gpu), registry)
     shown = [each for name in names for each in registry.named(name)] or registry.backends
     sections = [f"Backends on {host.device}"]
     sections += ["\n".join(_backend_lines(each, host)) for each in shown]
     if not names:
         lists = {"core.api": [f"version {API_VERSION}"], "formats": registry.formats, "layouts": registry.layouts}
-        lists |= {"families": registry.families, "drafts": registry.drafts}
+        lists |= {"families": registry.families, "drafts": registry.drafts, "GPUs": registry.gpus}
         sections.append(
             "\n".join(["Shared by all", *(_field(label, ", ".join(each)) for label, each in lists.items())])
         )
@@ -62,7 +62,8 @@ def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
         yield _field("defect", f"{defect.library.name}{defect.library.versions}: {defect.summary} {defect.link}")
     for each in backend.flags:
         spellings = ", ".join(map(flag, [each.name, *each.aliases]))
-        yield _field("flag", f"{spellings} {{{','.join(each.choices)}}}: {each.help}")
+        value = f"{{{','.join(each.choices)}}}" if each.choices else "VALUE"
+        yield _field("flag", f"{spellings} {value}: {each.help}")
     if unproven := frozenset().union(*(offer.devices for offer in backend.offers)) - backend.has_run_on:
         yield _field("never run", f"on {OneOf(unproven)}")
 

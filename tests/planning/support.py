@@ -9,6 +9,7 @@ from core.api import (
     ANY,
     PAGED,
     AttentionBackend,
+    GPUProfile,
     KVLayout,
     MoEBackend,
     Offer,
@@ -17,6 +18,9 @@ from core.api import (
     hookimpl,
 )
 from core.api.models import DraftFamily, ModelFamily
+from core.planning.inputs.registry import discover
+
+PROFILES = discover().gpus
 
 # The dimensions of Qwen3-8B, Qwen3-30B-A3B and DeepSeek-V3, the last with few enough layers for one GPU.
 DENSE = {
@@ -126,6 +130,7 @@ def plugin(*declarations):
         core_attention_backends=hook(AttentionBackend, KVLayout),
         core_model_families=hook(ModelFamily),
         core_draft_families=hook(DraftFamily),
+        core_gpu_profiles=hook(GPUProfile),
     )
 
 

@@ -15,7 +15,7 @@ from tests.planning.support import attention, attention_offer
 @pytest.fixture(scope="module")
 def h200():
     registry = discover()
-    return Machine(registry, find_host(Settings(model_path="", gpu="h200"), registry.requirements), interprets=False)
+    return Machine(registry, find_host(Settings(model_path="", gpu="h200"), registry), interprets=False)
 
 
 def needs(machine, backend):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from core.planning.explain.planner import Planner
 from core.planning.explain.report import bullets
 from core.planning.explain.result import CommandExtras, PlanningResult
-from core.planning.inputs.hardware import PROFILES
 from core.planning.inputs.registry import Registry
 from core.planning.problems import Problem
 from core.planning.settings import Settings
@@ -23,7 +22,7 @@ def survey(settings: Settings, registry: Registry, extras: CommandExtras) -> lis
     """Return one planning result for each GPU profile. If no GPU count works, it is the refusal that came closest."""
     variables = {name: value for name, value in extras.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
     planner = Planner(settings, registry, to_serve=False, extras=dataclasses.replace(extras, variables=variables))
-    return [planner.plan(_fewest(replace(settings, gpu=name), planner), with_fixes=False) for name in PROFILES]
+    return [planner.plan(_fewest(replace(settings, gpu=name), planner), with_fixes=False) for name in registry.gpus]
 
 
 def _fewest(settings: Settings, planner: Planner) -> Settings:

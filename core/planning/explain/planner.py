@@ -153,9 +153,8 @@ class Planner:
 
     def _host(self, settings: Settings) -> Host:
         if (key := (settings.gpu, settings.base_gpu_id)) not in self._hosts:
-            plugins = {each.plugin for each in self._registry.backends}
             visible = self._extras.variables.get("CUDA_VISIBLE_DEVICES")
-            host = find_host(settings, self._registry.requirements, plugins, visible)
+            host = find_host(settings, self._registry, visible)
             self._hosts[key] = host if self._counts_gpus else replace(host, gpus=())
         return self._hosts[key]
 

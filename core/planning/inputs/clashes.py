@@ -6,7 +6,7 @@ A name that this project added after its first release yields to an installed pl
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from core.api import Backend, Offer, OneOf, WeightFormat
+from core.api import Backend, GPUProfile, Offer, OneOf, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
 from core.planning.inputs.api_versions import amended
 from core.planning.inputs.declarations import Declaration, names_of
@@ -16,6 +16,7 @@ _CATEGORIES = {
     "flag": "flag",
     "format": "weight format",
     "layout": "KV layout",
+    "gpu": "GPU profile",
     "family": "model family",
     "architecture": "architecture",
     "draft": "draft family",
@@ -48,6 +49,8 @@ def claims_of(declaration: Declaration) -> list[Claim]:
     if isinstance(declaration, ModelFamily | DraftFamily):
         own = Claim("family" if isinstance(declaration, ModelFamily) else "draft", declaration.name)
         return [own, *(_architecture_claim(declaration, name) for name in declaration.architectures)]
+    if isinstance(declaration, GPUProfile):
+        return [Claim("gpu", declaration.name)]
     return [Claim("format" if isinstance(declaration, WeightFormat) else "layout", declaration.name)]
 
 

@@ -17,6 +17,7 @@ from core.api import (
     Backend,
     Between,
     Flag,
+    GPUProfile,
     GraphSupport,
     KVLayout,
     Library,
@@ -38,7 +39,7 @@ from core.planning.inputs.released import RELEASED_FLAGS
 from core.planning.settings import flag
 from core.planning.wording import suggestion
 
-Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily
+Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily | GPUProfile
 _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     "core_quant_methods": (QuantBackend, WeightFormat),
     "core_moe_runners": (MoEBackend,),
@@ -46,9 +47,10 @@ _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     "core_speculative_workers": (SpeculativeBackend,),
     "core_model_families": (ModelFamily,),
     "core_draft_families": (DraftFamily,),
+    "core_gpu_profiles": (GPUProfile,),
 }
 _FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
-    **dict.fromkeys(["priority", "workspace_bytes"], (int, "an integer")),
+    **dict.fromkeys(["priority", "workspace_bytes", "memory_mib", "bandwidth_gb_s"], (int, "an integer")),
     **dict.fromkeys(["has_run_on", "measured_on", "variants"], (Set, "a set")),
     **dict.fromkeys(["kinds", "tiny_configs"], (Mapping, "a dict")),
     **dict.fromkeys(
@@ -109,6 +111,8 @@ def check_declaration(declaration: Declaration) -> None:
         _validate(declaration)
     elif isinstance(declaration, ModelFamily | DraftFamily):
         _validate_family(declaration)
+    elif isinstance(declaration, GPUProfile):
+        _validate_profile(declaration)
 
 
 def requirements_of(backend: Backend) -> list[Library | Tool]:
@@ -125,6 +129,20 @@ def libraries_of(backend: Backend, offer: Offer) -> tuple[str, ...]:
 def names_of(named: Backend | Flag) -> tuple[str, ...]:
     """Return the name of a backend or flag, followed by its aliases."""
     return named.name, *named.aliases
+
+
+def flag_objection(declared: Flag, value: object) -> str | None:
+    """Say why a plugin's flag does not accept a value, or return None if it does."""
+    if declared.choices and value not in declared.choices:
+        return f"it takes {', '.join(declared.choices)}"
+    if not isinstance(value, str):
+        return "it takes text"
+    try:
+        if declared.check:
+            declared.check(value)
+    except Exception as error:  # A plugin's check may fail in any way on text that it did not foresee.
+        return str(error) or type(error).__name__
+    return None
 
 
 def _check_names(declaration: Declaration) -> None:
@@ -201,6 +219,17 @@ def _validate_family(family: ModelFamily | DraftFamily) -> None:
         raise ValueError(f"the kinds of {family.name} must be one or more names in lower case, other than 'none'")
 
 
+def _validate_profile(profile: GPUProfile) -> None:
+    if not re.fullmatch(r"[a-z\d]+", profile.name) or profile.name == "all":
+        raise ValueError(
+            f"{profile.name!r} cannot name a GPU profile: use lower-case letters and digits, but not 'all'"
+        )
+    if not re.fullmatch(r"sm\d+", str(profile.architecture)):
+        raise ValueError(f"the architecture of {profile.name} is {profile.architecture!r}, not one such as 'sm90'")
+    if min(profile.memory_mib, profile.bandwidth_gb_s) <= 0:
+        raise ValueError(f"the memory and the bandwidth of {profile.name} must be above 0")
+
+
 def _validate(backend: Backend) -> None:
     neutral = neutral_values(backend.NEED)
     if not backend.offers:
@@ -231,5 +260,7 @@ def _validate(backend: Backend) -> None:
         _check_fields(each, flag(each.name))
         if taken := set(map(flag, names_of(each))) & _RESERVED_FLAGS:
             raise ValueError(f"the flag {min(taken)} of {backend.name} is one of core's own")
-        if each.default not in each.choices:
+        if each.choices and each.default not in each.choices:
             raise ValueError(f"the default of {flag(each.name)} is none of its choices")
+        if objection := flag_objection(each, each.default):
+            raise ValueError(f"the default of {flag(each.name)} is invalid: {objection}")

@@ -4,14 +4,14 @@ The output of `python -m sglang.check_env` has the same form, and is accepted to
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from core.api import CPU
+from core.api import CPU, GPUProfile
 from core.errors import UsageError
 from core.planning.inputs.hardware import GIB, MIB, Device, card_named
 
@@ -53,7 +53,7 @@ def write_report(report: EnvReport) -> Iterator[str]:
     yield from (f"{name}: {version or _ABSENT}" for name, version in sorted(report.versions.items()))
 
 
-def read_report(text: str, path: str) -> EnvReport:
+def read_report(text: str, path: str, profiles: Collection[GPUProfile]) -> EnvReport:
     """Parse the first report in `text`, ignoring any text around it. `path` is used only in error messages."""
     text = _DECORATION.sub("", text)
     starts = list(_START.finditer(text))
@@ -69,22 +69,22 @@ def read_report(text: str, path: str) -> EnvReport:
             versions.setdefault(_CURRENT_NAMES.get(name, name), None if version == _ABSENT else Version(version))
     memory, tools = re.search(r"Host Memory: (\d+) MiB", text), re.search(r"\bTools: ((?:[\w.+-]+, )*[\w.+-]+)", text)
     found = set(tools[1].split(", ")) if tools else {"nvcc"} if re.search(r"NVCC:\s*Cuda compil", text) else set()
-    return EnvReport(_gpus(text), int(memory[1]) * MIB if memory else 0, versions, frozenset(found))
+    return EnvReport(_gpus(text, profiles), int(memory[1]) * MIB if memory else 0, versions, frozenset(found))
 
 
-def _gpus(text: str) -> tuple[Device, ...]:
+def _gpus(text: str, profiles: Collection[GPUProfile]) -> tuple[Device, ...]:
     facts: dict[int, dict[str, str]] = {}
     for numbers, fact, value in _GPU.findall(text):
         for number in numbers.split(","):
             facts.setdefault(int(number), {}).setdefault(fact.strip() or "Name", value)
     # Prose and logs say "GPU 0: ..." too.
     cards = [each for _, each in sorted(facts.items()) if "Name" in each]
-    return tuple(map(_gpu, [each for each in cards if "Compute Capability" in each] or cards))
+    return tuple(_gpu(card, profiles) for card in [each for each in cards if "Compute Capability" in each] or cards)
 
 
-def _gpu(facts: Mapping[str, str]) -> Device:
+def _gpu(facts: Mapping[str, str], profiles: Collection[GPUProfile]) -> Device:
     name = facts["Name"]
-    known = card_named(name) or Device(name, CPU, 0)
+    known = card_named(name, profiles) or Device(name, CPU, 0)
     capability = re.match(r"(\d+)\.(\d)", facts.get("Compute Capability", ""))
     stated, in_name = re.match(r"(\d+) MiB", facts.get("Memory", "")), re.search(r"(?<!\d)(\d{2,3}) ?GB", name)
     # A GH200's name gives its host's memory.

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from core.chat import names
 from core.chat.template_file import read_template
 from core.errors import UsageError
+from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import install_hint_for_flag
 from core.planning.problems import Edit, Problem
@@ -33,8 +34,9 @@ def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
         elif name not in registry.flags:
             message = f"{flag(name)} belongs to a plugin that is absent{install_hint_for_flag(name)}"
             yield Problem(message, (Edit.drop_option(name),))
-        elif value not in registry.flags[name].choices:
-            yield Problem(_not_among(name, value, registry.flags[name].choices), (Edit.drop_option(name),))
+        elif objection := flag_objection(registry.flags[name], value):
+            hint = suggestion(value, registry.flags[name].choices)
+            yield Problem(f"{flag(name)} {value} is not supported{hint}; {objection}", (Edit.drop_option(name),))
     of_plugins = registry.flag_spellings
     for name in given_settings(settings, (name for name in setting_infos() if flag(name) in of_plugins)):
         # No command line could repeat this setting, so no fix may rely on it.
@@ -52,7 +54,7 @@ def without_refused_options(settings: Settings, registry: Registry) -> Settings:
     No offer is enabled under an invalid value, so negotiating with one would report a second, spurious problem.
     """
     flags = registry.flags
-    options = {name: v for name, v in settings.options.items() if name not in flags or v in flags[name].choices}
+    options = {k: v for k, v in settings.options.items() if not (k in flags and flag_objection(flags[k], v))}
     return replace(settings, options=options)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from core.errors import UsageError
-from core.planning.inputs.hardware import Device, card_named
+from core.planning.inputs.hardware import Device
 
 
 def visible_gpus(variable: str | None, host_memory: int) -> tuple[list[Device], str | None]:
@@ -93,4 +93,4 @@ def _describe(card: Any, handle: Any, host_memory: int) -> Device:
     except pynvml.NVMLError_NotSupported:  # A GPU with unified memory, such as the GB10, has none of its own.
         memory = host_memory
     architecture = "sm{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(card))
-    return Device(name, architecture, memory, known.bandwidth if (known := card_named(name)) else 0)
+    return Device(name, architecture, memory)

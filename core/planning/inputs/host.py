@@ -18,7 +18,8 @@ from core.api import CPU, Library, Tool
 from core.errors import UsageError
 from core.planning.inputs.env_report import EnvReport, read_report
 from core.planning.inputs.files import read_text
-from core.planning.inputs.hardware import PROFILES, Device, recommended_versions
+from core.planning.inputs.hardware import Device, card_named, device_of, recommended_versions
+from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
 from core.planning.wording import counted
 
@@ -50,9 +51,7 @@ class Host:
         return replace(self, versions={**self.versions, **dict(map(parse_assumption, pins))})
 
 
-def find_host(
-    settings: Settings, requirements: Sequence[Library | Tool], plugins: Iterable[str] = (), visible: str | None = None
-) -> Host:
+def find_host(settings: Settings, registry: Registry, visible: str | None = None) -> Host:
     """Return the host to plan for: a `--gpu` profile, the host in an `--env-report`, or else this machine.
 
     `visible`, if given, replaces this process's `CUDA_VISIBLE_DEVICES`.
@@ -60,34 +59,37 @@ def find_host(
     if settings.gpu is not None and settings.device == "cpu":
         raise UsageError("--gpu and --device cpu contradict each other")
     if settings.gpu is None and settings.env_report is None:
-        report, obstacle = inspect_host(requirements, plugins, visible, gpus=settings.device != "cpu")
+        report, obstacle = inspect_host(registry, visible, gpus=settings.device != "cpu")
         return _host(settings, report, obstacle)
     # Wherever the plan is for, the candidates are the plugins that are installed here.
-    versions = _installed_versions(plugins)
+    versions = _installed_versions(registry.plugins)
     if settings.env_report is not None:
-        host = _reported_host(settings, settings.env_report, requirements)
+        host = _reported_host(settings, settings.env_report, registry)
         return _limited(replace(host, versions={**host.versions, **versions}), visible)
-    device = _profile(settings.gpu or "")
+    device = _profile(settings.gpu or "", registry)
     versions |= {name: Version(version) for name, version in recommended_versions(device.architecture).items()}
     note = f"the {device.name} profile assumes idle GPUs, nvcc, and the library versions that `make serve` installs"
-    return _limited(Host(device, versions, _tools(requirements), (note,)), visible)
+    return _limited(Host(device, versions, _tools(registry.requirements), (note,)), visible)
 
 
-def inspect_host(
-    requirements: Sequence[Library | Tool], plugins: Iterable[str], visible: str | None = None, *, gpus: bool = True
-) -> tuple[EnvReport, str | None]:
+def inspect_host(registry: Registry, visible: str | None = None, *, gpus: bool = True) -> tuple[EnvReport, str | None]:
     """Inspect this machine.
 
     Return its report, and the reason why its GPUs cannot be used, if it has any that cannot.
     """
-    libraries = {"torch", *_MEDIA_LIBRARIES, *plugins, *_libraries(requirements)}
+    libraries = {"torch", *_MEDIA_LIBRARIES, *registry.plugins, *_libraries(registry.requirements)}
     installed = _installed_versions(libraries)
     cards, obstacle = _visible_gpus(visible) if gpus else ([], None)
     if cards and (torch := installed.get("torch")) and torch.local == "cpu":
         cards, obstacle = [], "the installed torch is a CPU build"
     versions = {name: installed.get(name) for name in map(str, map(canonicalize_name, libraries))}
-    tools = frozenset(filter(_has_tool, _tools(requirements)))
-    return EnvReport(tuple(cards), _own_memory(), versions, tools), obstacle
+    tools = frozenset(filter(_has_tool, _tools(registry.requirements)))
+    return EnvReport(tuple(_with_bandwidth(each, registry) for each in cards), _own_memory(), versions, tools), obstacle
+
+
+def _with_bandwidth(card: Device, registry: Registry) -> Device:
+    known = card_named(card.name, registry.gpus.values())
+    return replace(card, bandwidth=known.bandwidth) if known else card
 
 
 def usable_cores() -> int:
@@ -127,10 +129,10 @@ def _tools(requirements: Sequence[Library | Tool]) -> frozenset[str]:
     return frozenset(each.name for each in requirements if isinstance(each, Tool))
 
 
-def _profile(name: str) -> Device:
-    if (device := PROFILES.get(re.sub(r"[\s_-]", "", name.lower()))) is None:
-        raise UsageError(f"--gpu cannot be {name!r}; the profiles are {', '.join(PROFILES)}")
-    return device
+def _profile(name: str, registry: Registry) -> Device:
+    if (profile := registry.gpus.get(re.sub(r"[\s_-]", "", name.lower()))) is None:
+        raise UsageError(f"--gpu cannot be {name!r}; the profiles are {', '.join(registry.gpus)}")
+    return device_of(profile)
 
 
 def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
@@ -164,12 +166,13 @@ def _limited(host: Host, visible: str | None) -> Host:
     return replace(host, gpus=(host.device,) * count, notes=(*host.notes, note))
 
 
-def _reported_host(settings: Settings, path: str, requirements: Sequence[Library | Tool]) -> Host:
+def _reported_host(settings: Settings, path: str, registry: Registry) -> Host:
     """Build the host that `--env-report` describes. If `--gpu` is given too, its profile replaces the report's GPUs."""
-    report = read_report(read_text(path, "--env-report"), path)
+    report = read_report(read_text(path, "--env-report"), path, registry.gpus.values())
+    requirements = registry.requirements
     host = _host(replace_fields(settings, device="cpu") if settings.gpu else settings, report, None)
     if settings.gpu:
-        host = replace(host, device=_profile(settings.gpu))
+        host = replace(host, device=_profile(settings.gpu, registry))
     elif not host.device.memory:
         gap = f"does not say how much memory its {host.device.name} has" if report.gpus else "shows no GPU"
         raise UsageError(f"--env-report {path} {gap}; add --gpu with the nearest profile, or use `core env`")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 
-from core.api import Backend, Flag, Kind, KVLayout, Library, Tool, WeightFormat
+from core.api import Backend, Flag, GPUProfile, Kind, KVLayout, Library, Tool, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
 from core.errors import UsageError
 from core.planning.inputs.api_versions import api_version_of, limited_to_version
@@ -54,6 +54,8 @@ class Registry:
     """The plugin that declared each name."""
     families: Mapping[str, ModelFamily] = field(default_factory=dict)
     drafts: Mapping[str, DraftFamily] = field(default_factory=dict)
+    gpus: Mapping[str, GPUProfile] = field(default_factory=dict)
+    """The GPU profiles, in the order in which they were declared."""
 
     def of_kind(self, kind: Kind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]
@@ -105,6 +107,11 @@ class Registry:
         return f", unless it is a skipped plugin's ({'; '.join(self.failures)})" if self.failures else ""
 
     @property
+    def plugins(self) -> set[str]:
+        """The distributions that declare a backend."""
+        return {each.plugin for each in self.backends}
+
+    @property
     def requirements(self) -> list[Library | Tool]:
         return [requirement for each in self.backends for requirement in requirements_of(each.backend)]
 
@@ -142,6 +149,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
             continue
         loaded += [(name, limited_to_version(d, version) if isinstance(d, Backend) else d) for d in declared]
     kept, notes = _settle_newer_names(loaded, owners)
+    gpus = {d.name: d for _, d in kept if isinstance(d, GPUProfile)}
     kept.sort(key=lambda pair: pair[1].name)
     # Of two formats that match a checkpoint the first is taken, so one that this project adds must not displace others.
     by_seniority = sorted(kept, key=lambda pair: claims_of(pair[1])[0].is_newer_in(pair[0]))
@@ -156,6 +164,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
         skipped_flags={name: failure for name, failure in skipped_flags.items() if flag(name) not in taken},
         yielded=(*notes, *_core_flag_notes(owners)),
         owners=owners,
+        gpus=gpus,
         families={d.name: d for _, d in kept if isinstance(d, ModelFamily)},
         drafts={d.name: d for _, d in kept if isinstance(d, DraftFamily)},
     )

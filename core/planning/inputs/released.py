@@ -15,7 +15,8 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
     "core-serve": _words("""
         attention:torch attention:torch_native attention:triton format:fp8_block format:fp8_channel format:fp8_tensor
         format:fp8_tensor_static format:nvfp4 format:unquantized layout:latent layout:paged moe:torch moe:triton
-        quant:torch quant:triton speculative:ngram
+        quant:torch quant:triton speculative:ngram gpu:a100 gpu:a10 gpu:l4 gpu:l40s gpu:rtx4090 gpu:h100 gpu:h200
+        gpu:h20 gpu:b200 gpu:gb200 gpu:rtx5090 gpu:rtxpro6000
         """),
     "core-attn-flashinfer": _words("attention:flashinfer attention:trtllm_mla flag:flashinfer_prefill_kernel"),
     "core-attn-nsa": _words("""

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from core.planning.inputs.hardware import PROFILES
 from core.planning.wording import ranges
 from tests.planning.support import (
     DEEPSEEK,
@@ -15,6 +14,7 @@ from tests.planning.support import (
     FP8,
     MOE,
     NVFP4,
+    PROFILES,
     SPARSE,
     attention,
     attention_offer,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from core.planning.inputs.hardware import GIB, PROFILES, card_named
-from tests.planning.support import DEEPSEEK, NVFP4, SMALL
+from core.planning.inputs.hardware import GIB, card_named
+from tests.planning.support import DEEPSEEK, NVFP4, PROFILES, SMALL
 
 REPORT = """\
 It crashes on GPU 0: sometimes. We used flashinfer-python: 0.5.0 before.
@@ -82,13 +82,16 @@ def test_a_profile_replaces_only_a_reports_gpus(plan, model, tmp_path):
         ("NVIDIA GeForce RTX 4090", 24),
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 96),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA B300 SXM6 AC", 269),
+        ("NVIDIA GB300", 278),
+        ("NVIDIA GB300 WS", None),
         ("NVIDIA GH200 480GB", None),
     ],
 )
 def test_a_cards_name_gives_its_memory(name, gibibytes):
-    card = card_named(name)
+    card = card_named(name, PROFILES.values())
     assert (card and round(card.memory / GIB)) == gibibytes
 
 
 def test_a_gb200_is_no_b200():
-    assert card_named("NVIDIA GB200") == PROFILES["gb200"]
+    assert card_named("NVIDIA GB200", PROFILES.values()).name == "gb200"

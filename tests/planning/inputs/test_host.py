@@ -8,8 +8,8 @@ from packaging.version import Version
 
 from core.api import GPUS
 from core.planning.inputs.gpus import visible_indices
-from core.planning.inputs.hardware import GIB, PROFILES
-from tests.planning.support import DENSE, SMALL
+from core.planning.inputs.hardware import GIB
+from tests.planning.support import DENSE, PROFILES, SMALL
 
 CARDS = [
     SimpleNamespace(name="NVIDIA A10", uuid="GPU-aa11", capability=(8, 6), total=24 * GIB, mig=None),

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from core.api import E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
+from core.api import ANY, E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
 from core.api.offers import Accepted, Mismatch, neutral_values
 from core.errors import UsageError
 from core.planning.inputs.registry import Installed
@@ -257,8 +257,9 @@ class Design:
         backend, found = self.installed.backend, {}
         for each in backend.flags:
             if each.name in self.offer.when or not any(each.name in offer.when for offer in backend.offers):
-                allowed = self.offer.when.get(each.name, OneOf(frozenset(each.choices)))
-                values = [value for value in dict.fromkeys([each.default, *each.choices]) if value in allowed]
+                allowed = self.offer.when.get(each.name, ANY)
+                named = each.choices or (sorted(allowed.values) if isinstance(allowed, OneOf) else ())
+                values = [value for value in dict.fromkeys([each.default, *named]) if value in allowed]
                 found[each.name] = Choices(values, [[value] for value in values], [], {})
         return found
 

@@ -39,7 +39,7 @@ class Machine:
             raise UsageError("to interpret kernels, set TRITON_INTERPRET=1 before Triton is imported")
         registry = discover()
         settings = Settings(model_path="", device="cpu" if interpret or cpu else "auto")
-        return cls(registry, find_host(settings, registry.requirements), interpret)
+        return cls(registry, find_host(settings, registry), interpret)
 
     def __str__(self) -> str:
         return "Triton's interpreter" if self.interprets else str(self.host.device)
