@@ -92,8 +92,9 @@ async def run(model: Path, kind: str, load: Load, traced: bool) -> tuple[float, 
     """Run one load. Return microseconds per prompt token, microseconds per output token, and peak bytes per token."""
     flags = {"model_path": str(model), "device": "cpu", "reasoning_parser": "qwen3"}
     settings = make_settings(flags | {"incremental_streaming_output": kind != "cumulative"}, {})
-    result = run_planner(settings, discover(), to_serve=True)
-    frontend, count = Frontend(result.plan, TextSettings.from_settings(settings)), RUNNING + load.queued
+    result = run_planner(settings, registry := discover(), to_serve=True)
+    frontend = Frontend(result.plan, TextSettings.from_settings(settings), registry.chat_formats)
+    count = RUNNING + load.queued
     text = words(load.stream // 3 - 28)
     tool_call = json.dumps({"name": "note", "arguments": {"text": text}}, ensure_ascii=False)
     script = frontend.encode(f"<think>{text}</think>{text}<tool_call>{tool_call}</tool_call>")

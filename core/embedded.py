@@ -77,7 +77,7 @@ class Engine:
             raise UsageError("an engine runs in this process, on one device; for several ranks, use `core serve`")
         self.plan: Plan = result.plan
         """The frozen plan that this engine runs: its backends, KV cache layout, memory budget and limits."""
-        self._frontend = Frontend(self.plan, TextSettings.from_settings(settings))
+        self._frontend = Frontend(self.plan, TextSettings.from_settings(settings), registry.chat_formats)
         self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}
         self._mid_step = False

@@ -18,6 +18,7 @@ from core.api.attention import (
     PlannedKernel,
     QKTransform,
 )
+from core.api.chat_format import ChatFormat, ChatFormatKind
 from core.api.context import BuildContext
 from core.api.declarations import (
     AttentionBackend,
@@ -109,6 +110,8 @@ __all__ = [
     "Backend",
     "Between",
     "BuildContext",
+    "ChatFormat",
+    "ChatFormatKind",
     "Choose",
     "Chunks",
     "DecodeBatch",

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import pluggy
 
+from core.api.chat_format import ChatFormat
 from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, SpeculativeBackend
 from core.api.hardware import GPUProfile
 from core.api.models import DraftFamily, ModelFamily
@@ -32,6 +33,10 @@ class Hooks(Protocol):
     @hookspec
     def core_attention_backends(self) -> Sequence[AttentionBackend | KVLayout]:
         """Return the plugin's attention backends, and the KV cache layouts that it adds."""
+
+    @hookspec
+    def core_chat_formats(self) -> Sequence[ChatFormat]:
+        """Return the plugin's tool-call and reasoning formats."""
 
     @hookspec
     def core_speculative_workers(self) -> Sequence[SpeculativeBackend]:

@@ -1,12 +1,12 @@
 """The messages and tools of a chat request, in OpenAI's format."""
 
-import json
 from collections import Counter
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from core.api.chat import Call, to_json
 from core.api.models import Modality
 from core.errors import RequestError
 
@@ -54,14 +54,6 @@ class Named(Struct):
 class NamedChoice(Struct):
     function: Named
     type: Literal["function"] = "function"
-
-
-class Call(Struct, frozen=True):
-    """One tool call."""
-
-    name: str
-    arguments: str
-    """The arguments, as the text of a JSON object."""
 
 
 class PastFunction(Struct):
@@ -192,11 +184,6 @@ class Conversation(Struct, kw_only=True):
         if self.must_call and not functions:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
         return functions
-
-
-def to_json(value: Any) -> str:
-    """Serialize a value to JSON with the spacing that chat templates use."""
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _text(part: ContentPart) -> str:

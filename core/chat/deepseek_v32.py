@@ -6,15 +6,13 @@ copyright 2025 DeepSeek). The model was trained on them, so they are reproduced 
 
 # ruff: noqa: E501, RUF001
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
+from core.api.chat import to_json
 
-from core.chat.conversation import PastCall, to_json
-from core.chat.dsml import DeepSeekV32
-from core.chat.reasoning import END_THINK, THINK
-
+THINK, END_THINK = "<think>", "</think>"
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 _TOOLS = """## Tools
@@ -83,5 +81,16 @@ def render(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, v
 
 
 def _calls(past: Sequence[Mapping[str, Any]]) -> str:
-    calls = [msgspec.convert(each, PastCall).checked() for each in past]
-    return "\n\n" + DeepSeekV32().write(calls) if calls else ""
+    if not past:
+        return ""
+    lines = ["", "", "<｜DSML｜function_calls>"]
+    for function in (each["function"] for each in past):
+        given = function["arguments"]
+        parameters = [_parameter(*each) for each in (json.loads(given) if isinstance(given, str) else given).items()]
+        lines += [f'<｜DSML｜invoke name="{function["name"]}">', "\n".join(parameters), "</｜DSML｜invoke>"]
+    return "\n".join([*lines, "</｜DSML｜function_calls>"])
+
+
+def _parameter(key: str, value: Any) -> str:
+    is_string, text = ("true", value) if isinstance(value, str) else ("false", to_json(value))
+    return f'<｜DSML｜parameter name="{key}" string="{is_string}">{text}</｜DSML｜parameter>'

@@ -7,14 +7,14 @@ import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from msgspec import structs
 
-from core.chat.conversation import Call, Function, Message, to_json
+from core.api.chat import Call, ToolCallFormat, to_json
+from core.chat.conversation import Function, Message
 from core.chat.dialect import Dialect
-from core.chat.tool_format import ToolFormat
 from core.errors import RequestError
 
 _EXAMPLE = Call("function_name", '{"argument_name": "value"}')
@@ -25,8 +25,8 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
     messages = _with_results_in_order(messages)
     if dialect.one_round_only and sum(bool(each.tool_calls) for each in messages) > 1:
         dialect = replace(dialect, arguments_as=None)
-    if dialect.arguments_as is not None and not dialect.tool_format.parallel:
-        messages = _one_call_a_turn(messages)
+    if (tool_format := dialect.tool_format) and dialect.arguments_as is not None:
+        messages = _with_template_ids(messages if tool_format.parallel else _one_call_a_turn(messages), tool_format)
     entries: list[dict[str, Any]] = []
     previous = None
     for message in messages:
@@ -37,10 +37,10 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
         else:
             entries.append(entry)
         previous = message
-    if functions and not dialect.prints_tools:
+    if functions and tool_format and not dialect.prints_tools:
         if entries[0]["role"] != "system":
             entries.insert(0, {"role": "system", "content": ""})
-        parts = entries[0]["content"], _describe(functions, dialect.tool_format)
+        parts = entries[0]["content"], _describe(functions, tool_format)
         entries[0]["content"] = "\n\n".join(filter(None, parts))
     return entries
 
@@ -64,6 +64,25 @@ def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
         positions = {call.id: position for position, call in enumerate(calls)}
         ordered += sorted(run, key=lambda result: positions.get(result.tool_call_id, len(positions)))
     return ordered
+
+
+def _with_template_ids(messages: Sequence[Message], tool_format: ToolCallFormat) -> list[Message]:
+    """Replace the ids of calls and results, if the format prescribes them. Kimi's, for example, hold the name."""
+    renamed: list[Message] = []
+    numbers = count()
+    unanswered: list[tuple[str | None, str | None]] = []  # The client's id and the new one, for each call.
+    for message in messages:
+        if past := message.tool_calls:
+            ids = [tool_format.call_id(each.function.name, next(numbers)) or each.id for each in past]
+            unanswered = [(each.id, new) for each, new in zip(past, ids, strict=True)]
+            calls = [structs.replace(each, id=new) for each, new in zip(past, ids, strict=True)]
+            message = structs.replace(message, tool_calls=calls)
+        elif message.role == "tool" and unanswered:
+            position = next((index for index, (old, _) in enumerate(unanswered) if old == message.tool_call_id), 0)
+            old, new = unanswered.pop(position)
+            message = message if new == old else structs.replace(message, tool_call_id=new)
+        renamed.append(message)
+    return renamed
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
@@ -99,6 +118,8 @@ def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
         return entry
     calls = [each.checked() for each in past]
     if dialect.arguments_as is None:
+        if dialect.tool_format is None:
+            raise RequestError("neither the chat template nor any installed format can write tool calls", "messages")
         return entry | {"content": "\n".join(filter(None, [message.text, dialect.tool_format.write(calls)]))}
     functions = [
         {"name": call.name, "arguments": call.arguments if dialect.arguments_as is str else json.loads(call.arguments)}
@@ -108,7 +129,7 @@ def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
     return entry | {"tool_calls": [{"id": each.id, "type": "function", "function": own} for each, own in pairs]}
 
 
-def _describe(functions: Sequence[Function], tool_format: ToolFormat) -> str:
+def _describe(functions: Sequence[Function], tool_format: ToolCallFormat) -> str:
     """Write the system prompt text that lists the tools and shows how to call them."""
     sections = ["## Tools\nThese functions are available to you."]
     for function in functions:

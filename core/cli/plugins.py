@@ -21,6 +21,8 @@ def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) 
     if not names:
         lists = {"core.api": [f"version {API_VERSION}"], "formats": registry.formats, "layouts": registry.layouts}
         lists |= {"families": registry.families, "drafts": registry.drafts, "GPUs": registry.gpus}
+        for label, kind in (("tool calls", "tool_call"), ("reasoning", "reasoning")):
+            lists[label] = sorted(each.name for each in registry.chat_formats if each.kind == kind)
         sections.append(
             "\n".join(["Shared by all", *(_field(label, ", ".join(each)) for label, each in lists.items())])
         )

@@ -11,8 +11,8 @@ from functools import lru_cache
 
 import msgspec
 
+from core.api.chat.lark import ANSWER
 from core.errors import RequestError
-from core.grammar.lark import ANSWER
 from core.messages.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 
 _TIMEOUT_S = 30

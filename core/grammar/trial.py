@@ -13,7 +13,7 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from core.grammar.lark import with_options
+from core.api.chat.lark import with_options
 from core.grammar.matchers import first_matcher, make_tokenizer, problem_of
 
 # A smaller stack than any engine thread has, so that a grammar that compiles here cannot overflow there.

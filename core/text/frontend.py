@@ -10,11 +10,11 @@ from functools import cached_property, partial
 
 import msgspec
 
+from core.api import ChatFormat
 from core.chat import deepseek_v32
 from core.chat.conversation import Conversation
 from core.chat.dialect import Render, find_dialect
 from core.chat.names import AUTO
-from core.chat.reasoning import END_THINK, THINK
 from core.chat.template_file import read_template
 from core.chat.turn import Turn, next_turn
 from core.checkpoint.source import locate
@@ -61,7 +61,8 @@ class Prompt(msgspec.Struct, frozen=True):
 class Frontend:
     """Turns text and conversations into validated engine requests for one model."""
 
-    def __init__(self, plan: Plan, settings: TextSettings) -> None:
+    def __init__(self, plan: Plan, settings: TextSettings, chat_formats: Sequence[ChatFormat] = ()) -> None:
+        """`chat_formats` are the installed tool-call and reasoning formats. Without any, chats cannot have tools."""
         self.context_length = plan.context_length
         self._vocab_size = plan.model.vocab_size
         self._tokenizer = None if settings.skip_tokenizer_init else _load_tokenizer(plan, settings.tokenizer_path)
@@ -70,9 +71,8 @@ class Frontend:
             self._eos_tokens.add(self._tokenizer.eos_token)
         self.chat_defaults = generation_config.sampling_defaults(plan) if settings.sampling_defaults == "model" else {}
         self._render = _renderer(plan, self._tokenizer, settings)
-        self.dialect = find_dialect(self._render, settings.tool_call_parser, settings.reasoning_parser)
-        markers = THINK, END_THINK, *self.dialect.tool_format.markers
-        self._marker_tokens = self._tokenizer.special_within(markers) if self._tokenizer else frozenset()
+        self.dialect = find_dialect(self._render, chat_formats, settings.tool_call_parser, settings.reasoning_parser)
+        self._marker_tokens = self._tokenizer.special_within(self.dialect.markers) if self._tokenizer else frozenset()
         """Special tokens that must appear in the text, because reasoning parsers, tool parsers and grammars use them.
         """
         self._compiler = Compiler()

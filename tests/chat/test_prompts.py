@@ -8,20 +8,27 @@ from functools import partial
 import msgspec
 import pytest
 
+from core.api.chat import Call
 from core.chat import deepseek_v32
-from core.chat.conversation import Call, Conversation
-from core.chat.dialect import TOOL_FORMATS, find_dialect
+from core.chat.conversation import Conversation
+from core.chat.dialect import find_dialect
 from core.chat.reasoning import Thinking
+from core.chat.reply import Parsed
 from core.chat.turn import next_turn
 from core.errors import RequestError
 from core.testing.models.checkpoints import TEMPLATE, write_tokenizer
 from core.text.tokenizer import Tokenizer
-from tests.support.chat import WEATHER, WRITERS
+from tests.support.chat import DECLARED, TOOL_FORMATS, WEATHER, WRITERS
 
 
 def template(call, before="", after=""):
     calls = "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
     return before + "{% for m in messages %}<{{ m.role }}>{{ m.content }}" + calls + "{% endfor %}<assistant>" + after
+
+
+def elements(each):
+    written = each.replace("K", "{{ key }}").replace("V", "{{ value }}")
+    return "{% for key, value in f.arguments.items() %}" + written + "{% endfor %}"
 
 
 PRINTED = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
@@ -47,6 +54,36 @@ TEMPLATES = {
         "<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}" + END,
         "{% set seen = namespace(any=false) %}",
     ),
+    "qwen3.5": template(
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + elements("<parameter=K>\nV\n</parameter>\n")
+        + "</function>\n</tool_call>",
+        PRINTED,
+        "<think>{{ '</think>' if enable_thinking is false }}",
+    ),
+    "glm-4.5": template(
+        "<tool_call>{{ f.name }}\n" + elements("<arg_key>K</arg_key>\n<arg_value>V</arg_value>\n") + "</tool_call>",
+        PRINTED + "{{ '<think></think>' if messages[-1].reasoning_content }}",
+    ),
+    "glm-4.7": template(
+        "<tool_call>{{ f.name }}" + elements("<arg_key>K</arg_key><arg_value>V</arg_value>") + "</tool_call>",
+        PRINTED,
+        "<think>",
+    ),
+    "m2": template(
+        '<minimax:tool_call>\n<invoke name="{{ f.name }}">\n'
+        + elements('<parameter name="K">V</parameter>\n')
+        + "</invoke>\n</minimax:tool_call>",
+        PRINTED,
+        "<think>\n",
+    ),
+    "kimi": template(
+        "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments }}"
+        "<|tool_call_end|><|tool_calls_section_end|>",
+        PRINTED + "{{ messages | map(attribute='tool_call_id') | select | join(' ') }}",
+        "<think>",
+    ),
+    "llama 4": template("[{{ f.name }}(" + elements('K="V"') + ")]", PRINTED),
     "foreign": template("[CALL]{{ f | tojson }}", PRINTED),
     "plain": TEMPLATE,
 }
@@ -76,7 +113,7 @@ def renderer(tmp_path_factory):
 def turn(renderer):
     def make(name, *messages, parsers=("auto", "auto"), **fields):
         conversation = msgspec.convert({"messages": messages, **fields}, Conversation)
-        return next_turn(conversation, renderer(name), find_dialect(renderer(name), *parsers))
+        return next_turn(conversation, renderer(name), find_dialect(renderer(name), DECLARED, *parsers))
 
     return make
 
@@ -89,14 +126,19 @@ def turn(renderer):
         ("v3.2", "deepseekv32", "deepseek-v3"),
         ("qwen3", "qwen", "qwen3"),
         ("llama", "llama3", "none"),
-        ("foreign", "qwen", "none"),
+        ("qwen3.5", "qwen3_coder", "qwen3"),
+        ("glm-4.5", "glm", "glm45"),
+        ("glm-4.7", "glm47", "glm45"),
+        ("m2", "minimax-m2", "minimax"),
+        ("kimi", "kimi_k2", "kimi_k2"),
+        ("llama 4", "pythonic", "none"),
         ("plain", "qwen", "none"),
     ],
 )
 def test_auto_finds_the_formats_and_tools_calls_and_results_are_each_shown_once(
     name, tool_parser, reasoning_parser, renderer, turn
 ):
-    dialect = find_dialect(renderer(name), "auto", "auto")
+    dialect = find_dialect(renderer(name), DECLARED, "auto", "auto")
     assert (dialect.tool_call_parser, dialect.reasoning_parser) == (tool_parser, reasoning_parser)
     prompt = turn(name, ASK, calling("Köln"), result("Köln"), tools=[WEATHER]).prompt
     schema, call = json.dumps(WEATHER["function"]["parameters"]), [("get_weather", {"city": "Köln"})]
@@ -108,7 +150,61 @@ def test_auto_finds_the_formats_and_tools_calls_and_results_are_each_shown_once(
 def test_several_calls_are_written_as_the_model_writes_them(name):
     calls = [("f", {"x": "é", "y": [1]}), ("g", {})]
     written = TOOL_FORMATS[name].write([Call(each, json.dumps(given, ensure_ascii=False)) for each, given in calls])
-    assert written == WRITERS[name](calls)
+    assert written == WRITERS[name](calls).replace("functions.g:1", "functions.g:0")
+
+
+@pytest.mark.parametrize(
+    ("call", "written"),
+    [
+        (
+            '[TOOL_CALLS] [{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}]',
+            '[TOOL_CALLS] [{"name": "f", "arguments": {}}]',
+        ),
+        ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments }}", "[TOOL_CALLS]f[ARGS]{}"),
+        (
+            "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments }}",
+            "[TOOL_CALLS]f[CALL_ID]call00000[ARGS]{}",
+        ),
+    ],
+)
+def test_each_of_mistrals_syntaxes_is_detected_and_gets_ids_of_nine_characters(call, written, turn):
+    source = template(call + "{{ raise_exception('') if c.id | length != 9 }}", PRINTED)
+    made = turn(source, ASK, calling("Köln"), result("Köln"), tools=[WEATHER])
+    assert (made.dialect.tool_call_parser, made.dialect.tool_format.write([Call("f", "{}")])) == ("mistral", written)
+    assert '{"city": "Köln"}' in made.prompt and "<tool>dry in Köln" in made.prompt
+
+
+def test_kimis_calls_and_results_are_numbered_through_the_conversation(turn):
+    prompt = turn("kimi", ASK, calling("A"), result("A"), calling("B", "C"), result("C"), tools=[WEATHER]).prompt
+    assert "functions.get_weather:0 functions.get_weather:2<user>" in prompt
+    assert 'functions.get_weather:2<|tool_call_argument_begin|>{"city": "C"}' in prompt
+
+
+def test_a_template_that_spells_a_known_format_differently_is_still_detected(turn):
+    source = template('<tool_call>{"arguments": {{ f.arguments | tojson }}, "name": "{{ f.name }}"}</tool_call>')
+    assert '{"arguments": {"city": "A"}, "name"' in turn(source, ASK, calling("A"), tools=[WEATHER]).prompt
+
+
+def test_a_template_with_an_unknown_format_takes_tools_only_under_a_named_parser(turn):
+    with pytest.raises(RequestError, match=r"no installed parser reads.*--tool-call-parser") as refusal:
+        turn("foreign", ASK, tools=[WEATHER])
+    assert refusal.value.param == "tools"
+    assert "[CALL]" in turn("foreign", ASK, calling("A"), result("A"), tools=[WEATHER], tool_choice="none").prompt
+    named = turn("foreign", ASK, calling("A"), tools=[WEATHER], parsers=("hermes", "auto")).prompt
+    assert WRITERS["qwen"]([("get_weather", {"city": "A"})]) in named and "[CALL]" not in named
+
+
+@pytest.mark.parametrize(
+    ("name", "parser", "reply", "expected"),
+    [
+        ("m2", "minimax", "Hm.</think>So.", Parsed("Hm.", "So.")),
+        ("m2", "minimax-append-think", "Hm.</think>So.", Parsed("", "<think>Hm.</think>So.")),
+        ("plain", "minimax-append-think", "So.", Parsed("", "So.")),
+        ("plain", "mistral", "[THINK]Hm.[/THINK]So.", Parsed("Hm.", "So.")),
+    ],
+)
+def test_a_named_reasoning_parser_brings_its_own_tags_and_place(name, parser, reply, expected, turn):
+    assert Parsed.of(turn(name, ASK, parsers=("auto", parser)).parser().feed(reply, final=True)) == expected
 
 
 def test_a_named_parser_that_the_template_does_not_know_still_gets_its_own_format(turn):

@@ -10,18 +10,21 @@ import numpy as np
 import pytest
 
 from core.chat.conversation import Conversation
-from core.chat.dialect import TOOL_FORMATS, Dialect
+from core.chat.dialect import Dialect
+from core.chat.reply import Parsed
 from core.chat.turn import next_turn
 from core.errors import RequestError
 from core.grammar import compiler as compiler_module
 from core.grammar.compiler import Compiler, Constraint
 from core.grammar.masks import Masks
 from core.messages import Vocabulary
-from tests.support.chat import WRITERS
+from tests.support.chat import TOOL_FORMATS, WRITERS
 
 END = 256
 # Whole markers let a random walk find its way out of free text.
-MARKERS = ["<think>", "</think>", "</｜DSML｜parameter>", *(each.opening for each in TOOL_FORMATS.values())]  # noqa: RUF001
+ENDS = ["</｜DSML｜parameter>", "\n</parameter>", "</parameter>", "</arg_value>"]  # noqa: RUF001
+ENFORCED = {name: each for name, each in TOOL_FORMATS.items() if name != "pythonic"}
+MARKERS = ["<think>", "</think>", *ENDS, *sorted({each.opening for each in ENFORCED.values()})]
 TOKENS = [*(bytes([byte]) for byte in range(256)), b"<end>", *(each.encode() for each in MARKERS)]
 WEIGHTS = np.array([30 if each in b'"]},' or len(each) > 1 else 1 if each.isascii() else 0.1 for each in TOKENS])
 
@@ -42,7 +45,7 @@ SCHEMAS = {
 }
 TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
 USUAL = [("get", {"text": "a <b>\n", "unit": "Celsius", "at": [{"x": 1}, {"x": -2}]}), ("get_all", {})]
-every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+every_format = pytest.mark.parametrize("name", ENFORCED)
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +82,9 @@ def replies(compiler):
 
     def make(name, prompt="", answer=None, **fields):
         conversation = msgspec.convert({"messages": [{"role": "user", "content": ""}], **fields}, Conversation)
-        turn = next_turn(conversation, lambda *_: prompt, Dialect(name, "qwen3", None, prints_tools=False))
-        return Language(compiler.compile(turn.constraint(answer))), lambda text: turn.parser().feed(text, final=True)
+        turn = next_turn(conversation, lambda *_: prompt, Dialect(name, "qwen3", TOOL_FORMATS[name], None, False))
+        language = Language(compiler.compile(turn.constraint(answer)))
+        return language, lambda text: Parsed.of(turn.parser().feed(text, final=True))
 
     return make
 
@@ -159,6 +163,19 @@ def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(name, replies):
     call = "<|python_tag|>" * (name == "llama3") + WRITERS[name](USUAL[:1])
     assert all(each in language for each in ('{"x": 1}', call, '<think>\n{"y"</think>\n\n{"x": 1}'))
     assert not any(each in language for each in ("Text", '{"x": 1}' + call, "<think>a</think>"))
+
+
+@pytest.mark.parametrize("name", ["deepseekv32", "qwen3_coder", "glm47"])
+def test_a_raw_string_keeps_to_its_length(name, replies):
+    schema = {"properties": {"x": {"type": "string", "minLength": 2, "maxLength": 3}}}
+    language, _ = replies(name, tools=[{"function": {"name": "f", "parameters": schema}}], tool_choice="required")
+    assert [WRITERS[name]([("f", {"x": "é<\n4"[:count]})]) in language for count in range(5)] == [0, 0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"parallel_tool_calls": False}])
+def test_a_format_without_a_grammar_refuses_to_enforce_calls(fields, replies):
+    with pytest.raises(RequestError, match="pythonic has no grammar"):
+        replies("pythonic", tools=TOOLS, **fields)
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(replies):

@@ -4,6 +4,13 @@
 
 import json
 
+from core.api.chat import ToolCallFormat
+from core.backends.chat import core_chat_formats
+from core.chat.formats import load_formats
+
+DECLARED = core_chat_formats()
+TOOL_FORMATS, _ = load_formats(DECLARED, "tool_call", ToolCallFormat, "auto")
+
 WEATHER = {
     "type": "function",
     "function": {
@@ -54,5 +61,52 @@ def llama3(calls):
     return "; ".join(_json({"name": name, "parameters": given}) for name, given in calls)
 
 
-WRITERS = {each.__name__: each for each in (deepseekv3, deepseekv31, deepseekv32, qwen, llama3)}
+def _raw(value):
+    return value if isinstance(value, str) else _json(value)
+
+
+def _elements(given, pattern):
+    return "".join(pattern.format(key, _raw(value)) for key, value in given.items())
+
+
+def qwen3_coder(calls):
+    element = "<parameter={}>\n{}\n</parameter>\n"
+    bodies = (f"<function={name}>\n{_elements(given, element)}</function>" for name, given in calls)
+    return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
+
+
+def glm(calls, gap="\n"):
+    element = f"<arg_key>{{}}</arg_key>{gap}<arg_value>{{}}</arg_value>{gap}"
+    return gap.join(f"<tool_call>{name}{gap}{_elements(given, element)}</tool_call>" for name, given in calls)
+
+
+def glm47(calls):
+    return glm(calls, gap="")
+
+
+def minimax_m2(calls):
+    element = '<parameter name="{}">{}</parameter>\n'
+    body = "".join(f'<invoke name="{name}">\n{_elements(given, element)}</invoke>\n' for name, given in calls)
+    return f"<minimax:tool_call>\n{body}</minimax:tool_call>"
+
+
+def kimi_k2(calls):
+    call = "<|tool_call_begin|>functions.{}:{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    body = "".join(call.format(name, index, _json(given)) for index, (name, given) in enumerate(calls))
+    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
+
+
+def mistral(calls):
+    return "[TOOL_CALLS] " + _json([{"name": name, "arguments": given} for name, given in calls])
+
+
+def pythonic(calls):
+    def literal(value):
+        return _json(value) if isinstance(value, str) else repr(value)
+
+    written = (name + "(" + ", ".join(f"{k}={literal(v)}" for k, v in given.items()) + ")" for name, given in calls)
+    return f"[{', '.join(written)}]"
+
+
+WRITERS = {name: globals()[name.replace("-", "_")] for name in TOOL_FORMATS}
 """Writers of each format, by parser name. Each takes a list of (name, arguments) pairs."""

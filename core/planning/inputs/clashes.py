@@ -6,7 +6,7 @@ A name that this project added after its first release yields to an installed pl
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from core.api import Backend, GPUProfile, Offer, OneOf, WeightFormat
+from core.api import Backend, ChatFormat, GPUProfile, Offer, OneOf, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
 from core.planning.inputs.api_versions import amended
 from core.planning.inputs.declarations import Declaration, names_of
@@ -22,6 +22,8 @@ _CATEGORIES = {
     "draft": "draft family",
     "draft architecture": "draft architecture",
     "own draft": "own draft of the architecture",
+    "tool_call": "tool-call format",
+    "reasoning": "reasoning format",
 }
 _CATEGORY_NAMED_BY_TRAIT = {"weight_format": "format", "kv_layout": "layout"}
 
@@ -43,6 +45,8 @@ class Claim(NamedTuple):
 
 def claims_of(declaration: Declaration) -> list[Claim]:
     """List every name and alias of a declaration and of its flags, starting with the declaration's own name."""
+    if isinstance(declaration, ChatFormat):
+        return [Claim(declaration.kind, name) for name in names_of(declaration)]
     if isinstance(declaration, Backend):
         flags = [Claim("flag", name) for each in declaration.flags for name in names_of(each)]
         return [Claim(declaration.NEED.KIND, name) for name in names_of(declaration)] + flags
@@ -72,6 +76,8 @@ def without_names(declaration: Declaration, lost: Sequence[Claim]) -> Declaratio
     if isinstance(declaration, ModelFamily | DraftFamily):
         served = [name for name in declaration.architectures if _architecture_claim(declaration, name) not in lost]
         return amended(declaration, architectures=served) if served else None
+    if isinstance(declaration, ChatFormat):
+        return amended(declaration, aliases=[own.name for own in claims_of(declaration)[1:] if own not in lost])
     if not isinstance(declaration, Backend):
         return declaration
     if any(Claim("flag", each.name) in lost for each in declaration.flags):

@@ -16,6 +16,8 @@ from core.api import (
     AttentionBackend,
     Backend,
     Between,
+    ChatFormat,
+    ChatFormatKind,
     Flag,
     GPUProfile,
     GraphSupport,
@@ -39,11 +41,12 @@ from core.planning.inputs.released import RELEASED_FLAGS
 from core.planning.settings import flag
 from core.planning.wording import suggestion
 
-Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily | GPUProfile
+Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily | GPUProfile | ChatFormat
 _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     "core_quant_methods": (QuantBackend, WeightFormat),
     "core_moe_runners": (MoEBackend,),
     "core_attention_backends": (AttentionBackend, KVLayout),
+    "core_chat_formats": (ChatFormat,),
     "core_speculative_workers": (SpeculativeBackend,),
     "core_model_families": (ModelFamily,),
     "core_draft_families": (DraftFamily,),
@@ -106,6 +109,8 @@ def declarations_of(plugin: object) -> Iterator[Declaration]:
 def check_declaration(declaration: Declaration) -> None:
     """Raise an error that names the cause if the declaration is malformed."""
     _check_names(declaration)
+    if isinstance(declaration, ChatFormat):
+        _validate_chat_format(declaration)
     _check_fields(declaration, declaration.name)
     if isinstance(declaration, Backend):
         _validate(declaration)
@@ -126,8 +131,8 @@ def libraries_of(backend: Backend, offer: Offer) -> tuple[str, ...]:
     return tuple(each.name for each in (*backend.requires, *offer.requires) if isinstance(each, Library))
 
 
-def names_of(named: Backend | Flag) -> tuple[str, ...]:
-    """Return the name of a backend or flag, followed by its aliases."""
+def names_of(named: Backend | Flag | ChatFormat) -> tuple[str, ...]:
+    """Return the name of a backend, flag or chat format, followed by its aliases."""
     return named.name, *named.aliases
 
 
@@ -149,11 +154,18 @@ def _check_names(declaration: Declaration) -> None:
     name = declaration.name
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name) or name == "auto":
         raise ValueError(f"{name!r} cannot be a name on a command line")
-    if not isinstance(declaration, Backend | WeightFormat | KVLayout):
+    if not isinstance(declaration, Backend | WeightFormat | KVLayout | ChatFormat):
         return
     path = declaration.dequantize if isinstance(declaration, WeightFormat) else declaration.factory
     if not isinstance(path, str) or not _IMPORT_PATH.fullmatch(path):
         raise TypeError(f"{name} names its code as {path!r}, not as a string 'module:attribute'")
+
+
+def _validate_chat_format(declared: ChatFormat) -> None:
+    if declared.kind not in get_args(ChatFormatKind):
+        raise ValueError(f"the kind of {declared.name} is {declared.kind!r}, not 'tool_call' or 'reasoning'")
+    if reserved := {"auto", "none"}.intersection(names_of(declared)):
+        raise ValueError(f"a chat format cannot be called {min(reserved)}")
 
 
 def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:

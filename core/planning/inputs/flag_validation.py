@@ -1,12 +1,12 @@
 """Validates the flags that can be checked without the model: parser names, plugins' flags and the chat template."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from core.chat import names
+from core.chat.names import AUTO, NONE
 from core.chat.template_file import read_template
 from core.errors import UsageError
 from core.planning.inputs.declarations import flag_objection
@@ -16,17 +16,16 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.wording import suggestion
 
-_PARSERS: Mapping[str, tuple[Sequence[str], Mapping[str, str]]] = {
-    "tool_call_parser": (names.TOOL_CALL_PARSERS, names.TOOL_CALL_ALIASES),
-    "reasoning_parser": (names.REASONING_PARSERS, names.REASONING_ALIASES),
-}
+_PARSER_KINDS = {"tool_call_parser": "tool_call", "reasoning_parser": "reasoning"}
 
 
 def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
     """Yield a problem for each parser name, plugin flag or chat template that cannot be used."""
-    for setting, (known, aliases) in _PARSERS.items():
-        if (name := getattr(settings, setting)) not in (*known, *aliases):
-            yield Problem(_not_among(setting, name, known), (Edit.drop(setting),))
+    for setting, kind in _PARSER_KINDS.items():
+        formats = [each for each in registry.chat_formats if each.kind == kind]
+        known = [AUTO, NONE, *sorted(each.name for each in formats)]
+        if (name := getattr(settings, setting)) not in known and not any(name in each.aliases for each in formats):
+            yield Problem(_not_among(setting, name, known) + registry.unknown_flag_hint, (Edit.drop(setting),))
     for name, value in settings.options.items():
         if name in registry.skipped_flags:
             message = f"{flag(name)} belongs to a plugin that did not load: {registry.skipped_flags[name]}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 
-from core.api import Backend, Flag, GPUProfile, Kind, KVLayout, Library, Tool, WeightFormat
+from core.api import Backend, ChatFormat, Flag, GPUProfile, Kind, KVLayout, Library, Tool, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
 from core.errors import UsageError
 from core.planning.inputs.api_versions import api_version_of, limited_to_version
@@ -56,6 +56,8 @@ class Registry:
     drafts: Mapping[str, DraftFamily] = field(default_factory=dict)
     gpus: Mapping[str, GPUProfile] = field(default_factory=dict)
     """The GPU profiles, in the order in which they were declared."""
+    chat_formats: tuple[ChatFormat, ...] = ()
+    """The tool-call and reasoning formats."""
 
     def of_kind(self, kind: Kind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]
@@ -160,6 +162,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
         ),
         formats={d.name: d for _, d in by_seniority if isinstance(d, WeightFormat)},
         layouts={d.name: d for _, d in by_seniority if isinstance(d, KVLayout)},
+        chat_formats=tuple(d for _, d in by_seniority if isinstance(d, ChatFormat)),
         failures=tuple(failures),
         skipped_flags={name: failure for name, failure in skipped_flags.items() if flag(name) not in taken},
         yielded=(*notes, *_core_flag_notes(owners)),

@@ -6,11 +6,12 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
 
+from core.api import ChatFormat
 from core.messages import Ready
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
@@ -48,7 +49,12 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    planning: PlanningResult, plan: Plan, listener: socket.socket, engine: EngineProcesses, api_key: str | None
+    planning: PlanningResult,
+    plan: Plan,
+    listener: socket.socket,
+    engine: EngineProcesses,
+    api_key: str | None,
+    chat_formats: Sequence[ChatFormat],
 ) -> None:
     """Run the HTTP server and supervise the engine until a signal or a failure, which is re-raised."""
     loop, settings = asyncio.get_running_loop(), planning.settings
@@ -77,7 +83,7 @@ async def serve_http(
         return min(pools)
 
     async def dispatch() -> None:
-        loading = asyncio.to_thread(Frontend, plan, TextSettings.from_settings(settings))
+        loading = asyncio.to_thread(Frontend, plan, TextSettings.from_settings(settings), chat_formats)
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
         gc.freeze()  # Otherwise a full garbage collection walks all of transformers, stalling every stream.
         service.set_result(Service(planning, plan, frontend, dispatcher, kv_tokens, int(time.time())))

@@ -1,15 +1,23 @@
 """The entry point of `core serve` after planning: starts the engine and the HTTP server."""
 
 import socket
+from collections.abc import Sequence
 from contextlib import closing
 
+from core.api import ChatFormat
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
 from core.server.client.engine_process import EngineProcesses
 from core.server.launch.supervision import supervise_ranks
 
 
-def run_server(planning: PlanningResult, plan: Plan, listener: socket.socket | None, api_key: str | None) -> None:
+def run_server(
+    planning: PlanningResult,
+    plan: Plan,
+    listener: socket.socket | None,
+    api_key: str | None,
+    chat_formats: Sequence[ChatFormat],
+) -> None:
     """Run this node until SIGINT, or until SIGTERM and a drain.
 
     Raises `CoreError` if any rank fails, at start-up or later. Only node 0 has a `listener` and serves HTTP; the other
@@ -26,4 +34,4 @@ def run_server(planning: PlanningResult, plan: Plan, listener: socket.socket | N
         # This import takes seconds, so it comes after the ranks are spawned and overlaps their import of torch.
         from core.server.launch.answering import serve_http
 
-        uvloop.run(serve_http(planning, plan, listener, engine, api_key))
+        uvloop.run(serve_http(planning, plan, listener, engine, api_key, chat_formats))

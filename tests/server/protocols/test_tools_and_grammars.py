@@ -61,6 +61,15 @@ def test_a_call_is_content_if_it_is_cut_off_or_if_no_call_was_allowed(client, sa
             assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (kept, None, reason)
 
 
+def test_a_call_that_is_cut_off_in_its_arguments_is_content_and_its_stream_is_not_json(client, saying):
+    text = "So.\n" + qwen([("get_weather", {"city": "Rome"})])
+    length = text.index('me"}')
+    whole, streamed = whole_and_streamed(client, tools=[WEATHER], max_tokens=length, **saying(text))
+    assert {(each.message.content, each.finish_reason) for each in (whole, streamed)} == {(text[:length], "length")}
+    assert whole.message.tool_calls is None
+    assert [each.function.arguments for each in streamed.message.tool_calls] == ['{"city": "Ro']
+
+
 def test_a_required_call_is_enforced_on_a_model_that_knows_nothing(client):
     options = {"tool_choice": "required", "parallel_tool_calls": False, "seed": 0, "n": 2}
     closed = {"chat_template_kwargs": {"lead": "</think>"}, "top_k": -1}

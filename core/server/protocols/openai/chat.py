@@ -8,8 +8,9 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 from msgspec.structs import replace
 
-from core.chat.conversation import Call, Conversation
-from core.chat.reply import ReplyParser
+from core.api.chat import CallDelta, CallEnd, CallStart, Event, Reasoning, Text
+from core.chat.conversation import Conversation
+from core.chat.reply import Parsed, ReplyParser
 from core.errors import RequestError
 from core.messages import Logprob
 from core.messages.sampling_params import MAX_TOP_LOGPROBS
@@ -57,7 +58,8 @@ class _Reply:
         self._parser = parser
         self._streaming = streaming
         self._begun = False
-        self._calls = 0
+        self._started_calls = 0
+        self._has_called = False
 
     def opening(self, index: int) -> dict[str, Any]:
         """Return the choice's first stream chunk, which holds only the role."""
@@ -66,22 +68,43 @@ class _Reply:
 
     def render(self, output: Output) -> dict[str, Any]:
         """Parse new output into content, reasoning and tool calls, and return the choice's message or delta."""
-        parsed = self._parser.feed(output.text, final=output.finish_reason is not None)
+        events = self._parser.feed(output.text, final=output.finish_reason is not None)
+        self._has_called |= CallEnd() in events
+        if self._streaming:
+            calls = self._call_deltas(events)
+        else:
+            calls = [_tool_call(each.name, each.arguments) for each in Parsed.of(events).calls]
+        reasoning = "".join(each.text for each in events if isinstance(each, Reasoning))
+        content = "".join(each.text for each in events if isinstance(each, Text))
         message: dict[str, Any] = {} if self._begun else {"role": "assistant"}
         self._begun = True
-        only_other = parsed.calls or (parsed.reasoning and self._streaming)
-        message["content"] = parsed.content or (None if only_other else "")
-        if parsed.reasoning:
-            message["reasoning_content"] = parsed.reasoning
-        if parsed.calls:
-            message["tool_calls"] = list(map(self._tool_call, parsed.calls))
-        reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
+        message["content"] = content or (None if calls or (reasoning and self._streaming) else "")
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        reason = "tool_calls" if self._has_called and output.finish_reason == "stop" else output.finish_reason
         return {"delta" if self._streaming else "message": message, "finish_reason": reason}
 
-    def _tool_call(self, call: Call) -> dict[str, Any]:
-        position = {"index": self._calls} if self._streaming else {}
-        self._calls += 1
-        return position | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call}
+    def _call_deltas(self, events: list[Event]) -> list[dict[str, Any]]:
+        """Return one entry for each call that the events start or continue. Only a call's first has its id and name."""
+        deltas: list[dict[str, Any]] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                deltas.append({"index": self._started_calls} | _tool_call(event.name, ""))
+                self._started_calls += 1
+            elif isinstance(event, CallDelta):
+                deltas = deltas or [{"index": self._started_calls - 1, "function": {"arguments": ""}}]
+                deltas[-1]["function"]["arguments"] += event.arguments
+        return deltas
+
+
+def _tool_call(name: str, arguments: str) -> dict[str, Any]:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
 
 
 @router.post("/v1/chat/completions")

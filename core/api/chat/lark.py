@@ -40,6 +40,7 @@ class Rules:
         return self.define(f"{text} {literal(marker)}", "[lazy]")
 
     def json(self, schema: Mapping[str, Any], lenient: bool) -> str:
+        """Add a rule that matches JSON of this schema, and return its name. `lenient` skips unenforceable keywords."""
         return self.define("%json " + json.dumps(with_options(schema, lenient)))
 
     def starting_at(self, start: str) -> str:
@@ -48,10 +49,12 @@ class Rules:
 
 
 def literal(text: str) -> str:
+    """Return the Lark expression that matches exactly this text."""
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 def either(*choices: str) -> str:
+    """Return the Lark expression that matches any one of these expressions."""
     return f"({' | '.join(choices)})"
 
 

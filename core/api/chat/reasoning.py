@@ -1,0 +1,36 @@
+"""`ReasoningFormat`, the base class of reasoning formats."""
+
+from typing import Any, Protocol
+
+
+class Probe(Protocol):
+    """Renders a small conversation with the model's chat template, for `ReasoningFormat.detect` to inspect."""
+
+    def __call__(self, *messages: dict[str, Any], **variables: Any) -> str:
+        """Return the prompt for these messages and template variables, or an empty string if the template refuses."""
+
+
+class ReasoningFormat:
+    """The tags around a model's reasoning, which comes at the start of a reply.
+
+    A reply has reasoning if it begins with `opening`, or if the prompt ends with it. A prompt that ends with `closing`
+    turns reasoning off.
+    """
+
+    opening = "<think>"
+    """The tag that starts the reasoning."""
+    closing = "</think>"
+    """The tag that ends the reasoning."""
+    implicit = False
+    """Whether the model reasons even if nothing opens the tag, except directly after a tool result."""
+    in_content = False
+    """Whether the reasoning stays in the content, tags included, instead of becoming `reasoning_content`."""
+
+    def detect(self, probe: Probe, tool_call_parser: str) -> bool:
+        """Return whether a chat template is of this format. `tool_call_parser` names the format of its calls, if known.
+
+        By default, it is if `closing` appears in the prompt of a conversation in which the assistant has reasoned.
+        """
+        question = {"role": "user", "content": "?"}
+        answer = {"role": "assistant", "content": "So.", "reasoning_content": "Hmm."}
+        return self.closing in probe(question, answer)
