@@ -61,8 +61,11 @@ nav:
   - Guides for plugin authors:
       - docs/plugin-authors/writing-a-plugin.md
       - docs/plugin-authors/declaring.md
+      - docs/plugin-authors/adding-a-family.md
+      - docs/plugin-authors/adding-a-format.md
       - docs/plugin-authors/verifying.md
       - docs/plugin-authors/testing.md
+      - docs/plugin-authors/limits.md
   - Reference:
       - docs/reference/glossary.md
       - Command line: docs/reference/command-line.md

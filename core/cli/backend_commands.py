@@ -21,14 +21,16 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     plugins.set_defaults(run=_plugins)
 
     new = add_command("new-plugin", help="write a working plugin to start from")
-    new.add_argument("kind", choices=get_args(Kind))
-    new.add_argument("name", metavar="NAME", help="the name of the backend, and of the folder to write")
+    new.add_argument("kind", choices=[*get_args(Kind), "family", "format"])
+    new.add_argument("name", metavar="NAME", help="the name of what it declares, and of the folder to write")
     new.set_defaults(run=_new_plugin)
 
-    verify = add_command("verify", help="test what backends claim against the reference")
-    _add_names(verify, "a backend's name or KIND:NAME, format:NAME, layout:NAME, or a plugin's distribution")
+    verify = add_command("verify", help="test backends and model families against the reference")
+    _add_names(
+        verify, "a backend's name or KIND:NAME, format:NAME, layout:NAME, family:NAME, or a plugin's distribution"
+    )
     add = verify.add_argument
-    add("--offer", type=int, metavar="N", help="only this offer, as `core plugins` numbers them")
+    add("--offer", type=int, metavar="N", help="only this offer, as `core plugins` numbers them, or this tiny config")
     add("--case", metavar="TRAIT=VALUE,...", help="only the case with these values, and typical ones otherwise")
     add("--device", choices=["auto", "cpu"], default="auto", help="where to run; auto is the GPU, if there is one")
     add("--interpret", action="store_true", help="run a GPU's Triton kernels on the CPU, in Triton's interpreter")

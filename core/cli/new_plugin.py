@@ -1,4 +1,4 @@
-"""`core new-plugin`: writes an installable package with a working backend, as a starting point for a plugin."""
+"""`core new-plugin`: writes an installable package with a working backend, model family or weight format."""
 
 import re
 import shutil
@@ -8,9 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from core.api import API_VERSION, Kind
+from core.api import API_VERSION
 from core.errors import CoreError, UsageError
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.clashes import Claim
+from core.planning.inputs.declarations import names_of
+from core.planning.inputs.registry import CORE_DISTRIBUTION, Registry
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
 _PINS = {
@@ -19,12 +21,15 @@ _PINS = {
     "attention": "--attention-backend",
     "speculative": "--speculative-algorithm",
 }
-_DENSE, _WITH_EXPERTS = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+_MODULES = {"speculative": "worker", "family": "model", "format": "codec"}
+_MODELS = {"moe": "ibm-granite/granite-3.1-1b-a400m-instruct", "family": "LGAI-EXAONE/EXAONE-4.0-1.2B"}
+_NOUNS = {"family": "model family", "format": "weight format"}
 
 
-def write_plugin(kind: Kind, name: str, registry: Registry) -> str:
+def write_plugin(kind: str, name: str, registry: Registry) -> str:
     """Write a plugin into the new folder `name`, and return the next steps to print."""
-    package, module = "core_" + re.sub("[-_]+", "_", name.lower()), "worker" if kind == "speculative" else "kernel"
+    package, module = "core_" + re.sub("[-_]+", "_", name.lower()), _MODULES.get(kind, "kernel")
+    model = _MODELS.get(kind, "HuggingFaceTB/SmolLM2-135M-Instruct")
     _check_name(kind, name, package, registry)
     fields = {
         "kind": kind,
@@ -34,31 +39,42 @@ def write_plugin(kind: Kind, name: str, registry: Registry) -> str:
         "module": module,
         "distribution": package.replace("_", "-"),
         "version": API_VERSION,
-        "model": _WITH_EXPERTS if kind == "moe" else _DENSE,
-        "pin": f"{_PINS[kind]} {name}",
+        "model": model,
+        "pin": f"{_PINS[kind]} {name}" if kind in _PINS else "",
+        "noun": _noun(kind),
     }
     templates = {
         "pyproject.toml": "pyproject.toml",
-        "README.md": "README.md",
+        "README.md": "README.md" if kind in _PINS else f"{kind}/README.md",
         f"{package}/__init__.py": f"{kind}/declaration.py",
         f"{package}/{module}.py": f"{kind}/{module}.py",
         "tests/test_claims.py": "test_claims.py",
     }
+    serving = [f"core serve {model} {fields['pin']}".strip()]
+    if kind == "format":
+        templates[f"{package}/export.py"] = "format/export.py"
+        serving = [f"python -m {package}.export {model} exported", "core serve exported --gemm-backend torch"]
     texts = {path: (files("core.cli") / f"templates/{each}.in").read_text() for path, each in templates.items()}
     _write(Path(name), {path: Template(text).substitute(fields) for path, text in texts.items()})
-    steps = [f"pip install -e ./{name}", f"core verify {kind}:{name}", f"core serve {fields['model']} {fields['pin']}"]
+    steps = [f"pip install -e ./{name}", f"core verify {kind}:{name}", *serving]
     return "\n  ".join([f"Wrote {name}/. Next:", *steps])
 
 
-def _check_name(kind: Kind, name: str, package: str, registry: Registry) -> None:
+def _noun(kind: str) -> str:
+    return _NOUNS.get(kind, f"{kind} backend")
+
+
+def _check_name(kind: str, name: str, package: str, registry: Registry) -> None:
     if not _NAME.fullmatch(name):
         rule = "up to 64 letters, digits, dashes and underscores, from a letter to a letter or digit"
-        raise UsageError(f"{name!r} cannot be a backend's name, which is {rule}")
+        raise UsageError(f"{name!r} cannot be a plugin's name, which is {rule}")
     if name.lower() == "auto":
         raise UsageError("a backend cannot be called auto, which is what flags say for no backend in particular")
-    if taken := registry.find(kind, name):
-        raise UsageError(f"the {kind} backend name {name} is taken by {taken.plugin}")
-    for each in registry.of_kind(kind) if kind == "speculative" else ():
+    backends = [each.plugin for each in registry.backends if each.kind == kind and name in names_of(each.backend)]
+    if backends or name in {"family": registry.families, "format": registry.formats}.get(kind, ()):
+        taken = backends[0] if backends else registry.owners.get(Claim(kind, name), CORE_DISTRIBUTION)
+        raise UsageError(f"the {_noun(kind)} name {name} is taken by {taken}")
+    for each in registry.of_kind("speculative") if kind == "speculative" else ():
         if any(name.upper() in offer.traits["algorithm"] for offer in each.backend.offers):
             raise UsageError(f"the algorithm {name.upper()} is taken by {each.plugin}")
     if find_spec(package) or any(distributions(name=package)):

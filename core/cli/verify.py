@@ -12,7 +12,7 @@ from core.errors import CoreError, UsageError
 from core.planning.inputs.host import usable_cores
 from core.planning.wording import table
 from core.testing.conformance.cases.machine import Machine
-from core.testing.conformance.cases.subjects import Storage, subjects_named
+from core.testing.conformance.cases.subjects import Storage, ids_named
 from core.testing.conformance.reports import Report
 from core.testing.conformance.timing import timings
 from core.testing.conformance.verification import Selection, run_selection, select
@@ -48,8 +48,7 @@ def verify(arguments: argparse.Namespace) -> int:
     if is_sound and arguments.bench:
         _bench(machine, selection)
     ran = {each.backend for each in reports if each.ran}
-    named = (subjects_named(machine.registry, name) for name in selection.names)
-    each_name_ran = all(any(each.id in ran for each in subjects) for subjects in named)
+    each_name_ran = all(ran & ids_named(machine.registry, name) for name in selection.names)
     return 0 if is_sound and ran and each_name_ran else 1
 
 

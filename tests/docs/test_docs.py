@@ -10,6 +10,11 @@ import venv
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+from core.testing.models import write_checkpoint
+from tests.support.published import SMOLLM2
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -40,13 +45,16 @@ def environment_over_this_one(folder):
     return os.environ | offline | {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
 
-def test_the_guides_commands_lead_from_nothing_to_a_served_backend(tiny, tmp_path):
-    guide = (DOCS / "plugin-authors/writing-a-plugin.md").read_text()
+def follow(page, hub_id, folder, tmp_path):
+    """Run a tutorial's commands with `folder` in place of its model, and return their output.
+
+    They must print what the page shows, and get a completion from the server.
+    """
+    guide = (DOCS / "plugin-authors" / page).read_text()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
-    # This model has a window, so only the mended backend can serve it.
-    script = script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny("mistral")[0])).replace("30000", str(port))
+    script = script.replace("30000", str(port)).replace(hub_id, str(folder))
     with (tmp_path / "log").open("w") as log:
         environment = environment_over_this_one(tmp_path / "environment")
         shell = subprocess.Popen(
@@ -64,11 +72,29 @@ def test_the_guides_commands_lead_from_nothing_to_a_served_backend(tiny, tmp_pat
             os.killpg(shell.pid, signal.SIGKILL)
     output = (tmp_path / "log").read_text()
     assert status == 0, output
+    shown = "".join(re.findall(r"```text\n(.*?)```", guide, re.DOTALL))
+    assert set(shown.splitlines()) <= set(output.splitlines())
+    assert json.loads(re.search(r'\{"id".*\}', output)[0])["usage"]["completion_tokens"] > 0
+    return output
 
+
+def test_the_guides_commands_lead_from_nothing_to_a_served_backend(tiny, tmp_path):
+    # This model has a window, so only the mended backend can serve it.
+    output = follow("writing-a-plugin.md", SMOLLM2, tiny("mistral")[0], tmp_path)
     results = re.findall(r"^attention:acme: .*(passed|failed)$", output, re.MULTILINE)
     assert results == ["passed", "failed", "passed"] and "\ncaught\n" in output
-    (shown,) = re.findall(r"```text\n(.*?)```", guide, re.DOTALL)
-    assert set(shown.splitlines()) <= set(output.splitlines())
     planned, served = re.findall(r"target +attention .*", output)
     assert re.search(r"core-serve .*acme", planned) and re.search(r" acme +core-acme", served)
-    assert json.loads(re.search(r'\{"id".*\}', output)[0])["usage"]["completion_tokens"] > 0
+
+
+@pytest.mark.slow
+def test_the_guides_commands_lead_to_a_served_family(tmp_path):
+    write_checkpoint(tmp_path / "model", {"model_type": "exaone4", "sliding_window": 9, "sliding_window_pattern": 2})
+    output = follow("adding-a-family.md", "LGAI-EXAONE/EXAONE-4.0-1.2B", tmp_path / "model", tmp_path)
+    assert re.findall(r"^family:exaone: .*(passed|failed)$", output, re.MULTILINE) == ["passed", "failed"]
+
+
+@pytest.mark.slow
+def test_the_guides_commands_lead_to_a_served_format(tiny, tmp_path):
+    output = follow("adding-a-format.md", SMOLLM2, tiny("mistral")[0], tmp_path)
+    assert re.search(r"^format:int8: .*passed$", output, re.MULTILINE) and re.search(r"int8.* torch", output)

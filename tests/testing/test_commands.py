@@ -23,7 +23,7 @@ UNQUANTIZED = "weight_format=ANY", 'weight_format="unquantized"'
 @pytest.mark.parametrize("kind", PINS)
 def test_a_new_plugin_passes_its_test_is_a_candidate_and_runs_a_model(scaffold, plan, tiny, tmp_path, kind):
     name, (folder, model) = scaffold(kind), tiny("qwen3-moe")
-    runpy.run_path(tmp_path / name / "tests/test_claims.py")["test_the_backend_does_all_that_it_offers"]()
+    runpy.run_path(tmp_path / name / "tests/test_claims.py")["test_it_does_all_that_it_declares"]()
 
     report = plan(folder, "--device cpu", f"--speculative-algorithm {name}" if kind == "speculative" else "")
     assert all(name in each["candidates"] for each in report.json["bindings"] if each["kind"] == kind)
@@ -37,12 +37,14 @@ def test_a_new_plugin_passes_its_test_is_a_candidate_and_runs_a_model(scaffold, 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("moe ../up", "cannot be a backend's name"),
-        ("moe 'my kernel'", "cannot be a backend's name"),
-        ("moe 4bit", "cannot be a backend's name"),
+        ("moe ../up", "cannot be a plugin's name"),
+        ("moe 'my kernel'", "cannot be a plugin's name"),
+        ("moe 4bit", "cannot be a plugin's name"),
         ("moe auto", "cannot be called auto"),
         ("moe triton", "taken by core-serve"),
         ("speculative NGram", "algorithm NGRAM is taken by core-serve"),
+        ("family llama", "model family name llama is taken by core-serve"),
+        ("format nvfp4", "weight format name nvfp4 is taken by core-serve"),
         ("moe serve", "would replace one of that name"),
         ("moe mine", "cannot make the folder mine: File exists"),
         ("norm mine", "invalid choice: 'norm'"),
@@ -63,6 +65,9 @@ def test_a_name_that_cannot_work_is_refused_and_nothing_is_touched(core, tmp_pat
         ("moe:torch --offer 2", "there is no offer 2"),
         ("moe:torch --case hiden=8", "no trait or flag called hiden (did you mean hidden?)"),
         ("moe:torch --case hidden=wide", "'wide' where a number belongs"),
+        ("family:lama", "(did you mean family:llama?)"),
+        ("family:llama --case rows=8", "--case is for backends"),
+        ("family:gemma --offer 9", "has no tiny config 9"),
         ("--case hidden=8", "take a backend's name"),
         ("torch --interpret --bench", "says nothing of hardware"),
         ("torch --jobs 0", "not a whole number above 0"),

@@ -38,7 +38,7 @@ class Failure(Struct, frozen=True):
 
 
 class OfferReport(Struct, frozen=True, omit_defaults=True):
-    """The results for one offer of a backend. Offers are numbered from 1."""
+    """The results for one offer of a backend, or one tiny config of a model family. Both are numbered from 1."""
 
     number: int
     summary: str
@@ -52,7 +52,7 @@ class OfferReport(Struct, frozen=True, omit_defaults=True):
 
 
 class Report(Struct, frozen=True):
-    """The results of verifying one backend. `str(report)` is the table that `core verify` prints."""
+    """The results of verifying one backend or model family. `str(report)` is the table that `core verify` prints."""
 
     backend: str
     hardware: str
@@ -81,9 +81,9 @@ class Report(Struct, frozen=True):
         return f"{self.backend}: {counts if self.ran else 'nothing ran'}{'' if self.finished else ', and time ran out'}"
 
     def __str__(self) -> str:
-        return "\n".join(
-            [f"{self.backend} on {self.hardware}", *(line for each in self.offers for line in _lines(each))]
-        )
+        noun = "tiny config" if self.backend.startswith("family:") else "offer"
+        lines = [line for each in self.offers for line in _lines(each, noun)]
+        return "\n".join([f"{self.backend} on {self.hardware}", *lines])
 
 
 def report_offer(design: Design, results: Results, whole: bool) -> OfferReport:
@@ -166,8 +166,8 @@ def _first(outcomes: Sequence[Outcome], *statuses: Status) -> Outcome | None:
     return next(ranked, outcomes[0] if outcomes else None)
 
 
-def _lines(offer: OfferReport) -> Iterator[str]:
-    yield _wrapped(f"  offer {offer.number}: ", offer.summary)
+def _lines(offer: OfferReport, noun: str) -> Iterator[str]:
+    yield _wrapped(f"  {noun} {offer.number}: ", offer.summary)
     if offer.obstacle:
         yield _wrapped(f"    {'not run':9}", offer.obstacle)
     width = max((len(each.name) for each in offer.claims if each.values), default=0)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from core.api.models import ModelFamily
 from core.errors import UsageError
 from core.planning.inputs.declarations import libraries_of
 from core.testing.conformance.cases.design import Case, Design
 from core.testing.conformance.cases.machine import Machine
-from core.testing.conformance.cases.subjects import left_out, subjects_named
+from core.testing.conformance.cases.subjects import families_named, left_out, outside_families, subjects_named
 from core.testing.conformance.checks import runner
 from core.testing.conformance.checks.runner import Outcomes, overall_status
 from core.testing.conformance.processes import run_in_processes
@@ -22,7 +23,7 @@ class Selection:
     """Which backends to verify, and optionally which one offer and which one case of them."""
 
     names: Sequence[str] = ()
-    """The names given to `core verify`. Empty selects every installed backend."""
+    """The names given to `core verify`. Empty selects every backend, and the model families of plugins."""
     offer: int | None = None
     case: str | None = None
 
@@ -30,7 +31,10 @@ class Selection:
 def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | str]:
     """Return each selected offer's cases, or the reason why it has none on this machine."""
     named = {each.id: each for name in selection.names for each in subjects_named(machine.registry, name)}
-    backends, chosen = list(named.values() or machine.registry.backends), dict[Design, list[Case] | str]()
+    backends, chosen = (
+        list(named.values() if selection.names else machine.registry.backends),
+        dict[Design, list[Case] | str](),
+    )
     if selection.offer is None and selection.case is None:
         backends += left_out(machine.registry, backends)
     for installed in backends:
@@ -44,7 +48,7 @@ def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | 
                 chosen[design] = found if isinstance(found := design.parse(selection.case), str) else [found]
             else:
                 chosen[design] = design.cases or _why_empty(design)
-    if not chosen:
+    if backends and not chosen:
         raise UsageError(f"there is no offer {selection.offer}; `core plugins` numbers them")
     return chosen
 
@@ -56,12 +60,12 @@ def run_selection(
     time_limit: float | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Report]:
-    """Run the selected cases, and return a report for each backend.
+    """Run the selected cases, and return a report for each backend and model family.
 
-    With `jobs` of 0, the cases run in this process and `time_limit` is ignored.
+    With `jobs` of 0, a backend's cases run in this process, regardless of `time_limit`. A family's always run here.
     """
     deadline = None if time_limit is None else time.monotonic() + time_limit
-    chosen = select(machine, selection)
+    chosen, families = select(machine, selection), _select_families(machine, selection)
     planned = {design: list(cases) for design, cases in chosen.items() if not isinstance(cases, str)}
     results: dict[Design, list[tuple[Case, Outcomes]]] = {design: [] for design in planned}
     # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
@@ -88,7 +92,22 @@ def run_selection(
             name for each in runnable for name in libraries_of(installed.backend, each.offer)
         )
         reports.append(Report(installed.id, str(machine), used, [*map(report_of, own)], finished))
+    if families:
+        from core.testing.conformance.families import verify_family  # Imported late: transformers takes seconds.
+
+        reports += [verify_family(machine, each, selection.offer, deadline) for each in families]
     return reports
+
+
+def _select_families(machine: Machine, selection: Selection) -> list[ModelFamily]:
+    if not selection.names:
+        return outside_families(machine.registry)
+    named = {each.name: each for name in selection.names for each in families_named(machine.registry, name)}
+    if selection.case is None:
+        return list(named.values())
+    if alone := [name for name in selection.names if not subjects_named(machine.registry, name)]:
+        raise UsageError(f"--case is for backends; --offer N selects one tiny config of {alone[0]}")
+    return []
 
 
 def _run_here(queue: deque[Case]) -> Iterator[tuple[Case, Outcomes]]:

@@ -40,13 +40,13 @@ def without_timm() -> AbstractContextManager[object]:
     return patch.object(transformers.AutoModel, "from_config", from_config)
 
 
-def write_checkpoint(folder: Path, family: str, with_timm: bool = False, **changes: Any) -> Any:
+def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: bool = False, **changes: Any) -> Any:
     """Write a tiny model and its tokenizer to `folder`, and return the transformers model as the oracle.
 
-    `family` is a key of `FAMILIES`, and `changes` overrides fields of its config. With `with_timm`, Gemma 3n gets its
-    real vision encoder.
+    `family` is a key of `FAMILIES`, or a config like those of `ModelFamily.tiny_configs`, and `changes` overrides its
+    fields. With `with_timm`, Gemma 3n gets its real vision encoder.
     """
-    fields = FAMILIES[family] | changes
+    fields = {**(FAMILIES[family] if isinstance(family, str) else family), **changes}
     if "text_config" in fields:
         fields |= {"text_config": COMMON | fields["text_config"], "eos_token_id": EOS}
     else:
@@ -55,8 +55,11 @@ def write_checkpoint(folder: Path, family: str, with_timm: bool = False, **chang
     torch.manual_seed(0)
     with nullcontext() if with_timm else without_timm():
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    hidden, norm_mean = config.get_text_config().hidden_size, 0.0 if family.partition("-")[0] == "gemma3" else 1.0
+    text = config.get_text_config()
+    hidden, norm_mean = text.hidden_size, 0.0 if text.model_type == "gemma3_text" else 1.0
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         # Gemma 3n divides its routers' inputs by their width.
         spread = 1.2 * hidden ** (0.5 if "modality_router" in name else -0.5)
         tensor.normal_(norm_mean if "norm" in name else 0.0, spread)

@@ -1,4 +1,4 @@
-"""Resolve a name given to `core verify` to the backends, weight formats and KV layouts to check.
+"""Resolve a name given to `core verify` to the backends, weight formats, KV layouts and model families to check.
 
 Weight formats and KV layouts are checked in the cases of the backends that read them. To verify one alone, it is
 wrapped in a backend: core's torch kernels, with an offer of only that format or layout.
@@ -23,8 +23,11 @@ from core.api import (
     PagedKVCache,
     QuantBackend,
 )
+from core.api.models import ModelFamily
+from core.errors import UsageError
 from core.planning.inputs.clashes import Claim
 from core.planning.inputs.registry import CORE_DISTRIBUTION, Installed, Registry, discover
+from core.planning.wording import suggestion
 
 _FLOATS = {"float32", "float16", "bfloat16"}
 # A layout does not say which shapes it takes, so these are the commonest.
@@ -62,7 +65,38 @@ def subjects_named(registry: Registry, name: str) -> list[Installed]:
         is_brought = canonicalize_name(each.plugin) == plugin and not _readers(each, found)
         if is_brought or name in (each.id, each.backend.name):
             found += _readers(each, registry.backends) if _has_backends(each, registry) else [each]
-    return found or registry.named(name)  # This raises an error that lists the known names.
+    if found or families_named(registry, name):
+        return found
+    if name.startswith("family:"):
+        known = [f"family:{each}" for each in registry.families]
+        message = f"{name} is not installed{suggestion(name, known)}; installed are {', '.join(known)}"
+        raise UsageError("\n".join([message, *registry.failures]))
+    return registry.named(name)  # This raises an error that lists the known names.
+
+
+def families_named(registry: Registry, name: str) -> list[ModelFamily]:
+    """Return the model family called NAME or family:NAME, or those of the plugin distribution of this name."""
+    return [
+        each
+        for each in registry.families.values()
+        if name.removeprefix("family:") == each.name or canonicalize_name(name) == _plugin_of(registry, each)
+    ]
+
+
+def outside_families(registry: Registry) -> list[ModelFamily]:
+    """Return the model families that plugins add to core's own."""
+    return [each for each in registry.families.values() if _plugin_of(registry, each) != CORE_DISTRIBUTION]
+
+
+def ids_named(registry: Registry, name: str) -> set[str]:
+    """Return what `Report.backend` is for each of the things that a name selects."""
+    families = {f"family:{each.name}" for each in families_named(registry, name)}
+    return families | {each.id for each in subjects_named(registry, name)}
+
+
+def _plugin_of(registry: Registry, family: ModelFamily) -> str:
+    # Core's own families have no entry in `owners`, since they would yield their names.
+    return canonicalize_name(registry.owners.get(Claim("family", family.name), CORE_DISTRIBUTION))
 
 
 def left_out(registry: Registry, subjects: Sequence[Installed]) -> list[Installed]:

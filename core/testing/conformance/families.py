@@ -1,0 +1,165 @@
+"""Verify a model family: serve each of its tiny configs with random weights, and compare with transformers."""
+
+import io
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from core.api.models import ModelFamily
+from core.embedded import Engine
+from core.errors import CoreError, UsageError
+from core.layers.batch import Batch
+from core.layers.model import LanguageModel
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.reports import Claim, Failure, OfferReport, Report
+from core.testing.models import assert_matches, generate, greedy, plan_for, random_prompt, write_checkpoint
+from core.text.generation import Output
+
+_CHUNK = 48
+_FLAGS = {"dtype": "float32", "chunked_prefill_size": _CHUNK, "max_running_requests": 4, "swa_full_tokens_ratio": 1}
+
+
+class _TinyModel:
+    """A tiny checkpoint, the transformers model that wrote it, and the checks that compare core with that model."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], device: str) -> None:
+        self._folder, self._device = folder, device
+        self.oracle = write_checkpoint(folder, config)
+
+    def start(self, **flags: Any) -> Engine:
+        return Engine(
+            self._folder, device=self._device, skip_tokenizer_init=True, max_total_tokens=512, **_FLAGS, **flags
+        )
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self.start()
+
+    def compare(self, prompts: list[list[int]], outputs: Sequence[Output]) -> None:
+        for prompt, output in zip(prompts, outputs, strict=True):
+            assert_matches(self.oracle, prompt, output)
+
+    def alone(self) -> None:
+        prompts = [random_prompt(21)]
+        self.compare(prompts, self.engine.generate(prompts, greedy(prompt_logprobs_from=0)))
+
+    def batched(self) -> None:
+        """More requests than can run at once, so that some steps mix prefill with decode."""
+        prompts = [random_prompt(length) for length in (1, 5, 40, 16, 17, 2)]
+        params = [greedy(length, prompt_logprobs_from=0) for length in (6, 2, 4, 1, 5, 3)]
+        self.compare(prompts, self.engine.generate(prompts, params))
+
+    def chunked(self) -> None:
+        prompts = [random_prompt(2 * _CHUNK + 1)]
+        self.compare(prompts, self.engine.generate(prompts, greedy(3, prompt_logprobs_from=0)))
+
+    def after_a_prefix_hit(self) -> None:
+        self.engine.generate([random_prompt(45)], greedy(1))
+        prompts = [random_prompt(45)[:40] + random_prompt(9)]
+        outputs = self.engine.generate(prompts, greedy(3))
+        assert outputs[0].cached_tokens, "the prompt's prefix was not found in the cache"
+        self.compare(prompts, outputs)
+
+    def with_drafts(self) -> None:
+        prompts = [random_prompt(7) * 3, random_prompt(11)]
+        self.compare(prompts, self.start(speculative_algorithm="NGRAM").generate(prompts, greedy()))
+
+    def on_two_ranks(self) -> None:
+        prompts = [random_prompt(19), random_prompt(3)]
+        self.compare(prompts, generate(plan_for(self._folder, tp_size=2, **_FLAGS), prompts, greedy(3)))
+
+    def layer_inputs(self) -> None:
+        """Compare what the layers give to `capture` with transformers' hidden states, on both of two ranks."""
+        prompt, captured = random_prompt(13), []
+        with torch.no_grad():
+            *inputs, _ = self.oracle(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+        # A model with several residual streams reports them all, and a draft reads the first.
+        expected = torch.cat([each.flatten(0, -3)[0] for each in inputs], dim=1)
+
+        class Capturing(LanguageModel):
+            def __call__(self, tokens: Tensor, batch: Batch, _: Sequence[int]) -> tuple[Tensor, Tensor]:
+                hidden_states, layer_inputs = super().__call__(tokens, batch, range(len(inputs)))
+                if tokens.tolist() == prompt:
+                    captured.append(layer_inputs)
+                return hidden_states, hidden_states
+
+        with patch("core.engine.worker.build.LanguageModel", Capturing):
+            generate(plan_for(self._folder, tp_size=2, **_FLAGS), [prompt], greedy(1))
+        torch.testing.assert_close(captured, [expected] * 2, atol=1e-3, rtol=1e-3)
+
+
+_CHECKS: Mapping[str, Callable[[_TinyModel], None]] = {
+    "alone": _TinyModel.alone,
+    "batched": _TinyModel.batched,
+    "chunked": _TinyModel.chunked,
+    "after a prefix hit": _TinyModel.after_a_prefix_hit,
+    "with n-gram drafts": _TinyModel.with_drafts,
+    "on two CPU ranks": _TinyModel.on_two_ranks,
+    "layer inputs for EAGLE3": _TinyModel.layer_inputs,
+}
+
+
+def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadline: float | None) -> Report:
+    """Run every check on each of a family's tiny configs, or on the one numbered `only`. A check is one case."""
+    if only is not None and not 1 <= only <= len(family.tiny_configs):
+        raise UsageError(f"the family {family.name} has no tiny config {only}; it has {len(family.tiny_configs)}")
+    reports, untried, finished = [], list(family.architectures), True
+    for number, (name, config) in enumerate(family.tiny_configs.items(), 1):
+        if only not in (None, number):
+            continue
+        if deadline is not None and time.monotonic() >= deadline:
+            reports.append(OfferReport(number, name, "time ran out"))
+            finished = False
+            continue
+        command = f"core verify family:{family.name} --offer {number}{'' if machine.has_gpu else ' --device cpu'}"
+        # Each config loads several engines, whose progress bars would bury the report.
+        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+            try:
+                model = _TinyModel(Path(folder), config, "cuda" if machine.has_gpu else "cpu")
+            except Exception as error:
+                failure = Failure("transformers cannot build this config", _cause(error), command)
+                reports.append(OfferReport(number, name, failures=[failure]))
+                continue
+            if (architecture := type(model.oracle).__name__) in family.architectures:
+                reports.append(_run_checks(model, number, f"{name}, a {architecture}", command))
+                untried = [each for each in untried if each != architecture]
+            else:
+                reports.append(OfferReport(number, name, f"it is a {architecture}, which this family does not serve"))
+    if untried and only is None and finished:
+        reports.append(OfferReport(len(reports) + 1, "missing", f"no tiny config is a {' or a '.join(untried)}"))
+    libraries = machine.host.versions_of([])
+    return Report(f"family:{family.name}", str(machine.host.device), libraries, reports, finished)
+
+
+def _run_checks(model: _TinyModel, number: int, summary: str, command: str) -> OfferReport:
+    claims, failures = list[Claim](), list[Failure]()
+    for name, check in _CHECKS.items():
+        if claims and claims[0].status == "failed":
+            claims.append(Claim(name, "not run", reason="it is already wrong alone"))
+            continue
+        try:
+            check(model)
+        except Exception as error:
+            claims.append(Claim(name, "failed"))
+            failures.append(Failure(name, _cause(error), command))
+            vars(model).pop("engine", None)  # It may have stopped in the middle of a step.
+        else:
+            claims.append(Claim(name, "passed"))
+    passed = sum(each.status == "passed" for each in claims)
+    return OfferReport(number, summary, passed=passed, claims=claims, failures=failures)
+
+
+def _cause(error: Exception) -> str:
+    """Describe a mismatch or a refusal by its message, and any other exception also by where it was raised."""
+    if isinstance(error, AssertionError | CoreError):
+        return str(error)
+    return "".join(traceback.format_exception(error, limit=-3)).strip()

@@ -1,0 +1,87 @@
+"""`core new-plugin family` and `format`, and the faults in a family that `core verify` must find."""
+
+import json
+import runpy
+from importlib import import_module
+
+import pytest
+import torch
+
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.verification import Selection, run_selection
+from core.testing.models import (
+    assert_matches,
+    generate,
+    greedy,
+    plan_for,
+    random_prompt,
+    read_tensors,
+    write_checkpoint,
+)
+
+ATTENDED = "attended = self.all_reduce(self.output(self.attend(self.qkv(x), batch)))"
+EMBEDDED = "return self.embedding(tokens), None"
+ALL_REDUCE = "on two CPU ranks", "layer inputs for EAGLE3"
+
+
+def failed(name, offer):
+    (report,) = run_selection(Machine.find(cpu=True), Selection([name], offer))
+    return {claim.name for each in report.offers for claim in each.claims if claim.status == "failed"}, str(report)
+
+
+def test_a_new_family_passes_every_check_and_plans_for_a_gpu(scaffold, core, plan, tmp_path):
+    name = scaffold("family")
+    status, output, _ = core("verify --device cpu", f"core-{name}")
+    assert status == 0 and f"family:{name}: 14 cases passed" in output and "not run" not in output
+
+    sizes = {"hidden_size": 5120, "intermediate_size": 27392, "num_hidden_layers": 8, "vocab_size": 102400}
+    heads = {"num_attention_heads": 40, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    config = sizes | heads | {"architectures": ["Exaone4ForCausalLM"], "sliding_window_pattern": "LLLG"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert plan(tmp_path, "--gpu h100 --tp 2 --quantization fp8 --speculative-algorithm NGRAM").backends("attention")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "checks", "cause"),
+    [
+        ("sliding if window else full", "sliding", ["alone"], "core verify family:"),
+        ('post_feedforward_layernorm", sites', 'pre_feedforward_layernorm", sites', ["alone"], "pre_feedforward"),
+        ('linear(f"{attention}.output")', 'linear(f"{attention}.out")', ["alone"], "model.py"),
+        (ATTENDED, ATTENDED.replace("self.all_reduce", ""), ALL_REDUCE, ""),
+        ("x = x + self.attention_norm", "x += self.attention_norm", ["layer inputs for EAGLE3"], ""),
+    ],
+    ids=["RoPE in every layer", "a misnamed tensor", "a misnamed site", "no all-reduce", "a capture is overwritten"],
+)
+def test_a_planted_fault_fails_only_the_checks_that_can_show_it(scaffold, old, new, checks, cause):
+    names, text = failed(scaffold("family", old, new), offer=2)
+    assert names == set(checks) and cause in text
+
+
+def test_a_model_that_takes_each_step_for_one_whole_prompt_is_right_only_alone(scaffold):
+    from_zero = """if len(tokens) > 1:
+            batch.positions.copy_(__import__("torch").arange(len(tokens)).clamp(max=255))
+        """
+    names, _ = failed(scaffold("family", EMBEDDED, from_zero + EMBEDDED), offer=1)
+    assert "alone" not in names and names >= {"batched", "chunked", "after a prefix hit", "with n-gram drafts"}
+
+
+def test_a_family_does_not_pass_on_another_familys_models(scaffold, core):
+    status, output, _ = core("verify", scaffold("family", '"model_type": "exaone4"', '"model_type": "llama"'))
+    assert status == 1 and "nothing ran" in output
+    assert "it is a LlamaForCausalLM, which" in output and "no tiny config is a Exaone4ForCausalLM" in output
+
+
+def test_a_new_format_passes_its_test_and_serves_what_it_exports(scaffold, tmp_path):
+    name, exported = scaffold("format"), tmp_path / "exported"
+    runpy.run_path(tmp_path / name / "tests/test_claims.py")["test_it_does_all_that_it_declares"]()
+    oracle = write_checkpoint(tmp_path / "plain", "llama", intermediate_size=128)
+    import_module(f"core_{name.replace('-', '_')}.export").export(str(tmp_path / "plain"), exported)
+    stored = read_tensors(exported)
+    for key, weight in oracle.state_dict().items():
+        if f"{key}_scale" in stored:
+            restored = (stored[key].view(len(weight), -1, 32) * stored[f"{key}_scale"][..., None]).flatten(1)
+            torch.testing.assert_close(restored, weight, atol=weight.abs().max().item() / 250, rtol=0)
+            weight.copy_(restored)
+    plan = plan_for(exported, tp_size=2)
+    assert name in {each.need.weight_format for each in plan.bindings if each.kind == "quant"}
+    assert_matches(oracle, random_prompt(21), *generate(plan, [random_prompt(21)], greedy()))
