@@ -18,3 +18,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
+
+
+def read_utf8(path: Path) -> bytes:
+    """Return a text file's content as plain UTF-8, even if it was saved with a byte-order mark or as UTF-16."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content)).encode()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -11,12 +11,10 @@ from typing import IO
 import msgspec
 
 from core.api import E4M3
-from core.checkpoint.config import read_json
 from core.checkpoint.pickled import PICKLED, read_outline
 from core.errors import CheckpointError
 from core.plan import Source
 
-INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _TORCH_NAMES = {
     "F64": "float64",
@@ -41,39 +39,6 @@ class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
-
-
-def weight_files(source: Source) -> tuple[str, ...]:
-    """Return the names of a model's safetensors files, or none if a local folder has no weights."""
-    folder = Path(source.folder)
-    if (folder / INDEX).exists():
-        try:
-            weight_map = msgspec.convert(read_json(folder / INDEX).get("weight_map"), dict[str, str])
-        except msgspec.ValidationError as error:
-            raise CheckpointError(f"{folder / INDEX} has no valid weight_map: {error}") from error
-        files = tuple(sorted(set(weight_map.values())))
-        # A download of only the JSON files has the index, but none of the weight files that it lists.
-        return files if source.repo or any((folder / file).exists() for file in files) else ()
-    if source.repo or (folder / "model.safetensors").exists():
-        return ("model.safetensors",)
-    return tuple(sorted(path.name for path in folder.glob("*.safetensors")))
-
-
-def draft_files(source: Source) -> tuple[str, ...]:
-    """Return a draft model's weight files: safetensors, or else `pytorch_model.bin`, the only file that many have."""
-    folder, files = Path(source.folder), weight_files(source)
-    if not source.repo:
-        return files or ((PICKLED,) if (folder / PICKLED).exists() else ())
-    if (folder / INDEX).exists() or (folder / files[0]).exists():
-        return files
-    if (folder / PICKLED).exists():
-        return (PICKLED,)
-    from core.checkpoint.hub import open_remote
-
-    for name in (files[0], PICKLED):
-        with suppress(FileNotFoundError), open_remote(source, name):
-            return (name,)
-    raise CheckpointError(f"{source.repo} has neither {files[0]} nor {PICKLED}")
 
 
 def read_headers(source: Source, files: tuple[str, ...]) -> dict[str, TensorHeader]:

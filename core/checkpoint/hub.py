@@ -81,6 +81,11 @@ def snapshot(repo: str, patterns: Sequence[str], revision: str | None, cache_dir
     return source_at(commit)
 
 
+def listed_files(source: Source) -> Sequence[str]:
+    """Return the names of the commit's files on the hub, or none if `snapshot` could not reach it."""
+    return _FILES_OF_COMMIT.get((str(source.repo), str(source.revision)), ())
+
+
 def download(source: Source, files: Sequence[str]) -> None:
     """Download files of the source's commit into its folder. Those that the cache already has cost no request."""
     assert source.repo

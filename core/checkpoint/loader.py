@@ -1,6 +1,6 @@
 """Copies tensors from checkpoint files, or fills them with dummy values. No other module reads weight data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
@@ -42,7 +42,9 @@ def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
             fill: Fill = _fill_at_random
         else:
             fetch(weights.source, weights.files)
-            fill = _open_files([Path(weights.source.folder, file) for file in weights.files], stack)
+            fill = _open_files(
+                [Path(weights.source.folder, file) for file in weights.files], weights.names_on_disk, stack
+            )
         bar = stack.enter_context(progress("Loading weights", total=weights.size, unit="B", unit_scale=True))
 
         def fill_and_count(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
@@ -62,7 +64,7 @@ class _Pickled:
         self.get_tensor = tensors.__getitem__
 
 
-def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
+def _open_files(paths: list[Path], names_on_disk: Mapping[str, str], stack: ExitStack) -> Fill:
     holders: dict[str, Any] = {}
     for path in paths:
         try:
@@ -72,7 +74,7 @@ def _open_files(paths: list[Path], stack: ExitStack) -> Fill:
         holders.update(dict.fromkeys(file.keys(), file))
 
     def fill(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
-        name = next(name for name in names if name in holders)
+        name = next(name for name in map(names_on_disk.get, names, names) if name in holders)
         source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
         if index and source.dim() != destination.dim() + sum(isinstance(each, int) for each in index):
             # Exporters differ in which size-one axes a scale tensor has.

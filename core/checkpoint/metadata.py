@@ -7,14 +7,15 @@ from typing import Any
 
 from core.api.models import Config
 from core.checkpoint.config import read_json
-from core.checkpoint.headers import INDEX, TensorHeader, draft_files, read_headers, weight_files
-from core.checkpoint.source import locate
+from core.checkpoint.headers import TensorHeader, read_headers
+from core.checkpoint.source import file_names, locate
+from core.checkpoint.weight_files import ADAPTER_CONFIG, MERGE_HINT, ignored_file_notes, weight_files
 from core.errors import CheckpointError
 from core.plan import Source
 
 _EXPORTED = "hf_quant_config.json"
 _FLAT_EXPORTS = ("quantize_config.json", "quant_config.json")
-_SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, *_FLAT_EXPORTS, INDEX)
+_SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, *_FLAT_EXPORTS, "*.safetensors.index.json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,8 @@ class Metadata:
     files: tuple[str, ...]
     headers: Mapping[str, TensorHeader]
     """Each tensor's dtype and shape, by name. Empty if there are no weight files, or they were not requested."""
+    notes: tuple[str, ...] = ()
+    """Notes on what the checkpoint holds that will not be loaded."""
 
 
 def read_metadata(
@@ -40,14 +43,17 @@ def read_metadata(
     source = locate(model, _SMALL_FILES, revision, cache_dir)
     folder = Path(source.folder)
     if not (folder / "config.json").exists():
-        raise CheckpointError(f"{model} has no config.json")
-    files = (draft_files if is_draft else weight_files)(source) if weights else ()
+        adapter = f", only a LoRA adapter; {MERGE_HINT}" if ADAPTER_CONFIG in file_names(source) else ""
+        raise CheckpointError(f"{model} has no config.json{adapter}")
+    config = read_json(folder / "config.json")
+    files = weight_files(source, Config(config).get("transformers_weights", str), is_draft) if weights else ()
     return Metadata(
         source=source,
-        config=read_json(folder / "config.json"),
+        config=config,
         exported_quantization=_exported_quantization(folder / _EXPORTED),
         files=files,
         headers=read_headers(source, files),
+        notes=tuple(ignored_file_notes(source, files)) if files else (),
     )
 
 

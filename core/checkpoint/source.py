@@ -33,6 +33,21 @@ def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str
     return snapshot(name, files, revision, cache_dir and str(typed_path(cache_dir)))
 
 
+def file_names(source: Source) -> frozenset[str]:
+    """Return the names of a model's files: those in its folder and, for a hub id, those not yet downloaded."""
+    try:
+        names = frozenset(path.name for path in Path(source.folder).iterdir())
+    except FileNotFoundError:  # Nothing of this commit has been downloaded.
+        names = frozenset()
+    except OSError as error:
+        raise CheckpointError(f"cannot list {source.folder}: {error.strerror}") from error
+    if not source.repo:
+        return names
+    from core.checkpoint.hub import listed_files
+
+    return names.union(listed_files(source))
+
+
 def fetch(source: Source, files: Sequence[str]) -> None:
     """Download any of these files that are not yet on disk, with progress bars."""
     with _FETCHING:

@@ -39,6 +39,8 @@ class WeightsPlan(Struct, frozen=True, kw_only=True):
     """Whether the files are unquantized, and are converted to `site_formats` while they load."""
     size: int
     """The bytes that the weights take in memory."""
+    names_on_disk: dict[str, str] = {}
+    """The name in the files of each tensor that the model's description calls something else."""
 
 
 class DraftPlan(Struct, frozen=True):

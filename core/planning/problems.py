@@ -14,6 +14,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/towers.py`: a vision or audio encoder cannot be loaded.
 - `inputs/checkpoint.py`, `inputs/tensors.py`: the checkpoint's quantization and tensors. An unreadable file or an
   unsupported config is a `CheckpointError` from `core.checkpoint` or a model family, whose text is passed on.
+- `inputs/text_files.py`: the tokenizer and `generation_config.json`.
 - `inputs/overrides.py`, `inputs/flag_validation.py`, `inputs/tuning.py`: the value of one flag.
 - `inputs/shipped_plugins.py`: a missing plugin, and the command that installs it.
 - `explain/changes.py`: the plan differs from the one given to `--expect`.
@@ -112,3 +113,5 @@ class Problem:
     """Alternative edits that might fix the problem, the most promising first."""
     outline: tuple[str, ...] = ()
     """The message split up for the text report: the location (or ""), a lead-in, and then each reason."""
+    comes_first: bool = False
+    """Whether the model itself cannot be read, as with an unknown architecture. No flag matters until it can."""

@@ -17,16 +17,16 @@ from core.chat.dialect import Render, find_dialect
 from core.chat.names import AUTO
 from core.chat.template_file import read_template
 from core.chat.turn import Turn, next_turn
-from core.checkpoint.source import locate
+from core.checkpoint import generation_config
+from core.checkpoint.tokenizer_files import locate_tokenizer
 from core.errors import RequestError, UsageError
 from core.grammar.compiler import Compiler, Constraint
 from core.media.attachments import Attachment, MediaReader
 from core.messages import Media, Request, Vocabulary
 from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
-from core.text import generation_config
 from core.text.generation import Generation
-from core.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from core.text.tokenizer import Tokenizer
 
 _PIECE = 2**16
 _ROOMY_CHARACTERS_PER_TOKEN = 8
@@ -66,10 +66,12 @@ class Frontend:
         self.context_length = plan.context_length
         self._vocab_size = plan.model.vocab_size
         self._tokenizer = None if settings.skip_tokenizer_init else _load_tokenizer(plan, settings.tokenizer_path)
-        self._eos_tokens = generation_config.eos_tokens(plan)
+        self._eos_tokens = generation_config.eos_tokens(plan.weights.source, plan.model.config)
         if self._tokenizer and self._tokenizer.eos_token is not None:
             self._eos_tokens.add(self._tokenizer.eos_token)
-        self.chat_defaults = generation_config.sampling_defaults(plan) if settings.sampling_defaults == "model" else {}
+        self.chat_defaults = (
+            generation_config.sampling_defaults(plan.weights.source) if settings.sampling_defaults == "model" else {}
+        )
         self._render = _renderer(plan, self._tokenizer, settings)
         self.dialect = find_dialect(self._render, chat_formats, settings.tool_call_parser, settings.reasoning_parser)
         self._marker_tokens = self._tokenizer.special_within(self.dialect.markers) if self._tokenizer else frozenset()
@@ -175,9 +177,7 @@ class Frontend:
 
 
 def _load_tokenizer(plan: Plan, path: str | None) -> Tokenizer:
-    source = plan.weights.source
-    name, revision = (path, None) if path else (source.repo or source.folder, source.revision)
-    return Tokenizer(locate(name, TOKENIZER_FILES, revision, source.cache_dir).folder)
+    return Tokenizer(locate_tokenizer(plan.weights.source, path).folder)
 
 
 def _renderer(plan: Plan, tokenizer: Tokenizer | None, settings: TextSettings) -> Render:

@@ -1,19 +1,15 @@
 """A wrapper around the model's Hugging Face tokenizer and chat template."""
 
 import inspect
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from core.errors import CheckpointError, RequestError
+from core.errors import RequestError
+from core.text.loading import load_pretrained
 
-logger = logging.getLogger(__name__)
-
-TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "config.json")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -21,17 +17,8 @@ class Tokenizer:
     """A model's tokenizer and chat template, loaded from a folder. It is safe to use from several threads."""
 
     def __init__(self, folder: str) -> None:
-        # Without a vocabulary file, transformers silently creates an empty tokenizer.
-        if not any(Path(folder, name).exists() for name in _VOCABULARIES):
-            hint = "name one with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
-            raise CheckpointError(f"{folder} has no tokenizer; {hint}")
-
-        try:
-            self._pretrained = _load(folder)
-            self._backend = self._pretrained.backend_tokenizer
-        except Exception as error:
-            cause = " ".join(str(error).split())
-            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {cause}") from error
+        self._pretrained = load_pretrained(Path(folder))
+        self._backend = self._pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
@@ -119,20 +106,6 @@ class Tokenizer:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-def _load(folder: str) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-    if not Path(folder, "tokenizer.json").exists():
-        raise ValueError("it needs the checkpoint's own code, which is never run; name another with --tokenizer-path")
-    logger.warning("The checkpoint's own tokenizer code is not run; its tokenizer.json is used as it is")
-    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @cache

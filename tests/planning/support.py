@@ -91,6 +91,12 @@ def write_model(folder, config, exported=None):
     return folder
 
 
+def write_tokenizer(folder, **changes):
+    """Write the smallest valid `tokenizer.json`."""
+    fields = {"added_tokens": [], "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}
+    (folder / "tokenizer.json").write_text(json.dumps(fields | changes))
+
+
 @dataclass
 class Report:
     status: int

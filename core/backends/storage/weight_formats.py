@@ -25,8 +25,8 @@ _FP8_WEIGHT = TensorSpec("weight", E4M3)
 _FP8_SPELLINGS = {"fp8", "w8a8_fp8", "modelopt", "modelopt_fp8", "compressed-tensors"}
 
 
-def _scalar(suffix: str) -> TensorSpec:
-    return TensorSpec(suffix, "float32", block=(1, 0), scalar=True)
+def _scalar(suffix: str, *aliases: str) -> TensorSpec:
+    return TensorSpec(suffix, "float32", block=(1, 0), scalar=True, aliases=aliases)
 
 
 def _recognises(name: str) -> Callable[[Mapping[str, Any], str], bool]:
@@ -59,8 +59,10 @@ def core_quant_methods() -> list[WeightFormat]:
         ),
         _fp8(FP8_BLOCK, [TensorSpec("weight_scale", "float32", block=(128, 128), aliases=("weight_scale_inv",))]),
         _fp8(FP8_CHANNEL, [TensorSpec("weight_scale", "float32", block=(1, 0))], made_at_load_for="fp8"),
-        _fp8(FP8_TENSOR, [_scalar("weight_scale")]),
-        _fp8(FP8_TENSOR_STATIC, [_scalar("weight_scale"), _scalar("input_scale")]),
+        _fp8(FP8_TENSOR, [_scalar("weight_scale", "weight_scale_inv")]),
+        _fp8(
+            FP8_TENSOR_STATIC, [_scalar("weight_scale", "weight_scale_inv"), _scalar("input_scale", "activation_scale")]
+        ),
         WeightFormat(
             name=NVFP4,
             match=_recognises(NVFP4),

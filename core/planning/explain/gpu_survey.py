@@ -21,7 +21,9 @@ _COUNTS = (*range(1, GPUS_IN_A_NODE + 1), 16, 24, 32, 48, 64)
 def survey(settings: Settings, registry: Registry, extras: CommandExtras) -> list[PlanningResult]:
     """Return one planning result for each GPU profile. If no GPU count works, it is the refusal that came closest."""
     variables = {name: value for name, value in extras.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
-    planner = Planner(settings, registry, to_serve=False, extras=dataclasses.replace(extras, variables=variables))
+    planner = Planner(
+        settings, registry, to_serve=False, checks_text=True, extras=dataclasses.replace(extras, variables=variables)
+    )
     return [planner.plan(_fewest(replace(settings, gpu=name), planner), with_fixes=False) for name in registry.gpus]
 
 

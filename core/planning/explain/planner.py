@@ -17,6 +17,7 @@ from core.planning.inputs.checkpoint import StoredModel, read_draft, read_model
 from core.planning.inputs.flag_validation import flag_notes, flag_problems, without_refused_options
 from core.planning.inputs.host import Host, find_host
 from core.planning.inputs.registry import Registry
+from core.planning.inputs.text_files import TextFiles
 from core.planning.inputs.tuning import read_table
 from core.planning.problems import Edit, Problem
 from core.planning.settings import KEY_VARIABLE, Settings
@@ -33,9 +34,9 @@ def run_planner(
     """Plan one command, and search for fixes if it is refused.
 
     With `to_serve`, the checkpoint must have weight files, unless the load format is `dummy`. Without it, a folder that
-    has only a config can be planned.
+    has only a config can be planned, and the tokenizer's files are checked, since nothing is going to load them.
     """
-    return Planner(settings, registry, to_serve=to_serve, extras=extras).plan(settings)
+    return Planner(settings, registry, to_serve=to_serve, extras=extras, checks_text=not to_serve).plan(settings)
 
 
 def _is_same_place(first: str, second: str) -> bool:
@@ -53,10 +54,12 @@ class Planner:
         to_serve: bool,
         extras: CommandExtras | None,
         counts_gpus: bool = True,
+        checks_text: bool = False,
     ) -> None:
         """Prepare to plan variations of `original`, from which the target's path and the files to read are taken.
 
-        If `counts_gpus` is false, the host is assumed to have as many GPUs like its first as the flags ask for.
+        If `counts_gpus` is false, the host is assumed to have as many GPUs like its first as the flags ask for. If
+        `checks_text` is set, the tokenizer and `generation_config.json` are checked too.
         """
         self._counts_gpus = counts_gpus
         self._original = original
@@ -73,11 +76,12 @@ class Planner:
         self._metadata = cache(self._read_metadata)
         self._target = cache(self._read_target)
         self._draft = cache(self._read_draft)
+        self._text_files = TextFiles(original) if checks_text else None
 
     def plan(self, settings: Settings, *, with_fixes: bool = True) -> PlanningResult:
         """Plan these settings, and return the full result: the JSON record, the notes and, if refused, the fixes."""
         outcome, extras = self.outcome(settings), self._extras
-        problems = (*extras.problems, *outcome.problems)
+        problems = tuple(sorted((*extras.problems, *outcome.problems), key=lambda each: not each.comes_first))
         needed = [edit for problem in extras.problems for edit in problem.edits]
         fixes = []
         if problems and with_fixes:
@@ -119,7 +123,7 @@ class Planner:
         if isinstance(target := self._target(overrides, preferred) if preferred else target, str):
             undo = (Edit.drop("json_model_override_args"),) if not isinstance(self._target("{}"), str) else ()
             blame = "with --json-model-override-args, " if undo else ""
-            return Outcome(None, (Problem(blame + target, undo),), self._registry.failures)
+            return Outcome(None, (Problem(blame + target, undo, comes_first=True),), self._registry.failures)
         path = settings.speculative_draft_model_path
         own = path if path and not _is_same_place(path, settings.model_path) else None
         draft = self._draft(target, own) if may_take_a_draft(settings, self._registry) else None
@@ -129,7 +133,10 @@ class Planner:
             edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
         table = self._table if settings.tuning_table else None
-        return make_plan(settings, target, draft, table, matcher, self._shard_cache)
+        outcome = make_plan(settings, target, draft, table, matcher, self._shard_cache)
+        problems, notes = self._text_files.check(settings, target) if self._text_files else ((), ())
+        notes = () if outcome.problems else notes  # A refusal reads the same from `core plan` and `core serve`.
+        return replace(outcome, problems=(*outcome.problems, *problems), notes=(*outcome.notes, *notes))
 
     def _changes_from_expected(self, settings: Settings, outcome: Outcome) -> list[Change]:
         if not (self._expected and settings.expect and outcome.plan):
@@ -160,8 +167,8 @@ class Planner:
 
     # The three readers below return an error's message instead of raising it, so that failures are cached too.
 
-    def _read_metadata(self, path: str, is_draft: bool) -> Metadata | str:
-        settings, loads = self._original, self._original.load_format != "dummy"
+    def _read_metadata(self, path: str, is_draft: bool, weights: bool = True) -> Metadata | str:
+        settings, loads = self._original, weights and self._original.load_format != "dummy"
         revision = None if is_draft else settings.revision
         try:
             found = read_metadata(
@@ -174,12 +181,16 @@ class Planner:
         return found
 
     def _read_target(self, overrides: str, preferred: str | None = None) -> StoredModel | str:
-        if isinstance(metadata := self._metadata(self._original.model_path, False), str):
+        path = self._original.model_path
+        found = self._metadata(path, False)
+        # An unknown architecture or format is reported before a fault in the weight files.
+        if isinstance(metadata := self._metadata(path, False, False) if isinstance(found, str) else found, str):
             return metadata
         try:
-            return read_model(metadata, json.loads(overrides), self._registry, preferred)
+            stored = read_model(metadata, json.loads(overrides), self._registry, preferred)
         except CheckpointError as error:
             return str(error)
+        return found if isinstance(found, str) and not any(each.comes_first for each in stored.problems) else stored
 
     def _read_draft(self, target: StoredModel, path: str | None) -> StoredModel | str | None:
         metadata = self._metadata(path, True) if path else None

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from core.api import UNQUANTIZED, WeightFormat
@@ -12,7 +12,9 @@ from core.checkpoint.metadata import Metadata
 from core.errors import CheckpointError
 from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft
 from core.planning.inputs.overrides import overridden, override_problems
+from core.planning.inputs.quantization import read_quantization, unsupported_features
 from core.planning.inputs.registry import Registry
+from core.planning.inputs.tensor_names import Matched, match_names, outside_the_model
 from core.planning.inputs.tensors import Headers, expected_tensor, header_problems
 from core.planning.problems import Edit, Problem
 from core.planning.wording import some
@@ -33,6 +35,8 @@ class StoredModel:
     """Pairs of weight formats that match the same module: the one that was chosen, and one that was not."""
     preferred: str | None = None
     """The value of `--quantization` that decided between conflicting formats."""
+    names_on_disk: Mapping[str, str] = field(default_factory=dict)
+    """The name in the files of each tensor that the description, and `metadata.headers`, call something else."""
 
 
 def read_model(
@@ -44,7 +48,15 @@ def read_model(
     returned in `problems`.
     """
     config = Config(overridden(metadata.config, overrides))
-    stored = _as_stored(describe_model(config, metadata.headers, registry), config, metadata, registry, preferred)
+    matched = match_names(lambda headers: describe_model(config, headers, registry), metadata.headers)
+    if skipped := dict.fromkeys(outside_the_model(matched.model, matched.headers)):
+        matched = replace(
+            matched,
+            headers={name: each for name, each in matched.headers.items() if name not in skipped} or matched.headers,
+        )
+        note = f"tensors that are no part of the model are skipped: {some(list(skipped))}"
+        metadata = replace(metadata, notes=(*metadata.notes, note))
+    stored = _as_stored(matched, config, metadata, registry, preferred)
     return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
 
 
@@ -53,35 +65,33 @@ def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registr
     if metadata:
         config = Config(metadata.config)
         draft = describe_separate_draft(config, metadata.headers, target.description, registry)
-        return _as_stored(draft, config, metadata, registry, target.preferred)
+        return _as_stored(Matched(draft, metadata.headers), config, metadata, registry, target.preferred)
     config = Config(target.description.config)
     if not (found := describe_own_draft(config, target.metadata.headers, target.description, registry)):
         return None
     model, names = found
-    own = replace(target.metadata, headers={name: target.metadata.headers[name] for name in names})
-    return _as_stored(model, config, own, registry, target.preferred, in_target=True)
+    own = match_names(lambda _: model, {name: target.metadata.headers[name] for name in names})
+    return _as_stored(own, config, target.metadata, registry, target.preferred, in_target=True)
 
 
 def _as_stored(
-    model: ModelDescription,
+    matched: Matched,
     config: Config,
     metadata: Metadata,
     registry: Registry,
     preferred: str | None,
     in_target: bool = False,
 ) -> StoredModel:
-    headers, problems = metadata.headers, []
+    model, headers, problems = matched.model, matched.headers, []
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
-    quantization = {**metadata.exported_quantization, **config.get("quantization_config", dict[str, Any], {})}
-    if quantization.get("quant_algo", "") is None:  # An export that calibrated only the KV cache.
-        quantization = {}
+    quantization = read_quantization(config, metadata.exported_quantization)
     candidates = sorted(registry.formats.values(), key=lambda f: (f.name != preferred, preferred not in f.spellings))
     claims, causes = _claims(quantization, list(_quantizable(model)), candidates)
     format_conflicts = tuple(dict.fromkeys(_format_conflicts(quantization, claims, candidates)))
     by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
-    if causes:
-        problems += [Problem(f"the checkpoint's quantization cannot be read: {cause}") for cause in causes]
+    if causes := [*causes, *unsupported_features(quantization)]:
+        problems += [Problem(f"the checkpoint's quantization cannot be read: {c}", comes_first=True) for c in causes]
     elif quantization and not in_target and not any(claims.values()):  # Exporters often skip the target's own draft.
         problems.append(_unknown_quantization_problem(quantization, registry))
     elif unfusable := [fault for site in model.weighted_sites for fault in _fusion_errors(site, by_module)]:
@@ -90,7 +100,10 @@ def _as_stored(
         problems += header_problems(model, formats, headers)
     others = tuple(Edit("quantization", other) for _, other in format_conflicts)
     problems = [replace(each, edits=(*each.edits, *others)) for each in problems]
-    return StoredModel(metadata, model, dtype, formats, tuple(problems), format_conflicts, preferred)
+    metadata = replace(metadata, headers=headers)
+    return StoredModel(
+        metadata, model, dtype, formats, tuple(problems), format_conflicts, preferred, matched.names_on_disk
+    )
 
 
 def _is_quantizable(site: WeightedSite) -> bool:
@@ -110,7 +123,8 @@ def _unknown_quantization_problem(quantization: Mapping[str, Any], registry: Reg
     fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
     return Problem(
         f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
-        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/operators/models.md)"
+        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/operators/models.md)",
+        comes_first=True,
     )
 
 

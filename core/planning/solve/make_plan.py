@@ -50,6 +50,9 @@ def make_plan(
 ) -> Outcome:
     """Build a Plan, or list every problem. `matcher` and `shard_cache` cache results across candidate fixes."""
     registry, host, model = matcher.registry, matcher.host, stored.description
+    if any(each.comes_first for each in stored.problems):
+        # The size of weights in an unknown format is unknown too, so nothing is said about memory or kernels.
+        return Outcome(None, (*stored.problems, *_model_limit_problems(settings, stored, None)), registry.failures)
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
     load_time_format, format_problems = _load_time_format(settings, stored, registry)

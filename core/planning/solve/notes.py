@@ -17,6 +17,7 @@ from core.planning.wording import suggestion
 
 def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:
     """Yield notes on what was assumed or chosen while reading the target's and the draft's checkpoints."""
+    yield from stored.metadata.notes
     if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
         covered = draft.description.max_context
         yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"

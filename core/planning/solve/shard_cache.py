@@ -60,6 +60,7 @@ class ShardCache:
                 site_formats={site: each.name for site, each in formats.items()},
                 quantize_at_load=load_time_format is not None,
                 size=weight_bytes(model, formats, dtype),
+                names_on_disk=dict(stored.names_on_disk),
             )
             grouped = group_sites(role, model, weights.site_formats, layout.ep)
             self._known[key] = ModelShard(grouped, weights, sharding_errors(stored.description, formats, layout))

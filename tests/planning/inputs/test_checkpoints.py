@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, YARN
+from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, YARN, write_tokenizer
 
 UP = "model.layers.1.mlp.up_proj"
 FP8_BY_TENSOR = {"quantization_config": {"quant_method": "fp8"}}
@@ -34,6 +34,7 @@ def with_weights(folder, tensors, file="model.safetensors"):
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     (folder / file).write_bytes(len(text).to_bytes(8, "little") + text + bytes(end))
+    write_tokenizer(folder)
     return folder
 
 
@@ -180,7 +181,8 @@ def test_every_expert_is_checked(h100, model):
 def test_a_missing_scale_is_named(h100, model):
     tensors = small_tensors(fp8=[0, 1])
     del tensors[f"{UP}.weight_scale"]
-    assert h100(with_weights(model(SMALL | FP8_BY_TENSOR), tensors)).refusal.endswith(f"lack {UP}.weight_scale")
+    refusal = h100(with_weights(model(SMALL | FP8_BY_TENSOR), tensors)).refusal
+    assert refusal.endswith(f"lack {UP}.weight_scale or {UP}.weight_scale_inv")
 
 
 def test_headers_override_the_config_and_a_plan_without_them_says_what_it_assumed(h100, model):

@@ -1,5 +1,6 @@
 """Reads a model's EOS tokens and default sampling parameters from its `generation_config.json`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,16 @@ import msgspec
 from core.checkpoint.config import read_json
 from core.errors import CheckpointError, RequestError
 from core.messages.sampling_params import SamplingParams
-from core.plan import Plan
+from core.plan import Source
 
 _NAME = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def eos_tokens(plan: Plan) -> set[int]:
+def eos_tokens(source: Source, model_config: Mapping[str, Any]) -> set[int]:
     """Return the EOS token ids from both `config.json` and `generation_config.json`."""
     tokens: set[int] = set()
-    for name, config in {"config.json": plan.model.config, _NAME: _read(plan)}.items():
+    for name, config in {"config.json": model_config, _NAME: _read(source)}.items():
         try:
             given = msgspec.convert(config.get("eos_token_id"), int | list[int] | None)
         except msgspec.ValidationError as error:
@@ -26,9 +27,9 @@ def eos_tokens(plan: Plan) -> set[int]:
     return tokens
 
 
-def sampling_defaults(plan: Plan) -> dict[str, Any]:
+def sampling_defaults(source: Source) -> dict[str, Any]:
     """Return the validated sampling parameters that the model's publisher recommends."""
-    defaults = {name: value for name, value in _read(plan).items() if name in _SAMPLING and value is not None}
+    defaults = {name: value for name, value in _read(source).items() if name in _SAMPLING and value is not None}
     try:
         SamplingParams(**defaults)
     except RequestError as error:
@@ -36,6 +37,6 @@ def sampling_defaults(plan: Plan) -> dict[str, Any]:
     return defaults
 
 
-def _read(plan: Plan) -> dict[str, Any]:
-    path = Path(plan.weights.source.folder, _NAME)
+def _read(source: Source) -> dict[str, Any]:
+    path = Path(source.folder, _NAME)
     return read_json(path) if path.exists() else {}

@@ -1,0 +1,122 @@
+"""Matches a model's description to the tensor names that its checkpoint really has.
+
+A family describes the layout that its publisher uses. transformers also reads and writes others: with each layer's
+experts stacked, with its own module names, with another prefix, or with a tied matrix stored as the LM head. Nothing
+here depends on the family, so a plugin's family loads from these layouts too.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+
+from msgspec.structs import replace
+
+from core.api.models.description import EXPERT, LM_HEAD, ExpertsSite, ModelDescription, Part
+from core.planning.inputs.tensors import Headers
+
+_PREFIXES = (
+    ("", ""),
+    ("", "model."),
+    ("model.", ""),
+    ("model.language_model.", "language_model.model."),
+    ("model.language_model.", "model."),
+    (LM_HEAD, f"language_model.{LM_HEAD}"),
+)
+"""Pairs of a prefix in the checkpoint and the prefix that a description may have in its place."""
+_MODULES = (("", ""), (".mlp.", ".block_sparse_moe."), (".router.weight", ".router.layer.weight"))
+"""Pairs of a part of a name that transformers uses in memory, and its published spelling."""
+_STACKED = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(_\w+)?$")
+"""Stacked experts are bare parameters: `down_proj` is the weight, and `down_proj_scale_inv` is its scale."""
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
+
+
+@dataclass(frozen=True, slots=True)
+class Matched:
+    """A description, and the checkpoint's tensor headers under the names that the description uses."""
+
+    model: ModelDescription
+    headers: Headers
+    names_on_disk: Mapping[str, str] = field(default_factory=dict)
+    """The name in the checkpoint of each tensor that the description calls something else."""
+
+
+def match_names(describe: Callable[[Headers], ModelDescription], headers: Headers) -> Matched:
+    """Describe a model so that it fits the checkpoint's layout. `describe` takes the headers that it may consult."""
+    matched = _match(describe(headers), headers)
+    head = next((name for name in headers if name.endswith(f"{LM_HEAD}.weight")), None)
+    if head is None or all(name in matched.headers for name in matched.model.tensors):
+        return matched
+    # The embedding may be missing because it is tied to the LM head, and only the head's name was saved.
+    others = {name: header for name, header in headers.items() if name != head}
+    tied = _match(describe(others), others)
+    for site in tied.model.linears:
+        embedding = f"{site.matrix.parts[0].name}.weight"
+        if site.name == LM_HEAD and embedding in tied.model.tensors and embedding not in tied.headers:
+            return Matched(
+                tied.model, {**tied.headers, embedding: headers[head]}, {**tied.names_on_disk, embedding: head}
+            )
+    return matched
+
+
+def outside_the_model(model: ModelDescription, headers: Headers) -> list[str]:
+    """Return the tensors of modules that the model does not have at all, such as a value head or dropped layers.
+
+    Skipping these is safe. An unknown tensor inside a layer is not listed, since the layer may be wrong without it.
+    """
+    roots = {LM_HEAD, *(name.partition(".")[0] for name in model.tensors)}
+    roots |= {part.name.partition(".")[0] for site in model.linears for part in site.matrix.parts}
+    layers = {str(site.layer) for site in (*model.attentions, *model.weighted_sites)}
+    layers |= {found[1] for name in model.tensors if (found := _LAYER.search(name))}
+    return [
+        name
+        for name in headers
+        if (name.partition(".")[0] not in roots or ((found := _LAYER.search(name)) and found[1] not in layers))
+        and not name.startswith(model.unused_prefixes)
+    ]
+
+
+def _match(model: ModelDescription, headers: Headers) -> Matched:
+    stacked = {found[1] for name in headers if name.endswith(".experts.gate_up_proj") if (found := _LAYER.search(name))}
+    if not headers or (not stacked and all(name in headers for name in model.tensors)):
+        return Matched(model, headers)
+    model = replace(model, experts=tuple(_stack(s) if str(s.layer) in stacked else s for s in model.experts))
+    modules = {
+        part.module(expert)
+        for site in model.weighted_sites
+        for matrix in site.matrices
+        for part, expert in product(matrix.parts, range(matrix.experts or 1))
+    }
+
+    def is_described(name: str) -> bool:
+        return name in model.tensors or name.rpartition(".")[0] in modules
+
+    renamed, names_on_disk = {}, {}
+    for name, header in headers.items():
+        described = name if is_described(name) else next(filter(is_described, _spellings(name)), name)
+        # If two tensors claim one name, the second keeps its own, and is reported as unexpected.
+        if described == name or described in headers or described in renamed:
+            renamed[name] = header
+        else:
+            renamed[described], names_on_disk[described] = header, name
+    return Matched(model, renamed, names_on_disk)
+
+
+def _stack(site: ExpertsSite) -> ExpertsSite:
+    """Describe a layer's experts as transformers holds them: one tensor for gate and up, and one for down."""
+    down = site.down.parts[0]
+    parent = down.name.partition(f".{EXPERT}")[0] if EXPERT in down.name else down.name.rpartition(".")[0]
+    parent = f"{parent.removesuffix('.experts')}.experts"
+    return replace(
+        site,
+        gate_up=replace(site.gate_up, parts=(Part(f"{parent}.gate_up_proj", site.gate_up.rows, folds=2),)),
+        down=replace(site.down, parts=(Part(f"{parent}.down_proj", down.rows),)),
+    )
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Yield the names that a description may have for a tensor of the checkpoint."""
+    name = _STACKED.sub(r"\1.weight\2", name)
+    for (prefix, described), module in product(_PREFIXES, _MODULES):
+        if name.startswith(prefix):
+            yield described + name.removeprefix(prefix).replace(*module)

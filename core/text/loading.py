@@ -1,0 +1,102 @@
+"""Loads a tokenizer with transformers, from files as people save them, and never runs a checkpoint's own code."""
+
+import json
+import logging
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from core.checkpoint.config import read_utf8
+from core.checkpoint.tokenizer_files import (
+    FAST,
+    TIKTOKEN,
+    check_tokenizer,
+    read_config,
+    read_processor_template,
+    unloadable,
+)
+
+logger = logging.getLogger(__name__)
+
+_TEXT_FILES = (
+    FAST,
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_NEEDED = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+"""The keys of a model's config by which transformers chooses its tokenizer."""
+_CLASSES_WITH_ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
+"""The tokenizer classes that obey `add_bos_token` in transformers 4, for which their checkpoints were written."""
+
+
+def load_pretrained(folder: Path) -> Any:
+    """Return the transformers tokenizer for a folder. Raises `CheckpointError` if it cannot be loaded."""
+    vocabulary = check_tokenizer(folder)
+    try:
+        replacements = _replacements(folder, vocabulary)
+        try:
+            pretrained = _load_with_replacements(folder, replacements, vocabulary)
+        except Exception:
+            # transformers validates all of `config.json`, more strictly than core, though it needs only a few keys.
+            config = {key: each for key, each in read_config(folder, "config.json").values.items() if key in _NEEDED}
+            replacements["config.json"] = json.dumps(config).encode()
+            pretrained = _load_with_replacements(folder, replacements, vocabulary)
+        pretrained.chat_template = pretrained.chat_template or read_processor_template(folder)
+        _apply_add_bos_token(pretrained, folder)
+    except Exception as error:
+        raise unloadable(folder, error) from error
+    return pretrained
+
+
+def _replacements(folder: Path, vocabulary: str) -> dict[str, bytes]:
+    """Return new content for each file that transformers could not read, such as one with a byte-order mark."""
+    paths = (path for name in _TEXT_FILES if (path := folder / name).exists())
+    contents = {path.name: content for path in paths if (content := read_utf8(path)) != path.read_bytes()}
+    if vocabulary == TIKTOKEN:
+        from core.text.kimi import convert_tiktoken
+
+        contents[FAST] = convert_tiktoken(folder).to_str().encode()
+    return contents
+
+
+def _load_with_replacements(folder: Path, replacements: dict[str, bytes], vocabulary: str) -> Any:
+    if not replacements:
+        return _load(folder, vocabulary)
+    with TemporaryDirectory() as temporary:
+        for name in {path.name for path in folder.iterdir()} - replacements.keys():
+            Path(temporary, name).symlink_to(folder.absolute() / name)
+        for name, content in replacements.items():
+            Path(temporary, name).write_bytes(content)
+        return _load(Path(temporary), vocabulary)
+
+
+def _load(folder: Path, vocabulary: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if vocabulary != TIKTOKEN:
+        try:
+            return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+        except ValueError as error:
+            if "trust_remote_code" not in str(error) or vocabulary != FAST:
+                raise
+        logger.warning("The checkpoint's own tokenizer code is not run; its tokenizer.json is used as it is")
+    return PreTrainedTokenizerFast.from_pretrained(str(folder))
+
+
+def _apply_add_bos_token(pretrained: Any, folder: Path) -> None:
+    """Obey `add_bos_token` in `tokenizer_config.json`, which transformers 5 drops if there is a `tokenizer.json`."""
+    config, backend = read_config(folder), pretrained.backend_tokenizer
+    adds_bos = backend.encode("a").ids[:1] == [pretrained.bos_token_id]
+    if pretrained.bos_token is None or config.get("add_bos_token", bool, adds_bos) == adds_bos:
+        return
+    if config.get("tokenizer_class", str, "").removesuffix("Fast") in _CLASSES_WITH_ADD_BOS:
+        pretrained.add_bos_token = not adds_bos
+    else:
+        logger.warning(
+            "add_bos_token in tokenizer_config.json is ignored, as transformers does for this tokenizer class"
+        )
