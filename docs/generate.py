@@ -20,6 +20,7 @@ REFERENCE = DOCS / "reference"
 NOTICE = "<!-- Written by `make docs`. Change what it is made from, not this file. -->"
 TITLES = {
     "attention": "Attention",
+    "recurrent": "Recurrent layers",
     "moe": "MoE runners",
     "quant": "Linear layers",
     "speculative": "Speculative workers",

@@ -27,6 +27,7 @@ from core.api.declarations import (
     KnownDefect,
     MoEBackend,
     QuantBackend,
+    RecurrentBackend,
     SpeculativeBackend,
 )
 from core.api.hardware import GPUProfile
@@ -44,12 +45,21 @@ from core.api.needs import (
     MoENeed,
     Need,
     Phase,
+    RecurrentNeed,
     Role,
     Routing,
     SpeculativeNeed,
     Variant,
 )
 from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
+from core.api.recurrent import (
+    SNAPSHOT_INTERVAL,
+    RecurrentBatch,
+    RecurrentInputs,
+    RecurrentKernel,
+    RecurrentState,
+    RecurrentWeights,
+)
 from core.api.requirements import Library, Tool
 from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
 from core.api.speculative import DecodeBatch, DraftModel, DraftTokens, PrefillBatch, SpeculativeWorker, VerifyResult
@@ -101,6 +111,7 @@ __all__ = [
     "LATENT",
     "NVFP4",
     "PAGED",
+    "SNAPSHOT_INTERVAL",
     "UNQUANTIZED",
     "ActivationQuant",
     "AttentionBackend",
@@ -151,6 +162,13 @@ __all__ = [
     "PrefillBatch",
     "QKTransform",
     "QuantBackend",
+    "RecurrentBackend",
+    "RecurrentBatch",
+    "RecurrentInputs",
+    "RecurrentKernel",
+    "RecurrentNeed",
+    "RecurrentState",
+    "RecurrentWeights",
     "Requests",
     "Role",
     "Routing",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from core.api.needs import AttentionNeed, LinearNeed, MoENeed, Need, SpeculativeNeed
+from core.api.needs import AttentionNeed, LinearNeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed
 from core.api.offers import Offer
 from core.api.requirements import Library, Tool
 
@@ -53,7 +53,7 @@ class Flag:
 class Backend:
     """The declaration of a backend: what it can run, what it requires, and where its code is.
 
-    Use one of the subclasses: `QuantBackend`, `MoEBackend`, `AttentionBackend` or `SpeculativeBackend`.
+    Use a subclass: `QuantBackend`, `MoEBackend`, `AttentionBackend`, `RecurrentBackend` or `SpeculativeBackend`.
     """
 
     NEED: ClassVar[type[Need]]
@@ -127,6 +127,13 @@ class AttentionBackend(Backend):
 
     NEED = AttentionNeed
     """An attention backend's offers are matched against an `AttentionNeed`."""
+
+
+class RecurrentBackend(Backend):
+    """The declaration of a backend for Gated DeltaNet or Mamba-2 layers. Its factory returns a `RecurrentKernel`."""
+
+    NEED = RecurrentNeed
+    """A recurrent backend's offers are matched against a `RecurrentNeed`."""
 
 
 class SpeculativeBackend(Backend):

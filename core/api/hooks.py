@@ -6,7 +6,7 @@ from typing import Protocol
 import pluggy
 
 from core.api.chat_format import ChatFormat
-from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, SpeculativeBackend
+from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, RecurrentBackend, SpeculativeBackend
 from core.api.hardware import GPUProfile
 from core.api.models import DraftFamily, ModelFamily
 from core.api.storage import KVLayout, WeightFormat
@@ -33,6 +33,10 @@ class Hooks(Protocol):
     @hookspec
     def core_attention_backends(self) -> Sequence[AttentionBackend | KVLayout]:
         """Return the plugin's attention backends, and the KV cache layouts that it adds."""
+
+    @hookspec
+    def core_recurrent_backends(self) -> Sequence[RecurrentBackend]:
+        """Return the plugin's backends for recurrent layers: linear attention and Mamba."""
 
     @hookspec
     def core_chat_formats(self) -> Sequence[ChatFormat]:

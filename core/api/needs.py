@@ -11,11 +11,13 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 Kind = Literal["quant", "moe", "attention", "speculative"]
-"""The four kinds of backend. `quant` backends run all linear layers, quantized or not."""
+"""The kinds of backend in release 0.1.0. `quant` backends run all linear layers, quantized or not."""
+AnyKind = Literal[Kind, "recurrent"]
+"""Every kind of backend. Unlike `Kind`, it grows, so `core.api` does not export it."""
 Role = Literal["target", "draft"]
 """Which model a site belongs to: the target model, or the draft model of speculative decoding."""
 Phase = Literal["prefill", "decode", "verify"]
-"""The phase that an attention kernel serves.
+"""The phase that an attention or recurrent kernel serves.
 
 - `prefill`: prompt tokens, any number per sequence, possibly after a cached prefix.
 - `decode`: one token per sequence.
@@ -51,7 +53,7 @@ GPUS_WITHOUT_FP8 = frozenset({"sm80", "sm86"})
 class Need(Struct, frozen=True, kw_only=True, tag=True):
     """The base class of needs. A need describes what one site of a model requires, and is matched against offers."""
 
-    KIND: ClassVar[Kind]
+    KIND: ClassVar[AnyKind]
     """The kind of backend that serves this type of need."""
     PARAMETERS: ClassVar[frozenset[str]] = frozenset()
     """The fields that are not traits. Every backend of the kind must support any value, so offers do not list them."""
@@ -172,6 +174,66 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
         """
         mixed = f"cannot run {self.dtype} queries on a {self.kv_dtype} cache"
         return [] if self.kv_dtype == self.dtype or self.kv_dtype.startswith("fp8") else [mixed]
+
+
+class RecurrentNeed(Need, frozen=True, kw_only=True):
+    """What one phase of a recurrent layer requires of a `RecurrentBackend`. `core.api.recurrent` has the formulas."""
+
+    KIND = "recurrent"
+    """Recurrent layers are served by `recurrent` backends."""
+    PARAMETERS = frozenset({"norm_eps"})
+    """Every recurrent backend must support any `norm_eps`, so offers do not list it."""
+
+    variant: Literal["gated_delta", "mamba2"]
+    """The recurrence: Gated DeltaNet or Mamba-2."""
+    phase: Phase
+    """The phase that the kernel serves. Each phase is negotiated separately, and has its own kernel instance."""
+    key_heads: int
+    """The number of query and key heads on this rank. Mamba-2 calls them groups (`n_groups`)."""
+    group_size: int
+    """The number of consecutive value heads that share a key head."""
+    key_dim: int
+    """The size of one query or key head. Mamba-2 calls it the state size."""
+    value_dim: int
+    """The size of one value head."""
+    conv_width: int = 4
+    """The number of tokens that the causal convolution spans, including the current one."""
+    conv_bias: bool = False
+    """Whether the convolution adds a bias."""
+    output_gate: Literal["silu", "sigmoid"] = "silu"
+    """The activation function of the output gate."""
+    norm_eps: float = 1e-6
+    """The epsilon of the output's RMSNorm."""
+    state_dtype: str = "float32"
+    """The dtype in which `RecurrentState.ssm` is stored."""
+    draft_tokens: int = 1
+    """The most tokens of a sequence in the verify phase; 1 without speculation. It sizes the state of every phase."""
+    mask: Literal["chain", "tree"] = "chain"
+    """The shape of the draft tokens in the verify phase. `RecurrentBatch` cannot describe a tree, so offer none."""
+
+    @property
+    def heads(self) -> int:
+        """The number of value heads on this rank, each of which has a state."""
+        return self.key_heads * self.group_size
+
+    @property
+    def channels(self) -> int:
+        """The width of the convolution: all queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def ring_size(self) -> int:
+        """The number of positions in `RecurrentState.conv`: the convolution's window, and one step's tokens."""
+        return self.conv_width - 1 + self.draft_tokens
+
+    @property
+    def state_tensors(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of one slot of each tensor in a `RecurrentState`, by field name."""
+        return {
+            "conv": ((self.ring_size, self.channels), self.dtype),
+            "ssm": ((self.heads, self.value_dim, self.key_dim), self.state_dtype),
+            "draft_gates": ((self.draft_tokens, 2, self.heads), "float32"),
+        }
 
 
 class SpeculativeNeed(Need, frozen=True, kw_only=True):

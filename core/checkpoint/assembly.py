@@ -52,8 +52,14 @@ class Assembler:
         if name not in self._tensors:
             described = self._model.tensors[name]
             self._tensors[name] = self._empty(described.shape, described.dtype)
-            index = (_span(described.starts[shard.tp_rank], described.shape[0]),) if described.starts else ()
-            self._fill([name], self._tensors[name], index)
+            if described.starts and described.sections:
+                start = 0
+                for section in self._tensors[name].split(list(described.sections)):
+                    self._fill([name], section, (_span(start + shard.tp_rank * len(section), len(section)),))
+                    start += len(described.starts) * len(section)
+            else:
+                index = (_span(described.starts[shard.tp_rank], described.shape[0]),) if described.starts else ()
+                self._fill([name], self._tensors[name], index)
         return self._tensors[name]
 
     def matrix(self, site: str, matrix: Matrix, shard: Shard, bias: bool = False) -> Weights:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import AttentionBatch, Phase
+from core.api import AttentionBatch, Phase, RecurrentBatch
 from core.api.models import Replacements
 
 
@@ -17,6 +17,8 @@ class Span:
     phase: Phase
     tokens: slice
     sequences: AttentionBatch
+    recurrent: RecurrentBatch[Tensor] | None = None
+    """The same sequences as the recurrent layers see them, if the model has any."""
 
 
 Attend = Callable[..., None]

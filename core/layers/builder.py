@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
+from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, RecurrentWeights, SparseTransform
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention
@@ -13,6 +13,7 @@ from core.layers.experts import Experts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
 from core.layers.norm import AddNorm, Norm
+from core.layers.recurrent import Recurrent
 from core.layers.rope import cos_sin_table
 from core.layers.sparse import SparseAttention
 from core.layers.vocabulary import Embedding, Head
@@ -35,6 +36,8 @@ class Builder:
         self.context = context
         self.ops = ops
         self.group = ranks.attention
+        self.recurrents: list[Recurrent] = []
+        """The recurrent layers built so far, whose states the engine commits after verifying draft tokens."""
         self._ranks = ranks
         self._shard = Shard(ranks.attention.rank)
         self._weights = weights
@@ -114,3 +117,20 @@ class Builder:
     ) -> Callable[..., Tensor]:
         queries, weights = self.linear(f"{name}.indexer.queries"), self.linear(f"{name}.indexer.weights")
         return SparseAttention(name, transform, w_k, w_v, queries, weights, self._kernels[name])
+
+    def recurrent(self, name: str) -> Callable[..., Tensor]:
+        def optional(suffix: str) -> Tensor | None:
+            return self.tensor(f"{name}.{suffix}") if self.has_tensor(f"{name}.{suffix}") else None
+
+        weights = RecurrentWeights(
+            conv=self.tensor(f"{name}.conv1d.weight").squeeze(1),
+            conv_bias=optional("conv1d.bias"),
+            a_log=self.tensor(f"{name}.A_log"),
+            dt_bias=self.tensor(f"{name}.dt_bias"),
+            skip=optional("D"),
+            norm=self.tensor(f"{name}.norm.weight"),
+        )
+        kernels = self._kernels[name]
+        layer = Recurrent(name, kernels, {phase: kernel.prepare(weights) for phase, kernel in kernels.items()})
+        self.recurrents.append(layer)
+        return layer

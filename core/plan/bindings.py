@@ -6,15 +6,16 @@ from core.api import (
     ActivationQuant,
     AttentionNeed,
     GraphSupport,
-    Kind,
     LinearNeed,
     MoENeed,
     Phase,
+    RecurrentNeed,
     Role,
     SpeculativeNeed,
 )
+from core.api.needs import AnyKind
 
-AnyNeed = LinearNeed | MoENeed | AttentionNeed | SpeculativeNeed
+AnyNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed | SpeculativeNeed
 
 
 class Binding(Struct, frozen=True, kw_only=True):
@@ -37,7 +38,7 @@ class Binding(Struct, frozen=True, kw_only=True):
     """Whether the backend has ever been run on this kind of device."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> AnyKind:
         return self.need.KIND
 
     @property
@@ -51,7 +52,7 @@ class Binding(Struct, frozen=True, kw_only=True):
 
     @property
     def phase(self) -> Phase | None:
-        return self.need.phase if isinstance(self.need, AttentionNeed) else None
+        return self.need.phase if isinstance(self.need, AttentionNeed | RecurrentNeed) else None
 
 
 class Tuned(Struct, frozen=True):

@@ -162,6 +162,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     fp8_gemm_backend: Annotated[str, Help("pin the GEMM backend for FP8 linear layers only")] = "auto"
     fp4_gemm_backend: Annotated[str, Help("pin the GEMM backend for NVFP4 linear layers only")] = "auto"
     moe_runner_backend: Annotated[str, Help("pin the MoE backend")] = "auto"
+    linear_attn_backend: Annotated[str, Help("pin the recurrent backend of Gated DeltaNet layers")] = "auto"
+    linear_attn_prefill_backend: Annotated[str, Help("pin the Gated DeltaNet backend for prefill only")] = "auto"
+    linear_attn_decode_backend: Annotated[str, Help("pin the Gated DeltaNet backend for decode and verify only")] = (
+        "auto"
+    )
+    linear_attn_verify_backend: Annotated[str, Help("pin the Gated DeltaNet backend for verify only")] = "auto"
+    mamba_backend: Annotated[str, Help("pin the recurrent backend of Mamba-2 layers")] = "auto"
+    mamba_ssm_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"],
+        Help("the dtype of recurrent layers' state; 16 bits halve its memory, and round it at every step"),
+    ] = "float32"
     exclude_backend: Annotated[
         tuple[str, ...], Help("never choose the backend KIND:NAME automatically; repeatable")
     ] = ()

@@ -30,6 +30,8 @@ class PlainTensor(Struct, frozen=True):
     """Whether tensor parallelism shards its first axis."""
     starts: tuple[int, ...] = ()
     """Once the tensor is sharded, the index on disk at which each rank's shard begins."""
+    sections: tuple[int, ...] = ()
+    """If the first axis joins several tensors, their sizes. Each is sharded separately, and must divide evenly."""
 
     @property
     def cut(self) -> bool:
@@ -49,6 +51,13 @@ class Part(Struct, frozen=True):
     """How many matrices the module stacks along its output features. Each is sharded separately."""
     starts: tuple[int, ...] = ()
     """Once the module is sharded, the output feature on disk at which each rank's shard begins."""
+    sections: tuple[int, ...] = ()
+    """Like `folds` for matrices of unequal sizes, such as a recurrent layer's q, k and v: their output features."""
+    interleave: int = 1
+    """If above 1, the checkpoint stores this many groups in turn, each with its slice of every one of the `sections`.
+
+    Loading reorders the output features so that each section is contiguous.
+    """
 
     def module(self, expert: int) -> str:
         """Return the module's name in the checkpoint, for this expert if it has one name for each."""
@@ -149,6 +158,28 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     """The earlier site whose KV cache this one reads, if any. It then has no keys, values or cache of its own."""
 
 
+class RecurrentSite(Struct, frozen=True, kw_only=True):
+    """A Gated DeltaNet or Mamba-2 layer. Its fields mean what those of the same names do in `RecurrentNeed`."""
+
+    name: str
+    layer: int
+    variant: Literal["gated_delta", "mamba2"]
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    norm_eps: float
+    conv_width: int = 4
+    conv_bias: bool = False
+    output_gate: Literal["silu", "sigmoid"] = "silu"
+
+    @property
+    def conv_sections(self) -> tuple[int, int, int]:
+        """The widths of the convolution's three inputs: q, k and v for Gated DeltaNet, and x, B and C for Mamba-2."""
+        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
+        return (keys, keys, values) if self.variant == "gated_delta" else (values, keys, keys)
+
+
 class Tower(Struct, frozen=True, kw_only=True):
     """A vision or audio encoder, which has no sites. Core can run only Gemma 3n's, so no other family may list any."""
 
@@ -193,6 +224,7 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     """The kind of draft model that this is, if any. See `DraftFamily`."""
     aux_hidden_state_layers: tuple[int, ...] = ()
     """The target's layers whose inputs a draft reads as auxiliary hidden states; if none, it reads the final ones."""
+    recurrents: tuple[RecurrentSite, ...] = ()
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from core.api.attention import LatentTransform, QKTransform
 from core.api.context import BuildContext
 from core.api.models.rope import Rope
+from core.api.recurrent import RecurrentInputs
 from core.api.sparse import SparseTransform
 
 if TYPE_CHECKING:
@@ -151,4 +152,10 @@ class Builder(Protocol):
         """Build a sparse MLA site, called as `attention(queries, latents, index_keys, x, compressed, batch)`.
 
         The linear site `name.indexer.weights` is applied to `x`, and `name.indexer.queries` to `compressed`.
+        """
+
+    def recurrent(self, name: str) -> Callable[[RecurrentInputs, Batch], Tensor]:
+        """Build a recurrent site, called as `recurrent(inputs, batch)` on the outputs of its input projections.
+
+        It runs the convolution, the recurrence and the gated norm, and returns the input of the output projection.
         """

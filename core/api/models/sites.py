@@ -15,8 +15,10 @@ from core.api.models.description import (
     Parallel,
     Part,
     PlainTensor,
+    RecurrentSite,
     Router,
 )
+from core.errors import CheckpointError
 
 
 def layer_name(layer: int) -> str:
@@ -98,6 +100,7 @@ class Sites:
         self.hidden = frame.hidden
         self.layers = range(frame.layers)
         self.attentions: list[AttentionSite] = []
+        self.recurrents: list[RecurrentSite] = []
         self._linears: list[LinearSite] = []
         self._experts: list[ExpertsSite] = []
         self.tensors: dict[str, PlainTensor] = {}
@@ -122,14 +125,21 @@ class Sites:
         plain: bool = False,
         parallel: Parallel | None = None,
         heads: Mapping[str, int] | None = None,
+        sections: Mapping[str, Sequence[int]] | None = None,
+        interleave: int = 1,
     ) -> None:
         """Add a linear site, whose weight joins one or more modules of the checkpoint.
 
         `parts` maps each module, a sibling of `name`, to its output features, and `columns` is the number of input
-        features. `heads` gives `Part.heads` by module. The other keywords are fields of `LinearSite` and `Matrix`.
+        features. `heads` and `sections` give those fields of `Part` by module, and `interleave` applies to every
+        module. The other keywords are fields of `LinearSite` and `Matrix`.
         """
         parent = name[: name.rfind(".") + 1]
-        joined = tuple(Part(parent + part, rows, (heads or {}).get(part, 0)) for part, rows in parts.items())
+        heads, sections = heads or {}, sections or {}
+        joined = tuple(
+            Part(parent + part, rows, heads.get(part, 0), sections=tuple(sections.get(part, ())), interleave=interleave)
+            for part, rows in parts.items()
+        )
         matrix = Matrix(parts=joined, columns=columns, parallel=parallel)
         self._linears.append(
             LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
@@ -145,6 +155,24 @@ class Sites:
             site.layer, f"{site.name}.output", {"o_proj": self.hidden}, queries, bias=output_bias, parallel="row"
         )
         self.attentions.append(site)
+
+    def recurrent(self, site: RecurrentSite) -> None:
+        """Add a recurrent site, with the tensors `conv1d`, `A_log`, `dt_bias`, `norm` and Mamba-2's `D` under its name.
+
+        The family adds the projections. The one that feeds the convolution has `site.conv_sections` as its sections.
+        """
+        if site.heads % site.key_heads:
+            message = f"{site.name} has {site.heads} heads, which do not divide into {site.key_heads} groups"
+            raise CheckpointError(message)
+        sections, is_mamba = site.conv_sections, site.variant == "mamba2"
+        tensors = dict.fromkeys(["A_log", "dt_bias", *["D"] * is_mamba], PlainTensor((site.heads,), "float32", True))
+        tensors["conv1d.weight"] = PlainTensor((sum(sections), 1, site.conv_width), "float32", True, sections=sections)
+        if site.conv_bias:
+            tensors["conv1d.bias"] = PlainTensor((sum(sections),), "float32", True, sections=sections)
+        norm_width = site.heads * site.value_dim if is_mamba else site.value_dim
+        tensors["norm.weight"] = PlainTensor((norm_width,), "float32", sharded=is_mamba)
+        self.tensors |= {f"{site.name}.{suffix}": tensor for suffix, tensor in tensors.items()}
+        self.recurrents.append(site)
 
     def gated_mlp(self, layer: int, name: str, width: int, bias: bool = False) -> None:
         """Add a gated MLP's linear sites, `name.gate_up` (column-parallel) and `name.down` (row-parallel)."""
@@ -215,6 +243,7 @@ class Sites:
             linears=tuple(self._linears),
             experts=tuple(self._experts),
             attentions=tuple(self.attentions),
+            recurrents=tuple(self.recurrents),
             tensors=self.tensors,
             unused_prefixes=tuple(unused_prefixes),
         )

@@ -12,6 +12,7 @@ from core.api import (
     MoEBackend,
     Offer,
     QuantBackend,
+    RecurrentBackend,
     Routing,
     hookimpl,
 )
@@ -64,4 +65,16 @@ def core_attention_backends() -> list[AttentionBackend]:
             factory=f"{__name__}.attention:make_kernel",
             auto_on_gpu=False,
         )
+    ]
+
+
+@hookimpl
+def core_recurrent_backends() -> list[RecurrentBackend]:
+    traits: dict[str, Any] = dict.fromkeys(
+        ["variant", "phase", "key_heads", "group_size", "key_dim", "value_dim", "conv_bias", "output_gate"], ANY
+    )
+    offer = Offer(device=ANY, dtype=_FLOATS, state_dtype=_FLOATS, conv_width=ANY, draft_tokens=ANY, **traits)
+    factory = f"{__name__}.recurrent:TorchRecurrent"
+    return [
+        RecurrentBackend(name="torch", priority=0, has_run_on={CPU}, offers=[offer], factory=factory, auto_on_gpu=False)
     ]

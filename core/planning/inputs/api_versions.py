@@ -17,13 +17,17 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "kv_dtype": {"float32", "float16", "bfloat16", E4M3},
         "mask": {"chain", "tree"},
         "phase": {"prefill", "decode", "verify"},
+        "output_gate": {"silu", "sigmoid"},
+        "recurrent:variant": {"gated_delta", "mamba2"},
         "routing": {"softmax", "softmax_renormalized", "sigmoid_biased"},
+        "state_dtype": {"float32", "float16", "bfloat16"},
         "variant": {"gqa", "mla", "sparse_mla"},
     },
 }
 """For each API version, the values that it added to the traits whose every value needs code of its own in a kernel.
 
-A kernel cannot implement a value that did not exist when it was written, so `ANY` must not claim one.
+A kernel cannot implement a value that did not exist when it was written, so `ANY` must not claim one. A key of the
+form `KIND:TRAIT` applies to that kind of backend alone, in place of the plain key.
 """
 
 _Declared = TypeVar("_Declared")
@@ -46,6 +50,8 @@ def limited_to_version(backend: Backend, version: int) -> Backend:
     for added_in, added in VALUES_ADDED_IN.items():
         for trait, values in added.items():
             known[trait] = known.get(trait, frozenset()).union(values if added_in <= version else ())
+    own = f"{backend.NEED.KIND}:"
+    known |= {key.removeprefix(own): values for key, values in known.items() if key.startswith(own)}
 
     def limited(offer: Offer) -> Offer:
         closed = {trait: Anything(values) for trait, values in known.items() if offer.traits.get(trait) == ANY}

@@ -29,6 +29,7 @@ from core.api import (
     Offer,
     OneOf,
     QuantBackend,
+    RecurrentBackend,
     SpeculativeBackend,
     Tool,
     WeightFormat,
@@ -46,6 +47,7 @@ _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     "core_quant_methods": (QuantBackend, WeightFormat),
     "core_moe_runners": (MoEBackend,),
     "core_attention_backends": (AttentionBackend, KVLayout),
+    "core_recurrent_backends": (RecurrentBackend,),
     "core_chat_formats": (ChatFormat,),
     "core_speculative_workers": (SpeculativeBackend,),
     "core_model_families": (ModelFamily,),
@@ -69,7 +71,7 @@ _PLAIN_TRAITS: Mapping[type, tuple[tuple[type, ...], str]] = {
 }
 _NAMED_TRAITS = {
     "device": (r"cpu|sm\d+", "'cpu' or an architecture such as 'sm90'"),
-    "dtype": ("float32|float16|bfloat16", "'float32', 'float16' or 'bfloat16'"),
+    **dict.fromkeys(["dtype", "state_dtype"], ("float32|float16|bfloat16", "'float32', 'float16' or 'bfloat16'")),
     "kv_dtype": (f"float32|float16|bfloat16|{E4M3}", f"'float32', 'float16', 'bfloat16' or {E4M3!r}"),
     "algorithm": ("[^a-z]+", "a name in capitals"),
     "draft_kind": (r"[a-z][a-z\d_]*", "a name in lower case"),

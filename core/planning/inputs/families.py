@@ -68,6 +68,8 @@ def _described(
             raise ValueError(f"its draft_kind is {model.draft_kind!r}, not {' or '.join(map(repr, kinds))}")
         if not model.attentions:
             raise ValueError("it has no attention site")
+        if model.recurrents and model.draft_kind != "none":
+            raise CheckpointError("the draft has recurrent layers, which only a target model may have")
     return model
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 
-from core.api import Backend, ChatFormat, Flag, GPUProfile, Kind, KVLayout, Library, Tool, WeightFormat
+from core.api import Backend, ChatFormat, Flag, GPUProfile, KVLayout, Library, Tool, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
+from core.api.needs import AnyKind
 from core.errors import UsageError
 from core.planning.inputs.api_versions import api_version_of, limited_to_version
 from core.planning.inputs.clashes import Claim, claims_of, without_names
@@ -29,7 +30,7 @@ class Installed:
     plugin: str
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> AnyKind:
         return self.backend.NEED.KIND
 
     @property
@@ -59,10 +60,10 @@ class Registry:
     chat_formats: tuple[ChatFormat, ...] = ()
     """The tool-call and reasoning formats."""
 
-    def of_kind(self, kind: Kind) -> list[Installed]:
+    def of_kind(self, kind: AnyKind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]
 
-    def find(self, kind: Kind, name: str) -> Installed | None:
+    def find(self, kind: AnyKind, name: str) -> Installed | None:
         """Return the backend of this kind that has this name or alias, or None."""
         return next((each for each in self.of_kind(kind) if name in names_of(each.backend)), None)
 

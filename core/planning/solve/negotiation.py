@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, Role, SpeculativeNeed
+from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, RecurrentNeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
 from core.planning.inputs.declarations import libraries_of
 from core.planning.inputs.shipped_plugins import install_hint_for_backend
@@ -22,11 +22,13 @@ _SETTING_BEHIND_TRAIT = {
     "dtype": "dtype",
     "weight_format": "quantization",
     "ep_size": "ep_size",
+    "state_dtype": "mamba_ssm_dtype",
+    "draft_tokens": "speculative_num_draft_tokens",
     "mask": "speculative_eagle_topk",
 }
 
 _EXCLUDED = "is ruled out by --exclude-backend"
-_SHARDED_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "group_size", None}
+_SHARDED_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "key_heads", "group_size", None}
 _SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk")
 
 
@@ -221,7 +223,7 @@ class _Negotiator:
         mismatched = {objection.trait for each in matches if not each.offered for objection in each.objections}
         if self._settings.tp_size > 1 and _SHARDED_TRAITS & mismatched:
             edits += other_parallel_sizes(self._settings, isinstance(need, MoENeed))
-        if group.role == "draft" or (isinstance(need, AttentionNeed) and need.phase == "verify"):
+        if group.role == "draft" or (isinstance(need, AttentionNeed | RecurrentNeed) and need.phase == "verify"):
             edits.append(Edit.drop("speculative_algorithm"))
         changes = tuple(edit for edit in dict.fromkeys(edits) if edit.applied_to(self._settings) != self._settings)
         if pin:
@@ -282,6 +284,6 @@ def describe_sites(groups: Sequence[SiteGroup]) -> str:
         return f"the speculative worker ({need.algorithm})"
     roles = " and ".join(dict.fromkeys(group.role for group in groups))
     layers = layer_ranges(layer for group in groups for layer in group.layers) or groups[0].sites[0]
-    phases = dict.fromkeys(d.need.phase for d in groups if isinstance(d.need, AttentionNeed))
+    phases = dict.fromkeys(d.need.phase for d in groups if isinstance(d.need, AttentionNeed | RecurrentNeed))
     formats = dict.fromkeys(d.need.weight_format for d in groups if isinstance(d.need, LinearNeed | MoENeed))
     return f"{roles} {layers}, {groups[0].need.KIND} ({', '.join([*phases, *formats])})"

@@ -9,13 +9,12 @@ from core.api import (
     FP8_TENSOR,
     FP8_TENSOR_STATIC,
     NVFP4,
-    AttentionNeed,
-    Kind,
     LinearNeed,
     Need,
     Phase,
     Role,
 )
+from core.api.needs import AnyKind
 from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings, flag
 
@@ -24,19 +23,21 @@ from core.planning.settings import Settings, flag
 class Selector:
     """The sites that a pin flag applies to."""
 
-    kind: Kind
+    kind: AnyKind
     phases: tuple[Phase, ...] = ()
-    """The attention phases to match. Empty matches all."""
+    """The phases to match. Empty matches all."""
     weight_formats: tuple[str, ...] = ()
     """The linear layers' weight formats to match. Empty matches all."""
     role: Role = "target"
     """The model that the pin is for. A pin for the target also matches the draft, but only as a preference."""
+    variants: tuple[str, ...] = ()
+    """The recurrent layers' variants to match. Empty matches all."""
 
     def matches(self, role: Role, need: Need) -> bool:
-        in_phase = not self.phases or (isinstance(need, AttentionNeed) and need.phase in self.phases)
-        formats = self.weight_formats
-        in_format = not formats or (isinstance(need, LinearNeed) and need.weight_format in formats)
-        return self.kind == need.KIND and self.role in ("target", role) and in_phase and in_format
+        if self.kind != need.KIND or self.role not in ("target", role):
+            return False
+        traits = {"phase": self.phases, "weight_format": self.weight_formats, "variant": self.variants}
+        return all(getattr(need, trait) in values for trait, values in traits.items() if values)
 
 
 # Narrower pins come first, because a need obeys the first pin that matches it.
@@ -50,6 +51,11 @@ _SELECTORS = {
     "fp4_gemm_backend": Selector("quant", weight_formats=(NVFP4,)),
     "gemm_backend": Selector("quant"),
     "moe_runner_backend": Selector("moe"),
+    "linear_attn_prefill_backend": Selector("recurrent", ("prefill",), variants=("gated_delta",)),
+    "linear_attn_verify_backend": Selector("recurrent", ("verify",), variants=("gated_delta",)),
+    "linear_attn_decode_backend": Selector("recurrent", ("decode", "verify"), variants=("gated_delta",)),
+    "linear_attn_backend": Selector("recurrent", variants=("gated_delta",)),
+    "mamba_backend": Selector("recurrent", variants=("mamba2",)),
 }
 
 

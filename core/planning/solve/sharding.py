@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import accumulate
 
 from msgspec.structs import replace
 
 from core.api import WeightFormat
-from core.api.models import AttentionSite, ExpertsSite, Matrix, ModelDescription, Part, PlainTensor, WeightedSite
+from core.api.models import (
+    AttentionSite,
+    ExpertsSite,
+    LinearSite,
+    Matrix,
+    ModelDescription,
+    Part,
+    PlainTensor,
+    RecurrentSite,
+    WeightedSite,
+)
 from core.plan import Layout
 
 
@@ -16,7 +27,7 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
     It returns a description even if the layout has `sharding_errors`, so that planning can go on to find other
     problems.
     """
-    if layout.tp == 1:
+    if layout.tp == 1 and not any(_is_interleaved(site.matrix) for site in model.linears):
         return model
     ways = layout.attention_tp
 
@@ -26,17 +37,24 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
     def attention(site: AttentionSite) -> AttentionSite:
         return replace(site, heads=_shard_size(site.heads, ways), kv_heads=_shard_size(site.kv_heads, ways))
 
+    def recurrent(site: RecurrentSite) -> RecurrentSite:
+        key_heads = _shard_size(site.key_heads, ways)
+        return replace(site, key_heads=key_heads, heads=key_heads * (site.heads // site.key_heads))
+
     def tensor(whole: PlainTensor) -> PlainTensor:
         if not whole.sharded or ways == 1:
             return whole
         rows, *rest = whole.shape
-        return replace(whole, shape=(_shard_size(rows, ways), *rest), starts=_starts(rows, ways, ways))
+        sections = tuple(_shard_size(each, ways) for each in whole.sections)
+        shape = (sum(sections) or _shard_size(rows, ways), *rest)
+        return replace(whole, shape=shape, starts=_starts(rows, ways, ways), sections=sections)
 
     return replace(
         model,
         linears=tuple(replace(site, matrix=_sharded(site.matrix, ways)) for site in model.linears),
         experts=tuple(replace(site, gate_up=experts(site.gate_up), down=experts(site.down)) for site in model.experts),
         attentions=tuple(map(attention, model.attentions)),
+        recurrents=tuple(map(recurrent, model.recurrents)),
         tensors={name: tensor(each) for name, each in model.tensors.items()},
     )
 
@@ -46,20 +64,31 @@ def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat]
 
     Each message maps to whether the error is in the experts, where another EP size may help.
     """
+    errors: dict[str, str] = {}
+    for linear in model.linears:
+        for error in _interleave_errors(linear, formats[linear.name]):
+            errors.setdefault("interleave", error)
     if layout.tp == 1:
-        return {}
-    errors, ways = {}, layout.attention_tp
+        return dict.fromkeys(errors.values(), False)
+    ways = layout.attention_tp
     for site in model.attentions:
         if site.heads % ways:
             errors["heads"] = f"{site.heads} attention heads do not divide among {ways} ranks"
         elif site.kv_heads % ways and ways % site.kv_heads:
             errors["heads"] = f"{site.kv_heads} KV heads neither divide among {ways} ranks nor repeat evenly over them"
+    # A key head is never replicated: Mamba-2's norm spans a group, and the convolution's channels would repeat.
+    undivided = tuple(f"{site.name}." for site in model.recurrents if site.key_heads % ways)
+    for each in model.recurrents:
+        if each.key_heads % ways:
+            noun = "Mamba groups" if each.variant == "mamba2" else "linear attention key heads"
+            errors["key_heads"] = f"{each.key_heads} {noun} do not divide among {ways} ranks"
     for experts in model.experts:
         if experts.down.experts % layout.ep:
             errors["experts"] = f"{experts.down.experts} experts do not divide into {layout.ep} groups"
     for weighted in model.weighted_sites:
         # The LM head may be sharded unevenly. Attention projections are skipped if the head count is already reported.
-        if weighted.layer is not None and not ("heads" in errors and ".self_attn." in weighted.name):
+        is_reported = weighted.name.startswith(undivided) or ("heads" in errors and ".self_attn." in weighted.name)
+        if weighted.layer is not None and not is_reported:
             among = layout.experts_tp if isinstance(weighted, ExpertsSite) else ways
             for error in _matrix_errors(weighted, formats[weighted.name], among):
                 errors.setdefault(type(weighted).__name__, error)
@@ -68,9 +97,10 @@ def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat]
 
 def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
     for matrix in site.matrices:
-        for part in matrix.parts if matrix.parallel else ():
+        sections = [(part, rows) for part in matrix.parts for rows in _sections(part)]
+        for part, rows in sections if matrix.parallel else ():
             axis = 0 if matrix.parallel == "column" else 1
-            size, pieces = (matrix.columns, ways) if axis else (part.rows // part.folds, _pieces(part, ways))
+            size, pieces = (matrix.columns, ways) if axis else (rows, _pieces(part, ways))
             block = max(spec.block[axis] for spec in stored.tensors) or 1
             subject = f"the {size} {'input' if axis else 'output'} features of {part.module(0)}"
             if size % pieces:
@@ -79,6 +109,14 @@ def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Itera
                 yield f"{subject} cannot be sharded, since {stored.name} scatters those that share a scale"
             elif pieces > 1 and (each := size // pieces) % block:
                 yield f"{subject} give each of {pieces} ranks {each}, which cuts {stored.name}'s scale block of {block}"
+
+
+def _interleave_errors(site: LinearSite, stored: WeightFormat) -> Iterator[str]:
+    """Yield an error if putting interleaved sections in order would part output features that share a scale."""
+    for part in site.matrix.parts:
+        for rows in part.sections if part.interleave > 1 else ():
+            if (run := rows // part.interleave) % (block := max(spec.block[0] for spec in stored.tensors) or 1):
+                yield f"{part.name} interleaves {run} features, which cuts {stored.name}'s scale block of {block}"
 
 
 def _shard_size(total: int, ways: int) -> int:
@@ -101,16 +139,32 @@ def _starts(total: int, pieces: int, ways: int, offset: int = 0) -> tuple[int, .
 
 
 def _sharded(matrix: Matrix, ways: int) -> Matrix:
-    if ways == 1 or matrix.parallel is None:
+    if matrix.parallel is None or (ways == 1 and not _is_interleaved(matrix)):
         return matrix
     if matrix.parallel == "row":
         return replace(
             matrix, columns=_shard_size(matrix.columns, ways), column_starts=_starts(matrix.columns, ways, ways)
         )
-    parts = [
-        Part(part.name, _shard_size(rows, pieces), starts=_starts(rows, pieces, ways, fold * rows))
-        for part in matrix.parts
-        for rows, pieces in [(part.rows // part.folds, _pieces(part, ways))]
-        for fold in range(part.folds)
-    ]
-    return replace(matrix, parts=tuple(parts))
+    return replace(matrix, parts=tuple(run for part in matrix.parts for run in _runs(part, ways)))
+
+
+def _runs(part: Part, ways: int) -> Iterator[Part]:
+    """Yield a rank's shard of a column-parallel module, as runs of output features that are consecutive on disk."""
+    sizes = [rows // part.interleave for rows in _sections(part)]
+    for rows, offset in zip(sizes, accumulate(sizes, initial=0), strict=False):
+        if part.interleave == 1:
+            pieces = _pieces(part, ways)
+            yield Part(part.name, _shard_size(rows, pieces), starts=_starts(rows, pieces, ways, offset))
+            continue
+        for group in range(_shard_size(part.interleave, ways)):
+            groups = _starts(part.interleave, ways, ways, group)
+            yield Part(part.name, rows, starts=tuple(each * sum(sizes) + offset for each in groups))
+
+
+def _sections(part: Part) -> tuple[int, ...]:
+    """Return the output features of each matrix that a module stacks."""
+    return part.sections or (part.rows // part.folds,) * part.folds
+
+
+def _is_interleaved(matrix: Matrix) -> bool:
+    return any(part.interleave > 1 for part in matrix.parts)

@@ -9,8 +9,19 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, TypeVar
 
-from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, Phase, Role, SpeculativeNeed
-from core.api.models import AttentionSite, ExpertsSite, LinearSite, ModelDescription
+from core.api import (
+    LATENT,
+    PAGED,
+    AttentionNeed,
+    LinearNeed,
+    MoENeed,
+    OneOf,
+    Phase,
+    RecurrentNeed,
+    Role,
+    SpeculativeNeed,
+)
+from core.api.models import AttentionSite, ExpertsSite, LinearSite, ModelDescription, RecurrentSite
 from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
 from core.planning.solve.negotiation import SiteGroup
@@ -18,18 +29,23 @@ from core.planning.solve.negotiation import SiteGroup
 # Page sizes in order of preference. Small pages waste less memory and share more of a prefix, but very small ones are
 # slow to read.
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
-_Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite)
+_Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite, RecurrentSite)
 _SAME_IN_NEED = (
     *("variant", "kv_heads", "head_dim", "scale", "window"),
     *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim"),
 )
+_SAME_IN_RECURRENT_NEED = (
+    *("variant", "key_heads", "key_dim", "value_dim"),
+    *("conv_width", "conv_bias", "output_gate", "norm_eps"),
+)
+_LayerNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed
 
 
 @dataclass(frozen=True, slots=True)
 class SameShapeSites:
     """Sites that agree in every trait that comes from the model, such as their sizes and weight format."""
 
-    need: type[LinearNeed | MoENeed | AttentionNeed]
+    need: type[_LayerNeed]
     shape: Mapping[str, Any]
     sites: tuple[str, ...]
     layers: tuple[int, ...]
@@ -44,6 +60,7 @@ class GroupedModel:
     attentions: Sequence[SameShapeSites]
     weighted: Sequence[SameShapeSites]
     """The groups of MoE and linear sites, whose needs do not depend on the KV cache."""
+    recurrents: Sequence[SameShapeSites]
 
     def group(self, same_shape: SameShapeSites, **rest: Any) -> SiteGroup:
         """Complete the need of same-shape sites with `rest`, the traits that do not come from the model."""
@@ -67,9 +84,14 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
     def attention(site: AttentionSite) -> dict[str, Any]:
         return {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
 
+    def recurrent(site: RecurrentSite) -> dict[str, Any]:
+        shape = {key: getattr(site, key) for key in _SAME_IN_RECURRENT_NEED}
+        return shape | {"group_size": site.heads // site.key_heads}
+
     linears = _group_by_shape(LinearNeed, [site for site in model.linears if not site.expanded], linear)
     attentions = _group_by_shape(AttentionNeed, model.attentions, attention)
-    return GroupedModel(role, model, attentions, _group_by_shape(MoENeed, model.experts, moe) + linears)
+    recurrents = _group_by_shape(RecurrentNeed, model.recurrents, recurrent)
+    return GroupedModel(role, model, attentions, _group_by_shape(MoENeed, model.experts, moe) + linears, recurrents)
 
 
 def groups_per_cache_config(
@@ -82,18 +104,30 @@ def groups_per_cache_config(
 ) -> Iterator[list[SiteGroup]]:
     """Yield all the site groups once for each combination of KV layouts and page size, the preferred first."""
     kv_dtype = {"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
-    weighted = [[each.group(same_shape, device=device, dtype=dtype) for same_shape in each.weighted] for each in models]
+    state = {"state_dtype": settings.mamba_ssm_dtype, "draft_tokens": speculative.draft_tokens if speculative else 1}
+    without_kv = [
+        [
+            each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=_mask(phase, speculative), **state)
+            for phase, same_shape in product(_phases(each.role, speculative), each.recurrents)
+        ]
+        + [each.group(same_shape, device=device, dtype=dtype) for same_shape in each.weighted]
+        for each in models
+    ]
     worker = [SiteGroup("draft", speculative, ("worker",), ())] if speculative else []
     layout_choices = product(*(_layouts(each.model, registry) for each in models))
     for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
         groups = []
-        for each, layout, own in zip(models, layouts, weighted, strict=True):
+        for each, layout, own in zip(models, layouts, without_kv, strict=True):
             cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
             for phase, same_shape in product(_phases(each.role, speculative), each.attentions):
-                mask = "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
+                mask = _mask(phase, speculative)
                 groups.append(each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache))
             groups += own
         yield groups + worker
+
+
+def _mask(phase: Phase, speculative: SpeculativeNeed | None) -> str:
+    return "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
 
 
 def _phases(role: Role, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
@@ -120,7 +154,7 @@ def _page_sizes(settings: Settings, registry: Registry) -> list[int]:
 
 
 def _group_by_shape(
-    need: type[LinearNeed | MoENeed | AttentionNeed],
+    need: type[_LayerNeed],
     sites: Iterable[_Site],
     shape_of: Callable[[_Site], dict[str, Any]],
 ) -> list[SameShapeSites]:

@@ -19,6 +19,7 @@ from core.testing.kernels.building import (
     mla_need,
     moe_need,
     offer_for,
+    recurrent_need,
 )
 from core.testing.kernels.compilation import SHARED_MEMORY_KIB, assert_compiles
 from core.testing.kernels.uneven import uneven_case
@@ -41,6 +42,7 @@ __all__ = [
     "mla_need",
     "moe_need",
     "offer_for",
+    "recurrent_need",
     "run_without_tokens",
     "uneven_case",
 ]

@@ -18,6 +18,7 @@ from core.api import (
     Need,
     Offer,
     Phase,
+    RecurrentNeed,
     WeightFormat,
 )
 from core.kernel_checks import LinearCase, MoECase
@@ -70,6 +71,14 @@ def mla_need(phase: Phase, dtype: str, heads: int = 16, head_dim: int = 192, **c
         "value_dim": 128,
     }
     return attention_need(phase, dtype, 1, heads, head_dim, **fields | changes)
+
+
+def recurrent_need(variant: str, phase: Phase, dtype: str, **changes: Any) -> RecurrentNeed:
+    """Return the need of a small Gated DeltaNet or Mamba-2 layer. `changes` sets any other field."""
+    fields: dict[str, Any] = {"device": ARCHITECTURE, "variant": variant, "conv_bias": variant == "mamba2"}
+    fields |= {"key_heads": 2, "group_size": 2, "key_dim": 32, "value_dim": 16}
+    fields |= {"draft_tokens": 4 if phase == "verify" else 1}
+    return RecurrentNeed(phase=phase, dtype=dtype, **fields | changes)
 
 
 def linear_need(weight_format: str, rows: int, columns: int, **changes: Any) -> LinearNeed:

@@ -20,6 +20,7 @@ from core.api import (
     MoENeed,
     Offer,
     QuantBackend,
+    RecurrentNeed,
     SpeculativeNeed,
     TensorSpec,
     WeightFormat,
@@ -108,9 +109,13 @@ def test_any_means_the_values_of_the_plugins_api_version(monkeypatch):
 
 def test_every_value_of_a_literal_trait_belongs_to_an_api_version():
     assert max(api_versions.VALUES_ADDED_IN) <= API_VERSION
-    for need in (LinearNeed, MoENeed, AttentionNeed, SpeculativeNeed):
+    for need in (LinearNeed, MoENeed, AttentionNeed, RecurrentNeed, SpeculativeNeed):
         for field in (each for each in fields(need) if get_origin(each.type) is Literal):
-            listed = {value for added in api_versions.VALUES_ADDED_IN.values() for value in added.get(field.name, ())}
+            listed = {
+                value
+                for added in api_versions.VALUES_ADDED_IN.values()
+                for value in added.get(f"{need.KIND}:{field.name}", added.get(field.name, ()))
+            }
             assert listed == set(get_args(field.type)), field.name
 
 
