@@ -19,6 +19,7 @@ from core.api.attention import (
     QKTransform,
 )
 from core.api.chat_format import ChatFormat, ChatFormatKind
+from core.api.compressed_tensors import compressed_tensors_scheme
 from core.api.context import BuildContext
 from core.api.declarations import (
     AttentionBackend,
@@ -167,6 +168,7 @@ __all__ = [
     "VerifyResult",
     "WeightFormat",
     "Weights",
+    "compressed_tensors_scheme",
     "dtype_bytes",
     "hookimpl",
     "torch_dtype",

@@ -6,7 +6,7 @@ from fnmatch import translate
 from functools import lru_cache
 from typing import Any
 
-from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4
+from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4, compressed_tensors_scheme
 
 Fields = Mapping[str, Any]
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
@@ -15,6 +15,9 @@ _MODELOPT = {"FP8": FP8_TENSOR_STATIC, "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL,
 
 def stored_format(quantization: Fields, module: str) -> str | None:
     """Return the name of the built-in quantized format that `module` is stored in, or None if there is none."""
+    if quantization.get("quant_method") == "compressed-tensors":
+        scheme = compressed_tensors_scheme(quantization, module)
+        return _compressed_tensors(scheme) if scheme else None
     if any(_is_listed(quantization.get(key) or (), module) for key in _SKIP_LISTS):
         return None
     if algorithm := quantization.get("quant_algo"):
@@ -22,8 +25,6 @@ def stored_format(quantization: Fields, module: str) -> str | None:
         return named if quantization.get("group_size") in (None, 128 if named == FP8_BLOCK else 16) else None
     if quantization.get("quant_method") == "fp8":
         return _native_fp8(quantization)
-    if quantization.get("quant_method") == "compressed-tensors":
-        return _compressed_tensors(quantization, module)
     return None
 
 
@@ -33,12 +34,8 @@ def _native_fp8(quantization: Fields) -> str | None:
     return FP8_TENSOR_STATIC if quantization.get("activation_scheme") == "static" else FP8_TENSOR
 
 
-def _compressed_tensors(quantization: Fields, module: str) -> str | None:
-    groups = list((quantization.get("config_groups") or {}).values())
-    # A config group that names the module takes precedence over one that targets all `Linear` modules.
-    named = [group for group in groups if _is_listed(group.get("targets") or (), module)]
-    group: Fields = next(iter(named + [each for each in groups if "Linear" in (each.get("targets") or ())]), {})
-    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+def _compressed_tensors(scheme: Fields) -> str | None:
+    weights, inputs = scheme["weights"], scheme["input_activations"]
     if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
         return None
     match weights.get("strategy"):
@@ -69,7 +66,7 @@ def _matches_any(entries: tuple[str, ...], module: str) -> bool:
 def _compiled(entries: tuple[str, ...]) -> tuple[frozenset[str], list[re.Pattern[str]]]:
     """Compile a module list into a set of plain names and a list of patterns.
 
-    compressed-tensors writes regular expressions, and ModelOpt writes globs in which `*` also matches dots.
+    A regular expression starts with `re:`. ModelOpt writes globs, in which `*` also matches dots.
     """
     expressions = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
     globs = [translate(entry) for entry in entries if "*" in entry and not entry.startswith("re:")]

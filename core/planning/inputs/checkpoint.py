@@ -12,10 +12,10 @@ from core.checkpoint.metadata import Metadata
 from core.errors import CheckpointError
 from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft
 from core.planning.inputs.overrides import overridden, override_problems
-from core.planning.inputs.quantization import read_quantization, unsupported_features
+from core.planning.inputs.quantization import read_quantization, unread_schemes, unsupported_features
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensor_names import Matched, match_names, outside_the_model
-from core.planning.inputs.tensors import Headers, expected_tensor, header_problems
+from core.planning.inputs.tensors import Headers, expected_tensor, header_problems, is_plain
 from core.planning.problems import Edit, Problem
 from core.planning.wording import some
 
@@ -90,6 +90,9 @@ def _as_stored(
     format_conflicts = tuple(dict.fromkeys(_format_conflicts(quantization, claims, candidates)))
     by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
+    if not causes and any(claims.values()):  # A mixed-precision config may have one more scheme than can be read.
+        unclaimed = (module for module, claim in claims.items() if not (claim or is_plain(module, headers)))
+        causes = list(unread_schemes(quantization, unclaimed))
     if causes := [*causes, *unsupported_features(quantization)]:
         problems += [Problem(f"the checkpoint's quantization cannot be read: {c}", comes_first=True) for c in causes]
     elif quantization and not in_target and not any(claims.values()):  # Exporters often skip the target's own draft.

@@ -1,8 +1,9 @@
 """Finds a checkpoint's quantization config, and the features in it that no weight format can provide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from core.api import compressed_tensors_scheme
 from core.api.models import Config
 
 _FUSED_LOCATIONS = ("weight_input", "weight_output")
@@ -23,6 +24,15 @@ def read_quantization(config: Config, exported: Mapping[str, Any]) -> dict[str, 
     if quantization.get("quant_method") == "compressed-tensors" and not quantization.get("config_groups"):
         return quantization if any(unsupported_features(quantization)) else {}
     return {} if quantization.get("quant_algo", "") is None else quantization
+
+
+def unread_schemes(quantization: Mapping[str, Any], modules: Iterable[str]) -> Iterator[str]:
+    """Yield a reason if a compressed-tensors config quantizes any of `modules`, which no weight format has matched."""
+    for module in modules:
+        if scheme := compressed_tensors_scheme(quantization, module):
+            fields = ", ".join(f"{key} {scheme['weights'].get(key)}" for key in ("type", "num_bits", "strategy"))
+            yield f"no installed weight format reads {module} ({scheme['format']}, {fields})"
+            return
 
 
 def unsupported_features(quantization: Mapping[str, Any]) -> Iterator[str]:

@@ -61,6 +61,11 @@ def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | F
     return total
 
 
+def is_plain(module: str, headers: Headers) -> bool:
+    """Whether the checkpoint stores a module's weight in a plain floating-point type."""
+    return (header := headers.get(f"{module}.weight")) is not None and header.dtype in _FLOATS
+
+
 def has_cache_scales(headers: Headers) -> bool:
     """Whether the checkpoint holds calibrated scales for a quantized KV cache or attention."""
     return any(name.endswith(_CACHE_SCALES) for name in headers)

@@ -1,4 +1,4 @@
-"""Quantization, dequantization and unpacking of AWQ and GPTQ tensors, which core passes with output features first."""
+"""Quantization, dequantization and unpacking of 4-bit tensors, which core passes with output features first."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from core_quant_int4.variants import PER_WORD, VARIANTS, Variant
+from core_quant_int4.variants import COMPRESSED_TENSORS, PER_WORD, VARIANTS, Variant
 
 # GPTQ v1 stores each zero point minus one. GPTQModel subtracts this constant from whole int32 words, so a zero point of
 # 0 borrows from its neighbour, and only adding it back to the whole word restores both.
 _ONES = 0x11111111
+# compressed-tensors adds 8 to its signed values and zero points before it packs them, so a symmetric zero point is 8.
+_MIDDLE = 8
 
 
 class Unpacked(NamedTuple):
@@ -29,11 +31,15 @@ class Unpacked(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Codec:
-    """Converts between a plain matrix and the checkpoint tensors of one AWQ or GPTQ variant."""
+    """Converts between a plain matrix and the checkpoint tensors of one variant."""
 
     variant: Variant
 
     def unpack(self, tensors: Mapping[str, Tensor]) -> Unpacked:
+        if self.variant.method == COMPRESSED_TENSORS:
+            scales, words = tensors["weight_scale"], tensors.get("weight_zero_point")
+            zeros = torch.full_like(scales, _MIDDLE, dtype=torch.uint8) if words is None else _nibbles(words, 0, False)
+            return Unpacked(_nibbles(tensors["weight_packed"], 1, False), zeros[: len(scales)], scales, None)
         awq = self.variant.packing == "awq"
         codes = _nibbles(tensors["qweight"], 0 if awq else 1, awq)
         zeros = _nibbles(tensors["qzeros"] + self._zero_offset, 0, awq)
@@ -53,9 +59,13 @@ class Codec:
         order = matrix.float().norm(dim=0).argsort() if self.variant.act_order else None
         groups = self._grouped(matrix.float() if order is None else matrix.float()[:, order])
         low, high = groups.amin(dim=2).clamp_max(0), groups.amax(dim=2).clamp_min(0)
-        scales = ((high - low) / 15).clamp_min(1e-6).half()
-        zeros = (-low / scales).round().clamp(0, 15)
+        symmetric = self.variant.packing == "compressed"
+        scales = (torch.maximum(high, -low) / 7 if symmetric else (high - low) / 15).clamp_min(1e-6).half()
+        zeros = torch.full_like(low, _MIDDLE) if symmetric else (-low / scales).round().clamp(0, 15)
         codes = ((groups / scales[:, :, None]).round() + zeros[:, :, None]).clamp(0, 15).flatten(1)[:, :columns]
+        if self.variant.method == COMPRESSED_TENSORS:
+            zero_points = {} if symmetric else {"weight_zero_point": _words(zeros, 0, False)}
+            return {"weight_packed": _words(codes, 1, False), "weight_scale": scales.float(), **zero_points}
         if order is not None:
             inverse_order = order.argsort()
             codes, tensors["g_idx"] = codes[:, inverse_order], (inverse_order // self.variant.group).int()[None]

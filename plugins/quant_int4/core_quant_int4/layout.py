@@ -1,4 +1,4 @@
-"""Repacks the weights of every AWQ and GPTQ variant into the one layout that the kernel reads."""
+"""Repacks the weights of every 4-bit variant into the one layout that the kernel reads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Packed:
     @classmethod
     def of(cls, weights: Weights, variant: Variant, dtype: torch.dtype, gated: bool) -> Self:
         stacked = {suffix: each.reshape(-1, *each.shape[-2:]) for suffix, each in weights.tensors.items()}
-        experts, results = len(stacked["scales"]), list[Tensor]()
+        experts, results = len(next(iter(stacked.values()))), list[Tensor]()
         for expert in range(experts):  # One at a time: unpacking all experts would take more memory than the layer.
             own = _repack({suffix: each[expert] for suffix, each in stacked.items()}, variant, dtype, gated)
             results = results or [each.new_empty((experts, *each.shape)) for each in own]

@@ -1,12 +1,13 @@
-"""Detects a module's 4-bit variant from the quantization config of AutoAWQ, AutoGPTQ, GPTQModel or transformers."""
+"""Detects a module's 4-bit variant from the quantization config of an AWQ, GPTQ or compressed-tensors export."""
 
 import json
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from core_quant_int4.variants import Packing, Variant
+from core.api import compressed_tensors_scheme
+from core_quant_int4.variants import COMPRESSED_TENSORS, Packing, Variant
 
 Fields = Mapping[str, Any]
 _PACKINGS: dict[str, dict[str, Packing]] = {"awq": {"gemm": "awq"}, "gptq": {"gptq": "gptq", "gptq_v2": "gptq_v2"}}
@@ -24,11 +25,11 @@ _LAYOUT_KEYS = ("checkpoint_format", "format", "version")
 
 
 class _Unreadable(Exception):
-    """Raised for an AWQ or GPTQ config that this plugin does not support. The message says why."""
+    """Raised for a 4-bit config that this plugin does not support. The message says why."""
 
 
 def stored_variant(quantization: Fields, module: str) -> Variant | None:
-    """Return the variant that `module` is stored in, or None if it is not in a supported AWQ or GPTQ format."""
+    """Return the variant that `module` is stored in, or None if it is not in a supported 4-bit format."""
     try:
         return _variant(quantization, module)
     except _Unreadable:
@@ -36,7 +37,7 @@ def stored_variant(quantization: Fields, module: str) -> Variant | None:
 
 
 def explain(quantization: Fields, module: str) -> str | None:
-    """Return why `module`'s AWQ or GPTQ settings are unsupported, or None if that is not the case."""
+    """Return why `module`'s 4-bit settings are unsupported, or None if that is not the case."""
     try:
         _variant(quantization, module)
     except _Unreadable as cause:
@@ -45,18 +46,11 @@ def explain(quantization: Fields, module: str) -> str | None:
 
 
 def _variant(quantization: Fields, module: str) -> Variant | None:
-    method = _method(quantization)
+    if (method := _method(quantization)) == COMPRESSED_TENSORS:
+        return _pack_quantized(compressed_tensors_scheme(quantization, module))
     if method not in _PACKINGS or (fields := _fields_for(quantization, module)) is None:
         return None
-
-    def read(keys: tuple[str, ...], readable: tuple[Any, ...]) -> Any:
-        key = next((key for key in keys if fields.get(key) is not None), None)
-        value = readable[0] if key is None else fields[key]
-        if (value := value.lower() if isinstance(value, str) else value) not in readable:
-            taken = " or ".join(map(json.dumps, readable))
-            raise _Unreadable(f"its {key} is {json.dumps(value)}, and {method.upper()} is read only with {taken}")
-        return value
-
+    read = partial(_read, method.upper(), fields)
     for setting in (_BITS, *_FIXED):
         read(*setting)
     if fields.get("backend") == "llm-awq" or fields.get("adapter"):
@@ -65,6 +59,32 @@ def _variant(quantization: Fields, module: str) -> Variant | None:
     # Static groups are fixed before the input features are reordered, so they stay contiguous.
     reordered = method == "gptq" and fields.get("desc_act") and not fields.get("static_groups")
     return Variant(packing, group, act_order=bool(reordered and group))
+
+
+def _pack_quantized(scheme: Fields | None) -> Variant | None:
+    """Return the variant of a compressed-tensors scheme, or None if its weights are not 4-bit integers."""
+    if not scheme or (scheme["weights"].get("type", "int"), scheme["weights"].get("num_bits")) != ("int", 4):
+        return None
+    weights = scheme["weights"]
+    read = partial(_read, "compressed-tensors INT4", {**weights, "format": scheme["format"]})
+    read(("format",), ("pack-quantized",))
+    # These two orders matter only during calibration. The others scatter each group's input features.
+    read(("actorder",), ("weight", "static", False))
+    if scheme["input_activations"]:
+        raise _Unreadable("it has input_activations, and compressed-tensors INT4 is read only as W4A16")
+    by_group = read(("strategy",), ("group", "channel")) == "group"
+    group = max(read(*_GROUP), 0) if by_group else 0
+    return Variant("compressed" if read(("symmetric",), (True, False)) else "compressed_asym", group)
+
+
+def _read(label: str, fields: Fields, keys: tuple[str, ...], readable: tuple[Any, ...]) -> Any:
+    """Return the value under the first of `keys` that is set, or `readable[0]`. Raises if it is not in `readable`."""
+    key = next((key for key in keys if fields.get(key) is not None), None)
+    value = readable[0] if key is None else fields[key]
+    if (value := value.lower() if isinstance(value, str) else value) not in readable:
+        taken = " or ".join(map(json.dumps, readable))
+        raise _Unreadable(f"its {key} is {json.dumps(value)}, and {label} is read only with {taken}")
+    return value
 
 
 def _method(quantization: Fields) -> str:

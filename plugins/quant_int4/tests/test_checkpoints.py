@@ -84,6 +84,44 @@ def test_one_rank_and_two_match_the_oracle(family, quantization, plain, formats,
         assert assert_serves(tmp_path, oracle, tp_size=tp_size) == formats
 
 
+def encode_compressed(group, symmetric):
+    def encode(rows, columns):
+        g_idx, order = torch.arange(columns) // (group or columns), list(range(8))
+        codes, shape = torch.randint(16, (rows, columns)), (rows, int(g_idx[-1]) + 1)
+        zeros = torch.full(shape, 8) if symmetric else torch.randint(5, 11, shape)
+        scales = ((0.5 + torch.rand(shape)) / (5 * columns**0.5)).bfloat16()
+        tensors = {"weight_packed": packed(codes, order), "weight_scale": scales}
+        tensors["weight_shape"] = torch.tensor([rows, columns])
+        if not symmetric:
+            tensors["weight_zero_point"] = packed(zeros.T, order).T.contiguous()
+        return tensors, (codes - zeros[:, g_idx]) * scales[:, g_idx].float()
+
+    return encode
+
+
+@pytest.mark.parametrize(
+    ("family", "group", "symmetric", "plain", "formats"),
+    [
+        ("kimi-k2", 32, True, ("self_attn", "shared_experts", "0.mlp"), {"compressed_g32", "unquantized"}),
+        ("qwen3-moe", 32, False, (), {"compressed_asym_g32"}),
+        pytest.param("deepseek-v3", None, False, (), {"compressed_asym_channel"}, marks=pytest.mark.slow),
+    ],
+)
+def test_compressed_tensors_on_one_rank_and_two(family, group, symmetric, plain, formats, tmp_path):
+    weights = {"num_bits": 4, "strategy": "group" if group else "channel", "group_size": group, "symmetric": symmetric}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head", *(f"re:.*{each}" for each in plain)],
+    }
+    oracle = write_quantized(
+        tmp_path, QuantizedExport(family, SIZES, encode_compressed(group, symmetric), config, plain)
+    )
+    for tp_size in (1, 2):
+        assert assert_serves(tmp_path, oracle, tp_size=tp_size) == formats
+
+
 def test_act_order_matches_on_one_rank_and_with_whole_experts_on_two(tmp_path):
     oracle = write(tmp_path, "qwen3-moe", GPTQ | {"desc_act": True, "group_size": 64}, moe_intermediate_size=96)
     for flags in ({}, {"tp_size": 2, "ep_size": 2, "dp_size": 2, "enable_dp_attention": True}):

@@ -31,7 +31,7 @@ def test_every_way_to_partition_the_work(field, columns, tokens):
         case.check(count)
 
 
-@pytest.mark.parametrize("weight_format", ["awq_g128", "gptq_g32_act_order"])
+@pytest.mark.parametrize("weight_format", ["awq_g128", "gptq_g32_act_order", "compressed_g32"])
 def test_experts_of_one_rank_among_two(weight_format):
     case = case_for(moe_need(weight_format, hidden=160, intermediate=64, experts=4, ep_size=2))
     for tokens in (0, 1, 37):

@@ -1,5 +1,6 @@
-"""The codecs against words that the exporters packed: AutoAWQ 0.2.9, AutoGPTQ 0.7.1 and GPTQModel 7.7.0.
+"""The codecs against words that the exporters packed: AutoAWQ, AutoGPTQ, GPTQModel and compressed-tensors.
 
+The plugin's README gives their versions.
 Each exporter was given 32 rows of `(CODES - zeros) * SCALES`, in groups of 32 columns. The words here are those of the
 first eight rows.
 """
@@ -29,7 +30,8 @@ AWQ_QWEIGHT = """
     a22ad9d9 286c4e0a aeaeb33b 24e0286c bb33aeae 428624e0 d9d9aa22 713d3175
     1991c8c8 b1f55f1b 5959e66e 02ce8ec2 bb332626 64a8ce8a 2e2e77ff e8a42064
 """
-# The same from both GPTQ exporters, in both formats, with and without act-order.
+# The same from both GPTQ exporters, in both formats, with and without act-order. compressed-tensors packs these words
+# too, but stores them transposed.
 GPTQ_QWEIGHT = """
     c72ea630 4e83e951 e70a4e94 a2a3c5f9 8f6e6e70 8e4b2919 af4a06d4 e26b05b1
     d6f82c61 d5d5e70a f6d4c4c5 39f5c3a2 9e38e4a1 159d27c2 be148c05 79bd036a
@@ -70,10 +72,19 @@ def test_gptq_as_its_exporters_pack_it(exporter, suffix, g_idx):
     assert torch.equal(matrix, (CODES - zeros[:, g_idx]) * SCALES[:, g_idx])
 
 
+def test_compressed_tensors_as_its_library_packs_it():
+    tensors = {"weight_packed": from_disk(GPTQ_QWEIGHT, 8), "weight_scale": SCALES}
+    assert torch.equal(dequantize("compressed_g32", tensors), (CODES - 8) * SCALES[:, COLUMN // 32])
+    matrix = dequantize("compressed_asym_g32", tensors | {"weight_zero_point": from_disk("94fa50b6 0b61c72d", 2)})
+    assert torch.equal(matrix, (CODES - ZEROS[:, COLUMN // 32]) * SCALES[:, COLUMN // 32])
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantizing_fills_the_schema_and_errs_by_half_a_step(name):
     matrix = torch.rand(24, 160, generator=torch.Generator().manual_seed(0)) * 1.5 - 0.5
     tensors = resolve_name(FORMATS[name].quantize)(matrix)
     schema = {spec.suffix: (spec.shape(24, 160), getattr(torch, spec.dtype)) for spec in FORMATS[name].tensors}
     assert {suffix: (each.shape, each.dtype) for suffix, each in tensors.items()} == schema
-    assert (dequantize(name, tensors) - matrix).abs().max() <= 0.051
+    # Fifteen steps span the range of 1.5. Without a zero point, seven steps reach the largest value, which is 1.
+    step = 1.5 / 15 if {"qzeros", "weight_zero_point"} & schema.keys() else 1 / 7
+    assert (dequantize(name, tensors) - matrix).abs().max() <= step / 2 + 0.001

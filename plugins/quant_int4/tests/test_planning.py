@@ -1,4 +1,4 @@
-"""`core plan` on AWQ and GPTQ configs: the formats that it recognises, and those that it refuses."""
+"""`core plan` on 4-bit configs: the formats that it recognises, and those that it refuses."""
 
 import json
 
@@ -26,6 +26,16 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 
 
+def scheme(*targets, **weights):
+    usual = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True, "actorder": None}
+    return {"targets": targets or ["Linear"], "weights": usual | weights, "input_activations": None}
+
+
+def compressed(*schemes, **fields):
+    groups = {f"group_{number}": each for number, each in enumerate(schemes)}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups, **fields}
+
+
 @pytest.fixture
 def plan(tmp_path, capsys):
     def run(quantization, *flags, model=DENSE, side_file=None):
@@ -50,7 +60,14 @@ def refusal(report):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "spelling"), [(AWQ, "awq"), (AWQ, "awq_marlin"), (GPTQ, "gptq"), (GPTQ, "moe_wna16")]
+    ("quantization", "spelling"),
+    [
+        (AWQ, "awq"),
+        (AWQ, "awq_marlin"),
+        (GPTQ, "gptq"),
+        (GPTQ, "moe_wna16"),
+        (compressed(scheme()), "compressed-tensors"),
+    ],
 )
 def test_linears_and_experts_get_the_kernels(plan, quantization, spelling):
     report = plan(quantization, "--quantization", spelling, model=MOE)
@@ -75,6 +92,17 @@ def test_weights_are_counted_at_their_packed_size(plan):
         (GPTQ | {"dynamic": {"-:.*down_proj": {}}}, {"gptq_g128", "unquantized"}),
         (GPTQ | {"modules_in_block_to_quantize": [["self_attn.o_proj"]]}, {"gptq_g128", "unquantized"}),
         (AWQ | {"modules_to_not_convert": ["model.layers.0."]}, {"awq_g128", "unquantized"}),
+        (compressed(scheme(), ignore=["re:.*self_attn.*"]), {"compressed_g32", "unquantized"}),
+        (compressed(scheme(group_size=128, symmetric=False, actorder="weight")), {"compressed_asym_g128"}),
+        (compressed(scheme(strategy="channel", group_size=None)), {"compressed_channel"}),
+        (
+            compressed(
+                scheme() | {"format": "pack-quantized"},
+                scheme("re:.*self_attn", type="float", num_bits=8, strategy="channel") | {"format": "float-quantized"},
+                format="mixed-precision",
+            ),
+            {"compressed_g32", "fp8_channel"},
+        ),
     ],
 )
 def test_the_config_settles_each_modules_format(plan, quantization, expected):
@@ -101,6 +129,12 @@ def test_an_early_autoawq_export_has_only_a_side_file(plan):
         (AWQ | {"version": "GEMV"}, 'its version is "gemv", and AWQ is read only with "gemm"'),
         (AWQ | {"zero_point": False}, "its zero_point is false"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        (compressed(scheme(actorder="group")), 'its actorder is "group"'),
+        (compressed(scheme(group_size=16)), "its group_size is 16"),
+        (compressed(scheme(), format="marlin-24"), 'its format is "marlin-24"'),
+        (compressed(scheme() | {"input_activations": {"num_bits": 8}}), "read only as W4A16"),
+        (compressed(scheme(), scheme("re:.*down_proj", num_bits=8)), "reads model.layers.0.mlp.down_proj (pack-q"),
+        (compressed(scheme(), ignore=["re:("]), "the quantization config is malformed"),
     ],
 )
 def test_what_is_not_read_is_refused_with_the_cause(plan, quantization, cause):
