@@ -80,7 +80,8 @@ class QKTransform:
     cos_sin: Tensor
     """The RoPE table, float32 `[positions, head_dim]`: cosines, then sines.
 
-    The rotation is NeoX-style: element `i` pairs with element `i + head_dim / 2`.
+    The rotation is NeoX-style: element `i` pairs with element `i + head_dim / 2`. If the need's `rope` is `partial`,
+    read `rotary_dim` for `head_dim` here: the rest of the head gets the norm, but no rotation.
     """
     norm_weights: tuple[Tensor, Tensor] | None
     """The RMSNorm weights for queries and for keys, or None for no norm. They may be float32 when the heads are not."""
@@ -88,6 +89,27 @@ class QKTransform:
     """The epsilon of the RMSNorm."""
     norms_values: bool = False
     """Whether value heads also get an RMSNorm, which has no weights. True only if `norm_weights` is set."""
+
+    def apply(self, heads: Tensor, positions: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Transform `[tokens, query + key + value heads, head_dim]` in place, in plain PyTorch.
+
+        Returns the queries, keys and values, as views of `heads`. With 0 `kv_heads`, it holds only queries.
+        """
+        from torch import cat
+        from torch.nn.functional import rms_norm
+
+        _, count, dim = heads.shape
+        q, k, v = heads.split([count - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if self.norm_weights:
+            for part, weight in zip((q, k), self.norm_weights, strict=True):
+                part.copy_(rms_norm(part.to(weight.dtype), [dim], weight, self.norm_eps))
+        if self.norms_values:
+            v.copy_(rms_norm(v, [dim], eps=self.norm_eps))
+        cos, sin = self.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+        rotated = heads[:, : count - kv_heads, : self.cos_sin.shape[1]]
+        first, second = rotated.chunk(2, dim=-1)
+        rotated.copy_(cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        return q, k, v
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +159,14 @@ class GQACache(KVCache):
 
         A later layer that shares this KV cache calls this instead of `write`, because it has no keys or values.
         """
+
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        """Store keys and values in `slots` as they are. Implement this if the layout offers `rope="none"`.
+
+        Both are `[tokens, kv_heads, head_dim]`, and must not be modified. Each may have any stride between tokens and
+        between heads.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no store method, which rope='none' requires")
 
 
 class MLACache(KVCache):

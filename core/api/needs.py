@@ -33,6 +33,13 @@ Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
 Variant = Literal["gqa", "mla", "sparse_mla"]
 """The type of attention: multi-head or grouped-query (`gqa`), multi-head latent (`mla`), or MLA with a top-k indexer.
 """
+RopeMode = Literal["full", "partial", "none"]
+"""How much of each GQA query and key head the KV cache rotates as it writes.
+
+- `full`: the whole head, in `GQACache.write`.
+- `partial`: the first `rotary_dim` values, in `GQACache.write`.
+- `none`: nothing, because the model has no RoPE or has already applied it. Core calls `GQACache.store` instead.
+"""
 DraftKind = Literal["none", "mtp", "eagle", "eagle3"]
 """The built-in types of draft model.
 
@@ -55,6 +62,8 @@ class Need(Struct, frozen=True, kw_only=True, tag=True):
     """The kind of backend that serves this type of need."""
     PARAMETERS: ClassVar[frozenset[str]] = frozenset()
     """The fields that are not traits. Every backend of the kind must support any value, so offers do not list them."""
+    LAYOUT_TRAITS: ClassVar[frozenset[str]] = frozenset()
+    """The traits that a `KVLayout` offers and backends do not, since they only affect how the cache is written."""
 
     device: str
     """The device to run on: `cpu`, or an exact GPU architecture such as `sm90`."""
@@ -122,6 +131,8 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """Attention layers are served by `attention` backends."""
     PARAMETERS = frozenset({"scale"})
     """Every attention backend must support any `scale`, so offers do not list it."""
+    LAYOUT_TRAITS = frozenset({"rope", "rotary_dim"})
+    """RoPE is applied before keys are cached, so only the KV layout has to support it."""
 
     phase: Phase
     """The phase that the kernel serves. Each phase is negotiated separately, and has its own kernel instance."""
@@ -159,6 +170,10 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """The number of query heads in the indexer. Sparse MLA only."""
     index_dim: int = 0
     """The size of one indexer head. Sparse MLA only."""
+    rope: RopeMode = "full"
+    """How much of each head the KV cache rotates. GQA only."""
+    rotary_dim: int = 0
+    """The number of leading values of a head that are rotated, if `rope` is `partial`."""
 
     @property
     def heads(self) -> int:

@@ -101,12 +101,15 @@ def accepted(spec: object) -> Accepted:
 
 
 @cache
-def neutral_values(need_type: type[Need]) -> Mapping[str, OneOf]:
-    """Map each trait of a need type to what an offer accepts by omitting it: its default, or nothing if it has none."""
+def neutral_values(need_type: type[Need], of_layout: bool = False) -> Mapping[str, OneOf]:
+    """Map each trait of a need type to what an offer accepts by omitting it: its default, or nothing if it has none.
+
+    These are the traits of a backend's offers, or with `of_layout` the `LAYOUT_TRAITS`.
+    """
     return {
         field.name: OneOf(frozenset() if field.required else frozenset([field.default]))
         for field in fields(need_type)
-        if field.name not in need_type.PARAMETERS
+        if field.name not in need_type.PARAMETERS and (field.name in need_type.LAYOUT_TRAITS) == of_layout
     }
 
 
@@ -193,11 +196,14 @@ class Offer:
         ]
         return "; ".join(parts + [f"--{name.replace('_', '-')} {values}" for name, values in self.when.items()])
 
-    def objections(self, need: Need) -> list[Mismatch | str]:
-        """Return every reason why this offer does not cover `need`. The list is empty if it does."""
+    def objections(self, need: Need, *, of_layout: bool = False) -> list[Mismatch | str]:
+        """Return every reason why this offer does not cover `need`. The list is empty if it does.
+
+        With `of_layout`, this is a `KVLayout`'s offer, which is matched against the need's `LAYOUT_TRAITS`.
+        """
         mismatches: list[Mismatch | str] = [
             Mismatch(trait, needed, offered)
-            for trait, neutral in neutral_values(type(need)).items()
+            for trait, neutral in neutral_values(type(need), of_layout).items()
             if (needed := getattr(need, trait)) not in (offered := self.traits.get(trait, neutral))
         ]
         if mismatches or not self.check:

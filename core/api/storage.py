@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import Struct
 
 from core.api.needs import AttentionNeed
+from core.api.offers import Mismatch, Offer
 
 # The built-in weight formats.
 UNQUANTIZED = "unquantized"
@@ -174,3 +175,17 @@ class KVLayout:
     factory: str
     """The `module:attribute` path of a callable that takes `(need, context, pages)` and returns one layer's `KVCache`.
     """
+    offers: Sequence[Offer] = ()
+    """What the layout can write besides full RoPE, which every layout must support.
+
+    These offers take only `check` and the traits in `AttentionNeed.LAYOUT_TRAITS`. `Offer(rope="none")` says that the
+    cache implements `GQACache.store`, and `Offer(rope="partial", rotary_dim=ANY)` that `write` takes a narrow table.
+    """
+
+    def objections(self, need: AttentionNeed) -> list[Mismatch | str]:
+        """Return the reasons why the layout's nearest offer does not cover `need`. The list is empty if one does."""
+        nearest_first = sorted(
+            [*self.offers, Offer()], key=lambda each: need.rope not in each.traits.get("rope", ["full"])
+        )
+        found = [each.objections(need, of_layout=True) for each in nearest_first]
+        return found[0] if all(found) else []

@@ -67,13 +67,25 @@ class AttentionCase(PagedCase):
     def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Write one random GQA sequence to `slots`, and return its reference queries, keys and values."""
         need = self._need
-        transform, positions = QKTransform(self._no_rotation(need.head_dim), None, 0.0), torch.zeros_like(slots)
+        transform = QKTransform(self._no_rotation(need.rotary_dim or need.head_dim), None, 0.0)
+        positions = torch.zeros_like(slots)
         qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
         self._enlarge_logits(qkv[:, : need.heads], qkv[:, need.heads : -need.kv_heads])
         for step in self._steps(len(slots)):
-            self.cache.write(qkv[step].flatten(1).clone(), positions[step], slots[step], transform)
+            if need.rope == "none":
+                self._store(*qkv[step, need.heads :].chunk(2, dim=1), slots[step])
+            else:
+                self.cache.write(qkv[step].flatten(1).clone(), positions[step], slots[step], transform)
         k, v = self._as_cached(qkv[:, need.heads :]).repeat_interleave(need.group_size, dim=1).chunk(2, dim=1)
         return qkv[:, : need.heads], k, v
+
+    def _store(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        """Store copies of keys and values with different strides: head by head, and inside a wider projection."""
+        keys, values = k.transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1), v.repeat(1, 2, 1)
+        values = values[:, v.shape[1] :]
+        self.cache.store(keys, values, slots)
+        if not (torch.equal(keys, k) and torch.equal(values, v)):
+            raise AssertionError("the cache's store modified the keys or values that it was given")
 
     def _write_latents(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Write one random MLA sequence to `slots`, and return its reference queries, keys and values."""

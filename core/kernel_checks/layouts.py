@@ -6,16 +6,16 @@ it holds, and whether that memory changes. `core.kernel_checks.stored` reads the
 
 import gc
 from collections.abc import Iterator
-from pkgutil import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from core.api import KVLayout
+from core.api import AttentionNeed
 from core.kernel_checks.causes import NotRun, blaming
 from core.kernel_checks.compare import assert_close
+from core.kernel_checks.paged import MakeCache
 from core.kernel_checks.transforms import Stage, Transforms
 
 _TOKENS = 17
@@ -24,18 +24,23 @@ _SIZE_TOLERANCE = 0.01
 """The fraction by which a cache may exceed `bytes_per_token`, to allow for a few bytes of overhead per page."""
 
 
+def layout_name(need: AttentionNeed) -> str:
+    """Name a need's KV layout for a message, with the need's RoPE if that is partial."""
+    return f"the KV layout {need.kv_layout}" + (" with partial RoPE" if need.rope == "partial" else "")
+
+
 class LayoutCase:
     """The checks of one KV layout for one attention need."""
 
-    def __init__(self, layout: KVLayout, transforms: Transforms) -> None:
-        self._layout, self._transforms, self._need = layout, transforms, transforms.need
-        self._name = f"the KV layout {layout.name}"
+    def __init__(self, make_cache: MakeCache, transforms: Transforms) -> None:
+        self._make_cache, self._transforms, self._need = make_cache, transforms, transforms.need
+        self._name = layout_name(self._need)
 
-    def check_size(self) -> None:
-        """Check that the cache grows by at most `bytes_per_token`, which the planner uses to size the KV pool."""
+    def check_size(self, declared: int) -> None:
+        """Check that the cache grows by at most the declared `bytes_per_token`, by which the planner sizes the pool."""
         pages = 1 << (_MEASURED_SLOTS // self._need.page_size).bit_length()
         small, large = (sum(each.nbytes for each in _memory(self._cache(count))) for count in (pages, 2 * pages))
-        taken, declared = (large - small) / (pages * self._need.page_size), self._layout.bytes_per_token(self._need)
+        taken = (large - small) / (pages * self._need.page_size)
         if taken > declared * (1 + _SIZE_TOLERANCE):
             raise AssertionError(
                 f"bytes_per_token of {self._name} is too small: it says {declared:,}, but a token takes {taken:,g}"
@@ -61,6 +66,14 @@ class LayoutCase:
         if torch.equal(before, _contents(cache)):
             raise AssertionError(f"write of {self._name} omits the {stage}: it stores the same with it as without")
 
+    def check_stores(self) -> None:
+        """Check that `store` changes the cache's contents."""
+        cache, slots = self._cache_for(_TOKENS)
+        before = _contents(cache)
+        self._transforms.tokens(_TOKENS).store(cache, slots)
+        if torch.equal(before, _contents(cache)):
+            raise AssertionError(f"store of {self._name} does nothing")
+
     def check_moves(self) -> None:
         """Check that `move` changes the cache's contents."""
         cache, slots = self._cache_for(_TOKENS)
@@ -71,7 +84,7 @@ class LayoutCase:
             raise AssertionError(f"move of {self._name} does nothing")
 
     def _cache(self, pages: int) -> Any:
-        return resolve_name(self._layout.factory)(self._need, self._transforms.context, pages)
+        return self._make_cache(self._need, self._transforms.context, pages)
 
     def _cache_for(self, tokens: int) -> tuple[Any, Tensor]:
         """Return a new cache, and its first `tokens` slots after the null page."""

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed, BuildContext, LatentTransform, SparseTransform
+from core.api import ActivationQuant, AttentionNeed, BuildContext, LatentTransform, SparseTransform
 from core.kernel_checks.attention import AttentionCase
 from core.kernel_checks.paged import MakeCache, PagedCase
 from core.kernel_checks.sparse import SparseCase
@@ -20,6 +20,12 @@ def transformed_case(transforms: Transforms, stage: Stage, make_cache: MakeCache
     """Return a case whose cache is written with real norms and RoPE. The ordinary cases use identity transforms."""
     kind = _NormedSparseCase if transforms.need.variant == "sparse_mla" else _TransformedCase
     return kind(transforms, stage, make_cache, shapes)
+
+
+def read_back_precision(need: AttentionNeed, activation_quant: ActivationQuant) -> ActivationQuant:
+    """Return the precision to check a `transformed_case` at. In a narrow dtype, a layout may round at any step."""
+    is_narrow = {need.dtype, need.kv_dtype} != {"float32"}
+    return "fp8" if is_narrow and activation_quant == "none" else activation_quant
 
 
 def moved_case(make_case: Callable[[MakeCache], PagedCase], make_cache: MakeCache) -> PagedCase:

@@ -18,6 +18,8 @@ _EPSILON = 0.5
 
 def stages_of(need: AttentionNeed) -> tuple[Stage, ...]:
     """Return the stages of the transform that the need's attention variant has, in order."""
+    if need.rope == "none":
+        return ()
     return ("rotation", "QK norm", "value norm") if need.variant == "gqa" else ("rotation", "latent norm")
 
 
@@ -35,7 +37,8 @@ class Transforms:
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self.need, self.context = need, context
         self._generator = torch.Generator(context.device).manual_seed(0)
-        angles = self._uniform(context.context_length, (need.rope_dim or need.head_dim) // 2) * (2 * torch.pi)
+        rotated = need.rope_dim or need.rotary_dim or need.head_dim
+        angles = self._uniform(context.context_length, rotated // 2) * (2 * torch.pi)
         self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
         self._weights = [0.25 + 1.5 * self._uniform(need.latent_dim or need.head_dim) for _ in range(2)]
 
@@ -96,6 +99,10 @@ class Tokens:
             sparse = SparseTransform(transform, ones, torch.zeros_like(ones), _EPSILON)
             cache.write(queries, _copy(self._latents), _copy(self._index_keys), self._positions, slots, sparse)
         return queries
+
+    def store(self, cache: Any, slots: Tensor) -> None:
+        """Store the tokens' keys and values in these slots, with no transform."""
+        cache.store(*self._heads[:, self._need.heads :].chunk(2, dim=1), slots)
 
     def transform_queries(self, cache: Any, transform: QKTransform | LatentTransform) -> Tensor:
         own = self._heads[:, : self._need.heads].flatten(1).clone(memory_format=torch.contiguous_format)

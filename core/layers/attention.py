@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from core.api import (
     AttentionKernel,
+    AttentionNeed,
     GQACache,
     LatentTransform,
     MLACache,
@@ -36,11 +38,65 @@ class Attention:
             queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
         else:
             queries = cache.transform_queries(qkv, batch.positions, self.transform)
+        return _attend(self.kernels, queries, cache, batch)
 
-        def attend(span: Span, out: Tensor, queries: Tensor) -> None:
-            self.kernels[span.phase].run(queries, cache, span.sequences, out)
 
-        return batch.attend(attend, queries.shape[1:], queries)
+@dataclass(frozen=True, slots=True)
+class PlainAttention:
+    """A GQA layer that takes separate queries, keys and values, and applies no norm or RoPE to them."""
+
+    site: str
+    writes: bool
+    need: AttentionNeed
+    dtype: torch.dtype
+    kernels: Mapping[Phase | None, AttentionKernel[Any]]
+
+    def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, batch: Batch) -> Tensor:
+        batch = batch.holding(self.site)
+        cache: GQACache = batch.caches[self.site]
+        queries = self._as_heads(queries, self.need.heads)
+        # Kernels take any stride between tokens, but none between heads, and libraries load 16 bytes at a time.
+        is_aligned = all(each * queries.itemsize % 16 == 0 for each in (queries.stride(0), queries.storage_offset()))
+        if queries.stride(1) != self.need.head_dim or not is_aligned:
+            queries = queries.clone(memory_format=torch.contiguous_format)
+        if self.writes:
+            if keys is None or values is None:
+                raise ValueError(f"{self.site} has a KV cache of its own, so it needs keys and values")
+            kv_heads = self.need.kv_heads
+            cache.store(self._as_heads(keys, kv_heads), self._as_heads(values, kv_heads), batch.slots)
+        return _attend(self.kernels, queries, cache, batch)
+
+    def _as_heads(self, x: Tensor, heads: int) -> Tensor:
+        """Return `x` as `[tokens, heads, head_dim]` in the activations' dtype, with each head contiguous."""
+        shape = heads, self.need.head_dim
+        if x.shape[1:] not in (shape, (heads * self.need.head_dim,)):
+            raise ValueError(f"{self.site} takes {heads} heads of {shape[1]} for each token, not {list(x.shape[1:])}")
+        x = (x if x.dim() == 3 else x.unflatten(1, shape)).to(self.dtype)
+        return x if x.stride(2) == 1 else x.contiguous()
+
+
+@dataclass(frozen=True, slots=True)
+class UnfusedAttention:
+    """A GQA layer for a KV layout whose `write` lacks the model's RoPE. It transforms in PyTorch, and then stores."""
+
+    transform: QKTransform
+    plain: PlainAttention
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        need = self.plain.need
+        heads, kv_heads = qkv.unflatten(1, (-1, need.head_dim)), need.kv_heads if self.plain.writes else 0
+        return self.plain(*self.transform.apply(heads, batch.positions, kv_heads), batch)
+
+
+def _attend(
+    kernels: Mapping[Phase | None, AttentionKernel[Any]], queries: Tensor, cache: GQACache, batch: Batch
+) -> Tensor:
+    """Give each phase's queries to that phase's GQA kernel, and return the outputs as `[tokens, features]`."""
+
+    def attend(span: Span, out: Tensor, queries: Tensor) -> None:
+        kernels[span.phase].run(queries, cache, span.sequences, out)
+
+    return batch.attend(attend, queries.shape[1:], queries)
 
 
 @dataclass(frozen=True, slots=True)

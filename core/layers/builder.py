@@ -8,7 +8,7 @@ from torch import Tensor
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
-from core.layers.attention import Attention, LatentAttention
+from core.layers.attention import Attention, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.experts import Experts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
@@ -41,7 +41,7 @@ class Builder:
         self._tensors = model.tensors
         self._linears = {site.name: site for site in model.linears}
         self._experts = {site.name: site for site in model.experts}
-        self._kv_sources = {site.name: site.kv_source for site in model.attentions}
+        self._attentions = {site.name: site for site in model.attentions}
         self._kernels: dict[str, dict[Phase | None, Any]] = {}
         for binding, kernel in kernels.items():
             for site in binding.sites:
@@ -101,8 +101,24 @@ class Builder:
         return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self._ranks.dp_group)
 
     def attention(self, name: str, transform: QKTransform) -> Callable[..., Tensor]:
-        source = self._kv_sources[name]
-        return Attention(source or name, source is None, transform, self._kernels[name])
+        """Build a GQA layer. It uses the cache's fused write, unless the KV layout offers only `store` for its RoPE."""
+        site, kernels = self._attentions[name], self._kernels[name]
+        if site.rope == "none":
+            raise ValueError(f"{name} is described with rope 'none', so it must be built with plain_attention")
+        if (width := transform.cos_sin.shape[1]) != (described := site.rotary_dim or site.head_dim):
+            raise ValueError(f"{name} is described with RoPE on {described} values, but its table has {width}")
+        if kernels["prefill"].need.rope == "none":
+            return UnfusedAttention(transform, self._plain_attention(name))
+        return Attention(site.kv_source or name, site.kv_source is None, transform, kernels)
+
+    def plain_attention(self, name: str) -> Callable[..., Tensor]:
+        if (rope := self._attentions[name].rope) != "none":
+            raise ValueError(f"{name} is described with rope {rope!r}, but plain_attention needs 'none'")
+        return self._plain_attention(name)
+
+    def _plain_attention(self, name: str) -> PlainAttention:
+        source, kernels = self._attentions[name].kv_source, self._kernels[name]
+        return PlainAttention(source or name, source is None, kernels["prefill"].need, self.context.dtype, kernels)
 
     def latent_attention(
         self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor

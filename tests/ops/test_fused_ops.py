@@ -53,12 +53,15 @@ def test_gelu_and_mul(dtype, sparse):
 
 
 @pytest.mark.parametrize("normed", ["", "qk", "qkv"])
-@pytest.mark.parametrize(("kv_heads", "group_size", "head_dim"), [(3, 3, 64), (1, 7, 40)])
+@pytest.mark.parametrize(
+    ("kv_heads", "group_size", "head_dim", "rotary_dim"),
+    [(3, 3, 64, 64), (1, 7, 40, 40), (1, 2, 256, 64), (2, 1, 40, 30)],
+)
 @each_dtype
-def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim):
+def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim, rotary_dim):
     qkv = noise(dtype, 6, kv_heads * (group_size + 2) * head_dim)
     weights = noise(dtype, 2, head_dim)
-    cos_sin = noise("float32", 50, head_dim)
+    cos_sin = noise("float32", 50, rotary_dim)
     positions = torch.tensor([0, 49, 3, 3, 17, 8], dtype=torch.int32, device=DEVICE)
     slots = torch.tensor([47, 16, 17, 0, 31, 32], dtype=torch.int32, device=DEVICE)
 
@@ -73,6 +76,19 @@ def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim):
 
     for actual, expected in zip(write(dtype, fused=True), write("float32", fused=False), strict=True):
         assert_close(actual, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(1, 128), (11, 40)])
+def test_store_takes_keys_and_values_with_any_strides(dtype, kv_heads, head_dim):
+    cache = PagedCache(attention_need("prefill", dtype, kv_heads, 1, head_dim), context(dtype, fused_ops=True), pages=3)
+    keys, values = noise(dtype, kv_heads, 4, head_dim).transpose(0, 1), noise(dtype, 4, kv_heads, 200)[..., 3:]
+    slots = torch.tensor([47, 16, 17, 0], dtype=torch.int32, device=DEVICE)
+    cache.store(keys, values := values[..., :head_dim], slots)
+    for pool, given in [(cache.keys, keys), (cache.values, values)]:
+        expected = torch.zeros_like(pool)
+        expected.flatten(0, 1)[slots] = given
+        assert torch.equal(pool, expected)
 
 
 @each_dtype
@@ -108,6 +124,9 @@ def test_an_fp8_cache_saturates_but_keeps_nan(fused):
     cache.write(qkv, zero, zero, QKTransform(noise("float32", 1, 32), None, 0.0))
     assert cache.values[0, 0, 0, :3].tolist() == [448, -448, 0.3125]
     assert cache.values[0, 0, 0, 3].float().isnan()
+    cache.store(qkv[:, None, 64:], qkv[:, None, :32], zero)
+    assert cache.keys[0, 0, 0, :3].tolist() == [448, -448, 0.3125]
+    assert cache.keys[0, 0, 0, 3].float().isnan()
 
 
 ROUTERS = {
@@ -195,6 +214,8 @@ def launch_every_op(architecture):
         norms_all = QKTransform(x[:, :256].float(), (weight[:256], weight[:256]), 1e-6, norms_values=True)
         gemma.write(x[:, :3072], zero, zero, norms_all)
         gemma.transform_queries(x[:, :2048], zero, norms_all)
+        gemma.write(x[:, :3072], zero, zero, QKTransform(x[:, :64].float(), norms_all.norm_weights, 1e-6))
+        paged.store(*x.view(1, 32, 128)[:, 16:].chunk(2, dim=1), zero)
         latent = LatentCache(mla_need("decode", "bfloat16", **shared), fused, 1)
         transform = LatentTransform(x[:, :64].float(), x[0, :512], 1e-6)
         latent.write(x[:, :3072].view(1, 16, 192), x[:, :576], zero, zero, transform)

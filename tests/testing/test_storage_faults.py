@@ -102,3 +102,38 @@ def test_the_command_fails_a_format_that_a_named_backend_brings_but_does_not_rea
     name = one_file_plugin("int4_format.py", *imports, "return [", f"return {backend}", "() - 8", "() - 7")
     status, output, _ = core("verify --device cpu --jobs 1", f"{name}_gemm")
     assert status == 1 and f"quant:{name}_gemm: 2 cases passed" in output and f"core verify format:{name} " in output
+
+
+STORE = "self.pool[slots, 0], self.pool[slots, 1] = keys, values"
+WITH_OFFERS = (
+    'variants={"gqa"},',
+    'variants={"gqa"}, offers=[Offer(rope="none"), Offer(rope="partial", rotary_dim=ANY)],',
+    "    def move(",
+    f"    def store(self, keys, values, slots):\n        {STORE}\n\n    def move(",
+    "def rotated(x, positions, transform):",
+    "def rotated(x, positions, transform):\n"
+    "    if (width := transform.cos_sin.shape[1]) < x.shape[-1]:\n"
+    "        return torch.cat([rotated(x[..., :width], positions, transform), x[..., width:]], dim=-1)",
+)
+
+
+def test_a_layout_that_offers_store_and_partial_rope_is_checked_on_both(one_file_plugin):
+    (report,) = verify(one_file_plugin("joined_layout.py", *WITH_OFFERS), case=FLOAT32)
+    passed = {claim.name for claim in report.offers[0].claims if claim.status == "passed"}
+    assert not report.failed and {"cache read back: store", "cache read back: QK norm, partial RoPE"} <= passed
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("def store(", "def other(", "Cache has no store method"),
+        (STORE, "pass", "store of {} does nothing"),
+        ("= keys, values", "= values, keys", "store of {} must cache keys and values as they are"),
+        ("= keys, values", "= keys, values.as_strided(keys.shape, keys.stride())", "whatever their strides"),
+        ("= keys, values", "= keys, values; keys.zero_()", "store modified the keys or values"),
+        ("x[..., width:]]", "x[..., width:] * 0]", "{} with partial RoPE gets the rotation of the queries wrong"),
+    ],
+)
+def test_a_fault_in_store_or_in_partial_rope_is_found(one_file_plugin, old, new, cause):
+    name = one_file_plugin("joined_layout.py", *WITH_OFFERS, old, new)
+    assert cause.format(f"the KV layout {name}") in failures(name, case=FLOAT32)[1].message

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from core.api.needs import Routing, Variant
+from core.api.needs import RopeMode, Routing, Variant
 
 EXPERT = "{expert}"
 """The placeholder for an expert's number in a module's name."""
@@ -147,6 +147,9 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     index_dim: int = 0
     kv_source: str | None = None
     """The earlier site whose KV cache this one reads, if any. It then has no keys, values or cache of its own."""
+    rope: RopeMode = "full"
+    """Build the site with `Builder.plain_attention` if this is `none`, and otherwise with `Builder.attention`."""
+    rotary_dim: int = 0
 
 
 class Tower(Struct, frozen=True, kw_only=True):

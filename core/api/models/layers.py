@@ -31,6 +31,10 @@ class Batch(Protocol):
     """The metadata of one forward pass. A model mostly just passes it on to the attention layers."""
 
     @property
+    def positions(self) -> Tensor:
+        """Each token's position in its sequence, int32 `[tokens]`, for a model that encodes positions itself."""
+
+    @property
     def dp_max_tokens(self) -> int:
         """The token count to which DP attention pads the input of the routed experts. Pass it on to them."""
 
@@ -138,6 +142,14 @@ class Builder(Protocol):
         """Build a GQA site, called as `attention(qkv, batch)` on the output of its QKV projection.
 
         It applies `transform`, writes the KV cache, and returns the outputs of this rank's heads, concatenated.
+        """
+
+    def plain_attention(self, name: str) -> Callable[[Tensor, Tensor | None, Tensor | None, Batch], Tensor]:
+        """Build a GQA site whose `rope` is `none`, called as `attention(queries, keys, values, batch)`.
+
+        It caches the keys and values as they are, so the model first applies any norm or RoPE itself. Each input is
+        `[tokens, heads, head_dim]` or `[tokens, features]`, with any strides, and is not modified. A site with a
+        `kv_source` ignores its keys and values, which may be None. The result is like that of `attention`.
         """
 
     def latent_attention(

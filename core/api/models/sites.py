@@ -56,8 +56,20 @@ class Heads:
         if self.dim % 2 or not self.dim:
             raise config.error("head_dim", f"is {self.dim}; rotary embeddings need a positive, even size")
 
-    def site(self, name: str, layer: int, scale: float, window: int, kv_source: str | None = None) -> AttentionSite:
-        """Return an attention site with these heads. A `window` of 0 means full attention."""
+    def site(
+        self,
+        name: str,
+        layer: int,
+        scale: float,
+        window: int,
+        kv_source: str | None = None,
+        rotary_dim: int | None = None,
+    ) -> AttentionSite:
+        """Return an attention site with these heads. A `window` of 0 means full attention.
+
+        RoPE covers the first `rotary_dim` values of a head, or by default all. With 0, core applies no RoPE.
+        """
+        partial = 0 if rotary_dim is None or rotary_dim == self.dim else rotary_dim
         return AttentionSite(
             name=name,
             layer=layer,
@@ -67,6 +79,8 @@ class Heads:
             scale=scale,
             window=window,
             kv_source=kv_source,
+            rope="partial" if partial else "none" if rotary_dim == 0 else "full",
+            rotary_dim=partial,
         )
 
 

@@ -33,6 +33,7 @@ def _transform_and_write(
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -47,21 +48,25 @@ def _transform_and_write(
     inside = in_half & (head < HEADS)
     is_query = head < Q_HEADS
     is_value = head >= Q_HEADS + KV_HEADS
+    # Each pair's two places in the head. Values past the rotary part are paired too, and get an angle of zero.
+    rotates = pair < ROTARY // 2
+    low, high = pair, pair + HALF
+    if ROTARY < DIM:
+        low, high = tl.where(rotates, pair, pair + ROTARY // 2), tl.where(rotates, pair + ROTARY // 2, high)
 
     if q_norm_ptr is not None:
-        q_norm, k_norm = q_norm_ptr + pair, k_norm_ptr + pair
-        first_weights = tl.where(is_query, tl.load(q_norm, in_half), tl.load(k_norm, in_half))
-        second_weights = tl.where(is_query, tl.load(q_norm + HALF, in_half), tl.load(k_norm + HALF, in_half))
+        first_weights = tl.where(is_query, tl.load(q_norm_ptr + low, in_half), tl.load(k_norm_ptr + low, in_half))
+        second_weights = tl.where(is_query, tl.load(q_norm_ptr + high, in_half), tl.load(k_norm_ptr + high, in_half))
     # Positions and slots are written before the first layer, so they can be read before the PDL wait.
     if slots_ptr is not None:
         slot = tl.load(slots_ptr + token).to(tl.int64)
-    angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM + pair
-    cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
+    angles = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * ROTARY + pair
+    cos, sin = tl.load(angles, rotates, other=1.0), tl.load(angles + ROTARY // 2, rotates, other=0.0)
     await_inputs(BRIEF=True)
 
-    source = heads_ptr + (token * HEADS + head) * DIM + pair
-    raw_first = tl.load(source, inside, other=0.0)
-    raw_second = tl.load(source + HALF, inside, other=0.0)
+    source = heads_ptr + (token * HEADS + head) * DIM
+    raw_first = tl.load(source + low, inside, other=0.0)
+    raw_second = tl.load(source + high, inside, other=0.0)
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if q_norm_ptr is not None:
         inv_rms = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
@@ -72,15 +77,15 @@ def _transform_and_write(
     new_first = tl.where(is_value, raw_first, (first * cos - second * sin).to(raw_first.dtype))
     new_second = tl.where(is_value, raw_second, (second * cos + first * sin).to(raw_first.dtype))
 
-    tl.store(source, new_first, inside & is_query)
-    tl.store(source + HALF, new_second, inside & is_query)
+    tl.store(source + low, new_first, inside & is_query)
+    tl.store(source + high, new_second, inside & is_query)
     if slots_ptr is not None:
-        key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM + pair
-        _store_saturated(key, new_first, inside & ~is_query & ~is_value)
-        _store_saturated(key + HALF, new_second, inside & ~is_query & ~is_value)
-        value = values_ptr + (slot * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM + pair
-        _store_saturated(value, new_first, inside & is_value)
-        _store_saturated(value + HALF, new_second, inside & is_value)
+        key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM
+        _store_saturated(key + low, new_first, inside & ~is_query & ~is_value)
+        _store_saturated(key + high, new_second, inside & ~is_query & ~is_value)
+        value = values_ptr + (slot * KV_HEADS + head - Q_HEADS - KV_HEADS) * DIM
+        _store_saturated(value + low, new_first, inside & is_value)
+        _store_saturated(value + high, new_second, inside & is_value)
 
 
 def write_fused(
@@ -101,10 +106,65 @@ def write_fused(
         Q_HEADS=count - 2 * kv_heads,
         KV_HEADS=kv_heads,
         DIM=dim,
+        ROTARY=transform.cos_sin.shape[1],
         NORMS_VALUES=transform.norms_values,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
         num_warps=2,
+        launch_pdl=launches_early(),
+    )
+
+
+# A model's strides may depend on the number of tokens, and specializing on them would compile while serving.
+@triton.jit(
+    do_not_specialize=["k_token_stride", "k_head_stride", "v_token_stride", "v_head_stride"],
+    do_not_specialize_on_alignment=["k_ptr", "v_ptr", "slots_ptr"],
+)
+def _store(
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """Copy a block of one token's key and value heads to its slot."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (head < KV_HEADS) & (dims < DIM)
+    cached = (tl.load(slots_ptr + token).to(tl.int64) * KV_HEADS + head) * DIM + dims
+    await_inputs(BRIEF=True)
+    k = tl.load(k_ptr + token * k_token_stride + head * k_head_stride + dims, inside)
+    v = tl.load(v_ptr + token * v_token_stride + head * v_head_stride + dims, inside)
+    _store_saturated(keys_ptr + cached, k, inside)
+    _store_saturated(values_ptr + cached, v, inside)
+
+
+def store_fused(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """The Triton version of `paged.store_eagerly`, with the same arguments."""
+    tokens, kv_heads, dim = k.shape
+    block_heads = min(triton.next_power_of_2(kv_heads), _HEADS_PER_PROGRAM)
+    _store[tokens, triton.cdiv(kv_heads, block_heads)](
+        k,
+        v,
+        keys,
+        values,
+        slots,
+        *k.stride()[:2],
+        *v.stride()[:2],
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        BLOCK_HEADS=block_heads,
+        BLOCK_DIM=triton.next_power_of_2(dim),
+        num_warps=4,
         launch_pdl=launches_early(),
     )
 

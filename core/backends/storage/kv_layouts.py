@@ -10,7 +10,7 @@
 The `attn_nsa` plugin does so for sparse MLA.
 """
 
-from core.api import LATENT, PAGED, KVLayout, dtype_bytes, hookimpl
+from core.api import ANY, LATENT, PAGED, KVLayout, Offer, dtype_bytes, hookimpl
 
 
 @hookimpl
@@ -21,6 +21,7 @@ def core_attention_backends() -> list[KVLayout]:
             variants={"gqa"},
             bytes_per_token=lambda need: 2 * need.kv_heads * need.head_dim * dtype_bytes(need.kv_dtype),
             factory=f"{__package__}.paged:PagedCache",
+            offers=[Offer(rope="partial", rotary_dim=ANY), Offer(rope="none")],
         ),
         KVLayout(
             name=LATENT,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec.structs import replace
@@ -18,6 +18,9 @@ from core.engine.worker.probe_cache import ProbeCache
 from core.engine.worker.probe_cases import AttentionProbe, MatrixProbe, Probe, all_probes, quick_probe, token_counts
 from core.errors import CoreError, ProbeError
 from core.kernel_checks import AttentionCase, LinearCase, MoECase, SparseCase
+from core.kernel_checks.layouts import LayoutCase, layout_name
+from core.kernel_checks.stored import read_back_precision, transformed_case
+from core.kernel_checks.transforms import Transforms
 from core.messages import Failed
 from core.plan import Binding, Plan
 
@@ -26,6 +29,7 @@ OnProbe = Callable[[Failed | None], None]
 
 A kernel can crash where Python cannot catch it: after an illegal memory access, torch's destructors abort.
 """
+_WRITTEN_TOKENS = 17
 
 
 class Prober:
@@ -49,6 +53,9 @@ class Prober:
             kernel = factory(need, context)
             check = self._checker(binding, kernel)
         self._run(binding, check, [quick_probe(binding, plan)])
+        if isinstance(need, AttentionNeed) and (need.rope, need.phase) == ("partial", "prefill"):
+            with self._blaming(binding, f"the write of {layout_name(need)}"):
+                _check_write(binding, kernel, plan)
 
         probes = all_probes(binding, plan, context)
         key = self._cache.key(binding, context, probes)
@@ -80,7 +87,7 @@ class Prober:
             self.steps_checked += 1
 
     @contextmanager
-    def _blaming(self, binding: Binding, probe: Probe | None = None) -> Iterator[None]:
+    def _blaming(self, binding: Binding, probe: Probe | str | None = None) -> Iterator[None]:
         """Turns any exception into a `ProbeError` that names the backend, its site and the bucket of step sizes."""
         site = " ".join(filter(None, [binding.role, binding.sites[0], binding.phase, _shape(binding)]))
         where = f"{site}, in {probe}" if probe else site
@@ -108,6 +115,15 @@ def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: Atte
     else:
         case = AttentionCase(need, kernel.context, make_cache, probe.shapes)
     case.check(kernel, binding.activation_quant, replay=probe.captured)
+
+
+def _check_write(binding: Binding, kernel: Any, plan: Plan) -> None:
+    """Check the KV layout's QK norm and RoPE at random angles. The other probes write with an identity transform."""
+    need, probe = kernel.need, cast(AttentionProbe, quick_probe(binding, plan))
+    transforms, make_cache = Transforms(need, kernel.context), resolve_name(plan.kv.factories[need.kv_layout])
+    LayoutCase(make_cache, transforms).check_queries("QK norm", min(_WRITTEN_TOKENS, kernel.context.max_tokens))
+    case = transformed_case(transforms, "QK norm", make_cache, probe.shapes)
+    case.check(kernel, read_back_precision(need, binding.activation_quant))
 
 
 def _tunes_itself(kernel: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from copy import copy
 from typing import Any, TypeVar
 
-from core.api import ANY, API_VERSION, E4M3, Backend, Offer
+from core.api import ANY, API_VERSION, E4M3, Backend, KVLayout, Offer
 from core.api.offers import Anything
 
 OLDEST_API_VERSION = 1
@@ -17,6 +17,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "kv_dtype": {"float32", "float16", "bfloat16", E4M3},
         "mask": {"chain", "tree"},
         "phase": {"prefill", "decode", "verify"},
+        "rope": {"full", "partial", "none"},
         "routing": {"softmax", "softmax_renormalized", "sigmoid_biased"},
         "variant": {"gqa", "mla", "sparse_mla"},
     },
@@ -27,6 +28,7 @@ A kernel cannot implement a value that did not exist when it was written, so `AN
 """
 
 _Declared = TypeVar("_Declared")
+_Offering = TypeVar("_Offering", bound=Backend | KVLayout)
 
 
 def api_version_of(plugin: object) -> int:
@@ -40,8 +42,8 @@ def api_version_of(plugin: object) -> int:
     return version
 
 
-def limited_to_version(backend: Backend, version: int) -> Backend:
-    """Return a copy of the backend in whose offers `ANY` means only the values that this API version had."""
+def limited_to_version(declared: _Offering, version: int) -> _Offering:
+    """Return a copy of a backend or layout in whose offers `ANY` means only the values that this API version had."""
     known: dict[str, frozenset[str]] = {}
     for added_in, added in VALUES_ADDED_IN.items():
         for trait, values in added.items():
@@ -51,7 +53,7 @@ def limited_to_version(backend: Backend, version: int) -> Backend:
         closed = {trait: Anything(values) for trait, values in known.items() if offer.traits.get(trait) == ANY}
         return amended(offer, traits={**offer.traits, **closed})
 
-    return amended(backend, offers=list(map(limited, backend.offers)))
+    return amended(declared, offers=list(map(limited, declared.offers)))
 
 
 def amended(declared: _Declared, **fields: Any) -> _Declared:

@@ -14,6 +14,7 @@ from core.api import (
     E4M3,
     ActivationQuant,
     AttentionBackend,
+    AttentionNeed,
     Backend,
     Between,
     ChatFormat,
@@ -114,6 +115,8 @@ def check_declaration(declaration: Declaration) -> None:
     _check_fields(declaration, declaration.name)
     if isinstance(declaration, Backend):
         _validate(declaration)
+    elif isinstance(declaration, KVLayout):
+        _validate_layout(declaration)
     elif isinstance(declaration, ModelFamily | DraftFamily):
         _validate_family(declaration)
     elif isinstance(declaration, GPUProfile):
@@ -242,12 +245,25 @@ def _validate_profile(profile: GPUProfile) -> None:
         raise ValueError(f"the memory and the bandwidth of {profile.name} must be above 0")
 
 
+def _check_offer_list(declared: Backend | KVLayout) -> None:
+    if not isinstance(declared.offers, list | tuple) or not all(isinstance(each, Offer) for each in declared.offers):
+        raise TypeError(f"the offers of {declared.name} are not a list of Offer")
+
+
+def _validate_layout(layout: KVLayout) -> None:
+    _check_offer_list(layout)
+    known = AttentionNeed.LAYOUT_TRAITS
+    for trait, offered in (each for offer in layout.offers for each in offer.traits.items()):
+        if trait not in known:
+            raise ValueError(f"the layout {layout.name} offers {trait}, but its traits are {', '.join(sorted(known))}")
+        _check_trait(trait, offered, _trait_types(AttentionNeed)[trait], layout.name)
+
+
 def _validate(backend: Backend) -> None:
     neutral = neutral_values(backend.NEED)
     if not backend.offers:
         raise ValueError(f"{backend.name} has no offers")
-    if not isinstance(backend.offers, list | tuple) or not all(isinstance(each, Offer) for each in backend.offers):
-        raise TypeError(f"the offers of {backend.name} are not a list of Offer")
+    _check_offer_list(backend)
     for offer in backend.offers:
         _check_fields(offer, f"an offer of {backend.name}")
         if missing := [trait for trait, value in neutral.items() if not value.values and trait not in offer.traits]:
@@ -259,6 +275,8 @@ def _validate(backend: Backend) -> None:
         if offer.activation_quant not in get_args(ActivationQuant):
             raise ValueError(f"an offer of {backend.name} rounds activations to the unknown {offer.activation_quant!r}")
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
+        if misplaced := backend.NEED.LAYOUT_TRAITS & traits.keys():
+            raise ValueError(f"{backend.name} names {min(misplaced)}, which belongs in the offers of a KVLayout")
         if unknown := next((trait for trait in traits if trait not in neutral), None):
             raise ValueError(f"{backend.name} names the unknown trait {unknown}{suggestion(unknown, neutral)}")
         for trait, spec in traits.items():

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeVar, get_args
 
-from core.api.models import Config, DraftFamily, ModelDescription, ModelFamily
+from core.api import RopeMode
+from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription, ModelFamily
 from core.errors import CheckpointError
 from core.planning.inputs.registry import Registry
 
@@ -68,7 +69,17 @@ def _described(
             raise ValueError(f"its draft_kind is {model.draft_kind!r}, not {' or '.join(map(repr, kinds))}")
         if not model.attentions:
             raise ValueError("it has no attention site")
+        for site in model.attentions:
+            _check_rope(site)
     return model
+
+
+def _check_rope(site: AttentionSite) -> None:
+    if site.rope not in (modes := get_args(RopeMode) if site.variant == "gqa" else ["full"]):
+        raise ValueError(f"the rope of {site.name} is {site.rope!r}, not {' or '.join(map(repr, modes))}")
+    if site.rotary_dim not in (range(2, site.head_dim, 2) if site.rope == "partial" else [0]):
+        wanted = f"even and below its head_dim of {site.head_dim}" if site.rope == "partial" else "0"
+        raise ValueError(f"{site.name} has {site.rope} rope, so its rotary_dim must be {wanted}, not {site.rotary_dim}")
 
 
 @contextmanager

@@ -149,7 +149,7 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
             failures.append(f"plugin {name} was skipped: {type(error).__name__}: {error}")
             skipped_flags |= dict.fromkeys(_flags_among(name, declared), failures[-1])
             continue
-        loaded += [(name, limited_to_version(d, version) if isinstance(d, Backend) else d) for d in declared]
+        loaded += [(name, limited_to_version(d, version) if isinstance(d, Backend | KVLayout) else d) for d in declared]
     kept, notes = _settle_newer_names(loaded, owners)
     gpus = {d.name: d for _, d in kept if isinstance(d, GPUProfile)}
     kept.sort(key=lambda pair: pair[1].name)

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
+from msgspec import structs
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from core.api import Backend, KnownDefect, Library, Mismatch, Need, Offer, OneOf, Tool
+from core.api import AttentionNeed, Backend, KnownDefect, KVLayout, Library, Mismatch, Need, Offer, OneOf, Tool
 from core.api.offers import accepted, neutral_values
+from core.plan import AnyNeed
 from core.planning.inputs.hardware import recommended_versions
 from core.planning.inputs.host import Host
 from core.planning.inputs.registry import Installed, Registry
@@ -68,8 +70,45 @@ class Matcher:
         backend = installed.backend
         key = (backend.name, need, pinned, *[options.get(each.name) for each in backend.flags])
         if (found := self._known.get(key)) is None:
-            found = self._known[key] = match(installed, need, self.host, options, pinned=pinned)
+            found = match(installed, need, self.host, options, pinned=pinned)
+            if isinstance(need, AttentionNeed) and not found.is_for_another_site_type:
+                found = self._with_layout_objections(found, need)
+            self._known[key] = found
         return found
+
+    def _with_layout_objections(self, found: Match, need: AttentionNeed) -> Match:
+        """Object to an attention backend if its KV layout cannot write the need's keys.
+
+        If the backend does not read the need's layout, its own are asked, so that a refusal gives the deeper cause.
+        """
+        read, layouts = found.offer.traits["kv_layout"], self.registry.layouts
+        names = [need.kv_layout] if need.kv_layout in read else [name for name in layouts if name in read]
+        reasons = {name: _layout_objections(layouts[name], adapted_to_layout(need, layouts[name])) for name in names}
+        if not (reasons and all(reasons.values())):
+            return found
+        name, (first, *_) = next(iter(reasons.items()))
+        reason = f"cannot run {first}" if isinstance(first, Mismatch) else first
+        objection = Objection(f"reads the KV layout {name}, which {reason}", "rope")
+        return replace(found, objections=(*found.objections, objection), offered=False)
+
+
+def adapted_to_layout(need: AnyNeed, layout: KVLayout) -> AnyNeed:
+    """Return the need, or its form without RoPE if the layout offers only that. Core then rotates before it stores."""
+    if not isinstance(need, AttentionNeed) or not _layout_objections(layout, need):
+        return need
+    rotated = structs.replace(need, rope="none", rotary_dim=0)
+    return need if _layout_objections(layout, rotated) else rotated
+
+
+def _layout_objections(layout: KVLayout, need: AnyNeed) -> list[Mismatch | str]:
+    try:
+        return layout.objections(need) if isinstance(need, AttentionNeed) and need.rope != "full" else []
+    except Exception as error:
+        return [_check_raised(error)]
+
+
+def _check_raised(error: Exception) -> str:
+    return f"has a check that raised {type(error).__name__}: {error}"
 
 
 def match(installed: Installed, need: Need, host: Host, options: Mapping[str, str], *, pinned: bool) -> Match:
@@ -152,7 +191,7 @@ def _mismatches(offer: Offer, need: Need) -> list[Mismatch | str]:
     try:
         return offer.objections(need)
     except Exception as error:  # A plugin's `check` must not stop a plan that can do without it.
-        return [f"has a check that raised {type(error).__name__}: {error}"]
+        return [_check_raised(error)]
 
 
 @cache

@@ -5,7 +5,7 @@ of one model, so each combination is negotiated as a whole.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from core.api import LATENT, PAGED, AttentionNeed, LinearNeed, MoENeed, OneOf, P
 from core.api.models import AttentionSite, ExpertsSite, LinearSite, ModelDescription
 from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
+from core.planning.solve.matching import adapted_to_layout
 from core.planning.solve.negotiation import SiteGroup
 
 # Page sizes in order of preference. Small pages waste less memory and share more of a prefix, but very small ones are
@@ -20,7 +21,7 @@ from core.planning.solve.negotiation import SiteGroup
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite)
 _SAME_IN_NEED = (
-    *("variant", "kv_heads", "head_dim", "scale", "window"),
+    *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim"),
     *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim"),
 )
 
@@ -91,7 +92,8 @@ def groups_per_cache_config(
             cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
             for phase, same_shape in product(_phases(each.role, speculative), each.attentions):
                 mask = "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
-                groups.append(each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache))
+                group = each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache)
+                groups.append(replace(group, need=adapted_to_layout(group.need, registry.layouts[layout])))
             groups += own
         yield groups + worker
 

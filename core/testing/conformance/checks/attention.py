@@ -13,7 +13,7 @@ from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_pla
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.cases.machine import CONTEXT_LENGTH
 from core.testing.conformance.checks.building import Check, Shapes, is_thorough, paged_case, replay_name
-from core.testing.conformance.checks.layouts import FAR_SLOTS, LayoutTrials, checks_layout
+from core.testing.conformance.checks.layouts import FAR_SLOTS, layout_trials
 
 _VERIFIED_TOKENS = 4
 _MOST_VERIFIED_TOKENS = 32
@@ -25,8 +25,9 @@ def attention_checks(kernel: Any, case: Case, need: AttentionNeed) -> Iterator[C
 
     A report shows a case's first failure, so each check comes before the others that the same fault would fail.
     """
-    trials, layout = _Trials(kernel, case, need), LayoutTrials(case, need) if checks_layout(case, need) else None
-    yield from layout.alone() if layout else ()
+    trials, layouts = _Trials(kernel, case, need), layout_trials(case, need)
+    for layout in layouts:
+        yield from layout.alone()
     if kernel is None:
         yield "what the cache holds", _unreadable
         return
@@ -36,7 +37,8 @@ def attention_checks(kernel: Any, case: Case, need: AttentionNeed) -> Iterator[C
         large_logits = Variation(large_logits=True)
         cause = "it is wrong only for large logits, whose exponentials overflow or vanish"
         yield "large logits", partial(trials.compare, cause, trials.pair, large_logits)
-    yield from layout.read_back(kernel, trials.mixed) if layout else ()
+    for layout in layouts:
+        yield from layout.read_back(kernel, trials.mixed)
     if case.has_large_batches:
         yield from trials.large_batches()
 

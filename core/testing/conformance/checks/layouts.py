@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from core.api import LATENT, PAGED, AttentionNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
-from core.kernel_checks.layouts import LayoutCase
+from core.kernel_checks.layouts import LayoutCase, layout_name
 from core.kernel_checks.paged import USUAL, Variation
-from core.kernel_checks.stored import moved_case, transformed_case
+from core.kernel_checks.stored import moved_case, read_back_precision, transformed_case
 from core.kernel_checks.transforms import Stage, Transforms, stages_of
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check, Shapes, cache_factory, is_thorough, paged_case
@@ -18,30 +18,52 @@ from core.testing.conformance.checks.building import Check, Shapes, cache_factor
 FAR_SLOTS = "the kernel or its KV layout is wrong only for slots past 32,767, which do not fit in 16 bits"
 
 
-def checks_layout(case: Case, need: AttentionNeed) -> bool:
+def _checks_layout(case: Case, need: AttentionNeed) -> bool:
     """Whether a case checks its KV layout. Most backends share core's layouts, so only large cases recheck those."""
     return case.has_large_batches if need.kv_layout in (PAGED, LATENT) else is_thorough(case)
 
 
+def layout_trials(case: Case, need: AttentionNeed) -> list["LayoutTrials"]:
+    """Return the checks of a case's KV layout: with full RoPE, and with each other kind that the layout offers."""
+    if not _checks_layout(case, need):
+        return []
+    layout = case.design.machine.registry.layouts[need.kv_layout]
+    partial_ropes = [replace(need, rope="partial", rotary_dim=dim) for dim in range(2, need.head_dim, 2)]
+    offered = [each for each in partial_ropes if not layout.objections(each)]
+    # A quarter of the head, as published models have, and the widest, which is rarely a power of two.
+    quarter = sorted(offered, key=lambda each: abs(each.rotary_dim - need.head_dim / 4))[:1]
+    stored = [each for each in [replace(need, rope="none")] if not layout.objections(each)]
+    others = [*quarter, *offered[-1:], *stored] if need.variant == "gqa" else []
+    return [LayoutTrials(case, each) for each in dict.fromkeys([need, *others])]
+
+
 class LayoutTrials:
-    """The checks of one case's KV layout."""
+    """The checks of one case's KV layout, for one kind of RoPE."""
 
     def __init__(self, case: Case, need: AttentionNeed) -> None:
         self._case, self._machine, self._need = case, case.design.machine, replace(need, mask="chain")
         self._transforms = Transforms(self._need, self._machine.context(need.dtype, {}))
+        self._suffix = ", partial RoPE" if need.rope == "partial" else ""
 
     def alone(self) -> Iterator[Check]:
         """Yield the checks that need no attention kernel."""
-        layout = LayoutCase(self._machine.registry.layouts[self._need.kv_layout], self._transforms)
-        stages = stages_of(self._need)
+        need, stages = self._need, stages_of(self._need)
+        layout = LayoutCase(cache_factory(need, self._machine), self._transforms)
 
         def writes(stage: Stage) -> None:
             layout.check_applies(stage)
             layout.check_queries(stage)
 
-        yield "bytes_per_token", layout.check_size
+        def size() -> None:
+            layout.check_size(self._machine.registry.layouts[need.kv_layout].bytes_per_token(need))
+
+        yield "bytes_per_token", size
         for stage in stages:
-            yield f"cache write: {stage}", partial(writes, stage)
+            yield f"cache write: {stage}{self._suffix}", partial(writes, stage)
+        if need.rope == "none":
+            yield "cache store", layout.check_stores
+        if need.rope != "full":
+            return
         yield "cache move", layout.check_moves
         if self._case.has_large_batches:
             counts, check = bucket_counts(self._machine.largest_batch[0]), partial(layout.check_queries, stages[-1])
@@ -50,17 +72,22 @@ class LayoutTrials:
     def read_back(self, kernel: Any, shapes: Shapes) -> Iterator[Check]:
         """Yield the checks in which the kernel attends over what the layout stored, for sequences of these shapes."""
         need, quant = self._need, self._case.design.offer.activation_quant
-        name, make_cache = f"the KV layout {need.kv_layout}", cache_factory(need, self._machine)
-        # Transformed values are not exact in a narrow type, and a layout may round them at any step.
-        is_narrow = {need.dtype, need.kv_dtype} != {"float32"}
+        name, make_cache = layout_name(need), cache_factory(need, self._machine)
 
         def usual() -> None:
-            paged_case(need, self._machine, shapes).check(kernel, quant)
+            paged_case(replace(need, rope="full", rotary_dim=0), self._machine, shapes).check(kernel, quant)
+
+        def stored() -> None:
+            with blaming(f"store of {name} must cache keys and values as they are, whatever their strides", usual):
+                paged_case(need, self._machine, shapes).check(kernel, quant)
+            if self._case.has_large_batches:
+                with blaming(FAR_SLOTS):
+                    paged_case(need, self._machine, shapes, Variation(far_slots=True)).check(kernel, quant)
 
         def written(stage: Stage) -> None:
             with blaming(f"write of {name} gets the {stage} of what it stores wrong", usual):
                 layer = transformed_case(self._transforms, stage, make_cache, shapes)
-                layer.check(kernel, "fp8" if is_narrow and quant == "none" else quant)
+                layer.check(kernel, read_back_precision(need, quant))
 
         def moved(variation: Variation) -> None:
             moved_case(partial(paged_case, need, self._machine, shapes, variation), make_cache).check(kernel, quant)
@@ -73,5 +100,8 @@ class LayoutTrials:
                     moved(Variation(far_slots=True))
 
         for stage in stages_of(need):
-            yield f"cache read back: {stage}", partial(written, stage)
-        yield "cache read back: move", moved_near_and_far
+            yield f"cache read back: {stage}{self._suffix}", partial(written, stage)
+        if need.rope == "none":
+            yield "cache read back: store", stored
+        if need.rope == "full":
+            yield "cache read back: move", moved_near_and_far
