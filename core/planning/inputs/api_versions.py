@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from copy import copy
 from typing import Any, TypeVar
 
-from core.api import ANY, API_VERSION, E4M3, Backend, Offer
+from core.api import ANY, API_VERSION, E4M3, Backend, KVLayout, Offer
 from core.api.offers import Anything
 
 OLDEST_API_VERSION = 1
@@ -19,6 +19,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "phase": {"prefill", "decode", "verify"},
         "output_gate": {"silu", "sigmoid"},
         "recurrent:variant": {"gated_delta", "mamba2"},
+        "rope": {"full", "partial", "none"},
         "routing": {"softmax", "softmax_renormalized", "sigmoid_biased"},
         "state_dtype": {"float32", "float16", "bfloat16"},
         "variant": {"gqa", "mla", "sparse_mla"},
@@ -31,6 +32,7 @@ form `KIND:TRAIT` applies to that kind of backend alone, in place of the plain k
 """
 
 _Declared = TypeVar("_Declared")
+_Offering = TypeVar("_Offering", bound=Backend | KVLayout)
 
 
 def api_version_of(plugin: object) -> int:
@@ -44,8 +46,8 @@ def api_version_of(plugin: object) -> int:
     return version
 
 
-def limited_to_version(backend: Backend, version: int) -> Backend:
-    """Return a copy of the backend in whose offers `ANY` means only the values that this API version had."""
+def limited_to_version(declared: _Offering, version: int) -> _Offering:
+    """Return a copy of a backend or layout in whose offers `ANY` means only the values that this API version had."""
     known: dict[str, frozenset[str]] = {}
     for added_in, added in VALUES_ADDED_IN.items():
         for trait, values in added.items():
@@ -57,7 +59,7 @@ def limited_to_version(backend: Backend, version: int) -> Backend:
         closed = {trait: Anything(values) for trait, values in known.items() if offer.traits.get(trait) == ANY}
         return amended(offer, traits={**offer.traits, **closed})
 
-    return amended(backend, offers=list(map(limited, backend.offers)))
+    return amended(declared, offers=list(map(limited, declared.offers)))
 
 
 def amended(declared: _Declared, **fields: Any) -> _Declared:
