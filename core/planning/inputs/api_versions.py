@@ -52,7 +52,7 @@ def limited_to_version(declared: _Offering, version: int) -> _Offering:
     for added_in, added in VALUES_ADDED_IN.items():
         for trait, values in added.items():
             known[trait] = known.get(trait, frozenset()).union(values if added_in <= version else ())
-    own = f"{backend.NEED.KIND}:"
+    own = f"{declared.NEED.KIND if isinstance(declared, Backend) else 'attention'}:"
     known |= {key.removeprefix(own): values for key, values in known.items() if key.startswith(own)}
 
     def limited(offer: Offer) -> Offer:
