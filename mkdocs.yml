@@ -61,6 +61,7 @@ nav:
   - Guides for plugin authors:
       - docs/plugin-authors/writing-a-plugin.md
       - docs/plugin-authors/declaring.md
+      - docs/plugin-authors/recurrent-layers.md
       - docs/plugin-authors/adding-a-family.md
       - docs/plugin-authors/adding-a-format.md
       - docs/plugin-authors/verifying.md

@@ -10,6 +10,7 @@ import msgspec
 from core.api import CPU, GPUS, OneOf
 from core.cli.flag_tables import flag_tables
 from core.cli.plugins import listed
+from core.plan import KINDS
 from core.planning.inputs.registry import Installed, discover
 from core.testing.conformance.reports import Claim, Report
 from docs import chart, command_line
@@ -18,13 +19,6 @@ from docs.tables import table
 DOCS = Path(__file__).parent
 REFERENCE = DOCS / "reference"
 NOTICE = "<!-- Written by `make docs`. Change what it is made from, not this file. -->"
-TITLES = {
-    "attention": "Attention",
-    "recurrent": "Recurrent layers",
-    "moe": "MoE runners",
-    "quant": "Linear layers",
-    "speculative": "Speculative workers",
-}
 
 
 def pages() -> dict[Path, str]:
@@ -51,8 +45,8 @@ def _support() -> Iterator[str]:
     shipped = [each for each in registry.backends if each.plugin in folders]
     if missing := folders.keys() - {each.plugin for each in shipped}:
         sys.exit("\n".join([f"not installed, or not loaded: {', '.join(sorted(missing))}", *registry.failures]))
-    for kind, title in TITLES.items():
-        yield f"\n## {title}\n"
+    for kind, spec in KINDS.items():
+        yield f"\n## {spec.title}\n"
         ranked = sorted((each for each in shipped if each.kind == kind), key=lambda each: -each.backend.priority)
         rows = (row for each in ranked for row in _offer_rows(each, folders[each.plugin]))
         yield from table(["Backend", "Offer", "Priority", "Runs", "Needs", "Offered on", "Has run on"], rows)

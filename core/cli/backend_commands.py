@@ -3,11 +3,10 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
 
-from core.api import Kind
 from core.cli.argument_types import positive
 from core.cli.plugins import describe_plugins
+from core.plan import KINDS
 from core.planning.inputs.registry import Registry
 
 
@@ -21,7 +20,7 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     plugins.set_defaults(run=_plugins)
 
     new = add_command("new-plugin", help="write a working plugin to start from")
-    new.add_argument("kind", choices=[*get_args(Kind), "family", "format"])
+    new.add_argument("kind", choices=[*KINDS, "family", "format"])
     new.add_argument("name", metavar="NAME", help="the name of what it declares, and of the folder to write")
     new.set_defaults(run=_new_plugin)
 

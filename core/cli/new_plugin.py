@@ -10,19 +10,16 @@ from string import Template
 
 from core.api import API_VERSION
 from core.errors import CoreError, UsageError
+from core.plan import KINDS
 from core.planning.inputs.clashes import Claim
 from core.planning.inputs.declarations import names_of
 from core.planning.inputs.registry import CORE_DISTRIBUTION, Registry
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
-_PINS = {
-    "quant": "--gemm-backend",
-    "moe": "--moe-runner-backend",
-    "attention": "--attention-backend",
-    "speculative": "--speculative-algorithm",
-}
+_PINS: dict[str, str] = {kind: spec.pin for kind, spec in KINDS.items()}
 _MODULES = {"speculative": "worker", "family": "model", "format": "codec"}
 _MODELS = {"moe": "ibm-granite/granite-3.1-1b-a400m-instruct", "family": "LGAI-EXAONE/EXAONE-4.0-1.2B"}
+_MODELS |= {"recurrent": "Qwen/Qwen3.5-0.8B"}
 _NOUNS = {"family": "model family", "format": "weight format"}
 
 

@@ -3,6 +3,7 @@
 from core.kernel_checks.attention import AttentionCase, check_attention
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.matrices import Codec, LinearCase, MoECase
+from core.kernel_checks.recurrent import RecurrentCase
 from core.kernel_checks.sparse import SparseCase, check_sparse_attention, probe_sparse_attention
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Codec",
     "LinearCase",
     "MoECase",
+    "RecurrentCase",
     "SparseCase",
     "assert_close",
     "check_attention",

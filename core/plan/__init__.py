@@ -1,18 +1,21 @@
 """The frozen `Plan`: every choice that `core.planning` makes, and all that the engine is told. It is data only."""
 
 from core.plan.bindings import AnyNeed, Binding, Tuned
+from core.plan.kinds import KINDS, KindSpec
 from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan
 from core.plan.parallel import Layout, NodePlan
 from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
 
 __all__ = [
+    "KINDS",
     "AnyNeed",
     "Binding",
     "DraftPlan",
     "FormatPlan",
     "KVCost",
     "KVPlan",
+    "KindSpec",
     "Layout",
     "MemoryPlan",
     "NodePlan",

@@ -29,7 +29,7 @@ from core.layers.groups import ALONE, Ranks
 from core.layers.model import LanguageModel
 from core.media.towers import ENCODERS
 from core.ops import load_ops
-from core.plan import Binding, Plan, WeightsPlan
+from core.plan import KINDS, Binding, Plan, WeightsPlan
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dic
 def kernel_context(plan: Plan, binding: Binding, shared: BuildContext, choose: Choose) -> BuildContext:
     """Return the context for one binding's kernel, with its own token limit and its tuning choices."""
     # Experts see the tokens of all DP-attention groups at once.
-    groups = plan.layout.attention_dp if binding.kind == "moe" else 1
+    groups = plan.layout.attention_dp if KINDS[binding.kind].gathers_tokens else 1
     return replace(shared, max_tokens=shared.max_tokens * groups, choose=choose)
 
 

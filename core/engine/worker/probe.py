@@ -4,8 +4,9 @@ A first start tries every size of step that the plan can launch. Later starts fi
 try one small step, which shows that the kernel still loads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -13,16 +14,25 @@ from typing import Any, cast
 import torch
 from msgspec.structs import replace
 
-from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, MoEKernel, MoENeed, SpeculativeNeed
+from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, MoEKernel, MoENeed
 from core.engine.worker.probe_cache import ProbeCache
-from core.engine.worker.probe_cases import AttentionProbe, MatrixProbe, Probe, all_probes, quick_probe, token_counts
+from core.engine.worker.probe_cases import (
+    MatrixProbe,
+    Probe,
+    SequenceProbe,
+    matrix_probes,
+    quick_matrix_probe,
+    quick_sequence_probe,
+    sequence_probes,
+    token_counts,
+)
 from core.errors import CoreError, ProbeError
-from core.kernel_checks import AttentionCase, LinearCase, MoECase, SparseCase
+from core.kernel_checks import AttentionCase, LinearCase, MoECase, RecurrentCase, SparseCase
 from core.kernel_checks.layouts import LayoutCase, layout_name
 from core.kernel_checks.stored import read_back_precision, transformed_case
 from core.kernel_checks.transforms import Transforms
 from core.messages import Failed
-from core.plan import Binding, Plan
+from core.plan import KINDS, Binding, Plan
 
 OnProbe = Callable[[Failed | None], None]
 """A callback that gets, before each probe, the failure to report if the process dies, and None after the probe.
@@ -30,6 +40,21 @@ OnProbe = Callable[[Failed | None], None]
 A kernel can crash where Python cannot catch it: after an illegal memory access, torch's destructors abort.
 """
 _WRITTEN_TOKENS = 17
+
+
+@dataclass(frozen=True, slots=True)
+class KindProbe:
+    """How one kind of kernel is probed. `KindSpec.probe` names these."""
+
+    quick: Callable[[Binding, Plan], Probe]
+    """Returns the one small step that every start tries, even when the full set has passed before."""
+    full: Callable[[Binding, Plan, BuildContext], list[Probe]]
+    checker: Callable[[Binding, Plan, Any], Callable[[Any], None]]
+    """Takes a kernel, and returns the function that checks one step of it."""
+    storage: Callable[[Binding, Plan], list[str]] = lambda binding, plan: []
+    """Returns the `module:attribute` of the weight format's or KV layout's code, on which a pass also depends."""
+    extras: Callable[[Binding, Plan, Any], Iterable[tuple[str, Callable[[], None]]]] = lambda binding, plan, kernel: ()
+    """Takes a kernel, and returns further checks for every start, each with its name."""
 
 
 class Prober:
@@ -45,40 +70,31 @@ class Prober:
 
     def probed_kernel(self, binding: Binding, context: BuildContext) -> Any:
         """Makes a binding's kernel, or raises `ProbeError` if it crashes or disagrees with the reference."""
-        plan, need = self._plan, binding.need
+        plan, need, spec = self._plan, binding.need, KINDS[binding.kind]
         with self._blaming(binding):
             factory = resolve_name(binding.factory)
-            if isinstance(need, SpeculativeNeed):
-                return None  # A speculative worker needs its draft model, so it can only be imported here.
+            if spec.probe is None:
+                return None
+            kind: KindProbe = resolve_name(spec.probe)
             kernel = factory(need, context)
-            check = self._checker(binding, kernel)
-        self._run(binding, check, [quick_probe(binding, plan)])
-        if isinstance(need, AttentionNeed) and (need.rope, need.phase) == ("partial", "prefill"):
-            with self._blaming(binding, f"the write of {layout_name(need)}"):
-                _check_write(binding, kernel, plan)
+            check = kind.checker(binding, plan, kernel)
+        self._run(binding, check, [kind.quick(binding, plan)])
+        for name, extra in kind.extras(binding, plan, kernel):
+            with self._blaming(binding, name):
+                extra()
 
-        probes = all_probes(binding, plan, context)
-        key = self._cache.key(binding, context, probes)
+        probes = kind.full(binding, plan, context)
+        key = self._cache.key(binding, context, probes, kind.storage(binding, plan))
         if self._cache.has_passed(key) and not (plan.on_gpu and _tunes_itself(kernel)):
             self.kernels_cached += 1
             return kernel
-        if isinstance(need, AttentionNeed):
+        if binding.phase:
             # A kernel keeps buffers for each batch size that is captured, and those must be the engine's own.
             with self._blaming(binding):
-                check = self._checker(binding, factory(need, context))
+                check = kind.checker(binding, plan, factory(need, context))
         self._run(binding, check, probes)
         self._cache.record_pass(key)
         return kernel
-
-    def _checker(self, binding: Binding, kernel: Any) -> Callable[[Any], None]:
-        plan, need = self._plan, binding.need
-        if isinstance(need, AttentionNeed):
-            return partial(_check_attention, binding, kernel, resolve_name(plan.kv.factories[need.kv_layout]))
-        kind = LinearCase if isinstance(need, LinearNeed) else MoECase
-        case = kind(kernel, plan.format_of(binding), binding.activation_quant)
-        if plan.on_gpu:
-            kernel.warm_up(case.weights, token_counts(binding, plan, kernel.context))
-        return partial(_check_matrix, case)
 
     def _run(self, binding: Binding, check: Callable[[Any], None], probes: list[Probe]) -> None:
         for probe in probes:
@@ -103,11 +119,42 @@ class Prober:
         self._on_probe(None)
 
 
-def _check_matrix(case: LinearCase | MoECase, probe: MatrixProbe) -> None:
-    case.check(probe.tokens)
+def _matrix_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[MatrixProbe], None]:
+    kind = LinearCase if isinstance(binding.need, LinearNeed) else MoECase
+    case = kind(kernel, plan.format_of(binding), binding.activation_quant)
+    if plan.on_gpu:
+        kernel.warm_up(case.weights, token_counts(binding, plan, kernel.context))
+    return lambda probe: case.check(probe.tokens)
 
 
-def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: AttentionProbe) -> None:
+def _codec(binding: Binding, plan: Plan) -> list[str]:
+    return list(filter(None, [plan.format_of(binding).dequantize, plan.format_of(binding).quantize]))
+
+
+def _recurrent_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[SequenceProbe], None]:
+    def check(probe: SequenceProbe) -> None:
+        padding = int(probe.captured and len(probe.shapes) > 1)
+        case = RecurrentCase(kernel, probe.shapes, snapshots=plan.prefix_cache, padding=padding)
+        case.check(binding.activation_quant, replay=probe.captured)
+
+    return check
+
+
+def _attention_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[SequenceProbe], None]:
+    return partial(_check_attention, binding, kernel, resolve_name(*_cache_factory(binding, plan)))
+
+
+def _cache_factory(binding: Binding, plan: Plan) -> list[str]:
+    return [plan.kv.factories[cast(AttentionNeed, binding.need).kv_layout]]
+
+
+def _layout_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[str, Callable[[], None]]]:
+    need = cast(AttentionNeed, binding.need)
+    if (need.rope, need.phase) == ("partial", "prefill"):
+        yield f"the write of {layout_name(need)}", partial(_check_write, binding, kernel, plan)
+
+
+def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: SequenceProbe) -> None:
     need = kernel.need if probe.tree else replace(kernel.need, mask="chain")
     case: AttentionCase | SparseCase
     if need.variant == "sparse_mla":
@@ -119,7 +166,7 @@ def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: Atte
 
 def _check_write(binding: Binding, kernel: Any, plan: Plan) -> None:
     """Check the KV layout's QK norm and RoPE at random angles. The other probes write with an identity transform."""
-    need, probe = kernel.need, cast(AttentionProbe, quick_probe(binding, plan))
+    need, probe = kernel.need, quick_sequence_probe(binding, plan)
     transforms, make_cache = Transforms(need, kernel.context), resolve_name(plan.kv.factories[need.kv_layout])
     LayoutCase(make_cache, transforms).check_queries("QK norm", min(_WRITTEN_TOKENS, kernel.context.max_tokens))
     case = transformed_case(transforms, "QK norm", make_cache, probe.shapes)
@@ -139,3 +186,8 @@ def _shape(binding: Binding) -> str | None:
         case MoENeed() as need:
             return f"({need.weight_format}, {need.local_experts} experts of {need.intermediate} x {need.hidden})"
     return None
+
+
+MATRICES = KindProbe(quick_matrix_probe, matrix_probes, _matrix_checker, _codec)
+ATTENTION = KindProbe(quick_sequence_probe, sequence_probes, _attention_checker, _cache_factory, _layout_checks)
+RECURRENT = KindProbe(quick_sequence_probe, sequence_probes, _recurrent_checker)

@@ -13,7 +13,7 @@ import msgspec
 import pynvml
 import torch
 
-from core.api import AttentionNeed, BuildContext
+from core.api import BuildContext
 from core.engine.worker.probe_cases import Probe
 from core.plan import Binding, Plan
 from core.utils.paths import cache_folder
@@ -37,13 +37,9 @@ class ProbeCache:
         self._source_hash = cache(_source_hash)
         self._can_write = True
 
-    def key(self, binding: Binding, context: BuildContext, probes: Sequence[Probe]) -> bytes:
-        """Describes a full probe, as JSON. The kernel's modules must have been imported."""
+    def key(self, binding: Binding, context: BuildContext, probes: Sequence[Probe], storage: Sequence[str]) -> bytes:
+        """Describes a full probe, as JSON. The modules of the kernel and of its `storage` must have been imported."""
         plan, need = self._plan, binding.need
-        if isinstance(need, AttentionNeed):
-            storage = [plan.kv.factories[need.kv_layout]]
-        else:
-            storage = list(filter(None, [plan.format_of(binding).dequantize, plan.format_of(binding).quantize]))
         packages = {name.partition(":")[0].partition(".")[0] for name in (__name__, binding.factory, *storage)}
         described = self._host | {
             "kernel": [binding.factory, binding.activation_quant, *storage],

@@ -7,8 +7,9 @@ buckets (1, 2, 3 to 4, 5 to 8, ...), and each bucket is checked at both ends: wi
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import cast
 
-from core.api import AttentionNeed, BuildContext
+from core.api import AttentionNeed, BuildContext, RecurrentNeed
 from core.api.models import LM_HEAD
 from core.engine.step import SCORED_AT_ONCE
 from core.plan import Binding, Plan
@@ -16,6 +17,7 @@ from core.plan import Binding, Plan
 Shape = tuple[int, int]
 """One sequence's number of queries, and its whole length."""
 
+_PhasedNeed = AttentionNeed | RecurrentNeed
 _QUICK_TOKENS = 3
 _SHORT_LENGTHS = (38, 5, 129, 64, 1, 17, 200)
 _LONGEST_SEQUENCE = 12_288
@@ -45,8 +47,8 @@ class MatrixProbe:
 
 
 @dataclass(frozen=True, slots=True)
-class AttentionProbe:
-    """One step of an attention kernel."""
+class SequenceProbe:
+    """One step of an attention or recurrent kernel."""
 
     shapes: tuple[Shape, ...]
     is_prefill: bool
@@ -63,29 +65,41 @@ class AttentionProbe:
         return ", ".join([f"batches of {_bucket(len(self.shapes), 'sequence')}", *details])
 
 
-Probe = MatrixProbe | AttentionProbe
+Probe = MatrixProbe | SequenceProbe
 
 
-def quick_probe(binding: Binding, plan: Plan) -> Probe:
-    """The one small step that every start tries, even when the full set has passed before."""
-    if not isinstance(need := binding.need, AttentionNeed):
-        return MatrixProbe(_QUICK_TOKENS)
+def quick_matrix_probe(binding: Binding, plan: Plan) -> Probe:
+    """The one small step of a linear or MoE kernel that every start tries."""
+    return MatrixProbe(_QUICK_TOKENS)
+
+
+def matrix_probes(binding: Binding, plan: Plan, context: BuildContext) -> list[Probe]:
+    """Steps of every bucket that the plan can give a linear or MoE kernel, the smallest first."""
+    return [MatrixProbe(tokens) for tokens in token_counts(binding, plan, context) if tokens <= _limits(plan).tokens]
+
+
+def quick_sequence_probe(binding: Binding, plan: Plan) -> SequenceProbe:
+    """The one small step of an attention or recurrent kernel that every start tries."""
+    need = cast(_PhasedNeed, binding.need)
     queries = min({"prefill": _QUICK_TOKENS, "decode": 1, "verify": 2}[need.phase], plan.context_length)
-    lengths = [min(length, plan.context_length) for length in (need.index_topk * 3 // 2 + 38, 5)]
+    selected = need.index_topk if isinstance(need, AttentionNeed) else 0
+    lengths = [min(length, plan.context_length) for length in (selected * 3 // 2 + 38, 5)]
     shapes = tuple((queries, length) for length in lengths[: plan.max_sequences])
-    return AttentionProbe(shapes, need.phase == "prefill", tree=need.mask == "tree")
+    return SequenceProbe(shapes, need.phase == "prefill", tree=need.mask == "tree")
 
 
-def all_probes(binding: Binding, plan: Plan, context: BuildContext) -> list[Probe]:
-    """Steps of every bucket that the plan can give this binding's kernel, the smallest first."""
-    limits = _GPU_LIMITS if plan.on_gpu else _CPU_LIMITS
-    if not isinstance(need := binding.need, AttentionNeed):
-        return [MatrixProbe(tokens) for tokens in token_counts(binding, plan, context) if tokens <= limits.tokens]
-    reach = max(limits.long_context, need.window, need.index_topk)
+def sequence_probes(binding: Binding, plan: Plan, context: BuildContext) -> list[Probe]:
+    """Steps of every bucket that the plan can give an attention or recurrent kernel, the smallest first."""
+    need, limits = cast(_PhasedNeed, binding.need), _limits(plan)
+    reach = max(limits.long_context, *((need.window, need.index_topk) if isinstance(need, AttentionNeed) else (0,)))
     long = min(reach * 3 // 2 + 38, _LONGEST_SEQUENCE, plan.context_length)
     if need.phase == "prefill":
         return list(dict.fromkeys(_prefill_probes(plan, min(plan.chunk_size, limits.tokens), long)))
     return list(_batch_probes(binding, need, plan, min(plan.max_sequences, limits.sequences), long))
+
+
+def _limits(plan: Plan) -> _Limits:
+    return _GPU_LIMITS if plan.on_gpu else _CPU_LIMITS
 
 
 def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[int]:
@@ -99,7 +113,7 @@ def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[in
     return sorted(count for count in {*_bucket_ends(most), *graphed, *plan.graph_token_counts} if count <= most)
 
 
-def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[AttentionProbe]:
+def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[SequenceProbe]:
     """Yield prefill probes. Each size comes as new prompts, and as a mix with a chunk after a long cached prefix."""
     longest = min(_LONGEST_SEQUENCE, plan.context_length)
     for tokens in _bucket_ends(most):
@@ -108,10 +122,10 @@ def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[AttentionProbe
             fresh = tokens - sum(queries for queries, _ in first)
             prompts = [min(longest, fresh - start) for start in range(0, fresh, longest)]
             shapes = (*first, *zip(prompts, prompts, strict=True))
-            yield AttentionProbe(shapes[: plan.max_sequences], is_prefill=True)
+            yield SequenceProbe(shapes[: plan.max_sequences], is_prefill=True)
 
 
-def _batch_probes(binding: Binding, need: AttentionNeed, plan: Plan, most: int, long: int) -> Iterator[AttentionProbe]:
+def _batch_probes(binding: Binding, need: _PhasedNeed, plan: Plan, most: int, long: int) -> Iterator[SequenceProbe]:
     """Decode and verify batches, each of one long sequence and many short ones."""
     # The largest graph of each bucket stands for the others.
     captured = {(size - 1).bit_length(): size for size in plan.graph_batch_sizes}.values()
@@ -120,9 +134,9 @@ def _batch_probes(binding: Binding, need: AttentionNeed, plan: Plan, most: int, 
             lengths = [long, *islice(cycle(_SHORT_LENGTHS), size - 1)]
             shapes = tuple((queries, max(min(length, long), queries)) for length in lengths)
             for tree in (False, True)[: 1 + (need.mask == "tree")]:
-                yield AttentionProbe(shapes, is_prefill=False, tree=tree)
+                yield SequenceProbe(shapes, is_prefill=False, tree=tree)
                 if size in captured:
-                    yield AttentionProbe(shapes, is_prefill=False, tree=tree, captured=True)
+                    yield SequenceProbe(shapes, is_prefill=False, tree=tree, captured=True)
 
 
 def _query_counts(binding: Binding, plan: Plan) -> list[int]:

@@ -2,9 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from msgspec.structs import replace
 
+from core.api import Kind
+from core.plan import KINDS
 from core.planning.explain.planner import Planner
 from core.planning.explain.report import bullets
 from core.planning.explain.result import CommandExtras, PlanningResult
@@ -56,15 +59,18 @@ def survey_text(results: Sequence[PlanningResult], width: int) -> str:
     """Return the table that `--gpu all` prints, followed by the reasons for any refusals."""
     rows = []
     causes: dict[str, list[str]] = {}
+    bound = {each.kind for result in results if result.plan for each in result.plan.bindings}
+    # The first release's columns are always there, even if they are empty.
+    kinds = [kind for kind, spec in KINDS.items() if spec.is_kernel and kind in {*get_args(Kind), *bound}]
     for result in results:
         profile = [result.device.name, result.device.architecture]
         if result.plan:
-            rows.append([*profile, *_cells(result)])
+            rows.append([*profile, *_cells(result, kinds)])
         else:
-            rows.append([*profile, "-", *[""] * 7])
+            rows.append([*profile, "-", *[""] * (4 + len(kinds))])
             for problem in result.problems:
                 causes.setdefault(problem.message, []).append(result.device.name)
-    header = ["profile", "", "GPUs", "flags", "context", "fit", "ms", "attention", "moe", "quant"]
+    header = ["profile", "", "GPUs", "flags", "context", "fit", "ms", *kinds]
     legend = "fit: full-length requests at once. ms: the bandwidth floor of a decode step."
     sections = [[f"The fewest GPUs that serve {results[0].settings.model_path}"]]
     if any(result.plan for result in results):
@@ -77,7 +83,7 @@ def survey_text(results: Sequence[PlanningResult], width: int) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _cells(result: PlanningResult) -> Iterator[str]:
+def _cells(result: PlanningResult, kinds: Sequence[str]) -> Iterator[str]:
     record, layout = result.record, result.record["layout"]
     sizes = {"--tp": layout["tp"], "--ep": layout["ep"], "--nnodes": layout["nodes"]}
     yield str(layout["tp"] * layout["replicas"])
@@ -85,5 +91,5 @@ def _cells(result: PlanningResult) -> Iterator[str]:
     yield f"{record['context_length']:,}"
     yield f"{record['full_length_requests']:,}"
     yield f"{record['decode_floor']['seconds'] * 1000:.1f}"
-    for kind in ("attention", "moe", "quant"):
+    for kind in kinds:
         yield ", ".join(dict.fromkeys(each["backend"] for each in record["bindings"] if each["kind"] == kind))

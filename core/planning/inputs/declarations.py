@@ -13,7 +13,6 @@ from packaging.specifiers import SpecifierSet
 from core.api import (
     E4M3,
     ActivationQuant,
-    AttentionBackend,
     AttentionNeed,
     Backend,
     Between,
@@ -24,14 +23,11 @@ from core.api import (
     GraphSupport,
     KVLayout,
     Library,
-    MoEBackend,
     MultipleOf,
     Need,
     Offer,
     OneOf,
-    QuantBackend,
     RecurrentBackend,
-    SpeculativeBackend,
     Tool,
     WeightFormat,
     dtype_bytes,
@@ -39,18 +35,15 @@ from core.api import (
 from core.api.hooks import PROJECT, Hooks
 from core.api.models import DraftFamily, ModelFamily
 from core.api.offers import Accepted, accepted, neutral_values
+from core.plan import KINDS
 from core.planning.inputs.released import RELEASED_FLAGS
 from core.planning.settings import flag
 from core.planning.wording import suggestion
 
 Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily | GPUProfile | ChatFormat
 _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
-    "core_quant_methods": (QuantBackend, WeightFormat),
-    "core_moe_runners": (MoEBackend,),
-    "core_attention_backends": (AttentionBackend, KVLayout),
-    "core_recurrent_backends": (RecurrentBackend,),
+    **{each.hook: (each.backend, *each.storage) for each in KINDS.values()},
     "core_chat_formats": (ChatFormat,),
-    "core_speculative_workers": (SpeculativeBackend,),
     "core_model_families": (ModelFamily,),
     "core_draft_families": (DraftFamily,),
     "core_gpu_profiles": (GPUProfile,),
@@ -276,6 +269,8 @@ def _validate(backend: Backend) -> None:
             raise ValueError(f"an offer of {backend.name} has the unknown graph support {offer.graph!r}")
         if offer.activation_quant not in get_args(ActivationQuant):
             raise ValueError(f"an offer of {backend.name} rounds activations to the unknown {offer.activation_quant!r}")
+        if isinstance(backend, RecurrentBackend) and "tree" in offer.traits.get("mask", ()):
+            raise ValueError(f"an offer of {backend.name} takes trees, which a RecurrentBatch cannot describe")
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:
         if misplaced := backend.NEED.LAYOUT_TRAITS & traits.keys():
             raise ValueError(f"{backend.name} names {min(misplaced)}, which belongs in the offers of a KVLayout")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from core.api import CPU
-from core.plan import Binding, Layout
+from core.plan import KINDS, Binding, Layout
 from core.planning.settings import Settings
 
 
@@ -32,7 +32,7 @@ def choose_graphs(settings: Settings, bindings: Sequence[Binding], layout: Layou
     if settings.dist_backend == "gloo":
         return GraphChoice(False, False, (_note(False, "Gloo's collectives"),))
     # Prefill graphs hold only the target's linear and MoE layers: attention runs between them, and a draft after them.
-    held = [each for each in bindings if each.role == "target" and each.kind in ("quant", "moe")]
+    held = [each for each in bindings if each.role == "target" and KINDS[each.kind].in_prefill_graphs]
     # DP-attention groups would have to agree on their padding.
     prefill = layout.attention_dp == 1 and all(each.graph != "none" for each in held)
     # The host cannot plan attention between the forward passes of a speculative step.

@@ -81,6 +81,8 @@ def unused_flag_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
         yield "--enable-dp-attention has no effect without --dp-size"
     if settings.revision and not stored.metadata.source.repo:
         yield "--revision has no effect on a folder"
+    if not model.recurrents and given_settings(settings, ["mamba_ssm_dtype"]):
+        yield "--mamba-ssm-dtype has no effect on a model without recurrent layers"
     if not any(site.window for site in model.attentions):
         for name in given_settings(settings, ["swa_full_tokens_ratio", "disable_hybrid_swa_memory"]):
             yield f"{flag(name)} has no effect on a model without sliding-window layers"

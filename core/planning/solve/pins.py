@@ -12,6 +12,7 @@ from core.api import (
     LinearNeed,
     Need,
     Phase,
+    RecurrentNeed,
     Role,
 )
 from core.api.needs import AnyKind
@@ -93,6 +94,21 @@ def within_offered_formats(pin: Pin, needs: Iterable[tuple[Role, Need]], registr
     return replace(pin, selector=replace(pin.selector, weight_formats=tuple(sorted(offered)))), sorted(
         formats - offered
     )
+
+
+def within_offered_phases(pin: Pin, needs: Iterable[Need], registry: Registry) -> tuple[Pin, list[Phase]]:
+    """Narrow `--mamba-backend` to the phases that its backend offers, and list those that it leaves to `auto`.
+
+    In SGLang the flag chooses the decode kernel alone, and no other flag pins one phase of Mamba-2. If the backend
+    offers none of the phases, the pin keeps them all, so that it is refused rather than ignored.
+    """
+    if pin.setting != "mamba_backend" or not (installed := registry.find("recurrent", pin.backend)):
+        return pin, []
+    phases = {need.phase for need in needs if isinstance(need, RecurrentNeed) and pin.selector.matches("target", need)}
+    offers = [each for each in installed.backend.offers if "mamba2" in each.traits["variant"]]
+    if not (offered := {phase for phase in phases if any(phase in each.traits["phase"] for each in offers)}):
+        return pin, []
+    return replace(pin, selector=replace(pin.selector, phases=tuple(sorted(offered)))), sorted(phases - offered)
 
 
 def pin_for(role: Role, need: Need, pins: list[Pin]) -> Pin | None:

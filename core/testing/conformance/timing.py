@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pkgutil import resolve_name
+from typing import cast
 
 import torch
 
-from core.api import AttentionNeed, SpeculativeNeed
+from core.api import AttentionNeed, RecurrentNeed, SpeculativeNeed
+from core.kernel_checks import RecurrentCase
 from core.kernel_checks.timing import seconds_a_call
 from core.planning.solve.matching import match
 from core.testing.conformance.cases.design import Case, Design
@@ -35,7 +37,9 @@ def timings(case: Case) -> Iterator[list[str]]:
         rival = Case(Design(design.machine, installed, number), case.values)
         try:
             with torch.inference_mode():
-                seconds = {name: _median_seconds(run, rival) for name, run in _workloads(rival)}
+                seconds = {
+                    name: _median_seconds(run, rival) for name, run in resolve_name(design.spec.workloads)(rival)
+                }
         except Exception as error:
             yield [installed.backend.name, describe(error, rival).splitlines()[0]]
             continue
@@ -44,23 +48,31 @@ def timings(case: Case) -> Iterator[list[str]]:
         yield [installed.backend.name, *(f"{each * 1e6:,.0f} µs" for each in seconds.values())]
 
 
-def _workloads(case: Case) -> Iterator[Workload]:
-    if isinstance(need := case.need, SpeculativeNeed):
-        from core.testing.conformance.checks.workers import engines, requests
+def worker_workloads(case: Case) -> Iterator[Workload]:
+    from core.testing.conformance.checks.workers import engines, requests  # It imports the whole engine.
 
-        with engines(case, need) as (engine, _):
-            yield "six requests to a tiny model", partial(engine.generate, *requests(need, 0))
-        return
-    kernel = make_kernel(case)
-    if isinstance(need, AttentionNeed):
-        yield from _attention_workloads(kernel, need, case)
-        return
-    layer = matrix_case(kernel, case)
+    need = cast(SpeculativeNeed, case.need)
+    with engines(case, need) as (engine, _):
+        yield "six requests to a tiny model", partial(engine.generate, *requests(need, 0))
+
+
+def matrix_workloads(case: Case) -> Iterator[Workload]:
+    layer = matrix_case(make_kernel(case), case)
     for tokens in (1, 64, 1024):
         yield f"{tokens:,} token{'s' * (tokens > 1)}", partial(layer.run, *layer.inputs(tokens))
 
 
-def _attention_workloads(kernel: Any, need: AttentionNeed, case: Case) -> Iterator[Workload]:
+def recurrent_workloads(case: Case) -> Iterator[Workload]:
+    kernel, need = make_kernel(case), cast(RecurrentNeed, case.need)
+    tokens = {"prefill": _CACHED, "decode": 1, "verify": need.draft_tokens}[need.phase]
+    for count in (1, 2) if need.phase == "prefill" else (1, 64):
+        layer = RecurrentCase(kernel, [(tokens, _CACHED)] * count)
+        layer.plan()
+        yield f"{count} x {tokens:,} token{'s' * (tokens > 1)}", partial(layer.run, layer.new_outs())
+
+
+def attention_workloads(case: Case) -> Iterator[Workload]:
+    kernel, need = make_kernel(case), cast(AttentionNeed, case.need)
     queries = {"prefill": _CACHED, "decode": 1, "verify": 4}[need.phase]
     for count in (1, 2) if need.phase == "prefill" else (1, 64):
         layer = paged_case(need, case.design.machine, [(queries, _CACHED)] * count)
@@ -70,7 +82,7 @@ def _attention_workloads(kernel: Any, need: AttentionNeed, case: Case) -> Iterat
 
 def _is_captured(case: Case) -> bool:
     design = case.design
-    is_kernel = design.installed.kind != "speculative" and case.values.get("phase") != "prefill"
+    is_kernel = design.spec.is_kernel and case.values.get("phase") != "prefill"
     return is_kernel and design.machine.has_gpu and design.offer.graph != "none"
 
 

@@ -70,7 +70,7 @@ def run_selection(
     results: dict[Design, list[tuple[Case, Outcomes]]] = {design: [] for design in planned}
     # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
     turns = [case for turn in zip_longest(*planned.values()) for case in turn if case]
-    queue = deque(sorted(turns, key=lambda case: case.design.installed.kind != "speculative"))
+    queue = deque(sorted(turns, key=lambda case: case.design.spec.is_kernel))
     for case, outcomes in run_in_processes(machine, queue, jobs, deadline) if jobs else _run_here(queue):
         results[design := case.design].append((case, outcomes))
         if len(results[design]) == len(planned[design]) and selection.case is None:

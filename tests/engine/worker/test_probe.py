@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -11,9 +12,8 @@ from msgspec.structs import replace
 from core.api.tuning import choose_first
 from core.engine.worker import build, probe_cache
 from core.engine.worker.probe import Prober
-from core.engine.worker.probe_cases import all_probes
 from core.errors import CoreError, ProbeError
-from core.plan import Tuned
+from core.plan import KINDS, Tuned
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
@@ -155,7 +155,7 @@ def probes_on_an_h200(folder, kind, **flags):
     context = build.kernel_context(
         plan, binding, build.build_context(replace(plan, fused_ops=False), CPU), choose_first
     )
-    return plan, all_probes(binding, plan, context)
+    return plan, resolve_name(KINDS[binding.kind].probe).full(binding, plan, context)
 
 
 def test_a_gpu_tries_every_graph_size_and_the_largest_step(tmp_path):

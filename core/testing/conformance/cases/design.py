@@ -9,19 +9,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
+from pkgutil import resolve_name
 from typing import Any
 
-from core.api import ANY, E4M3, AttentionNeed, MoENeed, Need, Offer, OneOf
+from core.api import ANY, E4M3, Need, Offer, OneOf
 from core.api.offers import Accepted, Mismatch, neutral_values
 from core.errors import UsageError
+from core.plan import KINDS
 from core.planning.inputs.registry import Installed
 from core.planning.wording import suggestion
 from core.testing.conformance.cases.machine import Machine
-from core.testing.conformance.cases.shapes import hides, is_possible
+from core.testing.conformance.cases.rules import CaseRules
+from core.testing.conformance.cases.shapes import hides
 from core.testing.conformance.cases.traits import (
     NARROW,
-    PUBLISHED,
-    PUBLISHED_MLA,
     WIDE,
     WIDE_INTERPRETED,
     Choices,
@@ -35,6 +36,7 @@ BATCHES = "batches"
 """The key that is `large` if a case also runs batches of realistic sizes, which are too slow to run in every case."""
 
 _DRAWS = 400
+_FEATURES = ("mask", "tree"), ("kv_dtype", E4M3), ("output_gate", "sigmoid"), ("state_dtype", "bfloat16")
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,22 +104,22 @@ class Design:
         """`number` is the offer's position among the backend's offers, counted from 1."""
         self.machine, self.installed, self.number = machine, installed, number
         self.offer: Offer = installed.backend.offers[number - 1]
-        kind = installed.backend.NEED
+        self.spec = KINDS[installed.kind]
+        self._rules: CaseRules = resolve_name(self.spec.rules)
+        kind, samples = installed.backend.NEED, self._rules.samples
         traits = {name: self.offer.traits.get(name, neutral) for name, neutral in neutral_values(kind).items()}
         del traits["device"]
-        self.choices = {name: choices(kind, name, each, machine) for name, each in traits.items()} | self._flags()
+        self.choices = {
+            name: choices(kind, name, each, machine, samples) for name, each in traits.items()
+        } | self._flags()
         self.choices[BATCHES] = Choices(["small", "large"], [], [], {})
         self._accepted: Mapping[str, Accepted] = traits
         self.typical: Values = {name: each.pool[0] for name, each in self.choices.items() if each.pool}
 
     def need(self, values: Values) -> Need:
         """Build the need that has these trait values."""
-        kind = self.installed.backend.NEED
-        fields = {name: values[name] for name in self._accepted}
-        # Neither scale has its usual value, so that a kernel which assumes that value fails.
-        fields |= {"scale": 0.8 * max(values["head_dim"], 1) ** -0.5} if kind is AttentionNeed else {}
-        fields |= {"routed_scale": 1.5} if kind is MoENeed else {}
-        return kind(device=self.machine.device_for(self.offer), **fields)
+        fields = {name: values[name] for name in self._accepted} | dict(self._rules.parameters(values))
+        return self.installed.backend.NEED(device=self.machine.device_for(self.offer), **fields)
 
     @cached_property
     def goals(self) -> list[Goal]:
@@ -167,7 +169,9 @@ class Design:
 
         def serves(values: Values) -> bool:
             need = self.need(values)
-            if not is_possible(need, self.machine) or any(goal.revealing and hides(need, goal.trait) for goal in goals):
+            if not self._rules.is_possible(need, self.machine) or any(
+                goal.revealing and hides(need, goal.trait) for goal in goals
+            ):
                 return False
             try:
                 return not (self.offer.check and list(self.offer.check(need)))
@@ -217,9 +221,9 @@ class Design:
 
     def _published(self, given: Values) -> dict[str, Any]:
         """Add published models' sizes to the given values, where the offer accepts them."""
-        if not self._first or self.installed.kind == "speculative":
+        if not self._first:
             return dict(given)
-        sizes = PUBLISHED if {**self._first.values, **given}.get("variant", "gqa") == "gqa" else PUBLISHED_MLA
+        sizes = self._rules.published({**self._first.values, **given})
         return self._with_sizes(given, {name: [size] for name, size in sizes.items()})
 
     def _narrow(self, given: Values) -> dict[str, Any]:
@@ -241,7 +245,7 @@ class Design:
         pools, machine = {name: each.pool for name, each in self.choices.items()}, self.machine
         together = [name for name in ("phase", "variant", "kv_layout") if name in pools]
         settings = [dict(zip(together, each, strict=True)) for each in product(*(pools[name] for name in together))]
-        if not machine.has_gpu and not machine.interprets and self.installed.kind != "speculative":
+        if not machine.has_gpu and not machine.interprets and self.spec.is_kernel:
             listed = ["weight_format"] * isinstance(self._accepted.get("weight_format"), OneOf)
             apart = [name for name in ("dtype", "kv_dtype", "mask", *listed) if name in pools]
             settings += [{name: value} for name in apart for value in pools[name]]
@@ -269,7 +273,7 @@ class Design:
             grouped = [{"groups": each} for each in self.choices["groups"].pool if each > 1]
             return [*grouped[:1], {"groups": 1} if 1 in self.choices["groups"].pool else {}]
         # Phases and variants tend to have kernels of their own, and each must implement these features.
-        if (trait in ("window", "soft_cap") and value) or (trait, value) in (("mask", "tree"), ("kv_dtype", E4M3)):
+        if (trait in ("window", "soft_cap", "conv_bias") and value) or (trait, value) in _FEATURES:
             phases, variants = (self.choices[name].pool for name in ("phase", "variant"))
             return [{"phase": phase, "variant": variant} for phase in phases for variant in variants]
         return [{}]

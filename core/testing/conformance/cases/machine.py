@@ -11,6 +11,7 @@ from core.api import CPU, GPUS, BuildContext, DraftKind, Offer
 from core.errors import UsageError
 from core.kernel_checks.matrices import ACTIVATIONS
 from core.ops import load_ops
+from core.plan import KINDS
 from core.planning.inputs.declarations import libraries_of
 from core.planning.inputs.host import Host, find_host
 from core.planning.inputs.registry import Installed, Registry, discover
@@ -73,7 +74,7 @@ class Machine:
         if self.device_for(offer) not in offer.traits["device"]:
             return [f"it is for {offer.traits['device']}"]
         if self.interprets:
-            if installed.kind == "speculative":
+            if not KINDS[installed.kind].is_kernel:
                 return ["a worker runs on a whole engine, which is not interpreted"]
             if others := set(libraries_of(backend, offer)) - {"torch", "triton"}:
                 return [f"the kernels of {', '.join(sorted(others))} cannot be interpreted"]

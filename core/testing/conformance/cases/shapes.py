@@ -6,32 +6,43 @@ from pkgutil import resolve_name
 
 import torch
 
-from core.api import AttentionNeed, LinearNeed, MoENeed, Need, SpeculativeNeed, WeightFormat
+from core.api import AttentionNeed, LinearNeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed, WeightFormat
 from core.testing.conformance.cases.machine import Machine
 
 _MOST_WEIGHTS = 2**29
+_LARGEST_STATE = 2**22
 
 
-def is_possible(need: Need, machine: Machine) -> bool:
-    """Whether the need's fields are consistent with each other, so that a layer could have it."""
-    formats = machine.registry.formats
-    match need:
-        case LinearNeed():
-            return _holds(formats[need.weight_format], need.rows, need.columns)
-        case MoENeed():
-            return _can_route(need) and _holds_experts(formats[need.weight_format], need)
-        case AttentionNeed():
-            return need.variant in machine.registry.layouts[need.kv_layout].variants and _can_attend(need)
-        case SpeculativeNeed():
-            is_whole = need.top_k > 1 or need.draft_tokens == need.steps + 1
-            return is_whole and min(need.steps, need.top_k, need.draft_tokens - 1) > 0
-    raise TypeError(need)
+def linear_is_possible(need: LinearNeed, machine: Machine) -> bool:
+    return _holds(machine.registry.formats[need.weight_format], need.rows, need.columns)
+
+
+def moe_is_possible(need: MoENeed, machine: Machine) -> bool:
+    return _can_route(need) and _holds_experts(machine.registry.formats[need.weight_format], need)
+
+
+def attention_is_possible(need: AttentionNeed, machine: Machine) -> bool:
+    return need.variant in machine.registry.layouts[need.kv_layout].variants and _can_attend(need)
+
+
+def recurrent_is_possible(need: RecurrentNeed, machine: Machine) -> bool:
+    if min(need.key_heads, need.group_size, need.key_dim, need.value_dim, need.conv_width, need.draft_tokens) < 1:
+        return False
+    fits = need.heads * need.key_dim * need.value_dim <= _LARGEST_STATE
+    return fits and need.mask == "chain" and (need.phase != "verify" or need.draft_tokens > 1)
+
+
+def speculation_is_possible(need: SpeculativeNeed, machine: Machine) -> bool:
+    is_whole = need.top_k > 1 or need.draft_tokens == need.steps + 1
+    return is_whole and min(need.steps, need.top_k, need.draft_tokens - 1) > 0
 
 
 def hides(need: Need, trait: str) -> bool:
     """Whether a kernel that got this trait wrong could still give the right answer for this need."""
     if isinstance(need, SpeculativeNeed):
         return trait in ("steps", "top_k") and getattr(need, trait) >= need.draft_tokens
+    if isinstance(need, RecurrentNeed):  # With one key head, every value head finds it, and Mamba-2 has one norm.
+        return trait in ("group_size", "variant") and need.key_heads == 1
     if not isinstance(need, MoENeed):
         return False
     keeps_every_group = 1 < need.groups == need.kept_groups

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from msgspec.structs import fields
 
-from core.api import E4M3, UNQUANTIZED, Between, DraftKind, MultipleOf, Need, OneOf, SpeculativeNeed
+from core.api import E4M3, UNQUANTIZED, Between, DraftKind, MultipleOf, Need, OneOf
 from core.api.offers import Accepted
 from core.testing.conformance.cases.machine import Machine
 
@@ -33,6 +33,9 @@ _SAMPLES: Mapping[str, Sequence[Any]] = {
     "index_topk": (24, 100),
     "index_heads": (32, 12),
     "index_dim": (64, 40),
+    "key_heads": (2, 1, 3),
+    "key_dim": (32, 40),
+    "conv_width": (4, 2),
     "steps": (3,),
     "draft_tokens": (4, 7),
 }
@@ -60,6 +63,10 @@ PUBLISHED_MLA: Mapping[str, int] = {
     "index_heads": 64,
     "index_dim": 128,
 }
+PUBLISHED_RECURRENT: Mapping[str, Mapping[str, int]] = {
+    "gated_delta": {"key_heads": 16, "group_size": 2, "key_dim": 128, "value_dim": 128},
+    "mamba2": {"key_heads": 8, "group_size": 8, "key_dim": 128, "value_dim": 64},
+}
 # Without a GPU, a case has a realistic size in one of these traits at a time, and is narrow in the rest. The size is
 # the first one listed that the offer accepts.
 WIDE: Mapping[str, Sequence[int]] = {
@@ -70,6 +77,8 @@ WIDE: Mapping[str, Sequence[int]] = {
     "group_size": (16,),
     "head_dim": (256,),
     "latent_dim": (512,),
+    "key_heads": (16, 8),
+    "key_dim": (128,),
     "window": (2100,),
 }
 WIDE_INTERPRETED: Mapping[str, Sequence[int]] = dict.fromkeys(["rows", "columns", "hidden", "intermediate"], (640,))
@@ -86,7 +95,9 @@ _LARGEST = 16384
 _LARGEST_BY_TRAIT: Mapping[str, int] = {
     **dict.fromkeys(["window", "index_topk", "experts"], 4096),
     **dict.fromkeys(["page_size", "head_dim", "latent_dim", "rope_dim", "value_dim", "index_dim"], 1024),
-    **dict.fromkeys(["kv_heads", "group_size", "index_heads", "draft_tokens", "top_k", "steps"], 256),
+    **dict.fromkeys(["kv_heads", "key_heads", "group_size", "index_heads", "draft_tokens", "top_k", "steps"], 256),
+    "key_dim": 1024,
+    "conv_width": 16,
 }
 _SPARE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 384, 512, 1024, 2048)
 _STEPS_INWARD = 16
@@ -106,9 +117,12 @@ class Choices:
     """The values that no case on this machine can have, each with the reason."""
 
 
-def choices(need_type: type[Need], trait: str, accepted: Accepted, machine: Machine) -> Choices:
+def choices(
+    need_type: type[Need], trait: str, accepted: Accepted, machine: Machine, own_samples: Mapping[str, Sequence[Any]]
+) -> Choices:
     """Return the values to try for a trait: samples, the values and range edges that the offer names, and spares."""
-    samples, largest = _samples(need_type, trait, machine), _LARGEST_BY_TRAIT.get(trait, _LARGEST)
+    samples = own_samples.get(trait) or _samples(need_type, trait, machine)
+    largest = _LARGEST_BY_TRAIT.get(trait, _LARGEST)
     named: list[list[Any]] = []
     spares: list[Any] = [*_SPARE_SIZES, 0] if trait in _SAMPLES and isinstance(samples[0], int) else []
     match accepted:
@@ -141,8 +155,8 @@ def _samples(need_type: type[Need], trait: str, machine: Machine) -> Sequence[An
     listed: Mapping[str, Sequence[Any]] = {
         **_SAMPLES,
         **(_INTERPRETED if machine.interprets else {}),
-        **({"top_k": (1, 3)} if need_type is SpeculativeNeed else {}),
         "dtype": floats,
+        "state_dtype": floats if floats[0] == "float32" else floats[::-1],
         "kv_dtype": [*floats, E4M3],
         "weight_format": sorted(machine.registry.formats, key=lambda name: name != UNQUANTIZED),
         "draft_kind": get_args(DraftKind),

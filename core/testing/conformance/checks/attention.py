@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_plan
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.cases.machine import CONTEXT_LENGTH
-from core.testing.conformance.checks.building import Check, Shapes, is_thorough, paged_case, replay_name
+from core.testing.conformance.checks.building import Check, Shapes, is_thorough, make_kernel, paged_case, replay_name
 from core.testing.conformance.checks.layouts import FAR_SLOTS, layout_trials
 
 _VERIFIED_TOKENS = 4
@@ -20,11 +20,12 @@ _MOST_VERIFIED_TOKENS = 32
 _PAST_2048 = 2311
 
 
-def attention_checks(kernel: Any, case: Case, need: AttentionNeed) -> Iterator[Check]:
-    """Yield the checks of an attention case. `kernel` is None for a layout that no installed kernel can read.
+def attention_checks(case: Case) -> Iterator[Check]:
+    """Yield the checks of an attention case. Its kernel is None for a layout that no installed kernel can read.
 
     A report shows a case's first failure, so each check comes before the others that the same fault would fail.
     """
+    kernel, need = make_kernel(case), cast(AttentionNeed, case.need)
     trials, layouts = _Trials(kernel, case, need), layout_trials(case, need)
     for layout in layouts:
         yield from layout.alone()

@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
 
 from core.api import LinearNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.formats import check_round_trip
 from core.kernel_checks.sharing import check_results_last, check_two_layers
 from core.testing.conformance.cases.design import Case
-from core.testing.conformance.checks.building import Check, is_thorough, matrix_case, replay_name
+from core.testing.conformance.checks.building import Check, is_thorough, make_kernel, matrix_case, replay_name
 
 _SMALLEST_TILE = 16
 
 
-def matrix_checks(kernel: Any, case: Case) -> Iterator[Check]:
+def matrix_checks(case: Case) -> Iterator[Check]:
     """Yield the checks of a linear or MoE case. The format's is first, or its faults would be blamed on the kernel."""
+    kernel = make_kernel(case)
     need, machine = kernel.need, case.design.machine
     is_linear, (small, large) = isinstance(need, LinearNeed), machine.batch_sizes
     shape = (need.rows, need.columns) if is_linear else (need.hidden, need.intermediate)

@@ -1,21 +1,18 @@
 """Run all the checks of one case, and record how each turned out."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from pkgutil import resolve_name
 from typing import Any, Literal
 
 import torch
 from msgspec import Struct
 
-from core.api import AttentionNeed, SpeculativeNeed
 from core.kernel_checks.causes import NotRun
 from core.kernel_checks.guards import StrayWrite
 from core.planning.solve.matching import match
 from core.testing.conformance.cases.design import Case
-from core.testing.conformance.checks.attention import attention_checks
-from core.testing.conformance.checks.building import Check, make_kernel
-from core.testing.conformance.checks.matrices import matrix_checks
 
 Status = Literal["passed", "failed", "not run"]
 
@@ -54,13 +51,13 @@ def run(case: Case) -> Outcomes:
     with torch.inference_mode(), _interpreter() if design.machine.interprets else nullcontext():
         name = _SETTING_UP
         try:
-            for name, check in list(_checks(case)):
+            for name, check in list(resolve_name(design.spec.checks)(case)):
                 outcomes |= _attempt(name, check, case)
         except Exception as error:
             if _is_unbuilt(error, case):
                 return whole("not run", "its library has not built this kernel")
             outcomes[name] = Outcome("failed", describe(error, case))
-    if overall_status(outcomes) == "passed" and not isinstance(case.need, SpeculativeNeed):
+    if overall_status(outcomes) == "passed" and design.spec.is_kernel:
         outcomes[_NO_STRAY_WRITES] = Outcome("passed")
     return outcomes
 
@@ -76,19 +73,6 @@ def _attempt(name: str, check: Callable[[], object], case: Case) -> Outcomes:
     except AssertionError as error:
         return {name: Outcome("failed", describe(error, case))}
     return {name: Outcome("passed")}
-
-
-def _checks(case: Case) -> Iterator[Check]:
-    if isinstance(case.need, SpeculativeNeed):
-        from core.testing.conformance.checks.workers import worker_checks  # It imports the whole engine.
-
-        yield from worker_checks(case, case.need)
-        return
-    kernel = make_kernel(case)
-    if isinstance(case.need, AttentionNeed):
-        yield from attention_checks(kernel, case, case.need)
-    else:
-        yield from matrix_checks(kernel, case)
 
 
 def _interpreter() -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 from core.api import SpeculativeNeed
 from core.embedded import Engine
@@ -33,8 +33,9 @@ _MANY_REQUESTS = 67
 _FEW_DRAFT_TOKENS = 8
 
 
-def worker_checks(case: Case, need: SpeculativeNeed) -> Iterator[Check]:
+def worker_checks(case: Case) -> Iterator[Check]:
     """Generate with the case's worker, and yield the checks of what it produced."""
+    need = cast(SpeculativeNeed, case.need)
     with engines(case, need) as (engine, plain):
         prompts, outputs = [], []
         for seed in range(_ROUNDS):
