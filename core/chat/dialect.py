@@ -50,6 +50,8 @@ class Dialect:
     one_round_only: bool = False
     """Whether the template writes only the first round of tool calls correctly, as DeepSeek-R1's does."""
     reasoning_format: ReasoningFormat = field(default_factory=ReasoningFormat)
+    takes_system: bool = True
+    """Whether the template accepts a system message. If not, as with Gemma 2, tools are described in the user's."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -99,6 +101,7 @@ def find_dialect(render: Render, declared: Sequence[ChatFormat], tool_parser: st
         prints_tools=match is not None and _DESCRIPTION in probe(_QUESTION, tools=[_TOOL]),
         one_round_only=one_round_only,
         reasoning_format=reasoners.get(reasoner, ReasoningFormat()),
+        takes_system=bool(probe({"role": "system", "content": "!"}, _QUESTION)) or not probe(_QUESTION),
     )
 
 

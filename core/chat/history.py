@@ -38,10 +38,13 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
             entries.append(entry)
         previous = message
     if functions and tool_format and not dialect.prints_tools:
-        if entries[0]["role"] != "system":
-            entries.insert(0, {"role": "system", "content": ""})
-        parts = entries[0]["content"], _describe(functions, tool_format)
-        entries[0]["content"] = "\n\n".join(filter(None, parts))
+        description = _describe(functions, tool_format)
+        if entries[0]["role"] == "system":
+            entries[0]["content"] = "\n\n".join(filter(None, [entries[0]["content"], description]))
+        elif dialect.takes_system:
+            entries.insert(0, {"role": "system", "content": description})
+        else:
+            entries[0]["content"] = _joined(f"{description}\n", entries[0]["content"])
     return entries
 
 

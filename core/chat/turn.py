@@ -61,6 +61,12 @@ class Turn:
             return f"{BREAKS} {opening}{'?' * tool_format.bare} {calls}"
         if has_answer:
             return either(ANSWER, f"{BREAKS} {opening} {calls}")
+        if not tool_format.opening_is_reserved:
+            raise RequestError(
+                f"a grammar cannot tell text from calls in the format {self.dialect.tool_call_parser}, so with "
+                "tool_choice auto its tools go with neither strict nor parallel_tool_calls false",
+                "tools",
+            )
         text = _NO_BRACE_FIRST if tool_format.bare else ANY_TEXT
         # Keep reasoning out of the plain text, or a mention of the opening marker in it would force a tool call.
         if self.thinking is Thinking.OPTIONAL:

@@ -158,8 +158,13 @@ def test_several_calls_are_written_as_the_model_writes_them(name):
     [
         (
             '[TOOL_CALLS] [{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}]',
-            '[TOOL_CALLS] [{"name": "f", "arguments": {}}]',
+            '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "call00000"}]',
         ),
+        (
+            '[TOOL_CALLS][{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}]',
+            '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "call00000"}]',
+        ),
+        ("[TOOL_CALLS] [{{ f | tojson }}]", '[TOOL_CALLS] [{"name": "f", "arguments": {}}]'),
         ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments }}", "[TOOL_CALLS]f[ARGS]{}"),
         (
             "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments }}",
@@ -183,6 +188,25 @@ def test_kimis_calls_and_results_are_numbered_through_the_conversation(turn):
 def test_a_template_that_spells_a_known_format_differently_is_still_detected(turn):
     source = template('<tool_call>{"arguments": {{ f.arguments | tojson }}, "name": "{{ f.name }}"}</tool_call>')
     assert '{"arguments": {"city": "A"}, "name"' in turn(source, ASK, calling("A"), tools=[WEATHER]).prompt
+
+
+def test_a_template_whose_reasoning_is_off_by_default_is_still_qwen3s(turn):
+    source = template("", after="<think>{{ '</think>' if enable_thinking is not true }}")
+    assert turn(source, ASK).dialect.reasoning_parser == "qwen3"
+
+
+def test_a_template_that_refuses_a_system_message_gets_the_tools_in_the_users(turn):
+    source = template("", "{{ raise_exception('') if messages[0].role == 'system' }}")
+    prompt = turn(source, ASK, tools=[WEATHER]).prompt
+    assert prompt.startswith("<user>## Tools") and prompt.endswith("as usual.\n\nRain?<assistant>")
+
+
+def test_the_tokens_around_pythonic_calls_are_not_content(turn):
+    source = template("<|tool_call_start|>[{{ f.name }}(" + elements("K='V'") + ")]<|tool_call_end|>")
+    events = (
+        turn(source, ASK, tools=[WEATHER]).parser().feed("<|tool_call_start|>[get_weather()]<|tool_call_end|>", True)
+    )
+    assert Parsed.of(events) == Parsed(calls=[Call("get_weather", "{}")])
 
 
 def test_a_template_with_an_unknown_format_takes_tools_only_under_a_named_parser(turn):

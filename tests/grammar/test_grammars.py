@@ -18,13 +18,16 @@ from core.grammar import compiler as compiler_module
 from core.grammar.compiler import Compiler, Constraint
 from core.grammar.masks import Masks
 from core.messages import Vocabulary
-from tests.support.chat import TOOL_FORMATS, WRITERS
+from tests.support import chat
+from tests.support.chat import TOOL_FORMATS
 
+# Grammars enforce nested values as JSON, so their strings must have double quotes.
+WRITERS = chat.WRITERS | {"pythonic": lambda calls: chat.pythonic(calls).replace("'", '"')}
 END = 256
 # Whole markers let a random walk find its way out of free text.
 ENDS = ["</｜DSML｜parameter>", "\n</parameter>", "</parameter>", "</arg_value>"]  # noqa: RUF001
-ENFORCED = {name: each for name, each in TOOL_FORMATS.items() if name != "pythonic"}
-MARKERS = ["<think>", "</think>", *ENDS, *sorted({each.opening for each in ENFORCED.values()})]
+RESERVED = {name: each for name, each in TOOL_FORMATS.items() if each.opening_is_reserved}
+MARKERS = ["<think>", "</think>", *ENDS, *sorted({each.opening for each in RESERVED.values()})]
 TOKENS = [*(bytes([byte]) for byte in range(256)), b"<end>", *(each.encode() for each in MARKERS)]
 WEIGHTS = np.array([30 if each in b'"]},' or len(each) > 1 else 1 if each.isascii() else 0.1 for each in TOKENS])
 
@@ -45,7 +48,8 @@ SCHEMAS = {
 }
 TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
 USUAL = [("get", {"text": "a <b>\n", "unit": "Celsius", "at": [{"x": 1}, {"x": -2}]}), ("get_all", {})]
-every_format = pytest.mark.parametrize("name", ENFORCED)
+every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+every_format_that_text_may_precede = pytest.mark.parametrize("name", RESERVED)
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +144,7 @@ def test_a_named_call_comes_once_after_the_reasoning(name, replies):
     assert "Why?" not in language
 
 
-@every_format
+@every_format_that_text_may_precede
 def test_without_parallel_calls_a_reply_is_text_or_ends_with_one_valid_call(name, replies):
     language, _ = replies(name, tools=TOOLS, parallel_tool_calls=False)
     one, lead = WRITERS[name](USUAL[:1]), "" if name == "llama3" else "Let me see.\n\n"
@@ -148,7 +152,7 @@ def test_without_parallel_calls_a_reply_is_text_or_ends_with_one_valid_call(name
     assert not any(each in language for each in (WRITERS[name](USUAL), WRITERS[name]([("get", {})])))
 
 
-@every_format
+@every_format_that_text_may_precede
 @pytest.mark.parametrize("prompt", ["", "<think>"])
 def test_reasoning_may_mention_the_marker_of_a_call_without_making_one(name, prompt, replies):
     language, _ = replies(name, prompt, tools=TOOLS, parallel_tool_calls=False)
@@ -173,9 +177,27 @@ def test_a_raw_string_keeps_to_its_length(name, replies):
 
 
 @pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"parallel_tool_calls": False}])
-def test_a_format_without_a_grammar_refuses_to_enforce_calls(fields, replies):
-    with pytest.raises(RequestError, match="pythonic has no grammar"):
-        replies("pythonic", tools=TOOLS, **fields)
+def test_a_format_without_a_grammar_refuses_to_enforce_calls(fields, replies, monkeypatch):
+    monkeypatch.setattr(TOOL_FORMATS["qwen"], "call_rule", lambda *_: None)
+    with pytest.raises(RequestError, match="qwen has no grammar"):
+        replies("qwen", tools=TOOLS, **fields)
+
+
+def test_pythonic_calls_are_not_enforced_within_text(replies):
+    with pytest.raises(RequestError, match="cannot tell text from calls"):
+        replies("pythonic", tools=TOOLS, parallel_tool_calls=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "pythonic"])
+def test_python_constants_are_allowed_only_where_the_schema_allows_their_values(name, replies):
+    properties = {"a": {"type": "boolean"}, "b": {"type": "boolean", "const": True}, "c": {"type": ["integer", "null"]}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
+    language, read = replies(name, tools=tools, tool_choice="required")
+    allowed = [{}, {"a": False}, {"c": None}, {"a": True, "c": None}]
+    for given in [*allowed, {"b": False}, {"a": None}, {"c": True}]:
+        text = WRITERS[name]([("f", given)]).replace("true", "True").replace("false", "False").replace("null", "None")
+        assert (text in language) == (given in allowed)
+        assert json.loads(read(text).calls[0].arguments) == given
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(replies):

@@ -44,6 +44,8 @@ class ToolCallFormat(ABC):
     """Other markers within a block. Any that are special tokens are kept in the text for the parser."""
     bare = False
     """Whether `opening` is optional, so that a reply that begins with `{` may be a block."""
+    opening_is_reserved = True
+    """Whether `opening` never occurs in ordinary text. If it does, as `[` does, no grammar can mix text and calls."""
     parallel = True
     """Whether the model may be asked for several calls in one turn."""
 

@@ -172,7 +172,7 @@ class Mistral(_Enveloped):
     _other_keys = "type", "id"
 
     def variants(self) -> Sequence[ToolCallFormat]:
-        return [self, _CompactMistral(), _CompactMistralWithId()]
+        return [self, _MistralWithId(), _TekkenMistral(), _CompactMistral(), _CompactMistralWithId()]
 
     def call_id(self, name: str, index: int) -> str:
         return f"call{index:05}"  # Mistral's templates insist on nine letters and digits.
@@ -191,6 +191,22 @@ class Mistral(_Enveloped):
         yield from reader.expect(_MISTRAL_ARGUMENTS)
         yield from reader.json(CallDelta)
         yield CallEnd()
+
+
+class _MistralWithId(Mistral):
+    """Mistral's array of calls as the template of Mistral 7B v0.3 writes it, with an id that the model may omit."""
+
+    def write_call(self, call: Call) -> str:
+        return f'{self._frame(call.name)[0]}{call.arguments}, "id": "{self.call_id(call.name, 0)}"}}'
+
+    def call_rule(self, name: str, schema: Mapping[str, Any], lenient: bool, rules: Rules) -> str:
+        return f'{self._prefix_rule(name)} {rules.json(schema, lenient)} /(, "id": "[A-Za-z0-9]{{9}}")?\\}}/'
+
+
+class _TekkenMistral(_MistralWithId):
+    """Mistral's array of calls as Mistral Nemo writes it, with no space before the array."""
+
+    block_start = "["
 
 
 class _CompactMistral(Mistral):

@@ -1,25 +1,45 @@
 """The `pythonic` tool-call format: a Python list of calls with keyword arguments, such as `[f(x=1), g()]`."""
 
 import json
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from core.api.chat import Call, CallDelta, CallStart, MalformedError, Reader, Reading, Schemas, ToolCallFormat, to_json
+from core.api.chat import (
+    Call,
+    CallDelta,
+    CallStart,
+    MalformedError,
+    Reader,
+    Reading,
+    Rules,
+    Schemas,
+    ToolCallFormat,
+    either,
+    literal,
+    to_json,
+)
+from core.backends.chat.schemas import is_a_list_of_properties, plain_types, python_constants
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null", "true": "true", "false": "false", "null": "null"}
-_ESCAPES = dict(zip("abfnrtv\\'\"", "\a\b\f\n\r\t\v\\'\"", strict=True)) | {"\n": ""}
+_ESCAPES = dict(zip("abfnrtv\\'\"/", "\a\b\f\n\r\t\v\\'\"/", strict=True)) | {"\n": ""}  # Python's, and JSON's.
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_SINGLE_QUOTED = r"""/'([^'\\\n]|\\[\\'"nrt])*'/"""
 
 
 class Pythonic(ToolCallFormat):
     """The tool-call format of Llama 3.2 and Llama 4 (`pythonic`). Nothing in a call is ever evaluated.
 
-    It has no grammar, because `[` also occurs in ordinary text, where it must not force a call.
+    The keywords may be replaced by `**` and a JSON object. Grammars use that if a schema is not a list of properties.
     """
 
     opening, closing = "[", "]"
     separator = ", "
+    opening_is_reserved = False
+
+    def variants(self) -> Sequence[ToolCallFormat]:
+        return [_Delimited(), Pythonic()]
 
     def write_call(self, call: Call) -> str:
         arguments = ", ".join(f"{key}={_source(value)}" for key, value in json.loads(call.arguments).items())
@@ -28,7 +48,40 @@ class Pythonic(ToolCallFormat):
     def read_call(self, reader: Reader, schemas: Schemas) -> Reading[None]:
         yield CallStart((yield from reader.name()))
         yield from reader.expect("(")
-        yield from _items(reader, _keyword, ")", "{}")
+        if (yield from reader.accept("**")):
+            yield from reader.json(CallDelta)
+            yield from reader.expect(")")
+        else:
+            yield from _items(reader, _keyword, ")", "{}")
+
+    def call_rule(self, name: str, schema: Mapping[str, Any], lenient: bool, rules: Rules) -> str:
+        if is_a_list_of_properties(schema) and all(re.fullmatch(r"[\w.-]+", key) for key in schema["properties"]):
+            arguments = _keywords_rule(schema, lenient, rules)
+        else:
+            arguments = f"{literal('**')} {rules.json(schema, lenient)}"
+        return f"{literal(name + '(')} {arguments} {literal(')')}"
+
+
+class _Delimited(Pythonic):
+    """The `pythonic` format as LFM2 writes it, between two special tokens."""
+
+    opening, closing = "<|tool_call_start|>[", "]<|tool_call_end|>"
+    opening_is_reserved = True
+
+
+def _keywords_rule(schema: Mapping[str, Any], lenient: bool, rules: Rules) -> str:
+    """Return the Lark expression for keyword arguments in the schema's order, with commas only between them."""
+    definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+    # Going backwards, these match the remaining arguments: if none came before them, and if some did.
+    first = later = ""
+    for key, own in reversed(schema["properties"].items()):
+        values = [rules.json(own | definitions, lenient), *map(literal, python_constants(own))]
+        values += [_SINGLE_QUOTED] * ("string" in plain_types(own))
+        keyword = rules.define(f"{literal(key + '=')} {either(*values)}")
+        is_optional = key not in schema.get("required", [])
+        first = rules.define(f"{keyword} {later}" + f" | {first}" * is_optional)
+        later = rules.define(f"({literal(', ')} {keyword}){'?' * is_optional} {later}")
+    return first
 
 
 def _source(value: Any) -> str:

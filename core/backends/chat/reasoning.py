@@ -24,10 +24,12 @@ class DeepSeekV3(ReasoningFormat):
 
 
 class Qwen3(ReasoningFormat):
-    """The format of models whose reasoning the template variable `enable_thinking` turns off (`qwen3`)."""
+    """The format of models whose reasoning the template variable `enable_thinking` switches (`qwen3`)."""
 
     def detect(self, probe: Probe, tool_call_parser: str) -> bool:
-        return self.closing in probe(_QUESTION, enable_thinking=False) and self.closing not in probe(_QUESTION)
+        # DeepSeek V3.2 has this switch too, but lets `thinking` override it.
+        off, on = (probe(_QUESTION, enable_thinking=each, thinking=True) for each in (False, True))
+        return self.closing in off and self.closing not in on
 
 
 class _OfFamily(ReasoningFormat):

@@ -1,6 +1,6 @@
-"""What the XML-like formats need from a function's schema.
+"""What the formats that write each argument apart need from a function's schema.
 
-These formats write strings without quotes, so only the schema tells the string "3" from the number 3.
+The XML-like ones write strings without quotes, so only the schema tells the string "3" from the number 3.
 """
 
 import ast
@@ -52,6 +52,20 @@ def is_unquoted(schema: Any) -> bool:
         and schema.keys() <= {*_ANNOTATIONS, "minLength", "maxLength"}
         and all(type(each) is int and 0 <= each < 2**31 for each in lengths)
     )
+
+
+def plain_types(schema: Mapping[str, Any]) -> set[str]:
+    """Return the JSON types of which a schema plainly allows every value."""
+    branches = schema.get("anyOf") if schema.keys() & {"anyOf", "type"} == {"anyOf"} else None
+    plain = branches if isinstance(branches, list) and schema.keys() <= {*_ANNOTATIONS, "anyOf"} else [schema]
+    named = [each.get("type") for each in plain if isinstance(each, dict) and each.keys() <= _ANNOTATIONS]
+    return {str(name) for each in named for name in (each if isinstance(each, list) else [each])}
+
+
+def python_constants(schema: Mapping[str, Any]) -> list[str]:
+    """Return those of `True`, `False` and `None` that a schema plainly allows. Some models write these, not JSON's."""
+    types = plain_types(schema)
+    return ["True", "False"] * ("boolean" in types) + ["None"] * ("null" in types)
 
 
 def typed(text: str, types: frozenset[str]) -> Any:

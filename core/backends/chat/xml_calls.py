@@ -25,7 +25,14 @@ from core.api.chat import (
     literal,
     to_json,
 )
-from core.backends.chat.schemas import is_a_list_of_properties, is_unquoted, property_schema, typed, types_of
+from core.backends.chat.schemas import (
+    is_a_list_of_properties,
+    is_unquoted,
+    property_schema,
+    python_constants,
+    typed,
+    types_of,
+)
 
 
 class _Elements(ToolCallFormat):
@@ -40,6 +47,8 @@ class _Elements(ToolCallFormat):
     """The text before and the text after an argument's name."""
     _value_end: str
     _tail: str
+    _has_python_constants = False
+    """Whether templates may write a boolean or null as Python does, so that the grammar must allow it."""
 
     def _element_start(self, key: str, is_string: bool) -> str:
         return key.join(self._key)
@@ -108,7 +117,8 @@ class _Elements(ToolCallFormat):
     ) -> str:
         start, end = literal(self._element_start(key, True)), self._value_end
         if not self._is_raw(schema):
-            value = rules.json(schema | definitions, lenient)
+            constants = python_constants(schema) if self._has_python_constants else []
+            value = either(rules.json(schema | definitions, lenient), *map(literal, constants))
             return f"{literal(self._element_start(key, False))} {value} {literal(end)}"
         if "enum" in schema:
             return f"{start} {either(*(literal(each + end) for each in schema['enum']))}"
@@ -189,6 +199,7 @@ class Qwen3Coder(_TypedBySchema):
     _key = "\n<parameter=", ">\n"
     _value_end = "\n</parameter>"
     _tail = "\n</function>"
+    _has_python_constants = True
 
 
 class MiniMaxM2(_TypedBySchema):
