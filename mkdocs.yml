@@ -63,6 +63,7 @@ nav:
       - docs/plugin-authors/declaring.md
       - docs/plugin-authors/adding-a-family.md
       - docs/plugin-authors/adding-a-format.md
+      - docs/plugin-authors/adding-a-chat-format.md
       - docs/plugin-authors/verifying.md
       - docs/plugin-authors/testing.md
       - docs/plugin-authors/limits.md

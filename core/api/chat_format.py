@@ -25,3 +25,5 @@ class ChatFormat:
     """Other values of the parser flag that select this format."""
     priority: int = 0
     """The format's rank among those that fit a chat template equally well. The built-in ones are below 0."""
+    template: str = ""
+    """The text of a Jinja chat template that writes this format. Only `core verify` uses it, to check the format."""

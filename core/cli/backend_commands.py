@@ -21,13 +21,14 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     plugins.set_defaults(run=_plugins)
 
     new = add_command("new-plugin", help="write a working plugin to start from")
-    new.add_argument("kind", choices=[*get_args(Kind), "family", "format"])
+    new.add_argument("kind", choices=[*get_args(Kind), "family", "format", "chat"])
     new.add_argument("name", metavar="NAME", help="the name of what it declares, and of the folder to write")
     new.set_defaults(run=_new_plugin)
 
-    verify = add_command("verify", help="test backends and model families against the reference")
+    verify = add_command("verify", help="test backends, model families and chat formats against a reference")
     _add_names(
-        verify, "a backend's name or KIND:NAME, format:NAME, layout:NAME, family:NAME, or a plugin's distribution"
+        verify,
+        "a backend's name or KIND:NAME, format:NAME, layout:NAME, family:NAME, chat:NAME, or a plugin's distribution",
     )
     add = verify.add_argument
     add("--offer", type=int, metavar="N", help="only this offer, as `core plugins` numbers them, or this tiny config")
@@ -38,6 +39,7 @@ def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) ->
     add("--jobs", type=positive, metavar="N", help="how many cases run at once (default: one a core, up to 16)")
     add("--time-limit", type=positive, metavar="SECONDS", help="stop after this long, report what has run, and fail")
     add("--record", type=Path, metavar="FOLDER", help="also write each report as FOLDER/DEVICE/KIND-NAME.json")
+    add("--chat-template", metavar="FILE", help="check a chat format against this Jinja file, not its own template")
     verify.set_defaults(run=_verify)
 
 

@@ -1,4 +1,4 @@
-"""`core new-plugin`: writes an installable package with a working backend, model family or weight format."""
+"""`core new-plugin`: writes an installable package with a working backend, model family, weight or chat format."""
 
 import re
 import shutil
@@ -21,9 +21,9 @@ _PINS = {
     "attention": "--attention-backend",
     "speculative": "--speculative-algorithm",
 }
-_MODULES = {"speculative": "worker", "family": "model", "format": "codec"}
+_MODULES = {"speculative": "worker", "family": "model", "format": "codec", "chat": "parser"}
 _MODELS = {"moe": "ibm-granite/granite-3.1-1b-a400m-instruct", "family": "LGAI-EXAONE/EXAONE-4.0-1.2B"}
-_NOUNS = {"family": "model family", "format": "weight format"}
+_NOUNS = {"family": "model family", "format": "weight format", "chat": "chat format"}
 
 
 def write_plugin(kind: str, name: str, registry: Registry) -> str:
@@ -31,6 +31,7 @@ def write_plugin(kind: str, name: str, registry: Registry) -> str:
     package, module = "core_" + re.sub("[-_]+", "_", name.lower()), _MODULES.get(kind, "kernel")
     model = _MODELS.get(kind, "HuggingFaceTB/SmolLM2-135M-Instruct")
     _check_name(kind, name, package, registry)
+    pin = "--tool-call-parser" if kind == "chat" else _PINS.get(kind)
     fields = {
         "kind": kind,
         "name": name,
@@ -40,7 +41,7 @@ def write_plugin(kind: str, name: str, registry: Registry) -> str:
         "distribution": package.replace("_", "-"),
         "version": API_VERSION,
         "model": model,
-        "pin": f"{_PINS[kind]} {name}" if kind in _PINS else "",
+        "pin": f"{pin} {name}" if pin else "",
         "noun": _noun(kind),
     }
     templates = {
@@ -70,9 +71,13 @@ def _check_name(kind: str, name: str, package: str, registry: Registry) -> None:
         raise UsageError(f"{name!r} cannot be a plugin's name, which is {rule}")
     if name.lower() == "auto":
         raise UsageError("a backend cannot be called auto, which is what flags say for no backend in particular")
+    if kind == "chat" and name == "none":
+        raise UsageError("a chat format cannot be called none, which is what its flag says for no format")
+    parsers = [own for each in registry.chat_formats if each.kind == "tool_call" for own in names_of(each)]
     backends = [each.plugin for each in registry.backends if each.kind == kind and name in names_of(each.backend)]
-    if backends or name in {"family": registry.families, "format": registry.formats}.get(kind, ()):
-        taken = backends[0] if backends else registry.owners.get(Claim(kind, name), CORE_DISTRIBUTION)
+    if backends or name in {"family": registry.families, "format": registry.formats, "chat": parsers}.get(kind, ()):
+        claim = Claim("tool_call" if kind == "chat" else kind, name)
+        taken = backends[0] if backends else registry.owners.get(claim, CORE_DISTRIBUTION)
         raise UsageError(f"the {_noun(kind)} name {name} is taken by {taken}")
     for each in registry.of_kind("speculative") if kind == "speculative" else ():
         if any(name.upper() in offer.traits["algorithm"] for offer in each.backend.offers):

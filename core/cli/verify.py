@@ -30,7 +30,7 @@ def verify(arguments: argparse.Namespace) -> int:
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     machine = Machine.find(arguments.interpret, cpu=arguments.device == "cpu")
-    selection = Selection(arguments.names, arguments.offer, arguments.case)
+    selection = Selection(arguments.names, arguments.offer, arguments.case, arguments.chat_template)
     folder = arguments.record and _make_folder(arguments.record / machine.host.device.architecture)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Threads do not survive a fork.

@@ -98,3 +98,12 @@ def test_the_guides_commands_lead_to_a_served_family(tmp_path):
 def test_the_guides_commands_lead_to_a_served_format(tiny, tmp_path):
     output = follow("adding-a-format.md", SMOLLM2, tiny("mistral")[0], tmp_path)
     assert re.search(r"^format:int8: .*passed$", output, re.MULTILINE) and re.search(r"int8.* torch", output)
+
+
+@pytest.mark.slow
+def test_the_guides_commands_lead_to_a_served_chat_format(tmp_path):
+    write_checkpoint(tmp_path / "model", {"model_type": "llama", "max_position_embeddings": 2048})
+    output = follow("adding-a-chat-format.md", SMOLLM2, tmp_path / "model", tmp_path)
+    assert re.findall(r"^chat:acme: .*(passed|failed)$", output, re.MULTILINE) == ["passed", "failed", "passed"]
+    (call,) = json.loads(re.search(r'\{"id".*\}', output)[0])["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == "now" and json.loads(call["function"]["arguments"]) == {}

@@ -9,6 +9,7 @@ from core.api import (
     ANY,
     PAGED,
     AttentionBackend,
+    ChatFormat,
     GPUProfile,
     KVLayout,
     MoEBackend,
@@ -137,6 +138,7 @@ def plugin(*declarations):
         core_model_families=hook(ModelFamily),
         core_draft_families=hook(DraftFamily),
         core_gpu_profiles=hook(GPUProfile),
+        core_chat_formats=hook(ChatFormat),
     )
 
 

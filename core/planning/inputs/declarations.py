@@ -57,6 +57,7 @@ _FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(["priority", "workspace_bytes", "memory_mib", "bandwidth_gb_s"], (int, "an integer")),
     **dict.fromkeys(["has_run_on", "measured_on", "variants"], (Set, "a set")),
     **dict.fromkeys(["kinds", "tiny_configs"], (Mapping, "a dict")),
+    "template": (str, "a string"),
     **dict.fromkeys(
         ["aliases", "architectures", "choices", "unbuilt_errors", "spellings", "ignored_suffixes"],
         (list | tuple | Set, "a list"),

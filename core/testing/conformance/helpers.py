@@ -13,8 +13,8 @@ from core.testing.conformance.verification import Selection, run_selection, sele
 def verify(name: str, *, interpret: bool = False, offer: int | None = None, case: str | None = None) -> list[Report]:
     """Run `core verify NAME`, and return a report for each installed backend that the name selects.
 
-    `name` is a backend's NAME or KIND:NAME, or the name of a weight format, a KV layout, a model family or a
-    plugin's distribution. The keywords are the command's flags.
+    `name` is a backend's NAME or KIND:NAME, or the name of a weight format, a KV layout, a model family, a chat
+    format as chat:NAME, or a plugin's distribution. The keywords are the command's flags.
 
     `interpret` requires `TRITON_INTERPRET=1` to have been set before Triton was
     imported, which `core.testing.pytest_plugin` does when there is no GPU.

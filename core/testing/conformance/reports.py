@@ -38,7 +38,7 @@ class Failure(Struct, frozen=True):
 
 
 class OfferReport(Struct, frozen=True, omit_defaults=True):
-    """The results for one offer of a backend, or one tiny config of a model family. Both are numbered from 1."""
+    """The results for a backend's offer, a family's tiny config or a part of a chat format's checks, counted from 1."""
 
     number: int
     summary: str
@@ -52,7 +52,7 @@ class OfferReport(Struct, frozen=True, omit_defaults=True):
 
 
 class Report(Struct, frozen=True):
-    """The results of verifying one backend or model family. `str(report)` is the table that `core verify` prints."""
+    """The results for one backend, model family or chat format. `str(report)` is what `core verify` prints."""
 
     backend: str
     hardware: str
@@ -81,7 +81,7 @@ class Report(Struct, frozen=True):
         return f"{self.backend}: {counts if self.ran else 'nothing ran'}{'' if self.finished else ', and time ran out'}"
 
     def __str__(self) -> str:
-        noun = "tiny config" if self.backend.startswith("family:") else "offer"
+        noun = {"family": "tiny config", "chat": "part"}.get(self.backend.partition(":")[0], "offer")
         lines = [line for each in self.offers for line in _lines(each, noun)]
         return "\n".join([f"{self.backend} on {self.hardware}", *lines])
 

@@ -6,12 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from core.api import ChatFormat
 from core.api.models import ModelFamily
 from core.errors import UsageError
 from core.planning.inputs.declarations import libraries_of
 from core.testing.conformance.cases.design import Case, Design
 from core.testing.conformance.cases.machine import Machine
-from core.testing.conformance.cases.subjects import families_named, left_out, outside_families, subjects_named
+from core.testing.conformance.cases.subjects import (
+    chat_formats_named,
+    families_named,
+    left_out,
+    outside_chat_formats,
+    outside_families,
+    subjects_named,
+)
 from core.testing.conformance.checks import runner
 from core.testing.conformance.checks.runner import Outcomes, overall_status
 from core.testing.conformance.processes import run_in_processes
@@ -23,9 +31,11 @@ class Selection:
     """Which backends to verify, and optionally which one offer and which one case of them."""
 
     names: Sequence[str] = ()
-    """The names given to `core verify`. Empty selects every backend, and the model families of plugins."""
+    """The names given to `core verify`. Empty selects every backend, and plugins' families and chat formats."""
     offer: int | None = None
     case: str | None = None
+    chat_template: str | None = None
+    """The path of a Jinja file to check chat formats against, instead of the templates that they declare."""
 
 
 def select(machine: Machine, selection: Selection) -> dict[Design, list[Case] | str]:
@@ -60,12 +70,13 @@ def run_selection(
     time_limit: float | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Report]:
-    """Run the selected cases, and return a report for each backend and model family.
+    """Run the selected cases, and return a report for each backend, model family and chat format.
 
-    With `jobs` of 0, a backend's cases run in this process, regardless of `time_limit`. A family's always run here.
+    With `jobs` of 0, a backend's cases run in this process, regardless of `time_limit`. All others always run here.
     """
     deadline = None if time_limit is None else time.monotonic() + time_limit
     chosen, families = select(machine, selection), _select_families(machine, selection)
+    chat_formats = _select_chat_formats(machine, selection)
     planned = {design: list(cases) for design, cases in chosen.items() if not isinstance(cases, str)}
     results: dict[Design, list[tuple[Case, Outcomes]]] = {design: [] for design in planned}
     # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
@@ -96,6 +107,11 @@ def run_selection(
         from core.testing.conformance.families import verify_family  # Imported late: transformers takes seconds.
 
         reports += [verify_family(machine, each, selection.offer, deadline) for each in families]
+    if chat_formats:
+        from core.testing.conformance.chat_formats import verify_chat_formats
+
+        declared = machine.registry.chat_formats
+        reports += verify_chat_formats(chat_formats, declared, selection.chat_template, selection.offer, deadline)
     return reports
 
 
@@ -106,8 +122,17 @@ def _select_families(machine: Machine, selection: Selection) -> list[ModelFamily
     if selection.case is None:
         return list(named.values())
     if alone := [name for name in selection.names if not subjects_named(machine.registry, name)]:
-        raise UsageError(f"--case is for backends; --offer N selects one tiny config of {alone[0]}")
+        raise UsageError(f"--case is for backends; --offer N selects one numbered part of {alone[0]}")
     return []
+
+
+def _select_chat_formats(machine: Machine, selection: Selection) -> list[ChatFormat]:
+    named = [each for name in selection.names for each in chat_formats_named(machine.registry, name)]
+    if selection.chat_template is not None and not named:
+        raise UsageError("--chat-template goes with the name of a chat format, as chat:NAME")
+    if not selection.names:
+        return outside_chat_formats(machine.registry)
+    return [each for each in machine.registry.chat_formats if each in named and selection.case is None]
 
 
 def _run_here(queue: deque[Case]) -> Iterator[tuple[Case, Outcomes]]:

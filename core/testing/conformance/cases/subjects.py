@@ -1,4 +1,4 @@
-"""Resolve a name given to `core verify` to the backends, weight formats, KV layouts and model families to check.
+"""Resolve a name given to `core verify` to the backends, formats, KV layouts and model families to check.
 
 Weight formats and KV layouts are checked in the cases of the backends that read them. To verify one alone, it is
 wrapped in a backend: core's torch kernels, with an offer of only that format or layout.
@@ -17,6 +17,7 @@ from core.api import (
     AttentionBackend,
     AttentionNeed,
     BuildContext,
+    ChatFormat,
     KVLayout,
     LatentKVCache,
     Offer,
@@ -25,7 +26,8 @@ from core.api import (
 )
 from core.api.models import ModelFamily
 from core.errors import UsageError
-from core.planning.inputs.clashes import Claim
+from core.planning.inputs.clashes import Claim, claims_of
+from core.planning.inputs.declarations import names_of
 from core.planning.inputs.registry import CORE_DISTRIBUTION, Installed, Registry, discover
 from core.planning.wording import suggestion
 
@@ -65,10 +67,11 @@ def subjects_named(registry: Registry, name: str) -> list[Installed]:
         is_brought = canonicalize_name(each.plugin) == plugin and not _readers(each, found)
         if is_brought or name in (each.id, each.backend.name):
             found += _readers(each, registry.backends) if _has_backends(each, registry) else [each]
-    if found or families_named(registry, name):
+    if found or families_named(registry, name) or chat_formats_named(registry, name):
         return found
-    if name.startswith("family:"):
-        known = [f"family:{each}" for each in registry.families]
+    prefix = name.partition(":")[0]
+    if installed := {"family": registry.families, "chat": {each.name for each in registry.chat_formats}}.get(prefix):
+        known = [f"{prefix}:{each}" for each in sorted(installed)]
         message = f"{name} is not installed{suggestion(name, known)}; installed are {', '.join(known)}"
         raise UsageError("\n".join([message, *registry.failures]))
     return registry.named(name)  # This raises an error that lists the known names.
@@ -88,15 +91,35 @@ def outside_families(registry: Registry) -> list[ModelFamily]:
     return [each for each in registry.families.values() if _plugin_of(registry, each) != CORE_DISTRIBUTION]
 
 
+def chat_formats_named(registry: Registry, name: str) -> list[ChatFormat]:
+    """Return the chat formats of either kind called chat:NAME, or those of the plugin distribution of this name.
+
+    A bare NAME selects only a plugin's formats, because built-in ones share names with model families.
+    """
+    return [
+        each
+        for each in registry.chat_formats
+        if name in (f"chat:{own}" for own in names_of(each))
+        or canonicalize_name(name) == _plugin_of(registry, each)
+        or (name in names_of(each) and each in outside_chat_formats(registry))
+    ]
+
+
+def outside_chat_formats(registry: Registry) -> list[ChatFormat]:
+    """Return the chat formats that plugins add to core's own."""
+    return [each for each in registry.chat_formats if _plugin_of(registry, each) != CORE_DISTRIBUTION]
+
+
 def ids_named(registry: Registry, name: str) -> set[str]:
     """Return what `Report.backend` is for each of the things that a name selects."""
     families = {f"family:{each.name}" for each in families_named(registry, name)}
-    return families | {each.id for each in subjects_named(registry, name)}
+    chat_formats = {f"chat:{each.name}" for each in chat_formats_named(registry, name)}
+    return families | chat_formats | {each.id for each in subjects_named(registry, name)}
 
 
-def _plugin_of(registry: Registry, family: ModelFamily) -> str:
-    # Core's own families have no entry in `owners`, since they would yield their names.
-    return canonicalize_name(registry.owners.get(Claim("family", family.name), CORE_DISTRIBUTION))
+def _plugin_of(registry: Registry, declared: ModelFamily | ChatFormat) -> str:
+    # Core's own have no entry in `owners`, since they would yield their names.
+    return canonicalize_name(registry.owners.get(claims_of(declared)[0], CORE_DISTRIBUTION))
 
 
 def left_out(registry: Registry, subjects: Sequence[Installed]) -> list[Installed]:
