@@ -53,7 +53,17 @@ LATENT = "latent"
 
 E4M3 = "fp8_e4m3"
 """The dtype name for `torch.float8_e4m3fn`. Every other dtype has the name that torch gives it."""
-_DTYPE_BYTES = {"int64": 8, "float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, E4M3: 1, "int8": 1, "uint8": 1}
+_DTYPE_BYTES = {
+    "int64": 8,
+    "float64": 8,
+    "float32": 4,
+    "int32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    E4M3: 1,
+    "int8": 1,
+    "uint8": 1,
+}
 
 
 def dtype_bytes(dtype: str) -> int:

@@ -1,5 +1,6 @@
 """Reads tensor names, dtypes and shapes from checkpoint headers, without reading any weight data."""
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import IO
 
 import msgspec
 
-from core.api import E4M3
+from core.api import E4M3, dtype_bytes
 from core.checkpoint.pickled import PICKLED, read_outline
 from core.errors import CheckpointError
 from core.plan import Source
@@ -97,4 +98,19 @@ def _read_safetensors(source: Source, name: str) -> dict[str, _Entry]:
     expected = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size < expected:
         raise CheckpointError(f"{path} is truncated: it has {size:,} of {expected:,} bytes")
+    if size > expected:
+        raise CheckpointError(f"{path} is damaged: it has {size:,} bytes, and its header accounts for {expected:,}")
+    if misplaced := _first_misplaced(entries):
+        raise CheckpointError(f"{path} has a damaged header: the data_offsets of {misplaced} do not fit")
     return entries
+
+
+def _first_misplaced(entries: dict[str, _Entry]) -> str | None:
+    """Return a tensor that safetensors would reject: one of the wrong size, or after a gap or an overlap."""
+    end, widths = 0, {stored: dtype_bytes(name) for stored, name in _TORCH_NAMES.items()}
+    for name, entry in sorted(entries.items(), key=lambda each: each[1].data_offsets):
+        start, stop = entry.data_offsets
+        if start != end or (entry.dtype in widths and stop - start != math.prod(entry.shape) * widths[entry.dtype]):
+            return name
+        end = stop
+    return None

@@ -47,12 +47,14 @@ def read_metadata(
         raise CheckpointError(f"{model} has no config.json{adapter}")
     config = read_json(folder / "config.json")
     files = weight_files(source, Config(config).get("transformers_weights", str), is_draft) if weights else ()
+    if not (headers := read_headers(source, files)) and files:
+        raise CheckpointError(f"{folder / files[0]} holds no tensors")
     return Metadata(
         source=source,
         config=config,
         exported_quantization=_exported_quantization(folder / _EXPORTED),
         files=files,
-        headers=read_headers(source, files),
+        headers=headers,
         notes=tuple(ignored_file_notes(source, files)) if files else (),
     )
 

@@ -3,7 +3,7 @@
 import json
 from base64 import b64decode
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,19 +20,20 @@ FAST, SENTENCEPIECE, BPE, TIKTOKEN = _VOCABULARIES = (
     "tiktoken.model",
 )
 """The files that can hold a vocabulary, in order of preference."""
+TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     "tokenizer*",
     "merges.txt",
     "*_tokens*.json",
     "chat_template.*",
-    "additional_chat_templates/*",
+    f"{TEMPLATES}/*",
     "config.json",
 )
 """Glob patterns for every file that a tokenizer is loaded from."""
 _STANDARD_CLASSES = ("LlamaTokenizer", "GemmaTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer")
 """Classes that transformers has itself, and uses even if the checkpoint brings code of the same name."""
-_PIPELINE = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 _HINT = "name one with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
 
 
@@ -41,13 +42,41 @@ class _AddedToken(msgspec.Struct):
     special: bool = False
 
 
-class _Model(msgspec.Struct):
-    vocab: msgspec.Raw
+class _TaggedToken(msgspec.Struct):
+    """A token as `tokenizer_config.json` must spell it if it is more than a string."""
+
+    content: str
+    tag: Literal["AddedToken"] = msgspec.field(name="__type")
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
 
 
 class _FastFile(msgspec.Struct):
-    model: _Model
+    """The part of `tokenizer.json` that transformers requires, and the tokenizers library does not."""
+
     added_tokens: list[_AddedToken]
+
+
+def _token_fields(token: Any) -> dict[str, Any]:
+    roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+    lists = dict.fromkeys(["additional_special_tokens", "extra_special_tokens"], list[token] | dict[str, token])
+    return {f"{role}_token": token for role in roles} | lists
+
+
+_FIELDS: dict[str, dict[str, Any]] = {
+    "config.json": {},
+    "special_tokens_map.json": _token_fields(str | _AddedToken),
+    "tokenizer_config.json": {
+        **_token_fields(str | _TaggedToken),
+        **dict.fromkeys(["padding_side", "truncation_side"], Literal["left", "right"]),
+        "add_bos_token": bool,
+        "chat_template": str | list[_NamedTemplate] | dict[str, str],
+    },
+}
+"""The type of each field on which loading would otherwise fail, by file."""
 
 
 def locate_tokenizer(model: Source, path: str | None) -> Source:
@@ -61,16 +90,17 @@ def has_vocabulary(folder: Path) -> bool:
     return any((folder / name).exists() for name in _VOCABULARIES)
 
 
-def check_tokenizer(folder: Path) -> str:
+def check_tokenizer(folder: Path, *, build: bool = True) -> str:
     """Return the name of the file that holds the vocabulary. Raises `CheckpointError` if it could not be loaded.
 
-    Building a large vocabulary takes seconds, so the entries of a `tokenizer.json` are parsed but not cross-checked.
+    Building a large `tokenizer.json` takes about half a second. Without `build`, that file is only parsed.
     """
     # Without a vocabulary file, transformers silently creates an empty tokenizer.
     if not (vocabulary := next((name for name in _VOCABULARIES if (folder / name).exists()), None)):
         raise CheckpointError(f"{folder} has no tokenizer; {_HINT}")
     try:
-        _check_files(folder, vocabulary)
+        _check_configs(folder)
+        _check_vocabulary(folder, vocabulary, build)
     except CheckpointError as error:
         raise unloadable(folder, error) from error
     return vocabulary
@@ -110,30 +140,42 @@ def read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
-def _check_files(folder: Path, vocabulary: str) -> None:
-    config = read_config(folder)
-    read_added_tokens(config)
-    for name in ("config.json", "special_tokens_map.json", "added_tokens.json"):
-        read_config(folder, name)
-    if (template := folder / "chat_template.jinja").exists():
-        read_utf8(template)
-    elif not config.values.get("chat_template"):
+def template_files(folder: Path) -> list[Path]:
+    """Return the Jinja files in which transformers looks for a tokenizer's chat templates."""
+    return [*folder.glob("chat_template.jinja"), *sorted(folder.glob(f"{TEMPLATES}/*.jinja"))]
+
+
+def _check_configs(folder: Path) -> None:
+    for name, fields in _FIELDS.items():
+        file = read_config(folder, name)
+        for key, kind in fields.items():
+            file.get(key, kind)
+    read_added_tokens(config := read_config(folder))
+    added = read_config(folder, "added_tokens.json")
+    for token, number in added.values.items():
+        if not isinstance(number, int):
+            raise added.error(token, f"is {json.dumps(number)}, and not a token id")
+    templates = [read_utf8(path) for path in template_files(folder)]
+    if not (any(templates) or config.values.get("chat_template")):
         read_processor_template(folder)
 
-    code = json.dumps(config.values.get("auto_map"))
-    is_standard = config.get("tokenizer_class", str, "").removesuffix("Fast") in _STANDARD_CLASSES
+
+def _check_vocabulary(folder: Path, vocabulary: str, build: bool) -> None:
+    config = read_config(folder)
+    code, name = json.dumps(config.values.get("auto_map")), config.get("tokenizer_class", str, "").removesuffix("Fast")
     if vocabulary == FAST:
-        _check_fast(folder / FAST)
+        _check_fast(folder / FAST, build)
     elif vocabulary == TIKTOKEN and "tokenization_kimi." in code:
         read_ranks(folder / TIKTOKEN)
     # A tiktoken vocabulary does not say how to split text into words: only the code beside it does.
-    elif vocabulary == TIKTOKEN or (_names_own_code(config) and not is_standard):
+    elif vocabulary == TIKTOKEN or (_names_own_code(config) and name not in _STANDARD_CLASSES):
         raise CheckpointError(f"its {vocabulary} needs the checkpoint's own code, which is never run; {_HINT}")
     elif vocabulary == SENTENCEPIECE:
         _check_sentencepiece(folder / SENTENCEPIECE)
+    elif name in _GENERIC_CLASSES:
+        raise config.error("tokenizer_class", f"does not say how to split text for {BPE}, as GPT2Tokenizer would")
     else:
-        read_json(folder / BPE)
-        read_utf8(folder / "merges.txt")
+        _check_bpe(folder)
 
 
 def _names_own_code(config: Config) -> bool:
@@ -141,18 +183,27 @@ def _names_own_code(config: Config) -> bool:
     return isinstance(auto_map, list) or "AutoTokenizer" in auto_map
 
 
-def _check_fast(path: Path) -> None:
+def _check_fast(path: Path, build: bool) -> None:
     from tokenizers import Tokenizer
 
     content = read_utf8(path)
     try:
         msgspec.json.decode(content, type=_FastFile)
-        fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
-        pipeline = {key: fields[key] for key in _PIPELINE if key in fields}
-        Tokenizer.from_buffer(msgspec.json.encode(pipeline | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+        if build:
+            Tokenizer.from_buffer(content)
     except (msgspec.DecodeError, ValueError) as error:
         hint = "; it is a Git LFS pointer (run `git lfs pull`)" if content.startswith(b"version https:") else ""
         raise CheckpointError(f"{path.name} is not a valid tokenizer: {error}{hint}") from error
+
+
+def _check_bpe(folder: Path) -> None:
+    from tokenizers import models
+
+    vocabulary, lines = read_json(folder / BPE), read_utf8(folder / "merges.txt").decode().splitlines()
+    try:
+        models.BPE(vocabulary, [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")])
+    except Exception as error:  # The library raises plain exceptions.
+        raise CheckpointError(f"{BPE} and merges.txt are not a valid tokenizer: {error}") from error
 
 
 def _check_sentencepiece(path: Path) -> None:

@@ -9,10 +9,12 @@ from typing import Any
 from core.checkpoint.config import read_utf8
 from core.checkpoint.tokenizer_files import (
     FAST,
+    TEMPLATES,
     TIKTOKEN,
     check_tokenizer,
     read_config,
     read_processor_template,
+    template_files,
     unloadable,
 )
 
@@ -26,7 +28,6 @@ _TEXT_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
-    "chat_template.jinja",
 )
 _NEEDED = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 """The keys of a model's config by which transformers chooses its tokenizer."""
@@ -36,7 +37,7 @@ _CLASSES_WITH_ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer
 
 def load_pretrained(folder: Path) -> Any:
     """Return the transformers tokenizer for a folder. Raises `CheckpointError` if it cannot be loaded."""
-    vocabulary = check_tokenizer(folder)
+    vocabulary = check_tokenizer(folder, build=False)
     try:
         replacements = _replacements(folder, vocabulary)
         try:
@@ -49,14 +50,17 @@ def load_pretrained(folder: Path) -> Any:
         pretrained.chat_template = pretrained.chat_template or read_processor_template(folder)
         _apply_add_bos_token(pretrained, folder)
     except Exception as error:
+        check_tokenizer(folder)  # If it finds the cause, it words it as `core plan` does.
         raise unloadable(folder, error) from error
     return pretrained
 
 
 def _replacements(folder: Path, vocabulary: str) -> dict[str, bytes]:
     """Return new content for each file that transformers could not read, such as one with a byte-order mark."""
-    paths = (path for name in _TEXT_FILES if (path := folder / name).exists())
-    contents = {path.name: content for path in paths if (content := read_utf8(path)) != path.read_bytes()}
+    paths = [*(path for name in _TEXT_FILES if (path := folder / name).exists()), *template_files(folder)]
+    contents = {
+        str(path.relative_to(folder)): content for path in paths if (content := read_utf8(path)) != path.read_bytes()
+    }
     if vocabulary == TIKTOKEN:
         from core.text.kimi import convert_tiktoken
 
@@ -68,8 +72,10 @@ def _load_with_replacements(folder: Path, replacements: dict[str, bytes], vocabu
     if not replacements:
         return _load(folder, vocabulary)
     with TemporaryDirectory() as temporary:
-        for name in {path.name for path in folder.iterdir()} - replacements.keys():
-            Path(temporary, name).symlink_to(folder.absolute() / name)
+        (Path(temporary) / TEMPLATES).mkdir()
+        for path in [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]:
+            if (name := str(path.relative_to(folder))) not in (TEMPLATES, *replacements):
+                Path(temporary, name).symlink_to(path.absolute())
         for name, content in replacements.items():
             Path(temporary, name).write_bytes(content)
         return _load(Path(temporary), vocabulary)
@@ -80,11 +86,13 @@ def _load(folder: Path, vocabulary: str) -> Any:
 
     if vocabulary != TIKTOKEN:
         try:
-            return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
-        except ValueError as error:
-            if "trust_remote_code" not in str(error) or vocabulary != FAST:
+            pretrained = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+            if hasattr(pretrained, "backend_tokenizer") or vocabulary != FAST:
+                return pretrained
+        except (ValueError, ImportError) as error:
+            if not (isinstance(error, ImportError) or "trust_remote_code" in str(error)) or vocabulary != FAST:
                 raise
-        logger.warning("The checkpoint's own tokenizer code is not run; its tokenizer.json is used as it is")
+        logger.warning("The tokenizer's own code is not run; its tokenizer.json is used as it is")
     return PreTrainedTokenizerFast.from_pretrained(str(folder))
 
 

@@ -118,3 +118,30 @@ def test_new_weights_win_over_the_shards_of_an_earlier_save(named, tmp_path):
     (new / "model.safetensors").rename(tmp_path / (named or "model.safetensors"))
     edit_config(tmp_path, transformers_weights=named)
     check(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module."])
+def test_a_state_dict_from_a_wrapped_model_with_its_buffers(prefix, tiny, tmp_path):
+    model = tiny("qwen3")[1]
+    model.save_pretrained(tmp_path)
+    buffers = ["model.layers.0.self_attn.rotary_emb.cos_cached", "model.layers.1.mlp.up_proj._extra_state"]
+    write_tensors(tmp_path, read_tensors(tmp_path) | {name: torch.ones(8) for name in buffers})
+    renamed(tmp_path, lambda name: prefix + name)
+    check(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"architectures": ["LLaMAForCausalLM"]}),
+        ("qwen3", {"architectures": ["WeightedLossQwen3ForCausalLM"]}),
+        ("qwen3-moe", {"architectures": None}),
+        ("gemma3-with-tower", {"architectures": None}),
+        ("qwen3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 50.0}),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 50.0}}),
+    ],
+)
+def test_a_config_that_a_trainer_or_its_user_changed(family, changes, tiny, tmp_path):
+    tiny(family)[1].save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    check(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))

@@ -84,6 +84,21 @@ def test_files_saved_on_windows_give_the_same_tokens(tmp_path, encoding):
     assert tokenizer.render_chat(HELLO, None, {}) == "<s>é"
 
 
+def test_a_named_template_saved_on_windows_is_used_beside_the_others(tmp_path):
+    (named := tmp_path / "additional_chat_templates").mkdir()
+    (named / "default.jinja").write_text("plain")
+    (named / "tool_use.jinja").write_text("é", "utf-16")
+    tokenizer = Tokenizer(write(tmp_path, tokenizer=with_bos(False)[0]))
+    assert [tokenizer.render_chat(HELLO, tools, {}) for tools in (None, [{"name": "f"}])] == ["plain", "é"]
+
+
+@pytest.mark.parametrize("name", ["MistralCommonBackend", "CanineTokenizer"])
+def test_tokenizer_json_stands_in_for_a_class_that_is_written_in_python(tmp_path, caplog, name):
+    tokenizer = Tokenizer(write(tmp_path, tokenizer=with_bos(False)[0], tokenizer_config={"tokenizer_class": name}))
+    assert tokenizer.encode("the cat") == byte_level().encode("the cat").ids
+    assert "tokenizer.json is used as it is" in caplog.text
+
+
 def test_a_config_that_only_transformers_rejects_does_not_stop_the_tokenizer(tmp_path):
     config = {"model_type": "llama", "hidden_size": "64", "initializer_range": None}
     folder = write(

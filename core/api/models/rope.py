@@ -35,18 +35,24 @@ def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
     for holder in (config, scaling):
         if holder.get("partial_rotary_factor", float, 1.0) != 1:
             raise holder.error("partial_rotary_factor", "must be 1 for this architecture")
-    theta, positions = saved.get("rope_theta", Theta, theta), config.require("max_position_embeddings", Count)
-    return scaled_rope(scaling, theta, dim, positions)
+    # Beside the old spelling of the scaling, transformers takes the base in the old spelling too.
+    if not (legacy.values and config.values.get("rope_theta")):
+        theta = saved.get("rope_theta", Theta, theta)
+    return scaled_rope(scaling, theta, dim, config.require("max_position_embeddings", Count))
 
 
 def scaled_rope(scaling: Config, theta: float, dim: int, positions: int) -> Rope:
-    """Compute the RoPE of `dim` rotated values under a config's scaling: default, linear, llama3 or yarn."""
+    """Compute the RoPE of `dim` rotated values under a config's scaling: default, dynamic, linear, llama3, yarn."""
     theta = scaling.get("rope_theta", Theta, theta)
     plain = tuple(theta ** (-2 * pair / dim) for pair in range(dim // 2))
 
     match scaling.get("rope_type", str, scaling.get("type", str, "default")):
         case "default":
             return Rope(plain, 1.0, positions)
+        case "dynamic":
+            if scaling.get("alpha", float):
+                raise scaling.error("alpha", "is not supported")
+            return Rope(plain, 1.0, positions)  # Dynamic NTK scaling changes nothing up to this length.
         case "linear":
             factor = scaling.require("factor", Positive)
             return Rope(tuple(frequency / factor for frequency in plain), 1.0, int(positions * factor))
@@ -55,7 +61,7 @@ def scaled_rope(scaling: Config, theta: float, dim: int, positions: int) -> Rope
         case "yarn":
             return _yarn(scaling, plain, theta, positions)
         case other:
-            raise scaling.error("rope_type", f"is {other!r}; supported are default, linear, llama3 and yarn")
+            raise scaling.error("rope_type", f"is {other!r}; supported are default, dynamic, linear, llama3 and yarn")
 
 
 def _blend(frequency: float, factor: float, stretched_fraction: float) -> float:

@@ -132,9 +132,9 @@ class Planner:
             problems = self._negotiated(give_up.applied_to(settings)).problems
             edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
-        table = self._table if settings.tuning_table else None
+        table, text = self._table if settings.tuning_table else None, self._text_files
         outcome = make_plan(settings, target, draft, table, matcher, self._shard_cache)
-        problems, notes = self._text_files.check(settings, target) if self._text_files else ((), ())
+        problems, notes = text.check(settings, target, is_refused=bool(outcome.problems)) if text else ((), ())
         notes = () if outcome.problems else notes  # A refusal reads the same from `core plan` and `core serve`.
         return replace(outcome, problems=(*outcome.problems, *problems), notes=(*outcome.notes, *notes))
 

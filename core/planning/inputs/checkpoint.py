@@ -10,6 +10,7 @@ from core.api import UNQUANTIZED, WeightFormat
 from core.api.models import Config, LinearSite, Matrix, ModelDescription, Part, WeightedSite
 from core.checkpoint.metadata import Metadata
 from core.errors import CheckpointError
+from core.planning.inputs.architectures import recover_architecture
 from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft
 from core.planning.inputs.overrides import overridden, override_problems
 from core.planning.inputs.quantization import read_quantization, unread_schemes, unsupported_features
@@ -47,7 +48,14 @@ def read_model(
     Raises `CheckpointError` if the config describes nothing that the rest of planning could work on. Lesser faults are
     returned in `problems`.
     """
-    config = Config(overridden(metadata.config, overrides))
+    values = overridden(metadata.config, overrides)
+    served = (name for family in registry.families.values() for name in family.architectures)
+    if architecture := recover_architecture(values, served):
+        note = (
+            f"config.json's architectures is {json.dumps(values.get('architectures'))}, and is read as {architecture}"
+        )
+        values["architectures"], metadata = [architecture], replace(metadata, notes=(*metadata.notes, note))
+    config = Config(values)
     matched = match_names(lambda headers: describe_model(config, headers, registry), metadata.headers)
     if skipped := dict.fromkeys(outside_the_model(matched.model, matched.headers)):
         matched = replace(

@@ -8,7 +8,7 @@ here depends on the family, so a plugin's family loads from these layouts too.
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import accumulate, product
 
 from msgspec.structs import replace
 
@@ -19,6 +19,8 @@ _PREFIXES = (
     ("", ""),
     ("", "model."),
     ("model.", ""),
+    ("_orig_mod.", ""),  # From torch.compile.
+    ("module.", ""),  # From DistributedDataParallel.
     ("model.language_model.", "language_model.model."),
     ("model.language_model.", "model."),
     (LM_HEAD, f"language_model.{LM_HEAD}"),
@@ -60,20 +62,32 @@ def match_names(describe: Callable[[Headers], ModelDescription], headers: Header
 
 
 def outside_the_model(model: ModelDescription, headers: Headers) -> list[str]:
-    """Return the tensors of modules that the model does not have at all, such as a value head or dropped layers.
+    """Return the tensors of modules that the model does not have at all, such as a value head or a projector.
 
     Skipping these is safe. An unknown tensor inside a layer is not listed, since the layer may be wrong without it.
     """
-    roots = {LM_HEAD, *(name.partition(".")[0] for name in model.tensors)}
-    roots |= {part.name.partition(".")[0] for site in model.linears for part in site.matrix.parts}
+    described = {LM_HEAD, *model.tensors, *(part.name for site in model.linears for part in site.matrix.parts)}
+    modules = {module for name in described for module in _paths(name)}
+    # These modules only hold others: the root, and those on the way from it to the layers.
+    holders = {
+        "",
+        *(path for name in described if (found := _LAYER.search(name)) for path in _paths(name[: found.start()])),
+    }
     layers = {str(site.layer) for site in (*model.attentions, *model.weighted_sites)}
     layers |= {found[1] for name in model.tensors if (found := _LAYER.search(name))}
-    return [
-        name
-        for name in headers
-        if (name.partition(".")[0] not in roots or ((found := _LAYER.search(name)) and found[1] not in layers))
-        and not name.startswith(model.unused_prefixes)
-    ]
+
+    def is_outside(name: str) -> bool:
+        unknown = next((path for path in _paths(name) if path not in modules), None)
+        if unknown is not None and unknown.rpartition(".")[0] in holders:
+            return True
+        return (found := _LAYER.search(name)) is not None and found[1] not in layers
+
+    return [name for name in headers if is_outside(name) and not name.startswith(model.unused_prefixes)]
+
+
+def _paths(name: str) -> Iterator[str]:
+    """Yield `a`, `a.b` and `a.b.c` for the name `a.b.c`."""
+    return accumulate(name.split("."), "{}.{}".format)
 
 
 def _match(model: ModelDescription, headers: Headers) -> Matched:

@@ -16,7 +16,9 @@ Headers = Mapping[str, TensorHeader]
 
 _FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
-_NEVER_READ = (".rotary_emb.inv_freq", *_CACHE_SCALES)
+_BUFFERS = (".inv_freq", ".original_inv_freq", ".cos_cached", ".sin_cached", ".position_ids", "._extra_state")
+"""What some trainers save beside the weights: tables that follow from the config, and Transformer Engine's state."""
+_NEVER_READ = (*_BUFFERS, *_CACHE_SCALES)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,13 +3,17 @@
 import json
 
 import pytest
+from safetensors import SafetensorError, safe_open
 
 from core.errors import CheckpointError
+from core.planning.inputs.architectures import recover_architecture
 from core.text.tokenizer import Tokenizer
 from tests.planning.inputs.test_checkpoints import small_tensors, with_weights
 from tests.planning.support import DEEPSEEK, DENSE, SMALL, write_tokenizer
 
 OWN_CODE = json.dumps({"auto_map": {"AutoTokenizer": ["custom.Words", None]}, "tokenizer_class": "Words"})
+GENERIC = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
+UNKNOWN_MERGE = json.dumps({"added_tokens": [], "model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}})
 FP8_WEIGHTS = {"type": "float", "num_bits": 8, "strategy": "channel"}
 COMPRESSED = {
     "quant_method": "compressed-tensors",
@@ -64,9 +68,53 @@ def test_an_adapter_is_named_with_or_without_its_base(h100, folder):
     assert "only a LoRA adapter; merge it" in h100(write(folder, {"config.json": None})).refusal
 
 
-def test_skipped_tensors_are_named(h100, model):
-    report = h100(with_weights(model(SMALL), small_tensors() | {"v_head.weight": ("BF16", [1, 64])}))
-    assert report.status == 0 and "are skipped: v_head.weight" in report.notes
+@pytest.mark.parametrize("name", ["v_head.weight", "model.mm_projector.0.weight"])
+def test_skipped_tensors_are_named(h100, model, name):
+    report = h100(with_weights(model(SMALL), small_tensors() | {name: ("BF16", [1, 64])}))
+    assert report.status == 0 and f"are skipped: {name}" in report.notes
+
+
+def test_an_unknown_tensor_of_a_known_module_is_not_skipped(h100, model):
+    tensors = small_tensors() | {"model.norm.bias": ("BF16", [64])}
+    assert "does not describe: model.norm.bias" in h100(with_weights(model(SMALL), tensors)).refusal
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda content: content + b"\n", "its header accounts for"),
+        (lambda content: content.replace(b'"BF16"', b' "F32"', 1), "data_offsets of"),
+        (lambda content: content.replace(b'offsets": [0,', b'offsets": [2,'), "data_offsets of"),
+    ],
+    ids=["trailing bytes", "wrong size", "gap"],
+)
+def test_a_file_that_safetensors_would_not_open_is_refused(h100, folder, damage, complaint):
+    safe_open(path := folder / "model.safetensors", "np")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(SafetensorError):
+        safe_open(path, "np")
+    assert complaint in h100(folder).refusal
+
+
+def test_a_weight_file_without_tensors_is_not_taken_for_a_folder_of_configs(h100, model):
+    assert "model.safetensors holds no tensors" in h100(with_weights(model(SMALL), {})).refusal
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["Qwen3ForSequenceClassification"]},
+        {"architectures": ["TunedQwen3ForCausalLM"], "auto_map": {"AutoModelForCausalLM": "own.Tuned"}},
+        {"architectures": ["TunedQwen3ForCausalLM"], "model_type": "tuned"},
+    ],
+)
+def test_a_class_that_may_compute_something_else_is_not_read_as_a_served_one(changes):
+    assert recover_architecture({"model_type": "qwen3"} | changes, ["Qwen3ForCausalLM"]) is None
+
+
+def test_an_architecture_that_was_recovered_is_named(h100, model):
+    report = h100(model(DENSE | {"architectures": ["FSDPQwen3ForCausalLM"]}))
+    assert report.status == 0 and '["FSDPQwen3ForCausalLM"], and is read as Qwen3ForCausalLM' in report.notes
 
 
 @pytest.mark.parametrize(
@@ -77,6 +125,16 @@ def test_skipped_tensors_are_named(h100, model):
         ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
         ({"tokenizer_config.json": "{,}"}, "tokenizer_config.json is not valid JSON"),
         ({"special_tokens_map.json": ""}, "special_tokens_map.json is not valid JSON"),
+        ({"tokenizer.json": UNKNOWN_MERGE}, "`b` out of vocabulary"),
+        ({"tokenizer_config.json": '{"eos_token": 2}'}, "tokenizer_config.json: eos_token is 2"),
+        ({"tokenizer_config.json": '{"pad_token": {"content": "a"}}'}, "pad_token is .* `__type`"),
+        ({"tokenizer_config.json": '{"padding_side": "Left"}'}, "padding_side is"),
+        ({"tokenizer_config.json": '{"additional_special_tokens": "a"}'}, "additional_special_tokens is"),
+        ({"tokenizer_config.json": '{"chat_template": ["a"]}'}, "chat_template is"),
+        ({"special_tokens_map.json": '{"eos_token": ["a"]}'}, "special_tokens_map.json: eos_token is"),
+        ({"added_tokens.json": '{"<pad>": "1"}'}, "not a token id"),
+        ({"tokenizer.json": None, "vocab.json": '{"a": 0}', "merges.txt": "a b"}, "`b` out of vocabulary"),
+        ({"tokenizer.json": None, "vocab.json": "{}", "tokenizer_config.json": GENERIC}, "how to split text"),
         ({"chat_template.jinja": "caf\xe9 {{ x }}"}, "chat_template.jinja is not UTF-8"),
         ({"tokenizer.json": None, "tokenizer.model": "text"}, "tokenizer.model is not a SentencePiece model"),
         ({"tokenizer.json": None, "vocab.json": "{}"}, "merges.txt"),
