@@ -36,7 +36,7 @@ class Hooks(Protocol):
 
     @hookspec
     def core_recurrent_backends(self) -> Sequence[RecurrentBackend]:
-        """Return the plugin's backends for recurrent layers: linear attention and Mamba."""
+        """Return the plugin's backends for recurrent layers: Gated DeltaNet and Mamba-2."""
 
     @hookspec
     def core_chat_formats(self) -> Sequence[ChatFormat]:

@@ -70,11 +70,10 @@ def core_attention_backends() -> list[AttentionBackend]:
 
 @hookimpl
 def core_recurrent_backends() -> list[RecurrentBackend]:
-    traits: dict[str, Any] = dict.fromkeys(
-        ["variant", "phase", "key_heads", "group_size", "key_dim", "value_dim", "conv_bias", "output_gate"], ANY
-    )
-    offer = Offer(device=ANY, dtype=_FLOATS, state_dtype=_FLOATS, conv_width=ANY, draft_tokens=ANY, **traits)
+    sizes = ["key_heads", "group_size", "key_dim", "value_dim", "conv_width", "draft_tokens"]
+    shared: dict[str, Any] = dict.fromkeys(["device", "phase", "conv_bias", "output_gate", *sizes], ANY)
+    offers = [Offer(variant=each, dtype=_FLOATS, state_dtype=_FLOATS, **shared) for each in ("gated_delta", "mamba2")]
     factory = f"{__name__}.recurrent:TorchRecurrent"
     return [
-        RecurrentBackend(name="torch", priority=0, has_run_on={CPU}, offers=[offer], factory=factory, auto_on_gpu=False)
+        RecurrentBackend(name="torch", priority=0, has_run_on={CPU}, offers=offers, factory=factory, auto_on_gpu=False)
     ]
