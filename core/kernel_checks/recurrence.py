@@ -5,6 +5,7 @@ the `torch` backend.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,16 @@ from core.api import RecurrentInputs, RecurrentNeed, RecurrentWeights
 _BLOCK = 96
 
 
+class Expected(NamedTuple):
+    """What the formulas give for one sequence."""
+
+    out: Tensor
+    usual: Tensor
+    """Each token's typical norm, for `assert_close`. Where `S q` cancels by chance, the norm magnifies its rounding."""
+    ssm: Tensor
+    """The state after the last token."""
+
+
 @dataclass(frozen=True, slots=True)
 class Recurrence:
     """One layer's formulas."""
@@ -22,8 +33,8 @@ class Recurrence:
     need: RecurrentNeed
     weights: RecurrentWeights
 
-    def __call__(self, window: Tensor, ssm: Tensor, inputs: RecurrentInputs) -> tuple[Tensor, Tensor]:
-        """Run one sequence from its convolution window and state. Returns the outputs, and the state after them."""
+    def __call__(self, window: Tensor, ssm: Tensor, inputs: RecurrentInputs) -> Expected:
+        """Run one sequence from its convolution window and state."""
         need, weights = self.need, self.weights
         queries, keys, values = self._heads(torch.cat([window, inputs.conv_input]).float())
         steps = -logsigmoid(-(inputs.dt.float() + weights.dt_bias)).T
@@ -31,16 +42,18 @@ class Recurrence:
         log_decays = -steps.double() * weights.a_log.exp()[:, None]
         ssm, blocks = ssm.float(), []
         for block in zip(*(x.split(_BLOCK, 1) for x in (queries, keys, values, strengths, log_decays)), strict=True):
-            y, ssm = self._block(ssm, *block)
-            blocks.append(y)
-        y = torch.cat(blocks, dim=1)
-        y = (y if weights.skip is None else y + weights.skip[:, None, None] * values).transpose(0, 1)
-        z = inputs.z.float()
+            y, squares, ssm = self._block(ssm, *block)
+            blocks.append((y, squares))
+        y, squares = (torch.cat(each, dim=1) for each in zip(*blocks, strict=True))
+        y = y if weights.skip is None else y + weights.skip[:, None, None] * values
+        y, usual = y.transpose(0, 1), (squares / need.value_dim).sqrt().transpose(0, 1)
+        z = inputs.z.float().view(y.shape)
         gate = z.sigmoid() * (z if need.output_gate == "silu" else 1)
-        if need.variant == "gated_delta":
-            return (_unit_rms(y, need.norm_eps) * weights.norm).flatten(1) * gate, ssm
-        groups = (y.flatten(1) * gate).unflatten(1, (need.key_heads, -1))
-        return _unit_rms(groups, need.norm_eps).flatten(1) * weights.norm, ssm
+        # Gated DeltaNet normalizes each head before the gate, and Mamba-2 each group of heads after it.
+        normed = y if need.variant == "gated_delta" else (y * gate).reshape(len(y), need.key_heads, -1)
+        scales = (normed.square().mean(2, keepdim=True) + need.norm_eps).rsqrt().expand_as(normed).reshape(y.shape)
+        factors = scales * gate * weights.norm.view(-1, need.value_dim)
+        return Expected((y * factors).flatten(1), (usual * factors).norm(dim=(1, 2)), ssm)
 
     def _heads(self, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Convolve, and return the queries, keys and values of every value head as `[heads, tokens, size]`."""
@@ -60,8 +73,11 @@ class Recurrence:
 
     def _block(
         self, ssm: Tensor, queries: Tensor, keys: Tensor, values: Tensor, strengths: Tensor, log_decays: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Each token adds `update kᵀ` to the state. With the delta rule, its update depends on the earlier ones."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return `S q` for each token, the squared norm that it would have with random signs, and the last state.
+
+        Each token adds `update kᵀ` to the state. With the delta rule, its update depends on the earlier ones.
+        """
         totals = log_decays.cumsum(1)[:, :, None]
         since_start, between = totals.exp().float(), (totals - totals.mT).clamp(max=0).exp().float().tril()
         strengths = strengths[:, :, None]
@@ -71,8 +87,7 @@ class Recurrence:
             overlaps = (strengths * between * (keys @ keys.mT)).tril(-1)
             updates = torch.linalg.solve_triangular(overlaps, updates, upper=False, unitriangular=True)
         y = since_start * (queries @ ssm.mT) + (between * (queries @ keys.mT)) @ updates
-        return y, since_start[:, -1:] * ssm + updates.mT @ (between[:, -1, :, None] * keys)
-
-
-def _unit_rms(x: Tensor, eps: float) -> Tensor:
-    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+        added = between.square() @ (updates.square().sum(2, keepdim=True) * keys.square().sum(2, keepdim=True))
+        squares = since_start.square() * ssm.square().sum((1, 2), keepdim=True) + added
+        ssm = since_start[:, -1:] * ssm + updates.mT @ (between[:, -1, :, None] * keys)
+        return y, squares * queries.square().mean(2, keepdim=True), ssm

@@ -19,7 +19,7 @@ from core.api import (
 )
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.guards import Guards, StrayWrite
-from core.kernel_checks.recurrence import Recurrence
+from core.kernel_checks.recurrence import Expected, Recurrence
 
 _LARGE_STEP = 100.0
 """A value of `dt` whose exponential overflows float32, as do the inverses of the decays after it."""
@@ -81,8 +81,9 @@ class RandomLayer:
             raise AssertionError("the outputs of padding rows, in slot 0, are not finite")
 
         def compare(change: Callable[[Tensor], Tensor]) -> None:
-            expected = torch.cat([self._run(index, len(actual), change)[0] for index, actual in own])
-            self._assert_close(torch.cat([actual for _, actual in own]), expected, activation_quant)
+            results = [self._run(index, len(actual), change) for index, actual in own]
+            expected, usual = torch.cat([each.out for each in results]), torch.cat([each.usual for each in results])
+            self._assert_close(torch.cat([actual for _, actual in own]), expected, activation_quant, usual)
 
         try:
             compare(lambda ssm: ssm)
@@ -128,11 +129,11 @@ class RandomLayer:
                 return True
             return False
 
-        if not holds(expected := self._run(index, count)[1]):
+        if not holds(expected := self._run(index, count).ssm):
             near = (n for n in range(sequence.count + 1) if n in (0, count - 1, count + 1, sequence.count))
             if holds(expected.mT):
                 raise AssertionError(f"{subject} has `ssm` transposed, not as [value_dim, key_dim]")
-            if (other := next((n for n in near if holds(self._run(index, n)[1])), None)) is not None:
+            if (other := next((n for n in near if holds(self._run(index, n).ssm)), None)) is not None:
                 raise AssertionError(f"{subject} has the `ssm` that belongs after {other}")
             raise AssertionError(f"{subject} has an `ssm` that differs from the reference")
         history = torch.cat([self._initial[sequence.source][0], self.inputs.conv_input[self._tokens(index, count)]])
@@ -140,23 +141,23 @@ class RandomLayer:
         if not torch.equal(self.state.conv[slot, rows], history[len(history) - len(rows) :]):
             raise AssertionError(f"{subject} lacks the latest inputs in `conv`, at rows position % ring_size")
 
-    def _run(
-        self, index: int, count: int, change: Callable[[Tensor], Tensor] = lambda ssm: ssm
-    ) -> tuple[Tensor, Tensor]:
-        """Return the expected outputs of a sequence's first `count` tokens, and its `ssm` after them."""
+    def _run(self, index: int, count: int, change: Callable[[Tensor], Tensor] = lambda ssm: ssm) -> Expected:
+        """Apply the formulas to a sequence's first `count` tokens, starting from its state after `change`."""
         window, ssm = self._initial[self._sequences[index].source]
         own, inputs = self._tokens(index, count), self.inputs
         if not count:
-            return inputs.z[own], ssm
+            return Expected(inputs.z[own], inputs.z[own, 0], ssm)
         inputs = replace(inputs, conv_input=inputs.conv_input[own], z=inputs.z[own], dt=inputs.dt[own])
         return self._formula(
             window, change(ssm), replace(inputs, beta=None if inputs.beta is None else inputs.beta[own])
         )
 
-    def _assert_close(self, actual: Tensor, expected: Tensor, activation_quant: ActivationQuant) -> None:
+    def _assert_close(
+        self, actual: Tensor, expected: Tensor, activation_quant: ActivationQuant, usual: Tensor | None = None
+    ) -> None:
         """Compare at the precision of the activations or of the stored state, whichever is lower."""
         coarsest = max(self._context.dtype, self.state.ssm.dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        assert_close(actual.to(coarsest), expected, activation_quant)
+        assert_close(actual.to(coarsest), expected, activation_quant, usual)
 
     def _tokens(self, index: int, count: int | None = None) -> slice:
         start = self._starts[index]

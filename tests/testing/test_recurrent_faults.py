@@ -2,7 +2,9 @@
 
 import pytest
 
-from core.testing import assert_verified
+from core.planning.inputs.registry import discover
+from core.testing import RecurrentCase, assert_verified
+from core.testing.kernels import make_kernel, recurrent_need
 from tests.testing.planted import failed_checks, failures
 
 LOAD = "return state.ssm[slot] if prefix else torch.zeros_like(state.ssm[slot])"
@@ -61,3 +63,20 @@ def test_a_claim_of_graphs_by_a_kernel_that_reads_the_batch_on_the_host(scaffold
 def test_an_offer_of_trees_is_refused(scaffold, core):
     name = scaffold("recurrent", "draft_tokens=ANY", "draft_tokens=ANY, mask=ANY")
     assert f"an offer of {name} takes trees" in core("plugins")[1]
+
+
+def test_a_kernel_that_a_graph_can_capture_passes_unless_it_keeps_the_slots_of_the_capture(one_file_plugin):
+    assert_verified(one_file_plugin("fused_mamba.py"), case="")
+    kept = "self.__dict__.setdefault('seen', {}).setdefault(batch.slots, batch.slots.long())"
+    failed, first = failures(one_file_plugin("fused_mamba.py", "batch.slots.long()", kept), case="")
+    assert failed_checks(failed) == {first.check} and first.check.startswith("graph replay")
+
+
+def test_rounding_that_the_norm_magnifies_is_not_a_fault(scaffold):
+    """Where a query and a key are nearly orthogonal, their rounding is large beside the output of a first token."""
+    normed = "query, key = pair * (pair.square().sum(2, keepdim=True) + 1e-6).rsqrt()"
+    name = scaffold(
+        "recurrent", normed, f"{normed}\n        query, key = query.bfloat16().float(), key.bfloat16().float()"
+    )
+    need = recurrent_need("gated_delta", "decode", "bfloat16", key_heads=1, group_size=1)
+    RecurrentCase(make_kernel(discover().find("recurrent", name).backend, need), [(1, 1)] * 200).check()

@@ -17,13 +17,14 @@ from core.plan import KINDS, Tuned
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
+from core.testing.kernels import recurrent_need
 from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model
 
 CPU = torch.device("cpu")
 KERNELS = """
 import torch
 
-from core.backends.torch import attention, linear, moe
+from core.backends.torch import attention, linear, moe, recurrent
 
 WRONG = range(0)
 
@@ -49,6 +50,12 @@ def attention_kernel(need, context):
 
     kernel.run = wrong
     return kernel
+
+class Recurrent(recurrent.TorchRecurrent):
+    def run(self, weights, inputs, state, batch, out):
+        super().run(weights, inputs, state, batch, out)
+        if len(out) in WRONG:
+            state.ssm[batch.slots] = 0
 
 def greedy_kernel(need, context):
     raise torch.OutOfMemoryError
@@ -218,3 +225,19 @@ def test_backends_launch_no_triton_variant_that_the_probe_did_not(stack, tmp_pat
     names = {name for name, _ in probed if not name.startswith("_transform_and_write")}
     assert "matmul" in names
     assert not {name for name, _ in launches - probed} & names
+
+
+@pytest.mark.parametrize(
+    ("phase", "wrong", "bucket"),
+    [("prefill", range(33, 65), "steps of 33 to 64 tokens"), ("decode", range(5, 9), "batches of 5 to 8 sequences")],
+)
+def test_a_recurrent_kernel_whose_outputs_are_right_but_whose_state_is_lost_in_one_bucket(
+    plan, acme, phase, wrong, bucket
+):
+    need = recurrent_need("gated_delta", phase, "float32", device="cpu")
+    hybrid = replace(plan, bindings=(replace(binding_of(plan, phase), need=need),))
+    acme.WRONG = wrong
+    with pytest.raises(ProbeError, match=f"{bucket} .* the state of sequence 0"):
+        start(hybrid, phase, "Recurrent")
+    acme.WRONG = range(0)
+    assert [start(hybrid, phase, "Recurrent").kernels_cached for _ in range(2)] == [0, 1]
