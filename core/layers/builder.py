@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
@@ -12,7 +13,7 @@ from core.layers.attention import Attention, LatentAttention, PlainAttention, Un
 from core.layers.experts import Experts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
-from core.layers.norm import AddNorm, Norm
+from core.layers.norm import AddNorm, Norm, QKNormAcrossHeads
 from core.layers.rope import cos_sin_table
 from core.layers.sparse import SparseAttention
 from core.layers.vocabulary import Embedding, Head
@@ -73,6 +74,17 @@ class Builder:
         self, name: str, eps: float, scale: float = 1.0, *, offset: float = 0.0, all_reduce: bool = True
     ) -> AddNorm:
         return AddNorm(self.ops, self._norm_weight(name, offset), eps, scale, self.group if all_reduce else Group())
+
+    def qk_norm_across_heads(self, name: str, eps: float) -> QKNormAcrossHeads:
+        """Build the norms with the shards of their weights that match this rank's rows of the QKV projection."""
+        q, k, _ = self._linears[f"{name}.qkv"].matrix.parts
+        shards = [
+            self.tensor(f"{name}.{norm}.weight").narrow(
+                0, part.starts[self.group.rank] if part.starts else 0, part.rows
+            )
+            for norm, part in (("q_norm", q), ("k_norm", k))
+        ]
+        return QKNormAcrossHeads(self.ops, torch.cat(shards), q.rows, eps, self.group)
 
     def _norm_weight(self, name: str, offset: float) -> Tensor:
         stored = self.tensor(f"{name}.weight")

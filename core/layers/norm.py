@@ -36,3 +36,19 @@ class AddNorm:
 
     def __call__(self, update: Tensor, residual: Tensor) -> Tensor:
         return self.ops.add_rms_norm(self.group.all_reduce(update), residual, self.weight, self.eps, self.scale)
+
+
+@dataclass(frozen=True, slots=True)
+class QKNormAcrossHeads:
+    """Normalizes the queries and the keys of a fused QKV projection in place, each over the heads of all ranks."""
+
+    ops: Ops
+    weight: Tensor
+    """This rank's shard of the queries' weight, followed by its shard of the keys'."""
+    q_width: int
+    eps: float
+    group: Group
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        self.ops.qk_rms_norm(qkv, self.weight, self.q_width, self.eps, self.group.size, self.group.all_reduce)
+        return qkv

@@ -9,14 +9,16 @@ from core.models.deepseek import description as deepseek
 from core.models.deepseek import mtp_description as mtp
 from core.models.eagle import description as eagle
 from core.models.gemma import description as gemma
+from core.models.glm import description as glm
 from core.models.llama import description as llama
+from core.models.minimax import description as minimax
 
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, deepseek.FAMILY, gemma.FAMILY]
+    return [llama.FAMILY, deepseek.FAMILY, gemma.FAMILY, glm.FAMILY, minimax.FAMILY]
 
 
 @hookimpl
 def core_draft_families() -> list[DraftFamily]:
-    return [mtp.FAMILY, eagle.FAMILY]
+    return [mtp.FAMILY, glm.MTP, eagle.FAMILY]

@@ -16,6 +16,7 @@ class Ops:
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
+    qk_rms_norm: Callable[[Tensor, Tensor, int, float, int, Callable[[Tensor], Tensor]], None]
     silu_and_mul: Callable[[Tensor], Tensor]
     gelu_and_mul: Callable[[Tensor, Tensor | None], Tensor]
     router_logits: Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +32,7 @@ def load_ops(fused: bool) -> Ops:
         return Ops(
             eager.rms_norm,
             eager.add_rms_norm,
+            eager.qk_rms_norm,
             eager.silu_and_mul,
             eager.gelu_and_mul,
             eager.router_logits,
@@ -44,6 +46,7 @@ def load_ops(fused: bool) -> Ops:
     return Ops(
         elementwise.rms_norm,
         elementwise.add_rms_norm,
+        elementwise.qk_rms_norm,
         elementwise.silu_and_mul,
         elementwise.gelu_and_mul,
         routing.router_logits,

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,6 +23,21 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float) -> Tensor:
     """Add `scale` times `update` to `residual` in place, and return the sum's RMS norm."""
     return rms_norm(residual.add_(update, alpha=scale), weight, eps)
+
+
+def qk_rms_norm(
+    qkv: Tensor, weight: Tensor, q_width: int, eps: float, ranks: int, all_reduce: Callable[[Tensor], Tensor]
+) -> None:
+    """Apply one RMS norm to all of a token's query heads and another to all its key heads, in place.
+
+    `weight` joins the two norms' weights, and the queries have `q_width` features. Each of the `ranks` has an equal
+    shard of both, so the mean of the ranks' mean squares is right even if they replicate KV heads.
+    """
+    widths = [q_width, len(weight) - q_width]
+    parts = qkv[:, : len(weight)].split(widths, dim=1)
+    squares = all_reduce(torch.stack([each.float().square().mean(dim=1) for each in parts], dim=1))
+    for part, own, scale in zip(parts, weight.split(widths), (squares / ranks + eps).rsqrt().T, strict=True):
+        part.copy_(part * scale[:, None] * own)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:

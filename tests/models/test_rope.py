@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from core import Engine
+from core.api import KVLayout
 from core.api.models import Heads
 from core.backends.storage.paged import PagedCache
 from core.errors import ProbeError
@@ -69,3 +70,10 @@ def test_the_probe_finds_a_partial_rotation_that_is_wrong(tiny, monkeypatch):
     )
     with pytest.raises(ProbeError, match="in the write of the KV layout paged with partial RoPE"):
         Engine(tiny("llama")[0], **FLAGS)
+
+
+def test_core_rotates_for_a_layout_that_can_only_store(tiny, monkeypatch):
+    monkeypatch.setattr(KVLayout, "objections", lambda layout, need: ["lacks it"] * (need.rope == "partial"))
+    monkeypatch.setattr(PagedCache, "write", None)
+    (folder, model), prompt = tiny("glm-4.5"), random_prompt(41)
+    assert_matches(model, prompt, *Engine(folder, **FLAGS).generate([prompt], greedy(3, prompt_logprobs_from=0)))

@@ -92,6 +92,20 @@ def test_store_takes_keys_and_values_with_any_strides(dtype, kv_heads, head_dim)
 
 
 @each_dtype
+@pytest.mark.parametrize("ops", [eager, elementwise])
+@pytest.mark.parametrize("other_ranks", [0, 2])
+def test_qk_norm_across_heads_and_ranks(dtype, ops, other_ranks):
+    (qkv, *others), weight = noise(dtype, 1 + other_ranks, 5, 144 + 2 * 24) * 3, noise(dtype, 144 + 24)
+    expected, theirs = qkv.float().clone(), torch.zeros(5, 2, device=DEVICE)
+    for index, part in enumerate([slice(0, 144), slice(144, 168)]):
+        whole = torch.cat([each[:, part].float() for each in (qkv, *others)], dim=1)
+        expected[:, part] = torch.rms_norm(whole, whole.shape[1:], eps=0.5)[:, : part.stop - part.start] * weight[part]
+        theirs[:, index] = sum(each[:, part].float().square().mean(dim=1) for each in others)
+    ops.qk_rms_norm(qkv, weight, 144, 0.5, 1 + other_ranks, lambda squares: squares.add_(theirs))
+    assert_close(qkv, expected)
+
+
+@each_dtype
 def test_rms_norm_of_part_of_a_row(dtype):
     x, weight = noise(dtype, 5, 100)[:, 16:64], noise(dtype, 48)
     assert_close(elementwise.rms_norm(x, weight, 0.1), eager.rms_norm(x.float(), weight.float(), 0.1))
@@ -204,6 +218,8 @@ def launch_every_op(architecture):
     ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1)
     ops.advance(zero.repeat(2, 1), zero, zero, zero)
     ops.router_logits(x, x)
+    for ranks in (1, 8):
+        ops.qk_rms_norm(x, x[0, :3584], 3072, 1e-6, ranks, lambda squares: squares)
     for router in ("deepseek-v2", "deepseek-v3"):
         ops.route(moe_need("unquantized", **ROUTERS[router]), x.float(), x[0].float())
     for kv_dtype in ("bfloat16", E4M3):

@@ -4,7 +4,15 @@ Importing this package does not load torch, so a model can be described during p
 """
 
 from core.api.models.config import Config, Count, Positive
-from core.api.models.decoder import Decoder, DecoderLayer, GatedMLP, Multipliers, SelfAttention, decoder_layer
+from core.api.models.decoder import (
+    Decoder,
+    DecoderLayer,
+    GatedMLP,
+    GroupedAttention,
+    Multipliers,
+    SelfAttention,
+    decoder_layer,
+)
 from core.api.models.description import (
     EXPERT,
     LM_HEAD,
@@ -24,6 +32,7 @@ from core.api.models.description import (
 from core.api.models.family import DraftFamily, ModelFamily
 from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements
 from core.api.models.model import Capture, DraftNetwork, Layer, Model
+from core.api.models.mtp import MultiTokenPrediction, describe_mtp, mtp_prefix
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
 from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_sliding_layers
 from core.errors import CheckpointError
@@ -48,6 +57,7 @@ __all__ = [
     "Frame",
     "GatedMLP",
     "Group",
+    "GroupedAttention",
     "Heads",
     "Layer",
     "LinearSite",
@@ -56,6 +66,7 @@ __all__ = [
     "Model",
     "ModelDescription",
     "ModelFamily",
+    "MultiTokenPrediction",
     "Multipliers",
     "Parallel",
     "Part",
@@ -70,7 +81,9 @@ __all__ = [
     "Tower",
     "WeightedSite",
     "decoder_layer",
+    "describe_mtp",
     "layer_name",
+    "mtp_prefix",
     "per_layer",
     "read_rope",
     "read_sliding_layers",

@@ -53,6 +53,11 @@ class Config:
             raise self.error(key, "is missing")
         return value
 
+    def require_value(self, key: str, only: object) -> None:
+        """Raise `CheckpointError` if a field is present with any value but `only`, the one that a family implements."""
+        if (value := self.get(key, type(only), only)) != only:
+            raise self.error(key, f"is {value!r}; {self.architecture} is supported only with {only!r}")
+
     @property
     def architecture(self) -> str:
         """The first of the config's `architectures`, such as `LlamaForCausalLM`."""

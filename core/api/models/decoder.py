@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from core.api.attention import QKTransform
 from core.api.models.layers import Batch, Builder
 from core.api.models.model import Capture
 from core.api.models.sites import layer_name
@@ -18,6 +19,21 @@ if TYPE_CHECKING:
 
 SelfAttention = Callable[["Tensor", Batch], "Tensor"]
 """A layer's attention with its projections. It takes normed hidden states, and returns this rank's partial sum."""
+
+
+class GroupedAttention:
+    """A `SelfAttention` for `Sites.grouped_attention`, with a norm of each head if the site has a `q_norm`."""
+
+    def __init__(self, name: str, builder: Builder, cos_sin: Tensor, norm_eps: float) -> None:
+        norms = None
+        if builder.has_tensor(f"{name}.q_norm.weight"):
+            norms = builder.tensor(f"{name}.q_norm.weight"), builder.tensor(f"{name}.k_norm.weight")
+        self.qkv = builder.linear(f"{name}.qkv")
+        self.attend = builder.attention(name, QKTransform(cos_sin, norms, norm_eps))
+        self.output = builder.linear(f"{name}.output")
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.output(self.attend(self.qkv(x), batch))
 
 
 class GatedMLP:

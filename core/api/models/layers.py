@@ -129,6 +129,13 @@ class Builder(Protocol):
         sum, which it first all-reduces, unless `all_reduce` is false.
         """
 
+    def qk_norm_across_heads(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
+        """Build a GQA site's QK norm that spans all heads, as in MiniMax-M2 and OLMo 2, with any all-reduce it needs.
+
+        It normalizes the output of `name.qkv` in place, and returns it. Describe `name.q_norm` and `name.k_norm` with
+        the whole widths of the two projections. For a norm of each head, use `QKTransform.norm_weights`.
+        """
+
     def linear(self, name: str) -> Callable[[Tensor], Tensor]:
         """Build a linear site. If it is row-parallel, it returns a partial sum."""
 

@@ -11,6 +11,7 @@ from core.api.models.config import LARGEST, Config, Count, Positive
 Theta = Annotated[float, Meta(gt=1, le=LARGEST)]
 """The type of a config field that holds a RoPE base."""
 _Weight = Annotated[float, Meta(ge=0, le=LARGEST)]
+_PARTIAL = "partial_rotary_factor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,20 +26,35 @@ class Rope:
     whole_head_scale: float = 1.0
     """The factor by which DeepSeek's YaRN scales whole queries and keys, including their parts without RoPE."""
 
+    @property
+    def dim(self) -> int:
+        """The number of values of a head that are rotated."""
+        return 2 * len(self.frequencies)
 
-def read_rope(config: Config, dim: int, default_theta: float = 1e4) -> Rope:
-    """Read a config's RoPE, from `rope_scaling` and `rope_theta` or from transformers 5's `rope_parameters`."""
+
+def read_rope(config: Config, dim: int, default_theta: float = 1e4, partial_by_default: float | None = None) -> Rope:
+    """Read a config's RoPE, from `rope_scaling` and `rope_theta` or from transformers 5's `rope_parameters`.
+
+    A family that can rotate only part of a head of `dim` values gives its default for `partial_rotary_factor` as
+    `partial_by_default`, and reads the result's `dim`. For any other family, a factor other than 1 is refused.
+    """
     saved, legacy = config.section("rope_parameters"), config.section("rope_scaling")
     # An override in the old spelling must win over the new one that the file was saved with.
     scaling = legacy if legacy.values else saved
     theta = config.get("rope_theta", Theta, default_theta)
-    for holder in (config, scaling):
-        if holder.get("partial_rotary_factor", float, 1.0) != 1:
-            raise holder.error("partial_rotary_factor", "must be 1 for this architecture")
+    fraction, source = 1.0 if partial_by_default is None else partial_by_default, config
+    for holder in (saved, config, legacy) if legacy.values else (config, saved):
+        if (given := holder.get(_PARTIAL, Positive)) is not None:
+            fraction, source = given, holder
+        if partial_by_default is None and fraction != 1:
+            raise holder.error(_PARTIAL, "must be 1 for this architecture")
+    # The tolerance is for a fraction that a family has computed from a number of values.
+    if (rotated := int(dim * fraction + 1e-9)) not in (dim, *range(2, dim, 2)):
+        raise source.error(_PARTIAL, f"is {fraction}, so RoPE would turn {rotated} of {dim} values, not whole pairs")
     # Beside the old spelling of the scaling, transformers takes the base in the old spelling too.
     if not (legacy.values and config.values.get("rope_theta")):
         theta = saved.get("rope_theta", Theta, theta)
-    return scaled_rope(scaling, theta, dim, config.require("max_position_embeddings", Count))
+    return scaled_rope(scaling, theta, rotated, config.require("max_position_embeddings", Count))
 
 
 def scaled_rope(scaling: Config, theta: float, dim: int, positions: int) -> Rope:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from core.api.models import Batch, Builder, CheckpointError, Config, GatedMLP, Model
+from core.api.models import Batch, Builder, CheckpointError, Config, GatedMLP, GroupedAttention, Model
 from core.models.llama.description import read_shape
-from core.models.llama.modules import SelfAttention
 
 
 class _Block:
@@ -14,7 +13,7 @@ class _Block:
     def __init__(self, name: str, config: Config, builder: Builder) -> None:
         shape = read_shape(config)
         cos_sin = builder.cos_sin(shape.rope)
-        self.attention = SelfAttention(f"{name}.self_attn", shape, cos_sin, builder)
+        self.attention = GroupedAttention(f"{name}.self_attn", builder, cos_sin, shape.norm_eps)
         self.mlp_norm = builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, 1.0)
         self.mlp = GatedMLP(f"{name}.mlp", builder)
         self.reduce = builder.group.all_reduce

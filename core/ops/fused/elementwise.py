@@ -1,5 +1,8 @@
 """Triton kernels for RMS norms and gated activations. `core.ops.eager` defines what each computes."""
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -57,6 +60,60 @@ def add_rms_norm(update: Tensor, residual: Tensor | None, weight: Tensor, eps: f
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return add_rms_norm(x, None, weight, eps, 1.0)
+
+
+@triton.jit
+def _qk_rms_norm(
+    qkv_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    squares_ptr: tl.tensor,
+    qkv_stride: tl.tensor,
+    eps: tl.tensor,
+    RANKS: tl.constexpr,
+    Q_WIDTH: tl.constexpr,
+    K_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Normalize one token's queries or keys. Without weights, only store their mean square, for an all-reduce."""
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    width = Q_WIDTH + part * (K_WIDTH - Q_WIDTH)
+    inside = tl.arange(0, BLOCK) < width
+    columns = part * Q_WIDTH + tl.arange(0, BLOCK)
+    await_inputs(BRIEF=True)
+    x = tl.load(qkv_ptr + token * qkv_stride + columns, inside, other=0.0).to(tl.float32)
+    if weight_ptr is None:
+        tl.store(squares_ptr + 2 * token + part, tl.sum(x * x) / width)
+    else:
+        square = tl.sum(x * x) / width if squares_ptr is None else tl.load(squares_ptr + 2 * token + part) / RANKS
+        normed = x * tl.rsqrt(square + eps) * tl.load(weight_ptr + columns, inside)
+        tl.store(qkv_ptr + token * qkv_stride + columns, normed, inside)
+
+
+def qk_rms_norm(
+    qkv: Tensor, weight: Tensor, q_width: int, eps: float, ranks: int, all_reduce: Callable[[Tensor], Tensor]
+) -> None:
+    k_width, block = len(weight) - q_width, triton.next_power_of_2(q_width)
+
+    def launch(weight: Tensor | None, squares: Tensor | None) -> None:
+        _qk_rms_norm[len(qkv), 2](
+            qkv,
+            weight,
+            squares,
+            qkv.stride(0),
+            eps,
+            RANKS=ranks,
+            Q_WIDTH=q_width,
+            K_WIDTH=k_width,
+            BLOCK=block,
+            num_warps=min(max(block // 512, 4), 16),
+            launch_pdl=launches_early(),
+        )
+
+    if ranks == 1:
+        launch(weight, None)
+    else:
+        launch(None, squares := qkv.new_empty((len(qkv), 2), dtype=torch.float32))
+        launch(weight, all_reduce(squares))
 
 
 @triton.jit

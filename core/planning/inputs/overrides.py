@@ -10,6 +10,8 @@ from core.planning.wording import nearest
 _TEXT, _FULL = "text_config", "full_attention"
 _MERGED = (_TEXT, "vision_config", "audio_config", "rope_parameters", _FULL, "sliding_attention")
 """The nested config objects that an override is merged into, key by key. Any other object is replaced whole."""
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
+"""The keys of `rope_parameters` that transformers 4 kept outside `rope_scaling`."""
 _OLD_AND_NEW = [("torch_dtype", "dtype"), ("type", "rope_type")]
 
 
@@ -53,8 +55,8 @@ def _rope_before_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any
         return {}
     by_kind = isinstance(new.get(_FULL), dict)  # The old keys then apply only to full-attention layers.
     kept = new[_FULL] if by_kind else new
-    kept = {key: value for key, value in kept.items() if key == "rope_theta" or "rope_scaling" not in overrides}
-    kept |= {"rope_theta": overrides["rope_theta"]} if "rope_theta" in overrides else {}
+    kept = {key: value for key, value in kept.items() if key in _UNSCALED or "rope_scaling" not in overrides}
+    kept |= {key: overrides[key] for key in _UNSCALED if key in overrides}
     return {"rope_parameters": new | {_FULL: kept} if by_kind else kept}
 
 

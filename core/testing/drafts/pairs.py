@@ -105,7 +105,7 @@ def ngram(folder: Path, family: str = "qwen3") -> Pair:
 
 
 def mtp(folder: Path, family: str = "deepseek-v3") -> Pair:
-    """Write a DeepSeek target whose checkpoint includes a multi-token prediction layer."""
+    """Write a target whose checkpoint includes a multi-token prediction layer."""
     # transformers writes one layer too many, which the config then declares to be the MTP layer.
     layers = write_checkpoint(folder, family, **SMALL_VOCAB).config.num_hidden_layers - 1
     shapes: _Shapes = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], (HIDDEN,))
@@ -124,6 +124,11 @@ def mtp(folder: Path, family: str = "deepseek-v3") -> Pair:
 def sparse_mtp(folder: Path) -> Pair:
     """Write a DeepSeek V3.2 target, with sparse attention in its MTP layer too."""
     return mtp(folder, "deepseek-v3.2")
+
+
+def gqa_mtp(folder: Path) -> Pair:
+    """Write a GLM-4.5 target, whose MTP layer has grouped-query attention with partial RoPE."""
+    return mtp(folder, "glm-4.5")
 
 
 def eagle(folder: Path, family: str = "llama3.1") -> Pair:
@@ -181,6 +186,7 @@ PAIRS: Mapping[str, Callable[[Path], Pair]] = {
     "ngram": ngram,
     "mtp": mtp,
     "sparse_mtp": sparse_mtp,
+    "gqa_mtp": gqa_mtp,
     "eagle": eagle,
     "eagle3": eagle3,
     "eagle3_on_mla": eagle3_on_mla,

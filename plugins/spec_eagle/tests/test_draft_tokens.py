@@ -9,7 +9,7 @@ from core.testing.drafts import CHAIN, HIDDEN, TREE, VOCAB, prompt
 from core.testing.models import greedy, read_tensors, write_tensors
 from core_spec_eagle.worker import EagleWorker
 
-DRAFTS = ["mtp", "eagle", "eagle3", "eagle3_on_mla"]
+DRAFTS = ["mtp", "gqa_mtp", "eagle", "eagle3", "eagle3_on_mla"]
 
 
 @pytest.fixture
