@@ -73,7 +73,7 @@ class AttentionCase(PagedCase):
         self._enlarge_logits(qkv[:, : need.heads], qkv[:, need.heads : -need.kv_heads])
         for step in self._steps(len(slots)):
             if need.rope == "none":
-                self._store(*qkv[step, need.heads :].chunk(2, dim=1), slots[step])
+                self._store(qkv[step, need.heads : -need.kv_heads], qkv[step, -need.kv_heads :], slots[step])
             else:
                 self.cache.write(qkv[step].flatten(1).clone(), positions[step], slots[step], transform)
         k, v = self._as_cached(qkv[:, need.heads :]).repeat_interleave(need.group_size, dim=1).chunk(2, dim=1)
