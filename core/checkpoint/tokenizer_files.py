@@ -71,7 +71,6 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "special_tokens_map.json": _token_fields(str | _AddedToken),
     "tokenizer_config.json": {
         **_token_fields(str | _TaggedToken),
-        **dict.fromkeys(["padding_side", "truncation_side"], Literal["left", "right"]),
         "add_bos_token": bool,
         "chat_template": str | list[_NamedTemplate] | dict[str, str],
     },
@@ -200,8 +199,9 @@ def _check_bpe(folder: Path) -> None:
     from tokenizers import models
 
     vocabulary, lines = read_json(folder / BPE), read_utf8(folder / "merges.txt").decode().splitlines()
+    merges = (line.split(" ") for line in lines if line and not line.startswith("#version"))
     try:
-        models.BPE(vocabulary, [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")])
+        models.BPE(vocabulary, [(left, right) for left, right in merges])
     except Exception as error:  # The library raises plain exceptions.
         raise CheckpointError(f"{BPE} and merges.txt are not a valid tokenizer: {error}") from error
 

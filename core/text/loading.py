@@ -31,6 +31,8 @@ _TEXT_FILES = (
 )
 _NEEDED = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 """The keys of a model's config by which transformers chooses its tokenizer."""
+_UNUSED: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
+"""Replaces settings that transformers validates, though core neither pads nor truncates."""
 _CLASSES_WITH_ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 """The tokenizer classes that obey `add_bos_token` in transformers 4, for which their checkpoints were written."""
 
@@ -86,14 +88,14 @@ def _load(folder: Path, vocabulary: str) -> Any:
 
     if vocabulary != TIKTOKEN:
         try:
-            pretrained = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+            pretrained = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False, **_UNUSED)
             if hasattr(pretrained, "backend_tokenizer") or vocabulary != FAST:
                 return pretrained
         except (ValueError, ImportError) as error:
             if not (isinstance(error, ImportError) or "trust_remote_code" in str(error)) or vocabulary != FAST:
                 raise
         logger.warning("The tokenizer's own code is not run; its tokenizer.json is used as it is")
-    return PreTrainedTokenizerFast.from_pretrained(str(folder))
+    return PreTrainedTokenizerFast.from_pretrained(str(folder), **_UNUSED)
 
 
 def _apply_add_bos_token(pretrained: Any, folder: Path) -> None:

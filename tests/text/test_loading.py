@@ -105,7 +105,11 @@ def test_a_config_that_only_transformers_rejects_does_not_stop_the_tokenizer(tmp
         tmp_path,
         tokenizer=with_bos(False)[0],
         config=config,
-        tokenizer_config={"tokenizer_class": "PreTrainedTokenizerFast"},
+        tokenizer_config={
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "padding_side": None,
+            "truncation_side": "Left",
+        },
     )
     assert Tokenizer(folder).encode("the cat") == byte_level().encode("the cat").ids
 

@@ -128,7 +128,6 @@ def test_an_architecture_that_was_recovered_is_named(h100, model):
         ({"tokenizer.json": UNKNOWN_MERGE}, "`b` out of vocabulary"),
         ({"tokenizer_config.json": '{"eos_token": 2}'}, "tokenizer_config.json: eos_token is 2"),
         ({"tokenizer_config.json": '{"pad_token": {"content": "a"}}'}, "pad_token is .* `__type`"),
-        ({"tokenizer_config.json": '{"padding_side": "Left"}'}, "padding_side is"),
         ({"tokenizer_config.json": '{"additional_special_tokens": "a"}'}, "additional_special_tokens is"),
         ({"tokenizer_config.json": '{"chat_template": ["a"]}'}, "chat_template is"),
         ({"special_tokens_map.json": '{"eos_token": ["a"]}'}, "special_tokens_map.json: eos_token is"),
