@@ -71,10 +71,12 @@ def test_a_family_does_not_pass_on_another_familys_models(scaffold, core):
     assert "it is a LlamaForCausalLM, which" in output and "no tiny config is a Exaone4ForCausalLM" in output
 
 
-def test_a_new_format_passes_its_test_and_serves_what_it_exports(scaffold, tmp_path):
+@pytest.mark.parametrize("config", ["llama", {"model_type": "exaone4"}], ids=["built-in family", "new family"])
+def test_a_new_format_passes_its_test_and_serves_what_it_exports(scaffold, tmp_path, config):
+    scaffold("family")
     name, exported = scaffold("format"), tmp_path / "exported"
     runpy.run_path(tmp_path / name / "tests/test_claims.py")["test_it_does_all_that_it_declares"]()
-    oracle = write_checkpoint(tmp_path / "plain", "llama", intermediate_size=128)
+    oracle = write_checkpoint(tmp_path / "plain", config, intermediate_size=128)
     import_module(f"core_{name.replace('-', '_')}.export").export(str(tmp_path / "plain"), exported)
     stored = read_tensors(exported)
     for key, weight in oracle.state_dict().items():

@@ -34,7 +34,10 @@ _Calls = Sequence[tuple[str, dict[str, Any]]]
 
 _TYPES = {"text": "string", "count": "integer", "exact": "boolean", "tags": "array", "place": "object"}
 _PROPERTIES = {name: {"type": kind, "description": "Any."} for name, kind in _TYPES.items()}
-_FUNCTIONS = {"search": {"properties": _PROPERTIES, "required": ["text"]}, "get_time": {"properties": {}}}
+_FUNCTIONS: Mapping[str, dict[str, Any]] = {
+    "search": {"properties": _PROPERTIES, "required": ["text"]},
+    "get_time": {"properties": {}},
+}
 _TOOLS = [
     {"function": {"name": name, "description": "Any.", "parameters": {"type": "object", **schema}}}
     for name, schema in _FUNCTIONS.items()
@@ -148,12 +151,12 @@ class _Subject:
     ) -> str:
         context: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": cue, **variables}
         try:
-            prompts, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [list(messages)], tools=list(tools) if tools else None, chat_template=self._template, **context
             )
         except Exception as error:
             raise RequestError(f"the chat template rejects this conversation: {error}") from error
-        return str(prompts[0])
+        return rendered[0][0]  # The prompts come first, then the spans of the assistant's text.
 
     def _turn(self, *messages: Mapping[str, Any], **fields: Any) -> Turn:
         name, is_reasoning = self._declared.name, self._declared.kind == "reasoning"
@@ -255,7 +258,7 @@ def _parse(turn: Turn, pieces: Sequence[str]) -> Parsed:
 def _parse_however_split(turn: Turn, text: str) -> Parsed:
     """Parse a reply whole, then one character at a time and in two pieces at every place, which must all agree."""
     whole = _parse(turn, [text])
-    for pieces in ([*text], *([text[:place], text[place:]] for place in range(len(text)))):
+    for pieces in (list(text), *([text[:place], text[place:]] for place in range(len(text)))):
         assert (split := _parse(turn, pieces)) == whole, f"in the chunks {pieces!r} it gives {split}, not {whole}"
     return whole
 
