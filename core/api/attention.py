@@ -149,8 +149,8 @@ class GQACache(KVCache):
     def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
         """Apply QK norm and RoPE to the fused QKV projection, and store the keys and values in `slots`.
 
-        `qkv` is `[tokens, q + k + v]`, and may be overwritten. Returns the transformed queries,
-        `[tokens, heads, head_dim]`, which may be a view of `qkv`.
+        `qkv` is `[tokens, q + k + v]`, and may be overwritten. With partial RoPE, it may have any stride between
+        tokens. Returns the transformed queries, `[tokens, heads, head_dim]`, which may be a view of `qkv`.
         """
 
     @abstractmethod

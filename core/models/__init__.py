@@ -12,11 +12,12 @@ from core.models.gemma import description as gemma
 from core.models.glm import description as glm
 from core.models.llama import description as llama
 from core.models.minimax import description as minimax
+from core.models.qwen3_5 import description as qwen3_5
 
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, deepseek.FAMILY, gemma.FAMILY, glm.FAMILY, minimax.FAMILY]
+    return [llama.FAMILY, deepseek.FAMILY, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, qwen3_5.FAMILY]
 
 
 @hookimpl

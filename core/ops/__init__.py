@@ -19,6 +19,9 @@ class Ops:
     qk_rms_norm: Callable[[Tensor, Tensor, int, float, int, Callable[[Tensor], Tensor]], None]
     silu_and_mul: Callable[[Tensor], Tensor]
     gelu_and_mul: Callable[[Tensor, Tensor | None], Tensor]
+    relu_squared: Callable[[Tensor], Tensor]
+    sigmoid_and_mul: Callable[[Tensor, Tensor], Tensor]
+    add_gated: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     router_logits: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
@@ -35,6 +38,9 @@ def load_ops(fused: bool) -> Ops:
             eager.qk_rms_norm,
             eager.silu_and_mul,
             eager.gelu_and_mul,
+            eager.relu_squared,
+            eager.sigmoid_and_mul,
+            eager.add_gated,
             eager.router_logits,
             eager.route,
             eager.sample,
@@ -49,6 +55,9 @@ def load_ops(fused: bool) -> Ops:
         elementwise.qk_rms_norm,
         elementwise.silu_and_mul,
         elementwise.gelu_and_mul,
+        elementwise.relu_squared,
+        elementwise.sigmoid_and_mul,
+        elementwise.add_gated,
         routing.router_logits,
         routing.route,
         sampling.sample,

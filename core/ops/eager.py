@@ -57,6 +57,21 @@ def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
     return functional.gelu(gate, approximate="tanh").mul_(up)
 
 
+def relu_squared(x: Tensor) -> Tensor:
+    """Return the square of the positive values of `x`, and 0 for the others."""
+    return x.relu().square_()
+
+
+def sigmoid_and_mul(gate: Tensor, x: Tensor) -> Tensor:
+    """Multiply `x` by the sigmoid of `gate`, which has the same shape and any stride between tokens."""
+    return gate.sigmoid().mul_(x)
+
+
+def add_gated(total: Tensor, update: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+    """Add `update` to `total` in place, times each token's sigmoid of `x` projected by the one row `gate_weight`."""
+    return total.addcmul_(update, functional.linear(x, gate_weight).sigmoid_())
+
+
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     """Compute an MoE router's logits in float32, since in 16 bits the scores of different experts would often tie."""
     if x.is_cuda and x.dtype != torch.float32:

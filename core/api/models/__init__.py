@@ -7,9 +7,11 @@ from core.api.models.config import Config, Count, Positive
 from core.api.models.decoder import (
     Decoder,
     DecoderLayer,
+    FeedForward,
     GatedMLP,
     GroupedAttention,
     Multipliers,
+    PreNormModel,
     SelfAttention,
     decoder_layer,
 )
@@ -55,6 +57,7 @@ __all__ = [
     "DraftNetwork",
     "Embedding",
     "ExpertsSite",
+    "FeedForward",
     "Frame",
     "GatedMLP",
     "Group",
@@ -73,6 +76,7 @@ __all__ = [
     "Part",
     "PlainTensor",
     "Positive",
+    "PreNormModel",
     "RecurrentSite",
     "Replacements",
     "Rope",

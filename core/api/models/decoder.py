@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from core.api.attention import QKTransform
-from core.api.models.layers import Batch, Builder
-from core.api.models.model import Capture
+from core.api.models.layers import Batch, Builder, Embedding
+from core.api.models.model import Capture, Layer
 from core.api.models.sites import layer_name
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 SelfAttention = Callable[["Tensor", Batch], "Tensor"]
 """A layer's attention with its projections. It takes normed hidden states, and returns this rank's partial sum."""
+FeedForward = Callable[["Tensor", int], "Tensor"]
+"""A layer's MLP or MoE block. It takes normed hidden states and `Batch.dp_max_tokens`, and returns a partial sum."""
 
 
 class GroupedAttention:
@@ -68,7 +70,7 @@ class DecoderLayer:
     attention_norm: Callable[[Tensor, Tensor], Tensor]
     attention: SelfAttention
     mlp_norm: Callable[[Tensor, Tensor], Tensor]
-    mlp: GatedMLP | SparseMLP
+    mlp: FeedForward
 
     def __call__(self, update: Tensor, residual: Tensor, batch: Batch, capture: Capture | None) -> Tensor:
         """Add the previous layer's output to `residual`, and return this layer's for the next norm to add."""
@@ -100,18 +102,18 @@ def decoder_layer(
     )
 
 
-class Decoder:
-    """A decoder-only `Model`: the embedding, the layers, the final norm and the LM head."""
+@dataclass
+class PreNormModel:
+    """A `Model` made of any layers that add to one residual stream, as `DecoderLayer` does.
 
-    def __init__(
-        self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
-    ) -> None:
-        # The head loads first, because a backend that repacks it holds it twice, and it can outweigh several layers.
-        self.head = builder.head("lm_head")
-        self.embedding = builder.embedding("model.embed_tokens.weight")
-        self.layers = [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in enumerate(attentions)]
-        self.norm = builder.add_norm("model.norm", norm_eps, multipliers.update)
-        self.logit_scale = multipliers.logits
+    Build the head first, because a backend that repacks it holds it twice, and it can outweigh several layers.
+    """
+
+    head: Callable[[Tensor], Tensor]
+    embedding: Embedding
+    layers: Sequence[Layer]
+    norm: Callable[[Tensor, Tensor], Tensor]
+    logit_scale: float = 1.0
 
     def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the embeddings as the first update, and a residual stream of zeros."""
@@ -125,3 +127,18 @@ class Decoder:
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Apply the LM head and the logits' multiplier."""
         return self.head(hidden_states if self.logit_scale == 1 else hidden_states * self.logit_scale)
+
+
+class Decoder(PreNormModel):
+    """A decoder-only `Model` with Llama's names: the embedding, the layers, the final norm and the LM head."""
+
+    def __init__(
+        self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
+    ) -> None:
+        super().__init__(
+            builder.head("lm_head"),
+            builder.embedding("model.embed_tokens.weight"),
+            [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in enumerate(attentions)],
+            builder.add_norm("model.norm", norm_eps, multipliers.update),
+            multipliers.logits,
+        )

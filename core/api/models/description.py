@@ -58,6 +58,8 @@ class Part(Struct, frozen=True):
 
     Loading reorders the output features so that each section is contiguous.
     """
+    order: tuple[int, ...] = ()
+    """The indices of the interleaved `sections` in the order in which they are loaded, if not the checkpoint's."""
 
     def module(self, expert: int) -> str:
         """Return the module's name in the checkpoint, for this expert if it has one name for each."""
@@ -105,6 +107,11 @@ class LinearSite(Struct, frozen=True, kw_only=True):
     """Whether the model uses the matrix itself, dequantized once, so that no backend runs it."""
     plain: bool = False
     """Whether exporters leave this weight unquantized even when the config, like DeepSeek's, does not say so."""
+    joins: str | None = None
+    """Another site, with the same input, sharding and bias, which takes over this one's parts if both are unquantized.
+
+    One GEMM then gives that site's outputs followed by this one's, and `Builder.has_site` is false for this site.
+    """
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

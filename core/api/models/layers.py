@@ -55,7 +55,7 @@ class Group(Protocol):
 
 
 class Activations(Protocol):
-    """Core's gated activations, each one kernel on a GPU. Their input is the gate and up projections, concatenated."""
+    """Core's activations, each one kernel on a GPU. `gate_up` is the gate and up projections, concatenated."""
 
     @property
     def silu_and_mul(self) -> Callable[[Tensor], Tensor]:
@@ -66,6 +66,21 @@ class Activations(Protocol):
         """GeGLU with the tanh approximation, called as `gelu_and_mul(gate_up, thresholds)`.
 
         `thresholds` is None, or has a float32 for each token: only a gate's excess over it then goes into the GELU.
+        """
+
+    @property
+    def relu_squared(self) -> Callable[[Tensor], Tensor]:
+        """The square of ReLU, for an MLP that has no gate."""
+
+    @property
+    def sigmoid_and_mul(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """An output gate, called as `sigmoid_and_mul(gate, x)`. `gate` may have any stride between tokens."""
+
+    @property
+    def add_gated(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """A gated shared expert's last step, called as `add_gated(total, update, x, gate_weight)`.
+
+        It adds `sigmoid(x @ gate_weight.T) * update` to `total` in place, and returns it. `gate_weight` has one row.
         """
 
 
@@ -94,7 +109,7 @@ class Builder(Protocol):
 
     @property
     def ops(self) -> Activations:
-        """The gated activations."""
+        """The activations."""
 
     @property
     def group(self) -> Group:

@@ -141,22 +141,33 @@ class Sites:
         heads: Mapping[str, int] | None = None,
         sections: Mapping[str, Sequence[int]] | None = None,
         interleave: int = 1,
+        order: Sequence[int] = (),
+        joins: str | None = None,
     ) -> None:
         """Add a linear site, whose weight joins one or more modules of the checkpoint.
 
         `parts` maps each module, a sibling of `name`, to its output features, and `columns` is the number of input
-        features. `heads` and `sections` give those fields of `Part` by module, and `interleave` applies to every
-        module. The other keywords are fields of `LinearSite` and `Matrix`.
+        features. `heads` and `sections` give those fields of `Part` by module, and `interleave` and `order` apply
+        to each module that has sections. The other keywords are fields of `LinearSite` and `Matrix`.
         """
         parent = name[: name.rfind(".") + 1]
         heads, sections = heads or {}, sections or {}
         joined = tuple(
-            Part(parent + part, rows, heads.get(part, 0), sections=tuple(sections.get(part, ())), interleave=interleave)
+            Part(
+                parent + part,
+                rows,
+                heads.get(part, 0),
+                sections=tuple(sections[part]),
+                interleave=interleave,
+                order=tuple(order),
+            )
+            if part in sections
+            else Part(parent + part, rows, heads.get(part, 0))
             for part, rows in parts.items()
         )
         matrix = Matrix(parts=joined, columns=columns, parallel=parallel)
         self._linears.append(
-            LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain)
+            LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain, joins=joins)
         )
 
     def grouped_attention(self, site: AttentionSite, inputs: int, input_bias: bool, output_bias: bool) -> None:
@@ -204,20 +215,26 @@ class Sites:
         module: str = f"mlp.experts.{EXPERT}",
         gate_up: Sequence[str] = ("gate_proj", "up_proj"),
         down: str = "down_proj",
+        *,
+        parent: str | None = None,
     ) -> None:
-        """Add a layer's routed experts and router. `module`, `gate_up` and `down` are their names in the checkpoint."""
+        """Add a layer's routed experts and router, as the site `parent.mlp.experts`. `parent` is by default Llama's.
+
+        `module`, `gate_up` and `down` are their names in the checkpoint, within `parent`.
+        """
+        parent = parent or layer_name(layer)
         candidates = count // router.groups * router.kept_groups
         if router.top_k > candidates:
             raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
         self.tensors[router.weight] = PlainTensor((count, self.hidden))
         if router.bias:
             self.tensors[router.bias] = PlainTensor((count,), "float32")
-        prefix = f"{layer_name(layer)}.{module}"
+        prefix = f"{parent}.{module}"
         folds = 2 // len(gate_up)
         gate_up_parts = tuple(Part(f"{prefix}.{name}", folds * width, folds=folds) for name in gate_up)
         self._experts.append(
             ExpertsSite(
-                name=f"{layer_name(layer)}.mlp.experts",
+                name=f"{parent}.mlp.experts",
                 layer=layer,
                 router=router,
                 gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count, parallel="column"),

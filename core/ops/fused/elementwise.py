@@ -1,4 +1,4 @@
-"""Triton kernels for RMS norms and gated activations. `core.ops.eager` defines what each computes."""
+"""Triton kernels for RMS norms and activations. `core.ops.eager` defines what each computes."""
 
 from collections.abc import Callable
 
@@ -152,3 +152,74 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 
 def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
     return _activate(gate_up, thresholds, gelu=True)
+
+
+@triton.jit
+def _relu_squared(x_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    await_inputs(BRIEF=True)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(x_ptr + offsets, columns < WIDTH).to(tl.float32)
+    tl.store(out_ptr + offsets, tl.where(x < 0, 0.0, x * x), columns < WIDTH)
+
+
+def relu_squared(x: Tensor) -> Tensor:
+    (tokens, width), out = x.shape, torch.empty_like(x)
+    grid = tokens, triton.cdiv(width, _ACTIVATION_BLOCK)
+    _relu_squared[grid](x, out, WIDTH=width, BLOCK=_ACTIVATION_BLOCK, launch_pdl=launches_early())
+    return out
+
+
+@triton.jit
+def _sigmoid_and_mul(
+    gate_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    gate_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs(BRIEF=True)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_ptr + token * gate_stride + columns, inside).to(tl.float32)
+    x = tl.load(x_ptr + token * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + columns, tl.sigmoid(gate) * x, inside)
+
+
+def sigmoid_and_mul(gate: Tensor, x: Tensor) -> Tensor:
+    (tokens, width), out = x.shape, torch.empty_like(x)
+    _sigmoid_and_mul[tokens, triton.cdiv(width, _ACTIVATION_BLOCK)](
+        gate, x, out, gate.stride(0), WIDTH=width, BLOCK=_ACTIVATION_BLOCK, launch_pdl=launches_early()
+    )
+    return out
+
+
+@triton.jit
+def _add_gated(
+    total_ptr: tl.tensor,
+    update_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    weight = tl.load(weight_ptr + columns, inside, other=0.0).to(tl.float32)
+    await_inputs(BRIEF=True)
+    gate = tl.sigmoid(tl.sum(tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32) * weight))
+    update = tl.load(update_ptr + offsets, inside).to(tl.float32)
+    tl.store(total_ptr + offsets, tl.load(total_ptr + offsets, inside).to(tl.float32) + gate * update, inside)
+
+
+def add_gated(total: Tensor, update: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+    tokens, width = x.shape
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 4), 16)
+    _add_gated[(tokens,)](
+        total, update, x, gate_weight, WIDTH=width, BLOCK=block, num_warps=warps, launch_pdl=launches_early()
+    )
+    return total

@@ -91,10 +91,12 @@ def _paths(name: str) -> Iterator[str]:
 
 
 def _match(model: ModelDescription, headers: Headers) -> Matched:
-    stacked = {found[1] for name in headers if name.endswith(".experts.gate_up_proj") if (found := _LAYER.search(name))}
+    # An MTP layer is numbered from 0 too, and may be stored in another layout than the target's layers.
+    used = (name for name in headers if not name.startswith(model.unused_prefixes))
+    stacked = {_layer_number(name) for name in used if name.endswith(".experts.down_proj")}
     if not headers or (not stacked and all(name in headers for name in model.tensors)):
         return Matched(model, headers)
-    model = replace(model, experts=tuple(_stack(s) if str(s.layer) in stacked else s for s in model.experts))
+    model = replace(model, experts=tuple(_stack(s) if _layer_number(s.name) in stacked else s for s in model.experts))
     modules = {
         part.module(expert)
         for site in model.weighted_sites
@@ -114,6 +116,10 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
         else:
             renamed[described], names_on_disk[described] = header, name
     return Matched(model, renamed, names_on_disk)
+
+
+def _layer_number(name: str) -> str | None:
+    return found[1] if (found := _LAYER.search(name)) else None
 
 
 def _stack(site: ExpertsSite) -> ExpertsSite:

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from core.api import Role, WeightFormat
+from msgspec.structs import replace
+
+from core.api import UNQUANTIZED, Role, WeightFormat
+from core.api.models import ModelDescription
 from core.plan import FormatPlan, Layout, WeightsPlan
 from core.planning.inputs.checkpoint import StoredModel, quantized_at_load
 from core.planning.inputs.tensors import weight_bytes
@@ -49,7 +52,9 @@ class ShardCache:
         )
         if key not in self._known:
             formats = quantized_at_load(stored, load_time_format) if load_time_format else stored.formats
-            model, used = shard(stored.description, layout), {each.name: each for each in formats.values()}
+            whole = _joined(stored.description, formats)
+            formats = {site.name: formats[site.name] for site in whole.weighted_sites}
+            model, used = shard(whole, layout), {each.name: each for each in formats.values()}
             weights = WeightsPlan(
                 source=stored.metadata.source,
                 files=stored.metadata.files,
@@ -63,5 +68,15 @@ class ShardCache:
                 names_on_disk=dict(stored.names_on_disk),
             )
             grouped = group_sites(role, model, weights.site_formats, layout.ep)
-            self._known[key] = ModelShard(grouped, weights, sharding_errors(stored.description, formats, layout))
+            self._known[key] = ModelShard(grouped, weights, sharding_errors(whole, formats, layout))
         return self._known[key]
+
+
+def _joined(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> ModelDescription:
+    """Merge each linear site into the one that it `joins`, where both are unquantized, to save a GEMM."""
+    sites = {site.name: site for site in model.linears}
+    for site in model.linears:
+        if site.joins and formats[site.name].name == formats[site.joins].name == UNQUANTIZED:
+            host, parts = sites[site.joins], sites.pop(site.name).matrix.parts
+            sites[host.name] = replace(host, matrix=replace(host.matrix, parts=(*host.matrix.parts, *parts)))
+    return replace(model, linears=tuple(sites.values()))

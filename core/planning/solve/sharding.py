@@ -151,7 +151,8 @@ def _sharded(matrix: Matrix, ways: int) -> Matrix:
 def _runs(part: Part, ways: int) -> Iterator[Part]:
     """Yield a rank's shard of a column-parallel module, as runs of output features that are consecutive on disk."""
     sizes = [rows // part.interleave for rows in _sections(part)]
-    for rows, offset in zip(sizes, accumulate(sizes, initial=0), strict=False):
+    offsets = list(accumulate(sizes, initial=0))
+    for rows, offset in ((sizes[each], offsets[each]) for each in part.order or range(len(sizes))):
         if part.interleave == 1:
             pieces = _pieces(part, ways)
             yield Part(part.name, _shard_size(rows, pieces), starts=_starts(rows, pieces, ways, offset))

@@ -53,20 +53,30 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
         fields = COMMON | fields
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     torch.manual_seed(0)
+    is_causal_lm = "vision_config" not in fields and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
     with nullcontext() if with_timm else without_timm():
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    text = config.get_text_config()
-    hidden, norm_mean = text.hidden_size, 0.0 if text.model_type == "gemma3_text" else 1.0
+        model = auto.from_config(config, attn_implementation="eager").eval()
     for name, tensor in model.state_dict().items():
-        if not tensor.is_floating_point():
-            continue
-        # Gemma 3n divides its routers' inputs by their width.
-        spread = 1.2 * hidden ** (0.5 if "modality_router" in name else -0.5)
-        tensor.normal_(norm_mean if "norm" in name else 0.0, spread)
+        if tensor.is_floating_point():
+            tensor.normal_(*_distribution(name, config.get_text_config()))
     model.save_pretrained(folder, max_shard_size="100KB")
     (folder / "config.json").write_text(json.dumps(fields | {"architectures": [type(model).__name__]}))
     write_tokenizer(folder)
     return model
+
+
+def _distribution(name: str, text: Any) -> tuple[float, float]:
+    """Return the mean and the spread of a tensor's random values. `text` is the text model's config."""
+    spread = 1.2 * text.hidden_size**-0.5
+    if name.endswith("A_log"):
+        return -4.0, 0.5  # A recurrent state then lasts for many tokens, so a lost one shows in the output.
+    if name.endswith("conv1d.weight") and "audio" not in name:
+        return 0.0, 0.5
+    if "modality_router" in name:
+        return 0.0, spread * text.hidden_size  # Gemma 3n divides its routers' inputs by their width.
+    adds_one = text.model_type.startswith(("gemma3_text", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+    return float("norm" in name and not adds_one), spread
 
 
 def write_tokenizer(folder: Path) -> None:
