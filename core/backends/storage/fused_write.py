@@ -30,6 +30,7 @@ def _transform_and_write(
     q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor,
     eps: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -64,7 +65,7 @@ def _transform_and_write(
     cos, sin = tl.load(angles, rotates, other=1.0), tl.load(angles + ROTARY // 2, rotates, other=0.0)
     await_inputs(BRIEF=True)
 
-    source = heads_ptr + (token * HEADS + head) * DIM
+    source = heads_ptr + token * TOKEN_STRIDE + head * DIM
     raw_first = tl.load(source + low, inside, other=0.0)
     raw_second = tl.load(source + high, inside, other=0.0)
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
@@ -103,6 +104,7 @@ def write_fused(
         transform.cos_sin,
         *(transform.norm_weights or (None, None)),
         transform.norm_eps,
+        TOKEN_STRIDE=heads.stride(0),
         Q_HEADS=count - 2 * kv_heads,
         KV_HEADS=kv_heads,
         DIM=dim,
