@@ -136,9 +136,13 @@ class Engine:
         Returns:
             True if the cache was flushed. False if a stream is still generating, in which case nothing changes.
         """
+        self._finish_steps_in_flight()
+        return self._loop.flush_cache()
+
+    def _finish_steps_in_flight(self) -> None:
+        """Finish any step that overlap scheduling launched past the last output, so that the reply gets cached."""
         while not self._unfinished and not self._loop.idle:
             self._step()
-        return self._loop.flush_cache()
 
     def _start(self, given: Any, params: SamplingParams) -> Generation:
         """Tokenize and validate one prompt, and compile its grammar if it has one."""
@@ -159,6 +163,7 @@ class Engine:
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
         """Run steps until these generations finish, yielding after each step. Other open streams advance too."""
+        self._finish_steps_in_flight()
         try:
             for generation in generations:
                 self._unfinished[generation.request.id] = generation

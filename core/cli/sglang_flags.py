@@ -218,8 +218,22 @@ GROUPS = (
         enable-precise-embedding-interpolation""",
     ),
     Group(
+        "core has one way to cache recurrent state, which works with every page size and with overlap scheduling",
+        noted="mamba-radix-cache-strategy= mamba-scheduler-strategy=",
+    ),
+    Group(
+        "snapshots of recurrent state are evicted by use, wherever they lie in the prefix cache",
+        noted="mamba-max-states-per-path=",
+    ),
+    Group(
+        "recurrent state is rounded to the nearest value, and only if --mamba-ssm-dtype asks for 16 bits",
+        noted="enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=",
+    ),
+    Group("core always replays the accepted draft tokens into a recurrent state", noted="*linear-replayssm*"),
+    Group("it tunes SGLang's handling of recurrent layers", noted="*mamba* linear-attn-*"),
+    Group(
         "it is for a model or a device that core does not serve",
-        noted="""*mamba* linear-attn-* *linear-replayssm* dsv4-* c128-page-size= inkling2-* *engram* mlx-*
+        noted="""dsv4-* c128-page-size= inkling2-* *engram* mlx-*
         enable-scattered-sconv enable-amd-monokernel moe-ascend-ops-config=""",
     ),
 )

@@ -1,7 +1,7 @@
 """The `Step` that the scheduler gives the runner, and the `StepResult` that comes back."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,11 @@ from core.messages import Logprob, Media
 from core.messages.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
+NO_INTS: Ints = np.empty(0, np.int32)
 NULL_REQUEST_INDEX = 0
 """The request index that padding uses. Its page table holds only the null page."""
+NULL_SLOT = 0
+"""The slot of recurrent state that padding uses as scratch. It is never allocated."""
 NO_LOGPROBS = -1
 """Stands for the number of top logprobs where a request wants no logprobs at all."""
 SCORED_AT_ONCE = 256
@@ -54,10 +57,29 @@ class Chunk:
     """The prompt token that follows the chunk, for a draft model. A last chunk has none."""
     media: tuple[Media, ...] = ()
     """The images and audio clips that overlap the chunk."""
+    shared: int = 0
+    """The length of the prefix whose KV pages the request shares. Positions below it write no KV.
+
+    It exceeds `start` only where a recurrent state is recomputed from a snapshot that lies before the prefix's end.
+    """
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class StateChanges:
+    """What a step does with the slots of recurrent state, besides advancing each request's own."""
+
+    slots: dict[int, int] = field(default_factory=dict)
+    """The slot of each newly admitted request, by request index."""
+    sources: dict[int, int] = field(default_factory=dict)
+    """By request index, the slot of the snapshot from which a newly admitted request's first chunk starts."""
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """The source and destination of each slot copy, to be made in this order before the step runs."""
+    snapshots: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    """By request index, the length and slot of each snapshot that its chunk or its accepted draft tokens may reach."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +95,7 @@ class Step:
 
     A library's kernel may read past a sequence's end with an attention weight of 0, which does not cancel NaN.
     """
+    state: StateChanges | None = None
     decode_rows: Ints
     """The request indices that decode."""
     decode_lengths: Ints

@@ -37,18 +37,26 @@ class Batch:
     """The KV cache slot to which each token's key and value go."""
     spans: Sequence[Span]
     caches: Mapping[str, Any]
-    """The KV cache of each attention site, of the type that the site's attention variant takes."""
+    """This cache group's KV cache or `RecurrentState` of each site, of the type that the site's layer takes."""
     dp_max_tokens: int = 0
     """The most tokens that any DP-attention group has in this pass; 0 if all have equally many."""
-    sliding: "Batch | None" = None
-    """The same tokens with the SWA layers' slots, page table and caches, if those layers have their own KV pool."""
+    others: Sequence["Batch"] = ()
+    """The same tokens with the slots, page table and caches of each further cache group."""
     replacements: Replacements | None = None
     interrupt: Callable[[Attend, Sequence[Tensor]], None] | None = None
     """Set while a piecewise CUDA graph is captured. It takes each attention call, to run it between the pieces."""
 
+    @property
+    def groups(self) -> tuple["Batch", ...]:
+        """The batch of every cache group, starting with this one."""
+        return (self, *self.others)
+
     def holding(self, site: str) -> "Batch":
-        """Return the batch whose KV group holds a site's cache: `sliding`, or this one."""
-        return self.sliding if self.sliding and site in self.sliding.caches else self
+        """Return the batch of the cache group that holds a site's cache."""
+        for other in self.others:
+            if site in other.caches:
+                return other
+        return self
 
     def attend(self, attend: Attend, shape: Sequence[int], *inputs: Tensor) -> Tensor:
         """Run `attend` on every span, and return the output as `[tokens, features]`. `shape` is one token's output."""

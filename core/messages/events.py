@@ -73,6 +73,8 @@ class Flushed(Struct, frozen=True, tag=True):
 
     done: bool
     free_tokens: int
+    free_state_slots: int | None = None
+    """The free slots of recurrent state, if the model has any."""
 
 
 class Ready(Struct, frozen=True, tag=True):

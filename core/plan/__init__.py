@@ -2,7 +2,7 @@
 
 from core.plan.bindings import AnyNeed, Binding, Tuned
 from core.plan.kinds import KINDS, KindSpec
-from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan
+from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
 from core.plan.parallel import Layout, NodePlan
 from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
@@ -23,6 +23,7 @@ __all__ = [
     "SlidingPlan",
     "Source",
     "SpeculationPlan",
+    "StatePlan",
     "Tuned",
     "WeightsPlan",
     "most_graphed_tokens",

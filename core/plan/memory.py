@@ -20,6 +20,24 @@ class SlidingPlan(Struct, frozen=True, kw_only=True):
     """The SWA pool's size in tokens, as a fraction of the first KV group's."""
 
 
+class StatePlan(Struct, frozen=True, kw_only=True):
+    """The pool of the recurrent layers' state. Running requests take one slot each, and snapshots take the rest."""
+
+    slots: int
+    """The number of slots, not counting the scratch slot."""
+    bytes_per_slot: int
+    """The bytes of one state in all layers, with the inputs that it keeps of draft tokens until they are accepted."""
+    track_interval: int
+    """The tokens between snapshots of a reply; 0 if no snapshots are taken, of prompts either."""
+    alignment: int
+    """Snapshots lie at multiples of this many tokens: the end of a page, and of one of the prefill kernel's chunks."""
+
+    @property
+    def size(self) -> int:
+        """The pool's bytes, the scratch slot included."""
+        return (self.slots + 1) * self.bytes_per_slot
+
+
 class KVCost(Struct, frozen=True, kw_only=True):
     """The memory cost of the KV cache. Sizes count tokens of the first KV group, whose layers keep every token."""
 
@@ -27,6 +45,12 @@ class KVCost(Struct, frozen=True, kw_only=True):
     bytes_per_token: int
     """The bytes that one token takes in all layers of the first KV group."""
     sliding: SlidingPlan | None
+    state: StatePlan | None = None
+    """The recurrent layers' pool. It does not grow with the KV pools, so `size` and `tokens_within` leave it out."""
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state.size if self.state else 0
 
     @property
     def groups(self) -> int:

@@ -140,6 +140,16 @@ class Settings(Struct, frozen=True, kw_only=True):
     disable_hybrid_swa_memory: Annotated[
         bool, Help("keep every KV page of sliding-window layers, as for full attention")
     ] = False
+    max_mamba_cache_size: Annotated[
+        Count | None, Help("the number of slots of recurrent state, for running requests and prefix cache snapshots")
+    ] = None
+    mamba_full_memory_ratio: Annotated[
+        Annotated[float, Meta(gt=0, le=10**6)] | None,
+        Help("the memory for recurrent state, as a multiple of that for KV; by default 0.9"),
+    ] = None
+    mamba_track_interval: Annotated[
+        Count, Help("the tokens between snapshots of a reply's recurrent state, which the next turn can reuse")
+    ] = 256
     enable_multimodal: Annotated[bool, Help("load the vision and audio encoders")] = False
     disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
     disable_overlap_schedule: Annotated[bool, Help("do not schedule the next step while the current one runs")] = False
@@ -225,7 +235,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 """The settings that describe a hypothetical host, which `core plan` accepts and `core serve` does not."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
-_FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "drain_timeout")
+_FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "mamba_full_memory_ratio", "drain_timeout")
 _NUMBERS = {"int": ("a whole number", "4096"), "float": ("a number", "0.85")}
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 

@@ -9,9 +9,10 @@ from core import SamplingParams
 from core.engine.step import StepResult
 from core.messages import Logprob, Request
 from core.ops.sampling_tables import NO_FAULT
-from core.plan import KVCost, SlidingPlan
+from core.plan import KVCost, SlidingPlan, StatePlan
 
 CONTEXT, PAGE, ROWS, STOP, WINDOW = 40, 4, 5, 0, 14
+ALIGNMENT = 2 * PAGE
 POISON, NAN = 12, 253
 """A token whose keys and values are not finite, and what the cache then holds."""
 NO_FAULTS = np.full(ROWS + 1, NO_FAULT, np.int32)
@@ -33,10 +34,12 @@ def alone(request):
     return tokens
 
 
-def make_plan(width=1, prefix_cache=True, sliding_ratio=None):
+def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None):
     sliding = sliding_ratio and SlidingPlan(window=WINDOW, bytes_per_token=1, min_tokens=28, ratio=sliding_ratio)
+    interval = ALIGNMENT if prefix_cache else 0
+    state = state_slots and StatePlan(slots=state_slots, bytes_per_slot=1, track_interval=interval, alignment=ALIGNMENT)
     return SimpleNamespace(
-        kv=KVCost(page_size=PAGE, bytes_per_token=1, sliding=sliding),
+        kv=KVCost(page_size=PAGE, bytes_per_token=1, sliding=sliding, state=state),
         chunk_size=10,
         step_width=width,
         seed=0,
@@ -46,6 +49,40 @@ def make_plan(width=1, prefix_cache=True, sliding_ratio=None):
         context_length=CONTEXT,
         pages_per_sequence=-(-(CONTEXT + width - 1) // PAGE),
     )
+
+
+class States:
+    """Simulates recurrent layers. A state is the list of the tokens that it has seen, so a wrong one is noticed."""
+
+    def __init__(self, plan):
+        self.alignment = plan.alignment
+        self.states = [[NAN]] * (plan.slots + 1)
+        self.slots = {}
+
+    def start(self, step):
+        changes = self.changes = step.state
+        self.slots |= changes.slots
+        for source, destination in changes.copies:
+            self.states[destination] = self.states[source]
+        rows = [*step.decode_rows, *(chunk.request_index for chunk in step.chunks)]
+        written = [self.slots[each] for each in rows] + [slot for own in changes.snapshots.values() for _, slot in own]
+        assert len(set(written)) == len(written) and set(written).isdisjoint([0, *changes.sources.values()])
+
+    def advance(self, request_index, start, tokens, is_prefill):
+        slot = self.slots[request_index]
+        before = self.states[self.changes.sources.get(request_index, slot)] if start else []
+        assert len(before) == start, "a state is not valid at its request's length"
+        self.states[slot] = after = before + list(tokens)
+        for length, snapshot in self.changes.snapshots.get(request_index, ()):
+            if start < length <= len(after):
+                assert not is_prefill or length == len(after) or (length - start) % self.alignment == 0
+                self.states[snapshot] = after[:length]
+
+    def check(self, request_index, history):
+        """Return the history that a sampled token depends on: NaN if either the state or the KV holds any."""
+        state = self.states[self.slots[request_index]]
+        assert state == history or NAN in state + history, "a state holds other tokens than its request's"
+        return state if NAN in state else history
 
 
 class Device:
@@ -63,6 +100,7 @@ class Device:
         self.cache = np.full((pages + 1, PAGE), 255)
         self.lengths, self.last = [0] * (ROWS + 1), [0] * (ROWS + 1)
         self.faults = NO_FAULTS.copy()
+        self.states = plan.kv.state and States(plan.kv.state)
 
     def write(self, request_index, start, tokens):
         for position, token in enumerate(tokens, start):
@@ -90,6 +128,8 @@ class Device:
             pool[pages] = 255
         self.faults[[each.request_index for each in step.admissions]] = NO_FAULT
         scores = {}
+        if self.states:
+            self.states.start(step)
         for request_index in step.decode_rows:
             self.write(
                 request_index, self.lengths[request_index], [self.last[request_index]] + [254] * (self.width - 1)
@@ -97,7 +137,10 @@ class Device:
             self.lengths[request_index] += 1
         for chunk in step.chunks:
             spoilt = POISON in chunk.tokens or NAN in self.read(chunk.request_index, chunk.start)
-            self.write(chunk.request_index, chunk.start, [NAN] * len(chunk.tokens) if spoilt else chunk.tokens)
+            cached, skipped = [NAN] * len(chunk.tokens) if spoilt else chunk.tokens, max(chunk.shared - chunk.start, 0)
+            self.write(chunk.request_index, chunk.start + skipped, cached[skipped:])
+            if self.states:
+                self.states.advance(chunk.request_index, chunk.start, cached, is_prefill=True)
             self.lengths[chunk.request_index] = chunk.stop
             if chunk.scoring:
                 scores[chunk.request_index] = [
@@ -114,7 +157,12 @@ class Device:
                 if offset:
                     self.write(request_index, self.lengths[request_index], [self.last[request_index]])
                     self.lengths[request_index] += 1
-                if NAN in (history := self.read(request_index, self.lengths[request_index])):
+                history = self.read(request_index, self.lengths[request_index])
+                if self.states:
+                    if index < len(step.decode_rows):
+                        self.states.advance(request_index, len(history) - 1, history[-1:], is_prefill=False)
+                    history = self.states.check(request_index, history)
+                if NAN in history:
                     self.faults[request_index] = min(self.faults[request_index], len(history))
                 tokens[index, offset] = self.last[request_index] = next_token(history)
         return StepResult(tokens, np.array(counts, np.int32), {}, scores)

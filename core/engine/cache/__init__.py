@@ -1,1 +1,1 @@
-"""The KV cache's bookkeeping on the host: page pools, and the radix prefix cache with its eviction policy."""
+"""The caches' bookkeeping on the host: a manager and a pool for each cache group, and the radix prefix cache."""

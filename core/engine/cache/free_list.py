@@ -32,6 +32,7 @@ class FreeList:
     def mark_dirty(self) -> None:
         """Mark every page, free or not, as possibly holding NaN, so that each is zeroed when it is next allocated."""
         self._dirty[:] = True
+        self._to_zero.append(NULL_PAGE)  # Recomputed positions of a shared prefix write there.
 
     def take_pages_to_zero(self) -> list[int]:
         """Return the dirty pages allocated since the last call. The runner zeroes them before the step runs."""

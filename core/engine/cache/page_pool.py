@@ -1,10 +1,11 @@
 """The KV page allocator. Each page belongs to the free list, to the prefix cache, or to one request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from core.engine.cache.free_list import FreeList
 from core.engine.cache.prefix_cache import Keys, Node, PrefixCache
-from core.engine.cache.swa_pool import SWAPool
 from core.engine.step import Ints
 
 
@@ -18,18 +19,27 @@ class PrefixLock:
     """How many pages are locked. The request's later pages are its own."""
 
 
+class Attachments(Protocol):
+    """What another cache group keeps for some of the pool's pages: SWA pages, or snapshots of recurrent state."""
+
+    def transfer(self, duplicates: Ints, originals: Ints) -> None:
+        """Give cached pages what they lack and their recomputed duplicates have."""
+
+    def discard(self, pages: Ints) -> None:
+        """Free what is attached to pages that are being freed."""
+
+
 class PagePool:
     """Allocates KV pages to requests, and evicts from the prefix cache when the free list runs short."""
 
-    def __init__(self, pages: int, page_size: int, caching: bool, swa_pages: SWAPool | None = None) -> None:
+    def __init__(self, pages: int, page_size: int, caching: bool, attached: Sequence[Attachments] = ()) -> None:
         """Start with every page free. `pages` does not count the null page, and `caching` enables prefix caching."""
         self.pages = pages
         self._page_size = page_size
         self._caching = caching
         self._cache = PrefixCache(page_size)
         self.free = FreeList(pages)
-        self._swa_pages = swa_pages
-        self._free_lists = [self.free, swa_pages.free] if swa_pages else [self.free]
+        self._attached = attached
 
     @property
     def available(self) -> int:
@@ -43,15 +53,13 @@ class PagePool:
         return self.free.take(count)
 
     def lock_prefix(self, tokens: Keys, salt: str = "") -> tuple[PrefixLock, Ints]:
-        """Lock the longest cached prefix of `tokens`, and return the lock and the prefix's pages.
-
-        With sliding-window layers, the prefix is shortened until its last window still has all its SWA pages.
-        """
+        """Lock the longest cached prefix of `tokens`, and return the lock and the prefix's pages."""
         node, pages = self._cache.acquire(tokens, salt)
-        if self._swa_pages and (usable := self._swa_pages.reusable(pages)) < len(pages):
-            longest, (node, pages) = node, self._cache.acquire(tokens[: usable * self._page_size], salt)
-            self._cache.release(longest)
         return PrefixLock(node, len(pages)), pages
+
+    def unlock(self, lock: PrefixLock) -> None:
+        """Drop a lock that no admitted request holds."""
+        self._cache.release(lock.node)
 
     def cache_running(self, lock: PrefixLock, tokens: Keys, pages: Ints) -> None:
         """Add a running request's full pages to the prefix cache, unless the cache has its own copy of them."""
@@ -66,17 +74,8 @@ class PagePool:
         self._cache.release(lock.node)
 
     def invalidate(self, lock: PrefixLock) -> None:
-        """Keep a request's NaN from reaching other requests: invalidate its cached prefix, and mark all pages dirty.
-
-        The NaN may be in its cached pages, in its own pages, or in what an earlier owner left in one.
-        """
+        """Make sure that no later request matches a locked prefix, or any prefix that shares a page with it."""
         self._cache.invalidate(lock.node)
-        for each in self._free_lists:
-            each.mark_dirty()
-
-    def take_pages_to_zero(self) -> tuple[list[int], ...]:
-        """Return the newly allocated dirty pages: a list for the full-attention pool, then one for any SWA pool."""
-        return tuple(each.take_pages_to_zero() for each in self._free_lists)
 
     def flush(self) -> None:
         """Evict every cached page that no request has locked."""
@@ -88,11 +87,11 @@ class PagePool:
         lock.node, originals = self._cache.extend(lock.node, tokens[first * self._page_size :], pages[first:last])
         lock.page_count = last
         duplicates = pages[first : first + len(originals)]
-        if self._swa_pages:
-            self._swa_pages.transfer(duplicates, originals)
+        for each in self._attached:
+            each.transfer(duplicates, originals)
         return duplicates
 
     def _free_pages(self, pages: Ints) -> None:
         self.free.put(pages)
-        if self._swa_pages:
-            self._swa_pages.discard(pages)
+        for each in self._attached:
+            each.discard(pages)

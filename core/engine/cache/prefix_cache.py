@@ -2,7 +2,7 @@
 
 The eviction policy is in two methods of `PrefixCache`. `release` appends each node that is no longer locked to the
 `_evictable` queue, and `evict` takes pages from the front of that queue. `PagePool.allocate` decides when to evict.
-Sliding-window pages have an LRU queue of their own, in `SWAPool`.
+Sliding-window pages and state snapshots have LRU queues of their own, in `SWAPool` and `StatePool`.
 
 Another policy must still evict only leaves. Here the queue's order ensures that, since a node is released before its
 parent. A policy that counts hits must also know that `acquire` runs again for each attempt to admit a request, and
@@ -16,11 +16,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from core.engine.step import Ints
+from core.engine.step import NO_INTS, Ints
 
 Keys = NDArray[np.int32 | np.int64]
 """One cache key for each position: its token id, or what `RequestTable.cache_keys` makes for media and drafts."""
-_NONE: Ints = np.empty(0, np.int32)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -55,7 +54,7 @@ class PrefixCache:
 
     def acquire(self, tokens: Keys, salt: str) -> tuple[Node, Ints]:
         """Lock the longest cached prefix of `tokens`. Returns its last node, for `release`, and its pages."""
-        return self._descend(self._roots.setdefault(salt, Node(None, _NONE, _NONE)), self._paged(tokens))
+        return self._descend(self._roots.setdefault(salt, Node(None, NO_INTS, NO_INTS)), self._paged(tokens))
 
     def continues(self, node: Node, tokens: Keys) -> bool:
         """Whether the first page of `tokens` is already cached as a child of `node`."""
@@ -94,14 +93,14 @@ class PrefixCache:
             node = node.parent
         if node.parent is not None:
             del node.parent.children[node.key]
-            node.parent = Node(None, _NONE, _NONE, children={node.key: node})
+            node.parent = Node(None, NO_INTS, NO_INTS, children={node.key: node})
 
     def evict(self, count: int) -> Ints:
         """Evict `count` unlocked pages and return them. They go in the order of `release`: least recently used first.
 
         Pages come off the end of a leaf, so a leaf that is only partly evicted still serves a shorter prefix.
         """
-        evicted = [_NONE]
+        evicted = [NO_INTS]
         self.evictable_pages -= count
         while count:
             leaf = next(iter(self._evictable))
@@ -120,7 +119,7 @@ class PrefixCache:
 
     def _descend(self, node: Node, paged: Keys) -> tuple[Node, Ints]:
         """Match pages of tokens below `node` as far as they are cached, and lock each node on the way."""
-        found = [_NONE]
+        found = [NO_INTS]
         while len(paged) and (child := node.children.get(paged[0].tobytes())):
             compared = min(len(paged), len(child.pages))
             differs = (paged[:compared] != child.tokens[:compared]).any(axis=1)

@@ -19,6 +19,7 @@ class RequestTable:
     def __init__(self, plan: Plan) -> None:
         rows = plan.max_sequences + 1
         self._keyed_by_pairs = plan.draft is not None
+        self._page_size, self._width = plan.kv.page_size, plan.step_width
         self.free_indices = list(range(rows - 1, NULL_REQUEST_INDEX, -1))
         self.ids = np.zeros(rows, np.int64)
         # One more than the context length: a prompt that fills it can still get logprobs, which yields a token.
@@ -38,8 +39,8 @@ class RequestTable:
         self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
         self.page_counts = np.zeros(rows, np.int32)
 
-    def admit(self, request_index: int, request: Request, tokens: Ints, pages: Ints, cached: int) -> None:
-        """Fill in a newly admitted request. `cached` is how many of its tokens hit the prefix cache."""
+    def admit(self, request_index: int, request: Request, tokens: Ints, cached: int) -> None:
+        """Fill in a newly admitted request, but for its pages. Its first `cached` tokens hit the prefix cache."""
         self.ids[request_index], self.paused[request_index] = request.id, False
         self.tokens[request_index, : len(tokens)] = tokens
         self.known[request_index], self.scheduled[request_index] = len(tokens), cached
@@ -49,8 +50,6 @@ class RequestTable:
             self.stop_tokens = np.pad(self.stop_tokens, [(0, 0), (0, extra)], constant_values=_NO_TOKEN)
         self.stop_tokens[request_index] = stops + [_NO_TOKEN] * (self.stop_tokens.shape[1] - len(stops))
         self.top_logprobs[request_index] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
-        self.page_table[request_index, : len(pages)] = pages
-        self.page_counts[request_index] = len(pages)
 
     def pages(self, request_index: int) -> Ints:
         return self.page_table[request_index, : self.page_counts[request_index]]
@@ -59,6 +58,21 @@ class RequestTable:
         """Return the indices, in the flattened page table, of a request's pages from `start` to `stop`."""
         first = request_index * self.page_table.shape[1]
         return np.arange(first + start, first + stop, dtype=np.int32)
+
+    def shortfalls(self, rows: Ints, page_counts: Ints) -> Ints:
+        """Return how many pages each request lacks for one more decode step. `page_counts` is by request index."""
+        needed = (self.scheduled[rows] + (self._width + self._page_size - 1)) // self._page_size
+        shortfalls: Ints = np.maximum(needed - page_counts[rows], 0)
+        return shortfalls
+
+    def grow(self, rows: Ints, shortfalls: Ints, page_counts: Ints) -> list[Ints]:
+        """Add the shortfalls to `page_counts`. Returns the new flat page table entries, in rounds of one a request."""
+        rounds = []
+        for round_number in range(shortfalls.max(initial=0)):
+            short = rows[shortfalls > round_number]
+            rounds.append(short * self.page_table.shape[1] + page_counts[short])
+            page_counts[short] += 1
+        return rounds
 
     def cache_keys(self, tokens: Ints, count: int, media: Sequence[Media]) -> Keys:
         """Return the prefix cache's keys for the first `count` positions.

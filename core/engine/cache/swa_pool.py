@@ -9,7 +9,6 @@ from collections import OrderedDict
 import numpy as np
 
 from core.engine.cache.free_list import NULL_PAGE, FreeList
-from core.engine.cache.request_table import RequestTable
 from core.engine.step import Ints
 
 
@@ -79,68 +78,3 @@ class SWAPool:
     def _destroy(self, pages: Ints) -> None:
         self.free.put(self._swa_pages[pages])
         self._swa_pages[pages] = NULL_PAGE
-
-
-class SWATracker:
-    """Tracks which SWA pages each running request has locked: always those of one contiguous run of its pages.
-
-    Steps run in order, so the next step can reuse an SWA page that it does not read, even with a step in flight.
-    """
-
-    def __init__(self, pool: SWAPool, table: RequestTable, page_size: int, max_pages: int) -> None:
-        """Start with no page locked. `max_pages` is the most SWA pages that one request ever holds."""
-        self.pool = pool
-        self._table = table
-        self._page_size = page_size
-        self._max_pages = max_pages
-        self._starts = np.zeros_like(table.page_counts)
-        self._stops = np.zeros_like(table.page_counts)
-        self._changes: list[tuple[Ints, Ints]] = []
-
-    def admit(self, request_index: int, cached: Ints, missing: int, spare: int) -> bool:
-        """Lock the window at the end of a cached prefix, and return whether the request fits.
-
-        It fits if there is room for its `missing` pages, up to the most that it can hold, and for `spare` more.
-        """
-        self._stops[request_index] = len(cached)
-        self._starts[request_index] = start = int(self.pool.window_start(self._stops[request_index] * self._page_size))
-        swa_pages = self.pool.acquire(cached[start:])
-        if min(missing, self._max_pages - len(swa_pages)) + spare > self.pool.available:
-            self.pool.release(cached[start:])
-            return False
-        self._changes.append((self._table.entries(request_index, start, len(cached)), swa_pages))
-        return True
-
-    def release(self, request_index: int) -> None:
-        """Unlock all the SWA pages of a request that has ended."""
-        start, stop = self._starts[request_index], self._stops[request_index]
-        self.pool.release(self._table.page_table[request_index, start:stop])
-
-    def slide(self, rows: Ints, positions: Ints) -> None:
-        """Unlock the SWA pages that have left each request's window, given that no query precedes `positions`."""
-        starts, before = self.pool.window_start(positions), self._starts[rows]
-        if (moved := starts > before).any():
-            rows, before, counts = rows[moved], before[moved], (starts - before)[moved]
-            columns = np.arange(counts.sum()) + (before - (counts.cumsum() - counts)).repeat(counts)
-            self.pool.release(self._table.page_table[rows.repeat(counts), columns])
-            self._starts[rows] += counts
-
-    def max_length(self, request_index: int) -> int:
-        """Return the length up to which a request's prompt can be prefilled with the SWA pages that are available."""
-        return (int(self._stops[request_index]) + self.pool.available) * self._page_size
-
-    def cover(self, request_index: int, length: int) -> None:
-        """Allocate the SWA pages that a request lacks for its positions up to `length`."""
-        self.grow(self._table.entries(request_index, int(self._stops[request_index]), -(-length // self._page_size)))
-
-    def grow(self, entries: Ints) -> None:
-        """Allocate SWA pages for flat page table entries, each of which continues its request's run."""
-        if len(entries):
-            np.add.at(self._stops, entries // self._table.page_table.shape[1], 1)
-            self._changes.append((entries, self.pool.create(self._table.page_table.take(entries))))
-
-    def add_changes(self, entries: Ints, pages: Ints) -> tuple[Ints, Ints]:
-        """Append the SWA page table's pending changes to a step's changes to the full table, which it follows."""
-        changes, self._changes = self._changes, []
-        own = [each + self._table.page_table.size for each, _ in changes]
-        return np.concatenate([entries, *own]), np.concatenate([pages, *(swa_pages for _, swa_pages in changes)])

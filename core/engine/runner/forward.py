@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch
+from core.api import AttentionBatch, RecurrentBatch
 from core.api.models import Replacements
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
@@ -37,6 +37,7 @@ class PrefillInputs:
     """The length of each prompt that ends in this step."""
     dp_max_tokens: int
     replacements: Replacements | None
+    recurrent: RecurrentBatch[Tensor] | None
 
     def sequences(self, page_table: Tensor) -> AttentionBatch:
         return AttentionBatch(page_table, self.rows, self.lengths, self.query_starts)
@@ -74,11 +75,11 @@ class Forward:
             positions, slots, lengths = state.locate(requests, range(1))
             inputs.append((requests.last_tokens, positions, slots))
             sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: decoded + 1])
-            spans.append(Span("decode", slice(0, decoded), sequences))
+            spans.append(state.span("decode", slice(0, decoded), sequences, requests))
         if prefill:
             inputs.append((prefill.tokens, prefill.positions, prefill.slots))
             own = slice(decoded, decoded + len(prefill.tokens))
-            spans.append(Span("prefill", own, prefill.sequences(state.page_table)))
+            spans.append(Span("prefill", own, prefill.sequences(state.page_table), prefill.recurrent))
         joined = (torch.cat(parts, dim=-1) for parts in zip(*inputs, strict=True))
         tokens, positions, slots = inputs[0] if len(inputs) == 1 else joined
 

@@ -2,7 +2,7 @@
 
 Attention depends on how a step divides into sequences; everything else depends only on its number of tokens. So the
 model is captured in pieces, from one attention call to the next, for each of a list of token counts. Attention runs
-eagerly between the replays.
+eagerly between the replays. Recurrent layers count as attention here.
 """
 
 from bisect import bisect_left
@@ -26,7 +26,8 @@ from core.utils.progress import progress
 class _EagerAttention:
     """An attention call that runs between two graphs, with its output and input tensors."""
 
-    is_sliding: bool
+    group: int
+    """The cache group of the layer."""
     attend: Attend
     tensors: Sequence[Tensor]
 
@@ -58,7 +59,7 @@ class PiecewiseGraphs:
         self._aux_hidden_state_layers = aux_hidden_state_layers
         self._state = state
         self._caches = caches
-        self._inputs = state.page_table.new_zeros((2 + len(caches), self.largest))
+        self._inputs = state.page_table.new_zeros((2 + len(state.page_tables), self.largest))
         """The graphs' inputs: tokens, positions, and each KV group's slots. Zeros pad them, and select the null page.
         """
         self._pieces: dict[int, _Pieces] = {}
@@ -71,13 +72,12 @@ class PiecewiseGraphs:
 
     def run(self, tokens: Tensor, slots: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the final and the auxiliary hidden states, as the model would. The next run overwrites them."""
-        count = tokens.shape[0]
+        count, groups = tokens.shape[0], batch.groups
         pieces = self._pieces[self._sizes[bisect_left(self._sizes, count)]]
         self._inputs.zero_()[:, :count] = torch.cat([tokens[None], batch.positions[None], slots])
         for graph, attention in zip(pieces.graphs, pieces.attentions, strict=False):
             graph.replay()
-            group = batch.sliding if attention.is_sliding and batch.sliding else batch
-            group.for_each_span(attention.attend, attention.tensors)
+            groups[attention.group].for_each_span(attention.attend, attention.tensors)
         pieces.graphs[-1].replay()
         hidden_states, aux_hidden_states = pieces.outputs
         return hidden_states[:count], aux_hidden_states[:count]
@@ -86,9 +86,9 @@ class PiecewiseGraphs:
         self._call_model(size, lambda *_: None)  # Kernels compile and load here, which a capture does not allow.
         graphs, attentions = [torch.cuda.CUDAGraph()], []
 
-        def split_graph(is_sliding: bool, attend: Attend, tensors: Sequence[Tensor]) -> None:
+        def split_graph(group: int, attend: Attend, tensors: Sequence[Tensor]) -> None:
             graphs[-1].capture_end()
-            attentions.append(_EagerAttention(is_sliding, attend, list(map(_borrowed, tensors))))
+            attentions.append(_EagerAttention(group, attend, list(map(_borrowed, tensors))))
             graphs.append(torch.cuda.CUDAGraph())
             graphs[-1].capture_begin(pool)
 
@@ -102,12 +102,8 @@ class PiecewiseGraphs:
     def _call_model(self, size: int, split_graph: Callable[..., None]) -> tuple[Tensor, Tensor]:
         inputs = self._inputs[:, :size]
         batch = self._state.batch(inputs[1], inputs[2:], [], self._caches)
-        sliding = replace(batch.sliding, interrupt=partial(split_graph, True)) if batch.sliding else None
-        return self._model(
-            inputs[0],
-            replace(batch, sliding=sliding, interrupt=partial(split_graph, False)),
-            self._aux_hidden_state_layers,
-        )
+        first, *others = (replace(each, interrupt=partial(split_graph, i)) for i, each in enumerate(batch.groups))
+        return self._model(inputs[0], replace(first, others=others), self._aux_hidden_state_layers)
 
 
 @contextmanager

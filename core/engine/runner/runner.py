@@ -1,6 +1,6 @@
 """The model runner, which launches steps on the device without waiting for them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,15 +16,18 @@ from core.engine.runner.media import MediaEmbedder, Towers
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.engine.runner.speculative import MakeSpeculativeDecode
+from core.engine.runner.states import RecurrentStates
 from core.engine.sampling.logprobs import PendingLogprobs
 from core.engine.sampling.sampler import Sampler
-from core.engine.step import SCORED_AT_ONCE, Ints, Step
+from core.engine.step import SCORED_AT_ONCE, Ints, StateChanges, Step
 from core.engine.transfer import upload, upload_ints
 from core.layers.model import LanguageModel
+from core.layers.recurrent import Recurrent
 from core.ops import Ops
 from core.plan import Binding, Plan
 
 _ZEROED_AT_ONCE = 4096
+_NO_CHANGES = StateChanges()
 
 
 class Runner:
@@ -36,6 +39,7 @@ class Runner:
         context: BuildContext,
         ops: Ops,
         model: LanguageModel,
+        recurrents: Sequence[Recurrent],
         make_speculative: MakeSpeculativeDecode | None,
         towers: Towers,
         kernels: Mapping[Binding, Any],
@@ -43,7 +47,10 @@ class Runner:
         pages: int,
         captures: bool,
     ) -> None:
-        """Allocate `pages` KV pages, not counting the null page, and capture CUDA graphs if `captures` is set."""
+        """Allocate `pages` KV pages, not counting the null page, and capture CUDA graphs if `captures` is set.
+
+        A trial runner, with no pages, also gets no slots of recurrent state but the scratch slot.
+        """
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
@@ -53,11 +60,15 @@ class Runner:
         caches = _allocate_caches(plan, "target", context, pages)
         aux_hidden_state_layers = plan.draft.model.aux_hidden_state_layers if plan.draft else ()
         self.sequences = DeviceSequences(plan, context, ops)
+        self._caches = [list(group.values()) for group in caches]
+        self._states = None
+        if state := plan.kv.state:
+            self._states = RecurrentStates(plan, recurrents, kernels, self.sequences, state.slots if pages else 0)
+            caches = [*caches, self._states.by_site]
         batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
         piecewise = PiecewiseGraphs(token_counts, model, aux_hidden_state_layers, self.sequences, caches)
         self._forward = Forward(model, caches, aux_hidden_state_layers, self.sequences, self.sampler, piecewise)
         self._speculative = None
-        self._caches = [list(group.values()) for group in caches]
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
             caches = _allocate_caches(plan, "draft", context, pages)
@@ -75,6 +86,8 @@ class Runner:
     def start(self, step: Step) -> Started:
         """Queue a step's work on the device. Its tokens stay there, so that a grammar can still resample them."""
         self.sampler.admit(step.admissions)
+        if self._states:
+            self._states.apply(step.state or _NO_CHANGES)
         if any(step.pages_to_zero):
             self._zero_pages(step.pages_to_zero)
         if len(step.new_entries):
@@ -90,6 +103,8 @@ class Runner:
             if len(step.decode_rows) or step.dp_max_batch_size:
                 tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
                 parts.append(Sampled(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
+                if self._states:
+                    self._states.note_verified(step.decode_rows, counts, step.state or _NO_CHANGES)
                 step = step.without_decoding()
         elif not step.chunks:
             logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
@@ -138,6 +153,11 @@ class Runner:
 
         positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(counts)
         pages = self._planner.page_tables[:, rows.repeat(counts), positions // self._page_size]
+        recurrent = None
+        if self._states:
+            recurrent = self._states.prefill(rows, starts, query_starts, step.state or _NO_CHANGES)
+            # Other requests may be reading the shared pages, which already hold these positions' KV.
+            pages *= positions >= np.repeat([chunk.shared for chunk in step.chunks], counts)
         decoded, last = len(step.decode_rows), is_last.astype(bool)
         arrays = {
             "tokens": np.concatenate([chunk.tokens for chunk in step.chunks]),
@@ -153,7 +173,9 @@ class Runner:
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
         replacements = self._embed_media(step.chunks, decoded)
-        return PrefillInputs(dp_max_tokens=step.dp_max_tokens, replacements=replacements, **uploaded)
+        return PrefillInputs(
+            dp_max_tokens=step.dp_max_tokens, replacements=replacements, recurrent=recurrent, **uploaded
+        )
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
         """Start computing the prompt logprobs that the step's chunks ask for, by request index."""

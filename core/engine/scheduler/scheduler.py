@@ -7,14 +7,15 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from core.engine.cache.page_pool import PagePool, PrefixLock
+from core.engine.cache.full_manager import FullManager
+from core.engine.cache.groups import CacheGroups
+from core.engine.cache.page_pool import PrefixLock
 from core.engine.cache.prefix_cache import Keys
 from core.engine.cache.request_table import RequestTable
-from core.engine.cache.swa_pool import SWAPool, SWATracker
 from core.engine.scheduler.totals import Totals
 from core.engine.step import Admission, Chunk, Ints, PromptScoring, Step, StepResult
 from core.messages import Details, FinishReason, Request, Status, StepOutput
-from core.plan import KVCost, Plan
+from core.plan import Plan
 
 _NOT_FINITE = "the model's logits were not finite: its weights may be damaged, or its numbers may overflow their type"
 
@@ -46,13 +47,6 @@ class _Running:
     prefix_lock: PrefixLock
 
 
-def _make_swa_tracker(kv: KVCost, pages: int, table: RequestTable) -> SWATracker | None:
-    if not kv.sliding:
-        return None
-    swa_pages = SWAPool(kv.group_pages(pages)[1], pages, kv.sliding.window, kv.page_size)
-    return SWATracker(swa_pages, table, kv.page_size, kv.sliding.min_tokens // kv.page_size)
-
-
 class Scheduler:
     """First-come, first-served continuous batching, with chunked prefill and preemption by recomputation."""
 
@@ -62,8 +56,8 @@ class Scheduler:
         self._width = plan.step_width
         self._seeds = random.Random(seed)
         self._table = RequestTable(plan)
-        self.swa = _make_swa_tracker(plan.kv, pages, self._table)
-        self.pool = PagePool(pages, plan.kv.page_size, plan.prefix_cache, self.swa.pool if self.swa else None)
+        self.groups = CacheGroups(plan, pages, self._table)
+        self.pool = self.groups.pool
         # Both are keyed by request id, oldest first.
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Running] = {}
@@ -120,43 +114,36 @@ class Scheduler:
         Decoding requests get their pages first, and the newest requests are preempted if there are too few. Then prompt
         chunks fill the chunked prefill budget.
         """
-        table, swa = self._table, self.swa
+        table, groups = self._table, self.groups
         rows = table.decodable_rows()
-        if swa:
-            self._slide(swa, rows)
-        while (shortfalls := self._shortfalls(rows)).sum() > self._room_to_decode():
+        while not groups.reserve_decode(rows, self._prefilling.request_index if self._prefilling else None):
             if self._in_flight:
                 # That step may free pages, and a request can only be preempted once all its tokens are known.
                 return None
             self._preempt_newest()
             rows = table.decodable_rows()
-        changed = [self._grow(rows, shortfalls)]
-        if swa:
-            swa.grow(changed[0])
         table.scheduled[rows] += self._width
 
         admissions, chunks, budget = [], [], self._chunk_size
-        while budget:
+        while budget >= groups.least_budget:
             if not self._prefilling:
                 if (admission := self._admit()) is None:
                     break
                 admissions.append(admission)
-                changed.append(table.entries(admission.request_index, 0, table.page_counts[admission.request_index]))
             if (chunk := self._next_chunk(budget)) is None:
                 break
             chunks.append(chunk)
-            budget -= len(chunk.tokens)
+            budget = budget - len(chunk.tokens) if chunk.is_last else 0
         if not len(rows) and not chunks:
             return None
         sampled = np.append(rows, np.array([chunk.request_index for chunk in chunks if chunk.is_last], np.int32))
-        pages = table.page_table.take(entries := np.concatenate(changed))
-        if swa:
-            entries, pages = swa.add_changes(entries, pages)
+        entries, pages, pages_to_zero, state = groups.finish_step()
         step = Step(
             admissions=admissions,
             new_entries=entries,
             new_pages=pages,
-            pages_to_zero=self.pool.take_pages_to_zero(),
+            pages_to_zero=pages_to_zero,
+            state=state,
             decode_rows=rows,
             decode_lengths=table.scheduled[rows],
             chunks=chunks,
@@ -217,7 +204,7 @@ class Scheduler:
         another request may be all that is wrong.
         """
         sequence = running.sequence
-        self.pool.invalidate(running.prefix_lock)
+        self.groups.invalidate(running.prefix_lock)
         if sequence.saw_nan:
             self._end(sequence.request.id)
             return False
@@ -227,34 +214,6 @@ class Scheduler:
                 sequence.next_scored = min(sequence.next_scored, chunk.start + chunk.scoring.offset + 1)
         self._requeue(running)
         return True
-
-    def _slide(self, swa: SWATracker, rows: Ints) -> None:
-        """Unlock the SWA pages that the next step will not read."""
-        table = self._table
-        # These are lower bounds: a step in flight may accept any number of draft tokens.
-        swa.slide(rows, table.known[rows] - 1)
-        if self._prefilling:
-            prefilling = np.array([self._prefilling.request_index], np.int32)
-            swa.slide(prefilling, table.scheduled[prefilling])
-
-    def _room_to_decode(self) -> int:
-        return min(self.pool.available, self.swa.pool.available) if self.swa else self.pool.available
-
-    def _shortfalls(self, rows: Ints) -> Ints:
-        """Return how many more pages each request needs for one more decode step."""
-        needed = -(-(self._table.scheduled[rows] + self._width) // self._page_size)
-        shortfalls: Ints = np.maximum(needed - self._table.page_counts[rows], 0)
-        return shortfalls
-
-    def _grow(self, rows: Ints, shortfalls: Ints) -> Ints:
-        """Allocate the requests' missing pages, and return the flat indices of the new page table entries."""
-        table, entries = self._table, [rows[:0]]
-        for round_number in range(shortfalls.max(initial=0)):
-            short = rows[shortfalls > round_number]
-            entries.append(short * table.page_table.shape[1] + table.page_counts[short])
-            table.page_table.put(entries[-1], self.pool.allocate(len(short)))
-            table.page_counts[short] += 1
-        return np.concatenate(entries)
 
     def _admit(self) -> Admission | None:
         """Admit the oldest waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
@@ -267,38 +226,34 @@ class Scheduler:
         # A position must be computed, not taken from the prefix cache, if its logits are needed.
         computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
         keys = self._table.cache_keys(tokens, 0 if sequence.saw_nan else computed_from, request.media)
-        prefix_lock, cached = self.pool.lock_prefix(keys, request.cache_salt)
-        missing = -(-len(tokens) // self._page_size) - len(cached)
+        prefix = self.groups.lock_prefix(keys, request.cache_salt, len(tokens))
         # A spare page for each running request keeps the new one from being preempted at once.
-        spare, request_index = len(self._running), self._table.free_indices[-1]
-        fits = missing + spare <= self.pool.available
-        if not fits or (self.swa and not self.swa.admit(request_index, cached, missing, spare)):
-            self.pool.release(prefix_lock, tokens[:0], cached)
-            self._did_not_fit = None if fits else sequence
+        if refusing := self.groups.refusing(prefix, spare=len(self._running)):
+            self.pool.unlock(prefix.lock)
+            # Other groups can gain room in any step.
+            self._did_not_fit = sequence if isinstance(refusing, FullManager) else None
             return None
         del self._waiting[request.id]
-        reused = len(cached) * self._page_size
+        reused = prefix.hit * self._page_size
         if not (sequence.preemptions or sequence.saw_nan):
             sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
             self._totals.prompt_tokens += prompt_length
             self._totals.cached_tokens += reused
-        self._table.admit(
-            self._table.free_indices.pop(), request, tokens, np.append(cached, self.pool.allocate(missing)), reused
-        )
-        self._running[request.id] = self._prefilling = _Running(sequence, request_index, prefix_lock)
+        request_index = self._table.free_indices.pop()
+        self._table.admit(request_index, request, tokens, reused)
+        self.groups.admit(request_index, prefix)
+        self._running[request.id] = self._prefilling = _Running(sequence, request_index, prefix.lock)
         return Admission(request_index, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
 
     def _next_chunk(self, budget: int) -> Chunk | None:
-        """Schedule the next chunk of the prompt being prefilled. Returns None if the SWA pool has no room for one."""
+        """Schedule the next chunk of the prompt being prefilled. Returns None if a cache group has no room for one."""
         running = self._prefilling
         assert running is not None
         table, sequence, request_index = self._table, running.sequence, running.request_index
         start = int(table.scheduled[request_index])
-        stop = min(start + budget, len(sequence.tokens))
-        if self.swa:
-            if (stop := min(stop, self.swa.max_length(request_index))) == start:
-                return None
-            self.swa.cover(request_index, stop)
+        if (stop := self.groups.reserve_chunk(request_index, min(start + budget, len(sequence.tokens)))) == start:
+            return None
+        shared = running.prefix_lock.page_count * self._page_size
         table.scheduled[request_index] = stop
         # Steps run in order, and each layer writes a step's keys before it attends. So these pages can be
         # shared at once, even with a request of this same step.
@@ -314,7 +269,7 @@ class Scheduler:
             table.decoding[request_index] = True
         following = 0 if is_last else int(sequence.tokens[stop])
         media = tuple(each for each in sequence.request.media if each.start < stop and start < each.stop)
-        return Chunk(request_index, start, sequence.tokens[start:stop], is_last, scoring, following, media)
+        return Chunk(request_index, start, sequence.tokens[start:stop], is_last, scoring, following, media, shared)
 
     def _keys_to_cache(self, running: _Running) -> Keys:
         sequence = running.sequence
@@ -360,9 +315,7 @@ class Scheduler:
         busy |= {chunk.request_index for step in self._in_flight for chunk in step.chunks}
         for running in self._ended:
             if (request_index := running.request_index) not in busy:
-                if self.swa:
-                    self.swa.release(request_index)
-                self.pool.release(running.prefix_lock, self._keys_to_cache(running), self._table.pages(request_index))
+                self.groups.release(request_index, running.prefix_lock, self._keys_to_cache(running))
                 self._table.free_indices.append(request_index)
                 self._did_not_fit = None
         self._ended = [running for running in self._ended if running.request_index in busy]

@@ -34,7 +34,8 @@ class Extender:
         if self.planner:
             self.planner.uniform(phase, rows.cpu().numpy(), lengths.cpu().numpy(), count, False, self.role)
         sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: len(rows) + 1] * count, tree)
-        return state.batch(positions, slots, [Span(phase, slice(None), sequences)], self.caches)
+        span = state.span(phase, slice(None), sequences, requests if self.role == "target" else None)
+        return state.batch(positions, slots, [span], self.caches)
 
 
 class Draft:

@@ -121,7 +121,7 @@ class SpeculativeStep:
         )
         hidden_states, aux_hidden_states = (each.view(*tokens.shape, -1) for each in (hidden_states, aux_hidden_states))
         if is_tree:
-            for group in filter(None, (batch, batch.sliding)):
+            for group in batch.groups:  # All hold KV, since recurrent layers cannot verify a tree.
                 slots = group.slots.view(tokens.shape).long()
                 sources, destinations = slots.gather(1, path.nodes)[:, 1:].flatten(), slots[:, 1 : need.depth].flatten()
                 for cache in group.caches.values():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Concatenate
 
 import torch
 
@@ -27,6 +27,7 @@ from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
 from core.layers.model import LanguageModel
+from core.layers.recurrent import Recurrent
 from core.media.towers import ENCODERS
 from core.ops import load_ops
 from core.plan import KINDS, Binding, Plan, WeightsPlan
@@ -58,14 +59,19 @@ def build(
     if heartbeat and not plan.on_gpu:
         ops = replace(ops, rms_norm=_after(heartbeat, ops.rms_norm), add_rms_norm=_after(heartbeat, ops.add_rms_norm))
 
+    recurrents: list[Recurrent] = []
+
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
         own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
         with open_weights(weights) as fill:
             for encoder in encoders if role == "target" else ():
                 encoder.load(fill)
             assembler = Assembler(model, weights, context, fill)
-            builder: models.Builder = Builder(model, context, ops, own, assembler, ranks)
-            return resolve_name(model.factory)(Config(model.config), builder, *target)
+            builder = Builder(model, context, ops, own, assembler, ranks)
+            factory: Callable[Concatenate[Config, models.Builder, ...], Any] = resolve_name(model.factory)
+            built = factory(Config(model.config), builder, *target)
+            recurrents.extend(builder.recurrents)
+            return built
 
     try:
         held = _allocated(plan)
@@ -78,7 +84,9 @@ def build(
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
-        make_runner = partial(Runner, plan, context, ops, LanguageModel(model), speculative, towers, kernels)
+        make_runner = partial(
+            Runner, plan, context, ops, LanguageModel(model), recurrents, speculative, towers, kernels
+        )
         capacity = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
         # Ranks must schedule and sample identically, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed

@@ -5,20 +5,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from core.engine.step import NULL_REQUEST_INDEX, Chunk, Step
+from core.engine.step import NO_INTS, NULL_REQUEST_INDEX, Chunk, Step
 from core.layers.groups import Group
 
-_NONE = np.empty(0, np.int32)
 _NULL_CHUNK = Chunk(NULL_REQUEST_INDEX, 0, np.zeros(1, np.int32), is_last=False, scoring=None)
 _EMPTY = Step(
     admissions=[],
-    new_entries=_NONE,
-    new_pages=_NONE,
-    decode_rows=_NONE,
-    decode_lengths=_NONE,
+    new_entries=NO_INTS,
+    new_pages=NO_INTS,
+    decode_rows=NO_INTS,
+    decode_lengths=NO_INTS,
     chunks=[],
-    sampled_rows=_NONE,
-    top_logprobs=_NONE,
+    sampled_rows=NO_INTS,
+    top_logprobs=NO_INTS,
 )
 
 

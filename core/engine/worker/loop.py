@@ -100,6 +100,12 @@ class EngineLoop:
         """The KV cache's free capacity, in tokens. Evictable pages of the prefix cache count as free."""
         return self.scheduler.pool.available * self._page_size
 
+    @property
+    def free_state_slots(self) -> int | None:
+        """The slots of recurrent state that hold neither a request nor a snapshot, or None if the model has none."""
+        states = self.scheduler.groups.states
+        return len(states.free) if states else None
+
     def flush_cache(self) -> bool:
         """Empty the prefix cache if no request is running or waiting, and return whether that was done."""
         if self.scheduler.idle:

@@ -61,7 +61,7 @@ def serve(
                 case Abort():
                     engine.abort(command.id)
                 case Flush():
-                    channel.send(Flushed(engine.flush_cache(), engine.free_tokens))
+                    channel.send(Flushed(engine.flush_cache(), engine.free_tokens, engine.free_state_slots))
         if output := engine.step():
             channel.send(output)
         report()

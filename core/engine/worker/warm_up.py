@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from core.engine.runner.runner import Runner
-from core.engine.step import NULL_REQUEST_INDEX, Chunk, PromptScoring, Step
+from core.engine.step import NULL_REQUEST_INDEX, NULL_SLOT, Chunk, PromptScoring, StateChanges, Step
 from core.errors import CoreError
 from core.media.towers import ENCODERS
 from core.messages import Media
@@ -34,12 +34,13 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> 
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
     graph_bytes += _FRAGMENTATION * step_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
-    tokens = min(plan.kv.tokens_within(free), plan.kv.max_tokens)
+    tokens = min(plan.kv.tokens_within(free - plan.kv.state_bytes), plan.kv.max_tokens)
     if tokens < plan.kv.min_tokens:
+        flags = "--context-length or --max-mamba-cache-size" if plan.kv.state else "--context-length"
         raise CoreError(
             f"the GPU's free memory holds {tokens:,} tokens of KV cache, but one full-length request takes "
             f"{plan.kv.min_tokens:,} (the plan expected room for {plan.kv.tokens:,}); "
-            "stop whatever else uses the GPU, or lower --context-length"
+            f"stop whatever else uses the GPU, or lower {flags}"
         )
     return tokens
 
@@ -60,6 +61,8 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
     for power in range(plan.chunk_size.bit_length()):
         yield _null_step(plan, 0, 2**power, cached=0)
         yield _null_step(plan, 0, 2**power, cached=prefix)
+    if (state := plan.kv.state) and state.track_interval:
+        yield from _snapshot_steps(plan)
     yield _null_step(plan, 1, 0, cached=prefix)  # Outside a graph, short sequences may skip a kernel.
     for power in range(plan.max_sequences.bit_length()):
         yield _null_step(plan, 2**power, 0, cached=0)
@@ -67,6 +70,16 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
     for power in range(4, plan.chunk_size.bit_length() - 1):
         for quarters in (5, 6, 7):
             yield _null_step(plan, 0, 2**power * quarters // 4, cached=0)
+
+
+def _snapshot_steps(plan: Plan) -> Iterator[Step]:
+    """Yield steps of every size that also take snapshots of recurrent state, at lengths that they never reach."""
+    for count in (1, 2, 16):  # Triton compiles a variant for an integer that is 1, or a multiple of 16.
+        changes = StateChanges(snapshots={NULL_REQUEST_INDEX: [(0, NULL_SLOT)] * count})
+        for power in range(plan.chunk_size.bit_length()):
+            yield replace(_null_step(plan, 0, 2**power, cached=0), state=changes)
+        for power in range(plan.max_sequences.bit_length()) if plan.speculation and count == 1 else ():
+            yield replace(_null_step(plan, 2**power, 0, cached=0), state=changes)
 
 
 def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> Step:

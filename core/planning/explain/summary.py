@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from core.api import SpeculativeNeed
-from core.plan import Layout, Plan
+from core.plan import Layout, Plan, StatePlan
 from core.planning.inputs.hardware import Device
 from core.planning.settings import flag
 from core.planning.wording import counted, ranges, size, table
@@ -50,6 +50,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
         ("memory", bar),
         ("", legend),
         ("KV cache", pool),
+        ("state", _state(kv.state, plan.max_sequences) if kv.state else ""),
         ("a step", ", ".join(steps)),
         ("context", f"{plan.context_length:,} tokens; {_capacity(plan, record['full_length_requests'])}"),
         ("decoding", f"at least {floor['seconds'] * 1000:.2f} ms a step, {reading}" if floor["seconds"] else ""),
@@ -64,6 +65,7 @@ def _memory(memory: Mapping[str, int]) -> tuple[str, str]:
         "# weights": memory["weights"] - draft,
         "+ draft": draft,
         "= KV": memory["kv"],
+        "* state": memory["state"],
         ": reserve": memory["reserve"],
     }
     parts = {label: count for label, count in parts.items() if count}
@@ -73,6 +75,15 @@ def _memory(memory: Mapping[str, int]) -> tuple[str, str]:
     bar = "".join(label[0] * count for label, count in zip(parts, cells, strict=True))
     legend = "   ".join(f"{label} {size(count)}" for label, count in parts.items())
     return f"[{bar:{_BAR_CELLS}}] {size(memory['total'])}", legend
+
+
+def _state(state: StatePlan, sequences: int) -> str:
+    pool = f"{counted(state.slots, 'slot')} of {size(state.bytes_per_slot)}, for up to {counted(sequences, 'request')}"
+    return (
+        f"{pool}; snapshots take the others, every {state.track_interval} tokens of a reply"
+        if state.track_interval
+        else pool
+    )
 
 
 def _capacity(plan: Plan, requests: int) -> str:

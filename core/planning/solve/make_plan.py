@@ -145,6 +145,7 @@ def make_plan(
             page_size=shared.page_size,
             bytes_per_token=sizes.cost.bytes_per_token,
             sliding=sizes.cost.sliding,
+            state=sizes.cost.state,
             tokens=sizes.tokens,
             min_tokens=sizes.min_tokens,
             max_tokens=sizes.max_tokens,

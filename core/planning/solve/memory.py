@@ -3,23 +3,29 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
 from core.api.models import ModelDescription
 from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
 from core.planning.inputs.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
+from core.planning.solve.state_memory import bytes_per_slot, fit_state
 from core.planning.wording import size
 
 _CPU_POOL_BYTES = 2 * GIB
 _CUDA_RUNTIME_BYTES = 1536 * MIB  # For the driver, the CUDA context, library handles, graphs, and slack.
 _SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
+_DEPENDABLE = 0.9  # The share of an estimated KV pool that start-up is sure to find.
 _MEMORY_SETTINGS = (
     "max_total_tokens",
     "mem_fraction_static",
     "max_running_requests",
     "chunked_prefill_size",
     "page_size",
+    "max_mamba_cache_size",
+    "mamba_full_memory_ratio",
 )
 
 
@@ -56,7 +62,7 @@ def fit_memory(
     more_ranks: Sequence[Edit],
     prefill_graphs: bool,
 ) -> Sizes:
-    """Divide one rank's memory among weights, a step's reserve and the KV pool, and choose the context length.
+    """Divide one rank's memory among weights, a step's reserve and the caches, and choose the context length.
 
     The DP-attention groups (`dp_groups`) divide the request and chunked-prefill limits among them, and `sharing` ranks
     divide one device's memory. `bytes_per_token` maps each sliding-window size, or 0 for full attention, to the KV
@@ -76,30 +82,47 @@ def fit_memory(
     sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // dp_groups)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
     chunk = wanted if chunk == -1 else -(-chunk // dp_groups)
-    # Prefill graphs keep the activations of the largest one allocated.
-    graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
-    sampled = sequences * step_width
-    reserve = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
-
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
-    reserve += _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
+    rope = _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
+
+    def reserve_for(sequences: int) -> int:
+        # Prefill graphs keep the activations of the largest one allocated.
+        graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
+        sampled = sequences * step_width
+        return rope + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
+
+    static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
+    notes: list[str] = []
+    if slot_bytes := bytes_per_slot(bindings):
+        free = min(static, device.memory - weights - reserve_for(sequences))
+        state = fit_state(
+            settings,
+            slot_bytes,
+            budget=free if on_gpu else min(free, _CPU_POOL_BYTES / sharing),
+            room=free - (cost.size(held_by_sequence(wanted)) / _DEPENDABLE if settings.context_length else 0),
+            sequences=sequences,
+            page_size=page_size,
+            dp_groups=dp_groups,
+        )
+        cost, sequences, notes = structs.replace(cost, state=state.plan), state.sequences, [*state.notes]
+    reserve = reserve_for(sequences)
 
     ceiling = float("inf")
     if on_gpu and settings.mem_fraction_static:
-        ceiling = cost.tokens_within(settings.mem_fraction_static * device.memory - weights)
+        ceiling = cost.tokens_within(static - cost.state_bytes)
     elif not on_gpu and not settings.max_total_tokens:
         asked = held_by_sequence(wanted) if settings.context_length else 0
         ceiling = max(min(cost.tokens_within(_CPU_POOL_BYTES / sharing), sequences * held_by_sequence(wanted)), asked)
     max_tokens = whole_pages(min(ceiling, settings.max_total_tokens or ceiling, 2**31 - 1 - page_size))
-    tokens = min(max_tokens, cost.tokens_within(device.memory - weights - reserve))
+    tokens = min(max_tokens, cost.tokens_within(device.memory - weights - reserve - cost.state_bytes))
 
     # The pool is an estimate on a GPU, so a context that is chosen for the operator leaves some room for error.
-    dependable = tokens if tokens == max_tokens else cost.tokens_within(0.9 * cost.size(tokens))
+    dependable = tokens if tokens == max_tokens else cost.tokens_within(_DEPENDABLE * cost.size(tokens))
     longest = dependable - step_width + 1
     if on_gpu and sharing > 1:  # Each rank would otherwise take all the memory that it finds free.
         tokens = max_tokens = dependable
-    context, problems, notes = wanted, [], []
+    context, problems = wanted, []
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
     # Every draft token of every request has its own logits, which for a wide tree can outweigh the model.
@@ -113,7 +136,7 @@ def fit_memory(
     if longest < 2:
         # Lighter weights come last, since they change the model's output.
         edits = (*loosen, *more_ranks, *_lighter_weights(dtype, bindings))
-        problems.append(Problem(_out_of_memory_message(memory, device, settings, page_size), edits))
+        problems.append(Problem(_out_of_memory_message(memory, device, settings, cost), edits))
     elif settings.context_length and held_by_sequence(wanted) > tokens:
         message = (
             f"a context of {wanted} tokens needs {size(cost.size(wanted))} of KV cache, but the pool "
@@ -206,12 +229,14 @@ def _reserve(
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)
 
 
-def _out_of_memory_message(memory: MemoryPlan, device: Device, settings: Settings, page_size: int) -> str:
+def _out_of_memory_message(memory: MemoryPlan, device: Device, settings: Settings, cost: KVCost) -> str:
+    page_size = cost.page_size
     if settings.max_total_tokens and settings.max_total_tokens < max(page_size, 2):
         return f"--max-total-tokens {settings.max_total_tokens} holds no request in pages of {page_size} tokens"
     fraction = settings.mem_fraction_static
     limit = f", of which --mem-fraction-static allows {size(fraction * memory.total)}" if fraction else ""
+    state = f", recurrent state {size(cost.state_bytes)}" if cost.state else ""
     return (
-        f"the model does not fit in memory: weights take {size(memory.weights)} and a step "
+        f"the model does not fit in memory: weights take {size(memory.weights)}{state} and a step "
         f"{size(memory.reserve)}, and the {device.name} has {size(memory.total)}{limit}"
     )

@@ -86,6 +86,15 @@ def unused_flag_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:
     if not any(site.window for site in model.attentions):
         for name in given_settings(settings, ["swa_full_tokens_ratio", "disable_hybrid_swa_memory"]):
             yield f"{flag(name)} has no effect on a model without sliding-window layers"
+    sizing = ["max_mamba_cache_size", "mamba_full_memory_ratio", "mamba_track_interval"]
+    if not model.recurrents:
+        for name in given_settings(settings, sizing):
+            yield f"{flag(name)} has no effect on a model without recurrent layers"
+        return
+    if settings.max_mamba_cache_size and settings.mamba_full_memory_ratio:
+        yield "--mamba-full-memory-ratio has no effect, since --max-mamba-cache-size sets the number of slots"
+    if settings.disable_radix_cache and given_settings(settings, ["mamba_track_interval"]):
+        yield "--mamba-track-interval has no effect with --disable-radix-cache"
 
 
 def unknown_name_notes(settings: Settings, registry: Registry) -> Iterator[str]:

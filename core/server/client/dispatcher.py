@@ -158,13 +158,13 @@ class Dispatcher:
             each.job.wake()
         self._drop(list(chosen), "abort")
 
-    async def flush_cache(self) -> int | None:
-        """Flush every prefix cache. Return the free tokens in the fullest KV pool, or None if a request is open."""
+    async def flush_cache(self) -> Flushed | None:
+        """Flush every prefix cache. Return the answer of the fullest pools, or None if a request is open."""
         while not (self._failure or self._unfinished):
             answers = await asyncio.shield(self._ask_all_to_flush())
             # An engine also refuses while it finishes a step for a request that has already ended, so retry.
             if answers and all(each.done for each in answers):
-                return min(each.free_tokens for each in answers)
+                return min(answers, key=lambda each: (each.free_tokens, each.free_state_slots or 0))
         if self._failure:
             raise self._failure
         return None

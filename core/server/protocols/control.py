@@ -121,11 +121,12 @@ async def server_info(request: Request) -> Response:
 async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
     """Empty the prefix cache, waiting up to `timeout` seconds for open requests to finish."""
     dispatcher, deadline = service_of(request).dispatcher, time.monotonic() + timeout
-    while (free := await dispatcher.flush_cache()) is None:
+    while (flushed := await dispatcher.flush_cache()) is None:
         if time.monotonic() >= deadline:
             raise RequestError("the cache was not flushed, because requests are running or waiting")
         await asyncio.sleep(_FLUSH_RETRY_S)
-    return PlainTextResponse(f"Cache flushed.\n{free} tokens are free.\n")
+    slots = "" if flushed.free_state_slots is None else f"{flushed.free_state_slots} state slots are free.\n"
+    return PlainTextResponse(f"Cache flushed.\n{flushed.free_tokens} tokens are free.\n{slots}")
 
 
 @router.post("/abort_request")

@@ -1,4 +1,4 @@
-"""Stateful tests: in any order of events, each page has one owner, and each request gets its tokens or an error."""
+"""Stateful tests: in any order of events, each page and state slot has one owner, and every request ends well."""
 
 import random
 import sys
@@ -13,6 +13,8 @@ from hypothesis.stateful import run_state_machine_as_test as run
 from core.engine.cache.free_list import NULL_PAGE
 from core.engine.cache.page_pool import PagePool
 from core.engine.cache.prefix_cache import PrefixCache
+from core.engine.cache.state_manager import StateManager
+from core.engine.cache.state_pool import StatePool
 from core.engine.cache.swa_pool import SWAPool
 from core.engine.scheduler.scheduler import Scheduler
 from tests.support.simulation import CONTEXT, PAGE, POISON, ROWS, STOP, Device, alone, make_plan, make_request
@@ -50,16 +52,18 @@ class Serving(RuleBasedStateMachine):
     @initialize(
         width=st.sampled_from([1, 3]),
         sliding_ratio=st.sampled_from([None, 0.7]),
+        state_slots=st.sampled_from([None, None, 2, ROWS + 1, ROWS + 6]),
         pages=st.integers(11, 16),
         caching=st.sampled_from([True, True, False]),
         keyed_by_pairs=st.booleans(),
         luck=st.integers(0, 99),
     )
-    def start(self, width, sliding_ratio, pages, caching, keyed_by_pairs, luck):
-        plan = make_plan(width, caching, sliding_ratio)
+    def start(self, width, sliding_ratio, state_slots, pages, caching, keyed_by_pairs, luck):
+        plan = make_plan(width, caching, sliding_ratio, state_slots)
         plan.draft = keyed_by_pairs or None
         self.pages, self.swa_page_count = pages, plan.kv.group_pages(pages)[-1]
         self.scheduler, self.device = Scheduler(plan, pages), Device(plan, pages, random.Random(luck))
+        self.plan = plan
 
     @rule(stem=st.sampled_from(STEMS), burst=st.lists(ARRIVALS, min_size=1, max_size=3))
     def arrive(self, stem, burst):
@@ -92,8 +96,15 @@ class Serving(RuleBasedStateMachine):
             if step := self.scheduler.schedule():
                 self.in_flight.append(self.device.run(step))
                 self.each_page_has_one_owner()
+                self.note_state_changes(step)
             while len(self.in_flight) > (ahead if step else 0):
                 self.take(self.scheduler.commit(self.in_flight.popleft(), self.device.faults))
+
+    def note_state_changes(self, step):
+        if changes := step.state:
+            self.seen.update({"state hit": len(changes.sources), "state copy": len(changes.copies)})
+            self.seen["draft snapshot"] += not changes.snapshots.keys().isdisjoint(step.decode_rows.tolist())
+            self.seen["recomputed state"] += any(chunk.shared > chunk.start for chunk in step.chunks)
 
     @rule()
     def flush(self):
@@ -141,11 +152,23 @@ class Serving(RuleBasedStateMachine):
         assert pool.available == pool.free.count + sum(len(node.pages) for node in evictable)
         assert sorted(table.free_indices + [each.request_index for each in self.admitted]) == list(range(1, ROWS + 1))
         self.seen["eviction"] += bool(evictable) and not pool.free.count
-        if self.scheduler.swa:
+        if self.plan.kv.sliding:
             self.each_swa_page_has_one_owner()
+        if self.plan.kv.state:
+            self.each_state_slot_has_one_owner()
+
+    def each_state_slot_has_one_owner(self):
+        manager = self.scheduler.groups.managers[-1]
+        pool, has_snapshot = manager.pool, manager.pool.snapshots.nonzero()[0].tolist()
+        running = [manager._slots[each.request_index] for each in self.admitted]
+        owned = pool.free + running + pool.snapshots[has_snapshot].tolist()
+        assert sorted(owned) == list(range(1, self.plan.kv.state.slots + 1)), "a state slot has no owner, or two"
+        assert sorted([*pool.pending, *pool._probation, *pool._protected]) == has_snapshot
+        assert sorted(pool.pending) == sorted(manager._crossing.values())
+        assert set(has_snapshot).isdisjoint(listed(self.scheduler.pool.free)), "a snapshot has outlived its page"
 
     def each_swa_page_has_one_owner(self):
-        swa, table = self.scheduler.swa, self.scheduler._table
+        swa, table = self.scheduler.groups.managers[1], self.scheduler._table
         swa_pages, rows = swa.pool, [each.request_index for each in self.admitted]
         locks = Counter(
             p
@@ -177,6 +200,8 @@ class Serving(RuleBasedStateMachine):
         assert status.generated_tokens == sum(map(len, self.tokens.values()))
         self.flush()
         assert not self.scheduler.pool._cache._roots
+        if state := self.plan.kv.state:
+            assert len(self.scheduler.groups.states.free) == state.slots, "a snapshot has outlived its page"
 
     def teardown(self):
         if self.scheduler and not sys.exception():
@@ -191,9 +216,10 @@ def explore(*phases):
     return seen
 
 
-def test_every_page_is_owned_exactly_once():
+def test_every_page_and_state_slot_is_owned_exactly_once():
     seen = explore(Phase.generate, Phase.shrink)
-    assert (+seen).keys() == {"preemption", "eviction", "speculation", "hit", "sliding", "failure", "rescue"}
+    of_pages = {"preemption", "eviction", "speculation", "hit", "sliding", "failure", "rescue"}
+    assert (+seen).keys() == of_pages | {"state hit", "state copy", "draft snapshot", "recomputed state"}
 
 
 def losing_duplicates(extend):
@@ -228,6 +254,8 @@ def doing_nothing(_):
         (PagePool, "release", freeing_cached_pages_too, "no owner, or two"),
         (PrefixCache, "release", doing_nothing, "no owner, or two|miscounted"),
         (SWAPool, "discard", losing_an_swa_page, "SWA page is neither|SWA page has no owner"),
+        (StateManager, "release", doing_nothing, "state slot has no owner"),
+        (StatePool, "discard", doing_nothing, "outlived its page"),
     ],
 )
 def test_it_catches_a_planted_fault(owner, method, plant, complaint, monkeypatch):

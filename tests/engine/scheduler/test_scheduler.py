@@ -60,7 +60,7 @@ def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
     assert (reused > 0) == prefix_cache
     assert sorted(everything := scheduler.pool.allocate(scheduler.pool.available)) == list(range(1, pages + 1))
     if sliding_ratio:
-        swa_pages, count = scheduler.swa.pool, plan.kv.group_pages(pages)[1]
+        swa_pages, count = scheduler.groups.managers[1].pool, plan.kv.group_pages(pages)[1]
         assert swa_pages.available == count
         assert sorted(swa_pages.create(everything[:count])) == list(range(1, count + 1))
 
@@ -91,7 +91,7 @@ def test_at_32k_tokens_sliding_layers_hold_no_more_than_the_window_and_one_chunk
     scheduler, held = Scheduler(plan, context // page), []
     scheduler.add(make_request(0, [1] * (context - replies), replies))
     while step := scheduler.schedule():
-        held.append([context - pool.available * page for pool in (scheduler.pool, scheduler.swa.pool)])
+        held.append([context - pool.available * page for pool in (scheduler.pool, scheduler.groups.managers[1].pool)])
         ones = np.ones(len(step.sampled_rows), np.int32)
         scheduler.commit(StepResult(ones[:, None], ones, {}, {}), NO_FAULTS)
     full, sliding = np.array(held).T

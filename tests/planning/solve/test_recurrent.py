@@ -128,3 +128,57 @@ def test_expect_holds_a_recurrent_backend_unless_the_saved_plan_predates_the_kin
     assert "recurrent (decode)" in report.refusal and "recurrent:steps" in report.fixes[0]
     saved.write_text(json.dumps(record | {"bindings": [b for b in record["bindings"] if b["kind"] != "recurrent"]}))
     assert plan(hybrid, H100, "--expect", saved).status == 0
+
+
+def slot_bytes(draft_tokens=1, ssm_bytes=4):
+    """Return the size of a state in both layers: the matrices, the convolutions' inputs and the draft tokens' gates."""
+    channels = (2 * 16 + 32) * 128 + (2 * 8 + 32) * 128
+    return 2 * 32 * 128 * 128 * ssm_bytes + (3 + draft_tokens) * channels * 2 + 2 * draft_tokens * 2 * 32 * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", slot_bytes()),
+        (f"{NGRAM} --speculative-num-steps 3", slot_bytes(draft_tokens=4)),
+        ("--mamba-ssm-dtype bfloat16 --mamba-backend torch --linear-attn-backend torch", slot_bytes(ssm_bytes=2)),
+        ("--tp-size 2", slot_bytes() // 2),
+    ],
+)
+def test_the_state_takes_its_memory_from_the_kv_pool(plan, hybrid, flags, expected):
+    few, many = (plan(hybrid, H100, flags, f"--max-mamba-cache-size {slots}").json for slots in (1000, 5000))
+    assert few["kv"]["state"]["bytes_per_slot"] == expected and few["memory"]["state"] == 1001 * expected
+    assert few["memory"]["kv"] - many["memory"]["kv"] == pytest.approx(4000 * expected, rel=1e-3)
+    used = sum(many["memory"][each] for each in ("weights", "kv", "state", "reserve"))
+    assert 0.999 * many["memory"]["total"] < used <= many["memory"]["total"]
+
+
+@pytest.mark.parametrize("flags", ["", "--mem-fraction-static 0.5"])
+def test_the_memory_ratio_divides_what_is_left_between_state_and_kv(plan, hybrid, flags):
+    memory = plan(hybrid, H100, flags, "--mamba-full-memory-ratio 0.2").json["memory"]
+    assert memory["state"] / memory["kv"] == pytest.approx(0.2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "requests"),
+    [("", 20), ("--max-running-requests 64", 29), ("--max-running-requests 8", 8), ("--disable-radix-cache", 30)],
+)
+def test_the_slots_limit_the_running_requests_and_the_plan_says_so(plan, core, hybrid, flags, requests):
+    report = plan(hybrid, H100, "--max-mamba-cache-size 30", flags)
+    assert report.json["max_running_requests"] == report.json["full_length_requests"] == requests
+    assert (f"limit the running requests to {requests}," in report.notes) == (requests != 8)
+    assert f"for up to {requests} requests" in core("plan", hybrid, H100, "--max-mamba-cache-size 30", flags)[1]
+
+
+def test_too_many_slots_are_refused_with_a_fix(plan, hybrid):
+    report = plan(hybrid, H100, "--max-mamba-cache-size 100000")
+    assert "recurrent state" in report.refusal and report.fixes
+
+
+def test_each_mamba_flag_has_its_effect_or_a_note(plan, model, hybrid):
+    flags = "--mamba-track-interval 100 --max-mamba-cache-size 999 --mamba-full-memory-ratio .5"
+    report = plan(hybrid, H100, flags, "--mamba-radix-cache-strategy extra_buffer --mamba-max-states-per-path 2")
+    assert report.json["kv"]["state"]["track_interval"] == 128 and "rounded up to 128" in report.notes
+    for name in ("full-memory-ratio", "radix-cache-strategy", "max-states-per-path"):
+        assert f"--mamba-{name}" in report.notes
+    assert plan(model(DENSE), H100, flags).notes.count("has no effect on a model without recurrent layers") == 3
