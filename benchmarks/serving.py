@@ -79,15 +79,22 @@ def serving(model: str | Path, *flags: str) -> Iterator[Server]:
 
 
 @contextmanager
-def tiny_model(context: int, alphabet: Sequence[str] = ALPHABET) -> Iterator[Path]:
-    """Yield the folder of a two-layer Qwen3 with random weights, whose chat template just joins the messages."""
+def tiny_model(context: int, alphabet: Sequence[str] = ALPHABET, hybrid: bool = False) -> Iterator[Path]:
+    """Yield the folder of a two-layer Qwen3 with random weights, whose chat template just joins the messages.
+
+    A `hybrid` model is a Qwen3.5 whose first layer is Gated DeltaNet. It forgets slowly, so that a lost state shows.
+    """
     widths = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 128, "vocab_size": len(alphabet) + 1}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.Qwen3Config(**widths, **counts, max_position_embeddings=context, eos_token_id=len(alphabet))
+    fields = {**widths, **counts, "max_position_embeddings": context, "eos_token_id": len(alphabet)}
+    if hybrid:
+        fields |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+        fields |= {"linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     torch.manual_seed(0)
-    model = transformers.Qwen3ForCausalLM(config)
+    config = transformers.AutoConfig.for_model("qwen3_5_text" if hybrid else "qwen3", **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
-        tensor.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        tensor.normal_(1.0 if "norm" in name else -5.0 if "A_log" in name else 0.0, 0.15)
         tensor.copy_(tensor.bfloat16())  # Round to BF16, so that the weights are the same in every dtype.
     letters = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
     letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

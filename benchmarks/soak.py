@@ -1,8 +1,8 @@
 """Soak test: send mixed HTTP requests to a tiny model whose KV pool is too small for them all.
 
 A fifth of the requests are abandoned or malformed. Each of the rest must get the same tokens as when it runs alone,
-except at ties. Afterwards no KV page may be leaked, and no process may have grown by 5% since the first thousand
-requests. Flags that are not listed here go to `core serve`.
+except at ties. Afterwards no KV page or state slot may be leaked, and no process may have grown by 5% since the first
+thousand requests. Flags that are not listed here go to `core serve`.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from serving import Server, receive, send, serving, tiny_model
 from soak_cases import CONTEXT, MALFORMED, Case, make_cases, text_of
 from transformers import AutoModelForCausalLM
 
-POOL, CLIENTS = 1024, 48
+POOL, STATE_SLOTS, CLIENTS = 1024, 20, 48
 SETTLED_AFTER, MAX_GROWTH, MAX_ERRORS = 1000, 0.05, 20
 PROGRESS_S = 20
 TIES = {"float32": 1e-4, "bfloat16": 0.25}
@@ -133,6 +133,10 @@ class Soak:
         free = int(re.findall(r"(\d+) tokens are free", self.server.post("/flush_cache?timeout=60"))[0])
         return free == POOL, f"{free} of {POOL} tokens are free"
 
+    def check_state_slots(self) -> Finding:
+        free = int(re.findall(r"(\d+) state slots are free", self.server.post("/flush_cache?timeout=60"))[0])
+        return free == STATE_SLOTS, f"{free} of {STATE_SLOTS} are free"
+
     def check_tokens(self, model: Path, dtype: str) -> Finding:
         """Check each reply against transformers, and against the same request run alone.
 
@@ -179,12 +183,17 @@ def main() -> None:
     length.add_argument("--seconds", type=float, help="send requests for this long instead")
     parser.add_argument("--different", type=int, default=2000, help="how many different ones they are drawn from")
     parser.add_argument("--dtype", choices=TIES, default="float32")
+    parser.add_argument("--hybrid", action="store_true", help="serve a model that has a recurrent layer")
     arguments, flags = parser.parse_known_args()
     torch.set_num_threads(1)
 
     limits = [f"--max-total-tokens={POOL}", "--max-running-requests=32", "--chunked-prefill-size=96", "--page-size=4"]
+    limits += [f"--max-mamba-cache-size={STATE_SLOTS}", "--mamba-track-interval=64"] * arguments.hybrid
     say("Starting the server")
-    with tiny_model(CONTEXT) as model, serving(model, f"--dtype={arguments.dtype}", *limits, *flags) as server:
+    with (
+        tiny_model(CONTEXT, hybrid=arguments.hybrid) as model,
+        serving(model, f"--dtype={arguments.dtype}", *limits, *flags) as server,
+    ):
         say(server.log.read_text(errors="replace"))
         soak = Soak(server, make_cases(arguments.different))
         soak.run(math.inf if arguments.seconds else arguments.requests, arguments.seconds or math.inf)
@@ -193,6 +202,7 @@ def main() -> None:
             "load": soak.check_load,
             "memory": soak.check_memory,
             "pages": soak.check_pages,
+            **({"state slots": soak.check_state_slots} if arguments.hybrid else {}),
             "tokens": partial(soak.check_tokens, model, arguments.dtype),
         }
         failed = [name for name, check in checks.items() if not passes(name, check)]

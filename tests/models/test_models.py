@@ -57,21 +57,27 @@ def test_chunked(engine, model):
     assert_matches(model, prompt, output)
 
 
+def stem(engine):
+    """Return what a prompt must begin with to get a hit: a recurrent state has its first snapshot at 64 tokens."""
+    return random_prompt(64) if engine.plan.kv.state else []
+
+
 def test_after_a_prefix_hit(engine, model):
-    first = random_prompt(45)
+    first = stem(engine) + random_prompt(45)
     (earlier,) = engine.generate([first], greedy())
-    follow_up, branch = first + earlier.token_ids + [7], first[:40] + random_prompt(9)
-    outputs = engine.generate([follow_up, branch, first], [greedy(), greedy(), greedy(prompt_logprobs_from=20)])
-    assert [output.cached_tokens for output in outputs] == [48, 32, 16]
+    follow_up, branch = first + earlier.token_ids + [7], first[:-5] + random_prompt(9)
+    scoring = greedy(prompt_logprobs_from=len(first) - 25)
+    outputs = engine.generate([follow_up, branch, first], [greedy(), greedy(), scoring])
+    assert [output.cached_tokens for output in outputs] == ([64] * 3 if stem(engine) else [48, 32, 16])
     assert len(outputs[2].prompt_logprobs) == 25
     for prompt, output in zip([follow_up, branch, first], outputs, strict=True):
         assert_matches(model, prompt, output)
 
 
 def test_sharing_a_prefix_within_one_step(engine, model):
-    prompts = [random_prompt(32) + random_prompt(3, seed) for seed in range(3)]
+    prompts = [stem(engine) + random_prompt(32) + random_prompt(3, seed) for seed in range(3)]
     outputs = engine.generate(prompts, greedy(4))
-    assert [output.cached_tokens for output in outputs] == [0, 32, 32]
+    assert [output.cached_tokens for output in outputs] == ([0, 64, 64] if stem(engine) else [0, 32, 32])
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_matches(model, prompt, output)
 

@@ -63,8 +63,10 @@ class _TinyModel:
         self.compare(prompts, self.engine.generate(prompts, greedy(3, prompt_logprobs_from=0)))
 
     def after_a_prefix_hit(self) -> None:
-        self.engine.generate([random_prompt(45)], greedy(1))
-        prompts = [random_prompt(45)[:40] + random_prompt(9)]
+        state = self.engine.plan.kv.state
+        first = random_prompt(45 + (state.alignment if state else 0))  # A recurrent state is hit only at a snapshot.
+        self.engine.generate([first], greedy(1))
+        prompts = [first[:-5] + random_prompt(9)]
         outputs = self.engine.generate(prompts, greedy(3))
         assert outputs[0].cached_tokens, "the prompt's prefix was not found in the cache"
         self.compare(prompts, outputs)

@@ -17,6 +17,7 @@ from core.testing import drafts
 from core.testing.drafts import CHAIN
 from core.testing.models import assert_matches, greedy, random_prompt, write_checkpoint
 from tests.planning.support import DENSE, write_model
+from tests.support.hybrid import write_hybrid
 
 
 class RecordedGraph(Recording):
@@ -59,6 +60,16 @@ def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, re
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(9, prompt_logprobs_from=0)), strict=True):
         assert_matches(model, prompt, output)
     assert replayed == [15, 16, 7]
+
+
+def test_padding_reaches_neither_a_recurrent_state_nor_a_snapshot(replayed, tmp_path):
+    model = write_hybrid(tmp_path)
+    engine = Engine(tmp_path, dtype="float32", **SMALL_STEPS)
+    prompts = [random_prompt(3), random_prompt(70), random_prompt(70)[:66]]
+    outputs = engine.generate(prompts, greedy(9))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_matches(model, prompt, output)
+    assert outputs[2].cached_tokens == 64 and set(replayed) - {8, 16}
 
 
 @pytest.mark.parametrize(("hidden", "longest"), [(1024, 8192 + 256), (4096, 2048)], ids=["light", "heavy"])
