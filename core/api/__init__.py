@@ -40,6 +40,7 @@ from core.api.needs import (
     GPUS_WITHOUT_FP8,
     AttentionNeed,
     DraftKind,
+    IndexRope,
     Kind,
     LinearNeed,
     MoENeed,
@@ -53,7 +54,7 @@ from core.api.needs import (
 )
 from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
 from core.api.requirements import Library, Tool
-from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
+from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform, picks_width
 from core.api.speculative import DecodeBatch, DraftModel, DraftTokens, PrefillBatch, SpeculativeWorker, VerifyResult
 from core.api.storage import (
     E4M3,
@@ -128,6 +129,7 @@ __all__ = [
     "Guesses",
     "HostBatch",
     "IndexQueries",
+    "IndexRope",
     "KVCache",
     "KVLayout",
     "Kind",
@@ -173,5 +175,6 @@ __all__ = [
     "compressed_tensors_scheme",
     "dtype_bytes",
     "hookimpl",
+    "picks_width",
     "torch_dtype",
 ]

@@ -9,6 +9,7 @@ The exported `Literal` types never gain a value, because plugins offer `get_args
 from typing import ClassVar, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Kind = Literal["quant", "moe", "attention", "speculative"]
 """The four kinds of backend. `quant` backends run all linear layers, quantized or not."""
@@ -46,6 +47,12 @@ DraftKind = Literal["none", "mtp", "eagle", "eagle3"]
 `none` means no draft model, `mtp` is the multi-token prediction layer in the target's own checkpoint, and `eagle` and
 `eagle3` are separate EAGLE checkpoints.
 """
+IndexRope = Literal["neox", "interleaved"]
+"""How a sparse MLA indexer pairs the first `rope_dim` values of its queries and keys for RoPE.
+
+- `neox`: element `i` with `i + rope_dim / 2`, as in DeepSeek V3.2.
+- `interleaved`: element `2 i` with `2 i + 1`, as in GLM-5.
+"""
 
 CPU = "cpu"
 """The value of the `device` trait on a host that runs without a GPU."""
@@ -64,6 +71,8 @@ class Need(Struct, frozen=True, kw_only=True, tag=True):
     """The fields that are not traits. Every backend of the kind must support any value, so offers do not list them."""
     LAYOUT_TRAITS: ClassVar[frozenset[str]] = frozenset()
     """The traits that a `KVLayout` offers and backends do not, since they only affect how the cache is written."""
+    JOINT_TRAITS: ClassVar[frozenset[str]] = frozenset()
+    """The traits that both a backend and its `KVLayout` must offer, because each has its part to do."""
 
     device: str
     """The device to run on: `cpu`, or an exact GPU architecture such as `sm90`."""
@@ -133,6 +142,8 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """Every attention backend must support any `scale`, so offers do not list it."""
     LAYOUT_TRAITS = frozenset({"rope", "rotary_dim"})
     """RoPE is applied before keys are cached, so only the KV layout has to support it."""
+    JOINT_TRAITS = frozenset({"index_rope", "shares_picks"})
+    """The layout rotates index keys, or stores none. The kernel rotates index queries, or reuses picks."""
 
     phase: Phase
     """The phase that the kernel serves. Each phase is negotiated separately, and has its own kernel instance."""
@@ -174,11 +185,22 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """How much of each head the KV cache rotates. GQA only."""
     rotary_dim: int = 0
     """The number of leading values of a head that are rotated, if `rope` is `partial`."""
+    index_rope: IndexRope = "neox"
+    """How RoPE pairs the values of index queries and index keys. Sparse MLA only."""
+    shares_picks: bool = False
+    """Whether some layers have no indexer, and attend to the positions that an earlier layer picked. Sparse MLA only.
+
+    One kernel serves both kinds of layer, through `SparseMLAKernel.run_sharing`.
+    """
 
     @property
     def heads(self) -> int:
         """The number of query heads on this rank."""
         return self.kv_heads * self.group_size
+
+    def without_indexer(self) -> "AttentionNeed":
+        """Return the need that sizes and builds the KV cache of a layer that reuses picks: it has no index keys."""
+        return replace(self, index_heads=0, index_dim=0)
 
     def require_uniform_dtype(self) -> list[str]:
         """Return a reason to decline this need, unless its KV cache is FP8 or has the queries' dtype.

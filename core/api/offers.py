@@ -104,12 +104,13 @@ def accepted(spec: object) -> Accepted:
 def neutral_values(need_type: type[Need], of_layout: bool = False) -> Mapping[str, OneOf]:
     """Map each trait of a need type to what an offer accepts by omitting it: its default, or nothing if it has none.
 
-    These are the traits of a backend's offers, or with `of_layout` the `LAYOUT_TRAITS`.
+    These are the traits of a backend's offers, or with `of_layout` those of a layout's. `JOINT_TRAITS` are in both.
     """
     return {
         field.name: OneOf(frozenset() if field.required else frozenset([field.default]))
         for field in fields(need_type)
-        if field.name not in need_type.PARAMETERS and (field.name in need_type.LAYOUT_TRAITS) == of_layout
+        if field.name not in need_type.PARAMETERS
+        and (field.name in need_type.JOINT_TRAITS or (field.name in need_type.LAYOUT_TRAITS) == of_layout)
     }
 
 
@@ -199,7 +200,7 @@ class Offer:
     def objections(self, need: Need, *, of_layout: bool = False) -> list[Mismatch | str]:
         """Return every reason why this offer does not cover `need`. The list is empty if it does.
 
-        With `of_layout`, this is a `KVLayout`'s offer, which is matched against the need's `LAYOUT_TRAITS`.
+        With `of_layout`, this is a `KVLayout`'s offer, which is matched against only the traits that layouts have.
         """
         mismatches: list[Mismatch | str] = [
             Mismatch(trait, needed, offered)

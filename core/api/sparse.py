@@ -3,6 +3,9 @@
 An indexer scores every position that a query can see, and the query attends to the `index_topk` highest. A position's
 score is the sum over the indexer's heads of `weight * relu(query . key)`, after RoPE. Only the order of the scores
 matters, so the models' constant factors are omitted. A token's index key is cached in the same slot as its KV latent.
+
+The selected positions are a query's *picks*. In a model that shares them, such as GLM-5.2, most layers have no indexer
+and no index keys, and attend to the picks of the nearest earlier layer that has one.
 """
 
 from __future__ import annotations
@@ -16,6 +19,14 @@ from core.api.attention import AttentionBatch, Cache, KVCache, LatentTransform, 
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def picks_width(index_topk: int) -> int:
+    """Return how many int32 values each token has in the `picks` of `SparseMLAKernel.run_sharing`.
+
+    That is room for `index_topk` indices and their count, rounded up so that every row is aligned to 256 bytes.
+    """
+    return (index_topk // 64 + 1) * 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +59,7 @@ class IndexQueries:
     cos_sin: Tensor
     """The RoPE table, which is the same as `LatentTransform.cos_sin` but is applied differently.
 
-    The indexer rotates the *first* `rope_dim` values of a head, NeoX-style: element `i` pairs with `i + rope_dim / 2`.
+    The indexer rotates the *first* `rope_dim` values of a head, paired as `AttentionNeed.index_rope` says.
     """
 
     def __getitem__(self, tokens: slice) -> IndexQueries:
@@ -74,7 +85,7 @@ class SparseMLACache(KVCache):
         """Transform and store `latents` and `index_keys` in `slots`, and apply RoPE to `queries` in place.
 
         `queries` and `latents` are as in `MLACache.write`. `index_keys` is `[tokens, index_dim]`, and may have any
-        stride between tokens.
+        stride between tokens. In a layer that reuses picks, `index_dim` is 0, and so is the size of the key's norm.
         """
 
 
@@ -97,3 +108,22 @@ class SparseMLAKernel(PlannedKernel, Generic[Cache]):
         Calling `index` runs the indexer's projections. Call it at most once, and not at all if no sequence can be
         longer than `index_topk`, because every position is then selected. The tensors are as in `MLAKernel.run`.
         """
+
+    def run_sharing(
+        self,
+        queries: Tensor,
+        index: Callable[[], IndexQueries] | None,
+        cache: Cache,
+        w_k: Tensor,
+        w_v: Tensor,
+        batch: AttentionBatch,
+        out: Tensor,
+        picks: Tensor,
+    ) -> None:
+        """Like `run`, for a need with `shares_picks`. Core then calls this for every layer, and never `run`.
+
+        `picks` is a contiguous int32 `[tokens, picks_width(index_topk)]`, which the kernel may fill in any format. A
+        layer with an indexer records its selection there. A layer without one has None for `index`, and gets the
+        tensor as the nearest earlier layer with an indexer left it, under the same `plan` and for the same `batch`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} offers shares_picks, but does not implement run_sharing")

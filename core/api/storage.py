@@ -188,12 +188,15 @@ class KVLayout:
     offers: Sequence[Offer] = ()
     """What the layout can write besides full RoPE, which every layout must support.
 
-    These offers take only `check` and the traits in `AttentionNeed.LAYOUT_TRAITS`. `Offer(rope="none")` says that the
-    cache implements `GQACache.store`, and `Offer(rope="partial", rotary_dim=ANY)` that `write` takes a narrow table.
+    These offers take only `check` and the traits in `AttentionNeed.LAYOUT_TRAITS` and `JOINT_TRAITS`.
+    `Offer(rope="none")` says that the cache implements `GQACache.store`, and `Offer(rope="partial", rotary_dim=ANY)`
+    that `write` takes a narrow table. With `shares_picks=True`, the layout also gets needs `without_indexer`.
     """
 
     def objections(self, need: AttentionNeed) -> list[Mismatch | str]:
         """Return the reasons why the layout's nearest offer does not cover `need`. The list is empty if one does."""
+        if not Offer().objections(need, of_layout=True):
+            return []
         nearest_first = sorted(
             [*self.offers, Offer()], key=lambda each: need.rope not in each.traits.get("rope", ["full"])
         )

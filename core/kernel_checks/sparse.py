@@ -3,9 +3,13 @@
 Rounding could change the indexer's top-k, and with it the output. To prevent that, the indexer's inputs are exact even
 in e4m3, RoPE angles are multiples of 90 degrees, and a query with a near tie at the top-k boundary gets new
 head weights.
+
+If the need shares picks, a case has two layers: one with an indexer, and one without it, which has other latents. The
+even features of the result are the first layer's, and the odd features are the second's.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +23,7 @@ from core.api import (
     LatentTransform,
     SparseMLAKernel,
     SparseTransform,
+    picks_width,
     torch_dtype,
 )
 from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
@@ -48,6 +53,11 @@ class SparseCase(PagedCase):
         """
         super().__init__(need, context, make_cache, shapes, variation)
         self._transform = self._exact_transform()
+        self.keyless_cache: Any = None
+        """The cache of the layer that reuses the picks, if the need shares them."""
+        if need.shares_picks:
+            with self._cache_guards:
+                self.keyless_cache = make_cache(need.without_indexer(), context, self._pages.count)
         tree = self._tree(len(shapes), shapes[0][0], tree_span) if tree_span else None
 
         sequences = []
@@ -64,7 +74,15 @@ class SparseCase(PagedCase):
 
     def run(self, kernel: SparseMLAKernel[Any], out: Tensor) -> None:
         (w_k, w_v), index = self.matrices, self.index[: len(out)]
-        kernel.run(self.queries[: len(out)], lambda: index, self.cache, w_k, w_v, self.batch, out)
+        queries = self.queries[: len(out)]
+        if self.keyless_cache is None:
+            kernel.run(queries, lambda: index, self.cache, w_k, w_v, self.batch, out)
+            return
+        picks = out.new_zeros((len(out), picks_width(self._need.index_topk)), dtype=torch.int32)
+        second = torch.full_like(out, torch.nan)
+        kernel.run_sharing(queries, lambda: index, self.cache, w_k, w_v, self.batch, out, picks)
+        kernel.run_sharing(queries, None, self.keyless_cache, w_k, w_v, self.batch, second, picks)
+        out[..., 1::2] = second[..., 1::2]
 
     def _randint(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator, device=self._context.device)
@@ -100,18 +118,47 @@ class SparseCase(PagedCase):
         rotated = q.clone()
         for step in self._steps(length):
             self.cache.write(rotated[step], cached[step], 4 * signs[step] + 1, positions[step], slots[step], transform)
+        if self.keyless_cache is not None:
+            self._write_keyless(q.clone(), self._negated(cached), positions, slots)
 
         index_queries = self._noise(count, need.index_heads, need.index_dim).to(torch.float8_e4m3fn).to(q.dtype)
-        keys = rope_neox(signs * transform.key_weight + transform.key_bias, cos, sin)
+        keys = self._rope_index(signs * transform.key_weight + transform.key_bias, cos, sin)
         cached, last = rope_interleaved(cached.float(), cos, sin), (cos[-count:, None], sin[-count:, None])
-        asking = rope_interleaved(q[-count:].float(), *last), rope_neox(index_queries.float(), *last), visible
+        asking = rope_interleaved(q[-count:].float(), *last), self._rope_index(index_queries.float(), *last), visible
         weights, answers = [], []
         for own, index, seen in zip(*(each.split(_QUERIES_AT_ONCE) for each in asking), strict=True):
             drawn, picked = self._pick(torch.einsum("qhd,kd->qhk", index, keys).relu(), seen)
             weights.append(drawn)
-            answers.append(self._attend(own, cached, picked))
+            answers.append(self._answer(own, cached, picked))
         answer, usual = map(torch.cat, zip(*answers, strict=True))
         return rotated[-count:], index_queries, torch.cat(weights), positions[-count:], answer, usual
+
+    def _write_keyless(self, queries: Tensor, cached: Tensor, positions: Tensor, slots: Tensor) -> None:
+        empty = self._transform.key_weight[:0]
+        transform = replace(self._transform, key_weight=empty, key_bias=empty)
+        for step in self._steps(len(slots)):
+            self.keyless_cache.write(
+                queries[step], cached[step], cached[step, :0], positions[step], slots[step], transform
+            )
+
+    def _negated(self, cached: Tensor) -> Tensor:
+        """Return the second layer's latents and rotary keys, given the first's."""
+        return torch.cat([-cached[:, : self._need.latent_dim], cached[:, self._need.latent_dim :]], dim=1)
+
+    def _rope_index(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if self._need.index_rope == "neox":
+            return rope_neox(x, cos, sin)
+        rotary = self._need.rope_dim
+        return torch.cat([rope_interleaved(x[..., :rotary], cos, sin), x[..., rotary:]], dim=-1)
+
+    def _answer(self, q: Tensor, cached: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `run` should write for these queries, and its typical norm."""
+        answer, usual = self._attend(q, cached, picked)
+        if self.keyless_cache is None:
+            return answer, usual
+        second, second_usual = self._attend(q, self._negated(cached), picked)
+        answer[..., 1::2] = second[..., 1::2]
+        return answer, (usual + second_usual) / 2
 
     def _pick(self, by_head: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
         """Generate indexer head weights that give no near tie. Return them, and the mask of the selected positions."""
@@ -170,7 +217,7 @@ def probe_sparse_attention(
 
 
 def rope_neox(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply NeoX-style RoPE to the leading elements of `x`, as the indexer and GQA do."""
+    """Apply NeoX-style RoPE to the leading elements of `x`, as GQA and DeepSeek's indexer do."""
     half = cos.shape[-1]
     rotated = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.complex(cos, sin)
     return torch.cat([rotated.real, rotated.imag, x[..., 2 * half :]], dim=-1)

@@ -32,6 +32,8 @@ def moved_case(make_case: Callable[[MakeCache], PagedCase], make_cache: MakeCach
     """Return a case whose tokens are written to the wrong slots, and then put in the right ones by a single `move`."""
     case = make_case(lambda need, context, pages: _Misplacing(make_cache(need, context, pages), need, context, pages))
     case.cache = case.cache.put_right()
+    if isinstance(case, SparseCase) and case.keyless_cache is not None:
+        case.keyless_cache = case.keyless_cache.put_right()
     return case
 
 

@@ -1,7 +1,7 @@
 """The `Batch` that a model's layers are given for one forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +43,8 @@ class Batch:
     replacements: Replacements | None = None
     interrupt: Callable[[Attend, Sequence[Tensor]], None] | None = None
     """Set while a piecewise CUDA graph is captured. It takes each attention call, to run it between the pieces."""
+    kept: dict[str, Tensor] = field(default_factory=dict)
+    """The activations that an attention layer leaves for later layers of this pass, such as an indexer's picks."""
 
     def holding(self, site: str) -> "Batch":
         """Return the batch whose KV group holds a site's cache: `sliding`, or this one."""

@@ -15,7 +15,7 @@ from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
 from core.layers.norm import AddNorm, Norm, QKNormAcrossHeads
 from core.layers.rope import cos_sin_table
-from core.layers.sparse import SparseAttention
+from core.layers.sparse import Indexer, SparseAttention
 from core.layers.vocabulary import Embedding, Head
 from core.ops import Ops
 from core.plan import Binding
@@ -140,5 +140,7 @@ class Builder:
     def sparse_attention(
         self, name: str, transform: SparseTransform, w_k: Tensor, w_v: Tensor
     ) -> Callable[..., Tensor]:
-        queries, weights = self.linear(f"{name}.indexer.queries"), self.linear(f"{name}.indexer.weights")
-        return SparseAttention(name, transform, w_k, w_v, queries, weights, self._kernels[name])
+        indexer = None
+        if not self._attentions[name].reuses_picks:
+            indexer = Indexer(self.linear(f"{name}.indexer.queries"), self.linear(f"{name}.indexer.weights"), transform)
+        return SparseAttention(name, transform, w_k, w_v, indexer, self._kernels[name])

@@ -5,11 +5,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from core.api import IndexQueries, Phase, SparseMLACache, SparseMLAKernel, SparseTransform
+from core.api import IndexQueries, Phase, SparseMLACache, SparseMLAKernel, SparseTransform, picks_width
 from core.layers.batch import Batch, Span
 from core.layers.linear import Linear
+
+
+@dataclass(frozen=True, slots=True)
+class Indexer:
+    """The projections that make a layer's index queries, and the weights of their heads."""
+
+    queries: Linear
+    weights: Linear
+    transform: SparseTransform
+
+    def __call__(self, x: Tensor, compressed: Tensor, positions: Tensor) -> IndexQueries:
+        weights = self.weights(x)
+        heads = self.queries(compressed).view(*weights.shape, len(self.transform.key_weight))
+        return IndexQueries(heads, weights, positions, self.transform.latent.cos_sin)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +35,8 @@ class SparseAttention:
     transform: SparseTransform
     w_k: Tensor
     w_v: Tensor
-    index_queries: Linear
-    index_weights: Linear
+    indexer: Indexer | None
+    """None in a layer that reuses an earlier layer's picks."""
     kernels: Mapping[Phase | None, SparseMLAKernel[Any]]
 
     def __call__(
@@ -30,14 +45,23 @@ class SparseAttention:
         """Write the KV cache and attend. The indexer's weights come from `x`, and its queries from `compressed`."""
         cache: SparseMLACache = batch.caches[self.site]
         cache.write(queries, latents, index_keys, batch.positions, batch.slots, self.transform)
+        need, indexer = next(iter(self.kernels.values())).need, self.indexer
+        shape, inputs = self.w_v.shape[:2], (queries, x, compressed, batch.positions)
 
-        def attend(span: Span, out: Tensor, queries: Tensor, *index_inputs: Tensor) -> None:
-            index = partial(self._index, *index_inputs)
-            self.kernels[span.phase].run(queries, index, cache, self.w_k, self.w_v, span.sequences, out)
+        if indexer and not need.shares_picks:
 
-        return batch.attend(attend, self.w_v.shape[:2], queries, x, compressed, batch.positions)
+            def attend(span: Span, out: Tensor, queries: Tensor, *index_inputs: Tensor) -> None:
+                index = partial(indexer, *index_inputs)
+                self.kernels[span.phase].run(queries, index, cache, self.w_k, self.w_v, span.sequences, out)
 
-    def _index(self, x: Tensor, compressed: Tensor, positions: Tensor) -> IndexQueries:
-        weights = self.index_weights(x)
-        heads = self.index_queries(compressed).view(*weights.shape, len(self.transform.key_weight))
-        return IndexQueries(heads, weights, positions, self.transform.latent.cos_sin)
+            return batch.attend(attend, shape, *inputs)
+
+        def attend_sharing(span: Span, out: Tensor, queries: Tensor, *rest: Tensor) -> None:
+            *index_inputs, picks = rest
+            index, kernel = partial(indexer, *index_inputs) if indexer else None, self.kernels[span.phase]
+            kernel.run_sharing(queries, index, cache, self.w_k, self.w_v, span.sequences, out, picks)
+
+        # The picks are an activation like any other, so each span gets its own rows, and graphs keep their address.
+        if "picks" not in batch.kept:
+            batch.kept["picks"] = x.new_empty((len(x), picks_width(need.index_topk)), dtype=torch.int32)
+        return batch.attend(attend_sharing, shape, *inputs, batch.kept["picks"])

@@ -16,7 +16,7 @@ from core.models.minimax import description as minimax
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, deepseek.FAMILY, gemma.FAMILY, glm.FAMILY, minimax.FAMILY]
+    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY]
 
 
 @hookimpl

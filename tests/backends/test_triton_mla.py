@@ -9,7 +9,7 @@ from core.api import E4M3, HostBatch
 from core.backends.storage.latent import LatentCache
 from core.backends.triton.attention import SCRATCH_BYTES, absorbed_kernels, core_attention_backends, mla, mla_passes
 from core.testing import AttentionCase, assert_close, check_attention
-from core.testing.kernels import HALF, check_every_size, make_kernel, mla_need
+from core.testing.kernels import HALF, SHARED_MEMORY_KIB, assert_compiles, check_every_size, make_kernel, mla_need
 
 (TRITON,) = core_attention_backends()
 SMALL = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}
@@ -27,6 +27,7 @@ LAYERS = {
         "page_size": 3,
     },
 }
+GLM_FLASH = {"heads": 20, "head_dim": 256, "value_dim": 256}
 PREFILLS = [(1, 1), (7, 9), (130, 130), (33, 200), (1, 65)]
 
 
@@ -150,6 +151,26 @@ def test_the_first_step_compiles_every_variant(monkeypatch):
         kernel.plan(case.host)
         case.run(kernel, out)
         assert_close(out, case.expected)
+
+
+@pytest.mark.slow
+def test_glm_flashs_sizes(form):
+    check("prefill", [(5, 70)], dtype=HALF, **GLM_FLASH)
+    check("decode", [(1, 70), (1, 3)], dtype=HALF, **GLM_FLASH)
+
+
+def launch_glms_variants(architecture):
+    for phase, queries in {"prefill": 1, "decode": 1, "verify": 4}.items():
+        kernel = make_kernel(TRITON, mla_need(phase, "bfloat16", **GLM_FLASH, device=architecture))
+        case = AttentionCase(kernel.need, kernel.context, LatentCache, [(queries, 5)])
+        kernel.plan(case.host)
+        case.run(kernel, case.new_out())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_glms_kernels_compile_and_fit_in_shared_memory(architecture):
+    assert_compiles(launch_glms_variants, architecture)
 
 
 def launch_every_variant(architecture):

@@ -1,5 +1,7 @@
 """A release's own plugins, and what its `core new-plugin` wrote, must load, negotiate and run on today's core."""
 
+import json
+
 import pytest
 
 from tests.compat import frozen, saved_files, support
@@ -44,6 +46,16 @@ def test_the_scaffolds_run_a_model(call, tmp_path):
 
 def test_sparse_attention_runs_a_model(call, tmp_path):
     assert "core-attn-nsa" in call(frozen.generate_like_transformers, tmp_path, "tiny-sparse", {})
+
+
+@pytest.mark.parametrize("pattern", ["FF", "FS"])
+def test_sparse_attention_is_passed_over_for_glms_indexer(call, tmp_path, pattern):
+    glm = {"architectures": ["GlmMoeDsaForCausalLM"], "num_hidden_layers": 2, "index_topk_pattern": pattern}
+    (tmp_path / "config.json").write_text(json.dumps(support.MODELS["tiny-sparse"] | glm))
+    flags = "--gpu=h200", "--nsa-prefill-backend=torch", "--nsa-decode-backend=torch"  # These take any sizes.
+    refusal = " ".join(call(support.core, "plan", str(tmp_path), *flags).output.split())
+    assert "Refused" in refusal and "index rope interleaved" in refusal
+    assert ("shares picks True" in refusal) == ("S" in pattern)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,12 @@ def test_sparse_deepseek_with_mtp_and_perhaps_idle_ranks(layout, requests, pair)
     check(made.folder, made.target, prompts, tokens=10, **made.flags, **LAYOUTS[layout])
 
 
+@pytest.mark.parametrize("requests", [1, 3])
+def test_shared_picks_with_mtp_under_dp_attention(requests, pair):
+    made, prompts = pair("shared_sparse_mtp"), [drafts.prompt(37 - 8 * n) for n in range(requests)]
+    check(made.folder, made.target, prompts, tokens=8, **made.flags, **LAYOUTS["dp-attention"])
+
+
 @pytest.mark.parametrize("name", ["mtp", "eagle", "eagle3", "eagle3_on_mla"])
 def test_a_sharded_draft_proposes_as_an_unsharded_one_does(name, pair):
     made, prompts = pair(name), [drafts.prompt(9), drafts.prompt(30)]

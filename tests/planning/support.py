@@ -69,6 +69,13 @@ DEEPSEEK = {
     "max_position_embeddings": 163840,
 }
 SPARSE = {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+GLM_5 = SPARSE | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "num_attention_heads": 64,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+}
 SMALL = DENSE | {
     "hidden_size": 64,
     "intermediate_size": 96,

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from core.api.needs import RopeMode, Routing, Variant
+from core.api.needs import AttentionNeed, IndexRope, RopeMode, Routing, Variant
 
 EXPERT = "{expert}"
 """The placeholder for an expert's number in a module's name."""
@@ -145,6 +145,12 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     index_topk: int = 0
     index_heads: int = 0
     index_dim: int = 0
+    index_rope: IndexRope = "neox"
+    reuses_picks: bool = False
+    """Whether this sparse site has no indexer, and attends to what the nearest earlier site with one picked.
+
+    All of the model's sparse sites must then have the same sizes, including those of the indexer.
+    """
     kv_source: str | None = None
     """The earlier site whose KV cache this one reads, if any. It then has no keys, values or cache of its own."""
     rope: RopeMode = "full"
@@ -196,6 +202,11 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     """The kind of draft model that this is, if any. See `DraftFamily`."""
     aux_hidden_state_layers: tuple[int, ...] = ()
     """The target's layers whose inputs a draft reads as auxiliary hidden states; if none, it reads the final ones."""
+    checkpoint_prefix: str = ""
+    """What the published checkpoint, and its quantization config, put before every name in this description.
+
+    It is `language_model.` for a text model that is stored inside a multimodal one.
+    """
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -205,6 +216,16 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     @property
     def weighted_sites(self) -> tuple[WeightedSite, ...]:
         return *self.linears, *self.experts
+
+    @property
+    def shares_picks(self) -> bool:
+        """Whether any sparse attention site reuses the picks of an earlier one."""
+        return any(site.reuses_picks for site in self.attentions)
+
+    def cache_needs(self, sites: Container[str], need: AttentionNeed) -> dict[str, AttentionNeed]:
+        """Map each of the `storing` sites to the need that its cache is made for, given the need of their kernel."""
+        keyless = {site.name for site in self.attentions if site.reuses_picks}
+        return {name: need.without_indexer() if name in keyless else need for name in self.storing(sites)}
 
     def storing(self, sites: Container[str]) -> list[str]:
         """Return the attention sites, among `sites`, that have a KV cache of their own."""

@@ -169,5 +169,6 @@ class Builder(Protocol):
     ) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Batch], Tensor]:
         """Build a sparse MLA site, called as `attention(queries, latents, index_keys, x, compressed, batch)`.
 
-        The linear site `name.indexer.weights` is applied to `x`, and `name.indexer.queries` to `compressed`.
+        The linear site `name.indexer.weights` is applied to `x`, and `name.indexer.queries` to `compressed`. A site
+        with `reuses_picks` has neither. Its `index_keys` have no features, and its transform's key norm is empty.
         """

@@ -178,5 +178,6 @@ def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) 
         if isinstance(need := binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill"):
             group, make = plan.kv.group_of(need), resolve_name(plan.kv.factories[need.kv_layout])
             model = plan.draft.model if plan.draft and role == "draft" else plan.model
-            caches[group] |= {site: make(need, context, sizes[group] + 2) for site in model.storing(binding.sites)}
+            needs = model.cache_needs(binding.sites, need)
+            caches[group] |= {site: make(own, context, sizes[group] + 2) for site, own in needs.items()}
     return caches

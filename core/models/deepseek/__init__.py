@@ -1,1 +1,4 @@
-"""DeepSeek V2, V3, V3.1, V3.2 and R1, and Kimi-K2: latent attention, grouped routing and shared experts."""
+"""DeepSeek V2 to V3.2, and the models built on them: Kimi-K2 to K2.7, GLM-4.7-Flash, and GLM-5 to 5.2.
+
+All have latent attention, and routed experts beside shared ones.
+"""

@@ -1,101 +1,73 @@
-"""Reads a DeepSeek config, and describes the model's sites and tensors without torch."""
+"""Describes the sites and tensors of DeepSeek, GLM and Kimi models without torch, and declares the three families."""
 
-from collections.abc import Container
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Collection
 
-from msgspec import Meta
+from msgspec.structs import replace
 
 from core.api.models import (
     AttentionSite,
     Config,
     Count,
+    Frame,
     ModelDescription,
     ModelFamily,
     Parallel,
     Positive,
-    Rope,
     Router,
     Sites,
     layer_name,
-    read_rope,
 )
-from core.models.deepseek.tiny import TINY_CONFIGS
+from core.models.deepseek import tiny
+from core.models.deepseek.shape import (
+    DEEPSEEK,
+    GLM,
+    KIMI,
+    V2,
+    DeepseekShape,
+    Whole,
+    read_shape,
+    require_value,
+    text_config,
+)
 
-V2, V3, V32 = ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
-
-_Whole = Annotated[int, Meta(ge=0)]
-_INDEXER_KEYS = ("index_topk", "index_n_heads", "index_head_dim")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DeepseekShape:
-    """The sizes of a DeepSeek model's attention, as read from its config."""
-
-    layers: int
-    heads: int
-    query_rank: int
-    """The config's `q_lora_rank`; 0 if queries are projected straight from the hidden states."""
-    latent_dim: int
-    nope_dim: int
-    rope_dim: int
-    value_dim: int
-    norm_eps: float
-    rope: Rope
-    index_topk: int
-    """How many tokens the indexer picks for each query. This and the indexer's sizes are 0 for dense attention."""
-    index_heads: int
-    index_dim: int
-
-    @property
-    def head_dim(self) -> int:
-        return self.nope_dim + self.rope_dim
+_FACTORY = "core.models.deepseek.modules:build"
+_KIMI_TOWERS = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")
 
 
-def read_shape(config: Config) -> DeepseekShape:
-    rope_dim = config.require("qk_rope_head_dim", Annotated[int, Meta(gt=0, multiple_of=2)])
-    _require_value(config, "rope_interleave", True)
-    _require_value(config, "attention_bias", False)
-    sparse = config.architecture == V32
-    topk, heads, dim = (config.require(key, Count) if sparse else 0 for key in _INDEXER_KEYS)
-    if sparse and dim < rope_dim:
-        raise config.error("index_head_dim", f"is {dim}, less than the {rope_dim} values that rope turns")
-    return DeepseekShape(
-        layers=config.require("num_hidden_layers", Count),
-        heads=config.require("num_attention_heads", Count),
-        query_rank=config.require("q_lora_rank", Count) if sparse else config.get("q_lora_rank", _Whole, 0),
-        latent_dim=config.require("kv_lora_rank", Count),
-        nope_dim=config.require("qk_nope_head_dim", Count),
-        rope_dim=rope_dim,
-        value_dim=config.require("v_head_dim", Count),
-        norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
-        rope=read_rope(config, rope_dim),
-        index_topk=topk,
-        index_heads=heads,
-        index_dim=dim,
-    )
-
-
-def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
-    """Describe a DeepSeek target model. Its MTP layers' tensors are marked as unused."""
+def describe(config: Config, on_disk: Collection[str]) -> ModelDescription:
+    """Describe a DeepSeek or GLM target model. Its MTP layers' tensors are marked as unused."""
     shape, sites = read_shape(config), Sites(config)
     for layer in sites.layers:
         add_layer(sites, config, shape, layer)
-    drafts = range(shape.layers, shape.layers + config.get("num_nextn_predict_layers", _Whole, 0))
+    drafts = range(shape.layers, shape.layers + config.get("num_nextn_predict_layers", Whole, 0))
     unused = [f"{layer_name(layer)}." for layer in drafts]
-    return sites.describe(on_disk, "core.models.deepseek.modules:build", shape.rope.max_positions, unused)
+    # A config may turn off indexers that the checkpoint has.
+    unused += [f"{layer_name(layer)}.self_attn.indexer." for layer in sorted(shape.reusing_layers)]
+    return sites.describe(on_disk, _FACTORY, shape.rope.max_positions, unused)
+
+
+def describe_kimi(config: Config, on_disk: Collection[str]) -> ModelDescription:
+    """Describe the DeepSeek V3 text model inside Kimi-K2.5. The vision tower's tensors are marked as unused."""
+    shape, text = read_shape(config), text_config(config)
+    require_value(text, shape.architecture, "hidden_act", "silu")
+    sites = Sites(config, Frame(text.require("hidden_size", Count), shape.layers, text.require("vocab_size", Count)))
+    for layer in sites.layers:
+        add_layer(sites, text, shape, layer)
+    own_names = {name.removeprefix("language_model.") for name in on_disk}
+    described = sites.describe(own_names, _FACTORY, shape.rope.max_positions, _KIMI_TOWERS)
+    return replace(described, checkpoint_prefix="language_model.")
 
 
 def add_layer(sites: Sites, config: Config, shape: DeepseekShape, layer: int) -> None:
     """Add the attention and feed-forward sites of one decoder layer."""
     _add_attention(sites, shape, layer)
-    _add_feed_forward(sites, config, layer)
+    _add_feed_forward(sites, config, shape.architecture, layer, is_dense=layer in shape.dense_layers)
 
 
 def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
     name, queries = f"{layer_name(layer)}.self_attn", shape.heads * shape.head_dim
     first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": queries}
-    if shape.index_topk:
+    if shape.index_topk and layer not in shape.reusing_layers:
         first["indexer.wk"] = shape.index_dim  # It precedes the latent, whose output features end inside a scale block.
         _add_indexer(sites, shape, layer, f"{name}.indexer")
     parts = first | {"kv_a_proj_with_mqa": shape.latent_dim + shape.rope_dim}
@@ -124,6 +96,8 @@ def _add_attention(sites: Sites, shape: DeepseekShape, layer: int) -> None:
             index_topk=shape.index_topk,
             index_heads=shape.index_heads,
             index_dim=shape.index_dim,
+            index_rope=shape.index_rope,
+            reuses_picks=layer in shape.reusing_layers,
         )
     )
 
@@ -134,21 +108,22 @@ def _add_indexer(sites: Sites, shape: DeepseekShape, layer: int, name: str) -> N
     sites.linear(layer, f"{name}.weights", {"weights_proj": shape.index_heads}, sites.hidden, plain=True)
 
 
-def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
+def _add_feed_forward(sites: Sites, config: Config, architecture: str, layer: int, is_dense: bool) -> None:
+    """Add a layer's MLP, or else its routed and shared experts."""
     name = f"{layer_name(layer)}.mlp"
-    if layer < config.get("first_k_dense_replace", _Whole, 0) or layer % config.get("moe_layer_freq", Count, 1):
+    if is_dense:
         sites.gated_mlp(layer, name, config.require("intermediate_size", Count))
         return
     count, width = config.require("n_routed_experts", Count), config.require("moe_intermediate_size", Count)
-    sites.experts(layer, _router(config, f"{name}.gate", count), count, width)
-    if shared := config.get("n_shared_experts", _Whole, 0):
+    sites.experts(layer, _router(config, architecture, f"{name}.gate", count), count, width)
+    if shared := config.get("n_shared_experts", Whole, 0):
         sites.gated_mlp(layer, f"{name}.shared_experts", shared * width)
 
 
-def _router(config: Config, name: str, experts: int) -> Router:
-    is_v3 = config.architecture != V2
-    _require_value(config, "scoring_func", "sigmoid" if is_v3 else "softmax")
-    _require_value(config, "norm_topk_prob", is_v3)
+def _router(config: Config, architecture: str, name: str, experts: int) -> Router:
+    is_v3 = architecture != V2
+    require_value(config, architecture, "scoring_func", "sigmoid" if is_v3 else "softmax")
+    require_value(config, architecture, "norm_topk_prob", is_v3)
     grouped = is_v3 or config.get("topk_method", str) == "group_limited_greedy"
     # These are required: no weight shows how experts are grouped or scaled, and a wrong default would only make worse
     # text.
@@ -169,10 +144,8 @@ def _router(config: Config, name: str, experts: int) -> Router:
     )
 
 
-def _require_value(config: Config, key: str, only: object) -> None:
-    """Raise unless a config.json key has the one supported value, which all published models of the family use."""
-    if (value := config.get(key, type(only), only)) != only:
-        raise config.error(key, f"is {value!r}; {config.architecture} is supported only with {only!r}")
-
-
-FAMILY = ModelFamily(name="deepseek", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)
+FAMILIES = (
+    ModelFamily(name="deepseek", architectures=DEEPSEEK, describe=describe, tiny_configs=tiny.TINY_CONFIGS),
+    ModelFamily(name="glm_mla", architectures=GLM, describe=describe, tiny_configs=tiny.GLM_CONFIGS),
+    ModelFamily(name="kimi_k25", architectures=KIMI, describe=describe_kimi, tiny_configs=tiny.KIMI_CONFIGS),
+)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from core.api import LatentTransform, SparseTransform
 from core.api.models import Batch, Builder, Config, Decoder, Multipliers, SelfAttention, layer_name
-from core.models.deepseek.description import DeepseekShape, read_shape
+from core.models.deepseek.shape import DeepseekShape, read_shape
 
 # The norms inside attention do not follow the config's epsilon.
 _INNER_NORM_EPS = 1e-6
@@ -53,14 +53,16 @@ class LatentSelfAttention:
 
 
 class SparseSelfAttention:
-    """DeepSeek V3.2's sparse MLA with its projections and its indexer."""
+    """Sparse MLA with its projections, and with an indexer unless the layer reuses an earlier one's picks."""
 
     def __init__(self, name: str, shape: DeepseekShape, cos_sin: Tensor, builder: Builder) -> None:
         self.head_dim = shape.head_dim
-        self.widths = [shape.query_rank, shape.index_dim, shape.latent_dim + shape.rope_dim]
+        weight = bias = cos_sin.new_empty(0)
+        if builder.has_site(f"{name}.indexer.queries"):
+            weight, bias = (builder.tensor(f"{name}.indexer.k_norm.{suffix}") for suffix in ("weight", "bias"))
+        self.widths = [shape.query_rank, len(weight), shape.latent_dim + shape.rope_dim]
         self.down = builder.linear(f"{name}.down")
         self.query_up = QueryUp(name, builder)
-        weight, bias = (builder.tensor(f"{name}.indexer.k_norm.{suffix}") for suffix in ("weight", "bias"))
         transform = SparseTransform(_latent_transform(name, cos_sin, builder), weight, bias, _INNER_NORM_EPS)
         self.attend = builder.sparse_attention(name, transform, *_latent_up(name, shape, builder))
         self.output = builder.linear(f"{name}.output")

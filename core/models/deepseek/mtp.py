@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from core.api.models import Batch, Builder, Config, Model, Multipliers, decoder_layer, layer_name
-from core.models.deepseek.description import read_shape
 from core.models.deepseek.modules import self_attentions
+from core.models.deepseek.shape import read_shape
 
 
 class MultiTokenPrediction:

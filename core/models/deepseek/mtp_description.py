@@ -5,7 +5,8 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from core.api.models import Config, DraftFamily, ModelDescription, Sites, layer_name
-from core.models.deepseek.description import ARCHITECTURES, add_layer, read_shape
+from core.models.deepseek.description import add_layer
+from core.models.deepseek.shape import DEEPSEEK, GLM, read_shape
 
 
 def describe(config: Config, on_disk: Collection[str], target: ModelDescription) -> ModelDescription:
@@ -28,7 +29,7 @@ def _prefix(config: Config) -> str | None:
 
 FAMILY = DraftFamily(
     name="deepseek_mtp",
-    architectures=ARCHITECTURES,
+    architectures=(*DEEPSEEK, *GLM),
     kinds={"mtp": "an MTP layer in the target"},
     describe=describe,
     prefix_in_target=_prefix,

@@ -1,6 +1,8 @@
-"""The configs of the tiny DeepSeek models that `core verify` and the tests compare with transformers."""
+"""The configs of the tiny DeepSeek, GLM and Kimi models that `core verify` and the tests compare with transformers."""
 
 from typing import Any
+
+from core.models.deepseek.shape import KIMI
 
 DEEPSEEK: dict[str, Any] = {
     "num_hidden_layers": 3,
@@ -41,4 +43,31 @@ TINY_CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek-v3": DEEPSEEK_V3,
     "deepseek-v3.2": DEEPSEEK_V3 | INDEXER | {"model_type": "deepseek_v32"},
     "kimi-k2": DEEPSEEK_V3 | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1},
+}
+
+# As in the published models, the unrotated part of a head is no power of two, and values are wider than it.
+GLM: dict[str, Any] = DEEPSEEK_V3 | {
+    "qk_nope_head_dim": 48,
+    "v_head_dim": 64,
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_scaling": None,
+    "rope_theta": 300.0,
+}
+GLM_5: dict[str, Any] = GLM | INDEXER | {"model_type": "glm_moe_dsa"}
+GLM_CONFIGS: dict[str, dict[str, Any]] = {
+    "glm-4.7-flash": GLM | {"model_type": "glm4_moe_lite", "num_attention_heads": 12, "num_key_value_heads": 12},
+    # Layers 0 and 2 have indexers. GLM-5 and 5.1 differ only in having one in every layer.
+    "glm-5.2": GLM_5 | {"num_hidden_layers": 4, "index_topk_freq": 2, "index_skip_topk_offset": 1},
+}
+KIMI_CONFIGS: dict[str, dict[str, Any]] = {
+    "kimi-k2.5": {
+        "model_type": "kimi_k25",
+        "architectures": list(KIMI),
+        "text_config": TINY_CONFIGS["kimi-k2"] | {"model_type": "kimi_k2"},
+        "vision_config": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        | {"pos_emb_height": 4, "pos_emb_width": 4, "patch_size": 2},
+        "projection_hidden_size": 16,
+        "tie_word_embeddings": False,
+    }
 }

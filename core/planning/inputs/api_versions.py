@@ -14,6 +14,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "activation": {"silu"},
         "draft_kind": {"none", "mtp", "eagle", "eagle3"},
         "dtype": {"float32", "float16", "bfloat16"},
+        "index_rope": {"neox", "interleaved"},
         "kv_dtype": {"float32", "float16", "bfloat16", E4M3},
         "mask": {"chain", "tree"},
         "phase": {"prefill", "decode", "verify"},

@@ -148,7 +148,9 @@ def _parts(site: WeightedSite) -> Iterator[tuple[Matrix, Part]]:
 
 
 def _quantizable(model: ModelDescription) -> Iterator[str]:
-    return (part.module(0) for site in model.weighted_sites if _is_quantizable(site) for _, part in _parts(site))
+    """Yield the modules that may be quantized, under the names that the quantization config has for them."""
+    sites = filter(_is_quantizable, model.weighted_sites)
+    return (model.checkpoint_prefix + part.module(0) for site in sites for _, part in _parts(site))
 
 
 def _claims(
@@ -202,7 +204,7 @@ def _formats_by_module(
     in_use = {each.name: each for each in (plain, *claims.values()) if each}.values()
 
     def settle(matrix: Matrix, part: Part) -> WeightFormat:
-        claimed = claims.get(module := part.module(0)) or plain
+        claimed = claims.get(model.checkpoint_prefix + (module := part.module(0))) or plain
         for candidate in (claimed, *in_use) if headers else ():
             tensors = [expected_tensor(matrix, part, spec) for spec in candidate.tensors]
             if all((name := each.find(module, headers)) and each.takes_dtype(headers[name].dtype) for each in tensors):

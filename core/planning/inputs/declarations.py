@@ -253,7 +253,7 @@ def _check_offer_list(declared: Backend | KVLayout) -> None:
 
 def _validate_layout(layout: KVLayout) -> None:
     _check_offer_list(layout)
-    known = AttentionNeed.LAYOUT_TRAITS
+    known = neutral_values(AttentionNeed, of_layout=True)
     for trait, offered in (each for offer in layout.offers for each in offer.traits.items()):
         if trait not in known:
             raise ValueError(f"the layout {layout.name} offers {trait}, but its traits are {', '.join(sorted(known))}")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar, get_args
 
+from msgspec.structs import replace
+
 from core.api import RopeMode
 from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription, ModelFamily
 from core.errors import CheckpointError
@@ -71,6 +73,8 @@ def _described(
             raise ValueError("it has no attention site")
         for site in model.attentions:
             _check_rope(site)
+        if model.shares_picks:
+            _check_shared_picks(model)
     return model
 
 
@@ -80,6 +84,16 @@ def _check_rope(site: AttentionSite) -> None:
     if site.rotary_dim not in (range(2, site.head_dim, 2) if site.rope == "partial" else [0]):
         wanted = f"even and below its head_dim of {site.head_dim}" if site.rope == "partial" else "0"
         raise ValueError(f"{site.name} has {site.rope} rope, so its rotary_dim must be {wanted}, not {site.rotary_dim}")
+
+
+def _check_shared_picks(model: ModelDescription) -> None:
+    """Check that one kernel will serve all the sparse sites, since only that kernel can read the picks it records."""
+    first, *others = (site for site in model.attentions if site.variant == "sparse_mla" or site.reuses_picks)
+    if first.reuses_picks:
+        raise ValueError(f"{first.name} reuses picks, but no earlier site has an indexer")
+    for site in others:
+        if replace(site, name=first.name, layer=first.layer, reuses_picks=False) != first:
+            raise ValueError(f"it shares picks, but {site.name} differs in shape from {first.name}")
 
 
 @contextmanager

@@ -26,11 +26,16 @@ _PREFIXES = (
     (LM_HEAD, f"language_model.{LM_HEAD}"),
 )
 """Pairs of a prefix in the checkpoint and the prefix that a description may have in its place."""
-_MODULES = (("", ""), (".mlp.", ".block_sparse_moe."), (".router.weight", ".router.layer.weight"))
+_MODULES = (
+    ("", ""),
+    (".mlp.", ".block_sparse_moe."),
+    (".router.weight", ".router.layer.weight"),
+    ("model.blocks.", "model.layers."),
+)
 """Pairs of a part of a name that transformers uses in memory, and its published spelling."""
 _STACKED = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(_\w+)?$")
 """Stacked experts are bare parameters: `down_proj` is the weight, and `down_proj_scale_inv` is its scale."""
-_LAYER = re.compile(r"\.layers\.(\d+)\.")
+_LAYER = re.compile(r"(?:\.layers|model\.blocks)\.(\d+)\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +87,13 @@ def outside_the_model(model: ModelDescription, headers: Headers) -> list[str]:
             return True
         return (found := _LAYER.search(name)) is not None and found[1] not in layers
 
-    return [name for name in headers if is_outside(name) and not name.startswith(model.unused_prefixes)]
+    # An unknown tensor keeps the checkpoint's spelling, which may hide that it is inside a layer.
+    return [
+        name
+        for name in headers
+        if not name.startswith(model.unused_prefixes)
+        and all(map(is_outside, _spellings(name, model.checkpoint_prefix)))
+    ]
 
 
 def _paths(name: str) -> Iterator[str]:
@@ -107,7 +118,8 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
 
     renamed, names_on_disk = {}, {}
     for name, header in headers.items():
-        described = name if is_described(name) else next(filter(is_described, _spellings(name)), name)
+        spellings = _spellings(name, model.checkpoint_prefix)
+        described = name if is_described(name) else next(filter(is_described, spellings), name)
         # If two tensors claim one name, the second keeps its own, and is reported as unexpected.
         if described == name or described in headers or described in renamed:
             renamed[name] = header
@@ -128,9 +140,9 @@ def _stack(site: ExpertsSite) -> ExpertsSite:
     )
 
 
-def _spellings(name: str) -> Iterator[str]:
+def _spellings(name: str, checkpoint_prefix: str) -> Iterator[str]:
     """Yield the names that a description may have for a tensor of the checkpoint."""
     name = _STACKED.sub(r"\1.weight\2", name)
-    for (prefix, described), module in product(_PREFIXES, _MODULES):
+    for (prefix, described), module in product((*_PREFIXES, (checkpoint_prefix, "")), _MODULES):
         if name.startswith(prefix):
             yield described + name.removeprefix(prefix).replace(*module)

@@ -174,11 +174,11 @@ def _sharding_problem(settings: Settings, shard: ModelShard) -> Problem:
 
 def _caches(grouped: Sequence[GroupedModel], groups: Sequence[SiteGroup]) -> list[tuple[AttentionNeed, int]]:
     """Return each distinct KV cache need on one rank, with the number of layers that store such a cache."""
-    caches = []
+    caches: list[tuple[AttentionNeed, int]] = []
     for each, group in product(grouped, groups):
         if group.role == each.role and isinstance(need := group.need, AttentionNeed) and need.phase == "prefill":
             heads = next(site.kv_heads for site in each.model.attentions if site.name == group.sites[0])
-            caches.append((replace(need, kv_heads=heads), len(each.model.storing(group.sites))))
+            caches += Counter(each.model.cache_needs(group.sites, replace(need, kv_heads=heads)).values()).items()
     return caches
 
 

@@ -94,7 +94,7 @@ class Matcher:
 
 def adapted_to_layout(need: AnyNeed, layout: KVLayout) -> AnyNeed:
     """Return the need, or its form without RoPE if the layout offers only that. Core then rotates before it stores."""
-    if not isinstance(need, AttentionNeed) or not _layout_objections(layout, need):
+    if not isinstance(need, AttentionNeed) or need.variant != "gqa" or not _layout_objections(layout, need):
         return need
     rotated = structs.replace(need, rope="none", rotary_dim=0)
     return need if _layout_objections(layout, rotated) else rotated
@@ -102,7 +102,7 @@ def adapted_to_layout(need: AnyNeed, layout: KVLayout) -> AnyNeed:
 
 def _layout_objections(layout: KVLayout, need: AnyNeed) -> list[Mismatch | str]:
     try:
-        return layout.objections(need) if isinstance(need, AttentionNeed) and need.rope != "full" else []
+        return layout.objections(need) if isinstance(need, AttentionNeed) else []
     except Exception as error:
         return [_check_raised(error)]
 

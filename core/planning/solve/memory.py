@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes
+from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes, picks_width
 from core.api.models import ModelDescription
 from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
 from core.planning.inputs.hardware import GIB, MIB, Device
@@ -201,6 +201,8 @@ def _reserve(
     )
     # The allocator keeps blocks of several shapes, so a step holds about twice its widest layer.
     activations = tokens * (2 * widest + 4 * model.hidden_size) * dtype_bytes(dtype)
+    if topk := max(site.index_topk * site.reuses_picks for site in model.attentions):
+        activations += tokens * picks_width(topk) * dtype_bytes("int32")
     sampler = _sampler_bytes(model, sampled)
     workspaces = sum(binding.workspace_bytes for binding in bindings)
     return activations + sampler + workspaces + (_CUDA_RUNTIME_BYTES if on_gpu else 0)

@@ -22,7 +22,7 @@ _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite)
 _SAME_IN_NEED = (
     *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim"),
-    *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim"),
+    *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim", "index_rope"),
 )
 
 
@@ -66,7 +66,8 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
         return routing | sizes | {"weight_format": formats[site.name], "ep_size": ep_size}
 
     def attention(site: AttentionSite) -> dict[str, Any]:
-        return {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
+        shape = {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
+        return shape | {"shares_picks": site.variant == "sparse_mla" and model.shares_picks}
 
     linears = _group_by_shape(LinearNeed, [site for site in model.linears if not site.expanded], linear)
     attentions = _group_by_shape(AttentionNeed, model.attentions, attention)

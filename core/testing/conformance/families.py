@@ -131,7 +131,8 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
                 continue
             if (architecture := type(model.oracle).__name__) in family.architectures:
                 reports.append(_run_checks(model, number, f"{name}, a {architecture}", command))
-                untried = [each for each in untried if each != architecture]
+                # A config lists `architectures` if the publisher's name for the class differs from transformers'.
+                untried = [each for each in untried if each not in (architecture, *config.get("architectures", ()))]
             else:
                 reports.append(OfferReport(number, name, f"it is a {architecture}, which this family does not serve"))
     if untried and only is None and finished:

@@ -104,10 +104,10 @@ def ngram(folder: Path, family: str = "qwen3") -> Pair:
     return Pair(folder, write_checkpoint(folder, family, **SMALL_VOCAB), {"speculative_algorithm": "NGRAM"})
 
 
-def mtp(folder: Path, family: str = "deepseek-v3") -> Pair:
+def mtp(folder: Path, family: str = "deepseek-v3", **changes: Any) -> Pair:
     """Write a target whose checkpoint includes a multi-token prediction layer."""
     # transformers writes one layer too many, which the config then declares to be the MTP layer.
-    layers = write_checkpoint(folder, family, **SMALL_VOCAB).config.num_hidden_layers - 1
+    layers = write_checkpoint(folder, family, **SMALL_VOCAB, **changes).config.num_hidden_layers - 1
     shapes: _Shapes = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], (HIDDEN,))
     shapes["eh_proj"] = HIDDEN, 2 * HIDDEN
     tensors = read_tensors(folder)
@@ -117,7 +117,7 @@ def mtp(folder: Path, family: str = "deepseek-v3") -> Pair:
     edit_config(folder, num_hidden_layers=layers, num_nextn_predict_layers=1)
     target = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     # transformers' MTP model cannot run an indexer.
-    draft = None if family == "deepseek-v3.2" else ReferenceMtp(target)
+    draft = None if hasattr(target.config, "index_topk") else ReferenceMtp(target)
     return Pair(folder, target, {"speculative_algorithm": "NEXTN"}, draft)
 
 
@@ -129,6 +129,11 @@ def sparse_mtp(folder: Path) -> Pair:
 def gqa_mtp(folder: Path) -> Pair:
     """Write a GLM-4.5 target, whose MTP layer has grouped-query attention with partial RoPE."""
     return mtp(folder, "glm-4.5")
+
+
+def shared_sparse_mtp(folder: Path) -> Pair:
+    """Write a GLM-5.2 target whose second layer reuses the first's picks. Its MTP layer has an indexer."""
+    return mtp(folder, "glm-5.2", num_hidden_layers=3)
 
 
 def eagle(folder: Path, family: str = "llama3.1") -> Pair:
@@ -187,6 +192,7 @@ PAIRS: Mapping[str, Callable[[Path], Pair]] = {
     "mtp": mtp,
     "sparse_mtp": sparse_mtp,
     "gqa_mtp": gqa_mtp,
+    "shared_sparse_mtp": shared_sparse_mtp,
     "eagle": eagle,
     "eagle3": eagle3,
     "eagle3_on_mla": eagle3_on_mla,

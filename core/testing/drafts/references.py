@@ -113,6 +113,8 @@ class ReferenceMtp(ReferenceDraft):
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{target.config.num_hidden_layers}.*"]
+        # Not every config class derives these from `num_nextn_predict_layers`.
+        target.config.num_mtp_layers, target.config.mtp_mlp_layer_types = 1, ["sparse"]
         self._model: Any = MtpModel.from_pretrained(target)
 
     def _forward(self, tokens: list[int], hidden_states: Tensor) -> Tensor:

@@ -53,8 +53,10 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
         fields = COMMON | fields
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     torch.manual_seed(0)
+    is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
     with nullcontext() if with_timm else without_timm():
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        model = auto.from_config(config, attn_implementation="eager").eval()
     text = config.get_text_config()
     hidden, norm_mean = text.hidden_size, 0.0 if text.model_type == "gemma3_text" else 1.0
     for name, tensor in model.state_dict().items():
@@ -64,7 +66,7 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
         spread = 1.2 * hidden ** (0.5 if "modality_router" in name else -0.5)
         tensor.normal_(norm_mean if "norm" in name else 0.0, spread)
     model.save_pretrained(folder, max_shard_size="100KB")
-    (folder / "config.json").write_text(json.dumps(fields | {"architectures": [type(model).__name__]}))
+    (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__]} | fields))
     write_tokenizer(folder)
     return model
 

@@ -36,28 +36,29 @@ _TRITON = Library("triton", ">=3.6")  # The indexer runs in Triton even when a l
 _SGL_KERNEL = Library("sglang-kernel", ">=0.4.4,<0.4.11")
 _FLASHINFER = Library("flashinfer-python", ">=0.6.12,<0.7.9")
 _CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
+_PLAIN_DIMS = (16, 32, 48, 64, 96, 128, 192)  # Masked attention reads them as one or two powers of two.
 _ANY_SHAPE: dict[str, Any] = {
     "dtype": _FLOATS,
     "kv_dtype": {*_FLOATS, E4M3},
     **dict.fromkeys(["group_size", "head_dim", "latent_dim", "rope_dim", "value_dim", "page_size"], ANY),
-    **dict.fromkeys(["index_topk", "index_heads", "index_dim"], ANY),
+    **dict.fromkeys(["index_topk", "index_heads", "index_dim", "index_rope", "shares_picks"], ANY),
 }
 _TRITON_SHAPE = _ANY_SHAPE | {
     "latent_dim": {32, 64, 128, 256, 512},
     "rope_dim": {16, 32, 64},
-    "value_dim": {16, 32, 64, 128},
+    "value_dim": {16, 32, 64, 128, 256},
     "index_topk": Between(1, 2048),
     "index_heads": {16, 32, 64},
     "index_dim": {32, 64, 128},
 }
-_DEEPSEEK_SHAPE = _TRITON_SHAPE | {
+_PUBLISHED_SHAPE = _TRITON_SHAPE | {
     "dtype": "bfloat16",
     "kv_dtype": "bfloat16",
     "group_size": Between(1, 128),
-    "head_dim": 192,
+    "head_dim": {192, 256},  # The libraries see only the latents, so DeepSeek's and GLM's heads are alike to them.
     "latent_dim": 512,
     "rope_dim": 64,
-    "value_dim": 128,
+    "value_dim": {128, 256},
     "index_topk": 2048,
 }
 
@@ -71,18 +72,18 @@ def _check_cache(need: AttentionNeed) -> list[str]:
 
 def _check_tiles(need: AttentionNeed) -> list[str]:
     """Decline shapes and cache dtypes that the Triton kernels do not support."""
-    if (plain := need.head_dim - need.rope_dim) not in (16, 32, 64, 128):
-        return [f"cannot run heads with {plain} unrotated values (it takes 16, 32, 64, 128)"]
+    if (plain := need.head_dim - need.rope_dim) not in _PLAIN_DIMS:
+        return [f"cannot run heads with {plain} unrotated values (it takes {', '.join(map(str, _PLAIN_DIMS))})"]
     return _check_cache(need) + need.require_uniform_dtype()
 
 
-_FLASHMLA = _DEEPSEEK_SHAPE | {"device": {"sm90", "sm100"}, "requires": [_TRITON, _SGL_KERNEL]}
+_FLASHMLA = _PUBLISHED_SHAPE | {"device": {"sm90", "sm100"}, "requires": [_TRITON, _SGL_KERNEL]}
 _KERNELS: dict[str, dict[str, Any]] = {
     "torch": _ANY_SHAPE | {"device": ANY, "check": _check_cache, "workspace_bytes": 0},
     "triton": _TRITON_SHAPE | {"device": GPUS, "check": _check_tiles, "requires": [_TRITON]},
     "flashmla_sparse": _FLASHMLA,
     "flashmla_kv": _FLASHMLA | {"kv_dtype": E4M3, "page_size": 64},
-    "trtllm": _DEEPSEEK_SHAPE
+    "trtllm": _PUBLISHED_SHAPE
     | {
         "device": {"sm100", "sm103"},
         "group_size": {8, 16, 32, 64, 128},  # It must be divisible by the kernels' head tile size.
@@ -139,5 +140,6 @@ def core_attention_backends() -> list[AttentionBackend | KVLayout]:
             variants={"sparse_mla"},
             bytes_per_token=layout.bytes_per_token,
             factory=f"{__name__}.cache:SparseCache",
+            offers=[Offer(index_rope=ANY, shares_picks=ANY)],
         ),
     ]

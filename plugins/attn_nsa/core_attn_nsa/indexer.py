@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed, BuildContext, IndexQueries
+from core.api import AttentionNeed, BuildContext, IndexQueries, picks_width
 from core.api.kernels.launch import ceil_div, launches_early, multiprocessors
 from core_attn_nsa.kernels.scores import score
 from core_attn_nsa.kernels.selection import select
@@ -55,7 +55,10 @@ class Picks:
 
 
 class Indexer:
-    """Selects the top-k positions for each query, as a list of slots (`picks`) or as a bit mask (`mask`)."""
+    """Selects the top-k positions for each query, as a list of slots (`picks`) or as a bit mask (`mask`).
+
+    Either goes to the scratch buffer or, if later layers reuse it, to `kept`: these queries' rows of core's `picks`.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         self._topk = need.index_topk
@@ -67,6 +70,7 @@ class Indexer:
             "HEADS": need.index_heads,
             "DIM": need.index_dim,
             "ROPE": need.rope_dim,
+            "INTERLEAVED": need.index_rope == "interleaved",
             "BLOCK_QUERIES": self.tile,
             "BLOCK_KEYS": _BLOCK_KEYS,
             "num_warps": 4 if need.device == "sm90" or self.tile == 1 else 8,
@@ -82,18 +86,39 @@ class Indexer:
         """Return the scratch memory per query: its scores, and the larger of its slot list and its mask."""
         return 4 * (self._score_stride(longest) + max(self._topk + 1, self._mask_stride(longest)))
 
-    def picks(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Picks:
+    def picks(
+        self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch, kept: Tensor | None = None
+    ) -> Picks:
         """Return each query's top-k slots. `index` may be None if no sequence is longer than `index_topk`."""
-        slots, counts = scratch.take(torch.int32, queries.tokens, self._topk), scratch.take(torch.int32, queries.tokens)
-        self._choose(queries, self._scores(queries, index, keys, scratch), slots, counts, None)
+        room = scratch.take(torch.int32, queries.tokens, self._topk + 1) if kept is None else kept
+        picks = self.kept_picks(queries, room)
+        self._choose(queries, self._scores(queries, index, keys, scratch), picks.slots, picks.counts, None)
+        return picks
+
+    def kept_picks(self, queries: Queries, kept: Tensor) -> Picks:
+        """Return the slots that `picks` left in `kept`: those of all queries end to end, and then their counts."""
+        tokens, flat = queries.tokens, kept.view(-1)
+        slots, counts = flat[: tokens * self._topk].view(tokens, self._topk), flat[tokens * self._topk :][:tokens]
         return Picks(slots, counts, queries.each if queries.tree is None else 1)
 
-    def mask(self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch) -> Tensor:
+    def mask(
+        self, queries: Queries, index: IndexQueries | None, keys: Pool, scratch: Scratch, kept: Tensor | None = None
+    ) -> Tensor:
         """Return each query's top-k as one bit per position. A query that selects all it sees has an unwritten row."""
-        mask = scratch.take(torch.int32, queries.tokens, self._mask_stride(queries.longest))
+        room = scratch.take(torch.int32, queries.tokens, self._mask_stride(queries.longest)) if kept is None else kept
+        mask = self.kept_mask(queries, room)
         if queries.longest > self._topk:
             self._choose(queries, self._scores(queries, index, keys, scratch), None, None, mask)
         return mask
+
+    def kept_mask(self, queries: Queries, kept: Tensor) -> Tensor:
+        """Return the mask that `mask` left in `kept`."""
+        stride = self._mask_stride(queries.longest)
+        return kept.view(-1)[: queries.tokens * stride].view(queries.tokens, stride)
+
+    def can_keep_mask(self, longest: int) -> bool:
+        """Whether a row of core's `picks` holds the mask of a sequence this long."""
+        return self._mask_stride(longest) <= picks_width(self._topk)
 
     def _score_stride(self, longest: int) -> int:
         if longest <= self._topk:

@@ -2,7 +2,8 @@
 
 A token's row holds its KV latent and then its rotary key. In an FP8 cache the row is packed as FlashMLA reads it: the
 e4m3 latent, a float32 scale for each group of 128 values, and the unquantized rotary key. That is 656 bytes for
-DeepSeek. The index key is stored in a separate tensor, with one scale per token if it is FP8.
+DeepSeek. The index key is stored in a separate tensor, with one scale per token if it is FP8. A layer
+that reuses another's picks has an `index_dim` of 0, and stores neither.
 """
 
 from core.api import E4M3, AttentionNeed, dtype_bytes
@@ -31,4 +32,5 @@ def row_bytes(need: AttentionNeed) -> int:
 
 def bytes_per_token(need: AttentionNeed) -> int:
     """Return one token's total size in one layer: its row, its index key, and the key's scale in an FP8 cache."""
-    return row_bytes(need) + need.index_dim * dtype_bytes(need.kv_dtype) + 4 * (need.kv_dtype == E4M3)
+    key_scale = 4 if need.kv_dtype == E4M3 and need.index_dim else 0
+    return row_bytes(need) + need.index_dim * dtype_bytes(need.kv_dtype) + key_scale

@@ -17,6 +17,8 @@ from core_attn_nsa.scratch import Scratch
 from core_attn_nsa.tiling import KEY_BLOCK, pressure
 
 _LINED_UP_AT_ONCE = 16
+_USUAL_WIDTH = 192 + 128
+"""The size of a key and a value in DeepSeek V3.2, for which the tiles are sized. GLM-5's take 512."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,17 +40,21 @@ class Masked:
         plain, shrink = need.head_dim - need.rope_dim, pressure(need)
         width = need.latent_dim + need.rope_dim + need.heads * (plain + need.value_dim)
         self.bytes_per_key = width * context.dtype.itemsize
+        is_wide = need.head_dim + need.value_dim > _USUAL_WIDTH
+        if is_wide and shrink > 1:  # Otherwise it is enough to halve the block of keys.
+            shrink *= 2
         self.tile = 128 // shrink
         self._attend: dict[str, Any] = {
             "scale": need.scale * math.log2(math.e),
             "PLAIN": plain,
+            "TAIL": plain - (1 << plain.bit_length() - 1),
             "ROPE": need.rope_dim,
             "VALUE": need.value_dim,
             "TOPK": need.index_topk,
             "BLOCK_QUERIES": self.tile,
-            "BLOCK_KEYS": KEY_BLOCK if shrink == 1 else KEY_BLOCK // 2,
+            "BLOCK_KEYS": KEY_BLOCK if shrink == 1 and not is_wide else KEY_BLOCK // 2,
             "num_warps": 8 if shrink == 1 else 4,
-            "num_stages": 3 if shrink <= 2 else 2,
+            "num_stages": 3 if shrink <= 2 else 2 if shrink <= 4 else 1,
         }
 
     def run(

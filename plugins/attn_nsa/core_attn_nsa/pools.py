@@ -52,6 +52,7 @@ class Pools:
     latents: Pool
     rotary: Pool
     index_keys: Pool
+    """These have no width in a layer that reuses another's picks."""
 
     @property
     def row_shape(self) -> dict[str, int]:
@@ -71,5 +72,6 @@ class Pools:
             return cls(rows, latents, rotary, Pool(rows.new_zeros(shape, dtype=dtype)))
         codes = torch.uint8 if need.device in GPUS_WITHOUT_FP8 else torch.float8_e4m3fn
         scales = by_slot[:, need.latent_dim : offset].view(torch.float32)[:, : need.latent_dim // layout.GROUP]
-        keys = Pool(rows.new_zeros(shape).view(codes), rows.new_zeros((len(by_slot), 1), dtype=torch.float32))
+        key_scales = rows.new_zeros((len(by_slot), 1), dtype=torch.float32) if need.index_dim else None
+        keys = Pool(rows.new_zeros(shape).view(codes), key_scales)
         return cls(rows, Pool(by_slot[:, : need.latent_dim].view(codes), scales), rotary, keys)

@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, IndexQueries, SparseMLAKernel
+from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, IndexQueries
 from core_attn_nsa import SCRATCH_BYTES
 from core_attn_nsa.cache import SparseCache
 from core_attn_nsa.gathered import Gathered
 from core_attn_nsa.indexer import Indexer, Queries
+from core_attn_nsa.kernel import Kernel
 from core_attn_nsa.masked import Masked, Tiles
 from core_attn_nsa.passes import Pass, plan_passes
 from core_attn_nsa.scratch import PADDING_BYTES, Scratch
@@ -34,7 +35,7 @@ class _Uploaded:
     """The query tiles of masked attention, or None if the pass uses gathered attention."""
 
 
-class Prefill(SparseMLAKernel[SparseCache]):
+class Prefill(Kernel):
     """Splits a prefill step into passes, and runs the indexer and then masked or gathered attention for each."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext, gathered: Gathered, masked: Masked | None) -> None:
@@ -49,32 +50,38 @@ class Prefill(SparseMLAKernel[SparseCache]):
         for each in plan_passes(self.need, batch, self._fits):
             self._passes.append(self._upload(each, self._passes[-1].tokens.stop if self._passes else 0, batch))
 
-    def run(
+    def run_sharing(
         self,
         queries: Tensor,
-        index: Callable[[], IndexQueries],
+        index: Callable[[], IndexQueries] | None,
         cache: SparseCache,
         w_k: Tensor,
         w_v: Tensor,
         batch: AttentionBatch,
         out: Tensor,
+        picks: Tensor | None,
     ) -> None:
-        pools, scratch = cache.pools, self._scratch
-        index_queries = index() if any(each.longest > self.need.index_topk for each in self._passes) else None
+        pools, scratch, indexer = cache.pools, self._scratch, self._indexer
+        index_queries = index() if index and any(each.longest > self.need.index_topk for each in self._passes) else None
         for each in self._passes:
             scratch.reset()
             own = each.tokens
             located = Queries(batch.page_table, each.rows, each.lengths, 1, each.longest, None, each.score_starts)
-            choice = located, index_queries[own] if index_queries else None, pools.index_keys, scratch
+            kept = None if picks is None else picks[own]
+            reused = None if index else kept
+            choice = located, index_queries[own] if index_queries else None, pools.index_keys, scratch, kept
             if self._masked and each.tiles:
-                mask = self._indexer.mask(*choice)
+                mask = indexer.mask(*choice) if reused is None else indexer.kept_mask(located, reused)
                 self._masked.run(queries[own], pools, w_k, w_v, each.lengths, each.tiles, mask, scratch, out[own])
             else:
-                self._gathered.run(queries[own], pools, w_k, w_v, self._indexer.picks(*choice), scratch, out[own])
+                picked = indexer.picks(*choice) if reused is None else indexer.kept_picks(located, reused)
+                self._gathered.run(queries[own], pools, w_k, w_v, picked, scratch, out[own])
 
     def _fits(self, planned: Pass) -> bool:
         room = self._scratch.size - planned.tokens * self._indexer.bytes_per_token(planned.longest)
         if planned.masks:
+            if self.need.shares_picks and not self._indexer.can_keep_mask(planned.longest):
+                return False
             return self._masked is not None and planned.keys * self._masked.bytes_per_key <= room
         return planned.tokens <= min(self._gathered.most_tokens, room // self._gathered.bytes_per_token)
 

@@ -7,33 +7,35 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, HostBatch, IndexQueries, SparseMLAKernel
+from core.api import AttentionBatch, HostBatch, IndexQueries, IndexRope
 from core_attn_nsa.cache import SparseCache
+from core_attn_nsa.kernel import Kernel
 from core_attn_nsa.pools import Pool, Pools
-from core_attn_nsa.rope import rotate_halves
+from core_attn_nsa.rope import rotate_index
 
 _BLOCK_ELEMENTS = 2**22
 _MOST_QUERIES = 128
 _MASKED = -(2**63)
 
 
-class TorchSparseMLA(SparseMLAKernel[SparseCache]):
+class TorchSparseMLA(Kernel):
     """Sparse MLA for any device. It works on blocks of queries and keys, so long sequences need little memory."""
 
     def plan(self, batch: HostBatch) -> None:
         """Do nothing: `run` copies the batch's metadata back from the device."""
 
-    def run(
+    def run_sharing(
         self,
         queries: Tensor,
-        index: Callable[[], IndexQueries],
+        index: Callable[[], IndexQueries] | None,
         cache: SparseCache,
         w_k: Tensor,
         w_v: Tensor,
         batch: AttentionBatch,
         out: Tensor,
+        picks: Tensor | None,
     ) -> None:
-        need, index, matrices = self.need, once(index), (w_k.float(), w_v.float())
+        need, index, matrices = self.need, once(index) if index else None, (w_k.float(), w_v.float())
         gathered = need.index_topk * max(need.latent_dim + need.rope_dim, need.heads)
         at_once = min(max(_BLOCK_ELEMENTS // gathered, 1), _MOST_QUERIES)
         sequences = zip(batch.rows.tolist(), batch.lengths.tolist(), pairwise(batch.query_starts.tolist()), strict=True)
@@ -46,12 +48,19 @@ class TorchSparseMLA(SparseMLAKernel[SparseCache]):
                 if batch.tree is not None:
                     span = min(batch.tree.shape[2], length)
                     visible[:, -span:] &= batch.tree[sequence, first - start :][:at_once, -span:]
-                if (seen := length - stop + tokens.stop) > need.index_topk:
-                    picks = _pick(index()[tokens], cache.pools.index_keys, slots[:seen], visible, need.index_topk)
+                kept = None if picks is None else picks[tokens, : need.index_topk]
+                if (seen := length - stop + tokens.stop) <= need.index_topk:
+                    chosen = positions[None, :seen]
+                elif index:
+                    keys = cache.pools.index_keys
+                    chosen = _pick(index()[tokens], keys, slots[:seen], visible, need.index_topk, need.index_rope)
+                    if kept is not None:
+                        kept.copy_(chosen)
                 else:
-                    picks = positions[None, :seen]
-                picked = visible.gather(1, picks.expand(len(visible), -1))
-                out[tokens] = self._attend(queries[tokens].float(), cache.pools, slots[picks], picked, *matrices)
+                    assert kept is not None
+                    chosen = kept.long()
+                picked = visible.gather(1, chosen.expand(len(visible), -1))
+                out[tokens] = self._attend(queries[tokens].float(), cache.pools, slots[chosen], picked, *matrices)
 
     def _attend(self, queries: Tensor, pools: Pools, slots: Tensor, picked: Tensor, w_k: Tensor, w_v: Tensor) -> Tensor:
         plain, rotary = queries[..., : -self.need.rope_dim], queries[..., -self.need.rope_dim :]
@@ -61,9 +70,9 @@ class TorchSparseMLA(SparseMLAKernel[SparseCache]):
         return torch.einsum("thl,hdl->thd", probs @ latents, w_v)
 
 
-def _pick(index: IndexQueries, keys: Pool, slots: Tensor, visible: Tensor, topk: int) -> Tensor:
+def _pick(index: IndexQueries, keys: Pool, slots: Tensor, visible: Tensor, topk: int, style: IndexRope) -> Tensor:
     """Return each query's top-k positions. If it sees fewer than k, masked positions fill the rest."""
-    queries = rotate_halves(index.queries.float(), index.cos_sin[index.positions][:, None])
+    queries = rotate_index(index.queries.float(), index.cos_sin[index.positions][:, None], style)
     weights = index.weights.float()[:, None]
     at_once = max(_BLOCK_ELEMENTS // max(weights.numel(), queries.shape[2]), 1)
     best = picks = slots.new_empty((len(queries), 0), dtype=torch.int64)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from core.api import IndexRope
+
 
 def rotate_neighbours(x: Tensor, angles: Tensor) -> Tensor:
     """Apply MLA's interleaved RoPE. `x` is only the rotary part of a head."""
@@ -11,8 +13,10 @@ def rotate_neighbours(x: Tensor, angles: Tensor) -> Tensor:
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
 
 
-def rotate_halves(x: Tensor, angles: Tensor) -> Tensor:
-    """Apply the indexer's NeoX-style RoPE. `x` is a whole head, which starts with its rotary part."""
-    cos, sin = angles.chunk(2, dim=-1)
-    first, second = x[..., : angles.shape[-1]].chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, x[..., angles.shape[-1] :]], dim=-1)
+def rotate_index(x: Tensor, angles: Tensor, style: IndexRope) -> Tensor:
+    """Apply the indexer's RoPE. `x` is a whole head, which starts with its rotary part."""
+    rotary, rest = x[..., : angles.shape[-1]], x[..., angles.shape[-1] :]
+    if style == "interleaved":
+        return torch.cat([rotate_neighbours(rotary, angles), rest], dim=-1)
+    (cos, sin), (first, second) = angles.chunk(2, dim=-1), rotary.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

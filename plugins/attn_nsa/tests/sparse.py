@@ -13,6 +13,9 @@ from core_attn_nsa.cache import SparseCache
 NSA, LAYOUT = core_attention_backends()
 SMALL = {"heads": 4, "head_dim": 48, "latent_dim": 128, "rope_dim": 16, "value_dim": 32}
 SMALL |= {"index_topk": 24, "index_heads": 32, "index_dim": 32}
+SHARING = {"index_rope": "interleaved", "shares_picks": True}
+GLM = SHARING | {"heads": 8, "head_dim": 256, "value_dim": 256, "index_heads": 32}
+"""What a GLM-5.2 layer at TP 8 changes in `sparse_need`."""
 
 
 def sparse_need(phase, dtype=HALF, **changes):
@@ -33,7 +36,8 @@ def cache_of_nans(*arguments):
     """Return a cache full of NaN, so that a kernel fails if it reads a slot that may be another request's."""
     cache = SparseCache(*arguments)
     for tensor in (cache.pools.rows, cache.pools.index_keys.values):
-        tensor.view(torch.uint8).fill_(255)  # All ones are NaN in every float type.
+        if tensor.numel():
+            tensor.view(torch.uint8).fill_(255)  # All ones are NaN in every float type.
     return cache
 
 

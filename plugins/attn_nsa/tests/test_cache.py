@@ -14,10 +14,10 @@ from .sparse import LAYOUT, sparse_need
 SLOTS = [37, 16, 63, 20, 21]
 
 
-def written(kv_dtype, dtype=HALF, fused=False):
+def written(kv_dtype, dtype=HALF, fused=False, **changes):
     """Write random tokens to a new cache. Returns the cache, and the tokens' queries after RoPE."""
     torch.manual_seed(0)
-    need, where = sparse_need("decode", dtype, heads=18, kv_dtype=kv_dtype), context(dtype, fused_ops=fused)
+    need, where = sparse_need("decode", dtype, heads=18, kv_dtype=kv_dtype, **changes), context(dtype, fused_ops=fused)
     cache, angles = SparseCache(need, where, 4), torch.rand(9, 32, device=DEVICE) * 6
 
     def noise(*shape):
@@ -28,8 +28,8 @@ def written(kv_dtype, dtype=HALF, fused=False):
     latent = LatentTransform(torch.cat([angles.cos(), angles.sin()], 1), weights.flatten().to(where.dtype), 1e-2)
     queries, joined = noise(5, 18, 192).to(where.dtype), (noise(5, 704) + 0.5).to(where.dtype)
     positions, slots = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in ([8, 0, 3, 3, 5], SLOTS))
-    transform = SparseTransform(latent, noise(128), noise(128), 1e-2)
-    cache.write(queries, joined[:, 128:], joined[:, :128], positions, slots, transform)
+    transform = SparseTransform(latent, noise(need.index_dim), noise(need.index_dim), 1e-2)
+    cache.write(queries, joined[:, 128:], joined[:, : need.index_dim], positions, slots, transform)
     return cache, queries
 
 
@@ -39,9 +39,12 @@ def contents(cache, slots=SLOTS):
     return pools.latents.read(slots).view(-1, 128), pools.rotary.read(slots), pools.index_keys.read(slots)
 
 
-@pytest.mark.parametrize(("kv_dtype", "size"), [("bfloat16", 1152 + 256), (E4M3, 656 + 132)])
-def test_the_declared_size_is_what_is_allocated(kv_dtype, size):
-    need = sparse_need("decode", "bfloat16", kv_dtype=kv_dtype)
+@pytest.mark.parametrize(
+    ("kv_dtype", "index_dim", "size"),
+    [("bfloat16", 128, 1152 + 256), (E4M3, 128, 656 + 132), ("bfloat16", 0, 1152), (E4M3, 0, 656)],
+)
+def test_the_declared_size_is_what_is_allocated(kv_dtype, index_dim, size):
+    need = sparse_need("decode", "bfloat16", kv_dtype=kv_dtype, index_dim=index_dim)
     pools = SparseCache(need, context("bfloat16"), 3).pools
     tensors = [each for each in (pools.rows, pools.index_keys.values, pools.index_keys.scales) if each is not None]
     assert sum(each.nbytes for each in tensors) == 3 * 16 * size == 3 * 16 * LAYOUT.bytes_per_token(need)
@@ -60,9 +63,10 @@ def test_index_keys_lose_only_e4m3s_rounding():
 
 
 @pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
+@pytest.mark.parametrize("changes", [{}, {"index_rope": "interleaved"}, {"index_dim": 0}], ids=str)
 @mended_interpreter()
-def test_the_fused_write_matches_the_eager_one(kv_dtype):
-    (fused, queries), (eager, expected) = written(kv_dtype, fused=True), written(kv_dtype)
+def test_the_fused_write_matches_the_eager_one(kv_dtype, changes):
+    (fused, queries), (eager, expected) = (written(kv_dtype, fused=each, **changes) for each in (True, False))
     assert fused._write is not eager._write or ARCHITECTURE in ("sm80", "sm86")
     assert_close(queries, expected)
     for actual, wanted in zip(contents(fused), contents(eager), strict=True):

@@ -1,4 +1,4 @@
-"""A tiny DeepSeek V3.2 on a whole engine, against transformers."""
+"""Tiny DeepSeek V3.2 and GLM-5.2 models on a whole engine, against transformers."""
 
 import pytest
 import torch
@@ -20,14 +20,15 @@ from core_attn_nsa import DECODE_FLAG, PREFILL_FLAG
 LIMITS = {"max_total_tokens": 256, "max_running_requests": 4}
 
 
-def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "layers"), [("deepseek-v3.2", 1), ("glm-5.2", 2)])
+def test_triton_kernels_with_overlap_match_transformers(family, layers, tmp_path, monkeypatch):
     def build_as_on_a_gpu(plan):
         options = plan.options | dict.fromkeys([PREFILL_FLAG, DECODE_FLAG], "triton")
         return build(replace(plan, options=options, fused_ops=True, overlap=True))
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
     monkeypatch.setattr("core.engine.worker.probe._check_attention", lambda *arguments: None)  # Too slow here.
-    model = write_checkpoint(tmp_path, "deepseek-v3.2", num_hidden_layers=1, index_topk=4)
+    model = write_checkpoint(tmp_path, family, num_hidden_layers=layers, index_topk=4)
     engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=7, page_size=4, **LIMITS)
     prompts = [random_prompt(4), random_prompt(9)]
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(3, prompt_logprobs_from=0)), strict=True):
@@ -66,8 +67,9 @@ def test_a_packed_cache_matches_transformers_with_the_same_rounding(tmp_path):
 
 
 @pytest.mark.gpu
-def test_bfloat16_under_graphs_strays_from_transformers_no_further_than_torch(tmp_path):
-    model, prompts = write_checkpoint(tmp_path, "deepseek-v3.2"), [random_prompt(5 + 13 * n) for n in range(11)]
+@pytest.mark.parametrize("family", ["deepseek-v3.2", "glm-5.2"])
+def test_bfloat16_under_graphs_strays_from_transformers_no_further_than_torch(family, tmp_path):
+    model, prompts = write_checkpoint(tmp_path, family), [random_prompt(5 + 13 * n) for n in range(11)]
 
     def mean_gap(kernel):
         flags = dict.fromkeys([PREFILL_FLAG, DECODE_FLAG], kernel)

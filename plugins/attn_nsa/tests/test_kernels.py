@@ -13,6 +13,8 @@ from core_attn_nsa import decode, gathered, passes, prefill, reference
 from core_attn_nsa.cache import SparseCache
 
 from .sparse import (
+    GLM,
+    SHARING,
     SMALL,
     cache_of_nans,
     check,
@@ -27,6 +29,7 @@ LAYERS = {
     "float32": SMALL | {"dtype": "float32", "latent_dim": 32, "heads": 3, "page_size": 3, "device": "sm89"},
     "e4m3": SMALL | {"kv_dtype": E4M3, "latent_dim": 256},
     "e4m3-as-bytes": SMALL | {"kv_dtype": E4M3, "device": "sm80"},
+    "sharing": SMALL | SHARING | {"head_dim": 64},
 }
 KERNELS = ["torch", "triton"]
 
@@ -63,7 +66,7 @@ def test_decode_matches_the_formula(name, layer):
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize(("queries", "span"), [(5, 0), (3, 3), (2, 9)])
 def test_verify_matches_the_formula_for_chains_and_trees(name, queries, span):
-    kernel = small(name, "verify", mask="tree")
+    kernel = small(name, "verify", "sharing" if span == 3 else "small", mask="tree")
     check(kernel, [(queries, length) for length in (9, 26, 140)], tree_span=span)
 
 
@@ -74,6 +77,19 @@ def test_several_masked_tiles_of_a_prompt_that_is_selected_whole(monkeypatch):
 
 def test_deepseeks_sizes(form):
     check(sparse_kernel("triton", sparse_need("prefill", heads=2, kv_dtype=E4M3)), [(2, 2100)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
+def test_glms_sizes(form, kv_dtype):
+    check(sparse_kernel("triton", sparse_need("prefill", **GLM | {"heads": 2, "kv_dtype": kv_dtype})), [(2, 2100)])
+
+
+def test_a_mask_that_the_kept_picks_cannot_hold_is_not_planned(monkeypatch):
+    monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
+    kernel = small("triton", "prefill", "sharing")
+    kernel.plan(SparseCase(kernel.need, kernel.context, SparseCache, [(1, 32 * 64), (1, 32 * 64 + 1)]).host)
+    assert [each.tiles is not None for each in kernel._passes] == [True, False]
 
 
 @pytest.mark.parametrize(("heads", "multiprocessors"), [(4, 40), (70, 8)])
@@ -90,11 +106,12 @@ def test_short_chains_share_their_latents_beside_long_ones(monkeypatch, heads, q
     check(kernel, [(queries, length) for length in (queries, 66, 71, 69, 70, 150)])
 
 
-def test_a_prefill_in_several_passes_of_both_forms(monkeypatch):
+@pytest.mark.parametrize("changes", [{}, SHARING], ids=["own", "shared"])
+def test_a_prefill_in_several_passes_of_both_forms(monkeypatch, changes):
     monkeypatch.setattr(prefill, "SCRATCH_BYTES", 62_000)
     monkeypatch.setattr(passes, "_masking_saves", lambda need, piece: 1e20)
     monkeypatch.setattr(gathered.Gathered, "most_tokens", 3)
-    kernel = small("triton", "prefill")
+    kernel = small("triton", "prefill", **changes)
     check(kernel, [(2, 30), (5, 200), (1, 60)])
     assert [(each.tiles is not None, each.tokens.stop) for each in kernel._passes] == [
         (True, 2),
@@ -104,9 +121,10 @@ def test_a_prefill_in_several_passes_of_both_forms(monkeypatch):
     ]
 
 
-def test_a_verify_in_several_passes(monkeypatch):
+@pytest.mark.parametrize("changes", [{}, SHARING], ids=["own", "shared"])
+def test_a_verify_in_several_passes(monkeypatch, changes):
     monkeypatch.setattr(decode, "SCRATCH_BYTES", 16_000)
-    check(small("triton", "verify", mask="tree"), [(2, 30), (2, 50), (2, 5), (2, 41), (2, 33)], tree_span=4)
+    check(small("triton", "verify", mask="tree", **changes), [(2, 30), (2, 50), (2, 5), (2, 41), (2, 33)], tree_span=4)
 
 
 @pytest.mark.parametrize("phase", ["decode", "verify"])
@@ -136,6 +154,20 @@ def test_short_sequences_spare_the_indexers_projections(name, phase):
 @pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
 def test_no_tokens(name, phase):
     run_without_tokens(small(name, phase))
+    run_without_tokens(small(name, phase, "sharing"))
+
+
+@pytest.mark.parametrize("fault", ["forgets the picks", "rotates halves"])
+def test_the_probe_fails_a_kernel_that_offers_glms_traits_without_having_them(monkeypatch, fault):
+    kernel = small("torch", "decode", "sharing")
+    probe_sparse_attention(kernel, SparseCache)
+    run, rotate = kernel.run_sharing, reference.rotate_index
+    if fault == "rotates halves":
+        monkeypatch.setattr(reference, "rotate_index", lambda x, angles, style: rotate(x, angles, "neox"))
+    else:
+        monkeypatch.setattr(kernel, "run_sharing", lambda *arguments: run(*arguments[:-1], arguments[-1].clone()))
+    with pytest.raises(AssertionError, match="differ from the reference"):
+        probe_sparse_attention(kernel, SparseCache)
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
@@ -166,6 +198,31 @@ def test_decode_and_verify_on_the_gpu(heads, kv_dtype, phase, replay):
     check_every_size(kernel, replay)
     check(kernel, [(each, 6 + 37 * n) for n in range(67)] + [(each, 40_000)], replay=replay, tree_span=span)
     check(kernel, [(each, 6 + 37 * n) for n in range(67)], replay=replay)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [HALF, E4M3])
+def test_glm_on_the_gpu(form, kv_dtype):
+    for phase in ("prefill", "decode", "verify"):
+        check_every_size(sparse_kernel("triton", sparse_need(phase, kv_dtype=kv_dtype, **GLM)), phase != "prefill")
+
+
+def launch_glms_variants(architecture):
+    """Launch the kernels that GLM's heads and indexer change, in each dtype whose tiles differ."""
+    passes._masking_saves = lambda need, piece: 1e20
+    for dtype in ("bfloat16", "float32") if architecture in ("sm89", "sm90") else ("bfloat16",):
+        need = sparse_need("prefill", dtype, **GLM, index_topk=32, device=architecture)
+        kernel = sparse_kernel("triton", need, fused_ops=True)
+        case = SparseCase(need, replace(kernel.context, fused_ops=False), SparseCache, [(1, 33)])
+        kernel.plan(case.host)
+        case.run(kernel, case.new_out())
+        SparseCase(need, kernel.context, SparseCache, [(1, 1)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_glms_kernels_compile_and_fit_in_shared_memory(architecture):
+    assert_compiles(launch_glms_variants, architecture)
 
 
 def launch_every_variant(architecture):

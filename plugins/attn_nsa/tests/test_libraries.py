@@ -8,7 +8,7 @@ from core.api import E4M3
 from core.testing.kernels import ARCHITECTURE, ON_GPU
 from core.testing.libraries import check_trtllm_mla_shapes, import_without_init, operand, stand_in
 
-from .sparse import check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
+from .sparse import GLM, check, check_every_size, run_without_tokens, sparse_kernel, sparse_need
 
 BF16 = torch.bfloat16
 LAYERS = {
@@ -110,6 +110,11 @@ def test_calls_fit_the_library_and_match_the_formula(emulated, name, phase, shap
     kernel._scratch._bytes[: 2**22] = 255  # Padded heads must not read stale scratch memory.
     check(kernel, shapes, tree_span=span)
     run_without_tokens(kernel)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_glms_heads_and_shared_picks_fit_the_library(emulated, name):
+    check(sparse_kernel(name, sparse_need("decode", "bfloat16", **GLM, **LAYERS[name])), [(1, 3), (1, 70)])
 
 
 @pytest.mark.parametrize("name", ["flashmla_sparse"])

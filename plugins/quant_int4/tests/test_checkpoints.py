@@ -1,6 +1,7 @@
 """Tiny checkpoints as the exporters lay them out, against transformers on the matrices that they stand for."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from core.testing.models import (
     plan_for,
     random_prompt,
     read_tensors,
+    write_checkpoint,
     write_quantized,
     write_tensors,
 )
@@ -120,6 +122,33 @@ def test_compressed_tensors_on_one_rank_and_two(family, group, symmetric, plain,
     )
     for tp_size in (1, 2):
         assert assert_serves(tmp_path, oracle, tp_size=tp_size) == formats
+
+
+def test_kimi_k25_as_published_with_int4_experts(tmp_path):
+    oracle, tensors = write_checkpoint(tmp_path, "kimi-k2.5"), {}
+    for name, tensor in read_tensors(tmp_path).items():
+        name = name.replace("model.blocks.", "model.layers.")
+        if not (found := re.search(r"layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)_proj", name)):
+            tensors[name] = tensor
+            continue
+        stored, matrix = encode_compressed(32, symmetric=True)(*tensor.shape)
+        tensors |= {name.removesuffix("weight") + suffix: each for suffix, each in stored.items()}
+        experts = oracle.model.language_model.layers[int(found[1])].mlp.experts
+        gate, up = experts.gate_up_proj.data[int(found[2])].chunk(2)
+        {"gate": gate, "up": up, "down": experts.down_proj.data[int(found[2])]}[found[3]].copy_(matrix)
+    write_tensors(tmp_path, tensors)
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {
+            "0": {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}
+        },
+        "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
+    }
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    edit_config(tmp_path, text_config=text | {"quantization_config": quantization})
+    for flags in ({}, {"tp_size": 2, "ep_size": 2}):
+        assert assert_serves(tmp_path, oracle, **flags) == {"compressed_g32", "unquantized"}
 
 
 def test_act_order_matches_on_one_rank_and_with_whole_experts_on_two(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model
+from tests.planning.support import DEEPSEEK, FP8, GLM_5, MOE, SPARSE, write_model
 from tests.support.rehearsal import rehearse
 
 SHALLOW = DEEPSEEK | FP8 | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
@@ -11,6 +11,10 @@ STACKS = {
     "moe": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton"}),
     "mla with trees": (SHALLOW | {"num_nextn_predict_layers": 1}, {"attention_backend": "triton"} | TREES),
     "sparse without graphs": (SHALLOW | SPARSE, {"disable_cuda_graph": True, "kv_cache_dtype": "fp8_e4m3"}),
+    "shared picks with MTP": (
+        SHALLOW | GLM_5 | {"index_topk_pattern": "FS", "num_nextn_predict_layers": 1},
+        {"speculative_algorithm": "EAGLE", "max_running_requests": 16},
+    ),
 }
 
 

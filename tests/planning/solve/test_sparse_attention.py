@@ -1,9 +1,9 @@
-"""Plans for DeepSeek V3.2, with the plugin and without it."""
+"""Plans for DeepSeek V3.2 and GLM-5, with the plugin and without it."""
 
 import pytest
 
 from core_attn_nsa import core_attention_backends
-from tests.planning.support import DEEPSEEK, FP8, SPARSE
+from tests.planning.support import DEEPSEEK, FP8, GLM_5, SPARSE
 
 NSA, _ = core_attention_backends()
 V32 = DEEPSEEK | FP8 | SPARSE
@@ -104,3 +104,43 @@ def test_the_flags_have_no_effect_on_a_dense_model(plan, model):
 )
 def test_an_impossible_indexer_is_named(plan, model, change, key):
     assert key in plan(model(V32 | change), "--gpu h200").refusal
+
+
+@pytest.mark.parametrize(
+    ("change", "indexers"),
+    [
+        ({}, 6),
+        ({"index_topk_freq": 4, "index_skip_topk_offset": 3}, 3),
+        ({"index_topk_pattern": "FSSSFS", "index_topk_freq": 2}, 2),
+        ({"indexer_types": ["full", *["shared"] * 6], "index_topk_pattern": "FFFFFF"}, 1),
+    ],
+)
+@pytest.mark.parametrize(("flags", "row", "key"), [("", 1152, 256), (FP8_CACHE, 656, 132)])
+def test_only_layers_with_an_indexer_pay_for_index_keys(plan, model, change, indexers, flags, row, key):
+    report = plan(model(V32 | GLM_5 | change), "--gpu h200", flags)
+    assert report.json["kv"]["bytes_per_token"] == 6 * row + indexers * key
+    assert sum(each["kind"] == "attention" for each in report.json["bindings"]) == 2  # One kernel for each phase.
+
+
+def test_the_reserve_counts_a_steps_shared_picks(plan, model):
+    own, shared = (
+        plan(model(V32 | GLM_5 | {"index_topk_freq": each}), "--gpu h200 --context-length 9000").json["memory"][
+            "reserve"
+        ]
+        for each in (1, 4)
+    )
+    assert 8192 * 2048 * 4 < shared - own < 2 * 8192 * 2048 * 4
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"index_topk_pattern": "SFFFFF"}, "index_topk_pattern leaves the first layer without an indexer"),
+        ({"index_topk_pattern": "FSX"}, 'index_topk_pattern is "FSX"'),
+        ({"indexer_types": ["full"]}, "indexer_types has 1 entries for 6 layers"),
+        ({"indexer_rope_interleave": False}, "indexer_rope_interleave is False"),
+        ({"mlp_layer_types": ["dense", "moe"]}, "mlp_layer_types is"),
+    ],
+)
+def test_a_glm_config_that_cannot_be_served_is_named(plan, model, change, cause):
+    assert cause in plan(model(V32 | GLM_5 | change), "--gpu h200").refusal

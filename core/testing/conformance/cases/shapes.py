@@ -21,7 +21,8 @@ def is_possible(need: Need, machine: Machine) -> bool:
         case MoENeed():
             return _can_route(need) and _holds_experts(formats[need.weight_format], need)
         case AttentionNeed():
-            return need.variant in machine.registry.layouts[need.kv_layout].variants and _can_attend(need)
+            layout = machine.registry.layouts[need.kv_layout]
+            return need.variant in layout.variants and _can_attend(need) and not layout.objections(need)
         case SpeculativeNeed():
             is_whole = need.top_k > 1 or need.draft_tokens == need.steps + 1
             return is_whole and min(need.steps, need.top_k, need.draft_tokens - 1) > 0
@@ -87,6 +88,8 @@ def _can_attend(need: AttentionNeed) -> bool:
     if min(need.kv_heads, need.group_size, need.head_dim, need.page_size) < 1 or need.window < 0:
         return False
     if need.mask == "tree" and (need.phase != "verify" or need.window):
+        return False
+    if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False
     if need.variant == "gqa":
         return need.head_dim % 2 == 0 and not any(latent + index)

@@ -55,7 +55,9 @@ class LayoutTrials:
             layout.check_queries(stage)
 
         def size() -> None:
-            layout.check_size(self._machine.registry.layouts[need.kv_layout].bytes_per_token(need))
+            for own in [need, need.without_indexer()] if need.shares_picks else [need]:
+                case = LayoutCase(cache_factory(own, self._machine), Transforms(own, self._transforms.context))
+                case.check_size(self._machine.registry.layouts[own.kv_layout].bytes_per_token(own))
 
         yield "bytes_per_token", size
         for stage in stages:

@@ -55,17 +55,32 @@ def load_latents(
 
 @triton.jit
 def partners(DIM: tl.constexpr, ROPE: tl.constexpr) -> tl.tensor:
-    """Return the element that the indexer's RoPE pairs with each element. The hints keep its loads vectorized."""
+    """Return the element that NeoX-style RoPE pairs with each element. The hints keep its loads vectorized."""
     columns = tl.arange(0, DIM)
     others = tl.where(columns < ROPE, columns ^ (ROPE // 2), columns)
     return tl.max_contiguous(tl.multiple_of(others, ROPE // 2), ROPE // 2)
 
 
 @triton.jit
-def rotate_halves(
-    x: tl.tensor, partner: tl.tensor, angles_ptr: tl.tensor, columns: tl.tensor, ROPE: tl.constexpr
+def swap_neighbours(x: tl.tensor) -> tl.tensor:
+    """Return the value that interleaved RoPE pairs with each value of `x`, whose last axis is a head."""
+    even, odd = tl.split(tl.reshape(x, [x.numel // 2, 2]))
+    return tl.reshape(tl.join(odd, even), x.shape)
+
+
+@triton.jit
+def rotate_index(
+    x: tl.tensor,
+    partner: tl.tensor,
+    angles_ptr: tl.tensor,
+    columns: tl.tensor,
+    ROPE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Apply the indexer's NeoX-style RoPE to the first `ROPE` elements. `partner` is `x` indexed by `partners`."""
-    cos = tl.load(angles_ptr + columns % (ROPE // 2))
-    sin = tl.load(angles_ptr + ROPE // 2 + columns % (ROPE // 2))
-    return tl.where(columns < ROPE, x * cos + partner * tl.where(columns < ROPE // 2, -sin, sin), x)
+    """Apply the indexer's RoPE to the first `ROPE` elements. `partner` has the value that each is paired with."""
+    if INTERLEAVED:
+        pairs, leads = columns % ROPE // 2, columns % 2 == 0
+    else:
+        pairs, leads = columns % (ROPE // 2), columns < ROPE // 2
+    cos, sin = tl.load(angles_ptr + pairs), tl.load(angles_ptr + ROPE // 2 + pairs)
+    return tl.where(columns < ROPE, x * cos + partner * tl.where(leads, -sin, sin), x)

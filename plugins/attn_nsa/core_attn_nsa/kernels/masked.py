@@ -57,6 +57,7 @@ def attend(
     keys: tl.tensor,
     scale: tl.tensor,
     PLAIN: tl.constexpr,
+    TAIL: tl.constexpr,
     ROPE: tl.constexpr,
     VALUE: tl.constexpr,
     TOPK: tl.constexpr,
@@ -66,7 +67,8 @@ def attend(
     """Compute masked attention for one head and one tile of a sequence's queries.
 
     `lengths` has the KV length that each token sees. `plain` (the non-rotary keys) and `values` are
-    `[heads, keys, width]`, with each sequence's keys padded to whole blocks.
+    `[heads, keys, width]`, with each sequence's keys padded to whole blocks. A tile's width must be a power of two, so
+    the last `TAIL` of the `PLAIN` values get a tile and a dot product of their own.
     """
     tl.static_assert(BLOCK_KEYS == 32 or BLOCK_KEYS == 64)
     head, tile = tl.program_id(0).to(tl.int64), tl.num_programs(1) - 1 - tl.program_id(1)  # Start with the longest.
@@ -74,9 +76,13 @@ def attend(
     lanes = first + tl.arange(0, BLOCK_QUERIES)
     tokens, stop = tl.minimum(lanes, last).to(tl.int64), tl.load(lengths_ptr + last)
     seen = stop - tl.maximum(last - lanes, 0)
-    dims, rope_dims, widths = tl.arange(0, PLAIN)[None, :], tl.arange(0, ROPE)[None, :], tl.arange(0, VALUE)[None, :]
+    dims, rope_dims = tl.arange(0, PLAIN - TAIL)[None, :], tl.arange(0, ROPE)[None, :]
+    widths = tl.arange(0, VALUE)[None, :]
     queries_ptr += tokens[:, None] * query_stride + head * (PLAIN + ROPE)
     q, q_rope = tl.load(queries_ptr + dims), tl.load(queries_ptr + PLAIN + rope_dims)
+    if TAIL > 0:
+        tail_dims = PLAIN - TAIL + tl.arange(0, TAIL)[None, :]
+        q_tail = tl.load(queries_ptr + tail_dims)
 
     key_start = tl.load(key_starts_ptr + tile).to(tl.int64)
     plain_ptr += (head * keys + key_start) * PLAIN
@@ -94,6 +100,9 @@ def attend(
         positions = (block + columns)[:, None]
         scores = tl.dot(q_rope, tl.trans(tl.load(rotary_ptr + positions * ROPE + rope_dims)), input_precision="ieee")
         scores = tl.dot(q, tl.trans(tl.load(plain_ptr + positions * PLAIN + dims)), scores, input_precision="ieee")
+        if TAIL > 0:
+            tail = tl.load(plain_ptr + positions * PLAIN + tail_dims)
+            scores = tl.dot(q_tail, tl.trans(tail), scores, input_precision="ieee")
         scores = tl.where(words & (1 << columns % 32)[None, :] != 0, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from core.api.kernels.launch import await_inputs
-from core_attn_nsa.kernels.common import partners, positions_up_to, rotate_halves, slots_of, widen
+from core_attn_nsa.kernels.common import partners, positions_up_to, rotate_index, slots_of, swap_neighbours, widen
 
 
 @triton.jit(
@@ -29,6 +29,7 @@ def score(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TOPK: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
@@ -61,9 +62,12 @@ def score(
     tokens = (first + tl.minimum(tl.arange(0, BLOCK_QUERIES), count - 1)).to(tl.int64)
     heads_ptr = queries_ptr + (tokens[:, None, None] * HEADS + tl.arange(0, HEADS)[None, :, None]) * DIM
     raw = tl.load(heads_ptr + columns[None, :, :]).to(tl.float32)
-    partner = tl.load(heads_ptr + partners(DIM, ROPE)[None, None, :]).to(tl.float32)
+    if INTERLEAVED:
+        partner = swap_neighbours(raw)
+    else:
+        partner = tl.load(heads_ptr + partners(DIM, ROPE)[None, None, :]).to(tl.float32)
     angles_ptr = cos_sin_ptr + tl.load(positions_ptr + tokens).to(tl.int64)[:, None, None] * ROPE
-    rotated = rotate_halves(raw, partner, angles_ptr, columns[None, :, :], ROPE).to(dtype)
+    rotated = rotate_index(raw, partner, angles_ptr, columns[None, :, :], ROPE, INTERLEAVED).to(dtype)
     q = tl.trans(tl.reshape(rotated, [BLOCK_QUERIES * HEADS, DIM]))
     pairs = tl.arange(0, BLOCK_QUERIES * HEADS)[None, :]
     weights = tl.load(weights_ptr + first * HEADS + pairs, pairs < count * HEADS, other=0.0).to(tl.float32)

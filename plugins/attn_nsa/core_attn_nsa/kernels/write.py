@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from core.api import SparseTransform
+from core.api import IndexRope, SparseTransform
 from core.api.kernels.launch import await_inputs, launches_early
-from core_attn_nsa.kernels.common import partners, rotate_halves
+from core_attn_nsa.kernels.common import partners, rotate_index
 from core_attn_nsa.pools import Pools
 
 _BLOCK_HEADS = 16
@@ -60,6 +60,7 @@ def _write(
     LATENT: tl.constexpr,
     ROPE: tl.constexpr,
     INDEX: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     LATENT_STRIDE: tl.constexpr,
     ROTARY_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -81,18 +82,19 @@ def _write(
         rotary = _rotate_neighbours(tl.load(source + LATENT + rope_dims), angles_ptr)
         tl.store(rotary_ptr + slot * ROTARY_STRIDE + rope_dims, rotary)
     elif job == 1:
-        raw_ptr, own = new_keys_ptr + token * new_key_stride, tl.arange(0, INDEX)
-        other = partners(INDEX, ROPE)
-        key, partner = tl.load(raw_ptr + own).to(tl.float32), tl.load(raw_ptr + other).to(tl.float32)
-        mean = tl.sum(key) / INDEX
-        inv_std = tl.rsqrt(tl.sum((key - mean) * (key - mean)) / INDEX + key_eps)
-        key = (key - mean) * inv_std * tl.load(key_weight_ptr + own) + tl.load(key_bias_ptr + own)
-        partner = (partner - mean) * inv_std * tl.load(key_weight_ptr + other) + tl.load(key_bias_ptr + other)
-        key = rotate_halves(key, partner, angles_ptr, own, ROPE)
-        if key_scales_ptr is None:
-            tl.store(keys_ptr + slot * INDEX + own, key)
-        else:
-            _store_scaled(keys_ptr + slot * INDEX, key_scales_ptr + slot, key, INDEX)
+        if INDEX > 0:
+            raw_ptr, own = new_keys_ptr + token * new_key_stride, tl.arange(0, INDEX)
+            other = own ^ 1 if INTERLEAVED else partners(INDEX, ROPE)
+            key, partner = tl.load(raw_ptr + own).to(tl.float32), tl.load(raw_ptr + other).to(tl.float32)
+            mean = tl.sum(key) / INDEX
+            inv_std = tl.rsqrt(tl.sum((key - mean) * (key - mean)) / INDEX + key_eps)
+            key = (key - mean) * inv_std * tl.load(key_weight_ptr + own) + tl.load(key_bias_ptr + own)
+            partner = (partner - mean) * inv_std * tl.load(key_weight_ptr + other) + tl.load(key_bias_ptr + other)
+            key = rotate_index(key, partner, angles_ptr, own, ROPE, INTERLEAVED)
+            if key_scales_ptr is None:
+                tl.store(keys_ptr + slot * INDEX + own, key)
+            else:
+                _store_scaled(keys_ptr + slot * INDEX, key_scales_ptr + slot, key, INDEX)
     else:
         heads = (job - 2) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         queries = queries_ptr + token * query_stride + heads * DIM + DIM - ROPE + rope_dims
@@ -107,24 +109,30 @@ def write_fused(
     positions: Tensor,
     slots: Tensor,
     transform: SparseTransform,
+    index_rope: IndexRope,
 ) -> None:
     """The Triton version of `cache.write_eagerly`, with the same arguments."""
     tokens, heads, dim = queries.shape
+    # An empty tensor has no address to pass.
+    new_keys, keys, key_weight, key_bias = (
+        each if index_keys.shape[1] else None
+        for each in (index_keys, pools.index_keys.values, transform.key_weight, transform.key_bias)
+    )
     _write[tokens, 2 + -(-heads // _BLOCK_HEADS)](
         queries,
         latents,
-        index_keys,
+        new_keys,
         positions,
         slots,
         pools.latents.values,
         pools.latents.scales,
         pools.rotary.values,
-        pools.index_keys.values,
+        keys,
         pools.index_keys.scales,
         transform.latent.cos_sin,
         transform.latent.norm_weight,
-        transform.key_weight,
-        transform.key_bias,
+        key_weight,
+        key_bias,
         queries.stride(0),
         latents.stride(0),
         index_keys.stride(0),
@@ -133,6 +141,7 @@ def write_fused(
         HEADS=heads,
         DIM=dim,
         INDEX=index_keys.shape[1],
+        INTERLEAVED=index_rope == "interleaved",
         **pools.row_shape,
         BLOCK_HEADS=_BLOCK_HEADS,
         num_warps=2,
