@@ -41,6 +41,7 @@ from core.api.needs import (
     GPUS_WITHOUT_FP8,
     AttentionNeed,
     DraftKind,
+    IndexRope,
     Kind,
     LinearNeed,
     MoENeed,
@@ -63,7 +64,7 @@ from core.api.recurrent import (
     RecurrentWeights,
 )
 from core.api.requirements import Library, Tool
-from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform
+from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform, picks_width
 from core.api.speculative import DecodeBatch, DraftModel, DraftTokens, PrefillBatch, SpeculativeWorker, VerifyResult
 from core.api.storage import (
     E4M3,
@@ -139,6 +140,7 @@ __all__ = [
     "Guesses",
     "HostBatch",
     "IndexQueries",
+    "IndexRope",
     "KVCache",
     "KVLayout",
     "Kind",
@@ -191,5 +193,6 @@ __all__ = [
     "compressed_tensors_scheme",
     "dtype_bytes",
     "hookimpl",
+    "picks_width",
     "torch_dtype",
 ]

@@ -17,7 +17,7 @@ from core.models.qwen3_5 import description as qwen3_5
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, deepseek.FAMILY, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, qwen3_5.FAMILY]
+    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, qwen3_5.FAMILY]
 
 
 @hookimpl

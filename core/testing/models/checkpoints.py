@@ -61,7 +61,7 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
         if tensor.is_floating_point():
             tensor.normal_(*_distribution(name, config.get_text_config()))
     model.save_pretrained(folder, max_shard_size="100KB")
-    (folder / "config.json").write_text(json.dumps(fields | {"architectures": [type(model).__name__]}))
+    (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__]} | fields))
     write_tokenizer(folder)
     return model
 

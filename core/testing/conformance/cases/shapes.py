@@ -22,7 +22,8 @@ def moe_is_possible(need: MoENeed, machine: Machine) -> bool:
 
 
 def attention_is_possible(need: AttentionNeed, machine: Machine) -> bool:
-    return need.variant in machine.registry.layouts[need.kv_layout].variants and _can_attend(need)
+    layout = machine.registry.layouts[need.kv_layout]
+    return need.variant in layout.variants and _can_attend(need) and not layout.objections(need)
 
 
 def recurrent_is_possible(need: RecurrentNeed, machine: Machine) -> bool:
@@ -98,6 +99,8 @@ def _can_attend(need: AttentionNeed) -> bool:
     if min(need.kv_heads, need.group_size, need.head_dim, need.page_size) < 1 or need.window < 0:
         return False
     if need.mask == "tree" and (need.phase != "verify" or need.window):
+        return False
+    if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False
     if need.variant == "gqa":
         return need.head_dim % 2 == 0 and not any(latent + index)
