@@ -53,6 +53,7 @@ nav:
       - docs/operators/planning.md
       - docs/operators/backends.md
       - docs/operators/models.md
+      - docs/operators/fallback.md
       - docs/operators/chat.md
       - docs/operators/speculation.md
       - docs/operators/parallelism.md
@@ -80,6 +81,7 @@ nav:
           - docs/reference/api/kernels.md
           - docs/reference/api/testing.md
       - Support tables: docs/reference/support.md
+      - docs/reference/transformers-models.md
       - Verified claims: docs/reference/verified.md
       - docs/reference/performance.md
       - docs/reference/untried.md

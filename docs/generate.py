@@ -31,6 +31,7 @@ def pages() -> dict[Path, str]:
     texts = {
         "command-line.md": command_line.page(),
         "support.md": _support(),
+        "transformers-models.md": _transformers_models(),
         "verified.md": _verified(),
         "performance.svg": chart.draw(chart.read_ratios((REFERENCE / "performance.md").read_text())),
     }
@@ -78,6 +79,24 @@ def _offer_rows(installed: Installed, folder: Path) -> Iterator[list[str]]:
             _devices(offer.devices) + ("" if backend.auto_on_gpu else " (a GPU only if pinned)"),
             _devices(proven) or "**Never**",
         ]
+
+
+def _transformers_models() -> Iterator[str]:
+    swept = msgspec.json.decode((DOCS / "verified" / "transformers.json").read_bytes())
+    refused = {name: each for name, each in swept["models"].items() if each["refusal"]}
+    matching = {name: each for name, each in swept["models"].items() if name not in refused}
+    yield "# Models through transformers\n"
+    yield "What [the fallback](../operators/fallback.md) does with each causal LM of transformers"
+    yield f"{swept['transformers']}, as `python -m tests.support.sweep` found on a CPU."
+    yield "Each is a tiny random model, shrunk from its default config."
+    yield "A published checkpoint's config may add something that is refused, or lack it: `core plan` decides for each."
+    yield "A [native family](../operators/models.md#families) may serve a model that the fallback refuses.\n"
+    yield f"## {len(matching)} match transformers\n"
+    yield "Their logprobs are within 0.001 in float32: packed, chunked, after a prefix hit, and beyond any window.\n"
+    yield ", ".join(f"`{name}`" for name in matching)
+    yield f"\n## {len(refused)} are refused when planning\n"
+    rows = ([f"`{name}`", each["architecture"], each["refusal"].replace("|", "/")] for name, each in refused.items())
+    yield from table(["`model_type`", "Architecture", "Reason"], rows)
 
 
 def _verified() -> Iterator[str]:

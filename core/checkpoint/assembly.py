@@ -141,7 +141,7 @@ class Assembler:
             _span(start // block if block else 0, size)
             for start, block, size in zip((row, column), spec.block, into.shape, strict=True)
         )
-        if spec.transposed:
+        if matrix.on_disk(spec).transposed:
             index, into = index[::-1], into.T
         if not spec.block[0] and not matrix.stacked_on_disk:
             index, into = (index[0 if spec.transposed else 1],), into.view(-1)

@@ -109,8 +109,8 @@ GROUPS = (
         prefill-kv-cache-dequant-dtype= flashinfer-mxfp4-moe-precision=""",
     ),
     Group(
-        "core runs its own model code on a plain checkpoint, and no hooks",
-        refused="""model-impl=auto|sglang custom-weight-loader= forward-hooks= enable-custom-logit-processor
+        "core loads a plain checkpoint itself, and runs no hooks",
+        refused="""custom-weight-loader= forward-hooks= enable-custom-logit-processor
         model-checksum= decrypted-config-file= decrypted-draft-config-file= training-free-loop= enable-watermark
         checkpoint-engine-wait-weights-before-ready delete-ckpt-after-loading""",
         noted="model-config-parser= watermark-*",

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core.api import BuildContext, ExpertWeights, LatentTransform, Phase, QKTransform, SparseTransform
+from core.api import BuildContext, ExpertWeights, LatentTransform, MoEKernel, Phase, QKTransform, SparseTransform
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention, PlainAttention, UnfusedAttention
-from core.layers.experts import Experts
+from core.layers.experts import Experts, RoutedExperts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
 from core.layers.norm import AddNorm, Norm, QKNormAcrossHeads
@@ -101,6 +101,13 @@ class Builder:
 
     def experts(self, name: str) -> Experts:
         """Build an MoE layer from its router and this rank's shard of the experts."""
+        router = self.tensor(str(self._experts[name].router.weight))
+        return Experts(self.ops, router, *self._prepared_experts(name), self._ranks.dp_group)
+
+    def routed_experts(self, name: str) -> RoutedExperts:
+        return RoutedExperts(*self._prepared_experts(name), self._ranks.dp_group)
+
+    def _prepared_experts(self, name: str) -> tuple[MoEKernel[Any], Any]:
         site, kernel = self._experts[name], self._kernels[name][None]
         group, tp_rank = divmod(self._ranks.cpu_group.rank, self._ranks.cpu_group.size // kernel.need.ep_size)
         shard = Shard(tp_rank, first_expert=group * site.down.experts)
@@ -110,7 +117,7 @@ class Builder:
             first_expert=shard.first_expert,
             routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )
-        return Experts(self.ops, self.tensor(site.router.weight), kernel, kernel.prepare(weights), self._ranks.dp_group)
+        return kernel, kernel.prepare(weights)
 
     def attention(self, name: str, transform: QKTransform) -> Callable[..., Tensor]:
         """Build a GQA layer. It uses the cache's fused write, unless the KV layout offers only `store` for its RoPE."""

@@ -12,6 +12,8 @@ from core.api import (
 from core.layers.groups import Group
 from core.ops import Ops
 
+_NEGLIGIBLE_WEIGHT = 1e-30
+
 
 @dataclass(frozen=True, slots=True)
 class Experts:
@@ -30,3 +32,24 @@ class Experts:
         pooled = self.dp_group.all_gather(x)
         logits = self.ops.router_logits(pooled, self.router)
         return self.dp_group.reduce_scatter(self.kernel.run(self.weights, pooled, logits))
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedExperts:
+    """Experts whose routing the model computes. Kernels take logits, so it makes up logits that select the same."""
+
+    kernel: MoEKernel[Any]
+    weights: Any
+    dp_group: Group
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, dp_max_tokens: int) -> Tensor:
+        """Return this rank's partial output for each token's experts `ids`, with their non-negative `weights`."""
+        if missing := max(dp_max_tokens - x.shape[0], 0):
+            x, ids, weights = (pad(each, (0, 0, 0, missing)) for each in (x, ids, weights))
+            return self(x, ids, weights, 0)[:-missing]
+        # The renormalized softmax of the weights' logarithms is the weights over their sum.
+        weights = weights.float()
+        by_expert = weights.new_zeros((len(x), self.kernel.need.experts)).scatter_add_(1, ids.long(), weights)
+        logits = self.dp_group.all_gather(by_expert.clamp_min_(_NEGLIGIBLE_WEIGHT).log_())
+        out = self.dp_group.reduce_scatter(self.kernel.run(self.weights, self.dp_group.all_gather(x), logits))
+        return out.mul_(weights.sum(1, keepdim=True))

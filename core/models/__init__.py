@@ -8,6 +8,7 @@ from core.api.models import DraftFamily, ModelFamily
 from core.models.deepseek import description as deepseek
 from core.models.deepseek import mtp_description as mtp
 from core.models.eagle import description as eagle
+from core.models.fallback import description as fallback
 from core.models.gemma import description as gemma
 from core.models.glm import description as glm
 from core.models.llama import description as llama
@@ -16,7 +17,7 @@ from core.models.minimax import description as minimax
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY]
+    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, fallback.FAMILY]
 
 
 @hookimpl

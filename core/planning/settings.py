@@ -40,6 +40,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], Help("how to load weights; dummy makes random ones from the config")
     ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "sglang", "transformers"],
+        Help("whose model code runs; sglang is core's own, and auto falls back to transformers' if core has none"),
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
         Help("the dtype of weights and activations; auto is float32 on a CPU and the checkpoint's on a GPU"),

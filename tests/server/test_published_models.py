@@ -9,7 +9,7 @@ import transformers
 
 from core.testing.models import assert_matches
 from tests.support.chat import WEATHER
-from tests.support.published import GRANITE, SMOLLM2
+from tests.support.published import GPT2, GRANITE, OLMO2, SMOLLM2
 from tests.support.server import Server, as_output
 
 pytestmark = pytest.mark.hub
@@ -48,9 +48,20 @@ def assert_chats_as_transformers_does(server, name):
 
 
 @pytest.mark.slow
-def test_granite_chats_as_transformers_does():
-    with Server(GRANITE, "--max-total-tokens", 256, "--chunked-prefill-size", 64) as server:
-        assert_chats_as_transformers_does(server.ready(), GRANITE)
+@pytest.mark.parametrize("name", [GRANITE, OLMO2])
+def test_a_model_of_a_billion_parameters_chats_as_transformers_does(name):
+    with Server(name, "--max-total-tokens", 256, "--chunked-prefill-size", 64) as server:
+        assert_chats_as_transformers_does(server.ready(), name)
+
+
+@pytest.mark.slow
+def test_gpt2_completes_as_transformers_does():
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(GPT2), "The longest river in Europe is"
+    given = tokenizer(prompt, return_tensors="pt")
+    expected = transformers.AutoModelForCausalLM.from_pretrained(GPT2).generate(**given, max_new_tokens=20)
+    with Server(GPT2, "--max-total-tokens", 256, "--chunked-prefill-size", 64) as server:
+        reply = server.ready().post("/v1/completions", prompt=prompt, temperature=0, max_tokens=20)
+    assert prompt + reply["choices"][0]["text"] == tokenizer.decode(expected[0])
 
 
 def test_smollm2_chats_as_transformers_does(smollm2):

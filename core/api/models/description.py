@@ -4,8 +4,10 @@ from collections.abc import Container
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from core.api.needs import AttentionNeed, IndexRope, RopeMode, Routing, Variant
+from core.api.storage import TensorSpec
 
 EXPERT = "{expert}"
 """The placeholder for an expert's number in a module's name."""
@@ -68,6 +70,12 @@ class Matrix(Struct, frozen=True, kw_only=True):
     """Whether the matrix is column-parallel or row-parallel; None if every rank holds it whole."""
     column_starts: tuple[int, ...] = ()
     """Once a row-parallel matrix is sharded, the input feature on disk at which each rank's shard begins."""
+    transposed: bool = False
+    """Whether the checkpoint stores the unquantized weight with its input features first, as GPT-2's does."""
+
+    def on_disk(self, spec: TensorSpec) -> TensorSpec:
+        """Return how the checkpoint stores one of the tensors of the matrix's weight format."""
+        return replace(spec, transposed=True) if self.transposed and spec.suffix == "weight" else spec
 
     @property
     def rows(self) -> int:
@@ -105,7 +113,8 @@ class LinearSite(Struct, frozen=True, kw_only=True):
 class Router(Struct, frozen=True, kw_only=True):
     """An MoE router: the names of its tensors, and the fields of `MoENeed` that say how experts are chosen."""
 
-    weight: str
+    weight: str | None
+    """None if the model chooses the experts itself, and builds the site with `Builder.routed_experts`."""
     bias: str | None = None
     top_k: int
     routing: Routing
@@ -207,6 +216,10 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
 
     It is `language_model.` for a text model that is stored inside a multimodal one.
     """
+    names_on_disk: dict[str, str] = {}
+    """The name in the checkpoint of each tensor that the description calls something else, if the family knows it."""
+    fallback: str | None = None
+    """The name of the family, if it is a fallback. Core sets this."""
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -28,6 +28,12 @@ class ModelFamily:
     Each has a `model_type`, and overrides these defaults: a vocabulary of 260, 2 layers, a hidden size of 64, an
     intermediate size of 96, 4 query heads, 2 KV heads and 256 positions. Give one for each branch of the family's code.
     """
+    fallback: Callable[[str], bool] | None = None
+    """Makes this a fallback, which may serve any architecture for which `fallback(architecture)` is true.
+
+    It is used where no family lists the architecture. Its `describe` must be a module's function, and may import torch:
+    core calls it in a subprocess, and caches the description.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

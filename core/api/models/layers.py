@@ -48,6 +48,8 @@ class Group(Protocol):
 
     size: int
     """The number of ranks."""
+    rank: int
+    """This rank's index among them."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks, in place, and return it. On a single rank this does nothing."""
@@ -144,6 +146,13 @@ class Builder(Protocol):
 
     def experts(self, name: str) -> Callable[[Tensor, int], Tensor]:
         """Build routed experts and their router. `experts(x, batch.dp_max_tokens)` returns a partial sum."""
+
+    def routed_experts(self, name: str) -> Callable[[Tensor, Tensor, Tensor, int], Tensor]:
+        """Build experts whose `Router` has no weight, and `softmax_renormalized` as its routing.
+
+        `experts(x, ids, weights, batch.dp_max_tokens)` returns a partial sum. `ids` and `weights` are each token's
+        experts and their weights, `[tokens, top_k]`. No weight may be negative.
+        """
 
     def attention(self, name: str, transform: QKTransform) -> Callable[[Tensor, Batch], Tensor]:
         """Build a GQA site, called as `attention(qkv, batch)` on the output of its QKV projection.

@@ -181,7 +181,8 @@ class Sites:
         candidates = count // router.groups * router.kept_groups
         if router.top_k > candidates:
             raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
-        self.tensors[router.weight] = PlainTensor((count, self.hidden))
+        if router.weight:
+            self.tensors[router.weight] = PlainTensor((count, self.hidden))
         if router.bias:
             self.tensors[router.bias] = PlainTensor((count,), "float32")
         prefix = f"{layer_name(layer)}.{module}"

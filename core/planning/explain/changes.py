@@ -74,6 +74,7 @@ def causes_among(changes: Sequence[Change]) -> list[Change]:
 def _global_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
     for subject, before, after, setting in [
         ("architecture", old.architecture, new.architecture, None),
+        ("model code", old.model_impl, new.model_impl, None),
         ("device", old.device, new.device, None),
         ("dtype", old.dtype, new.dtype, "dtype"),
         ("context", old.context_length, new.context_length, "context_length"),

@@ -187,7 +187,7 @@ class Planner:
         if isinstance(metadata := self._metadata(path, False, False) if isinstance(found, str) else found, str):
             return metadata
         try:
-            stored = read_model(metadata, json.loads(overrides), self._registry, preferred)
+            stored = read_model(metadata, json.loads(overrides), self._registry, preferred, self._original.model_impl)
         except CheckpointError as error:
             return str(error)
         return found if isinstance(found, str) and not any(each.comes_first for each in stored.problems) else stored

@@ -46,6 +46,7 @@ class SavedPlan(Struct):
     bindings: list[SavedBinding]
     core: str | None = None
     architecture: str | None = None
+    model_impl: str | None = None
     device: str | None = None
     dtype: str | None = None
     context_length: int | None = None
@@ -85,6 +86,7 @@ def record_of(
     return {
         "core": __version__,
         "architecture": plan.model.architecture,
+        "model_impl": plan.model.fallback or "native",
         "device": plan.device,
         "dtype": plan.dtype,
         "context_length": plan.context_length,

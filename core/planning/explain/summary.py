@@ -42,8 +42,9 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
     steps += ["overlapped"] if plan.overlap else []
     bar, legend = _memory(record["memory"])
     reading = f"to read {size(floor['bytes'])} of weights at {device.bandwidth / 1e12:.2g} TB/s"
+    fallback = f", through the {plan.model.fallback} fallback" if plan.model.fallback else ""
     facts = [
-        ("model", f"{plan.model.architecture} in {plan.dtype}"),
+        ("model", f"{plan.model.architecture} in {plan.dtype}{fallback}"),
         ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
         ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),

@@ -41,7 +41,11 @@ class StoredModel:
 
 
 def read_model(
-    metadata: Metadata, overrides: Mapping[str, Any], registry: Registry, preferred: str | None = None
+    metadata: Metadata,
+    overrides: Mapping[str, Any],
+    registry: Registry,
+    preferred: str | None = None,
+    model_impl: str = "auto",
 ) -> StoredModel:
     """Describe the target model from its checkpoint's metadata, with `overrides` applied to the config.
 
@@ -56,7 +60,7 @@ def read_model(
         )
         values["architectures"], metadata = [architecture], replace(metadata, notes=(*metadata.notes, note))
     config = Config(values)
-    matched = match_names(lambda headers: describe_model(config, headers, registry), metadata.headers)
+    matched = match_names(lambda headers: describe_model(config, headers, registry, model_impl), metadata.headers)
     if skipped := dict.fromkeys(outside_the_model(matched.model, matched.headers)):
         matched = replace(
             matched,

@@ -223,7 +223,8 @@ def _trait_types(need: type[Need]) -> Mapping[str, Any]:
 
 
 def _validate_family(family: ModelFamily | DraftFamily) -> None:
-    if not family.architectures or not all(isinstance(each, str) for each in family.architectures):
+    is_fallback = isinstance(family, ModelFamily) and callable(family.fallback)
+    if not (family.architectures or is_fallback) or not all(isinstance(each, str) for each in family.architectures):
         raise ValueError(f"the architectures of {family.name} are {family.architectures!r}, not one or more names")
     if not callable(family.describe):
         raise TypeError(f"describe of {family.name} is {family.describe!r}, not a function")

@@ -9,21 +9,46 @@ from msgspec.structs import replace
 from core.api import RopeMode
 from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription, ModelFamily
 from core.errors import CheckpointError
+from core.planning.inputs.inspection import inspect_model
 from core.planning.inputs.registry import Registry
 
 _Family = TypeVar("_Family", ModelFamily, DraftFamily)
+_NO_REMOTE_CODE = "a checkpoint's own code is never run"
 
 
-def describe_model(config: Config, on_disk: Collection[str], registry: Registry) -> ModelDescription:
-    """Describe a target model. `on_disk` has its tensor names. Raises `CheckpointError` if it cannot be served."""
-    family = _require(config, registry.families.values(), "is not supported", registry)
+def describe_model(
+    config: Config, on_disk: Collection[str], registry: Registry, model_impl: str = "auto"
+) -> ModelDescription:
+    """Describe a target model. `on_disk` has its tensor names. Raises `CheckpointError` if it cannot be served.
+
+    `model_impl` is the value of `--model-impl`.
+    """
+    families = registry.families.values()
+    if model_impl == "transformers" or (model_impl == "auto" and not _find(config, families)):
+        if fallback := _find_fallback(config, [each for each in families if model_impl in ("auto", each.name)]):
+            model = _described(fallback, lambda: inspect_model(fallback, config, on_disk), ["none"])
+            return replace(model, fallback=fallback.name)
+        if model_impl != "auto":
+            raise CheckpointError(f"the installed transformers has no {config.architecture}; {_NO_REMOTE_CODE}")
+    fault = "is not supported" if model_impl == "auto" else f"is not supported with --model-impl {model_impl}"
+    family = _require(config, families, fault, registry)
     return _described(family, lambda: family.describe(config, on_disk), ["none"])
+
+
+def _find_fallback(config: Config, families: Iterable[ModelFamily]) -> ModelFamily | None:
+    for each in families:
+        with _blaming(each):
+            if each.fallback and each.fallback(config.architecture):
+                return each
+    return None
 
 
 def describe_separate_draft(
     config: Config, on_disk: Collection[str], target: ModelDescription, registry: Registry
 ) -> ModelDescription:
     """Describe a draft model that has a checkpoint of its own. Raises `CheckpointError` if it cannot be served."""
+    if target.fallback:
+        raise CheckpointError(f"a target that the {target.fallback} fallback serves can have no draft model")
     separate = [each for each in registry.drafts.values() if not each.prefix_in_target]
     family = _require(config, separate, f"is no {' or '.join(each.name for each in separate)} draft", registry)
     return _described(family, lambda: family.describe(config, on_disk, target), family.kinds)
@@ -34,7 +59,7 @@ def describe_own_draft(
 ) -> tuple[ModelDescription, list[str]] | None:
     """Describe the draft in the target's own checkpoint, and list its tensors on disk. None if it has no draft."""
     family = _find(config, [each for each in registry.drafts.values() if each.prefix_in_target])
-    if not (family and family.prefix_in_target):
+    if target.fallback or not (family and family.prefix_in_target):
         return None
     with _blaming(family):
         prefix = family.prefix_in_target(config)

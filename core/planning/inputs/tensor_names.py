@@ -102,6 +102,10 @@ def _paths(name: str) -> Iterator[str]:
 
 
 def _match(model: ModelDescription, headers: Headers) -> Matched:
+    if model.names_on_disk:
+        described_as = {name: described for described, name in model.names_on_disk.items()}
+        headers = {described_as.get(name, name): header for name, header in headers.items()}
+        return Matched(replace(model, names_on_disk={}), headers, model.names_on_disk)
     stacked = {found[1] for name in headers if name.endswith(".experts.gate_up_proj") if (found := _LAYER.search(name))}
     if not headers or (not stacked and all(name in headers for name in model.tensors)):
         return Matched(model, headers)

@@ -44,6 +44,7 @@ class Expected:
 
 def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
     """Describe the tensor that `spec` requires on disk for one module of a matrix."""
+    spec = matrix.on_disk(spec)
     shapes = spec.shapes_on_disk(part.rows, matrix.columns, matrix.experts if matrix.stacked_on_disk else 0)
     return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
 

@@ -17,6 +17,7 @@ from core.testing import drafts
 from core.testing.drafts import CHAIN
 from core.testing.models import assert_matches, greedy, random_prompt, write_checkpoint
 from tests.planning.support import DENSE, write_model
+from tests.support import sweep
 
 
 class RecordedGraph(Recording):
@@ -59,6 +60,16 @@ def test_padded_mixed_and_oversized_steps_match_transformers(family, changes, re
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(9, prompt_logprobs_from=0)), strict=True):
         assert_matches(model, prompt, output)
     assert replayed == [15, 16, 7]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt2", "gemma3_text"])
+def test_a_model_from_the_transformers_fallback_replays_rightly(model_type, replayed, tmp_path):
+    model = sweep.write_model(tmp_path, model_type)
+    engine = Engine(tmp_path, model_impl="transformers", skip_tokenizer_init=True, dtype="float32", **SMALL_STEPS)
+    prompts = [random_prompt(length) for length in (3, 20, 42)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(3)), strict=True):
+        assert_matches(model, prompt, output)
+    assert replayed
 
 
 @pytest.mark.parametrize(("hidden", "longest"), [(1024, 8192 + 256), (4096, 2048)], ids=["light", "heavy"])

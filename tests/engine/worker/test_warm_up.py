@@ -10,6 +10,7 @@ TREES = {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4, "specula
 STACKS = {
     "moe": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton"}),
     "mla with trees": (SHALLOW | {"num_nextn_predict_layers": 1}, {"attention_backend": "triton"} | TREES),
+    "the fallback": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton", "model_impl": "transformers"}),
     "sparse without graphs": (SHALLOW | SPARSE, {"disable_cuda_graph": True, "kv_cache_dtype": "fp8_e4m3"}),
     "shared picks with MTP": (
         SHALLOW | GLM_5 | {"index_topk_pattern": "FS", "num_nextn_predict_layers": 1},
@@ -18,7 +19,7 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", [pytest.param(n, marks=[pytest.mark.slow] * ("fallback" in n)) for n in STACKS])
 def test_no_triton_kernel_compiles_while_serving(stack, tmp_path):
     config, flags = STACKS[stack]
     starting, serving = rehearse(model_path=str(write_model(tmp_path, config)), **flags)

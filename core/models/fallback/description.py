@@ -1,0 +1,23 @@
+"""Declares the fallback family. Importing this loads neither torch nor transformers; describing a model loads both."""
+
+from collections.abc import Collection
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+
+from core.api.models import Config, ModelDescription, ModelFamily
+
+
+def has_architecture(name: str) -> bool:
+    """Whether the installed transformers has a model class of this name, going by the text of its auto mappings."""
+    spec = find_spec("transformers")
+    folder = Path(spec.origin).parent / "models" / "auto" if spec and spec.origin else None
+    return bool(folder) and any(f'"{name}"' in path.read_text() for path in Path(str(folder)).glob("*auto*.py"))
+
+
+def describe(config: Config, on_disk: Collection[str]) -> ModelDescription:
+    model: ModelDescription = resolve_name("core.models.fallback.sites:describe")(config, on_disk)
+    return model
+
+
+FAMILY = ModelFamily(name="transformers", architectures=(), describe=describe, fallback=has_architecture)
