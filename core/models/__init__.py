@@ -8,6 +8,7 @@ from core.api.models import DraftFamily, ModelFamily
 from core.models.deepseek import description as deepseek
 from core.models.deepseek import mtp_description as mtp
 from core.models.eagle import description as eagle
+from core.models.fallback import description as fallback
 from core.models.gemma import description as gemma
 from core.models.glm import description as glm
 from core.models.llama import description as llama
@@ -17,7 +18,7 @@ from core.models.qwen3_5 import description as qwen3_5
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, qwen3_5.FAMILY]
+    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, qwen3_5.FAMILY, fallback.FAMILY]
 
 
 @hookimpl

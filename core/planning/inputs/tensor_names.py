@@ -102,6 +102,10 @@ def _paths(name: str) -> Iterator[str]:
 
 
 def _match(model: ModelDescription, headers: Headers) -> Matched:
+    if model.names_on_disk:
+        described_as = {name: described for described, name in model.names_on_disk.items()}
+        headers = {described_as.get(name, name): header for name, header in headers.items()}
+        return Matched(replace(model, names_on_disk={}), headers, model.names_on_disk)
     # An MTP layer is numbered from 0 too, and may be stored in another layout than the target's layers.
     used = (name for name in headers if not name.startswith(model.unused_prefixes))
     stacked = {_layer_number(name) for name in used if name.endswith(".experts.down_proj")}

@@ -17,6 +17,7 @@ from core.testing import drafts
 from core.testing.drafts import CHAIN
 from core.testing.models import assert_matches, greedy, random_prompt, write_checkpoint
 from tests.planning.support import DENSE, write_model
+from tests.support import sweep
 from tests.support.hybrid import write_hybrid
 
 
@@ -70,6 +71,16 @@ def test_padding_reaches_neither_a_recurrent_state_nor_a_snapshot(replayed, tmp_
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_matches(model, prompt, output)
     assert outputs[2].cached_tokens == 64 and set(replayed) - {8, 16}
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt2", "gemma3_text"])
+def test_a_model_from_the_transformers_fallback_replays_rightly(model_type, replayed, tmp_path):
+    model = sweep.write_model(tmp_path, model_type)
+    engine = Engine(tmp_path, model_impl="transformers", skip_tokenizer_init=True, dtype="float32", **SMALL_STEPS)
+    prompts = [random_prompt(length) for length in (3, 20, 42)]
+    for prompt, output in zip(prompts, engine.generate(prompts, greedy(3)), strict=True):
+        assert_matches(model, prompt, output)
+    assert replayed
 
 
 @pytest.mark.parametrize(("hidden", "longest"), [(1024, 8192 + 256), (4096, 2048)], ids=["light", "heavy"])
