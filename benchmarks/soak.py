@@ -30,7 +30,9 @@ from serving import Server, receive, send, serving, tiny_model
 from soak_cases import CONTEXT, MALFORMED, Case, make_cases, text_of
 from transformers import AutoModelForCausalLM
 
-POOL, STATE_SLOTS, CLIENTS = 1024, 20, 48
+POOL, CLIENTS = 1024, 48
+HYBRID_POOL, STATE_SLOTS = 512, 10
+"""The hybrid model is rarely preempted in the larger pool. The slots are few enough for snapshots to be evicted."""
 SETTLED_AFTER, MAX_GROWTH, MAX_ERRORS = 1000, 0.05, 20
 PROGRESS_S = 20
 TIES = {"float32": 1e-4, "bfloat16": 0.25}
@@ -129,9 +131,9 @@ class Soak:
         described = [f"{name} {now[name]:.1f} MiB, {growth:+.2%}" for name, growth in growths.items()]
         return max(growths.values()) < MAX_GROWTH, "; ".join(described)
 
-    def check_pages(self) -> Finding:
+    def check_pages(self, pool: int) -> Finding:
         free = int(re.findall(r"(\d+) tokens are free", self.server.post("/flush_cache?timeout=60"))[0])
-        return free == POOL, f"{free} of {POOL} tokens are free"
+        return free == pool, f"{free} of {pool} tokens are free"
 
     def check_state_slots(self) -> Finding:
         free = int(re.findall(r"(\d+) state slots are free", self.server.post("/flush_cache?timeout=60"))[0])
@@ -187,7 +189,8 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     torch.set_num_threads(1)
 
-    limits = [f"--max-total-tokens={POOL}", "--max-running-requests=32", "--chunked-prefill-size=96", "--page-size=4"]
+    pool = HYBRID_POOL if arguments.hybrid else POOL
+    limits = [f"--max-total-tokens={pool}", "--max-running-requests=32", "--chunked-prefill-size=96", "--page-size=4"]
     limits += [f"--max-mamba-cache-size={STATE_SLOTS}", "--mamba-track-interval=64"] * arguments.hybrid
     say("Starting the server")
     with (
@@ -201,7 +204,7 @@ def main() -> None:
             "errors": soak.check_errors,
             "load": soak.check_load,
             "memory": soak.check_memory,
-            "pages": soak.check_pages,
+            "pages": partial(soak.check_pages, pool),
             **({"state slots": soak.check_state_slots} if arguments.hybrid else {}),
             "tokens": partial(soak.check_tokens, model, arguments.dtype),
         }

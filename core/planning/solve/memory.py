@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from msgspec import structs
 
@@ -95,16 +96,17 @@ def fit_memory(
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
     notes: list[str] = []
     if slot_bytes := bytes_per_slot(bindings):
-        free = min(static, device.memory - weights - reserve_for(sequences))
-        state = fit_state(
-            settings,
-            slot_bytes,
-            budget=free if on_gpu else min(free, _CPU_POOL_BYTES / sharing),
-            room=free - (cost.size(held_by_sequence(wanted)) / _DEPENDABLE if settings.context_length else 0),
-            sequences=sequences,
-            page_size=page_size,
-            dp_groups=dp_groups,
-        )
+
+        def free_beside(running: int) -> float:
+            return min(static, device.memory - weights - reserve_for(running))
+
+        context_bytes = cost.size(held_by_sequence(wanted)) / _DEPENDABLE if settings.context_length else 0
+        room = free_beside(sequences) - context_bytes
+        fit = partial(fit_state, settings, slot_bytes, sequences, page_size, dp_groups, on_gpu=on_gpu, room=room)
+        if on_gpu:  # If the slots let fewer requests run, a step needs less, which leaves more to divide.
+            state = fit(budget=free_beside(fit(budget=free_beside(sequences)).sequences))
+        else:
+            state = fit(budget=min(free_beside(sequences), _CPU_POOL_BYTES / sharing))
         cost, sequences, notes = structs.replace(cost, state=state.plan), state.sequences, [*state.notes]
     reserve = reserve_for(sequences)
 

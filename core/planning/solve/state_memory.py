@@ -9,8 +9,9 @@ from core.plan import Binding, StatePlan
 from core.planning.settings import Settings
 from core.planning.wording import counted, size
 
-_MOST_SLOTS = 4096
+_MOST_SNAPSHOTS, _MOST_CPU_SNAPSHOTS = 4096, 256
 """The most slots that the planner adds for snapshots. Beyond that, a small model's memory serves better as KV."""
+_DEFAULT_RATIO = 0.9
 _RUNNING_SHARE = 2 / 3
 """The share of the slots that running requests may take by default. The rest are always there for snapshots."""
 _MOST_OF_BUDGET = 0.8
@@ -37,7 +38,15 @@ def bytes_per_slot(bindings: Sequence[Binding]) -> int:
 
 
 def fit_state(
-    settings: Settings, slot_bytes: int, *, budget: float, room: float, sequences: int, page_size: int, dp_groups: int
+    settings: Settings,
+    slot_bytes: int,
+    sequences: int,
+    page_size: int,
+    dp_groups: int,
+    *,
+    on_gpu: bool,
+    budget: float,
+    room: float,
 ) -> StateSizes:
     """Choose the number of state slots, and lower the limit of `sequences` running requests to what they can hold.
 
@@ -48,12 +57,13 @@ def fit_state(
     if settings.max_mamba_cache_size:
         slots = -(-settings.max_mamba_cache_size // dp_groups)
     else:
-        share = budget * (ratio or 0.9) / (1 + (ratio or 0.9))
+        share = budget / (1 + 1 / (ratio or _DEFAULT_RATIO))
         if settings.max_running_requests and not ratio:
             wanted = math.ceil(sequences / _RUNNING_SHARE) + 1
             share = max(share, min(wanted * slot_bytes, _MOST_OF_BUDGET * room))
         # Each snapshot needs its own stretch of cached KV.
-        snapshots = min(_MOST_SLOTS, (settings.max_total_tokens or 2**31) // alignment + 1) if caching else 0
+        snapshots = (settings.max_total_tokens or 2**31) // alignment + 1 if caching else 0
+        snapshots = min(snapshots, _MOST_SNAPSHOTS if on_gpu else _MOST_CPU_SNAPSHOTS)
         slots = max(min(int(min(share, room)) // slot_bytes - 1, sequences + snapshots), 1 + caching)
     most = slots
     if caching:  # A hit reads its snapshot while it writes the request's own slot, so one slot must stay spare.
