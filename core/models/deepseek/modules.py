@@ -5,7 +5,17 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from core.api import LatentTransform, SparseTransform
-from core.api.models import Batch, Builder, Config, Decoder, Multipliers, SelfAttention, layer_name
+from core.api.models import (
+    Batch,
+    Builder,
+    Config,
+    Decoder,
+    Model,
+    Multipliers,
+    MultiTokenPrediction,
+    SelfAttention,
+    layer_name,
+)
 from core.models.deepseek.shape import DeepseekShape, read_shape
 
 # The norms inside attention do not follow the config's epsilon.
@@ -85,3 +95,9 @@ def self_attentions(shape: DeepseekShape, layers: Iterable[int], builder: Builde
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
     return Decoder(builder, self_attentions(shape, range(shape.layers), builder), shape.norm_eps, Multipliers())
+
+
+def build_draft(config: Config, builder: Builder, target: Model) -> MultiTokenPrediction:
+    shape = read_shape(config)
+    (attention,) = self_attentions(shape, [shape.layers], builder)
+    return MultiTokenPrediction(builder, target, attention, shape.norm_eps)
