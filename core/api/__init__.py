@@ -74,6 +74,7 @@ from core.api.storage import (
     FP8_TENSOR_STATIC,
     LATENT,
     NVFP4,
+    NVFP4_A16,
     PAGED,
     UNQUANTIZED,
     KVLayout,
@@ -84,7 +85,7 @@ from core.api.storage import (
 )
 from core.api.tuning import Choose
 
-API_VERSION = 1
+API_VERSION = 2
 """The version of `core.api`. It increases when a trait gains values that `ANY` should cover.
 
 A plugin's module states the version that it was written for as a literal `CORE_API_VERSION`, which defaults to 1. Core
@@ -113,6 +114,7 @@ __all__ = [
     "GPUS_WITHOUT_FP8",
     "LATENT",
     "NVFP4",
+    "NVFP4_A16",
     "PAGED",
     "SNAPSHOT_INTERVAL",
     "UNQUANTIZED",

@@ -20,7 +20,10 @@ class ExpertWeights:
     """The weights of this rank's experts in one MoE layer. Each matrix tensor has a leading expert dimension."""
 
     gate_up: Weights
-    """The fused gate and up projections (`w13`). The gate's output features come first."""
+    """The fused gate and up projections (`w13`). The gate's output features come first.
+
+    If the need is not `gated`, these are the up projections alone.
+    """
     down: Weights
     """The down projections (`w2`)."""
     first_expert: int

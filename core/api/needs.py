@@ -125,9 +125,16 @@ class MoENeed(Need, frozen=True, kw_only=True):
     routed_scale: float = 1.0
     """The factor that multiplies the final top-k weights (`routed_scaling_factor`)."""
     activation: str = "silu"
-    """The activation function that each expert applies to its gate projection."""
+    """The activation function that each expert applies to its gate projection: `silu`, or `relu2`, ReLU squared."""
     ep_size: int = 1
     """The expert-parallel size: the number of ranks that the experts are divided among."""
+    gated: bool = True
+    """Whether an expert is `down(activation(gate(x)) * up(x))`. Without a gate, it is `down(activation(up(x)))`."""
+
+    @property
+    def gate_up_rows(self) -> int:
+        """The output features of one expert's first GEMM on this rank: gate and up, or up alone."""
+        return self.intermediate * (2 if self.gated else 1)
 
     @property
     def local_experts(self) -> int:

@@ -44,6 +44,8 @@ NVFP4 = "nvfp4"
 - `weight_scale`: e4m3 `[out_features, in_features / 16]`.
 - `weight_scale_2` and `input_scale`: float32 `[out_features, 1]`.
 """
+NVFP4_A16 = "nvfp4_a16"
+"""NVFP4 weights for 16-bit activations (W4A16). It has the tensors of `NVFP4`, but no `input_scale`."""
 
 # The built-in KV layouts.
 PAGED = "paged"

@@ -35,10 +35,11 @@ _FEW_TERMS = 48
 
 In FP8, the worst of many tokens has an error of 0.19 at width 16, and 0.09 at width 128.
 """
+_SMALL_ERROR = 0.01
 _GROSS_ERROR = 0.3
 _LARGE_LOGIT = 128.0
 _LARGE_ACTIVATION = 256
-ACTIVATIONS = {"silu": silu}
+ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {"silu": silu, "relu2": lambda x: x.relu().square()}
 
 
 class Codec(Protocol):
@@ -204,7 +205,8 @@ class MoECase(MatrixCase):
         self._width = need.hidden
         self._random, self._activation_quant = _Random(kernel.context, codec, layer), activation_quant
         distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
-        self._gate_ups = [self._random.fused(2 * need.intermediate, need.hidden) for _ in distinct]
+        first = self._random.fused if need.gated else self._random.matrix
+        self._gate_ups = [first(need.gate_up_rows, need.hidden) for _ in distinct]
         self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
         self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
@@ -240,10 +242,15 @@ class MoECase(MatrixCase):
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
             first, second = (self._random.dequantize(each).float() for each in (gate_up, down))
-            gate, up = linear(x.float(), first).chunk(2, dim=-1)
-            weight, gate = (topk_weights * is_this).sum(dim=1, keepdim=True), ACTIVATIONS[self._need.activation](gate)
-            expected += weight * linear(gate * up, second)
-            usual = usual.hypot(weight[:, 0] * _usual_norm(gate, up, first, second))
+            projected, activate = linear(x.float(), first), ACTIVATIONS[self._need.activation]
+            if self._need.gated:
+                gate, up = projected.chunk(2, dim=-1)
+                inner, norms = activate(gate) * up, _usual_norm(activate(gate), up, first, second)
+            else:
+                inner, norms = activate(projected), _usual_ungated_norm(projected, activate, first, second)
+            weight = (topk_weights * is_this).sum(dim=1, keepdim=True)
+            expected += weight * linear(inner, second)
+            usual = usual.hypot(weight[:, 0] * norms)
         if self._activation_quant != "none":
             usual *= 1 + _FEW_TERMS / min(self._need.hidden, self._need.intermediate)
         return expected, usual
@@ -263,6 +270,15 @@ def _usual_norm(gate: Tensor, up: Tensor, gate_up: Tensor, down: Tensor) -> Tens
     gate_rows, up_rows = (each / each.norm() for each in gate_up.norm(dim=1).chunk(2))
     usual_gate, usual_up = gate.norm(dim=1, keepdim=True) * gate_rows, up.norm(dim=1, keepdim=True) * up_rows
     norms: Tensor = ((usual_gate * up).hypot(gate * usual_up) * down.norm(dim=0)).norm(dim=1)
+    return norms / math.sqrt(2)
+
+
+def _usual_ungated_norm(projected: Tensor, activate: Callable[[Tensor], Tensor], up: Tensor, down: Tensor) -> Tensor:
+    """Like `_usual_norm` for an expert without a gate, whose activation scales each value's error by its slope."""
+    rows = up.norm(dim=1)
+    error = _SMALL_ERROR * projected.norm(dim=1, keepdim=True) * rows / rows.norm()
+    moved = (activate(projected + error) - activate(projected)) / _SMALL_ERROR
+    norms: Tensor = (moved * down.norm(dim=0)).norm(dim=1)
     return norms / math.sqrt(2)
 
 

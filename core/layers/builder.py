@@ -19,7 +19,7 @@ from core.api import (
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention, PlainAttention, UnfusedAttention
-from core.layers.experts import Experts, RoutedExperts
+from core.layers.experts import Experts, LatentExperts, RoutedExperts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
 from core.layers.norm import AddNorm, Norm, QKNormAcrossHeads
@@ -115,6 +115,10 @@ class Builder:
         """Build an MoE layer from its router and this rank's shard of the experts."""
         router = self.tensor(str(self._experts[name].router.weight))
         return Experts(self.ops, router, *self._prepared_experts(name), self._ranks.dp_group)
+
+    def latent_experts(self, name: str) -> LatentExperts:
+        router = self.tensor(str(self._experts[name].router.weight))
+        return LatentExperts(self.ops, router, *self._prepared_experts(name), self._ranks.dp_group)
 
     def routed_experts(self, name: str) -> RoutedExperts:
         return RoutedExperts(*self._prepared_experts(name), self._ranks.dp_group)

@@ -35,6 +35,24 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True)
+class LatentExperts:
+    """Routed experts that work on a narrower projection of the hidden states than the router sees."""
+
+    ops: Ops
+    router: Tensor
+    kernel: MoEKernel[Any]
+    weights: Any
+    dp_group: Group
+
+    def __call__(self, x: Tensor, latents: Tensor, dp_max_tokens: int) -> Tensor:
+        """Route by `x`, and return this rank's partial output for `latents`."""
+        if missing := max(dp_max_tokens - x.shape[0], 0):
+            return self(pad(x, (0, 0, 0, missing)), pad(latents, (0, 0, 0, missing)), 0)[:-missing]
+        logits = self.dp_group.all_gather(self.ops.router_logits(x, self.router))
+        return self.dp_group.reduce_scatter(self.kernel.run(self.weights, self.dp_group.all_gather(latents), logits))
+
+
+@dataclass(frozen=True, slots=True)
 class RoutedExperts:
     """Experts whose routing the model computes. Kernels take logits, so it makes up logits that select the same."""
 

@@ -13,14 +13,24 @@ from core.models.gemma import description as gemma
 from core.models.glm import description as glm
 from core.models.llama import description as llama
 from core.models.minimax import description as minimax
+from core.models.nemotron_h import description as nemotron_h
 from core.models.qwen3_5 import description as qwen3_5
 
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [llama.FAMILY, *deepseek.FAMILIES, gemma.FAMILY, glm.FAMILY, minimax.FAMILY, qwen3_5.FAMILY, fallback.FAMILY]
+    return [
+        llama.FAMILY,
+        *deepseek.FAMILIES,
+        gemma.FAMILY,
+        glm.FAMILY,
+        minimax.FAMILY,
+        qwen3_5.FAMILY,
+        nemotron_h.FAMILY,
+        fallback.FAMILY,
+    ]
 
 
 @hookimpl
 def core_draft_families() -> list[DraftFamily]:
-    return [mtp.FAMILY, glm.MTP, eagle.FAMILY]
+    return [mtp.FAMILY, glm.MTP, qwen3_5.MTP, nemotron_h.MTP, eagle.FAMILY]

@@ -74,7 +74,7 @@ def add_gated(total: Tensor, update: Tensor, x: Tensor, gate_weight: Tensor) -> 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     """Compute an MoE router's logits in float32, since in 16 bits the scores of different experts would often tie."""
-    if x.is_cuda and x.dtype != torch.float32:
+    if x.is_cuda and x.dtype == weight.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return functional.linear(x.float(), weight.float())
 

@@ -52,6 +52,18 @@ def test_gelu_and_mul(dtype, sparse):
     assert_close(elementwise.gelu_and_mul(gate_up, thresholds), eager.gelu_and_mul(gate_up.float(), thresholds))
 
 
+@each_dtype
+def test_relu_squared_and_the_sigmoid_gates(dtype):
+    x, update, wide, weight = (noise(dtype, *shape) for shape in [(5, 1100), (5, 1100), (5, 3000), (1, 1100)])
+    gate, weight = wide[:, 16:1116], weight / 16
+    assert_close(elementwise.relu_squared(x), eager.relu_squared(x.float()))
+    assert_close(elementwise.sigmoid_and_mul(gate, x), eager.sigmoid_and_mul(gate.float(), x.float()))
+    total = noise(dtype, 5, 1100)
+    expected = eager.add_gated(total.float().clone(), update.float(), x.float(), weight.float())
+    assert elementwise.add_gated(total, update, x, weight) is total
+    assert_close(total, expected)
+
+
 @pytest.mark.parametrize("normed", ["", "qk", "qkv"])
 @pytest.mark.parametrize(
     ("kv_heads", "group_size", "head_dim", "rotary_dim"),
@@ -69,7 +81,8 @@ def test_norm_rope_and_kv_write(dtype, normed, kv_heads, group_size, head_dim, r
         need = attention_need("prefill", dtype, kv_heads, group_size, head_dim)
         cache, as_torch = PagedCache(need, context(dtype, fused_ops=fused), pages=3), getattr(torch, dtype)
         transform = QKTransform(cos_sin, tuple(weights.to(as_torch)) if normed else None, 0.1, "v" in normed)
-        queries = cache.write(qkv.to(as_torch, copy=True), positions, slots, transform)
+        projected = torch.cat([qkv[:, :16], qkv], dim=1).to(as_torch)  # An output gate may come first.
+        queries = cache.write(projected[:, 16:], positions, slots, transform)
         alone = qkv[:, : need.heads * head_dim].to(as_torch, copy=True).contiguous()
         assert torch.equal(cache.transform_queries(alone, positions, transform), queries)
         return queries, cache.keys.flatten(0, 1), cache.values.flatten(0, 1)
@@ -155,6 +168,8 @@ ROUTERS = {
     },
     "deepseek-v3": {"routing": "sigmoid_biased", "experts": 256, "top_k": 8, "groups": 8, "kept_groups": 4},
     "kimi-k2": {"routing": "sigmoid_biased", "experts": 384, "top_k": 8, "routed_scale": 2.827},
+    "qwen3.5": {"routing": "softmax_renormalized", "experts": 512, "top_k": 10},
+    "nemotron-3": {"routing": "sigmoid_biased", "experts": 512, "top_k": 22, "routed_scale": 5.0},
     "odd-groups": {"routing": "sigmoid_biased", "experts": 15, "top_k": 5, "groups": 3, "kept_groups": 2},
 }
 
@@ -218,9 +233,11 @@ def launch_every_op(architecture):
     ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1)
     ops.advance(zero.repeat(2, 1), zero, zero, zero)
     ops.router_logits(x, x)
+    ops.router_logits(x, x.float())
+    ops.add_gated(x, ops.sigmoid_and_mul(x, ops.relu_squared(x)), x, x)
     for ranks in (1, 8):
         ops.qk_rms_norm(x, x[0, :3584], 3072, 1e-6, ranks, lambda squares: squares)
-    for router in ("deepseek-v2", "deepseek-v3"):
+    for router in ("deepseek-v2", "deepseek-v3", "nemotron-3"):
         ops.route(moe_need("unquantized", **ROUTERS[router]), x.float(), x[0].float())
     for kv_dtype in ("bfloat16", E4M3):
         shared = {"kv_dtype": kv_dtype, "device": architecture}

@@ -7,6 +7,7 @@ from unittest import SkipTest
 import pytest
 
 from core import Engine
+from core.api import API_VERSION
 from core.testing import assert_verified, cases, check
 from core.testing.models import assert_matches, greedy, random_prompt
 from tests.testing.planted import LINEAR
@@ -88,9 +89,9 @@ def test_verify_fails_when_a_named_backend_could_not_run(scaffold, core):
 
 
 def test_a_plugin_that_did_not_load_is_named_with_the_cause(scaffold, core):
-    name = scaffold("moe", "CORE_API_VERSION = 1", "CORE_API_VERSION = 2")
+    name = scaffold("moe", f"CORE_API_VERSION = {API_VERSION}", "CORE_API_VERSION = 99")
     status, _, errors = core("verify", name)
-    assert status == 2 and f"plugin core-{name} was skipped" in errors and "version 2 of core.api" in errors
+    assert status == 2 and f"plugin core-{name} was skipped" in errors and "version 99 of core.api" in errors
 
 
 def test_a_crash_fails_its_own_case_alone(scaffold, core):

@@ -69,12 +69,12 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
             tile_count = pairs // tile_tokens + need.local_experts
 
         tiles = tokens, tile_tokens, tile_count, need.local_experts, need.top_k, sort is not None
-        gate_up = self._products.plan(Work(2 * need.intermediate, need.hidden, *tiles, gated=True))
+        gate_up = self._products.plan(Work(need.gate_up_rows, need.hidden, *tiles, need.gated, need.activation))
         return _Launches(tile_tokens, sort, gate_up, self._products.plan(Work(need.hidden, need.intermediate, *tiles)))
 
     def prepare(self, weights: ExpertWeights) -> Experts[Matrix]:
         """Repack one layer's gate-up and down weights with `Products.prepare`."""
-        gate_up = self._products.prepare(weights.gate_up, gated=True)
+        gate_up = self._products.prepare(weights.gate_up, gated=self.need.gated)
         down = self._products.prepare(weights.down, gated=False)
         return Experts(gate_up, down, weights.first_expert, weights.routing_bias)
 

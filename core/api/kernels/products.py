@@ -38,6 +38,11 @@ class Work:
     The gate-up GEMM reads tokens, applies the activation, and writes one row per token-expert pair, in expert order.
     The down GEMM reads those rows, and writes its own in pair order.
     """
+    activation: str | None = None
+    """The need's `activation` for a MoE layer's first GEMM, and otherwise None.
+
+    For experts without a gate, that GEMM is not `gated`, but reads and writes its rows as the gate-up GEMM does.
+    """
 
 
 class Routes(NamedTuple):

@@ -70,13 +70,25 @@ def tile_pairs(
     GATED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> tl.tuple:
-    """Return, for each row of a tile: whether it is in use, its token-expert pair, its input row and its output row."""
+    """Return, for each row of a tile: whether it is in use, its token-expert pair, its input row and its output row.
+
+    Set `GATED` for a MoE layer's first GEMM, whether or not its experts have a gate.
+    """
     indices = start + tl.arange(0, BLOCK_TOKENS)
     live = indices < stop
     pairs = indices if order_ptr is None else tl.load(order_ptr + indices, live, other=0)
     sources = (pairs // TOP_K if GATED else indices).to(tl.int64)
     targets = (indices if GATED else pairs).to(tl.int64)
     return live, pairs, sources, targets
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        x *= tl.sigmoid(x)
+    return x
 
 
 @triton.jit
@@ -90,11 +102,13 @@ def write_tile(
     shares: tl.tensor,
     ROWS: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr = "",
 ) -> None:
     """The GEMM epilogue: apply the bias, the top-k weights (`shares`) and the activation, and store the tile.
 
     `y` is `[tokens, output features]`, starting at output feature `first_row`. Each token for which `keep` is true is
     stored in row `targets` of the output. If `GATED`, gate and up features alternate, and are combined by SwiGLU.
+    An `ACTIVATION` takes the place of SiLU there, and without `GATED` is applied to every feature.
     """
     FOLD: tl.constexpr = 2 if GATED else 1
     if bias_ptr is not None:
@@ -104,6 +118,8 @@ def write_tile(
         y *= shares[:, None]
     if GATED:
         gate, up = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
-        y = gate * tl.sigmoid(gate) * up
+        y = _activate(gate, ACTIVATION) * up
+    elif ACTIVATION != "":
+        y = _activate(y, ACTIVATION)
     outputs = first_row // FOLD + tl.arange(0, y.shape[1])[None, :]
     tl.store(out_ptr + targets[:, None] * (ROWS // FOLD) + outputs, y, keep[:, None] & (outputs < ROWS // FOLD))

@@ -35,9 +35,9 @@ from core.api.models.description import (
 from core.api.models.family import DraftFamily, ModelFamily
 from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements
 from core.api.models.model import Capture, DraftNetwork, Layer, Model
-from core.api.models.mtp import MultiTokenPrediction, describe_mtp, mtp_prefix
+from core.api.models.mtp import MTPLayout, MultiTokenPrediction, describe_mtp, mtp_prefix
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
-from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_sliding_layers
+from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_biased_router, read_sliding_layers
 from core.errors import CheckpointError
 
 __all__ = [
@@ -65,6 +65,7 @@ __all__ = [
     "Heads",
     "Layer",
     "LinearSite",
+    "MTPLayout",
     "Matrix",
     "Modality",
     "Model",
@@ -91,6 +92,7 @@ __all__ = [
     "layer_name",
     "mtp_prefix",
     "per_layer",
+    "read_biased_router",
     "read_rope",
     "read_sliding_layers",
     "scaled_rope",

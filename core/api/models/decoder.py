@@ -63,6 +63,11 @@ class SparseMLP:
         return routed.add_(self.shared(x)) if self.shared else routed
 
 
+def feed_forward(name: str, builder: Builder) -> FeedForward:
+    """Build an MoE block if the description has experts for the module `name`, and otherwise a gated MLP."""
+    return SparseMLP(name, builder) if builder.has_site(f"{name}.experts") else GatedMLP(name, builder)
+
+
 @dataclass(frozen=True, slots=True)
 class DecoderLayer:
     """One pre-norm transformer layer: attention, then an MLP or an MoE block."""
@@ -98,7 +103,7 @@ def decoder_layer(
         builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming),
         attention,
         builder.add_norm(f"{name}.post_attention_layernorm", norm_eps, multipliers.update),
-        (SparseMLP if builder.has_site(f"{name}.mlp.experts") else GatedMLP)(f"{name}.mlp", builder),
+        feed_forward(f"{name}.mlp", builder),
     )
 
 

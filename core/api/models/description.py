@@ -137,6 +137,8 @@ class Router(Struct, frozen=True, kw_only=True):
     groups: int = 1
     kept_groups: int = 1
     routed_scale: float = 1.0
+    dtype: str | None = None
+    """The weight's dtype in memory: `float32`, or None for the activations' dtype."""
 
 
 class ExpertsSite(Struct, frozen=True, kw_only=True):
@@ -147,6 +149,9 @@ class ExpertsSite(Struct, frozen=True, kw_only=True):
     router: Router
     gate_up: Matrix
     down: Matrix
+    activation: str = "silu"
+    gated: bool = True
+    """If false, `gate_up` is the up projection alone. See `MoENeed.gated`."""
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -163,6 +163,12 @@ class Builder(Protocol):
     def experts(self, name: str) -> Callable[[Tensor, int], Tensor]:
         """Build routed experts and their router. `experts(x, batch.dp_max_tokens)` returns a partial sum."""
 
+    def latent_experts(self, name: str) -> Callable[[Tensor, Tensor, int], Tensor]:
+        """Build experts that have a `latent` width, called as `experts(x, latents, batch.dp_max_tokens)`.
+
+        The router reads `x`, and the experts `latents`. The result is a partial sum of the latent width.
+        """
+
     def routed_experts(self, name: str) -> Callable[[Tensor, Tensor, Tensor, int], Tensor]:
         """Build experts whose `Router` has no weight, and `softmax_renormalized` as its routing.
 

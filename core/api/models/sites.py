@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from core.api.models.config import Config, Count
+from core.api.models.config import Config, Count, Positive
 from core.api.models.description import (
     EXPERT,
     AttentionSite,
@@ -41,6 +41,26 @@ def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
     kinds = ["sliding_attention" if slides else "full_attention" for slides in default]
     kinds = per_layer(config, "layer_types", Literal["full_attention", "sliding_attention"], kinds)
     return [kind == "sliding_attention" for kind in kinds]
+
+
+def read_biased_router(config: Config, name: str, experts: int, dtype: str | None = None) -> Router:
+    """Read a router like DeepSeek-V3's, with sigmoid scores, a bias and optional groups. `name` is its module."""
+    config.require_value("norm_topk_prob", True)
+    groups, kept = (config.get(key, Count, 1) for key in ("n_group", "topk_group"))
+    if experts % groups or groups == experts:
+        raise config.error("n_group", f"is {groups}, which does not divide {experts} experts into usable groups")
+    if kept > groups:
+        raise config.error("topk_group", f"is {kept}, of {groups} groups")
+    return Router(
+        weight=f"{name}.weight",
+        bias=f"{name}.e_score_correction_bias",
+        top_k=config.require("num_experts_per_tok", Count),
+        routing="sigmoid_biased",
+        groups=groups,
+        kept_groups=kept,
+        routed_scale=config.get("routed_scaling_factor", Positive, 1.0),
+        dtype=dtype,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,32 +236,35 @@ class Sites:
         gate_up: Sequence[str] = ("gate_proj", "up_proj"),
         down: str = "down_proj",
         *,
-        parent: str | None = None,
+        name: str | None = None,
+        activation: str = "silu",
+        gated: bool = True,
+        latent: int | None = None,
     ) -> None:
-        """Add a layer's routed experts and router, as the site `parent.mlp.experts`. `parent` is by default Llama's.
+        """Add a layer's routed experts and router. `module`, `gate_up` and `down` are their names in the checkpoint.
 
-        `module`, `gate_up` and `down` are their names in the checkpoint, within `parent`.
+        In a layer that is not named as Llama's, give `name` in place of `module`: it names the site, and the module
+        that holds the numbered experts. `latent` is the width of the experts' input and output, if not the hidden size.
         """
-        parent = parent or layer_name(layer)
         candidates = count // router.groups * router.kept_groups
         if router.top_k > candidates:
             raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
         if router.weight:
-            self.tensors[router.weight] = PlainTensor((count, self.hidden))
+            self.tensors[router.weight] = PlainTensor((count, self.hidden), router.dtype)
         if router.bias:
             self.tensors[router.bias] = PlainTensor((count,), "float32")
-        prefix = f"{parent}.{module}"
-        folds = 2 // len(gate_up)
-        gate_up_parts = tuple(Part(f"{prefix}.{name}", folds * width, folds=folds) for name in gate_up)
+        prefix = f"{name}.{EXPERT}" if name else f"{layer_name(layer)}.{module}"
+        hidden, folds = latent or self.hidden, 2 // len(gate_up) if gated else 1
+        gate_up_parts = tuple(Part(f"{prefix}.{each}", folds * width, folds=folds) for each in gate_up)
         self._experts.append(
             ExpertsSite(
-                name=f"{parent}.mlp.experts",
+                name=name or f"{layer_name(layer)}.mlp.experts",
                 layer=layer,
                 router=router,
-                gate_up=Matrix(parts=gate_up_parts, columns=self.hidden, experts=count, parallel="column"),
-                down=Matrix(
-                    parts=(Part(f"{prefix}.{down}", self.hidden),), columns=width, experts=count, parallel="row"
-                ),
+                gate_up=Matrix(parts=gate_up_parts, columns=hidden, experts=count, parallel="column"),
+                down=Matrix(parts=(Part(f"{prefix}.{down}", hidden),), columns=width, experts=count, parallel="row"),
+                activation=activation,
+                gated=gated,
             )
         )
 

@@ -27,6 +27,7 @@ def core_chat_formats() -> list[ChatFormat]:
         _declare("reasoning", "minimax", "reasoning:MiniMax"),
         _declare("reasoning", "minimax-append-think", "reasoning:MiniMaxAppendThink"),
         _declare("reasoning", "mistral", "reasoning:Mistral"),
+        _declare("reasoning", "nemotron_3", "reasoning:Nemotron3"),
         # These three also recognise other families' templates, so they come last, from the most to the least specific.
         _declare("reasoning", "qwen3", "reasoning:Qwen3", priority=-2),
         _declare("reasoning", "deepseek-r1", "reasoning:DeepSeekR1", "qwen3-thinking", priority=-3),

@@ -75,3 +75,11 @@ class Mistral(_OfFamily):
 
     opening, closing = "[THINK]", "[/THINK]"
     _tool_call_parsers = ("mistral",)
+
+
+class Nemotron3(ReasoningFormat):
+    """The reasoning format of Nemotron 3 (`nemotron_3`). Its tool calls are Qwen3.5's, but its empty block is not."""
+
+    def detect(self, probe: Probe, tool_call_parser: str) -> bool:
+        is_empty = probe(_QUESTION, enable_thinking=False).endswith(self.opening + self.closing)
+        return is_empty and tool_call_parser == "qwen3_coder"

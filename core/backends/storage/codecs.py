@@ -84,6 +84,10 @@ def quantize_nvfp4(matrix: Tensor) -> Tensors:
     }
 
 
+def quantize_nvfp4_a16(matrix: Tensor) -> Tensors:
+    return {suffix: each for suffix, each in quantize_nvfp4(matrix).items() if suffix != "input_scale"}
+
+
 def _scale_for(amax: Tensor, limit: float) -> Tensor:
     return amax.float().clamp_min(1e-12) / limit
 

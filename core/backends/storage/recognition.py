@@ -6,11 +6,18 @@ from fnmatch import translate
 from functools import lru_cache
 from typing import Any
 
-from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4, compressed_tensors_scheme
+from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4, NVFP4_A16, compressed_tensors_scheme
 
 Fields = Mapping[str, Any]
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_MODELOPT = {"FP8": FP8_TENSOR_STATIC, "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL, "FP8_PB_WO": FP8_BLOCK, "NVFP4": NVFP4}
+_MODELOPT = {
+    "FP8": FP8_TENSOR_STATIC,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL,
+    "FP8_PB_WO": FP8_BLOCK,
+    "FP8_BLOCK_SCALES": FP8_BLOCK,
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4_A16,
+}
 
 
 def stored_format(quantization: Fields, module: str) -> str | None:
@@ -18,14 +25,41 @@ def stored_format(quantization: Fields, module: str) -> str | None:
     if quantization.get("quant_method") == "compressed-tensors":
         scheme = compressed_tensors_scheme(quantization, module)
         return _compressed_tensors(scheme) if scheme else None
-    if any(_is_listed(quantization.get(key) or (), module) for key in _SKIP_LISTS):
+    if _is_skipped(quantization, module):
         return None
-    if algorithm := quantization.get("quant_algo"):
-        named = _MODELOPT.get(algorithm.upper())
-        return named if quantization.get("group_size") in (None, 128 if named == FP8_BLOCK else 16) else None
+    if scheme := _modelopt_scheme(quantization, module):
+        named = _MODELOPT.get(scheme["quant_algo"].upper())
+        return named if scheme.get("group_size") in (None, 128 if named == FP8_BLOCK else 16) else None
     if quantization.get("quant_method") == "fp8":
         return _native_fp8(quantization)
     return None
+
+
+def unread_algorithm(quantization: Fields, module: str) -> str | None:
+    """Explain a module that ModelOpt's mixed precision lists and no format matches, lest it pass for unquantized."""
+    if not _is_mixed(quantization) or _is_skipped(quantization, module):
+        return None
+    if scheme := _modelopt_scheme(quantization, module):
+        return f"no installed weight format reads its layers with {', '.join(f'{k} {v}' for k, v in scheme.items())}"
+    return None
+
+
+def _is_skipped(quantization: Fields, module: str) -> bool:
+    return any(_is_listed(quantization.get(key) or (), module) for key in _SKIP_LISTS)
+
+
+def _is_mixed(quantization: Fields) -> bool:
+    return str(quantization.get("quant_algo")).upper() == "MIXED_PRECISION"
+
+
+def _modelopt_scheme(quantization: Fields, module: str) -> Fields | None:
+    """Return the fields that hold a module's `quant_algo`. Mixed precision lists the module, or one that holds it."""
+    if not _is_mixed(quantization):
+        return quantization if quantization.get("quant_algo") else None
+    layers: Mapping[str, Fields] = quantization.get("quantized_layers") or {}
+    while module and module not in layers:
+        module = module.rpartition(".")[0]
+    return layers.get(module)
 
 
 def _native_fp8(quantization: Fields) -> str | None:

@@ -1,4 +1,4 @@
-"""Declares the built-in weight formats: unquantized, four kinds of FP8, and NVFP4.
+"""Declares the built-in weight formats: unquantized, four kinds of FP8, and two of NVFP4.
 
 `recognition.py` detects them in a checkpoint's config, and `codecs.py` quantizes and dequantizes them.
 """
@@ -13,20 +13,29 @@ from core.api import (
     FP8_TENSOR,
     FP8_TENSOR_STATIC,
     NVFP4,
+    NVFP4_A16,
     UNQUANTIZED,
     TensorSpec,
     WeightFormat,
     hookimpl,
 )
-from core.backends.storage.recognition import stored_format
+from core.backends.storage.recognition import stored_format, unread_algorithm
 
 _CODECS = f"{__package__}.codecs"
 _FP8_WEIGHT = TensorSpec("weight", E4M3)
-_FP8_SPELLINGS = {"fp8", "w8a8_fp8", "modelopt", "modelopt_fp8", "compressed-tensors"}
+_FP8_SPELLINGS = {"fp8", "w8a8_fp8", "modelopt", "modelopt_fp8", "modelopt_mixed", "compressed-tensors"}
 
 
 def _scalar(suffix: str, *aliases: str) -> TensorSpec:
     return TensorSpec(suffix, "float32", block=(1, 0), scalar=True, aliases=aliases)
+
+
+_NVFP4_WEIGHT = (
+    TensorSpec("weight", "uint8", block=(1, 2)),
+    TensorSpec("weight_scale", E4M3, block=(1, 16)),
+    _scalar("weight_scale_2"),
+)
+_NVFP4_SPELLINGS = {"modelopt", "modelopt_fp4", "modelopt_mixed"}
 
 
 def _recognises(name: str) -> Callable[[Mapping[str, Any], str], bool]:
@@ -66,14 +75,19 @@ def core_quant_methods() -> list[WeightFormat]:
         WeightFormat(
             name=NVFP4,
             match=_recognises(NVFP4),
-            tensors=[
-                TensorSpec("weight", "uint8", block=(1, 2)),
-                TensorSpec("weight_scale", E4M3, block=(1, 16)),
-                _scalar("weight_scale_2"),
-                _scalar("input_scale"),
-            ],
+            explain=unread_algorithm,
+            tensors=[*_NVFP4_WEIGHT, _scalar("input_scale")],
             dequantize=f"{_CODECS}:dequantize_nvfp4",
             quantize=f"{_CODECS}:quantize_nvfp4",
-            spellings={"modelopt", "modelopt_fp4"},
+            spellings=_NVFP4_SPELLINGS,
+        ),
+        WeightFormat(
+            name=NVFP4_A16,
+            match=_recognises(NVFP4_A16),
+            tensors=_NVFP4_WEIGHT,
+            dequantize=f"{_CODECS}:dequantize_nvfp4",
+            quantize=f"{_CODECS}:quantize_nvfp4_a16",
+            ignored_suffixes=["input_scale"],
+            spellings=_NVFP4_SPELLINGS,
         ),
     ]

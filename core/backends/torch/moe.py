@@ -19,11 +19,14 @@ class TorchMoE(MoEKernel[ExpertWeights]):
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(experts.flatten().tolist()).intersection(range(self.need.local_experts))):
             tokens, choices = torch.where(experts == expert)
-            gate, up = _project(x[tokens], weights.gate_up, expert).chunk(2, dim=-1)
-            out.index_add_(
-                0, tokens, _project(silu(gate) * up, weights.down, expert) * topk_weights[tokens, choices, None]
-            )
+            inner = self._activate(_project(x[tokens], weights.gate_up, expert))
+            out.index_add_(0, tokens, _project(inner, weights.down, expert) * topk_weights[tokens, choices, None])
         return out.to(x.dtype)
+
+    def _activate(self, projected: Tensor) -> Tensor:
+        first, up = projected.tensor_split([self.need.intermediate], dim=-1)
+        activated = silu(first) if self.need.activation == "silu" else first.relu().square()
+        return activated * up if self.need.gated else activated
 
 
 def _project(x: Tensor, stacked: Weights, expert: int) -> Tensor:

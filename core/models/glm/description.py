@@ -15,11 +15,11 @@ from core.api.models import (
     ModelFamily,
     Positive,
     Rope,
-    Router,
     Sites,
     describe_mtp,
     layer_name,
     mtp_prefix,
+    read_biased_router,
     read_rope,
 )
 
@@ -76,27 +76,9 @@ def _add_layer(sites: Sites, config: Config, shape: GlmShape, layer: int) -> Non
         sites.gated_mlp(layer, f"{name}.mlp", config.require("intermediate_size", Count))
         return
     count, width = config.require("n_routed_experts", Count), config.require("moe_intermediate_size", Count)
-    sites.experts(layer, _router(config, f"{name}.mlp.gate", count), count, width)
+    sites.experts(layer, read_biased_router(config, f"{name}.mlp.gate", count), count, width)
     if shared := config.get("n_shared_experts", _Whole, 1):
         sites.gated_mlp(layer, f"{name}.mlp.shared_experts", shared * width)
-
-
-def _router(config: Config, name: str, experts: int) -> Router:
-    config.require_value("norm_topk_prob", True)
-    groups, kept = (config.get(key, Count, 1) for key in ("n_group", "topk_group"))
-    if experts % groups or groups == experts:
-        raise config.error("n_group", f"is {groups}, which does not divide {experts} experts into usable groups")
-    if kept > groups:
-        raise config.error("topk_group", f"is {kept}, of {groups} groups")
-    return Router(
-        weight=f"{name}.weight",
-        bias=f"{name}.e_score_correction_bias",
-        top_k=config.require("num_experts_per_tok", Count),
-        routing="sigmoid_biased",
-        groups=groups,
-        kept_groups=kept,
-        routed_scale=config.get("routed_scaling_factor", Positive, 1.0),
-    )
 
 
 _TINY: dict[str, Any] = {

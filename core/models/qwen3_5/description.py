@@ -3,10 +3,23 @@
 from collections.abc import Container
 from typing import Literal
 
-from core.api.models import Config, Count, ModelDescription, ModelFamily, PlainTensor, RecurrentSite, Router, Sites
+from core.api.models import (
+    Config,
+    Count,
+    DraftFamily,
+    ModelDescription,
+    ModelFamily,
+    PlainTensor,
+    RecurrentSite,
+    Router,
+    Sites,
+    describe_mtp,
+)
 from core.models.qwen3_5.shape import (
     ARCHITECTURES,
-    MTP_ROOT,
+    MTP_LAYER,
+    MTP_LAYOUT,
+    MTP_PREFIX,
     NEXT,
     QwenShape,
     find_root,
@@ -16,9 +29,9 @@ from core.models.qwen3_5.shape import (
 )
 from core.models.qwen3_5.tiny import TINY_CONFIGS
 
-NORM_DTYPE = "float32"
+_NORM_DTYPE = "float32"
 """The dtype of the norms' weights. Each is stored minus one, and adding the one back in 16 bits would round."""
-_UNUSED = (f"{MTP_ROOT}.", "model.visual.", "visual.")
+_UNUSED = (MTP_PREFIX, "model.visual.", "visual.")
 
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
@@ -27,16 +40,35 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     sites = Sites(config, shape.frame)
     for layer, is_recurrent in enumerate(shape.is_recurrent):
         name = f"{root}.layers.{layer}"
-        (_add_delta_net if is_recurrent else add_attention)(sites, config, shape, layer, name)
-        add_feed_forward(sites, config, layer, name, is_sparse(config, layer))
+        (_add_delta_net if is_recurrent else _add_attention)(sites, config, shape, layer, name)
+        _add_feed_forward(sites, config, layer, name, is_sparse(config, layer))
         for norm in ("input_layernorm", "post_attention_layernorm"):
-            sites.norm(f"{name}.{norm}", sites.hidden, NORM_DTYPE)
-    sites.norm(f"{root}.norm", sites.hidden, NORM_DTYPE)
+            sites.norm(f"{name}.{norm}", sites.hidden, _NORM_DTYPE)
+    sites.norm(f"{root}.norm", sites.hidden, _NORM_DTYPE)
     sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head")
     return sites.collected("core.models.qwen3_5.modules:build", shape.rope.max_positions, _UNUSED)
 
 
-def add_attention(sites: Sites, config: Config, shape: QwenShape, layer: int, parent: str) -> None:
+def describe_draft(config: Config, on_disk: Container[str], target: ModelDescription) -> ModelDescription:
+    """Describe the MTP layer, which has full attention."""
+    text, shape = text_config(config), read_shape(config)
+    if (layers := text.get("mtp_num_hidden_layers", int, 1)) != 1:
+        raise text.error("mtp_num_hidden_layers", f"is {layers}; only one MTP layer is supported")
+    if text.get("mtp_use_dedicated_embeddings", bool):
+        raise text.error("mtp_use_dedicated_embeddings", "is true, which is not supported")
+    sites = Sites(config, shape.frame)
+    _add_attention(sites, config, shape, shape.frame.layers, MTP_LAYER)
+    _add_feed_forward(sites, config, shape.frame.layers, MTP_LAYER, is_sparse(config, 0))
+    return describe_mtp(sites, "core.models.qwen3_5.modules:build_draft", shape.rope.max_positions, MTP_LAYOUT)
+
+
+def _mtp_prefix(config: Config) -> str | None:
+    """Qwen3-Next's config does not mention its MTP layer, so only the weight files can show that it has none."""
+    layers = text_config(config).get("mtp_num_hidden_layers", int, int(config.architecture == NEXT))
+    return MTP_PREFIX if layers > 0 else None
+
+
+def _add_attention(sites: Sites, config: Config, shape: QwenShape, layer: int, parent: str) -> None:
     """Add gated attention. `q_proj` holds each head's query and then its gate, and is loaded with all gates first."""
     name, heads, bias = f"{parent}.self_attn", shape.heads, text_config(config).get("attention_bias", bool, False)
     queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
@@ -55,7 +87,7 @@ def add_attention(sites: Sites, config: Config, shape: QwenShape, layer: int, pa
     )
     sites.linear(layer, f"{name}.output", {"o_proj": sites.hidden}, queries, bias=bias, parallel="row")
     for norm in ("q_norm", "k_norm"):
-        sites.norm(f"{name}.{norm}", heads.dim, NORM_DTYPE)
+        sites.norm(f"{name}.{norm}", heads.dim, _NORM_DTYPE)
 
 
 def _add_delta_net(sites: Sites, config: Config, shape: QwenShape, layer: int, parent: str) -> None:
@@ -100,7 +132,7 @@ def _add_delta_net(sites: Sites, config: Config, shape: QwenShape, layer: int, p
     sites.linear(layer, f"{name}.output", {"out_proj": sites.hidden}, values, parallel="row")
 
 
-def add_feed_forward(sites: Sites, config: Config, layer: int, parent: str, sparse: bool) -> None:
+def _add_feed_forward(sites: Sites, config: Config, layer: int, parent: str, sparse: bool) -> None:
     """Add a dense MLP, or routed experts beside a shared expert that has a gate of its own."""
     text, name = text_config(config), f"{parent}.mlp"
     if not sparse:
@@ -113,9 +145,16 @@ def add_feed_forward(sites: Sites, config: Config, layer: int, parent: str, spar
         routing="softmax_renormalized" if renormalized else "softmax",
     )
     count, width = text.require("num_experts", Count), text.require("moe_intermediate_size", Count)
-    sites.experts(layer, router, count, width, parent=parent)
+    sites.experts(layer, router, count, width, name=f"{name}.experts")
     sites.gated_mlp(layer, f"{name}.shared_expert", text.require("shared_expert_intermediate_size", Count))
     sites.tensors[f"{name}.shared_expert_gate.weight"] = PlainTensor((1, sites.hidden))
 
 
 FAMILY = ModelFamily(name="qwen3_5", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)
+MTP = DraftFamily(
+    name="qwen3_5_mtp",
+    architectures=ARCHITECTURES,
+    kinds={"mtp": "an MTP layer in the target"},
+    describe=describe_draft,
+    prefix_in_target=_mtp_prefix,
+)

@@ -3,8 +3,18 @@
 from torch import Tensor
 
 from core.api import QKTransform, RecurrentInputs
-from core.api.models import Batch, Builder, Config, DecoderLayer, FeedForward, GatedMLP, PreNormModel
-from core.models.qwen3_5.shape import QwenShape, find_root, read_shape
+from core.api.models import (
+    Batch,
+    Builder,
+    Config,
+    DecoderLayer,
+    FeedForward,
+    GatedMLP,
+    Model,
+    MultiTokenPrediction,
+    PreNormModel,
+)
+from core.models.qwen3_5.shape import MTP_LAYER, MTP_LAYOUT, QwenShape, find_root, read_shape
 
 
 class GatedAttention:
@@ -83,3 +93,10 @@ def build(config: Config, builder: Builder) -> PreNormModel:
         [layer(f"{root}.layers.{index}", each) for index, each in enumerate(shape.is_recurrent)],
         builder.add_norm(f"{root}.norm", shape.norm_eps, offset=1),
     )
+
+
+def build_draft(config: Config, builder: Builder, target: Model) -> MultiTokenPrediction:
+    shape = read_shape(config)
+    attention = GatedAttention(f"{MTP_LAYER}.self_attn", builder, shape, builder.cos_sin(shape.rope))
+    mlp = _feed_forward(f"{MTP_LAYER}.mlp", builder)
+    return MultiTokenPrediction(builder, target, attention, shape.norm_eps, MTP_LAYOUT, mlp)

@@ -4,12 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from core.api.models import Config, Count, Frame, Heads, Positive, Rope, per_layer, read_rope
+from core.api.models import Config, Count, Frame, Heads, MTPLayout, Positive, Rope, per_layer, read_rope
 
 NEXT = "Qwen3NextForCausalLM"
 _DENSE = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
 ARCHITECTURES = (*_DENSE, "Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration", NEXT)
-MTP_ROOT = "mtp"
+MTP_PREFIX = "mtp."
+MTP_LAYER = "mtp.layers.0"
+MTP_LAYOUT = MTPLayout(
+    token_norm="mtp.pre_fc_norm_embedding",
+    hidden_norm="mtp.pre_fc_norm_hidden",
+    join="mtp.fc",
+    attention_norm=f"{MTP_LAYER}.input_layernorm",
+    mlp_norm=f"{MTP_LAYER}.post_attention_layernorm",
+    final_norm="mtp.norm",
+    norm_offset=1,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,8 +6,8 @@ _HYBRID: dict[str, Any] = {
     "num_hidden_layers": 3,
     "full_attention_interval": 2,
     "head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }

@@ -13,7 +13,7 @@ from core.errors import CheckpointError
 from core.planning.inputs.architectures import recover_architecture
 from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft
 from core.planning.inputs.overrides import overridden, override_problems
-from core.planning.inputs.quantization import read_quantization, unread_schemes, unsupported_features
+from core.planning.inputs.quantization import named_modules, read_quantization, unread_schemes, unsupported_features
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensor_names import Matched, match_names, outside_the_model
 from core.planning.inputs.tensors import Headers, expected_tensor, header_problems, is_plain
@@ -98,7 +98,7 @@ def _as_stored(
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
     quantization = read_quantization(config, metadata.exported_quantization)
     candidates = sorted(registry.formats.values(), key=lambda f: (f.name != preferred, preferred not in f.spellings))
-    claims, causes = _claims(quantization, list(_quantizable(model)), candidates)
+    claims, causes = _claims(quantization, list(_quantizable(model, quantization)), candidates)
     format_conflicts = tuple(dict.fromkeys(_format_conflicts(quantization, claims, candidates)))
     by_module = _formats_by_module(model, claims, headers, registry.formats[UNQUANTIZED])
     formats = {site.name: by_module[site.matrices[0].parts[0].name] for site in model.weighted_sites}
@@ -151,10 +151,12 @@ def _parts(site: WeightedSite) -> Iterator[tuple[Matrix, Part]]:
     return ((matrix, part) for matrix in site.matrices for part in matrix.parts)
 
 
-def _quantizable(model: ModelDescription) -> Iterator[str]:
+def _quantizable(model: ModelDescription, quantization: Mapping[str, Any]) -> Iterator[str]:
     """Yield the modules that may be quantized, under the names that the quantization config has for them."""
-    sites = filter(_is_quantizable, model.weighted_sites)
-    return (model.checkpoint_prefix + part.module(0) for site in sites for _, part in _parts(site))
+    named = named_modules(quantization)
+    for site in model.weighted_sites:
+        modules = (model.checkpoint_prefix + part.module(0) for _, part in _parts(site))
+        yield from (module for module in modules if _is_quantizable(site) or module in named)
 
 
 def _claims(

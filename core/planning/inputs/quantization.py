@@ -1,6 +1,6 @@
 """Finds a checkpoint's quantization config, and the features in it that no weight format can provide."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from core.api import compressed_tensors_scheme
@@ -24,6 +24,12 @@ def read_quantization(config: Config, exported: Mapping[str, Any]) -> dict[str, 
     if quantization.get("quant_method") == "compressed-tensors" and not quantization.get("config_groups"):
         return quantization if any(unsupported_features(quantization)) else {}
     return {} if quantization.get("quant_algo", "") is None else quantization
+
+
+def named_modules(quantization: Mapping[str, Any]) -> Container[str]:
+    """Return the modules that a config quantizes by name, as ModelOpt's mixed precision does even with an LM head."""
+    named: dict[str, Any] = Config(quantization, "quantization_config.").get("quantized_layers", dict[str, Any], {})
+    return named
 
 
 def unread_schemes(quantization: Mapping[str, Any], modules: Iterable[str]) -> Iterator[str]:

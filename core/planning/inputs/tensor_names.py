@@ -33,7 +33,7 @@ _MODULES = (
     ("model.blocks.", "model.layers."),
 )
 """Pairs of a part of a name that transformers uses in memory, and its published spelling."""
-_STACKED = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(_\w+)?$")
+_STACKED = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(_\w+)?$")
 """Stacked experts are bare parameters: `down_proj` is the weight, and `down_proj_scale_inv` is its scale."""
 _LAYER = re.compile(r"(?:\.layers|model\.blocks)\.(\d+)\.")
 
@@ -143,9 +143,10 @@ def _stack(site: ExpertsSite) -> ExpertsSite:
     down = site.down.parts[0]
     parent = down.name.partition(f".{EXPERT}")[0] if EXPERT in down.name else down.name.rpartition(".")[0]
     parent = f"{parent.removesuffix('.experts')}.experts"
+    first, folds = ("gate_up_proj", 2) if site.gated else ("up_proj", 1)
     return replace(
         site,
-        gate_up=replace(site.gate_up, parts=(Part(f"{parent}.gate_up_proj", site.gate_up.rows, folds=2),)),
+        gate_up=replace(site.gate_up, parts=(Part(f"{parent}.{first}", site.gate_up.rows, folds=folds),)),
         down=replace(site.down, parts=(Part(f"{parent}.down_proj", down.rows),)),
     )
 

@@ -52,7 +52,8 @@ class TextFiles:
             return (), ("--tokenizer-path is not a folder on this host, so it was not checked",)
         try:
             folder = Path(locate_tokenizer(model, path).folder)
-            if not (path or has_weights or has_vocabulary(folder)):
+            is_elsewhere = path and folder != Path(model.folder)
+            if not (is_elsewhere or has_weights or has_vocabulary(folder)):
                 return (), ("there are no tokenizer files; serving needs them, or else --skip-tokenizer-init",)
             check_tokenizer(folder, build=build)
         except CheckpointError as error:

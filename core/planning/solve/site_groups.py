@@ -80,7 +80,8 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
             key: getattr(site.router, key) for key in ("top_k", "routing", "groups", "kept_groups", "routed_scale")
         }
         sizes = {"hidden": site.down.rows, "intermediate": site.down.columns, "experts": site.down.experts * ep_size}
-        return routing | sizes | {"weight_format": formats[site.name], "ep_size": ep_size}
+        expert = {"activation": site.activation, "gated": site.gated, "weight_format": formats[site.name]}
+        return routing | sizes | expert | {"ep_size": ep_size}
 
     def attention(site: AttentionSite) -> dict[str, Any]:
         shape = {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}

@@ -17,7 +17,7 @@ def uneven_case(backend: Backend, need: LinearNeed | MoENeed) -> LinearCase | Mo
     name = installed_format(need.weight_format).quantize
     assert name, f"{need.weight_format} has no quantize function"
     quantize = resolve_name(name)
-    fused_rows = need.rows if isinstance(need, LinearNeed) else 2 * need.intermediate
+    fused_rows = need.rows if isinstance(need, LinearNeed) else 2 * need.intermediate * need.gated
     # Some input scales are so small that a kernel which used them for every part would clip.
     magnitudes, calibrations = itertools.cycle([0.4, 1.5, 0.8]), itertools.cycle([0.01, 1.0, 0.02])
     generator = torch.Generator().manual_seed(0)

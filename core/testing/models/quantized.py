@@ -34,6 +34,8 @@ class QuantizedExport(NamedTuple):
     """The quantization config. One without `quant_method` is ModelOpt's, and goes in `hf_quant_config.json`."""
     unquantized: Sequence[str] = ()
     """Substrings of the names of the projections that stay in bfloat16."""
+    mixed: Mapping[str, Callable[[int, int], Encoded]] = {}
+    """Substrings of the names of weights that have another encoder than `encode`, each with that encoder."""
 
 
 # Widths at which projections with 128 x 128 blocks can be fused. kv_a_proj_with_mqa's 144 outputs end in a partial one.
@@ -79,6 +81,13 @@ def encode_nvfp4(rows: int, columns: int) -> Encoded:
     tensors = {"weight": packed.byte(), "weight_scale": scales, "weight_scale_2": overall}
     tensors["input_scale"] = 0.01 + torch.rand(()) / 250
     return tensors, values * scales.float().repeat_interleave(16, 1) * overall
+
+
+def encode_nvfp4_a16(rows: int, columns: int) -> Encoded:
+    """Encode a random NVFP4 matrix for 16-bit activations, which need no scale."""
+    tensors, matrix = encode_nvfp4(rows, columns)
+    del tensors["input_scale"]
+    return tensors, matrix
 
 
 def _compressed(strategy: str, dynamic: bool = True, **more: Any) -> dict[str, Any]:
@@ -175,7 +184,8 @@ QUANTIZED = {
 
 def is_projection(name: str) -> bool:
     """Whether a tensor is the weight of a linear layer that exporters quantize."""
-    return name.endswith(tuple(f"{end}.weight" for end in ("_proj", "_mqa", "w1", "w2", "w3", "_linear", "wq_b", "wk")))
+    ends = "_proj", "_mqa", "w1", "w2", "w3", "_linear", "wq_b", "wk", "_proj_qkv", "_proj_qkvz", "_proj_z"
+    return name.endswith(tuple(f"{end}.weight" for end in ends))
 
 
 def oracle_of(folder: Path, tensors: Mapping[str, Tensor]) -> Any:
@@ -189,12 +199,13 @@ def write_quantized(folder: Path, export: str | QuantizedExport, **changes: Any)
 
     `export` is a key of `QUANTIZED`, or describes a format of your own. `changes` overrides fields of the config.
     """
-    family, sizes, encode, quantization, plain = QUANTIZED[export] if isinstance(export, str) else export
+    family, sizes, encode, quantization, plain, mixed = QUANTIZED[export] if isinstance(export, str) else export
     write_checkpoint(folder, family, **{**sizes, **changes})
     stored, dequantized = dict[str, Tensor](), dict[str, Tensor]()
     for name, tensor in read_tensors(folder).items():
-        if is_projection(name) and not any(part in name for part in plain):
-            tensors, dequantized[name] = encode(*tensor.shape)
+        own = next((each for part, each in mixed.items() if part in name), None)
+        if own or (is_projection(name) and not any(part in name for part in plain)):
+            tensors, dequantized[name] = (own or encode)(*tensor.shape)
             stored |= {name.removesuffix("weight") + suffix: each for suffix, each in tensors.items()}
         else:
             in_float32 = "correction_bias" in name or (family == "deepseek-v3.2" and "norm" in name)

@@ -53,8 +53,8 @@ BROKEN = {
     ),
     "no function marked with core.api.hookimpl": SimpleNamespace(),
     "its core_attention_backends is not marked": SimpleNamespace(core_attention_backends=lambda: [attention()]),
-    "written for version 2 of core.api, and this core has version 1": SimpleNamespace(
-        CORE_API_VERSION=2, **vars(plugin(attention()))
+    "written for version 99 of core.api, and this core has version": SimpleNamespace(
+        CORE_API_VERSION=99, **vars(plugin(attention()))
     ),
     "returned NoneType, not a list of MoEBackend": SimpleNamespace(core_moe_runners=hookimpl(lambda: None)),
     "returned AttentionBackend, not a list": SimpleNamespace(core_attention_backends=hookimpl(lambda: attention())),

@@ -11,6 +11,7 @@ from core.api import (
     GPUS,
     GPUS_WITHOUT_FP8,
     NVFP4,
+    NVFP4_A16,
     UNQUANTIZED,
     Library,
     MoEBackend,
@@ -30,7 +31,7 @@ _FORMATS: list[dict[str, Any]] = [
     {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED},
     {"device": GPUS - GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
     {"device": GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
-    {"device": GPUS, "dtype": _HALVES, "weight_format": NVFP4},
+    {"device": GPUS, "dtype": _HALVES, "weight_format": {NVFP4, NVFP4_A16}},
 ]
 _BACKEND: dict[str, Any] = {
     "name": "triton",
@@ -48,7 +49,7 @@ def core_quant_methods() -> list[QuantBackend]:
 
 
 def _require_whole_blocks(need: MoENeed) -> list[str]:
-    if need.weight_format == FP8_BLOCK and need.intermediate % 128:
+    if need.weight_format == FP8_BLOCK and need.gated and need.intermediate % 128:
         return [f"cannot run intermediate {need.intermediate} (with {FP8_BLOCK} it takes multiples of 128)"]
     return []
 
@@ -63,6 +64,8 @@ def core_moe_runners() -> list[MoEBackend]:
             hidden=_WIDTH,
             intermediate=_WIDTH,
             routing=get_args(Routing),
+            activation={"silu", "relu2"},
+            gated=ANY,
             check=_require_whole_blocks,
             graph="device_lengths",
         )

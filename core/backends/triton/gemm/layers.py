@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from core.api import UNQUANTIZED, BuildContext, LinearNeed, MoENeed, Weights
+from core.api import NVFP4, NVFP4_A16, UNQUANTIZED, BuildContext, LinearNeed, MoENeed, Weights
 from core.api.kernels.launch import multiprocessors
 from core.api.kernels.linear import TiledLinear
 from core.api.kernels.moe import TiledMoE
@@ -36,14 +36,18 @@ class _Matmuls:
     """The `Products` of the Triton backend: plans each GEMM and prepares its weights."""
 
     def __init__(self, need: LinearNeed | MoENeed, context: BuildContext) -> None:
-        self._problem = Problem(need.device, need.dtype, need.weight_format)
+        # The kernels never quantize activations for NVFP4, so its weight-only form is the same to them.
+        self._problem = Problem(
+            need.device, need.dtype, NVFP4 if need.weight_format == NVFP4_A16 else need.weight_format
+        )
         self._context = context
 
     def tile_tokens(self, tokens: int) -> int:
         return self._problem.tile_tokens(tokens)
 
     def plan(self, work: Work) -> Product[Matrix]:
-        experts = f" of {work.experts} experts, top {work.top_k}{', gated' * work.gated}" if work.experts else ""
+        role = ", gated" if work.gated else ", up" if work.activation else ""
+        experts = f" of {work.experts} experts, top {work.top_k}{role}" if work.experts else ""
         shape = f"{self._problem.weight_format} {self._problem.dtype} {work.rows}x{work.columns}{experts}"
         candidates = measured_first(self._problem.architecture, shape, work.tokens, self._candidates(work))
         match self._context.choose(shape, work.tokens, candidates):

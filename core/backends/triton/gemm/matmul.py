@@ -58,6 +58,7 @@ class Matmul:
             EXPERTS=work.experts,
             TOP_K=work.top_k,
             GATED=work.gated,
+            ACTIVATION=work.activation or ("silu" if work.gated else ""),
             BLOCK_TOKENS=tile.tokens,
             BLOCK_ROWS=tile.rows,
             BLOCK_COLUMNS=tile.columns,

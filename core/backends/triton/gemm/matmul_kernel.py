@@ -43,6 +43,7 @@ def matmul(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -54,15 +55,15 @@ def matmul(
 ) -> None:
     """Compute one tile of tokens against `SPAN` tiles of output features, over one split-K range.
 
-    With `GATED`, this is a MoE gate-up GEMM: it reads tokens, applies the activation, and writes token-expert pairs in
-    expert order. The down GEMM reads those, and writes its output in pair order.
+    With an `ACTIVATION`, this is a MoE layer's first GEMM: it reads tokens, and writes token-expert pairs in expert
+    order. The down GEMM reads those, and writes its output in pair order. If `GATED`, gate and up features alternate.
     """
     await_inputs()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
     expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start >= stop:
         return
-    live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, GATED, BLOCK_TOKENS)
+    live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, ACTIVATION != "", BLOCK_TOKENS)
     topk_weights = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
 
     dtype: tl.constexpr = out_ptr.dtype.element_ty
@@ -115,4 +116,4 @@ def matmul(
             keep &= is_last
         if row_scales_ptr is not None:
             y *= tl.load(row_scales_ptr + stacked, real)[None, :]
-        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED)
+        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED, ACTIVATION)

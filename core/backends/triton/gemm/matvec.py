@@ -68,6 +68,7 @@ class Matvec:
             EXPERTS=work.experts,
             TOP_K=work.top_k,
             GATED=work.gated,
+            ACTIVATION=work.activation or ("silu" if work.gated else ""),
             BLOCK_ROWS=strip.rows,
             BLOCK_COLUMNS=strip.columns,
             num_warps=strip.warps,

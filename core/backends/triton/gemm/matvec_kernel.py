@@ -24,16 +24,18 @@ def matvec(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """Multiply one token, or one token-expert pair, by `BLOCK_ROWS` output features.
 
     A program loads all its weights into registers while earlier kernels are still running, and only then does the PDL
-    wait. The `GATED` GEMV must wait first, because it needs the top-k ids. The down GEMV starts after that wait, so it
-    can read the ids early.
+    wait. A MoE layer's first GEMV, which has an `ACTIVATION`, must wait first, because it needs the top-k ids. The down
+    GEMV starts after that wait, so it can read the ids early.
     """
-    if GATED:
+    IS_FIRST: tl.constexpr = ACTIVATION != ""
+    if IS_FIRST:
         await_inputs()
     first_row, pair, expert, is_local = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1), 0, True
     if experts_ptr is not None:
@@ -60,10 +62,10 @@ def matvec(
                 up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + groups, groups < GROUPS, other=0.0)
                 scale = tl.where(rows[:, None] & 1 == 0, scale, up_scale)
             scales += (scale,)
-    if not GATED:
+    if not IS_FIRST:
         await_inputs()
 
-    x_ptr += (pair // TOP_K if GATED else pair) * COLUMNS
+    x_ptr += (pair // TOP_K if IS_FIRST else pair) * COLUMNS
     totals = tl.zeros([BLOCK_ROWS, LANES], tl.float32)
     for step in tl.static_range(len(weights)):
         # Load `x` in the shape of the weights, so that each thread gets the inputs for its own weights.
@@ -79,4 +81,4 @@ def matvec(
         y *= tl.load(row_scales_ptr + stacked)
     target = tl.full([1], pair, tl.int64)
     topk_weights = None if shares_ptr is None else tl.load(shares_ptr + target)
-    write_tile(y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, topk_weights, ROWS, GATED)
+    write_tile(y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, topk_weights, ROWS, GATED, ACTIVATION)

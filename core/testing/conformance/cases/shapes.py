@@ -64,7 +64,7 @@ def _can_route(need: MoENeed) -> bool:
 
 
 def _holds_experts(stored: WeightFormat, need: MoENeed) -> bool:
-    can_fuse = all(need.intermediate % (spec.block[0] or 1) == 0 for spec in stored.tensors)
+    can_fuse = not need.gated or all(need.intermediate % (spec.block[0] or 1) == 0 for spec in stored.tensors)
     fits = 3 * need.local_experts * need.hidden * need.intermediate <= _MOST_WEIGHTS
     sizes = need.intermediate, need.hidden
     return can_fuse and fits and _holds(stored, *sizes) and _holds(stored, *sizes[::-1])

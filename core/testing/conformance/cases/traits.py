@@ -8,6 +8,7 @@ from msgspec.structs import fields
 
 from core.api import E4M3, UNQUANTIZED, Between, DraftKind, MultipleOf, Need, OneOf
 from core.api.offers import Accepted
+from core.kernel_checks.matrices import ACTIVATIONS
 from core.testing.conformance.cases.machine import Machine
 
 # For each trait, the typical value and then awkward ones.
@@ -159,6 +160,7 @@ def _samples(need_type: type[Need], trait: str, machine: Machine) -> Sequence[An
         "state_dtype": floats if floats[0] == "float32" else floats[::-1],
         "kv_dtype": [*floats, E4M3],
         "weight_format": sorted(machine.registry.formats, key=lambda name: name != UNQUANTIZED),
+        "activation": list(ACTIVATIONS),
         "draft_kind": get_args(DraftKind),
         "kv_layout": list(machine.registry.layouts),
     }
@@ -167,4 +169,6 @@ def _samples(need_type: type[Need], trait: str, machine: Machine) -> Sequence[An
     field = next(each for each in fields(need_type) if each.name == trait)
     if get_origin(field.type) is Literal:
         return get_args(field.type)
-    return (False, True) if field.type is bool else () if field.required else (field.default,)
+    if field.type is bool:
+        return (True, False) if field.default is True else (False, True)
+    return () if field.required else (field.default,)
