@@ -55,6 +55,8 @@ INTERPRETED = [
     ("attention:triton", 3, "head_dim=48"),
     ("attention:triton", 4, "head_dim=32,kv_heads=1,window=20"),
     ("attention:triton", 6, "head_dim=48"),
+    ("recurrent:triton", 1, "conv_bias=true,output_gate=sigmoid,key_dim=40,key_heads=1,conv_width=2"),
+    ("recurrent:triton", 4, "phase=decode,conv_bias=true,value_dim=40"),
     ("nsa", 8, "head_dim=48"),
 ]
 

@@ -2,5 +2,6 @@
 
 from core.backends.triton.attention import core_attention_backends
 from core.backends.triton.gemm import core_moe_runners, core_quant_methods
+from core.backends.triton.recurrent import core_recurrent_backends
 
-__all__ = ["core_attention_backends", "core_moe_runners", "core_quant_methods"]
+__all__ = ["core_attention_backends", "core_moe_runners", "core_quant_methods", "core_recurrent_backends"]
