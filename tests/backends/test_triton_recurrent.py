@@ -11,13 +11,13 @@ from core.backends.triton.recurrent.factory import make_kernel
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.recurrent_layer import RandomLayer, StateSequence
 from core.testing import RecurrentCase
-from core.testing.kernels import DEVICE, HALF, context, recurrent_need
+from core.testing.kernels import DEVICE, HALF, assert_compiles, context, recurrent_need
 
 PUBLISHED = {
     "gated_delta": {"key_heads": 16, "group_size": 2, "key_dim": 128, "value_dim": 128},  # Qwen3.5-9B
     "mamba2": {"key_heads": 8, "group_size": 8, "key_dim": 128, "value_dim": 64},  # Nemotron 3 Nano
 }
-VARIANTS = list(PUBLISHED)
+VARIANTS, PHASES = list(PUBLISHED), ["prefill", "decode", "verify"]
 # The interpreter's sigmoid overflows to infinity, as a GPU's does, on its way to the right result.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 
@@ -121,22 +121,35 @@ def test_a_slot_may_lie_past_two_billion_elements():
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_large_batches_of_published_sizes(variant):
-    prefill, decode, verify = (
-        kernel_for(variant, phase, draft_tokens=4, **PUBLISHED[variant]) for phase in ("prefill", "decode", "verify")
-    )
+    prefill, decode, verify = (kernel_for(variant, phase, draft_tokens=4, **PUBLISHED[variant]) for phase in PHASES)
     RecurrentCase(prefill, [(8192, 8192)], snapshots=True).check()
     RecurrentCase(prefill, [(1031, 1031), (1, 39), (128, 4224), (65, 66)] * 3, snapshots=True, large_steps=True).check()
     RecurrentCase(decode, [(1, 1 + n) for n in range(64)], padding=5).check(replay=True)
     RecurrentCase(verify, [(4, 4 + n) for n in range(24)], padding=3, snapshots=True, layers=2).check(replay=True)
 
 
+def launch(variant, phases, dtype, **changes):
+    for phase in phases:
+        case = RecurrentCase(kernel_for(variant, phase, dtype, **changes), [(1, 5)])
+        case.run(case.new_outs())
+        if phase == "verify":
+            case._commit()
+
+
 def launch_every_variant(architecture):
-    layers = [(variant, "bfloat16", sizes) for variant, sizes in PUBLISHED.items()]
-    layers.append(("gated_delta", "float32", {"key_dim": 256, "value_dim": 256}))
-    for variant, dtype, sizes in layers:
-        for phase in ("prefill", "decode", "verify"):
-            kernel = kernel_for(variant, phase, dtype, device=architecture, **sizes)
-            case = RecurrentCase(kernel, [(1, 5)])
-            case.run(case.new_outs())
-            if phase == "verify":
-                case._commit()
+    for variant, phases in (("gated_delta", PHASES), ("mamba2", ["prefill"])):
+        launch(variant, phases, "bfloat16", device=architecture, **PUBLISHED[variant])
+
+
+def launch_extreme_sizes(architecture):
+    largest = {"key_dim": 256, "value_dim": 256, "group_size": 64, "key_heads": 1, "conv_width": 8}
+    for variant in VARIANTS:
+        launch(variant, PHASES, "float32", device=architecture, state_dtype="bfloat16", **largest)
+        launch(variant, ["prefill"], "bfloat16", device=architecture, **largest)
+        launch(variant, PHASES, "float16", device=architecture, key_dim=8, value_dim=8, conv_width=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm89", "sm90"])
+def test_the_largest_and_smallest_sizes_compile(architecture):
+    assert_compiles(launch_extreme_sizes, architecture)

@@ -2,6 +2,9 @@
 
 Each sequence is cut into chunks from its first token in the step. Sequence `i` numbers its chunks from
 `query_starts[i] // CHUNK + i`. That leaves a few numbers unused, but needs no table from the host.
+
+A dot's `input_precision` affects only float32 operands. Three TF32 products are about as precise as one in float32,
+which would spill kilobytes of registers.
 """
 
 import triton
@@ -88,8 +91,8 @@ def _invert(lower: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0)).to(lower.dtype)
     for level in tl.static_range(1, LEVELS):
         is_corner = (rows >> level) ^ 1 == columns >> level
-        corners = tl.where(is_corner, tl.dot(inverse, lower, input_precision="ieee"), 0.0)
-        inverse += tl.dot(corners.to(lower.dtype), inverse, input_precision="ieee").to(lower.dtype)
+        corners = tl.where(is_corner, tl.dot(inverse, lower, input_precision="tf32x3"), 0.0)
+        inverse += tl.dot(corners.to(lower.dtype), inverse, input_precision="tf32x3").to(lower.dtype)
     return inverse
 
 
@@ -151,9 +154,9 @@ def solve_chunks(
     heads_ptr = mixed_ptr + tokens[:, None] * SHAPE.channels + key_head * SHAPE.key_dim + columns
     q = tl.load(heads_ptr + SHAPE.q_start, real[:, None] & (columns < SHAPE.key_dim), other=0.0)
     k = tl.load(heads_ptr + SHAPE.k_start, real[:, None] & (columns < SHAPE.key_dim), other=0.0)
-    scores = tl.where(index[:, None] >= index[None, :], tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
+    scores = tl.where(index[:, None] >= index[None, :], tl.dot(q, tl.trans(k), input_precision="tf32x3"), 0.0)
     if SHAPE.is_delta:
-        overlaps = tl.where(index[:, None] > index[None, :], tl.dot(k, tl.trans(k), input_precision="ieee"), 0.0)
+        overlaps = tl.where(index[:, None] > index[None, :], tl.dot(k, tl.trans(k), input_precision="tf32x3"), 0.0)
 
     WIDTH: tl.constexpr = 2 * CHUNK if SHAPE.is_delta else CHUNK
     for member in range(SHAPE.group_size):

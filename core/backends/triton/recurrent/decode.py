@@ -15,7 +15,7 @@ from core.backends.triton.recurrent.layer import Packed, TritonRecurrent, gate_a
 _STATE_PER_WARP = 2048
 """How many values of the state a warp holds: 64 registers of each thread."""
 _REGISTERS = 128
-"""The most registers of a thread. An SM then fits two of the largest programs, so one computes while the other loads."""
+"""The most registers of a thread. An SM then fits two of the largest programs: one computes while the other loads."""
 
 
 class Decode(TritonRecurrent):

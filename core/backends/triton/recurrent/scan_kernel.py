@@ -49,16 +49,16 @@ def _scan_chunk(
 
     rounded = state.to(k.dtype)
     if SHAPE.is_delta:
-        recalled = (tl.dot(rounded, tl.trans(k), input_precision="ieee") * -since_start[None, :]).to(k.dtype)
-    y = tl.dot(rounded, tl.trans(q), input_precision="ieee") * since_start[None, :]
+        recalled = (tl.dot(rounded, tl.trans(k), input_precision="tf32x3") * -since_start[None, :]).to(k.dtype)
+    y = tl.dot(rounded, tl.trans(q), input_precision="tf32x3") * since_start[None, :]
     if SHAPE.is_delta:
         # `V` gets a dot of its own, because Triton copies only a dot's operands straight to shared memory.
         solver = tl.trans(tl.load(matrices_ptr + CHUNK, real, other=0.0))
-        updates = tl.dot(recalled, solver, tl.dot(updates, solver, input_precision="ieee"), input_precision="ieee")
+        updates = tl.dot(recalled, solver, tl.dot(updates, solver, input_precision="tf32x3"), input_precision="tf32x3")
     decayed = (updates * until_end[None, :]).to(k.dtype)
-    y = tl.dot(updates.to(k.dtype), tl.trans(tl.load(matrices_ptr, real, other=0.0)), y, input_precision="ieee")
+    y = tl.dot(updates.to(k.dtype), tl.trans(tl.load(matrices_ptr, real, other=0.0)), y, input_precision="tf32x3")
     tl.store(out_ptr + tokens * (SHAPE.heads * SHAPE.value_dim) + rows, tl.trans(y.to(k.dtype)), has_value)
-    state = tl.dot(decayed, k, state * tl.load(decays_ptr + CHUNK - 1), input_precision="ieee")
+    state = tl.dot(decayed, k, state * tl.load(decays_ptr + CHUNK - 1), input_precision="tf32x3")
     return await_dot(state)
 
 
