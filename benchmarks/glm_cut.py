@@ -71,7 +71,7 @@ SEQUENCES = 4
 
 
 def random_model(config: dict[str, Any], device: str) -> Any:
-    """Build the cut in transformers. Every matrix keeps its input's variance, so that every layer counts."""
+    """Build the cut in transformers. The weights are scaled so that every block counts in the output."""
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -85,6 +85,8 @@ def random_model(config: dict[str, Any], device: str) -> Any:
             tensor.normal_(float(name.endswith("norm.weight")), 0.1)
         else:
             tensor.normal_(0, 1 if "embed_tokens" in name else tensor.shape[-1] ** -0.5)
+        if "o_proj" in name:  # Attention averages `index_topk` random values, which would leave too little to see.
+            tensor.mul_(config["index_topk"] ** 0.5 / 16)
     return model.eval()
 
 
