@@ -14,6 +14,7 @@ KIMI = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration")
 """Kimi-K2.5's architecture as it is published, and as transformers saves it."""
 
 Whole = Annotated[int, Meta(ge=0)]
+_IndexerKinds = list[Literal["full", "shared"]]
 _INDEXER_KEYS = ("index_topk", "index_n_heads", "index_head_dim")
 
 
@@ -99,9 +100,9 @@ def _reusing_layers(config: Config, layers: int) -> frozenset[int]:
     period = max(config.get("index_topk_freq", int, 1), 1)
     offset = config.get("index_skip_topk_offset", int, 2)
     kinds = ["shared" if max(layer - offset + 1, 0) % period else "full" for layer in range(layers)]
-    key, kind = "index_skip_topk_offset", Literal["full", "shared"]
-    listed = config.get("indexer_types", list[kind])
-    pattern = config.get("index_topk_pattern", Annotated[str, Meta(pattern="^[FS]*$")] | list[kind])
+    key = "index_skip_topk_offset"
+    listed = config.get("indexer_types", _IndexerKinds)
+    pattern = config.get("index_topk_pattern", Annotated[str, Meta(pattern="^[FS]*$")] | _IndexerKinds)
     if listed is not None:
         key, kinds = "indexer_types", listed
     elif pattern is not None:
