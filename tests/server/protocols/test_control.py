@@ -86,7 +86,7 @@ def test_a_flush_outlasts_the_step_of_a_request_that_has_ended():
         dispatching.cancel()
         return flushed
 
-    assert asyncio.run(flush()) == 80
+    assert asyncio.run(flush()).free_tokens == 80
 
 
 def test_abort_ends_only_the_named_request(server):
