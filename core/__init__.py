@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from core.api.models import description
 from core.messages import sampling_params as sampling
+from core.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from core.embedded import Engine
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from core.messages.sampling_params import SamplingParams
     from core.text.generation import Output
 
-__version__ = "0.1.0"
 __all__ = ["CoreError", "Engine", "Output", "RequestError", "SamplingParams"]
 
 # Release 0.1.0 defined public classes in these two modules, so imports and pickles may still name them.

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from core import __version__
 from core.cli.abbreviations import spelt_out
 from core.cli.arguments import help_parser, read_invocation
 from core.cli.backend_commands import add_backend_commands
@@ -17,6 +16,7 @@ from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.inputs.registry import Registry, discover
 from core.utils.paths import add_scripts_to_path
+from core.utils.version import __version__
 
 EXIT_FAILED, EXIT_USAGE, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 3, 130
 MODEL_COMMANDS = {

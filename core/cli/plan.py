@@ -3,7 +3,6 @@
 import json
 import platform
 
-from core import __version__
 from core.cli import terminal
 from core.cli.arguments import Invocation
 from core.errors import UsageError
@@ -15,6 +14,7 @@ from core.planning.explain.report import changes_text, plan_arguments, to_json, 
 from core.planning.inputs.env_report import write_report
 from core.planning.inputs.host import inspect_host
 from core.planning.inputs.registry import Registry
+from core.utils.version import __version__
 
 
 def plan(invocation: Invocation, registry: Registry) -> bool:

@@ -11,7 +11,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from core import __version__
 from core.api import AttentionNeed
 from core.errors import UsageError
 from core.plan import Plan
@@ -19,6 +18,7 @@ from core.planning.explain.capacity import decode_bytes, full_length_requests
 from core.planning.inputs.files import read_text
 from core.planning.inputs.hardware import Device
 from core.planning.solve.negotiation import BackendSelection
+from core.utils.version import __version__
 
 SCHEMA = 1
 _SPECULATION = ("algorithm", "draft_kind", "steps", "top_k", "draft_tokens")

@@ -8,7 +8,6 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from core import __version__
 from core.errors import RequestError
 from core.server.client.dispatcher import SERVER_FAULT
 from core.server.client.service import Service
@@ -16,6 +15,7 @@ from core.server.protocols import control, generate, openapi
 from core.server.protocols.access import RequireKey
 from core.server.protocols.http import error_response, json_response
 from core.server.protocols.openai import chat, completions
+from core.utils.version import __version__
 
 
 def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:

@@ -8,7 +8,6 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from core import __version__
 from core.errors import RequestError
 from core.planning.explain.report import to_json
 from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
@@ -16,6 +15,7 @@ from core.server.client.metrics import exposition
 from core.server.client.service import Service, off_loop, service_of, split_prompts
 from core.server.protocols.http import json_response
 from core.server.protocols.parsing import parse, read_object
+from core.utils.version import __version__
 
 router = APIRouter()
 
