@@ -151,6 +151,9 @@ class GQACache(KVCache):
 
         `qkv` is `[tokens, q + k + v]`, and may be overwritten. With partial RoPE, it may have any stride between
         tokens. Returns the transformed queries, `[tokens, heads, head_dim]`, which may be a view of `qkv`.
+
+        Use `positions` only as rows of `transform.cos_sin`. Under M-RoPE they are not positions in the sequence, and
+        the table may differ from one step to the next.
         """
 
     @abstractmethod

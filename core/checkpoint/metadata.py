@@ -15,7 +15,16 @@ from core.plan import Source
 
 _EXPORTED = "hf_quant_config.json"
 _FLAT_EXPORTS = ("quantize_config.json", "quant_config.json")
-_SMALL_FILES = ("config.json", "generation_config.json", _EXPORTED, *_FLAT_EXPORTS, "*.safetensors.index.json")
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    _EXPORTED,
+    *_FLAT_EXPORTS,
+    _PREPROCESSOR,
+    _PROCESSOR,
+    "*.safetensors.index.json",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +66,17 @@ def read_metadata(
         headers=headers,
         notes=tuple(ignored_file_notes(source, files)) if files else (),
     )
+
+
+def read_preprocessor(source: Source) -> Config:
+    """Read the settings of a checkpoint's image processor, which transformers 5 nests in `processor_config.json`."""
+
+    def read(name: str) -> Config:
+        path = Path(source.folder, name)
+        return Config(read_json(path) if path.exists() else {}, f"{name}: ")
+
+    nested = read(_PROCESSOR).section("image_processor")
+    return nested if nested.values else read(_PREPROCESSOR)
 
 
 def _exported_quantization(path: Path) -> Mapping[str, Any]:

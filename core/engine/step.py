@@ -62,6 +62,8 @@ class Chunk:
 
     It exceeds `start` only where a recurrent state is recomputed from a snapshot that lies before the prefix's end.
     """
+    rope_offset: int = 0
+    """The sum of `Media.rope_offset` over the media that end before the chunk."""
 
     @property
     def stop(self) -> int:

@@ -34,10 +34,11 @@ class Attention:
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         batch = batch.holding(self.site)
         cache: GQACache = batch.caches[self.site]
+        positions, transform = batch.rotation(self.transform)
         if self.writes:
-            queries = cache.write(qkv, batch.positions, batch.slots, self.transform)
+            queries = cache.write(qkv, positions, batch.slots, transform)
         else:
-            queries = cache.transform_queries(qkv, batch.positions, self.transform)
+            queries = cache.transform_queries(qkv, positions, transform)
         return _attend(self.kernels, queries, cache, batch)
 
 
@@ -85,7 +86,8 @@ class UnfusedAttention:
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         need = self.plain.need
         heads, kv_heads = qkv.unflatten(1, (-1, need.head_dim)), need.kv_heads if self.plain.writes else 0
-        return self.plain(*self.transform.apply(heads, batch.positions, kv_heads), batch)
+        positions, transform = batch.rotation(self.transform)
+        return self.plain(*transform.apply(heads, positions, kv_heads), batch)
 
 
 def _attend(

@@ -1,12 +1,12 @@
 """The `Batch` that a model's layers are given for one forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
-from core.api import AttentionBatch, Phase, RecurrentBatch
+from core.api import AttentionBatch, Phase, QKTransform, RecurrentBatch
 from core.api.models import Replacements
 
 
@@ -19,6 +19,15 @@ class Span:
     sequences: AttentionBatch
     recurrent: RecurrentBatch[Tensor] | None = None
     """The same sequences as the recurrent layers see them, if the model has any."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepRope:
+    """A RoPE table for one forward pass, whose tokens have angles that no row of the model's own table holds."""
+
+    cos_sin: Tensor
+    rows: Tensor
+    """Each token's row of `cos_sin`, which takes the place of its position."""
 
 
 Attend = Callable[..., None]
@@ -47,11 +56,19 @@ class Batch:
     """Set while a piecewise CUDA graph is captured. It takes each attention call, to run it between the pieces."""
     kept: dict[str, Tensor] = field(default_factory=dict)
     """The activations that an attention layer leaves for later layers of this pass, such as an indexer's picks."""
+    rope: StepRope | None = None
+    """Set if the pass holds an image's tokens under M-RoPE."""
 
     @property
     def groups(self) -> tuple["Batch", ...]:
         """The batch of every cache group, starting with this one."""
         return (self, *self.others)
+
+    def rotation(self, transform: QKTransform) -> tuple[Tensor, QKTransform]:
+        """Return the positions and the transform with which a GQA layer is to rotate this pass's tokens."""
+        if self.rope is None:
+            return self.positions, transform
+        return self.rope.rows, replace(transform, cos_sin=self.rope.cos_sin)
 
     def holding(self, site: str) -> "Batch":
         """Return the batch of the cache group that holds a site's cache."""

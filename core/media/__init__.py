@@ -1,1 +1,1 @@
-"""Multimodal input: turns a request's inline images and audio into embeddings for the prompt's placeholder tokens."""
+"""Multimodal input: decodes a request's inline images and audio, and expands their placeholder tokens in the prompt."""

@@ -1,15 +1,16 @@
 """Validates and preprocesses a request's images and audio. Only inline data is read: no URL or path is opened."""
 
 import binascii
-import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pkgutil import resolve_name
+from typing import Protocol
 from urllib.parse import unquote
 
-from core.api.models import Modality, Tower
+from core.api.models import Modality, Processed
 from core.errors import RequestError
 from core.messages import Media
 from core.plan import Plan
@@ -29,6 +30,14 @@ class Attachment:
     """The file's content, as a `data:` URL or bare base64."""
 
 
+class _FileReader(Protocol):
+    """Decodes the files of one modality for its tower's processor. Both methods raise `RequestError`."""
+
+    def count_tokens(self, file: bytes) -> int: ...
+
+    def read(self, file: bytes) -> Processed: ...
+
+
 class MediaReader:
     """Preprocesses attachments for a model's vision and audio encoders, and expands their placeholder tokens."""
 
@@ -36,18 +45,20 @@ class MediaReader:
         self._towers = {tower.kind: tower for tower in plan.towers}
         self._possible = {tower.kind for tower in plan.model.towers}
         self._context_length = plan.context_length
-        self._prepare = {kind: resolve_name(f"core.media.{kind}:prepare") for kind in self._towers}
+        # Imported by name, because each modality needs a library that may not be installed.
+        self._readers: dict[Modality, _FileReader] = {
+            tower.kind: resolve_name(f"core.media.{tower.kind}:Reader")(tower) for tower in plan.towers
+        }
 
     def check(self, attachments: Sequence[Attachment]) -> None:
-        """Check the attachments' modalities, number and total tokens, without decoding them."""
+        """Check the attachments' modalities and number, and the tokens of those of fixed size, without reading any."""
         for kind in sorted({each.kind for each in attachments} - self._towers.keys()):
             hint = "; that takes --enable-multimodal and the extra `media`" if kind in self._possible else ""
             raise RequestError(f"this model was loaded without {kind} input{hint}", "messages")
         if len(attachments) > MAX_ATTACHMENTS:
             raise RequestError(f"there are {len(attachments)} attachments; the limit is {MAX_ATTACHMENTS}", "messages")
-        if (tokens := sum(self._towers[each.kind].tokens for each in attachments)) > self._context_length:
-            message = f"the attachments take {tokens} tokens, but the context holds {self._context_length}"
-            raise RequestError(message, "messages")
+        towers = [self._towers[each.kind] for each in attachments]
+        self._check_tokens(sum(tower.tokens for tower in towers if not tower.tokens_vary))
 
     def encode(
         self,
@@ -61,44 +72,59 @@ class MediaReader:
         `prompt` must have one placeholder for each attachment, as the model's chat template writes it.
         """
         self.check(attachments)
-        counts = Counter(each.kind for each in attachments)
-        for kind in counts:
-            tower = self._towers[kind]
-            opening, placeholder, closing = map(text_of, (tower.opening_token, tower.token, tower.closing_token))
-            prompt = prompt.replace(placeholder, f"\n\n{opening}{placeholder}{closing}\n\n")
-        tokens, starts = self._expand_placeholders(tokenize(prompt), counts)
-        media = []
-        for number, each in enumerate(attachments, 1):
-            try:
-                data = self._prepare[each.kind](_decode(each.source))
-            except RequestError as error:
-                raise RequestError(f"attachment {number} ({each.kind}): {error}", "messages") from error
-            start, length = starts[each.kind].pop(0), self._towers[each.kind].tokens
-            media.append(Media(each.kind, start, start + length, data, hashlib.sha256(data).digest()))
-        return tokens, tuple(media)
+        for tower in map(self._towers.__getitem__, {each.kind for each in attachments}):
+            opening, token, closing = map(text_of, (tower.opening_token, tower.token, tower.closing_token))
+            prompt = prompt.replace(token, tower.template.format(opening=opening, token=token, closing=closing))
+        tokens = tokenize(prompt)
+        places = self._find_placeholders(tokens, attachments)
+        expanded: list[int] = []
+        media, taken = [], 0
+        for place, (kind, processed) in sorted(zip(places, self._read(attachments), strict=True)):
+            expanded += tokens[taken:place]
+            media.append(Media.of(kind, len(expanded), processed))
+            expanded += [tokens[place]] * processed.tokens
+            taken = place + 1
+        return expanded + tokens[taken:], tuple(media)
 
-    def _expand_placeholders(
-        self, tokens: list[int], counts: Counter[Modality]
-    ) -> tuple[list[int], dict[Modality, list[int]]]:
-        """Repeat each placeholder once for each embedding that its encoder produces.
+    def _check_tokens(self, tokens: int) -> None:
+        if tokens > self._context_length:
+            message = f"the attachments take {tokens} tokens, but the context holds {self._context_length}"
+            raise RequestError(message, "messages")
 
-        Also return where each run starts.
-        """
-        towers: dict[int, Tower] = {self._towers[kind].token: self._towers[kind] for kind in counts}
-        for token, tower in towers.items():
-            if (found := tokens.count(token)) != counts[tower.kind]:
+    def _find_placeholders(self, tokens: list[int], attachments: Sequence[Attachment]) -> list[int]:
+        """Return the index in `tokens` of each attachment's placeholder."""
+        places = {}
+        for kind, count in Counter(each.kind for each in attachments).items():
+            placeholder = self._towers[kind].token
+            places[kind] = [index for index, token in enumerate(tokens) if token == placeholder]
+            if len(places[kind]) != count:
                 raise RequestError(
-                    f"the prompt has {found} {tower.kind} placeholders for {counts[tower.kind]} attachments: "
+                    f"the prompt has {len(places[kind])} {kind} placeholders for {count} attachments: "
                     "a message spells one out, or the chat template leaves one out",
                     "messages",
                 )
-        expanded: list[int] = []
-        starts: dict[Modality, list[int]] = {kind: [] for kind in counts}
-        for token in tokens:
-            if token in towers:
-                starts[towers[token].kind].append(len(expanded))
-            expanded += [token] * (towers[token].tokens if token in towers else 1)
-        return expanded, starts
+        return [places[each.kind].pop(0) for each in attachments]
+
+    def _read(self, attachments: Sequence[Attachment]) -> list[tuple[Modality, Processed]]:
+        """Decode and process the attachments, once all their headers have shown that they are within the limits."""
+        files, tokens, results = [], 0, []
+        for number, each in enumerate(attachments, 1):
+            with _blaming(number, each):
+                files.append(_decode(each.source))
+                tokens += self._readers[each.kind].count_tokens(files[-1])
+        self._check_tokens(tokens)
+        for number, (each, file) in enumerate(zip(attachments, files, strict=True), 1):
+            with _blaming(number, each):
+                results.append((each.kind, self._readers[each.kind].read(file)))
+        return results
+
+
+@contextmanager
+def _blaming(number: int, attachment: Attachment) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"attachment {number} ({attachment.kind}): {error}", "messages") from error
 
 
 def _decode(source: str) -> bytes:

@@ -1,38 +1,50 @@
-"""Converts an audio file to the log-mel spectrogram that Gemma 3n's audio encoder takes."""
+"""Decodes audio files for a tower's processor."""
 
 import re
 from io import BytesIO
+from pkgutil import resolve_name
 
 import numpy as np
 import soundfile
 from numpy.typing import NDArray
-from transformers import Gemma3nAudioFeatureExtractor
 
+from core.api.models import AudioProcessor, Processed, Tower
 from core.errors import RequestError
-from core.media.formats import MAX_SECONDS, MEL_BINS, SAMPLE_RATE
 
 # The accepted formats. libsndfile supports many more, and looks on disk for a companion file if it does not recognize
 # one.
 _SIGNATURES = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe0-\xff]", re.DOTALL)
 _MAX_CHANNELS, _HIGHEST_RATE = 8, 192_000
-_EXTRACTOR = Gemma3nAudioFeatureExtractor(feature_size=MEL_BINS, sampling_rate=SAMPLE_RATE)
 
 
-def prepare(data: bytes) -> bytes:
-    """Decode and resample an audio file, and return the bytes of its spectrogram. Raises `RequestError`."""
-    samples, rate = _read(data)
-    if (count := round(len(samples) * SAMPLE_RATE / rate)) <= _EXTRACTOR.frame_length:
-        raise RequestError(f"it must last more than {_EXTRACTOR.frame_length / SAMPLE_RATE} seconds")
-    with np.errstate(all="ignore"):
-        if rate != SAMPLE_RATE:
-            samples = np.fft.irfft(np.fft.rfft(samples, norm="forward"), count, norm="forward")
-        spectrogram = np.asarray(_EXTRACTOR([samples])["input_features"][0], np.float32)
-    if not np.isfinite(spectrogram).all():
-        raise RequestError("it has samples that are not finite")
-    return spectrogram.tobytes()
+class Reader:
+    """Reads audio clips. Its methods raise `RequestError`."""
+
+    def __init__(self, tower: Tower) -> None:
+        self._tokens = tower.tokens
+        self._processor: AudioProcessor = resolve_name(tower.processor)(tower)
+
+    def count_tokens(self, file: bytes) -> int:
+        return self._tokens
+
+    def read(self, file: bytes) -> Processed:
+        """Decode and resample an audio file, and process it."""
+        samples, rate = _read(file, self._processor.max_seconds)
+        with np.errstate(all="ignore"):
+            if rate != self._processor.sample_rate:
+                count = round(len(samples) * self._processor.sample_rate / rate)
+                samples = _resampled(samples, count) if count else samples[:0]
+            processed = self._processor(samples)
+        if not np.isfinite(processed.data).all():
+            raise RequestError("it has samples that are not finite")
+        return processed
 
 
-def _read(data: bytes) -> tuple[NDArray[np.floating], int]:
+def _resampled(samples: NDArray[np.floating], count: int) -> NDArray[np.floating]:
+    return np.fft.irfft(np.fft.rfft(samples, norm="forward"), count, norm="forward")
+
+
+def _read(data: bytes, max_seconds: int) -> tuple[NDArray[np.floating], int]:
     """Decode an audio file, and return its samples, mixed down to mono, and its sample rate."""
     if not _SIGNATURES.match(data):
         raise RequestError("it is none of WAV, MP3, FLAC, OGG")
@@ -42,9 +54,9 @@ def _read(data: bytes) -> tuple[NDArray[np.floating], int]:
                 limits = f"{_MAX_CHANNELS} and {_HIGHEST_RATE}"
                 raise RequestError(f"it has {file.channels} channels at {file.samplerate} Hz; the limits are {limits}")
             # Read one frame past the limit, which detects excess length even if the header gives no length.
-            most = MAX_SECONDS * file.samplerate
+            most = max_seconds * file.samplerate
             if len(frames := file.read(most + 1, dtype="float32", always_2d=True)) > most:
-                raise RequestError(f"it lasts longer than the limit of {MAX_SECONDS} seconds")
+                raise RequestError(f"it lasts longer than the limit of {max_seconds} seconds")
             return frames.mean(axis=1), file.samplerate
     except soundfile.LibsndfileError as error:
         raise RequestError(f"it cannot be decoded: {error.error_string}") from error

@@ -1,25 +1,47 @@
-"""Converts an image file to the pixels that Gemma 3n's vision encoder takes."""
+"""Decodes image files for a tower's processor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
+from pkgutil import resolve_name
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from core.api.models import ImageProcessor, Processed, Tower
 from core.errors import RequestError
-from core.media.formats import IMAGE_SIDE
 
 # The accepted formats. Pillow supports dozens more, and runs external programs for some.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 2**26
 
 
-def prepare(data: bytes) -> bytes:
-    """Decode an image, or an animation's first frame, and return its resized RGB pixels. Raises `RequestError`."""
+class Reader:
+    """Reads images, or the first frames of animations. Its methods raise `RequestError`."""
+
+    def __init__(self, tower: Tower) -> None:
+        self._processor: ImageProcessor = resolve_name(tower.processor)(tower)
+
+    def count_tokens(self, file: bytes) -> int:
+        """Return the tokens that an image will take, from its header alone."""
+        with _opened(file) as image:
+            width, height = image.size
+        return self._processor.count_tokens(width, height)
+
+    def read(self, file: bytes) -> Processed:
+        """Decode an image as a viewer would show it, and process it."""
+        with _opened(file) as image:
+            upright = _in_rgb(ImageOps.exif_transpose(image))
+        return self._processor(upright)
+
+
+@contextmanager
+def _opened(file: bytes) -> Iterator[Image.Image]:
+    """Open an image without decoding it, and turn whatever the block raises into a `RequestError`."""
     try:
-        with Image.open(BytesIO(data), formats=_FORMATS) as image:
+        with Image.open(BytesIO(file), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise RequestError(f"it is {image.width} x {image.height}, and the limit is {MAX_PIXELS:,} pixels")
-            upright = _in_rgb(ImageOps.exif_transpose(image))
-            return upright.resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BILINEAR).tobytes()
+            yield image
     except RequestError:
         raise
     except Image.DecompressionBombError as error:

@@ -1,8 +1,10 @@
 """What the frontend sends to the engine."""
 
+import hashlib
+
 from msgspec import Struct
 
-from core.api.models import Modality
+from core.api.models import Modality, Processed
 from core.messages.sampling_params import SamplingParams
 
 
@@ -15,6 +17,27 @@ class Media(Struct, frozen=True):
     data: bytes
     digest: bytes
     """A hash of the content, from which the prefix cache's keys for these positions are made."""
+    shape: tuple[int, ...] = (-1,)
+    dtype: str = "uint8"
+    """The NumPy type of the array that `data` holds."""
+    columns: int = 0
+    """Under M-RoPE, the width of the grid that the positions fill; otherwise 0."""
+
+    @classmethod
+    def of(cls, kind: Modality, start: int, processed: Processed) -> "Media":
+        """Pack a processor's result, whose embeddings go from position `start` on."""
+        data, shape = processed.data.tobytes(), processed.data.shape
+        # The shape counts too: two images of one colour, one wide and one tall, have the same bytes.
+        digest = hashlib.sha256(repr((shape, processed.columns)).encode())
+        digest.update(data)
+        stop = start + processed.tokens
+        return cls(kind, start, stop, data, digest.digest(), shape, processed.data.dtype.name, processed.columns)
+
+    @property
+    def rope_offset(self) -> int:
+        """What this adds to the RoPE positions of later tokens. A grid takes only as many as its longer side has."""
+        tokens = self.stop - self.start
+        return max(tokens // self.columns, self.columns) - tokens if self.columns else 0
 
 
 class Request(Struct, frozen=True, tag=True):

@@ -15,6 +15,7 @@ from core.models.llama import description as llama
 from core.models.minimax import description as minimax
 from core.models.nemotron_h import description as nemotron_h
 from core.models.qwen3_5 import description as qwen3_5
+from core.models.qwen3_vl import description as qwen3_vl
 
 
 @hookimpl
@@ -26,6 +27,7 @@ def core_model_families() -> list[ModelFamily]:
         glm.FAMILY,
         minimax.FAMILY,
         qwen3_5.FAMILY,
+        qwen3_vl.FAMILY,
         nemotron_h.FAMILY,
         fallback.FAMILY,
     ]

@@ -25,7 +25,7 @@ class Ops:
     router_logits: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
-    locate: Callable[[Tensor, int, Tensor, Tensor, range, int], tuple[Tensor, Tensor, Tensor]]
+    locate: Callable[[Tensor, int, Tensor, Tensor, range, int, Tensor | None], tuple[Tensor, Tensor, Tensor]]
     advance: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 

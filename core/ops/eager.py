@@ -99,17 +99,26 @@ def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, T
 
 
 def locate(
-    page_tables: Tensor, page_size: int, rows: Tensor, starts: Tensor, ahead: range, last_position: int
+    page_tables: Tensor,
+    page_size: int,
+    rows: Tensor,
+    starts: Tensor,
+    ahead: range,
+    last_position: int,
+    rope_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Locate the tokens at the offsets `ahead` from each request's start. `rows` holds request indices.
 
     Returns their positions, their KV slots as `[KV groups, tokens]`, and each request's length with them. Draft tokens
     can overshoot the context, and with it the RoPE table. The scheduler keeps none of those, so positions are clamped
-    to `last_position`.
+    to `last_position`. They then get their request's entry of `rope_offsets` added, if that is given.
     """
     positions = starts[:, None] + torch.arange(ahead.start, ahead.stop, dtype=starts.dtype, device=starts.device)
     slots = page_tables[:, rows[:, None], positions // page_size] * page_size + positions % page_size
-    return positions.flatten().clamp(max=last_position), slots.flatten(1), starts + ahead.stop
+    positions = positions.clamp(max=last_position)
+    if rope_offsets is not None:
+        positions += rope_offsets.index_select(0, rows)[:, None]
+    return positions.flatten(), slots.flatten(1), starts + ahead.stop
 
 
 def advance(progress: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:

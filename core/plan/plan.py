@@ -6,7 +6,7 @@ from core.api import (
     CPU,
     SpeculativeNeed,
 )
-from core.api.models import ModelDescription, Tower
+from core.api.models import ModelDescription, MRope, Tower
 from core.plan.bindings import Binding, Tuned
 from core.plan.memory import KVPlan, MemoryPlan
 from core.plan.parallel import Layout, NodePlan
@@ -78,6 +78,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def draft(self) -> DraftPlan | None:
         return self.speculation.draft if self.speculation else None
+
+    @property
+    def mrope(self) -> MRope | None:
+        """The M-RoPE of the loaded image tower, if it has any."""
+        return next((tower.mrope for tower in self.towers if tower.mrope), None)
 
     def format_of(self, binding: Binding) -> FormatPlan:
         """Return the weight format of a linear or MoE binding."""

@@ -7,32 +7,36 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
-from core.api.models import Tower
+from core.api.models import Config
 from core.errors import RequestError
 from core.media import image
 from core.media.attachments import MAX_BYTES, Attachment, MediaReader
+from core.models.gemma.description import describe_towers
+from core.testing.models.families import COMMON, FAMILIES
 from tests.support.media import audio_file, image_file, inline, picture, sound
 
 audio = pytest.importorskip("core.media.audio")
 PNG = image_file(picture(0))
+GEMMA = FAMILIES["gemma3n-with-towers"] | {"architectures": ["Gemma3nForConditionalGeneration"]}
+IMAGES, SOUNDS = describe_towers(Config(GEMMA | {"text_config": COMMON | GEMMA["text_config"]}), Config({}), ())
 
 
 def read(*sources):
-    sizes = {"tokens": 4, "token": 1, "opening_token": 2, "closing_token": 3, "published_parameters": 0}
-    towers = [Tower(kind="image", prefix="", libraries=(), **sizes)]
+    towers = [replace(IMAGES, tokens=4, token=1, opening_token=2, closing_token=3)]
     reader = MediaReader(SimpleNamespace(towers=towers, model=SimpleNamespace(towers=towers), context_length=40))
     attachments = [Attachment("image", source) for source in sources]
     return reader.encode("\1" * len(sources), attachments, lambda text: list(map(ord, text)), chr)[1]
 
 
 def pixels(data):
-    return np.frombuffer(image.prepare(data), np.uint8).reshape(768, 768, 3).astype(int)
+    return image.Reader(IMAGES).read(data).data.astype(int)
 
 
 def spectrogram(data):
-    return np.frombuffer(audio.prepare(data), np.float32).reshape(-1, 128)
+    return audio.Reader(SOUNDS).read(data).data
 
 
 def test_base64_is_taken_however_it_is_written():
@@ -46,7 +50,7 @@ def test_base64_is_taken_however_it_is_written():
         base64.encodebytes(PNG).decode().replace("\n", "\r\n"),
         base64.urlsafe_b64encode(PNG).decode(),
     ]
-    assert {each.data for each in read(*spellings)} == {image.prepare(PNG)}
+    assert {each.data for each in read(*spellings)} == {pixels(PNG).astype(np.uint8).tobytes()}
 
 
 def test_a_path_or_a_url_is_not_opened(tmp_path):
@@ -66,7 +70,7 @@ def test_limits_hold_before_anything_is_decoded():
     for side in (9000, 90_000):
         header = b"IHDR" + struct.pack(">II", side, side) + PNG[24:29]
         with pytest.raises(RequestError, match="67,108,864 pixels"):
-            image.prepare(PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:])
+            pixels(PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:])
 
 
 @pytest.mark.parametrize(
@@ -76,7 +80,7 @@ def test_limits_hold_before_anything_is_decoded():
 )
 def test_a_bad_image_is_refused(data, complaint):
     with pytest.raises(RequestError, match=complaint):
-        image.prepare(data)
+        pixels(data)
 
 
 def test_an_image_is_seen_as_a_viewer_shows_it():
@@ -105,6 +109,7 @@ def test_a_stereo_tone_sounds_the_same_at_any_rate(rate, kind):
     [
         (lambda: audio_file(np.zeros(3001), 100), "limit of 30 seconds"),
         (lambda: audio_file(sound(0, 0.032)), "more than 0.032 seconds"),
+        (lambda: audio_file(np.zeros(1), 48_000), "more than 0.032 seconds"),
         (lambda: audio_file(np.zeros((900, 9))), "9 channels"),
         (lambda: audio_file(sound(0) * np.inf), "not finite"),
         (lambda: audio_file(sound(0))[:20], "cannot be decoded"),
@@ -113,4 +118,4 @@ def test_a_stereo_tone_sounds_the_same_at_any_rate(rate, kind):
 )
 def test_bad_audio_is_refused(make, complaint):
     with pytest.raises(RequestError, match=complaint):
-        audio.prepare(make())
+        spectrogram(make())

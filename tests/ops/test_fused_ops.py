@@ -210,6 +210,10 @@ def test_locate(fused, groups, page_size, requests, ahead):
         assert own == [table[row][place // page_size] * page_size + place % page_size for row, place in tokens]
     assert lengths.tolist() == [start + ahead[-1] + 1 for start in starts]
     assert {positions.dtype, slots.dtype, lengths.dtype} == {torch.int32}
+    offsets = [-3 * row for row in range(7)]
+    shifted, *others = load_ops(fused).locate(ints(tables), page_size, ints(rows), strided, ahead, last, ints(offsets))
+    assert shifted.tolist() == [min(place, last) + offsets[row] for row, place in tokens]
+    assert all(map(torch.equal, others, (slots, lengths)))
 
 
 @pytest.mark.parametrize("count", [1, 300])
@@ -230,7 +234,8 @@ def launch_every_op(architecture):
     weight = x[0].float()
     ops.gelu_and_mul(ops.rms_norm(x, weight, 1e-6), weight)
     ops.sample(x.repeat(1, 3), zero, zero, SamplingTables.allocate(1, 3 * 4096, DEVICE))
-    ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1)
+    for rope_offsets in (None, zero):
+        ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1, rope_offsets)
     ops.advance(zero.repeat(2, 1), zero, zero, zero)
     ops.router_logits(x, x)
     ops.router_logits(x, x.float())

@@ -14,6 +14,7 @@ from core.api.models.decoder import (
     PreNormModel,
     SelfAttention,
     decoder_layer,
+    feed_forward,
 )
 from core.api.models.description import (
     EXPERT,
@@ -22,14 +23,12 @@ from core.api.models.description import (
     ExpertsSite,
     LinearSite,
     Matrix,
-    Modality,
     ModelDescription,
     Parallel,
     Part,
     PlainTensor,
     RecurrentSite,
     Router,
-    Tower,
     WeightedSite,
 )
 from core.api.models.family import DraftFamily, ModelFamily
@@ -38,13 +37,15 @@ from core.api.models.model import Capture, DraftNetwork, Layer, Model
 from core.api.models.mtp import MTPLayout, MultiTokenPrediction, describe_mtp, mtp_prefix
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
 from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_biased_router, read_sliding_layers
-from core.errors import CheckpointError
+from core.api.models.towers import AudioProcessor, Encoder, ImageProcessor, Modality, MRope, Processed, Tower
+from core.errors import CheckpointError, RequestError
 
 __all__ = [
     "EXPERT",
     "LM_HEAD",
     "Activations",
     "AttentionSite",
+    "AudioProcessor",
     "Batch",
     "Builder",
     "Capture",
@@ -56,6 +57,7 @@ __all__ = [
     "DraftFamily",
     "DraftNetwork",
     "Embedding",
+    "Encoder",
     "ExpertsSite",
     "FeedForward",
     "Frame",
@@ -63,8 +65,10 @@ __all__ = [
     "Group",
     "GroupedAttention",
     "Heads",
+    "ImageProcessor",
     "Layer",
     "LinearSite",
+    "MRope",
     "MTPLayout",
     "Matrix",
     "Modality",
@@ -78,8 +82,10 @@ __all__ = [
     "PlainTensor",
     "Positive",
     "PreNormModel",
+    "Processed",
     "RecurrentSite",
     "Replacements",
+    "RequestError",
     "Rope",
     "Router",
     "SelfAttention",
@@ -89,6 +95,7 @@ __all__ = [
     "WeightedSite",
     "decoder_layer",
     "describe_mtp",
+    "feed_forward",
     "layer_name",
     "mtp_prefix",
     "per_layer",

@@ -121,9 +121,16 @@ class PreNormModel:
     logit_scale: float = 1.0
 
     def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the embeddings as the first update, and a residual stream of zeros."""
+        """Return the embeddings as the first update, and a residual stream of zeros.
+
+        A tower's outputs are whole on every rank, not partial sums, so they go straight into the residual stream.
+        """
         update = self.embedding.partial(tokens)
-        return update, update.new_zeros(update.shape)
+        residual = update.new_zeros(update.shape)
+        if media := batch.replacements:
+            update.index_fill_(0, media.indices, 0)
+            residual.index_copy_(0, media.indices, media.embeddings[:, : update.shape[1]])
+        return update, residual
 
     def finish(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Add the last layer's output to the residual stream, and return the stream's norm and the stream."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from core.api.models.towers import Tower
 from core.api.needs import AttentionNeed, IndexRope, RopeMode, Routing, Variant
 from core.api.storage import TensorSpec
 
@@ -18,8 +19,6 @@ Parallel = Literal["column", "row"]
 
 Column-parallel shards its output features. Row-parallel shards its input features, and the ranks' results are summed.
 """
-Modality = Literal["image", "audio"]
-"""A kind of input other than text."""
 
 
 class PlainTensor(Struct, frozen=True):
@@ -82,11 +81,11 @@ class Matrix(Struct, frozen=True, kw_only=True):
     column_starts: tuple[int, ...] = ()
     """Once a row-parallel matrix is sharded, the input feature on disk at which each rank's shard begins."""
     transposed: bool = False
-    """Whether the checkpoint stores the unquantized weight with its input features first, as GPT-2's does."""
+    """Whether the checkpoint stores the weight, and any block scales, with the input features first."""
 
     def on_disk(self, spec: TensorSpec) -> TensorSpec:
         """Return how the checkpoint stores one of the tensors of the matrix's weight format."""
-        return replace(spec, transposed=True) if self.transposed and spec.suffix == "weight" else spec
+        return replace(spec, transposed=True) if self.transposed and all(spec.block) else spec
 
     @property
     def rows(self) -> int:
@@ -210,22 +209,6 @@ class RecurrentSite(Struct, frozen=True, kw_only=True):
         return (keys, keys, values) if self.variant == "gated_delta" else (values, keys, keys)
 
 
-class Tower(Struct, frozen=True, kw_only=True):
-    """A vision or audio encoder, which has no sites. Core can run only Gemma 3n's, so no other family may list any."""
-
-    kind: Modality
-    prefix: str
-    """The prefix of the encoder's tensor names in the checkpoint."""
-    published_parameters: int
-    """The published encoder's parameter count, assumed when there are no safetensors headers to read."""
-    libraries: tuple[str, ...]
-    tokens: int
-    """The prompt positions of one input. They hold `token`, between `opening_token` and `closing_token`."""
-    token: int
-    opening_token: int
-    closing_token: int
-
-
 WeightedSite = LinearSite | ExpertsSite
 """A site that has weight matrices."""
 
@@ -248,6 +231,7 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     unused_prefixes: tuple[str, ...]
     """The prefixes of tensors that the checkpoint may hold but this model does not load, such as a draft layer's."""
     towers: tuple[Tower, ...] = ()
+    """The vision and audio encoders. Core sets this, from `ModelFamily.describe_towers`."""
     overflows_float16: bool = False
     """Whether the model's activations exceed the range of float16."""
     draft_kind: str = "none"

@@ -6,6 +6,7 @@ from typing import Any
 
 from core.api.models.config import Config
 from core.api.models.description import ModelDescription
+from core.api.models.towers import Tower
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +34,12 @@ class ModelFamily:
 
     It is used where no family lists the architecture. Its `describe` must be a module's function, and may import torch:
     core calls it in a subprocess, and caches the description.
+    """
+    describe_towers: Callable[[Config, Config, Collection[str]], Sequence[Tower]] | None = None
+    """Called as `describe_towers(config, preprocessor, on_disk)`, like `describe`, for a model's image or audio input.
+
+    `preprocessor` is the checkpoint's `preprocessor_config.json`, and is empty if there is none. An error that is
+    raised here refuses only `--enable-multimodal`. List the towers' prefixes in the description's `unused_prefixes`.
     """
 
 

@@ -33,7 +33,7 @@ class Batch(Protocol):
 
     @property
     def positions(self) -> Tensor:
-        """Each token's position in its sequence, int32 `[tokens]`, for a model that encodes positions itself."""
+        """Each token's RoPE position, int32 `[tokens]`. Except under M-RoPE, that is its position in its sequence."""
 
     @property
     def dp_max_tokens(self) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch, RecurrentBatch
-from core.api.models import Replacements
+from core.engine.runner.media import StepMedia
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.engine.sampling.sampler import Sampler
@@ -23,6 +23,8 @@ class PrefillInputs:
 
     tokens: Tensor
     positions: Tensor
+    rope_positions: Tensor
+    """The positions as the target model's RoPE counts them, which differs after an image under M-RoPE."""
     slots: Tensor
     """The KV cache slot of each token, `[KV groups, tokens]`."""
     rows: Tensor
@@ -36,7 +38,7 @@ class PrefillInputs:
     sampled_lengths: Tensor
     """The length of each prompt that ends in this step."""
     dp_max_tokens: int
-    replacements: Replacements | None
+    media: StepMedia | None
     recurrent: RecurrentBatch[Tensor] | None
 
     def sequences(self, page_table: Tensor) -> AttentionBatch:
@@ -72,21 +74,23 @@ class Forward:
         inputs, spans = [], []
         if decoded:
             rows, requests = decode_rows, state.requests(decode_rows)
-            positions, slots, lengths = state.locate(requests, range(1))
+            positions, slots, lengths = state.locate(requests, range(1), state.rope_offsets)
             inputs.append((requests.last_tokens, positions, slots))
             sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: decoded + 1])
             spans.append(state.span("decode", slice(0, decoded), sequences, requests))
         if prefill:
-            inputs.append((prefill.tokens, prefill.positions, prefill.slots))
+            inputs.append((prefill.tokens, prefill.rope_positions, prefill.slots))
             own = slice(decoded, decoded + len(prefill.tokens))
             spans.append(Span("prefill", own, prefill.sequences(state.page_table), prefill.recurrent))
         joined = (torch.cat(parts, dim=-1) for parts in zip(*inputs, strict=True))
         tokens, positions, slots = inputs[0] if len(inputs) == 1 else joined
 
-        batch = state.batch(positions, slots, spans, self.caches, prefill.dp_max_tokens if prefill else 0)
-        if prefill and prefill.replacements:
-            batch = replace(batch, replacements=prefill.replacements)
-        if prefill and not prefill.replacements and len(tokens) <= self.piecewise.largest:
+        media = prefill.media if prefill else None
+        rope = media.rope(positions) if media and media.rope else None
+        batch = state.batch(positions, slots, spans, self.caches, prefill.dp_max_tokens if prefill else 0, rope)
+        if media:
+            batch = replace(batch, replacements=media.replacements)
+        if prefill and not media and len(tokens) <= self.piecewise.largest:
             hidden_states, aux_hidden_states = self.piecewise.run(tokens, slots, batch)
         else:
             hidden_states, aux_hidden_states = self.model(tokens, batch, self.aux_hidden_state_layers)

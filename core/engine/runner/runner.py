@@ -13,6 +13,7 @@ from core.engine.runner.forward import Forward, PrefillInputs
 from core.engine.runner.graphs import DecodeGraphs
 from core.engine.runner.launched import Launched, Sampled, Started
 from core.engine.runner.media import MediaEmbedder, Towers
+from core.engine.runner.mrope import MRopeTables
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.engine.runner.speculative import MakeSpeculativeDecode
@@ -54,12 +55,14 @@ class Runner:
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
-        self._embed_media = MediaEmbedder(towers, context.device)
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches = _allocate_caches(plan, "target", context, pages)
         aux_hidden_state_layers = plan.draft.model.aux_hidden_state_layers if plan.draft else ()
         self.sequences = DeviceSequences(plan, context, ops)
+        offsets = self.sequences.rope_offsets
+        self._mrope = MRopeTables(plan.mrope, offsets) if plan.mrope and offsets is not None else None
+        self._embed_media = MediaEmbedder(towers, self._mrope, context.device)
         self._caches = [list(group.values()) for group in caches]
         self._states = None
         if state := plan.kv.state:
@@ -170,12 +173,13 @@ class Runner:
             "sampled_rows": step.sampled_rows,
             "sampled_lengths": lengths[last],
         }
+        if self._mrope:
+            arrays["rope_positions"] = self._mrope.prefill(step.chunks)
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
-        replacements = self._embed_media(step.chunks, decoded)
-        return PrefillInputs(
-            dp_max_tokens=step.dp_max_tokens, replacements=replacements, recurrent=recurrent, **uploaded
-        )
+        uploaded.setdefault("rope_positions", uploaded["positions"])
+        media = self._embed_media(step.chunks, decoded)
+        return PrefillInputs(dp_max_tokens=step.dp_max_tokens, media=media, recurrent=recurrent, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
         """Start computing the prompt logprobs that the step's chunks ask for, by request index."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionBatch, BuildContext, DecodeBatch, Phase, RecurrentBatch
-from core.layers.batch import Batch, Span
+from core.layers.batch import Batch, Span, StepRope
 from core.ops import Ops
 from core.plan import Plan
 
@@ -30,6 +30,8 @@ class DeviceSequences:
         """The page table of the first KV group, whose layers keep every token."""
         self.state_slots = self.page_table.new_zeros(rows) if plan.kv.state else None
         """Each request's slot of recurrent state, if the model has any. Padding has the scratch slot."""
+        self.rope_offsets = self.page_table.new_zeros(rows) if plan.mrope else None
+        """Under M-RoPE, what each request's images add to the RoPE positions of the tokens that it generates."""
         self._progress = self.page_table.new_zeros((2, rows))
         self.arange = torch.arange(max(rows, plan.step_width), dtype=torch.int32, device=context.device)
         """The numbers 0, 1, 2 and so on, to be sliced where a step would otherwise call `torch.arange`."""
@@ -38,13 +40,15 @@ class DeviceSequences:
         """Look up the current length and last token of each request index."""
         return DecodeBatch(rows, *self._progress.index_select(1, rows).unbind())
 
-    def locate(self, requests: DecodeBatch, ahead: range) -> tuple[Tensor, Tensor, Tensor]:
+    def locate(self, requests: DecodeBatch, ahead: range, rope_offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Locate new tokens at the offsets `ahead`, counted from each request's length.
 
-        Returns their positions, their KV slots as `[KV groups, tokens]`, and the requests' lengths with those tokens.
+        Returns their RoPE positions, their KV slots as `[KV groups, tokens]`, and the requests' lengths with them.
         """
         rows, starts = requests.rows, requests.lengths
-        return self._ops.locate(self.page_tables, self._page_size, rows, starts, ahead, self.last_position)
+        return self._ops.locate(
+            self.page_tables, self._page_size, rows, starts, ahead, self.last_position, rope_offsets
+        )
 
     def span(self, phase: Phase, tokens: slice, sequences: AttentionBatch, requests: DecodeBatch | None) -> Span:
         """Build a decode or verify span. `requests` is None for a draft model, which has no recurrent layers."""
@@ -54,7 +58,13 @@ class DeviceSequences:
         return Span(phase, tokens, sequences, RecurrentBatch(slots, requests.lengths, sequences.query_starts))
 
     def batch(
-        self, positions: Tensor, slots: Tensor, spans: list[Span], caches: Caches, dp_max_tokens: int = 0
+        self,
+        positions: Tensor,
+        slots: Tensor,
+        spans: list[Span],
+        caches: Caches,
+        dp_max_tokens: int = 0,
+        rope: StepRope | None = None,
     ) -> Batch:
         """Build the model's `Batch`. `spans` are the first cache group's, and the others' are derived from them."""
         others = []
@@ -62,10 +72,10 @@ class DeviceSequences:
             if group < len(slots):
                 table = self.page_tables[group]
                 paged = [replace(span, sequences=replace(span.sequences, page_table=table)) for span in spans]
-                others.append(Batch(positions, slots[group], paged, own, dp_max_tokens))
+                others.append(Batch(positions, slots[group], paged, own, dp_max_tokens, rope=rope))
             else:  # Recurrent state has no page table.
                 others.append(Batch(positions, slots[0], spans, own, dp_max_tokens))
-        return Batch(positions, slots[0], spans, caches[0], dp_max_tokens, others)
+        return Batch(positions, slots[0], spans, caches[0], dp_max_tokens, others, rope=rope)
 
     def advance(self, rows: Tensor, lengths: Tensor, last_tokens: Tensor) -> None:
         """Store the requests' new lengths and last tokens."""

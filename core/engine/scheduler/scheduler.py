@@ -269,7 +269,9 @@ class Scheduler:
             table.decoding[request_index] = True
         following = 0 if is_last else int(sequence.tokens[stop])
         media = tuple(each for each in sequence.request.media if each.start < stop and start < each.stop)
-        return Chunk(request_index, start, sequence.tokens[start:stop], is_last, scoring, following, media, shared)
+        rope_offset = sum(each.rope_offset for each in sequence.request.media if each.stop <= start)
+        tokens = sequence.tokens[start:stop]
+        return Chunk(request_index, start, tokens, is_last, scoring, following, media, shared, rope_offset)
 
     def _keys_to_cache(self, running: _Running) -> Keys:
         sequence = running.sequence

@@ -26,10 +26,12 @@ class Extender:
     def batch(self, requests: DecodeBatch, count: int, offset: int, tree: Tensor | None) -> Batch:
         """Build a batch of `count` tokens a request, from `offset` past its length. `tree` is a tree attention mask."""
         rows, state = requests.rows, self.state
-        positions, slots, lengths = state.locate(requests, range(offset, offset + count))
+        rope_offsets = state.rope_offsets if self.role == "target" else None
+        positions, slots, lengths = state.locate(requests, range(offset, offset + count), rope_offsets)
         if tree is not None:  # A tree node's position follows from its depth, not from its KV slot.
             depths = tree.sum(dim=-1, dtype=torch.int32) - 1
-            positions = (requests.lengths[:, None] + depths).flatten().clamp(max=state.last_position)
+            starts = requests.lengths if rope_offsets is None else requests.lengths + rope_offsets.index_select(0, rows)
+            positions = (starts[:, None] + depths).flatten().clamp(max=state.last_position)
         phase: Phase = "decode" if count == 1 else "verify"
         if self.planner:
             self.planner.uniform(phase, rows.cpu().numpy(), lengths.cpu().numpy(), count, False, self.role)

@@ -21,6 +21,7 @@ from core.engine.speculation.speculative_step import SpeculativeStep
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.probe import OnProbe, Prober
 from core.engine.worker.stopwatch import Stopwatch
+from core.engine.worker.towers import Encoders
 from core.engine.worker.tuned import TunedChoices
 from core.engine.worker.warm_up import warm_up_and_measure
 from core.errors import CoreError
@@ -28,7 +29,6 @@ from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
 from core.layers.model import LanguageModel
 from core.layers.recurrent import Recurrent
-from core.media.towers import ENCODERS
 from core.ops import load_ops
 from core.plan import KINDS, Binding, Plan, WeightsPlan
 
@@ -64,8 +64,8 @@ def build(
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
         own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
         with open_weights(weights) as fill:
-            for encoder in encoders if role == "target" else ():
-                encoder.load(fill)
+            if role == "target":
+                encoders.load(fill)
             assembler = Assembler(model, weights, context, fill)
             builder = Builder(model, context, ops, own, assembler, ranks)
             factory: Callable[Concatenate[Config, models.Builder, ...], Any] = resolve_name(model.factory)
@@ -75,19 +75,19 @@ def build(
 
     try:
         held = _allocated(plan)
-        encoders = [ENCODERS[tower.kind](tower, plan.model, context) for tower in plan.towers]
+        encoders = Encoders(plan, context)
         model = load("target", plan.model, plan.weights)
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
         stopwatch.lap("weights")
         if plan.on_gpu:
             taken = (_allocated(plan) - held) / 2**30
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
-        towers = {e.tower.kind: partial(e, embedding=model.tower_embeddings[e.tower.kind]) for e in encoders}
+        towers = encoders.bound_to(model)
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
         make_runner = partial(
             Runner, plan, context, ops, LanguageModel(model), recurrents, speculative, towers, kernels
         )
-        capacity = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False))
+        capacity = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False), encoders.largest_inputs())
         # Ranks must schedule and sample identically, so they take the smallest pool and the first rank's seed.
         seed = random.getrandbits(63) if plan.seed is None else plan.seed
         capacities, seeds = ranks.cpu_group.all_gather(torch.tensor([[capacity, seed]])).T.tolist()

@@ -1,6 +1,6 @@
 """Warm-up steps of every size, so that nothing compiles while serving and the memory left for KV is known."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 from core.engine.runner.runner import Runner
 from core.engine.step import NULL_REQUEST_INDEX, NULL_SLOT, Chunk, PromptScoring, StateChanges, Step
 from core.errors import CoreError
-from core.media.towers import ENCODERS
 from core.messages import Media
 from core.plan import Plan
 
@@ -21,13 +20,13 @@ _GRAPH_BYTES_PER_LOGIT = 12
 _TRIAL_PREFIX = 8192
 
 
-def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner]) -> int:
+def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], largest_media: Iterable[Media]) -> int:
     """Run the warm-up steps on a GPU, and return how many tokens of KV cache fit in the memory that they leave."""
     if not plan.on_gpu:
         return plan.kv.tokens
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    _run_all(make_trial_runner(), _trial_steps(plan))
+    _run_all(make_trial_runner(), _trial_steps(plan, largest_media))
     torch.cuda.empty_cache()
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
@@ -50,13 +49,12 @@ def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
         runner.launch(step).wait()
 
 
-def _trial_steps(plan: Plan) -> Iterator[Step]:
+def _trial_steps(plan: Plan, largest_media: Iterable[Media]) -> Iterator[Step]:
     """Yield steps of every kernel variant's size. The largest comes first, so that the others reuse its memory."""
     prefix = min(_TRIAL_PREFIX, plan.context_length // 2)
     yield _null_step(plan, plan.max_sequences, plan.chunk_size, cached=0)
-    for tower in plan.towers:
+    for media in largest_media:
         step = _null_step(plan, 0, 1, cached=0)
-        media = Media(tower.kind, 0, tower.tokens, bytes(ENCODERS[tower.kind].largest_input), b"")
         yield replace(step, chunks=[replace(step.chunks[0], media=(media,))])
     for power in range(plan.chunk_size.bit_length()):
         yield _null_step(plan, 0, 2**power, cached=0)

@@ -75,16 +75,23 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
     sites.vocabulary(on_disk, f"{root}.embed_tokens", head, tied_by_default=True)
     factory = "core.models.gemma.nano:Gemma3n" if is_nano(config) else "core.models.gemma.modules:Gemma3"
-    towers = _read_towers(config, shape.frame.vocabulary) if is_nano(config) and has_towers(config) else ()
-    return replace(sites.collected(factory, shape.context, unused), towers=towers, overflows_float16=True)
+    return replace(sites.collected(factory, shape.context, unused), overflows_float16=True)
 
 
-def _read_towers(config: Config, vocabulary: int) -> tuple[Tower, ...]:
+def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str]) -> tuple[Tower, ...]:
+    """Describe Gemma 3n's towers, with the published processor's settings. Gemma 3's tower is not served."""
+    if not (is_nano(config) and has_towers(config)):
+        return ()
+    vocabulary, template = read_shape(config).frame.vocabulary, "\n\n{opening}{token}{closing}\n\n"
+
     def token(key: str, default: int) -> int:
         return int(config.get(f"{key}_token_id", Annotated[int, Meta(ge=0, lt=vocabulary)], default))
 
     image = Tower(
         kind="image",
+        processor="core.models.gemma.processors:SquareImages",
+        encoder="core.models.gemma.encoders:ImageEncoder",
+        template=template,
         prefix="model.vision_tower.",
         published_parameters=294_126_912,
         libraries=("timm", "pillow"),
@@ -95,6 +102,9 @@ def _read_towers(config: Config, vocabulary: int) -> tuple[Tower, ...]:
     )
     audio = Tower(
         kind="audio",
+        processor="core.models.gemma.processors:Spectrograms",
+        encoder="core.models.gemma.encoders:AudioEncoder",
+        template=template,
         prefix="model.audio_tower.",
         published_parameters=681_348_640,
         libraries=("soundfile",),
@@ -158,4 +168,10 @@ def _add_embedders(sites: Sites, config: Config, shape: GemmaShape) -> None:
         sites.norm(f"{each.name}.soft_embedding_norm", each.width)
 
 
-FAMILY = ModelFamily(name="gemma", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)
+FAMILY = ModelFamily(
+    name="gemma",
+    architectures=ARCHITECTURES,
+    describe=describe,
+    tiny_configs=TINY_CONFIGS,
+    describe_towers=describe_towers,
+)

@@ -113,7 +113,7 @@ def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
             routing="softmax_renormalized" if renormalized else "softmax",
         )
 
-    if architecture == QWEN3_MOE and _is_sparse_qwen_layer(config, layer):
+    if architecture == QWEN3_MOE and is_sparse_qwen_layer(config, layer):
         count = config.get("num_experts", Count) or config.require("num_local_experts", Count)
         gate = router("mlp.gate", config.get("norm_topk_prob", bool, False))
         sites.experts(layer, gate, count, config.require("moe_intermediate_size", Count))
@@ -130,7 +130,8 @@ def _add_feed_forward(sites: Sites, config: Config, layer: int) -> None:
         sites.gated_mlp(layer, f"{layer_name(layer)}.mlp", width, bias)
 
 
-def _is_sparse_qwen_layer(config: Config, layer: int) -> bool:
+def is_sparse_qwen_layer(config: Config, layer: int) -> bool:
+    """Whether a layer of a Qwen MoE model has experts."""
     on_step = (layer + 1) % config.get("decoder_sparse_step", Count, 1) == 0
     return bool(on_step) and layer not in config.get("mlp_only_layers", list[int], [])
 

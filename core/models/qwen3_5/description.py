@@ -13,6 +13,7 @@ from core.api.models import (
     RecurrentSite,
     Router,
     Sites,
+    Tower,
     describe_mtp,
 )
 from core.models.qwen3_5.shape import (
@@ -23,15 +24,17 @@ from core.models.qwen3_5.shape import (
     NEXT,
     QwenShape,
     find_root,
+    is_multimodal,
     is_sparse,
     read_shape,
     text_config,
 )
 from core.models.qwen3_5.tiny import TINY_CONFIGS
+from core.models.qwen3_vl.tower import PREFIXES, describe_tower
 
 _NORM_DTYPE = "float32"
 """The dtype of the norms' weights. Each is stored minus one, and adding the one back in 16 bits would round."""
-_UNUSED = (MTP_PREFIX, "model.visual.", "visual.")
+_UNUSED = (MTP_PREFIX, *PREFIXES)
 
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
@@ -47,6 +50,13 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     sites.norm(f"{root}.norm", sites.hidden, _NORM_DTYPE)
     sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head")
     return sites.collected("core.models.qwen3_5.modules:build", shape.rope.max_positions, _UNUSED)
+
+
+def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str]) -> list[Tower]:
+    """Describe the vision tower, which is Qwen3-VL's without DeepStack. The text-only architectures have none."""
+    if not is_multimodal(config):
+        return []
+    return [describe_tower(config, preprocessor, on_disk, read_shape(config).rope, (11, 11, 10), deepstack=False)]
 
 
 def describe_draft(config: Config, on_disk: Container[str], target: ModelDescription) -> ModelDescription:
@@ -150,7 +160,13 @@ def _add_feed_forward(sites: Sites, config: Config, layer: int, parent: str, spa
     sites.tensors[f"{name}.shared_expert_gate.weight"] = PlainTensor((1, sites.hidden))
 
 
-FAMILY = ModelFamily(name="qwen3_5", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)
+FAMILY = ModelFamily(
+    name="qwen3_5",
+    architectures=ARCHITECTURES,
+    describe=describe,
+    tiny_configs=TINY_CONFIGS,
+    describe_towers=describe_towers,
+)
 MTP = DraftFamily(
     name="qwen3_5_mtp",
     architectures=ARCHITECTURES,

@@ -34,18 +34,18 @@ class QwenShape:
     """Whether each layer has Gated DeltaNet in place of attention."""
 
 
-def _is_multimodal(config: Config) -> bool:
+def is_multimodal(config: Config) -> bool:
     return config.architecture.endswith("ForConditionalGeneration")
 
 
 def text_config(config: Config) -> Config:
     """Return the config of the text model. A text-only fine-tune may keep the nesting of its multimodal base."""
-    return config.section("text_config") if _is_multimodal(config) or "text_config" in config.values else config
+    return config.section("text_config") if is_multimodal(config) or "text_config" in config.values else config
 
 
 def find_root(config: Config, exists: Callable[[str], bool]) -> str:
     """Return the prefix of the text model's tensor names: the published one, unless the files use the other."""
-    roots = ["model.language_model", "model"] if _is_multimodal(config) else ["model", "model.language_model"]
+    roots = ["model.language_model", "model"] if is_multimodal(config) else ["model", "model.language_model"]
     return next((root for root in roots if exists(f"{root}.norm.weight")), roots[0])
 
 

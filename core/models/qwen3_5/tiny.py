@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from core.models.qwen3_vl.tiny import IMAGE_TOKENS, TOWER
+
 _HYBRID: dict[str, Any] = {
     "num_hidden_layers": 3,
     "full_attention_interval": 2,
@@ -20,28 +22,21 @@ _EXPERTS: dict[str, Any] = {
     "shared_expert_intermediate_size": 48,
 }
 _TWO_LAYERS: dict[str, Any] = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
-_TOWER: dict[str, Any] = {
-    "depth": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "out_hidden_size": 64,
-    "patch_size": 4,
-    "num_position_embeddings": 16,
-}
 TINY_CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3.5": _DENSE | {"model_type": "qwen3_5_text", "rms_norm_eps": 1e-2},
     "qwen3.5-with-tower": {
         "model_type": "qwen3_5",
         "text_config": _DENSE | _TWO_LAYERS | {"attention_bias": True},
-        "vision_config": _TOWER,
+        "vision_config": TOWER,
+        **IMAGE_TOKENS,
         "tie_word_embeddings": True,
     },
     "qwen3.5-moe": _DENSE | _EXPERTS | _TWO_LAYERS | {"model_type": "qwen3_5_moe_text"},
     "qwen3.5-moe-with-tower": {
         "model_type": "qwen3_5_moe",
         "text_config": _DENSE | _EXPERTS | {"num_hidden_layers": 2},
-        "vision_config": _TOWER,
+        "vision_config": TOWER,
+        **IMAGE_TOKENS,
     },
     "qwen3-next": _HYBRID
     | _EXPERTS

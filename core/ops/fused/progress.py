@@ -21,6 +21,7 @@ def _locate(
     tables_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    rope_offsets_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
@@ -37,22 +38,32 @@ def _locate(
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, request, index = token < tokens, token // count, token % count
     position = tl.load(starts_ptr + request, inside, other=0) + offset + index
-    tl.store(positions_ptr + token, tl.minimum(position, last_position), inside)
+    request_index = tl.load(rows_ptr + request, inside, other=0)
+    rope_position = tl.minimum(position, last_position)
+    if rope_offsets_ptr is not None:
+        rope_position += tl.load(rope_offsets_ptr + request_index, inside, other=0)
+    tl.store(positions_ptr + token, rope_position, inside)
     tl.store(lengths_ptr + request, position + 1, inside & (index == count - 1))
-    entry = tl.load(rows_ptr + request, inside, other=0).to(tl.int64) * row_stride + position // PAGE_SIZE
+    entry = request_index.to(tl.int64) * row_stride + position // PAGE_SIZE
     for group in tl.static_range(GROUPS):
         page = tl.load(tables_ptr + group * group_stride + entry, inside, other=0)
         tl.store(slots_ptr + group * tokens + token, page * PAGE_SIZE + position % PAGE_SIZE, inside)
 
 
 def locate(
-    page_tables: Tensor, page_size: int, rows: Tensor, starts: Tensor, ahead: range, last_position: int
+    page_tables: Tensor,
+    page_size: int,
+    rows: Tensor,
+    starts: Tensor,
+    ahead: range,
+    last_position: int,
+    rope_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups, tokens = page_tables.shape[0], rows.shape[0] * len(ahead)
     positions, slots = page_tables.new_empty(tokens), page_tables.new_empty((groups, tokens))
     lengths = page_tables.new_empty(rows.shape)
     _locate[(ceil_div(tokens, _BLOCK),)](
-        page_tables, rows.contiguous(), starts.contiguous(), positions, slots, lengths,
+        page_tables, rows.contiguous(), starts.contiguous(), rope_offsets, positions, slots, lengths,
         page_tables.stride(0), page_tables.stride(1), tokens, ahead.start, len(ahead), last_position,
         GROUPS=groups, PAGE_SIZE=page_size, BLOCK=_BLOCK,
     )  # fmt: skip

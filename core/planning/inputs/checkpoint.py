@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import structs
+
 from core.api import UNQUANTIZED, WeightFormat
 from core.api.models import Config, LinearSite, Matrix, ModelDescription, Part, WeightedSite
 from core.checkpoint.metadata import Metadata
 from core.errors import CheckpointError
 from core.planning.inputs.architectures import recover_architecture
-from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft
+from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft, describe_towers
 from core.planning.inputs.overrides import overridden, override_problems
 from core.planning.inputs.quantization import named_modules, read_quantization, unread_schemes, unsupported_features
 from core.planning.inputs.registry import Registry
@@ -38,6 +40,8 @@ class StoredModel:
     """The value of `--quantization` that decided between conflicting formats."""
     names_on_disk: Mapping[str, str] = field(default_factory=dict)
     """The name in the files of each tensor that the description, and `metadata.headers`, call something else."""
+    tower_fault: str | None = None
+    """Why the model's vision and audio encoders cannot be served. It matters only if they are asked for."""
 
 
 def read_model(
@@ -68,8 +72,16 @@ def read_model(
         )
         note = f"tensors that are no part of the model are skipped: {some(list(skipped))}"
         metadata = replace(metadata, notes=(*metadata.notes, note))
-    stored = _as_stored(matched, config, metadata, registry, preferred)
+    stored = _with_towers(_as_stored(matched, config, metadata, registry, preferred), config, registry)
     return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
+
+
+def _with_towers(stored: StoredModel, config: Config, registry: Registry) -> StoredModel:
+    try:
+        towers = describe_towers(config, stored.metadata.headers, stored.description, stored.metadata.source, registry)
+    except CheckpointError as error:
+        return replace(stored, tower_fault=str(error))
+    return replace(stored, description=structs.replace(stored.description, towers=towers))
 
 
 def read_draft(target: StoredModel, metadata: Metadata | None, registry: Registry) -> StoredModel | None:

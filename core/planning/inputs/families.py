@@ -7,8 +7,10 @@ from typing import TypeVar, get_args
 from msgspec.structs import replace
 
 from core.api import RopeMode
-from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription, ModelFamily
+from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription, ModelFamily, Tower
+from core.checkpoint.metadata import read_preprocessor
 from core.errors import CheckpointError
+from core.plan import Source
 from core.planning.inputs.inspection import inspect_model
 from core.planning.inputs.registry import Registry
 
@@ -33,6 +35,23 @@ def describe_model(
     fault = "is not supported" if model_impl == "auto" else f"is not supported with --model-impl {model_impl}"
     family = _require(config, families, fault, registry)
     return _described(family, lambda: family.describe(config, on_disk), ["none"])
+
+
+def describe_towers(
+    config: Config, on_disk: Collection[str], model: ModelDescription, source: Source, registry: Registry
+) -> tuple[Tower, ...]:
+    """Describe a target model's vision and audio encoders. Raises `CheckpointError` if they cannot be served."""
+    family = registry.families[model.fallback] if model.fallback else _find(config, registry.families.values())
+    if not (family and family.describe_towers):
+        return ()
+    with _blaming(family):
+        towers = tuple(family.describe_towers(config, read_preprocessor(source), on_disk))
+        for mrope in (tower.mrope for tower in towers if tower.mrope):
+            for site in model.attentions:
+                width = site.rotary_dim or site.head_dim
+                if site.variant != "gqa" or site.rope == "none" or not width == mrope.rope.dim == 2 * len(mrope.axes):
+                    raise ValueError(f"its M-RoPE is not the RoPE of {site.name}")
+    return towers
 
 
 def _find_fallback(config: Config, families: Iterable[ModelFamily]) -> ModelFamily | None:

@@ -131,7 +131,20 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
             renamed[name] = header
         else:
             renamed[described], names_on_disk[described] = header, name
+    model = replace(model, experts=tuple(_as_laid_out(site, renamed) for site in model.experts))
     return Matched(model, renamed, names_on_disk)
+
+
+def _as_laid_out(site: ExpertsSite, headers: Headers) -> ExpertsSite:
+    """Describe stacked experts as transposed if that is how both their tensors are stored, as Qwen3-VL publishes them.
+
+    Either tensor may be square, but not both, so the shapes always tell.
+    """
+    for matrix in site.matrices:
+        header = headers.get(f"{matrix.parts[0].name}.weight")
+        if not (site.gated and header and header.shape == (matrix.experts, matrix.columns, matrix.rows)):
+            return site
+    return replace(site, gate_up=replace(site.gate_up, transposed=True), down=replace(site.down, transposed=True))
 
 
 def _layer_number(name: str) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from core.api import TensorSpec, WeightFormat, dtype_bytes
-from core.api.models import LinearSite, Matrix, ModelDescription, Part
+from core.api.models import LinearSite, Matrix, ModelDescription, Part, Tower
 from core.checkpoint.headers import TensorHeader
 from core.plan import FormatPlan
 from core.planning.problems import Problem
@@ -100,6 +100,18 @@ def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat]
         "have the wrong dtype for": list(dict.fromkeys(mistyped)),
     }
     return [Problem(f"the weight files {fault} {some(names)}") for fault, names in faults.items() if names]
+
+
+def tower_faults(tower: Tower, headers: Headers) -> list[str]:
+    """Return what keeps the weight files from filling the tensors that a tower lists."""
+    wanted = {tower.prefix + name: shape for name, shape in tower.tensors.items()}
+    found = {name: headers[name] for name in wanted if name in headers}
+    faults = {
+        "lack": [name for name in wanted if name not in found],
+        "disagree with the config on the shape of": [name for name in found if found[name].shape != wanted[name]],
+        "must not quantize": [name for name in found if found[name].dtype not in _FLOATS],
+    }
+    return [f"the weight files {fault} {some(names)}" for fault, names in faults.items() if names]
 
 
 def expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:

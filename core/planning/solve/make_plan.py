@@ -92,6 +92,7 @@ def make_plan(
         dtype=dtype,
         bindings=stack.bindings,
         weights=sum(each.size for each in weights) + towers.size,
+        towers=towers,
         bytes_per_token=bytes_per_token,
         page_size=shared.page_size,
         step_width=step_width,

@@ -13,6 +13,7 @@ from core.planning.inputs.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 from core.planning.solve.state_memory import bytes_per_slot, fit_state
+from core.planning.solve.towers import Towers
 from core.planning.wording import size
 
 _CPU_POOL_BYTES = 2 * GIB
@@ -54,6 +55,7 @@ def fit_memory(
     dtype: str,
     bindings: Sequence[Binding],
     weights: int,
+    towers: Towers,
     bytes_per_token: Mapping[int, int],
     page_size: int,
     step_width: int,
@@ -86,12 +88,13 @@ def fit_memory(
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
     rope = _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
+    encoding = 2 * towers.activations(wanted) * dtype_bytes(dtype)  # The allocator keeps blocks of several shapes.
 
     def reserve_for(sequences: int) -> int:
         # Prefill graphs keep the activations of the largest one allocated.
         graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
         sampled = sequences * step_width
-        return rope + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
+        return rope + encoding + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
 
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
     notes: list[str] = []

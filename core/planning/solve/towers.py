@@ -7,6 +7,7 @@ from core.api import dtype_bytes
 from core.api.models import Tower
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import Host
+from core.planning.inputs.tensors import tower_faults
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 
@@ -21,6 +22,10 @@ class Towers:
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
 
+    def activations(self, context_length: int) -> int:
+        """Return the most values that an encoder holds at once. One input is encoded at a time."""
+        return max((each.activations * min(each.tokens, context_length) for each in self.loaded), default=0)
+
 
 def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> Towers:
     """With `--enable-multimodal`, select each encoder whose weights and libraries are present. Refuse if none is."""
@@ -28,6 +33,8 @@ def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: st
     if not settings.enable_multimodal:
         kinds = " and ".join(tower.kind for tower in towers)
         return Towers(notes=(f"input is text only; --enable-multimodal adds {kinds}",) if towers else ())
+    if stored.tower_fault:
+        return Towers(problems=(Problem(stored.tower_fault, (Edit.drop("enable_multimodal"),)),))
     if not towers:
         return Towers(notes=("--enable-multimodal has no effect: this architecture is served for text only",))
     loaded, parameters, faults = [], 0, []
@@ -36,6 +43,8 @@ def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: st
         absent = [] if settings.gpu else [name for name in tower.libraries if not host.version(name)]
         if headers and not on_disk:
             faults.append(f"there is no {tower.kind} input: the weight files lack {tower.prefix}*")
+        elif headers and (unfit := tower_faults(tower, headers)):
+            faults.append(f"there is no {tower.kind} input: {'; '.join(unfit)}")
         elif absent:
             faults.append(f"there is no {tower.kind} input without {' and '.join(absent)}, from the extra `media`")
         else:

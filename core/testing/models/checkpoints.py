@@ -76,6 +76,7 @@ def _distribution(name: str, text: Any) -> tuple[float, float]:
     if "modality_router" in name:
         return 0.0, spread * text.hidden_size  # Gemma 3n divides its routers' inputs by their width.
     adds_one = text.model_type.startswith(("gemma3_text", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+    adds_one = adds_one and ".visual." not in name
     return float("norm" in name and not adds_one), spread
 
 
