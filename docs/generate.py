@@ -92,7 +92,8 @@ def _transformers_models() -> Iterator[str]:
     yield "A published checkpoint's config may add something that is refused, or lack it: `core plan` decides for each."
     yield "A [native family](../operators/models.md#families) may serve a model that the fallback refuses.\n"
     yield f"## {len(matching)} match transformers\n"
-    yield "Their logprobs are within 0.001 in float32: packed, chunked, after a prefix hit, and beyond any window.\n"
+    yield "Their logprobs are within 0.001 in float32, on one rank and on two: packed, chunked, after a prefix hit, and"
+    yield "beyond any window. In bfloat16 they stray from float32 at most twice as far as transformers', or by 0.01.\n"
     yield ", ".join(f"`{name}`" for name in matching)
     yield f"\n## {len(refused)} are refused when planning\n"
     rows = ([f"`{name}`", each["architecture"], each["refusal"].replace("|", "/")] for name, each in refused.items())

@@ -14,7 +14,7 @@ from core import Engine
 from core.errors import RefusedError
 from core.layers.model import LanguageModel
 from core.planning.explain.report import to_text
-from core.testing.models import greedy, logprob_gaps, random_prompt, write_checkpoint
+from core.testing.models import greedy, logprob_gaps, random_prompt, write_checkpoint, write_quantized
 from core.testing.models.checkpoints import edit_config, read_tensors, write_tensors
 from tests.support import sweep
 from tests.support.tiny_configs import tiny_config
@@ -103,18 +103,28 @@ def test_a_planted_dependence_on_other_tokens_is_refused(mix, tmp_path, monkeypa
     assert "cannot serve LlamaForCausalLM: model." in refusal(tmp_path, "llama", planted=request.node.name)
 
 
-def test_a_clamp_is_not_lost_by_fusing_the_operations_around_it(tmp_path):
-    model = sweep.write_model(tmp_path, "olmo", clip_qkv=0.5)
-    sweep.assert_serves(sweep.plan(tmp_path).plan, model)
+@pytest.mark.parametrize(
+    ("changes", "rope"),
+    [
+        ({"clip_qkv": 0.5}, "none"),  # Fusing would lose the clamp.
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}, "full"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "full"),  # It begins beyond the context.
+    ],
+    ids=["clamp", "yarn", "dynamic"],
+)
+def test_rope_is_fused_only_where_that_changes_nothing(changes, rope, tmp_path):
+    model, plan = sweep.write_model(tmp_path, "olmo", **changes), sweep.plan(tmp_path).plan
+    assert {site.rope for site in plan.model.attentions} == {rope}
+    sweep.assert_serves(plan, model)
 
 
 def test_gpt2_loads_as_published_without_a_prefix_and_with_its_masks(tmp_path):
     model = sweep.write_model(tmp_path, "gpt2")
     tensors = {name.removeprefix("transformer."): each for name, each in read_tensors(tmp_path).items()}
-    write_tensors(tmp_path, tensors | {f"h.{layer}.attn.bias": torch.ones(1, 1, 8, 8) for layer in range(2)})
+    write_tensors(tmp_path, tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8), "h.0.attn.masked_bias": torch.ones(())})
     planning = sweep.plan(tmp_path, model_impl="auto")
     assert "GPT2LMHeadModel in float32, through the transformers fallback" in to_text(planning)
-    assert planning.record["model_impl"] == "transformers"
+    assert planning.record["model_impl"] == "transformers" and "skipped" not in to_text(planning)
     sweep.assert_serves(planning.plan, model)
     assert "not supported with --model-impl sglang" in to_text(sweep.plan(tmp_path, model_impl="sglang"))
 
@@ -130,6 +140,12 @@ def test_stacked_experts_load_and_an_unknown_tensor_in_a_layer_is_refused(tmp_pa
 def test_the_text_model_of_a_multimodal_checkpoint_is_served(tmp_path):
     model = sweep.write_model(tmp_path, "gemma3")
     assert type(model).__name__ == "Gemma3ForConditionalGeneration"
+    sweep.assert_serves(sweep.plan(tmp_path).plan, model)
+
+
+@pytest.mark.parametrize("case", ["qwen3-moe-nvfp4-in-config", "kimi-fp8-partial-blocks"])
+def test_quantized_weights_match_their_dequantized_model(case, tmp_path):
+    model = write_quantized(tmp_path, case)
     sweep.assert_serves(sweep.plan(tmp_path).plan, model)
 
 

@@ -18,7 +18,7 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts n_group",
     1: "topk_group first_k_dense_replace num_dense_layers",
-    12: "sliding_window",
+    12: "sliding_window local_attention",
     256: "max_position_embeddings n_positions max_target_positions max_seq_len",
 }
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")

@@ -94,6 +94,10 @@ def acts_on_pieces(
     """
     probe, total = Probe(), sum(pieces)
     whole = {each: probe.moderate(each) for each in node.inputs}
+    try:
+        run(total, whole)
+    except (RuntimeError, IndexError):  # An index of 1 is out of range, as for a single group of experts.
+        whole = {each: value if value.is_floating_point() else torch.zeros_like(value) for each, value in whole.items()}
     split = {
         each: whole[each].split([whole[each].shape[axis] // total * units for units in pieces], axis)
         for each, axis in axes.items()

@@ -74,6 +74,8 @@ def _tensors(node: Node) -> Iterator[tuple[str, PlainTensor]]:
     record = node.args[-1] if node.args else None
     if node.op is ops.weight:
         dtype = None if node.dtype == TRACED_DTYPE else str(node.dtype).removeprefix("torch.")
+        if dtype not in (None, "float32", "int32", "int64"):
+            raise UnsupportedError(f"{node.args[0]} is a tensor of {dtype}, which core does not load")
         yield node.args[0], PlainTensor(node.shape, dtype)
     elif node.op is ops.embedding:
         yield node.args[1], PlainTensor(node.args[2], sharded=True)

@@ -14,6 +14,8 @@ from core.models.fallback.graph import UnsupportedError
 
 _STACKED = re.compile(r"(.+\.(?:gate_up|down)_proj)(_\w+)?")
 _EXPERT = re.compile(r"\.(\d+)\.[^.]+\.weight$")
+_FORMER_BUFFERS = r"\.(masked_bias|position_ids)$"
+"""Constants that older versions of transformers saved with the weights."""
 _STACKING = {("MergeModulelist",): ("down_proj",), ("MergeModulelist", "Concatenate"): ("gate_proj", "up_proj")}
 """The conversions that stack a layer's experts, with the names that their inputs get."""
 
@@ -73,6 +75,7 @@ class TensorNames:
     def _is_known(self, name: str, on_disk: str) -> bool:
         """Whether transformers has a place for a tensor, as for a vision encoder's, or knows to skip it."""
         skipped = self._skeleton._keys_to_ignore_on_load_unexpected or ()
+        skipped = (*skipped, _FORMER_BUFFERS)
         has_place = name in self._buffers or name in self._state or f"{name.rpartition('.')[0]}.weight" in self._state
         return has_place or name in self._converted or any(re.search(p, n) for p in skipped for n in (name, on_disk))
 

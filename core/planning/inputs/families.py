@@ -31,7 +31,8 @@ def describe_model(
         if model_impl != "auto":
             raise CheckpointError(f"the installed transformers has no {config.architecture}; {_NO_REMOTE_CODE}")
     fault = "is not supported" if model_impl == "auto" else f"is not supported with --model-impl {model_impl}"
-    family = _require(config, families, fault, registry)
+    has_fallback = model_impl == "auto" and any(each.fallback for each in families)
+    family = _require(config, families, fault, registry, "; the installed transformers lacks it too" * has_fallback)
     return _described(family, lambda: family.describe(config, on_disk), ["none"])
 
 
@@ -75,13 +76,13 @@ def _find(config: Config, families: Iterable[_Family]) -> _Family | None:
     return next((each for each in families if config.architecture in each.architectures), None)
 
 
-def _require(config: Config, families: Collection[_Family], fault: str, registry: Registry) -> _Family:
+def _require(config: Config, families: Collection[_Family], fault: str, registry: Registry, also: str = "") -> _Family:
     if family := _find(config, families):
         return family
     known = ", ".join(sorted(name for each in families for name in each.architectures))
     unless = ", unless a skipped plugin serves it" if registry.failures else ""
     raise CheckpointError(
-        f"the architecture {config.architecture} {fault}{unless}; these are: {known}; a plugin can add others"
+        f"the architecture {config.architecture} {fault}{unless}; these are: {known}{also}; a plugin can add others"
     )
 
 

@@ -135,6 +135,8 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
                 untried = [each for each in untried if each not in (architecture, *config.get("architectures", ()))]
             else:
                 reports.append(OfferReport(number, name, f"it is a {architecture}, which this family does not serve"))
+    if family.fallback and not family.tiny_configs:
+        reports.append(OfferReport(1, "any architecture", "a fallback has no tiny configs of its own"))
     if untried and only is None and finished:
         reports.append(OfferReport(len(reports) + 1, "missing", f"no tiny config is a {' or a '.join(untried)}"))
     libraries = machine.host.versions_of([])

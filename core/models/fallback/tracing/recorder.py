@@ -54,7 +54,7 @@ class Traced(Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({list(self.shape)})"
 
     @classmethod
