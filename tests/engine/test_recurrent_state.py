@@ -18,6 +18,7 @@ from tests.support.hybrid import write_hybrid
 
 FLAGS = {"device": "cpu", "max_total_tokens": 2048, "max_running_requests": 4, "mamba_track_interval": 64}
 NGRAM = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 3}
+TRITON = "core.backends.triton.recurrent.factory:make_kernel"
 TEXT = random_prompt(200)
 
 
@@ -181,6 +182,29 @@ def test_draft_tokens_that_a_grammar_takes_back_never_reach_the_state(hybrid, st
     assert text == expected and len({len(each) for each in kept[1:]}) > 1
     monkeypatch.undo()
     assert cached(check(engine, text[:66], tokens=1)) == [64]
+
+
+@pytest.mark.parametrize("flags", [{}, NGRAM], ids=["plain", "speculating"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_triton_kernels_leave_snapshots_that_later_requests_hit(device, flags, hybrid, check, monkeypatch):
+    """On a GPU this runs in graphs, where a batch of three is padded. On a CPU the kernels are interpreted."""
+
+    def with_triton(plan):
+        own = [replace(each, factory=TRITON) if each.kind == "recurrent" else each for each in plan.bindings]
+        return build(replace(plan, bindings=tuple(own), overlap=True))
+
+    if device == "cpu":
+        if torch.cuda.is_available():
+            pytest.skip("Triton's interpreter is off")
+        monkeypatch.setattr(embedded, "build", with_triton)
+    engine = Engine(hybrid[0], **FLAGS | flags | {"device": device, "dtype": "float32"})
+    assert device == "cpu" or engine.plan.graph_batch_sizes
+    short = random_prompt(60)
+    outputs = check(engine, TEXT[:140], short, TEXT[:65], tokens=7)
+    assert cached(outputs) == [0, 0, 64]
+    assert cached(check(engine, short + outputs[1].token_ids, TEXT[:129])) == [64, 128]
 
 
 @pytest.mark.parametrize("flags", [{}, NGRAM], ids=["plain", "speculating"])

@@ -2,12 +2,17 @@
 
 import pytest
 
-from tests.planning.support import DEEPSEEK, FP8, GLM_5, MOE, SPARSE, write_model
+from tests.planning.support import DEEPSEEK, DENSE, FP8, GLM_5, MOE, SPARSE, write_model
 from tests.support.rehearsal import rehearse
 
 SHALLOW = DEEPSEEK | FP8 | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
 TREES = {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 8}
+HYBRID = DENSE | {"architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 2, "full_attention_interval": 2}
+HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128}
+HYBRID |= {"linear_value_head_dim": 128, "head_dim": 256}
+FEW_NGRAMS = {"speculative_algorithm": "NGRAM", "max_running_requests": 16}
 STACKS = {
+    "hybrid with drafts": (HYBRID, {"attention_backend": "triton"} | FEW_NGRAMS),
     "moe": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton"}),
     "mla with trees": (SHALLOW | {"num_nextn_predict_layers": 1}, {"attention_backend": "triton"} | TREES),
     "the fallback": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton", "model_impl": "transformers"}),
