@@ -13,6 +13,7 @@ from core.errors import RequestError
 # Allows more than OpenAI does, because tool servers put dots, colons and slashes in names. None of these characters
 # needs escaping in a tool call.
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(Struct, omit_defaults=True):
@@ -161,6 +162,15 @@ class Conversation(Struct, kw_only=True):
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: Effort | None = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """The chat template's variables: those that `reasoning_effort` implies, and then `chat_template_kwargs`."""
+        if (effort := self.reasoning_effort) is None:
+            return self.chat_template_kwargs
+        level = {} if effort == "none" else {"reasoning_effort": effort}
+        return thinking_switches(effort != "none") | level | self.chat_template_kwargs
 
     @property
     def must_call(self) -> bool:
@@ -184,6 +194,11 @@ class Conversation(Struct, kw_only=True):
         if self.must_call and not functions:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
         return functions
+
+
+def thinking_switches(on: bool) -> dict[str, Any]:
+    """Return the template variables that turn reasoning on or off. Each template reads one of them, or neither."""
+    return {"enable_thinking": on, "thinking": on}
 
 
 def _text(part: ContentPart) -> str:

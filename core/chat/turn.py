@@ -96,7 +96,7 @@ def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> T
         raise RequestError("tools need a parser, and the server was started with --tool-call-parser none", "tools")
     tools = [{"type": "function", "function": each.described()} for each in offered if dialect.prints_tools]
     messages = for_template(conversation.messages, offered, dialect)
-    prompt = render(messages, tools or None, conversation.chat_template_kwargs)
+    prompt = render(messages, tools or None, conversation.template_variables)
     thinking = Thinking.OFF
     if dialect.reasoning_parser != NONE:
         thinking = Thinking.after(prompt, dialect.reasoning_format, conversation.messages[-1].role == "tool")

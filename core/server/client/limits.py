@@ -64,6 +64,12 @@ def check_sequence_count(count: int, param: str = "n") -> None:
         raise RequestError(f"prompts times n is {count}; one request may ask for at most {MAX_SEQUENCES}", param)
 
 
+def check_message_count(messages: object, param: str) -> None:
+    """Reject a list of too many messages, before it is parsed. Anything but a list is left for the parser to reject."""
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        raise RequestError(f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}", param)
+
+
 def check_characters(texts: Iterable[str], limit: int, param: str) -> int:
     """Return the total length of `texts`, or raise `RequestError` if it exceeds `limit`."""
     if (count := sum(map(len, texts))) > limit:

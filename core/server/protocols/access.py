@@ -36,13 +36,18 @@ class RequireKey:
         self._digest = hashlib.sha256(os.fsencode(key)).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in OPEN_PATHS or self._accepts(Headers(scope=scope).get("authorization", "")):
+        if scope["path"] in OPEN_PATHS or self._accepts(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
-        response = error_response(RequestError("send the API key as `Authorization: Bearer KEY`", status=401))
+        error = RequestError("send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`", status=401)
+        response = error_response(error, scope["path"])
         response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, send)
 
-    def _accepts(self, authorization: str) -> bool:
-        scheme, _, key = authorization.encode("latin-1").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+    def _accepts(self, headers: Headers) -> bool:
+        """Return whether either header has the key. Anthropic's clients may send both, with different values."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        return (scheme.lower() == "bearer" and self._is_key(bearer)) or self._is_key(headers.get("x-api-key", ""))
+
+    def _is_key(self, given: str) -> bool:
+        return hmac.compare_digest(hashlib.sha256(given.encode("latin-1").strip()).digest(), self._digest)

@@ -34,18 +34,22 @@ def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    """Turn any exception into an error response in OpenAI's format."""
+    """Turn any exception into an error response in the route's protocol."""
+    response = error_response(_as_request_error(request, error), request.scope["path"])
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _as_request_error(request: Request, error: Exception) -> RequestError:
     match error:
         case RequestError():
-            return error_response(error)
+            return error
         case HTTPException():
-            message = f"{request.method} {request.url.path}: {error.detail}"
-            response = error_response(RequestError(message, status=error.status_code))
-            response.headers.update(error.headers or {})
-            return response
+            return RequestError(f"{request.method} {request.url.path}: {error.detail}", status=error.status_code)
         case RequestValidationError():
             first = error.errors()[0]
-            return error_response(RequestError(f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
+            return RequestError(f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1])
         case ClientDisconnect():
-            return error_response(RequestError("the body was cut off"))
-    return error_response(RequestError(SERVER_FAULT, status=500))
+            return RequestError("the body was cut off")
+    return RequestError(SERVER_FAULT, status=500)

@@ -14,6 +14,7 @@ from core.errors import RequestError
 from core.server.client.dispatcher import SERVER_FAULT, Dispatcher
 from core.server.client.job import Job
 from core.server.client.service import off_loop
+from core.server.protocols.errors import anthropic_error, is_anthropic, openai_error
 from core.text.generation import Output
 
 logger = logging.getLogger(__name__)
@@ -22,28 +23,35 @@ _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Error(msgspec.Struct):
-    message: str
-    type: str
-    param: str | None
-    code: int
+class Framing:
+    """How a protocol writes its server-sent events. This default is that of completions, chat and `/generate`."""
+
+    ending = b"data: [DONE]\n\n"
+
+    def frame(self, event: Any) -> bytes:
+        return b"data: " + _encode(event) + b"\n\n"
+
+    def failure(self, error: RequestError) -> list[Any]:
+        """Return the last events of a stream that has failed."""
+        return [openai_error(error)]
 
 
-class ErrorBody(msgspec.Struct):
-    error: Error
+class TypedFraming(Framing):
+    """The framing of streams whose events are named after their `type`, and whose last event says that it is last."""
+
+    ending = b""
+
+    def frame(self, event: Any) -> bytes:
+        return f"event: {event['type']}\n".encode() + super().frame(event)
 
 
 def json_response(content: Any, status: int = 200) -> Response:
     return Response(_encode(content), status, media_type="application/json")
 
 
-def error_response(error: RequestError) -> Response:
-    return json_response(_error_body(error), error.status)
-
-
-def _error_body(error: RequestError) -> ErrorBody:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return ErrorBody(Error(str(error), kind, error.param, error.status))
+def error_response(error: RequestError, path: str) -> Response:
+    """Return an error in the form of the protocol that `path` belongs to."""
+    return json_response(anthropic_error(error) if is_anthropic(path) else openai_error(error), error.status)
 
 
 class JobResponse(Response):
@@ -58,12 +66,14 @@ class JobResponse(Response):
         job: Job,
         whole: Callable[[list[Output]], Any],
         events: Callable[[Job], AsyncIterator[list[Any]]],
+        framing: Framing | None = None,
     ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._job = job
         self._whole = whole
         self._events = events
+        self._framing = framing or Framing()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -86,7 +96,7 @@ class JobResponse(Response):
             with self._dispatcher.running(self._job):
                 await (self._stream(send) if self._job.streaming else self._answer(scope, receive, send))
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = await self._job.outputs()
@@ -98,20 +108,17 @@ class JobResponse(Response):
         # process.
         await asyncio.sleep(0)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        last = b""
+        framing, last = self._framing, []
         try:
             async for events in self._events(self._job):
-                await send({"type": "http.response.body", "body": b"".join(map(_frame, events)), "more_body": True})
+                body = b"".join(map(framing.frame, events))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
         except RequestError as error:
-            last = _frame(_error_body(error))
+            last = framing.failure(error)
         except Exception:
             logger.exception("A stream failed")
-            last = _frame(_error_body(RequestError(SERVER_FAULT, status=500)))
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
-
-
-def _frame(event: Any) -> bytes:
-    return b"data: " + _encode(event) + b"\n\n"
+            last = framing.failure(RequestError(SERVER_FAULT, status=500))
+        await send({"type": "http.response.body", "body": b"".join(map(framing.frame, last)) + framing.ending})
 
 
 async def _fail_on_disconnect(receive: Receive) -> NoReturn:

@@ -10,10 +10,10 @@ from fastapi.openapi.utils import get_openapi
 from core.chat.conversation import Conversation
 from core.messages.sampling_params import RANGES
 from core.server.protocols.access import OPEN_PATHS
+from core.server.protocols.chat_request import ChatBody
 from core.server.protocols.control import AbortBody, DetokenizeBody, TokenizeBody
+from core.server.protocols.errors import ErrorBody
 from core.server.protocols.generate import FIELD_NAMES, GenerateBody, Sampling
-from core.server.protocols.http import ErrorBody
-from core.server.protocols.openai.chat import ChatBody
 from core.server.protocols.openai.completions import CompletionBody
 
 _BODIES: dict[str, tuple[type, ...]] = {

@@ -4,9 +4,9 @@ import socket
 import pytest
 
 from core.chat.conversation import Conversation
+from core.server.protocols.chat_request import ChatBody
 from core.server.protocols.control import AbortBody, DetokenizeBody, TokenizeBody
 from core.server.protocols.generate import GenerateBody, Sampling
-from core.server.protocols.openai.chat import ChatBody
 from core.server.protocols.openai.completions import CompletionBody
 from core.testing.models.families import VOCAB
 from tests.support.server import CONTEXT, error_of

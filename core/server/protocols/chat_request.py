@@ -1,0 +1,104 @@
+"""The path from a chat request to the engine, and from its output to reply events, that all chat protocols share.
+
+`/v1/responses` and `/v1/messages` translate their bodies to the fields of a chat completions request. So a field, a
+limit or a fix that is added here, to `Conversation` or to `Submission` applies to all three.
+"""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from core.chat.conversation import Conversation
+from core.chat.turn import Turn
+from core.errors import RequestError
+from core.messages import Logprob
+from core.messages.sampling_params import MAX_TOP_LOGPROBS
+from core.server.client.limits import check_message_count
+from core.server.client.service import Service, off_loop
+from core.server.client.submission import Submission
+from core.server.protocols.openai.common import UNIMPLEMENTED, Body
+from core.server.protocols.parsing import client_param_names, parse
+from core.text.chat_reply import ChatReply
+from core.text.frontend import Prompt
+from core.text.tokenizer import Tokenizer
+
+_UNIMPLEMENTED = {
+    **UNIMPLEMENTED,
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "echo": (False,),
+    "best_of": (1,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "add_special_tokens": (False,),
+    "documents": ([],),
+    "stream_reasoning": (True,),
+    "return_prompt_token_ids": (False,),
+    "return_meta_info": (False,),
+    **dict.fromkeys(["audio", "prediction", "verbosity", "web_search_options"], ()),
+    **dict.fromkeys(["chat_template", "input_ids", "reasoning"], ()),
+}
+
+
+class ChatBody(Body, kw_only=True):
+    """The generation fields of a chat request. Its messages and tools are parsed separately, as a `Conversation`."""
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    """A parsed chat request, whichever protocol it came in."""
+
+    service: Service
+    body: ChatBody
+    conversation: Conversation
+    size: int
+    """About how many bytes the request has as JSON. A large one is rendered off the event loop."""
+
+    @classmethod
+    def parse(cls, service: Service, fields: Mapping[str, Any], size: int) -> Self:
+        """Parse the fields of a chat completions request, and fill in the model's sampling defaults."""
+        check_message_count(fields.get("messages"), "messages")
+        unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
+        body, conversation = parse({**fields, **unset}, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
+        service.check_model(body.model)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return cls(service, body, conversation, size)
+
+    async def render(self) -> tuple[Prompt, Turn]:
+        """Apply the chat template, read the attachments and tokenize."""
+        # Always use a thread if there are attachments: even a tiny file can be slow to decode.
+        size = sys.maxsize if any(each.attachments for each in self.conversation.messages) else self.size
+        with client_param_names(prompt="messages"):
+            return await off_loop(size, lambda: self.service.frontend.chat(self.conversation))
+
+    async def submit(self, submission: Submission) -> list[ChatReply]:
+        """Add the request's `n` sequences to `submission`, and return the parser of each one's reply."""
+        body, service = self.body, self.service
+        submission.check_capacity(body.n)
+        prompt, turn = await self.render()
+        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        with client_param_names(prompt="messages", max_tokens=limit, **body.grammar_names):
+            top_logprobs = body.top_logprobs if body.logprobs else None
+            params = body.sampling(max_tokens=getattr(body, limit), logprobs=top_logprobs)
+            grammar = await service.compile(turn.constraint(params.grammar))
+            await submission.add(replace(prompt, cache_salt=body.cache_salt), params, body.n, grammar)
+        return [ChatReply(turn, service.frontend.tokenizer) for _ in range(body.n)]
+
+
+def logprob_entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Format one token's logprob and top logprobs, as OpenAI's chat and responses routes do."""
+
+    def described(token: int, value: float | None) -> dict[str, Any]:
+        return {"token": tokenizer.token_text(token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
+
+    return described(entry.token, entry.value) | {"top_logprobs": [described(*each) for each in entry.top]}
