@@ -102,7 +102,7 @@ def write_tile(
     shares: tl.tensor,
     ROWS: tl.constexpr,
     GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr = "",
+    ACTIVATION: tl.constexpr = tl.constexpr(""),  # noqa: B008  # Triton cannot pass a bare string default.
 ) -> None:
     """The GEMM epilogue: apply the bias, the top-k weights (`shares`) and the activation, and store the tile.
 
