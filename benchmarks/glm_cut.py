@@ -139,11 +139,19 @@ def prefilled(model: Any, prompts: Tensor, tokens: Tensor) -> Tensor:
 
 
 def decoded(model: Any, prompts: Tensor, tokens: Tensor) -> Tensor:
-    """Return the tokens' logprobs from transformers' cached decoding of the batch."""
-    cache, logits = transformers.DynamicCache(config=model.config), []
-    for inputs in (prompts, *tokens[:, :-1].split(1, dim=1)):
-        logits.append(model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1).logits)
-    return _logprobs(torch.cat(logits, dim=1), tokens)
+    """Return the tokens' logprobs from transformers' cached decoding of each sequence.
+
+    The sequences run one at a time, because eager attention over the whole batch takes more than 70 GiB.
+    """
+    logits = []
+    for prompt, following in zip(prompts.split(1), tokens[:, :-1].split(1), strict=True):
+        cache = transformers.DynamicCache(config=model.config)
+        steps = [
+            model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+            for inputs in (prompt, *following.split(1, dim=1))
+        ]
+        logits.append(torch.cat(steps, dim=1))
+    return _logprobs(torch.cat(logits), tokens)
 
 
 def select_at_most(model: Any, topk: int) -> None:
