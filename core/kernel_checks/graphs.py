@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from core.utils.garbage import paused_collection
+
 Result = TypeVar("Result")
 
 
@@ -20,7 +22,7 @@ def capture(run: Callable[[], Result], device: torch.device) -> tuple[Result, Ca
     run()  # Warm up first: kernels cannot be compiled or loaded during capture.
     if device.type == "cuda":
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with paused_collection(), torch.cuda.graph(graph):
             return run(), graph.replay
     recording = Recording()
     with recording, recording.of_interpreted_kernels():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from core.engine.step import NULL_REQUEST_INDEX, Ints
 from core.engine.transfer import upload
+from core.utils.garbage import paused_collection
 from core.utils.progress import progress
 
 Decode = Callable[[Tensor], Sequence[Tensor]]
@@ -61,7 +62,8 @@ class DecodeGraphs:
         results = self._decode(self._rows[:size])  # Kernels compile and load here, which a capture does not allow.
         self._outputs = self._outputs or [each.new_empty(each.shape) for each in results]
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graphs[self._largest].pool() if self._graphs else None):
+        pool = self._graphs[self._largest].pool() if self._graphs else None
+        with paused_collection(), torch.cuda.graph(graph, pool=pool):
             for output, result in zip(self._outputs, self._decode(self._rows[:size]), strict=True):
                 output[:size] = result
         return graph

@@ -19,6 +19,7 @@ from torch import Tensor
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.layers.batch import Attend, Batch
 from core.layers.model import LanguageModel
+from core.utils.garbage import paused_collection
 from core.utils.progress import progress
 
 
@@ -92,11 +93,12 @@ class PiecewiseGraphs:
             graphs.append(torch.cuda.CUDAGraph())
             graphs[-1].capture_begin(pool)
 
-        graphs[-1].capture_begin(pool)
-        try:
-            outputs = self._call_model(size, split_graph)
-        finally:
-            graphs[-1].capture_end()
+        with paused_collection():
+            graphs[-1].capture_begin(pool)
+            try:
+                outputs = self._call_model(size, split_graph)
+            finally:
+                graphs[-1].capture_end()
         return _Pieces(graphs, attentions, list(map(_borrowed, outputs)))
 
     def _call_model(self, size: int, split_graph: Callable[..., None]) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Tests the padding and buffers of decode graphs, with a fake CUDA graph that replays only what it recorded."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -51,3 +53,17 @@ def test_a_step_gets_its_own_requests_results_from_the_smallest_graph(rows, leas
         [50] * len(rows) + [3] * padding,
         captured,
     ]
+
+
+def test_no_garbage_collection_can_free_another_graph_during_a_capture(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool: graph)
+    collecting = []
+
+    def decode(rows):
+        collecting.append(gc.isenabled())
+        return [rows + 1]
+
+    DecodeGraphs((1,), 1, torch.device("cpu"), decode, lambda *_: None)
+    assert collecting == [True, False]  # The warm-up, then the capture.
+    assert gc.isenabled()
