@@ -68,7 +68,7 @@ def read_metadata(
     )
 
 
-def read_preprocessor(source: Source) -> Config:
+def read_preprocessor(source: Source, overrides: Mapping[str, Any]) -> Config:
     """Read the settings of a checkpoint's image processor, which transformers 5 nests in `processor_config.json`."""
 
     def read(name: str) -> Config:
@@ -76,7 +76,8 @@ def read_preprocessor(source: Source) -> Config:
         return Config(read_json(path) if path.exists() else {}, f"{name}: ")
 
     nested = read(_PROCESSOR).section("image_processor")
-    return nested if nested.values else read(_PREPROCESSOR)
+    name, saved = (_PROCESSOR, nested) if nested.values else (_PREPROCESSOR, read(_PREPROCESSOR))
+    return Config({**saved.values, **overrides}, f"{name} with --mm-process-config: ") if overrides else saved
 
 
 def _exported_quantization(path: Path) -> Mapping[str, Any]:

@@ -155,6 +155,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Count, Help("the tokens between snapshots of a reply's recurrent state, which the next turn can reuse")
     ] = 256
     enable_multimodal: Annotated[bool, Help("load the vision and audio encoders")] = False
+    mm_process_config: Annotated[
+        dict[str, Any], Help("a JSON object whose image.min_pixels and image.max_pixels bound an image's size")
+    ] = field(default_factory=dict)
     disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
     disable_overlap_schedule: Annotated[bool, Help("do not schedule the next step while the current one runs")] = False
     disable_cuda_graph: Annotated[

@@ -55,7 +55,8 @@ def test_stacked_experts_on_two_ranks(family, ep_size, tiny, tmp_path):
     check(tmp_path, model, tp_size=2, ep_size=ep_size)
 
 
-def test_stacked_fp8_experts_on_two_ranks(tmp_path):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_fp8_experts_on_two_ranks(transposed, tmp_path):
     sizes = {
         "hidden_size": 256,
         "moe_intermediate_size": 256,
@@ -68,7 +69,7 @@ def test_stacked_fp8_experts_on_two_ranks(tmp_path):
     for stacked, parts in {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.items():
         for suffix in ("", "_scale_inv"):
             own = [torch.cat([tensors.pop(f"{experts}.{n}.{part}.weight{suffix}") for part in parts]) for n in range(4)]
-            tensors[f"{experts}.{stacked}{suffix}"] = torch.stack(own)
+            tensors[f"{experts}.{stacked}{suffix}"] = torch.stack([each.T if transposed else each for each in own])
     write_tensors(tmp_path, tensors)
     check(tmp_path, oracle, tp_size=2)
 

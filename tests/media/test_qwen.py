@@ -14,6 +14,10 @@ from core import Engine, embedded
 from core.engine.worker.build import build
 from core.errors import RefusedError, RequestError
 from core.models.qwen3_vl.processor import Resizer
+from core.models.qwen3_vl.tower import unpack
+from core.planning.explain.planner import run_planner
+from core.planning.inputs.registry import discover
+from core.planning.settings import make_settings
 from core.testing.drafts import CHAIN, TREE
 from core.testing.models import greedy, ranks, read_tensors, write_checkpoint, write_tensors
 from core.testing.models.families import FAMILIES
@@ -146,6 +150,24 @@ def test_an_image_processor_that_is_nested_in_processor_config_wins(own):
     check_on_ranks(own, [[LARGE]], 1)
 
 
+def test_mm_process_config_bounds_images_and_notes_what_it_cannot_do(own):
+    limits = {"min_pixels": 600, "max_pixels": 1280}
+    flagged = ranks.plan_for(own.folder, **FLAGS, mm_process_config={"image": limits})
+    write_preprocessor(own.folder, PREPROCESSOR | limits)
+    assert flagged.towers == ranks.plan_for(own.folder, **FLAGS).towers and flagged.towers[0].tokens == 20
+    for flags, note in [({}, "--mm-process-config has no effect"), (FLAGS, "only image.min_pixels")]:
+        given = {"model_path": str(own.folder), "device": "cpu", "mm_process_config": {"video": {"fps": 3}}}
+        assert note in " ".join(run_planner(make_settings(given | flags, {}), discover(), to_serve=True).notes)
+
+
+def test_a_checkpoint_with_no_preprocessor_config_gets_the_published_one(own):
+    (own.folder / "preprocessor_config.json").unlink()
+    assert ranks.plan_for(own.folder, **FLAGS).towers[0].tokens == 2**24 // 64
+    (tower,) = ranks.plan_for(own.folder, **FLAGS, mm_process_config={"image": {"max_pixels": 2**20}}).towers
+    _, images = unpack(tower)
+    assert (images.min_pixels, images.max_pixels, images.mean, images.std) == (2**16, 2**20, (0.5,) * 3, (0.5,) * 3)
+
+
 def test_every_size_gets_the_grid_that_transformers_gives_it(own):
     resizer = Resizer(ranks.plan_for(own.folder, **FLAGS).towers[0])
     theirs = transformers.AutoImageProcessor.from_pretrained(own.folder)
@@ -221,6 +243,16 @@ def test_yarn_applies_to_an_images_positions_too(tmp_path):
     yarn = text["rope_scaling"] | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     model = write_checkpoint(tmp_path, "qwen3-vl", text_config=text | {"rope_scaling": yarn})
     check_on_ranks(QwenVision(tmp_path, model), [SEVERAL])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculation", [{}, {"speculative_algorithm": "NGRAM"}], ids=["decode", "verify"])
+@pytest.mark.parametrize("family", DENSE)
+def test_requests_with_images_decode_in_graphs(family, speculation, made):
+    flags = FLAGS | speculation | {"attention_backend": "triton", "page_size": 16, "chunked_prefill_size": 32}
+    engine = Engine(made(family).folder, **flags)
+    assert engine.plan.graph_batch_sizes and engine.plan.prefill_graphs
+    check(engine, made(family), [["123"], SEVERAL, [WIDE, "12345678" * 8]], 9)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from unittest.mock import MagicMock, patch
 
 import torch
+from PIL import Image
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -21,7 +22,7 @@ from core.api.kernels import launch
 from core.engine.runner import launched, piecewise
 from core.engine.sampling import logprobs
 from core.engine.worker import build
-from core.messages import Request
+from core.messages import Media, Request
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
@@ -67,6 +68,16 @@ def unprobed_kernel(prober, binding, context):
     return None if binding.kind == "speculative" else resolve_name(binding.factory)(binding.need, context)
 
 
+def random_image(rng, plan, prompt_length):
+    """Return the media of a prompt: now and then an image of any size, somewhere in it."""
+    if rng.random() < 0.8:
+        return ()
+    picture = Image.new("RGB", (rng.randint(9, 900), rng.randint(9, 900)), rng.randrange(2**24))
+    processed = resolve_name(plan.towers[0].processor)(plan.towers[0])(picture)
+    room = prompt_length - processed.tokens
+    return (Media.of("image", rng.randint(0, room), processed),) if room >= 0 else ()
+
+
 def serve_bursts(loop, plan):
     rng, ids = random.Random(0), itertools.count()
     scales = [min(each, plan.context_length // 3) for each in LONGEST_PROMPTS]
@@ -75,7 +86,8 @@ def serve_bursts(loop, plan):
         longest, prefix = rng.choice(scales), shared[: rng.randrange(rng.choice(scales))]
         for _ in range(rng.randint(1, rng.choice([1, 4, min(max(scales) // longest, plan.max_sequences)]))):
             prompt = prefix + rng.choices(range(1000), k=rng.randint(1, longest))
-            loop.add(Request(next(ids), prompt, SamplingParams(), rng.randint(1, 6), []))
+            media = random_image(rng, plan, len(prompt)) if plan.towers else ()
+            loop.add(Request(next(ids), prompt, SamplingParams(), rng.randint(1, 6), [], media=media))
         for _ in range(rng.randint(1, 4)):
             loop.step()
     while not loop.idle:

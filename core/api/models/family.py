@@ -38,8 +38,9 @@ class ModelFamily:
     describe_towers: Callable[[Config, Config, Collection[str]], Sequence[Tower]] | None = None
     """Called as `describe_towers(config, preprocessor, on_disk)`, like `describe`, for a model's image or audio input.
 
-    `preprocessor` is the checkpoint's `preprocessor_config.json`, and is empty if there is none. An error that is
-    raised here refuses only `--enable-multimodal`. List the towers' prefixes in the description's `unused_prefixes`.
+    `preprocessor` is the checkpoint's `preprocessor_config.json`, if it has one, with any `min_pixels` and `max_pixels`
+    of `--mm-process-config`. An error that is raised here refuses only `--enable-multimodal`. List the towers' prefixes
+    in the description's `unused_prefixes`.
     """
 
 

@@ -26,12 +26,13 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
         return plan.kv.tokens
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    _run_all(make_trial_runner(), _trial_steps(plan, largest_media))
+    text_peak = _run_trials(make_trial_runner(), plan, largest_media)
     torch.cuda.empty_cache()
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    text_bytes = text_peak - torch.cuda.memory_reserved()  # No graph holds a tower's activations.
     graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
-    graph_bytes += _FRAGMENTATION * step_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
+    graph_bytes += _FRAGMENTATION * text_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
     tokens = min(plan.kv.tokens_within(free - plan.kv.state_bytes), plan.kv.max_tokens)
     if tokens < plan.kv.min_tokens:
@@ -44,18 +45,21 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
     return tokens
 
 
-def _run_all(runner: Runner, steps: Iterator[Step]) -> None:
-    for step in steps:
+def _run_trials(runner: Runner, plan: Plan, largest_media: Iterable[Media]) -> int:
+    """Run the steps of text, and then each tower's. Returns the peak of reserved memory before the towers ran."""
+    for step in _trial_steps(plan):
         runner.launch(step).wait()
+    text_peak = torch.cuda.max_memory_reserved()
+    for media in largest_media:
+        step = _null_step(plan, 0, 1, cached=0)
+        runner.launch(replace(step, chunks=[replace(step.chunks[0], media=(media,))])).wait()
+    return text_peak
 
 
-def _trial_steps(plan: Plan, largest_media: Iterable[Media]) -> Iterator[Step]:
+def _trial_steps(plan: Plan) -> Iterator[Step]:
     """Yield steps of every kernel variant's size. The largest comes first, so that the others reuse its memory."""
     prefix = min(_TRIAL_PREFIX, plan.context_length // 2)
     yield _null_step(plan, plan.max_sequences, plan.chunk_size, cached=0)
-    for media in largest_media:
-        step = _null_step(plan, 0, 1, cached=0)
-        yield replace(step, chunks=[replace(step.chunks[0], media=(media,))])
     for power in range(plan.chunk_size.bit_length()):
         yield _null_step(plan, 0, 2**power, cached=0)
         yield _null_step(plan, 0, 2**power, cached=prefix)

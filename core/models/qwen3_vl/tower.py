@@ -129,8 +129,8 @@ def _read_shape(config: Config, deepstack: bool) -> VisionShape:
 
 def _read_images(preprocessor: Config, shape: VisionShape) -> ImageSettings:
     """Read the settings of transformers' `Qwen2VLImageProcessor`, with its defaults for those that are left out."""
-    if not preprocessor.values:
-        preprocessor = Config(_PUBLISHED)
+    if preprocessor.values.keys() <= {"min_pixels", "max_pixels"}:  # There is no file, and at most the flag.
+        preprocessor = Config({**_PUBLISHED, **preprocessor.values}, "--mm-process-config: ")
     sizes = {"patch_size": shape.patch, "temporal_patch_size": shape.frames, "merge_size": shape.merge}
     for key, size in sizes.items():
         if (value := preprocessor.get(key, Count, size)) != size:

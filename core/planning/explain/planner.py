@@ -16,6 +16,7 @@ from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.inputs.checkpoint import StoredModel, read_draft, read_model
 from core.planning.inputs.flag_validation import flag_notes, flag_problems, without_refused_options
 from core.planning.inputs.host import Host, find_host
+from core.planning.inputs.overrides import pixel_limits
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.text_files import TextFiles
 from core.planning.inputs.tuning import read_table
@@ -187,7 +188,8 @@ class Planner:
         if isinstance(metadata := self._metadata(path, False, False) if isinstance(found, str) else found, str):
             return metadata
         try:
-            stored = read_model(metadata, json.loads(overrides), self._registry, preferred, self._original.model_impl)
+            model_impl, limits = self._original.model_impl, pixel_limits(self._original.mm_process_config)
+            stored = read_model(metadata, json.loads(overrides), self._registry, preferred, model_impl, limits)
         except CheckpointError as error:
             return str(error)
         return found if isinstance(found, str) and not any(each.comes_first for each in stored.problems) else stored

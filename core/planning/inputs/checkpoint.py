@@ -10,7 +10,7 @@ from msgspec import structs
 
 from core.api import UNQUANTIZED, WeightFormat
 from core.api.models import Config, LinearSite, Matrix, ModelDescription, Part, WeightedSite
-from core.checkpoint.metadata import Metadata
+from core.checkpoint.metadata import Metadata, read_preprocessor
 from core.errors import CheckpointError
 from core.planning.inputs.architectures import recover_architecture
 from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft, describe_towers
@@ -50,6 +50,7 @@ def read_model(
     registry: Registry,
     preferred: str | None = None,
     model_impl: str = "auto",
+    pixel_limits: Mapping[str, Any] | None = None,
 ) -> StoredModel:
     """Describe the target model from its checkpoint's metadata, with `overrides` applied to the config.
 
@@ -72,13 +73,16 @@ def read_model(
         )
         note = f"tensors that are no part of the model are skipped: {some(list(skipped))}"
         metadata = replace(metadata, notes=(*metadata.notes, note))
-    stored = _with_towers(_as_stored(matched, config, metadata, registry, preferred), config, registry)
+    stored = _with_towers(_as_stored(matched, config, metadata, registry, preferred), config, pixel_limits, registry)
     return replace(stored, problems=(*override_problems(overrides, metadata.config, config), *stored.problems))
 
 
-def _with_towers(stored: StoredModel, config: Config, registry: Registry) -> StoredModel:
+def _with_towers(
+    stored: StoredModel, config: Config, pixel_limits: Mapping[str, Any] | None, registry: Registry
+) -> StoredModel:
     try:
-        towers = describe_towers(config, stored.metadata.headers, stored.description, stored.metadata.source, registry)
+        preprocessor = read_preprocessor(stored.metadata.source, pixel_limits or {})
+        towers = describe_towers(config, preprocessor, stored.metadata.headers, stored.description, registry)
     except CheckpointError as error:
         return replace(stored, tower_fault=str(error))
     return replace(stored, description=structs.replace(stored.description, towers=towers))

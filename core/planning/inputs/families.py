@@ -8,9 +8,7 @@ from msgspec.structs import replace
 
 from core.api import RopeMode
 from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription, ModelFamily, Tower
-from core.checkpoint.metadata import read_preprocessor
 from core.errors import CheckpointError
-from core.plan import Source
 from core.planning.inputs.inspection import inspect_model
 from core.planning.inputs.registry import Registry
 
@@ -39,14 +37,14 @@ def describe_model(
 
 
 def describe_towers(
-    config: Config, on_disk: Collection[str], model: ModelDescription, source: Source, registry: Registry
+    config: Config, preprocessor: Config, on_disk: Collection[str], model: ModelDescription, registry: Registry
 ) -> tuple[Tower, ...]:
     """Describe a target model's vision and audio encoders. Raises `CheckpointError` if they cannot be served."""
     family = registry.families[model.fallback] if model.fallback else _find(config, registry.families.values())
     if not (family and family.describe_towers):
         return ()
     with _blaming(family):
-        towers = tuple(family.describe_towers(config, read_preprocessor(source), on_disk))
+        towers = tuple(family.describe_towers(config, preprocessor, on_disk))
         for mrope in (tower.mrope for tower in towers if tower.mrope):
             for site in model.attentions:
                 width = site.rotary_dim or site.head_dim

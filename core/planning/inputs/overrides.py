@@ -29,6 +29,12 @@ def overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     return merged
 
 
+def pixel_limits(mm_process_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of `--mm-process-config` that core follows, as overrides of `preprocessor_config.json`."""
+    image = mm_process_config.get("image")
+    return {key: image[key] for key in ("min_pixels", "max_pixels") if isinstance(image, dict) and key in image}
+
+
 def override_problems(overrides: Mapping[str, Any], saved: Mapping[str, Any], config: Config) -> list[Problem]:
     """Return a problem for each override key that the model does not read, with an edit that corrects the keys.
 

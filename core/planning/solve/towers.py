@@ -1,12 +1,13 @@
 """Decides which of a model's vision and audio encoders (its towers) are loaded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from core.api import dtype_bytes
 from core.api.models import Tower
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import Host
+from core.planning.inputs.overrides import pixel_limits
 from core.planning.inputs.tensors import tower_faults
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
@@ -28,6 +29,18 @@ class Towers:
 
 
 def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> Towers:
+    """Select the encoders to load, and note whatever in `--mm-process-config` has no effect on them."""
+    towers, given = _choose(settings, stored, host, dtype), settings.mm_process_config
+    if given and not any(tower.tokens_vary for tower in towers.loaded):
+        note = "--mm-process-config has no effect: no tower is loaded that takes images of any size"
+    elif given and given != {"image": pixel_limits(given)}:
+        note = "of --mm-process-config, only image.min_pixels and image.max_pixels have an effect"
+    else:
+        return towers
+    return replace(towers, notes=(*towers.notes, note))
+
+
+def _choose(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> Towers:
     """With `--enable-multimodal`, select each encoder whose weights and libraries are present. Refuse if none is."""
     towers, headers = stored.description.towers, stored.metadata.headers
     if not settings.enable_multimodal:
