@@ -7,6 +7,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from core.api.models.decoder import SparseMLP
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.verification import Selection, run_selection
 from core.testing.models import (
@@ -63,6 +64,12 @@ def test_a_model_that_takes_each_step_for_one_whole_prompt_is_right_only_alone(s
         """
     names, _ = failed(scaffold("family", EMBEDDED, from_zero + EMBEDDED), offer=1)
     assert "alone" not in names and names >= {"batched", "chunked", "after a prefix hit", "with n-gram drafts"}
+
+
+def test_experts_that_are_not_given_the_padded_token_count_fail_only_with_dp_attention(monkeypatch):
+    call = SparseMLP.__call__
+    monkeypatch.setattr(SparseMLP, "__call__", lambda self, x, _: call(self, x, 0))
+    assert failed("family:minimax_m2", offer=1)[0] == {"with DP attention"}
 
 
 def test_a_family_does_not_pass_on_another_familys_models(scaffold, core):

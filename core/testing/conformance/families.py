@@ -73,9 +73,21 @@ class _TinyModel:
         prompts = [random_prompt(7) * 3, random_prompt(11)]
         self.compare(prompts, self.start(speculative_algorithm="NGRAM").generate(prompts, greedy()))
 
-    def on_two_ranks(self) -> None:
+    def on_two_ranks(self, **flags: Any) -> None:
         prompts = [random_prompt(19), random_prompt(3)]
-        self.compare(prompts, generate(plan_for(self._folder, tp_size=2, **_FLAGS), prompts, greedy(3)))
+        self.compare(prompts, generate(plan_for(self._folder, tp_size=2, **_FLAGS, **flags), prompts, greedy(3)))
+
+    def with_dp_attention(self) -> None:
+        """Each rank has a prompt of its own length, so the experts work only if they get `Batch.dp_max_tokens`."""
+        self.on_two_ranks(dp_size=2, enable_dp_attention=True)
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether the family describes routed experts for this config. If it cannot plan, the first check says why."""
+        try:
+            return bool(plan_for(self._folder, **_FLAGS).model.experts)
+        except Exception:
+            return False
 
     def layer_inputs(self) -> None:
         """Compare what the layers give to `capture` with transformers' hidden states, on both of two ranks."""
@@ -106,6 +118,7 @@ _CHECKS: Mapping[str, Callable[[_TinyModel], None]] = {
     "on two CPU ranks": _TinyModel.on_two_ranks,
     "layer inputs for EAGLE3": _TinyModel.layer_inputs,
 }
+_EXPERT_CHECKS = {"with DP attention": _TinyModel.with_dp_attention}
 
 
 def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadline: float | None) -> Report:
@@ -145,7 +158,7 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
 
 def _run_checks(model: _TinyModel, number: int, summary: str, command: str) -> OfferReport:
     claims, failures = list[Claim](), list[Failure]()
-    for name, check in _CHECKS.items():
+    for name, check in {**_CHECKS, **(_EXPERT_CHECKS if model.has_experts else {})}.items():
         if claims and claims[0].status == "failed":
             claims.append(Claim(name, "not run", reason="it is already wrong alone"))
             continue
