@@ -26,7 +26,14 @@ def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) 
         sections.append(
             "\n".join(["Shared by all", *(_field(label, ", ".join(each)) for label, each in lists.items())])
         )
+        sections.append("\n".join(["Architectures by family", *_family_lines(registry)]))
     return "\n\n".join([*sections, *registry.failures, *registry.yielded])
+
+
+def _family_lines(registry: Registry) -> Iterator[str]:
+    for name, family in registry.families.items():
+        others = ["any that it accepts and no family lists"] if family.fallback else []
+        yield _field(f"{name} ", ", ".join([*family.architectures, *others]))
 
 
 def _offer_terms(offer: Offer) -> list[str]:

@@ -111,3 +111,8 @@ def test_plugins_shows_what_a_backend_declares_and_what_stops_it_here(install, c
     ):
         assert fact in text
     assert "100% of them" in core("plan --help")[1]
+
+
+def test_plugins_says_which_architectures_each_family_serves(core):
+    (section,) = [each for each in core("plugins")[1].split("\n\n") if each.startswith("Architectures by family")]
+    assert "\n  minimax_m2 MiniMaxM2ForCausalLM\n" in section and "\n  transformers any that" in section
