@@ -11,7 +11,7 @@ from core.api.models import Heads
 from core.backends.storage.paged import PagedCache
 from core.errors import ProbeError
 from core.layers.builder import Builder
-from core.testing.models import assert_matches, greedy, random_prompt
+from core.testing.models import assert_matches, greedy, plan_for, random_prompt
 
 FLAGS = {"dtype": "float32", "max_total_tokens": 256, "chunked_prefill_size": 32, "max_running_requests": 2}
 FLAGS |= {"swa_full_tokens_ratio": 1, "skip_tokenizer_init": True}
@@ -42,6 +42,13 @@ def test_plain_attention_matches_transformers_with_windows_and_shared_kv(tiny, m
     assert any(site.kv_source for site in engine.plan.model.attentions)
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(4, prompt_logprobs_from=0)), strict=True):
         assert_matches(model, prompt, output)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_sharded_heads_are_those_that_the_planner_gives_each_rank(tiny, ranks):
+    plan = plan_for(tiny("llama")[0], tp_size=ranks)
+    site = plan.model.attentions[0]
+    assert Heads(4, 2, site.head_dim).sharded(ranks) == Heads(site.heads, site.kv_heads, site.head_dim)
 
 
 def test_a_site_must_be_built_as_it_was_described(tiny, described_without_rope):

@@ -111,7 +111,10 @@ class Builder(Protocol):
         """Load a tensor that no backend holds, such as a norm's weight."""
 
     def cos_sin(self, rope: Rope) -> Tensor:
-        """Compute the RoPE table that the attention transforms take. It is large, so let layers share one."""
+        """Compute the RoPE table that the attention transforms take. It is large, so let layers share one.
+
+        It is float32 `[positions, rope.dim]`: the cosine of each pair's angle, then the sines.
+        """
 
     def embedding(self, name: str) -> Embedding:
         """Build a token embedding from the tensor `name`."""

@@ -56,6 +56,13 @@ class Heads:
         if self.dim % 2 or not self.dim:
             raise config.error("head_dim", f"is {self.dim}; rotary embeddings need a positive, even size")
 
+    def sharded(self, ranks: int) -> "Heads":
+        """Return the heads that each of `builder.group.size` ranks holds. With too few KV heads, ranks repeat them.
+
+        The output of the site's QKV projection is this rank's query heads, then its key heads, then its value heads.
+        """
+        return Heads(self.queries // ranks, max(self.keys // ranks, 1), self.dim)
+
     def site(
         self,
         name: str,
@@ -109,8 +116,10 @@ class Sites:
         frame = frame or _read_frame(config)
         self._config = config
         self._vocabulary = frame.vocabulary
-        self.hidden = frame.hidden
-        self.layers = range(frame.layers)
+        self.hidden: int = frame.hidden
+        """The hidden size."""
+        self.layers: range = range(frame.layers)
+        """The numbers of the decoder layers."""
         self.attentions: list[AttentionSite] = []
         self._linears: list[LinearSite] = []
         self._experts: list[ExpertsSite] = []

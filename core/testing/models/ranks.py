@@ -60,7 +60,10 @@ def _groups(count: int, size: int) -> list[list[ThreadGroup]]:
 
 
 def plan_for(folder: str | Path, **flags: Any) -> Plan:
-    """Plan a checkpoint, by default for the CPU, or fail with the refusal. `flags` are those of `core serve`."""
+    """Plan a checkpoint, by default for the CPU, or fail with the refusal.
+
+    `flags` are those of `core serve` by their full names, such as `tp_size=2` for `--tp-size 2` or `--tp 2`.
+    """
     settings = make_settings({"model_path": str(folder), "device": "cpu", "max_total_tokens": 512} | flags, {})
     planning = run_planner(settings, discover(), to_serve=True)
     assert planning.plan, to_text(planning)
