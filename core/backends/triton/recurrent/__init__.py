@@ -30,6 +30,6 @@ def core_recurrent_backends() -> list[RecurrentBackend]:
             offers=[Offer(variant=each, **phase, **_SHARED) for each in ("gated_delta", "mamba2") for phase in phases],
             factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],
-            has_run_on=set(),
+            has_run_on={"sm90"},
         )
     ]
