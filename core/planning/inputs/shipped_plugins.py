@@ -35,7 +35,9 @@ class ShippedPlugin:
 
 SHIPPED_PLUGINS = (
     ShippedPlugin(
-        "attn_flashinfer", ("attention:flashinfer", "attention:trtllm_mla"), flags=("flashinfer_prefill_kernel",)
+        "attn_flashinfer",
+        ("attention:flashinfer", "attention:trtllm_mha", "attention:trtllm_mla"),
+        flags=("flashinfer_prefill_kernel",),
     ),
     ShippedPlugin(
         "attn_nsa",

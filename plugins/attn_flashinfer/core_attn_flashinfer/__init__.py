@@ -1,5 +1,6 @@
-"""Declares the `flashinfer` and `trtllm_mla` attention backends. This module imports no kernel."""
+"""Declares the `flashinfer`, `trtllm_mla` and `trtllm_mha` attention backends. This module imports no kernel."""
 
+from itertools import product
 from typing import Any
 
 from core.api import (
@@ -10,7 +11,9 @@ from core.api import (
     PAGED,
     AttentionBackend,
     AttentionNeed,
+    Between,
     Flag,
+    KnownDefect,
     Library,
     Offer,
     Tool,
@@ -23,6 +26,7 @@ FLOAT_WORKSPACE_BYTES = 512 * 2**20
 # The MLA kernels need a smaller workspace, and prefill uses the rest for expanded keys or absorbed queries.
 MLA_WORKSPACE_BYTES = 128 * 2**20
 SCRATCH_BYTES = FLOAT_WORKSPACE_BYTES - MLA_WORKSPACE_BYTES
+MHA_WORKSPACE_BYTES = 128 * 2**20
 # Each FlashInfer wrapper keeps 8 MiB of its own, and decode has one wrapper per captured batch size.
 _WRAPPER_BYTES = 24 * 8 * 2**20
 _HALVES = {"bfloat16", "float16"}
@@ -42,6 +46,10 @@ _DEEPSEEK: dict[str, Any] = {
 # A chain of draft tokens is verified as a short prefill. That needs exact lengths on the host, so the speculative step
 # cannot use a CUDA graph.
 _VERIFY: dict[str, Any] = {"phase": "verify", "priority": 30}
+_TRTLLM_PHASES: list[dict[str, Any]] = [
+    {"phase": "prefill"},
+    {"phase": {"decode", "verify"}, "graph": "device_lengths"},
+]
 
 
 def _flashinfer() -> AttentionBackend:
@@ -94,11 +102,10 @@ def _trtllm_mla() -> AttentionBackend:
     }
     # The absorbed kernel takes its queries in the cache's dtype.
     caches: list[dict[str, Any]] = [{"kv_dtype": "bfloat16"}, {"kv_dtype": E4M3, "activation_quant": "fp8"}]
-    phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": {"decode", "verify"}, "graph": "device_lengths"}]
     return AttentionBackend(
         name="trtllm_mla",
         priority=100,
-        offers=[Offer(**shared, **cache, **phase) for cache in caches for phase in phases],
+        offers=[Offer(**shared, **cache, **phase) for cache in caches for phase in _TRTLLM_PHASES],
         factory="core_attn_flashinfer.trtllm_mla:make_kernel",
         requires=[*_REQUIRES, _CUBINS],
         unbuilt_errors=_UNBUILT,
@@ -106,6 +113,64 @@ def _trtllm_mla() -> AttentionBackend:
     )
 
 
+def _check_trtllm_mha(need: AttentionNeed) -> list[str]:
+    """Decline the combinations of traits for which FlashInfer has no cubin."""
+    wide = need.head_dim == 512
+    missing = {
+        "pages of 128 with one query head per KV head": need.page_size == 128 and need.group_size == 1,
+        "heads of 512 with pages of 128": wide and need.page_size == 128,
+        "heads of 512 with a sliding window in prefill": wide and need.window > 0 and need.phase == "prefill",
+    }
+    return [*need.require_uniform_dtype(), *(f"has no kernel for {what}" for what, holds in missing.items() if holds)]
+
+
+def _wide_head_defect(**traits: object) -> KnownDefect:
+    """Return the defect of the decode kernels whose tiles hold more than 32 (query, head) pairs, at heads of 512.
+
+    Early releases cannot find these kernels, and later ones find them but misplace their results. With the fix,
+    `seqOffsetQ` in `fmhaReduction.cu` counts in `mMaxSeqLenQ`.
+    """
+    return KnownDefect(
+        library=Library("flashinfer-python", "<0.6.18"),
+        fixed_in="0.6.18",
+        link="https://github.com/flashinfer-ai/flashinfer/pull/4382",
+        summary="with heads of 512, decoding fails or is wrong if a KV head has more than 32 queries in a step",
+        traits={"head_dim": 512, **traits},
+    )
+
+
+def _trtllm_mha() -> AttentionBackend:
+    shared: dict[str, Any] = {
+        "device": {"sm100", "sm103"},
+        "dtype": _HALVES,
+        "kv_layout": PAGED,
+        "kv_heads": ANY,
+        "group_size": Between(1, 128),  # A group must fit in the decode kernels' largest tile.
+        "head_dim": {64, 128, 256, 512},
+        "window": ANY,
+        "check": _check_trtllm_mha,
+    }
+    # Queries take the cache's dtype. Prefill has no kernel for 16-bit queries on an e4m3 cache, and decode's is wrong
+    # when it verifies with a window: https://github.com/flashinfer-ai/flashinfer/issues/3864
+    caches: list[dict[str, Any]] = [{"kv_dtype": _HALVES}, {"kv_dtype": E4M3, "activation_quant": "fp8"}]
+    # Every layer gathers its rows of the page table, so the plan prefers the largest page that every shape can have.
+    # Above 128, prefill skips keys: https://github.com/flashinfer-ai/flashinfer/issues/4347
+    pages: list[dict[str, Any]] = [{"page_size": 64}, {"page_size": {16, 32, 128}, "priority": 99}]
+    return AttentionBackend(
+        name="trtllm_mha",
+        priority=100,
+        offers=[
+            Offer(**shared, **cache, **page, **phase) for cache, page, phase in product(caches, pages, _TRTLLM_PHASES)
+        ],
+        factory="core_attn_flashinfer.trtllm_mha:make_kernel",
+        requires=[*_REQUIRES, _CUBINS],
+        defects=[_wide_head_defect(phase="verify"), _wide_head_defect(phase="decode", group_size=Between(33, 128))],
+        unbuilt_errors=_UNBUILT,
+        workspace_bytes=MHA_WORKSPACE_BYTES,
+        auto_on_gpu=False,  # Plans that were saved on Blackwell before this backend existed must stay valid.
+    )
+
+
 @hookimpl
 def core_attention_backends() -> list[AttentionBackend]:
-    return [_flashinfer(), _trtllm_mla()]
+    return [_flashinfer(), _trtllm_mla(), _trtllm_mha()]

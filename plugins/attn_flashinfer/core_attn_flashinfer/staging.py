@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from core.api import AttentionNeed, BuildContext, HostBatch
+
+_TILE_TOKENS = 128
+"""The number of keys in a tile of TensorRT-LLM's kernels."""
 
 
 def wrapper_backend(need: AttentionNeed, requested: str = "auto") -> str:
@@ -81,6 +85,12 @@ def page_lists(batch: HostBatch, page_size: int, device: torch.device) -> PageLi
         indices=uploaded(indices, device),
         last_page_len=staged(batch.lengths - (counts - 1) * page_size, device),
     )
+
+
+def in_whole_tiles(table: Tensor, page_size: int) -> Tensor:
+    """Pad a page table with the null page, so that each row covers whole tiles of TensorRT-LLM's kernels."""
+    missing = -table.shape[1] % (_TILE_TOKENS // page_size)
+    return pad(table, (0, missing)) if missing else table
 
 
 def graph_buffers(context: BuildContext, page_size: int) -> PageLists:

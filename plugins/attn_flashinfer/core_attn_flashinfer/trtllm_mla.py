@@ -4,15 +4,12 @@ import flashinfer
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from core.api import E4M3, AttentionBatch, AttentionNeed, BuildContext, HostBatch, LatentKVCache, MLAKernel
 from core_attn_flashinfer import MLA_WORKSPACE_BYTES
 from core_attn_flashinfer.latent import LatentPrefill, multiply_heads
-from core_attn_flashinfer.staging import uploaded
+from core_attn_flashinfer.staging import in_whole_tiles, uploaded
 
-_TABLE_TOKENS = 128
-"""The kernel requires each row of the page table to cover a multiple of this many tokens."""
 _MOST_SEQUENCES = 8192
 """The maximum number of sequences in one call, which is what the launcher sizes its counters for."""
 
@@ -55,8 +52,7 @@ class _Absorbed:
         if need.kv_dtype == E4M3:
             limit = torch.finfo(cache.dtype).max  # Casting a larger value to e4m3 gives NaN.
             absorbed = absorbed.clamp_(-limit, limit).to(cache.dtype)
-        if missing := -table.shape[1] % (_TABLE_TOKENS // need.page_size):
-            table = pad(table, (0, missing))
+        table = in_whole_tiles(table, need.page_size)
         flashinfer.mla.trtllm_batch_decode_with_kv_cache_mla(
             query=absorbed.unflatten(0, (len(table), -1)),
             kv_cache=cache,

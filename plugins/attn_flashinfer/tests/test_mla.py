@@ -18,7 +18,7 @@ from core_attn_flashinfer import SCRATCH_BYTES, core_attention_backends, latent
 
 flashinfer = pytest.importorskip("flashinfer")
 
-FLASHINFER, TRTLLM = core_attention_backends()
+FLASHINFER, TRTLLM, _ = core_attention_backends()
 BLACKWELL = {"device": "sm100", "heads": 8, "page_size": 32}
 LAYERS = {
     "flashinfer": (FLASHINFER, {"heads": 6}),

@@ -32,11 +32,35 @@ def test_a_pin_on_that_flashinfer_is_refused_with_the_release_that_fixes_it(plan
     assert report.fixes == ["drop --moe-runner-backend", "install flashinfer-python==0.6.18.post1"]
 
 
+def test_trtllm_mha_is_used_only_if_pinned_and_keeps_graphs_under_speculation(plan, model):
+    folder, flags = model(MOE), "--gpu b200 --kv-cache-dtype fp8_e4m3 --speculative-algorithm NGRAM"
+    assert "trtllm_mha" not in plan(folder, flags).backends("attention")
+    report = plan(folder, flags, "--attention-backend trtllm_mha")
+    assert report.backends("attention") == {"trtllm_mha"} and report.json["kv"]["page_size"] == 64
+    assert not any("without CUDA graphs" in note for note in report.json["notes"])
+    assert any(note.startswith("never run on sm100") and "trtllm_mha" in note for note in report.json["notes"])
+
+
+def test_trtllm_mha_verifies_heads_of_512_only_with_the_release_that_fixes_them(plan, model):
+    folder, flags = model(MOE | {"head_dim": 512}), "--gpu b200 --attention-backend trtllm_mha"
+    old, new = (
+        f"--assume flashinfer-python=={each} --assume flashinfer-cubin=={each}" for each in ("0.6.17", "0.6.18")
+    )
+    assert plan(folder, flags, old).backends("attention") == {"trtllm_mha"}
+    assert "fixed in 0.6.18" in plan(folder, flags, old, "--speculative-algorithm NGRAM").refusal
+    assert plan(folder, flags, new, "--speculative-algorithm NGRAM").backends("attention") == {"trtllm_mha"}
+
+
 def test_core_plugins_marks_backends_that_never_ran_on_their_hardware(core):
     status, output, _ = core("plugins --gpu b200")
     sections = {section.split()[0]: section for section in output.split("\n\n")}
     assert status == 0
-    for backend in ("moe:flashinfer_trtllm", "attention:trtllm_mla", "quant:flashinfer_cutlass"):
+    for backend in (
+        "moe:flashinfer_trtllm",
+        "attention:trtllm_mha",
+        "attention:trtllm_mla",
+        "quant:flashinfer_cutlass",
+    ):
         assert re.search(r"never run +on sm100, sm103", sections[backend])
 
 
