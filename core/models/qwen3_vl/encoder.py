@@ -56,7 +56,8 @@ class VisionEncoder:
     def _in_token_order(self, grid: Tensor) -> Tensor:
         """Flatten `[rows, columns, ...]` of patches to `[patches, ...]`."""
         merge = self._shape.merge
-        return grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
+        squares: Tensor = grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge))
+        return squares.transpose(1, 2).flatten(0, 3)
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
         patch = self._shape.patch
@@ -83,8 +84,9 @@ class VisionEncoder:
         turned = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
         first.copy_(turned[0])
         second.copy_(turned[1])
+        queries, keys, values = heads.transpose(0, 1)[None].chunk(3, dim=1)
         with sdpa_kernel(_ATTENTION_KERNELS):
-            attended = scaled_dot_product_attention(*heads.transpose(0, 1)[None].chunk(3, dim=1))
+            attended = scaled_dot_product_attention(queries, keys, values)
         return self._linear(f"{name}.proj", attended[0].transpose(0, 1).flatten(1))
 
     def _merge(self, name: str, x: Tensor) -> Tensor:

@@ -132,9 +132,9 @@ def _read_images(preprocessor: Config, shape: VisionShape) -> ImageSettings:
     if preprocessor.values.keys() <= {"min_pixels", "max_pixels"}:  # There is no file, and at most the flag.
         preprocessor = Config({**_PUBLISHED, **preprocessor.values}, "--mm-process-config: ")
     sizes = {"patch_size": shape.patch, "temporal_patch_size": shape.frames, "merge_size": shape.merge}
-    for key, size in sizes.items():
-        if (value := preprocessor.get(key, Count, size)) != size:
-            raise preprocessor.error(key, f"is {value}, but the vision tower's is {size}")
+    for key, own in sizes.items():
+        if (value := preprocessor.get(key, Count, own)) != own:
+            raise preprocessor.error(key, f"is {value}, but the vision tower's is {own}")
     if not preprocessor.get("do_resize", bool, True):
         raise preprocessor.error("do_resize", "is false, which is not supported")
 
