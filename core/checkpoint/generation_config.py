@@ -16,9 +16,10 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def eos_tokens(source: Source, model_config: Mapping[str, Any]) -> set[int]:
-    """Return the EOS token ids from both `config.json` and `generation_config.json`."""
+    """Return the EOS token ids from `config.json`, with its `text_config`, and from `generation_config.json`."""
     tokens: set[int] = set()
-    for name, config in {"config.json": model_config, _NAME: _read(source)}.items():
+    text = nested if isinstance(nested := model_config.get("text_config"), dict) else {}
+    for name, config in [("config.json", model_config), ("config.json: text_config", text), (_NAME, _read(source))]:
         try:
             given = msgspec.convert(config.get("eos_token_id"), int | list[int] | None)
         except msgspec.ValidationError as error:

@@ -33,6 +33,8 @@ def elements(each):
 
 PRINTED = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
 BEGIN, END = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+QWEN3_CODER = "<tool_call>\n<function={{ f.name }}>\n" + elements("<parameter=K>\nV\n</parameter>\n")
+QWEN3_CODER += "</function>\n</tool_call>"
 TEMPLATES = {
     "r1": template(
         BEGIN + "function<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}\n```" + END, "", "<think>"
@@ -54,13 +56,8 @@ TEMPLATES = {
         "<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}" + END,
         "{% set seen = namespace(any=false) %}",
     ),
-    "qwen3.5": template(
-        "<tool_call>\n<function={{ f.name }}>\n"
-        + elements("<parameter=K>\nV\n</parameter>\n")
-        + "</function>\n</tool_call>",
-        PRINTED,
-        "<think>{{ '</think>' if enable_thinking is false }}",
-    ),
+    "qwen3.5": template(QWEN3_CODER, PRINTED, "<think>\n{{ '\n</think>\n\n' if enable_thinking is false }}"),
+    "nemotron 3": template(QWEN3_CODER, PRINTED, "<think>{{ '</think>' if enable_thinking is false else '\n' }}"),
     "glm-4.5": template(
         "<tool_call>{{ f.name }}\n" + elements("<arg_key>K</arg_key>\n<arg_value>V</arg_value>\n") + "</tool_call>",
         PRINTED + "{{ '<think></think>' if messages[-1].reasoning_content }}",
@@ -127,6 +124,7 @@ def turn(renderer):
         ("qwen3", "qwen", "qwen3"),
         ("llama", "llama3", "none"),
         ("qwen3.5", "qwen3_coder", "qwen3"),
+        ("nemotron 3", "qwen3_coder", "nemotron_3"),
         ("glm-4.5", "glm", "glm45"),
         ("glm-4.7", "glm47", "glm45"),
         ("m2", "minimax-m2", "minimax"),

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 
+from core.checkpoint.generation_config import eos_tokens
 from core.engine.speculation.extension import Draft
 from core.testing.drafts import CHAIN, prompt
 from core.testing.models import (
@@ -17,6 +18,8 @@ from core.testing.models import (
     ranks,
     read_tensors,
 )
+from tests.planning.conftest import core, model, plan  # noqa: F401
+from tests.planning.support import FP8, NVFP4
 from tests.support.hybrid_mtp import make_draft_right, write_pair
 
 slow = pytest.mark.slow
@@ -26,6 +29,32 @@ WITH_MTP = [
     *(pytest.param(name, marks=slow) for name in ("qwen3.5", "qwen3-next", "nemotron-3-nano")),
 ]
 
+# The dimensions of Qwen3.5-397B-A17B and Nemotron 3 Super, which pick 10 and 22 of 512 experts.
+COMMON = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 2, "max_position_embeddings": 262144}
+QWEN = COMMON | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "vocab_size": 248320,
+    "num_hidden_layers": 60,
+    "mtp_num_hidden_layers": 1,
+    "linear_num_value_heads": 64,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
+NEMOTRON = COMMON | {
+    "architectures": ["NemotronHForCausalLM"],
+    "vocab_size": 131072,
+    "hybrid_override_pattern": "MEMEMEM*EME" * 8,
+    "num_nextn_predict_layers": 1,
+    "time_step_limit": [0.0, math.inf],
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2688,
+    "moe_shared_expert_intermediate_size": 5376,
+}
+
 
 @pytest.fixture(scope="module")
 def mtp_pair(tmp_path_factory):
@@ -34,10 +63,9 @@ def mtp_pair(tmp_path_factory):
 
 
 def check(folder, oracle, **flags):
-    plan, prompts = ranks.plan_for(folder, **flags), [random_prompt(19), random_prompt(5)]
-    for each, output in zip(prompts, ranks.generate(plan, prompts, greedy(3)), strict=True):
+    prompts = [random_prompt(19), random_prompt(5)]
+    for each, output in zip(prompts, ranks.generate(ranks.plan_for(folder, **flags), prompts, greedy(3)), strict=True):
         assert_matches(oracle, each, output)
-    return plan
 
 
 def refusal(folder, **flags):
@@ -72,17 +100,17 @@ def test_a_draft_built_to_be_right_is_always_accepted_on_two_ranks(family, mtp_p
     shutil.copytree(mtp_pair(family).folder, tmp_path, dirs_exist_ok=True)
     make_draft_right(tmp_path, family)
     (plain,) = ranks.generate(ranks.plan_for(tmp_path), [prompt(9)], greedy(13))
-    plan = ranks.plan_for(tmp_path, tp_size=2, speculative_algorithm="NEXTN", **CHAIN)
-    (output,) = ranks.generate(plan, [prompt(9)], greedy(13))
+    with_draft = ranks.plan_for(tmp_path, tp_size=2, speculative_algorithm="NEXTN", **CHAIN)
+    (output,) = ranks.generate(with_draft, [prompt(9)], greedy(13))
     assert (output.token_ids, output.accepted_draft_tokens) == (plain.token_ids, 9)
 
 
 @pytest.mark.parametrize("family", [pytest.param("qwen3.5-moe", marks=slow), "nemotron-3-super"])
 def test_stacked_experts_under_expert_parallelism_and_dp_attention(family, tiny, tmp_path):
-    model = tiny(family)[1]
-    model.save_pretrained(tmp_path, save_original_format=False)
+    oracle = tiny(family)[1]
+    oracle.save_pretrained(tmp_path, save_original_format=False)
     assert any(name.endswith(".experts.down_proj") for name in read_tensors(tmp_path))
-    check(tmp_path, model, tp_size=4, ep_size=2, dp_size=2, enable_dp_attention=True)
+    check(tmp_path, oracle, tp_size=4, ep_size=2, dp_size=2, enable_dp_attention=True)
 
 
 def test_delta_nets_projections_are_one_gemm_unless_some_are_quantized(tiny):
@@ -110,3 +138,28 @@ def test_what_would_be_computed_wrongly_is_refused_by_name(family, changes, caus
     shutil.copytree(tiny(family)[0], tmp_path, dirs_exist_ok=True)
     edit_config(tmp_path, **changes)
     assert cause in refusal(tmp_path, model_impl="sglang")
+
+
+@pytest.mark.parametrize(
+    ("config", "exported", "flags"),
+    [(QWEN | FP8, None, "h200 --tp 8"), (QWEN, NVFP4, "b200 --tp 4"), (NEMOTRON, None, "h200 --tp 4")],
+)
+def test_published_sizes_get_fast_kernels(config, exported, flags, model, plan):  # noqa: F811
+    report = plan(model(config, exported), f"--speculative-algorithm NEXTN --gpu {flags}")
+    assert "torch" not in report.backends("attention") | report.backends("recurrent") | report.backends("moe")
+
+
+def test_a_backend_that_does_not_offer_nemotrons_experts_is_passed_over(model, plan):  # noqa: F811
+    folder = model(NEMOTRON, NVFP4)
+    assert plan(folder, "--gpu b200 --tp 8").backends("moe") == {"triton"}
+    refused = plan(folder, "--gpu b200 --moe-runner-backend flashinfer_cutlass").refusal
+    assert "relu2" in refused and "gated" in refused
+
+
+def test_a_folder_of_configs_may_be_named_as_its_own_tokenizer(model, plan):  # noqa: F811
+    assert plan(folder := model(NEMOTRON), f"--gpu h200 --tp 4 --tokenizer-path {folder}").json["ok"]
+
+
+def test_the_end_of_text_may_be_named_in_the_text_config_alone(tiny):
+    source = ranks.plan_for(tiny("qwen3.5")[0]).weights.source
+    assert 7 in eos_tokens(source, {"text_config": {"eos_token_id": 7}})

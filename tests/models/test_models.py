@@ -9,9 +9,12 @@ from core.testing.models import FAMILIES, assert_matches, greedy, random_prompt
 from tests.support.published import SMOLLM2
 
 CHUNK = 48
+# Each of these differs from another hybrid in a detail that the tests of layouts and of ranks cover in every run.
+SLOW = {"qwen3.5-with-tower", "qwen3.5-moe", "qwen3.5-moe-with-tower", "nemotron-h", "nemotron-3-nano"}
+TINY = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(SMOLLM2, marks=[pytest.mark.hub, pytest.mark.slow])])
+@pytest.fixture(scope="module", params=[*TINY, pytest.param(SMOLLM2, marks=[pytest.mark.hub, pytest.mark.slow])])
 def pair(request, tiny):
     if request.param == SMOLLM2:
         path, model = SMOLLM2, transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

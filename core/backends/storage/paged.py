@@ -22,7 +22,7 @@ class PagedCache(PagedKVCache):
             self._write, self._store = write_fused, store_fused
 
     def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
-        heads = qkv.unflatten(1, (-1, self.keys.shape[-1]))
+        heads: Tensor = qkv.unflatten(1, (-1, self.keys.shape[-1]))
         self._write(heads, self.keys, self.values, positions, slots, transform)
         return heads[:, : self._heads]
 

@@ -49,12 +49,12 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
 def describe_draft(config: Config, on_disk: Container[str], target: ModelDescription) -> ModelDescription:
     """Describe the MTP layers: attention and then an MoE block, which together are one decoder layer."""
     shape, mixers = read_shape(config), read_mixers(config, "mtp_", "*E")
-    if mixers not in (("attention", "moe"), ("attention", "mlp")):
+    if list(mixers) not in (["attention", "moe"], ["attention", "mlp"]):
         raise config.error("mtp_layers_block_type", f"is {', '.join(mixers)}; it must be attention, then moe or mlp")
     config.require_value("num_nextn_predict_layers", 1)
     sites = Sites(config, shape.frame)
-    for name, mixer in zip((MTP_ATTENTION, MTP_MLP), mixers, strict=True):
-        _add_mixer(sites, config, shape, shape.frame.layers, f"{name}.mixer", mixer)
+    _add_mixer(sites, config, shape, shape.frame.layers, f"{MTP_ATTENTION}.mixer", "attention")
+    _add_mixer(sites, config, shape, shape.frame.layers, f"{MTP_MLP}.mixer", mixers[1])
     return describe_mtp(sites, "core.models.nemotron_h.modules:build_draft", target.max_context, MTP_LAYOUT)
 
 
