@@ -68,6 +68,7 @@ class _Absorbed:
             bmm1_scale=need.scale,
             bmm2_scale=1.0,
             backend="trtllm-gen",
+            enable_pdl=False,  # An earlier launch in this call writes the table, which PDL could let it read too early.
         )
         multiply_heads(attended, w_v.mT, out)
 

@@ -39,5 +39,6 @@ class TrtllmSparse(Absorbed):
             bmm1_scale=need.scale,
             bmm2_scale=1.0,
             backend="trtllm-gen",
+            enable_pdl=False,  # An earlier launch in this call writes the table, which PDL could let it read too early.
         )
         return attended
