@@ -55,6 +55,7 @@ nav:
       - docs/operators/models.md
       - docs/operators/fallback.md
       - docs/operators/chat.md
+      - docs/operators/agents.md
       - docs/operators/speculation.md
       - docs/operators/parallelism.md
       - docs/operators/production.md

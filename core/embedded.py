@@ -30,6 +30,7 @@ _SERVER_ONLY = frozenset(
         "port",
         "served_model_name",
         "max_queued_requests",
+        "response_store_mb",
         "watchdog_timeout",
         "drain_timeout",
         "log_requests",

@@ -75,6 +75,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=2**31 - 1)] | None,
         Help("the maximum number of waiting requests, beyond which the reply is 503; by default unlimited"),
     ] = None
+    response_store_mb: Annotated[
+        int, Meta(ge=0, le=2**31 - 1), Help("the MiB of responses kept for previous_response_id; 0 keeps none")
+    ] = 256
     watchdog_timeout: Annotated[
         float, Meta(ge=2, le=10**9), Help("exit if the engine sends nothing for this many seconds")
     ] = 300.0

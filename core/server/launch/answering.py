@@ -65,7 +65,7 @@ async def serve_http(
     verbose = settings.log_level == "debug"
     server = _Server(
         uvicorn.Config(
-            make_app(service, api_key),
+            make_app(service, api_key, settings.response_store_mb * 2**20),
             log_level="info" if verbose else "warning",
             access_log=verbose,
             lifespan="off",

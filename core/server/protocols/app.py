@@ -13,16 +13,20 @@ from core.server.client.dispatcher import SERVER_FAULT
 from core.server.client.service import Service
 from core.server.protocols import control, generate, openapi
 from core.server.protocols.access import RequireKey
+from core.server.protocols.anthropic import routes as messages
 from core.server.protocols.http import error_response, json_response
 from core.server.protocols.openai import chat, completions
+from core.server.protocols.responses import routes as responses
+from core.server.protocols.responses.store import ResponseStore
 from core.utils.version import __version__
 
 
-def make_app(service: asyncio.Future[Service], api_key: str | None) -> FastAPI:
+def make_app(service: asyncio.Future[Service], api_key: str | None, response_store_bytes: int) -> FastAPI:
     """Create the FastAPI application. Its routes return 503 until the `service` future is done."""
     app = FastAPI(title="core", version=__version__, openapi_url=None)
     app.state.service = service
-    for module in (completions, chat, generate, control):
+    app.state.responses = ResponseStore(response_store_bytes)
+    for module in (completions, chat, responses, messages, generate, control):
         app.include_router(module.router)
     for failure in (RequestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _handle_error)

@@ -81,8 +81,11 @@ class ChatRequest:
         with client_param_names(prompt="messages"):
             return await off_loop(size, lambda: self.service.frontend.chat(self.conversation))
 
-    async def submit(self, submission: Submission) -> list[ChatReply]:
-        """Add the request's `n` sequences to `submission`, and return the parser of each one's reply."""
+    async def submit(self, submission: Submission, shrink_to_fit: bool = False) -> list[ChatReply]:
+        """Add the request's `n` sequences to `submission`, and return the parser of each one's reply.
+
+        With `shrink_to_fit`, a `max_tokens` that the context has no room for is reduced instead of refused.
+        """
         body, service = self.body, self.service
         submission.check_capacity(body.n)
         prompt, turn = await self.render()
@@ -90,13 +93,16 @@ class ChatRequest:
         with client_param_names(prompt="messages", max_tokens=limit, **body.grammar_names):
             top_logprobs = body.top_logprobs if body.logprobs else None
             params = body.sampling(max_tokens=getattr(body, limit), logprobs=top_logprobs)
+            if shrink_to_fit and params.max_tokens:
+                room = service.frontend.context_length - len(prompt.tokens)
+                params = params.varied(max_tokens=max(1, min(params.max_tokens, room)))
             grammar = await service.compile(turn.constraint(params.grammar))
             await submission.add(replace(prompt, cache_salt=body.cache_salt), params, body.n, grammar)
         return [ChatReply(turn, service.frontend.tokenizer) for _ in range(body.n)]
 
 
 def logprob_entry(entry: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Format one token's logprob and top logprobs, as OpenAI's chat and responses routes do."""
+    """Format one token's logprob and top logprobs for a chat response."""
 
     def described(token: int, value: float | None) -> dict[str, Any]:
         return {"token": tokenizer.token_text(token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}

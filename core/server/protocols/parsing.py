@@ -61,6 +61,8 @@ def parse(fields: Mapping[str, Any], kind: type[Body], unimplemented: Unimplemen
     except msgspec.ValidationError as error:
         message, _, path = str(error).partition(" - at `")
         param = path.rpartition("$.")[2].rstrip("`") or None
+        if message.startswith("Invalid value "):  # msgspec's words for an unknown tag, such as a block's `type`.
+            message = f"{message.removeprefix('Invalid value ')} is not supported here"
         raise RequestError(f"{param}: {message}" if param else message, param) from error
 
 
