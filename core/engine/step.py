@@ -1,6 +1,7 @@
 """The `Step` that the scheduler gives the runner, and the `StepResult` that comes back."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +32,7 @@ class Admission:
     prompt: Ints
     generated: Ints
     """The tokens that the request generated before it was preempted."""
+    stop_tokens: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +109,8 @@ class Step:
     """The request indices that get tokens: `decode_rows`, then those whose last chunk is in this step."""
     top_logprobs: Ints
     """For each of `sampled_rows`, how many top logprobs it wants, or `NO_LOGPROBS`."""
+    logprob_temperatures: NDArray[np.float32] | None = None
+    """By request index, the number that divides the logits for the logprobs of sampled tokens. None stands for ones."""
     dp_max_batch_size: int = 0
     """The largest decode batch of any DP-attention group. This group pads its own to that size."""
     dp_max_tokens: int = 0

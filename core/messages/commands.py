@@ -55,6 +55,10 @@ class Request(Struct, frozen=True, tag=True):
     media: tuple[Media, ...] = ()
     cache_salt: str = ""
     """The request shares cached prefixes only with requests that have the same salt."""
+    priority: int = 0
+    """Requests of higher priority are admitted first and preempted last."""
+    preempts_below: int | None = None
+    """If there is no room for the request, running ones whose priority is below this are preempted for it."""
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

@@ -17,14 +17,19 @@ from core.errors import RequestError
 MAX_TOP_LOGPROBS = 100
 MAX_LOGIT_BIASES = 2**15
 MAX_STOP_TOKENS = 64
+MAX_STOP_AND_END_TOKENS = 128
+"""How many stop tokens and EOS tokens `min_tokens` can hold off."""
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_LENGTH = 2**19
 GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf")
 
 _INT32_MAX = 2**31 - 1
+# A lower temperature is treated as greedy: dividing by it would only lose precision.
+_LEAST_TEMPERATURE = 1e-5
 RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, _INT32_MAX),
+    "min_tokens": (int, 0, _INT32_MAX),
     "temperature": (float, 0, 100),
     "top_k": (int, -1, _INT32_MAX),
     "top_p": (float, 0, 1),
@@ -43,7 +48,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The sampling parameters of one request. A value outside its range raises `RequestError`.
 
     Penalties and biases apply first, then the temperature. A token may be sampled if it passes `top_k`, `top_p` and
-    `min_p`, each applied to the whole distribution. Logprobs are those of the unchanged logits.
+    `min_p`, each applied to the whole distribution. By default, logprobs are those of the unchanged logits.
     """
 
     max_tokens: int | None = None
@@ -75,12 +80,19 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A regular expression that the output must match."""
     ebnf: str | None = None
     """A grammar that the output must follow. All three constraints end the request, whatever `ignore_eos` says."""
+    min_tokens: int = 0
+    """Generate this many tokens before any EOS token, stop token or stop string, unless a grammar allows no more."""
+    logprobs_follow_temperature: bool = False
+    """Divide the logits by the temperature for the generated tokens' logprobs, unless sampling is greedy."""
 
     def __post_init__(self) -> None:
         for name, limits in RANGES.items():
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
                 force_setattr(self, name, _checked(name, value, *limits))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            message = f"min_tokens is {self.min_tokens}, but at most {self.max_tokens} tokens may be generated"
+            raise RequestError(message, "min_tokens")
         if not isinstance(self.logit_bias, Mapping):
             raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
         if len(self.logit_bias) > MAX_LOGIT_BIASES:
@@ -116,6 +128,11 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def grammar(self) -> tuple[str, str] | None:
         """The name and value of the field that constrains the output, or None if there is none."""
         return next(((name, text) for name in GRAMMAR_FIELDS if (text := getattr(self, name))), None)
+
+    @property
+    def greedy(self) -> bool:
+        """Whether the likeliest token is always taken."""
+        return self.temperature < _LEAST_TEMPERATURE or self.top_k == 1 or self.top_p == 0
 
     @property
     def penalized(self) -> bool:

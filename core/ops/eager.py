@@ -137,6 +137,9 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTabl
     for raw, request_index, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
         knobs = tables.knobs[request_index].tolist()
         adjusted = adjust(raw, request_index, tables)
+        if position < knobs[column.MIN_LENGTH]:
+            stops = tables.stop_tokens[request_index, : int(knobs[column.STOPS])].long()
+            adjusted = adjusted.index_put((stops,), adjusted[stops].clamp(max=column.HELD_OFF))
         if not math.isfinite(adjusted.max()):
             token, tables.faults[request_index] = 0, min(position, int(tables.faults[request_index]))
         elif knobs[column.TEMPERATURE] == 0:

@@ -146,7 +146,7 @@ class Generation:
 
     def _add_text(self, piece: str) -> None:
         output, stops = self._output, self._params.stop
-        if not stops:
+        if not stops or output.completion_tokens <= self._params.min_tokens:
             output.text += piece
             return
         text = self._held + piece

@@ -33,6 +33,7 @@ class RequestTable:
         self.stop_tokens = np.full((rows, 1), _NO_TOKEN, np.int32)
         self.top_logprobs = np.zeros(rows, np.int32)
         """How many top logprobs each request wants, or `NO_LOGPROBS`."""
+        self.logprob_temperatures = np.ones(rows, np.float32)
         self.decoding = np.zeros(rows, np.bool_)
         """Whether each request's whole prompt has been scheduled, and the request has not ended."""
         self.paused = np.zeros(rows, np.bool_)
@@ -49,7 +50,10 @@ class RequestTable:
         if (extra := len(stops) - self.stop_tokens.shape[1]) > 0:
             self.stop_tokens = np.pad(self.stop_tokens, [(0, 0), (0, extra)], constant_values=_NO_TOKEN)
         self.stop_tokens[request_index] = stops + [_NO_TOKEN] * (self.stop_tokens.shape[1] - len(stops))
-        self.top_logprobs[request_index] = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
+        params = request.params
+        self.top_logprobs[request_index] = NO_LOGPROBS if params.logprobs is None else params.logprobs
+        is_scaled = params.logprobs_follow_temperature and not params.greedy
+        self.logprob_temperatures[request_index] = params.temperature if is_scaled else 1
 
     def pages(self, request_index: int) -> Ints:
         return self.page_table[request_index, : self.page_counts[request_index]]

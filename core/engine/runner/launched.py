@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core.engine.sampling.logprobs import PendingLogprobs
 from core.engine.step import NO_LOGPROBS, Step, StepResult
-from core.engine.transfer import download, upload_ints
+from core.engine.transfer import download, upload, upload_ints
 from core.messages import Logprob
 
 
@@ -20,7 +20,6 @@ class PendingTokens:
     tokens: Tensor
     """The sampled tokens, `[requests, width]`."""
     counts: Tensor | None
-    """How many of each request's tokens are real; None if each request has one."""
     """How many of each request's tokens are real; None if each request has one."""
     scored_rows: list[int]
     """The request indices that asked for logprobs."""
@@ -79,7 +78,12 @@ class Sampled:
         if len(scored):
             (indices,) = upload_ints([scored], tokens.device)
             top_logprobs = step.top_logprobs[scored].repeat(tokens.shape[1]).tolist()
-            logprobs = PendingLogprobs.start(self.logits_of(indices), tokens[indices].flatten(), top_logprobs)
+            logits = self.logits_of(indices)
+            if step.logprob_temperatures is not None:
+                temperatures = step.logprob_temperatures[step.sampled_rows[scored]].repeat(tokens.shape[1])
+                if (temperatures != 1).any():
+                    logits = logits / upload(temperatures, tokens.device)[:, None]  # The result is float32.
+            logprobs = PendingLogprobs.start(logits, tokens[indices].flatten(), top_logprobs)
         counts = None if self.counts is None else download(self.counts)
         return PendingTokens(download(tokens), counts, step.sampled_rows[scored].tolist(), logprobs)
 

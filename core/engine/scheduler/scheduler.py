@@ -1,18 +1,21 @@
 """The scheduler, which decides what each step runs. It works ahead of the device, and learns results a step late."""
 
+import itertools
 import random
 import time
-from collections import OrderedDict, defaultdict
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from core.engine.cache.full_manager import FullManager
 from core.engine.cache.groups import CacheGroups
+from core.engine.cache.manager import Prefix
 from core.engine.cache.page_pool import PrefixLock
 from core.engine.cache.prefix_cache import Keys
 from core.engine.cache.request_table import RequestTable
 from core.engine.scheduler.totals import Totals
+from core.engine.scheduler.waiting import Sequence, WaitingQueue
 from core.engine.step import Admission, Chunk, Ints, PromptScoring, Step, StepResult
 from core.messages import Details, FinishReason, Request, Status, StepOutput
 from core.plan import Plan
@@ -20,35 +23,17 @@ from core.plan import Plan
 _NOT_FINITE = "the model's logits were not finite: its weights may be damaged, or its numbers may overflow their type"
 
 
-@dataclass(slots=True)
-class _Sequence:
-    """A request's scheduling state. It survives preemption, unlike the request's index and pages."""
-
-    request: Request
-    seed: int
-    tokens: Ints
-    """The prompt and the generated tokens, as of the last time that the request joined the waiting queue."""
-    next_scored: int
-    """The first prompt position whose logprob is still to be computed; the prompt's length if there is none."""
-    arrived: float = field(default_factory=time.monotonic)
-    queued_s: float = 0.0
-    cached_tokens: int = 0
-    preemptions: int = 0
-    saw_nan: bool = False
-    """Whether the request's logits were once not finite. If so, it neither uses the prefix cache nor adds to it."""
-
-
 @dataclass(frozen=True, slots=True)
 class _Running:
     """An admitted request, with its request index and its lock on the prefix cache."""
 
-    sequence: _Sequence
+    sequence: Sequence
     request_index: int
     prefix_lock: PrefixLock
 
 
 class Scheduler:
-    """First-come, first-served continuous batching, with chunked prefill and preemption by recomputation."""
+    """Continuous batching in order of priority and arrival, with chunked prefill and preemption by recomputation."""
 
     def __init__(self, plan: Plan, pages: int, seed: str = "") -> None:
         self._page_size = plan.kv.page_size
@@ -58,15 +43,16 @@ class Scheduler:
         self._table = RequestTable(plan)
         self.groups = CacheGroups(plan, pages, self._table)
         self.pool = self.groups.pool
-        # Both are keyed by request id, oldest first.
-        self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
+        self._arrivals = itertools.count()
+        self._waiting = WaitingQueue()
         self._running: dict[int, _Running] = {}
+        """The admitted requests, by id."""
         self._prefilling: _Running | None = None
         """The one request whose prompt the last step left partly prefilled."""
         self._ended: list[_Running] = []
         """Requests that have ended, but keep their request index and pages until no step in flight uses them."""
         self._in_flight: list[Step] = []
-        self._did_not_fit: _Sequence | None = None
+        self._did_not_fit: Sequence | None = None
         """The waiting request that did not fit. It is retried only after a release, as each try scans its prompt."""
         self._totals = Totals()
 
@@ -85,15 +71,16 @@ class Scheduler:
         )
 
     def add(self, request: Request) -> None:
-        """Put a request at the back of the waiting queue."""
+        """Put a request in the waiting queue, behind all others of its priority."""
         params = request.params
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**63
         first = len(request.prompt) if params.prompt_logprobs_from is None else params.prompt_logprobs_from
-        self._waiting[request.id] = _Sequence(request, seed, np.array(request.prompt, np.int32), max(first, 1))
+        urgency = request.priority, -next(self._arrivals)
+        self._waiting.add(Sequence(request, urgency, seed, np.array(request.prompt, np.int32), max(first, 1)))
 
     def abort(self, request_id: int) -> None:
         """Drop a waiting or running request. An unknown id is ignored."""
-        self._waiting.pop(request_id, None)
+        self._waiting.discard(request_id)
         if request_id in self._running:
             self._end(request_id)
             self._release_ended()
@@ -111,16 +98,18 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Build the next step, or return None if nothing can run until a step in flight has been committed.
 
-        Decoding requests get their pages first, and the newest requests are preempted if there are too few. Then prompt
-        chunks fill the chunked prefill budget.
+        Decoding requests get their pages first, and the least urgent are preempted if there are too few, or if a
+        waiting request may take their place. Then prompt chunks fill the chunked prefill budget.
         """
         table, groups = self._table, self.groups
         rows = table.decodable_rows()
-        while not groups.reserve_decode(rows, self._prefilling.request_index if self._prefilling else None):
+        while self._must_make_room() or not groups.reserve_decode(
+            rows, self._prefilling.request_index if self._prefilling else None
+        ):
             if self._in_flight:
                 # That step may free pages, and a request can only be preempted once all its tokens are known.
                 return None
-            self._preempt_newest()
+            self._preempt_least_urgent()
             rows = table.decodable_rows()
         table.scheduled[rows] += self._width
 
@@ -149,6 +138,7 @@ class Scheduler:
             chunks=chunks,
             sampled_rows=sampled,
             top_logprobs=table.top_logprobs[sampled],
+            logprob_temperatures=table.logprob_temperatures,
         )
         self._in_flight.append(step)
         return step
@@ -215,16 +205,23 @@ class Scheduler:
         self._requeue(running)
         return True
 
-    def _admit(self) -> Admission | None:
-        """Admit the oldest waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
-        if not self._waiting or not self._table.free_indices:
-            return None
-        if (sequence := next(iter(self._waiting.values()))) is self._did_not_fit:
+    def _must_make_room(self) -> bool:
+        """Whether the first waiting request does not fit, and has the priority to preempt a running one."""
+        if (sequence := self._waiting.first) is None or (below := sequence.request.preempts_below) is None:
+            return False
+        if all(each.sequence.request.priority >= below for each in self._running.values()):
+            return False
+        if prefix := self._lock_if_fits(sequence):
+            self.pool.unlock(prefix.lock)
+        return prefix is None
+
+    def _lock_if_fits(self, sequence: Sequence) -> Prefix | None:
+        """Lock and return a waiting request's cached prefix, or return None if the request cannot be admitted now."""
+        if not self._table.free_indices or sequence is self._did_not_fit:
             return None
         request, tokens = sequence.request, sequence.tokens
-        prompt_length = len(request.prompt)
         # A position must be computed, not taken from the prefix cache, if its logits are needed.
-        computed_from = (sequence.next_scored if sequence.next_scored < prompt_length else len(tokens)) - 1
+        computed_from = (sequence.next_scored if sequence.next_scored < len(request.prompt) else len(tokens)) - 1
         keys = self._table.cache_keys(tokens, 0 if sequence.saw_nan else computed_from, request.media)
         prefix = self.groups.lock_prefix(keys, request.cache_salt, len(tokens))
         # A spare page for each running request keeps the new one from being preempted at once.
@@ -233,7 +230,14 @@ class Scheduler:
             # Other groups can gain room in any step.
             self._did_not_fit = sequence if isinstance(refusing, FullManager) else None
             return None
-        del self._waiting[request.id]
+        return prefix
+
+    def _admit(self) -> Admission | None:
+        """Admit the first waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
+        if (sequence := self._waiting.first) is None or (prefix := self._lock_if_fits(sequence)) is None:
+            return None
+        request, tokens, prompt_length = sequence.request, sequence.tokens, len(sequence.request.prompt)
+        self._waiting.discard(request.id)
         reused = prefix.hit * self._page_size
         if not (sequence.preemptions or sequence.saw_nan):
             sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
@@ -243,7 +247,8 @@ class Scheduler:
         self._table.admit(request_index, request, tokens, reused)
         self.groups.admit(request_index, prefix)
         self._running[request.id] = self._prefilling = _Running(sequence, request_index, prefix.lock)
-        return Admission(request_index, request.params, sequence.seed, tokens[:prompt_length], tokens[prompt_length:])
+        prompt, generated = tokens[:prompt_length], tokens[prompt_length:]
+        return Admission(request_index, request.params, sequence.seed, prompt, generated, request.stop_tokens)
 
     def _next_chunk(self, budget: int) -> Chunk | None:
         """Schedule the next chunk of the prompt being prefilled. Returns None if a cache group has no room for one."""
@@ -281,26 +286,26 @@ class Scheduler:
             else self._table.cached_keys(running.request_index, sequence.request.media)
         )
 
-    def _preempt_newest(self) -> None:
-        """Preempt the most recently admitted request, which will be recomputed later.
+    def _preempt_least_urgent(self) -> None:
+        """Preempt the newest request of the lowest priority, which will be recomputed later.
 
-        The oldest is never preempted, and no request is admitted before an older one, so every request finishes.
+        The most urgent request is never preempted, and none is admitted before a more urgent one. So every request
+        finishes, unless others of higher priority keep coming.
         """
-        running = next(reversed(self._running.values()))
+        running = min(self._running.values(), key=lambda each: each.sequence.urgency)
         running.sequence.preemptions += 1
         self._totals.preemptions += 1
         self._requeue(running)
         self._release_ended()
 
     def _requeue(self, running: _Running) -> None:
-        """Stop a running request, and put it at the front of the waiting queue with the tokens that it has so far."""
+        """Stop a running request, and put it back in the waiting queue with the tokens that it has so far."""
         request_id = running.sequence.request.id
         running.sequence.tokens = self._table.tokens[
             running.request_index, : self._table.known[running.request_index]
         ].copy()
         self._end(request_id)
-        self._waiting[request_id] = running.sequence
-        self._waiting.move_to_end(request_id, last=False)
+        self._waiting.add(running.sequence)
 
     def _end(self, request_id: int) -> None:
         running = self._running.pop(request_id)

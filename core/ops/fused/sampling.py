@@ -26,6 +26,9 @@ _PRESENCE = tl.constexpr(column.PRESENCE)
 _REPETITION = tl.constexpr(column.REPETITION)
 _PENALIZED = tl.constexpr(column.PENALIZED)
 _BIASED = tl.constexpr(column.BIASED)
+_MIN_LENGTH = tl.constexpr(column.MIN_LENGTH)
+_STOPS = tl.constexpr(column.STOPS)
+_HELD_OFF = tl.constexpr(column.HELD_OFF)
 
 
 @triton.jit
@@ -48,12 +51,14 @@ def _scan_blocks(
     seeds_ptr: tl.tensor,
     occurrences_ptr: tl.tensor,
     biases_ptr: tl.tensor,
+    stop_tokens_ptr: tl.tensor,
     scaled_ptr: tl.tensor,
     noisy_ptr: tl.tensor,
     summaries_ptr: tl.tensor,
     winners_ptr: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    MAX_STOPS: tl.constexpr,
 ) -> None:
     """Apply penalties, temperature and noise to one block of one request's logits, and summarize the block.
 
@@ -75,10 +80,17 @@ def _scan_blocks(
         scores -= tl.load(knobs + _FREQUENCY) * (seen // 2) + tl.load(knobs + _PRESENCE) * (seen > 1)
     if tl.load(knobs + _BIASED) != 0:
         scores += tl.load(biases_ptr + request_index * VOCAB + tokens, inside, other=0.0)
+    position = tl.load(positions_ptr + index)
+    if position.to(tl.float32) < tl.load(knobs + _MIN_LENGTH):
+        remaining = tl.load(knobs + _STOPS).to(tl.int32)
+        while remaining > 0:
+            remaining -= 1
+            stop = tl.load(stop_tokens_ptr + request_index * MAX_STOPS + remaining)
+            scores = tl.where(tokens == stop, tl.minimum(scores, _HELD_OFF), scores)
     temperature = tl.load(knobs + _TEMPERATURE)
     if temperature != 0:
         scaled = scores / temperature
-        scores = scaled + _gumbel_noise(tl.load(seeds_ptr + request_index), tl.load(positions_ptr + index), tokens)
+        scores = scaled + _gumbel_noise(tl.load(seeds_ptr + request_index), position, tokens)
         tl.store(scaled_ptr + index * VOCAB + tokens, scaled, inside)
         tl.store(noisy_ptr + index * VOCAB + tokens, scores, inside)
         peak = tl.maximum(tl.max(scaled), -1e30)
@@ -161,8 +173,9 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: SamplingTabl
     tokens = winners.new_empty(count)
     scratch = scaled, noisy, summaries, winners
     _scan_blocks[count, blocks](
-        logits, rows, positions, tables.knobs, tables.seeds, tables.occurrences, tables.biases, *scratch,
-        VOCAB=vocab, BLOCK=block, num_warps=8, launch_pdl=launches_early(),
+        logits, rows, positions, tables.knobs, tables.seeds, tables.occurrences, tables.biases, tables.stop_tokens,
+        *scratch, VOCAB=vocab, BLOCK=block, MAX_STOPS=tables.stop_tokens.shape[1], num_warps=8,
+        launch_pdl=launches_early(),
     )  # fmt: skip
     _choose[(count,)](
         rows, positions, tables.knobs, tables.occurrences, tables.faults, *scratch, tokens,

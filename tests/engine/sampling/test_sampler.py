@@ -31,10 +31,10 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def make_sampler(fused, *params, prompt=(0,), generated=(), vocab=VOCAB):
+def make_sampler(fused, *params, prompt=(0,), generated=(), vocab=VOCAB, stops=()):
     sampler = Sampler(replace(context("float32"), max_sequences=len(params)), load_ops(fused), vocab)
     history = np.array(prompt, np.int32), np.array(generated, np.int32)
-    sampler.admit([Admission(row, each, each.seed or 0, *history) for row, each in enumerate(params, 1)])
+    sampler.admit([Admission(row, each, each.seed or 0, *history, stops) for row, each in enumerate(params, 1)])
     return sampler
 
 
@@ -118,6 +118,22 @@ def test_the_first_position_with_no_token_to_draw_is_recorded_and_gets_some_toke
         tokens = sampler.sample(logits.to(DEVICE), ints([1, 2, 3, 4, 5, 6, 0]), ints([position] * 7)).cpu()
         assert ((tokens >= 0) & (tokens < VOCAB)).all()
     assert sampler.faults[1:].tolist() == [7, 7, 7, 7, NO_FAULT, NO_FAULT]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-4, "top_p": 0.5}], ids=str)
+def test_stop_tokens_are_held_off_until_min_tokens_unless_a_mask_allows_no_other(fused, settings):
+    logits, stops, prompt = LOGITS.clone(), [3, 40], [7, 7, 7]
+    logits[stops] = torch.tensor([20.0, 21.0])
+    params = SamplingParams(**settings), SamplingParams(min_tokens=2, **settings)
+    sampler = make_sampler(fused, *params, prompt=prompt, stops=[*stops, VOCAB + 5])
+    processor = transformers.MinNewTokensLengthLogitsProcessor(len(prompt), 2, stops)
+    for length in range(3, 7):
+        expected = processor(torch.zeros(1, length), logits[None]).argmax().item()
+        tokens = sampler.sample(logits.to(DEVICE).repeat(2, 1), ints([1, 2]), ints([length] * 2))
+        assert tokens.tolist() == [40, expected]
+    masked = logits.masked_fill(torch.arange(VOCAB) != 3, -inf)
+    assert sampler.sample(masked.to(DEVICE)[None], ints([2]), ints([3])).item() == 3
+    assert sampler.faults[2] == NO_FAULT
 
 
 @pytest.mark.gpu
