@@ -6,14 +6,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from core.api.chat import Call, to_json
+from core.api.chat import to_json
 from core.api.models import Modality
 from core.errors import RequestError
+from core.grammar.schemas import closed, lists_its_properties
 
 # Allows more than OpenAI does, because tool servers put dots, colons and slashes in names. None of these characters
 # needs escaping in a tool call.
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+INVALID_JSON = "invalid_json"
+"""The name of the argument that holds an earlier call's text, if that is not a JSON object."""
 
 
 class Function(Struct, omit_defaults=True):
@@ -24,23 +27,26 @@ class Function(Struct, omit_defaults=True):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def described(self) -> dict[str, Any]:
-        """Return the fields of this function that appear in the prompt."""
+    def described(self, in_full: bool = False) -> dict[str, Any]:
+        """Return the fields of this function that appear in the prompt. `in_full` gives omitted ones empty values."""
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        if in_full:
+            no_parameters = {"type": "object", "properties": {}}
+            return fields | {"description": self.description or "", "parameters": self.parameters or no_parameters}
         return {key: value for key, value in fields.items() if value is not None}
 
     def schema(self) -> dict[str, Any]:
         """Return the JSON schema that constrained decoding enforces on this function's arguments.
 
-        A schema that simply lists its properties is taken to allow no others, unless it says otherwise.
+        A schema that simply lists its properties is taken to allow no others, unless it says otherwise. Under `strict`,
+        so is each object within it.
         """
         schema = self.parameters or {"properties": {}}
         if "object" not in (kinds if isinstance(kinds := schema.get("type", "object"), list) else [kinds]):
             raise RequestError(f"the parameters of {self.name} must have the type object, not {kinds!r}", "tools")
-        listed, required = schema.get("properties"), schema.get("required", [])
         plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-        complete = isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= listed.keys()
-        return {**schema, "type": "object"} | ({"additionalProperties": False} if plain and complete else {})
+        no_others = {"additionalProperties": False} if plain and lists_its_properties(schema) else {}
+        return (closed(schema) if self.strict else schema) | {"type": "object"} | no_others
 
 
 class Tool(Struct):
@@ -61,6 +67,23 @@ class PastFunction(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
+    @property
+    def text(self) -> str:
+        """The arguments as text, which need not be JSON."""
+        given = self.arguments or {}
+        return given if isinstance(given, str) else to_json(given)
+
+
+def arguments_object(text: str) -> dict[str, Any]:
+    """Decode the arguments of an earlier call, for a template or format that needs an object.
+
+    A model may have been cut off, or have written something else. That text is kept as the value of one argument.
+    """
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any] | None) or {}
+    except ValueError:
+        return {INVALID_JSON: text}
+
 
 class PastCall(Struct):
     """A tool call in an earlier assistant message."""
@@ -68,16 +91,6 @@ class PastCall(Struct):
     function: PastFunction
     id: str | None = None
     type: Literal["function"] = "function"
-
-    def checked(self) -> Call:
-        """Convert to a `Call`, or raise `RequestError` if the arguments are not a JSON object."""
-        name, given = self.function.name, self.function.arguments or {}
-        try:
-            arguments = msgspec.json.decode(given, type=dict[str, Any]) if isinstance(given, str) else given
-        except ValueError as error:
-            message = f"the arguments of an earlier call to {name} are not a JSON object: {error}"
-            raise RequestError(message, "messages") from error
-        return Call(name, given if isinstance(given, str) else to_json(arguments))
 
 
 class Link(Struct):
@@ -90,6 +103,8 @@ class InputAudio(Struct):
 
 
 _MODALITIES: dict[str, Modality] = {"image_url": "image", "audio_url": "audio", "input_audio": "audio"}
+_TEXT_TYPES = frozenset({"text", "input_text", "output_text", "refusal"})
+_REASONING_TYPES = frozenset({"thinking", "reasoning", "redacted_thinking"})
 
 
 class ContentPart(Struct):
@@ -98,6 +113,14 @@ class ContentPart(Struct):
     image_url: Link | str | None = None
     audio_url: Link | str | None = None
     input_audio: InputAudio | None = None
+    refusal: str | None = None
+    thinking: "str | list[ContentPart] | None" = None
+
+    @property
+    def thought(self) -> str:
+        """The text of a reasoning part. Mistral's clients nest text parts in it."""
+        given = self.thinking or self.text or ""
+        return given if isinstance(given, str) else "\n".join(map(_text, given))
 
     @property
     def source(self) -> str:
@@ -150,7 +173,23 @@ class Message(Struct):
 
     @property
     def text(self) -> str:
-        return "\n".join(map(_text, self.content)) if isinstance(self.content, list) else self.content or ""
+        if not isinstance(self.content, list):
+            return self.content or ""
+        return "\n".join(_text(part) for part in self.content if not self._is_reasoning(part))
+
+    @property
+    def thought(self) -> str:
+        """The message's reasoning, from its own field or else from its parts."""
+        parts = filter(self._is_reasoning, self.content if isinstance(self.content, list) else [])
+        return self.reasoning_content or self.reasoning or "\n".join(filter(None, (part.thought for part in parts)))
+
+    @property
+    def is_system(self) -> bool:
+        """Whether the role is `system`, or OpenAI's newer name for it, `developer`."""
+        return self.role in ("system", "developer")
+
+    def _is_reasoning(self, part: ContentPart) -> bool:
+        return self.role == "assistant" and part.type in _REASONING_TYPES
 
 
 class Conversation(Struct, kw_only=True):
@@ -163,14 +202,18 @@ class Conversation(Struct, kw_only=True):
     separate_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: Effort | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    """Whether the prompt opens a new assistant's turn. By default it does, unless the final message is continued."""
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        """The chat template's variables: those that `reasoning_effort` implies, and then `chat_template_kwargs`."""
-        if (effort := self.reasoning_effort) is None:
-            return self.chat_template_kwargs
-        level = {} if effort == "none" else {"reasoning_effort": effort}
-        return thinking_switches(effort != "none") | level | self.chat_template_kwargs
+        """The chat template's variables: those that other fields imply, and then `chat_template_kwargs`."""
+        implied: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
+        if effort := self.reasoning_effort:
+            implied |= thinking_switches(effort != "none") | ({} if effort == "none" else {"reasoning_effort": effort})
+        return implied | self.chat_template_kwargs
 
     @property
     def must_call(self) -> bool:
@@ -202,9 +245,9 @@ def thinking_switches(on: bool) -> dict[str, Any]:
 
 
 def _text(part: ContentPart) -> str:
-    if part.type != "text":
+    if part.type not in _TEXT_TYPES:
         where = " outside a user's message" if part.type in _MODALITIES else ""
         raise RequestError(f"content of type {part.type!r} is not supported{where}", "messages")
-    if part.text is None:
-        raise RequestError("a text part needs its text", "messages")
-    return part.text
+    if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        raise RequestError(f"a {part.type} part needs its text", "messages")
+    return text

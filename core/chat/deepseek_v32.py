@@ -6,11 +6,11 @@ copyright 2025 DeepSeek). The model was trained on them, so they are reproduced 
 
 # ruff: noqa: E501, RUF001
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from core.api.chat import to_json
+from core.chat.conversation import arguments_object
 
 THINK, END_THINK = "<think>", "</think>"
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -50,7 +50,12 @@ Here are the functions available in JSONSchema format:
 """
 
 
-def render(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, variables: Mapping[str, Any]) -> str:
+def render(
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Any] | None,
+    variables: Mapping[str, Any],
+    add_generation_prompt: bool = True,
+) -> str:
     """Render a DeepSeek V3.2 prompt from the arguments that a chat template would take.
 
     Reasoning is kept only in the messages that follow the last user message.
@@ -77,7 +82,10 @@ def render(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, v
                 parts += [] if index and roles[index - 1] == "tool" else ["\n\n<function_results>"]
                 parts += ["\n<result>", message["content"], "</result>"]
                 parts += [] if roles[index + 1 : index + 2] == ["tool"] else ["\n</function_results>\n\n", cue]
-    return "".join(parts)
+    prompt = "".join(parts)
+    if add_generation_prompt or roles[-1] not in ("user", "tool"):
+        return prompt
+    return prompt.removesuffix(cue).removesuffix(_ASSISTANT)
 
 
 def _calls(past: Sequence[Mapping[str, Any]]) -> str:
@@ -86,7 +94,8 @@ def _calls(past: Sequence[Mapping[str, Any]]) -> str:
     lines = ["", "", "<｜DSML｜function_calls>"]
     for function in (each["function"] for each in past):
         given = function["arguments"]
-        parameters = [_parameter(*each) for each in (json.loads(given) if isinstance(given, str) else given).items()]
+        arguments = arguments_object(given) if isinstance(given, str) else given
+        parameters = [_parameter(*each) for each in arguments.items()]
         lines += [f'<｜DSML｜invoke name="{function["name"]}">', "\n".join(parameters), "</｜DSML｜invoke>"]
     return "\n".join([*lines, "</｜DSML｜function_calls>"])
 

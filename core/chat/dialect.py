@@ -4,10 +4,10 @@ Detection renders small test conversations with the chat template, and inspects 
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from core.api import ChatFormat
 from core.api.chat import Call, Probe, ReasoningFormat, ToolCallFormat
@@ -17,8 +17,20 @@ from core.chat.reasoning import Thinking
 from core.chat.reply import Parsed, ReplyParser
 from core.errors import RequestError, UsageError
 
-Render = Callable[[Sequence[Mapping[str, Any]], Sequence[Any] | None, Mapping[str, Any]], str]
-"""A function that renders messages, tools and template variables to a prompt, or raises `RequestError`."""
+
+class Render(Protocol):
+    """A function that renders messages, tools and template variables to a prompt, or raises `RequestError`."""
+
+    def __call__(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Any] | None,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
+        /,
+    ) -> str: ...
+
+
 ArgumentType = type[Any]
 """`str` or `dict`: the type in which a template takes the arguments of earlier tool calls."""
 
@@ -26,10 +38,13 @@ ArgumentType = type[Any]
 _FALLBACK = "qwen"
 
 _QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": "."}
+_RULE, _OTHER_RULE = ({"role": "system", "content": f"Rule number {number}."} for number in (1, 2))
 _CALL, _OTHER_CALL = Call("probe", '{"key": "value"}'), Call("probe", '{"key": "other"}')
 _DESCRIPTION = "It shows that tools are printed."
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": _CALL.name, "description": _DESCRIPTION, "parameters": _SCHEMA}}
+_BARE_TOOL = {"type": "function", "function": {"name": _CALL.name}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +67,14 @@ class Dialect:
     reasoning_format: ReasoningFormat = field(default_factory=ReasoningFormat)
     takes_system: bool = True
     """Whether the template accepts a system message. If not, as with Gemma 2, tools are described in the user's."""
+    takes_several_system: bool = True
+    """Whether the template shows every system message, if the conversation opens with several."""
+    takes_later_system: bool = True
+    """Whether the template also shows a system message that follows other messages."""
+    needs_full_tools: bool = False
+    """Whether the template fails on a function that has no description or no parameters."""
+    calls_need_null_content: bool = False
+    """Whether the template writes a message's calls only if its content is null, as DeepSeek-V3's first one does."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -66,7 +89,12 @@ class _Match(NamedTuple):
     closeness: tuple[int, bool]
     name: str
     tool_format: ToolCallFormat
-    arguments_as: ArgumentType
+    arguments_as: ArgumentType | None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the template writes the same text as the format, whitespace aside."""
+        return self.closeness[0] > 0
 
 
 def find_dialect(render: Render, declared: Sequence[ChatFormat], tool_parser: str, reasoning_parser: str) -> Dialect:
@@ -77,7 +105,14 @@ def find_dialect(render: Render, declared: Sequence[ChatFormat], tool_parser: st
     for name, installed in ((tool_parser, formats), (reasoner, reasoners)):
         if name not in (AUTO, NONE, *installed):
             raise UsageError(f"no installed chat format is called {name}")
-    matches = _matches(probe, formats, rounds=1)
+    with_null = partial(_without_content, probe, 1)
+    needs_null = _unknown_format_takes(probe) is None and _unknown_format_takes(with_null) is not None
+    probe_calls: Probe = with_null if needs_null else probe
+    matches = _matches(probe_calls, formats, rounds=1)
+    if needs_null and not any(each.is_exact for each in matches):
+        # DeepSeek's close a block only after its second call. That shows the format, but core must write the calls.
+        in_pairs = _matches(partial(_without_content, probe, 2), formats, rounds=1)
+        matches = [each._replace(arguments_as=None) for each in in_pairs or matches]
     if reasoner == AUTO:
         detected = matches[0].name if matches else NONE
         reasoner = next((name for name, each in reasoners.items() if each.detect(probe, detected)), NONE)
@@ -87,9 +122,9 @@ def find_dialect(render: Render, declared: Sequence[ChatFormat], tool_parser: st
     is_named = tool_parser in formats
     if match := next((each for each in matches if each.name == tool_parser or not is_named), None):
         name, tool_format, arguments_as = match.name, match.tool_format, match.arguments_as
-        one_round_only = not _matches(probe, {name: tool_format}, rounds=2)
+        one_round_only = not _matches(probe_calls, {name: tool_format}, rounds=2)
     else:
-        arguments_as, one_round_only = None if is_named else _unknown_format_takes(probe), False
+        arguments_as, one_round_only = None if is_named else _unknown_format_takes(probe_calls), False
         name = tool_parser if is_named else _FALLBACK if arguments_as is None and _FALLBACK in formats else NONE
         tool_format = formats.get(name)
     return Dialect(
@@ -101,8 +136,27 @@ def find_dialect(render: Render, declared: Sequence[ChatFormat], tool_parser: st
         prints_tools=match is not None and _DESCRIPTION in probe(_QUESTION, tools=[_TOOL]),
         one_round_only=one_round_only,
         reasoning_format=reasoners.get(reasoner, ReasoningFormat()),
-        takes_system=bool(probe({"role": "system", "content": "!"}, _QUESTION)) or not probe(_QUESTION),
+        takes_system=_shows_system(probe, _RULE, _QUESTION),
+        takes_several_system=_shows_system(probe, _RULE, _OTHER_RULE, _QUESTION),
+        takes_later_system=_shows_system(probe, _RULE, _QUESTION, _ANSWER, _OTHER_RULE, _QUESTION),
+        needs_full_tools=not probe(_QUESTION, tools=[_BARE_TOOL]),
+        calls_need_null_content=needs_null,
     )
+
+
+def _shows_system(probe: Probe, *messages: Mapping[str, Any]) -> bool:
+    """Whether the prompt has the text of each system message. A template that renders nothing gets the benefit."""
+    prompt = probe(*messages)
+    return all(each["content"] in prompt for each in messages if each["role"] == "system") or not probe(_QUESTION)
+
+
+def _without_content(probe: Probe, repeats: int, *messages: Mapping[str, Any], **keywords: Any) -> str:
+    """Probe with null content in the messages that make calls, and with each call made `repeats` times."""
+    changed = (
+        {**each, "content": None, "tool_calls": each["tool_calls"] * repeats} if "tool_calls" in each else each
+        for each in messages
+    )
+    return probe(*changed, **keywords)
 
 
 def _probe(render: Render, *messages: Mapping[str, Any], tools: Sequence[Any] | None = None, **variables: Any) -> str:

@@ -3,7 +3,6 @@
 Tools, tool calls and tool results that the template cannot render are written into the messages' text.
 """
 
-import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from core.api.chat import Call, ToolCallFormat, to_json
-from core.chat.conversation import Function, Message
+from core.chat.conversation import INVALID_JSON, ContentPart, Function, Message, PastFunction, arguments_object
 from core.chat.dialect import Dialect
 from core.errors import RequestError
 
@@ -22,7 +21,9 @@ _EXAMPLE = Call("function_name", '{"argument_name": "value"}')
 
 def for_template(messages: Sequence[Message], functions: Sequence[Function], dialect: Dialect) -> list[dict[str, Any]]:
     """Return the messages as dicts for the chat template, adapted to what its `dialect` supports."""
-    messages = _with_results_in_order(messages)
+    messages = _with_results_in_order(_with_system_merged(messages, dialect))
+    if dialect.calls_need_null_content and any(each.tool_calls and each.text.strip() for each in messages):
+        dialect = replace(dialect, arguments_as=None)
     if dialect.one_round_only and sum(bool(each.tool_calls) for each in messages) > 1:
         dialect = replace(dialect, arguments_as=None)
     if (tool_format := dialect.tool_format) and dialect.arguments_as is not None:
@@ -53,6 +54,26 @@ def _joined(first: Any, second: Any) -> Any:
         return f"{first}\n{second}"
     lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in (first, second))
     return [part for parts in lists for part in parts]
+
+
+def _with_system_merged(messages: Sequence[Message], dialect: Dialect) -> Sequence[Message]:
+    """Merge the system messages into a single first one, if the template would refuse or drop any of them.
+
+    If the template takes none at all, their text opens the first user message.
+    """
+    system, others = [each for each in messages if each.is_system], [each for each in messages if not each.is_system]
+    has_later = not all(each.is_system for each in messages[: len(system)])
+    is_shown = dialect.takes_later_system if has_later else dialect.takes_several_system or len(system) == 1
+    if not system or (dialect.takes_system and is_shown):
+        return messages
+    text = "\n\n".join(filter(None, (each.text for each in system)))
+    if dialect.takes_system:
+        return [Message("system", text), *others]
+    if not others or others[0].role != "user":
+        return [Message("user", text), *others]
+    given = others[0].content
+    parts = given if isinstance(given, list) else [ContentPart("text", given)]
+    return [structs.replace(others[0], content=[ContentPart("text", f"{text}\n"), *parts]), *others[1:]]
 
 
 def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
@@ -111,25 +132,29 @@ def _entry(message: Message, dialect: Dialect) -> dict[str, Any]:
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
-        "reasoning_content": message.reasoning_content or message.reasoning,
+        "reasoning_content": message.thought,
     }
-    # Templates know OpenAI's `developer` role by its older name, `system`.
-    role = "system" if message.role == "developer" else message.role
+    role = "system" if message.is_system else message.role
     entry: dict[str, Any] = {"role": role, "content": message.template_content}
     entry |= {key: value for key, value in optional.items() if value}
     if not (past := message.tool_calls):
         return entry
-    calls = [each.checked() for each in past]
     if dialect.arguments_as is None:
         if dialect.tool_format is None:
             raise RequestError("neither the chat template nor any installed format can write tool calls", "messages")
+        calls = [Call(each.function.name, _json_arguments(each.function)) for each in past]
         return entry | {"content": "\n".join(filter(None, [message.text, dialect.tool_format.write(calls)]))}
-    functions = [
-        {"name": call.name, "arguments": call.arguments if dialect.arguments_as is str else json.loads(call.arguments)}
-        for call in calls
-    ]
+    convert = str if dialect.arguments_as is str else arguments_object
+    functions = [{"name": each.function.name, "arguments": convert(each.function.text)} for each in past]
     pairs = zip(past, functions, strict=True)
-    return entry | {"tool_calls": [{"id": each.id, "type": "function", "function": own} for each, own in pairs]}
+    entry["tool_calls"] = [{"id": each.id, "type": "function", "function": own} for each, own in pairs]
+    return entry | {"content": None} if dialect.calls_need_null_content else entry
+
+
+def _json_arguments(function: PastFunction) -> str:
+    """Return a call's arguments as a JSON object, with the model's own spacing if they already are one."""
+    arguments = arguments_object(function.text)
+    return function.text if arguments and INVALID_JSON not in arguments else to_json(arguments)
 
 
 def _describe(functions: Sequence[Function], tool_format: ToolCallFormat) -> str:

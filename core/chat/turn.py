@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from core.api.chat import ToolCallFormat
 from core.api.chat.lark import ANSWER, ANY_TEXT, BREAKS, Rules, either, literal, with_options
@@ -15,6 +16,7 @@ from core.errors import RequestError
 from core.grammar.compiler import Constraint
 
 _NO_BRACE_FIRST = r"/(\s*[^\s{](?s:.*))?/"
+_END_OF_TEXT = "ThePromptEndsHere7f3a"
 _UNKNOWN_FORMAT = (
     "the chat template writes tool calls in a format that no installed parser reads; install a plugin for it, "
     "or have the model use another format with --tool-call-parser"
@@ -94,10 +96,37 @@ def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> T
         raise RequestError(_UNKNOWN_FORMAT, "tools")
     if offered and dialect.tool_call_parser == NONE:
         raise RequestError("tools need a parser, and the server was started with --tool-call-parser none", "tools")
-    tools = [{"type": "function", "function": each.described()} for each in offered if dialect.prints_tools]
+    described = [each.described(dialect.needs_full_tools) for each in offered if dialect.prints_tools]
+    tools = [{"type": "function", "function": each} for each in described] or None
     messages = for_template(conversation.messages, offered, dialect)
-    prompt = render(messages, tools or None, conversation.template_variables)
-    thinking = Thinking.OFF
-    if dialect.reasoning_parser != NONE:
-        thinking = Thinking.after(prompt, dialect.reasoning_format, conversation.messages[-1].role == "tool")
+    final, tags = conversation.messages[-1], dialect.reasoning_format
+    if conversation.continue_final_message:
+        prompt = _continued(conversation, messages, tools, render)
+    else:
+        opens_turn = conversation.add_generation_prompt is not False
+        prompt = render(messages, tools, conversation.template_variables, opens_turn)
+    if dialect.reasoning_parser == NONE:
+        thinking = Thinking.OFF
+    elif conversation.continue_final_message and final.text.strip():
+        thinking = Thinking.BEGUN if final.text.rfind(tags.opening) > final.text.rfind(tags.closing) else Thinking.OFF
+    else:
+        thinking = Thinking.after(prompt, tags, final.role == "tool")
     return Turn(conversation, prompt, thinking, dialect, conversation.callable())
+
+
+def _continued(
+    conversation: Conversation, messages: list[dict[str, Any]], tools: list[Any] | None, render: Render
+) -> str:
+    """Render a prompt that stops at the end of the final message's text, before whatever would close its turn."""
+    param, final = "continue_final_message", conversation.messages[-1]
+    if conversation.add_generation_prompt:
+        raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
+    if final.role != "assistant" or final.tool_calls:
+        raise RequestError(f"{param} needs the last message to be the assistant's, without tool calls", param)
+    marked = messages[-1] | {"content": f"{final.text}{_END_OF_TEXT} "}
+    rendered = render([*messages[:-1], marked], tools, conversation.template_variables, False)
+    prompt, found, rest = rendered.rpartition(_END_OF_TEXT)
+    if not found:
+        raise RequestError(f"{param} cannot be used, because the chat template does not show that message", param)
+    # A template that trims a message's trailing blanks has trimmed the one after the mark instead.
+    return prompt if rest.startswith(" ") else prompt.rstrip()

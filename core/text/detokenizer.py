@@ -23,8 +23,9 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = skipped
         self._context = list(islice(filter(self._has_text, reversed(prompt)), _PROMPT_CONTEXT))[::-1]
-        while _UNFINISHED in self._decode(self._context):
-            del self._context[0]  # Stray bytes in the context would corrupt, or merge with, the bytes that follow.
+        if _UNFINISHED in self._decode(self._context):
+            # Stray bytes would corrupt, or merge with, the bytes that follow. Any plain text keeps a leading space.
+            self._context = tokenizer.encode("a", add_special_tokens=False)
         self._context_length = len(self._decode(self._context))
         self._held: list[int] = []
 

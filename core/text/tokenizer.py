@@ -49,6 +49,8 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Any] | None,
         variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
+        *,
         template: str | None = None,
     ) -> str:
         """Render messages and tools to a prompt, with `template` or else the model's chat template.
@@ -61,8 +63,17 @@ class Tokenizer:
         if reserved := self._reserved & variables.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         try:
+            if any(each.get("content", "") is None for each in messages):
+                # transformers would drop a null content, without which some templates write no tool calls.
+                template = "{% set messages = with_nulls +%}" + self._pretrained.get_chat_template(template, tools)
+                variables = {**variables, "with_nulls": list(messages)}
             text: str = self._pretrained.apply_chat_template(
-                list(messages), tools, chat_template=template, tokenize=False, add_generation_prompt=True, **variables
+                list(messages),
+                tools,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **variables,
             )
         except Exception as error:
             raise RequestError(f"the chat template rejects this request: {error}", "messages") from error

@@ -7,6 +7,7 @@ from functools import partial
 
 import msgspec
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from core.api.chat import Call
 from core.chat import deepseek_v32
@@ -304,3 +305,121 @@ def test_tools_that_cannot_be_offered_are_refused(fields, param, turn):
     with pytest.raises(RequestError) as refusal:
         turn("plain", ASK, **fields)
     assert refusal.value.param == param
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize(
+    ("guard", "expected"),
+    [
+        ("false", "<system>A<system>B<user>Rain?<assistant>No.<system>C<user>Rain?"),
+        ("not loop.first", "<system>A\n\nB\n\nC<user>Rain?<assistant>No.<user>Rain?"),
+        ("true", "<user>A\n\nB\n\nC\n\nRain?<assistant>No.<user>Rain?"),
+    ],
+)
+@pytest.mark.parametrize("reaction", ["{{ raise_exception('') }}", ""], ids=["refuses", "drops"])
+def test_every_system_message_reaches_the_model_whichever_the_template_takes(guard, expected, reaction, turn):
+    each = (
+        "{% if m.role == 'system' and "
+        + guard
+        + " %}"
+        + reaction
+        + "{% else %}<{{ m.role }}>{{ m.content }}{% endif %}"
+    )
+    messages = said("system", "A"), said("developer", "B"), ASK, said("assistant", "No."), said("developer", "C"), ASK
+    assert turn("{% for m in messages %}" + each + "{% endfor %}", *messages).prompt == expected
+
+
+@pytest.mark.parametrize("name", ["r1", "v3.2", "qwen3", "qwen3.5", "llama 4", "plain"])
+@pytest.mark.parametrize("arguments", ['{"city": "Cut of', '["Cut of"]'])
+def test_an_earlier_call_whose_arguments_are_no_json_object_is_still_shown(name, arguments, turn):
+    call = calling("A")
+    call["tool_calls"][0]["function"]["arguments"] = arguments
+    prompt = turn(name, ASK, call, result("A"), tools=[WEATHER]).prompt
+    assert "Cut of" in prompt and (name != "r1" or f"```json\n{arguments}\n```" in prompt)
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"type": "thinking", "thinking": "Hm.", "signature": "x"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+        {"type": "reasoning", "text": "Hm."},
+    ],
+)
+def test_an_assistants_parts_may_hold_reasoning_and_a_refusal(thought, turn):
+    source = "{% for m in messages %}{{ m.reasoning_content }}|{{ m.content }};{% endfor %}"
+    parts = [
+        thought,
+        {"type": "redacted_thinking"},
+        {"type": "text", "text": "So."},
+        {"type": "refusal", "refusal": "No."},
+    ]
+    assert turn(source, ASK, said("assistant", parts), ASK).prompt == "|Rain?;Hm.|So.\nNo.;|Rain?;"
+    with pytest.raises(RequestError, match="not supported"):
+        turn(source, said("user", [thought]))
+
+
+def test_a_bare_tool_is_completed_only_for_a_template_that_needs_it(turn):
+    bare = [{"function": {"name": "f"}}]
+    needy = TEMPLATES["qwen3"].replace("tool |", "[tool.function.description, tool.function.parameters] |")
+    assert turn(needy, ASK, tools=bare).prompt.startswith('["", {"type": "object", "properties": {}}]')
+    assert turn("qwen3", ASK, tools=bare).prompt.startswith('{"type": "function", "function": {"name": "f"}}')
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+@pytest.mark.parametrize("text", ["It is", "It is ", ""])
+def test_a_continued_message_and_an_unopened_turn_give_transformers_prompts(content, text, turn):
+    source = "{% for m in messages %}<{{ m.role }}>{{ X }}<end>{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    source, messages = source.replace("X", content), [ASK, said("assistant", text)]
+    for fields in ({"continue_final_message": True}, {"add_generation_prompt": False}):
+        (expected,), _ = render_jinja_template([messages], chat_template=source, **fields)
+        assert turn(source, *messages, **fields).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("qwen3", "<think>Let", Thinking.BEGUN),
+        ("qwen3", "<think>a</think>So", Thinking.OFF),
+        ("r1", "So", Thinking.OFF),
+    ],
+)
+def test_a_continued_message_is_reasoning_only_while_its_tag_is_open(name, text, expected, turn):
+    made = turn(name, ASK, said("assistant", text), continue_final_message=True)
+    assert made.thinking is expected and made.prompt.endswith(f"<assistant>{text}")
+
+
+def test_v32_continues_a_message_and_can_leave_a_turn_unopened(turn):
+    assert turn("v3.2", ASK, said("assistant", "It"), continue_final_message=True).prompt.endswith("｜></think>It")
+    assert turn("v3.2", ASK, add_generation_prompt=False).prompt.endswith("<｜User｜>Rain?")
+
+
+@pytest.mark.parametrize(("last", "opens"), [(ASK, None), (calling("A"), None), (said("assistant", "It"), True)])
+def test_only_an_assistants_text_can_be_continued(last, opens, turn):
+    with pytest.raises(RequestError, match="continue_final_message"):
+        turn("plain", ASK, last, continue_final_message=True, add_generation_prompt=opens)
+
+
+def only_with_null_content(call):
+    calls = "{% if m.content is none %}{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
+    return "{% for m in messages %}<{{ m.role }}>" + calls + "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+
+
+@pytest.mark.parametrize("closes", ["loop.last", "not loop.first"], ids=["rightly", "as DeepSeek-V3's first"])
+@pytest.mark.parametrize("text", [None, "", "Let me see."])
+def test_a_template_that_writes_calls_only_beside_null_content_is_detected(closes, text, turn):
+    call = "{{ '<｜tool▁calls▁begin｜>' if loop.first else '\n' }}<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
+    call += "{{ f.name + '\n```json\n' + f.arguments }}\n```<｜tool▁call▁end｜>"
+    call += "{{ '<｜tool▁calls▁end｜>' if " + closes + " }}"
+    made = turn(only_with_null_content(call), ASK, calling("A", content=text), result("A"), tools=[WEATHER])
+    assert made.dialect.tool_call_parser == "deepseekv3"
+    assert all(each in made.prompt for each in (WRITERS["deepseekv3"]([("get_weather", {"city": "A"})]), text or ""))
+    assert ("<tool>dry in A" in made.prompt) == (closes == "loop.last" and not text)
+
+
+def test_an_unknown_format_that_needs_null_content_is_refused(turn):
+    with pytest.raises(RequestError, match="no installed parser reads"):
+        turn(only_with_null_content("[CALL]{{ f | tojson }}"), ASK, tools=[WEATHER])

@@ -1,35 +1,18 @@
 """What the grammars allow, checked with Python's `re`, jsonschema and the parsers. Each token is one byte."""
 
 import json
-import random
 import re
 
 import jsonschema
-import msgspec
-import numpy as np
 import pytest
 
-from core.chat.conversation import Conversation
-from core.chat.dialect import Dialect
-from core.chat.reply import Parsed
-from core.chat.turn import next_turn
 from core.errors import RequestError
 from core.grammar import compiler as compiler_module
 from core.grammar.compiler import Compiler, Constraint
 from core.grammar.masks import Masks
 from core.messages import Vocabulary
-from tests.support import chat
 from tests.support.chat import TOOL_FORMATS
-
-# Grammars enforce nested values as JSON, so their strings must have double quotes.
-WRITERS = chat.WRITERS | {"pythonic": lambda calls: chat.pythonic(calls).replace("'", '"')}
-END = 256
-# Whole markers let a random walk find its way out of free text.
-ENDS = ["</｜DSML｜parameter>", "\n</parameter>", "</parameter>", "</arg_value>"]  # noqa: RUF001
-RESERVED = {name: each for name, each in TOOL_FORMATS.items() if each.opening_is_reserved}
-MARKERS = ["<think>", "</think>", *ENDS, *sorted({each.opening for each in RESERVED.values()})]
-TOKENS = [*(bytes([byte]) for byte in range(256)), b"<end>", *(each.encode() for each in MARKERS)]
-WEIGHTS = np.array([30 if each in b'"]},' or len(each) > 1 else 1 if each.isascii() else 0.1 for each in TOKENS])
+from tests.support.grammars import RESERVED, WRITERS, Language
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
 SCHEMAS = {
@@ -50,47 +33,6 @@ TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in 
 USUAL = [("get", {"text": "a <b>\n", "unit": "Celsius", "at": [{"x": 1}, {"x": -2}]}), ("get_all", {})]
 every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
 every_format_that_text_may_precede = pytest.mark.parametrize("name", RESERVED)
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    return Compiler()
-
-
-class Language:
-    masks = Masks(Vocabulary(TOKENS, [END], [END]))
-
-    def __init__(self, grammar):
-        self.compiled = self.masks.compile(grammar).result()
-
-    def allowed(self):
-        return np.unpackbits(self.masks.bitmasks([0], [[]])[0, 0], bitorder="little")[: len(TOKENS)]
-
-    def samples(self, count=10):
-        for seed in range(count):
-            rng, text = random.Random(seed), b""
-            self.masks.start(0, self.compiled)
-            while (token := rng.choices(range(len(TOKENS)), self.allowed() * WEIGHTS)[0]) != END:
-                assert self.masks.advance(0, [token]) is None
-                text += TOKENS[token]
-            yield text.decode()
-
-    def __contains__(self, text):
-        self.masks.start(0, self.compiled)
-        return all(self.allowed()[token] and not self.masks.advance(0, [token]) for token in [*text.encode(), END])
-
-
-@pytest.fixture
-def replies(compiler):
-    """A factory that returns the replies that a request's grammar allows, and a way to parse one."""
-
-    def make(name, prompt="", answer=None, **fields):
-        conversation = msgspec.convert({"messages": [{"role": "user", "content": ""}], **fields}, Conversation)
-        turn = next_turn(conversation, lambda *_: prompt, Dialect(name, "qwen3", TOOL_FORMATS[name], None, False))
-        language = Language(compiler.compile(turn.constraint(answer)))
-        return language, lambda text: Parsed.of(turn.parser().feed(text, final=True))
-
-    return make
 
 
 def assert_valid(calls):

@@ -59,3 +59,9 @@ def test_a_prompt_that_ends_inside_a_character_does_not_spoil_the_reply(tokenize
     (first_byte,) = (token for token in range(256) if tokenizer.token_bytes(token) == b"\xf0")
     reply = "".join(pieces(tokenizer, [*tokenizer.encode("a"), first_byte], tokenizer.encode("世界")))
     assert reply.strip() == "世界"
+
+
+@pytest.mark.parametrize("ending", ["\ufffd", "\ufffd\ufffd", "\ufffd</s>"])
+def test_a_leading_space_survives_a_prompt_that_ends_in_a_replacement_character(tokenizer, ending):
+    reply = tokenizer.encode("a cat")[len(tokenizer.encode("a")) :]
+    assert "".join(pieces(tokenizer, tokenizer.encode(f"the{ending}"), reply)) == " cat"
