@@ -16,7 +16,7 @@ from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import discover
-from core.planning.settings import PLAN_ONLY, make_settings
+from core.planning.settings import PLAN_ONLY, PRIORITY_SETTINGS, make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
 from core.utils.paths import add_scripts_to_path
@@ -35,6 +35,9 @@ _SERVER_ONLY = frozenset(
         "drain_timeout",
         "log_requests",
         "incremental_streaming_output",
+        "return_original_logprob",
+        "enable_priority_scheduling",
+        *PRIORITY_SETTINGS,
     }
 )
 

@@ -50,3 +50,11 @@ class RequestError(CoreError, ValueError):
 
 class PeerLostError(CoreError):
     """Another rank died or stopped responding, so communication between the ranks failed."""
+
+
+def context_overflow(context_length: int, excess: str, param: str = "prompt") -> RequestError:
+    """Return the error for a request that is longer than the context. `excess` says what does not fit.
+
+    It opens with OpenAI's words, which clients such as LiteLLM look for before they shorten a conversation.
+    """
+    return RequestError(f"This model's maximum context length is {context_length} tokens, but {excess}", param)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from core.cli.sglang_flags import GROUPS, SGLANG_ONLY_FLAGS, UNSUPPORTED_VALUES, SGLangOnlyFlag
-from core.cli.translation import IGNORED_VARIABLES, SETTING_VARIABLES
+from core.cli.translation import IGNORED_VARIABLES, SETTING_VARIABLES, flag_for
 from core.planning.inputs.shipped_plugins import SHIPPED_PLUGINS
 from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
 
@@ -30,7 +30,7 @@ def flag_tables() -> str:
     noted = [
         (_names(f for f in SGLANG_ONLY_FLAGS if f.group is g and not f.refused), g.reason) for g in GROUPS if g.noted
     ]
-    variables = [(f"`{name}`", f"read as `{flag(s)} {value}`") for name, (s, value) in SETTING_VARIABLES.items()]
+    variables = [(f"`{name}`", f"read as `{flag_for(name)}`") for name in SETTING_VARIABLES]
     variables += [(f"`{name}`", f"a note: {reason}") for name, reason in IGNORED_VARIABLES.items()]
     variables.append(("Any other `SGLANG_*` or `SGL_*`", "a note: core is configured by flags alone"))
     variables.append(("`TRTLLM_ENABLE_PDL`, `NCCL_*`, `CUDA_*` and the like", "left to the libraries that read them"))

@@ -121,11 +121,10 @@ GROUPS = (
     ),
     Group(
         "the HTTP API does not have this option",
-        refused="""grpc-mode grpc-port= fastapi-root-path= allow-auto-truncate
+        refused="""grpc-mode grpc-port= fastapi-root-path=
         stream-response-default-include-usage enable-return-* return-input-ids return-output-ids
         enable-response-store enable-streaming-session tool-server= sidecar= completion-template=
-        hf-chat-template-name= default-chat-template-kwargs= preferred-sampling-params= enable-strict-thinking
-        enable-priority-scheduling""",
+        hf-chat-template-name= preferred-sampling-params= enable-strict-thinking""",
         noted="""grpc-* enable-http2 http2-* enable-http-worker-reuseport sidecar-args= return-hidden-states-mode=
         return-aux-hidden-state-layer-ids= file-storage-path= weight-version= enable-prefill-weight-versions
         trust-request-chat-template gated-launch-port= engine-info-bootstrap-port= sampling-mask-max-tokens= asr-*""",
@@ -147,7 +146,7 @@ GROUPS = (
         crash-dump-folder= debug-* kv-canary* msprobe-dump-config= spec-trace-dir= enable-layerwise-nvtx-marker""",
     ),
     Group(
-        "requests start in order of arrival, and prompts share a step with decoding, up to --chunked-prefill-size",
+        "requests start by priority and arrival, and prompts share a step with decoding, up to --chunked-prefill-size",
         noted="""schedule-policy= schedule-conservativeness= max-prefill-tokens= enable-mixed-chunk *priority*
         prefill-max-requests= num-continuous-decode-steps= scheduler-recv-interval= *prefill-delayer*
         prefill-decode-interval* min-free-slots-delay= max-running-requests-cap= retraction-policy= *uniboost*

@@ -10,7 +10,10 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, setting_infos
 from core.planning.wording import listed
 
-SETTING_VARIABLES = {"SGLANG_USE_CUTLASS_BACKEND_FOR_FP4_GEMM": ("fp4_gemm_backend", "flashinfer_cutlass")}
+SETTING_VARIABLES: dict[str, tuple[str, str | bool]] = {
+    "SGLANG_USE_CUTLASS_BACKEND_FOR_FP4_GEMM": ("fp4_gemm_backend", "flashinfer_cutlass"),
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": ("return_original_logprob", True),
+}
 """SGLang variables that, when on, change the default of a setting, each with that setting and its value."""
 IGNORED_VARIABLES = {
     "SGLANG_ENABLE_SPEC_V2": "speculation overlaps with the host's work unless --disable-overlap-schedule is given",
@@ -57,9 +60,15 @@ def take_unsupported_values(values: dict[str, object]) -> Iterator[Problem]:
             yield Problem(f"{flag(name)} {value} is not supported (it takes {offered})", (Edit(name, nearest),))
 
 
-def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str]:
+def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str | bool]:
     """Return the defaults that SGLang's environment variables give to settings."""
     return dict(meaning for name, meaning in SETTING_VARIABLES.items() if _is_on(variables.get(name, "")))
+
+
+def flag_for(variable: str) -> str:
+    """Return the flag, with its value if it takes one, that one of `SETTING_VARIABLES` stands for."""
+    setting, value = SETTING_VARIABLES[variable]
+    return flag(setting) if value is True else f"{flag(setting)} {value}"
 
 
 def variables_to_keep(pasted: Mapping[str, str]) -> dict[str, str]:
@@ -76,7 +85,7 @@ def variable_notes(own: Mapping[str, str], pasted: Mapping[str, str], settings: 
     for name, (setting, value) in SETTING_VARIABLES.items():
         if _is_on(variables.pop(name, "")):
             is_read = getattr(settings, setting) == value
-            yield f"{name} is read as {flag(setting)} {value}" if is_read else f"{flag(setting)} overrides {name}"
+            yield f"{name} is read as {flag_for(name)}" if is_read else f"{flag(setting)} overrides {name}"
     yield from (_no_effect_note([name], reason) for name, reason in IGNORED_VARIABLES.items() if name in variables)
     if others := sorted(variables.keys() - IGNORED_VARIABLES.keys()):
         yield _no_effect_note(others, "core is configured by flags alone")

@@ -11,7 +11,7 @@ from typing import Protocol
 from urllib.parse import unquote
 
 from core.api.models import Modality, Processed
-from core.errors import RequestError
+from core.errors import RequestError, context_overflow
 from core.messages import Media
 from core.plan import Plan
 
@@ -88,8 +88,7 @@ class MediaReader:
 
     def _check_tokens(self, tokens: int) -> None:
         if tokens > self._context_length:
-            message = f"the attachments take {tokens} tokens, but the context holds {self._context_length}"
-            raise RequestError(message, "messages")
+            raise context_overflow(self._context_length, f"the attachments take {tokens} tokens", "messages")
 
     def _find_placeholders(self, tokens: list[int], attachments: Sequence[Attachment]) -> list[int]:
         """Return the index in `tokens` of each attachment's placeholder."""

@@ -78,6 +78,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     response_store_mb: Annotated[
         int, Meta(ge=0, le=2**31 - 1), Help("the MiB of responses kept for previous_response_id; 0 keeps none")
     ] = 256
+    allow_auto_truncate: Annotated[
+        bool, Help("fit a request to the context by lowering its max_tokens, and then by cutting off its prompt's end")
+    ] = False
+    return_original_logprob: Annotated[
+        bool, Help("/generate reports logprobs from before the temperature, as the other routes do")
+    ] = False
+    enable_priority_scheduling: Annotated[bool, Help("serve requests of higher `priority` first")] = False
+    schedule_low_priority_values_first: Annotated[bool, Help("a lower `priority` is more urgent, as in vLLM")] = False
+    default_priority_value: Annotated[
+        Annotated[int, Meta(ge=-(2**63) + 1, le=2**63 - 1)] | None,
+        Help("the priority of a request that gives none; by default it comes after all others"),
+    ] = None
+    priority_scheduling_preemption_threshold: Annotated[
+        int, Meta(ge=0, le=2**63 - 1), Help("a waiting request preempts those that it outranks by more than this")
+    ] = 10
+    disable_priority_preemption: Annotated[bool, Help("never preempt a request to admit a more urgent one")] = False
     watchdog_timeout: Annotated[
         float, Meta(ge=2, le=10**9), Help("exit if the engine sends nothing for this many seconds")
     ] = 300.0
@@ -218,6 +234,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         "auto"
     )
     chat_template: Annotated[str | None, Help("a Jinja file to use in place of the model's template")] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], Help("a JSON object of chat template variables, which a request's own override")
+    ] = field(default_factory=dict)
     sampling_defaults: Annotated[
         Literal["model", "openai"],
         Help("where default sampling parameters come from; model reads generation_config.json"),
@@ -241,6 +260,13 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 """The settings that describe a hypothetical host, which `core plan` accepts and `core serve` does not."""
+PRIORITY_SETTINGS = (
+    "schedule_low_priority_values_first",
+    "default_priority_value",
+    "priority_scheduling_preemption_threshold",
+    "disable_priority_preemption",
+)
+"""The settings that apply only with `enable_priority_scheduling`."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 _FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "mamba_full_memory_ratio", "drain_timeout")
 _NUMBERS = {"int": ("a whole number", "4096"), "float": ("a number", "0.85")}

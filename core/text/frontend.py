@@ -5,8 +5,9 @@ Requests are checked against the model here, so that an invalid one cannot fail 
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import msgspec
 
@@ -19,13 +20,14 @@ from core.chat.template_file import read_template
 from core.chat.turn import Turn, next_turn
 from core.checkpoint import generation_config
 from core.checkpoint.tokenizer_files import locate_tokenizer
-from core.errors import RequestError, UsageError
+from core.errors import RequestError, UsageError, context_overflow
 from core.grammar.compiler import Compiler, Constraint
 from core.media.attachments import Attachment, MediaReader
 from core.messages import Media, Request, Vocabulary
-from core.messages.sampling_params import SamplingParams
+from core.messages.sampling_params import MAX_STOP_AND_END_TOKENS, SamplingParams
 from core.plan import Plan
 from core.text.generation import Generation
+from core.text.priorities import Priorities
 from core.text.tokenizer import Tokenizer
 
 _PIECE = 2**16
@@ -33,8 +35,8 @@ _ROOMY_CHARACTERS_PER_TOKEN = 8
 _NO_TOKENIZER = "this needs a tokenizer, and the model was started with --skip-tokenizer-init"
 
 
-class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """The flags for the tokenizer, chat template and parsers. They are not in the plan: the engine never needs them."""
+class TextSettings(Priorities, frozen=True, kw_only=True):
+    """The flags that say how requests are prepared. They are not in the plan: the engine never needs them."""
 
     tokenizer_path: str | None = None
     skip_tokenizer_init: bool = False
@@ -42,6 +44,8 @@ class TextSettings(msgspec.Struct, frozen=True, kw_only=True):
     tool_call_parser: str = AUTO
     reasoning_parser: str = AUTO
     sampling_defaults: str = "model"
+    default_chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    allow_auto_truncate: bool = False
 
     @classmethod
     def from_settings(cls, settings: object) -> "TextSettings":
@@ -56,6 +60,13 @@ class Prompt(msgspec.Struct, frozen=True):
     media: tuple[Media, ...] = ()
     is_chat: bool = False
     cache_salt: str = ""
+    priority: int | None = None
+
+    def cut(self, length: int) -> "Prompt":
+        """Return the first `length` tokens, or fewer if the cut would fall within an image or audio clip."""
+        length = min([length, *(each.start for each in self.media if each.stop > length)])
+        media = tuple(each for each in self.media if each.stop <= length)
+        return msgspec.structs.replace(self, tokens=self.tokens[:length], media=media)
 
 
 class Frontend:
@@ -64,6 +75,7 @@ class Frontend:
     def __init__(self, plan: Plan, settings: TextSettings, chat_formats: Sequence[ChatFormat] = ()) -> None:
         """`chat_formats` are the installed tool-call and reasoning formats. Without any, chats cannot have tools."""
         self.context_length = plan.context_length
+        self._settings = settings
         self._vocab_size = plan.model.vocab_size
         self._tokenizer = None if settings.skip_tokenizer_init else _load_tokenizer(plan, settings.tokenizer_path)
         self._eos_tokens = generation_config.eos_tokens(plan.weights.source, plan.model.config)
@@ -72,8 +84,9 @@ class Frontend:
         self.chat_defaults = (
             generation_config.sampling_defaults(plan.weights.source) if settings.sampling_defaults == "model" else {}
         )
-        self._render = _renderer(plan, self._tokenizer, settings)
-        self.dialect = find_dialect(self._render, chat_formats, settings.tool_call_parser, settings.reasoning_parser)
+        render = _renderer(plan, self._tokenizer, settings)
+        self._render = _with_defaults(render, settings.default_chat_template_kwargs)
+        self.dialect = find_dialect(render, chat_formats, settings.tool_call_parser, settings.reasoning_parser)
         self._marker_tokens = self._tokenizer.special_within(self.dialect.markers) if self._tokenizer else frozenset()
         """Special tokens that must appear in the text, because reasoning parsers, tool parsers and grammars use them.
         """
@@ -100,16 +113,18 @@ class Frontend:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenize a prompt.
 
-        A text far longer than the context is rejected after its first pieces, because tokenizing all of it could take a
-        minute.
+        A text far longer than the context is rejected after its first pieces, or cut there if truncation is allowed,
+        because tokenizing all of it could take a minute.
         """
         if len(text) > max(_PIECE, _ROOMY_CHARACTERS_PER_TOKEN * self.context_length):
             pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
             counts = itertools.accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces)
             # Splitting the text adds tokens, but comes nowhere near doubling them.
-            if any(count > 2 * self.context_length for count in counts):
-                message = f"the prompt has {len(text):,} characters, far more than fit"
-                raise RequestError(f"{message}: the context holds {self.context_length} tokens", "prompt")
+            if enough := next((n for n, count in enumerate(counts, 1) if count > 2 * self.context_length), None):
+                if not self._settings.allow_auto_truncate:
+                    excess = f"the prompt has {len(text):,} characters, far more than fit"
+                    raise context_overflow(self.context_length, excess)
+                text = text[: enough * _PIECE]
         return self.tokenizer.encode(text, add_special_tokens)
 
     def chat(self, conversation: Conversation) -> tuple[Prompt, Turn]:
@@ -144,30 +159,44 @@ class Frontend:
 
     def start(self, prompt: Prompt, params: SamplingParams, grammar: str | None = None) -> Generation:
         """Validate a prompt and its parameters against the model, and return a `Generation` with its engine request."""
-        if not (length := len(prompt.tokens)):
+        prompt, max_tokens = self._fitted(prompt, params)
+        if not prompt.tokens:
             raise RequestError("the prompt is empty", "prompt")
-        room = self.context_length - length
-        if room < (1 if params.max_tokens is None else params.max_tokens):
-            asked = f" and {params.max_tokens} more were asked for" if params.max_tokens and room >= 0 else ""
-            message = f"the prompt has {length} tokens{asked}, but the context holds {self.context_length}"
-            raise RequestError(message + " with the reply", "prompt")
         self.check_tokens(prompt.tokens, "prompt")
         self.check_tokens(params.logit_bias, "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         if params.stop and self._tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", "stop")
         ends = () if params.ignore_eos and not grammar else self._eos_tokens
+        stop_tokens = sorted({*params.stop_token_ids, *ends})
+        if params.min_tokens and len(stop_tokens) > MAX_STOP_AND_END_TOKENS:
+            raise RequestError(f"min_tokens can hold off at most {MAX_STOP_AND_END_TOKENS} stop tokens", "min_tokens")
+        priority, preempts_below = self._settings.scheduled(prompt.priority)
         request = Request(
             id=next(self._ids),
             prompt=list(prompt.tokens),
             params=params,
-            max_tokens=room if params.max_tokens is None else max(params.max_tokens, 1),
-            stop_tokens=sorted({*params.stop_token_ids, *ends}),
+            max_tokens=max(max_tokens, 1),
+            stop_tokens=stop_tokens,
             grammar=grammar,
             media=prompt.media,
             cache_salt=prompt.cache_salt,
+            priority=priority,
+            preempts_below=preempts_below,
         )
         return Generation(request, self._tokenizer, self._marker_tokens if grammar or prompt.is_chat else frozenset())
+
+    def _fitted(self, prompt: Prompt, params: SamplingParams) -> tuple[Prompt, int]:
+        """Return the prompt and the most tokens to generate. If they overflow the context, truncate them or raise."""
+        least = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        if self._settings.allow_auto_truncate and least < self.context_length:
+            prompt, needed = prompt.cut(self.context_length - least), least
+        else:
+            needed = least if params.max_tokens is None else params.max_tokens
+        if (room := self.context_length - len(prompt.tokens)) < needed:
+            reply = f" and the reply needs {needed} more" if room >= 0 else ""
+            raise context_overflow(self.context_length, f"the prompt has {len(prompt.tokens)} tokens{reply}")
+        return prompt, room if params.max_tokens is None else min(params.max_tokens, room)
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         """Raise a `RequestError` for the field `param` if any token id is outside the vocabulary."""
@@ -193,6 +222,17 @@ def _renderer(plan: Plan, tokenizer: Tokenizer | None, settings: TextSettings) -
         return render
     is_v32 = plan.model.config.get("model_type") == "deepseek_v32" or settings.tool_call_parser == "deepseekv32"
     return deepseek_v32.render if is_v32 and not tokenizer.has_chat_template else tokenizer.render_chat
+
+
+def _with_defaults(render: Render, defaults: Mapping[str, Any]) -> Render:
+    """Give a renderer the variables of `--default-chat-template-kwargs`, which a request's own override."""
+    if not defaults:
+        return render
+    try:
+        render([{"role": "user", "content": "Hi"}], None, defaults)
+    except RequestError as error:
+        raise UsageError(f"--default-chat-template-kwargs does not work: {error}") from error
+    return lambda messages, tools, variables, opens=True: render(messages, tools, {**defaults, **variables}, opens)
 
 
 def _refuse(*_: object) -> str:

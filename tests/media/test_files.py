@@ -14,8 +14,10 @@ from core.api.models import Config
 from core.errors import RequestError
 from core.media import image
 from core.media.attachments import MAX_BYTES, Attachment, MediaReader
+from core.messages import Media
 from core.models.gemma.description import describe_towers
 from core.testing.models.families import COMMON, FAMILIES
+from core.text.frontend import Prompt
 from tests.support.media import audio_file, image_file, inline, picture, sound
 
 audio = pytest.importorskip("core.media.audio")
@@ -63,7 +65,7 @@ def test_a_path_or_a_url_is_not_opened(tmp_path):
 def test_limits_hold_before_anything_is_decoded():
     with pytest.raises(RequestError, match="limit of 20 MiB"):
         read("?" * (MAX_BYTES * 4 // 3 + 4))
-    with pytest.raises(RequestError, match="44 tokens, but the context holds 40"):
+    with pytest.raises(RequestError, match="context length is 40 tokens, but the attachments take 44"):
         read(*"?" * 11)
     with pytest.raises(RequestError, match="the limit is 64"):
         read(*"?" * 65)
@@ -119,3 +121,9 @@ def test_a_stereo_tone_sounds_the_same_at_any_rate(rate, kind):
 def test_bad_audio_is_refused(make, complaint):
     with pytest.raises(RequestError, match=complaint):
         spectrogram(make())
+
+
+@pytest.mark.parametrize(("length", "kept", "images"), [(9, 9, 2), (7, 5, 1), (2, 1, 0)])
+def test_truncation_never_splits_an_image(length, kept, images):
+    media = Media("image", 1, 3, b"", b""), Media("image", 5, 9, b"", b"")
+    assert Prompt(list(range(10)), media).cut(length) == Prompt(list(range(kept)), media[:images])

@@ -200,7 +200,10 @@ def test_limits_hold_before_any_image_is_decoded(own, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("an image was decoded"))
     for message, complaint in zip(
         messages,
-        ["take 264 tokens, but the context holds 200", r"attachment 2 \(image\): it is 201 x 1.*aspect ratio is 200"],
+        [
+            "length is 200 tokens, but the attachments take 264",
+            r"attachment 2 \(image\): it is 201 x 1.*aspect ratio is 200",
+        ],
         strict=True,
     ):
         with pytest.raises(RequestError, match=complaint):

@@ -13,7 +13,7 @@ from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import install_hint_for_flag
 from core.planning.problems import Edit, Problem
-from core.planning.settings import Settings, flag, given_settings, setting_infos
+from core.planning.settings import PRIORITY_SETTINGS, Settings, flag, given_settings, setting_infos
 from core.planning.wording import suggestion
 
 _PARSER_KINDS = {"tool_call_parser": "tool_call", "reasoning_parser": "reasoning"}
@@ -58,8 +58,10 @@ def without_refused_options(settings: Settings, registry: Registry) -> Settings:
 
 
 def flag_notes(settings: Settings, registry: Registry) -> Iterator[str]:
-    """Yield notes on names that yielded to a plugin, and on a chat template that could not be checked."""
+    """Yield notes on names that yielded to a plugin, on flags without effect, and on an unchecked chat template."""
     yield from registry.yielded
+    for name in () if settings.enable_priority_scheduling else given_settings(settings, PRIORITY_SETTINGS):
+        yield f"{flag(name)} has no effect without --enable-priority-scheduling"
     if _template_is_elsewhere(settings):
         yield f"--chat-template {settings.chat_template} is not on this host, so it was not checked"
 

@@ -51,8 +51,8 @@ class Submission:
 
     def with_default_max_tokens(self, params: SamplingParams, tokens: list[int], default: int) -> SamplingParams:
         """If `max_tokens` is unset, set it to the route's `default`, reduced to fit the context."""
-        room = self._frontend.context_length - len(tokens)
-        return params.varied(max_tokens=max(1, min(default, room))) if params.max_tokens is None else params
+        most = max(1, params.min_tokens, min(default, self._frontend.context_length - len(tokens)))
+        return params.varied(max_tokens=most) if params.max_tokens is None else params
 
     def job(self, names: list[str], streaming: bool) -> Job:
         """Log the request, and return its job. `names` holds the `rid` of each sequence."""

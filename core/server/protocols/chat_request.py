@@ -33,14 +33,12 @@ _UNIMPLEMENTED = {
     "modalities": (["text"],),
     "echo": (False,),
     "best_of": (1,),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "add_special_tokens": (False,),
     "documents": ([],),
     "stream_reasoning": (True,),
     "return_prompt_token_ids": (False,),
     "return_meta_info": (False,),
-    **dict.fromkeys(["audio", "prediction", "verbosity", "web_search_options"], ()),
+    **dict.fromkeys(["audio", "prediction", "web_search_options"], ()),
     **dict.fromkeys(["chat_template", "input_ids", "reasoning"], ()),
 }
 
@@ -97,7 +95,9 @@ class ChatRequest:
                 room = service.frontend.context_length - len(prompt.tokens)
                 params = params.varied(max_tokens=max(1, min(params.max_tokens, room)))
             grammar = await service.compile(turn.constraint(params.grammar))
-            await submission.add(replace(prompt, cache_salt=body.cache_salt), params, body.n, grammar)
+            await submission.add(
+                replace(prompt, cache_salt=body.cache_salt, priority=body.priority), params, body.n, grammar
+            )
         return [ChatReply(turn, service.frontend.tokenizer) for _ in range(body.n)]
 
 

@@ -13,8 +13,9 @@ from core.planning.explain.report import to_json
 from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
 from core.server.client.metrics import exposition
 from core.server.client.service import Service, off_loop, service_of, split_prompts
+from core.server.protocols.chat_request import ChatRequest
 from core.server.protocols.http import json_response
-from core.server.protocols.parsing import parse, read_object
+from core.server.protocols.parsing import decode_object, parse, read_body, read_object
 from core.utils.version import __version__
 
 router = APIRouter()
@@ -28,7 +29,9 @@ class AbortBody(msgspec.Struct):
 
 
 class TokenizeBody(msgspec.Struct):
-    prompt: str | list[str]
+    prompt: str | list[str] | None = None
+    messages: list[dict[str, Any]] | None = None
+    """A conversation, in place of `prompt`. The body's other fields are then those of a chat request."""
     model: str | None = None
     add_special_tokens: bool = True
 
@@ -140,8 +143,15 @@ async def abort_request(request: Request) -> Response:
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
     service = service_of(request)
-    body = parse(await read_object(request), TokenizeBody, {"messages": ()})
+    content = await read_body(request)
+    body = parse(fields := decode_object(content), TokenizeBody, {})
     service.check_model(body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages", "prompt")
+    if body.prompt is None:
+        prompt, _ = await ChatRequest.parse(service, fields, len(content)).render()
+        limit = service.plan.context_length
+        return json_response({"tokens": prompt.tokens, "count": len(prompt.tokens), "max_model_len": limit})
     is_batch = isinstance(body.prompt, list)
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     check_sequence_count(len(texts), "prompt")

@@ -18,26 +18,28 @@ from core.server.client.service import Service, service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
 from core.server.protocols.parsing import Unimplemented, client_param_names, parse, read_object
-from core.server.protocols.sampling_fields import SamplingFields
+from core.server.protocols.sampling_fields import Priority, SamplingFields
 from core.text.frontend import Prompt
 from core.text.generation import Output
 
 router = APIRouter()
 
 _DEFAULT_MAX_TOKENS = 128
-FIELD_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
+FIELD_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+    "prompt_logprobs_from": "logprob_start_len",
+}
 """The `SamplingParams` fields that `/generate` names differently, each with its name on this route."""
 _UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
-    "priority": (0,),
     "extra_key": ("",),
     **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
     **dict.fromkeys(["input_embeds", "lora_path", "session_params", "custom_logit_processor"], ()),
 }
 _UNIMPLEMENTED_SAMPLING: Unimplemented = {
-    "min_new_tokens": (0,),
-    "spaces_between_special_tokens": (True,),
     "stream_interval": (1,),
     **dict.fromkeys(["structural_tag", "stop_regex", "custom_params"], ()),
 }
@@ -47,6 +49,7 @@ class Sampling(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     """The `sampling_params` object of a `/generate` request."""
 
     max_new_tokens: int | None = None
+    min_new_tokens: int = 0
     sampling_seed: int | None = None
 
 
@@ -58,21 +61,24 @@ class GenerateBody(Struct):
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
     rid: Label | list[Label] | None = None
     cache_salt: Label | list[Label] = ""
+    priority: Priority | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     return_text_in_logprobs: bool = False
 
-    def params(self, sampling: Sampling) -> SamplingParams:
+    def params(self, sampling: Sampling, original_logprobs: bool) -> SamplingParams:
         """Build one prompt's `SamplingParams` from its `sampling_params` and the body's logprob fields."""
         scores_prompt = self.return_logprob and self.logprob_start_len >= 0
         return SamplingParams(
             **sampling.keywords(),
             max_tokens=sampling.max_new_tokens,
+            min_tokens=sampling.min_new_tokens,
             seed=sampling.sampling_seed,
             keep_stop=sampling.no_stop_trim,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
+            logprobs_follow_temperature=self.return_logprob and not original_logprobs,
             prompt_logprobs_from=self.logprob_start_len if scores_prompt else None,
         )
 
@@ -149,11 +155,11 @@ async def generate(request: Request) -> Response:
     for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
         with client_param_names(prompt=param, **FIELD_NAMES):
             if not names or isinstance(given_sampling, list):
-                params = body.params(sampling)
+                params = body.params(sampling, service.planning.settings.return_original_logprob)
                 grammar = await service.compile(Constraint.of(params))
             tokens = await service.tokenize(prompt)
             own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
-            await submission.add(Prompt(tokens, cache_salt=salt), own, sampling.n, grammar)
+            await submission.add(Prompt(tokens, cache_salt=salt, priority=body.priority), own, sampling.n, grammar)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     replies = [_Reply(name, body, service) for name in names]
     is_batch = prompts is given or len(names) > 1

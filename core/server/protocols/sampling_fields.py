@@ -15,6 +15,8 @@ from msgspec import Meta, Struct, field
 from core.messages.sampling_params import SamplingParams
 from core.server.client.limits import MAX_CHOICES
 
+Priority = Annotated[int, Meta(ge=-(2**63) + 1, le=2**63 - 1)]
+
 
 class SamplingFields(Struct, kw_only=True):
     """The sampling fields that have the same name in OpenAI's routes and in SGLang's `/generate`."""
@@ -32,6 +34,8 @@ class SamplingFields(Struct, kw_only=True):
     stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    """Has no effect, as with any of transformers' fast tokenizers: spaces are never added."""
     no_stop_trim: bool = False
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None

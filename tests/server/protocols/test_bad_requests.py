@@ -164,12 +164,11 @@ def test_one_request_cannot_ask_for_too_many_sequences(server):
     [
         (COMPLETIONS, "suffix", "", "end"),
         (COMPLETIONS, "best_of", 1, 2),
-        (COMPLETIONS, "min_tokens", 0, 1),
+        (COMPLETIONS, "priority", 0, 1),
         (COMPLETIONS, "guided_regex", None, "a+"),
         (CHAT, "best_of", 1, 2),
         (CHAT, "functions", [], [{"name": "f"}]),
         (CHAT, "chat_template", None, "mine"),
-        (CHAT, "continue_final_message", False, True),
         (CHAT, "reasoning", None, {"enabled": True}),
         (CHAT, "input_ids", None, [1]),
         (CHAT, "extra_key", "", "tenant"),
@@ -177,7 +176,6 @@ def test_one_request_cannot_ask_for_too_many_sequences(server):
         (GENERATE, "lora_path", None, "adapter"),
         (GENERATE, "return_routed_experts", False, True),
         ("sampling_params", "structural_tag", None, "{}"),
-        ("sampling_params", "min_new_tokens", 0, 1),
     ],
 )
 def test_an_unimplemented_field_is_refused_unless_null_or_neutral(server, route, name, neutral, active):

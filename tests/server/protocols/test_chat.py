@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.server import error_of
+from tests.support.server import CONTEXT, error_of
 
 ROUTE = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -109,7 +109,6 @@ def test_template_variables_cannot_be_arguments_of_transformers(server, variable
         {"role": "user"},
         {"role": "tool", "content": "4"},
         {"role": "assistant", "tool_calls": [{"id": "1"}]},
-        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
         {"role": "user", "content": "Hi", "tool_calls": [{"function": {"name": "f"}}]},
         {"role": "assistant", "function_call": {"name": "f"}},
         {"role": "system", "content": "Hi", "tools": [{"type": "function", "function": {"name": "f"}}]},
@@ -119,3 +118,44 @@ def test_template_variables_cannot_be_arguments_of_transformers(server, variable
 )
 def test_a_message_that_would_lose_something_is_refused(server, message):
     assert error_of(server.http.post(ROUTE, json={"messages": [message], **GREEDY}))["param"].startswith("messages")
+
+
+def test_token_ids_are_those_of_tokenize_and_of_transformers_whole_or_streamed(server, tokenizer, continuation):
+    body = {"messages": HELLO, "return_token_ids": True, "verbosity": "low", **GREEDY}
+    prompt = tokenizer.encode("<user>Hello<assistant>", add_special_tokens=False)
+    assert server.post("/tokenize", messages=HELLO)["tokens"] == prompt
+    for first, *rest in ([server.post(ROUTE, **body)], server.stream(ROUTE, **body)):
+        assert first["prompt_token_ids"] == first["choices"][0]["prompt_token_ids"] == prompt
+        assert not any(each["choices"][0]["prompt_token_ids"] for each in rest)
+        assert [t for each in (first, *rest) for t in each["choices"][0]["token_ids"]] == continuation(prompt, 12)
+
+
+@pytest.mark.parametrize(("lead", "count"), [("<think>", 24), ("</think>", 0)])
+def test_usage_counts_the_reasoning_of_all_choices(server, lead, count):
+    body = {"messages": HELLO, "n": 2, "chat_template_kwargs": {"lead": lead}, **GREEDY}
+    for reply in (server.post(ROUTE, **body), server.stream(ROUTE, stream_options={"include_usage": True}, **body)[-1]):
+        assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": count}
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(CONTEXT, None), (5, CONTEXT), (200_000, 1)])
+def test_every_overflow_is_reported_in_openais_words(server, length, max_tokens):
+    body = {"messages": [{"role": "user", "content": "a" * length}], "max_tokens": max_tokens}
+    assert (
+        f"This model's maximum context length is {CONTEXT} tokens"
+        in error_of(server.http.post(ROUTE, json=body))["message"]
+    )
+
+
+def test_a_response_format_is_closed_if_strict_and_lenient_if_not(server):
+    def answer(schema, **fields):
+        shape = {"type": "json_schema", "json_schema": {"schema": schema, **fields}}
+        closing = {"chat_template_kwargs": {"lead": "</think>"}, "logit_bias": {quote: 100}, "max_tokens": 8}
+        return server.http.post(ROUTE, json={"messages": HELLO, "response_format": shape, **closing})
+
+    quote = server.post("/tokenize", prompt='"')["tokens"][-1]
+    empty, look_ahead = {"type": "object", "properties": {}}, {"type": "string", "pattern": "(?!a)"}
+    assert ['"' in answer(empty, strict=each).json()["choices"][0]["message"]["content"] for each in (None, True)] == [
+        True,
+        False,
+    ]
+    assert [answer(look_ahead, strict=each).status_code for each in (None, True, False)] == [400, 400, 200]

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import openai
 import pytest
 
+from core.server.protocols.openai.completions import _by_text
 from core.testing.models.families import EOS
 from tests.support.server import CONTEXT, error_of
 
@@ -155,3 +158,8 @@ def test_the_default_length_shrinks_to_fit_the_context_and_a_given_one_does_not(
     request = {"prompt": [5] * (CONTEXT - 2), **GREEDY}
     assert str(CONTEXT) in error_of(server.http.post(ROUTE, json=request | {"max_tokens": 3}))["message"]
     assert server.post(ROUTE, **request)["usage"]["total_tokens"] == CONTEXT
+
+
+def test_top_logprobs_keep_tokens_that_are_spelt_alike_apart():
+    tokenizer = SimpleNamespace(token_text=lambda token: "B")
+    assert _by_text([(7, -1.0), (66, -4.0)], tokenizer) == {"B": -1.0, "token_id:66": -4.0}

@@ -94,3 +94,30 @@ def test_a_stop_says_what_it_matched(server, tokenizer):
     assert reason(EOS) == {"type": "stop", "matched": EOS}
     assert reason(letter, stop_token_ids=[letter]) == {"type": "stop", "matched": letter}
     assert reason(letter, stop="aaa") == {"type": "stop", "matched": "aaa"}
+
+
+def test_logprobs_follow_the_temperature_on_this_route_alone(server, logprobs_of):
+    prompt, sampling = random_prompt(5), {"temperature": 0.5, "max_new_tokens": 1}
+    reply, raw = (
+        server.post(ROUTE, input_ids=prompt, sampling_params=sampling, return_logprob=True),
+        logprobs_of(prompt)[-1],
+    )
+    ((value, token, _),) = reply["meta_info"]["output_token_logprobs"]
+    assert value == pytest.approx((raw / 0.5).log_softmax(-1)[token].item(), abs=1e-3)
+    fields = {"temperature": 0.5, "max_tokens": 1, "logprobs": 0, "return_token_ids": True}
+    (choice,) = server.post("/v1/completions", prompt=prompt, **fields)["choices"]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(raw[choice["token_ids"]].tolist(), abs=1e-3)
+
+
+def test_min_new_tokens_holds_off_every_kind_of_stop_and_raises_the_default_length(server, tokenizer):
+    def length(**sampling):
+        sampling |= {"temperature": 0, "spaces_between_special_tokens": False}
+        return len(server.post(ROUTE, text="Hi", sampling_params=sampling)["output_ids"])
+
+    letter = tokenizer.encode("a")[-1]
+    assert length(min_new_tokens=5, logit_bias={EOS: 100}) == 6
+    assert length(min_new_tokens=5, logit_bias={letter: 100}, stop="a") == 6
+    assert length(min_new_tokens=130) == 130
+    assert length(min_new_tokens=5, regex="a") == 2
+    too_few = {"text": "Hi", "sampling_params": {"min_new_tokens": 3, "max_new_tokens": 2}}
+    assert server.http.post(ROUTE, json=too_few).json()["error"]["param"] == "min_new_tokens"

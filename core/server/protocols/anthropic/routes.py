@@ -18,7 +18,7 @@ from core.server.protocols.parsing import client_param_names, decode_object, rea
 
 router = APIRouter()
 
-_OVERFLOW = re.compile("the context holds|maximum context length")
+_OVERFLOW = re.compile("maximum context length")
 
 
 @router.post("/v1/messages")

@@ -77,15 +77,28 @@ async def chat_completions(request: Request) -> Response:
     submission = Submission(service := service_of(request))
     content = await read_body(request)
     chat = ChatRequest.parse(service, decode_object(content), len(content))
-    replies = [_Reply(each, chat.body.stream) for each in await chat.submit(submission)]
+    parsers = await chat.submit(submission)
+    replies = [_Reply(each, chat.body.stream) for each in parsers]
     body, tokenizer = chat.body, service.frontend.tokenizer
 
     def choice(index: int, output: Output) -> dict[str, Any]:
         logprobs = {"content": [logprob_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
         return replies[index].render(output) | {"logprobs": logprobs}
 
+    def reasoning_tokens() -> int:
+        return sum(each.reasoning_tokens for each in parsers)
+
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     # OpenAI's client needs the choices to first appear in order, and counts the logprobs in a later choice's first
     # chunk twice. So each choice opens with an empty chunk.
     openings = [each.opening(index) for index, each in enumerate(replies)] if body.stream and body.n > 1 else []
-    return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind, openings=openings)
+    return respond(
+        service,
+        body,
+        submission,
+        choice,
+        prefix="chatcmpl",
+        kind=kind,
+        openings=openings,
+        reasoning_tokens=reasoning_tokens,
+    )

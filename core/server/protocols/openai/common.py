@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from core.api.chat.lark import with_options
 from core.errors import RequestError
+from core.grammar.schemas import closed
 from core.messages.sampling_params import SamplingParams
 from core.server.client.job import Job
 from core.server.client.limits import Label
@@ -15,19 +17,15 @@ from core.server.client.service import Service
 from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
 from core.server.protocols.parsing import Unimplemented, client_param_names
-from core.server.protocols.sampling_fields import SamplingFields
+from core.server.protocols.sampling_fields import Priority, SamplingFields
 from core.text.generation import Output
 
 UNIMPLEMENTED: Unimplemented = {
-    "min_tokens": (0,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "priority": (0,),
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
-    "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
     "bad_words": ([],),
     "extra_key": ("",),
     **dict.fromkeys(["stop_regex", "structural_tag", "structured_outputs"], ()),
@@ -45,6 +43,12 @@ class StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: dict[str, Any]
+    strict: bool | None = None
+    """True allows no unlisted properties. False ignores the keywords that cannot be enforced."""
+
+    def __post_init__(self) -> None:
+        if self.strict is not None:
+            self.schema = closed(self.schema) if self.strict else with_options(self.schema, lenient=True)
 
 
 class ResponseFormat(Struct):
@@ -71,6 +75,7 @@ class Body(SamplingFields, kw_only=True):
 
     model: str | None = None
     max_tokens: int | None = None
+    min_tokens: int = 0
     seed: int | None = None
     include_stop_str_in_output: bool = False
     response_format: ResponseFormat = field(default_factory=lambda: ResponseFormat("text"))
@@ -78,6 +83,8 @@ class Body(SamplingFields, kw_only=True):
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     rid: Label | None = None
     cache_salt: Label = ""
+    priority: Priority | None = None
+    return_token_ids: bool = False
 
     @property
     def grammar_names(self) -> dict[str, str]:
@@ -86,7 +93,8 @@ class Body(SamplingFields, kw_only=True):
 
     def sampling(self, **route_specific: Any) -> SamplingParams:
         """Build the request's `SamplingParams`. The `route_specific` keywords override the common fields."""
-        same: dict[str, Any] = self.keywords() | {"max_tokens": self.max_tokens, "seed": self.seed}
+        same: dict[str, Any] = self.keywords() | {"seed": self.seed}
+        same |= {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens}
         keep_stop = self.no_stop_trim or self.include_stop_str_in_output
         if (schema := self.response_format.schema) is not None:
             if self.json_schema:
@@ -112,18 +120,29 @@ def respond(
     prefix: str,
     kind: str,
     openings: Sequence[dict[str, Any]] = (),
+    reasoning_tokens: Callable[[], int] | None = None,
 ) -> JobResponse:
     """Build the response of a completions or chat request, streaming or not.
 
     `prefix` starts the response's id, and `kind` is its `object`. A stream sends the choices in `openings` together
     with its first output, not earlier, because clients measure the time to first token at the first chunk.
+    `reasoning_tokens` counts those of a chat's choices so far.
     """
     name = body.rid or f"{prefix}-{uuid.uuid4().hex}"
     envelope = {"id": name, "object": kind, "created": int(time.time()), "model": service.model_name}
     options, generations = body.stream_options, submission.generations
+    begun: set[int] = set()
+    # A chat's prompt is beside its choices in vLLM, and in each of them in SGLang.
+    is_chat = reasoning_tokens is not None
+    first_only = {"prompt_token_ids": generations[0].request.prompt} if is_chat and body.return_token_ids else {}
 
     def full_choice(index: int, output: Output) -> dict[str, Any]:
-        return {"index": index, "finish_reason": output.finish_reason, **choice(index, output)}
+        fields = {"index": index, "finish_reason": output.finish_reason, **choice(index, output)}
+        if body.return_token_ids:
+            prompt = None if index in begun else generations[index].request.prompt
+            fields |= {"prompt_token_ids": prompt, "token_ids": output.token_ids}
+            begun.add(index)
+        return fields
 
     def usage(outputs: Sequence[Output]) -> dict[str, Any]:
         prompt = sum(output.prompt_tokens for output in outputs[:: body.n])
@@ -133,10 +152,11 @@ def respond(
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in outputs[:: body.n])},
-        }
+        } | ({"completion_tokens_details": {"reasoning_tokens": reasoning_tokens()}} if reasoning_tokens else {})
 
     def whole(outputs: list[Output]) -> dict[str, Any]:
-        return envelope | {"choices": [full_choice(*each) for each in enumerate(outputs)], "usage": usage(outputs)}
+        choices = [full_choice(*each) for each in enumerate(outputs)]
+        return envelope | first_only | {"choices": choices, "usage": usage(outputs)}
 
     async def events(job: Job) -> AsyncIterator[list[Any]]:
         latest = [Output(prompt_tokens=len(each.request.prompt)) for each in generations]
@@ -146,7 +166,10 @@ def respond(
                 latest[index] = output
                 choices.append(full_choice(index, output))
             shared = envelope | {"usage": usage(latest)} if options.continuous_usage_stats else envelope
-            yield [shared | {"choices": [each]} for each in choices]
+            chunks = [shared | {"choices": [each]} for each in choices]
+            chunks[0] |= first_only
+            first_only.clear()
+            yield chunks
             choices = []
         if options.include_usage:
             yield [envelope | {"choices": [], "usage": usage(latest)}]

@@ -50,10 +50,12 @@ async def completions(request: Request) -> Response:
         grammar = await service.compile(Constraint.of(params))
 
     echoes: list[str] = []
-    for prompt in prompts:
+    for position, prompt in enumerate(prompts):
         tokens = await service.tokenize(prompt, body.add_special_tokens)
         own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
-        await submission.add(Prompt(tokens, cache_salt=body.cache_salt), own, body.n, grammar)
+        await submission.add(Prompt(tokens, cache_salt=body.cache_salt, priority=body.priority), own, body.n, grammar)
+        if len(kept := submission.generations[-1].request.prompt) < len(tokens):
+            prompts[position] = prompt = tokens = kept  # It was truncated, so the echo is decoded from what is left.
         if body.echo and not isinstance(prompt, str):
             prompt = tokenizer.decode(tokens, body.skip_special_tokens)
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
@@ -82,12 +84,18 @@ def _logprobs(entries: list[Logprob], offsets: list[int], tokenizer: Tokenizer) 
     return {
         "tokens": [tokenizer.token_text(entry.token) for entry in entries],
         "token_logprobs": [entry.value for entry in entries],
-        "top_logprobs": [
-            None if entry.value is None else {tokenizer.token_text(token): value for token, value in entry.top}
-            for entry in entries
-        ],
+        "top_logprobs": [None if entry.value is None else _by_text(entry.top, tokenizer) for entry in entries],
         "text_offset": offsets,
     }
+
+
+def _by_text(top: list[tuple[int, float]], tokenizer: Tokenizer) -> dict[str, float]:
+    """Key top logprobs by their tokens' text. Of tokens that are spelt alike, all but the likeliest go by their ids."""
+    values: dict[str, float] = {}
+    for token, value in top:
+        text = tokenizer.token_text(token)
+        values[f"token_id:{token}" if text in values else text] = value
+    return values
 
 
 def _widths(entries: list[Logprob], skipped: Container[int], tokenizer: Tokenizer) -> list[int]:
