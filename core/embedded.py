@@ -31,6 +31,8 @@ _SERVER_ONLY = frozenset(
         "served_model_name",
         "max_queued_requests",
         "response_store_mb",
+        "max_connections",
+        "request_read_timeout",
         "watchdog_timeout",
         "drain_timeout",
         "log_requests",
@@ -188,6 +190,8 @@ class Engine:
             raise CoreError("this engine was interrupted in the middle of a step; make a new one")
         self._mid_step = True
         if output := self._loop.step():
+            for details in output.details.values():
+                details.unpack()
             for request_id in output.tokens.keys() | output.details.keys():
                 generation = self._unfinished[request_id]
                 generation.add(output.tokens.get(request_id, []), output.details.get(request_id))

@@ -3,10 +3,10 @@
 Tools, tool calls and tool results that the template cannot render are written into the messages' text.
 """
 
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import count, groupby, takewhile
 from typing import Any
 
 from msgspec import structs
@@ -28,16 +28,17 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
         dialect = replace(dialect, arguments_as=None)
     if (tool_format := dialect.tool_format) and dialect.arguments_as is not None:
         messages = _with_template_ids(messages if tool_format.parallel else _one_call_a_turn(messages), tool_format)
-    entries: list[dict[str, Any]] = []
+    turns: list[list[dict[str, Any]]] = []
     previous = None
     for message in messages:
         entry = _entry(message, dialect)
         # Some templates require alternating roles, so merge tool results into the adjacent user turn.
-        if previous and entry["role"] == entries[-1]["role"] == "user" and "tool" in (previous.role, message.role):
-            entries[-1]["content"] = _joined(entries[-1]["content"], entry["content"])
+        if previous and entry["role"] == turns[-1][0]["role"] == "user" and "tool" in (previous.role, message.role):
+            turns[-1].append(entry)
         else:
-            entries.append(entry)
+            turns.append([entry])
         previous = message
+    entries = [turn[0] | {"content": _joined(*(each["content"] for each in turn))} for turn in turns]
     if functions and tool_format and not dialect.prints_tools:
         description = _describe(functions, tool_format)
         if entries[0]["role"] == "system":
@@ -49,10 +50,15 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
     return entries
 
 
-def _joined(first: Any, second: Any) -> Any:
-    if isinstance(first, str) and isinstance(second, str):
-        return f"{first}\n{second}"
-    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in (first, second))
+def _joined(*contents: Any) -> Any:
+    """Join contents, each a text or a list of parts. Texts are joined by newlines, up to the first list."""
+    if len(contents) == 1:
+        return contents[0]
+    texts = list(takewhile(lambda each: isinstance(each, str), contents))
+    if len(texts) == len(contents):
+        return "\n".join(texts)
+    contents = ("\n".join(texts), *contents[len(texts) :]) if texts else contents
+    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
     return [part for parts in lists for part in parts]
 
 
@@ -94,16 +100,21 @@ def _with_template_ids(messages: Sequence[Message], tool_format: ToolCallFormat)
     """Replace the ids of calls and results, if the format prescribes them. Kimi's, for example, hold the name."""
     renamed: list[Message] = []
     numbers = count()
-    unanswered: list[tuple[str | None, str | None]] = []  # The client's id and the new one, for each call.
+    # The client's id and the new one by a call's position, and the positions by the client's id.
+    unanswered: OrderedDict[int, tuple[str | None, str | None]] = OrderedDict()
+    positions: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for message in messages:
         if past := message.tool_calls:
             ids = [tool_format.call_id(each.function.name, next(numbers)) or each.id for each in past]
-            unanswered = [(each.id, new) for each, new in zip(past, ids, strict=True)]
+            unanswered = OrderedDict(enumerate(zip((each.id for each in past), ids, strict=True)))
+            positions.clear()
+            for position, each in enumerate(past):
+                positions[each.id].append(position)
             calls = [structs.replace(each, id=new) for each, new in zip(past, ids, strict=True)]
             message = structs.replace(message, tool_calls=calls)
         elif message.role == "tool" and unanswered:
-            position = next((index for index, (old, _) in enumerate(unanswered) if old == message.tool_call_id), 0)
-            old, new = unanswered.pop(position)
+            old, new = unanswered.pop(next(iter(positions[message.tool_call_id] or unanswered)))
+            positions[old].popleft()
             message = message if new == old else structs.replace(message, tool_call_id=new)
         renamed.append(message)
     return renamed

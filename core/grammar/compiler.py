@@ -4,16 +4,19 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import weakref
+from collections import OrderedDict
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 
 import msgspec
 
 from core.api.chat.lark import ANSWER
 from core.errors import RequestError
 from core.messages.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
+from core.utils.cancellation import check_cancelled, interrupted_by
 
 _TIMEOUT_S = 30
 _CACHE_SIZE = 64
@@ -47,18 +50,35 @@ class Compiler:
 
     A subprocess is needed because llguidance recurses through a schema's references, and a long enough chain overflows
     its stack. This class is safe to use from several threads, each of which gets its own subprocess.
+    Cancelling a thread's work kills that subprocess.
     """
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
         self._busy: set[subprocess.Popen[str]] = set()
         self._closed = False
-        self.compile = lru_cache(_CACHE_SIZE)(self._compile)
-        """Compile a `Constraint` to a grammar in llguidance's JSON form, or raise `RequestError`."""
+        self._cache: OrderedDict[Constraint, str] = OrderedDict()
+        self._cache_lock = threading.Lock()
         weakref.finalize(self, _end_all, self._idle)
 
+    def cached(self, constraint: Constraint) -> str | None:
+        """Return a constraint's grammar if it has been compiled recently, or else None. This never waits."""
+        with self._cache_lock:
+            if grammar := self._cache.get(constraint):
+                self._cache.move_to_end(constraint)
+        return grammar
+
+    def compile(self, constraint: Constraint) -> str:
+        """Compile a `Constraint` to a grammar in llguidance's JSON form, or raise `RequestError`."""
+        grammar = self.cached(constraint) or self._compile(constraint)
+        with self._cache_lock:
+            self._cache[constraint] = grammar
+            if len(self._cache) > _CACHE_SIZE:
+                self._cache.popitem(last=False)
+        return grammar
+
     def close(self) -> None:
-        """Make running and future compilations fail, because Python does not exit while a thread waits for one."""
+        """Make running and future compilations fail, so that no subprocess outlives the server."""
         self._closed = True
         for process in self._busy.copy():
             process.kill()
@@ -76,15 +96,24 @@ class Compiler:
 
     def _try(self, constraint: Constraint, param: str) -> tuple[str, str | None]:
         """Compile a constraint in a subprocess. Return the grammar, and llguidance's error message or None."""
+        check_cancelled()
+        if self._closed:
+            raise RequestError("structured output has been shut down", status=503)
         process = self._take()
         assert process.stdin is not None and process.stdout is not None
         self._busy.add(process)
         if self._closed:
             process.kill()
-        with suppress(BrokenPipeError):
-            print(json.dumps([constraint.frame, constraint.answer]), file=process.stdin, flush=True)
-        line = process.stdout.readline()
+        with interrupted_by(process.kill):
+            with suppress(BrokenPipeError):
+                print(json.dumps([constraint.frame, constraint.answer]), file=process.stdin, flush=True)
+            line = process.stdout.readline()
         self._busy.remove(process)
+        try:
+            check_cancelled()
+        except CancelledError:
+            _end_all([process])  # It may have answered just before it was killed, so it must not be used again.
+            raise
         if not line:
             process.communicate()
             if process.returncode > 0:
@@ -111,4 +140,5 @@ class Compiler:
 def _end_all(processes: list["subprocess.Popen[str]"]) -> None:
     for process in processes:
         process.kill()
-        process.communicate()
+        with suppress(BrokenPipeError):
+            process.communicate()

@@ -1,10 +1,33 @@
 """What the engine sends back to the frontend."""
 
+import struct
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 FinishReason = Literal["stop", "length", "abort"]
+
+_PAIR = struct.Struct("=if")
+
+
+class PackedTop(Struct, frozen=True, gc=False):
+    """Top logprobs, as an int32 token and a float32 logprob for each. It reads like a list of such pairs.
+
+    As Python objects they would take fifteen times the memory, and making or freeing them would stall other requests.
+    """
+
+    data: bytes
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        return _PAIR.iter_unpack(self.data)
+
+    def __len__(self) -> int:
+        return len(self.data) // _PAIR.size
+
+    def __getitem__(self, index: int) -> tuple[int, float]:
+        return list(self)[index]
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -13,7 +36,8 @@ class Logprob(Struct, frozen=True, array_like=True):
     token: int
     value: float | None
     """The logprob. It is None for the first token of a prompt, which nothing predicts."""
-    top: list[tuple[int, float]]
+    top: list[tuple[int, float]] | PackedTop
+    """The engine packs these. In the output of `Engine` they are always a list."""
 
 
 class Details(Struct, omit_defaults=True):
@@ -33,6 +57,11 @@ class Details(Struct, omit_defaults=True):
     server_fault: bool = False
     """Whether `failure` is the model's fault rather than the request's."""
 
+    def unpack(self) -> None:
+        """Turn all packed top logprobs into lists."""
+        for entries in (self.logprobs, self.prompt_logprobs):
+            entries[:] = [replace(each, top=list(each.top)) for each in entries]
+
 
 class StepOutput(Struct, frozen=True, tag=True):
     """The output of one step."""
@@ -40,6 +69,8 @@ class StepOutput(Struct, frozen=True, tag=True):
     tokens: dict[int, list[int]]
     """The new tokens by request id. `details` has the same kind of key."""
     details: dict[int, Details]
+    full_at: int | None = None
+    """The number of running requests, if there is no room for the next waiting one. Otherwise None."""
 
 
 class Status(Struct, frozen=True, tag=True, kw_only=True):

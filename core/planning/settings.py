@@ -78,6 +78,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     response_store_mb: Annotated[
         int, Meta(ge=0, le=2**31 - 1), Help("the MiB of responses kept for previous_response_id; 0 keeps none")
     ] = 256
+    max_connections: Annotated[
+        Annotated[int, Meta(ge=1, le=2**31 - 1)] | None,
+        Help("the maximum number of connections, beyond which the reply is 503; by default 65,536, if files allow"),
+    ] = None
+    request_read_timeout: Annotated[
+        float, Meta(gt=0, le=10**9), Help("seconds that a client gets for a request's headers, or a pause in its body")
+    ] = 30.0
     allow_auto_truncate: Annotated[
         bool, Help("fit a request to the context by lowering its max_tokens, and then by cutting off its prompt's end")
     ] = False
@@ -268,7 +275,13 @@ PRIORITY_SETTINGS = (
 )
 """The settings that apply only with `enable_priority_scheduling`."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
-_FRACTIONS = ("mem_fraction_static", "swa_full_tokens_ratio", "mamba_full_memory_ratio", "drain_timeout")
+_FRACTIONS = (
+    "mem_fraction_static",
+    "swa_full_tokens_ratio",
+    "mamba_full_memory_ratio",
+    "drain_timeout",
+    "request_read_timeout",
+)
 _NUMBERS = {"int": ("a whole number", "4096"), "float": ("a number", "0.85")}
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 

@@ -153,6 +153,11 @@ class Frontend:
             vocabulary = self._vocabulary
         return self._compiler.compile(constraint), vocabulary
 
+    def cached_grammar(self, constraint: Constraint) -> tuple[str, Vocabulary] | None:
+        """Return what `compile` would, if that is known without any work, or else None."""
+        grammar = self._compiler.cached(constraint)
+        return (grammar, self._vocabulary) if grammar else None
+
     def stop_compiling(self) -> None:
         """Make running and future grammar compilations fail, so that the process can exit."""
         self._compiler.close()

@@ -9,6 +9,7 @@ from typing import Any
 
 from core.errors import RequestError
 from core.text.loading import load_pretrained
+from core.utils.cancellation import check_cancelled
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -33,8 +34,12 @@ class Tokenizer:
         self.has_chat_template = bool(self._pretrained.chat_template)
         self._bos = [token for token in self._backend.encode("a").ids[:1] if token in self.special]
         """The BOS token that the tokenizer prepends to a text, as a list that is empty if there is none."""
+        self.token_bytes = cache(self._token_bytes)
+        self.token_text = cache(self._token_text)
+        """Both are cached, because a response may name millions of tokens in its logprobs."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_cancelled()
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -95,7 +100,7 @@ class Tokenizer:
         """Return the ids of the special tokens whose text occurs in any of `texts`."""
         return frozenset(token for token in self.special if any(self._added[token] in text for text in texts))
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token adds to the text, which may be only part of a UTF-8 character."""
         if token in self._added:
             return str(self._added[token]).encode()
@@ -106,7 +111,7 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-    def token_text(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         """Return a token's text, as shown in logprobs.
 
         A token that is not valid UTF-8 is written in OpenAI's `bytes:` notation, so that different tokens stay

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from core.engine.transfer import download
-from core.messages import Logprob
+from core.messages import Logprob, PackedTop
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +30,9 @@ class PendingLogprobs:
 
     def read(self) -> list[Logprob]:
         """Return one `Logprob` for each token. The step must have finished."""
-        columns = (each.tolist() for each in (self.tokens, self.values, self.top_tokens, self.top_values))
+        pairs = torch.stack([self.top_tokens.int(), self.top_values.view(torch.int32)], dim=-1).numpy()
+        columns = zip(self.tokens.tolist(), self.values.tolist(), pairs, self.top_counts, strict=True)
         return [
-            Logprob(token, value, list(zip(top_tokens[:count], top_values[:count], strict=True)))
-            for count, token, value, top_tokens, top_values in zip(self.top_counts, *columns, strict=True)
+            Logprob(token, value, PackedTop(top[:count].tobytes()) if count else [])
+            for token, value, top, count in columns
         ]

@@ -54,6 +54,8 @@ class Scheduler:
         self._in_flight: list[Step] = []
         self._did_not_fit: Sequence | None = None
         """The waiting request that did not fit. It is retried only after a release, as each try scans its prompt."""
+        self._refused: Sequence | None = None
+        """The waiting request that any cache group has refused since the last admission or release."""
         self._totals = Totals()
 
     @property
@@ -180,7 +182,13 @@ class Scheduler:
                 details[running.sequence.request.id].finish_reason = reason
                 self._end(running.sequence.request.id)
         self._release_ended()
-        return StepOutput(tokens, dict(details))
+        return StepOutput(tokens, dict(details), len(self._running) if self._is_full() else None)
+
+    def _is_full(self) -> bool:
+        """Whether the next waiting request has found no room, and no request is about to release any."""
+        if (first := self._waiting.first) is None or self._ended:
+            return False
+        return not self._table.free_indices or first is self._refused
 
     def _admitted(self, request_index: int) -> _Running | None:
         """Return the request at this index, or None if it has ended or has been admitted again at another index."""
@@ -229,6 +237,7 @@ class Scheduler:
             self.pool.unlock(prefix.lock)
             # Other groups can gain room in any step.
             self._did_not_fit = sequence if isinstance(refusing, FullManager) else None
+            self._refused = sequence
             return None
         return prefix
 
@@ -238,6 +247,7 @@ class Scheduler:
             return None
         request, tokens, prompt_length = sequence.request, sequence.tokens, len(sequence.request.prompt)
         self._waiting.discard(request.id)
+        self._refused = None
         reused = prefix.hit * self._page_size
         if not (sequence.preemptions or sequence.saw_nan):
             sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
@@ -324,5 +334,5 @@ class Scheduler:
             if (request_index := running.request_index) not in busy:
                 self.groups.release(request_index, running.prefix_lock, self._keys_to_cache(running))
                 self._table.free_indices.append(request_index)
-                self._did_not_fit = None
+                self._did_not_fit = self._refused = None
         self._ended = [running for running in self._ended if running.request_index in busy]

@@ -4,6 +4,7 @@ import msgspec
 import zmq
 
 from core.messages import Command, Event, addresses
+from core.messages.wire import decode_commands
 
 
 class Channel:
@@ -18,13 +19,12 @@ class Channel:
         if takes_commands:
             self._commands.connect(commands)
         self._events.connect(events)
-        self._decoder = msgspec.msgpack.Decoder(list[Command])
 
     def receive(self, idle: bool) -> list[Command]:
         """Return the pending commands. If `idle`, wait for one, but at most a second, as other ranks wait on this."""
         commands: list[Command] = []
         while self._commands.poll(1000 if idle and not commands else 0):
-            commands += self._decoder.decode(self._commands.recv())
+            commands += decode_commands(self._commands.recv())
         return commands
 
     def send(self, event: Event) -> None:

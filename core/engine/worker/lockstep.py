@@ -6,6 +6,7 @@ import torch
 from core.engine.worker.channel import Channel
 from core.layers.groups import Ranks
 from core.messages import Command, Event, Request
+from core.messages.wire import decode_commands, encode_commands
 
 
 class SharedChannel:
@@ -20,8 +21,11 @@ class SharedChannel:
     def receive(self, idle: bool) -> list[Command]:
         """Exchange events and commands with the other ranks, which must call this too. Returns this rank's commands."""
         cpu_group = self._ranks.cpu_group
-        messages = self._channel.receive(self._all_idle) if cpu_group.rank == 0 else self._outbox
-        payload, self._outbox = msgspec.msgpack.encode(messages) if messages else b"", []
+        if cpu_group.rank == 0:
+            arrived = self._channel.receive(self._all_idle)
+            payload = encode_commands(arrived) if arrived else b""
+        else:
+            payload, self._outbox = msgspec.msgpack.encode(self._outbox) if self._outbox else b"", []
         idles, (incoming, *outgoing) = cpu_group.all_gather(torch.tensor([[idle, len(payload)]])).T.tolist()
         self._all_idle = all(idles) and not incoming
         if any(outgoing):
@@ -33,7 +37,7 @@ class SharedChannel:
         if not incoming:
             return []
         encoded = cpu_group.broadcast(_padded(b"" if cpu_group.rank else payload, incoming))
-        commands = msgspec.msgpack.decode(encoded.numpy().data, type=list[Command])
+        commands = decode_commands(encoded.numpy().data)
         return [each for each in commands if not isinstance(each, Request) or each.group == self._ranks.dp_group.rank]
 
     def send(self, event: Event) -> None:

@@ -12,12 +12,14 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from core.errors import CoreError, RequestError
-from core.messages import Abort, Command, Details, Flush, Flushed, Status, StepOutput, Vocabulary
+from core.messages import Abort, Command, Details, Flush, Flushed, Request, Status, StepOutput, Vocabulary
 from core.plan import Layout
 from core.server.client import request_log
 from core.server.client.engine_process import EngineProcesses
 from core.server.client.job import Job
 from core.server.client.metrics import Metrics, Outcome
+from core.server.client.model_health import ModelHealth
+from core.server.client.queue_limit import QueueLimit
 from core.server.client.router import Router
 from core.text.generation import Generation
 
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 SHUTTING_DOWN = "the server is shutting down"
 SERVER_FAULT = "the server failed; its log has the cause"
+_QUEUE_FULL = "The request queue is full."
 
 
 @dataclass(slots=True)
@@ -35,6 +38,8 @@ class _InFlight:
     job: Job
     name: str
     dp_rank: int
+    has_started: bool = False
+    """Whether the engine has admitted the sequence, and run a chunk of its prompt."""
     has_first_token: bool = False
     """Whether the first token has arrived, so that the time to first token is recorded only once."""
 
@@ -51,6 +56,10 @@ class Dispatcher:
         self._layout = layout
         self._max_running = max_running
         self._max_queued = max_queued
+        self._queue_limit = QueueLimit(max_queued or 0)
+        self._on_trial: dict[Job, None] = {}
+        """The jobs that have been sent to the engine but may yet overfill the queue, oldest first."""
+        self.health = ModelHealth(layout.replicas * layout.attention_dp, self._send_to_rank)
         self._router = Router(layout.replicas * layout.attention_dp)
         self._last_steps = [0.0] * (layout.replicas * layout.attention_dp)
         self._unfinished: dict[int, _InFlight] = {}
@@ -68,16 +77,27 @@ class Dispatcher:
         """Receive and handle the engine's events forever. If the engine fails, fail all open requests and raise."""
         try:
             while True:
-                for event in await self._engine.receive():
-                    if isinstance(event, StepOutput):
-                        self._deliver(event)
-                    elif isinstance(event, Status):
-                        self.metrics.statuses[event.dp_rank] = event
-                    elif isinstance(event, Flushed):
-                        self._flushed.put_nowait(event)
+                await self._handle_events()
         except CoreError as error:
             self.fail(str(error))
             raise
+
+    async def try_model(self, vocab_size: int) -> None:
+        """Find out whether the model can answer anything, for `health`. Call this before `run`."""
+        self.health.start(vocab_size)
+        while self.health.is_trying:
+            await self._handle_events()
+
+    async def _handle_events(self) -> None:
+        for event in await self._engine.receive():
+            if isinstance(event, StepOutput):
+                self._deliver(event)
+                self.health.read_trials(event)
+            elif isinstance(event, Status):
+                self.metrics.statuses[event.dp_rank] = event
+            elif isinstance(event, Flushed):
+                self._flushed.put_nowait(event)
+        self._decide_trials()
 
     def fail(self, cause: str) -> None:
         """End every open request with a 503 error, and reject new ones. If called again, the first cause is kept."""
@@ -120,7 +140,7 @@ class Dispatcher:
         capacity = sum(saturated) + self._max_running * (len(self._last_steps) - len(saturated))
         if len(self._unfinished) + sequences > capacity + self._max_queued:
             self.metrics.refused += 1
-            raise RequestError("The request queue is full.", status=503)
+            raise RequestError(_QUEUE_FULL, status=503)
 
     def send_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Send the vocabulary to every replica, once. The engine needs it before the first request with a grammar."""
@@ -143,8 +163,13 @@ class Dispatcher:
         try:
             for replica, own in commands.items():
                 self._engine.send(replica, own)
+            if self._max_queued is None or len(self._unfinished) <= self._max_queued:
+                job.accept()
+            else:
+                self._on_trial[job] = None
             yield
         finally:
+            self._on_trial.pop(job, None)
             self._drop([generation.request.id for generation in job.generations], "error" if self._failure else "abort")
             self._jobs -= 1
             if self._drained and not self._jobs:
@@ -157,6 +182,7 @@ class Dispatcher:
             each.generation.finish("abort")
             each.job.wake()
         self._drop(list(chosen), "abort")
+        self._decide_trials()
 
     async def flush_cache(self) -> Flushed | None:
         """Flush every prefix cache. Return the answer of the fullest pools, or None if a request is open."""
@@ -178,12 +204,34 @@ class Dispatcher:
                 answers += filter(None, [await self._flushed.get()])
             return [] if self._failure else answers
 
+    def _send_to_rank(self, dp_rank: int, requests: list[Request]) -> None:
+        replica, group = divmod(dp_rank, self._layout.attention_dp)
+        self._engine.send(replica, [replace(each, group=group) for each in requests])
+
+    def _decide_trials(self) -> None:
+        """Accept each job on trial that is now sure of a place in the queue, and refuse each that is sure of none."""
+        if not self._on_trial:
+            return
+        for job, has_place in list(self._queue_limit.decide(self._on_trial, self._unfinished.values())):
+            del self._on_trial[job]
+            if has_place:
+                job.accept()
+                continue
+            self._drop([generation.request.id for generation in job.generations], "refused")
+            if self._jobs > 1:
+                self.metrics.refused += 1
+                job.wake(RequestError(_QUEUE_FULL, status=503))
+            else:
+                message = "these sequences do not fit the KV pool and the queue (--max-queued-requests) together"
+                job.wake(RequestError(f"{message}; split the request", "n"))
+
     def _deliver(self, step: StepOutput) -> None:
         """Pass one step's tokens to their generations, and record the latency metrics."""
         now, dp_rank, decodes, decoded = time.monotonic(), None, 0, 0
         for request_id in step.tokens.keys() | step.details.keys():
             if entry := self._unfinished.get(request_id):
                 dp_rank, tokens, details = entry.dp_rank, step.tokens.get(request_id, []), step.details.get(request_id)
+                entry.has_started = True
                 if tokens and not (details and details.prefilled):
                     decodes, decoded = decodes + 1, decoded + len(tokens)
                 elif tokens and details and not entry.has_first_token:
@@ -191,6 +239,9 @@ class Dispatcher:
                     self.metrics.record_first_token(entry.job.streaming, now - entry.job.arrived, details.queued_s)
                 self._advance(request_id, entry, tokens, details)
         if dp_rank is not None:
+            self._queue_limit.record_room(dp_rank, step.full_at)
+            if step.tokens:
+                self.health.record_success(dp_rank)
             # Every sequence that decodes in a step was also in the previous step, so one interval applies to all.
             if decodes:
                 self.metrics.inter_token.add((now - self._last_steps[dp_rank]) * decodes / decoded, decoded)
@@ -206,6 +257,8 @@ class Dispatcher:
             self._drop([request_id], "error")
             return
         if details and details.failure:
+            if details.server_fault:
+                self.health.record_failure(entry.dp_rank, details.failure)
             entry.job.wake(RequestError(details.failure, status=500 if details.server_fault else 400))
             self._forget(request_id, "error")
         elif entry.generation.finished:
@@ -230,6 +283,8 @@ class Dispatcher:
         """Stop tracking a sequence, record it in the metrics and the request log, and return its DP rank."""
         entry = self._unfinished.pop(request_id)
         self._router.release(entry.dp_rank)
+        if entry.has_started:
+            self._queue_limit.record_room(entry.dp_rank, None)
         seconds = time.monotonic() - entry.job.arrived
         self.metrics.record_end(entry.job.streaming, seconds, outcome, entry.generation.totals)
         request_log.ended(entry.name, outcome, seconds)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from core.engine.worker.process import Assignment
 from core.errors import CoreError, ProbeError
 from core.messages import Alive, Command, Event, Failed, Rendezvous, addresses, probe_note
+from core.messages.wire import encode_commands
 from core.plan import Plan
 from core.planning.inputs.host import usable_cores
 from core.server.addresses import loopback_interface
@@ -83,7 +84,7 @@ class EngineProcesses:
     def send(self, replica: int, commands: list[Command]) -> None:
         # The send queue is unbounded, so this means that the engine is gone; `receive` reports that.
         with suppress(zmq.Again):
-            self._commands[replica].send(msgspec.msgpack.encode(commands), zmq.NOBLOCK)
+            self._commands[replica].send(encode_commands(commands), zmq.NOBLOCK)
 
     async def receive(self) -> list[Event]:
         """Wait for events, and return all that have arrived. Raises `CoreError` once a rank is dead or stuck."""

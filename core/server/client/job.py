@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator, Sequence
 from core.errors import RequestError
 from core.text.generation import Generation, Output
 
+_MAX_UPDATE_TOKENS = 2048
+"""An update ends once it has this many tokens, since formatting it holds the event loop."""
+
 
 class Job:
     """The sequences of one HTTP request: a `Generation` for each prompt and sample, and its `rid` in `names`."""
@@ -17,6 +20,8 @@ class Job:
         self.names = names
         self.streaming = streaming
         self.arrived = arrived
+        self._is_accepted = False
+        self._decided = asyncio.Event()
         self._changed = asyncio.Event()
         self._failure: RequestError | None = None
 
@@ -24,6 +29,19 @@ class Job:
         """Tell the reader of `updates` that there is new output, or make it raise `failure`."""
         self._failure = failure or self._failure
         self._changed.set()
+        if failure:
+            self._decided.set()
+
+    def accept(self) -> None:
+        """Record that the job has a place in the queue, and can no longer be refused."""
+        self._is_accepted = True
+        self._decided.set()
+
+    async def wait_until_accepted(self) -> None:
+        """Wait for `accept`, or raise the job's failure if that comes first."""
+        await self._decided.wait()
+        if self._failure and not self._is_accepted:
+            raise self._failure
 
     async def updates(self) -> AsyncIterator[list[tuple[int, Output]]]:
         """Yield lists of (sequence index, new output) until every sequence has finished.
@@ -36,12 +54,20 @@ class Job:
             self._changed.clear()
             if self._failure:
                 raise self._failure
-            update = [
-                (index, each.take())
+            ready = [
+                (index, each)
                 for index, each in enumerate(self.generations)
                 if each.has_new_output and (self.streaming or each.finished)
             ]
-            unfinished -= sum(output.finish_reason is not None for _, output in update)
+            update, tokens = [], 0
+            for index, generation in ready:
+                if tokens >= _MAX_UPDATE_TOKENS:
+                    yield update
+                    update, tokens = [], 0
+                    await asyncio.sleep(0)
+                update.append((index, output := generation.take()))
+                tokens += len(output.token_ids) + len(output.prompt_logprobs)
+                unfinished -= output.finish_reason is not None
             if update:
                 yield update
 

@@ -20,6 +20,10 @@ MAX_INPUT_SIZE = 2**24
 
 Each sequence gets its own copy of its prompt and parameters, so a small body could otherwise use gigabytes.
 """
+MAX_TOP_LOGPROBS_IN_REPLY = 2**24
+"""The limit on the top logprobs that a request's sequences can generate. Each takes 8 bytes until it is written."""
+MAX_MEDIA_BYTES = 2**29
+"""The limit on a request's images and audio after preprocessing. Its samples share one copy."""
 MAX_PROMPT_CHARACTERS = 2**24
 """The limit on a request's prompt text.
 

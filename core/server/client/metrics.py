@@ -17,7 +17,7 @@ from core.text.generation import Output
 
 logger = logging.getLogger(__name__)
 
-Outcome = Literal["done", "abort", "error"]
+Outcome = Literal["done", "abort", "error", "refused"]
 Labels = dict[str, str]
 
 REPORT_INTERVAL_S = 10

@@ -2,29 +2,32 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from fastapi import Request
 
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
+from core.messages import Vocabulary
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
+from core.planning.inputs.host import usable_cores
+from core.server.client.compile_queue import CompileQueue
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
+from core.server.client.threads import SizedPools
 from core.text.frontend import Frontend
 
 # Work on fewer characters or tokens than this runs inline, which is faster than waking a thread.
 _THREADED_FROM = 4096
-# Grammars compile in their own thread pool, so that slow ones cannot use up the threads that tokenize.
-_COMPILING = ThreadPoolExecutor(thread_name_prefix="grammar")
+_POOLS = SizedPools(usable_cores())
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Service:
     """Everything that a route needs to serve requests. It is created only once the model is ready."""
 
@@ -39,6 +42,10 @@ class Service:
 
     def __post_init__(self) -> None:
         self.dispatcher.on_close = self.frontend.stop_compiling
+
+    @cached_property
+    def _compile_queue(self) -> CompileQueue[tuple[str, Vocabulary]]:
+        return CompileQueue(self.frontend.compile)
 
     @property
     def model_name(self) -> str:
@@ -68,17 +75,19 @@ class Service:
         if constraint is None:
             return None
         try:
-            grammar, vocabulary = await asyncio.wrap_future(_COMPILING.submit(self.frontend.compile, constraint))
-        finally:
+            compiled = self.frontend.cached_grammar(constraint) or await self._compile_queue.compile(constraint)
+        except RequestError:
             # If shutdown killed the compilation, report that instead of blaming the grammar.
             self.dispatcher.check_open()
+            raise
+        grammar, vocabulary = compiled
         self.dispatcher.send_vocabulary(vocabulary)
         return grammar
 
 
 async def off_loop(size: int, work: Callable[[], Result]) -> Result:
     """Run `work` in a thread, off the event loop, unless its `size` in characters or tokens is small."""
-    return work() if size < _THREADED_FROM else await asyncio.to_thread(work)
+    return work() if size < _THREADED_FROM else await _POOLS.run(size, work)
 
 
 def service_of(request: Request) -> Service:

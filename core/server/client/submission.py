@@ -7,7 +7,7 @@ from core.errors import RequestError
 from core.messages.sampling_params import SamplingParams
 from core.server.client import request_log
 from core.server.client.job import Job
-from core.server.client.limits import MAX_INPUT_SIZE, check_sequence_count
+from core.server.client.limits import MAX_INPUT_SIZE, MAX_MEDIA_BYTES, MAX_TOP_LOGPROBS_IN_REPLY, check_sequence_count
 from core.server.client.service import Service
 from core.text.frontend import Prompt
 from core.text.generation import Generation
@@ -25,7 +25,7 @@ class Submission:
         self._dispatcher = service.dispatcher
         self._frontend = service.frontend
         self._arrived = self._last_yield = time.monotonic()
-        self._size = 0
+        self._size = self._top_logprobs = 0
         self.generations: list[Generation] = []
 
     def check_capacity(self, sequences: int) -> None:
@@ -41,6 +41,11 @@ class Submission:
         if self._size > MAX_INPUT_SIZE:
             message = f"over all prompts and samples, the input is past the limit of {MAX_INPUT_SIZE:,} tokens"
             raise RequestError(f"{message} and parameter values; split the request", "n")
+        if (media := sum(len(each.data) for each in prompt.media)) > MAX_MEDIA_BYTES:
+            message = f"the attachments take {media >> 20:,} MiB once decoded; the limit is {MAX_MEDIA_BYTES >> 20} MiB"
+            raise RequestError(message, "messages")
+        if params.logprobs:
+            params = self._reserve_top_logprobs(prompt, params, count * params.logprobs)
         for index in range(count):
             # With one seed all samples would be identical, so each gets the next seed.
             own = params.varied(seed=(params.seed + index) % 2**63) if params.seed is not None else params
@@ -48,6 +53,21 @@ class Submission:
             if time.monotonic() - self._last_yield > _YIELD_AFTER_S:
                 await asyncio.sleep(0)
                 self._last_yield = time.monotonic()
+
+    def _reserve_top_logprobs(self, prompt: Prompt, params: SamplingParams, per_token: int) -> SamplingParams:
+        """Count the top logprobs that a prompt's samples can generate. An unset `max_tokens` shrinks to fit them."""
+        least = max(params.min_tokens, 1)
+        room = max(self._frontend.context_length - len(prompt.tokens), least)
+        affordable = (MAX_TOP_LOGPROBS_IN_REPLY - self._top_logprobs) // per_token
+        if params.max_tokens is None and least <= affordable < room:
+            params = params.varied(max_tokens=affordable)
+        tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        if tokens > affordable:
+            message = "max_tokens times the top logprobs, over all prompts and samples, is past the limit"
+            hint = "ask for fewer, or split the request"
+            raise RequestError(f"{message} of {MAX_TOP_LOGPROBS_IN_REPLY:,}; {hint}", "max_tokens")
+        self._top_logprobs += tokens * per_token
+        return params
 
     def with_default_max_tokens(self, params: SamplingParams, tokens: list[int], default: int) -> SamplingParams:
         """If `max_tokens` is unset, set it to the route's `default`, reduced to fit the context."""

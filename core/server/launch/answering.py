@@ -21,6 +21,7 @@ from core.server.client.dispatcher import SHUTTING_DOWN, Dispatcher
 from core.server.client.engine_process import EngineProcesses
 from core.server.client.metrics import REPORT_INTERVAL_S
 from core.server.client.service import Service
+from core.server.launch.connections import ConnectionLimits
 from core.server.launch.supervision import SHUTDOWN_GRACE_S, until_a_signal, with_ranks
 from core.server.protocols.access import warn_if_unguarded
 from core.server.protocols.app import make_app
@@ -65,7 +66,8 @@ async def serve_http(
     verbose = settings.log_level == "debug"
     server = _Server(
         uvicorn.Config(
-            make_app(service, api_key, settings.response_store_mb * 2**20),
+            make_app(service, api_key, settings.response_store_mb * 2**20, settings.request_read_timeout),
+            http=ConnectionLimits(settings.max_connections, settings.request_read_timeout).protocol(),
             log_level="info" if verbose else "warning",
             access_log=verbose,
             lifespan="off",
@@ -85,11 +87,12 @@ async def serve_http(
     async def dispatch() -> None:
         loading = asyncio.to_thread(Frontend, plan, TextSettings.from_settings(settings), chat_formats)
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
+        engine.start_watchdog()
+        await dispatcher.try_model(plan.model.vocab_size)
         gc.freeze()  # Otherwise a full garbage collection walks all of transformers, stalling every stream.
         service.set_result(Service(planning, plan, frontend, dispatcher, kv_tokens, int(time.time())))
         logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
         report_later()
-        engine.start_watchdog()
         await dispatcher.run()
 
     def report_later() -> None:

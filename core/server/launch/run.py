@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 from core.api import ChatFormat
 from core.plan import Plan
@@ -25,6 +25,7 @@ def run_server(
     """
     import uvloop
 
+    _raise_open_file_limit()
     with closing(EngineProcesses(plan, planning.settings.log_level, planning.settings.watchdog_timeout)) as engine:
         if plan.layout.nodes == 1:
             engine.start(None)
@@ -35,3 +36,12 @@ def run_server(
         from core.server.launch.answering import serve_http
 
         uvloop.run(serve_http(planning, plan, listener, engine, api_key, chat_formats))
+
+
+def _raise_open_file_limit() -> None:
+    """Raise the soft limit on open files to the hard one. Each connection takes one, and the usual limit is 1,024."""
+    import resource  # Imported late: Windows lacks this module, and must still be able to plan.
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # Some systems report a hard limit that they do not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

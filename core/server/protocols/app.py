@@ -14,6 +14,7 @@ from core.server.client.service import Service
 from core.server.protocols import control, generate, openapi
 from core.server.protocols.access import RequireKey
 from core.server.protocols.anthropic import routes as messages
+from core.server.protocols.disconnects import CancelOnDisconnect
 from core.server.protocols.http import error_response, json_response
 from core.server.protocols.openai import chat, completions
 from core.server.protocols.responses import routes as responses
@@ -21,7 +22,9 @@ from core.server.protocols.responses.store import ResponseStore
 from core.utils.version import __version__
 
 
-def make_app(service: asyncio.Future[Service], api_key: str | None, response_store_bytes: int) -> FastAPI:
+def make_app(
+    service: asyncio.Future[Service], api_key: str | None, response_store_bytes: int, body_timeout: float | None = None
+) -> FastAPI:
     """Create the FastAPI application. Its routes return 503 until the `service` future is done."""
     app = FastAPI(title="core", version=__version__, openapi_url=None)
     app.state.service = service
@@ -32,6 +35,7 @@ def make_app(service: asyncio.Future[Service], api_key: str | None, response_sto
         app.add_exception_handler(failure, _handle_error)
     described = cache(lambda: openapi.document(app, needs_key=bool(api_key)))
     app.add_api_route("/openapi.json", lambda: json_response(described()), include_in_schema=False)
+    app.add_middleware(CancelOnDisconnect, body_timeout=body_timeout)
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
     return app

@@ -4,7 +4,6 @@
 limit or a fix that is added here, to `Conversation` or to `Submission` applies to all three.
 """
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
@@ -26,6 +25,10 @@ from core.text.chat_reply import ChatReply
 from core.text.frontend import Prompt
 from core.text.tokenizer import Tokenizer
 
+_CONSTRAINED_PER_TOKENIZED = 8
+"""How many bytes of tools become a constraint in the time that it takes to tokenize one character."""
+_ATTACHMENT_SIZE = 2**14
+"""About how many characters can be tokenized in the time that an ordinary image or clip takes."""
 _UNIMPLEMENTED = {
     **UNIMPLEMENTED,
     "functions": ([],),
@@ -74,8 +77,9 @@ class ChatRequest:
 
     async def render(self) -> tuple[Prompt, Turn]:
         """Apply the chat template, read the attachments and tokenize."""
-        # Always use a thread if there are attachments: even a tiny file can be slow to decode.
-        size = sys.maxsize if any(each.attachments for each in self.conversation.messages) else self.size
+        # An attachment counts the same whatever its length, since even a tiny file can be slow to decode.
+        sources = [source for each in self.conversation.messages for _, source in each.attachments]
+        size = max(self.size - sum(map(len, sources)), 0) + _ATTACHMENT_SIZE * len(sources)
         with client_param_names(prompt="messages"):
             return await off_loop(size, lambda: self.service.frontend.chat(self.conversation))
 
@@ -94,7 +98,8 @@ class ChatRequest:
             if shrink_to_fit and params.max_tokens:
                 room = service.frontend.context_length - len(prompt.tokens)
                 params = params.varied(max_tokens=max(1, min(params.max_tokens, room)))
-            grammar = await service.compile(turn.constraint(params.grammar))
+            tools_size = self.size // _CONSTRAINED_PER_TOKENIZED if turn.functions else 0
+            grammar = await service.compile(await off_loop(tools_size, lambda: turn.constraint(params.grammar)))
             await submission.add(
                 replace(prompt, cache_salt=body.cache_salt, priority=body.priority), params, body.n, grammar
             )

@@ -14,8 +14,9 @@ from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters,
 from core.server.client.metrics import exposition
 from core.server.client.service import Service, off_loop, service_of, split_prompts
 from core.server.protocols.chat_request import ChatRequest
-from core.server.protocols.http import json_response
+from core.server.protocols.http import LazyResponse, json_response
 from core.server.protocols.parsing import decode_object, parse, read_body, read_object
+from core.server.protocols.writer import LazyArray
 from core.utils.version import __version__
 
 router = APIRouter()
@@ -48,8 +49,10 @@ class DetokenizeBody(msgspec.Struct):
 @router.head("/health", include_in_schema=False)  # Some health checkers use HEAD.
 @router.head("/ready", include_in_schema=False)
 async def health(request: Request) -> Response:
-    """Return 200 if the server accepts requests, and 503 while it is loading, draining or has failed."""
-    service_of(request).dispatcher.check_open()
+    """Return 200 if the server accepts requests, and 503 while it is loading or draining, or can answer nothing."""
+    dispatcher = service_of(request).dispatcher
+    dispatcher.check_open()
+    dispatcher.health.check()
     return Response()
 
 
@@ -124,6 +127,7 @@ async def server_info(request: Request) -> Response:
 async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
     """Empty the prefix cache, waiting up to `timeout` seconds for open requests to finish."""
     dispatcher, deadline = service_of(request).dispatcher, time.monotonic() + timeout
+    await read_body(request)  # From the end of the body on, a disconnect cancels the wait.
     while (flushed := await dispatcher.flush_cache()) is None:
         if time.monotonic() >= deadline:
             raise RequestError("the cache was not flushed, because requests are running or waiting")
@@ -159,8 +163,9 @@ async def tokenize(request: Request) -> Response:
     encode = service.frontend.tokenizer.encode
     tokens = await off_loop(size, lambda: [encode(text, body.add_special_tokens) for text in texts])
     counts = list(map(len, tokens))
-    answer = {"tokens": tokens, "count": counts} if is_batch else {"tokens": tokens[0], "count": counts[0]}
-    return json_response({**answer, "max_model_len": service.plan.context_length})
+    arrays = list(map(LazyArray, tokens))
+    answer = {"tokens": arrays, "count": counts} if is_batch else {"tokens": arrays[0], "count": counts[0]}
+    return LazyResponse({**answer, "max_model_len": service.plan.context_length})
 
 
 @router.post("/detokenize")

@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
@@ -19,8 +20,10 @@ from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
 from core.server.protocols.parsing import Unimplemented, client_param_names, parse, read_object
 from core.server.protocols.sampling_fields import Priority, SamplingFields
+from core.server.protocols.writer import LazyArray
 from core.text.frontend import Prompt
 from core.text.generation import Output
+from core.text.tokenizer import Tokenizer
 
 router = APIRouter()
 
@@ -90,23 +93,32 @@ class _Reply:
         self._drafts_per_step = service.drafts_per_step
         self._incremental = service.planning.settings.incremental_streaming_output
         self._name = name
-        self._body = body
-        self._tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
+        tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
         self._text = ""
         self._token_ids: list[int] = []
-        kinds = ["token", "top"] if body.top_logprobs_num else ["token"]
-        keys = [f"{side}_{kind}_logprobs" for side in ("input", "output") for kind in kinds]
-        self._logprobs: dict[str, list[Any]] = {key: [] for key in keys if body.return_logprob}
+        self._input_logprobs: list[Logprob] = []
+        self._output_logprobs: list[Logprob] = []
+        sides = {"input": self._input_logprobs, "output": self._output_logprobs} if body.return_logprob else {}
+        kinds: dict[str, Callable[[Logprob], Any]] = {"token": partial(_chosen, tokenizer)}
+        if body.top_logprobs_num:
+            kinds["top"] = partial(_top, tokenizer)
+        self._logprobs = {
+            f"{side}_{kind}_logprobs": LazyArray(entries, render, cached=body.stream and not self._incremental)
+            for side, entries in sides.items()
+            for kind, render in kinds.items()
+        }
 
     def render(self, output: Output) -> dict[str, Any]:
         """Add new output, and return the response object: cumulative, or only the new part if output is incremental."""
         if self._incremental:
-            self._text, self._token_ids, self._logprobs = "", [], {key: [] for key in self._logprobs}
+            self._text, self._token_ids = "", []
+            self._input_logprobs.clear()
+            self._output_logprobs.clear()
         self._text += output.text
         self._token_ids += output.token_ids
-        self._add_logprobs("input", output.prompt_logprobs)
-        self._add_logprobs("output", output.logprobs)
+        self._input_logprobs += output.prompt_logprobs
+        self._output_logprobs += output.logprobs
         meta_info: dict[str, Any] = {
             "id": self._name,
             "finish_reason": _finish_reason(output),
@@ -122,14 +134,13 @@ class _Reply:
             meta_info["e2e_latency"] = time.monotonic() - self._started
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
 
-    def _add_logprobs(self, side: str, entries: list[Logprob]) -> None:
-        for entry in entries:
-            self._logprobs[f"{side}_token_logprobs"].append(self._triple(entry.token, entry.value))
-            if self._body.top_logprobs_num:
-                self._logprobs[f"{side}_top_logprobs"].append([self._triple(*each) for each in entry.top] or None)
 
-    def _triple(self, token: int, value: float | None) -> tuple[float | None, int, str | None]:
-        return value, token, self._tokenizer.token_text(token) if self._tokenizer else None
+def _chosen(tokenizer: Tokenizer | None, entry: Logprob) -> tuple[float | None, int, str | None]:
+    return entry.value, entry.token, tokenizer.token_text(entry.token) if tokenizer else None
+
+
+def _top(tokenizer: Tokenizer | None, entry: Logprob) -> list[tuple[float, int, str | None]] | None:
+    return [(value, token, tokenizer.token_text(token) if tokenizer else None) for token, value in entry.top] or None
 
 
 @router.post("/generate")

@@ -1,13 +1,12 @@
-"""HTTP responses: JSON, errors, and server-sent event streams that abort their job when the client disconnects."""
+"""HTTP responses: JSON, errors, and the server-sent event streams of a job."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 from fastapi import Response
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from core.errors import RequestError
@@ -15,6 +14,7 @@ from core.server.client.dispatcher import SERVER_FAULT, Dispatcher
 from core.server.client.job import Job
 from core.server.client.service import off_loop
 from core.server.protocols.errors import anthropic_error, is_anthropic, openai_error
+from core.server.protocols.writer import BodyWriter
 from core.text.generation import Output
 
 logger = logging.getLogger(__name__)
@@ -28,8 +28,9 @@ class Framing:
 
     ending = b"data: [DONE]\n\n"
 
-    def frame(self, event: Any) -> bytes:
-        return b"data: " + _encode(event) + b"\n\n"
+    def prefix(self, event: Any) -> bytes:
+        """Return what precedes an event's JSON."""
+        return b"data: "
 
     def failure(self, error: RequestError) -> list[Any]:
         """Return the last events of a stream that has failed."""
@@ -41,12 +42,33 @@ class TypedFraming(Framing):
 
     ending = b""
 
-    def frame(self, event: Any) -> bytes:
-        return f"event: {event['type']}\n".encode() + super().frame(event)
+    def prefix(self, event: Any) -> bytes:
+        return f"event: {event['type']}\ndata: ".encode()
 
 
 def json_response(content: Any, status: int = 200) -> Response:
     return Response(_encode(content), status, media_type="application/json")
+
+
+async def send_json(content: Any, send: Send) -> None:
+    """Send a JSON response. One that holds a `LazyArray` is sent in chunks, since its length is not known ahead."""
+    writer = BodyWriter(send)
+    encoded = writer.encode(content)
+    length = [] if writer.has_gaps else [(b"content-length", b"%d" % len(encoded))]
+    headers = [*length, (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await writer.write(encoded, is_last=True)
+
+
+class LazyResponse(Response):
+    """A JSON response whose content may hold a `LazyArray`."""
+
+    def __init__(self, content: Any) -> None:
+        super().__init__()
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send_json(self._content, send)
 
 
 def error_response(error: RequestError, path: str) -> Response:
@@ -55,7 +77,7 @@ def error_response(error: RequestError, path: str) -> Response:
 
 
 class JobResponse(Response):
-    """A response that runs a job in the engine, and aborts it if the client disconnects.
+    """A response that runs a job in the engine, and aborts it when cancelled, as by `CancelOnDisconnect`.
 
     `whole` builds the body of a non-streaming response. `events` yields the server-sent events of a streaming one.
     """
@@ -76,17 +98,6 @@ class JobResponse(Response):
         self._framing = framing or Framing()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            async with asyncio.TaskGroup() as group:
-                watch = group.create_task(_fail_on_disconnect(receive))
-                # Run the reply in this task. In a new task, it would reach the engine only after the rest of a burst of
-                # requests had been parsed.
-                await self._reply(scope, receive, send)
-                watch.cancel()
-        except* ClientDisconnect:
-            pass
-
-    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Run the job, and send its response or its error.
 
         The job ends in the same event loop iteration that writes its last byte, so a drain never sees a completed job
@@ -94,34 +105,32 @@ class JobResponse(Response):
         """
         try:
             with self._dispatcher.running(self._job):
-                await (self._stream(send) if self._job.streaming else self._answer(scope, receive, send))
+                await (self._stream(send) if self._job.streaming else self._answer(send))
         except RequestError as error:
             await error_response(error, scope["path"])(scope, receive, send)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, send: Send) -> None:
         outputs = await self._job.outputs()
-        scored = sum(len(each.prompt_logprobs) + len(each.logprobs) for each in outputs)
-        await json_response(await off_loop(scored, lambda: self._whole(outputs)))(scope, receive, send)
+        size = sum(len(each.prompt_logprobs) + len(each.logprobs) for each in outputs)
+        await send_json(await off_loop(size, lambda: self._whole(outputs)), send)
 
     async def _stream(self, send: Send) -> None:
         # Let the rest of a burst reach the engine first: sending headers is a third of a request's time in this
         # process.
         await asyncio.sleep(0)
+        await self._job.wait_until_accepted()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        framing, last = self._framing, []
+        framing, writer, last = self._framing, BodyWriter(send), []
+
+        def framed(events: list[Any]) -> bytes:
+            return b"".join([b"%b%b\n\n" % (framing.prefix(each), writer.encode(each)) for each in events])
+
         try:
             async for events in self._events(self._job):
-                body = b"".join(map(framing.frame, events))
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await writer.write(framed(events))
         except RequestError as error:
             last = framing.failure(error)
         except Exception:
             logger.exception("A stream failed")
-            last = framing.failure(RequestError(SERVER_FAULT, status=500))
-        await send({"type": "http.response.body", "body": b"".join(map(framing.frame, last)) + framing.ending})
-
-
-async def _fail_on_disconnect(receive: Receive) -> NoReturn:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    raise ClientDisconnect
+            last, writer = framing.failure(RequestError(SERVER_FAULT, status=500)), BodyWriter(send)
+        await writer.write(framed(last) + framing.ending, is_last=True)

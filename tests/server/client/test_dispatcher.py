@@ -12,6 +12,7 @@ from core.messages import Request
 from core.messages.sampling_params import SamplingParams
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.job import Job
+from core.server.protocols.disconnects import CancelOnDisconnect
 from core.server.protocols.http import JobResponse
 from core.text.generation import Generation
 from tests.server.client.test_metrics import status
@@ -60,16 +61,13 @@ def test_a_request_is_no_longer_open_once_its_last_byte_is_written(caplog, strea
         async for _ in job.updates():
             yield [{}]
 
-    async def receive():
-        dispatcher.abort(None)
-        await asyncio.Event().wait()
-
     async def send(message):
         if message["type"] == "http.response.body" and not message.get("more_body"):
             drains.append(asyncio.create_task(dispatcher.drain(1000)))
 
     async def answer_and_stop():
-        await JobResponse(dispatcher, job, lambda _: {}, events)({"type": "http"}, receive, send)
+        asyncio.get_running_loop().call_soon(dispatcher.abort, None)
+        await JobResponse(dispatcher, job, lambda _: {}, events)({"type": "http"}, None, send)
         await drains[0]
 
     asyncio.run(answer_and_stop())
@@ -82,15 +80,23 @@ def test_each_request_of_a_burst_reaches_the_engine_before_the_next_is_parsed_or
     engine = SimpleNamespace(send=lambda _, commands: order.append(f"{type(commands[0]).__name__} {commands[0].id}"))
     dispatcher = Dispatcher(engine, SimpleNamespace(replicas=1, attention_dp=1), 2, None)
 
-    async def receive():
-        return {"type": "http.disconnect"}
-
     async def send(message):
         order.append(message["type"])
 
     async def handle(number):
-        order.append(f"parsed {number}")
-        await JobResponse(dispatcher, job_of([number], streaming), None, Job.updates)({"type": "http"}, receive, send)
+        messages = [{"type": "http.request"}, {"type": "http.disconnect"}]
+
+        async def receive():
+            if len(messages) == 1:
+                await asyncio.sleep(0)
+            return messages.pop(0)
+
+        async def route(scope, receive, send):
+            await receive()
+            order.append(f"parsed {number}")
+            await JobResponse(dispatcher, job_of([number], streaming), None, Job.updates)(scope, receive, send)
+
+        await CancelOnDisconnect(route)({"type": "http"}, receive, send)
 
     async def burst():
         await asyncio.gather(handle(0), handle(1))

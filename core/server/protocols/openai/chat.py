@@ -1,6 +1,7 @@
 """OpenAI's `/v1/chat/completions` route."""
 
 import secrets
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +13,7 @@ from core.server.client.submission import Submission
 from core.server.protocols.chat_request import ChatRequest, logprob_entry
 from core.server.protocols.openai.common import respond
 from core.server.protocols.parsing import decode_object, read_body
+from core.server.protocols.writer import LazyArray
 from core.text.chat_reply import ChatReply
 from core.text.generation import Output
 
@@ -79,10 +81,10 @@ async def chat_completions(request: Request) -> Response:
     chat = ChatRequest.parse(service, decode_object(content), len(content))
     parsers = await chat.submit(submission)
     replies = [_Reply(each, chat.body.stream) for each in parsers]
-    body, tokenizer = chat.body, service.frontend.tokenizer
+    body, entry = chat.body, partial(logprob_entry, tokenizer=service.frontend.tokenizer)
 
     def choice(index: int, output: Output) -> dict[str, Any]:
-        logprobs = {"content": [logprob_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
+        logprobs = {"content": LazyArray(output.logprobs, entry)} if body.logprobs else None
         return replies[index].render(output) | {"logprobs": logprobs}
 
     def reasoning_tokens() -> int:

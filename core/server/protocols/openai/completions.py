@@ -1,6 +1,7 @@
 """OpenAI's `/v1/completions` route."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,10 +10,11 @@ from fastapi import APIRouter, Request, Response
 from core.errors import RequestError
 from core.grammar.compiler import Constraint
 from core.messages import Logprob
-from core.server.client.service import service_of, split_prompts
+from core.server.client.service import off_loop, service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.openai.common import UNIMPLEMENTED, Body, respond
 from core.server.protocols.parsing import client_param_names, parse, read_object
+from core.server.protocols.writer import LazyArray
 from core.text.frontend import Prompt
 from core.text.generation import Output
 from core.text.tokenizer import Tokenizer
@@ -57,7 +59,7 @@ async def completions(request: Request) -> Response:
         if len(kept := submission.generations[-1].request.prompt) < len(tokens):
             prompts[position] = prompt = tokens = kept  # It was truncated, so the echo is decoded from what is left.
         if body.echo and not isinstance(prompt, str):
-            prompt = tokenizer.decode(tokens, body.skip_special_tokens)
+            (prompt,) = await off_loop(len(tokens), partial(tokenizer.decode_batch, [tokens], body.skip_special_tokens))
         echoes += [prompt if body.echo and isinstance(prompt, str) else ""] * body.n
     ends = [0] * len(echoes)
 
@@ -81,15 +83,18 @@ async def completions(request: Request) -> Response:
 
 
 def _logprobs(entries: list[Logprob], offsets: list[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    def top(entry: Logprob) -> dict[str, float] | None:
+        return None if entry.value is None else _by_text(entry.top, tokenizer)
+
     return {
-        "tokens": [tokenizer.token_text(entry.token) for entry in entries],
-        "token_logprobs": [entry.value for entry in entries],
-        "top_logprobs": [None if entry.value is None else _by_text(entry.top, tokenizer) for entry in entries],
-        "text_offset": offsets,
+        "tokens": LazyArray(entries, lambda entry: tokenizer.token_text(entry.token)),
+        "token_logprobs": LazyArray(entries, lambda entry: entry.value),
+        "top_logprobs": LazyArray(entries, top),
+        "text_offset": LazyArray(offsets),
     }
 
 
-def _by_text(top: list[tuple[int, float]], tokenizer: Tokenizer) -> dict[str, float]:
+def _by_text(top: Iterable[tuple[int, float]], tokenizer: Tokenizer) -> dict[str, float]:
     """Key top logprobs by their tokens' text. Of tokens that are spelt alike, all but the likeliest go by their ids."""
     values: dict[str, float] = {}
     for token, value in top:
