@@ -247,6 +247,7 @@ def test_logits_that_are_not_finite_fail_their_request_alone(folder):
             error = error_of(server.http.post("/generate", json={"input_ids": [1, 7]}), 500)
             assert "not finite" in error["message"]
             assert server.stream("/generate", input_ids=[1, 7]) == [{"error": error}]
+            assert server.http.get("/health").status_code == 200 and "A request failed" in server.log
             server.http.post("/abort_request", json={"rid": "sound"})
             assert all("error" not in each for each in events)
         assert re.search(r"^core:num_failed_requests_total.* 2.0$", server.http.get("/metrics").text, re.MULTILINE)
