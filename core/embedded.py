@@ -16,7 +16,7 @@ from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import discover
-from core.planning.settings import PLAN_ONLY, make_settings
+from core.planning.settings import PLAN_ONLY, PRIORITY_SETTINGS, make_settings
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
 from core.utils.paths import add_scripts_to_path
@@ -31,10 +31,15 @@ _SERVER_ONLY = frozenset(
         "served_model_name",
         "max_queued_requests",
         "response_store_mb",
+        "max_connections",
+        "request_read_timeout",
         "watchdog_timeout",
         "drain_timeout",
         "log_requests",
         "incremental_streaming_output",
+        "return_original_logprob",
+        "enable_priority_scheduling",
+        *PRIORITY_SETTINGS,
     }
 )
 
@@ -185,6 +190,8 @@ class Engine:
             raise CoreError("this engine was interrupted in the middle of a step; make a new one")
         self._mid_step = True
         if output := self._loop.step():
+            for details in output.details.values():
+                details.unpack()
             for request_id in output.tokens.keys() | output.details.keys():
                 generation = self._unfinished[request_id]
                 generation.add(output.tokens.get(request_id, []), output.details.get(request_id))

@@ -13,8 +13,10 @@ from core.planning.explain.report import to_json
 from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
 from core.server.client.metrics import exposition
 from core.server.client.service import Service, off_loop, service_of, split_prompts
-from core.server.protocols.http import json_response
-from core.server.protocols.parsing import parse, read_object
+from core.server.protocols.chat_request import ChatRequest
+from core.server.protocols.http import LazyResponse, json_response
+from core.server.protocols.parsing import decode_object, parse, read_body, read_object
+from core.server.protocols.writer import LazyArray
 from core.utils.version import __version__
 
 router = APIRouter()
@@ -28,7 +30,9 @@ class AbortBody(msgspec.Struct):
 
 
 class TokenizeBody(msgspec.Struct):
-    prompt: str | list[str]
+    prompt: str | list[str] | None = None
+    messages: list[dict[str, Any]] | None = None
+    """A conversation, in place of `prompt`. The body's other fields are then those of a chat request."""
     model: str | None = None
     add_special_tokens: bool = True
 
@@ -45,8 +49,10 @@ class DetokenizeBody(msgspec.Struct):
 @router.head("/health", include_in_schema=False)  # Some health checkers use HEAD.
 @router.head("/ready", include_in_schema=False)
 async def health(request: Request) -> Response:
-    """Return 200 if the server accepts requests, and 503 while it is loading, draining or has failed."""
-    service_of(request).dispatcher.check_open()
+    """Return 200 if the server accepts requests, and 503 while it is loading or draining, or can answer nothing."""
+    dispatcher = service_of(request).dispatcher
+    dispatcher.check_open()
+    dispatcher.health.check()
     return Response()
 
 
@@ -121,6 +127,7 @@ async def server_info(request: Request) -> Response:
 async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
     """Empty the prefix cache, waiting up to `timeout` seconds for open requests to finish."""
     dispatcher, deadline = service_of(request).dispatcher, time.monotonic() + timeout
+    await read_body(request)  # From the end of the body on, a disconnect cancels the wait.
     while (flushed := await dispatcher.flush_cache()) is None:
         if time.monotonic() >= deadline:
             raise RequestError("the cache was not flushed, because requests are running or waiting")
@@ -140,8 +147,15 @@ async def abort_request(request: Request) -> Response:
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
     service = service_of(request)
-    body = parse(await read_object(request), TokenizeBody, {"messages": ()})
+    content = await read_body(request)
+    body = parse(fields := decode_object(content), TokenizeBody, {})
     service.check_model(body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages", "prompt")
+    if body.prompt is None:
+        prompt, _ = await ChatRequest.parse(service, fields, len(content)).render()
+        limit = service.plan.context_length
+        return json_response({"tokens": prompt.tokens, "count": len(prompt.tokens), "max_model_len": limit})
     is_batch = isinstance(body.prompt, list)
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     check_sequence_count(len(texts), "prompt")
@@ -149,8 +163,9 @@ async def tokenize(request: Request) -> Response:
     encode = service.frontend.tokenizer.encode
     tokens = await off_loop(size, lambda: [encode(text, body.add_special_tokens) for text in texts])
     counts = list(map(len, tokens))
-    answer = {"tokens": tokens, "count": counts} if is_batch else {"tokens": tokens[0], "count": counts[0]}
-    return json_response({**answer, "max_model_len": service.plan.context_length})
+    arrays = list(map(LazyArray, tokens))
+    answer = {"tokens": arrays, "count": counts} if is_batch else {"tokens": arrays[0], "count": counts[0]}
+    return LazyResponse({**answer, "max_model_len": service.plan.context_length})
 
 
 @router.post("/detokenize")

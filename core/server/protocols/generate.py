@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
@@ -18,26 +19,30 @@ from core.server.client.service import Service, service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
 from core.server.protocols.parsing import Unimplemented, client_param_names, parse, read_object
-from core.server.protocols.sampling_fields import SamplingFields
+from core.server.protocols.sampling_fields import Priority, SamplingFields
+from core.server.protocols.writer import LazyArray
 from core.text.frontend import Prompt
 from core.text.generation import Output
+from core.text.tokenizer import Tokenizer
 
 router = APIRouter()
 
 _DEFAULT_MAX_TOKENS = 128
-FIELD_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "prompt_logprobs_from": "logprob_start_len"}
+FIELD_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+    "prompt_logprobs_from": "logprob_start_len",
+}
 """The `SamplingParams` fields that `/generate` names differently, each with its name on this route."""
 _UNIMPLEMENTED: Unimplemented = {
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),
-    "priority": (0,),
     "extra_key": ("",),
     **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
     **dict.fromkeys(["input_embeds", "lora_path", "session_params", "custom_logit_processor"], ()),
 }
 _UNIMPLEMENTED_SAMPLING: Unimplemented = {
-    "min_new_tokens": (0,),
-    "spaces_between_special_tokens": (True,),
     "stream_interval": (1,),
     **dict.fromkeys(["structural_tag", "stop_regex", "custom_params"], ()),
 }
@@ -47,6 +52,7 @@ class Sampling(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     """The `sampling_params` object of a `/generate` request."""
 
     max_new_tokens: int | None = None
+    min_new_tokens: int = 0
     sampling_seed: int | None = None
 
 
@@ -58,21 +64,24 @@ class GenerateBody(Struct):
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
     rid: Label | list[Label] | None = None
     cache_salt: Label | list[Label] = ""
+    priority: Priority | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     return_text_in_logprobs: bool = False
 
-    def params(self, sampling: Sampling) -> SamplingParams:
+    def params(self, sampling: Sampling, original_logprobs: bool) -> SamplingParams:
         """Build one prompt's `SamplingParams` from its `sampling_params` and the body's logprob fields."""
         scores_prompt = self.return_logprob and self.logprob_start_len >= 0
         return SamplingParams(
             **sampling.keywords(),
             max_tokens=sampling.max_new_tokens,
+            min_tokens=sampling.min_new_tokens,
             seed=sampling.sampling_seed,
             keep_stop=sampling.no_stop_trim,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
+            logprobs_follow_temperature=self.return_logprob and not original_logprobs,
             prompt_logprobs_from=self.logprob_start_len if scores_prompt else None,
         )
 
@@ -84,23 +93,32 @@ class _Reply:
         self._drafts_per_step = service.drafts_per_step
         self._incremental = service.planning.settings.incremental_streaming_output
         self._name = name
-        self._body = body
-        self._tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
+        tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
         self._text = ""
         self._token_ids: list[int] = []
-        kinds = ["token", "top"] if body.top_logprobs_num else ["token"]
-        keys = [f"{side}_{kind}_logprobs" for side in ("input", "output") for kind in kinds]
-        self._logprobs: dict[str, list[Any]] = {key: [] for key in keys if body.return_logprob}
+        self._input_logprobs: list[Logprob] = []
+        self._output_logprobs: list[Logprob] = []
+        sides = {"input": self._input_logprobs, "output": self._output_logprobs} if body.return_logprob else {}
+        kinds: dict[str, Callable[[Logprob], Any]] = {"token": partial(_chosen, tokenizer)}
+        if body.top_logprobs_num:
+            kinds["top"] = partial(_top, tokenizer)
+        self._logprobs = {
+            f"{side}_{kind}_logprobs": LazyArray(entries, render, cached=body.stream and not self._incremental)
+            for side, entries in sides.items()
+            for kind, render in kinds.items()
+        }
 
     def render(self, output: Output) -> dict[str, Any]:
         """Add new output, and return the response object: cumulative, or only the new part if output is incremental."""
         if self._incremental:
-            self._text, self._token_ids, self._logprobs = "", [], {key: [] for key in self._logprobs}
+            self._text, self._token_ids = "", []
+            self._input_logprobs.clear()
+            self._output_logprobs.clear()
         self._text += output.text
         self._token_ids += output.token_ids
-        self._add_logprobs("input", output.prompt_logprobs)
-        self._add_logprobs("output", output.logprobs)
+        self._input_logprobs += output.prompt_logprobs
+        self._output_logprobs += output.logprobs
         meta_info: dict[str, Any] = {
             "id": self._name,
             "finish_reason": _finish_reason(output),
@@ -116,14 +134,13 @@ class _Reply:
             meta_info["e2e_latency"] = time.monotonic() - self._started
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
 
-    def _add_logprobs(self, side: str, entries: list[Logprob]) -> None:
-        for entry in entries:
-            self._logprobs[f"{side}_token_logprobs"].append(self._triple(entry.token, entry.value))
-            if self._body.top_logprobs_num:
-                self._logprobs[f"{side}_top_logprobs"].append([self._triple(*each) for each in entry.top] or None)
 
-    def _triple(self, token: int, value: float | None) -> tuple[float | None, int, str | None]:
-        return value, token, self._tokenizer.token_text(token) if self._tokenizer else None
+def _chosen(tokenizer: Tokenizer | None, entry: Logprob) -> tuple[float | None, int, str | None]:
+    return entry.value, entry.token, tokenizer.token_text(entry.token) if tokenizer else None
+
+
+def _top(tokenizer: Tokenizer | None, entry: Logprob) -> list[tuple[float, int, str | None]] | None:
+    return [(value, token, tokenizer.token_text(token) if tokenizer else None) for token, value in entry.top] or None
 
 
 @router.post("/generate")
@@ -149,11 +166,11 @@ async def generate(request: Request) -> Response:
     for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
         with client_param_names(prompt=param, **FIELD_NAMES):
             if not names or isinstance(given_sampling, list):
-                params = body.params(sampling)
+                params = body.params(sampling, service.planning.settings.return_original_logprob)
                 grammar = await service.compile(Constraint.of(params))
             tokens = await service.tokenize(prompt)
             own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
-            await submission.add(Prompt(tokens, cache_salt=salt), own, sampling.n, grammar)
+            await submission.add(Prompt(tokens, cache_salt=salt, priority=body.priority), own, sampling.n, grammar)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     replies = [_Reply(name, body, service) for name in names]
     is_batch = prompts is given or len(names) > 1

@@ -1,6 +1,7 @@
 """OpenAI's `/v1/chat/completions` route."""
 
 import secrets
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +13,7 @@ from core.server.client.submission import Submission
 from core.server.protocols.chat_request import ChatRequest, logprob_entry
 from core.server.protocols.openai.common import respond
 from core.server.protocols.parsing import decode_object, read_body
+from core.server.protocols.writer import LazyArray
 from core.text.chat_reply import ChatReply
 from core.text.generation import Output
 
@@ -77,15 +79,28 @@ async def chat_completions(request: Request) -> Response:
     submission = Submission(service := service_of(request))
     content = await read_body(request)
     chat = ChatRequest.parse(service, decode_object(content), len(content))
-    replies = [_Reply(each, chat.body.stream) for each in await chat.submit(submission)]
-    body, tokenizer = chat.body, service.frontend.tokenizer
+    parsers = await chat.submit(submission)
+    replies = [_Reply(each, chat.body.stream) for each in parsers]
+    body, entry = chat.body, partial(logprob_entry, tokenizer=service.frontend.tokenizer)
 
     def choice(index: int, output: Output) -> dict[str, Any]:
-        logprobs = {"content": [logprob_entry(each, tokenizer) for each in output.logprobs]} if body.logprobs else None
+        logprobs = {"content": LazyArray(output.logprobs, entry)} if body.logprobs else None
         return replies[index].render(output) | {"logprobs": logprobs}
+
+    def reasoning_tokens() -> int:
+        return sum(each.reasoning_tokens for each in parsers)
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     # OpenAI's client needs the choices to first appear in order, and counts the logprobs in a later choice's first
     # chunk twice. So each choice opens with an empty chunk.
     openings = [each.opening(index) for index, each in enumerate(replies)] if body.stream and body.n > 1 else []
-    return respond(service, body, submission, choice, prefix="chatcmpl", kind=kind, openings=openings)
+    return respond(
+        service,
+        body,
+        submission,
+        choice,
+        prefix="chatcmpl",
+        kind=kind,
+        openings=openings,
+        reasoning_tokens=reasoning_tokens,
+    )
