@@ -233,6 +233,16 @@ def test_images_through_the_server(made):
     with Server("--model-path", vision.folder, "--enable-multimodal", "--max-total-tokens", 512) as server:
         ask = {"max_tokens": 5, "temperature": 0, "logprobs": True, "ignore_eos": True}
         reply = server.ready().post("/v1/chat/completions", messages=[user_message(*SEVERAL)], n=2, **ask)
+        short, data = {"temperature": 0, "ignore_eos": True}, inline(image_file(WIDE))
+        part = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+        block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+        chat = server.post("/v1/chat/completions", messages=[user_message(WIDE)], max_tokens=8, **short)
+        response = server.post(
+            "/v1/responses", input=[{"role": "user", "content": [part]}], max_output_tokens=8, **short
+        )
+        answer = server.post("/v1/messages", messages=[{"role": "user", "content": [block]}], max_tokens=8, **short)
+        texts = {response["output"][0]["content"][0]["text"], answer["content"][0]["text"]}
+        assert texts == {chat["choices"][0]["message"]["content"]}
         url = f"data:image/png;base64,{inline(image_file(Image.new('1', (9000, 9000))))}"
         huge = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
         for message, complaint in [(huge, "67,108,864 pixels"), (user_message(*[LARGE] * 3), "take 264 tokens")]:

@@ -124,6 +124,11 @@ def test_a_call_that_breaks_off_is_only_text(claude, stream):
     )
 
 
+def test_a_last_assistant_turn_is_continued(scripted, claude):
+    message = create(claude, False, messages=[user("Hi"), {"role": "assistant", "content": "Rain"}])
+    assert (last_prompt(scripted), message.content[0].text) == ("<user>Hi<assistant>Rain", " in all three.")
+
+
 def test_a_format_and_a_forced_call_are_enforced(server):
     fields = {"messages": [user("Hi")], "max_tokens": 500, "chat_template_kwargs": {"lead": "</think>"}}
     answer = server.post(

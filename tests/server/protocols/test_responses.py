@@ -122,6 +122,18 @@ def test_a_reply_that_runs_out_of_tokens_is_incomplete(responses, stream):
     assert [each.status for each in response.output] == ["completed", "incomplete"]
 
 
+def test_developer_messages_and_a_broken_call_may_be_in_the_history(scripted, responses):
+    items = [
+        {"role": "developer", "content": "Ask first."},
+        {"role": "user", "content": "Hi"},
+        {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"city": "Bo'},
+        {"type": "function_call_output", "call_id": "a", "output": "not JSON"},
+        {"role": "developer", "content": "Try again."},
+    ]
+    create(responses, False, instructions="Be brief.", input=items, tools=[WEATHER])
+    assert all(text in last_prompt(scripted) for text in ("Be brief.", "Ask first.", "not JSON", "Try again."))
+
+
 def test_allowed_tools_are_the_only_ones_in_the_prompt(scripted, responses):
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "weather"}]}
     create(responses, False, input="Hi", tools=[WEATHER, FILES], tool_choice=choice)
