@@ -45,6 +45,9 @@ _QUOTING = re.compile(
     rf"""'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"|\\(?P<escaped>.)|{_EXPANSION.pattern}|{_PLACEHOLDER}"""
 )
 _IN_QUOTES = re.compile(rf"""\\(?P<escaped>["\\$`])|{_EXPANSION.pattern}""")
+# A container's launch keys in a compose file or a Kubernetes manifest.
+_YAML_KEY = re.compile(r"(?m)^([ ]*(?:- +)?)(?:entrypoint|command|args):")
+_FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 
 UNSET = "\0"
 """The placeholder for text that only a shell could have filled in. It is NUL, which no real argument can contain."""
@@ -80,7 +83,35 @@ def read_pasted(text: str) -> Pasted:
     if quote := next(filter(None, _WRAPPER.findall(own_line.lstrip())), None):
         rest = _expand(_first_word(quote + rest), variables)
     words = [each for word in _words(rest) for each in _fields(word, variables)]
+    if lost := sorted(_container_flags(text, start) - set(_FLAG.findall(" ".join(_words(rest))))):
+        raise UsageError(
+            f"--command cannot read a compose file or a manifest, and would miss {lost[0]}; "
+            "paste the container's entrypoint and arguments as one launch line"
+        )
     return Pasted(tuple(words), variables, len(launches))
+
+
+def _container_flags(text: str, launch: int) -> set[str]:
+    """Return the flags in all launch keys of the YAML mapping that holds the position `launch`, if there is one."""
+    flags: dict[int, set[str]] = {}  # By where each key's mapping ends.
+    holding = -1
+    for key in _YAML_KEY.finditer(text):
+        depth = len(key[1])
+        value_end = _search(rf"\n {{0,{depth}}}[^\s#-]", text, key.end())
+        mapping_end = _search(rf"\n {{0,{depth - 1}}}[^\s#]", text, key.end()) if depth else len(text)
+        value_end = min(value_end, mapping_end)
+        # Commands that come before the launcher in a script have flags of their own.
+        has_launch = key.end() <= launch <= value_end
+        value = text[launch if has_launch else key.end() : value_end]
+        flags.setdefault(mapping_end, set()).update(_FLAG.findall(re.sub(r"(?m)(?<!\S)#.*|[|&;] .*", "", value)))
+        holding = mapping_end if has_launch else holding
+    return flags.get(holding, set())
+
+
+def _search(pattern: str, text: str, start: int) -> int:
+    """Return where the pattern next matches, or the end of the text."""
+    found = re.compile(pattern).search(text, start)
+    return found.start() if found else len(text)
 
 
 def _variables(text: str) -> dict[str, str]:

@@ -36,6 +36,7 @@ SECRET = "hf_hunter2"
         f"docker run image bash -c \"cd /srv && {LAUNCH} --model 'm' --tp 2\"",
         f"I use sglang serve a lot.\n{LAUNCH} --model m --tp 2",
         "--model m --tp 2",
+        f"llm:\n  command: >\n    {LAUNCH}\n    --model m\n    --tp 2\nui:\n  command: ui --open",
         f"ssh gpu-1 'cd /srv && A=\"x y\" {LAUNCH} --model m --tp 2'",
         f'tmux new -d -s "my server" "{LAUNCH} --model m --tp 2"',
         f'sbatch --wrap="{LAUNCH} --model m --tp 2" -N 1',
@@ -89,6 +90,9 @@ def test_nothing_in_it_is_run_or_read_from_the_environment(core, plan, model, tm
     ("text", "complaint"),
     [
         ("vllm serve m", "holds no `python -m sglang.launch_server`"),
+        (f"llm:\n  entrypoint: {LAUNCH}\n  command: >\n    --model m\n  restart: always", "a compose file"),
+        (f"llm:\n  command: [--tp, '2']\n  image: a\n  entrypoint: {LAUNCH} --model m", "would miss --tp"),
+        (f"containers:\n- command:\n  - {LAUNCH}\n  args:\n  - --model=m", "would miss --model"),
         (f"{LAUNCH} --model 'm", "never closed"),
         (f"{LAUNCH} --model m) --tp 2", "closing parenthesis"),
         (f"{LAUNCH} --model m --tpp 2", "in --command, there is no flag --tpp"),

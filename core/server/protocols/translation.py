@@ -67,8 +67,8 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     return {"type": "function", "function": function}
 
 
-def schema_format(schema: Json) -> Json:
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
+def schema_format(schema: Json, strict: bool | None = None) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
 
 
 @dataclass(slots=True)

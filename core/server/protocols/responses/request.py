@@ -94,7 +94,7 @@ def _chat_fields(body: ResponsesBody, items: Iterable[Item], extra: Json) -> Jso
     if body.reasoning.effort:
         fields["reasoning_effort"] = body.reasoning.effort
     if isinstance(body.text.format, SchemaFormat):
-        fields["response_format"] = schema_format(body.text.format.schema)
+        fields["response_format"] = schema_format(body.text.format.schema, body.text.format.strict)
     elif isinstance(body.text.format, ObjectFormat):
         fields["response_format"] = {"type": "json_object"}
     return fields
