@@ -144,13 +144,13 @@ def find_dialect(render: Render, declared: Sequence[ChatFormat], tool_parser: st
     )
 
 
-def _shows_system(probe: Probe, *messages: Mapping[str, Any]) -> bool:
+def _shows_system(probe: Probe, *messages: dict[str, Any]) -> bool:
     """Whether the prompt has the text of each system message. A template that renders nothing gets the benefit."""
     prompt = probe(*messages)
     return all(each["content"] in prompt for each in messages if each["role"] == "system") or not probe(_QUESTION)
 
 
-def _without_content(probe: Probe, repeats: int, *messages: Mapping[str, Any], **keywords: Any) -> str:
+def _without_content(probe: Probe, repeats: int, *messages: dict[str, Any], **keywords: Any) -> str:
     """Probe with null content in the messages that make calls, and with each call made `repeats` times."""
     changed = (
         {**each, "content": None, "tool_calls": each["tool_calls"] * repeats} if "tool_calls" in each else each

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from core.cli.flags import GivenFlag
 from core.cli.pasted import UNSET
@@ -60,7 +61,7 @@ def take_unsupported_values(values: dict[str, object]) -> Iterator[Problem]:
             yield Problem(f"{flag(name)} {value} is not supported (it takes {offered})", (Edit(name, nearest),))
 
 
-def settings_from_variables(variables: Mapping[str, str]) -> dict[str, str | bool]:
+def settings_from_variables(variables: Mapping[str, str]) -> dict[str, Any]:
     """Return the defaults that SGLang's environment variables give to settings."""
     return dict(meaning for name, meaning in SETTING_VARIABLES.items() if _is_on(variables.get(name, "")))
 
