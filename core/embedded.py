@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from core.chat.conversation import Conversation
+from core.chat.template_file import read_template
 from core.engine.worker.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
@@ -76,6 +77,8 @@ class Engine:
             if objection := flag_objection(registry.flags[name], value):
                 raise UsageError(f"{name} cannot be {value!r}; {objection}")
         settings = make_settings({"model_path": fspath(model_path), **flags}, options, registry.unknown_flag_hint)
+        if settings.chat_template:
+            read_template(settings.chat_template)  # A bad file is a `UsageError` here, not one more reason to refuse.
         result = run_planner(settings, registry, to_serve=True)
         if result.plan is None:
             raise RefusedError(to_text(result))
