@@ -5,7 +5,7 @@ It has no entry point, so installing core changes no other project's test run. I
 - the `gpu` marker, which skips a test when there is no CUDA device;
 - Triton's interpreter when there is no CUDA device, so that Triton kernels run on the CPU;
 - a temporary `CORE_CACHE_DIR`;
-- the `speculative_pair` fixture.
+- the `speculative_pair` and `quick_probes` fixtures.
 """
 
 import os
@@ -59,3 +59,12 @@ def speculative_pair(tmp_path_factory: pytest.TempPathFactory) -> "Callable[[str
     from core.testing.drafts import PAIRS
 
     return cache(lambda name: PAIRS[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def quick_probes(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Have the test's engines probe one small step of each kernel, as a later start does, instead of every step size.
+
+    In Triton's interpreter the full probe takes minutes.
+    """
+    monkeypatch.setattr("core.engine.worker.probe_cache.ProbeCache.has_passed", lambda self, key: True)

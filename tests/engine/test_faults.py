@@ -70,6 +70,7 @@ def assert_only_the_poisoned_fail(outputs, healthy):
     ],
     ids=["plain", "overlap", "grammar", "tree"],
 )
+@pytest.mark.usefixtures("quick_probes")
 def test_a_request_that_reads_nan_ends_alone_after_its_last_sound_token(
     name, flags, settings, overlap, pair, monkeypatch
 ):

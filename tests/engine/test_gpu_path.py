@@ -20,6 +20,7 @@ from core.testing.models import (
 from tests.support.stacks import as_on_a_gpu
 
 
+@pytest.mark.usefixtures("quick_probes")
 def test_triton_kernels_with_overlap_match_transformers(tiny, monkeypatch):
     monkeypatch.setattr(embedded, "build", lambda plan: build(as_on_a_gpu(plan)))
     folder, model = tiny("qwen3")

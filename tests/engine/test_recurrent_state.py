@@ -188,6 +188,7 @@ def test_draft_tokens_that_a_grammar_takes_back_never_reach_the_state(hybrid, st
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+@pytest.mark.usefixtures("quick_probes")
 def test_the_triton_kernels_leave_snapshots_that_later_requests_hit(device, flags, hybrid, check, monkeypatch):
     """On a GPU this runs in graphs, where a batch of three is padded. On a CPU the kernels are interpreted."""
 

@@ -114,6 +114,7 @@ def test_draft_tokens_are_verified_at_their_positions_after_an_image(shape, laye
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_probes")
 def test_triton_kernels_with_overlap_and_speculation_match(made, monkeypatch):
     monkeypatch.setattr(embedded, "build", lambda plan: build(as_on_a_gpu(plan)))
     flags = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 2, "chunked_prefill_size": 12}

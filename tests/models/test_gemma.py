@@ -54,6 +54,7 @@ def test_on_two_ranks(family, tiny):
         assert_matches(model, prompt, output)
 
 
+@pytest.mark.usefixtures("quick_probes")
 def test_through_triton_with_overlap(tiny, monkeypatch):
     monkeypatch.setattr(embedded, "build", lambda plan: build(as_on_a_gpu(plan)))
     folder, model = tiny("gemma3n")

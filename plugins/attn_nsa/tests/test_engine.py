@@ -21,6 +21,7 @@ LIMITS = {"max_total_tokens": 256, "max_running_requests": 4}
 
 
 @pytest.mark.parametrize(("family", "layers"), [("deepseek-v3.2", 1), ("glm-5.2", 2)])
+@pytest.mark.usefixtures("quick_probes")
 def test_triton_kernels_with_overlap_match_transformers(family, layers, tmp_path, monkeypatch):
     def build_as_on_a_gpu(plan):
         options = plan.options | dict.fromkeys([PREFILL_FLAG, DECODE_FLAG], "triton")

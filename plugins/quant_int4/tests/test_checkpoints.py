@@ -106,7 +106,7 @@ def encode_compressed(group, symmetric):
     [
         ("kimi-k2", 32, True, ("self_attn", "shared_experts", "0.mlp"), {"compressed_g32", "unquantized"}),
         ("qwen3-moe", 32, False, (), {"compressed_asym_g32"}),
-        pytest.param("deepseek-v3", None, False, (), {"compressed_asym_channel"}, marks=pytest.mark.slow),
+        ("deepseek-v3", None, False, (), {"compressed_asym_channel"}),
     ],
 )
 def test_compressed_tensors_on_one_rank_and_two(family, group, symmetric, plain, formats, tmp_path):

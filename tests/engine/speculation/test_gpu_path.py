@@ -32,6 +32,7 @@ class AsIfCapturing(TorchDispatchMode):
         ("eagle", TREE),
     ],
 )
+@pytest.mark.usefixtures("quick_probes")
 def test_a_speculative_step_could_be_captured_and_matches_transformers(name, shape, pair, monkeypatch):
     build, run = embedded.build, SpeculativeStep.__call__
 

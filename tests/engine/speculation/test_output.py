@@ -63,6 +63,7 @@ def test_a_chain_is_verified_through_a_sliding_window(tmp_path):
 
 @every_shape
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.usefixtures("quick_probes")
 def test_after_arrivals_aborts_and_preemptions_every_page_is_free_or_cached(shape, overlap, pair, monkeypatch):
     build = embedded.build
     monkeypatch.setattr(embedded, "build", lambda plan: build(replace(plan, overlap=overlap)))
