@@ -76,6 +76,7 @@ def test_a_triton_backend_in_the_interpreter(name, offer, case):
 
 
 @pytest.mark.gpu
-def test_every_case_of_every_backend(monkeypatch):
+def test_every_case_of_every_backend(monkeypatch, tmp_path):
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
-    subprocess.run([sys.executable, "-m", "core", "verify"], check=True)
+    subprocess.run([sys.executable, "-m", "core", "verify", "--record", tmp_path], check=True)
+    assert list(tmp_path.glob("sm*/attention-triton.json"))
