@@ -48,6 +48,11 @@ class Server:
             send(connection, route, body)
             return receive(connection).read().decode()
 
+    def http_cpu_seconds(self) -> float:
+        """Return the CPU time of the HTTP process so far."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def resident_mib(self) -> dict[str, float]:
         """Return the resident memory of each of the server's processes, in MiB."""
         found = {}
@@ -79,12 +84,14 @@ def serving(model: str | Path, *flags: str) -> Iterator[Server]:
 
 
 @contextmanager
-def tiny_model(context: int, alphabet: Sequence[str] = ALPHABET, hybrid: bool = False) -> Iterator[Path]:
+def tiny_model(
+    context: int, alphabet: Sequence[str] = ALPHABET, hybrid: bool = False, head_dim: int = 128
+) -> Iterator[Path]:
     """Yield the folder of a two-layer Qwen3 with random weights, whose chat template just joins the messages.
 
     A `hybrid` model is a Qwen3.5 whose first layer is Gated DeltaNet. It forgets slowly, so that a lost state shows.
     """
-    widths = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 128, "vocab_size": len(alphabet) + 1}
+    widths = {"hidden_size": 64, "intermediate_size": 96, "head_dim": head_dim, "vocab_size": len(alphabet) + 1}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     fields = {**widths, **counts, "max_position_embeddings": context, "eos_token_id": len(alphabet)}
     if hybrid:

@@ -3,15 +3,17 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from core.errors import RequestError
 from core.text.loading import load_pretrained
+from core.text.pieces import split_between_tokens
 from core.utils.cancellation import check_cancelled
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_IN_PIECES_FROM = 2**19
 
 
 class Tokenizer:
@@ -39,15 +41,33 @@ class Tokenizer:
         """Both are cached, because a response may name millions of tokens in its logprobs."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        check_cancelled()
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the text has half of a surrogate pair at character {error.start}") from error
-        # Unlike `encode`, the batch call releases the GIL.
-        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if len(text) < _IN_PIECES_FROM or not self._framing:
+            tokens = self._encode_at_once(text, add_special_tokens)
+        else:
+            before, after = self._framing if add_special_tokens else ([], [])
+            tokens = list(before)
+            for piece in split_between_tokens(text, self._encode_at_once):
+                tokens += self._encode_at_once(piece)
+            tokens += after
         # Avoid a double BOS: a prompt that the client rendered from the chat template already has one.
         return tokens[1:] if add_special_tokens and self._bos and tokens[:2] == self._bos * 2 else tokens
+
+    def _encode_at_once(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        check_cancelled()
+        # Unlike `encode`, the batch call releases the GIL.
+        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens
+
+    @cached_property
+    def _framing(self) -> tuple[list[int], list[int]] | None:
+        """The special tokens that are added before and after a text, or None if they cannot be told from its own."""
+        bare, framed = self._encode_at_once("a"), self._encode_at_once("a", add_special_tokens=True)
+        starts = [start for start in range(len(framed)) if framed[start : start + len(bare)] == bare]
+        return (framed[: starts[0]], framed[starts[0] + len(bare) :]) if bare and len(starts) == 1 else None
 
     def render_chat(
         self,

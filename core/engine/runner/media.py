@@ -53,7 +53,7 @@ class MediaEmbedder:
         return StepMedia(replacements, self._mrope.for_images(pieces, replacements.indices) if self._mrope else None)
 
     def _embed(self, media: Media) -> Tensor:
-        if not self._latest or self._latest[0] is not media:
+        if not self._latest or self._latest[0].digest != media.digest:
             self._latest = None  # Frees its memory for the encoder.
             data = upload(np.frombuffer(media.data, media.dtype).reshape(media.shape).copy(), self._device)
             self._latest = media, self._towers[media.kind](data)

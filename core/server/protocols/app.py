@@ -14,6 +14,7 @@ from core.server.client.service import Service
 from core.server.protocols import control, generate, openapi
 from core.server.protocols.access import RequireKey
 from core.server.protocols.anthropic import routes as messages
+from core.server.protocols.bursts import PaceBursts
 from core.server.protocols.disconnects import CancelOnDisconnect
 from core.server.protocols.http import error_response, json_response
 from core.server.protocols.openai import chat, completions
@@ -36,6 +37,7 @@ def make_app(
     described = cache(lambda: openapi.document(app, needs_key=bool(api_key)))
     app.add_api_route("/openapi.json", lambda: json_response(described()), include_in_schema=False)
     app.add_middleware(CancelOnDisconnect, body_timeout=body_timeout)
+    app.add_middleware(PaceBursts)
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
     return app
