@@ -59,7 +59,8 @@ class Job:
                 for index, each in enumerate(self.generations)
                 if each.has_new_output and (self.streaming or each.finished)
             ]
-            update, tokens = [], 0
+            update: list[tuple[int, Output]] = []
+            tokens = 0
             for index, generation in ready:
                 if tokens >= _MAX_UPDATE_TOKENS:
                     yield update
