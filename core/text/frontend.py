@@ -110,25 +110,25 @@ class Frontend:
         tokens = list(map(self.tokenizer.token_bytes, range(self._vocab_size)))
         return Vocabulary(tokens, sorted(special.union(ends)), ends)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, *, whole: bool = False) -> list[int]:
         """Tokenize a prompt.
 
         A text far longer than the context is rejected after its first pieces, or cut there if truncation is allowed,
-        because tokenizing all of it could take a minute.
+        because tokenizing all of it could take a minute. With `whole` it is never cut, as counting tokens requires.
         """
         if len(text) > max(_PIECE, _ROOMY_CHARACTERS_PER_TOKEN * self.context_length):
             pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
             counts = itertools.accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces)
             # Splitting the text adds tokens, but comes nowhere near doubling them.
             if enough := next((n for n, count in enumerate(counts, 1) if count > 2 * self.context_length), None):
-                if not self._settings.allow_auto_truncate:
+                if whole or not self._settings.allow_auto_truncate:
                     excess = f"the prompt has {len(text):,} characters, far more than fit"
                     raise context_overflow(self.context_length, excess)
                 text = text[: enough * _PIECE]
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def chat(self, conversation: Conversation) -> tuple[Prompt, Turn]:
-        """Render and tokenize a conversation.
+    def chat(self, conversation: Conversation, *, whole: bool = False) -> tuple[Prompt, Turn]:
+        """Render and tokenize a conversation. `whole` is as for `encode`.
 
         Return its prompt, and the `Turn` that parses and constrains the reply.
         """
@@ -140,7 +140,8 @@ class Frontend:
             turn = next_turn(conversation, self._render, self.dialect)
         except RecursionError as error:
             raise RequestError("the messages or the tools are nested too deeply", "messages") from error
-        tokenize = partial(self.encode, add_special_tokens=False)  # The chat template adds the special tokens.
+        # The chat template adds the special tokens.
+        tokenize = partial(self.encode, add_special_tokens=False, whole=whole)
         tokens, media = self._media.encode(turn.prompt, attachments, tokenize, tokenizer.token_text)
         return Prompt(tokens, media, is_chat=True), turn
 

@@ -75,13 +75,13 @@ class ChatRequest:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         return cls(service, body, conversation, size)
 
-    async def render(self) -> tuple[Prompt, Turn]:
-        """Apply the chat template, read the attachments and tokenize."""
+    async def render(self, *, whole: bool = False) -> tuple[Prompt, Turn]:
+        """Apply the chat template, read the attachments and tokenize. With `whole`, the prompt is never truncated."""
         # An attachment counts the same whatever its length, since even a tiny file can be slow to decode.
         sources = [source for each in self.conversation.messages for _, source in each.attachments]
         size = max(self.size - sum(map(len, sources)), 0) + _ATTACHMENT_SIZE * len(sources)
         with client_param_names(prompt="messages"):
-            return await off_loop(size, lambda: self.service.frontend.chat(self.conversation))
+            return await off_loop(size, lambda: self.service.frontend.chat(self.conversation, whole=whole))
 
     async def submit(self, submission: Submission, shrink_to_fit: bool = False) -> list[ChatReply]:
         """Add the request's `n` sequences to `submission`, and return the parser of each one's reply.

@@ -153,7 +153,7 @@ async def tokenize(request: Request) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
     if body.prompt is None:
-        prompt, _ = await ChatRequest.parse(service, fields, len(content)).render()
+        prompt, _ = await ChatRequest.parse(service, fields, len(content)).render(whole=True)
         limit = service.plan.context_length
         return json_response({"tokens": prompt.tokens, "count": len(prompt.tokens), "max_model_len": limit})
     is_batch = isinstance(body.prompt, list)

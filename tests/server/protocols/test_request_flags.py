@@ -38,6 +38,12 @@ def test_a_text_far_past_the_context_is_truncated_and_echoed_as_it_was_kept(serv
     assert (reply["usage"]["prompt_tokens"], reply["choices"][0]["text"]) == (CONTEXT, "a" * (CONTEXT - 1))
 
 
+@pytest.mark.parametrize("route", ["/tokenize", "/v1/messages/count_tokens"])
+def test_a_chat_far_past_the_context_is_refused_rather_than_counted_short(server, route):
+    reply = server.http.post(route, json={"messages": [{"role": "user", "content": "a" * 200_000}]})
+    assert reply.status_code == 400 and "far more than fit" in reply.text
+
+
 def test_sglangs_variable_keeps_logprobs_raw(server, logprobs_of):
     prompt, sampling = random_prompt(5), {"temperature": 0.5, "max_new_tokens": 1}
     reply = server.post("/generate", input_ids=prompt, sampling_params=sampling, return_logprob=True)

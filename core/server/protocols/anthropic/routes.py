@@ -37,7 +37,7 @@ async def messages(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     with _anthropic_wording():
         _, chat = await _read(request, service_of(request), CountTokensBody)
-        prompt, _ = await chat.render()
+        prompt, _ = await chat.render(whole=True)
     return json_response({"input_tokens": len(prompt.tokens)})
 
 
