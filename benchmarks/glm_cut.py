@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from core import Engine, SamplingParams
+from core.testing.models.checkpoints import bfloat16_model
 
 CUT: dict[str, Any] = {
     "architectures": ["GlmMoeDsaForCausalLM"],
@@ -72,14 +73,7 @@ SEQUENCES = 4
 
 def random_model(config: dict[str, Any], device: str) -> Any:
     """Build the cut in transformers. The weights are scaled so that every block counts in the output."""
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**json.loads(json.dumps(config))),
-            dtype=torch.bfloat16,
-            attn_implementation="eager",
-            experts_implementation="eager",
-        )
+    model = bfloat16_model(config, device)
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:
             tensor.normal_(float(name.endswith("norm.weight")), 0.1)

@@ -52,9 +52,13 @@ class PeerLostError(CoreError):
     """Another rank died or stopped responding, so communication between the ranks failed."""
 
 
+CONTEXT_OVERFLOW = "maximum context length"
+"""The words by which an error from `context_overflow` is recognized."""
+
+
 def context_overflow(context_length: int, excess: str, param: str = "prompt") -> RequestError:
     """Return the error for a request that is longer than the context. `excess` says what does not fit.
 
     It opens with OpenAI's words, which clients such as LiteLLM look for before they shorten a conversation.
     """
-    return RequestError(f"This model's maximum context length is {context_length} tokens, but {excess}", param)
+    return RequestError(f"This model's {CONTEXT_OVERFLOW} is {context_length} tokens, but {excess}", param)

@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from core import Engine
 from core.testing.drafts import CHAIN
 from core.testing.models import greedy
+from core.testing.models.checkpoints import bfloat16_model
 
 # The widths are the published ones. There are 64 experts of 256, and 32,768 tokens of 248,320.
 REAL = {
@@ -42,14 +42,7 @@ EMBEDDING = 4.0
 
 @torch.no_grad()
 def random_model(config, device):
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**json.loads(json.dumps(config))),
-            dtype=torch.bfloat16,
-            attn_implementation="eager",
-            experts_implementation="eager",
-        )
+    model = bfloat16_model(config, device)
     for name, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             tensor.normal_(0, EMBEDDING if "embed_tokens" in name else tensor.shape[-1] ** -0.5)

@@ -11,8 +11,9 @@ from core.api.models import Config, ModelDescription, ModelFamily
 def has_architecture(name: str) -> bool:
     """Whether the installed transformers has a model class of this name, going by the text of its auto mappings."""
     spec = find_spec("transformers")
-    folder = Path(spec.origin).parent / "models" / "auto" if spec and spec.origin else None
-    return bool(folder) and any(f'"{name}"' in path.read_text() for path in Path(str(folder)).glob("*auto*.py"))
+    if not (spec and spec.origin):
+        return False
+    return any(f'"{name}"' in path.read_text() for path in Path(spec.origin).parent.glob("models/auto/*auto*.py"))
 
 
 def describe(config: Config, on_disk: Collection[str]) -> ModelDescription:

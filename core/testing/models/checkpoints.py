@@ -108,3 +108,19 @@ def write_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
     for path in folder.glob("model*.safetensors*"):
         path.unlink()
     save_file(dict(tensors), folder / "model.safetensors", {"format": "pt"})
+
+
+def bfloat16_model(config: dict[str, Any], device: str) -> Any:
+    """Seed torch, and build a transformers model in bfloat16 with eager attention and experts, directly on `device`.
+
+    It is the reference for a few layers at real widths.
+    """
+    torch.manual_seed(0)
+    with torch.device(device):
+        auto: Any = transformers.AutoModelForCausalLM
+        return auto.from_config(
+            transformers.AutoConfig.for_model(**json.loads(json.dumps(config))),
+            dtype=torch.bfloat16,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )

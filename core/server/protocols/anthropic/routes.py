@@ -1,12 +1,11 @@
 """Anthropic's `/v1/messages` and `/v1/messages/count_tokens` routes."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fastapi import APIRouter, Request, Response
 
-from core.errors import RequestError
+from core.errors import CONTEXT_OVERFLOW, RequestError
 from core.server.client.service import Service, off_loop, service_of
 from core.server.client.submission import Submission
 from core.server.protocols.anthropic.body import CountTokensBody, MessagesBody
@@ -17,8 +16,6 @@ from core.server.protocols.http import JobResponse, json_response
 from core.server.protocols.parsing import client_param_names, decode_object, read_body
 
 router = APIRouter()
-
-_OVERFLOW = re.compile("maximum context length")
 
 
 @router.post("/v1/messages")
@@ -54,6 +51,6 @@ def _anthropic_wording() -> Iterator[None]:
         with client_param_names(stop="stop_sequences", response_format="output_config.format"):
             yield
     except RequestError as error:
-        if _OVERFLOW.search(str(error)):
+        if CONTEXT_OVERFLOW in str(error):
             raise RequestError(f"prompt is too long: {error}", error.param, error.status) from error
         raise
