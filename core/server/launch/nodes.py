@@ -192,7 +192,8 @@ class Nodes:
         self._alone = plan.layout.nodes == 1
         self._links = _Links(plan)
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
 
     async def rendezvous(self) -> Rendezvous | None:
         """Wait until every node has joined with the same plan, and return the ranks' rendezvous (None on one node)."""
@@ -205,6 +206,8 @@ class Nodes:
     async def close(self, cause: str | None) -> None:
         await self._on_thread(self._links.close(cause))
         self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()  # Left to the garbage collector, this can print a traceback at exit.
 
     async def _on_thread(self, work: Coroutine[None, None, Result]) -> Result:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
