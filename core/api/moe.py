@@ -56,6 +56,14 @@ class MoEKernel(ABC, Generic[Prepared]):
         can call `BuildContext.route`.
         """
 
+    def run_routed(self, weights: Prepared, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """Like `run`, for tokens that are already routed. Implement it if an offer accepts `routed=True`.
+
+        `expert_ids` is int32 `[tokens, top_k]`, and counts the experts of all ranks. `expert_weights` is float32 of the
+        same shape, and final: the kernel neither normalizes nor scales it.
+        """
+        raise NotImplementedError(f"{type(self).__name__} is offered for routed=True, but has no run_routed")
+
     def warm_up(self, weights: Prepared, token_counts: Sequence[int]) -> None:
         """Do one-time work, such as autotuning, for steps with these token counts. The default does nothing.
 

@@ -130,6 +130,11 @@ class MoENeed(Need, frozen=True, kw_only=True):
     """The expert-parallel size: the number of ranks that the experts are divided among."""
     gated: bool = True
     """Whether an expert is `down(activation(gate(x)) * up(x))`. Without a gate, it is `down(activation(up(x)))`."""
+    routed: bool = False
+    """Whether the model selects the experts itself, by token id for example, so that core calls `run_routed`.
+
+    `routing` is then `softmax_renormalized` in one group, and the kernel does not apply it.
+    """
 
     @property
     def gate_up_rows(self) -> int:

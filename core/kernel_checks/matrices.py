@@ -212,7 +212,7 @@ class MoECase(MatrixCase):
         self._first = need.experts - need.local_experts
         weights = ExpertWeights(self._stacked(self._gate_ups), self._stacked(self._downs), self._first, self._bias)
         self.weights = kernel.prepare(weights)
-        self.run = partial(kernel.run, self.weights)
+        self.run = partial(kernel.run_routed if need.routed else kernel.run, self.weights)
 
     def inputs(self, tokens: int) -> list[Tensor]:
         return self._with_logits(self._random.uniform(tokens, self._need.experts))
@@ -234,10 +234,17 @@ class MoECase(MatrixCase):
         above, below = (eager.route(self._need, logits + each, self._bias)[0].sort().values for each in (nudge, -nudge))
         if (clear := (above == below).all(dim=1)).any():
             logits[~clear] = logits[clear][0]
-        return [self._random.tokens(tokens, self._need.hidden), logits]
+        return [self._random.tokens(tokens, self._need.hidden), *self._routing_inputs(logits)]
 
-    def _reference(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _routing_inputs(self, logits: Tensor) -> list[Tensor]:
+        """Return the logits, or for `run_routed` ids and weights. The latter do not sum to 1."""
+        if not self._need.routed:
+            return [logits]
         experts, topk_weights = eager.route(self._need, logits, self._bias)
+        return [experts, topk_weights * (1.5 + self._random.uniform(len(logits), 1, bound=0.3))]
+
+    def _reference(self, x: Tensor, *routing: Tensor) -> tuple[Tensor, Tensor]:
+        experts, topk_weights = routing if self._need.routed else eager.route(self._need, routing[0], self._bias)
         expected, usual = torch.zeros_like(x, dtype=torch.float32), topk_weights.new_zeros(len(x))
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)

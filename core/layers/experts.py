@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -11,8 +12,6 @@ from core.api import (
 )
 from core.layers.groups import Group
 from core.ops import Ops
-
-_NEGLIGIBLE_WEIGHT = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,20 +53,18 @@ class LatentExperts:
 
 @dataclass(frozen=True, slots=True)
 class RoutedExperts:
-    """Experts whose routing the model computes. Kernels take logits, so it makes up logits that select the same."""
+    """Experts whose routing the model computes."""
 
     kernel: MoEKernel[Any]
     weights: Any
     dp_group: Group
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, dp_max_tokens: int) -> Tensor:
-        """Return this rank's partial output for each token's experts `ids`, with their non-negative `weights`."""
+        """Return this rank's partial output for each token's experts `ids`, with their `weights`."""
         if missing := max(dp_max_tokens - x.shape[0], 0):
-            x, ids, weights = (pad(each, (0, 0, 0, missing)) for each in (x, ids, weights))
-            return self(x, ids, weights, 0)[:-missing]
-        # The renormalized softmax of the weights' logarithms is the weights over their sum.
-        weights = weights.float()
-        by_expert = weights.new_zeros((len(x), self.kernel.need.experts)).scatter_add_(1, ids.long(), weights)
-        logits = self.dp_group.all_gather(by_expert.clamp_min_(_NEGLIGIBLE_WEIGHT).log_())
-        out = self.dp_group.reduce_scatter(self.kernel.run(self.weights, self.dp_group.all_gather(x), logits))
-        return out.mul_(weights.sum(1, keepdim=True))
+            # Kernels may count on a token's experts being distinct, so padding cannot name expert 0 throughout.
+            distinct = torch.arange(ids.shape[1], dtype=ids.dtype, device=ids.device).expand(missing, -1)
+            x, weights = (pad(each, (0, 0, 0, missing)) for each in (x, weights))
+            return self(x, torch.cat([ids, distinct]), weights, 0)[:-missing]
+        pooled = map(self.dp_group.all_gather, (x, ids.int(), weights.float()))
+        return self.dp_group.reduce_scatter(self.kernel.run_routed(self.weights, *pooled))

@@ -46,6 +46,13 @@ def test_experts_with_other_activations_or_no_gate(weight_format, activation, ga
         case.check(tokens)
 
 
+def test_experts_that_the_model_routes_keep_its_weights():
+    sizes = {"hidden": 64, "intermediate": 48, "experts": 4, "ep_size": 2}
+    case = matrix_case(BACKEND, moe_need(UNQUANTIZED, **sizes, routing="softmax_renormalized", routed=True))
+    for tokens in (1, 9):
+        case.check(tokens)
+
+
 def launch_every_variant(architecture):
     for weight_format in (UNQUANTIZED, FP8_BLOCK, NVFP4):
         sizes = {"hidden": 1024, "intermediate": 512, "experts": 2}

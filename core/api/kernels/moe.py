@@ -79,12 +79,18 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         return Experts(gate_up, down, weights.first_expert, weights.routing_bias)
 
     def run(self, weights: Experts[Matrix], x: Tensor, router_logits: Tensor) -> Tensor:
-        """Route `x` with `BuildContext.route`, and run the grouped GEMMs planned for its token count."""
+        """Route `x` with `BuildContext.route`, and pass it to `run_routed`."""
+        if not x.shape[0]:
+            return x.new_empty(x.shape)
+        return self.run_routed(weights, x, *self.context.route(self.need, router_logits, weights.routing_bias))
+
+    def run_routed(self, weights: Experts[Matrix], x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """Run the grouped GEMMs planned for the token count of `x`."""
         need, out = self.need, x.new_empty(x.shape)
         if not (tokens := x.shape[0]):
             return out
         launches, pairs, first = self._by_size[(tokens - 1).bit_length()], tokens * need.top_k, weights.first
-        experts, topk_weights = map(aligned, self.context.route(need, router_logits, weights.routing_bias))
+        experts, topk_weights = aligned(expert_ids), aligned(expert_weights)
         tile_count, tiles, order = pairs, experts, None
         if launches.sort is not None:
             tile_count = pairs // launches.tile_tokens + need.local_experts

@@ -176,7 +176,7 @@ class Builder(Protocol):
         """Build experts whose `Router` has no weight, and `softmax_renormalized` as its routing.
 
         `experts(x, ids, weights, batch.dp_max_tokens)` returns a partial sum. `ids` and `weights` are each token's
-        experts and their weights, `[tokens, top_k]`. No weight may be negative.
+        experts and their weights, `[tokens, top_k]`. Only backends that offer `MoENeed.routed` can run them.
         """
 
     def attention(self, name: str, transform: QKTransform) -> Callable[[Tensor, Batch], Tensor]:

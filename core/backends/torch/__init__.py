@@ -30,7 +30,7 @@ def core_quant_methods() -> list[QuantBackend]:
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
     sizes: dict[str, Any] = dict.fromkeys(
-        ["hidden", "intermediate", "experts", "top_k", "groups", "kept_groups", "ep_size"], ANY
+        ["hidden", "intermediate", "experts", "top_k", "groups", "kept_groups", "ep_size", "routed"], ANY
     )
     experts: dict[str, Any] = {"activation": {"silu", "relu2"}, "gated": ANY}
     offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, routing=get_args(Routing), **experts, **sizes)

@@ -14,8 +14,10 @@ class TorchMoE(MoEKernel[ExpertWeights]):
         return weights
 
     def run(self, weights: ExpertWeights, x: Tensor, router_logits: Tensor) -> Tensor:
-        experts, topk_weights = self.context.route(self.need, router_logits, weights.routing_bias)
-        experts = experts - weights.first_expert
+        return self.run_routed(weights, x, *self.context.route(self.need, router_logits, weights.routing_bias))
+
+    def run_routed(self, weights: ExpertWeights, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        experts, topk_weights = expert_ids - weights.first_expert, expert_weights
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(experts.flatten().tolist()).intersection(range(self.need.local_experts))):
             tokens, choices = torch.where(experts == expert)

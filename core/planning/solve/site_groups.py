@@ -79,6 +79,7 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
         routing = {
             key: getattr(site.router, key) for key in ("top_k", "routing", "groups", "kept_groups", "routed_scale")
         }
+        routing["routed"] = site.router.weight is None
         sizes = {"hidden": site.down.rows, "intermediate": site.down.columns, "experts": site.down.experts * ep_size}
         expert = {"activation": site.activation, "gated": site.gated, "weight_format": formats[site.name]}
         return routing | sizes | expert | {"ep_size": ep_size}

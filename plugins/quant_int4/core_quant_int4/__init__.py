@@ -6,7 +6,7 @@ from core.api import ANY, GPUS, Library, MoEBackend, MultipleOf, Offer, QuantBac
 from core_quant_int4.recognition import explain, stored_variant
 from core_quant_int4.variants import COMPRESSED_TENSORS, PER_WORD, VARIANTS, Variant
 
-CORE_API_VERSION = 1
+CORE_API_VERSION = 2
 
 _BACKEND: dict[str, Any] = {
     "name": "triton_int4",
@@ -54,7 +54,7 @@ def core_quant_methods() -> list[QuantBackend | WeightFormat]:
 
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
-    counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
+    counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size", "routed"], ANY)
     shapes: dict[str, Any] = {"hidden": _WIDTH, "intermediate": _WIDTH, "routing": get_args(Routing)}
     offers = [Offer(**_SHARED, **each, **counts, **shapes) for each in _FORMATS]
     return [MoEBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_moe")]

@@ -56,7 +56,7 @@ def _require_whole_blocks(need: MoENeed) -> list[str]:
 
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
-    counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
+    counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size", "routed"], ANY)
     offers = [
         Offer(
             **each,

@@ -48,7 +48,7 @@ def hides(need: Need, trait: str) -> bool:
         return False
     keeps_every_group = 1 < need.groups == need.kept_groups
     if trait == "routing":
-        return keeps_every_group or not 1 < need.top_k < _eligible(need)
+        return need.routed or keeps_every_group or not 1 < need.top_k < _eligible(need)
     return keeps_every_group and trait in ("groups", "kept_groups")
 
 
@@ -58,6 +58,8 @@ def _eligible(need: MoENeed) -> int:
 
 def _can_route(need: MoENeed) -> bool:
     if not (0 < need.kept_groups <= need.groups and need.ep_size > 0 and 0 < need.top_k <= _eligible(need)):
+        return False
+    if need.routed and (need.routing, need.groups) != ("softmax_renormalized", 1):
         return False
     can_rank_groups = need.groups == 1 or need.experts >= 2 * need.groups
     return can_rank_groups and need.experts % need.groups == need.experts % need.ep_size == 0
