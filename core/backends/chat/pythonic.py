@@ -20,7 +20,7 @@ from core.api.chat import (
     literal,
     to_json,
 )
-from core.backends.chat.schemas import is_a_list_of_properties, plain_types, python_constants
+from core.api.chat.schemas import is_a_list_of_properties, plain_types, python_constants
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null", "true": "true", "false": "false", "null": "null"}
 _ESCAPES = dict(zip("abfnrtv\\'\"/", "\a\b\f\n\r\t\v\\'\"/", strict=True)) | {"\n": ""}  # Python's, and JSON's.

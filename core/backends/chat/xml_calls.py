@@ -25,7 +25,7 @@ from core.api.chat import (
     literal,
     to_json,
 )
-from core.backends.chat.schemas import (
+from core.api.chat.schemas import (
     is_a_list_of_properties,
     is_unquoted,
     property_schema,

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from core.api.chat import from_json, to_json
+from core.api.chat.reader import from_json, to_json
 
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}
 _REFERENCE_TO_NO_DEFINITION = re.compile(r'"\$ref": "(?!#/\$defs/)')
