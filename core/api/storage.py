@@ -46,6 +46,14 @@ NVFP4 = "nvfp4"
 """
 NVFP4_A16 = "nvfp4_a16"
 """NVFP4 weights for 16-bit activations (W4A16). It has the tensors of `NVFP4`, but no `input_scale`."""
+MXFP4 = "mxfp4"
+"""The MXFP4 weight format: 4-bit floats with one power-of-two scale per 32 input features.
+
+- `weight`: uint8 `[out_features, in_features / 2]`, packed as in `NVFP4`.
+- `weight_scale`: `E8M0` `[out_features, in_features / 32]`.
+"""
+MXFP8 = "mxfp8"
+"""The MXFP8 weight format: e4m3 `weight`, and `E8M0` `weight_scale` of shape `[out_features, in_features / 32]`."""
 
 # The built-in KV layouts.
 PAGED = "paged"
@@ -54,7 +62,9 @@ LATENT = "latent"
 """The built-in KV layout for MLA. Kernels receive a `LatentKVCache`."""
 
 E4M3 = "fp8_e4m3"
-"""The dtype name for `torch.float8_e4m3fn`. Every other dtype has the name that torch gives it."""
+"""The dtype name for `torch.float8_e4m3fn`. Every other dtype but `E8M0` has the name that torch gives it."""
+E8M0 = "fp8_e8m0"
+"""The dtype name for power-of-two scales. They are held as `torch.uint8`, and the byte `e` means `2 ** (e - 127)`."""
 _DTYPE_BYTES = {
     "int64": 8,
     "float64": 8,
@@ -63,6 +73,7 @@ _DTYPE_BYTES = {
     "bfloat16": 2,
     "float16": 2,
     E4M3: 1,
+    E8M0: 1,
     "int8": 1,
     "uint8": 1,
 }
@@ -77,7 +88,7 @@ def torch_dtype(dtype: str) -> Any:
     """Return the `torch.dtype` for a dtype name such as `bfloat16` or `E4M3`. Calling this imports torch."""
     import torch
 
-    return torch.float8_e4m3fn if dtype == E4M3 else getattr(torch, dtype)
+    return getattr(torch, {E4M3: "float8_e4m3fn", E8M0: "uint8"}.get(dtype, dtype))
 
 
 class TensorSpec(Struct, frozen=True):
@@ -105,6 +116,12 @@ class TensorSpec(Struct, frozen=True):
     """Other suffixes under which checkpoints store this tensor."""
     transposed: bool = False
     """Whether the checkpoint stores the tensor transposed. In memory, output features always come first."""
+    other_dtypes: tuple[str, ...] = ()
+    """Other dtypes in which checkpoints store this tensor. Into a tensor of bytes, they are copied bit for bit."""
+    reciprocals: tuple[str, ...] = ()
+    """Those of the `aliases` under which checkpoints store the reciprocal of this tensor."""
+    chunk: int = 0
+    """If not 0, stacked experts may have one more axis on disk, which groups this many elements of the last one."""
 
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
         """Return the tensor's shape in memory, for a matrix of `rows` output features and `columns` input features."""
@@ -119,6 +136,8 @@ class TensorSpec(Struct, frozen=True):
             return (), (1,)
         height, width = self.shape(rows, columns)
         grid = (width, height) if self.transposed else (height, width)
+        if experts and self.chunk:
+            return (experts, *grid), (experts, height, width // self.chunk, self.chunk)
         if experts:
             return ((experts, *grid),)
         if not self.block[0]:
@@ -168,6 +187,11 @@ class WeightFormat:
     """The values of `--quantization`, besides `name`, that a checkpoint in this format satisfies."""
     made_at_load_for: str | None = None
     """The value of `--quantization` that quantizes an unquantized checkpoint to this format on load, if any."""
+    pads_experts: bool = False
+    """Whether tensor parallelism may round each rank's shard of the experts up to whole scale blocks.
+
+    The padding's bytes are zero in every tensor of the down projection, which must dequantize to zero.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor
 
-from core.api import UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
+from core.api import E8M0, UNQUANTIZED, BuildContext, TensorSpec, Weights, torch_dtype
 from core.api.models import Matrix, ModelDescription, Part
 from core.checkpoint.loader import Fill, Index
 from core.errors import CheckpointError
@@ -26,6 +26,7 @@ from core.plan import WeightsPlan
 _STRIPS = 16
 # Experts below this size are read on one thread: copying one is faster than handing over the GIL.
 _THREADED_FROM_BYTES, _MAX_THREADS = 2**18, 8
+_DUMMY_EXPONENTS = 117, 121  # Arbitrary E8M0 bytes would overflow.
 _PLAIN, _BIAS = TensorSpec("weight"), TensorSpec("bias", block=(1, 0))
 
 
@@ -96,6 +97,10 @@ class Assembler:
                 list(pool.map(read, count(), destinations))
         else:
             list(map(read, count(), destinations))
+        if self._weights.dummy and spec.dtype == E8M0:
+            whole.random_(*_DUMMY_EXPONENTS)
+        if matrix.column_overlaps and spec.block[1]:
+            whole[..., : matrix.column_overlaps[shard.tp_rank] // spec.block[1]].zero_()
         return whole
 
     def _copy_common(self, matrix: Matrix, shard: Shard, expert: int, spec: TensorSpec, into: Tensor) -> None:
@@ -152,7 +157,9 @@ class Assembler:
         if not spec.block[0] and not matrix.stacked_on_disk:
             index, into = (index[0 if spec.transposed else 1],), into.view(-1)
         index = () if spec.scalar else (expert, *index) if matrix.stacked_on_disk else index
-        self._fill([f"{part.module(expert)}.{suffix}" for suffix in (spec.suffix, *spec.aliases)], into, index)
+        suffixes = {f"{part.module(expert)}.{suffix}": suffix for suffix in (spec.suffix, *spec.aliases)}
+        if suffixes[self._fill(list(suffixes), into, index)] in spec.reciprocals:
+            into.reciprocal_()
 
     def _allocate(self, matrix: Matrix, spec: TensorSpec) -> Tensor:
         shape = spec.shape(matrix.rows, matrix.columns)

@@ -11,7 +11,7 @@ from typing import IO
 
 import msgspec
 
-from core.api import E4M3, dtype_bytes
+from core.api import E4M3, E8M0, dtype_bytes
 from core.checkpoint.pickled import PICKLED, read_outline
 from core.errors import CheckpointError
 from core.plan import Source
@@ -23,6 +23,7 @@ _TORCH_NAMES = {
     "F16": "float16",
     "BF16": "bfloat16",
     "F8_E4M3": E4M3,
+    "F8_E8M0": E8M0,
     "I64": "int64",
     "I32": "int32",
     "I8": "int8",

@@ -26,11 +26,11 @@ _STAGED_FROM_BYTES = 2**24
 class Fill(Protocol):
     """A function that fills a destination tensor from the checkpoint."""
 
-    def __call__(self, names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
+    def __call__(self, names: Sequence[str], destination: Tensor, index: Index = ()) -> str:
         """Copy the checkpoint tensor that has one of `names`, or its slice `index`, into `destination`.
 
-        The dtype is converted, and a scalar is broadcast. `index` and the axes of `destination` are in the file's
-        order. Several threads may call this at once.
+        The dtype is converted, except that bytes are copied as they are, and a scalar is broadcast. `index` and the
+        axes of `destination` are in the file's order. Several threads may call this at once. Returns the name found.
         """
 
 
@@ -47,9 +47,10 @@ def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
             )
         bar = stack.enter_context(progress("Loading weights", total=weights.size, unit="B", unit_scale=True))
 
-        def fill_and_count(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
-            fill(names, destination, index)
+        def fill_and_count(names: Sequence[str], destination: Tensor, index: Index = ()) -> str:
+            found = fill(names, destination, index)
             bar.update(min(destination.nbytes, bar.total - bar.n))
+            return found
 
         yield fill_and_count
         bar.update(bar.total - bar.n)
@@ -73,13 +74,18 @@ def _open_files(paths: list[Path], names_on_disk: Mapping[str, str], stack: Exit
             raise CheckpointError(f"cannot load {path}: {error}") from error
         holders.update(dict.fromkeys(file.keys(), file))
 
-    def fill(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
-        name = next(name for name in map(names_on_disk.get, names, names) if name in holders)
+    def fill(names: Sequence[str], destination: Tensor, index: Index = ()) -> str:
+        found = next(name for name in names if names_on_disk.get(name, name) in holders)
+        name = names_on_disk.get(found, found)
         source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
-        if index and source.dim() != destination.dim() + sum(isinstance(each, int) for each in index):
-            # Exporters differ in which size-one axes a scale tensor has.
-            source = source.reshape(len(source), -1) if destination.dim() > 1 else source.flatten()
+        if index and source.dim() != (axes := destination.dim() + sum(isinstance(each, int) for each in index)):
+            # Exporters differ in which size-one axes a scale tensor has, and some split the last axis into blocks.
+            source = source.reshape(*source.shape[: axes - 1], -1)
         source = source[index]
+        if destination.dtype == torch.uint8 and source.itemsize == 1:
+            source = source.view(torch.uint8)
+        elif source.dtype == torch.float8_e8m0fnu:
+            source = source.float()
         # The copy transposes, which is much faster on the GPU than on the host.
         if not destination.is_contiguous():
             source = source.to(destination.device)
@@ -88,6 +94,7 @@ def _open_files(paths: list[Path], names_on_disk: Mapping[str, str], stack: Exit
             copy_in_stages(source, destination)
         else:
             destination.copy_(source)
+        return found
 
     return fill
 
@@ -109,7 +116,7 @@ def copy_in_stages(source: Tensor, destination: Tensor, stage_bytes: int = 2**26
             written.copy_(stage, non_blocking=True)
 
 
-def _fill_at_random(names: Sequence[str], destination: Tensor, index: Index = ()) -> None:
+def _fill_at_random(names: Sequence[str], destination: Tensor, index: Index = ()) -> str:
     if destination.is_floating_point():
         # Fill in chunks: e4m3 has no in-place random fill, and a float32 copy of the whole tensor could exceed a
         # layer's size.
@@ -120,3 +127,4 @@ def _fill_at_random(names: Sequence[str], destination: Tensor, index: Index = ()
     else:
         limits = torch.iinfo(destination.dtype)
         destination.random_(limits.min, limits.max + 1)
+    return names[0]

@@ -82,6 +82,10 @@ class Matrix(Struct, frozen=True, kw_only=True):
     """Once a row-parallel matrix is sharded, the input feature on disk at which each rank's shard begins."""
     transposed: bool = False
     """Whether the checkpoint stores the weight, and any block scales, with the input features first."""
+    column_overlaps: tuple[int, ...] = ()
+    """If shards were rounded up to whole scale blocks, how many of each rank's first input features are loaded as zero,
+    because an earlier rank holds them too.
+    """
 
     def on_disk(self, spec: TensorSpec) -> TensorSpec:
         """Return how the checkpoint stores one of the tensors of the matrix's weight format."""

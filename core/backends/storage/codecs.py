@@ -15,6 +15,7 @@ Tensors = Mapping[str, Tensor]
 _E4M3_MAX = 448.0
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _BLOCK = 128
+_MX_BLOCK, _E8M0_BIAS = 32, 127
 # There is no calibration data for a static input scale, so assume a bound that suits normalized activations.
 _ASSUMED_INPUT_MAX = 16.0
 
@@ -60,13 +61,7 @@ def quantize_fp8_tensor_static(matrix: Tensor) -> Tensors:
 
 
 def dequantize_nvfp4(tensors: Tensors) -> Tensor:
-    packed = tensors["weight"]
-    codes = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, 16)
-    # Decode with arithmetic rather than a lookup table, because a CUDA graph cannot capture the table's upload.
-    exponents, halves = (codes >> 1 & 3).float(), (codes & 1) * 0.5
-    magnitudes = torch.where(exponents == 0, halves, (1 + halves) * torch.exp2(exponents - 1))
-    values = torch.where(codes < 8, magnitudes, -magnitudes) * tensors["weight_scale"].float()[:, :, None]
-    return values.flatten(1) * tensors["weight_scale_2"]
+    return _scale_blocks(_from_fp4(tensors["weight"]), tensors["weight_scale"].float()) * tensors["weight_scale_2"]
 
 
 def quantize_nvfp4(matrix: Tensor) -> Tensors:
@@ -74,10 +69,8 @@ def quantize_nvfp4(matrix: Tensor) -> Tensors:
     global_scale = _scale_for(matrix.abs().amax(), largest * _E4M3_MAX)
     scales = _to_e4m3(blocks.abs().amax(dim=2) / (largest * global_scale))
     scaled = (blocks / (scales.float().clamp_min(2**-9) * global_scale)[:, :, None]).flatten(1)
-    magnitudes = scaled.new_tensor(_FP4_MAGNITUDES)
-    codes = torch.bucketize(scaled.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2, out_int32=True) + 8 * (scaled < 0)
     return {
-        "weight": (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8),
+        "weight": _to_fp4(scaled),
         "weight_scale": scales,
         "weight_scale_2": global_scale.repeat(len(matrix), 1),
         "input_scale": scaled.new_full((len(matrix), 1), _ASSUMED_INPUT_MAX / (largest * _E4M3_MAX)),
@@ -86,6 +79,54 @@ def quantize_nvfp4(matrix: Tensor) -> Tensors:
 
 def quantize_nvfp4_a16(matrix: Tensor) -> Tensors:
     return {suffix: each for suffix, each in quantize_nvfp4(matrix).items() if suffix != "input_scale"}
+
+
+def dequantize_mxfp4(tensors: Tensors) -> Tensor:
+    return _scale_blocks(_from_fp4(tensors["weight"]), _from_e8m0(tensors["weight_scale"]))
+
+
+def quantize_mxfp4(matrix: Tensor) -> Tensors:
+    scaled, scales = _microscale(matrix, _FP4_MAGNITUDES[-1])
+    return {"weight": _to_fp4(scaled), "weight_scale": scales}
+
+
+def dequantize_mxfp8(tensors: Tensors) -> Tensor:
+    return _scale_blocks(tensors["weight"].float(), _from_e8m0(tensors["weight_scale"]))
+
+
+def quantize_mxfp8(matrix: Tensor) -> Tensors:
+    scaled, scales = _microscale(matrix, _E4M3_MAX)
+    return {"weight": _to_e4m3(scaled), "weight_scale": scales}
+
+
+def _microscale(matrix: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """Divide each block by the least power of two that brings it within `limit`. Also returns those powers as E8M0."""
+    blocks = matrix.float().reshape(len(matrix), -1, _MX_BLOCK)
+    exponents = _scale_for(blocks.abs().amax(dim=2), limit).log2().ceil()
+    return (blocks / exponents.exp2()[:, :, None]).flatten(1), (exponents + _E8M0_BIAS).to(torch.uint8)
+
+
+def _scale_blocks(values: Tensor, scales: Tensor) -> Tensor:
+    """Multiply each of a row's equal blocks by its scale."""
+    return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
+
+
+def _from_e8m0(exponents: Tensor) -> Tensor:
+    return (exponents.float() - _E8M0_BIAS).exp2()
+
+
+def _from_fp4(packed: Tensor) -> Tensor:
+    codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
+    # Decode with arithmetic rather than a lookup table, because a CUDA graph cannot capture the table's upload.
+    exponents, halves = (codes >> 1 & 3).float(), (codes & 1) * 0.5
+    magnitudes = torch.where(exponents == 0, halves, (1 + halves) * torch.exp2(exponents - 1))
+    return torch.where(codes < 8, magnitudes, -magnitudes)
+
+
+def _to_fp4(values: Tensor) -> Tensor:
+    magnitudes = values.new_tensor(_FP4_MAGNITUDES)
+    codes = torch.bucketize(values.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2, out_int32=True) + 8 * (values < 0)
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8)
 
 
 def _scale_for(amax: Tensor, limit: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Detects a module's built-in weight format from a native FP8, ModelOpt or compressed-tensors quantization config."""
+"""Detects a module's built-in weight format from a native, ModelOpt or compressed-tensors quantization config."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,21 @@ from fnmatch import translate
 from functools import lru_cache
 from typing import Any
 
-from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC, NVFP4, NVFP4_A16, compressed_tensors_scheme
+from core.api import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    FP8_TENSOR_STATIC,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    NVFP4_A16,
+    compressed_tensors_scheme,
+)
 
 Fields = Mapping[str, Any]
-_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_NATIVE_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
+_SKIP_LISTS = (*_NATIVE_SKIP_LISTS, "ignore", "exclude_modules")
 _MODELOPT = {
     "FP8": FP8_TENSOR_STATIC,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8_CHANNEL,
@@ -17,7 +28,9 @@ _MODELOPT = {
     "FP8_BLOCK_SCALES": FP8_BLOCK,
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4_A16,
+    "MXFP8": MXFP8,
 }
+_GROUP_SIZES = {FP8_BLOCK: 128, MXFP8: 32}
 
 
 def stored_format(quantization: Fields, module: str) -> str | None:
@@ -25,14 +38,12 @@ def stored_format(quantization: Fields, module: str) -> str | None:
     if quantization.get("quant_method") == "compressed-tensors":
         scheme = compressed_tensors_scheme(quantization, module)
         return _compressed_tensors(scheme) if scheme else None
-    if _is_skipped(quantization, module):
-        return None
-    if scheme := _modelopt_scheme(quantization, module):
+    if (scheme := _modelopt_scheme(quantization, module)) and not _is_skipped(quantization, module):
         named = _MODELOPT.get(scheme["quant_algo"].upper())
-        return named if scheme.get("group_size") in (None, 128 if named == FP8_BLOCK else 16) else None
-    if quantization.get("quant_method") == "fp8":
-        return _native_fp8(quantization)
-    return None
+        return named if named and scheme.get("group_size") in (None, _GROUP_SIZES.get(named, 16)) else None
+    # ModelOpt's mixed precision may start from a quantized checkpoint. What it then skips keeps its native format.
+    lists = _NATIVE_SKIP_LISTS if _is_mixed(quantization) else _SKIP_LISTS
+    return None if _is_skipped(quantization, module, lists) else _native(quantization, module)
 
 
 def unread_algorithm(quantization: Fields, module: str) -> str | None:
@@ -44,8 +55,8 @@ def unread_algorithm(quantization: Fields, module: str) -> str | None:
     return None
 
 
-def _is_skipped(quantization: Fields, module: str) -> bool:
-    return any(_is_listed(quantization.get(key) or (), module) for key in _SKIP_LISTS)
+def _is_skipped(quantization: Fields, module: str, lists: Sequence[str] = _SKIP_LISTS) -> bool:
+    return any(_is_listed(quantization.get(key) or (), module) for key in lists)
 
 
 def _is_mixed(quantization: Fields) -> bool:
@@ -62,6 +73,18 @@ def _modelopt_scheme(quantization: Fields, module: str) -> Fields | None:
     return layers.get(module)
 
 
+def _native(quantization: Fields, module: str) -> str | None:
+    is_expert = ".experts." in module
+    match quantization.get("quant_method"):
+        case "mxfp4" if is_expert:
+            return MXFP4
+        case "mxfp8" if quantization.get("weight_block_size") in (None, [1, 32]):
+            return MXFP8
+        case "fp8":
+            return MXFP4 if is_expert and quantization.get("expert_dtype") == "fp4" else _native_fp8(quantization)
+    return None
+
+
 def _native_fp8(quantization: Fields) -> str | None:
     if block := quantization.get("weight_block_size"):
         return FP8_BLOCK if block == [128, 128] else None
@@ -70,8 +93,19 @@ def _native_fp8(quantization: Fields) -> str | None:
 
 def _compressed_tensors(scheme: Fields) -> str | None:
     weights, inputs = scheme["weights"], scheme["input_activations"]
-    if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
-        return None
+    match weights.get("type"), weights.get("num_bits"), weights.get("strategy"), weights.get("group_size"):
+        case "float", 4, "tensor_group", 16:
+            return NVFP4 if inputs and inputs.get("num_bits") == 4 else NVFP4_A16
+        case "float", 4, "group", 32 if scheme["format"] == "mxfp4-pack-quantized":
+            return MXFP4
+        case "float", 8, "group", 32 if scheme["format"] == "mxfp8-quantized":
+            return MXFP8
+        case "float", 8, _, _:
+            return _compressed_fp8(weights, inputs)
+    return None
+
+
+def _compressed_fp8(weights: Fields, inputs: Fields | None) -> str | None:
     match weights.get("strategy"):
         case "tensor":
             return FP8_TENSOR_STATIC if inputs and not inputs.get("dynamic") else FP8_TENSOR

@@ -1,4 +1,4 @@
-"""Declares the built-in weight formats: unquantized, four kinds of FP8, and two of NVFP4.
+"""Declares the built-in weight formats: unquantized, four kinds of FP8, two of NVFP4, MXFP4 and MXFP8.
 
 `recognition.py` detects them in a checkpoint's config, and `codecs.py` quantizes and dequantizes them.
 """
@@ -6,12 +6,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from core.api import (
     E4M3,
+    E8M0,
     FP8_BLOCK,
     FP8_CHANNEL,
     FP8_TENSOR,
     FP8_TENSOR_STATIC,
+    MXFP4,
+    MXFP8,
     NVFP4,
     NVFP4_A16,
     UNQUANTIZED,
@@ -30,12 +35,26 @@ def _scalar(suffix: str, *aliases: str) -> TensorSpec:
     return TensorSpec(suffix, "float32", block=(1, 0), scalar=True, aliases=aliases)
 
 
+def _global_scale(suffix: str, divisor: str) -> TensorSpec:
+    """Describe one of NVFP4's global scales. compressed-tensors stores its reciprocal, under the name `divisor`."""
+    return replace(_scalar(suffix, divisor), reciprocals=(divisor,))
+
+
 _NVFP4_WEIGHT = (
-    TensorSpec("weight", "uint8", block=(1, 2)),
+    TensorSpec("weight", "uint8", block=(1, 2), aliases=("weight_packed",)),
     TensorSpec("weight_scale", E4M3, block=(1, 16)),
-    _scalar("weight_scale_2"),
+    _global_scale("weight_scale_2", "weight_global_scale"),
 )
-_NVFP4_SPELLINGS = {"modelopt", "modelopt_fp4", "modelopt_mixed"}
+_NVFP4_SPELLINGS = {"modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors"}
+_BLOCK_SCALE = TensorSpec(
+    "weight_scale", "float32", block=(128, 128), aliases=("weight_scale_inv", "scale"), other_dtypes=(E8M0,)
+)
+_MXFP4_WEIGHT = TensorSpec(
+    "weight", "uint8", block=(1, 2), aliases=("weight_blocks", "weight_packed"), other_dtypes=("int8",), chunk=16
+)
+_MX_SCALE = TensorSpec(
+    "weight_scale", E8M0, block=(1, 32), aliases=("weight_scales", "weight_scale_inv", "scale"), other_dtypes=("uint8",)
+)
 
 
 def _recognises(name: str) -> Callable[[Mapping[str, Any], str], bool]:
@@ -55,6 +74,18 @@ def _fp8(name: str, scales: list[TensorSpec], **extra: Any) -> WeightFormat:
     )
 
 
+def _microscaled(name: str, weight: TensorSpec, spellings: set[str]) -> WeightFormat:
+    return WeightFormat(
+        name=name,
+        match=_recognises(name),
+        tensors=[weight, _MX_SCALE],
+        dequantize=f"{_CODECS}:dequantize_{name}",
+        quantize=f"{_CODECS}:quantize_{name}",
+        spellings=spellings,
+        pads_experts=True,
+    )
+
+
 @hookimpl
 def core_quant_methods() -> list[WeightFormat]:
     return [
@@ -66,7 +97,7 @@ def core_quant_methods() -> list[WeightFormat]:
             quantize=f"{_CODECS}:quantize_plain",
             spellings={"unquant"},
         ),
-        _fp8(FP8_BLOCK, [TensorSpec("weight_scale", "float32", block=(128, 128), aliases=("weight_scale_inv",))]),
+        _fp8(FP8_BLOCK, [_BLOCK_SCALE]),
         _fp8(FP8_CHANNEL, [TensorSpec("weight_scale", "float32", block=(1, 0))], made_at_load_for="fp8"),
         _fp8(FP8_TENSOR, [_scalar("weight_scale", "weight_scale_inv")]),
         _fp8(
@@ -76,7 +107,7 @@ def core_quant_methods() -> list[WeightFormat]:
             name=NVFP4,
             match=_recognises(NVFP4),
             explain=unread_algorithm,
-            tensors=[*_NVFP4_WEIGHT, _scalar("input_scale")],
+            tensors=[*_NVFP4_WEIGHT, _global_scale("input_scale", "input_global_scale")],
             dequantize=f"{_CODECS}:dequantize_nvfp4",
             quantize=f"{_CODECS}:quantize_nvfp4",
             spellings=_NVFP4_SPELLINGS,
@@ -90,4 +121,6 @@ def core_quant_methods() -> list[WeightFormat]:
             ignored_suffixes=["input_scale"],
             spellings=_NVFP4_SPELLINGS,
         ),
+        _microscaled(MXFP4, _MXFP4_WEIGHT, {"compressed-tensors"}),
+        _microscaled(MXFP8, _FP8_WEIGHT, {"modelopt", "modelopt_mixed", "compressed-tensors"}),
     ]

@@ -14,12 +14,14 @@ def read_quantization(config: Config, exported: Mapping[str, Any]) -> dict[str, 
     """Return the quantization config, which is empty if the weights are not quantized.
 
     It is `quantization_config`, at the top of the model's config or in its `text_config`, on top of the `exported` one
-    from a separate file.
+    from a separate file. DeepSeek-V4 states its experts' format outside it, as `expert_dtype`, which is added.
     """
     text = config.values.get("text_config")
     nested = Config(text if isinstance(text, dict) else {}, "config.json: text_config.")
     own = config.get("quantization_config", dict[str, Any]) or nested.get("quantization_config", dict[str, Any], {})
     quantization = {**exported, **own}
+    if quantization and (expert_dtype := config.get("expert_dtype", str)):
+        quantization["expert_dtype"] = expert_dtype
     # An export may have calibrated only the KV cache, or only have rotated the weights.
     if quantization.get("quant_method") == "compressed-tensors" and not quantization.get("config_groups"):
         return quantization if any(unsupported_features(quantization)) else {}

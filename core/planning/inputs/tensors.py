@@ -29,6 +29,7 @@ class Expected:
     """The accepted endings of the tensor's name, after the module's name. Any one of them will do."""
     shapes: tuple[tuple[int, ...], ...]
     dtype: str | None
+    other_dtypes: tuple[str, ...] = ()
 
     def find(self, module: str, headers: Headers) -> str | None:
         """Return the tensor's full name in the checkpoint, or None if the module lacks it."""
@@ -39,14 +40,16 @@ class Expected:
 
     def takes_dtype(self, dtype: str) -> bool:
         """Whether a tensor stored in `dtype` is acceptable. Plain floating-point types are interchangeable."""
-        return dtype == self.dtype or (dtype in _FLOATS and (self.dtype is None or self.dtype in _FLOATS))
+        is_plain_float = self.dtype is None or self.dtype in _FLOATS
+        return dtype in (self.dtype, *self.other_dtypes) or (is_plain_float and dtype in _FLOATS)
 
 
 def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
     """Describe the tensor that `spec` requires on disk for one module of a matrix."""
     spec = matrix.on_disk(spec)
     shapes = spec.shapes_on_disk(part.rows, matrix.columns, matrix.experts if matrix.stacked_on_disk else 0)
-    return Expected(tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases)), shapes, spec.dtype)
+    suffixes = tuple(f".{suffix}" for suffix in (spec.suffix, *spec.aliases))
+    return Expected(suffixes, shapes, spec.dtype, spec.other_dtypes)
 
 
 def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | FormatPlan], dtype: str) -> int:

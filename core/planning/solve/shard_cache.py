@@ -54,7 +54,7 @@ class ShardCache:
             formats = quantized_at_load(stored, load_time_format) if load_time_format else stored.formats
             whole = _joined(stored.description, formats)
             formats = {site.name: formats[site.name] for site in whole.weighted_sites}
-            model, used = shard(whole, layout), {each.name: each for each in formats.values()}
+            model, used = shard(whole, layout, formats), {each.name: each for each in formats.values()}
             weights = WeightsPlan(
                 source=stored.metadata.source,
                 files=stored.metadata.files,

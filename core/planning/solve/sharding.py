@@ -21,18 +21,22 @@ from core.api.models import (
 from core.plan import Layout
 
 
-def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
+def shard(
+    model: ModelDescription, layout: Layout, formats: Mapping[str, WeightFormat] | None = None
+) -> ModelDescription:
     """Return the description of one rank's shard of the model.
 
     It returns a description even if the layout has `sharding_errors`, so that planning can go on to find other
-    problems.
+    problems. `formats` has each site's weight format, which may ask for experts to be sharded in whole scale blocks.
     """
     if layout.tp == 1 and not any(_is_interleaved(site.matrix) for site in model.linears):
         return model
     ways = layout.attention_tp
 
-    def experts(matrix: Matrix) -> Matrix:
-        return replace(_sharded(matrix, layout.experts_tp), experts=_shard_size(matrix.experts, layout.ep))
+    def experts(site: ExpertsSite) -> ExpertsSite:
+        block, count = _padding_block(site, formats and formats[site.name]), _shard_size(site.down.experts, layout.ep)
+        gate_up, down = (replace(_sharded(each, layout.experts_tp, block), experts=count) for each in site.matrices)
+        return replace(site, gate_up=gate_up, down=down)
 
     def attention(site: AttentionSite) -> AttentionSite:
         return replace(site, heads=_shard_size(site.heads, ways), kv_heads=_shard_size(site.kv_heads, ways))
@@ -52,7 +56,7 @@ def shard(model: ModelDescription, layout: Layout) -> ModelDescription:
     return replace(
         model,
         linears=tuple(replace(site, matrix=_sharded(site.matrix, ways)) for site in model.linears),
-        experts=tuple(replace(site, gate_up=experts(site.gate_up), down=experts(site.down)) for site in model.experts),
+        experts=tuple(map(experts, model.experts)),
         attentions=tuple(map(attention, model.attentions)),
         recurrents=tuple(map(recurrent, model.recurrents)),
         tensors={name: tensor(each) for name, each in model.tensors.items()},
@@ -88,11 +92,18 @@ def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat]
     for weighted in model.weighted_sites:
         # The LM head may be sharded unevenly. Attention projections are skipped if the head count is already reported.
         is_reported = weighted.name.startswith(undivided) or ("heads" in errors and ".self_attn." in weighted.name)
-        if weighted.layer is not None and not is_reported:
+        if weighted.layer is not None and not is_reported and _padding_block(weighted, formats[weighted.name]) == 1:
             among = layout.experts_tp if isinstance(weighted, ExpertsSite) else ways
             for error in _matrix_errors(weighted, formats[weighted.name], among):
                 errors.setdefault(type(weighted).__name__, error)
     return {error: kind in ("experts", ExpertsSite.__name__) for kind, error in errors.items()}
+
+
+def _padding_block(site: WeightedSite, stored: WeightFormat | None) -> int:
+    """Return the multiple that a shard of the experts' intermediate size is rounded up to, or 1 if it is not."""
+    if not (isinstance(site, ExpertsSite) and stored and stored.pads_experts):
+        return 1
+    return max(size for spec in stored.tensors for size in spec.block)
 
 
 def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
@@ -119,8 +130,8 @@ def _interleave_errors(site: LinearSite, stored: WeightFormat) -> Iterator[str]:
                 yield f"{part.name} interleaves {run} features, which cuts {stored.name}'s scale block of {block}"
 
 
-def _shard_size(total: int, ways: int) -> int:
-    return -(-total // ways)
+def _shard_size(total: int, ways: int, block: int = 1) -> int:
+    return -(-total // (ways * block)) * block
 
 
 def _pieces(part: Part, ways: int) -> int:
@@ -132,30 +143,30 @@ def _pieces(part: Part, ways: int) -> int:
 
 
 @lru_cache(maxsize=256)  # Every layer has the same sizes.
-def _starts(total: int, pieces: int, ways: int, offset: int = 0) -> tuple[int, ...]:
+def _starts(total: int, pieces: int, ways: int, offset: int = 0, block: int = 1) -> tuple[int, ...]:
     """Return the offset of each rank's shard. If the size does not divide evenly, the last shards overlap, not pad."""
-    size = _shard_size(total, pieces)
+    size = _shard_size(total, pieces, block)
     return tuple(offset + min(rank * pieces // ways * size, total - size) for rank in range(ways))
 
 
-def _sharded(matrix: Matrix, ways: int) -> Matrix:
+def _sharded(matrix: Matrix, ways: int, block: int = 1) -> Matrix:
     if matrix.parallel is None or (ways == 1 and not _is_interleaved(matrix)):
         return matrix
     if matrix.parallel == "row":
-        return replace(
-            matrix, columns=_shard_size(matrix.columns, ways), column_starts=_starts(matrix.columns, ways, ways)
-        )
-    return replace(matrix, parts=tuple(run for part in matrix.parts for run in _runs(part, ways)))
+        size, starts = _shard_size(matrix.columns, ways, block), _starts(matrix.columns, ways, ways, 0, block)
+        overlaps = tuple(min(rank * size - start, size) for rank, start in enumerate(starts)) if block > 1 else ()
+        return replace(matrix, columns=size, column_starts=starts, column_overlaps=overlaps)
+    return replace(matrix, parts=tuple(run for part in matrix.parts for run in _runs(part, ways, block)))
 
 
-def _runs(part: Part, ways: int) -> Iterator[Part]:
+def _runs(part: Part, ways: int, block: int) -> Iterator[Part]:
     """Yield a rank's shard of a column-parallel module, as runs of output features that are consecutive on disk."""
     sizes = [rows // part.interleave for rows in _sections(part)]
     offsets = list(accumulate(sizes, initial=0))
     for rows, offset in ((sizes[each], offsets[each]) for each in part.order or range(len(sizes))):
         if part.interleave == 1:
             pieces = _pieces(part, ways)
-            yield Part(part.name, _shard_size(rows, pieces), starts=_starts(rows, pieces, ways, offset))
+            yield Part(part.name, _shard_size(rows, pieces, block), starts=_starts(rows, pieces, ways, offset, block))
             continue
         for group in range(_shard_size(part.interleave, ways)):
             groups = _starts(part.interleave, ways, ways, group)
