@@ -24,7 +24,7 @@ class Weights:
     tensors: Mapping[str, Tensor]
     """The format's tensors, keyed by `TensorSpec.suffix`, such as `weight` and `weight_scale`."""
     bias: Tensor | None
-    """The layer's bias, or None if it has none."""
+    """The layer's bias, or None if it has none. For stacked experts it is `[experts, out_features]`."""
     dequantize: Callable[[Mapping[str, Tensor]], Tensor]
     """The format's dequantization function. `dequantize(tensors)` is the `[out_features, in_features]` matrix."""
 

@@ -125,11 +125,19 @@ class MoENeed(Need, frozen=True, kw_only=True):
     routed_scale: float = 1.0
     """The factor that multiplies the final top-k weights (`routed_scaling_factor`)."""
     activation: str = "silu"
-    """The activation function that each expert applies to its gate projection: `silu`, or `relu2`, ReLU squared."""
+    """The activation function that each expert applies to its gate projection.
+
+    - `silu`; `gelu_tanh`, GELU with the tanh approximation; `relu2`, ReLU squared.
+    - `swiglu_oai`: `gate * sigmoid(1.702 * gate) * (up + 1)`, as in gpt-oss. Such experts are always gated.
+    """
     ep_size: int = 1
     """The expert-parallel size: the number of ranks that the experts are divided among."""
     gated: bool = True
     """Whether an expert is `down(activation(gate(x)) * up(x))`. Without a gate, it is `down(activation(up(x)))`."""
+    swiglu_limit: float = 0.0
+    """If not 0, the gate is first capped at this value, and up is clamped to plus or minus it. Gated experts only."""
+    bias: bool = False
+    """Whether each expert's projections add a bias. The top-k weight multiplies the down projection's bias too."""
     routed: bool = False
     """Whether the model selects the experts itself, by token id for example, so that core calls `run_routed`.
 

@@ -73,7 +73,7 @@ class Assembler:
             tensors = self._quantized(matrix, shard, stored.tensors, str(stored.quantize))
         else:
             tensors = {spec.suffix: self._read(matrix, shard, spec) for spec in stored.tensors}
-        biases = self._read(matrix, shard, _BIAS)[:, 0] if bias else None
+        biases = self._read(matrix, shard, _BIAS)[..., 0] if bias else None
         if biases is not None and matrix.column_starts and shard.tp_rank:
             biases.zero_()  # Row-parallel outputs are summed over ranks, so only rank 0 keeps the bias.
         return Weights(tensors, biases, resolve_name(stored.dequantize))
@@ -88,6 +88,8 @@ class Assembler:
                 heights = [spec.shape(part.rows, matrix.columns)[0] for part in matrix.parts]
                 for part, rows in zip(matrix.parts, destination.split(heights), strict=True):
                     self._copy(matrix, part, shard, expert, spec, rows)
+                if matrix.alternates:
+                    destination.copy_(_gate_first(destination))
             else:
                 self._copy_common(matrix, shard, expert, spec, destination)
 
@@ -129,6 +131,9 @@ class Assembler:
                     whole = tensors[spec.suffix][expert] if matrix.experts else tensors[spec.suffix]
                     block = spec.block[0] or height
                     whole[top // block : (top + height) // block].copy_(strip[spec.suffix])
+            for spec in specs if matrix.alternates else ():
+                if spec.block[0]:
+                    tensors[spec.suffix][expert].copy_(_gate_first(tensors[spec.suffix][expert]))
         return tensors
 
     def _plain_rows(self, matrix: Matrix, shard: Shard, expert: int, top: int, bottom: int) -> Tensor:
@@ -169,6 +174,10 @@ class Assembler:
         return torch.empty(
             shape, dtype=torch_dtype(dtype) if dtype else self._context.dtype, device=self._context.device
         )
+
+
+def _gate_first(alternating: Tensor) -> Tensor:
+    return torch.cat([alternating[0::2], alternating[1::2]])
 
 
 def _span(start: int, size: int) -> slice:

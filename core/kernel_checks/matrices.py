@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from core.api import (
     ActivationQuant,
@@ -39,7 +39,6 @@ _SMALL_ERROR = 0.01
 _GROSS_ERROR = 0.3
 _LARGE_LOGIT = 128.0
 _LARGE_ACTIVATION = 256
-ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {"silu": silu, "relu2": lambda x: x.relu().square()}
 
 
 class Codec(Protocol):
@@ -81,11 +80,11 @@ class _Random:
         """Return a routing bias that is exact in bfloat16. Some routers round it, which would change a near tie."""
         return self.uniform(experts, bound=25).round() / 256
 
-    def fused(self, rows: int, columns: int) -> Mapping[str, Tensor]:
+    def fused(self, rows: int, columns: int, gain: float = 1.0) -> Mapping[str, Tensor]:
         """Return a fused matrix: two halves that are quantized separately, if the format allows that."""
         if not all(spec.block[0] and rows % (2 * spec.block[0]) == 0 for spec in self._codec.tensors):
-            return self.matrix(rows, columns)
-        first, second = (self.matrix(rows // 2, columns, magnitude) for magnitude in (1.4, 0.8))
+            return self.matrix(rows, columns, gain)
+        first, second = (self.matrix(rows // 2, columns, gain * magnitude) for magnitude in (1.4, 0.8))
         return {suffix: torch.cat([first[suffix], second[suffix]]) for suffix in first}
 
     def matrix(self, rows: int, columns: int, magnitude: float = 1.0) -> Mapping[str, Tensor]:
@@ -206,12 +205,17 @@ class MoECase(MatrixCase):
         self._random, self._activation_quant = _Random(kernel.context, codec, layer), activation_quant
         distinct = range(min(need.local_experts, _DISTINCT_EXPERTS))
         first = self._random.fused if need.gated else self._random.matrix
-        self._gate_ups = [first(need.gate_up_rows, need.hidden) for _ in distinct]
+        gain = need.swiglu_limit or 1.0  # So that many features reach the limit, and a kernel that ignores it fails.
+        self._gate_ups = [first(need.gate_up_rows, need.hidden, gain) for _ in distinct]
         self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
         self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
-        weights = ExpertWeights(self._stacked(self._gate_ups), self._stacked(self._downs), self._first, self._bias)
-        self.weights = kernel.prepare(weights)
+        self._gate_up_biases, self._down_biases = (
+            self._random.activations(len(distinct), rows) * size if need.bias else None
+            for rows, size in ((need.gate_up_rows, gain / 4), (need.hidden, gain**2 / 8))
+        )
+        stacks = self._stacked(self._gate_ups, self._gate_up_biases), self._stacked(self._downs, self._down_biases)
+        self.weights = kernel.prepare(ExpertWeights(*stacks, self._first, self._bias))
         self.run = partial(kernel.run_routed if need.routed else kernel.run, self.weights)
 
     def inputs(self, tokens: int) -> list[Tensor]:
@@ -249,23 +253,26 @@ class MoECase(MatrixCase):
         for index, (gate_up, down) in enumerate(zip(self._gate_ups, self._downs, strict=True)):
             is_this = (experts >= self._first) & ((experts - self._first) % len(self._downs) == index)
             first, second = (self._random.dequantize(each).float() for each in (gate_up, down))
-            projected, activate = linear(x.float(), first), ACTIVATIONS[self._need.activation]
+            biases = self._gate_up_biases, self._down_biases
+            first_bias, second_bias = (None if each is None else each[index].float() for each in biases)
+            projected, activate = linear(x.float(), first, first_bias), eager.ACTIVATIONS[self._need.activation]
             if self._need.gated:
-                gate, up = projected.chunk(2, dim=-1)
-                inner, norms = activate(gate) * up, _usual_norm(activate(gate), up, first, second)
+                gate, up = eager.gated_factors(projected, self._need.activation, self._need.swiglu_limit)
+                inner, norms = gate * up, _usual_norm(gate, up, first, second)
             else:
                 inner, norms = activate(projected), _usual_ungated_norm(projected, activate, first, second)
             weight = (topk_weights * is_this).sum(dim=1, keepdim=True)
-            expected += weight * linear(inner, second)
+            expected += weight * linear(inner, second, second_bias)
+            norms = norms if second_bias is None else norms.hypot(second_bias.norm())
             usual = usual.hypot(weight[:, 0] * norms)
         if self._activation_quant != "none":
             usual *= 1 + _FEW_TERMS / min(self._need.hidden, self._need.intermediate)
         return expected, usual
 
-    def _stacked(self, matrices: list[Mapping[str, Tensor]]) -> Weights:
-        experts = [matrices[expert % len(matrices)] for expert in range(self._need.local_experts)]
-        tensors = {suffix: torch.stack([expert[suffix] for expert in experts]) for suffix in matrices[0]}
-        return Weights(tensors, None, self._random.dequantize)
+    def _stacked(self, matrices: list[Mapping[str, Tensor]], biases: Tensor | None) -> Weights:
+        experts = [expert % len(matrices) for expert in range(self._need.local_experts)]
+        tensors = {suffix: torch.stack([matrices[expert][suffix] for expert in experts]) for suffix in matrices[0]}
+        return Weights(tensors, None if biases is None else biases[experts], self._random.dequantize)
 
 
 def _usual_norm(gate: Tensor, up: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

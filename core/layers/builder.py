@@ -113,23 +113,27 @@ class Builder:
 
     def experts(self, name: str) -> Experts:
         """Build an MoE layer from its router and this rank's shard of the experts."""
-        router = self.tensor(str(self._experts[name].router.weight))
-        return Experts(self.ops, router, *self._prepared_experts(name), self._ranks.dp_group)
+        return Experts(self._router(name), *self._prepared_experts(name), self._ranks.dp_group)
 
     def latent_experts(self, name: str) -> LatentExperts:
-        router = self.tensor(str(self._experts[name].router.weight))
-        return LatentExperts(self.ops, router, *self._prepared_experts(name), self._ranks.dp_group)
+        return LatentExperts(self._router(name), *self._prepared_experts(name), self._ranks.dp_group)
 
     def routed_experts(self, name: str) -> RoutedExperts:
         return RoutedExperts(*self._prepared_experts(name), self._ranks.dp_group)
+
+    def _router(self, name: str) -> Callable[[Tensor], Tensor]:
+        """Build the function that gives an MoE layer's router logits."""
+        router, logits = self._experts[name].router, self.ops.router_logits
+        weight, bias = self.tensor(str(router.weight)), self.tensor(router.logit_bias) if router.logit_bias else None
+        return lambda x: logits(x, weight, bias)
 
     def _prepared_experts(self, name: str) -> tuple[MoEKernel[Any], Any]:
         site, kernel = self._experts[name], self._kernels[name][None]
         group, tp_rank = divmod(self._ranks.cpu_group.rank, self._ranks.cpu_group.size // kernel.need.ep_size)
         shard = Shard(tp_rank, first_expert=group * site.down.experts)
         weights = ExpertWeights(
-            gate_up=self._weights.matrix(name, site.gate_up, shard),
-            down=self._weights.matrix(name, site.down, shard),
+            gate_up=self._weights.matrix(name, site.gate_up, shard, site.bias),
+            down=self._weights.matrix(name, site.down, shard, site.bias),
             first_expert=shard.first_expert,
             routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
         )

@@ -1,5 +1,6 @@
 """The MoE layer, which holds its router, its backend's kernel and this rank's experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +12,13 @@ from core.api import (
     MoEKernel,
 )
 from core.layers.groups import Group
-from core.ops import Ops
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
     """The routed experts of one MoE layer. With DP attention, they run the tokens of all DP-attention groups."""
 
-    ops: Ops
-    router: Tensor
+    router: Callable[[Tensor], Tensor]
     kernel: MoEKernel[Any]
     weights: Any
     dp_group: Group
@@ -29,7 +28,7 @@ class Experts:
         if missing := max(dp_max_tokens - x.shape[0], 0):
             return self(pad(x, (0, 0, 0, missing)), 0)[:-missing]
         pooled = self.dp_group.all_gather(x)
-        logits = self.ops.router_logits(pooled, self.router)
+        logits = self.router(pooled)
         return self.dp_group.reduce_scatter(self.kernel.run(self.weights, pooled, logits))
 
 
@@ -37,8 +36,7 @@ class Experts:
 class LatentExperts:
     """Routed experts that work on a narrower projection of the hidden states than the router sees."""
 
-    ops: Ops
-    router: Tensor
+    router: Callable[[Tensor], Tensor]
     kernel: MoEKernel[Any]
     weights: Any
     dp_group: Group
@@ -47,7 +45,7 @@ class LatentExperts:
         """Route by `x`, and return this rank's partial output for `latents`."""
         if missing := max(dp_max_tokens - x.shape[0], 0):
             return self(pad(x, (0, 0, 0, missing)), pad(latents, (0, 0, 0, missing)), 0)[:-missing]
-        logits = self.dp_group.all_gather(self.ops.router_logits(x, self.router))
+        logits = self.dp_group.all_gather(self.router(x))
         return self.dp_group.reduce_scatter(self.kernel.run(self.weights, self.dp_group.all_gather(latents), logits))
 
 

@@ -19,10 +19,11 @@ class Ops:
     qk_rms_norm: Callable[[Tensor, Tensor, int, float, int, Callable[[Tensor], Tensor]], None]
     silu_and_mul: Callable[[Tensor], Tensor]
     gelu_and_mul: Callable[[Tensor, Tensor | None], Tensor]
+    clamped_swiglu: Callable[[Tensor, str, float], Tensor]
     relu_squared: Callable[[Tensor], Tensor]
     sigmoid_and_mul: Callable[[Tensor, Tensor], Tensor]
     add_gated: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-    router_logits: Callable[[Tensor, Tensor], Tensor]
+    router_logits: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
     locate: Callable[[Tensor, int, Tensor, Tensor, range, int, Tensor | None], tuple[Tensor, Tensor, Tensor]]
@@ -38,6 +39,7 @@ def load_ops(fused: bool) -> Ops:
             eager.qk_rms_norm,
             eager.silu_and_mul,
             eager.gelu_and_mul,
+            eager.clamped_swiglu,
             eager.relu_squared,
             eager.sigmoid_and_mul,
             eager.add_gated,
@@ -55,6 +57,7 @@ def load_ops(fused: bool) -> Ops:
         elementwise.qk_rms_norm,
         elementwise.silu_and_mul,
         elementwise.gelu_and_mul,
+        elementwise.clamped_swiglu,
         elementwise.relu_squared,
         elementwise.sigmoid_and_mul,
         elementwise.add_gated,

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ from torch.nn import functional
 from core.api import MoENeed
 from core.ops import sampling_tables as column
 from core.ops.sampling_tables import SamplingTables
+
+ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu2": lambda x: x.relu().square(),
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "swiglu_oai": lambda x: x * torch.sigmoid(1.702 * x),
+}
+"""What each value of `MoENeed.activation` applies to the gate."""
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -57,6 +65,19 @@ def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
     return functional.gelu(gate, approximate="tanh").mul_(up)
 
 
+def clamped_swiglu(gate_up: Tensor, activation: str, limit: float) -> Tensor:
+    """Combine the halves of the last axis as gated experts with this `activation` and `swiglu_limit` do."""
+    return torch.mul(*gated_factors(gate_up, activation, limit))
+
+
+def gated_factors(gate_up: Tensor, activation: str, limit: float) -> tuple[Tensor, Tensor]:
+    """Return the two factors of `clamped_swiglu`: the activated gate, and what multiplies it."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](gate), up + 1 if activation == "swiglu_oai" else up
+
+
 def relu_squared(x: Tensor) -> Tensor:
     """Return the square of the positive values of `x`, and 0 for the others."""
     return x.relu().square_()
@@ -72,11 +93,12 @@ def add_gated(total: Tensor, update: Tensor, x: Tensor, gate_weight: Tensor) -> 
     return total.addcmul_(update, functional.linear(x, gate_weight).sigmoid_())
 
 
-def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute an MoE router's logits in float32, since in 16 bits the scores of different experts would often tie."""
     if x.is_cuda and x.dtype == weight.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return functional.linear(x.float(), weight.float())
+        logits = torch.mm(x, weight.T, out_dtype=torch.float32)
+        return logits if bias is None else logits.add_(bias)
+    return functional.linear(x.float(), weight.float(), bias)
 
 
 def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,14 @@ def test_add_rms_norm(dtype, width):
 def test_router_logits(dtype, tokens):
     x, weight = noise(dtype, tokens, 72), noise(dtype, 5, 72)
     assert_close(routing.router_logits(x, weight), (x.double() @ weight.double().T).float())
+    bias = noise("float32", 5)
+    assert_close(routing.router_logits(x, weight, bias), (x.double() @ weight.double().T + bias).float())
+
+
+@pytest.mark.parametrize(("activation", "limit"), [("silu", 1.0), ("swiglu_oai", 0.5), ("gelu_tanh", 0.0)])
+def test_clamped_swiglu(activation, limit):
+    gate_up = noise("float32", 3, 80)
+    assert_close(*(each.clamped_swiglu(gate_up, activation, limit) for each in (elementwise, eager)))
 
 
 @pytest.mark.parametrize("width", [24, 1536])
@@ -238,7 +246,8 @@ def launch_every_op(architecture):
         ops.locate(zero.repeat(2, 1, 1), 16, zero, zero, range(1), 1, rope_offsets)
     ops.advance(zero.repeat(2, 1), zero, zero, zero)
     ops.router_logits(x, x)
-    ops.router_logits(x, x.float())
+    ops.router_logits(x, x.float(), weight)
+    ops.clamped_swiglu(x, "swiglu_oai", 7.0)
     ops.add_gated(x, ops.sigmoid_and_mul(x, ops.relu_squared(x)), x, x)
     for ranks in (1, 8):
         ops.qk_rms_norm(x, x[0, :3584], 3072, 1e-6, ranks, lambda squares: squares)

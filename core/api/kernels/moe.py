@@ -69,7 +69,8 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
             tile_count = pairs // tile_tokens + need.local_experts
 
         tiles = tokens, tile_tokens, tile_count, need.local_experts, need.top_k, sort is not None
-        gate_up = self._products.plan(Work(need.gate_up_rows, need.hidden, *tiles, need.gated, need.activation))
+        epilogue = need.gated, need.activation, need.swiglu_limit
+        gate_up = self._products.plan(Work(need.gate_up_rows, need.hidden, *tiles, *epilogue))
         return _Launches(tile_tokens, sort, gate_up, self._products.plan(Work(need.hidden, need.intermediate, *tiles)))
 
     def prepare(self, weights: ExpertWeights) -> Experts[Matrix]:

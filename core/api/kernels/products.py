@@ -43,6 +43,8 @@ class Work:
 
     For experts without a gate, that GEMM is not `gated`, but reads and writes its rows as the gate-up GEMM does.
     """
+    swiglu_limit: float = 0.0
+    """The need's `swiglu_limit` for a MoE layer's first GEMM, and otherwise 0."""
 
 
 class Routes(NamedTuple):

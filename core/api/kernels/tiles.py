@@ -86,9 +86,24 @@ def tile_pairs(
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(x)) / 2 is sigmoid(2 x), and the first factor is 2 sqrt(2 / pi).
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "swiglu_oai":
+        x *= tl.sigmoid(1.702 * x)
     else:
         x *= tl.sigmoid(x)
     return x
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """Combine float32 gate and up features, as a `MoENeed` with this `activation` and `swiglu_limit` does."""
+    if LIMIT != 0:
+        gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+    if ACTIVATION == "swiglu_oai":
+        up += 1.0
+    return _activate(gate, ACTIVATION) * up
 
 
 @triton.jit
@@ -103,12 +118,14 @@ def write_tile(
     ROWS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr = tl.constexpr(""),  # noqa: B008  # Triton cannot pass a bare string default.
+    LIMIT: tl.constexpr = tl.constexpr(0.0),  # noqa: B008
 ) -> None:
     """The GEMM epilogue: apply the bias, the top-k weights (`shares`) and the activation, and store the tile.
 
     `y` is `[tokens, output features]`, starting at output feature `first_row`. Each token for which `keep` is true is
     stored in row `targets` of the output. If `GATED`, gate and up features alternate, and are combined by SwiGLU.
-    An `ACTIVATION` takes the place of SiLU there, and without `GATED` is applied to every feature.
+    An `ACTIVATION` takes the place of SiLU there, and without `GATED` is applied to every feature. `LIMIT` is
+    `Work.swiglu_limit`. For stacked experts, `bias_ptr` points at the bias of the tile's expert.
     """
     FOLD: tl.constexpr = 2 if GATED else 1
     if bias_ptr is not None:
@@ -118,7 +135,7 @@ def write_tile(
         y *= shares[:, None]
     if GATED:
         gate, up = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
-        y = _activate(gate, ACTIVATION) * up
+        y = gated(gate, up, ACTIVATION, LIMIT)
     elif ACTIVATION != "":
         y = _activate(y, ACTIVATION)
     outputs = first_row // FOLD + tl.arange(0, y.shape[1])[None, :]

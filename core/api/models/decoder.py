@@ -39,11 +39,14 @@ class GroupedAttention:
 
 
 class GatedMLP:
-    """A SwiGLU MLP. Under tensor parallelism it returns this rank's partial sum."""
+    """A SwiGLU MLP, or one with another of `MoENeed`'s activations. It returns this rank's partial sum."""
 
-    def __init__(self, name: str, builder: Builder) -> None:
+    def __init__(self, name: str, builder: Builder, activation: str = "silu", swiglu_limit: float = 0.0) -> None:
         self.gate_up = builder.linear(f"{name}.gate_up")
         self.activate = builder.ops.silu_and_mul
+        if activation != "silu" or swiglu_limit:
+            clamped = builder.ops.clamped_swiglu
+            self.activate = lambda gate_up: clamped(gate_up, activation, swiglu_limit)
         self.down = builder.linear(f"{name}.down")
 
     def __call__(self, x: Tensor, dp_max_tokens: int = 0) -> Tensor:

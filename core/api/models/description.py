@@ -86,6 +86,8 @@ class Matrix(Struct, frozen=True, kw_only=True):
     """If shards were rounded up to whole scale blocks, how many of each rank's first input features are loaded as zero,
     because an earlier rank holds them too.
     """
+    alternates: bool = False
+    """Whether the checkpoint stores gate and up features in turn, in one part. Loading puts the gate's first."""
 
     def on_disk(self, spec: TensorSpec) -> TensorSpec:
         """Return how the checkpoint stores one of the tensors of the matrix's weight format."""
@@ -142,6 +144,8 @@ class Router(Struct, frozen=True, kw_only=True):
     routed_scale: float = 1.0
     dtype: str | None = None
     """The weight's dtype in memory: `float32`, or None for the activations' dtype."""
+    logit_bias: str | None = None
+    """The bias that the router adds to its logits. Unlike `bias`, it also changes the top-k weights."""
 
 
 class ExpertsSite(Struct, frozen=True, kw_only=True):
@@ -155,6 +159,8 @@ class ExpertsSite(Struct, frozen=True, kw_only=True):
     activation: str = "silu"
     gated: bool = True
     """If false, `gate_up` is the up projection alone. See `MoENeed.gated`."""
+    swiglu_limit: float = 0.0
+    bias: bool = False
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

@@ -71,6 +71,13 @@ class Activations(Protocol):
         """
 
     @property
+    def clamped_swiglu(self) -> Callable[[Tensor, str, float], Tensor]:
+        """The activation of gated experts, called as `clamped_swiglu(gate_up, activation, swiglu_limit)`.
+
+        `MoENeed` defines the last two arguments.
+        """
+
+    @property
     def relu_squared(self) -> Callable[[Tensor], Tensor]:
         """The square of ReLU, for an MLP that has no gate."""
 

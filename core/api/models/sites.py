@@ -249,31 +249,37 @@ class Sites:
         activation: str = "silu",
         gated: bool = True,
         latent: int | None = None,
+        swiglu_limit: float = 0.0,
+        bias: bool = False,
+        alternates: bool = False,
     ) -> None:
         """Add a layer's routed experts and router. `module`, `gate_up` and `down` are their names in the checkpoint.
 
         In a layer that is not named as Llama's, give `name` in place of `module`: it names the site, and the module
         that holds the numbered experts. `latent` is the width of the experts' input and output, if not the hidden size.
+        `alternates` is a field of `Matrix`, and the other keywords are fields of `MoENeed`.
         """
         candidates = count // router.groups * router.kept_groups
         if router.top_k > candidates:
             raise self._config.error("num_experts_per_tok", f"is {router.top_k}, of {candidates} to choose from")
         if router.weight:
             self.tensors[router.weight] = PlainTensor((count, self.hidden), router.dtype)
-        if router.bias:
-            self.tensors[router.bias] = PlainTensor((count,), "float32")
+        for each in filter(None, (router.bias, router.logit_bias)):
+            self.tensors[each] = PlainTensor((count,), "float32")
         prefix = f"{name}.{EXPERT}" if name else f"{layer_name(layer)}.{module}"
         hidden, folds = latent or self.hidden, 2 // len(gate_up) if gated else 1
-        gate_up_parts = tuple(Part(f"{prefix}.{each}", folds * width, folds=folds) for each in gate_up)
+        parts = tuple(Part(f"{prefix}.{each}", folds * width, folds=1 if alternates else folds) for each in gate_up)
         self._experts.append(
             ExpertsSite(
                 name=name or f"{layer_name(layer)}.mlp.experts",
                 layer=layer,
                 router=router,
-                gate_up=Matrix(parts=gate_up_parts, columns=hidden, experts=count, parallel="column"),
+                gate_up=Matrix(parts=parts, columns=hidden, experts=count, parallel="column", alternates=alternates),
                 down=Matrix(parts=(Part(f"{prefix}.{down}", hidden),), columns=width, experts=count, parallel="row"),
                 activation=activation,
                 gated=gated,
+                swiglu_limit=swiglu_limit,
+                bias=bias,
             )
         )
 

@@ -32,7 +32,12 @@ def core_moe_runners() -> list[MoEBackend]:
     sizes: dict[str, Any] = dict.fromkeys(
         ["hidden", "intermediate", "experts", "top_k", "groups", "kept_groups", "ep_size", "routed"], ANY
     )
-    experts: dict[str, Any] = {"activation": {"silu", "relu2"}, "gated": ANY}
+    experts: dict[str, Any] = {
+        "activation": {"silu", "relu2", "gelu_tanh", "swiglu_oai"},
+        "swiglu_limit": ANY,
+        "bias": ANY,
+        "gated": ANY,
+    }
     offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, routing=get_args(Routing), **experts, **sizes)
     return [MoEBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.moe:TorchMoE", auto_on_gpu=False)]
 

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, silu
 
 from core.api import ExpertWeights, MoEKernel, Weights
 
@@ -26,10 +26,21 @@ class TorchMoE(MoEKernel[ExpertWeights]):
         return out.to(x.dtype)
 
     def _activate(self, projected: Tensor) -> Tensor:
-        first, up = projected.tensor_split([self.need.intermediate], dim=-1)
-        activated = silu(first) if self.need.activation == "silu" else first.relu().square()
-        return activated * up if self.need.gated else activated
+        gate, up = projected.tensor_split([self.need.intermediate], dim=-1)
+        if limit := self.need.swiglu_limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        match self.need.activation:
+            case "swiglu_oai":
+                gate, up = gate * torch.sigmoid(1.702 * gate), up + 1
+            case "gelu_tanh":
+                gate = gelu(gate, approximate="tanh")
+            case "relu2":
+                gate = gate.relu().square()
+            case _:
+                gate = silu(gate)
+        return gate * up if self.need.gated else gate
 
 
 def _project(x: Tensor, stacked: Weights, expert: int) -> Tensor:
-    return linear(x, stacked.dequantize({name: each[expert] for name, each in stacked.tensors.items()}).to(x.dtype))
+    matrix = stacked.dequantize({name: each[expert] for name, each in stacked.tensors.items()})
+    return linear(x, matrix.to(x.dtype), None if stacked.bias is None else stacked.bias[expert])

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from core.api.kernels.launch import await_inputs, launches_early
+from core.api.kernels.tiles import gated
 
 _ACTIVATION_BLOCK = 1024
 
@@ -121,7 +122,8 @@ def _gated(
     gate_up_ptr: tl.tensor,
     thresholds_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -133,25 +135,36 @@ def _gated(
     up = tl.load(gate_up_ptr + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
     if thresholds_ptr is not None:
         gate = tl.maximum(gate - tl.load(thresholds_ptr + token), 0.0)
-    # (1 + tanh(x)) / 2 is sigmoid(2 x), and the first factor is 2 sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(opening) * up, inside)
+    tl.store(out_ptr + token * WIDTH + columns, gated(gate, up, ACTIVATION, LIMIT), inside)
 
 
-def _activate(gate_up: Tensor, thresholds: Tensor | None, gelu: bool) -> Tensor:
+def _activate(gate_up: Tensor, thresholds: Tensor | None, activation: str, limit: float = 0.0) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, width))
     grid = tokens, triton.cdiv(width, _ACTIVATION_BLOCK)
-    _gated[grid](gate_up, thresholds, out, GELU=gelu, WIDTH=width, BLOCK=_ACTIVATION_BLOCK, launch_pdl=launches_early())
+    _gated[grid](
+        gate_up,
+        thresholds,
+        out,
+        ACTIVATION=activation,
+        LIMIT=limit,
+        WIDTH=width,
+        BLOCK=_ACTIVATION_BLOCK,
+        launch_pdl=launches_early(),
+    )
     return out
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
-    return _activate(gate_up, None, gelu=False)
+    return _activate(gate_up, None, "silu")
 
 
 def gelu_and_mul(gate_up: Tensor, thresholds: Tensor | None) -> Tensor:
-    return _activate(gate_up, thresholds, gelu=True)
+    return _activate(gate_up, thresholds, "gelu_tanh")
+
+
+def clamped_swiglu(gate_up: Tensor, activation: str, limit: float) -> Tensor:
+    return _activate(gate_up, None, activation, limit)
 
 
 @triton.jit

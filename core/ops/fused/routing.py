@@ -15,21 +15,28 @@ _MOST_SCORED_TOKENS = 8
 
 @triton.jit
 def _score(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, logits_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     expert, token, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     weights = tl.load(weight_ptr + expert * WIDTH + columns, columns < WIDTH, other=0.0)
+    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + expert)
     await_inputs(BRIEF=True)
     x = tl.load(x_ptr + token * WIDTH + columns, columns < WIDTH, other=0.0)
-    tl.store(logits_ptr + token * tl.num_programs(0) + expert, tl.sum(x.to(tl.float32) * weights.to(tl.float32)))
+    logit = tl.sum(x.to(tl.float32) * weights.to(tl.float32)) + bias
+    tl.store(logits_ptr + token * tl.num_programs(0) + expert, logit)
 
 
-def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tokens, (experts, width) = x.shape[0], weight.shape
     if tokens > _MOST_SCORED_TOKENS:
-        return eager.router_logits(x, weight)
+        return eager.router_logits(x, weight, bias)
     logits, block = x.new_empty((tokens, experts), dtype=torch.float32), triton.next_power_of_2(width)
-    _score[experts, tokens](x, weight, logits, WIDTH=width, BLOCK=block, launch_pdl=launches_early())
+    _score[experts, tokens](x, weight, bias, logits, WIDTH=width, BLOCK=block, launch_pdl=launches_early())
     return logits
 
 

@@ -34,7 +34,7 @@ _MODULES = (
 )
 """Pairs of a part of a name that transformers uses in memory, and its published spelling."""
 _STACKED = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(_\w+)?$")
-"""Stacked experts are bare parameters: `down_proj` is the weight, and `down_proj_scale_inv` is its scale."""
+"""Stacked experts are bare parameters: `down_proj` is the weight, `down_proj_bias` the bias, and so on."""
 _LAYER = re.compile(r"(?:\.layers|model\.blocks)\.(\d+)\.")
 
 
@@ -153,6 +153,8 @@ def _layer_number(name: str) -> str | None:
 
 def _stack(site: ExpertsSite) -> ExpertsSite:
     """Describe a layer's experts as transformers holds them: one tensor for gate and up, and one for down."""
+    if site.gate_up.alternates:  # transformers holds these as they are published.
+        return site
     down = site.down.parts[0]
     parent = down.name.partition(f".{EXPERT}")[0] if EXPERT in down.name else down.name.rpartition(".")[0]
     parent = f"{parent.removesuffix('.experts')}.experts"
@@ -166,7 +168,7 @@ def _stack(site: ExpertsSite) -> ExpertsSite:
 
 def _spellings(name: str, checkpoint_prefix: str) -> Iterator[str]:
     """Yield the names that a description may have for a tensor of the checkpoint."""
-    name = _STACKED.sub(r"\1.weight\2", name)
+    name = _STACKED.sub(lambda found: found[1] + (".bias" if found[2] == "_bias" else f".weight{found[2] or ''}"), name)
     for (prefix, described), module in product((*_PREFIXES, (checkpoint_prefix, "")), _MODULES):
         if name.startswith(prefix):
             yield described + name.removeprefix(prefix).replace(*module)

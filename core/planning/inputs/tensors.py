@@ -57,9 +57,9 @@ def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | F
     total = sum(math.prod(each.shape) * dtype_bytes(each.dtype or dtype) for each in model.tensors.values())
     for site in model.weighted_sites:
         specs = list(formats[site.name].tensors)
-        if isinstance(site, LinearSite):
-            specs = [TensorSpec("weight")] if site.expanded else specs
-            specs += [TensorSpec("bias", block=(1, 0))] if site.bias else []
+        if isinstance(site, LinearSite) and site.expanded:
+            specs = [TensorSpec("weight")]
+        specs += [TensorSpec("bias", block=(1, 0))] if site.bias else []
         for matrix in site.matrices:
             if f"{matrix.parts[0].name}.weight" not in model.tensors:
                 sizes = (math.prod(s.shape(matrix.rows, matrix.columns)) * dtype_bytes(s.dtype or dtype) for s in specs)
@@ -124,7 +124,8 @@ def expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat
     for site in model.weighted_sites:
         for matrix in site.matrices:
             for part in matrix.parts:
-                modules = map(part.module, range(1 if matrix.stacked_on_disk else matrix.experts or 1))
+                stacked = (matrix.experts,) if matrix.stacked_on_disk else ()
+                modules = [part.module(expert) for expert in range(1 if stacked else matrix.experts or 1)]
                 yield from product(modules, [expected_tensor(matrix, part, s) for s in formats[site.name].tensors])
-                if isinstance(site, LinearSite) and site.bias:
-                    yield part.name, Expected((".bias",), ((part.rows,),), None)
+                if site.bias:
+                    yield from product(modules, [Expected((".bias",), ((*stacked, part.rows),), None)])

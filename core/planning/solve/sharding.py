@@ -10,7 +10,6 @@ from core.api import WeightFormat
 from core.api.models import (
     AttentionSite,
     ExpertsSite,
-    LinearSite,
     Matrix,
     ModelDescription,
     Part,
@@ -69,8 +68,8 @@ def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat]
     Each message maps to whether the error is in the experts, where another EP size may help.
     """
     errors: dict[str, str] = {}
-    for linear in model.linears:
-        for error in _interleave_errors(linear, formats[linear.name]):
+    for weighted in model.weighted_sites:
+        for error in _interleave_errors(weighted, formats[weighted.name]):
             errors.setdefault("interleave", error)
     if layout.tp == 1:
         return dict.fromkeys(errors.values(), False)
@@ -122,11 +121,14 @@ def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Itera
                 yield f"{subject} give each of {pieces} ranks {each}, which cuts {stored.name}'s scale block of {block}"
 
 
-def _interleave_errors(site: LinearSite, stored: WeightFormat) -> Iterator[str]:
+def _interleave_errors(site: WeightedSite, stored: WeightFormat) -> Iterator[str]:
     """Yield an error if putting interleaved sections in order would part output features that share a scale."""
-    for part in site.matrix.parts:
+    matrix, block = site.matrices[0], max(spec.block[0] for spec in stored.tensors) or 1
+    if matrix.alternates and block > 1:
+        yield f"{matrix.parts[0].name} alternates gate and up, which cuts {stored.name}'s scale block of {block}"
+    for part in matrix.parts:
         for rows in part.sections if part.interleave > 1 else ():
-            if (run := rows // part.interleave) % (block := max(spec.block[0] for spec in stored.tensors) or 1):
+            if (run := rows // part.interleave) % block:
                 yield f"{part.name} interleaves {run} features, which cuts {stored.name}'s scale block of {block}"
 
 
@@ -156,6 +158,7 @@ def _sharded(matrix: Matrix, ways: int, block: int = 1) -> Matrix:
         size, starts = _shard_size(matrix.columns, ways, block), _starts(matrix.columns, ways, ways, 0, block)
         overlaps = tuple(min(rank * size - start, size) for rank, start in enumerate(starts)) if block > 1 else ()
         return replace(matrix, columns=size, column_starts=starts, column_overlaps=overlaps)
+    block *= 2 if matrix.alternates else 1
     return replace(matrix, parts=tuple(run for part in matrix.parts for run in _runs(part, ways, block)))
 
 

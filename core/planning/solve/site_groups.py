@@ -81,8 +81,8 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
         }
         routing["routed"] = site.router.weight is None
         sizes = {"hidden": site.down.rows, "intermediate": site.down.columns, "experts": site.down.experts * ep_size}
-        expert = {"activation": site.activation, "gated": site.gated, "weight_format": formats[site.name]}
-        return routing | sizes | expert | {"ep_size": ep_size}
+        expert = {key: getattr(site, key) for key in ("activation", "gated", "swiglu_limit", "bias")}
+        return routing | sizes | expert | {"weight_format": formats[site.name], "ep_size": ep_size}
 
     def attention(site: AttentionSite) -> dict[str, Any]:
         shape = {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}

@@ -78,4 +78,5 @@ def _interleaved(gate_up: Weights) -> Weights:
     def alternate(tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
-    return replace(gate_up, tensors={suffix: alternate(each) for suffix, each in gate_up.tensors.items()})
+    tensors = {suffix: alternate(each) for suffix, each in gate_up.tensors.items()}
+    return replace(gate_up, tensors=tensors, bias=None if gate_up.bias is None else alternate(gate_up.bias))

@@ -59,6 +59,7 @@ class Matmul:
             TOP_K=work.top_k,
             GATED=work.gated,
             ACTIVATION=work.activation or ("silu" if work.gated else ""),
+            LIMIT=work.swiglu_limit,
             BLOCK_TOKENS=tile.tokens,
             BLOCK_ROWS=tile.rows,
             BLOCK_COLUMNS=tile.columns,

@@ -44,6 +44,7 @@ def matmul(
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -65,6 +66,8 @@ def matmul(
         return
     live, pairs, sources, targets = tile_pairs(start, stop, order_ptr, TOP_K, ACTIVATION != "", BLOCK_TOKENS)
     topk_weights = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
+    if bias_ptr is not None:
+        bias_ptr += expert * ROWS
 
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     NVFP4: tl.constexpr = w_ptr.dtype.element_ty == tl.uint8
@@ -116,4 +119,4 @@ def matmul(
             keep &= is_last
         if row_scales_ptr is not None:
             y *= tl.load(row_scales_ptr + stacked, real)[None, :]
-        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED, ACTIVATION)
+        write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED, ACTIVATION, LIMIT)

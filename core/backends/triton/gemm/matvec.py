@@ -69,6 +69,7 @@ class Matvec:
             TOP_K=work.top_k,
             GATED=work.gated,
             ACTIVATION=work.activation or ("silu" if work.gated else ""),
+            LIMIT=work.swiglu_limit,
             BLOCK_ROWS=strip.rows,
             BLOCK_COLUMNS=strip.columns,
             num_warps=strip.warps,

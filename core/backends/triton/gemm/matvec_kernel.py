@@ -25,6 +25,7 @@ def matvec(
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
@@ -79,6 +80,10 @@ def matvec(
     y = tl.sum(totals, 1)
     if row_scales_ptr is not None:
         y *= tl.load(row_scales_ptr + stacked)
+    if bias_ptr is not None:
+        bias_ptr += expert * ROWS
     target = tl.full([1], pair, tl.int64)
     topk_weights = None if shares_ptr is None else tl.load(shares_ptr + target)
-    write_tile(y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, topk_weights, ROWS, GATED, ACTIVATION)
+    write_tile(
+        y[None, :], out_ptr, target, target >= 0, first_row, bias_ptr, topk_weights, ROWS, GATED, ACTIVATION, LIMIT
+    )

@@ -9,8 +9,8 @@ import torch
 
 from core.api import CPU, GPUS, BuildContext, DraftKind, Offer
 from core.errors import UsageError
-from core.kernel_checks.matrices import ACTIVATIONS
 from core.ops import load_ops
+from core.ops.eager import ACTIVATIONS
 from core.plan import KINDS
 from core.planning.inputs.declarations import libraries_of
 from core.planning.inputs.host import Host, find_host

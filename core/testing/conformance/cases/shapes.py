@@ -69,7 +69,8 @@ def _holds_experts(stored: WeightFormat, need: MoENeed) -> bool:
     can_fuse = not need.gated or all(need.intermediate % (spec.block[0] or 1) == 0 for spec in stored.tensors)
     fits = 3 * need.local_experts * need.hidden * need.intermediate <= _MOST_WEIGHTS
     sizes = need.intermediate, need.hidden
-    return can_fuse and fits and _holds(stored, *sizes) and _holds(stored, *sizes[::-1])
+    can_activate = need.gated or not (need.swiglu_limit or need.activation == "swiglu_oai")
+    return can_fuse and can_activate and fits and _holds(stored, *sizes) and _holds(stored, *sizes[::-1])
 
 
 def _holds(stored: WeightFormat, rows: int, columns: int) -> bool:

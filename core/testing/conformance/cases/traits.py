@@ -8,7 +8,7 @@ from msgspec.structs import fields
 
 from core.api import E4M3, UNQUANTIZED, Between, DraftKind, MultipleOf, Need, OneOf
 from core.api.offers import Accepted
-from core.kernel_checks.matrices import ACTIVATIONS
+from core.ops.eager import ACTIVATIONS
 from core.testing.conformance.cases.machine import Machine
 
 # For each trait, the typical value and then awkward ones.
@@ -22,6 +22,7 @@ _SAMPLES: Mapping[str, Sequence[Any]] = {
     "groups": (1, 4),
     "kept_groups": (1, 2),
     "ep_size": (1, 2),
+    "swiglu_limit": (0.0, 7.0),
     "kv_heads": (2, 1, 3),
     "group_size": (2, 1, 7),
     "head_dim": (128, 40),
