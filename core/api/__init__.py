@@ -19,6 +19,15 @@ from core.api.attention import (
     QKTransform,
 )
 from core.api.chat_format import ChatFormat, ChatFormatKind
+from core.api.compressed import (
+    CompressedBatch,
+    CompressedKernel,
+    CompressedQueries,
+    CompressedTransform,
+    Compressor,
+    EntryCache,
+    WindowCache,
+)
 from core.api.compressed_tensors import compressed_tensors_scheme
 from core.api.context import BuildContext
 from core.api.declarations import (
@@ -136,10 +145,16 @@ __all__ = [
     "ChatFormatKind",
     "Choose",
     "Chunks",
+    "CompressedBatch",
+    "CompressedKernel",
+    "CompressedQueries",
+    "CompressedTransform",
+    "Compressor",
     "DecodeBatch",
     "DraftKind",
     "DraftModel",
     "DraftTokens",
+    "EntryCache",
     "ExpertWeights",
     "Flag",
     "GPUProfile",
@@ -198,6 +213,7 @@ __all__ = [
     "VerifyResult",
     "WeightFormat",
     "Weights",
+    "WindowCache",
     "compressed_tensors_scheme",
     "dtype_bytes",
     "hookimpl",

@@ -6,6 +6,7 @@ is its *neutral value*: the only value that an offer accepts if it omits the tra
 The exported `Literal` types never gain a value, because plugins offer `get_args(Routing)` and the like.
 """
 
+from math import gcd
 from typing import ClassVar, Literal
 
 from msgspec import Struct
@@ -35,6 +36,11 @@ Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
 """
 Variant = Literal["gqa", "mla", "sparse_mla"]
 """The type of attention: multi-head or grouped-query (`gqa`), multi-head latent (`mla`), or MLA with a top-k indexer.
+"""
+AnyVariant = Literal[Variant, "compressed"]
+"""Every type of attention. Unlike `Variant`, it grows, so `core.api` does not export it.
+
+- `compressed`: a sliding window and compressed entries, as in DeepSeek-V4. See `core.api.compressed`.
 """
 RopeMode = Literal["full", "partial", "none"]
 """How much of each GQA query and key head the KV cache rotates as it writes.
@@ -183,7 +189,7 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """The name of the `KVLayout` that the cache is in, such as `PAGED` or `LATENT`."""
     page_size: int
     """The number of tokens in one KV cache page."""
-    variant: Variant = "gqa"
+    variant: AnyVariant = "gqa"
     """The type of attention, which decides the kernel class and the cache class."""
     window: int = 0
     """The sliding window size: how many positions a query sees, including its own. 0 means full attention."""
@@ -194,15 +200,15 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     latent_dim: int = 0
     """The width of the cached KV latent (`kv_lora_rank`). MLA only."""
     rope_dim: int = 0
-    """The width of the rotary part of `head_dim` (`qk_rope_head_dim`). MLA only."""
+    """The width of the rotary part of `head_dim` (`qk_rope_head_dim`). MLA and compressed attention only."""
     value_dim: int = 0
     """The size of one value head (`v_head_dim`). MLA only."""
     index_topk: int = 0
-    """The number of positions that the indexer selects for each query to attend to. Sparse MLA only."""
+    """The number of positions, or of compressed entries, that the indexer selects for each query. 0 if it has none."""
     index_heads: int = 0
-    """The number of query heads in the indexer. Sparse MLA only."""
+    """The number of query heads in the indexer."""
     index_dim: int = 0
-    """The size of one indexer head. Sparse MLA only."""
+    """The size of one indexer head."""
     rope: RopeMode = "full"
     """How much of each head the KV cache rotates. GQA only."""
     rotary_dim: int = 0
@@ -214,11 +220,47 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
 
     One kernel serves both kinds of layer, through `SparseMLAKernel.run_sharing`.
     """
+    compress_ratio: int = 0
+    """The number of tokens that make one entry, or 0 if the layer has only its window. Compressed attention only."""
 
     @property
     def heads(self) -> int:
         """The number of query heads on this rank."""
         return self.kv_heads * self.group_size
+
+    @property
+    def pooled_tokens(self) -> int:
+        """The number of tokens that a compressed entry pools: its group, and with an indexer the previous one too."""
+        return self.compress_ratio * (2 if self.index_topk else 1)
+
+    @property
+    def tail_dim(self) -> int:
+        """The width of a token's compressor inputs: values and gates for the entries, and for any index keys."""
+        if not self.compress_ratio:
+            return 0
+        return 4 * (self.head_dim + self.index_dim) if self.index_topk else 2 * self.head_dim
+
+    @property
+    def retention(self) -> int:
+        """How many positions, up to a query's own, the cache must still hold for it. 0 means all of them."""
+        return self.window and max(self.window, self.pooled_tokens)
+
+    @property
+    def tokens_per_slot(self) -> int:
+        """How many consecutive tokens of a page share the room for one entry.
+
+        That is `compress_ratio`, if a page holds whole groups. A smaller page has room for an entry that it may lack.
+        """
+        return gcd(self.compress_ratio or 1, self.page_size)
+
+    @property
+    def selected_tokens(self) -> int:
+        """The length up to which an indexer selects everything. Without one, the length at which entries begin."""
+        return (self.index_topk or 1) * self.compress_ratio or self.index_topk
+
+    def of_entries(self) -> "AttentionNeed":
+        """Return the need that sizes and builds a compressed layer's `EntryCache`. It has no window."""
+        return replace(self, window=0)
 
     def without_indexer(self) -> "AttentionNeed":
         """Return the need that sizes and builds the KV cache of a layer that reuses picks: it has no index keys."""

@@ -51,6 +51,8 @@ class PrefillBatch:
     """The request index of each prompt in `last_indices`."""
     dp_max_tokens: int
     """The token count that the draft model pads its MoE input to, so that it matches the other DP ranks."""
+    group_slots: Tensor | None = None
+    """Each token's slot in every KV group, `[KV groups, tokens]`, for a draft model with sliding-window layers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from core.kernel_checks.attention import AttentionCase, check_attention
 from core.kernel_checks.compare import assert_close
+from core.kernel_checks.compressed import CompressedCase
 from core.kernel_checks.matrices import Codec, LinearCase, MoECase
 from core.kernel_checks.recurrent import RecurrentCase
 from core.kernel_checks.sparse import SparseCase, check_sparse_attention, probe_sparse_attention
@@ -9,6 +10,7 @@ from core.kernel_checks.sparse import SparseCase, check_sparse_attention, probe_
 __all__ = [
     "AttentionCase",
     "Codec",
+    "CompressedCase",
     "LinearCase",
     "MoECase",
     "RecurrentCase",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed
+from core.api import AttentionNeed, BuildContext
 from core.kernel_checks.causes import NotRun, blaming
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.paged import MakeCache
@@ -29,6 +29,16 @@ def layout_name(need: AttentionNeed) -> str:
     return f"the KV layout {need.kv_layout}" + (" with partial RoPE" if need.rope == "partial" else "")
 
 
+def check_size(make_cache: MakeCache, need: AttentionNeed, context: BuildContext, declared: int) -> None:
+    """Check that a cache grows by at most the declared `bytes_per_token`, by which the planner sizes the pool."""
+    pages, name = 1 << (_MEASURED_SLOTS // need.page_size).bit_length(), layout_name(need)
+    small, large = (sum(each.nbytes for each in _memory(make_cache(need, context, n))) for n in (pages, 2 * pages))
+    if (taken := (large - small) / (pages * need.page_size)) > declared * (1 + _SIZE_TOLERANCE):
+        raise AssertionError(
+            f"bytes_per_token of {name} is too small: it says {declared:,}, but a token takes {taken:,g}"
+        )
+
+
 class LayoutCase:
     """The checks of one KV layout for one attention need."""
 
@@ -37,14 +47,7 @@ class LayoutCase:
         self._name = layout_name(self._need)
 
     def check_size(self, declared: int) -> None:
-        """Check that the cache grows by at most the declared `bytes_per_token`, by which the planner sizes the pool."""
-        pages = 1 << (_MEASURED_SLOTS // self._need.page_size).bit_length()
-        small, large = (sum(each.nbytes for each in _memory(self._cache(count))) for count in (pages, 2 * pages))
-        taken = (large - small) / (pages * self._need.page_size)
-        if taken > declared * (1 + _SIZE_TOLERANCE):
-            raise AssertionError(
-                f"bytes_per_token of {self._name} is too small: it says {declared:,}, but a token takes {taken:,g}"
-            )
+        check_size(self._make_cache, self._need, self._transforms.context, declared)
 
     def check_queries(self, stage: Stage, count: int = _TOKENS) -> None:
         """Check that the queries from `write` and `transform_queries` match the reference."""

@@ -40,7 +40,7 @@ USUAL = Variation()
 
 
 class PagedCase(ABC):
-    """The base of `AttentionCase` and `SparseCase`: a filled KV cache, a batch of queries, and the expected output."""
+    """The base of every variant's case: a filled KV cache, a batch of queries, and the expected output."""
 
     queries: Tensor
     batch: AttentionBatch
@@ -57,12 +57,12 @@ class PagedCase(ABC):
     ) -> None:
         self._need, self._context, self._variation = need, context, variation
         self._generator = torch.Generator(context.device).manual_seed(variation.seed)
-        self._pages = ShuffledPages(shapes, need.page_size, need.window, context.device, variation.far_slots)
+        self._pages = ShuffledPages(shapes, need.page_size, need.retention, context.device, variation.far_slots)
         self.host = self._pages.host
         with Guards() as self._cache_guards:
             self.cache = make_cache(need, context, self._pages.count)
         self.matrices: tuple[Tensor, ...] = ()
-        if need.variant != "gqa":
+        if need.latent_dim:
             plain = need.head_dim - need.rope_dim
             fused = self._noise(need.heads, plain + need.value_dim, need.latent_dim) * need.latent_dim**-0.5
             self.matrices = fused[:, :plain], fused[:, plain:]

@@ -19,6 +19,8 @@ class Span:
     sequences: AttentionBatch
     recurrent: RecurrentBatch[Tensor] | None = None
     """The same sequences as the recurrent layers see them, if the model has any."""
+    full_page_table: Tensor | None = None
+    """In the SWA group, the first cache group's page table, for a layer that has a cache in each."""
 
 
 @dataclass(frozen=True, slots=True)

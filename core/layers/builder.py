@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core.api import (
     BuildContext,
+    CompressedTransform,
     ExpertWeights,
     LatentTransform,
     MoEKernel,
@@ -19,6 +20,7 @@ from core.api import (
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, LatentAttention, PlainAttention, UnfusedAttention
+from core.layers.compressed import CompressedAttention
 from core.layers.experts import Experts, LatentExperts, RoutedExperts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
@@ -171,6 +173,9 @@ class Builder:
         if not self._attentions[name].reuses_picks:
             indexer = Indexer(self.linear(f"{name}.indexer.queries"), self.linear(f"{name}.indexer.weights"), transform)
         return SparseAttention(name, transform, w_k, w_v, indexer, self._kernels[name])
+
+    def compressed_attention(self, name: str, transform: CompressedTransform) -> Callable[..., Tensor]:
+        return CompressedAttention(name, transform, self._kernels[name])
 
     def recurrent(self, name: str) -> Callable[..., Tensor]:
         def optional(suffix: str) -> Tensor | None:

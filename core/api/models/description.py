@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from core.api.models.towers import Tower
-from core.api.needs import AttentionNeed, IndexRope, RopeMode, Routing, Variant
+from core.api.needs import AnyVariant, AttentionNeed, IndexRope, RopeMode, Routing
 from core.api.storage import TensorSpec
 
 EXPERT = "{expert}"
@@ -176,7 +176,7 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     scale: float
-    variant: Variant = "gqa"
+    variant: AnyVariant = "gqa"
     window: int = 0
     latent_dim: int = 0
     rope_dim: int = 0
@@ -195,6 +195,12 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     rope: RopeMode = "full"
     """Build the site with `Builder.plain_attention` if this is `none`, and otherwise with `Builder.attention`."""
     rotary_dim: int = 0
+    compress_ratio: int = 0
+
+
+def entry_cache_name(site: str) -> str:
+    """Return the name of a compressed site's second cache, which holds its entries."""
+    return f"{site}.entries"
 
 
 class RecurrentSite(Struct, frozen=True, kw_only=True):
@@ -274,9 +280,10 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
         return any(site.reuses_picks for site in self.attentions)
 
     def cache_needs(self, sites: Container[str], need: AttentionNeed) -> dict[str, AttentionNeed]:
-        """Map each of the `storing` sites to the need that its cache is made for, given the need of their kernel."""
+        """Map each cache of the `storing` sites to the need that it is made for, given the need of their kernel."""
         keyless = {site.name for site in self.attentions if site.reuses_picks}
-        return {name: need.without_indexer() if name in keyless else need for name in self.storing(sites)}
+        needs = {name: need.without_indexer() if name in keyless else need for name in self.storing(sites)}
+        return needs | {entry_cache_name(name): need.of_entries() for name in needs if need.compress_ratio}
 
     def storing(self, sites: Container[str]) -> list[str]:
         """Return the attention sites, among `sites`, that have a KV cache of their own."""

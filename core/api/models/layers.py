@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from core.api.attention import LatentTransform, QKTransform
+from core.api.compressed import CompressedTransform
 from core.api.context import BuildContext
 from core.api.models.rope import Rope
 from core.api.recurrent import RecurrentInputs
@@ -212,6 +213,15 @@ class Builder(Protocol):
 
         The linear site `name.indexer.weights` is applied to `x`, and `name.indexer.queries` to `compressed`. A site
         with `reuses_picks` has neither. Its `index_keys` have no features, and its transform's key norm is empty.
+        """
+
+    def compressed_attention(
+        self, name: str, transform: CompressedTransform
+    ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Batch], Tensor]:
+        """Build a compressed site, called as `attention(queries, kv, tails, index_queries, index_weights, batch)`.
+
+        The inputs come straight from their projections, with any stride between tokens, and are not modified.
+        `WindowCache.write` defines `kv` and `tails`. Pass None for what the site has no compressor or indexer for.
         """
 
     def recurrent(self, name: str) -> Callable[[RecurrentInputs, Batch], Tensor]:

@@ -75,7 +75,8 @@ class Runner:
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
             caches = _allocate_caches(plan, "draft", context, pages)
-            self._caches[0] += caches[0].values()  # No draft model has sliding-window layers.
+            for held, added in zip(self._caches, caches, strict=True):
+                held += added.values()
             self._speculative = make_speculative(self._forward, self._planner, caches)
         decode, plan_decode = (
             (self._speculative, self._speculative.plan) if self._speculative else (self._decode, self._plan_decode)
@@ -202,8 +203,9 @@ def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) 
     caches: list[dict[str, KVCache]] = [{} for _ in sizes]
     for binding in plan.bindings:
         if isinstance(need := binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill"):
-            group, make = plan.kv.group_of(need), resolve_name(plan.kv.factories[need.kv_layout])
+            make = resolve_name(plan.kv.factories[need.kv_layout])
             model = plan.draft.model if plan.draft and role == "draft" else plan.model
-            needs = model.cache_needs(binding.sites, need)
-            caches[group] |= {site: make(own, context, sizes[group] + 2) for site, own in needs.items()}
+            for name, own in model.cache_needs(binding.sites, need).items():
+                group = plan.kv.group_of(own)
+                caches[group][name] = make(own, context, sizes[group] + 2)
     return caches

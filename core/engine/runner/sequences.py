@@ -71,7 +71,10 @@ class DeviceSequences:
         for group, own in enumerate(caches[1:], 1):
             if group < len(slots):
                 table = self.page_tables[group]
-                paged = [replace(span, sequences=replace(span.sequences, page_table=table)) for span in spans]
+                paged = [
+                    replace(span, sequences=replace(span.sequences, page_table=table), full_page_table=self.page_table)
+                    for span in spans
+                ]
                 others.append(Batch(positions, slots[group], paged, own, dp_max_tokens, rope=rope))
             else:  # Recurrent state has no page table.
                 others.append(Batch(positions, slots[0], spans, own, dp_max_tokens))

@@ -55,7 +55,10 @@ class Draft:
     @former_keywords(features="hidden_states")
     def prefill(self, chunks: PrefillBatch, hidden_states: Tensor) -> Tensor:
         spans = [Span("prefill", slice(None), chunks.sequences)]
-        batch = Batch(chunks.positions, chunks.slots, spans, self._extender.caches[0], chunks.dp_max_tokens)
+        # A worker that builds its own `PrefillBatch` may know only the first KV group.
+        slots = chunks.slots[None] if chunks.group_slots is None else chunks.group_slots
+        caches = self._extender.caches[: len(slots)]
+        batch = self._extender.state.batch(chunks.positions, slots, spans, caches, chunks.dp_max_tokens)
         return self._network(chunks.following, hidden_states, batch)
 
     @former_keywords(features="hidden_states")

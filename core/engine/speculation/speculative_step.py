@@ -65,13 +65,14 @@ class SpeculativeStep:
         self._worker.after_prefill(
             PrefillBatch(
                 positions=inputs.positions,
-                slots=inputs.slots[0],  # No draft model has sliding-window layers.
+                slots=inputs.slots[0],
                 sequences=inputs.sequences(self._forward.state.page_table),
                 hidden_states=result.aux_hidden_states,
                 following=following,
                 last_indices=inputs.sampled_indices,
                 last_rows=inputs.sampled_rows,
                 dp_max_tokens=inputs.dp_max_tokens,
+                group_slots=inputs.slots,
             )
         )
 

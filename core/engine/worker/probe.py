@@ -27,8 +27,9 @@ from core.engine.worker.probe_cases import (
     token_counts,
 )
 from core.errors import CoreError, ProbeError
-from core.kernel_checks import AttentionCase, LinearCase, MoECase, RecurrentCase, SparseCase
+from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, RecurrentCase, SparseCase
 from core.kernel_checks.layouts import LayoutCase, layout_name
+from core.kernel_checks.paged import PagedCase
 from core.kernel_checks.stored import read_back_precision, transformed_case
 from core.kernel_checks.transforms import Transforms
 from core.messages import Failed
@@ -156,9 +157,11 @@ def _layout_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[
 
 def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: SequenceProbe) -> None:
     need = kernel.need if probe.tree else replace(kernel.need, mask="chain")
-    case: AttentionCase | SparseCase
+    case: PagedCase
     if need.variant == "sparse_mla":
         case = SparseCase(need, kernel.context, make_cache, probe.shapes, probe.shapes[0][0] if probe.tree else 0)
+    elif need.variant == "compressed":
+        case = CompressedCase(need, kernel.context, make_cache, probe.shapes)
     else:
         case = AttentionCase(need, kernel.context, make_cache, probe.shapes)
     case.check(kernel, binding.activation_quant, replay=probe.captured)

@@ -82,7 +82,7 @@ def quick_sequence_probe(binding: Binding, plan: Plan) -> SequenceProbe:
     """The one small step of an attention or recurrent kernel that every start tries."""
     need = cast(_PhasedNeed, binding.need)
     queries = min({"prefill": _QUICK_TOKENS, "decode": 1, "verify": 2}[need.phase], plan.context_length)
-    selected = need.index_topk if isinstance(need, AttentionNeed) else 0
+    selected = need.selected_tokens if isinstance(need, AttentionNeed) else 0
     lengths = [min(length, plan.context_length) for length in (selected * 3 // 2 + 38, 5)]
     shapes = tuple((queries, length) for length in lengths[: plan.max_sequences])
     return SequenceProbe(shapes, need.phase == "prefill", tree=need.mask == "tree")
@@ -91,7 +91,8 @@ def quick_sequence_probe(binding: Binding, plan: Plan) -> SequenceProbe:
 def sequence_probes(binding: Binding, plan: Plan, context: BuildContext) -> list[Probe]:
     """Steps of every bucket that the plan can give an attention or recurrent kernel, the smallest first."""
     need, limits = cast(_PhasedNeed, binding.need), _limits(plan)
-    reach = max(limits.long_context, *((need.window, need.index_topk) if isinstance(need, AttentionNeed) else (0,)))
+    selected = max(need.window, need.selected_tokens) if isinstance(need, AttentionNeed) else 0
+    reach = max(limits.long_context, selected)
     long = min(reach * 3 // 2 + 38, _LONGEST_SEQUENCE, plan.context_length)
     if need.phase == "prefill":
         return list(dict.fromkeys(_prefill_probes(plan, min(plan.chunk_size, limits.tokens), long)))

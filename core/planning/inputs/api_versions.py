@@ -25,7 +25,10 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "state_dtype": {"float32", "float16", "bfloat16"},
         "variant": {"gqa", "mla", "sparse_mla"},
     },
-    2: {"activation": {"relu2", "gelu_tanh", "swiglu_oai"}},
+    2: {
+        "activation": {"relu2", "gelu_tanh", "swiglu_oai"},
+        "variant": {"compressed"},
+    },
 }
 """For each API version, the values that it added to the traits whose every value needs code of its own in a kernel.
 

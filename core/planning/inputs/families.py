@@ -118,6 +118,7 @@ def _described(
             raise CheckpointError("the draft has recurrent layers, which only a target model may have")
         for site in model.attentions:
             _check_rope(site)
+            _check_compression(site)
         if model.shares_picks:
             _check_shared_picks(model)
     return model
@@ -129,6 +130,16 @@ def _check_rope(site: AttentionSite) -> None:
     if site.rotary_dim not in (range(2, site.head_dim, 2) if site.rope == "partial" else [0]):
         wanted = f"even and below its head_dim of {site.head_dim}" if site.rope == "partial" else "0"
         raise ValueError(f"{site.name} has {site.rope} rope, so its rotary_dim must be {wanted}, not {site.rotary_dim}")
+
+
+def _check_compression(site: AttentionSite) -> None:
+    if site.variant != "compressed":
+        if site.compress_ratio:
+            raise ValueError(f"{site.name} has a compress_ratio, but its variant is {site.variant!r}")
+    elif site.window < 1 or site.kv_heads != 1 or site.kv_source:
+        raise ValueError(f"{site.name} is compressed attention, so it must have a window and one KV head of its own")
+    elif site.index_topk and not site.compress_ratio:
+        raise ValueError(f"{site.name} has an indexer, but no compress_ratio")
 
 
 def _check_shared_picks(model: ModelDescription) -> None:

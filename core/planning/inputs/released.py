@@ -18,6 +18,7 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         quant:torch quant:triton speculative:ngram gpu:a100 gpu:a10 gpu:l4 gpu:l40s gpu:rtx4090 gpu:h100 gpu:h200
         gpu:h20 gpu:b200 gpu:gb200 gpu:rtx5090 gpu:rtxpro6000
         """),
+    "core-attn-dsv4": frozenset(),
     "core-attn-flashinfer": _words("attention:flashinfer attention:trtllm_mla flag:flashinfer_prefill_kernel"),
     "core-attn-nsa": _words("""
         attention:dsa attention:nsa flag:dsa_decode_backend flag:dsa_prefill_backend flag:nsa_decode_backend

@@ -82,7 +82,7 @@ def make_plan(
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
     bytes_per_token: Counter[int] = Counter()
     for need, layers in caches:
-        bytes_per_token[need.window] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
+        bytes_per_token[need.retention] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
     towers = choose_towers(settings, stored, host, dtype)
     graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
     sizes = fit_memory(

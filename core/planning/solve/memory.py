@@ -11,7 +11,7 @@ from core.api.models import ModelDescription
 from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
 from core.planning.inputs.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
-from core.planning.settings import Settings
+from core.planning.settings import Settings, given_settings
 from core.planning.solve.state_memory import bytes_per_slot, fit_state
 from core.planning.solve.towers import Towers
 from core.planning.wording import size
@@ -87,6 +87,10 @@ def fit_memory(
     chunk = wanted if chunk == -1 else -(-chunk // dp_groups)
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
+    notes: list[str] = []
+    if cost.sliding and (ratio := _balanced_ratio(model, cost, settings)):
+        cost = structs.replace(cost, sliding=structs.replace(cost.sliding, ratio=ratio))
+        notes.append(f"--swa-full-tokens-ratio is taken as {ratio:g}, so that windows get at most half the KV memory")
     rope = _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
     encoding = 2 * towers.activations(wanted) * dtype_bytes(dtype)  # The allocator keeps blocks of several shapes.
 
@@ -97,7 +101,6 @@ def fit_memory(
         return rope + encoding + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
 
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
-    notes: list[str] = []
     if slot_bytes := bytes_per_slot(bindings):
 
         def free_beside(running: int) -> float:
@@ -110,7 +113,7 @@ def fit_memory(
             state = fit(budget=free_beside(fit(budget=free_beside(sequences)).sequences))
         else:
             state = fit(budget=min(free_beside(sequences), _CPU_POOL_BYTES / sharing))
-        cost, sequences, notes = structs.replace(cost, state=state.plan), state.sequences, [*state.notes]
+        cost, sequences, notes = structs.replace(cost, state=state.plan), state.sequences, [*notes, *state.notes]
     reserve = reserve_for(sequences)
 
     ceiling = float("inf")
@@ -191,6 +194,19 @@ def _cost(
     return KVCost(page_size=page_size, bytes_per_token=full, sliding=sliding)
 
 
+def _balanced_ratio(model: ModelDescription, cost: KVCost, settings: Settings) -> float | None:
+    """Return the SWA ratio that replaces the default for compressed attention, or None to keep the setting.
+
+    Compressor tails make a token in the window cost far more than one outside it, so the default would leave the
+    entries of long sequences almost no memory.
+    """
+    is_compressed = any(site.compress_ratio for site in model.attentions)
+    if not (cost.sliding and is_compressed) or given_settings(settings, ["swa_full_tokens_ratio"]):
+        return None
+    ratio = max(1000 * cost.bytes_per_token // cost.sliding.bytes_per_token, 1) / 1000
+    return ratio if ratio < cost.sliding.ratio else None
+
+
 def _lighter_weights(dtype: str, bindings: Sequence[Binding]) -> tuple[Edit, ...]:
     if dtype == "float32":
         return (Edit("dtype", "bfloat16"),)
@@ -205,7 +221,7 @@ def _default_chunk(device: Device) -> int:
 
 def _rope_bytes(model: ModelDescription, positions: int) -> int:
     """Return the size of the RoPE tables: one of float32 sines and cosines for each kind of attention layer."""
-    widths = {site.window: site.rope_dim or site.head_dim for site in model.attentions}
+    widths = {(site.window, site.compress_ratio > 0): site.rope_dim or site.head_dim for site in model.attentions}
     return positions * sum(widths.values()) * dtype_bytes("float32")
 
 

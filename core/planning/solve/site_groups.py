@@ -32,6 +32,7 @@ from core.planning.solve.negotiation import SiteGroup
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite, RecurrentSite)
 _SAME_IN_NEED = (
+    "compress_ratio",
     *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim"),
     *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim", "index_rope"),
 )

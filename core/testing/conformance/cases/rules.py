@@ -6,9 +6,10 @@ from typing import Any
 
 from core.testing.conformance.cases import shapes
 from core.testing.conformance.cases.machine import Machine
-from core.testing.conformance.cases.traits import PUBLISHED, PUBLISHED_MLA, PUBLISHED_RECURRENT
+from core.testing.conformance.cases.traits import PUBLISHED, PUBLISHED_COMPRESSED, PUBLISHED_MLA, PUBLISHED_RECURRENT
 
 Values = Mapping[str, Any]
+_PUBLISHED_ATTENTION = {"gqa": PUBLISHED, "compressed": PUBLISHED_COMPRESSED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +30,7 @@ LINEAR = CaseRules(shapes.linear_is_possible)
 MOE = CaseRules(shapes.moe_is_possible, parameters=lambda values: {"routed_scale": 1.5})
 ATTENTION = CaseRules(
     shapes.attention_is_possible,
-    published=lambda values: PUBLISHED if values["variant"] == "gqa" else PUBLISHED_MLA,
+    published=lambda values: _PUBLISHED_ATTENTION.get(values["variant"], PUBLISHED_MLA),
     parameters=lambda values: {"scale": 0.8 * max(values["head_dim"], 1) ** -0.5},
 )
 RECURRENT = CaseRules(

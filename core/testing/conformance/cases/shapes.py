@@ -105,6 +105,8 @@ def _can_attend(need: AttentionNeed) -> bool:
         return False
     if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False
+    if need.variant == "compressed" or need.compress_ratio:
+        return _can_compress(need)
     if need.variant == "gqa":
         return need.head_dim % 2 == 0 and not any(latent + index)
     if need.kv_heads > 1 or min(latent) < 1 or need.rope_dim % 2 or need.rope_dim >= need.head_dim:
@@ -113,3 +115,12 @@ def _can_attend(need: AttentionNeed) -> bool:
         return not any(index)
     has_indexer = min(index) > 0 and need.index_dim >= need.rope_dim and need.index_dim % 2 == 0
     return has_indexer and not need.window and not need.soft_cap
+
+
+def _can_compress(need: AttentionNeed) -> bool:
+    index = need.index_topk, need.index_heads, need.index_dim
+    if need.variant != "compressed" or need.kv_heads > 1 or need.latent_dim or need.value_dim or need.soft_cap:
+        return False
+    if not (need.window and need.compress_ratio >= 0 and need.rope_dim in range(2, need.head_dim + 1, 2)):
+        return False
+    return not any(index) or (min(need.compress_ratio, *index) > 0 and need.index_dim >= need.rope_dim)

@@ -36,6 +36,7 @@ _FLOATS = {"float32", "float16", "bfloat16"}
 _LATENTS: dict[str, Any] = {"kv_heads": 1, "head_dim": 192, "latent_dim": 512, "rope_dim": 64, "value_dim": 128}
 _SHAPES: dict[str, dict[str, Any]] = {
     "gqa": {"kv_heads": {1, 2}, "head_dim": {64, 128}},
+    "compressed": {"kv_heads": 1, "head_dim": 512, "rope_dim": 64, "window": 128, "compress_ratio": {0, 128}},
     "mla": _LATENTS,
     "sparse_mla": _LATENTS | {"index_topk": 2048, "index_heads": 64, "index_dim": 128},
 }

@@ -35,6 +35,7 @@ _SAMPLES: Mapping[str, Sequence[Any]] = {
     "index_topk": (24, 100),
     "index_heads": (32, 12),
     "index_dim": (64, 40),
+    "compress_ratio": (4, 0, 6, 128),
     "key_heads": (2, 1, 3),
     "key_dim": (32, 40),
     "conv_width": (4, 2),
@@ -62,6 +63,15 @@ PUBLISHED_MLA: Mapping[str, int] = {
     "rope_dim": 64,
     "value_dim": 128,
     "index_topk": 2048,
+    "index_heads": 64,
+    "index_dim": 128,
+}
+PUBLISHED_COMPRESSED: Mapping[str, int] = {
+    "group_size": 64,
+    "head_dim": 512,
+    "rope_dim": 64,
+    "window": 128,
+    "index_topk": 512,
     "index_heads": 64,
     "index_dim": 128,
 }
@@ -100,6 +110,7 @@ _LARGEST_BY_TRAIT: Mapping[str, int] = {
     **dict.fromkeys(["kv_heads", "key_heads", "group_size", "index_heads", "draft_tokens", "top_k", "steps"], 256),
     "key_dim": 1024,
     "conv_width": 16,
+    "compress_ratio": 128,
 }
 _SPARE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 384, 512, 1024, 2048)
 _STEPS_INWARD = 16

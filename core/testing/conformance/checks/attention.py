@@ -60,7 +60,7 @@ class _Trials:
         self._chain = replace(need, mask="chain")
         self._few = few = 1 if need.phase == "decode" else _VERIFIED_TOKENS
         # A length past the window and the indexer's top-k. On shorter sequences, a kernel that ignored them would pass.
-        reach = min(max(need.window, need.index_topk, 64) * 3 // 2 + 38, CONTEXT_LENGTH)
+        reach = min(max(need.window, need.selected_tokens, 64) * 3 // 2 + 38, CONTEXT_LENGTH)
         page = min(need.page_size, 256)
         if need.phase == "prefill":
             self.mixed = [(7, 7), (33, reach), (1, 2 * page), (page + 1, page + 1)]

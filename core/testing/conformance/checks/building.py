@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from core.api import GPUS, AttentionNeed, LinearNeed
-from core.kernel_checks import AttentionCase, LinearCase, MoECase, SparseCase
+from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, SparseCase
 from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.cases.machine import Machine
@@ -38,6 +38,8 @@ def paged_case(
 ) -> PagedCase:
     """Return random attention inputs and a filled KV cache for sequences of these shapes."""
     context, make_cache = machine.context(need.dtype, {}), make_cache or cache_factory(need, machine)
+    if need.variant == "compressed":
+        return CompressedCase(need, context, make_cache, shapes, variation)
     if need.variant != "sparse_mla":
         return AttentionCase(need, context, make_cache, shapes, variation)
     span = min(2 * shapes[0][0] + 1, *(length for _, length in shapes)) if need.mask == "tree" else 0

@@ -1,6 +1,6 @@
 """The checks of a KV layout, which run in the cases of the attention backends that read it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from core.api import LATENT, PAGED, AttentionNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
-from core.kernel_checks.layouts import LayoutCase, layout_name
+from core.kernel_checks.compressed import CompressedCase
+from core.kernel_checks.layouts import LayoutCase, check_size, layout_name
 from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.stored import moved_case, read_back_precision, transformed_case
 from core.kernel_checks.transforms import Stage, Transforms, stages_of
@@ -23,10 +24,12 @@ def _checks_layout(case: Case, need: AttentionNeed) -> bool:
     return case.has_large_batches if need.kv_layout in (PAGED, LATENT) else is_thorough(case)
 
 
-def layout_trials(case: Case, need: AttentionNeed) -> list["LayoutTrials"]:
+def layout_trials(case: Case, need: AttentionNeed) -> Sequence["LayoutTrials | CompressedLayoutTrials"]:
     """Return the checks of a case's KV layout: with full RoPE, and with each other kind that the layout offers."""
     if not _checks_layout(case, need):
         return []
+    if need.variant == "compressed":
+        return [CompressedLayoutTrials(case, need)]
     layout = case.design.machine.registry.layouts[need.kv_layout]
     partial_ropes = [replace(need, rope="partial", rotary_dim=dim) for dim in range(2, need.head_dim, 2)]
     offered = [each for each in partial_ropes if not layout.objections(each)]
@@ -107,3 +110,29 @@ class LayoutTrials:
             yield "cache read back: store", stored
         if need.rope == "full":
             yield "cache read back: move", moved_near_and_far
+
+
+class CompressedLayoutTrials:
+    """The checks of a compressed layout that remain, since every `CompressedCase` checks its write and compressors."""
+
+    def __init__(self, case: Case, need: AttentionNeed) -> None:
+        self._case, self._machine, self._need = case, case.design.machine, need
+        self._context, self._make_cache = self._machine.context(need.dtype, {}), cache_factory(need, self._machine)
+
+    def alone(self) -> Iterator[Check]:
+        need, declared = self._need, self._machine.registry.layouts[self._need.kv_layout].bytes_per_token
+
+        def size() -> None:
+            for own in [need, need.of_entries()] if need.compress_ratio else [need]:
+                check_size(self._make_cache, own, self._context, declared(own))
+
+        yield "bytes_per_token", size
+
+    def read_back(self, kernel: Any, shapes: Shapes) -> Iterator[Check]:
+        def moved() -> None:
+            layer = CompressedCase(self._need, self._context, self._make_cache, shapes)
+            layer.move_pages()
+            with blaming(f"move of {layout_name(self._need)} must copy all that a page holds, and read first"):
+                layer.check(kernel, self._case.design.offer.activation_quant)
+
+        yield "cache read back: move", moved
