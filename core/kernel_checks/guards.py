@@ -52,7 +52,8 @@ class Guards(TorchFunctionMode):
         """Raise `StrayWrite` if any guard byte has changed."""
         for block, shape in self._blocks:
             for side, guard in {"before": block[:_GUARD_BYTES], "past": block[-_GUARD_BYTES:]}.items():
-                if count := int((guard != _PATTERN).sum()):
+                if (changes := guard ^ _PATTERN).max():  # On a CPU this is several times faster than counting.
+                    count = int(changes.count_nonzero())
                     raise StrayWrite(f"{count} bytes were written {side} a tensor of shape {shape}")
 
 

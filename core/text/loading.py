@@ -2,6 +2,8 @@
 
 import json
 import logging
+import sys
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -35,6 +37,23 @@ _UNUSED: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
 """Replaces settings that transformers validates, though core neither pads nor truncates."""
 _CLASSES_WITH_ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 """The tokenizer classes that obey `add_bos_token` in transformers 4, for which their checkpoints were written."""
+
+
+def import_transformers_without_torch() -> None:
+    """Import transformers as if torch were not installed, unless either has been imported.
+
+    Its tokenizers do not need torch, but import it if they can, which takes seconds and hundreds of megabytes.
+    transformers remembers the answer, so this process cannot use its models afterwards.
+    """
+    if sys.modules.keys() & {"torch", "transformers"}:
+        return
+    advice = logging.getLogger("transformers")  # It would say that torch is missing.
+    sys.modules["torch"], advice.disabled = None, True  # type: ignore[assignment]
+    try:
+        import_module("transformers")
+    finally:
+        del sys.modules["torch"]
+        advice.disabled = False
 
 
 def load_pretrained(folder: Path) -> Any:

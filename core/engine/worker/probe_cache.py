@@ -94,4 +94,8 @@ def _source_hash(package: str) -> str:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if "__pycache__" not in path.parts and path.is_file())
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        files += [Path(parent, name) for name in sorted(names)]
+    return [path for path in files if path.is_file()]

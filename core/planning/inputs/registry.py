@@ -121,15 +121,11 @@ class Registry:
 
 def discover() -> Registry:
     """Load every plugin that has a `core.plugins` entry point, and return the registry of their declarations."""
-
-    def distribution(entry: EntryPoint) -> str:
-        return entry.dist.name if entry.dist else entry.name
-
+    found = entry_points(group=GROUP)
+    names = {each: each.name for each in {entry.dist for entry in found} if each}  # Each parses a whole README.
+    plugins = [(names[entry.dist] if entry.dist else entry.name, entry) for entry in found]
     # Built-ins go first, so that they keep their released names; discovery order itself is unspecified.
-    entries = sorted(
-        entry_points(group=GROUP), key=lambda e: (distribution(e) != CORE_DISTRIBUTION, distribution(e), e.name)
-    )
-    return collect((distribution(entry), entry) for entry in entries)
+    return collect(sorted(plugins, key=lambda pair: (pair[0] != CORE_DISTRIBUTION, pair[0], pair[1].name)))
 
 
 def collect(plugins: Iterable[tuple[str, object]]) -> Registry:

@@ -26,6 +26,7 @@ from core.server.launch.supervision import SHUTDOWN_GRACE_S, until_a_signal, wit
 from core.server.protocols.access import warn_if_unguarded
 from core.server.protocols.app import make_app
 from core.text.frontend import Frontend, TextSettings
+from core.text.loading import import_transformers_without_torch
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ async def serve_http(
         return min(pools)
 
     async def dispatch() -> None:
-        loading = asyncio.to_thread(Frontend, plan, TextSettings.from_settings(settings), chat_formats)
+        loading = asyncio.to_thread(_load_frontend, plan, TextSettings.from_settings(settings), chat_formats)
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
         engine.start_watchdog()
         await dispatcher.try_model(plan.model.vocab_size)
@@ -115,6 +116,12 @@ async def serve_http(
     await http
     if failure:
         raise failure
+
+
+def _load_frontend(plan: Plan, settings: TextSettings, chat_formats: Sequence[ChatFormat]) -> Frontend:
+    if not (settings.skip_tokenizer_init or plan.towers):  # A tower's processor may need torch.
+        import_transformers_without_torch()
+    return Frontend(plan, settings, chat_formats)
 
 
 def _url(listener: socket.socket) -> str:

@@ -9,6 +9,7 @@ from core.plan import Plan
 from core.planning.explain.result import PlanningResult
 from core.server.client.engine_process import EngineProcesses
 from core.server.launch.supervision import supervise_ranks
+from core.utils.garbage import paused_collection
 
 
 def run_server(
@@ -33,7 +34,8 @@ def run_server(
             uvloop.run(supervise_ranks(planning, plan, engine))
             return
         # This import takes seconds, so it comes after the ranks are spawned and overlaps their import of torch.
-        from core.server.launch.answering import serve_http
+        with paused_collection():  # Imports make many objects and little garbage.
+            from core.server.launch.answering import serve_http
 
         uvloop.run(serve_http(planning, plan, listener, engine, api_key, chat_formats))
 

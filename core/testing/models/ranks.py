@@ -1,12 +1,13 @@
 """Run a parallel plan with each rank as a thread of the test's process, which starts far faster than a process.
 
-Everything but the transport of the collectives is real.
+Everything but the transport of the collectives is real. The ranks take turns, each running until its next collective:
+threads that compete for the GIL waste more time than they work, and later ranks find the first one's probes cached.
 """
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier, BrokenBarrierError
+from threading import Barrier, BrokenBarrierError, Lock
 from typing import Any, TypeVar
 
 import torch
@@ -32,15 +33,21 @@ _TIMEOUT_S = 120
 class ThreadGroup(Group):
     """One rank's view of a group of threads. They exchange tensors through `board`, which has a slot for each."""
 
-    def __init__(self, rank: int, barrier: Barrier, board: list[Any]) -> None:
+    def __init__(self, rank: int, barrier: Barrier, board: list[Any], turn: Lock) -> None:
         self.rank, self.size, self.barrier, self.board = rank, len(board), barrier, board
+        self._turn = turn
+        """The lock that the one running rank holds."""
 
     def exchange(self, kind: str, x: Tensor) -> Tensor:
         """Return every rank's tensor, stacked. Fails unless all are in the same kind of collective."""
         self.board[self.rank] = kind, x.clone()
-        self.barrier.wait()
-        posts = list(self.board)
-        self.barrier.wait()
+        self._turn.release()
+        try:
+            self.barrier.wait()
+            posts = list(self.board)
+            self.barrier.wait()
+        finally:
+            self._turn.acquire()
         assert {(each, tensor.shape) for each, tensor in posts} == {(kind, x.shape)}, "the ranks are out of step"
         return torch.stack([tensor for _, tensor in posts])
 
@@ -54,8 +61,8 @@ class ThreadGroup(Group):
         return self.exchange("reduce_scatter", x).sum(dim=0).chunk(self.size)[self.rank]
 
 
-def _groups(count: int, size: int) -> list[list[ThreadGroup]]:
-    shared = [(Barrier(size, timeout=_TIMEOUT_S), [None] * size) for _ in range(count)]
+def _groups(count: int, size: int, turn: Lock) -> list[list[ThreadGroup]]:
+    shared = [(Barrier(size, timeout=_TIMEOUT_S), [None] * size, turn) for _ in range(count)]
     return [[ThreadGroup(rank, *each) for rank in range(size)] for each in shared]
 
 
@@ -73,11 +80,9 @@ def plan_for(folder: str | Path, **flags: Any) -> Plan:
 def on_every_rank(plan: Plan, work: Callable[[EngineLoop, Ranks], _Result]) -> list[_Result]:
     """Build each rank's engine loop in a thread of its own, and return each rank's `work(loop, ranks)`."""
     attention_tp, count = plan.layout.attention_tp, plan.layout.attention_dp
-    (cpu_group,), attention, dp_group = (
-        _groups(1, plan.layout.tp),
-        _groups(count, attention_tp),
-        _groups(attention_tp, count),
-    )
+    turn = Lock()
+    (cpu_group,) = _groups(1, plan.layout.tp, turn)
+    attention, dp_group = _groups(count, attention_tp, turn), _groups(attention_tp, count, turn)
 
     def run(rank: int) -> _Result:
         dp_rank, tp_rank = divmod(rank, attention_tp)
@@ -85,7 +90,8 @@ def on_every_rank(plan: Plan, work: Callable[[EngineLoop, Ranks], _Result]) -> l
             cpu_group[rank], attention[dp_rank][tp_rank], dp_group[tp_rank][dp_rank], attention[dp_rank][tp_rank]
         )
         try:
-            return work(build(plan, own), own)
+            with turn:
+                return work(build(plan, own), own)
         except Exception:
             for members in (cpu_group, *attention, *dp_group):
                 members[0].barrier.abort()

@@ -1,6 +1,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -129,3 +130,10 @@ def test_a_stop_string_ends_the_request_in_the_engine_too(server, tokenizer):
     body["sampling_params"] |= {"stop": "aa", "logit_bias": {tokenizer.convert_tokens_to_ids("a"): 100}}
     assert {each["text"] for each in server.post("/generate", **body)} == {""}
     assert server.flush(LONG_ENOUGH_S).status_code == 200
+
+
+def test_only_the_engine_loads_torch(server):
+    server.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+    with_torch = {pid for pid in server.processes if "libtorch" in Path(f"/proc/{pid}/maps").read_text()}
+    assert len(with_torch) == 1 and server.process.pid not in with_torch
+    assert "PyTorch" not in server.log
