@@ -94,6 +94,7 @@ nav:
           - plugins/moe_flashinfer_trtllm/README.md
           - plugins/quant_cutlass/README.md
           - plugins/quant_int4/README.md
+          - plugins/spec_dflash/README.md
           - plugins/spec_eagle/README.md
   - Notes for contributors:
       - CONTRIBUTING.md

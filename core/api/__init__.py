@@ -74,7 +74,15 @@ from core.api.recurrent import (
 )
 from core.api.requirements import Library, Tool
 from core.api.sparse import IndexQueries, SparseMLACache, SparseMLAKernel, SparseTransform, picks_width
-from core.api.speculative import DecodeBatch, DraftModel, DraftTokens, PrefillBatch, SpeculativeWorker, VerifyResult
+from core.api.speculative import (
+    BlockDraftModel,
+    DecodeBatch,
+    DraftModel,
+    DraftTokens,
+    PrefillBatch,
+    SpeculativeWorker,
+    VerifyResult,
+)
 from core.api.storage import (
     E4M3,
     E8M0,
@@ -140,6 +148,7 @@ __all__ = [
     "AttentionNeed",
     "Backend",
     "Between",
+    "BlockDraftModel",
     "BuildContext",
     "ChatFormat",
     "ChatFormatKind",

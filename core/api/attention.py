@@ -163,6 +163,16 @@ class GQACache(KVCache):
         A later layer that shares this KV cache calls this instead of `write`, because it has no keys or values.
         """
 
+    def write_kv(self, kv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform, q_width: int) -> None:
+        """Like `write`, for keys and values that have no queries, as a block draft's context has none.
+
+        `kv` is `[tokens, k + v]` with any stride between tokens, and may be overwritten. The default calls `write` with
+        `q_width` features of zeros as the queries.
+        """
+        from torch.nn.functional import pad
+
+        self.write(pad(kv, (q_width, 0)), positions, slots, transform)
+
     def store(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Store keys and values in `slots` as they are. Implement this if the layout offers `rope="none"`.
 

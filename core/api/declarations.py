@@ -139,8 +139,8 @@ class RecurrentBackend(Backend):
 class SpeculativeBackend(Backend):
     """The declaration of a speculative decoding algorithm.
 
-    Its factory is called with `(need, context, draft)` and returns a `SpeculativeWorker`. `draft` is the `DraftModel`,
-    or None if the algorithm uses none.
+    Its factory is called with `(need, context, draft)` and returns a `SpeculativeWorker`. `draft` is the `DraftModel`
+    or `BlockDraftModel`, or None if the algorithm uses none.
     """
 
     NEED = SpeculativeNeed

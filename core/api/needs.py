@@ -195,8 +195,12 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """The sliding window size: how many positions a query sees, including its own. 0 means full attention."""
     soft_cap: float = 0.0
     """The logit soft cap: each scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`. 0 means no cap."""
-    mask: Literal["chain", "tree"] = "chain"
-    """The attention mask: `chain` is causal, and `tree` means that a batch may carry `AttentionBatch.tree`."""
+    mask: Literal["chain", "tree", "block"] = "chain"
+    """The attention mask: `chain` is causal, and `tree` means that a batch may carry `AttentionBatch.tree`.
+
+    With `block`, a query also sees the queries after it, and a window reaches as far ahead as back. Only GQA's verify
+    phase has it, in a block draft such as DFlash.
+    """
     latent_dim: int = 0
     """The width of the cached KV latent (`kv_lora_rank`). MLA only."""
     rope_dim: int = 0
@@ -265,6 +269,10 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     def without_indexer(self) -> "AttentionNeed":
         """Return the need that sizes and builds the KV cache of a layer that reuses picks: it has no index keys."""
         return replace(self, index_heads=0, index_dim=0)
+
+    def without_tree(self) -> "AttentionNeed":
+        """Return the need that describes the kernel's calls in which `AttentionBatch.tree` is None."""
+        return replace(self, mask="chain") if self.mask == "tree" else self
 
     def require_uniform_dtype(self) -> list[str]:
         """Return a reason to decline this need, unless its KV cache is FP8 or has the queries' dtype.

@@ -121,6 +121,32 @@ class DraftModel(Protocol):
         """Map token ids from the draft vocabulary to the target's. The draft model's inputs are target token ids."""
 
 
+class BlockDraftModel(Protocol):
+    """A draft model that predicts a whole block of tokens in one pass, such as DFlash. Core passes it to the factory.
+
+    A block attends to a cached context, whose position `t` is computed from the target's hidden states at `t`.
+    """
+
+    @property
+    def mask_token(self) -> int:
+        """The id of the token that stands for each unknown token of a block."""
+
+    def prefill_context(self, chunks: PrefillBatch) -> None:
+        """Add the positions of a prefill batch to the context."""
+
+    def extend_context(self, requests: DecodeBatch, hidden_states: Tensor) -> None:
+        """Add the target's `hidden_states`, `[requests, count, width]`, to the context, from each request's length."""
+
+    def run_block(self, requests: DecodeBatch, tokens: Tensor) -> Tensor:
+        """Run the draft on `tokens`, `[requests, draft_tokens]`, and return its hidden states for each token.
+
+        A block starts at its request's length, and overwrites whatever the context holds from there on.
+        """
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Compute logits over the target's vocabulary."""
+
+
 class SpeculativeWorker(ABC):
     """The worker that a `SpeculativeBackend` implements. It proposes draft tokens, and core verifies them.
 

@@ -132,6 +132,8 @@ def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor |
     Queries are processed in blocks, because a long prompt's scores would not fit in memory at once.
     """
     distances = _distances(len(q), len(k), q.device)
+    if need.mask == "block":
+        distances = distances.abs()
     masked = (distances < 0) | (distances >= (need.window or len(k)))
     if tree is not None:
         masked[:, -tree.shape[1] :] |= ~tree

@@ -90,6 +90,25 @@ class UnfusedAttention:
         return self.plain(*transform.apply(heads, positions, kv_heads), batch)
 
 
+@dataclass(frozen=True, slots=True)
+class KVWriter:
+    """Adds keys and values to a GQA layer's cache without attending, as a block draft does with its context."""
+
+    site: str
+    need: AttentionNeed
+    transform: QKTransform
+
+    def __call__(self, kv: Tensor, batch: Batch) -> None:
+        need, batch = self.need, batch.holding(self.site)
+        cache: GQACache = batch.caches[self.site]
+        positions, transform = batch.rotation(self.transform)
+        if need.rope == "none":  # The layout's `write` lacks the model's RoPE.
+            _, keys, values = transform.apply(kv.unflatten(1, (-1, need.head_dim)), positions, need.kv_heads)
+            cache.store(keys, values, batch.slots)
+        else:
+            cache.write_kv(kv, positions, batch.slots, transform, need.heads * need.head_dim)
+
+
 def _attend(
     kernels: Mapping[Phase | None, AttentionKernel[Any]], queries: Tensor, cache: GQACache, batch: Batch
 ) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from core.api import (
+    AttentionNeed,
     BuildContext,
     CompressedTransform,
     ExpertWeights,
@@ -19,7 +20,7 @@ from core.api import (
 )
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
-from core.layers.attention import Attention, LatentAttention, PlainAttention, UnfusedAttention
+from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.compressed import CompressedAttention
 from core.layers.experts import Experts, LatentExperts, RoutedExperts
 from core.layers.groups import Group, Ranks
@@ -148,9 +149,17 @@ class Builder:
             raise ValueError(f"{name} is described with rope 'none', so it must be built with plain_attention")
         if (width := transform.cos_sin.shape[1]) != (described := site.rotary_dim or site.head_dim):
             raise ValueError(f"{name} is described with RoPE on {described} values, but its table has {width}")
-        if kernels["prefill"].need.rope == "none":
+        if self._attention_need(name).rope == "none":
             return UnfusedAttention(transform, self._plain_attention(name))
         return Attention(site.kv_source or name, site.kv_source is None, transform, kernels)
+
+    def kv_writer(self, name: str, transform: QKTransform) -> Callable[..., None]:
+        return KVWriter(name, self._attention_need(name), transform)
+
+    def _attention_need(self, name: str) -> AttentionNeed:
+        """Return the need of a site's first phase. All of its phases agree on the heads and the cache."""
+        need: AttentionNeed = next(iter(self._kernels[name].values())).need
+        return need
 
     def plain_attention(self, name: str) -> Callable[..., Tensor]:
         if (rope := self._attentions[name].rope) != "none":
@@ -159,7 +168,7 @@ class Builder:
 
     def _plain_attention(self, name: str) -> PlainAttention:
         source, kernels = self._attentions[name].kv_source, self._kernels[name]
-        return PlainAttention(source or name, source is None, kernels["prefill"].need, self.context.dtype, kernels)
+        return PlainAttention(source or name, source is None, self._attention_need(name), self.context.dtype, kernels)
 
     def latent_attention(
         self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor

@@ -222,7 +222,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     tuning_table: Annotated[str | None, Help("the file of kernel tiles that `core tune` writes")] = None
 
     speculative_algorithm: Annotated[
-        str | None, Help("turn on speculative decoding: NGRAM, EAGLE, NEXTN or EAGLE3")
+        str | None, Help("turn on speculative decoding: NGRAM, EAGLE, NEXTN, EAGLE3 or DFLASH")
     ] = None
     speculative_draft_model_path: Annotated[
         str | None,
@@ -236,6 +236,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = 1
     speculative_num_draft_tokens: Annotated[
         Count | None, Help("tokens verified at once, including the last accepted one; for a chain, the steps plus one")
+    ] = None
+    speculative_dflash_block_size: Annotated[
+        Count | None, Help("DFLASH's name for --speculative-num-draft-tokens; by default the draft's block_size")
     ] = None
     speculative_draft_attention_backend: Annotated[str, Help("pin the draft model's attention backend")] = "auto"
     speculative_moe_runner_backend: Annotated[str, Help("pin the draft model's MoE backend")] = "auto"

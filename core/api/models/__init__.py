@@ -33,7 +33,7 @@ from core.api.models.description import (
 )
 from core.api.models.family import DraftFamily, ModelFamily
 from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements
-from core.api.models.model import Capture, DraftNetwork, Layer, Model
+from core.api.models.model import BlockDraftNetwork, Capture, DraftNetwork, Layer, Model
 from core.api.models.mtp import MTPLayout, MultiTokenPrediction, describe_mtp, mtp_prefix
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
 from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_biased_router, read_sliding_layers
@@ -47,6 +47,7 @@ __all__ = [
     "AttentionSite",
     "AudioProcessor",
     "Batch",
+    "BlockDraftNetwork",
     "Builder",
     "Capture",
     "CheckpointError",

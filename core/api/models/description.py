@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from core.api.models.towers import Tower
-from core.api.needs import AnyVariant, AttentionNeed, IndexRope, RopeMode, Routing
+from core.api.needs import AnyVariant, AttentionNeed, IndexRope, Phase, RopeMode, Routing
 from core.api.storage import TensorSpec
 
 EXPERT = "{expert}"
@@ -196,6 +196,8 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     """Build the site with `Builder.plain_attention` if this is `none`, and otherwise with `Builder.attention`."""
     rotary_dim: int = 0
     compress_ratio: int = 0
+    causal: bool = True
+    """False if a query also sees the rest of its block. Only a block draft's GQA sites may set this."""
 
 
 def entry_cache_name(site: str) -> str:
@@ -264,6 +266,18 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     fallback: str | None = None
     """The name of the family, if it is a fallback. Core sets this."""
     recurrents: tuple[RecurrentSite, ...] = ()
+    block_size: int = 0
+    """If not 0, this is a block draft, which was trained on blocks of this many tokens. See `BlockDraftNetwork`."""
+
+    @property
+    def num_layers(self) -> int:
+        """The number of decoder layers, of every kind."""
+        return 1 + max(site.layer or 0 for site in (*self.attentions, *self.recurrents, *self.weighted_sites))
+
+    @property
+    def first_phase(self) -> Phase:
+        """The phase whose attention needs size and build the KV caches. A block draft has no prefill attention."""
+        return "verify" if self.block_size else "prefill"
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -61,10 +61,16 @@ class DraftFamily:
     """Called as `describe(config, on_disk, target)`, like `ModelFamily.describe` but with the target's description.
 
     The result's `draft_kind` must be one of `kinds`. Its factory is called with `(config, builder, target)`, where
-    `target` is the target's `Model`, and returns a `DraftNetwork`.
+    `target` is the target's `Model`, and returns a `DraftNetwork` or, with a `block_size`, a `BlockDraftNetwork`.
     """
     prefix_in_target: Callable[[Config], str | None] | None = None
     """Set this if the draft is stored in the target's own checkpoint, as an MTP layer is.
 
     Given the target's config, it returns the prefix of the draft's tensor names, or None if the target has no draft.
+    """
+    tiny_configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By kind, the config of a tiny separate draft, with which `core verify` runs the workers that offer that kind.
+
+    The target is a Llama with 2 layers and a hidden size of 64. Core adds `vocab_size`, which is at least 16, and
+    `max_position_embeddings`.
     """

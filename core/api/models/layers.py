@@ -193,6 +193,13 @@ class Builder(Protocol):
         It applies `transform`, writes the KV cache, and returns the outputs of this rank's heads, concatenated.
         """
 
+    def kv_writer(self, name: str, transform: QKTransform) -> Callable[[Tensor, Batch], None]:
+        """Build a layer that only writes a GQA site's cache, called as `write(kv, batch)`, for a block draft's context.
+
+        `kv` is this rank's keys and then its values, `[tokens, features]` with any stride between tokens, and may be
+        overwritten. The site must also be built with `attention`.
+        """
+
     def plain_attention(self, name: str) -> Callable[[Tensor, Tensor | None, Tensor | None, Batch], Tensor]:
         """Build a GQA site whose `rope` is `none`, called as `attention(queries, keys, values, batch)`.
 

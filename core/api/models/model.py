@@ -68,3 +68,24 @@ class DraftNetwork(Protocol):
 
     def target_tokens(self, tokens: Tensor, /) -> Tensor:
         """Map token ids from the draft's vocabulary to the target's."""
+
+
+class BlockDraftNetwork(Protocol):
+    """The network of a block draft, whose description has a `block_size`. Workers get it as a `BlockDraftModel`.
+
+    Its KV cache holds a context that is computed from the target's hidden states alone, position by position. So its
+    attention runs only on blocks, in the verify phase.
+    """
+
+    @property
+    def mask_token(self) -> int:
+        """The id of the token that stands for each unknown token of a block."""
+
+    def write_context(self, hidden_states: Tensor, batch: Batch, /) -> None:
+        """Cache every layer's keys and values for the target's hidden states, through `Builder.kv_writer`."""
+
+    def __call__(self, tokens: Tensor, batch: Batch, /) -> Tensor:
+        """Run the draft on the requests' blocks, laid end to end, and return each token's hidden states."""
+
+    def logits(self, hidden_states: Tensor, /) -> Tensor:
+        """Compute logits over the target's vocabulary."""

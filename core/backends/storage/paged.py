@@ -26,6 +26,9 @@ class PagedCache(PagedKVCache):
         self._write(heads, self.keys, self.values, positions, slots, transform)
         return heads[:, : self._heads]
 
+    def write_kv(self, kv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform, q_width: int) -> None:
+        self.write(kv, positions, slots, transform)  # It takes any number of query heads.
+
     def transform_queries(self, queries: Tensor, positions: Tensor, transform: QKTransform) -> Tensor:
         heads = queries.view(len(queries), self._heads, self.keys.shape[-1])
         self._write(heads, self.keys, self.values, positions, None, transform)

@@ -58,10 +58,10 @@ def core_attention_backends() -> list[AttentionBackend]:
     offers = [
         Offer(**gqa, phase={"prefill", "decode"}, window=ANY),
         Offer(**mla, phase={"prefill", "decode"}),
-        Offer(**gqa, phase="verify", window=ANY),
+        Offer(**gqa, phase="verify", window=ANY, mask={"chain", "block"}),
         # No sliding window with a tree: it would have to count a node's depth, not its index.
         Offer(**gqa, phase="verify", mask="tree"),
-        Offer(**mla, phase="verify", mask=ANY),
+        Offer(**mla, phase="verify", mask={"chain", "tree"}),
     ]
     return [
         AttentionBackend(

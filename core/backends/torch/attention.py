@@ -84,6 +84,8 @@ class _Grouped(PlannedKernel):
         own = np.minimum(key_positions, lengths - 1)
         slots = batch.page_table[batch.rows[first:last, None], own // page_size] * page_size + own % page_size
         distances = (lengths - queries + np.arange(queries))[:, None, :, None] - key_positions[:, None, None]
+        if self.need.mask == "block":
+            distances = np.where((key_positions < lengths)[:, None, None], np.abs(distances), -1)
         visible = (distances >= 0) & (distances < (self.need.window or lengths.max()))
         device = self.context.device
         return _Group(

@@ -18,7 +18,7 @@ class RequestTable:
 
     def __init__(self, plan: Plan) -> None:
         rows = plan.max_sequences + 1
-        self._keyed_by_pairs = plan.draft is not None
+        self._keyed_by_pairs = plan.draft is not None and not plan.draft.model.block_size
         self._page_size, self._width = plan.kv.page_size, plan.step_width
         self.free_indices = list(range(rows - 1, NULL_REQUEST_INDEX, -1))
         self.ids = np.zeros(rows, np.int64)
@@ -82,7 +82,7 @@ class RequestTable:
         """Return the prefix cache's keys for the first `count` positions.
 
         A key covers all that its position adds to the KV cache: the token, or the content of an image or audio clip.
-        With a draft model it also covers the next token, on which the draft's KV depends.
+        With an EAGLE or MTP draft it also covers the next token, on which that draft's KV depends.
         """
         if media:
             tokens = _with_fingerprints(tokens, media)

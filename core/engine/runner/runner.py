@@ -201,10 +201,10 @@ def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) 
     """Allocate one model's KV caches. Each has the null page, then the pool's pages, then a page that stays blank."""
     sizes = plan.kv.group_pages(pages)
     caches: list[dict[str, KVCache]] = [{} for _ in sizes]
+    model = plan.draft.model if plan.draft and role == "draft" else plan.model
     for binding in plan.bindings:
-        if isinstance(need := binding.need, AttentionNeed) and (binding.role, binding.phase) == (role, "prefill"):
+        if isinstance(need := binding.need, AttentionNeed) and (binding.role, need.phase) == (role, model.first_phase):
             make = resolve_name(plan.kv.factories[need.kv_layout])
-            model = plan.draft.model if plan.draft and role == "draft" else plan.model
             for name, own in model.cache_needs(binding.sites, need).items():
                 group = plan.kv.group_of(own)
                 caches[group][name] = make(own, context, sizes[group] + 2)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from core.api import AttentionBatch, DecodeBatch, Phase, PrefillBatch, Role
 from core.api.aliases import former_keywords
-from core.api.models import DraftNetwork
+from core.api.models import BlockDraftNetwork, DraftNetwork
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.layers.batch import Batch, Span
@@ -39,6 +39,13 @@ class Extender:
         span = state.span(phase, slice(None), sequences, requests if self.role == "target" else None)
         return state.batch(positions, slots, [span], self.caches)
 
+    def prefill_batch(self, chunks: PrefillBatch) -> Batch:
+        """Build the draft's batch for the prompt chunks that the target has just run."""
+        spans = [Span("prefill", slice(None), chunks.sequences)]
+        # A worker that builds its own `PrefillBatch` may know only the first KV group.
+        slots = chunks.slots[None] if chunks.group_slots is None else chunks.group_slots
+        return self.state.batch(chunks.positions, slots, spans, self.caches[: len(slots)], chunks.dp_max_tokens)
+
 
 class Draft:
     """The `DraftModel` that a speculative worker is given: the draft's network together with its KV caches."""
@@ -54,12 +61,7 @@ class Draft:
 
     @former_keywords(features="hidden_states")
     def prefill(self, chunks: PrefillBatch, hidden_states: Tensor) -> Tensor:
-        spans = [Span("prefill", slice(None), chunks.sequences)]
-        # A worker that builds its own `PrefillBatch` may know only the first KV group.
-        slots = chunks.slots[None] if chunks.group_slots is None else chunks.group_slots
-        caches = self._extender.caches[: len(slots)]
-        batch = self._extender.state.batch(chunks.positions, slots, spans, caches, chunks.dp_max_tokens)
-        return self._network(chunks.following, hidden_states, batch)
+        return self._network(chunks.following, hidden_states, self._extender.prefill_batch(chunks))
 
     @former_keywords(features="hidden_states")
     def extend(
@@ -74,3 +76,29 @@ class Draft:
 
     def target_tokens(self, tokens: Tensor) -> Tensor:
         return self._network.target_tokens(tokens).int()
+
+
+class BlockDraft:
+    """The `BlockDraftModel` that a speculative worker is given: the draft's network together with its KV caches."""
+
+    def __init__(self, network: BlockDraftNetwork, extender: Extender) -> None:
+        self.mask_token = network.mask_token
+        self._network = network
+        self._extender = extender
+
+    def prefill_context(self, chunks: PrefillBatch) -> None:
+        self._network.write_context(chunks.hidden_states, self._extender.prefill_batch(chunks))
+
+    def extend_context(self, requests: DecodeBatch, hidden_states: Tensor) -> None:
+        state = self._extender.state
+        positions, slots, _ = state.locate(requests, range(hidden_states.shape[1]), None)
+        batch = state.batch(positions, slots, [], self._extender.caches)  # No attention runs, so there is no span.
+        self._network.write_context(hidden_states.flatten(0, 1), batch)
+
+    def run_block(self, requests: DecodeBatch, tokens: Tensor) -> Tensor:
+        batch = self._extender.batch(requests, tokens.shape[1], 0, None)
+        return self._network(tokens.flatten(), batch).view(*tokens.shape, -1)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        rows = hidden_states.flatten(0, -2).contiguous()
+        return self._network.logits(rows).view(*hidden_states.shape[:-1], -1)

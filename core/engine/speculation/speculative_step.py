@@ -5,18 +5,18 @@ Like `Forward`, it never syncs with the host, so a CUDA graph can capture it.
 
 from collections.abc import Sequence
 from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from core.api import BuildContext, PrefillBatch, SpeculativeWorker, VerifyResult
-from core.api.models import DraftNetwork
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.forward import Forward, ForwardOutput, PrefillInputs
 from core.engine.runner.sequences import Caches
 from core.engine.sampling.acceptance import accept_draft_tokens, tree_mask
-from core.engine.speculation.extension import Draft, Extender
+from core.engine.speculation.extension import BlockDraft, Draft, Extender
 from core.engine.step import Admission, Chunk, Ints
 from core.engine.transfer import upload, upload_ints
 from core.plan import Plan, SpeculationPlan
@@ -30,21 +30,22 @@ class SpeculativeStep:
         plan: Plan,
         speculation: SpeculationPlan,
         context: BuildContext,
-        network: DraftNetwork | None,
+        network: Any,
         forward: Forward,
         planner: AttentionPlanner,
         draft_caches: Caches,
     ) -> None:
+        """Make the worker. `network` is what the draft's family built, or None if the algorithm has no draft."""
         self._need = speculation.need
         self._device = context.device
         self._forward = forward
         self._planner_ahead = None if speculation.host_planned else planner
         exact = planner if speculation.host_planned else None
         self._target = Extender("target", forward.caches, forward.state, exact)
-        draft = None
+        draft: Draft | BlockDraft | None = None
         if network and speculation.draft:
-            extender = Extender("draft", draft_caches, forward.state, exact)
-            draft = Draft(network, speculation.draft.model.hidden_size, extender)
+            model, extender = speculation.draft.model, Extender("draft", draft_caches, forward.state, exact)
+            draft = BlockDraft(network, extender) if model.block_size else Draft(network, model.hidden_size, extender)
         self._worker: SpeculativeWorker = resolve_name(speculation.factory)(self._need, context, draft)
         self._resampled: dict[int, int] = {}
         """By request index, how many tokens of its latest step survived resampling, until the worker is told."""

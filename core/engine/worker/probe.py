@@ -12,7 +12,6 @@ from pkgutil import resolve_name
 from typing import Any, cast
 
 import torch
-from msgspec.structs import replace
 
 from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, MoEKernel, MoENeed
 from core.engine.worker.probe_cache import ProbeCache
@@ -156,7 +155,7 @@ def _layout_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[
 
 
 def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: SequenceProbe) -> None:
-    need = kernel.need if probe.tree else replace(kernel.need, mask="chain")
+    need = kernel.need if probe.tree else kernel.need.without_tree()
     case: PagedCase
     if need.variant == "sparse_mla":
         case = SparseCase(need, kernel.context, make_cache, probe.shapes, probe.shapes[0][0] if probe.tree else 0)

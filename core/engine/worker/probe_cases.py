@@ -141,11 +141,11 @@ def _batch_probes(binding: Binding, need: _PhasedNeed, plan: Plan, most: int, lo
 
 
 def _query_counts(binding: Binding, plan: Plan) -> list[int]:
-    """Return the query counts to probe. The target verifies all draft tokens at once, but a draft's count varies."""
+    """Return the query counts to probe. The target and a block draft take all draft tokens; other drafts vary."""
     if binding.phase == "decode" or plan.speculation is None:
         return [1]
     need = plan.speculation.need
-    if binding.role == "target":
+    if binding.role == "target" or (plan.draft and plan.draft.model.block_size):
         return [need.draft_tokens]
     return _bucket_ends(min(max(need.draft_tokens, need.top_k), need.width))[1:]
 

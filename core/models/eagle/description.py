@@ -39,7 +39,7 @@ def _eagle3(sites: Sites, config: Config, on_disk: Collection[str], target: Mode
     _require_same_as_target(
         config, "target_hidden_size" if config.get("target_hidden_size", Count) else "hidden_size", target.hidden_size
     )
-    aux_layers = _read_aux_layers(config, layers=len(target.attentions))
+    aux_layers = _read_aux_layers(config, layers=target.num_layers)
     sites.linear(
         0, "fc", {"fc": sites.hidden}, len(aux_layers) * target.hidden_size, bias="fc.bias" in on_disk, plain=True
     )

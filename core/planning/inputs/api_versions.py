@@ -27,6 +27,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
     },
     2: {
         "activation": {"relu2", "gelu_tanh", "swiglu_oai"},
+        "mask": {"block"},
         "recurrent:variant": set(),
         "variant": {"compressed"},
     },

@@ -116,9 +116,13 @@ def _described(
             raise ValueError("it has no attention site")
         if model.recurrents and model.draft_kind != "none":
             raise CheckpointError("the draft has recurrent layers, which only a target model may have")
+        if model.block_size and model.draft_kind == "none":
+            raise ValueError("it has a block_size, which only a draft may have")
         for site in model.attentions:
             _check_rope(site)
             _check_compression(site)
+            if not site.causal and not (model.block_size and site.variant == "gqa"):
+                raise ValueError(f"{site.name} is not causal, which only a block draft's GQA sites may be")
         if model.shares_picks:
             _check_shared_picks(model)
     return model

@@ -6,6 +6,7 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
+from typing import Any
 
 from core.api import Backend, ChatFormat, Flag, GPUProfile, KVLayout, Library, Tool, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
@@ -85,6 +86,11 @@ class Registry:
         """Each kind of draft model that is declared, with its phrase for messages. Those in the target come first."""
         families = sorted(self.drafts.values(), key=lambda each: not each.prefix_in_target)
         return {kind: phrase for each in families for kind, phrase in each.kinds.items()}
+
+    @property
+    def tiny_drafts(self) -> Mapping[str, Mapping[str, Any]]:
+        """The config of a tiny draft for `core verify`, for each kind whose family gives one."""
+        return {kind: config for each in self.drafts.values() for kind, config in each.tiny_configs.items()}
 
     @property
     def flags(self) -> Mapping[str, Flag]:

@@ -33,6 +33,7 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         format:gptq_v2_channel format:gptq_v2_g128 format:gptq_v2_g128_act_order format:gptq_v2_g32
         format:gptq_v2_g32_act_order format:gptq_v2_g64 format:gptq_v2_g64_act_order moe:triton_int4 quant:triton_int4
         """),
+    "core-spec-dflash": frozenset(),
     "core-spec-eagle": _words("speculative:eagle"),
 }
 """Each of this project's distributions, with the names that it had in release 0.1.0, as CATEGORY:NAME.

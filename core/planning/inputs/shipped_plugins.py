@@ -49,6 +49,7 @@ SHIPPED_PLUGINS = (
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
     ShippedPlugin("moe_flashinfer_trtllm", ("moe:flashinfer_trtllm",)),
     ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass")),
+    ShippedPlugin("spec_dflash", ("speculative:dflash",), has_cuda_extra=False, algorithms=("DFLASH",)),
     ShippedPlugin("spec_eagle", ("speculative:eagle",), has_cuda_extra=False, algorithms=("EAGLE", "EAGLE3", "NEXTN")),
 )
 

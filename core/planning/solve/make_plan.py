@@ -178,7 +178,8 @@ def _caches(grouped: Sequence[GroupedModel], groups: Sequence[SiteGroup]) -> lis
     """Return each distinct KV cache need on one rank, with the number of layers that store such a cache."""
     caches: list[tuple[AttentionNeed, int]] = []
     for each, group in product(grouped, groups):
-        if group.role == each.role and isinstance(need := group.need, AttentionNeed) and need.phase == "prefill":
+        need = group.need
+        if isinstance(need, AttentionNeed) and (group.role, need.phase) == (each.role, each.model.first_phase):
             heads = next(site.kv_heads for site in each.model.attentions if site.name == group.sites[0])
             caches += Counter(each.model.cache_needs(group.sites, replace(need, kv_heads=heads)).values()).items()
     return caches

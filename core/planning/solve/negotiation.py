@@ -29,7 +29,12 @@ _SETTING_BEHIND_TRAIT = {
 
 _EXCLUDED = "is ruled out by --exclude-backend"
 _SHARDED_TRAITS = {"rows", "columns", "intermediate", "kv_heads", "key_heads", "group_size", None}
-_SPECULATIVE_SIZES = ("speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk")
+_SPECULATIVE_SIZES = (
+    "speculative_num_draft_tokens",
+    "speculative_dflash_block_size",
+    "speculative_num_steps",
+    "speculative_eagle_topk",
+)
 
 
 @dataclass(frozen=True, slots=True)

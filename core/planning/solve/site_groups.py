@@ -65,8 +65,9 @@ class GroupedModel:
     recurrents: Sequence[SameShapeSites]
 
     def group(self, same_shape: SameShapeSites, **rest: Any) -> SiteGroup:
-        """Complete the need of same-shape sites with `rest`, the traits that do not come from the model."""
-        return SiteGroup(self.role, same_shape.need(**same_shape.shape, **rest), same_shape.sites, same_shape.layers)
+        """Complete the need of same-shape sites with `rest`, the traits that the model leaves open."""
+        need = same_shape.need(**{**rest, **same_shape.shape})
+        return SiteGroup(self.role, need, same_shape.sites, same_shape.layers)
 
 
 def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str], ep_size: int) -> GroupedModel:
@@ -87,6 +88,7 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
 
     def attention(site: AttentionSite) -> dict[str, Any]:
         shape = {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
+        shape |= {} if site.causal else {"mask": "block"}
         return shape | {"shares_picks": site.variant == "sparse_mla" and model.shares_picks}
 
     def recurrent(site: RecurrentSite) -> dict[str, Any]:
@@ -113,7 +115,7 @@ def groups_per_cache_config(
     without_kv = [
         [
             each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=_mask(phase, speculative), **state)
-            for phase, same_shape in product(_phases(each.role, speculative), each.recurrents)
+            for phase, same_shape in product(_phases(each, speculative), each.recurrents)
         ]
         + [each.group(same_shape, device=device, dtype=dtype) for same_shape in each.weighted]
         for each in models
@@ -124,7 +126,7 @@ def groups_per_cache_config(
         groups = []
         for each, layout, own in zip(models, layouts, without_kv, strict=True):
             cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
-            for phase, same_shape in product(_phases(each.role, speculative), each.attentions):
+            for phase, same_shape in product(_phases(each, speculative), each.attentions):
                 mask = _mask(phase, speculative)
                 group = each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache)
                 groups.append(replace(group, need=adapted_to_layout(group.need, registry.layouts[layout])))
@@ -136,12 +138,14 @@ def _mask(phase: Phase, speculative: SpeculativeNeed | None) -> str:
     return "tree" if phase == "verify" and speculative and speculative.top_k > 1 else "chain"
 
 
-def _phases(role: Role, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
+def _phases(grouped: GroupedModel, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
     if not speculative:
         return "prefill", "decode"
+    if grouped.model.block_size:
+        return ("verify",)
     # A draft model produces a chain with decode steps. Trees, and catching up with the target, run several tokens at
     # once, which is the verify phase.
-    decodes = role == "draft" and speculative.top_k == 1
+    decodes = grouped.role == "draft" and speculative.top_k == 1
     return ("prefill", "decode", "verify") if decodes else ("prefill", "verify")
 
 

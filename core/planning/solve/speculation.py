@@ -53,9 +53,18 @@ def requested_speculation(
         draft = None
         notes += [f"{flag(name)} has no effect: {algorithm} has no draft" for name in _given(settings, "model_path")]
     kind = draft.description.draft_kind if draft else "none"
-    steps, top_k, tokens = _sizes(settings)
-    if settings.speculative_num_draft_tokens not in (None, tokens):
-        notes.append(f"--speculative-num-draft-tokens is taken as {tokens}, which a chain of {steps} steps has")
+    problems = []
+    if draft and draft.description.block_size:
+        tokens = _block_size(settings, draft.description.block_size)
+        steps, top_k = tokens - 1, 1
+        notes += _block_notes(settings, algorithm, tokens, draft.description.block_size)
+        problems += _block_problems(settings)
+    else:
+        steps, top_k, tokens = _sizes(settings)
+        if settings.speculative_num_draft_tokens not in (None, tokens):
+            notes.append(f"--speculative-num-draft-tokens is taken as {tokens}, which a chain of {steps} steps has")
+        notes += [f"{flag(name)} has no effect: {algorithm} drafts no block" for name in _given(settings, "block_size")]
+    problems += _draft_problems(draft, top_k) if draft else ()
     overlap = device != CPU and not settings.disable_overlap_schedule
     need = SpeculativeNeed(
         device=device,
@@ -67,7 +76,7 @@ def requested_speculation(
         top_k=top_k,
         overlap=overlap,
     )
-    return Speculation(need, draft, tuple(_draft_problems(draft, top_k)) if draft else (), tuple(notes))
+    return Speculation(need, draft, tuple(problems), tuple(notes))
 
 
 def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
@@ -89,6 +98,33 @@ def _sizes(settings: Settings) -> tuple[int, int, int]:
         return steps, 1, steps + 1
     steps = steps or _DEFAULT_STEPS
     return steps, top_k, tokens or min(max(2 * top_k, steps + 1), 1 + top_k * steps)
+
+
+def _block_size(settings: Settings, trained: int) -> int:
+    """Return the tokens in a block draft's block: as either flag says, or else as many as it was trained on."""
+    return max(settings.speculative_dflash_block_size or settings.speculative_num_draft_tokens or trained, 2)
+
+
+def _block_notes(settings: Settings, algorithm: str, tokens: int, trained: int) -> Iterator[str]:
+    # SGLang counts a block as one step, and a saved plan counts its draft tokens.
+    if settings.speculative_num_steps not in (None, 1, tokens - 1):
+        yield f"--speculative-num-steps has no effect: {algorithm} drafts its block of {tokens} in one pass"
+    if settings.speculative_eagle_topk != 1:
+        yield f"--speculative-eagle-topk has no effect: {algorithm} drafts a chain"
+    if 1 in (settings.speculative_dflash_block_size, settings.speculative_num_draft_tokens):
+        yield "a block of 1 would hold no draft token, so it is taken as 2"
+    if tokens > trained:
+        yield f"the draft was trained on blocks of {trained}, so blocks of {tokens} may lower acceptance"
+
+
+def _block_problems(settings: Settings) -> Iterator[Problem]:
+    block, verified = settings.speculative_dflash_block_size, settings.speculative_num_draft_tokens
+    if block and verified and block != verified:
+        yield Problem(
+            f"--speculative-dflash-block-size is {block} and --speculative-num-draft-tokens is {verified}, "
+            "but both set the size of the block",
+            (Edit.drop("speculative_num_draft_tokens"), Edit.drop("speculative_dflash_block_size")),
+        )
 
 
 def _given(settings: Settings, ending: str = "") -> list[str]:

@@ -3,6 +3,7 @@
 The `speculative_pair` fixture writes each of `PAIRS` once for a whole session.
 """
 
+from core.testing.drafts.capturing import AsIfCapturing
 from core.testing.drafts.pairs import CHAIN, PAIRS, TREE, Pair, eagle, eagle3, mtp, ngram, prompt
 from core.testing.drafts.references import HIDDEN, VOCAB, ReferenceDraft
 
@@ -12,6 +13,7 @@ __all__ = [
     "PAIRS",
     "TREE",
     "VOCAB",
+    "AsIfCapturing",
     "Pair",
     "ReferenceDraft",
     "eagle",

@@ -1,27 +1,12 @@
 """Tests the speculative step as a GPU runs it: Triton kernels, lengths known only on the device, and overlap."""
 
 import pytest
-import torch
 from msgspec.structs import replace
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from core import embedded
 from core.engine.speculation.speculative_step import SpeculativeStep
-from core.testing.drafts import CHAIN, PAIRS, TREE, prompt
+from core.testing.drafts import CHAIN, PAIRS, TREE, AsIfCapturing, prompt
 from core.testing.models import assert_matches, greedy
-
-aten = torch.ops.aten
-
-
-class AsIfCapturing(TorchDispatchMode):
-    """Fails on what a CUDA graph cannot hold: a value read by the host, or a tensor made there."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        is_indexing = operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_)
-        assert not (is_indexing and any(each is not None and each.dtype == torch.bool for each in args[1]))
-        assert operator is not aten.lift_fresh.default
-        assert is_indexing or not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
-        return operator(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(

@@ -65,10 +65,10 @@ def core_attention_backends() -> list[AttentionBackend]:
                 Offer(**shared, **_GQA, phase={"prefill", "decode"}, window=ANY, graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="decode", graph="device_lengths"),
                 Offer(**shared, **_MLA, phase="prefill", workspace_bytes=SCRATCH_BYTES),
-                Offer(**verify, **_GQA, window=ANY),
+                Offer(**verify, **_GQA, window=ANY, mask={"chain", "block"}),
                 # No sliding window with a tree: it would have to count a node's depth, not its index.
                 Offer(**verify, **_GQA, mask="tree"),
-                Offer(**verify, **_MLA, mask=ANY),
+                Offer(**verify, **_MLA, mask={"chain", "tree"}),
             ],
             factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],

@@ -108,6 +108,7 @@ class Decode(AttentionKernel[PagedKVCache]):
             batch.tree,
             0 if batch.tree is None else batch.tree.shape[2],
             BLOCK_PAIRS=pairs,
+            CAUSAL=self.need.mask != "block",
             **self._constants,
             launch_pdl=launches_early(),
         )

@@ -32,6 +32,7 @@ def _attend(
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
     tree: tl.tuple = None,
+    CAUSAL: tl.constexpr = True,
 ) -> tl.tuple:
     """Add the keys at positions `start` to `stop` to the online softmax `state`.
 
@@ -52,6 +53,8 @@ def _attend(
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
         if MASKED:
             distances = query_positions[:, None] - positions[None, :]
+            if not CAUSAL:
+                distances = tl.abs(distances)
             visible = (distances >= 0) & (positions[None, :] < stop)
             if WINDOW:
                 visible &= distances < WINDOW
@@ -146,6 +149,7 @@ def few_queries(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     """The decode and verify kernel: attend a block of one KV head's (query, head) pairs to one split of the keys.
 
@@ -178,7 +182,7 @@ def few_queries(
     row_max, total, weighted = _attend(
         empty_state(BLOCK_PAIRS, BLOCK_DIM), q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
         start, tl.minimum(start + split_size, length), scale,
-        KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree,
+        KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree, CAUSAL=CAUSAL,
     )  # fmt: skip
     total = tl.where(total > 0, total, 1.0)
     results = (tokens * KV_HEADS * GROUP + heads) * splits + split

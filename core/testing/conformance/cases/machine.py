@@ -89,7 +89,7 @@ class Machine:
             return "no installed plugin declares it"
         if trait == "activation" and value not in ACTIVATIONS:
             return "core has no formula for it"
-        if trait == "draft_kind" and value not in get_args(DraftKind):
+        if trait == "draft_kind" and value not in (*get_args(DraftKind), *self.registry.tiny_drafts):
             return "core has no tiny model of this kind"
         if self.interprets and value == "bfloat16":
             return "the interpreter computes it wrongly"

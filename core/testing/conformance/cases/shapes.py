@@ -103,6 +103,8 @@ def _can_attend(need: AttentionNeed) -> bool:
         return False
     if need.mask == "tree" and (need.phase != "verify" or need.window):
         return False
+    if need.mask == "block" and (need.phase, need.variant) != ("verify", "gqa"):
+        return False
     if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False
     if need.variant == "compressed" or need.compress_ratio:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
-from msgspec.structs import replace
-
 from core.api import AttentionNeed
 from core.kernel_checks.causes import NotRun, blaming, bucket_counts, check_each_count
 from core.kernel_checks.paged import USUAL, Variation
@@ -57,7 +55,7 @@ class _Trials:
         self._activation_quant = offer.activation_quant
         self._slack = 3 if offer.graph == "device_lengths" and need.phase != "prefill" else 0
         # Even under a tree mask, some calls have no tree, and the number of queries varies.
-        self._chain = replace(need, mask="chain")
+        self._chain = need.without_tree()
         self._few = few = 1 if need.phase == "decode" else _VERIFIED_TOKENS
         # A length past the window and the indexer's top-k. On shorter sequences, a kernel that ignored them would pass.
         reach = min(max(need.window, need.selected_tokens, 64) * 3 // 2 + 38, CONTEXT_LENGTH)

@@ -44,7 +44,7 @@ class LayoutTrials:
     """The checks of one case's KV layout, for one kind of RoPE."""
 
     def __init__(self, case: Case, need: AttentionNeed) -> None:
-        self._case, self._machine, self._need = case, case.design.machine, replace(need, mask="chain")
+        self._case, self._machine, self._need = case, case.design.machine, need.without_tree()
         self._transforms = Transforms(self._need, self._machine.context(need.dtype, {}))
         self._suffix = ", partial RoPE" if need.rope == "partial" else ""
 

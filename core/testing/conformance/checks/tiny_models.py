@@ -40,12 +40,13 @@ def write_models(
 
     `flags` are the engine flags that turn speculative decoding on.
     """
-    draft = folder / "draft" if kind in _DRAFTS else None
+    drafts = {**_DRAFTS, **registry.tiny_drafts}
+    draft = folder / "draft" if kind in drafts else None
     sizes = {"vocab_size": vocabulary, "max_position_embeddings": context_length}
-    for place, config in [(folder, _WITH_MTP if kind == "mtp" else _LLAMA), (draft, _DRAFTS.get(kind, {}))]:
+    for place, config in [(folder, _WITH_MTP if kind == "mtp" else _LLAMA), (draft, drafts.get(kind, {}))]:
         if place:
             place.mkdir(exist_ok=True)
-            (place / "config.json").write_text(json.dumps(config | sizes))
+            (place / "config.json").write_text(json.dumps({**config, **sizes}))
     paths = {"model_path": str(folder), "speculative_draft_model_path": draft and str(draft)}
     result = run_planner(make_settings(flags | paths, {}), registry, to_serve=False)
     if (plan := result.plan) is None:
