@@ -38,15 +38,22 @@ def test_more_queries_than_one_block_holds(layer):
     check_attention(make_kernel(TRITON, LAYERS[layer]), cache_for(LAYERS[layer]), [(19, 150)])
 
 
+@pytest.mark.parametrize("window", [0, 3])
+def test_a_block_sees_itself_both_ways_and_the_check_notices_if_not(window):
+    need = attention_need("verify", HALF, 1, 2, 40, mask="block", window=window)
+    check_attention(kernel := make_kernel(TRITON, need), PagedCache, [(5, 5), (5, 70)])
+    causal = make_kernel(TRITON, attention_need("verify", HALF, 1, 2, 40, window=window))
+    with pytest.raises(AssertionError, match="tokens differ"):
+        AttentionCase(need, kernel.context, PagedCache, [(5, 9)]).check(causal)
+
+
 def published_layers(mask, **changes):
-    return [
-        attention_need("verify", "bfloat16", 8, 4, 128, mask=mask, **changes),
-        mla_need("verify", "bfloat16", mask=mask, **changes),
-    ]
+    gqa = attention_need("verify", "bfloat16", 8, 4, 128, mask=mask, **changes)
+    return [gqa] if mask == "block" else [gqa, mla_need("verify", "bfloat16", mask=mask, **changes)]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mask", ["chain", "tree"])
+@pytest.mark.parametrize("mask", ["chain", "tree", "block"])
 @pytest.mark.parametrize("replay", [False, True])
 def test_published_sizes(mask, replay):
     for need in published_layers(mask):
@@ -56,7 +63,7 @@ def test_published_sizes(mask, replay):
 
 
 def launch_every_variant(architecture):
-    for need in published_layers("tree", device=architecture):
+    for need in (*published_layers("tree", device=architecture), *published_layers("block", device=architecture)):
         kernel = make_kernel(TRITON, need)
         case = AttentionCase(need, kernel.context, cache_for(need), [(16, 40)])
         case.run(kernel, case.new_out())

@@ -148,7 +148,7 @@ def test_output_is_that_without_speculation_when_batched_and_preempted(name, pai
     cramped = {"chunked_prefill_size": 16, "page_size": 4, "max_total_tokens": 112, "context_length": 64}
     prompts = [prompt(37), prompt(1), prompt(37)[:22] + prompt(3), prompt(9)]
     params = [greedy(None), greedy(41, temperature=2, seed=1), greedy(30), greedy(30, temperature=2, seed=2)]
-    outputs = pair(name).engine(**cramped).generate(prompts, params)
+    outputs = pair(name).engine(**cramped, swa_full_tokens_ratio=1).generate(prompts, params)
     plain = pair(name).engine(speculative_algorithm=None, context_length=64).generate(prompts, params)
     assert [each.token_ids for each in outputs] == [each.token_ids for each in plain]
     assert_matches(pair(name).target, prompts[0], outputs[0])
