@@ -83,7 +83,7 @@ def test_a_drafts_short_context_shrinks_the_default_and_refuses_a_longer_one(pla
         ("EAGLE3", EAGLE3 | {"target_hidden_size": 5120}, "this draft is for another model", GIVE_UP),
         ("EAGLE3", EAGLE3 | {"norm_before_fc": True}, "norm_before_fc is set", GIVE_UP),
         ("EAGLE3", EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [2, 40]}, "the target has 36 layers", GIVE_UP),
-        ("EAGLE", DENSE, "the draft: the architecture Qwen3ForCausalLM is no EAGLE draft", GIVE_UP),
+        ("EAGLE", DENSE, "the draft: the architecture Qwen3ForCausalLM is no DFlash or EAGLE draft", GIVE_UP),
     ],
 )
 def test_a_draft_that_does_not_fit_is_refused_with_its_cause(plan, model, algorithm, draft, cause, fix):
