@@ -79,8 +79,7 @@ class Dialect:
     @property
     def markers(self) -> tuple[str, ...]:
         """The markers that parsers and grammars look for, which must survive detokenizing."""
-        tags = self.reasoning_format
-        return tags.opening, tags.closing, *(self.tool_format.markers if self.tool_format else ())
+        return *self.reasoning_format.markers, *(self.tool_format.markers if self.tool_format else ())
 
 
 class _Match(NamedTuple):

@@ -31,7 +31,7 @@ def for_template(messages: Sequence[Message], functions: Sequence[Function], dia
     turns: list[list[dict[str, Any]]] = []
     previous = None
     for message in messages:
-        entry = _entry(message, dialect)
+        entry = dialect.reasoning_format.for_template(_entry(message, dialect))
         # Some templates require alternating roles, so merge tool results into the adjacent user turn.
         if previous and entry["role"] == turns[-1][0]["role"] == "user" and "tool" in (previous.role, message.role):
             turns[-1].append(entry)

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from core.api.chat import ReasoningFormat
+from core.api.chat import ChannelFormat, ReasoningFormat
 from core.api.chat.lark import ANY_TEXT, BREAKS, Rules, literal
 
 
@@ -19,7 +19,7 @@ class Thinking(Enum):
     def after(cls, prompt: str, tags: ReasoningFormat, after_tools: bool) -> "Thinking":
         """Tell how the reply starts from the prompt's end, whichever template variable controls that."""
         ending = prompt.rstrip()
-        if ending.endswith(tags.closing):
+        if ending.endswith(tags.answer_opening if isinstance(tags, ChannelFormat) else tags.closing):
             return cls.OFF
         return cls.BEGUN if ending.endswith(tags.opening) or (tags.implicit and not after_tools) else cls.OPTIONAL
 
@@ -27,6 +27,7 @@ class Thinking(Enum):
         """Return the Lark rule for the reasoning that may precede the answer."""
         if self is Thinking.OFF:
             return ""
+        after = literal(tags.next_message) if isinstance(tags, ChannelFormat) else BREAKS
         if self is Thinking.BEGUN:
-            return f"{rules.through(tags.closing)} {BREAKS}"
-        return f"({rules.through(tags.closing, f'{literal(tags.opening)} {ANY_TEXT}')} {BREAKS})?"
+            return f"{rules.through(tags.closing)} {after}"
+        return f"({rules.through(tags.closing, f'{literal(tags.opening)} {ANY_TEXT}')} {after})?"

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from core.api.chat import ToolCallFormat
+from core.api.chat import ChannelFormat, ToolCallFormat
 from core.api.chat.lark import ANSWER, ANY_TEXT, BREAKS, Rules, either, literal, with_options
+from core.chat.channels import ChannelParser
 from core.chat.conversation import Conversation, Function, NamedChoice
 from core.chat.dialect import Dialect, Render
 from core.chat.history import for_template
@@ -38,7 +39,14 @@ class Turn:
         """Return a new parser for one reply."""
         thinking = self.thinking if self.conversation.separate_reasoning else Thinking.OFF
         schemas = {each.name: each.parameters or {} for each in self.functions}
-        return ReplyParser(thinking, self.dialect.reasoning_format, self.dialect.tool_format, schemas)
+        parser = ChannelParser if self._channels and self.conversation.separate_reasoning else ReplyParser
+        return parser(thinking, self.dialect.reasoning_format, self.dialect.tool_format, schemas)
+
+    @property
+    def _channels(self) -> ChannelFormat | None:
+        """The reply's format, if that is a series of messages and the prompt has not begun the answer's."""
+        tags = self.dialect.reasoning_format
+        return tags if isinstance(tags, ChannelFormat) and self.thinking is not Thinking.OFF else None
 
     def constraint(self, answer: tuple[str, str] | None) -> Constraint | None:
         """Return the constraint on the whole reply, including reasoning and tool calls, or None if it has none.
@@ -50,10 +58,21 @@ class Turn:
         limited = self.functions and (not several or any(each.strict for each in self.functions))
         if not (answer or conversation.must_call or limited):
             return None
-        reply = self._with_calls(several, answer is not None, rules) if self.functions else ANSWER
+        if self._channels:
+            reply = self._last_message(self._channels, several, answer is not None, rules)
+        else:
+            reply = self._with_calls(several, answer is not None, rules) if self.functions else ANSWER
         frame = rules.starting_at(f"{self.thinking.rule(self.dialect.reasoning_format, rules)} {reply}")
         schemas = [(each.name, json.dumps(with_options(each.schema(), not each.strict))) for each in self.functions]
         return Constraint(None if conversation.must_call else answer, frame, tuple(schemas))
+
+    def _last_message(self, tags: ChannelFormat, several: bool, has_answer: bool, rules: Rules) -> str:
+        """Return the Lark rule for the message that follows the reasoning: the answer, or a call."""
+        answer = f"{literal(tags.answer_opening)} {ANSWER if has_answer else ANY_TEXT}"
+        if not (self.functions and (tool_format := self.dialect.tool_format)):
+            return answer
+        call = f"{tags.call_opening_rule} {literal(tool_format.opening)} {self._block(tool_format, several, rules)}"
+        return call if self.conversation.must_call else either(answer, call)
 
     def _with_calls(self, several: bool, has_answer: bool, rules: Rules) -> str:
         tool_format = self.dialect.tool_format

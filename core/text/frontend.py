@@ -87,6 +87,8 @@ class Frontend:
         render = _renderer(plan, self._tokenizer, settings)
         self._render = _with_defaults(render, settings.default_chat_template_kwargs)
         self.dialect = find_dialect(render, chat_formats, settings.tool_call_parser, settings.reasoning_parser)
+        if self._tokenizer and self.dialect.tool_format:
+            self._eos_tokens |= self._tokenizer.special_within(self.dialect.tool_format.stop_markers)
         self._marker_tokens = self._tokenizer.special_within(self.dialect.markers) if self._tokenizer else frozenset()
         """Special tokens that must appear in the text, because reasoning parsers, tool parsers and grammars use them.
         """

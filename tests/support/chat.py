@@ -10,6 +10,7 @@ from core.chat.formats import load_formats
 
 DECLARED = core_chat_formats()
 TOOL_FORMATS, _ = load_formats(DECLARED, "tool_call", ToolCallFormat, "auto")
+del TOOL_FORMATS["gpt-oss"]  # Its calls are messages of their own, so it has tests of its own.
 
 WEATHER = {
     "type": "function",

@@ -47,13 +47,14 @@ TEMPLATE = """
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
-def write_scripted(folder):
+def write_scripted(folder, scripts=SCRIPTS, template=TEMPLATE, special=()):
     write_checkpoint(folder, "llama3.1", vocab_size=320, max_position_embeddings=CONTEXT, tie_word_embeddings=False)
-    chains = [[f"<cue:{cue}>", *pieces] for cue, pieces in SCRIPTS.items()]
+    chains = [[f"<cue:{cue}>", *pieces] for cue, pieces in scripts.items()]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([piece for chain in chains for piece in chain])
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens([piece for chain in chains for piece in chain if piece not in special])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "chat_template.jinja").write_text(template)
 
     # With the layers at zero, a token's embedding picks one column of the head. Column 0 leads to EOS.
     tensors = {name: torch.full_like(each, "norm" in name) for name, each in read_tensors(folder).items()}

@@ -3,6 +3,7 @@
 Declare the format with `core.api.ChatFormat`, whose factory returns a `ToolCallFormat` or a `ReasoningFormat`.
 """
 
+from core.api.chat.channels import ChannelFormat, MessageKind
 from core.api.chat.events import CallDelta, CallEnd, CallStart, Event, Reasoning, Text
 from core.api.chat.lark import Rules, either, literal
 from core.api.chat.reader import MalformedError, Reader, Reading, from_json, to_json
@@ -14,8 +15,10 @@ __all__ = [
     "CallDelta",
     "CallEnd",
     "CallStart",
+    "ChannelFormat",
     "Event",
     "MalformedError",
+    "MessageKind",
     "Probe",
     "Reader",
     "Reading",

@@ -26,6 +26,15 @@ class ReasoningFormat:
     in_content = False
     """Whether the reasoning stays in the content, tags included, instead of becoming `reasoning_content`."""
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every marker of the format. Special tokens within these are kept in the text for the parser."""
+        return self.opening, self.closing
+
+    def for_template(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Adapt a message, whose reasoning is `reasoning_content`, to the chat template. By default it stays."""
+        return message
+
     def detect(self, probe: Probe, tool_call_parser: str) -> bool:
         """Return whether a chat template is of this format. `tool_call_parser` names the format of its calls, if known.
 

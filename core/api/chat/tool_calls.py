@@ -48,6 +48,8 @@ class ToolCallFormat(ABC):
     """Whether `opening` never occurs in ordinary text. If it does, as `[` does, no grammar can mix text and calls."""
     parallel = True
     """Whether the model may be asked for several calls in one turn."""
+    stop_markers: tuple[str, ...] = ()
+    """Special tokens that end a reply, even if the checkpoint does not list them among its EOS tokens."""
 
     @abstractmethod
     def write_call(self, call: Call) -> str:

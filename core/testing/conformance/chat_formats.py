@@ -14,7 +14,7 @@ import msgspec
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from core.api import ChatFormat
-from core.api.chat import Call, to_json
+from core.api.chat import Call, ChannelFormat, to_json
 from core.chat.conversation import Conversation
 from core.chat.dialect import Dialect, find_dialect
 from core.chat.history import for_template
@@ -186,6 +186,8 @@ class _Subject:
         assert dialect.tool_format and dialect.arguments_as, "the template does not write calls in this format"
         made = [{"id": f"call_{n}", "function": {"name": name, "arguments": a}} for n, (name, a) in enumerate(calls)]
         calling, plain = (self._transcript(each) for each in ({"tool_calls": made}, {"content": "@"}))
+        for marker in dialect.tool_format.stop_markers:  # A call and an answer may end with different tokens.
+            calling, plain = calling.removesuffix(marker), plain.removesuffix(marker)
         start, ending = _shared_length(calling, plain), _shared_length(calling[::-1], plain[::-1])
         written = calling[start : len(calling) - ending]
         return written[max(written.find(dialect.tool_format.opening), 0) :]  # Reasoning tags may precede the calls.
@@ -229,6 +231,8 @@ class _Subject:
 
     def _own_reasoning(self) -> str:
         tags = self._turn().dialect.reasoning_format
+        if isinstance(tags, ChannelFormat):
+            return f"{tags.opening}{_THOUGHT}{tags.closing}{tags.next_message}{tags.answer_opening}{_ANSWER}"
         return f"{tags.opening}\n{_THOUGHT}\n{tags.closing}\n\n{_ANSWER}"
 
     def _template_reasoning(self) -> str:
