@@ -32,7 +32,7 @@ def served(tmp_path_factory):
 
 
 def test_chat_completions(served):
-    chat = served.openai.chat.completions
+    chat = served.openai().chat.completions
     asked = {"model": "tiny", "temperature": 0, "tools": [{"function": {"name": "weather", "parameters": CITY}}]}
     first = chat.create(messages=[ASK], **asked)
     said, (call,) = first.choices[0].message, first.choices[0].message.tool_calls
@@ -45,7 +45,7 @@ def test_chat_completions(served):
 
 
 def test_responses(served):
-    responses = served.openai.responses
+    responses = served.openai().responses
     asked = {"model": "tiny", "temperature": 0, "tools": [{"type": "function", "name": "weather", "parameters": CITY}]}
     first = responses.create(input=[ASK], **asked)
     thought, call = first.output
