@@ -59,6 +59,11 @@ class Request(Struct, frozen=True, tag=True):
     """Requests of higher priority are admitted first and preempted last."""
     preempts_below: int | None = None
     """If there is no room for the request, running ones whose priority is below this are preempted for it."""
+    message_boundaries: tuple[int, ...] = ()
+    """For a model with a recurrent state, the positions in the prompt at which a message may start or end, in order.
+
+    Later prompts are likely to branch off there, so that is where the prefix cache wants snapshots.
+    """
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

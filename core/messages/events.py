@@ -82,6 +82,10 @@ class Status(Struct, frozen=True, tag=True, kw_only=True):
     queued: int
     used_tokens: int
     """The KV cache tokens that running requests hold. Evictable pages of the prefix cache do not count."""
+    used_state_slots: int
+    """The slots of recurrent state that running requests hold, with those of the snapshots that they are writing."""
+    snapshots: int
+    """The snapshots of recurrent state that can be hit or evicted."""
     prompt_tokens: int
     """The prompt tokens of all admitted requests. This field and those below are totals since start-up."""
     cached_tokens: int

@@ -95,6 +95,9 @@ class Frontend:
         self._compiler = Compiler()
         self._vocabulary_lock = threading.Lock()
         """A lock that keeps a burst of first requests from each building the vocabulary."""
+        takes_snapshots = plan.kv.state and plan.kv.state.track_interval
+        self._separators = self._tokenizer.special if self._tokenizer and takes_snapshots else frozenset()
+        """The tokens that may separate a chat's messages. Only a model that takes snapshots needs to know them."""
         self._media = MediaReader(plan)
         self._ids = itertools.count()
 
@@ -191,6 +194,7 @@ class Frontend:
             cache_salt=prompt.cache_salt,
             priority=priority,
             preempts_below=preempts_below,
+            message_boundaries=_run_starts(prompt.tokens, self._separators) if self._separators else (),
         )
         return Generation(request, self._tokenizer, self._marker_tokens if grammar or prompt.is_chat else frozenset())
 
@@ -211,6 +215,12 @@ class Frontend:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocab_size:
                 raise RequestError(f"{param} has the token id {token}; ids run from 0 to {self._vocab_size - 1}", param)
+
+
+def _run_starts(tokens: Sequence[int], wanted: frozenset[int]) -> tuple[int, ...]:
+    """Return the positions of the wanted tokens. Of a run of one token, as an image has, only the first counts."""
+    found = itertools.compress(itertools.count(), map(wanted.__contains__, tokens))
+    return tuple(each for each in found if not each or tokens[each] != tokens[each - 1])
 
 
 def _load_tokenizer(plan: Plan, path: str | None) -> Tokenizer:

@@ -14,32 +14,56 @@ from core.engine.runner.states import RecurrentStates
 from core.engine.worker.build import build
 from core.messages import Request, Vocabulary
 from core.testing.models import assert_matches, greedy, random_prompt, ranks
+from core.testing.models.families import EOS
 from tests.support.hybrid import write_hybrid
 
 FLAGS = {"device": "cpu", "max_total_tokens": 2048, "max_running_requests": 4, "mamba_track_interval": 64}
 NGRAM = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 3}
 TRITON = "core.backends.triton.recurrent.factory:make_kernel"
 TEXT = random_prompt(200)
+HYBRIDS = ["qwen3.5", "qwen3-next", "nemotron-h", "nemotron-3-nano", "nemotron-3-super"]
+
+
+def slow_except(*quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in HYBRIDS]
+
+
+ALSO_MAMBA = pytest.mark.parametrize("family", slow_except("qwen3.5", "nemotron-3-super"))
+ALSO_MAMBA_AND_NEXT = pytest.mark.parametrize("family", slow_except("qwen3.5", "nemotron-3-super", "qwen3-next"))
+
+
+@pytest.fixture(params=slow_except("qwen3.5"))
+def family(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hybrid")
-    return folder, write_hybrid(folder)
+def written(tmp_path_factory):
+    return cache(lambda family: (folder := tmp_path_factory.mktemp(family), write_hybrid(folder, family)))
 
 
 @pytest.fixture(scope="module")
-def start(hybrid):
-    """`start(**flags)` is an engine with an empty prefix cache. Like a GPU's, it uses overlap scheduling."""
-
+def started():
     @cache
-    def started(**flags):
+    def engine(folder, **flags):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(embedded, "build", lambda plan: build(replace(plan, overlap=True)))
-            return Engine(hybrid[0], **FLAGS | flags)
+            return Engine(folder, **FLAGS | flags)
+
+    return engine
+
+
+@pytest.fixture
+def hybrid(family, written):
+    return written(family)
+
+
+@pytest.fixture
+def start(hybrid, started):
+    """`start(**flags)` is an engine with an empty prefix cache. Like a GPU's, it uses overlap scheduling."""
 
     def flushed(**flags):
-        engine = started(**flags)
+        engine = started(hybrid[0], **flags)
         assert engine.flush_cache()
         assert engine._loop.free_state_slots == engine.plan.kv.state.slots
         return engine
@@ -64,6 +88,7 @@ def cached(outputs):
     return [each.cached_tokens for each in outputs]
 
 
+@ALSO_MAMBA
 def test_the_model_remembers_enough_for_a_wrong_snapshot_to_show(start, check, monkeypatch):
     engine, prefill = start(), RecurrentStates.prefill
 
@@ -80,6 +105,7 @@ def test_the_model_remembers_enough_for_a_wrong_snapshot_to_show(start, check, m
 
 
 @pytest.mark.parametrize("page_size", [16, pytest.param(1, marks=pytest.mark.slow)])
+@ALSO_MAMBA_AND_NEXT
 def test_warm_equals_cold_one_token_either_side_of_every_snapshot(page_size, start, check):
     engine = start(page_size=page_size)
     assert cached(check(engine, TEXT[:195])) == [0]
@@ -104,6 +130,12 @@ def test_a_state_is_recomputed_over_shared_pages_and_then_saved_where_the_prompt
     assert [cached(check(engine, each)) for each in prompts] == [[0], [128], [192]]
 
 
+def test_a_system_prompt_hits_fully_at_its_second_use(start, check):
+    engine, system = start(), [*random_prompt(200, seed=1), EOS]
+    prompts = [system + random_prompt(length) for length in (450, 20)]
+    assert [cached(check(engine, each)) for each in prompts] == [[0], [192]]
+
+
 def test_the_samples_of_one_prompt_start_from_one_snapshot(start, check):
     assert cached(check(start(), *[TEXT[:70]] * 4)) == [0, 64, 64, 64]
 
@@ -121,12 +153,14 @@ def test_the_next_turn_hits_a_reply_that_stopped_either_side_of_a_snapshot(stop,
 
 
 @pytest.mark.parametrize("flags", [{}, NGRAM], ids=["plain", "speculating"])
+@ALSO_MAMBA
 def test_preempted_requests_resume_in_the_slots_that_others_left(flags, start, check):
     engine = start(max_total_tokens=176, page_size=4, max_mamba_cache_size=4, **flags)
     outputs = check(engine, *(random_prompt(length) for length in (60, 66, 30, 1, 2)), tokens=24)
     assert any(each.preemptions for each in outputs)
 
 
+@ALSO_MAMBA
 def test_one_slot_serves_one_request_after_another(start, check):
     engine = start(max_mamba_cache_size=1)
     assert cached(check(engine, TEXT[:70], TEXT[:1], TEXT[:70])) == [0, 0, 0]
@@ -137,12 +171,14 @@ def script_drafts(engine, monkeypatch, text, right):
 
     def propose(worker, batch):
         following = [(text + [0] * 9)[length + 1 : length + 4] for length in batch.lengths.tolist()]
-        return DraftTokens((torch.tensor(following, dtype=torch.int32) + (torch.arange(3) >= right)) % 256, None)
+        tokens = torch.tensor(following, dtype=torch.int32)
+        return DraftTokens(tokens.where(torch.arange(3) < right, (tokens + 1) % 256), None)
 
     monkeypatch.setattr(resolve_name(engine.plan.speculation.factory), "propose", propose)
 
 
 @pytest.mark.parametrize("right", range(4))
+@ALSO_MAMBA
 def test_every_accepted_count_commits_the_right_state_and_snapshot(right, start, check, monkeypatch):
     for length in range(58 - right, 59):  # The snapshot at 64 falls on each of a step's accepted tokens in turn.
         prompt = TEXT[:length]
@@ -174,7 +210,8 @@ def test_draft_tokens_that_a_grammar_takes_back_never_reach_the_state(hybrid, st
     words = [bytes([min(token, 255)]) for token in range(model.config.vocab_size)]
     loop.set_vocabulary(Vocabulary(words, [0], [0]))
     grammar = json.dumps({"grammars": [{"lark_grammar": r"start: /[\x01-\x7f]+/"}]})
-    loop.add(Request(10**6, prompt, greedy(14), 14, [], grammar=grammar))
+    never_ending = greedy(14, logit_bias={0: -100})  # The grammar would allow the end token.
+    loop.add(Request(10**6, prompt, never_ending, 14, [], grammar=grammar))
     kept = []
     while not loop.idle:
         kept += [output.tokens[10**6]] if (output := loop.step()) and output.tokens else []
@@ -188,6 +225,7 @@ def test_draft_tokens_that_a_grammar_takes_back_never_reach_the_state(hybrid, st
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-3-super"])
 @pytest.mark.usefixtures("quick_probes")
 def test_the_triton_kernels_leave_snapshots_that_later_requests_hit(device, flags, hybrid, check, monkeypatch):
     """On a GPU this runs in graphs, where a batch of three is padded. On a CPU the kernels are interpreted."""

@@ -13,6 +13,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from core.server.protocols.access import warn_if_unguarded
+from core.testing.models import edit_config
+from tests.support.hybrid import write_hybrid
 from tests.support.server import CONTEXT, Server, endless, error_of, wait_for
 
 KEY = "sk-open-sesame"
@@ -195,3 +197,26 @@ def test_the_load_reaches_the_log(guarded):
 def test_an_address_beyond_loopback_without_a_key_gets_a_warning(caplog, address, key, warns):
     warn_if_unguarded(address, key)
     assert ("CORE_API_KEY" in caplog.text) == warns
+
+
+def test_a_hybrid_reports_its_state_slots_and_hits_a_system_prompt_at_its_second_use(tmp_path):
+    def slots():
+        return [metrics(server)[f"mamba_{name}_tokens"] for name in ("used", "evictable", "available")]
+
+    def cached_tokens(question):
+        messages = [{"role": "system", "content": "s" * 200}, {"role": "user", "content": question}]
+        usage = server.post("/v1/chat/completions", messages=messages, max_tokens=1)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    write_hybrid(tmp_path)
+    edit_config(tmp_path, max_position_embeddings=CONTEXT)
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
+    with Server(tmp_path, "--served-model-name", "tiny", "--max-mamba-cache-size", 16) as server:
+        assert server.ready().flush(60).status_code == 200
+        wait_for(lambda: slots() == [0, 0, 16])
+        with server.streaming("/generate", input_ids=[1], sampling_params=endless()["sampling_params"] | {"n": 4}):
+            wait_for(lambda: metrics(server)["mamba_usage"] == 4 / 16)
+        assert server.flush(60).status_code == 200
+        assert [cached_tokens("a" * 450), cached_tokens("b" * 20)] == [0, 192]
+        # The first prompt's 652 tokens have snapshots at 64 times 1, 2, 3, 4, 6, 8, 9 and 10.
+        wait_for(lambda: slots() == [0, 8, 8])

@@ -168,5 +168,6 @@ class Device:
         return StepResult(tokens, np.array(counts, np.int32), {}, scores)
 
 
-def make_request(number, prompt, max_tokens, stop_tokens=(), salt="", **params):
-    return Request(number, prompt, SamplingParams(**params), max_tokens, list(stop_tokens), cache_salt=salt)
+def make_request(number, prompt, max_tokens, stop_tokens=(), salt="", boundaries=(), **params):
+    fields = {"cache_salt": salt, "message_boundaries": tuple(boundaries)}
+    return Request(number, prompt, SamplingParams(**params), max_tokens, list(stop_tokens), **fields)

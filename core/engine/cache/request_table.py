@@ -37,6 +37,7 @@ class RequestTable:
         self.decoding = np.zeros(rows, np.bool_)
         """Whether each request's whole prompt has been scheduled, and the request has not ended."""
         self.paused = np.zeros(rows, np.bool_)
+        self.message_boundaries: list[tuple[int, ...]] = [()] * rows
         self.page_table = np.zeros((rows, plan.pages_per_sequence), np.int32)
         self.page_counts = np.zeros(rows, np.int32)
 
@@ -46,6 +47,7 @@ class RequestTable:
         self.tokens[request_index, : len(tokens)] = tokens
         self.known[request_index], self.scheduled[request_index] = len(tokens), cached
         self.limits[request_index] = len(request.prompt) + request.max_tokens
+        self.message_boundaries[request_index] = request.message_boundaries
         stops = request.stop_tokens
         if (extra := len(stops) - self.stop_tokens.shape[1]) > 0:
             self.stop_tokens = np.pad(self.stop_tokens, [(0, 0), (0, extra)], constant_values=_NO_TOKEN)

@@ -4,6 +4,7 @@ A state is valid at one length only, so a prefix can be hit only where some requ
 """
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from core.plan import StatePlan
 
 _GENERATION_PROMPT = 8
 """How many of a prompt's last tokens the next turn may lack: chat templates drop an opened `<think>` from history."""
+_OUTER_BOUNDARIES = 3
+"""How many message boundaries at each end of a prompt get a snapshot."""
 
 
 class StateManager(CacheManager):
@@ -63,7 +66,7 @@ class StateManager(CacheManager):
         self._slots[request_index] = self._changes.slots[request_index] = self.pool.allocate()
         if self._interval:
             length = int(self._table.known[request_index])
-            self._planned = self._plan_snapshots(prefix, length)
+            self._planned = self._plan_snapshots(prefix, length, self._table.message_boundaries[request_index])
             self._latest[request_index] = 0
             self._track_after(request_index, length)
 
@@ -114,18 +117,22 @@ class StateManager(CacheManager):
         self._hit.clear()
         changes.state, self._changes = self._changes, StateChanges()
 
-    def _plan_snapshots(self, prefix: Prefix, length: int) -> deque[tuple[int, bool]]:
+    def _plan_snapshots(self, prefix: Prefix, length: int, boundaries: Sequence[int]) -> deque[tuple[int, bool]]:
         """Choose where to take snapshots in a prompt of `length` tokens, past its hit.
 
-        Two places are likely to be hit: where the prompt left the radix tree, and its end, for the next turn. But
-        nothing shows where a new system prompt ends. So there are guesses at doubling distances from both ends of the
-        prompt, and its second use recomputes only a part comparable to the shorter side.
+        Three places are likely to be hit: the end of its first message, which is the system prompt; where it left the
+        radix tree; and its end, for the next turn. The boundaries of its first and last messages are guesses. A shared
+        prefix may also end where nothing shows it, so there are more guesses at doubling distances from both ends of
+        the prompt. The second use of such a prefix recomputes only a part comparable to the shorter side.
         """
         unit = self._alignment
         end = (length - 1) // unit  # The same prompt again must compute at least its last token.
         distances = [1 << power for power in range(end.bit_length())]
-        chosen = dict.fromkeys([end, *distances, *(end - each for each in distances)], True)
-        chosen[len(prefix.matched) * self._page_size // unit] = chosen[(length - _GENERATION_PROMPT) // unit] = False
+        marked = sorted({each // unit for each in boundaries} - {0})
+        guesses = [end, *distances, *(end - each for each in distances)]
+        guesses += marked[:_OUTER_BOUNDARIES] + marked[-_OUTER_BOUNDARIES:]
+        likely = [*marked[:1], len(prefix.matched) * self._page_size // unit, (length - _GENERATION_PROMPT) // unit]
+        chosen = dict.fromkeys(guesses, True) | dict.fromkeys(likely, False)
         start = prefix.hit * self._page_size
         return deque(sorted((each * unit, is_guess) for each, is_guess in chosen.items() if each * unit > start))
 

@@ -23,6 +23,7 @@ class StatePool:
 
     def __init__(self, slots: int, pages: int) -> None:
         """Start with every slot free. Neither count includes the null slot or the null page."""
+        self.slots = slots
         self.free = list(range(slots, NULL_SLOT, -1))
         self.snapshots = np.full(pages + 1, NULL_SLOT, np.int32)
         """The slot of each KV page's snapshot, or `NULL_SLOT` if it has none."""
@@ -33,9 +34,14 @@ class StatePool:
         self._protected: OrderedDict[int, None] = OrderedDict()
 
     @property
+    def evictable(self) -> int:
+        """The number of snapshots that can be evicted."""
+        return len(self._probation) + len(self._protected)
+
+    @property
     def available(self) -> int:
         """The number of slots that can be allocated: the free ones and those of evictable snapshots."""
-        return len(self.free) + len(self._probation) + len(self._protected)
+        return len(self.free) + self.evictable
 
     def longest_hit(self, pages: Ints, pending: bool = False) -> int:
         """Return how many pages lead up to the last one with a snapshot. Pending ones count only if asked for."""

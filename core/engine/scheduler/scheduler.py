@@ -64,11 +64,14 @@ class Scheduler:
 
     def status(self, dp_rank: int, held: int) -> Status:
         """Report the load and the totals. `held` more requests are queued elsewhere, while their grammars compile."""
+        states = self.groups.states
         return Status(
             dp_rank=dp_rank,
             running=len(self._running),
             queued=len(self._waiting) + held,
             used_tokens=(self.pool.pages - self.pool.available) * self._page_size,
+            used_state_slots=states.slots - states.available if states else 0,
+            snapshots=states.evictable if states else 0,
             **asdict(self._totals),
         )
 

@@ -104,15 +104,16 @@ class Metrics:
             line += f"{now.queued} queued; KV {now.used_tokens / kv_tokens:.1%} used; cache hits {self._hit_rate:.1%}"
             logger.info(line + (f"; accept length {self._accept_length:.2f}" if speculating else ""))
 
-    def families(self, model_name: str, kv_tokens: int, drafts_per_step: int) -> Iterator[Metric]:
-        """Yield every Prometheus metric family.
+    def families(self, model_name: str, kv_tokens: int, drafts_per_step: int, state_slots: int = 0) -> Iterator[Metric]:
+        """Yield every Prometheus metric family. Those of recurrent state appear only if there are `state_slots`.
 
         Metrics that start with `sglang:` have SGLang's names and labels, so that its dashboards work.
         """
         server = {"model_name": model_name, "engine_type": "unified"}
-        yield from self._of_engine(
-            server | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}, kv_tokens, drafts_per_step
-        )
+        engine = server | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+        yield from self._of_engine(engine, kv_tokens, drafts_per_step)
+        if state_slots:
+            yield from self._of_state(engine, state_slots)
         yield from self._of_requests(server)
 
     def _of_engine(self, labels: Labels, kv_tokens: int, drafts_per_step: int) -> Iterator[Metric]:
@@ -129,11 +130,19 @@ class Metrics:
             ("spec_accept_length", "Mean tokens produced per speculative step", accept_length),
             ("spec_accept_rate", "The fraction of draft tokens accepted", accept_rate),
         ]:
-            gauge = GaugeMetricFamily(f"sglang:{name}", meaning, labels=list(labels))
-            gauge.add_metric(list(labels.values()), value)
-            yield gauge
+            yield _gauge(name, meaning, labels, value)
         yield _counter("sglang:num_retracted_requests", "Preemptions", [(labels, total.preemptions)])
         yield _histogram("queue_time", "From arrival at the engine to admission", [(labels, self._queue_time)])
+
+    def _of_state(self, labels: Labels, slots: int) -> Iterator[Metric]:
+        used, snapshots = self.total.used_state_slots, self.total.snapshots
+        for name, meaning, value in [
+            ("mamba_used_tokens", "Slots of recurrent state that running sequences hold", used),
+            ("mamba_evictable_tokens", "Slots of recurrent state that hold the prefix cache's snapshots", snapshots),
+            ("mamba_available_tokens", "Slots of recurrent state that are free", slots - used - snapshots),
+            ("mamba_usage", "The fraction of the slots that running sequences hold", used / slots),
+        ]:
+            yield _gauge(name, meaning, labels, value)
 
     def _of_requests(self, labels: Labels) -> Iterator[Metric]:
         kinds = [(labels | {"is_streaming": str(key).lower()}, each) for key, each in self._served.items()]
@@ -158,6 +167,12 @@ class Metrics:
             "e2e_request_latency", "From arrival to the last token", [(own, each.end_to_end) for own, each in kinds]
         )
         yield _histogram("inter_token_latency", "From one token to the next", [(labels, self.inter_token)])
+
+
+def _gauge(name: str, meaning: str, labels: Labels, value: float) -> Metric:
+    family = GaugeMetricFamily(f"sglang:{name}", meaning, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family
 
 
 def _counter(name: str, meaning: str, series: Sequence[tuple[Labels, int]]) -> Metric:

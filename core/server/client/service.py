@@ -61,6 +61,12 @@ class Service:
         """The total size of all DP ranks' KV pools, in tokens."""
         return self.kv_tokens * self.plan.layout.replicas * self.plan.layout.attention_dp
 
+    @property
+    def all_state_slots(self) -> int:
+        """The number of slots in all DP ranks' pools of recurrent state, or 0 if the model has none."""
+        state, layout = self.plan.kv.state, self.plan.layout
+        return state.slots * layout.replicas * layout.attention_dp if state else 0
+
     def check_model(self, name: str | None) -> None:
         if name is not None and name != self.model_name:
             raise RequestError(f"the model {name!r} is not served here; {self.model_name!r} is", "model", 404)

@@ -59,7 +59,9 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = service_of(request)
-    families = service.dispatcher.metrics.families(service.model_name, service.all_kv_tokens, service.drafts_per_step)
+    families = service.dispatcher.metrics.families(
+        service.model_name, service.all_kv_tokens, service.drafts_per_step, service.all_state_slots
+    )
     return Response(exposition(families), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

@@ -70,7 +70,9 @@ class Serving(RuleBasedStateMachine):
         for length, tail, fraction_of_room, stops, salt, scored_from in burst:
             prompt, number = stem[:length] + tail, len(self.requests)
             count = max(int(fraction_of_room * (CONTEXT - len(prompt))), 1)
-            self.requests.append(make_request(number, prompt, count, stops, salt, prompt_logprobs_from=scored_from))
+            boundaries = [position for position, token in enumerate(prompt) if token == prompt[0]]
+            request = make_request(number, prompt, count, stops, salt, boundaries, prompt_logprobs_from=scored_from)
+            self.requests.append(request)
             self.tokens[number], self.scores[number] = [], []
             self.open.add(number)
             self.scheduler.add(self.requests[-1])

@@ -13,6 +13,8 @@ from core.engine.step import StepResult
 from core.plan import KVCost, StatePlan
 from tests.support.simulation import ALIGNMENT, CONTEXT, NO_FAULTS, STOP, Device, alone, make_plan, make_request
 
+SEPARATOR = 30_000
+
 
 class FullSize:
     """A scheduler with a GPU's default sizes. No device runs its steps, and every sampled token is 1."""
@@ -28,7 +30,8 @@ class FullSize:
         """Serve the prompts at once, and return how many tokens of each were cached."""
         cached = {next(self.ids): None for _ in prompts}
         for number, prompt in zip(cached, prompts, strict=True):
-            self.scheduler.add(make_request(number, prompt, replies))
+            boundaries = [position for position, token in enumerate(prompt) if token == SEPARATOR]
+            self.scheduler.add(make_request(number, prompt, replies, boundaries=boundaries))
         while step := self.scheduler.schedule():
             self.prefills += [sum(len(chunk.tokens) for chunk in step.chunks)] if step.chunks else []
             ones = np.ones(len(step.sampled_rows), np.int32)
@@ -42,8 +45,37 @@ def text(length, seed):
     return random.Random(seed).choices(range(2, 30_000), k=length)
 
 
-@pytest.mark.parametrize(("system", "user"), [(70, 20), (300, 4000), (1000, 30), (3000, 500), (4096, 128), (9000, 700)])
-def test_a_system_prompt_hits_at_its_second_use_and_fully_at_its_third(system, user):
+def chat(*messages):
+    return [token for each in messages for token in (SEPARATOR, *each, SEPARATOR, 2)] + [SEPARATOR, 2, 2]
+
+
+SIZES = [(70, 20), (300, 4000), (1000, 30), (3000, 500), (4096, 128), (9000, 700)]
+
+
+@pytest.mark.parametrize(("system", "user"), [*SIZES, (1470, 1500), (1471, 1500), (1472, 1500)])
+def test_a_system_prompt_hits_fully_at_its_second_use(system, user):
+    server = FullSize()
+    first, second = (server.serve(chat(text(system, 0), text(user, seed)))[0] for seed in (1, 2))
+    assert (first, second) == (0, (system + 4) // 64 * 64)
+
+
+def test_shared_examples_hit_fully_at_their_second_use_and_many_messages_take_few_snapshots():
+    server, examples = FullSize(), [text(150, seed) for seed in range(41)]
+    server.serve(chat(*examples, text(700, 50)))
+    assert server.scheduler.status(0, 0).snapshots <= 20
+    assert server.serve(chat(*examples, text(700, 51))) == [41 * 153 // 64 * 64]
+
+
+def test_a_system_prompts_snapshot_outlasts_the_guesses_of_other_prompts():
+    server = FullSize(slots=24)
+    server.serve(chat(text(1500, 0), text(1500, 1)))
+    for seed in range(10, 20):
+        server.serve(text(3000, seed))
+    assert server.serve(chat(text(1500, 0), text(1500, 2))) == [1472]
+
+
+@pytest.mark.parametrize(("system", "user"), SIZES)
+def test_a_prefix_of_plain_text_hits_at_its_second_use_and_fully_at_its_third(system, user):
     server = FullSize()
     first, second, third = (server.serve(text(system, 0) + text(user, seed))[0] for seed in (1, 2, 3))
     assert first == 0 < second and system - second <= min(system / 2, user + 128)
