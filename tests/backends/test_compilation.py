@@ -6,7 +6,15 @@ import pytest
 
 from core.testing.kernels import SHARED_MEMORY_KIB, assert_compiles
 
-LAUNCHERS = ["attention", "verify_attention", "triton_mla", "triton_linear", "triton_moe", "triton_recurrent"]
+LAUNCHERS = [
+    "attention",
+    "verify_attention",
+    "triton_mla",
+    "triton_linear",
+    "triton_moe",
+    "triton_microscaled",
+    "triton_recurrent",
+]
 ALWAYS = {"sm89", "sm90"}  # sm89 has the least shared memory, and sm90 is the most used.
 
 

@@ -32,7 +32,8 @@ class _Driver:
         return 0
 
 
-def _main(launcher: str, architecture: str) -> None:
+def compile_instead_of_launching(architecture: str) -> list[Any]:
+    """Make every later launch in this process only compile its kernel. Returns a list that collects those kernels."""
     compiled: list[Any] = []
 
     def compiler(kernel: Any, grid: Any) -> Callable[..., None]:
@@ -40,6 +41,11 @@ def _main(launcher: str, architecture: str) -> None:
 
     triton.runtime.driver.set_active(_Driver(architecture))
     JITFunction.__getitem__ = compiler
+    return compiled
+
+
+def _main(launcher: str, architecture: str) -> None:
+    compiled = compile_instead_of_launching(architecture)
     resolve_name(launcher)(architecture)
     assert compiled, f"{launcher} launched no Triton kernel"
     on_hopper = {each.hash: each for each in compiled if "wgmma" in each.asm["ptx"]}.values()

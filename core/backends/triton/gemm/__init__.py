@@ -10,6 +10,8 @@ from core.api import (
     FP8_TENSOR_STATIC,
     GPUS,
     GPUS_WITHOUT_FP8,
+    MXFP4,
+    MXFP8,
     NVFP4,
     NVFP4_A16,
     UNQUANTIZED,
@@ -24,14 +26,15 @@ from core.api import (
 )
 
 FP8_FORMATS = {FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC}
+MX_FORMATS = {MXFP4, MXFP8}
 
 _HALVES = {"float16", "bfloat16"}
-_WIDTH = MultipleOf(16)  # This aligns every weight row for vectorized loads.
 _FORMATS: list[dict[str, Any]] = [
     {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED},
     {"device": GPUS - GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
     {"device": GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
     {"device": GPUS, "dtype": _HALVES, "weight_format": {NVFP4, NVFP4_A16}},
+    {"device": GPUS, "dtype": _HALVES, "weight_format": MX_FORMATS, "has_run_on": set()},
 ]
 _BACKEND: dict[str, Any] = {
     "name": "triton",
@@ -42,9 +45,14 @@ _BACKEND: dict[str, Any] = {
 }
 
 
+def _width(offered: dict[str, Any]) -> MultipleOf:
+    """Return the widths for an entry of `_FORMATS`: whole MX blocks, or rows that are aligned for vectorized loads."""
+    return MultipleOf(32 if offered["weight_format"] == MX_FORMATS else 16)
+
+
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
-    offers = [Offer(**each, rows=ANY, columns=_WIDTH, bias=ANY, graph="device_lengths") for each in _FORMATS]
+    offers = [Offer(**each, rows=ANY, columns=_width(each), bias=ANY, graph="device_lengths") for each in _FORMATS]
     return [QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_linear")]
 
 
@@ -61,8 +69,8 @@ def core_moe_runners() -> list[MoEBackend]:
         Offer(
             **each,
             **counts,
-            hidden=_WIDTH,
-            intermediate=_WIDTH,
+            hidden=_width(each),
+            intermediate=_width(each),
             routing=get_args(Routing),
             activation={"silu", "relu2", "gelu_tanh", "swiglu_oai"},
             swiglu_limit=ANY,

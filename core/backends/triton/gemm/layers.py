@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +13,26 @@ from core.api import NVFP4, NVFP4_A16, UNQUANTIZED, BuildContext, LinearNeed, Mo
 from core.api.kernels.launch import multiprocessors
 from core.api.kernels.linear import TiledLinear
 from core.api.kernels.moe import TiledMoE
-from core.api.kernels.products import Product, Routes, Work
+from core.api.kernels.products import Product, Products, Routes, Work
+from core.backends.triton.gemm import MX_FORMATS
 from core.backends.triton.gemm.matmul import Matmul, Matrix
 from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_for
-from core.backends.triton.gemm.measured import measured_first
+from core.backends.triton.gemm.measured import measured_first, tuning_key
+from core.backends.triton.gemm.microscaled.products import MicroscaledProducts
 from core.backends.triton.gemm.tiles import Problem, Tile, tiles_for
 
 
-def make_linear(need: LinearNeed, context: BuildContext) -> TiledLinear[Matrix]:
-    return TiledLinear(need, context, _Matmuls(need, context))
+def make_linear(need: LinearNeed, context: BuildContext) -> TiledLinear[Any]:
+    return TiledLinear(need, context, make_products(need, context))
 
 
-def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Matrix]:
-    return TiledMoE(need, context, _Matmuls(need, context))
+def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Any]:
+    return TiledMoE(need, context, make_products(need, context))
+
+
+def make_products(need: LinearNeed | MoENeed, context: BuildContext) -> Products[Any]:
+    """Return the GEMMs for the need's weight format."""
+    return MicroscaledProducts(need, context) if need.weight_format in MX_FORMATS else _Matmuls(need, context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +54,7 @@ class _Matmuls:
         return self._problem.tile_tokens(tokens)
 
     def plan(self, work: Work) -> Product[Matrix]:
-        role = ", gated" if work.gated else ", up" if work.activation else ""
-        experts = f" of {work.experts} experts, top {work.top_k}{role}" if work.experts else ""
-        shape = f"{self._problem.weight_format} {self._problem.dtype} {work.rows}x{work.columns}{experts}"
+        shape = tuning_key(self._problem.weight_format, self._problem.dtype, work)
         candidates = measured_first(self._problem.architecture, shape, work.tokens, self._candidates(work))
         match self._context.choose(shape, work.tokens, candidates):
             case Strip() as strip:
