@@ -48,6 +48,12 @@ class AttentionBatch:
     The mask says which of the sequence's last `span` positions each query sees. A query sees every position before
     those, and none after its own. Only a kernel whose need has `mask="tree"` gets a mask, and not in every call.
     """
+    lookahead: Tensor | None = None
+    """How many positions after its own each query also sees, `[queries]`, or None if no query sees any.
+
+    They are all among the same sequence's queries, and a window does not limit them. A kernel whose need is not
+    `bidirectional` ignores this field.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +77,8 @@ class HostBatch:
     """Cumulative query lengths: sequence `i` owns the queries from `query_starts[i]` to `query_starts[i + 1]`."""
     captured: bool
     """Whether the step runs in a CUDA graph. If so, `run` must always use the same buffers for each batch size."""
+    lookahead: NDArray[np.int32] | None = None
+    """How many positions after its own each query also sees. See `AttentionBatch.lookahead`."""
 
 
 @dataclass(frozen=True, slots=True)

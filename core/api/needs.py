@@ -226,6 +226,8 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """
     compress_ratio: int = 0
     """The number of tokens that make one entry, or 0 if the layer has only its window. Compressed attention only."""
+    bidirectional: bool = False
+    """Whether the tokens of an image see each other, as `AttentionBatch.lookahead` says. GQA prefill only."""
 
     @property
     def heads(self) -> int:

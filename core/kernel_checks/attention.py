@@ -1,6 +1,7 @@
 """The numerical check of GQA and dense MLA attention kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,14 +40,18 @@ class AttentionCase(PagedCase):
         tree = (
             self._random_tree(len(shapes), shapes[0][0], int(self.host.lengths.min())) if need.mask == "tree" else None
         )
+        ahead = [self._lookahead(count) for count, _ in shapes]
         asked, answers = [], []
         for index, (slots, (count, _)) in enumerate(zip(self._pages.slots, shapes, strict=True)):
             q, k, v = self._write_latents(slots) if self.matrices else self._write_heads(slots)
-            answers.append(_attend(need, q[-count:].float(), k, v, None if tree is None else tree[index]))
+            answers.append(_attend(need, q[-count:].float(), k, v, None if tree is None else tree[index], ahead[index]))
             asked.append(q[-count:])
         self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a fused projection.
         self.expected, self._usual = map(torch.cat, zip(*answers, strict=True))
         self.batch = self._pages.batch(tree)
+        if need.bidirectional:
+            self.batch = replace(self.batch, lookahead=(lookahead := torch.cat(ahead)))
+            self.host = replace(self.host, lookahead=lookahead.cpu().numpy())
 
     def run(self, kernel: Any, out: Tensor) -> None:
         kernel.run(self.queries[: len(out)], self.cache, *self.matrices, self.batch, out)
@@ -56,6 +61,13 @@ class AttentionCase(PagedCase):
         span = min(2 * count + 1, shortest)
         distances = _distances(count, span, self._context.device)
         return (distances == 0) | ((distances > 0) & (self._noise(sequences, count, span) > 0))
+
+    def _lookahead(self, count: int) -> Tensor:
+        """Return a sequence's lookahead: zeros, or if the need is bidirectional, that of a short and a long image."""
+        lookahead = torch.zeros(count, dtype=torch.int32, device=self._context.device)
+        for image in (lookahead[: count // 8], lookahead[count // 4 : count - count // 8]) * self._need.bidirectional:
+            image.copy_(torch.arange(len(image)).flip(0))
+        return lookahead
 
     def _as_cached(self, values: Tensor) -> Tensor:
         """Round `values` to the KV cache's dtype, and return them as float32."""
@@ -126,7 +138,9 @@ def _distances(queries: int, keys: int, device: torch.device) -> Tensor:
     return positions[-queries:, None] - positions
 
 
-def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor | None) -> tuple[Tensor, Tensor]:
+def _attend(
+    need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor | None, lookahead: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return the reference output, and its typical norm for `assert_close`.
 
     Queries are processed in blocks, because a long prompt's scores would not fit in memory at once.
@@ -134,7 +148,7 @@ def _attend(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor |
     distances = _distances(len(q), len(k), q.device)
     if need.mask == "block":
         distances = distances.abs()
-    masked = (distances < 0) | (distances >= (need.window or len(k)))
+    masked = (distances < -lookahead[:, None]) | (distances >= (need.window or len(k)))
     if tree is not None:
         masked[:, -tree.shape[1] :] |= ~tree
     block = max(_SCORES_AT_ONCE // (need.heads * len(k)), 1)

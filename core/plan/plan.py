@@ -84,6 +84,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         """The M-RoPE of the loaded image tower, if it has any."""
         return next((tower.mrope for tower in self.towers if tower.mrope), None)
 
+    @property
+    def bidirectional_images(self) -> bool:
+        """Whether the tokens of an image see each other in some layers, so that no prefill chunk may end inside one."""
+        return bool(self.towers) and any(site.bidirectional for site in self.model.attentions)
+
     def format_of(self, binding: Binding) -> FormatPlan:
         """Return the weight format of a linear or MoE binding."""
         weights = self.draft.weights if binding.role == "draft" and self.draft else self.weights

@@ -1,5 +1,7 @@
 """The built-in GQA attention backends, against a float32 formula."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -9,7 +11,15 @@ from core.backends.torch.attention import TorchAttention
 from core.backends.triton.attention import core_attention_backends
 from core.backends.triton.attention.gqa import make_kernel
 from core.testing import AttentionCase, check_attention
-from core.testing.kernels import HALF, attention_need, check_every_size, context, mla_need
+from core.testing.kernels import (
+    HALF,
+    SHARED_MEMORY_KIB,
+    assert_compiles,
+    attention_need,
+    check_every_size,
+    context,
+    mla_need,
+)
 
 BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
 PHASES = ["prefill", "decode"]
@@ -33,6 +43,19 @@ def test_stale_kv_of_other_requests_is_never_read(backend, phase):
 
     need = attention_need(phase, HALF)
     check_attention(BACKENDS[backend](need, context(HALF)), cache_of_nans, [(1, 21), (1, 37)])
+
+
+@pytest.mark.parametrize("window", [0, 20])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_tokens_of_an_image_see_each_other_across_blocks_and_beyond_the_window(backend, window):
+    need = attention_need("prefill", HALF, 1, 1, window=window, bidirectional=True)
+    check_attention(BACKENDS[backend](need, context(HALF)), PagedCache, [(170, 181), (9, 9), (9, 12)])
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_heads_of_512(phase):
+    need = attention_need(phase, HALF, 1, 2, 512)
+    check_attention(make_kernel(need, context(HALF)), PagedCache, [(35 if phase == "prefill" else 1, 50)])
 
 
 @pytest.mark.gpu
@@ -64,3 +87,19 @@ def launch_every_variant(architecture):
             need = attention_need(phase, dtype, 1, group_size, head_dim, **layer)
             case = AttentionCase(need, context(dtype), PagedCache, [(1, 5)])
             case.run(make_kernel(need, context(dtype)), case.new_out())
+
+
+def launch_gemma_4(architecture):
+    caches = [("bfloat16", "bfloat16"), ("float32", "float32"), *[("bfloat16", E4M3)] * (architecture != "sm80")]
+    layers = [(phase, 512, {}) for phase in (*PHASES, "verify")]
+    layers.append(("prefill", 256, {"window": 1024, "bidirectional": True}))
+    for (dtype, kv_dtype), (phase, head_dim, traits) in product(caches, layers):
+        need = attention_need(phase, dtype, 2, 8, head_dim, kv_dtype=kv_dtype, device=architecture, **traits)
+        case = AttentionCase(need, context(dtype), PagedCache, [(1 if phase == "decode" else 6, 9)])
+        case.run(make_kernel(need, context(dtype)), case.new_out())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_heads_of_512_and_image_masks_compile_and_fit_in_shared_memory(architecture):
+    assert_compiles(launch_gemma_4, architecture)

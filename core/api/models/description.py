@@ -198,6 +198,8 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     compress_ratio: int = 0
     causal: bool = True
     """False if a query also sees the rest of its block. Only a block draft's GQA sites may set this."""
+    bidirectional: bool = False
+    """Whether the tokens of an image see each other. Kernels must offer this only under `--enable-multimodal`."""
 
 
 def entry_cache_name(site: str) -> str:

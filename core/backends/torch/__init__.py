@@ -62,6 +62,7 @@ def core_attention_backends() -> list[AttentionBackend]:
         # No sliding window with a tree: it would have to count a node's depth, not its index.
         Offer(**gqa, phase="verify", mask="tree"),
         Offer(**mla, phase="verify", mask={"chain", "tree"}),
+        Offer(**gqa, phase="prefill", window=ANY, bidirectional=True),
     ]
     return [
         AttentionBackend(

@@ -86,7 +86,10 @@ class _Grouped(PlannedKernel):
         distances = (lengths - queries + np.arange(queries))[:, None, :, None] - key_positions[:, None, None]
         if self.need.mask == "block":
             distances = np.where((key_positions < lengths)[:, None, None], np.abs(distances), -1)
-        visible = (distances >= 0) & (distances < (self.need.window or lengths.max()))
+        ahead = np.zeros(tokens.stop - tokens.start, np.int32)
+        if self.need.bidirectional and batch.lookahead is not None:
+            ahead = batch.lookahead[tokens]
+        visible = (distances >= -ahead.reshape(-1, 1, queries, 1)) & (distances < (self.need.window or lengths.max()))
         device = self.context.device
         return _Group(
             slice(first, last), tokens, torch.from_numpy(slots).to(device), torch.from_numpy(visible).to(device)

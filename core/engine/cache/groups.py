@@ -1,5 +1,7 @@
 """All of a model's cache groups together, as the scheduler uses them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from core.engine.cache.full_manager import FullManager
@@ -60,10 +62,16 @@ class CacheGroups:
         for each in self.managers:
             each.admit(request_index, prefix)
 
-    def reserve_chunk(self, request_index: int, stop: int) -> int:
-        """Reserve what a request needs to prefill as far towards `stop` as there is room, and return how far."""
+    def reserve_chunk(self, request_index: int, stop: int, unsplit: Sequence[range] = ()) -> int:
+        """Reserve what a request needs to prefill as far towards `stop` as there is room, and return how far.
+
+        The chunk does not end inside any of the `unsplit` ranges of positions.
+        """
         for each in self.managers:
             stop = each.cut_chunk(request_index, stop)
+        for positions in unsplit:
+            if stop in positions:  # A prefix hit may have ended inside the range.
+                stop = max(positions.start, int(self._table.scheduled[request_index]))
         for each in self.managers:
             each.reserve_chunk(request_index, stop)
         return stop

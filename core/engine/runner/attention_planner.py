@@ -22,9 +22,9 @@ class AttentionPlanner:
             if isinstance(each.need, AttentionNeed)
         ]
 
-    def prefill(self, rows: Ints, lengths: Ints, query_starts: Ints) -> None:
+    def prefill(self, rows: Ints, lengths: Ints, query_starts: Ints, lookahead: Ints | None = None) -> None:
         """Have the prefill kernels prepare for a step's prompt chunks."""
-        self._plan("prefill", None, rows, lengths, query_starts, captured=False)
+        self._plan("prefill", None, rows, lengths, query_starts, captured=False, lookahead=lookahead)
 
     def uniform(
         self, phase: Phase, rows: Ints, lengths: Ints, queries: int, captured: bool, role: Role | None = None
@@ -37,8 +37,15 @@ class AttentionPlanner:
         self._plan(phase, role, rows, lengths, query_starts, captured)
 
     def _plan(
-        self, phase: Phase, role: Role | None, rows: Ints, lengths: Ints, query_starts: Ints, captured: bool
+        self,
+        phase: Phase,
+        role: Role | None,
+        rows: Ints,
+        lengths: Ints,
+        query_starts: Ints,
+        captured: bool,
+        lookahead: Ints | None = None,
     ) -> None:
         for kernel_role, kernel_phase, kernel, page_table in self._kernels:
             if kernel_phase == phase and role in (None, kernel_role):
-                kernel.plan(HostBatch(page_table, rows, lengths, query_starts, captured))
+                kernel.plan(HostBatch(page_table, rows, lengths, query_starts, captured, lookahead))

@@ -40,9 +40,10 @@ class PrefillInputs:
     dp_max_tokens: int
     media: StepMedia | None
     recurrent: RecurrentBatch[Tensor] | None
+    lookahead: Tensor | None = None
 
     def sequences(self, page_table: Tensor) -> AttentionBatch:
-        return AttentionBatch(page_table, self.rows, self.lengths, self.query_starts)
+        return AttentionBatch(page_table, self.rows, self.lengths, self.query_starts, lookahead=self.lookahead)
 
 
 @dataclass(frozen=True, slots=True)

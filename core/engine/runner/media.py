@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core.api.models import Modality, Replacements
 from core.engine.runner.mrope import MRopeTables
-from core.engine.step import Chunk
+from core.engine.step import Chunk, Ints
 from core.engine.transfer import upload
 from core.layers.batch import StepRope
 from core.messages import Media
@@ -25,6 +25,17 @@ class StepMedia:
     replacements: Replacements
     rope: Callable[[Tensor], StepRope] | None
     """For a model with M-RoPE, makes the step's RoPE table from the positions of all its tokens."""
+
+
+def image_lookahead(chunks: Sequence[Chunk]) -> Ints | None:
+    """Return `AttentionBatch.lookahead` for images whose tokens see each other, or None if the chunks have no image."""
+    counts = [np.zeros(len(chunk.tokens), np.int32) for chunk in chunks]
+    images = [(own, chunk, media) for own, chunk in zip(counts, chunks, strict=True) for media in chunk.media]
+    images = [each for each in images if each[2].kind == "image"]
+    for own, chunk, media in images:
+        covered = own[max(media.start - chunk.start, 0) : media.stop - chunk.start]
+        covered[::-1] = np.arange(len(covered))
+    return np.concatenate(counts) if images else None
 
 
 class MediaEmbedder:

@@ -12,7 +12,7 @@ from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.forward import Forward, PrefillInputs
 from core.engine.runner.graphs import DecodeGraphs
 from core.engine.runner.launched import Launched, Sampled, Started
-from core.engine.runner.media import MediaEmbedder, Towers
+from core.engine.runner.media import MediaEmbedder, Towers, image_lookahead
 from core.engine.runner.mrope import MRopeTables
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
@@ -62,6 +62,7 @@ class Runner:
         self.sequences = DeviceSequences(plan, context, ops)
         offsets = self.sequences.rope_offsets
         self._mrope = MRopeTables(plan.mrope, offsets) if plan.mrope and offsets is not None else None
+        self._bidirectional_images = plan.bidirectional_images
         self._embed_media = MediaEmbedder(towers, self._mrope, context.device)
         self._caches = [list(group.values()) for group in caches]
         self._states = None
@@ -153,7 +154,8 @@ class Runner:
         ).T.copy()
         counts = lengths - starts
         query_starts = np.append(0, counts.cumsum()).astype(np.int32)
-        self._planner.prefill(rows, lengths, query_starts)
+        lookahead = image_lookahead(step.chunks) if self._bidirectional_images else None
+        self._planner.prefill(rows, lengths, query_starts, lookahead)
 
         positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(counts)
         pages = self._planner.page_tables[:, rows.repeat(counts), positions // self._page_size]
@@ -176,6 +178,8 @@ class Runner:
         }
         if self._mrope:
             arrays["rope_positions"] = self._mrope.prefill(step.chunks)
+        if lookahead is not None:
+            arrays["lookahead"] = lookahead
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
         uploaded.setdefault("rope_positions", uploaded["positions"])

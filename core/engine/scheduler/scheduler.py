@@ -39,6 +39,7 @@ class Scheduler:
         self._page_size = plan.kv.page_size
         self._chunk_size = plan.chunk_size
         self._width = plan.step_width
+        self._unsplit_kinds = ("image",) if plan.bidirectional_images else ()
         self._seeds = random.Random(seed)
         self._table = RequestTable(plan)
         self.groups = CacheGroups(plan, pages, self._table)
@@ -269,7 +270,9 @@ class Scheduler:
         assert running is not None
         table, sequence, request_index = self._table, running.sequence, running.request_index
         start = int(table.scheduled[request_index])
-        if (stop := self.groups.reserve_chunk(request_index, min(start + budget, len(sequence.tokens)))) == start:
+        unsplit = [range(each.start, each.stop) for each in sequence.request.media if each.kind in self._unsplit_kinds]
+        stop = self.groups.reserve_chunk(request_index, min(start + budget, len(sequence.tokens)), unsplit)
+        if stop == start:
             return None
         shared = running.prefix_lock.page_count * self._page_size
         table.scheduled[request_index] = stop

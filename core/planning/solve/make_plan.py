@@ -109,6 +109,7 @@ def make_plan(
         *speculation.problems,
     )
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
+    problems += (*towers.chunk_problems(model, sizes.chunk_size, sizes.context_length, ranks.layout.attention_dp),)
     problems += (*table.problems_on(host.device),) if table else ()
     notes = [
         *registry.failures,

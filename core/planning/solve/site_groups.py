@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from core.api import (
     LATENT,
     PAGED,
@@ -33,7 +35,7 @@ _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite, RecurrentSite)
 _SAME_IN_NEED = (
     "compress_ratio",
-    *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim"),
+    *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim", "bidirectional"),
     *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim", "index_rope"),
 )
 _SAME_IN_RECURRENT_NEED = (
@@ -129,7 +131,10 @@ def groups_per_cache_config(
             for phase, same_shape in product(_phases(each, speculative), each.attentions):
                 mask = _mask(phase, speculative)
                 group = each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache)
-                groups.append(replace(group, need=adapted_to_layout(group.need, registry.layouts[layout])))
+                need = group.need
+                if phase != "prefill" or not settings.enable_multimodal:  # No query is then an image's.
+                    need = structs.replace(need, bidirectional=False)
+                groups.append(replace(group, need=adapted_to_layout(need, registry.layouts[layout])))
             groups += own
         yield groups + worker
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from core.api import dtype_bytes
-from core.api.models import Tower
+from core.api.models import ModelDescription, Tower
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import Host
 from core.planning.inputs.overrides import pixel_limits
@@ -26,6 +26,14 @@ class Towers:
     def activations(self, context_length: int) -> int:
         """Return the most values that an encoder holds at once. One input is encoded at a time."""
         return max((each.activations * min(each.tokens, context_length) for each in self.loaded), default=0)
+
+    def chunk_problems(self, model: ModelDescription, chunk: int, context: int, dp_groups: int) -> list[Problem]:
+        """Return a problem if an image must be prefilled in one step, and the largest would not fit in a chunk."""
+        tokens = min(max((each.tokens for each in self.loaded if each.kind == "image"), default=0), context)
+        if tokens <= chunk or not any(site.bidirectional for site in model.attentions):
+            return []
+        message = f"a prefill chunk has {chunk} tokens, but must hold an image's {tokens}, since those see each other"
+        return [Problem(message, (Edit("chunked_prefill_size", tokens * dp_groups), Edit.drop("enable_multimodal")))]
 
 
 def choose_towers(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> Towers:
@@ -52,7 +60,8 @@ def _choose(settings: Settings, stored: StoredModel, host: Host, dtype: str) -> 
         return Towers(notes=("--enable-multimodal has no effect: this architecture is served for text only",))
     loaded, parameters, faults = [], 0, []
     for tower in towers:
-        on_disk = sum(math.prod(header.shape) for name, header in headers.items() if name.startswith(tower.prefix))
+        own = tuple(tower.prefix + name for name in tower.tensors) or tower.prefix
+        on_disk = sum(math.prod(header.shape) for name, header in headers.items() if name.startswith(own))
         absent = [] if settings.gpu else [name for name in tower.libraries if not host.version(name)]
         if headers and not on_disk:
             faults.append(f"there is no {tower.kind} input: the weight files lack {tower.prefix}*")

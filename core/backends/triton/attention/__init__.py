@@ -26,7 +26,7 @@ _GQA: dict[str, Any] = {
     "kv_layout": PAGED,
     "kv_heads": ANY,
     "group_size": Between(1, 64),
-    "head_dim": MultipleOf(8, up_to=256),
+    "head_dim": MultipleOf(8, up_to=512),
 }
 _MLA: dict[str, Any] = {
     "variant": "mla",
@@ -69,6 +69,7 @@ def core_attention_backends() -> list[AttentionBackend]:
                 # No sliding window with a tree: it would have to count a node's depth, not its index.
                 Offer(**verify, **_GQA, mask="tree"),
                 Offer(**verify, **_MLA, mask={"chain", "tree"}),
+                Offer(**shared, **_GQA, phase="prefill", window=ANY, bidirectional=True),
             ],
             factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],

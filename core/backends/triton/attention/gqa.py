@@ -44,7 +44,8 @@ class Prefill(AttentionKernel[PagedKVCache]):
         self._constants = _shape(need) | {
             "BLOCK_QUERIES": self._block_queries,
             "BLOCK_KEYS": max(16, 64 // pressure),
-            "num_warps": 8 if pressure == 1 else 4,
+            # With heads of 512, four warps would spill their share of the output from registers.
+            "num_warps": 8 if pressure == 1 or need.head_dim > 256 else 4,
             "num_stages": 3,
         }
         self._most_queries = context.max_tokens
@@ -63,6 +64,7 @@ class Prefill(AttentionKernel[PagedKVCache]):
             batch.rows,
             batch.lengths,
             batch.query_starts,
+            batch.lookahead if self.need.bidirectional else None,
             queries.stride(0),
             batch.page_table.stride(0),
             **self._constants,

@@ -33,11 +33,13 @@ def _attend(
     MASKED: tl.constexpr,
     tree: tl.tuple = None,
     CAUSAL: tl.constexpr = True,
+    lookahead: tl.tensor = None,
 ) -> tl.tuple:
     """Add the keys at positions `start` to `stop` to the online softmax `state`.
 
     Without `MASKED`, the keys must fill whole blocks and be visible to every query. `tree` is a tuple of each query's
-    row of the tree mask, the position where the mask's span starts, and the span.
+    row of the tree mask, the position where the mask's span starts, and the span. `lookahead` is how many later
+    positions each query sees.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
     for block in range(start, stop, BLOCK_KEYS):
@@ -55,7 +57,8 @@ def _attend(
             distances = query_positions[:, None] - positions[None, :]
             if not CAUSAL:
                 distances = tl.abs(distances)
-            visible = (distances >= 0) & (positions[None, :] < stop)
+            nearest = 0 if lookahead is None else -lookahead[:, None]
+            visible = (distances >= nearest) & (positions[None, :] < stop)
             if WINDOW:
                 visible &= distances < WINDOW
             if tree is not None:
@@ -75,6 +78,7 @@ def prefill(
     rows_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
+    lookahead_ptr: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -87,7 +91,7 @@ def prefill(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Compute causal prefill attention for one head and one block of a sequence's queries."""
+    """Compute prefill attention for one head and one block of a sequence's queries: causal, but for any lookahead."""
     head, sequence = tl.program_id(0), tl.program_id(2)
     # The last blocks see the most keys, so they start first.
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_QUERIES
@@ -116,10 +120,14 @@ def prefill(
             state, q, positions, keys_ptr, values_ptr, pages_ptr, 0, edge, scale,
             KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=False,
         )  # fmt: skip
-    stop = tl.minimum(earliest + BLOCK_QUERIES, length)
+    stop, lookahead = earliest + BLOCK_QUERIES, None
+    if lookahead_ptr is not None:
+        lookahead = tl.load(lookahead_ptr + query_start + indices, indices < count, other=0)
+        stop = tl.max(positions + lookahead) + 1
+    stop = tl.minimum(stop, length)
     _, total, weighted = _attend(
         state, q, positions, keys_ptr, values_ptr, pages_ptr, edge, stop, scale,
-        KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True,
+        KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, lookahead=lookahead,
     )  # fmt: skip
     out = weighted / tl.where(total > 0, total, 1.0)[:, None]
     tl.store(out_ptr + (tokens * KV_HEADS * GROUP + head) * DIM + dims, out, inside)

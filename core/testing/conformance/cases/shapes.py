@@ -107,6 +107,8 @@ def _can_attend(need: AttentionNeed) -> bool:
         return False
     if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False
+    if need.bidirectional and (need.variant, need.phase) != ("gqa", "prefill"):
+        return False
     if need.variant == "compressed" or need.compress_ratio:
         return _can_compress(need)
     if need.variant == "gqa":
