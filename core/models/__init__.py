@@ -10,9 +10,11 @@ from core.models.deepseek import mtp_description as mtp
 from core.models.eagle import description as eagle
 from core.models.fallback import description as fallback
 from core.models.gemma import description as gemma
+from core.models.gemma4 import description as gemma4
 from core.models.glm import description as glm
 from core.models.llama import description as llama
 from core.models.minimax import description as minimax
+from core.models.muse import description as muse
 from core.models.nemotron_h import description as nemotron_h
 from core.models.qwen3_5 import description as qwen3_5
 from core.models.qwen3_vl import description as qwen3_vl
@@ -24,8 +26,10 @@ def core_model_families() -> list[ModelFamily]:
         llama.FAMILY,
         *deepseek.FAMILIES,
         gemma.FAMILY,
+        gemma4.FAMILY,
         glm.FAMILY,
         minimax.FAMILY,
+        muse.FAMILY,
         qwen3_5.FAMILY,
         qwen3_vl.FAMILY,
         nemotron_h.FAMILY,

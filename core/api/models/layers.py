@@ -79,6 +79,14 @@ class Activations(Protocol):
         """
 
     @property
+    def rms_norm(self) -> Callable[[Tensor, Tensor, float], Tensor]:
+        """An RMS norm whose weight the model makes itself, called as `rms_norm(x, weight, eps)`."""
+
+    @property
+    def router_logits(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """The float32 logits of a router that the model runs itself, called as `router_logits(x, weight)`."""
+
+    @property
     def relu_squared(self) -> Callable[[Tensor], Tensor]:
         """The square of ReLU, for an MLP that has no gate."""
 

@@ -160,7 +160,7 @@ class Sites:
         self,
         layer: int | None,
         name: str,
-        parts: Mapping[str, int],
+        parts: Mapping[str, int] | Sequence[tuple[str, int]],
         columns: int,
         *,
         bias: bool = False,
@@ -177,7 +177,8 @@ class Sites:
 
         `parts` maps each module, a sibling of `name`, to its output features, and `columns` is the number of input
         features. `heads` and `sections` give those fields of `Part` by module, and `interleave` and `order` apply
-        to each module that has sections. The other keywords are fields of `LinearSite` and `Matrix`.
+        to each module that has sections. The other keywords are fields of `LinearSite` and `Matrix`. To use a module
+        twice, give `parts` as a list of pairs.
         """
         parent = name[: name.rfind(".") + 1]
         heads, sections = heads or {}, sections or {}
@@ -192,17 +193,22 @@ class Sites:
             )
             if part in sections
             else Part(parent + part, rows, heads.get(part, 0))
-            for part, rows in parts.items()
+            for part, rows in (parts.items() if isinstance(parts, Mapping) else parts)
         )
         matrix = Matrix(parts=joined, columns=columns, parallel=parallel)
         self._linears.append(
             LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain, joins=joins)
         )
 
-    def grouped_attention(self, site: AttentionSite, inputs: int, input_bias: bool, output_bias: bool) -> None:
-        """Add a GQA site, with the linear sites `NAME.qkv` (column-parallel) and `NAME.output` (row-parallel)."""
-        queries, stored = site.heads * site.head_dim, [] if site.kv_source else ["k_proj", "v_proj"]
-        parts = {"q_proj": queries} | dict.fromkeys(stored, site.kv_heads * site.head_dim)
+    def grouped_attention(
+        self, site: AttentionSite, inputs: int, input_bias: bool, output_bias: bool, values: str = "v_proj"
+    ) -> None:
+        """Add a GQA site, with the linear sites `NAME.qkv` (column-parallel) and `NAME.output` (row-parallel).
+
+        `values` is the module that projects the values, which is `k_proj` if they start out equal to the keys.
+        """
+        queries, stored = site.heads * site.head_dim, [] if site.kv_source else ["k_proj", values]
+        parts = [("q_proj", queries), *((module, site.kv_heads * site.head_dim) for module in stored)]
         heads = dict.fromkeys(stored, site.kv_heads)
         self.linear(site.layer, f"{site.name}.qkv", parts, inputs, bias=input_bias, parallel="column", heads=heads)
         self.linear(

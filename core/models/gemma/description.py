@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
@@ -17,7 +18,7 @@ ARCHITECTURES = (
     "Gemma3nForCausalLM",
     "Gemma3nForConditionalGeneration",
 )
-_LAYER_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+LAYER_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 _TOWERS = ("vision_tower.", "audio_tower.", "multi_modal_projector.")
 
 
@@ -52,7 +53,7 @@ def read_embedders(config: Config) -> list[Embedder]:
 
 def find_root(config: Config, exists: Callable[[str], bool]) -> str:
     """Return the prefix of the text model's tensor names: the published one, unless the files use another."""
-    published = "model.language_model" if is_nano(config) else "language_model.model"
+    published = "language_model.model" if config.architecture == ARCHITECTURES[1] else "model.language_model"
     roots = [published if has_towers(config) else "model", "model.language_model", "language_model.model", "model"]
     return next((root for root in roots if exists(f"{root}.embed_tokens.weight")), roots[0])
 
@@ -64,9 +65,9 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     norm_dtype = None if is_nano(config) else "float32"
     for layer in sites.layers:
         name = f"{root}.layers.{layer}"
-        unused += _add_attention(sites, shape, root, layer, norm_dtype)
+        unused += add_attention(sites, shape, root, layer, norm_dtype)
         sites.gated_mlp(layer, f"{name}.mlp", shape.widths[layer])
-        for place in _LAYER_NORMS:
+        for place in LAYER_NORMS:
             sites.norm(f"{name}.{place}_layernorm", sites.hidden, norm_dtype)
     sites.norm(f"{root}.norm", sites.hidden, norm_dtype)
     if is_nano(config):
@@ -116,27 +117,50 @@ def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str
     return image, audio
 
 
-def _add_attention(sites: Sites, shape: GemmaShape, root: str, layer: int, norm_dtype: str | None) -> list[str]:
+def add_attention(
+    sites: Sites,
+    shape: GemmaShape,
+    root: str,
+    layer: int,
+    norm_dtype: str | None = None,
+    *,
+    keys_as_values: bool = False,
+    bidirectional: bool = False,
+) -> list[str]:
     """Add one layer's attention sites. Returns the prefixes of tensors that are unused because it shares KV."""
     name, source = f"{root}.layers.{layer}.self_attn", shape.kv_sources[layer]
     shared = None if source is None else f"{root}.layers.{source}.self_attn"
-    site = shape.heads.site(name, layer, shape.attention_scale, shape.windows[layer], shared)
-    sites.grouped_attention(site, sites.hidden, shape.attention_bias, shape.attention_bias)
+    window, bias = shape.windows[layer], shape.attention_bias
+    site = shape.heads[window].site(name, layer, shape.attention_scale, window, shared)
+    site = replace(site, bidirectional=bidirectional)
+    sites.grouped_attention(site, sites.hidden, bias, bias, values="k_proj" if keys_as_values else "v_proj")
     for norm in ["q_norm"] if shared else ["q_norm", "k_norm"]:
         sites.norm(f"{name}.{norm}", site.head_dim, norm_dtype)
     return [f"{name}.{module}." for module in ("k_proj", "v_proj", "k_norm")] if shared else []
 
 
+def add_replicated(sites: Sites, layer: int | None, name: str, rows: int, columns: int) -> None:
+    """Add a linear site that every rank holds whole, because it is small beside the layers' own matrices."""
+    sites.linear(layer, name, {name.rpartition(".")[2]: rows}, columns)
+
+
+def add_per_layer_inputs(sites: Sites, root: str, vocabulary: int, width: int) -> None:
+    """Add the per-layer embeddings of Gemma 3n and of the small Gemma 4 models, and the modules that apply them."""
+    hidden, inputs = sites.hidden, len(sites.layers) * width
+    sites.tensors[f"{root}.embed_tokens_per_layer.weight"] = PlainTensor((vocabulary, inputs), sharded=True)
+    add_replicated(sites, None, f"{root}.per_layer_model_projection", inputs, hidden)
+    sites.norm(f"{root}.per_layer_projection_norm", width)
+    for layer in sites.layers:
+        name = f"{root}.layers.{layer}"
+        add_replicated(sites, layer, f"{name}.per_layer_input_gate", width, hidden)
+        add_replicated(sites, layer, f"{name}.per_layer_projection", hidden, width)
+        sites.norm(f"{name}.post_per_layer_input_norm", hidden)
+
+
 def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:
-    """Add what only Gemma 3n has. These matrices are small beside the layers' own, so they are not sharded."""
-    hidden, streams, inputs = sites.hidden, nano.streams, len(sites.layers) * nano.input_width
-
-    def replicated(layer: int | None, name: str, rows: int, columns: int) -> None:
-        sites.linear(layer, name, {name.rpartition(".")[2]: rows}, columns)
-
-    sites.tensors[f"{root}.embed_tokens_per_layer.weight"] = PlainTensor((nano.input_vocabulary, inputs), sharded=True)
-    replicated(None, f"{root}.per_layer_model_projection", inputs, hidden)
-    sites.norm(f"{root}.per_layer_projection_norm", nano.input_width)
+    """Add what Gemma 3n has and Gemma 3 lacks."""
+    hidden, streams, replicated = sites.hidden, nano.streams, partial(add_replicated, sites)
+    add_per_layer_inputs(sites, root, nano.input_vocabulary, nano.input_width)
     for stream in range(streams - 1):
         replicated(None, f"{root}.altup_projections.{stream}", hidden, hidden)
         replicated(None, f"{root}.altup_unembed_projections.{stream}", hidden, hidden)
@@ -150,9 +174,7 @@ def _add_nano(sites: Sites, nano: NanoShape, root: str) -> None:
         }
         replicated(layer, f"{name}.laurel.linear_left", nano.laurel_rank, hidden)
         replicated(layer, f"{name}.laurel.linear_right", hidden, nano.laurel_rank)
-        replicated(layer, f"{name}.per_layer_input_gate", nano.input_width, hidden)
-        replicated(layer, f"{name}.per_layer_projection", hidden, nano.input_width)
-        for norm in ("altup.router_norm", "laurel.post_laurel_norm", "post_per_layer_input_norm"):
+        for norm in ("altup.router_norm", "laurel.post_laurel_norm"):
             sites.norm(f"{name}.{norm}", hidden)
 
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, rms_norm
+from torch.nn.functional import linear, rms_norm
 
 from core.api.models import Batch, Builder, Capture, Config
 from core.models.gemma.description import Embedder, read_embedders
-from core.models.gemma.modules import FeedForward, Gemma, Parts, SelfAttention
-from core.models.gemma.shape import NanoShape, read_nano_shape
+from core.models.gemma.modules import FeedForward, Gemma, Parts, PerLayerInputs, PerLayerUpdate, SelfAttention
+from core.models.gemma.shape import NanoShape, read_nano_shape, read_shape
 from core.models.gemma.streams import Streams
 
 
@@ -37,14 +37,11 @@ class Layer:
             output_scale=output_scale if nano.scales_output else torch.ones_like(output_scale),
             eps=parts.shape.norm_eps,
         )
-        self.index = index
         self.attention = SelfAttention(parts, index)
         self.laurel_down = builder.linear(f"{name}.laurel.linear_left")
         self.laurel_up = builder.linear(f"{name}.laurel.linear_right")
         self.mlp = FeedForward(parts, index, nano.cutoffs[index])
-        self.input_gate = builder.linear(f"{name}.per_layer_input_gate")
-        self.input_projection = builder.linear(f"{name}.per_layer_projection")
-        self.input_norm = parts.norm(f"{name}.post_per_layer_input_norm")
+        self.input_update = PerLayerUpdate(parts, index)
 
     def __call__(self, streams: Tensor, inputs: Sequence[Tensor], batch: Batch, capture: Capture | None) -> Tensor:
         if capture:
@@ -52,26 +49,9 @@ class Layer:
         streams, normed = self.streams.predict(streams)
         laurel = self.laurel_up(self.laurel_down(normed))
         x, normed = self.streams.merge(streams, normed, laurel, self.attention(normed, batch))
-        gates = gelu(self.input_gate(self.streams.correct(streams, x, self.mlp(normed))), approximate="tanh")
-        streams[:, 1:].add_(self.input_norm(self.input_projection(gates.mul_(inputs[self.index])))[:, None])
+        corrected = self.streams.correct(streams, x, self.mlp(normed))
+        streams[:, 1:].add_(self.input_update(corrected, inputs)[:, None])
         return streams
-
-
-class PerLayerInputs:
-    """Computes the per-layer embeddings: one extra input for each layer, from the tokens and their embeddings."""
-
-    def __init__(self, parts: Parts, nano: NanoShape) -> None:
-        self.table = parts.builder.embedding(f"{parts.root}.embed_tokens_per_layer.weight")
-        self.table_scale = parts.embedding_scale(nano.input_width)
-        self.projection = parts.builder.linear(f"{parts.root}.per_layer_model_projection")
-        self.norm = parts.norm(f"{parts.root}.per_layer_projection_norm")
-        self.width = nano.input_width
-
-    def __call__(self, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
-        looked_up = self.table(tokens.masked_fill(tokens >= self.table.vocabulary, 0))
-        projected = self.projection(embedded).mul_(embedded.shape[1] ** -0.5)
-        normed = self.norm(projected.view(-1, self.width)).view_as(projected)
-        return torch.split(normed.add_(looked_up, alpha=self.table_scale).mul_(0.5**0.5), self.width, dim=1)
 
 
 class TowerEmbedding:
@@ -96,12 +76,12 @@ class Gemma3n(Gemma):
     """Gemma 3n's text model, as a `Model`."""
 
     def __init__(self, config: Config, builder: Builder) -> None:
-        super().__init__(parts := Parts(config, builder))
+        super().__init__(parts := Parts(config, read_shape(config), builder))
         nano, root = read_nano_shape(config, parts.shape.frame.layers), parts.root
         self.tower_embeddings = towers = {each.kind: TowerEmbedding(each, builder) for each in read_embedders(config)}
         self.last_embeddings = torch.cat([each.of_tokens for each in towers.values()]) if towers else None
         """The embeddings of the vision and audio ids that end the vocabulary. The LM head still uses the text table."""
-        self.inputs = PerLayerInputs(parts, nano)
+        self.inputs = PerLayerInputs(parts, nano.input_width)
         self.spread = [builder.linear(f"{root}.altup_projections.{n}") for n in range(nano.streams - 1)]
         self.layers = [Layer(parts, nano, index) for index in range(parts.shape.frame.layers)]
         self.gather = [builder.linear(f"{root}.altup_unembed_projections.{n}") for n in range(nano.streams - 1)]

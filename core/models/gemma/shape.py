@@ -25,14 +25,18 @@ _Fraction = Annotated[float, Meta(ge=0, lt=1)]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GemmaShape:
-    """The sizes and settings that Gemma 3 and Gemma 3n have in common."""
+    """The sizes and settings that Gemma 3, 3n and 4 have in common."""
 
     frame: Frame
     context: int
-    heads: Heads
+    heads: dict[int, Heads]
+    """The heads of each window size, since in Gemma 4 sliding-window and full layers differ in them."""
     attention_scale: float
     attention_bias: bool
     norm_eps: float
+    norm_offset: float
+    """What is added to each norm's stored weight: 1 for Gemma 3, and 0 for later models."""
+    norms_values: bool
     logit_cap: float | None
     ropes: dict[int, Rope]
     """The RoPE of each window size, since sliding-window and full layers differ in it."""
@@ -93,14 +97,16 @@ def read_shape(config: Config) -> GemmaShape:
     return GemmaShape(
         frame=Frame(count("hidden_size", 2304, 2048), layers, count("vocab_size", 262_208, 262_400)),
         context=context,
-        heads=heads,
+        heads=dict.fromkeys(windows, heads),
         attention_scale=1.0 if nano else text.get("query_pre_attn_scalar", Positive, 256) ** -0.5,
         attention_bias=text.get("attention_bias", bool, False),
         norm_eps=text.get("rms_norm_eps", Positive, 1e-6),
+        norm_offset=0.0 if nano else 1.0,
+        norms_values=nano,
         logit_cap=text.get("final_logit_softcapping", Positive, 30.0 if nano else None),
         ropes={each: _read_rope(text, bool(each), heads.dim, context) for each in set(windows)},
         windows=windows,
-        kv_sources=_read_kv_sources(text, windows) if nano else [None] * layers,
+        kv_sources=read_kv_sources(text, windows, 15) if nano else [None] * layers,
         widths=per_layer(text, "intermediate_size", Count, [16_384 if nano else 9216] * layers),
     )
 
@@ -130,9 +136,9 @@ def _read_rope(text: Config, slides: bool, dim: int, context: int) -> Rope:
     return scaled_rope(scaling, saved.get("rope_theta", Theta, theta), dim, context)
 
 
-def _read_kv_sources(text: Config, windows: list[int]) -> list[int | None]:
+def read_kv_sources(text: Config, windows: list[int], shared_by_default: int) -> list[int | None]:
     """Return each layer's KV source. A KV-sharing layer reads the last cache of its own type, sliding or full."""
-    shared = text.get("num_kv_shared_layers", Annotated[int, Meta(ge=0)], 15)
+    shared = text.get("num_kv_shared_layers", Annotated[int, Meta(ge=0)], shared_by_default)
     storing = max(len(windows) - shared, 0)
     last_of_kind = {window: layer for layer, window in enumerate(windows[:storing])}
     if set(windows) - last_of_kind.keys():

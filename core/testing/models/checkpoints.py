@@ -47,6 +47,7 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
     fields. With `with_timm`, Gemma 3n gets its real vision encoder.
     """
     fields = {**(FAMILIES[family] if isinstance(family, str) else family), **changes}
+    preprocessor = fields.pop("preprocessor_config", None)
     if "text_config" in fields:
         fields |= {"text_config": COMMON | fields["text_config"], "eos_token_id": EOS}
     else:
@@ -62,6 +63,8 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
             tensor.normal_(*_distribution(name, config.get_text_config()))
     model.save_pretrained(folder, max_shard_size="100KB")
     (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__]} | fields))
+    if preprocessor:
+        (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
     write_tokenizer(folder)
     return model
 
@@ -75,6 +78,12 @@ def _distribution(name: str, text: Any) -> tuple[float, float]:
         return 0.0, 0.5
     if "modality_router" in name:
         return 0.0, spread * text.hidden_size  # Gemma 3n divides its routers' inputs by their width.
+    if text.model_type == "gemma4_text" and name.endswith(("scale", "scalar")):
+        return 1.0, spread
+    if text.model_type == "gemma4_text" and name.endswith(("put_min", "put_max")):
+        return -1.5 if name.endswith("min") else 1.5, spread  # The bounds of the vision tower's clipped linears.
+    if text.model_type == "muse_glimmer_text" and name.endswith("_layernorm.weight"):
+        return 0.0, spread
     adds_one = text.model_type.startswith(("gemma3_text", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
     adds_one = adds_one and ".visual." not in name
     return float("norm" in name and not adds_one), spread
