@@ -17,8 +17,8 @@ from core.media.attachments import MAX_BYTES, Attachment, MediaReader
 from core.messages import Media
 from core.models.gemma.description import describe_towers
 from core.testing.models.families import COMMON, FAMILIES
+from core.testing.models.media import audio_file, image_file, inline, picture, sound
 from core.text.frontend import Prompt
-from tests.support.media import audio_file, image_file, inline, picture, sound
 
 audio = pytest.importorskip("core.media.audio")
 PNG = image_file(picture(0))

@@ -14,6 +14,7 @@ from core import Engine, embedded
 from core.engine.worker.build import build
 from core.errors import RefusedError, RequestError
 from core.models.qwen3_vl.processor import Resizer
+from core.models.qwen3_vl.tiny import PREPROCESSOR
 from core.models.qwen3_vl.tower import unpack
 from core.planning.explain.planner import run_planner
 from core.planning.inputs.registry import discover
@@ -21,9 +22,9 @@ from core.planning.settings import make_settings
 from core.testing.drafts import CHAIN, TREE
 from core.testing.models import greedy, ranks, read_tensors, write_checkpoint, write_tensors
 from core.testing.models.families import FAMILIES
+from core.testing.models.media import image_file, inline, picture, user_message
 from tests.support.hybrid_mtp import write_pair
-from tests.support.media import image_file, inline, picture, user_message
-from tests.support.qwen_vision import PREPROCESSOR, QwenVision, write_preprocessor
+from tests.support.qwen_vision import QwenVision, write_preprocessor
 from tests.support.server import Server, error_of
 from tests.support.stacks import as_on_a_gpu
 

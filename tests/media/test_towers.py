@@ -14,8 +14,9 @@ from core.errors import CheckpointError, RefusedError, RequestError
 from core.planning.inputs import host
 from core.testing.models import FAMILIES, assert_matches, greedy, ranks, read_tensors, write_tensors
 from core.testing.models.checkpoints import without_timm
+from core.testing.models.media import picture, sound, user_message
 from core.text.frontend import Frontend, TextSettings
-from tests.support.media import Multimodal, picture, sound, user_message
+from tests.support.media import Multimodal
 
 FLAGS = {"dtype": "float32", "enable_multimodal": True, "page_size": 4, "swa_full_tokens_ratio": 1}
 FLAGS |= {"max_running_requests": 4, "max_total_tokens": 512}

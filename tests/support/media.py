@@ -1,7 +1,4 @@
-"""Random image and audio files, and a tiny Gemma 3n with its tokenizer and processor."""
-
-import base64
-from io import BytesIO
+"""A tiny Gemma 3n with its tokenizer and processor."""
 
 import numpy as np
 import transformers
@@ -17,43 +14,6 @@ TEMPLATE = (
     "{% for part in m.content %}{{ part.text | trim if part.type == 'text' else '[' + part.type + ']' }}{% endfor %}"
     "{% endif %}{% endfor %}<model>"
 )
-
-
-def picture(seed, size=(50, 30)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
-
-
-def sound(seed, seconds=0.5):
-    return np.random.default_rng(seed).uniform(-0.5, 0.5, int(16_000 * seconds)).astype(np.float32)
-
-
-def image_file(image, kind="PNG", **options):
-    image.save(file := BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def audio_file(samples, rate=16_000, kind="WAV"):
-    import soundfile
-
-    soundfile.write(file := BytesIO(), samples, rate, "FLOAT" if kind == "WAV" else None, format=kind)
-    return file.getvalue()
-
-
-def inline(data):
-    return base64.b64encode(data).decode()
-
-
-def user_message(*parts):
-    """Build the user message that an OpenAI client would send for these texts, images and audio samples."""
-
-    def content(part):
-        if isinstance(part, str):
-            return {"type": "text", "text": part}
-        if isinstance(part, Image.Image):
-            return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{inline(image_file(part))}"}}
-        return {"type": "input_audio", "input_audio": {"data": inline(audio_file(part)), "format": "wav"}}
-
-    return {"role": "user", "content": list(map(content, parts))}
 
 
 class Multimodal:

@@ -9,20 +9,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from core.chat.conversation import Conversation
+from core.models.qwen3_vl.tiny import PREPROCESSOR
 from core.testing.models import assert_matches, edit_config
+from core.testing.models.media import user_message
 from core.text.frontend import Frontend, TextSettings
-from tests.support.media import user_message
 
-PREPROCESSOR = {
-    "image_processor_type": "Qwen2VLImageProcessorFast",
-    "size": {"shortest_edge": 256, "longest_edge": 6400},
-    "patch_size": 4,
-    "temporal_patch_size": 2,
-    "merge_size": 2,
-    "image_mean": [0.5, 0.4, 0.3],
-    "image_std": [0.2, 0.5, 0.3],
-}
-"""A token covers 8 x 8 pixels, and an image takes from 4 to 100."""
 TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else '[vision_start][image][vision_end]' }}{% endfor %}{% endif %}"

@@ -1,13 +1,17 @@
 """`core new-plugin family` and `format`, and the faults in a family that `core verify` must find."""
 
 import json
+import re
 import runpy
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
 import torch
 
 from core.api.models.decoder import SparseMLP
+from core.models.gemma4.encoder import VisionEncoder
+from core.models.gemma4.processor import Resizer
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.verification import Selection, run_selection
 from core.testing.models import (
@@ -94,3 +98,31 @@ def test_a_new_format_passes_its_test_and_serves_what_it_exports(scaffold, tmp_p
     plan = plan_for(exported, tp_size=2)
     assert name in {each.need.weight_format for each in plan.bindings if each.kind == "quant"}
     assert_matches(oracle, random_prompt(21), *generate(plan, [random_prompt(21)], greedy()))
+
+
+def _mirrored(resize):
+    return lambda self, image: resize(self, image.transpose(0))
+
+
+def _one_token_short(largest):
+    return lambda self, tokens: replace(largest(self, tokens - 1), tokens=tokens)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "checks"),
+    [
+        (Resizer, "__call__", _mirrored, ["alone", "batched and chunked", "after a prefix hit", "on two CPU ranks"]),
+        pytest.param(VisionEncoder, "largest_input", _one_token_short, ["of the largest size"], marks=pytest.mark.slow),
+    ],
+    ids=["a mirrored image", "a miscounted largest input"],
+)
+def test_a_fault_in_a_tower_fails_only_the_towers_checks(monkeypatch, owner, method, fault, checks):
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    assert failed("family:gemma4", offer=3)[0] == {f"image {name}" for name in checks}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "offer"), [("gemma", 4), ("gemma4", 2), ("qwen3_vl", 1), ("qwen3_5", 2)])
+def test_the_built_in_towers_pass(family, offer):
+    names, text = failed(f"family:{family}", offer)
+    assert not names and re.search("passed +(image|audio) alone", text), text

@@ -28,6 +28,7 @@ class ModelFamily:
 
     Each has a `model_type`, and overrides these defaults: a vocabulary of 260, 2 layers, a hidden size of 64, an
     intermediate size of 96, 4 query heads, 2 KV heads and 256 positions. Give one for each branch of the family's code.
+    To have a model's towers checked, add the contents of its `preprocessor_config.json` as `preprocessor_config`.
     """
     fallback: Callable[[str], bool] | None = None
     """Makes this a fallback, which may serve any architecture for which `fallback(architecture)` is true.

@@ -54,6 +54,13 @@ GEMMA3N_TOWERS: dict[str, Any] = {
     "boa_token_id": 229,
     "eoa_token_id": 240,
     "audio_token_id": 241,
+    "preprocessor_config": {
+        "feature_extractor_type": "Gemma3nAudioFeatureExtractor",
+        "image_processor_type": "SiglipImageProcessor",
+        "size": {"height": 768, "width": 768},
+        "resample": 2,
+        "do_normalize": False,
+    },
 }
 TINY_CONFIGS: dict[str, dict[str, Any]] = {
     "gemma3": GEMMA3 | {"final_logit_softcapping": 4.0},

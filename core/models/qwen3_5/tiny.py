@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from core.models.qwen3_vl.tiny import IMAGE_TOKENS, TOWER
+from core.models.qwen3_vl.tiny import IMAGES, TOWER
 
 _HYBRID: dict[str, Any] = {
     "num_hidden_layers": 3,
@@ -28,7 +28,7 @@ TINY_CONFIGS: dict[str, dict[str, Any]] = {
         "model_type": "qwen3_5",
         "text_config": _DENSE | _TWO_LAYERS | {"attention_bias": True},
         "vision_config": TOWER,
-        **IMAGE_TOKENS,
+        **IMAGES,
         "tie_word_embeddings": True,
     },
     "qwen3.5-moe": _DENSE | _EXPERTS | _TWO_LAYERS | {"model_type": "qwen3_5_moe_text"},
@@ -36,7 +36,7 @@ TINY_CONFIGS: dict[str, dict[str, Any]] = {
         "model_type": "qwen3_5_moe",
         "text_config": _DENSE | _EXPERTS | {"num_hidden_layers": 2},
         "vision_config": TOWER,
-        **IMAGE_TOKENS,
+        **IMAGES,
     },
     "qwen3-next": _HYBRID
     | _EXPERTS

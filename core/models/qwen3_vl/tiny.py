@@ -11,7 +11,22 @@ TOWER: dict[str, Any] = {
     "patch_size": 4,
     "num_position_embeddings": 16,
 }
-IMAGE_TOKENS: dict[str, Any] = {"vision_start_token_id": 257, "image_token_id": 258, "vision_end_token_id": 259}
+PREPROCESSOR: dict[str, Any] = {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "size": {"shortest_edge": 256, "longest_edge": 6400},
+    "patch_size": 4,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.4, 0.3],
+    "image_std": [0.2, 0.5, 0.3],
+}
+"""A token covers 8 x 8 pixels, and an image takes from 4 to 100."""
+IMAGES: dict[str, Any] = {
+    "vision_start_token_id": 257,
+    "image_token_id": 258,
+    "vision_end_token_id": 259,
+    "preprocessor_config": PREPROCESSOR,
+}
 _TEXT: dict[str, Any] = {
     "head_dim": 32,
     "rope_theta": 900.0,
@@ -24,12 +39,12 @@ TINY_CONFIGS: dict[str, dict[str, Any]] = {
         "text_config": _TEXT | {"num_hidden_layers": 3},
         "vision_config": TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1]},
         "tie_word_embeddings": True,
-        **IMAGE_TOKENS,
+        **IMAGES,
     },
     "qwen3-vl-moe": {
         "model_type": "qwen3_vl_moe",
         "text_config": _TEXT | _EXPERTS | {"mlp_only_layers": [0], "attention_bias": True},
         "vision_config": TOWER | {"deepstack_visual_indexes": [0]},
-        **IMAGE_TOKENS,
+        **IMAGES,
     },
 }

@@ -4,9 +4,9 @@ import io
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,10 +17,12 @@ from torch import Tensor
 from core.api.models import ModelFamily
 from core.embedded import Engine
 from core.errors import CoreError, UsageError
+from core.kernel_checks.causes import NotRun
 from core.layers.batch import Batch
 from core.layers.model import LanguageModel
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.reports import Claim, Failure, OfferReport, Report
+from core.testing.conformance.towers import tower_checks
 from core.testing.models import assert_matches, generate, greedy, plan_for, random_prompt, write_checkpoint
 from core.text.generation import Output
 
@@ -91,6 +93,12 @@ class _TinyModel:
         except Exception:
             return False
 
+    def checks(self, machine: Machine) -> Iterator[tuple[str, Callable[[], None]]]:
+        """Yield each check that applies to this model, by name. Those of the text model come first."""
+        for name, check in {**_CHECKS, **(_EXPERT_CHECKS if self.has_experts else {})}.items():
+            yield name, partial(check, self)
+        yield from tower_checks(self._folder, self.oracle, machine.host, _FLAGS)
+
     def layer_inputs(self) -> None:
         """Compare what the layers give to `capture` with transformers' hidden states, on both of two ranks."""
         prompt, captured = random_prompt(13), []
@@ -145,7 +153,7 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
                 reports.append(OfferReport(number, name, failures=[failure]))
                 continue
             if (architecture := type(model.oracle).__name__) in family.architectures:
-                reports.append(_run_checks(model, number, f"{name}, a {architecture}", command))
+                reports.append(_run_checks(machine, model, number, f"{name}, a {architecture}", command))
                 # A config lists `architectures` if the publisher's name for the class differs from transformers'.
                 untried = [each for each in untried if each not in (architecture, *config.get("architectures", ()))]
             else:
@@ -158,14 +166,16 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
     return Report(f"family:{family.name}", str(machine.host.device), libraries, reports, finished)
 
 
-def _run_checks(model: _TinyModel, number: int, summary: str, command: str) -> OfferReport:
+def _run_checks(machine: Machine, model: _TinyModel, number: int, summary: str, command: str) -> OfferReport:
     claims, failures = list[Claim](), list[Failure]()
-    for name, check in {**_CHECKS, **(_EXPERT_CHECKS if model.has_experts else {})}.items():
+    for name, check in model.checks(machine):
         if claims and claims[0].status == "failed":
             claims.append(Claim(name, "not run", reason="it is already wrong alone"))
             continue
         try:
-            check(model)
+            check()
+        except NotRun as reason:
+            claims.append(Claim(name, "not run", reason=str(reason)))
         except Exception as error:
             claims.append(Claim(name, "failed"))
             failures.append(Failure(name, _cause(error), command))
