@@ -34,7 +34,9 @@ class ShippedPlugin:
 
 
 SHIPPED_PLUGINS = (
-    ShippedPlugin("attn_dsv4", ("attention:dsv4_torch",), has_cuda_extra=False, variants=("compressed",)),
+    ShippedPlugin(
+        "attn_dsv4", ("attention:dsv4", "attention:dsv4_torch"), has_cuda_extra=False, variants=("compressed",)
+    ),
     ShippedPlugin(
         "attn_flashinfer",
         ("attention:flashinfer", "attention:trtllm_mha", "attention:trtllm_mla"),

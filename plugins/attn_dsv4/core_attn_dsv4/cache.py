@@ -14,7 +14,6 @@ from core.api import (
     CompressedTransform,
     Compressor,
     EntryCache,
-    KVCache,
     WindowCache,
     torch_dtype,
 )
@@ -73,11 +72,6 @@ class Entries(EntryCache[Window]):
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         step = self.need.tokens_per_slot
         _move([self.keys, self.index_keys], sources // step, destinations // step)
-
-
-def make_cache(need: AttentionNeed, context: BuildContext, pages: int) -> KVCache:
-    """Make a layer's window cache, or for a need without a window, its entry cache."""
-    return (Window if need.window else Entries)(need, context, pages)
 
 
 def _compress(inputs: Tensor, positions: Tensor, compressor: Compressor) -> Tensor:

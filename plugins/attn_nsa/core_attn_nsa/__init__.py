@@ -25,7 +25,7 @@ from core.api import (
 )
 from core_attn_nsa import layout
 
-CORE_API_VERSION = 1
+CORE_API_VERSION = 2
 
 SCRATCH_BYTES = 512 * 2**20
 """The maximum scratch memory of one phase's kernel, regardless of sequence length."""

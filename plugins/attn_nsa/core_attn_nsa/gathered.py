@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from core.api import E4M3, AttentionNeed, BuildContext
+from core.api.kernels.attention import merge
 from core.api.kernels.launch import ceil_div, launches_early, multiprocessors
 from core_attn_nsa.indexer import Picks
-from core_attn_nsa.kernels.gathered import attend, merge
+from core_attn_nsa.kernels.gathered import attend
 from core_attn_nsa.pools import Pools
 from core_attn_nsa.scratch import Scratch
 from core_attn_nsa.tiling import power_of_two, pressure

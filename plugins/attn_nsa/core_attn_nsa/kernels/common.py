@@ -3,20 +3,11 @@
 import triton
 import triton.language as tl
 
-# The initial maximum score. It is finite so that a softmax with no key yet gives exp2(0), not NaN.
-NO_SCORE = tl.constexpr(-1e30)
-
 
 @triton.jit
 def positions_up_to(token: tl.tensor, lengths_ptr: tl.tensor, each: tl.tensor) -> tl.tensor:
     """Return the number of positions up to and including `token`, when every sequence has `each` queries."""
     return tl.load(lengths_ptr + token // each) - each + 1 + token % each
-
-
-@triton.jit
-def slots_of(positions: tl.tensor, pages_ptr: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """Return the KV cache slots of `positions`, given the sequence's row of the page table."""
-    return tl.load(pages_ptr + positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @triton.jit
@@ -59,13 +50,6 @@ def partners(DIM: tl.constexpr, ROPE: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, DIM)
     others = tl.where(columns < ROPE, columns ^ (ROPE // 2), columns)
     return tl.max_contiguous(tl.multiple_of(others, ROPE // 2), ROPE // 2)
-
-
-@triton.jit
-def swap_neighbours(x: tl.tensor) -> tl.tensor:
-    """Return the value that interleaved RoPE pairs with each value of `x`, whose last axis is a head."""
-    even, odd = tl.split(tl.reshape(x, [x.numel // 2, 2]))
-    return tl.reshape(tl.join(odd, even), x.shape)
 
 
 @triton.jit

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from core.api.kernels.attention import NO_SCORE
 from core.api.kernels.launch import await_inputs
-from core_attn_nsa.kernels.common import NO_SCORE, load_latents
+from core_attn_nsa.kernels.common import load_latents
 
 
 @triton.jit(do_not_specialize=["chain"])
@@ -85,22 +86,3 @@ def attend(
     attended = tl.trans((weighted / total[None, :]).to(q.dtype))
     tl.store(parts_ptr + results[:, None] * LATENT + dims, attended, real[:, None])
     tl.store(log_totals_ptr + results, row_max + tl.log2(total), real)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge(
-    parts_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
-    merged_ptr: tl.tensor,
-    splits: tl.tensor,
-    LATENT: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
-) -> None:
-    """Merge the split-KV partial results of one head of one query, weighted by their log-sum-exp."""
-    await_inputs(BRIEF=True)
-    pair, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, LATENT)
-    own = pair * splits + lanes
-    log_totals = tl.load(log_totals_ptr + own, lanes < splits, other=NO_SCORE)
-    weights = tl.exp2(log_totals - tl.max(log_totals))
-    parts = tl.load(parts_ptr + own[:, None] * LATENT + dims[None, :], lanes[:, None] < splits, other=0.0)
-    tl.store(merged_ptr + pair * LATENT + dims, tl.sum(parts.to(tl.float32) * weights[:, None], 0) / tl.sum(weights))

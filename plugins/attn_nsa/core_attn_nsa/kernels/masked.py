@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from core_attn_nsa.kernels.common import NO_SCORE, load_latents
+from core.api.kernels.attention import NO_SCORE
+from core_attn_nsa.kernels.common import load_latents
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots_ptr"])

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from core.api.kernels.attention import slots_of, swap_neighbours
 from core.api.kernels.launch import await_inputs
-from core_attn_nsa.kernels.common import partners, positions_up_to, rotate_index, slots_of, swap_neighbours, widen
+from core_attn_nsa.kernels.common import partners, positions_up_to, rotate_index, widen
 
 
 @triton.jit(
