@@ -90,6 +90,7 @@ nav:
       - Bundled plugins:
           - plugins/attn_flashinfer/README.md
           - plugins/attn_nsa/README.md
+          - plugins/minimax_m3/README.md
           - plugins/moe_cutlass/README.md
           - plugins/moe_flashinfer_trtllm/README.md
           - plugins/quant_cutlass/README.md

@@ -18,6 +18,7 @@ from core.api.attention import (
     PlannedKernel,
     QKTransform,
 )
+from core.api.block_sparse import BlockSparseCache, BlockSparseKernel
 from core.api.chat_format import ChatFormat, ChatFormatKind
 from core.api.compressed import (
     CompressedBatch,
@@ -149,6 +150,8 @@ __all__ = [
     "Backend",
     "Between",
     "BlockDraftModel",
+    "BlockSparseCache",
+    "BlockSparseKernel",
     "BuildContext",
     "ChatFormat",
     "ChatFormatKind",

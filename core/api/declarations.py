@@ -122,7 +122,7 @@ class MoEBackend(Backend):
 class AttentionBackend(Backend):
     """The declaration of an attention backend.
 
-    Its factory returns an `AttentionKernel`, an `MLAKernel` or a `SparseMLAKernel`, according to the need's `variant`.
+    Its factory returns the kernel class of the need's `variant`, such as an `AttentionKernel` or an `MLAKernel`.
     """
 
     NEED = AttentionNeed

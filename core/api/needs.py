@@ -37,11 +37,14 @@ Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]
 Variant = Literal["gqa", "mla", "sparse_mla"]
 """The type of attention: multi-head or grouped-query (`gqa`), multi-head latent (`mla`), or MLA with a top-k indexer.
 """
-AnyVariant = Literal[Variant, "compressed"]
+AnyVariant = Literal[Variant, "compressed", "block_sparse"]
 """Every type of attention. Unlike `Variant`, it grows, so `core.api` does not export it.
 
 - `compressed`: a sliding window and compressed entries, as in DeepSeek-V4. See `core.api.compressed`.
+- `block_sparse`: GQA over the blocks that an indexer picks, as in MiniMax-M3. See `core.api.block_sparse`.
 """
+GQA_VARIANTS = frozenset({"gqa", "block_sparse"})
+"""The variants whose cache is a `GQACache`."""
 RopeMode = Literal["full", "partial", "none"]
 """How much of each GQA query and key head the KV cache rotates as it writes.
 
@@ -228,6 +231,8 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """The number of tokens that make one entry, or 0 if the layer has only its window. Compressed attention only."""
     bidirectional: bool = False
     """Whether the tokens of an image see each other, as `AttentionBatch.lookahead` says. GQA prefill only."""
+    index_block: int = 0
+    """The number of positions that the indexer selects together. It divides `index_topk`. Block-sparse GQA only."""
 
     @property
     def heads(self) -> int:

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from core.api.chat import ChannelFormat, ReasoningFormat
-from core.api.chat.lark import ANY_TEXT, BREAKS, Rules, literal
+from core.api.chat.lark import ANY_TEXT, BREAKS, Rules, either, literal
 
 
 class Thinking(Enum):
@@ -30,4 +30,5 @@ class Thinking(Enum):
         after = literal(tags.next_message) if isinstance(tags, ChannelFormat) else BREAKS
         if self is Thinking.BEGUN:
             return f"{rules.through(tags.closing)} {after}"
-        return f"({rules.through(tags.closing, f'{literal(tags.opening)} {ANY_TEXT}')} {after})?"
+        reasoning = rules.through(tags.closing, f"{literal(tags.opening)} {ANY_TEXT}")
+        return f"({either(reasoning, literal(tags.closing)) if tags.closes_unopened else reasoning} {after})?"

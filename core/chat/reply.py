@@ -57,6 +57,9 @@ class ReplyParser:
                 yield from reader.expect(self._tags.opening)
             if opened or thinking is Thinking.BEGUN:
                 yield from self._reasoning()
+            elif self._tags.closes_unopened and (yield from self._starts_with(self._tags.closing)):
+                yield from reader.expect(self._tags.closing)
+                yield from reader.take(r"\n")
         yield from self._answer()
 
     def _starts_with(self, text: str) -> Reading[bool]:

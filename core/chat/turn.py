@@ -1,6 +1,7 @@
 """Derives from a conversation everything that its next reply needs: the prompt, the grammar and the parser."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,11 +120,12 @@ def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> T
     tools = [{"type": "function", "function": each} for each in described] or None
     messages = for_template(conversation.messages, offered, dialect)
     final, tags = conversation.messages[-1], dialect.reasoning_format
+    variables = tags.template_variables(conversation.template_variables)
     if conversation.continue_final_message:
-        prompt = _continued(conversation, messages, tools, render)
+        prompt = _continued(conversation, messages, lambda shown: render(shown, tools, variables, False))
     else:
         opens_turn = conversation.add_generation_prompt is not False
-        prompt = render(messages, tools, conversation.template_variables, opens_turn)
+        prompt = render(messages, tools, variables, opens_turn)
     if dialect.reasoning_parser == NONE:
         thinking = Thinking.OFF
     elif conversation.continue_final_message and final.text.strip():
@@ -134,7 +136,7 @@ def next_turn(conversation: Conversation, render: Render, dialect: Dialect) -> T
 
 
 def _continued(
-    conversation: Conversation, messages: list[dict[str, Any]], tools: list[Any] | None, render: Render
+    conversation: Conversation, messages: list[dict[str, Any]], render: Callable[[list[dict[str, Any]]], str]
 ) -> str:
     """Render a prompt that stops at the end of the final message's text, before whatever would close its turn."""
     param, final = "continue_final_message", conversation.messages[-1]
@@ -143,7 +145,7 @@ def _continued(
     if final.role != "assistant" or final.tool_calls:
         raise RequestError(f"{param} needs the last message to be the assistant's, without tool calls", param)
     marked = messages[-1] | {"content": f"{final.text}{_END_OF_TEXT} "}
-    rendered = render([*messages[:-1], marked], tools, conversation.template_variables, False)
+    rendered = render([*messages[:-1], marked])
     prompt, found, rest = rendered.rpartition(_END_OF_TEXT)
     if not found:
         raise RequestError(f"{param} cannot be used, because the chat template does not show that message", param)

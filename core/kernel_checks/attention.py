@@ -1,4 +1,4 @@
-"""The numerical check of GQA and dense MLA attention kernels."""
+"""The numerical check of GQA, block-sparse GQA and dense MLA attention kernels."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,15 +11,17 @@ from core.api import (
     ActivationQuant,
     AttentionKernel,
     AttentionNeed,
+    BlockSparseKernel,
     BuildContext,
     LatentTransform,
     MLAKernel,
     QKTransform,
     torch_dtype,
 )
+from core.kernel_checks.block_index import BlockIndex
 from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
 
-Kernel = AttentionKernel[Any] | MLAKernel[Any]
+Kernel = AttentionKernel[Any] | BlockSparseKernel[Any] | MLAKernel[Any]
 
 _SCORES_AT_ONCE = 2**27
 
@@ -41,12 +43,16 @@ class AttentionCase(PagedCase):
             self._random_tree(len(shapes), shapes[0][0], int(self.host.lengths.min())) if need.mask == "tree" else None
         )
         ahead = [self._lookahead(count) for count, _ in shapes]
+        indexer = BlockIndex(need, context, self._generator) if need.index_block else None
         asked, answers = [], []
         for index, (slots, (count, _)) in enumerate(zip(self._pages.slots, shapes, strict=True)):
             q, k, v = self._write_latents(slots) if self.matrices else self._write_heads(slots)
-            answers.append(_attend(need, q[-count:].float(), k, v, None if tree is None else tree[index], ahead[index]))
+            unpicked = indexer.write(self.cache, slots, self._steps(len(slots)), count) if indexer else None
+            masks = None if tree is None else tree[index], ahead[index], unpicked
+            answers.append(_attend(need, q[-count:].float(), k, v, *masks))
             asked.append(q[-count:])
         self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a fused projection.
+        self._index_queries = [indexer.queries()] if indexer else []
         self.expected, self._usual = map(torch.cat, zip(*answers, strict=True))
         self.batch = self._pages.batch(tree)
         if need.bidirectional:
@@ -54,7 +60,8 @@ class AttentionCase(PagedCase):
             self.host = replace(self.host, lookahead=lookahead.cpu().numpy())
 
     def run(self, kernel: Any, out: Tensor) -> None:
-        kernel.run(self.queries[: len(out)], self.cache, *self.matrices, self.batch, out)
+        queries = (each[: len(out)] for each in (self.queries, *self._index_queries))
+        kernel.run(*queries, self.cache, *self.matrices, self.batch, out)
 
     def _random_tree(self, sequences: int, count: int, shortest: int) -> Tensor:
         """Return a random tree mask whose span starts before the queries, as a draft model's does."""
@@ -139,11 +146,18 @@ def _distances(queries: int, keys: int, device: torch.device) -> Tensor:
 
 
 def _attend(
-    need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, tree: Tensor | None, lookahead: Tensor
+    need: AttentionNeed,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tensor | None,
+    lookahead: Tensor,
+    unpicked: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Return the reference output, and its typical norm for `assert_close`.
 
-    Queries are processed in blocks, because a long prompt's scores would not fit in memory at once.
+    Queries are processed in blocks, because a long prompt's scores would not fit in memory at once. `unpicked`
+    masks further positions for each KV head.
     """
     distances = _distances(len(q), len(k), q.device)
     if need.mask == "block":
@@ -151,6 +165,7 @@ def _attend(
     masked = (distances < -lookahead[:, None]) | (distances >= (need.window or len(k)))
     if tree is not None:
         masked[:, -tree.shape[1] :] |= ~tree
+    masked = masked[:, None, None] if unpicked is None else (masked[:, None] | unpicked)[:, :, None]
     block = max(_SCORES_AT_ONCE // (need.heads * len(k)), 1)
     parts = [
         _attend_block(need, own, k, v, mask) for own, mask in zip(q.split(block), masked.split(block), strict=True)
@@ -163,5 +178,6 @@ def _attend_block(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, masked: 
     scores = torch.einsum("qhd,khd->hqk", q, k) * need.scale
     if need.soft_cap:
         scores = (scores / need.soft_cap).tanh() * need.soft_cap
-    probs = scores.masked_fill(masked, -torch.inf).softmax(dim=-1)
+    scores.unflatten(0, (need.kv_heads, -1)).masked_fill_(masked.movedim(0, 2), -torch.inf)
+    probs = scores.softmax(dim=-1)
     return torch.einsum("hqk,khd->qhd", probs, v), probs.norm(dim=(0, 2)) * v.shape[2] ** 0.5

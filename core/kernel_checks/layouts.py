@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext
+from core.api.needs import GQA_VARIANTS
 from core.kernel_checks.causes import NotRun, blaming
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.paged import MakeCache
@@ -56,7 +57,7 @@ class LayoutCase:
         expected = tokens.expected(transform)[0]
         with blaming(f"write of {self._name} gets the {stage} of the queries wrong"):
             assert_close(tokens.write(cache, slots, transform), expected)
-        if self._need.variant == "gqa":
+        if self._need.variant in GQA_VARIANTS:
             with blaming(f"transform_queries of {self._name} gets the {stage} wrong"):
                 assert_close(tokens.transform_queries(cache, transform), expected)
 

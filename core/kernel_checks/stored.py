@@ -86,14 +86,20 @@ class _Misplacing:
         self._wrong_slots = (order + self._first).to(context.device)
 
     def write(self, *arguments: Any) -> Any:
+        return self._cache.write(*self._misplaced(*arguments))
+
+    def write_index(self, *arguments: Any) -> Any:
+        return self._cache.write_index(*self._misplaced(*arguments))
+
+    def _misplaced(self, *arguments: Any) -> tuple[Any, ...]:
         *tokens, slots, transform = arguments
         # Do not compute the slots last: a fused write reads them without waiting for the kernel just before it.
         elsewhere = self._wrong_slots[slots - self._first].int()
         self._written.append(slots.long())
-        return self._cache.write(*tokens, elsewhere, transform)
+        return *tokens, elsewhere, transform
 
     def put_right(self) -> Any:
         """Move every token to its own slot, and return the real cache."""
-        destinations = torch.cat(self._written)
+        destinations = torch.cat(self._written).unique()
         self._cache.move(self._wrong_slots[destinations - self._first], destinations)
         return self._cache

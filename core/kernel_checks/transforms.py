@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, LatentTransform, QKTransform, SparseTransform
+from core.api.needs import GQA_VARIANTS
 from core.kernel_checks.sparse import rope_interleaved, rope_neox
 
 Stage = Literal["rotation", "QK norm", "value norm", "latent norm"]
@@ -20,7 +21,7 @@ def stages_of(need: AttentionNeed) -> tuple[Stage, ...]:
     """Return the stages of the transform that the need's attention variant has, in order."""
     if need.rope == "none":
         return ()
-    return ("rotation", "QK norm", "value norm") if need.variant == "gqa" else ("rotation", "latent norm")
+    return ("rotation", "QK norm", "value norm") if need.variant in GQA_VARIANTS else ("rotation", "latent norm")
 
 
 def rms_normed(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -45,7 +46,7 @@ class Transforms:
     def tokens(self, count: int) -> "Tokens":
         """Generate tokens at random positions. Their RMS is not 1, so that a norm changes them."""
         need, dtype = self.need, self.context.dtype
-        heads = need.heads + 2 * need.kv_heads * (need.variant == "gqa")
+        heads = need.heads + 2 * need.kv_heads * (need.variant in GQA_VARIANTS)
         projected, rest = (
             (6 * self._uniform(count, *shape) - 3).to(dtype)
             for shape in [(heads, need.head_dim), (need.latent_dim + need.rope_dim + need.index_dim + 16,)]
@@ -56,7 +57,7 @@ class Transforms:
     def at(self, stage: Stage) -> QKTransform | LatentTransform:
         """Return the transform that applies everything up to and including `stage`."""
         first, second = (each.to(self.context.dtype) for each in self._weights)
-        if self.need.variant != "gqa":
+        if self.need.variant not in GQA_VARIANTS:
             # MLA always has a norm. This one is the identity, because its epsilon dominates the mean square.
             idle = LatentTransform(self._cos_sin, torch.full_like(first, 2.0**15), 2.0**30)
             return idle if stage == "rotation" else LatentTransform(self._cos_sin, first, _EPSILON)

@@ -21,6 +21,7 @@ from core.api import (
 from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
+from core.layers.block_sparse import BlockSparseAttention
 from core.layers.compressed import CompressedAttention
 from core.layers.experts import Experts, LatentExperts, RoutedExperts
 from core.layers.groups import Group, Ranks
@@ -169,6 +170,11 @@ class Builder:
     def _plain_attention(self, name: str) -> PlainAttention:
         source, kernels = self._attentions[name].kv_source, self._kernels[name]
         return PlainAttention(source or name, source is None, self._attention_need(name), self.context.dtype, kernels)
+
+    def block_sparse_attention(
+        self, name: str, transform: QKTransform, index_transform: QKTransform
+    ) -> Callable[..., Tensor]:
+        return BlockSparseAttention(name, transform, index_transform, self._kernels[name])
 
     def latent_attention(
         self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor

@@ -88,7 +88,7 @@ class KVPlan(KVCost, frozen=True, kw_only=True):
 
     dtype: str
     layout: str
-    """The target model's KV layout. A draft with another attention variant has its own."""
+    """The KV layout of the target model's first layer. Layers of another attention variant have their own."""
     factories: dict[str, str]
     """The `module:attribute` that makes a KV cache, for each layout in use."""
     tokens: int

@@ -1,5 +1,6 @@
 """`ReasoningFormat`, the base class of reasoning formats."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 
@@ -25,6 +26,15 @@ class ReasoningFormat:
     """Whether the model reasons even if nothing opens the tag, except directly after a tool result."""
     in_content = False
     """Whether the reasoning stays in the content, tags included, instead of becoming `reasoning_content`."""
+    closes_unopened = False
+    """Whether a model that chooses not to reason may begin its reply with `closing` alone."""
+
+    def template_variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a request's template variables, with any that this format's templates read in their place.
+
+        A request that turns reasoning on or off has `enable_thinking` among them.
+        """
+        return given
 
     @property
     def markers(self) -> tuple[str, ...]:

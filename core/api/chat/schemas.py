@@ -12,20 +12,33 @@ from typing import Any
 
 from core.api.chat.reader import from_json, to_json
 
-_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+"""The keywords that constrain nothing but a value's type."""
 _REFERENCE_TO_NO_DEFINITION = re.compile(r'"\$ref": "(?!#/\$defs/)')
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-_ALL_TYPES = frozenset({*_TYPE_NAMES.values(), "null"})
+ALL_TYPES = frozenset({*_TYPE_NAMES.values(), "null"})
+"""What `types_of` returns for a schema that does not say."""
 _STRING_OR_NULL = "string", ["string"], ["string", "null"], ["null", "string"]
 _MAX_STEPS = 256
 
 
-def property_schema(schema: Mapping[str, Any], key: str) -> Any:
-    """Return the schema of one argument, or None if the function's schema does not list it."""
-    for each in _alternatives(schema, schema):
+def property_schema(schema: Any, key: str, root: Mapping[str, Any] | None = None) -> Any:
+    """Return the schema of one property, or None if it is not listed. Give a nested object's function as `root`."""
+    alternatives = _alternatives(schema, root or schema)
+    for each in alternatives:
         if isinstance(properties := each.get("properties"), dict) and key in properties:
             return properties[key]
-    return schema.get("additionalProperties")
+    return next((each["additionalProperties"] for each in alternatives if "additionalProperties" in each), None)
+
+
+def item_schema(schema: Any, index: int, root: Mapping[str, Any]) -> Any:
+    """Return the schema of an array's item number `index`, or None if the array's schema does not say."""
+    for each in _alternatives(schema, root):
+        if isinstance(leading := each.get("prefixItems"), list) and index < len(leading):
+            return leading[index]
+        if "items" in each:
+            return each["items"]
+    return None
 
 
 def types_of(schema: Any, root: Mapping[str, Any]) -> frozenset[str]:
@@ -35,21 +48,21 @@ def types_of(schema: Any, root: Mapping[str, Any]) -> frozenset[str]:
         named, values = each.get("type", []), [each["const"]] if "const" in each else each.get("enum")
         found.update(map(str, named if isinstance(named, list) else [named]))
         found.update(map(_type_of, values if isinstance(values, list) else []))
-    return frozenset("number" if each == "integer" else each for each in found) & _ALL_TYPES or _ALL_TYPES
+    return frozenset("number" if each == "integer" else each for each in found) & ALL_TYPES or ALL_TYPES
 
 
 def is_unquoted(schema: Any) -> bool:
     """Whether a grammar enforces this string schema on raw text. Others, such as patterns, need a JSON string."""
     if not isinstance(schema, dict):
         return False
-    if schema.keys() <= {*_ANNOTATIONS, "anyOf"} and isinstance(branches := schema.get("anyOf"), list):
+    if schema.keys() <= {*ANNOTATIONS, "anyOf"} and isinstance(branches := schema.get("anyOf"), list):
         return branches in ([{"type": "string"}, {"type": "null"}], [{"type": "null"}, {"type": "string"}])
-    if isinstance(choices := schema.get("enum"), list) and schema.keys() <= {*_ANNOTATIONS, "enum"}:
+    if isinstance(choices := schema.get("enum"), list) and schema.keys() <= {*ANNOTATIONS, "enum"}:
         return bool(choices) and all(isinstance(each, str) for each in choices) and types_of(schema, {}) == {"string"}
     lengths = [schema[key] for key in schema.keys() & {"minLength", "maxLength"}]
     return (
         schema.get("type") in _STRING_OR_NULL
-        and schema.keys() <= {*_ANNOTATIONS, "minLength", "maxLength"}
+        and schema.keys() <= {*ANNOTATIONS, "minLength", "maxLength"}
         and all(type(each) is int and 0 <= each < 2**31 for each in lengths)
     )
 
@@ -57,8 +70,8 @@ def is_unquoted(schema: Any) -> bool:
 def plain_types(schema: Mapping[str, Any]) -> set[str]:
     """Return the JSON types of which a schema plainly allows every value."""
     branches = schema.get("anyOf") if schema.keys() & {"anyOf", "type"} == {"anyOf"} else None
-    plain = branches if isinstance(branches, list) and schema.keys() <= {*_ANNOTATIONS, "anyOf"} else [schema]
-    named = [each.get("type") for each in plain if isinstance(each, dict) and each.keys() <= _ANNOTATIONS]
+    plain = branches if isinstance(branches, list) and schema.keys() <= {*ANNOTATIONS, "anyOf"} else [schema]
+    named = [each.get("type") for each in plain if isinstance(each, dict) and each.keys() <= ANNOTATIONS]
     return {str(name) for each in named for name in (each if isinstance(each, list) else [each])}
 
 
@@ -81,7 +94,7 @@ def is_a_list_of_properties(schema: Mapping[str, Any]) -> bool:
     """Whether a schema is a plain list of properties, so that each can be enforced in its own element."""
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
-        schema.keys() <= {*_ANNOTATIONS, "properties", "required", "additionalProperties", "$defs", "$schema"}
+        schema.keys() <= {*ANNOTATIONS, "properties", "required", "additionalProperties", "$defs", "$schema"}
         and schema.get("additionalProperties") is False
         and isinstance(properties, dict)
         and isinstance(required, list)

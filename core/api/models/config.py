@@ -31,6 +31,7 @@ class Config:
         self.sections: dict[str, Config] = {}
         """The nested objects that have been read through `section`, by key."""
         self._where = where
+        self._outermost = self
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         """Return a field converted to the type `kind`, or `default` if it is missing. Raises `CheckpointError`."""
@@ -56,7 +57,7 @@ class Config:
     def require_value(self, key: str, only: object) -> None:
         """Raise `CheckpointError` if a field is present with any value but `only`, the one that a family implements."""
         if (value := self.get(key, type(only), only)) != only:
-            raise self.error(key, f"is {value!r}; {self.architecture} is supported only with {only!r}")
+            raise self.error(key, f"is {value!r}; {self._outermost.architecture} is supported only with {only!r}")
 
     @property
     def architecture(self) -> str:
@@ -66,7 +67,9 @@ class Config:
 
     def section(self, key: str) -> "Config":
         """Return a nested object as its own `Config`, which is empty if the key is missing."""
-        return self.sections.setdefault(key, Config(self.get(key, dict[str, Any], {}), f"{self._where}{key}."))
+        nested = Config(self.get(key, dict[str, Any], {}), f"{self._where}{key}.")
+        nested._outermost = self._outermost
+        return self.sections.setdefault(key, nested)
 
     def error(self, key: str, problem: str) -> CheckpointError:
         """Return the error to raise for a field, such as `error("hidden_act", "must be silu")`."""

@@ -184,6 +184,7 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     index_topk: int = 0
     index_heads: int = 0
     index_dim: int = 0
+    index_block: int = 0
     index_rope: IndexRope = "neox"
     reuses_picks: bool = False
     """Whether this sparse site has no indexer, and attends to what the nearest earlier site with one picked.

@@ -216,6 +216,14 @@ class Builder(Protocol):
         `kv_source` ignores its keys and values, which may be None. The result is like that of `attention`.
         """
 
+    def block_sparse_attention(
+        self, name: str, transform: QKTransform, index_transform: QKTransform
+    ) -> Callable[[Tensor, Tensor, Batch], Tensor]:
+        """Build a block-sparse GQA site, called as `attention(qkv, index_qk, batch)`. It is otherwise like `attention`.
+
+        `index_qk` is the indexer's projections, as `BlockSparseCache.write_index` takes them with `index_transform`.
+        """
+
     def latent_attention(
         self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor
     ) -> Callable[[Tensor, Tensor, Batch], Tensor]:

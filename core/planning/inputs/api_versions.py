@@ -29,7 +29,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "activation": {"relu2", "gelu_tanh", "swiglu_oai"},
         "mask": {"block"},
         "recurrent:variant": set(),
-        "variant": {"compressed"},
+        "variant": {"compressed", "block_sparse"},
     },
 }
 """For each API version, the values that it added to the traits whose every value needs code of its own in a kernel.

@@ -13,6 +13,7 @@ from core.planning.inputs.inspection import inspect_model
 from core.planning.inputs.registry import Registry
 
 _Family = TypeVar("_Family", ModelFamily, DraftFamily)
+_ROPE_MODES = {"gqa": get_args(RopeMode), "block_sparse": ("full", "partial")}
 _NO_REMOTE_CODE = "a checkpoint's own code is never run"
 
 
@@ -121,6 +122,7 @@ def _described(
         for site in model.attentions:
             _check_rope(site)
             _check_compression(site)
+            _check_blocks(site)
             if not site.causal and not (model.block_size and site.variant == "gqa"):
                 raise ValueError(f"{site.name} is not causal, which only a block draft's GQA sites may be")
         if model.shares_picks:
@@ -129,7 +131,7 @@ def _described(
 
 
 def _check_rope(site: AttentionSite) -> None:
-    if site.rope not in (modes := get_args(RopeMode) if site.variant == "gqa" else ["full"]):
+    if site.rope not in (modes := _ROPE_MODES.get(site.variant, ["full"])):
         raise ValueError(f"the rope of {site.name} is {site.rope!r}, not {' or '.join(map(repr, modes))}")
     if site.rotary_dim not in (range(2, site.head_dim, 2) if site.rope == "partial" else [0]):
         wanted = f"even and below its head_dim of {site.head_dim}" if site.rope == "partial" else "0"
@@ -144,6 +146,16 @@ def _check_compression(site: AttentionSite) -> None:
         raise ValueError(f"{site.name} is compressed attention, so it must have a window and one KV head of its own")
     elif site.index_topk and not site.compress_ratio:
         raise ValueError(f"{site.name} has an indexer, but no compress_ratio")
+
+
+def _check_blocks(site: AttentionSite) -> None:
+    if site.variant != "block_sparse":
+        if site.index_block:
+            raise ValueError(f"{site.name} has an index_block, but its variant is {site.variant!r}")
+    elif not 0 < site.index_block <= site.index_topk or site.index_topk % site.index_block:
+        raise ValueError(f"{site.name} is block-sparse, so its index_topk must be a multiple of its index_block")
+    elif site.window or site.kv_source or site.index_dim < (site.rotary_dim or site.head_dim):
+        raise ValueError(f"{site.name} is block-sparse, so it must have its own KV, no window, and room for RoPE")
 
 
 def _check_shared_picks(model: ModelDescription) -> None:

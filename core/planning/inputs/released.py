@@ -24,6 +24,7 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         attention:dsa attention:nsa flag:dsa_decode_backend flag:dsa_prefill_backend flag:nsa_decode_backend
         flag:nsa_prefill_backend layout:sparse_latent
         """),
+    "core-minimax-m3": _words(""),
     "core-moe-cutlass": _words("moe:cutlass moe:flashinfer_cutlass"),
     "core-moe-flashinfer-trtllm": _words("moe:flashinfer_trtllm"),
     "core-quant-cutlass": _words("quant:cutlass quant:flashinfer_cutlass"),

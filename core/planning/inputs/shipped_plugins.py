@@ -48,6 +48,12 @@ SHIPPED_PLUGINS = (
         variants=("sparse_mla",),
         flags=("nsa_prefill_backend", "dsa_prefill_backend", "nsa_decode_backend", "dsa_decode_backend"),
     ),
+    ShippedPlugin(
+        "minimax_m3",
+        ("attention:msa", "attention:msa_torch"),
+        has_cuda_extra=False,
+        variants=("block_sparse",),
+    ),
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
     ShippedPlugin("moe_flashinfer_trtllm", ("moe:flashinfer_trtllm",)),
     ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass")),

@@ -13,7 +13,14 @@ from core.planning.settings import Settings, flag
 from core.planning.solve.matching import Match, Matcher
 from core.planning.solve.notes import ranking_notes
 from core.planning.solve.parallelism import other_parallel_sizes
-from core.planning.solve.pins import Pin, pin_for, read_pins, within_offered_formats, within_offered_phases
+from core.planning.solve.pins import (
+    Pin,
+    pin_for,
+    read_pins,
+    within_offered_formats,
+    within_offered_phases,
+    within_offered_variants,
+)
 from core.planning.wording import layer_ranges, listed, nearest, suggestion
 
 _SETTING_BEHIND_TRAIT = {
@@ -127,11 +134,12 @@ class _Negotiator:
         for given in read_pins(settings):  # The narrower pins come first, and keep what they match.
             unpinned = ((each.role, each.need) for each in groups if not pin_for(each.role, each.need, self._pins))
             pin, left = within_offered_formats(given, unpinned, self._registry)
+            pin, variants = within_offered_variants(pin, ((each.role, each.need) for each in groups), self._registry)
             pin, phases = within_offered_phases(pin, (each.need for each in groups), self._registry)
             self._pins.append(pin)
             if phases:
                 self._pin_notes.append(f"{pin} leaves {listed(phases)} to auto, for which it has no offer")
-            if left:
+            if left := left or variants:
                 self._pin_notes.append(f"{pin} leaves the {listed(left)} layers to auto: it does not offer them")
         self._matches = cache(self._find_matches)  # Only attention needs differ between cache configurations.
 

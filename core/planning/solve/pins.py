@@ -9,6 +9,7 @@ from core.api import (
     FP8_TENSOR,
     FP8_TENSOR_STATIC,
     NVFP4,
+    AttentionNeed,
     LinearNeed,
     Need,
     Phase,
@@ -32,7 +33,7 @@ class Selector:
     role: Role = "target"
     """The model that the pin is for. A pin for the target also matches the draft, but only as a preference."""
     variants: tuple[str, ...] = ()
-    """The recurrent layers' variants to match. Empty matches all."""
+    """The attention or recurrent layers' variants to match. Empty matches all."""
 
     def matches(self, role: Role, need: Need) -> bool:
         if self.kind != need.KIND or self.role not in ("target", role):
@@ -94,6 +95,23 @@ def within_offered_formats(pin: Pin, needs: Iterable[tuple[Role, Need]], registr
     return replace(pin, selector=replace(pin.selector, weight_formats=tuple(sorted(offered)))), sorted(
         formats - offered
     )
+
+
+def within_offered_variants(pin: Pin, needs: Iterable[tuple[Role, Need]], registry: Registry) -> tuple[Pin, list[str]]:
+    """Narrow an attention pin to the variants that its backend offers, and list those that it leaves to `auto`.
+
+    In a model that mixes dense and sparse layers, a backend may be meant for either. If it offers none of the target's
+    variants, the pin keeps them all, so that it is refused rather than ignored.
+    """
+    if pin.selector.kind != "attention" or not (installed := registry.find("attention", pin.backend)):
+        return pin, []
+    sites = {(role, need.variant) for role, need in needs if isinstance(need, AttentionNeed)}
+    offers = [each.traits.get("variant", ["gqa"]) for each in installed.backend.offers]
+    offered = {name for _, name in sites if any(name in each for each in offers)}
+    own = {name for role, name in sites if role == pin.selector.role}
+    if own <= offered or own.isdisjoint(offered):
+        return pin, []
+    return replace(pin, selector=replace(pin.selector, variants=tuple(sorted(offered)))), sorted(own - offered)
 
 
 def within_offered_phases(pin: Pin, needs: Iterable[Need], registry: Registry) -> tuple[Pin, list[Phase]]:

@@ -1,7 +1,7 @@
 """Groups a model's sites by their need, once for each possible KV layout and page size.
 
-Identical layers are then negotiated once. The page size is shared by all attention layers, and the KV layout by those
-of one model, so each combination is negotiated as a whole.
+Identical layers are then negotiated once. The page size is shared by all attention layers, and the KV layout by a
+model's layers of one variant, so each combination is negotiated as a whole.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ from core.planning.solve.negotiation import SiteGroup
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite, RecurrentSite)
 _SAME_IN_NEED = (
-    "compress_ratio",
+    *("compress_ratio", "index_block"),
     *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim", "bidirectional"),
     *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim", "index_rope"),
 )
@@ -126,9 +126,10 @@ def groups_per_cache_config(
     layout_choices = product(*(_layouts(each.model, registry) for each in models))
     for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
         groups = []
-        for each, layout, own in zip(models, layouts, without_kv, strict=True):
-            cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
+        for each, by_variant, own in zip(models, layouts, without_kv, strict=True):
             for phase, same_shape in product(_phases(each, speculative), each.attentions):
+                layout = by_variant[same_shape.shape["variant"]]
+                cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
                 mask = _mask(phase, speculative)
                 group = each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache)
                 need = group.need
@@ -154,10 +155,12 @@ def _phases(grouped: GroupedModel, speculative: SpeculativeNeed | None) -> tuple
     return ("prefill", "decode", "verify") if decodes else ("prefill", "verify")
 
 
-def _layouts(model: ModelDescription, registry: Registry) -> list[str]:
-    variants = {site.variant for site in model.attentions}
-    layouts = [name for name, layout in registry.layouts.items() if variants <= layout.variants]
-    return sorted(layouts, key=lambda name: name not in (PAGED, LATENT))
+def _layouts(model: ModelDescription, registry: Registry) -> list[dict[str, str]]:
+    """Return every way to give each of a model's attention variants a KV layout, the built-in layouts first."""
+    variants = list(dict.fromkeys(site.variant for site in model.attentions))
+    names = sorted(registry.layouts, key=lambda name: name not in (PAGED, LATENT))
+    choices = ([name for name in names if variant in registry.layouts[name].variants] for variant in variants)
+    return [dict(zip(variants, chosen, strict=True)) for chosen in product(*choices)]
 
 
 def _page_sizes(settings: Settings, registry: Registry) -> list[int]:

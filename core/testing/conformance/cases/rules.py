@@ -6,10 +6,16 @@ from typing import Any
 
 from core.testing.conformance.cases import shapes
 from core.testing.conformance.cases.machine import Machine
-from core.testing.conformance.cases.traits import PUBLISHED, PUBLISHED_COMPRESSED, PUBLISHED_MLA, PUBLISHED_RECURRENT
+from core.testing.conformance.cases.traits import (
+    PUBLISHED,
+    PUBLISHED_BLOCK_SPARSE,
+    PUBLISHED_COMPRESSED,
+    PUBLISHED_MLA,
+    PUBLISHED_RECURRENT,
+)
 
 Values = Mapping[str, Any]
-_PUBLISHED_ATTENTION = {"gqa": PUBLISHED, "compressed": PUBLISHED_COMPRESSED}
+_PUBLISHED_ATTENTION = {"gqa": PUBLISHED, "compressed": PUBLISHED_COMPRESSED, "block_sparse": PUBLISHED_BLOCK_SPARSE}
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,6 +109,8 @@ def _can_attend(need: AttentionNeed) -> bool:
         return False
     if need.bidirectional and (need.variant, need.phase) != ("gqa", "prefill"):
         return False
+    if need.variant == "block_sparse" or need.index_block:
+        return _can_pick_blocks(need)
     if need.variant == "compressed" or need.compress_ratio:
         return _can_compress(need)
     if need.variant == "gqa":
@@ -119,6 +121,15 @@ def _can_attend(need: AttentionNeed) -> bool:
         return not any(index)
     has_indexer = min(index) > 0 and need.index_dim >= need.rope_dim and need.index_dim % 2 == 0
     return has_indexer and not need.window and not need.soft_cap
+
+
+def _can_pick_blocks(need: AttentionNeed) -> bool:
+    foreign = need.latent_dim, need.rope_dim, need.value_dim, need.index_heads, need.compress_ratio, need.window
+    if need.variant != "block_sparse" or any(foreign) or need.mask != "chain" or need.head_dim % 2:
+        return False
+    # With one block there is no choice to make, and narrower index heads would give too many equal scores.
+    has_choice = 0 < need.index_block < need.index_topk and need.index_topk % need.index_block == 0
+    return has_choice and need.index_dim >= max(need.head_dim, 16)
 
 
 def _can_compress(need: AttentionNeed) -> bool:

@@ -37,6 +37,7 @@ _LATENTS: dict[str, Any] = {"kv_heads": 1, "head_dim": 192, "latent_dim": 512, "
 _SHAPES: dict[str, dict[str, Any]] = {
     "gqa": {"kv_heads": {1, 2}, "head_dim": {64, 128}},
     "compressed": {"kv_heads": 1, "head_dim": 512, "rope_dim": 64, "window": 128, "compress_ratio": {0, 128}},
+    "block_sparse": {"kv_heads": {1, 2}, "head_dim": 128, "index_dim": 128, "index_topk": 2048, "index_block": 128},
     "mla": _LATENTS,
     "sparse_mla": _LATENTS | {"index_topk": 2048, "index_heads": 64, "index_dim": 128},
 }

@@ -35,6 +35,7 @@ _SAMPLES: Mapping[str, Sequence[Any]] = {
     "index_topk": (24, 100),
     "index_heads": (32, 12),
     "index_dim": (64, 40),
+    "index_block": (8, 5),
     "compress_ratio": (4, 0, 6, 128),
     "key_heads": (2, 1, 3),
     "key_dim": (32, 40),
@@ -75,6 +76,14 @@ PUBLISHED_COMPRESSED: Mapping[str, int] = {
     "index_heads": 64,
     "index_dim": 128,
 }
+PUBLISHED_BLOCK_SPARSE: Mapping[str, int] = {
+    "kv_heads": 4,
+    "group_size": 16,
+    "index_dim": 128,
+    "head_dim": 128,
+    "index_topk": 2048,
+    "index_block": 128,
+}
 PUBLISHED_RECURRENT: Mapping[str, Mapping[str, int]] = {
     "gated_delta": {"key_heads": 16, "group_size": 2, "key_dim": 128, "value_dim": 128},
     "mamba2": {"key_heads": 8, "group_size": 8, "key_dim": 128, "value_dim": 64},
@@ -111,6 +120,7 @@ _LARGEST_BY_TRAIT: Mapping[str, int] = {
     "key_dim": 1024,
     "conv_width": 16,
     "compress_ratio": 128,
+    "index_block": 256,
 }
 _SPARE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 384, 512, 1024, 2048)
 _STEPS_INWARD = 16

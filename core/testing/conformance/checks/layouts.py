@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from core.api import LATENT, PAGED, AttentionNeed
+from core.api.needs import GQA_VARIANTS
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.compressed import CompressedCase
 from core.kernel_checks.layouts import LayoutCase, check_size, layout_name
@@ -36,7 +37,7 @@ def layout_trials(case: Case, need: AttentionNeed) -> Sequence["LayoutTrials | C
     # A quarter of the head, as published models have, and the widest, which is rarely a power of two.
     quarter = sorted(offered, key=lambda each: abs(each.rotary_dim - need.head_dim / 4))[:1]
     stored = [each for each in [replace(need, rope="none")] if not layout.objections(each)]
-    others = [*quarter, *offered[-1:], *stored] if need.variant == "gqa" else []
+    others = [*quarter, *offered[-1:], *stored] if need.variant in GQA_VARIANTS else []
     return [LayoutTrials(case, each) for each in dict.fromkeys([need, *others])]
 
 
