@@ -64,7 +64,7 @@ from core.api.needs import (
     SpeculativeNeed,
     Variant,
 )
-from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf
+from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf, Packing
 from core.api.recurrent import (
     SNAPSHOT_INTERVAL,
     RecurrentBatch,
@@ -195,6 +195,7 @@ __all__ = [
     "Need",
     "Offer",
     "OneOf",
+    "Packing",
     "PagedKVCache",
     "Phase",
     "PlannedKernel",

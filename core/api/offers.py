@@ -20,6 +20,11 @@ GraphSupport = Literal["none", "host_planned", "device_lengths"]
 """
 ActivationQuant = Literal["none", "fp8", "nvfp4"]
 """The lowest-precision format that a kernel quantizes activations to. `none` means that it is weight-only."""
+Packing = Literal["stored"]
+"""A layout of prepared weights that backends can share, so that each runs the steps in which it is the fastest.
+
+- `stored`: `prepare` changes none of the format's tensors, and keeps the largest itself or a view of it, never a copy.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +159,7 @@ class Offer:
         workspace_bytes: int | None = None,
         when: Mapping[str, object] | None = None,
         requires: Sequence[Library | Tool] = (),
+        packing: Packing | None = None,
         **traits: object,
     ) -> None:
         self.graph = graph
@@ -178,6 +184,8 @@ class Offer:
         """
         self.requires = requires
         """The libraries and programs that this offer requires in addition to `Backend.requires`."""
+        self.packing = packing
+        """How a linear or MoE kernel holds the weights. None means a layout of its own, which it shares with none."""
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
         """The accepted values of each trait that the offer names."""
 

@@ -1,4 +1,4 @@
-"""`core tune`: times the candidate configurations of the kernels that a command would use, and saves the fastest."""
+"""`core tune`: times the tiles of the kernels that a command would use, and then every backend that fits."""
 
 import os
 from collections.abc import Iterator
@@ -16,8 +16,10 @@ from core.planning.inputs.hardware import GIB, Device
 from core.planning.inputs.host import usable_cores
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tuning import FLAG, SCHEMA, Table, read_table
-from core.planning.wording import counted
+from core.planning.wording import counted, timing_table
+from core.tuning.backends import BackendTrial, compare, trials_by_shape
 from core.tuning.search import Finding, rounds_by_shape, search
+from core.tuning.trials import Trial
 from core.utils.paths import typed_path
 
 _MAX_JOBS = 16
@@ -25,7 +27,7 @@ _MEMORY_OF_A_JOB = 6 * GIB
 
 
 def tune(invocation: Invocation, registry: Registry) -> None:
-    """Plan the command, tune each kernel shape, and update the tuning table after each one."""
+    """Plan the command, tune its tiles, compare backends, and update the tuning table after each shape."""
     if invocation.settings.tuning_table in (None, "", "-"):
         raise UsageError(f"name the file to write, or to add to, with {FLAG}")
     path = typed_path(invocation.settings.tuning_table).resolve()
@@ -34,16 +36,38 @@ def tune(invocation: Invocation, registry: Registry) -> None:
     if result.plan is None:
         raise RefusedError(to_text(result, terminal.width(), explain=invocation.explain))
     table = _existing(path, result.device)
-    if not (shapes := rounds_by_shape(result.plan)):
+    shapes, selections = rounds_by_shape(result.plan), result.selections
+    if not (shapes or trials_by_shape(result.plan, selections)):
         raise CoreError(f"no backend of this model has anything to tune on {result.device}")
     _save(table, path)  # To fail now, if it cannot be written.
-    print(f"Tuning {counted(len(shapes), 'shape')} on {result.device}", flush=True)
-    for finding in search(shapes, _jobs(result.device)):
+    if shapes:
+        print(f"Tuning {counted(len(shapes), 'shape')} on {result.device}", flush=True)
+        table = _tune_tiles(shapes, table, path, _jobs(result.device))
+    if compared := trials_by_shape(replace(result.plan, tuning=table.choices), selections):
+        print(f"Comparing the backends of {counted(len(compared), 'shape')} on {result.device}", flush=True)
+        table = _time_backends(compared, table, path, _jobs(result.device))
+    held = f"{counted(len(table.choices), 'choice')} and {counted(len(table.timings), 'timing')}"
+    print(f"{path} holds {held}; `core serve` takes it with {FLAG}")
+
+
+def _tune_tiles(shapes: list[list[Trial]], table: Table, path: Path, jobs: int) -> Table:
+    for finding in search(shapes, jobs):
         retuned = {(finding.backend, finding.shape, tokens) for tokens in finding.sizes}
         kept = [each for each in table.choices if each.key not in retuned]
         _save(table := replace(table, choices=(*kept, *(each.choice for each in finding.wins))), path)
         print(*_lines(finding), sep="\n", flush=True)
-    print(f"{path} holds {counted(len(table.choices), 'choice')}; `core serve` takes it with {FLAG}")
+    return table
+
+
+def _time_backends(shapes: list[list[BackendTrial]], table: Table, path: Path, jobs: int) -> Table:
+    for found in compare(shapes, jobs):
+        kept = [each for each in table.timings if each.shape != found.shape]
+        _save(table := replace(table, timings=(*kept, *found.timings)), path)
+        print(f"\n{', '.join(found.shape)}: microseconds a call")
+        print(*timing_table({each.backend: each.microseconds for each in found.timings}), sep="\n", flush=True)
+        for backend, fault in found.faults.items():
+            print(f"  {backend} is left out for {fault.splitlines()[0][:160]}", flush=True)
+    return table
 
 
 def _existing(path: Path, device: Device) -> Table:

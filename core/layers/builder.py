@@ -22,6 +22,7 @@ from core.api.models import ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.block_sparse import BlockSparseAttention
+from core.layers.by_tokens import joined
 from core.layers.compressed import CompressedAttention
 from core.layers.experts import Experts, LatentExperts, RoutedExperts
 from core.layers.groups import Group, Ranks
@@ -59,10 +60,14 @@ class Builder:
         self._linears = {site.name: site for site in model.linears}
         self._experts = {site.name: site for site in model.experts}
         self._attentions = {site.name: site for site in model.attentions}
-        self._kernels: dict[str, dict[Phase | None, Any]] = {}
+        by_need: dict[tuple[tuple[str, ...], Phase | None], dict[Binding, Any]] = {}
         for binding, kernel in kernels.items():
-            for site in binding.sites:
-                self._kernels.setdefault(site, {})[binding.phase] = kernel
+            by_need.setdefault((binding.sites, binding.phase), {})[binding] = kernel
+        self._kernels: dict[str, dict[Phase | None, Any]] = {}
+        for (sites, phase), ranges in by_need.items():
+            kernel = joined(ranges)
+            for site in sites:
+                self._kernels.setdefault(site, {})[phase] = kernel
 
     def has_site(self, name: str) -> bool:
         return name in self._kernels

@@ -1,6 +1,6 @@
 """The frozen `Plan`: every choice that `core.planning` makes, and all that the engine is told. It is data only."""
 
-from core.plan.bindings import AnyNeed, Binding, Tuned
+from core.plan.bindings import ALL_TOKENS, AnyNeed, Binding, Tuned
 from core.plan.kinds import KINDS, KindSpec
 from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
 from core.plan.parallel import Layout, NodePlan
@@ -8,6 +8,7 @@ from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
 
 __all__ = [
+    "ALL_TOKENS",
     "KINDS",
     "AnyNeed",
     "Binding",

@@ -16,6 +16,8 @@ from core.api import (
 from core.api.needs import AnyKind
 
 AnyNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed | SpeculativeNeed
+ALL_TOKENS = (1, 2**31 - 1)
+"""The token range of a backend that has its sites to itself."""
 
 
 class Binding(Struct, frozen=True, kw_only=True):
@@ -36,6 +38,8 @@ class Binding(Struct, frozen=True, kw_only=True):
     workspace_bytes: int
     has_run: bool
     """Whether the backend has ever been run on this kind of device."""
+    tokens: tuple[int, int] = ALL_TOKENS
+    """The fewest and the most tokens of the steps that the backend runs. Other bindings of the need cover the rest."""
 
     @property
     def kind(self) -> AnyKind:

@@ -19,6 +19,7 @@ _PROBES = "core.engine.worker.probe"
 _RULES = "core.testing.conformance.cases.rules"
 _CHECKS = "core.testing.conformance.checks"
 _TIMING = "core.testing.conformance.timing"
+_STEPS = "core.tuning.steps"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +49,8 @@ class KindSpec:
     """The function that yields the checks of one such case."""
     workloads: str
     """The function that yields what `core verify --bench` times for a case."""
+    timed_steps: str | None = None
+    """The function that yields the steps on which `core tune` compares backends. With None, priorities decide."""
 
 
 _SPECS = (
@@ -61,6 +64,7 @@ _SPECS = (
         rules=f"{_RULES}:ATTENTION",
         checks=f"{_CHECKS}.attention:attention_checks",
         workloads=f"{_TIMING}:attention_workloads",
+        timed_steps=f"{_STEPS}:attention_steps",
     ),
     KindSpec(
         title="Recurrent layers",
@@ -71,6 +75,7 @@ _SPECS = (
         rules=f"{_RULES}:RECURRENT",
         checks=f"{_CHECKS}.recurrent:recurrent_checks",
         workloads=f"{_TIMING}:recurrent_workloads",
+        timed_steps=f"{_STEPS}:recurrent_steps",
     ),
     KindSpec(
         title="MoE runners",
@@ -83,6 +88,7 @@ _SPECS = (
         rules=f"{_RULES}:MOE",
         checks=f"{_CHECKS}.matrices:matrix_checks",
         workloads=f"{_TIMING}:matrix_workloads",
+        timed_steps=f"{_STEPS}:matrix_steps",
     ),
     KindSpec(
         title="Linear layers",
@@ -95,6 +101,7 @@ _SPECS = (
         rules=f"{_RULES}:LINEAR",
         checks=f"{_CHECKS}.matrices:matrix_checks",
         workloads=f"{_TIMING}:matrix_workloads",
+        timed_steps=f"{_STEPS}:matrix_steps",
     ),
     KindSpec(
         title="Speculative workers",

@@ -4,7 +4,7 @@ The text of refusals is not here: `problems.py` lists where each is written.
 """
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 _MAX_RUNS = 4
@@ -76,3 +76,18 @@ def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> Iterator
 def _progression(numbers: Sequence[int]) -> str | None:
     first, second, *_, last = numbers
     return f"{first}, {second}, ..., {last}" if list(numbers) == list(range(first, last + 1, second - first)) else None
+
+
+def token_range(low: int, high: int | None) -> str:
+    """Word a range of step sizes, such as `up to 64 tokens`. A `high` of None means no limit."""
+    if high is None:
+        return f"from {counted(low, 'token')}"
+    start = "" if low == high else "up to " if low == 1 else f"{low:,} to "
+    return start + counted(high, "token")
+
+
+def timing_table(microseconds: Mapping[str, Mapping[int, float]]) -> Iterator[str]:
+    """Yield the lines of a table with a column for each backend's times, and a row for each token count."""
+    counts = sorted({count for times in microseconds.values() for count in times})
+    rows = [[f"{n:,}", *(f"{times[n]:,.1f}" if n in times else "" for times in microseconds.values())] for n in counts]
+    return table(rows, ["tokens", *microseconds]) if rows else iter(())

@@ -1,1 +1,1 @@
-"""The autotuner behind `core tune`: finds the fastest configurations of a plan's linear and MoE kernels."""
+"""The autotuner behind `core tune`: finds the fastest tiles of a plan's kernels, and times the backends that fit."""

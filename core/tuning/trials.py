@@ -1,7 +1,7 @@
 """Builds a kernel with a candidate configuration for each token count, then checks and times it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -39,6 +39,9 @@ class Trial:
     choices: tuple[Tuned, ...]
     """The candidates to try, all for one shape. The kernel uses its first candidate for everything else."""
 
+    def __len__(self) -> int:
+        return len(self.choices)
+
     def faults(self) -> list[str | None]:
         """Check each choice against the reference, and return its error message or None.
 
@@ -56,24 +59,43 @@ class Trial:
 
     @torch.inference_mode()
     def _faults(self) -> list[str | None]:
-        case = self._case(self._kernel())
-        return [_fault(case, each.tokens, self.plan.on_gpu) for each in self.choices]
+        case = _layer(self.plan, self.binding, self._kernel())
+        return [fault_of(partial(case.check, each.tokens), self.plan.on_gpu) for each in self.choices]
 
     @torch.inference_mode()
     def _seconds(self) -> Iterator[float]:
         kernel = self._kernel()
-        device, layers = kernel.context.device, [self._case(kernel) for _ in range(_copies(kernel))]
+        layers = matrix_layers(self.plan, self.binding, kernel)
         for choice in self.choices:
-            count = min(_CALLS, math.ceil(_MAX_TOKENS_IN_A_ROUND / choice.tokens))
-            calls = [partial(each.run, *each.inputs(choice.tokens)) for each in islice(cycle(layers), count)]
-            yield seconds_a_call(calls, device, _SECONDS, self.plan.on_gpu and self.binding.graph != "none")
+            yield matrix_seconds(self.plan, self.binding, layers, choice.tokens, kernel.context.device)
 
     def _kernel(self) -> Any:
-        return _kernel(self.plan, self.binding, partial(TunedChoices(self.choices).choose, self.binding.id))
+        return make_kernel(self.plan, self.binding, partial(TunedChoices(self.choices).choose, self.binding.id))
 
-    def _case(self, kernel: Any) -> LinearCase | MoECase:
-        kind = LinearCase if isinstance(kernel.need, LinearNeed) else MoECase
-        return kind(kernel, self.plan.format_of(self.binding), self.binding.activation_quant)
+
+def matrix_layers(plan: Plan, binding: Binding, kernel: Any) -> list[LinearCase | MoECase]:
+    """Return the random layers that a linear or MoE kernel is timed on."""
+    return [_layer(plan, binding, kernel) for _ in range(_copies(kernel))]
+
+
+def matrix_seconds(
+    plan: Plan, binding: Binding, layers: Sequence[LinearCase | MoECase], tokens: int, device: torch.device
+) -> float:
+    """Return the time of one call on `tokens` tokens, taking the layers in turn."""
+    count = min(_CALLS, math.ceil(_MAX_TOKENS_IN_A_ROUND / tokens))
+    calls = [partial(each.run, *each.inputs(tokens)) for each in islice(cycle(layers), count)]
+    return seconds_a_call(calls, device, _SECONDS, plan.on_gpu and binding.graph != "none")
+
+
+def most_tokens(kernel: Any) -> int:
+    """Return the largest step on which a linear or MoE kernel is timed."""
+    most: int = kernel.context.max_tokens
+    return min(most, _MAX_OUTPUTS // kernel.need.rows) if isinstance(kernel.need, LinearNeed) else most
+
+
+def _layer(plan: Plan, binding: Binding, kernel: Any) -> LinearCase | MoECase:
+    kind = LinearCase if isinstance(kernel.need, LinearNeed) else MoECase
+    return kind(kernel, plan.format_of(binding), binding.activation_quant)
 
 
 @torch.inference_mode()
@@ -88,9 +110,7 @@ def candidates_of(plan: Plan, binding: Binding) -> dict[str, list[list[Tuned]]]:
             found.setdefault(shape, []).append([_storable(binding, shape, tokens, each) for each in distinct])
         return choose_first(shape, tokens, distinct)
 
-    most = _kernel(plan, binding, record).context.max_tokens
-    if isinstance(binding.need, LinearNeed):
-        most = min(most, _MAX_OUTPUTS // binding.need.rows)
+    most = most_tokens(make_kernel(plan, binding, record))
     return {shape: [each for each in sizes if each[0].tokens <= most] for shape, sizes in found.items()}
 
 
@@ -110,19 +130,20 @@ def _storable(binding: Binding, shape: str, tokens: int, candidate: Any) -> Tune
         raise CoreError(f"{binding.id} lists {candidate!r}, not a dataclass of integers: {error}") from error
 
 
-def _kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:
+def make_kernel(plan: Plan, binding: Binding, choose: Choose) -> Any:
+    """Make a binding's kernel on the first device, as the engine would."""
     context = kernel_context(plan, binding, build_context(plan, select_device(plan, 0)), choose)
     return resolve_name(binding.factory)(binding.need, context)
 
 
-def _fault(case: LinearCase | MoECase, tokens: int, on_gpu: bool) -> str | None:
-    """Check a case at one token count, and return its error message or None.
+def fault_of(check: Callable[[], object], on_gpu: bool) -> str | None:
+    """Run a check, and return its error message or None.
 
     Running out of memory, which may not be this candidate's fault, is raised instead. So is a CUDA error that would
     break later candidates in this process.
     """
     try:
-        case.check(tokens)
+        check()
     except Exception as error:
         if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
             raise

@@ -82,10 +82,11 @@ def test_the_fastest_right_candidate_is_kept_and_then_serves(tuning, tiny, tmp_p
 class Crowded:
     """A trial that fails a given number of times, as a real one does while other trials hold the GPU's memory."""
 
-    choices = ("one size", "another")
-
     def __init__(self, failures):
         self.failures = failures
+
+    def __len__(self):
+        return 2
 
     def faults(self):
         self.failures -= 1
@@ -133,7 +134,8 @@ def test_a_file_that_tune_cannot_add_to_is_left_alone(tuning, tmp_path, content,
 def test_tune_says_at_once_why_it_cannot_start(tuning, core, tiny, tmp_path):
     assert "cannot write" in tuning("absent/table.json")[2] and not tuning.used()
     assert "name the file" in core("tune", tiny("qwen3")[0])[2]
-    assert "anything to tune" in core("tune --device cpu --tuning-table", tmp_path / "t.json", tiny("qwen3")[0])[2]
+    alone = f"tune --device cpu --exclude-backend quant:{tuning.name} --tuning-table"
+    assert "anything to tune" in core(alone, tmp_path / "t.json", tiny("qwen3")[0])[2]
 
 
 def test_candidates_that_a_table_cannot_hold_are_refused_before_it_is_written(scaffold, core, tiny, tmp_path):

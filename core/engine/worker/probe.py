@@ -155,6 +155,11 @@ def _layout_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[
 
 
 def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: SequenceProbe) -> None:
+    attention_case(kernel, make_cache, probe).check(kernel, binding.activation_quant, replay=probe.captured)
+
+
+def attention_case(kernel: Any, make_cache: Any, probe: SequenceProbe) -> PagedCase:
+    """Return random queries, a filled cache and the reference's result for one step of an attention kernel."""
     need = kernel.need if probe.tree else kernel.need.without_tree()
     case: PagedCase
     if need.variant == "sparse_mla":
@@ -163,7 +168,7 @@ def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: Sequ
         case = CompressedCase(need, kernel.context, make_cache, probe.shapes)
     else:
         case = AttentionCase(need, kernel.context, make_cache, probe.shapes)
-    case.check(kernel, binding.activation_quant, replay=probe.captured)
+    return case
 
 
 def _check_write(binding: Binding, kernel: Any, plan: Plan) -> None:

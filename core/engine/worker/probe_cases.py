@@ -70,7 +70,8 @@ Probe = MatrixProbe | SequenceProbe
 
 def quick_matrix_probe(binding: Binding, plan: Plan) -> Probe:
     """The one small step of a linear or MoE kernel that every start tries."""
-    return MatrixProbe(_QUICK_TOKENS)
+    low, high = binding.tokens
+    return MatrixProbe(min(max(_QUICK_TOKENS, low), high, plan.max_step_tokens))
 
 
 def matrix_probes(binding: Binding, plan: Plan, context: BuildContext) -> list[Probe]:
@@ -104,14 +105,16 @@ def _limits(plan: Plan) -> _Limits:
 
 
 def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[int]:
-    """For a linear or MoE kernel: both ends of each bucket, and the sizes that CUDA graphs pad steps to."""
+    """For a linear or MoE kernel: both ends of each bucket in its range, and the sizes that graphs pad steps to."""
     most = context.max_tokens
     if binding.sites == (LM_HEAD,):  # The head sees only the tokens that are sampled from or scored.
         most = min(most, max(plan.max_sequences * plan.step_width, SCORED_AT_ONCE))
     gathered = context.max_tokens // plan.max_step_tokens
     widths = {1, plan.speculation.need.draft_tokens} if plan.speculation else {1}
     graphed = {size * width * gathered for size in plan.graph_batch_sizes for width in widths}
-    return sorted(count for count in {*_bucket_ends(most), *graphed, *plan.graph_token_counts} if count <= most)
+    low, high = binding.tokens
+    counts = {*_bucket_ends(most), *graphed, *plan.graph_token_counts, low, high}
+    return sorted(count for count in counts if low <= count <= min(high, most))
 
 
 def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[SequenceProbe]:

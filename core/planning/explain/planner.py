@@ -152,7 +152,7 @@ class Planner:
 
     def _selections(self, settings: Settings, outcome: Outcome) -> tuple[BackendSelection, ...]:
         negotiated = without_refused_options(settings, self._registry)
-        return tuple(explain_selections(outcome.groups, negotiated, self._matcher(settings)))
+        return tuple(explain_selections(outcome.groups, negotiated, self._matcher(settings), outcome.timings))
 
     def _matcher(self, settings: Settings) -> Matcher:
         if (key := (settings.gpu, settings.base_gpu_id, settings.assume)) not in self._matchers:

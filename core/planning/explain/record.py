@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 
 from core.api import AttentionNeed
 from core.errors import UsageError
-from core.plan import Plan
+from core.plan import ALL_TOKENS, Plan
 from core.planning.explain.capacity import decode_bytes, full_length_requests
 from core.planning.inputs.files import read_text
 from core.planning.inputs.hardware import Device
@@ -134,12 +134,20 @@ def _folded_bindings(plan: Plan, selections: Sequence[BackendSelection]) -> list
     models = {"target": plan.model, "draft": plan.draft.model if plan.draft else plan.model}
     outside = {role: {site.name for site in model.linears if site.layer is None} for role, model in models.items()}
     folded: dict[tuple[Any, ...], dict[str, Any]] = {}
+    spans: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
     for binding in plan.bindings:
-        site = {key: getattr(binding, key) for key in _SITE}
+        site = {name: getattr(binding, name) for name in _SITE}
         site["window"] = (binding.need.window or None) if isinstance(binding.need, AttentionNeed) else None
-        fits = fitting[binding.role, binding.need]
-        entry = folded.setdefault(tuple(site.values()), site | {"layers": [], "head": False, "candidates": fits})
+        fits = sorted(fitting[binding.role, binding.need], key=lambda name: name != binding.backend)
+        entry = folded.setdefault(key := tuple(site.values()), site | {"layers": [], "head": False, "candidates": fits})
+        spans.setdefault(key, []).append(binding.tokens)
         entry["layers"] = sorted({*entry["layers"], *binding.layers})
         entry["head"] |= not outside[binding.role].isdisjoint(binding.sites)
         entry["candidates"] = [name for name in entry["candidates"] if name in fits]
-    return list(folded.values())
+    return [entry | {"tokens": _span(spans[key])} for key, entry in folded.items()]
+
+
+def _span(ranges: Sequence[tuple[int, int]]) -> list[int | None] | None:
+    """Return the fewest and the most tokens of any of the ranges, as JSON. None stands for no limit."""
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    return None if (low, high) == ALL_TOKENS else [low, None if high == ALL_TOKENS[1] else high]

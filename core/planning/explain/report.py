@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from core.planning.explain.candidates import folded_selections, outcome, timing_lines, to_record
 from core.planning.explain.changes import Change
 from core.planning.explain.fixes import Fix
 from core.planning.explain.record import SCHEMA
@@ -17,7 +18,6 @@ from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.explain.summary import binding_table, fact_table
 from core.planning.problems import Problem
 from core.planning.settings import KEY_VARIABLE, Settings, to_arguments
-from core.planning.solve.negotiation import Candidate, SiteGroup, describe_sites
 from core.planning.wording import counted
 
 UNWRAPPED = 10**6
@@ -34,8 +34,8 @@ def to_json(result: PlanningResult, *, explain: bool = False) -> dict[str, Any]:
     }
     if explain:
         report["explanation"] = [
-            {"site": site, "candidates": [_candidate(each) for each in candidates]}
-            for site, candidates in _folded_selections(result)
+            {"site": site, "timed_at": selection.timed_sizes, "candidates": list(map(to_record, selection.candidates))}
+            for site, selection in folded_selections(result)
         ]
     return report
 
@@ -141,27 +141,13 @@ def _fix(fix: Fix, label: str, extras: CommandExtras, width: int) -> Iterator[st
     yield command(fix.settings, extras, width)
 
 
-def _folded_selections(result: PlanningResult) -> list[tuple[str, Sequence[Candidate]]]:
-    """Group the sites for `--explain`: those of one role, kind and weight format whose candidates fared the same."""
-    alike: dict[tuple[Any, ...], tuple[list[SiteGroup], Sequence[Candidate]]] = {}
-    for selection in result.selections:
-        group, words = selection.group, [(each.name, each.priority, each.lost_because) for each in selection.candidates]
-        key = (group.role, group.need.KIND, getattr(group.need, "weight_format", None), *words)
-        alike.setdefault(key, ([], selection.candidates))[0].append(group)
-    return [(describe_sites(groups), candidates) for groups, candidates in alike.values()]
-
-
-def _candidate(candidate: Candidate) -> dict[str, Any]:
-    about = {"backend": candidate.name, "plugin": candidate.match.installed.plugin, "priority": candidate.priority}
-    return about | {"lost_because": candidate.lost_because or None}
-
-
 def _explanation(result: PlanningResult, width: int) -> Iterator[str]:
     yield "Candidates, with their priorities"
     widest = max((len(each.name) for selection in result.selections for each in selection.candidates), default=0)
-    for site, candidates in _folded_selections(result):
+    for site, selection in folded_selections(result):
         yield f"  {site}"
-        for each in candidates:
+        for each in selection.candidates:
             priority = "" if each.priority is None else each.priority
             lead = f"    {' ' if each.lost_because else '*'} {each.name:{widest}} {priority:4}  "
-            yield _paragraph(each.lost_because or "is chosen", lead, width)
+            yield _paragraph(outcome(each), lead, width)
+        yield from (f"    {line}" for line in timing_lines(selection))

@@ -8,7 +8,7 @@ from core.api import SpeculativeNeed
 from core.plan import Layout, Plan, StatePlan
 from core.planning.inputs.hardware import Device
 from core.planning.settings import flag
-from core.planning.wording import counted, ranges, size, table
+from core.planning.wording import counted, ranges, size, table, token_range
 
 _BAR_CELLS = 60
 
@@ -20,6 +20,7 @@ def binding_table(record: Mapping[str, Any]) -> Iterator[str]:
         layers = ", ".join(filter(None, [ranges(each["layers"]), "head" if each["head"] else ""]))
         rounding = "" if each["activation_quant"] == "none" else each["activation_quant"]
         detail = f"window {each['window']}" if each["window"] else each["weight_format"] or ""
+        detail += f", {token_range(*each['tokens'])}" if each["tokens"] else ""
         choice = each["backend"], each["plugin"], rounding, ", ".join(each["candidates"][1:])
         rows.setdefault((each["role"], each["kind"], detail, layers, *choice), []).append(each["phase"])
     phases = {(each["role"], each["phase"]) for each in record["bindings"] if each["phase"]}

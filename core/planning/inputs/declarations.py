@@ -23,10 +23,13 @@ from core.api import (
     GraphSupport,
     KVLayout,
     Library,
+    MoEBackend,
     MultipleOf,
     Need,
     Offer,
     OneOf,
+    Packing,
+    QuantBackend,
     RecurrentBackend,
     Tool,
     WeightFormat,
@@ -271,6 +274,10 @@ def _validate(backend: Backend) -> None:
             raise ValueError(f"an offer of {backend.name} has the unknown graph support {offer.graph!r}")
         if offer.activation_quant not in get_args(ActivationQuant):
             raise ValueError(f"an offer of {backend.name} rounds activations to the unknown {offer.activation_quant!r}")
+        if offer.packing not in (None, *get_args(Packing)):
+            raise ValueError(f"an offer of {backend.name} has the unknown packing {offer.packing!r}")
+        if offer.packing and not isinstance(backend, QuantBackend | MoEBackend):
+            raise ValueError(f"an offer of {backend.name} names a packing, which only linear and MoE kernels have")
         if isinstance(backend, RecurrentBackend) and "tree" in offer.traits.get("mask", ()):
             raise ValueError(f"an offer of {backend.name} takes trees, which a RecurrentBatch cannot describe")
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:

@@ -1,6 +1,8 @@
 """Tuning tables, as `core tune` writes them and `--tuning-table` reads them."""
 
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -9,6 +11,7 @@ from core.errors import UsageError
 from core.plan import Binding, Tuned
 from core.planning.inputs.files import read_text
 from core.planning.inputs.hardware import Device
+from core.planning.inputs.timings import Timing
 from core.planning.problems import Edit, Problem
 
 SCHEMA = 1
@@ -20,15 +23,17 @@ class _Versioned(Struct, frozen=True):
 
 
 class Table(_Versioned, frozen=True):
-    """A tuning table: the kernel configurations that `core tune` found fastest on one device."""
+    """A tuning table: the kernel configurations that `core tune` found fastest on one device, and backends' times."""
 
     architecture: str
     device: str
     choices: tuple[Tuned, ...]
     """The tuned configurations. A shape is listed only where it beat the backend's first candidate."""
+    timings: tuple[Timing, ...] = ()
+    """The time of each backend, for the shapes that several backends fit."""
 
     def encoded(self) -> bytes:
-        """Encode the table as JSON with one choice on each line, which keeps diffs under version control short."""
+        """Encode the table as JSON with one entry on each line, which keeps diffs under version control short."""
         return msgspec.json.encode(self).replace(b'{"backend":', b'\n{"backend":') + b"\n"
 
     def choices_for(self, bindings: Sequence[Binding]) -> tuple[Tuned, ...]:
@@ -44,6 +49,13 @@ class Table(_Versioned, frozen=True):
             f"{FLAG} was made on {self.architecture}, and this is {device.architecture}; `core tune` makes another"
         )
         return [Problem(message, (Edit.drop("tuning_table"),))]
+
+
+@cache
+def built_in_timings(architecture: str) -> tuple[Timing, ...]:
+    """Return the timings that come with core for a GPU architecture. Most architectures have none."""
+    path = Path(__file__).with_name(f"timings-{architecture}.json")
+    return read_table(str(path)).timings if path.exists() else ()
 
 
 def read_table(path: str) -> Table:

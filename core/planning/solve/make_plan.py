@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 from msgspec.structs import replace
@@ -12,14 +12,21 @@ from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import missing_kv_layout_problems
-from core.planning.inputs.tuning import Table
+from core.planning.inputs.timings import Timings
+from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
 from core.planning.solve.graphs import choose_graphs
 from core.planning.solve.matching import Matcher
 from core.planning.solve.memory import fit_memory
 from core.planning.solve.negotiation import SiteGroup, negotiate
-from core.planning.solve.notes import backend_notes, checkpoint_notes, unknown_name_notes, unused_flag_notes
+from core.planning.solve.notes import (
+    backend_notes,
+    checkpoint_notes,
+    table_notes,
+    unknown_name_notes,
+    unused_flag_notes,
+)
 from core.planning.solve.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
 from core.planning.solve.shard_cache import ModelShard, ShardCache
 from core.planning.solve.site_groups import GroupedModel, groups_per_cache_config
@@ -38,6 +45,7 @@ class Outcome:
     notes: tuple[str, ...]
     groups: Sequence[SiteGroup] = ()
     """The site groups of the stack that was chosen, or of the one that came closest."""
+    timings: Timings = field(default_factory=Timings)
 
 
 def make_plan(
@@ -76,7 +84,8 @@ def make_plan(
     cache_configs = groups_per_cache_config(
         [each.grouped for each in shapes], speculation.need, device, dtype, settings, registry
     )
-    stack = negotiate(cache_configs, settings, matcher)
+    timings = Timings(table.timings if table else (), built_in_timings(device))
+    stack = negotiate(cache_configs, settings, matcher, timings)
 
     caches = _caches(grouped, stack.groups)
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
@@ -125,7 +134,7 @@ def make_plan(
         *unused_flag_notes(settings, stored),
     ]
     if problems:
-        return Outcome(None, problems, tuple(notes), stack.groups)
+        return Outcome(None, problems, tuple(notes), stack.groups, timings)
 
     plan = Plan(
         model=model,
@@ -166,7 +175,8 @@ def make_plan(
         seed=settings.random_seed,
     )
     notes += [*sizes.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
-    return Outcome(plan, (), tuple(notes), stack.groups)
+    notes += table_notes(plan, table) if table else ()
+    return Outcome(plan, (), tuple(notes), stack.groups, timings)
 
 
 def _sharding_problem(settings: Settings, shard: ModelShard) -> Problem:

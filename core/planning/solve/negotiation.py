@@ -1,13 +1,14 @@
 """Chooses a backend for every site by matching needs against offers, or words why a site has none. It does no I/O."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 from core.api import CPU, AttentionNeed, LinearNeed, MoENeed, RecurrentNeed, Role, SpeculativeNeed
 from core.plan import AnyNeed, Binding
 from core.planning.inputs.declarations import libraries_of
 from core.planning.inputs.shipped_plugins import install_hint_for_backend
+from core.planning.inputs.timings import Timings
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
 from core.planning.solve.matching import Match, Matcher
@@ -21,6 +22,7 @@ from core.planning.solve.pins import (
     within_offered_phases,
     within_offered_variants,
 )
+from core.planning.solve.token_ranges import TokenRange, contenders, fastest_ranges
 from core.planning.wording import layer_ranges, listed, nearest, suggestion
 
 _SETTING_BEHIND_TRAIT = {
@@ -72,7 +74,11 @@ class Candidate:
 
     match: Match
     lost_because: str
-    """Why the backend was not chosen. Empty for the chosen one."""
+    """Why the backend was not chosen. Empty for a chosen one."""
+    tokens: tuple[tuple[int, int], ...] = ()
+    """The ranges of token counts that it was chosen for."""
+    microseconds: Mapping[int, float] = field(default_factory=dict)
+    """Its timings by token count, if it fits and has any."""
 
     @property
     def name(self) -> str:
@@ -93,17 +99,25 @@ class BackendSelection:
     """Every installed backend of the need's kind: the chosen one, the others that fit, and then the rest."""
     fitting: tuple[str, ...]
     """Names of all backends that can serve this need, the chosen one first."""
+    contenders: tuple[Binding, ...]
+    """The backends among which timings may choose, as each would be bound. `core tune` times these."""
+    timed_sizes: str | None
+    """The sizes at which the candidates were timed, if they were."""
 
 
-def explain_selections(groups: Sequence[SiteGroup], settings: Settings, matcher: Matcher) -> list[BackendSelection]:
+def explain_selections(
+    groups: Sequence[SiteGroup], settings: Settings, matcher: Matcher, timings: Timings
+) -> list[BackendSelection]:
     """Describe, for each site group, which backend was chosen and why each of the others was not."""
-    return list(map(_Negotiator(settings, matcher, groups).explain, groups))
+    return list(map(_Negotiator(settings, matcher, timings, groups).explain, groups))
 
 
-def negotiate(cache_configs: Iterable[Sequence[SiteGroup]], settings: Settings, matcher: Matcher) -> Stack:
+def negotiate(
+    cache_configs: Iterable[Sequence[SiteGroup]], settings: Settings, matcher: Matcher, timings: Timings
+) -> Stack:
     """Choose backends under each KV cache configuration, and return the best stack. Among equals, the first wins."""
     first, *others = cache_configs
-    negotiator = _Negotiator(settings, matcher, first)
+    negotiator = _Negotiator(settings, matcher, timings, first)
     return min(map(negotiator.choose_stack, [first, *others]), key=lambda stack: stack.rank)
 
 
@@ -121,11 +135,12 @@ class _Refusal:
 
 
 class _Negotiator:
-    """Applies the pins, exclusions and priorities of one command to site groups."""
+    """Applies the pins, exclusions, priorities and timings of one command to site groups."""
 
-    def __init__(self, settings: Settings, matcher: Matcher, groups: Sequence[SiteGroup]) -> None:
+    def __init__(self, settings: Settings, matcher: Matcher, timings: Timings, groups: Sequence[SiteGroup]) -> None:
         """Read the pins. `groups` may come from any cache configuration, since all have the same linear layers."""
         self._settings = settings
+        self._timings = timings
         self._registry = matcher.registry
         self._device = matcher.host.device.architecture
         self._match = partial(matcher.match, options=settings.options)
@@ -161,9 +176,10 @@ class _Negotiator:
                     f"the draft does without {requested}, which {self._matches(group.need, requested)[0].reasons}"
                 )
             if matches and not (best := matches[0]).objections:
-                bindings.append(_bind(group, best))
+                timed = self._timings.nearest(group.need)
+                bindings += [_bind(group, each) for each in fastest_ranges(matches, group.need, timed)]
                 priority += best.priority
-                rankings.append(matches)
+                rankings += [] if timed and best.installed.id in timed.microseconds else [matches]
                 notes += () if requested else _passed_over_notes(matches)
             else:
                 objections += len(matches[0].objections) if matches else 1
@@ -177,16 +193,17 @@ class _Negotiator:
     def explain(self, group: SiteGroup) -> BackendSelection:
         """List every backend of the group's kind, with the reason why each was or was not chosen."""
         pin = self._effective_pin(group, pin_for(group.role, group.need, self._pins))
-        ranked = [*self._matches(group.need, pin), *self._matches(group.need, None)]
-        winner = ranked[0] if ranked and not ranked[0].objections else None
+        need, allowed, timed = group.need, self._matches(group.need, pin), self._timings.nearest(group.need)
+        is_served = bool(allowed) and not allowed[0].objections
+        ranges = fastest_ranges(allowed, need, timed) if is_served else []
+        rivals = contenders(allowed, need) if is_served else []
+        times = timed.microseconds if timed else {}
         candidates: dict[str, Candidate] = {}
-        for each in ranked:
-            lost = f"fits, but {flag(pin.setting)} pins {pin.backend}" if pin else ""
-            if winner and not pin and each is not winner:
-                lost = (
-                    f"fits, but {'has a lower priority' if each.priority < winner.priority else 'comes later by name'}"
-                )
-            candidates.setdefault(each.installed.id, Candidate(each, "" if each is winner else each.reasons or lost))
+        for each in [*(own.match for own in ranges), *allowed, *self._matches(need, None)]:
+            tokens = tuple(own.tokens for own in ranges if own.match is each)
+            lost = "" if tokens else each.reasons or f"fits, but {_why_not(each, pin, rivals, times)}"
+            own_times = {} if each.objections else times.get(each.installed.id, {})
+            candidates.setdefault(each.installed.id, Candidate(each, lost, tokens, own_times))
         fitting = tuple(each.name for each in candidates.values() if not each.match.objections)
         for barred in self._registry.of_kind(group.need.KIND):
             if barred.id not in candidates:
@@ -194,7 +211,9 @@ class _Negotiator:
                 rule = _EXCLUDED if barred.id in self._settings.exclude_backend else "is taken on a GPU only if pinned"
                 candidates[barred.id] = Candidate(found, found.reasons if found.is_for_another_site_type else rule)
         in_order = sorted(candidates.values(), key=lambda each: each.name if each.priority is None else "")
-        return BackendSelection(group, tuple(in_order), fitting)
+        bound = tuple(_bind(group, TokenRange(each)) for each in rivals)
+        sizes = timed.sizes if timed and any(each.microseconds for each in in_order) else None
+        return BackendSelection(group, tuple(in_order), fitting, bound, sizes)
 
     def _is_provided(self, pin: Pin) -> bool:
         return self._registry.find(pin.selector.kind, pin.backend) is not None
@@ -260,6 +279,17 @@ class _Negotiator:
         return Problem(message, (Edit(pin.setting, meant), drop) if meant else (drop,))
 
 
+def _why_not(loser: Match, pin: Pin | None, rivals: Sequence[Match], timed: Container[str]) -> str:
+    """Say why a backend that fits was not chosen. `rivals` starts with the backend of the highest priority."""
+    if pin:
+        return f"{flag(pin.setting)} pins {pin.backend}"
+    if rivals[0].installed.id in timed:
+        if loser not in rivals:
+            return "has weaker support for CUDA graphs"
+        return "was not timed faster" if loser.installed.id in timed else "has no timings; `core tune` takes them"
+    return "has a lower priority" if loser.priority < rivals[0].priority else "comes later by name"
+
+
 def _unused_pin_note(pin: Pin, groups: Sequence[SiteGroup]) -> str:
     if any(pin.selector.matches(group.role, group.need) for group in groups):
         return f"{pin} has no effect: narrower flags pin all that it matches"
@@ -274,7 +304,8 @@ def _passed_over_notes(matches: list[Match]) -> Iterator[str]:
             yield f"auto passed over {each.installed.id}, which {each.reasons}"
 
 
-def _bind(group: SiteGroup, chosen: Match) -> Binding:
+def _bind(group: SiteGroup, token_range: TokenRange) -> Binding:
+    chosen = token_range.match
     backend = chosen.installed.backend
     workspace = chosen.offer.workspace_bytes
     proven = backend.has_run_on if chosen.offer.has_run_on is None else chosen.offer.has_run_on
@@ -291,6 +322,7 @@ def _bind(group: SiteGroup, chosen: Match) -> Binding:
         activation_quant=chosen.offer.activation_quant,
         workspace_bytes=backend.workspace_bytes if workspace is None else workspace,
         has_run=group.need.device in proven,
+        tokens=token_range.tokens,
     )
 
 

@@ -10,6 +10,8 @@ from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.host import parse_assumption
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensors import has_cache_scales
+from core.planning.inputs.timings import Timings
+from core.planning.inputs.tuning import Table
 from core.planning.settings import Settings, flag, given_settings
 from core.planning.solve.matching import Match
 from core.planning.wording import suggestion
@@ -51,10 +53,15 @@ def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterato
         most = f"a step has at most {plan.max_sequences} requests"
         cause = most if plan.graph_batch_sizes else "there are no graphs for decoding"
         yield f"--cuda-graph-max-bs {largest} has no effect: {cause}"
-    if settings.tuning_table and not plan.tuning:
-        yield "--tuning-table has no effect: it has no choice for any of these backends"
     for name in sorted(chosen & set(settings.exclude_backend)):
         yield f"--exclude-backend {name} affects only auto, and another flag pins this backend"
+
+
+def table_notes(plan: Plan, table: Table) -> Iterator[str]:
+    """Yield a note if nothing in the tuning table applies to this plan."""
+    timings = Timings(table.timings)
+    if not (plan.tuning or any(timings.nearest(each.need) for each in plan.bindings)):
+        yield "--tuning-table has no effect: it has no choice for any of these backends, and no timing of these shapes"
 
 
 def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Declares the CUTLASS GEMM backends for FP8 and NVFP4 linear layers. This module imports no kernel."""
 
+from functools import partial
 from typing import Any
 
 from core.api import (
@@ -25,10 +26,10 @@ _SHARED: dict[str, Any] = {"dtype": {"bfloat16", "float16"}, "bias": ANY, "graph
 
 def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | None = None) -> list[Offer]:
     """Return the offers for block-wise FP8 on `block_devices`, and per-channel or per-tensor FP8 on `row_devices`."""
-    by_block = Offer(
+    by_block = partial(
+        Offer,
         device=block_devices,
         weight_format=FP8_BLOCK,
-        rows=ANY,  # A partial last block is padded.
         columns=MultipleOf(128),
         activation_quant="fp8",
         priority=priority,
@@ -43,9 +44,11 @@ def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | 
         columns=MultipleOf(16),
         activation_quant="fp8",
         priority=priority,
+        packing="stored",
         **_SHARED,
     )
-    return [by_block, by_row]
+    # A partial last block is padded, which copies the weights.
+    return [by_block(rows=MultipleOf(128), packing="stored"), by_block(rows=ANY), by_row]
 
 
 @hookimpl

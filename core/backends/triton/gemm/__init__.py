@@ -29,11 +29,14 @@ FP8_FORMATS = {FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC}
 MX_FORMATS = {MXFP4, MXFP8}
 
 _HALVES = {"float16", "bfloat16"}
-_FORMATS: list[dict[str, Any]] = [
+_AS_STORED: list[dict[str, Any]] = [
     {"device": GPUS, "dtype": {*_HALVES, "float32"}, "weight_format": UNQUANTIZED},
     {"device": GPUS - GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS, "activation_quant": "fp8"},
     {"device": GPUS_WITHOUT_FP8, "dtype": _HALVES, "weight_format": FP8_FORMATS},
     {"device": GPUS, "dtype": _HALVES, "weight_format": {NVFP4, NVFP4_A16}},
+]
+_FORMATS: list[dict[str, Any]] = [
+    *(each | {"packing": "stored"} for each in _AS_STORED),
     {"device": GPUS, "dtype": _HALVES, "weight_format": MX_FORMATS, "has_run_on": set()},
 ]
 _BACKEND: dict[str, Any] = {

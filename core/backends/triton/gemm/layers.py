@@ -64,7 +64,7 @@ class _Matmuls:
         return _by_cublas
 
     def prepare(self, weights: Weights, gated: bool) -> Matrix:
-        return Matrix.of(_interleaved(weights) if gated else weights, self._problem)
+        return Matrix.of(_with_interleaved_bias(weights) if gated else weights, self._problem)
 
     def _candidates(self, work: Work) -> Iterator[Strip | Tile | _Cublas]:
         """Return every configuration that can run `work`, starting with the heuristic's choice."""
@@ -78,11 +78,8 @@ def _by_cublas(matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: 
     return linear(x, matrix.values, matrix.bias)
 
 
-def _interleaved(gate_up: Weights) -> Weights:
-    """Interleave the output features of the gate and up projections, so that one tile holds both."""
-
-    def alternate(tensor: Tensor) -> Tensor:
-        return torch.unflatten(tensor, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
-
-    tensors = {suffix: alternate(each) for suffix, each in gate_up.tensors.items()}
-    return replace(gate_up, tensors=tensors, bias=None if gate_up.bias is None else alternate(gate_up.bias))
+def _with_interleaved_bias(gate_up: Weights) -> Weights:
+    """Order the bias like a tile's rows, in which gate and up features alternate. The matrix stays as it is stored."""
+    if gate_up.bias is None:
+        return gate_up
+    return replace(gate_up, bias=torch.unflatten(gate_up.bias, 1, (2, -1)).transpose(1, 2).flatten(1, 2))

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from core.api.kernels.launch import await_inputs
 from core.api.kernels.tiles import add_splits, await_dot, find_tile, tile_pairs, write_tile
-from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4
+from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4, stored_rows
 
 
 @triton.jit
@@ -57,7 +57,8 @@ def matmul(
     """Compute one tile of tokens against `SPAN` tiles of output features, over one split-K range.
 
     With an `ACTIVATION`, this is a MoE layer's first GEMM: it reads tokens, and writes token-expert pairs in expert
-    order. The down GEMM reads those, and writes its output in pair order. If `GATED`, gate and up features alternate.
+    order. The down GEMM reads those, and writes its output in pair order. If `GATED`, a tile takes gate and up
+    features in turn.
     """
     await_inputs()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
@@ -79,7 +80,7 @@ def matmul(
         first_row = (tl.program_id(0) // BAND * SPAN + turn) * BLOCK_ROWS
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         real = tl.full([BLOCK_ROWS], True, tl.int1) if ROWS % BLOCK_ROWS == 0 else rows < ROWS
-        stacked = (expert * ROWS + first_row).to(tl.int64) + tl.arange(0, BLOCK_ROWS)
+        stacked = (expert * ROWS).to(tl.int64) + stored_rows(rows, ROWS, GATED)
         total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS] if TRANSPOSED else [BLOCK_TOKENS, BLOCK_ROWS], tl.float32)
         for step in tl.range(STEPS, num_stages=STAGES):  # Setting the stages here pipelines the scale loads too.
             column = (step if SPLITS == 1 else tl.program_id(2) * STEPS + step) * BLOCK_COLUMNS
@@ -98,10 +99,10 @@ def matmul(
                 scale = tl.load(x_scales_ptr + sources * GROUPS + column // GROUP, live, other=0.0)
                 scale = tl.expand_dims(scale, 1 - TOKEN_AXIS)
             if block_scales_ptr is not None and not NVFP4:
-                block = expert * ((ROWS + GROUP - 1) // GROUP) + first_row // (FOLD * GROUP) * FOLD
+                block = expert * ((ROWS + GROUP - 1) // GROUP) + first_row // (FOLD * GROUP)
                 w_scale = tl.load(block_scales_ptr + block * GROUPS + column // GROUP)
                 if GATED:
-                    up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + column // GROUP)
+                    up_scale = tl.load(block_scales_ptr + (block + ROWS // 2 // GROUP) * GROUPS + column // GROUP)
                     w_scale = tl.where(tl.expand_dims(tl.arange(0, BLOCK_ROWS), TOKEN_AXIS) & 1 == 0, w_scale, up_scale)
                 scale = w_scale if scale is None else scale * w_scale
 

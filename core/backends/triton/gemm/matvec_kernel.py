@@ -5,7 +5,7 @@ import triton.language as tl
 
 from core.api.kernels.launch import await_inputs
 from core.api.kernels.tiles import write_tile
-from core.backends.triton.gemm.numerics import GROUP, decode_e4m3
+from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, stored_rows
 
 
 @triton.jit(do_not_specialize=["first_expert"])
@@ -44,7 +44,8 @@ def matvec(
         is_local = (expert >= 0) & (expert < EXPERTS)
         expert = tl.where(is_local, expert, 0)
     rows, columns = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_COLUMNS)[None, :]
-    stacked = (expert * ROWS + (rows if ROWS % BLOCK_ROWS == 0 else tl.minimum(rows, ROWS - 1))).to(tl.int64)
+    inside_rows = rows if ROWS % BLOCK_ROWS == 0 else tl.minimum(rows, ROWS - 1)
+    stacked = (expert * ROWS + stored_rows(inside_rows, ROWS, GATED)).to(tl.int64)
 
     VECTOR: tl.constexpr = 128 // w_ptr.dtype.element_ty.primitive_bitwidth
     LANES: tl.constexpr = BLOCK_COLUMNS // VECTOR
@@ -56,11 +57,12 @@ def matvec(
         inside = (start + columns < COLUMNS) & is_local
         weights += (tl.load(w_ptr + stacked[:, None] * COLUMNS + start + columns, inside, other=0.0),)
         if block_scales_ptr is not None:
-            block = expert * ((ROWS + GROUP - 1) // GROUP) + first_row // (FOLD * GROUP) * FOLD
+            block = expert * ((ROWS + GROUP - 1) // GROUP) + first_row // (FOLD * GROUP)
             groups = (start + tl.arange(0, LANES)[None, :] * VECTOR) // GROUP
             scale = tl.load(block_scales_ptr + block * GROUPS + groups, groups < GROUPS, other=0.0)
             if GATED:
-                up_scale = tl.load(block_scales_ptr + (block + 1) * GROUPS + groups, groups < GROUPS, other=0.0)
+                up_block = block + ROWS // 2 // GROUP
+                up_scale = tl.load(block_scales_ptr + up_block * GROUPS + groups, groups < GROUPS, other=0.0)
                 scale = tl.where(rows[:, None] & 1 == 0, scale, up_scale)
             scales += (scale,)
     if not IS_FIRST:

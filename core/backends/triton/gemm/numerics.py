@@ -1,4 +1,4 @@
-"""Triton functions that quantize to FP8, and dequantize FP8 and NVFP4."""
+"""Triton functions that read stored weights, dequantize FP8 and NVFP4, and quantize activations to FP8."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,12 @@ from core.api.kernels.launch import await_inputs
 
 GROUP = tl.constexpr(128)
 """The number of input features that share a scale, in FP8 activations and in `FP8_BLOCK` weights."""
+
+
+@triton.jit
+def stored_rows(rows: tl.tensor, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """Map a tile's rows, in which gate and up features alternate, to a stored matrix's, which has the gate first."""
+    return (rows & 1) * (ROWS // 2) + (rows >> 1) if GATED else rows
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from functools import cache, partial
 from core.api import LinearNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.formats import check_round_trip
+from core.kernel_checks.packing import check_stored_packing
 from core.kernel_checks.sharing import check_results_last, check_two_layers
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check, is_thorough, make_kernel, matrix_case, replay_name
@@ -58,6 +59,8 @@ def matrix_checks(case: Case) -> Iterator[Check]:
     yield f"{large:,} tokens", many_tokens
     if replay := replay_name(case):
         yield replay, partial(check, small, replay=True)
+    if case.design.offer.packing:
+        yield "keeps the stored weights", partial(check_stored_packing, kernel, partial(matrix_case, case=case), small)
     if case.has_large_batches:
         yield "every bucket of token counts", every_bucket
     if is_thorough(case):
