@@ -88,6 +88,7 @@ nav:
       - docs/reference/performance.md
       - docs/reference/untried.md
       - Bundled plugins:
+          - plugins/attn_dsv4/README.md
           - plugins/attn_flashinfer/README.md
           - plugins/attn_nsa/README.md
           - plugins/minimax_m3/README.md

@@ -272,6 +272,8 @@ class Design:
         if trait == "routing":  # Each method ranks groups in its own way.
             grouped = [{"groups": each} for each in self.choices["groups"].pool if each > 1]
             return [*grouped[:1], {"groups": 1} if 1 in self.choices["groups"].pool else {}]
+        if trait == "window" and self.choices["variant"].pool == ["compressed"]:  # Every such case has a window.
+            return [{}]
         # Phases and variants tend to have kernels of their own, and each must implement these features.
         if (trait in ("window", "soft_cap", "conv_bias") and value) or (trait, value) in _FEATURES:
             phases, variants = (self.choices[name].pool for name in ("phase", "variant"))
