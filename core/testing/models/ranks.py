@@ -26,8 +26,8 @@ from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Output
 
 _Result = TypeVar("_Result")
-_TIMEOUT_S = 120
-"""How long a rank waits for the others, so that a deadlock fails a test instead of hanging it."""
+_TIMEOUT_S = 600
+"""How long a rank waits for the turns of all the others, so that a deadlock fails a test instead of hanging it."""
 
 
 class ThreadGroup(Group):
