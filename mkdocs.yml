@@ -92,6 +92,7 @@ nav:
           - plugins/attn_flashinfer/README.md
           - plugins/attn_nsa/README.md
           - plugins/minimax_m3/README.md
+          - plugins/deepseek_v4/README.md
           - plugins/moe_cutlass/README.md
           - plugins/moe_flashinfer_trtllm/README.md
           - plugins/quant_cutlass/README.md

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from core.api.models import Model
+from core.api.models import STREAMS, Model
 from core.layers.batch import Batch
 
 
@@ -31,4 +31,6 @@ class LanguageModel:
         hidden_states, layer_inputs[len(self._layers)] = self._finish(x, carried)
         if not aux_hidden_state_layers:
             return hidden_states, hidden_states
+        if STREAMS in aux_hidden_state_layers:
+            layer_inputs[STREAMS] = carried[0].flatten(1)
         return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)

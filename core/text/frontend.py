@@ -7,7 +7,8 @@ import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, cast
 
 import msgspec
 
@@ -228,7 +229,7 @@ def _load_tokenizer(plan: Plan, path: str | None) -> Tokenizer:
 
 
 def _renderer(plan: Plan, tokenizer: Tokenizer | None, settings: TextSettings) -> Render:
-    """Choose how chats are rendered: by `--chat-template`, the model's template, or the DeepSeek V3.2 renderer."""
+    """Choose how chats are rendered: by `--chat-template`, the model's template, or the model's own renderer."""
     if tokenizer is None:
         return _refuse
     if settings.chat_template is not None:
@@ -238,6 +239,8 @@ def _renderer(plan: Plan, tokenizer: Tokenizer | None, settings: TextSettings) -
         except RequestError as error:
             raise UsageError(f"--chat-template {settings.chat_template} does not work: {error.__cause__}") from error
         return render
+    if plan.model.chat_renderer and not tokenizer.has_chat_template:
+        return cast(Render, resolve_name(plan.model.chat_renderer))
     is_v32 = plan.model.config.get("model_type") == "deepseek_v32" or settings.tool_call_parser == "deepseekv32"
     return deepseek_v32.render if is_v32 and not tokenizer.has_chat_template else tokenizer.render_chat
 

@@ -54,6 +54,10 @@ def deepseekv32(calls):
     return "\n".join([*lines, "</｜DSML｜function_calls>"])
 
 
+def deepseekv4(calls):
+    return deepseekv32(calls).replace("｜DSML｜function_calls>", "｜DSML｜tool_calls>")
+
+
 def qwen(calls):
     return "\n".join(f"<tool_call>\n{_json({'name': name, 'arguments': given})}\n</tool_call>" for name, given in calls)
 

@@ -19,6 +19,7 @@ from core.api.models.decoder import (
 from core.api.models.description import (
     EXPERT,
     LM_HEAD,
+    STREAMS,
     AttentionSite,
     ExpertsSite,
     LinearSite,
@@ -43,6 +44,7 @@ from core.errors import CheckpointError, RequestError
 __all__ = [
     "EXPERT",
     "LM_HEAD",
+    "STREAMS",
     "Activations",
     "AttentionSite",
     "AudioProcessor",

@@ -14,6 +14,11 @@ EXPERT = "{expert}"
 """The placeholder for an expert's number in a module's name."""
 LM_HEAD = "lm_head"
 """The name of the site that turns hidden states into logits."""
+STREAMS = -1
+"""In `aux_hidden_state_layers`, all the residual streams after the last layer, for a model that has several.
+
+They are the first tensor that the model carries, `[tokens, streams, hidden]`, after `Model.finish`.
+"""
 Parallel = Literal["column", "row"]
 """How tensor parallelism shards a linear layer, in Megatron's terms.
 
@@ -125,6 +130,8 @@ class LinearSite(Struct, frozen=True, kw_only=True):
 
     One GEMM then gives that site's outputs followed by this one's, and `Builder.has_site` is false for this site.
     """
+    diagonal_blocks: int = 0
+    """If not 0, an `expanded` matrix stacks this many blocks of a block-diagonal one. No block is split among ranks."""
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -281,6 +288,12 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     def first_phase(self) -> Phase:
         """The phase whose attention needs size and build the KV caches. A block draft has no prefill attention."""
         return "verify" if self.block_size else "prefill"
+    chat_renderer: str | None = None
+    """The `module:attribute` of a function that builds chat prompts, for a model whose tokenizer has no chat template.
+
+    `render(messages, tools, variables, add_generation_prompt=True)` takes what a template does, and returns the prompt
+    or raises `RequestError`. It runs in the HTTP process, so its module should not import torch.
+    """
 
     @property
     def taps(self) -> tuple[int, ...]:

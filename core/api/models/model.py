@@ -25,7 +25,8 @@ class Layer(Protocol):
         """Take the previous layer's result `x`, and return the next layer's. `carried` comes from `Model.embed`.
 
         If `capture` is given, call it with the residual stream as it enters this layer: `[tokens, hidden]`, summed over
-        the ranks, in a tensor that nothing will overwrite. EAGLE3 drafts need this.
+        the ranks, in a tensor that nothing will overwrite. EAGLE3 drafts need this. Under hyper-connections, it is
+        the mean of the streams.
         """
 
 

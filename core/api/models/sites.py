@@ -172,6 +172,7 @@ class Sites:
         interleave: int = 1,
         order: Sequence[int] = (),
         joins: str | None = None,
+        diagonal_blocks: int = 0,
     ) -> None:
         """Add a linear site, whose weight joins one or more modules of the checkpoint.
 
@@ -197,7 +198,16 @@ class Sites:
         )
         matrix = Matrix(parts=joined, columns=columns, parallel=parallel)
         self._linears.append(
-            LinearSite(name=name, layer=layer, matrix=matrix, bias=bias, expanded=expanded, plain=plain, joins=joins)
+            LinearSite(
+                name=name,
+                layer=layer,
+                matrix=matrix,
+                bias=bias,
+                expanded=expanded,
+                plain=plain,
+                joins=joins,
+                diagonal_blocks=diagonal_blocks,
+            )
         )
 
     def grouped_attention(

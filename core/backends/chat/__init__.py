@@ -13,6 +13,7 @@ def core_chat_formats() -> list[ChatFormat]:
         _declare("tool_call", "deepseekv3", "json_calls:DeepSeekV3"),
         _declare("tool_call", "deepseekv31", "json_calls:DeepSeekV31"),
         _declare("tool_call", "deepseekv32", "xml_calls:DeepSeekV32"),
+        _declare("tool_call", "deepseekv4", "xml_calls:DeepSeekV4"),
         _declare("tool_call", "glm", "xml_calls:Glm", "glm45"),
         _declare("tool_call", "glm47", "xml_calls:Glm47"),
         _declare("tool_call", "gpt-oss", "harmony:HarmonyCalls"),
@@ -33,5 +34,5 @@ def core_chat_formats() -> list[ChatFormat]:
         # These three also recognise other families' templates, so they come last, from the most to the least specific.
         _declare("reasoning", "qwen3", "reasoning:Qwen3", priority=-2),
         _declare("reasoning", "deepseek-r1", "reasoning:DeepSeekR1", "qwen3-thinking", priority=-3),
-        _declare("reasoning", "deepseek-v3", "reasoning:DeepSeekV3", priority=-4),
+        _declare("reasoning", "deepseek-v3", "reasoning:DeepSeekV3", "deepseek-v4", priority=-4),
     ]

@@ -168,6 +168,12 @@ class DeepSeekV32(_Elements):
         return is_unquoted(schema) and types_of(schema, {}) == {"string"}
 
 
+class DeepSeekV4(DeepSeekV32):
+    """DeepSeek-V4's tool-call format (`deepseekv4`): V3.2's DSML, with another name for the block."""
+
+    opening, closing = "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"
+
+
 class _TypedBySchema(_Elements):
     """A format whose elements do not say whether they hold a string, so that the function's schema must."""
 

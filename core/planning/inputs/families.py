@@ -11,6 +11,8 @@ from core.api.models import AttentionSite, Config, DraftFamily, ModelDescription
 from core.errors import CheckpointError
 from core.planning.inputs.inspection import inspect_model
 from core.planning.inputs.registry import Registry
+from core.planning.inputs.shipped_plugins import install_hint_for_architecture
+from core.planning.inputs.unserved import unserved_reason
 
 _Family = TypeVar("_Family", ModelFamily, DraftFamily)
 _ROPE_MODES = {"gqa": get_args(RopeMode), "block_sparse": ("full", "partial")}
@@ -25,6 +27,8 @@ def describe_model(
     `model_impl` is the value of `--model-impl`.
     """
     families = registry.families.values()
+    if model_impl != "transformers" and not _find(config, families):
+        _refuse_if_known(config.architecture)
     if model_impl == "transformers" or (model_impl == "auto" and not _find(config, families)):
         if fallback := _find_fallback(config, [each for each in families if model_impl in ("auto", each.name)]):
             model = _described(fallback, lambda: inspect_model(fallback, config, on_disk), ["none"])
@@ -69,6 +73,8 @@ def describe_separate_draft(
     if target.fallback:
         raise CheckpointError(f"a target that the {target.fallback} fallback serves can have no draft model")
     separate = [each for each in registry.drafts.values() if not each.prefix_in_target]
+    if not _find(config, separate):
+        _refuse_if_known(config.architecture)
     family = _require(config, separate, f"is no {' or '.join(each.name for each in separate)} draft", registry)
     return _described(family, lambda: family.describe(config, on_disk, target), family.kinds)
 
@@ -92,6 +98,14 @@ def describe_own_draft(
 
 def _find(config: Config, families: Iterable[_Family]) -> _Family | None:
     return next((each for each in families if config.architecture in each.architectures), None)
+
+
+def _refuse_if_known(architecture: str) -> None:
+    """Refuse an architecture that no installed family serves, if it is left out on purpose or its plugin is absent."""
+    if reason := unserved_reason(architecture):
+        raise CheckpointError(f"the architecture is {architecture}, and {reason}")
+    if advice := install_hint_for_architecture(architecture):
+        raise CheckpointError(f"no installed plugin serves the architecture {architecture}{advice}")
 
 
 def _require(config: Config, families: Collection[_Family], fault: str, registry: Registry, also: str = "") -> _Family:

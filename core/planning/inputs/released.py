@@ -25,6 +25,7 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         flag:nsa_prefill_backend layout:sparse_latent
         """),
     "core-minimax-m3": _words(""),
+    "core-deepseek-v4": frozenset(),
     "core-moe-cutlass": _words("moe:cutlass moe:flashinfer_cutlass"),
     "core-moe-flashinfer-trtllm": _words("moe:flashinfer_trtllm"),
     "core-quant-cutlass": _words("quant:cutlass quant:flashinfer_cutlass"),

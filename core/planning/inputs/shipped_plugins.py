@@ -18,7 +18,7 @@ from core.planning.wording import layer_ranges
 
 @dataclass(frozen=True, slots=True)
 class ShippedPlugin:
-    """What one plugin under `plugins/` provides: backends, attention variants, speculative algorithms and flags."""
+    """What one plugin under `plugins/` provides: backends, attention variants, algorithms, flags and models."""
 
     folder: str
     backends: tuple[str, ...]
@@ -27,6 +27,7 @@ class ShippedPlugin:
     variants: tuple[str, ...] = ()
     algorithms: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
+    architectures: tuple[str, ...] = ()
 
     @property
     def distribution(self) -> str:
@@ -54,6 +55,7 @@ SHIPPED_PLUGINS = (
         has_cuda_extra=False,
         variants=("block_sparse",),
     ),
+    ShippedPlugin("deepseek_v4", (), has_cuda_extra=False, architectures=("DeepseekV4ForCausalLM",)),
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
     ShippedPlugin("moe_flashinfer_trtllm", ("moe:flashinfer_trtllm",)),
     ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass")),
@@ -79,6 +81,10 @@ def missing_kv_layout_problems(model: ModelDescription, registry: Registry) -> l
 
 def install_hint_for_algorithm(algorithm: str) -> str:
     return _install_hint(lambda each: algorithm in each.algorithms)
+
+
+def install_hint_for_architecture(architecture: str) -> str:
+    return _install_hint(lambda each: architecture in each.architectures)
 
 
 def install_hint_for_backend(backend: str) -> str:

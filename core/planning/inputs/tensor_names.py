@@ -35,7 +35,7 @@ _MODULES = (
 """Pairs of a part of a name that transformers uses in memory, and its published spelling."""
 _STACKED = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(_\w+)?$")
 """Stacked experts are bare parameters: `down_proj` is the weight, `down_proj_bias` the bias, and so on."""
-_LAYER = re.compile(r"(?:\.layers|model\.blocks)\.(\d+)\.")
+_LAYER = re.compile(r"(?:\.layers|^layers|model\.blocks)\.(\d+)\.")
 
 
 @dataclass(frozen=True, slots=True)

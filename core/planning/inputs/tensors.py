@@ -120,7 +120,8 @@ def tower_faults(tower: Tower, headers: Headers) -> list[str]:
 def expected_tensors(model: ModelDescription, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Expected]]:
     """Yield every tensor that the checkpoint must hold, paired with the name of its module."""
     for name, tensor in model.tensors.items():
-        yield name, Expected(("",), (tensor.shape,), tensor.dtype)
+        narrower = ("int32",) if tensor.dtype == "int64" else ()  # Exporters save tables of indices in either.
+        yield name, Expected(("",), (tensor.shape,), tensor.dtype, narrower)
     for site in model.weighted_sites:
         for matrix in site.matrices:
             for part in matrix.parts:

@@ -85,6 +85,9 @@ def sharding_errors(model: ModelDescription, formats: Mapping[str, WeightFormat]
         if each.key_heads % ways:
             noun = "Mamba groups" if each.variant == "mamba2" else "linear attention key heads"
             errors["key_heads"] = f"{each.key_heads} {noun} do not divide among {ways} ranks"
+    for linear in model.linears:
+        if linear.diagonal_blocks % ways:
+            errors["blocks"] = f"the {linear.diagonal_blocks} groups of {linear.name} do not divide among {ways} ranks"
     for experts in model.experts:
         if experts.down.experts % layout.ep:
             errors["experts"] = f"{experts.down.experts} experts do not divide into {layout.ep} groups"

@@ -7,6 +7,7 @@ from core.api import CPU, Offer, OneOf, SpeculativeNeed
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import install_hint_for_algorithm
+from core.planning.inputs.unserved import unserved_reason
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, given_settings, setting_infos
 from core.planning.wording import nearest, suggestion
@@ -138,6 +139,8 @@ def _algorithms(offers: list[Offer]) -> list[str]:
 
 
 def _unknown_algorithm_problem(algorithm: str, offers: list[Offer]) -> Problem:
+    if reason := unserved_reason(algorithm):
+        return Problem(f"--speculative-algorithm {algorithm}: {reason}", (_NO_SPECULATION,))
     installed = _algorithms(offers)
     message = f"--speculative-algorithm {algorithm}: no installed plugin provides it"
     if advice := install_hint_for_algorithm(algorithm):

@@ -104,7 +104,9 @@ class _TinyModel:
         prompt, captured = random_prompt(13), []
         with torch.no_grad():
             *inputs, _ = self.oracle(torch.tensor([prompt]), output_hidden_states=True).hidden_states
-        # A model with several residual streams reports them all, and a draft reads the first.
+        # A model with several residual streams reports them all. A draft reads the mean of hyper-connections' streams,
+        # which follow the tokens' axis, and the first of Gemma 3n's, which precede it.
+        inputs = [each.mean(dim=-2) if each.shape[-3] == len(prompt) else each for each in inputs]
         expected = torch.cat([each.flatten(0, -3)[0] for each in inputs], dim=1)
 
         class Capturing(LanguageModel):

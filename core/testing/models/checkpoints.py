@@ -61,6 +61,8 @@ def write_checkpoint(folder: Path, family: str | Mapping[str, Any], with_timm: b
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             tensor.normal_(*_distribution(name, config.get_text_config()))
+        elif name.endswith("tid2eid"):  # DeepSeek-V4's experts by token id, which start as expert 0 throughout.
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
     model.save_pretrained(folder, max_shard_size="100KB")
     (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__]} | fields))
     if preprocessor:

@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from core.api import ANY, Offer, SpeculativeBackend, hookimpl
-from core.api.models import DraftFamily, ModelFamily, Sites
+from core.api.models import CheckpointError, Config, DraftFamily, ModelFamily, Sites
+from core.planning.inputs.families import describe_model
 from core.planning.inputs.registry import collect, discover
-from tests.planning.support import DEEPSEEK, DENSE, plugin
+from tests.planning.support import DEEPSEEK, DENSE, plugin, write_model
 
 LLAMA = discover().families["llama"]
 ACME = DENSE | {"architectures": ["AcmeForCausalLM"]}
@@ -115,3 +116,29 @@ def test_a_plugin_adds_a_draft_inside_a_built_in_familys_checkpoint(install, pla
     assert plan(model(DENSE | {"has_block": True}), flags).json["speculation"]["draft_kind"] == "block"
     for config in (DENSE, DEEPSEEK | {"has_block": True}):
         assert "BLOCK needs a block draft" in plan(model(config), flags).refusal
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [("KimiK3ForConditionalGeneration", "Kimi-K3"), ("DeepseekV41ForCausalLM", "DeepSeek-V4.1")],
+)
+def test_a_model_that_is_left_out_is_refused_by_name_unless_a_plugin_serves_it(
+    architecture, name, model, plan, install
+):
+    folder = model(DENSE | {"architectures": [architecture]})
+    assert f"{name} is not supported" in plan(folder, "--gpu h100").refusal
+    install(family(architectures=[architecture]))
+    assert plan(folder, "--gpu h100").status == 0
+
+
+def test_dspark_is_refused_by_name_as_an_algorithm_and_as_a_draft(model, plan, tmp_path):
+    draft = write_model(tmp_path / "draft", DENSE | {"architectures": ["Qwen3DSparkModel"]})
+    for flags in (["DSPARK"], ["EAGLE3 --speculative-draft-model-path", draft]):
+        assert "DSpark is not supported" in plan(model(DENSE), "--gpu h100 --speculative-algorithm", *flags).refusal
+
+
+def test_a_model_whose_plugin_is_absent_is_told_how_to_install_it():
+    with pytest.raises(CheckpointError, match="install core-deepseek-v4 with"):
+        describe_model(
+            Config({"architectures": ["DeepseekV4ForCausalLM"]}), (), dataclasses.replace(discover(), families={})
+        )
