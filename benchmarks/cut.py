@@ -90,6 +90,7 @@ def bytes_read(plan: Plan, length: int) -> int:
         replace(site, **{each: replace(getattr(site, each), experts=site.router.top_k) for each in ("gate_up", "down")})
         for site in model.experts
     )
+    linears = tuple(replace(site, expanded=False) for site in model.linears)  # The floor is that of the stored format.
     # A table with a row for each token is read a row at a time, unless it is also the LM head.
     tied = {f"{site.matrix.parts[0].name}.weight" for site in model.linears}
     tensors = {
@@ -99,7 +100,7 @@ def bytes_read(plan: Plan, length: int) -> int:
     cached = length * plan.kv.bytes_per_token + (
         min(length, sliding.window) * sliding.bytes_per_token if sliding else 0
     )
-    return weight_bytes(replace(model, experts=experts, tensors=tensors), formats, plan.dtype) + cached
+    return weight_bytes(replace(model, linears=linears, experts=experts, tensors=tensors), formats, plan.dtype) + cached
 
 
 def seconds_per_token(engine: Engine, prompt: list[int], count: int) -> float:

@@ -278,6 +278,12 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     recurrents: tuple[RecurrentSite, ...] = ()
     block_size: int = 0
     """If not 0, this is a block draft, which was trained on blocks of this many tokens. See `BlockDraftNetwork`."""
+    chat_renderer: str | None = None
+    """The `module:attribute` of a function that builds chat prompts, for a model whose tokenizer has no chat template.
+
+    `render(messages, tools, variables, add_generation_prompt=True)` takes what a template does, and returns the prompt
+    or raises `RequestError`. It runs in the HTTP process, so its module should not import torch.
+    """
 
     @property
     def num_layers(self) -> int:
@@ -288,12 +294,6 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     def first_phase(self) -> Phase:
         """The phase whose attention needs size and build the KV caches. A block draft has no prefill attention."""
         return "verify" if self.block_size else "prefill"
-    chat_renderer: str | None = None
-    """The `module:attribute` of a function that builds chat prompts, for a model whose tokenizer has no chat template.
-
-    `render(messages, tools, variables, add_generation_prompt=True)` takes what a template does, and returns the prompt
-    or raises `RequestError`. It runs in the HTTP process, so its module should not import torch.
-    """
 
     @property
     def taps(self) -> tuple[int, ...]:

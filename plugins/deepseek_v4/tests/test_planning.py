@@ -48,7 +48,9 @@ PRO = FLASH | {
 def plan(tmp_path):
     def make(config, **flags):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return run_planner(make_settings({"model_path": str(tmp_path), "gpu": "h200"} | flags, {}), discover())
+        return run_planner(
+            make_settings({"model_path": str(tmp_path), "gpu": "h200"} | flags, {}), discover(), to_serve=False
+        )
 
     return make
 

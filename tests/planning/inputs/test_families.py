@@ -127,7 +127,7 @@ def test_a_model_that_is_left_out_is_refused_by_name_unless_a_plugin_serves_it(
 ):
     folder = model(DENSE | {"architectures": [architecture]})
     assert f"{name} is not supported" in plan(folder, "--gpu h100").refusal
-    install(family(architectures=[architecture]))
+    install(acme=plugin(family(architectures=[architecture])))
     assert plan(folder, "--gpu h100").status == 0
 
 
