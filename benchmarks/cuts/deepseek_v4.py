@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from cuts import Config, Cut, draw_mxfp4
 from torch import Tensor
 
 from core_deepseek_v4.tensor_names import published_name
+from cuts import Config, Cut, draw_mxfp4
 
 BLOCK = 128
 CONFIG: Config = {
@@ -76,14 +76,18 @@ _LARGEST_E4M3 = torch.finfo(torch.float8_e4m3fn).max
 
 
 def adjust(model: Any, config: Config) -> None:
+    """Fill the hash tables, and weigh the blocks so that a fault stands out from experts that nearly tie."""
+    model.model.embed_tokens.weight.mul_(4)
+    for layer, ratio in zip(model.model.layers, config["compress_ratios"], strict=True):
+        # Attention averages many random values, which would leave too little to see.
+        entries = config["sliding_window"] + (config["index_topk"] if ratio == 4 else 0)
+        layer.self_attn.o_b_proj.weight.mul_(entries**0.5 * (2 if ratio == 4 else 1))
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
             draws = torch.rand(len(tensor), config["n_routed_experts"], device=tensor.device)
             tensor.copy_(draws.topk(tensor.shape[1]).indices)
         elif name.endswith("scale"):  # The hyper-connections then depend on their input.
             tensor.add_(1)
-        elif name.endswith("o_b_proj.weight"):  # Attention averages many random values, which leaves little to see.
-            tensor.mul_(config["index_topk"] ** 0.5 / 4)
         elif name.endswith("norm.weight"):
             tensor.copy_(tensor.bfloat16())
 

@@ -101,10 +101,6 @@ class Activations(Protocol):
         It adds `sigmoid(x @ gate_weight.T) * update` to `total` in place, and returns it. `gate_weight` has one row.
         """
 
-    @property
-    def router_logits(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """A router's logits in float32, for a model that routes by itself. Call it as `router_logits(x, weight)`."""
-
 
 class Embedding(Protocol):
     """A token embedding that is sharded by vocabulary."""
