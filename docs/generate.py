@@ -44,7 +44,9 @@ def _support() -> Iterator[str]:
     folders = {tomllib.loads(each.read_text())["project"]["name"]: each.parent for each in files}
     registry = discover()
     shipped = [each for each in registry.backends if each.plugin in folders]
-    if missing := folders.keys() - set(registry.owners.values()):
+    packages = (each.describe.__module__.partition(".")[0] for each in registry.families.values())
+    with_families = {package.replace("_", "-") for package in packages}  # Such a plugin may have no backend.
+    if missing := folders.keys() - {each.plugin for each in shipped} - with_families:
         sys.exit("\n".join([f"not installed, or not loaded: {', '.join(sorted(missing))}", *registry.failures]))
     for kind, spec in KINDS.items():
         yield f"\n## {spec.title}\n"

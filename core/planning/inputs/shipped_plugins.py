@@ -54,6 +54,7 @@ SHIPPED_PLUGINS = (
         ("attention:msa", "attention:msa_torch"),
         has_cuda_extra=False,
         variants=("block_sparse",),
+        architectures=("MiniMaxM3SparseForConditionalGeneration",),
     ),
     ShippedPlugin("deepseek_v4", (), has_cuda_extra=False, architectures=("DeepseekV4ForCausalLM",)),
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
