@@ -18,14 +18,14 @@ from core.planning.explain.result import CommandExtras
 from core.planning.inputs.files import read_text
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
-from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLE, PLAN_ONLY, Settings, flag, make_settings, setting_infos
+from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLES, PLAN_ONLY, Settings, flag, make_settings, setting_infos
 
 _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if not each.to_serve}
 
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
-    """A parsed `serve`, `plan` or `tune` command: the settings, how to show the report, and the API key."""
+    """A parsed `serve`, `plan` or `tune` command: the settings, how to show the report, and the API keys."""
 
     settings: Settings
     extras: CommandExtras
@@ -33,6 +33,7 @@ class Invocation:
     explain: bool
     diff: str | None
     api_key: str | None = field(repr=False)
+    admin_api_key: str | None = field(repr=False)
 
 
 def read_invocation(
@@ -68,16 +69,19 @@ def read_invocation(
     unsupported = list(translation.take_unsupported_values(values))
     settings = make_settings(values, options)
     problems, idle = translation.check_sglang_only_flags(given, settings)
-    key = own["api_key"] if own["api_key"] is not None else pasted.variables.get(KEY_VARIABLE)
+    keys = {name: pasted.variables.get(it) if own[name] is None else own[name] for name, it in KEY_VARIABLES.items()}
     extras = CommandExtras(
         problems=(*problems, *unsupported),
         notes=(*notes, *idle, *translation.variable_notes(environment, pasted.variables, settings)),
         variables=translation.variables_to_keep(pasted.variables),
         spelt_out=frozenset(translation.settings_from_variables(environment)),
-        had_key=key is not None,
+        keys=tuple(name for name, key in keys.items() if key is not None),
     )
-    key = usable_key(environment.get(KEY_VARIABLE) if key is None else key) if to_serve else None
-    return Invocation(settings, extras, bool(own["json"]), bool(own["explain"]), own["diff"], key)
+    for name, key in keys.items():
+        keys[name] = (
+            usable_key(environment.get(KEY_VARIABLES[name]) if key is None else key, name) if to_serve else None
+        )
+    return Invocation(settings, extras, bool(own["json"]), bool(own["explain"]), own["diff"], **keys)
 
 
 def help_parser(command: str, description: str, registry: Registry) -> argparse.ArgumentParser:
@@ -164,17 +168,18 @@ def _values(given: Sequence[GivenFlag]) -> dict[str, Any]:
         else:
             values[name] = each.values[0] if each.flag.takes == "one" else each.values
     texts = {name: "".join(value) for name, value in values.items() if not isinstance(value, bool)}
-    if unset := [flag(name) for name, text in texts.items() if UNSET in text and name != "api_key"]:
+    if unset := [flag(name) for name, text in texts.items() if UNSET in text and name not in KEY_VARIABLES]:
         raise UsageError(f"only a shell could fill in {', '.join(unset)} in --command; give the value after it")
     return values
 
 
-def usable_key(key: str | None) -> str | None:
+def usable_key(key: str | None, name: str = "api_key") -> str | None:
     """Validate and strip an API key. An empty key is an error, so that an unset shell variable cannot disable auth."""
+    source = f"{flag(name)} or {KEY_VARIABLES[name]}"
     if key is not None and not key.strip():
-        raise UsageError(f"--api-key or {KEY_VARIABLE} is empty; to do without a key, leave it out")
+        raise UsageError(f"{source} is empty; to do without a key, leave it out")
     if key and not key.strip().isprintable():
-        raise UsageError(f"--api-key or {KEY_VARIABLE} holds a line break or a control character, which HTTP forbids")
+        raise UsageError(f"{source} holds a line break or a control character, which HTTP forbids")
     return key and key.strip()
 
 

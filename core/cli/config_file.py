@@ -9,6 +9,7 @@ import yaml
 from core.cli.flags import FlagParser, GivenFlag
 from core.errors import UsageError
 from core.planning.inputs.files import UNDECODED, read_text
+from core.planning.settings import KEY_VARIABLES
 
 
 def read_config(path: str, flags: FlagParser) -> list[GivenFlag]:
@@ -26,7 +27,7 @@ def read_config(path: str, flags: FlagParser) -> list[GivenFlag]:
     given, complaints = [], []
     for key, typed in as_typed.items():
         if (value := as_read.get(key, typed)) is None or value == []:
-            if key.replace("_", "-").lstrip("-") != "api-key":
+            if key.lstrip("-").replace("-", "_") not in KEY_VARIABLES:
                 continue
             typed = ""  # An API key with no value is then refused like an empty one.
         try:

@@ -10,7 +10,7 @@ from core.cli.sglang_flags import SGLANG_ONLY_FLAGS, SGLangOnlyFlag, family_of
 from core.errors import UsageError
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
-from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
+from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLES, flag, setting_infos
 from core.planning.wording import some, suggestion
 
 GRAPH_SIZES = "cuda_graph_bs"
@@ -126,7 +126,7 @@ class FlagParser:
             given.append(GivenFlag(known, tuple(taken)))
         named = [each.values[0] for each in given if each.flag.name == "model_path" and each.values]
         misplaced = _misplaced(loose, named)
-        has_key = any(each.flag.name == "api_key" for each in given)
+        has_key = any(each.flag.name in KEY_VARIABLES for each in given)
         complaints += (
             ["an argument has no place; a key with spaces needs quotes"] if misplaced and has_key else misplaced
         )

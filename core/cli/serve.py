@@ -29,7 +29,9 @@ def serve(invocation: Invocation, registry: Registry) -> None:
             raise RefusedError(report)
         terminal.show(f"{report}\n")
         try:
-            run_server(result, result.plan, listener, invocation.api_key, registry.chat_formats)
+            run_server(
+                result, result.plan, listener, invocation.api_key, invocation.admin_api_key, registry.chat_formats
+            )
         except ProbeError as error:
             raise CoreError(f"{error}\n{_workaround(error.backend, invocation, registry)}") from error
 

@@ -25,11 +25,6 @@ class Group:
 
 GROUPS = (
     Group(
-        "one key, --api-key, guards every route",
-        refused="admin-api-key=",
-        protects=True,
-    ),
-    Group(
         "core does not speak TLS; put a proxy that does in front of it",
         refused="ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-keyfile-password=",
         noted="enable-ssl-refresh",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, distributed
 
 from core.errors import PeerLostError
@@ -26,6 +27,14 @@ class Group:
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks, and return this rank's shard of the sum's first axis."""
         return x
+
+    def all_gather_text(self, text: str) -> list[str]:
+        """Return every rank's `text`, in rank order. The group must be one of CPU tensors."""
+        own = text.encode(errors="replace")
+        if not (longest := int(self.all_gather(torch.tensor([len(own)])).max())):
+            return [""] * self.size
+        padded = torch.frombuffer(bytearray(own.ljust(longest, b"\0")), dtype=torch.uint8)
+        return [row.tobytes().rstrip(b"\0").decode() for row in self.all_gather(padded[None]).numpy()]
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrite `x` with the first rank's, in place."""

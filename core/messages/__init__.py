@@ -1,6 +1,7 @@
 """Messages between the frontend and the engine. They are the same objects in one process and over ZeroMQ."""
 
-from core.messages.commands import Abort, Command, Flush, Media, Request, Vocabulary
+from core.messages.commands import Abort, Command, Media, Request, Vocabulary
+from core.messages.control import Control, ControlReply, Flush, Flushed
 from core.messages.endpoints import Rendezvous, addresses, probe_note
 from core.messages.events import (
     Alive,
@@ -8,7 +9,6 @@ from core.messages.events import (
     Event,
     Failed,
     FinishReason,
-    Flushed,
     Logprob,
     PackedTop,
     Ready,
@@ -20,6 +20,8 @@ __all__ = [
     "Abort",
     "Alive",
     "Command",
+    "Control",
+    "ControlReply",
     "Details",
     "Event",
     "Failed",

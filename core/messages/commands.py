@@ -5,6 +5,7 @@ import hashlib
 from msgspec import Struct
 
 from core.api.models import Modality, Processed
+from core.messages.control import Control
 from core.messages.sampling_params import SamplingParams
 
 
@@ -82,8 +83,4 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
 
 
-class Flush(Struct, frozen=True, tag=True):
-    """Empty the prefix cache, if no request is running or waiting."""
-
-
-Command = Request | Vocabulary | Abort | Flush
+Command = Request | Vocabulary | Abort | Control

@@ -7,6 +7,8 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from core.messages.control import ControlReply
+
 FinishReason = Literal["stop", "length", "abort"]
 
 _PAIR = struct.Struct("=if")
@@ -103,15 +105,6 @@ class Alive(Struct, frozen=True, tag=True):
     replica: int
 
 
-class Flushed(Struct, frozen=True, tag=True):
-    """The reply to `Flush`. One comes from each DP-attention group of each replica."""
-
-    done: bool
-    free_tokens: int
-    free_state_slots: int | None = None
-    """The free slots of recurrent state, if the model has any."""
-
-
 class Ready(Struct, frozen=True, tag=True):
     """A replica has finished start-up, and takes requests."""
 
@@ -127,4 +120,4 @@ class Failed(Struct, frozen=True, tag=True):
     """The backend that failed its probe, as `KIND:NAME`, if that is the cause."""
 
 
-Event = StepOutput | Status | Alive | Flushed | Ready | Failed
+Event = StepOutput | Status | Alive | ControlReply | Ready | Failed

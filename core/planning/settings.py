@@ -307,8 +307,14 @@ class CommandFlag:
 
 
 KEY_VARIABLE = "CORE_API_KEY"
+ADMIN_KEY_VARIABLE = "CORE_ADMIN_API_KEY"
+KEY_VARIABLES = {"api_key": KEY_VARIABLE, "admin_api_key": ADMIN_KEY_VARIABLE}
+"""The flags that hold a key, each with the environment variable that can stand for it."""
 COMMAND_FLAGS = {
     "api_key": CommandFlag("KEY", f"the bearer token that clients must send; `ps` does not show {KEY_VARIABLE}"),
+    "admin_api_key": CommandFlag(
+        "KEY", f"the key for routes that read a path or change the model; by default {ADMIN_KEY_VARIABLE}"
+    ),
     "config": CommandFlag("FILE", "read flags from this YAML file"),
     "command": CommandFlag("TEXT", "read flags from a pasted SGLang launch line; - reads it from stdin", False),
     "explain": CommandFlag(None, "show every candidate backend for every site, and why it lost"),

@@ -100,7 +100,7 @@ def test_a_flag_that_asks_for_nothing_gets_a_note(plan, model):
         assert f"{name} has no effect" in report.notes
 
 
-@pytest.mark.parametrize("given", [f"--ssl-keyfile-password={SECRET}", f"--admin-api {SECRET}"])
+@pytest.mark.parametrize("given", [f"--ssl-keyfile-password={SECRET}", f"--ssl-keyfile {SECRET}"])
 def test_a_protection_that_core_lacks_is_refused_and_its_fix_stays_off_the_network(core, plan, model, given):
     arguments = model(SMALL), "--device cpu --load-format dummy --port 0 --host 0.0.0.0", given
     (fix,) = plan(*arguments).json["fixes"]
@@ -110,9 +110,10 @@ def test_a_protection_that_core_lacks_is_refused_and_its_fix_stays_off_the_netwo
 
 
 def test_a_fix_neither_shows_nor_loses_the_key(core, plan, model):
-    arguments = model(SMALL), f"--gpu h100 --tp 3 --api-key {SECRET}"
+    arguments = model(SMALL), f"--gpu h100 --tp 3 --api-key {SECRET} --admin-api {SECRET}"
     output = core("plan", *arguments)[1]
-    assert '--tp-size 2 --api-key "$CORE_API_KEY"\n' in output and SECRET not in output + str(plan(*arguments))
+    assert '--api-key "$CORE_API_KEY"' in output and '--admin-api-key "$CORE_ADMIN_API_KEY"' in output
+    assert SECRET not in output + str(plan(*arguments))
 
 
 def test_the_key_comes_from_a_flag_a_file_or_a_variable_and_is_never_empty(tmp_path):

@@ -20,6 +20,7 @@ class EngineLoop:
     def __init__(self, plan: Plan, scheduler: Scheduler, runner: Runner, ranks: Ranks, kv_tokens: int) -> None:
         self.scheduler = scheduler
         self.kv_tokens = kv_tokens
+        self.ranks = ranks
         self._runner = runner
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None

@@ -19,10 +19,11 @@ import msgspec
 
 from core.checkpoint.source import fetch_ahead
 from core.engine.worker.channel import Channel
+from core.engine.worker.control import answer
 from core.engine.worker.reports import Heartbeat, StatusReport
 from core.engine.worker.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
-from core.messages import Abort, Failed, Flush, Flushed, Ready, Rendezvous, Request, Vocabulary, probe_note
+from core.messages import Abort, Control, Failed, Ready, Rendezvous, Request, Vocabulary, probe_note
 from core.plan import Plan
 
 if TYPE_CHECKING:
@@ -60,8 +61,8 @@ def serve(
                     engine.set_vocabulary(command)
                 case Abort():
                     engine.abort(command.id)
-                case Flush():
-                    channel.send(Flushed(engine.flush_cache(), engine.free_tokens, engine.free_state_slots))
+                case Control():
+                    channel.send(answer(engine, command, engine.ranks.cpu_group))
         if output := engine.step():
             channel.send(output)
         report()

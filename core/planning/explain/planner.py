@@ -21,7 +21,7 @@ from core.planning.inputs.registry import Registry
 from core.planning.inputs.text_files import TextFiles
 from core.planning.inputs.tuning import read_table
 from core.planning.problems import Edit, Problem
-from core.planning.settings import KEY_VARIABLE, Settings
+from core.planning.settings import KEY_VARIABLES, Settings
 from core.planning.solve.make_plan import Outcome, make_plan
 from core.planning.solve.matching import Matcher
 from core.planning.solve.negotiation import BackendSelection, explain_selections
@@ -87,7 +87,8 @@ class Planner:
         fixes = []
         if problems and with_fixes:
             fixes = find_fixes(settings, needed, outcome.problems, lambda edited: self.outcome(edited).problems)
-        keyless = f"fixes take the API key from {KEY_VARIABLE}, and their JSON leaves it out"
+        variables = " and ".join(KEY_VARIABLES[name] for name in extras.keys)
+        keyless = f"fixes take the API key from {variables}, and their JSON leaves it out"
         plan = None if problems else outcome.plan
         return PlanningResult(
             settings=settings,
@@ -100,7 +101,7 @@ class Planner:
             fixes=tuple(fixes),
             notes=(
                 *extras.notes,
-                *[keyless] * bool(fixes and extras.had_key),
+                *[keyless] * bool(fixes and extras.keys),
                 *flag_notes(settings, self._registry),
                 *outcome.notes,
             ),

@@ -17,7 +17,7 @@ from core.planning.explain.record import SCHEMA
 from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.explain.summary import binding_table, fact_table
 from core.planning.problems import Problem
-from core.planning.settings import KEY_VARIABLE, Settings, to_arguments
+from core.planning.settings import KEY_VARIABLES, Settings, flag, to_arguments
 from core.planning.wording import counted
 
 UNWRAPPED = 10**6
@@ -89,7 +89,7 @@ def command(settings: Settings, extras: CommandExtras, width: int = UNWRAPPED) -
     flags = to_arguments(replace(settings, gpu=None, env_report=None, assume=()), extras.spelt_out)
     variables = [f"{name}={shlex.quote(value)}" for name, value in extras.variables.items()]
     pieces = [*variables, "core serve", *map(shlex.join, flags)]
-    pieces += [f'--api-key "${KEY_VARIABLE}"'] if extras.had_key else []
+    pieces += [f'{flag(name)} "${KEY_VARIABLES[name]}"' for name in extras.keys]
     lines = [f"  {pieces[0]}"]
     for piece in pieces[1:]:
         if len(f"{lines[-1]} {piece} \\") > width:

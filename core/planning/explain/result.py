@@ -23,8 +23,8 @@ class CommandExtras:
     """Environment variables from a pasted command, which are repeated before the command of each fix."""
     spelt_out: frozenset[str] = frozenset()
     """Settings whose default an environment variable changes, so that a fix must always give them explicitly."""
-    had_key: bool = False
-    """Whether the command gave an API key, which a fix must neither show nor lose."""
+    keys: tuple[str, ...] = ()
+    """The flags by which the command gave API keys, which a fix must neither show nor lose."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,10 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from core.errors import CoreError, RequestError
-from core.messages import Abort, Command, Details, Flush, Flushed, Request, Status, StepOutput, Vocabulary
+from core.messages import Abort, Command, ControlReply, Details, Flush, Flushed, Request, Status, StepOutput, Vocabulary
 from core.plan import Layout
 from core.server.client import request_log
+from core.server.client.controls import Controls
 from core.server.client.engine_process import EngineProcesses
 from core.server.client.job import Job
 from core.server.client.metrics import Metrics, Outcome
@@ -50,6 +51,7 @@ class Dispatcher:
     def __init__(self, engine: EngineProcesses, layout: Layout, max_running: int, max_queued: int | None) -> None:
         """`max_running` limits each DP rank's running sequences; `max_queued` limits the queue over all ranks."""
         self.metrics = Metrics()
+        self.controls = Controls(engine, layout)
         self.on_close: Callable[[], None] = lambda: None
         """A callback for when the dispatcher stops accepting requests, on a failure or a drain."""
         self._engine = engine
@@ -67,9 +69,6 @@ class Dispatcher:
         """The number of open jobs. A job stays open until its response is written, which a slow client delays."""
         self._drained: asyncio.Event | None = None
         """None until a drain begins; then an event that is set when the last open job ends."""
-        self._flushing = asyncio.Lock()
-        self._flushed: asyncio.Queue[Flushed | None] = asyncio.Queue()
-        """The engine's replies to a cache flush. None is queued if the engine fails, to wake the waiter."""
         self._failure: RequestError | None = None
         self._vocabulary_sent = False
 
@@ -95,8 +94,8 @@ class Dispatcher:
                 self.health.read_trials(event)
             elif isinstance(event, Status):
                 self.metrics.statuses[event.dp_rank] = event
-            elif isinstance(event, Flushed):
-                self._flushed.put_nowait(event)
+            elif isinstance(event, ControlReply):
+                self.controls.deliver(event)
         self._decide_trials()
 
     def fail(self, cause: str) -> None:
@@ -105,7 +104,7 @@ class Dispatcher:
         self.on_close()
         for each in self._unfinished.values():
             each.job.wake(self._failure)
-        self._flushed.put_nowait(None)
+        self.controls.fail(self._failure)
 
     async def drain(self, timeout: float) -> None:
         """Reject new requests, and wait up to `timeout` seconds for the open ones to finish."""
@@ -187,22 +186,13 @@ class Dispatcher:
     async def flush_cache(self) -> Flushed | None:
         """Flush every prefix cache. Return the answer of the fullest pools, or None if a request is open."""
         while not (self._failure or self._unfinished):
-            answers = await asyncio.shield(self._ask_all_to_flush())
+            answers = [each for each in await self.controls.run(Flush()) if isinstance(each, Flushed)]
             # An engine also refuses while it finishes a step for a request that has already ended, so retry.
-            if answers and all(each.done for each in answers):
+            if all(each.done for each in answers):
                 return min(answers, key=lambda each: (each.free_tokens, each.free_state_slots or 0))
         if self._failure:
             raise self._failure
         return None
-
-    async def _ask_all_to_flush(self) -> list[Flushed]:
-        async with self._flushing:
-            answers: list[Flushed] = []
-            for replica in range(self._layout.replicas):
-                self._engine.send(replica, [Flush()])
-            while not self._failure and len(answers) < self._layout.replicas * self._layout.attention_dp:
-                answers += filter(None, [await self._flushed.get()])
-            return [] if self._failure else answers
 
     def _send_to_rank(self, dp_rank: int, requests: list[Request]) -> None:
         replica, group = divmod(dp_rank, self._layout.attention_dp)

@@ -23,7 +23,7 @@ from core.server.client.metrics import REPORT_INTERVAL_S
 from core.server.client.service import Service
 from core.server.launch.connections import ConnectionLimits
 from core.server.launch.supervision import SHUTDOWN_GRACE_S, until_a_signal, with_ranks
-from core.server.protocols.access import warn_if_unguarded
+from core.server.protocols.access import AdminAccess, warn_if_unguarded
 from core.server.protocols.app import make_app
 from core.text.frontend import Frontend, TextSettings
 from core.text.loading import import_transformers_without_torch
@@ -56,18 +56,20 @@ async def serve_http(
     listener: socket.socket,
     engine: EngineProcesses,
     api_key: str | None,
+    admin_api_key: str | None,
     chat_formats: Sequence[ChatFormat],
 ) -> None:
     """Run the HTTP server and supervise the engine until a signal or a failure, which is re-raised."""
     loop, settings = asyncio.get_running_loop(), planning.settings
     request_log.enable(settings.log_requests)
-    warn_if_unguarded(listener.getsockname()[0], api_key)
+    warn_if_unguarded(address := listener.getsockname()[0], api_key)
+    admin = AdminAccess(admin_api_key, has_api_key=bool(api_key), address=address)
     dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
     service: asyncio.Future[Service] = loop.create_future()
     verbose = settings.log_level == "debug"
     server = _Server(
         uvicorn.Config(
-            make_app(service, api_key, settings.response_store_mb * 2**20, settings.request_read_timeout),
+            make_app(service, api_key, settings.response_store_mb * 2**20, settings.request_read_timeout, admin),
             http=ConnectionLimits(settings.max_connections, settings.request_read_timeout).protocol(),
             log_level="info" if verbose else "warning",
             access_log=verbose,

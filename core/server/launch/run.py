@@ -17,6 +17,7 @@ def run_server(
     plan: Plan,
     listener: socket.socket | None,
     api_key: str | None,
+    admin_api_key: str | None,
     chat_formats: Sequence[ChatFormat],
 ) -> None:
     """Run this node until SIGINT, or until SIGTERM and a drain.
@@ -37,7 +38,7 @@ def run_server(
         with paused_collection():  # Imports make many objects and little garbage.
             from core.server.launch.answering import serve_http
 
-        uvloop.run(serve_http(planning, plan, listener, engine, api_key, chat_formats))
+        uvloop.run(serve_http(planning, plan, listener, engine, api_key, admin_api_key, chat_formats))
 
 
 def _raise_open_file_limit() -> None:

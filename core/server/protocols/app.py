@@ -12,7 +12,7 @@ from core.errors import RequestError
 from core.server.client.dispatcher import SERVER_FAULT
 from core.server.client.service import Service
 from core.server.protocols import control, generate, openapi
-from core.server.protocols.access import RequireKey
+from core.server.protocols.access import AdminAccess, Keys, RequireKey
 from core.server.protocols.anthropic import routes as messages
 from core.server.protocols.bursts import PaceBursts
 from core.server.protocols.disconnects import CancelOnDisconnect
@@ -24,11 +24,16 @@ from core.utils.version import __version__
 
 
 def make_app(
-    service: asyncio.Future[Service], api_key: str | None, response_store_bytes: int, body_timeout: float | None = None
+    service: asyncio.Future[Service],
+    api_key: str | None,
+    response_store_bytes: int,
+    body_timeout: float | None = None,
+    admin: AdminAccess | None = None,
 ) -> FastAPI:
     """Create the FastAPI application. Its routes return 503 until the `service` future is done."""
     app = FastAPI(title="core", version=__version__, openapi_url=None)
     app.state.service = service
+    app.state.admin = admin = admin or AdminAccess(None, has_api_key=bool(api_key), address="0.0.0.0")
     app.state.responses = ResponseStore(response_store_bytes)
     for module in (completions, chat, responses, messages, generate, control):
         app.include_router(module.router)
@@ -39,7 +44,7 @@ def make_app(
     app.add_middleware(CancelOnDisconnect, body_timeout=body_timeout)
     app.add_middleware(PaceBursts)
     if api_key:
-        app.add_middleware(RequireKey, key=api_key)
+        app.add_middleware(RequireKey, keys=Keys(api_key, admin.key))
     return app
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from core.messages import Flushed
+from core.messages import ControlReply, Flushed
 from core.server.client.dispatcher import Dispatcher
 from core.testing.models import random_prompt
 from core.testing.models.families import EOS
@@ -75,7 +75,7 @@ def test_a_flush_outlasts_the_step_of_a_request_that_has_ended():
             self.events = asyncio.Queue()
 
         def send(self, replica, commands):
-            self.events.put_nowait(self.answers.pop(0))
+            self.events.put_nowait(ControlReply(commands[0].id, self.answers.pop(0)))
 
         async def receive(self):
             return [await self.events.get()]

@@ -1,0 +1,28 @@
+"""Runs control messages on a rank, between two steps."""
+
+from typing import TYPE_CHECKING
+
+from core.errors import CheckpointError, RequestError
+from core.messages.control import Control, ControlReply, Flush, Flushed, Operation, Result
+
+if TYPE_CHECKING:
+    from core.engine.worker.loop import EngineLoop
+    from core.layers.groups import Group
+
+
+def apply(engine: "EngineLoop", op: Operation) -> Result:
+    """Run one operation on this rank. To refuse it, raise `RequestError` or `CheckpointError`."""
+    match op:
+        case Flush():
+            return Flushed(engine.flush_cache(), engine.free_tokens, engine.free_state_slots)
+
+
+def answer(engine: "EngineLoop", control: Control, cpu_group: "Group") -> ControlReply:
+    """Run a control message, as every rank in `cpu_group` does at the same step. If one refuses it, all say so."""
+    result, error = None, ""
+    try:
+        result = apply(engine, control.op)
+    except (RequestError, CheckpointError) as refusal:
+        error = str(refusal)
+    error = next(filter(None, cpu_group.all_gather_text(error)), "")
+    return ControlReply(control.id, error=error) if error else ControlReply(control.id, result)
