@@ -30,5 +30,6 @@ class Thinking(Enum):
         after = literal(tags.next_message) if isinstance(tags, ChannelFormat) else BREAKS
         if self is Thinking.BEGUN:
             return f"{rules.through(tags.closing)} {after}"
-        reasoning = rules.through(tags.closing, f"{literal(tags.opening)} {ANY_TEXT}")
+        start, opening = tags.split_header(tags.opening) if isinstance(tags, ChannelFormat) else ("", tags.opening)
+        reasoning = f"{start} {rules.through(tags.closing, f'{literal(opening)} {ANY_TEXT}')}"
         return f"({either(reasoning, literal(tags.closing)) if tags.closes_unopened else reasoning} {after})?"

@@ -69,7 +69,8 @@ class Turn:
 
     def _last_message(self, tags: ChannelFormat, several: bool, has_answer: bool, rules: Rules) -> str:
         """Return the Lark rule for the message that follows the reasoning: the answer, or a call."""
-        answer = f"{literal(tags.answer_opening)} {ANSWER if has_answer else ANY_TEXT}"
+        start, header = tags.split_header(tags.answer_opening)
+        answer = f"{start} {literal(header)} {ANSWER if has_answer else ANY_TEXT}"
         if not (self.functions and (tool_format := self.dialect.tool_format)):
             return answer
         call = f"{tags.call_opening_rule} {literal(tool_format.opening)} {self._block(tool_format, several, rules)}"

@@ -10,7 +10,7 @@ from core.chat.formats import load_formats
 
 DECLARED = core_chat_formats()
 TOOL_FORMATS, _ = load_formats(DECLARED, "tool_call", ToolCallFormat, "auto")
-del TOOL_FORMATS["gpt-oss"]  # Its calls are messages of their own, so it has tests of its own.
+del TOOL_FORMATS["gpt-oss"], TOOL_FORMATS["muse"]  # Their calls are messages, so they have tests of their own.
 
 WEATHER = {
     "type": "function",
@@ -99,6 +99,21 @@ def kimi_k2(calls):
     call = "<|tool_call_begin|>functions.{}:{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
     body = "".join(call.format(name, index, _json(given)) for index, (name, given) in enumerate(calls))
     return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
+
+
+def _gemma4(value):
+    if isinstance(value, dict):
+        keys = {
+            key: key if key.replace(" ", "_").isidentifier() and key == key.strip() else _gemma4(key) for key in value
+        }
+        return "{" + ",".join(f"{keys[key]}:{_gemma4(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma4, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)
+
+
+def gemma4(calls):
+    return "".join(f"<|tool_call>call:{name}{_gemma4(given)}<tool_call|>" for name, given in calls)
 
 
 def mistral(calls):

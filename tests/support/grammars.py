@@ -13,9 +13,9 @@ from tests.support.chat import TOOL_FORMATS
 WRITERS = chat.WRITERS | {"pythonic": lambda calls: chat.pythonic(calls).replace("'", '"')}
 END = 256
 # Whole markers let a random walk find its way out of free text.
-ENDS = ["</｜DSML｜parameter>", "\n</parameter>", "</parameter>", "</arg_value>"]  # noqa: RUF001
+ENDS = ["</｜DSML｜parameter>", "\n</parameter>", "</parameter>", "</arg_value>", '<|"|>']  # noqa: RUF001
 RESERVED = {name: each for name, each in TOOL_FORMATS.items() if each.opening_is_reserved}
-MARKERS = ["<think>", "</think>", *ENDS, *sorted({each.opening for each in RESERVED.values()})]
+MARKERS = ["<think>", "</think>", "<channel|>", *ENDS, *sorted({each.opening for each in RESERVED.values()})]
 TOKENS = [*(bytes([byte]) for byte in range(256)), b"<end>", *(each.encode() for each in MARKERS)]
 WEIGHTS = np.array([30 if each in b'"]},' or len(each) > 1 else 1 if each.isascii() else 0.1 for each in TOKENS])
 

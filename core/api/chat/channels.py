@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Literal
 
+from core.api.chat.lark import literal
 from core.api.chat.reasoning import Probe, ReasoningFormat
 
 MessageKind = Literal["reasoning", "text", "call"]
@@ -28,6 +29,11 @@ class ChannelFormat(ReasoningFormat, ABC):
     """The text between the end of one message and the header of the next."""
     call_opening_rule = ""
     """The Lark expression for what a call's message has before the tool-call format's `opening`."""
+    shared_start: tuple[str, ...] = ()
+    """The terminals with which a call's message begins, if `opening` and `answer_opening` begin with their text too.
+
+    A grammar's lexer never backs out of a longer terminal, so those two headers must be split at the same places.
+    """
 
     @abstractmethod
     def kind(self, header: str) -> MessageKind:
@@ -36,6 +42,10 @@ class ChannelFormat(ReasoningFormat, ABC):
     @property
     def markers(self) -> tuple[str, ...]:
         return self.opening, self.answer_opening, self.next_message, *self.header_starts, *self.ends
+
+    def split_header(self, header: str) -> tuple[str, str]:
+        """Return the Lark expression for `shared_start`, and the rest of this header."""
+        return " ".join(map(literal, self.shared_start)), header.removeprefix("".join(self.shared_start))
 
     def detect(self, probe: Probe, tool_call_parser: str) -> bool:
         """Return whether the template puts `answer_opening` before an earlier answer."""

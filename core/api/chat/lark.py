@@ -4,7 +4,7 @@ The grammars match text, not tokens: a special token that serves as a marker mat
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 ANSWER = "@answer"
@@ -27,6 +27,13 @@ class Rules:
         """Add a rule with this body, and return its name."""
         name = f"rule{len(self._lines)}"
         self._lines.append(f"{name}{options}: {body}")
+        return name
+
+    def recursive(self, body: Callable[[str], str]) -> str:
+        """Add a rule that refers to itself, and return its name. `body` is given that name, and may add other rules."""
+        index = len(self._lines)
+        name = self.define("")
+        self._lines[index] += body(name)
         return name
 
     def without(self, text: str, unwanted: str) -> str:

@@ -219,6 +219,17 @@ class MiniMaxM2(_TypedBySchema):
     _tail = "\n</invoke>"
 
 
+class Atem(_TypedBySchema):
+    """The body of a message in which Muse calls a function."""
+
+    opening, closing = "<atem:function_calls>", "</atem:function_calls>"
+    padding = "\n"
+    _head = '\n<atem:invoke name="', '">'
+    _key = '\n<atem:parameter name="', '">'
+    _value_end = "</atem:parameter>"
+    _tail = "\n</atem:invoke>"
+
+
 class Glm47(_TypedBySchema):
     """The tool-call format of GLM-4.7 and later (`glm47`): the bare name, then pairs of key and value elements."""
 

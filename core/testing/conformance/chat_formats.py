@@ -189,8 +189,10 @@ class _Subject:
         for marker in dialect.tool_format.stop_markers:  # A call and an answer may end with different tokens.
             calling, plain = calling.removesuffix(marker), plain.removesuffix(marker)
         start, ending = _shared_length(calling, plain), _shared_length(calling[::-1], plain[::-1])
+        opening = dialect.tool_format.opening
+        start -= len(opening) * calling.endswith(opening, 0, start)  # An answer may begin with that marker too.
         written = calling[start : len(calling) - ending]
-        return written[max(written.find(dialect.tool_format.opening), 0) :]  # Reasoning tags may precede the calls.
+        return written[max(written.find(opening), 0) :]  # Reasoning tags may precede the calls.
 
     def _transcript(self, answer: Mapping[str, Any]) -> str:
         """Render a conversation that ends with this assistant's message."""
