@@ -10,6 +10,7 @@ from core.models.deepseek import mtp_description as mtp
 from core.models.eagle import description as eagle
 from core.models.fallback import description as fallback
 from core.models.gemma import description as gemma
+from core.models.gemma4 import assistant_description as gemma4_assistant
 from core.models.gemma4 import description as gemma4
 from core.models.glm import description as glm
 from core.models.llama import description as llama
@@ -39,4 +40,4 @@ def core_model_families() -> list[ModelFamily]:
 
 @hookimpl
 def core_draft_families() -> list[DraftFamily]:
-    return [mtp.FAMILY, glm.MTP, qwen3_5.MTP, nemotron_h.MTP, eagle.FAMILY]
+    return [mtp.FAMILY, glm.MTP, qwen3_5.MTP, nemotron_h.MTP, gemma4_assistant.FAMILY, eagle.FAMILY]

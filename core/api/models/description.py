@@ -284,6 +284,11 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     `render(messages, tools, variables, add_generation_prompt=True)` takes what a template does, and returns the prompt
     or raises `RequestError`. It runs in the HTTP process, so its module should not import torch.
     """
+    reads_target_kv: bool = False
+    """Whether this draft has no KV cache: each of its attention sites names one of the target's as its `kv_source`.
+
+    Draft tokens are then never cached, so every step of a chain runs at the target's last cached position.
+    """
 
     @property
     def num_layers(self) -> int:

@@ -1,6 +1,6 @@
 """Runs a few tokens past each request's current length, as both drafting and verification do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,10 +22,14 @@ class Extender:
     state: DeviceSequences
     planner: AttentionPlanner | None
     """Set only if an attention backend needs exact lengths. The host then waits for them before every pass."""
+    reads_target_kv: bool = False
+    """Whether `caches` are the target's. They hold no draft token, so a draft's single steps stay at their end."""
 
     def batch(self, requests: DecodeBatch, count: int, offset: int, tree: Tensor | None) -> Batch:
         """Build a batch of `count` tokens a request, from `offset` past its length. `tree` is a tree attention mask."""
         rows, state = requests.rows, self.state
+        if self.reads_target_kv and count == 1:
+            requests, offset = replace(requests, lengths=(requests.lengths - 1).clamp_(min=0)), 0
         rope_offsets = state.rope_offsets if self.role == "target" else None
         positions, slots, lengths = state.locate(requests, range(offset, offset + count), rope_offsets)
         if tree is not None:  # A tree node's position follows from its depth, not from its KV slot.

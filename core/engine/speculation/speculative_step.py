@@ -44,7 +44,9 @@ class SpeculativeStep:
         self._target = Extender("target", forward.caches, forward.state, exact)
         draft: Draft | BlockDraft | None = None
         if network and speculation.draft:
-            model, extender = speculation.draft.model, Extender("draft", draft_caches, forward.state, exact)
+            model = speculation.draft.model
+            caches = forward.caches if model.reads_target_kv else draft_caches
+            extender = Extender("draft", caches, forward.state, exact, model.reads_target_kv)
             draft = BlockDraft(network, extender) if model.block_size else Draft(network, model.hidden_size, extender)
         self._worker: SpeculativeWorker = resolve_name(speculation.factory)(self._need, context, draft)
         self._resampled: dict[int, int] = {}

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from core.api.models import Config, ModelDescription, ModelFamily, PlainTensor, Router, Sites
 from core.models.gemma.description import LAYER_NORMS, add_attention, add_per_layer_inputs, find_root
-from core.models.gemma4.shape import Experts, read_shape
+from core.models.gemma4.shape import Experts, Gemma4Shape, read_shape
 from core.models.gemma4.tiny import TINY_CONFIGS
 from core.models.gemma4.tower import describe_towers
 
@@ -13,7 +13,15 @@ _TOWERS = ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio.")
 
 def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     shape, root = read_shape(config), find_root(config, on_disk.__contains__)
-    sites, unused = Sites(config, shape.frame), [*_TOWERS, *(f"model.{name}" for name in _TOWERS)]
+    sites = Sites(config, shape.frame)
+    unused = [*add_layers(sites, shape, root), *_TOWERS, *(f"model.{name}" for name in _TOWERS)]
+    sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head", tied_by_default=True)
+    return sites.collected("core.models.gemma4.modules:Gemma4", shape.context, unused)
+
+
+def add_layers(sites: Sites, shape: Gemma4Shape, root: str) -> list[str]:
+    """Add the decoder layers and the final norm. Returns the prefixes of tensors that layers which share KV ignore."""
+    unused = []
     for layer, window in enumerate(shape.windows):
         name = f"{root}.layers.{layer}"
         keys_as_values, bidirectional = shape.keys_as_values and not window, shape.bidirectional_images and window > 0
@@ -27,8 +35,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     if shape.input_width:
         add_per_layer_inputs(sites, root, shape.input_vocabulary, shape.input_width)
     sites.norm(f"{root}.norm", sites.hidden)
-    sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head", tied_by_default=True)
-    return sites.collected("core.models.gemma4.modules:Gemma4", shape.context, unused)
+    return unused
 
 
 def _add_experts(sites: Sites, experts: Experts, layer: int, name: str) -> None:

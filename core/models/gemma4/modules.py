@@ -1,6 +1,6 @@
 """The torch modules of Gemma 4's text model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -64,6 +64,14 @@ class Layer:
         return update
 
 
+def build_layers(parts: Parts, shape: Gemma4Shape) -> tuple[list[Layer], Callable[[Tensor, Tensor], Tensor]]:
+    """Build the decoder layers, and the final `add_norm`."""
+    layers: list[Layer] = []
+    for index in range(shape.frame.layers):
+        layers.append(Layer(parts, shape, index, layers[-1].scalar if index else 1.0))
+    return layers, parts.add_norm(f"{parts.root}.norm", layers[-1].scalar)
+
+
 class Gemma4(Gemma):
     """Gemma 4's text model, as a `Model`."""
 
@@ -75,10 +83,7 @@ class Gemma4(Gemma):
         for token in shape.placeholders:
             self.embedded_as[token] = shape.padding
         self.inputs = PerLayerInputs(parts, shape.input_width) if shape.input_width else None
-        self.layers: list[Layer] = []
-        for index in range(shape.frame.layers):
-            self.layers.append(Layer(parts, shape, index, self.layers[-1].scalar if index else 1.0))
-        self.norm = parts.add_norm(f"{parts.root}.norm", self.layers[-1].scalar)
+        self.layers, self.norm = build_layers(parts, shape)
 
     def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Carried]:
         tokens = self.embedded_as.index_select(0, tokens)

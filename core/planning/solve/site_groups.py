@@ -125,6 +125,8 @@ def groups_per_cache_config(
     worker = [SiteGroup("draft", speculative, ("worker",), ())] if speculative else []
     layout_choices = product(*(_layouts(each.model, registry) for each in models))
     for layouts, page_size in product(layout_choices, _page_sizes(settings, registry)):
+        if models[-1].model.reads_target_kv and any(each["gqa"] != PAGED for each in layouts):
+            continue  # Another layout's cache may take only the target's number of query heads.
         groups = []
         for each, by_variant, own in zip(models, layouts, without_kv, strict=True):
             for phase, same_shape in product(_phases(each, speculative), each.attentions):

@@ -66,6 +66,11 @@ def requested_speculation(
             notes.append(f"--speculative-num-draft-tokens is taken as {tokens}, which a chain of {steps} steps has")
         notes += [f"{flag(name)} has no effect: {algorithm} drafts no block" for name in _given(settings, "block_size")]
     problems += _draft_problems(draft, top_k) if draft else ()
+    if draft and draft.description.reads_target_kv and top_k > 1:
+        message = (
+            f"--speculative-eagle-topk is {top_k}, but a draft that reads the target's KV cache drafts only chains"
+        )
+        problems.append(Problem(message, (Edit("speculative_eagle_topk", 1),)))
     overlap = device != CPU and not settings.disable_overlap_schedule
     need = SpeculativeNeed(
         device=device,

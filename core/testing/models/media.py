@@ -103,7 +103,7 @@ class MediaOracle:
 
     def assert_matches(self, plan: Plan, parts: Sequence[Any], output: Output) -> None:
         """Compare the `greedy` output for one message with transformers', which also checks the token counts."""
-        prompt, inputs = list(self.prompt(plan, parts).tokens), self._processed(parts)
+        prompt, inputs = list(self.prompt(plan, parts).tokens), self.processed(parts)
         accepted = inspect.signature(self._model.forward).parameters
 
         def model(ids: torch.Tensor) -> Any:
@@ -117,7 +117,8 @@ class MediaOracle:
             model, prompt, replace(output, token_ids=output.token_ids[:last], logprobs=output.logprobs[:last])
         )
 
-    def _processed(self, parts: Sequence[Any]) -> dict[str, Any]:
+    def processed(self, parts: Sequence[Any]) -> dict[str, Any]:
+        """Return what transformers' processors make of a message's images and audio."""
         inputs: dict[str, Any] = {}
         if images := [part for part in parts if not isinstance(part, str | np.ndarray)]:
             inputs |= self._processor("image", "Pil")(images, return_tensors="pt")
