@@ -11,6 +11,7 @@ from core import Engine
 from core.errors import RefusedError
 from core.testing.models import assert_matches, edit_config, generate, greedy, plan_for, random_prompt
 from core.testing.models.media import MediaOracle, picture, spelled, user_message
+from tests.support.stacks import as_on_a_gpu
 
 GEMMA = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "dtype": "bfloat16"}
 TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "head_dim": 72, "standardize": True}
@@ -65,13 +66,23 @@ def test_the_published_sizes_plan_with_graphs(tmp_path, config, gpu, tp, kv_kib)
         with torch.device("meta"):
             model = transformers.AutoModelForImageTextToText.from_config(transformers_config(config))
         counted = (each.numel() for name, each in model.named_parameters() if has_tower or "vision" not in name)
-        assert plan.weights.size == pytest.approx(2 * sum(counted), rel=3e-3)
+        # Where values start out as keys, the QKV matrix holds the key projection twice.
+        twice = (each.k_proj.weight.numel() for each in model.modules() if getattr(each, "v_proj", True) is None)
+        assert plan.weights.size == pytest.approx(2 * (sum(counted) + sum(twice)), rel=1e-4)
 
 
 def test_a_config_that_transformers_saved_gives_the_same_model(tiny, tmp_path):
     folder, model = tiny("gemma4-moe")
     model.config.save_pretrained(shutil.copytree(folder, tmp_path / "saved"))
     assert_matches(model, random_prompt(21), *generate(plan_for(tmp_path / "saved"), [random_prompt(21)], greedy(3)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4-moe", "muse-glimmer"])
+def test_the_triton_kernels_give_the_same(tiny, name, quick_probes):
+    folder, model = tiny(name)
+    plan, prompt = as_on_a_gpu(plan_for(folder, dtype="float32")), random_prompt(11)
+    assert_matches(model, prompt, *generate(plan, [prompt], greedy(2)))
 
 
 def test_a_placeholder_without_an_image_is_embedded_as_padding(tiny):
