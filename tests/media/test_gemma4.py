@@ -11,8 +11,9 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 from core import Engine
 from core.errors import RefusedError
 from core.models.gemma4.processor import Resizer
-from core.testing.models import greedy, plan_for, random_prompt, read_tensors, write_tensors
+from core.testing.models import generate, greedy, plan_for, random_prompt, read_tensors, write_tensors
 from core.testing.models.media import MediaOracle, picture, spelled, user_message
+from tests.support.stacks import as_on_a_gpu
 
 FLAGS = {"dtype": "float32", "enable_multimodal": True, "page_size": 4, "max_running_requests": 4}
 FLAGS |= {"max_total_tokens": 512, "chunked_prefill_size": 72, "swa_full_tokens_ratio": 1}
@@ -100,3 +101,10 @@ def test_a_checkpoint_without_its_tower_serves_text_only(made, tmp_path):
     assert not plan_for(folder).towers
     with pytest.raises(RefusedError, match=r"lack\s+model\.embed_vision"):
         Engine(folder, **FLAGS)
+
+
+@pytest.mark.slow
+def test_triton_kernels_with_overlap_match(made, quick_probes):
+    folder, oracle = made()
+    plan, parts = as_on_a_gpu(plan_for(folder, **FLAGS)), [text(2), TALL, text(1)]
+    oracle.assert_matches(plan, parts, *generate(plan, [oracle.prompt(plan, parts)], greedy(2)))

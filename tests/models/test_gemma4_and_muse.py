@@ -78,7 +78,7 @@ def test_a_config_that_transformers_saved_gives_the_same_model(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4-moe", "muse-glimmer"])
+@pytest.mark.parametrize("name", ["gemma4-small", "muse-glimmer"])
 def test_the_triton_kernels_give_the_same(tiny, name, quick_probes):
     folder, model = tiny(name)
     plan, prompt = as_on_a_gpu(plan_for(folder, dtype="float32")), random_prompt(11)
