@@ -16,6 +16,7 @@ from core.planning.settings import make_settings
 from core.testing import drafts
 from core.testing.drafts import CHAIN
 from core.testing.models import assert_matches, greedy, random_prompt, write_checkpoint
+from core_deepseek_v4.tiny import TINY as DEEPSEEK_V4
 from tests.planning.support import DENSE, write_model
 from tests.support import sweep
 from tests.support.hybrid import write_hybrid
@@ -113,3 +114,19 @@ def assert_all_match(engine, model):
     prompts = [drafts.prompt(length) for length in (3, 20, 42)]
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(9)), strict=True):
         assert_matches(model, prompt, output)
+
+
+def test_a_layer_with_a_cache_in_both_groups_replays_as_it_runs_eagerly(replayed, tmp_path, monkeypatch):
+    # The reference experts cannot be captured, and DeepSeek-V4 has no layer without experts.
+    monkeypatch.setattr("core.layers.experts.RoutedExperts.__call__", lambda self, x, *routing: x / 2)
+    write_checkpoint(tmp_path, DEEPSEEK_V4, num_hidden_layers=3)
+    flags = SMALL_STEPS | {"device": "cpu", "dtype": "float32", "skip_tokenizer_init": True, "swa_full_tokens_ratio": 1}
+
+    def logprobs():
+        outputs = Engine(tmp_path, **flags).generate([random_prompt(3), random_prompt(42)], greedy(4))
+        return [entry.value for output in outputs for entry in output.logprobs]
+
+    graphed = logprobs()
+    assert replayed
+    monkeypatch.setattr(Plan, "graph_token_counts", ())
+    assert graphed == pytest.approx(logprobs(), abs=1e-4)
