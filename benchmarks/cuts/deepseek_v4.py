@@ -158,4 +158,5 @@ CUT = Cut(
     adjust=adjust,
     tensors=tensors,
     faults={"with the worst picks": with_the_worst_picks, "with another id's experts": with_the_next_tokens_experts},
+    flags={"swa_full_tokens_ratio": 0.25},  # By default, so small a cache would hold one chunk and little else.
 )

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.nn.functional import linear, rms_norm
 
-from core import Engine
+from core import Engine, embedded
 from core.engine.speculation.extension import Draft
-from core.testing.drafts import CHAIN, VOCAB, prompt
+from core.engine.speculation.speculative_step import SpeculativeStep
+from core.testing.drafts import CHAIN, VOCAB, AsIfCapturing, prompt
 from core.testing.models import (
     assert_matches,
     generate,
@@ -105,3 +107,45 @@ def test_drafts_run_under_dp_attention(reference):
     prompts = [prompt(18), prompt(3)]
     for tokens, output in zip(prompts, generate(plan, prompts, greedy(4)), strict=True):
         assert_matches(reference.target, tokens, output)
+
+
+def test_with_tritons_kernels_the_step_matches_and_could_be_captured(reference, monkeypatch):
+    build, run = embedded.build, SpeculativeStep.__call__
+    factories = {
+        "attention": "core_attn_dsv4.attention:TritonCompressed",
+        "moe": "core.backends.triton.gemm.layers:make_moe",
+    }
+
+    def build_as_on_a_gpu(plan):
+        bindings = tuple(
+            replace(each, factory=factories[each.kind], need=replace(each.need, device="sm90"))
+            if each.kind in factories
+            else each
+            for each in plan.bindings
+        )
+        speculation = replace(plan.speculation, host_planned=False)
+        return build(replace(plan, bindings=bindings, speculation=speculation, fused_ops=True))
+
+    def captured(self, rows):
+        with AsIfCapturing():
+            return run(self, rows)
+
+    monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
+    monkeypatch.setattr(SpeculativeStep, "__call__", captured)
+    monkeypatch.setattr("core.engine.worker.probe._check_attention", lambda *arguments: None)  # Too slow here.
+    flags = FLAGS | {"speculative_num_steps": 1, "disable_cuda_graph": True}
+    engine = Engine(reference.folder, device="auto", skip_tokenizer_init=True, **flags)
+    assert_matches(reference.target, prompt(3), *engine.generate([prompt(3)], greedy(2)))
+
+
+@pytest.mark.gpu
+def test_under_graphs_with_padding_output_and_acceptance_are_those_of_a_cpu(reference, engine):
+    prompts, on_gpu = (
+        [prompt(length) for length in (3, 14, 33)],
+        Engine(reference.folder, skip_tokenizer_init=True, **FLAGS),
+    )
+    assert on_gpu.plan.graph_batch_sizes and on_gpu.plan.overlap
+    outputs, on_cpu = (each.generate(prompts, greedy(20)) for each in (on_gpu, engine))
+    for tokens, output, expected in zip(prompts, outputs, on_cpu, strict=True):
+        assert_matches(reference.target, tokens, output)
+        assert output.accepted_draft_tokens == expected.accepted_draft_tokens
