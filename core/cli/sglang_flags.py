@@ -101,7 +101,7 @@ GROUPS = (
         speculative-draft-model-quantization=unquant speculative-draft-kv-cache-dtype=auto indexer-kv-cache-dtype=auto
         rl-quant-profile=""",
         noted="""modelopt-* enable-tf32-matmul enable-quant-communications *-fp4-indexer qsa-indexer-dtype=
-        prefill-kv-cache-dequant-dtype= flashinfer-mxfp4-moe-precision=""",
+        prefill-kv-cache-dequant-dtype= flashinfer-mxfp4-moe-precision=default""",
     ),
     Group(
         "core loads a plain checkpoint itself, and runs no hooks",

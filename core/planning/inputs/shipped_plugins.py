@@ -58,8 +58,10 @@ SHIPPED_PLUGINS = (
     ),
     ShippedPlugin("deepseek_v4", (), has_cuda_extra=False, architectures=("DeepseekV4ForCausalLM",)),
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
-    ShippedPlugin("moe_flashinfer_trtllm", ("moe:flashinfer_trtllm",)),
-    ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass")),
+    ShippedPlugin(
+        "moe_flashinfer_trtllm", ("moe:flashinfer_trtllm", "moe:flashinfer_trtllm_routed", "moe:flashinfer_mxfp4")
+    ),
+    ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass", "quant:flashinfer_trtllm")),
     ShippedPlugin("spec_dflash", ("speculative:dflash",), has_cuda_extra=False, algorithms=("DFLASH",)),
     ShippedPlugin("spec_eagle", ("speculative:eagle",), has_cuda_extra=False, algorithms=("EAGLE", "EAGLE3", "NEXTN")),
 )

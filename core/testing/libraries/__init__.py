@@ -12,6 +12,8 @@ from core.testing.libraries.flashinfer_stand_ins import (
     block_scale_interleave,
     check_trtllm_mla_shapes,
     fp4_quantize,
+    interpreted_quantize_fp8,
+    mxfp8_quantize,
 )
 from core.testing.libraries.formulas import from_fp4, from_fp8_blocks, mixture, round_fp4, round_fp8, to_fp4, unswizzle
 from core.testing.libraries.sgl_stand_ins import (
@@ -31,7 +33,9 @@ __all__ = [
     "from_fp4",
     "from_fp8_blocks",
     "import_without_init",
+    "interpreted_quantize_fp8",
     "mixture",
+    "mxfp8_quantize",
     "operand",
     "round_fp4",
     "round_fp8",

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from core.testing.libraries.formulas import swizzle, to_fp4
+from core.testing.libraries.formulas import E4M3_MAX, swizzle, to_fp4
 from core.testing.libraries.stand_ins import operand
 
 if TYPE_CHECKING:
@@ -26,6 +27,23 @@ def fp4_quantize(call: SimpleNamespace) -> tuple[Tensor, Tensor]:
     values, scales = to_fp4(x, operand(call.global_scale, torch.float32, 1))
     scales = scales.view(torch.uint8)
     return values, swizzle(scales).view(-1, -(-scales.shape[1] // 4) * 4) if call.is_sf_swizzled_layout else scales
+
+
+def mxfp8_quantize(call: SimpleNamespace) -> tuple[Tensor, Tensor]:
+    """The stand-in for `flashinfer.mxfp8_quantize`. It supports unswizzled scales only, which it returns flat."""
+    assert not call.is_sf_swizzled_layout and call.input.shape[1] % 32 == call.alignment % 32 == 0
+    x = operand(call.input, torch.bfloat16, *call.input.shape).float()
+    blocks = pad(x, (0, -x.shape[1] % call.alignment)).unflatten(1, (-1, 32))
+    exponents = (blocks.abs().amax(dim=2, keepdim=True) / E4M3_MAX).log2().ceil().clamp(min=-126)
+    return (blocks / exponents.exp2()).flatten(1).to(torch.float8_e4m3fn), (exponents + 127).byte().flatten()
+
+
+def interpreted_quantize_fp8(x: Tensor, static_scale: Tensor | None = None, pad_to: int = 1) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8` for Triton's interpreter, which gets both bfloat16 and e4m3 wrong: torch does the casts."""
+    from core.api.kernels.quantize import quantize_fp8
+
+    values, scales = quantize_fp8(x.float(), static_scale, torch.float32, pad_to)
+    return values.to(torch.float8_e4m3fn), scales
 
 
 def autotuned_token_counts(

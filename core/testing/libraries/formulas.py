@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 """The value of each e2m1 code. The high bit is the sign."""
@@ -82,18 +82,29 @@ def mixture(
     matrices: Iterable[tuple[Tensor, Tensor]],
     factors: Sequence[Tensor] | None = None,
     rounding: Callable[[Tensor], Tensor] = lambda x: x,
+    biases: Sequence[Tensor | None] = (None, None),
+    swiglu: Sequence[Tensor | None] = (None, None, None),
 ) -> Tensor:
     """Compute one rank's SwiGLU experts, which start at `first_expert`, on tokens that are already routed.
 
     `matrices` yields each local expert's `([up; gate], down)`. `factors` holds three vectors, with a multiplier for
     each expert's gate, up and down products. `rounding` is applied to the input of the down projection.
+
+    `biases` holds the two projections' biases, and `swiglu` the vectors of alpha, beta and the clamp's limit. As in
+    TensorRT-LLM's kernels, biases, beta and the limit apply before the factors do.
     """
     out = torch.zeros_like(x)
     for index, (up_gate, down) in enumerate(matrices):
         tokens, choices = torch.where(topk_ids == first_expert + index)
         if len(tokens):
             for_gate, for_up, for_down = (1, 1, 1) if factors is None else (each[index] for each in factors)
-            up, gate = linear(x[tokens], up_gate.float()).chunk(2, dim=1)
-            product = linear(rounding(silu(gate * for_gate) * up * for_up), down.float()) * for_down
+            first_bias, second_bias = (None if each is None else each[index] for each in biases)
+            alpha, beta, limit = (
+                default if each is None else float(each[index])
+                for each, default in zip(swiglu, (1, 0, torch.inf), strict=True)
+            )
+            up, gate = linear(x[tokens], up_gate.float(), first_bias).chunk(2, dim=1)
+            gate, up = gate.clamp(max=limit) * for_gate, (up.clamp(-limit, limit) + beta) * for_up
+            product = linear(rounding(gate * (alpha * gate).sigmoid() * up), down.float(), second_bias) * for_down
             out.index_add_(0, tokens, product * topk_weights[tokens, choices, None])
     return out

@@ -1,11 +1,15 @@
-"""Declares the backend for FlashInfer's TensorRT-LLM MoE kernels on Blackwell. This module imports no kernel."""
+"""Declares the backends for FlashInfer's TensorRT-LLM MoE kernels on Blackwell. This module imports no kernel."""
 
 from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
 
 from core.api import (
     ANY,
     FP8_BLOCK,
     FP8_TENSOR_STATIC,
+    MXFP4,
     NVFP4,
     UNQUANTIZED,
     ActivationQuant,
@@ -20,11 +24,22 @@ from core.api import (
 )
 from core_moe_flashinfer_trtllm.defects import DEFECTS
 
-CORE_API_VERSION = 1
+CORE_API_VERSION = 2
 
 # The most experts, and the largest top-k, that each router is compiled for.
 _ROUTERS = {"softmax": (256, 8), "softmax_renormalized": (2048, 32), "sigmoid_biased": (1024, 32)}
 _CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
+_FORMATS: dict[str, tuple[ActivationQuant, int, int]] = {
+    UNQUANTIZED: ("none", 128, 128),
+    FP8_BLOCK: ("fp8", 128, 128),
+    FP8_TENSOR_STATIC: ("fp8", 128, 64),  # Gate and up features are interleaved, and together fill tiles of 128.
+    NVFP4: ("nvfp4", 256, 64),
+    MXFP4: ("fp8", 32, 32),  # Padded to whole tiles.
+}
+"""For each weight format, what activations are quantized to, and the multiples that hidden and intermediate must be."""
+_SWIGLU: dict[str, Any] = {"activation": {"silu", "swiglu_oai"}, "swiglu_limit": ANY}
+_WITH_CLAMPS = Library("flashinfer-python", ">=0.6.18.post1,<0.7.9")
+"""The releases in which the BF16 and block-FP8 functions are known to take SwiGLU's alpha, beta and limit."""
 
 
 def _limits(need: MoENeed) -> Iterator[str]:
@@ -47,42 +62,73 @@ def _limits(need: MoENeed) -> Iterator[str]:
         yield f"chooses at most {most_chosen} of these {need.experts} experts for a token, not {need.top_k}"
 
 
-def _offer(weight_format: str, activation_quant: ActivationQuant, hidden: int, intermediate: int) -> Offer:
-    """Return an offer for one weight format, whose sizes must be multiples of `hidden` and `intermediate`."""
+def _routed_limits(need: MoENeed) -> Iterator[str]:
+    """Yield each reason why the library cannot take tokens that are routed for `need`. It sorts them in a router."""
+    yield from _limits(replace(need, routing="softmax_renormalized", groups=1, kept_groups=1))
+
+
+def _offer(weight_format: str, **traits: Any) -> Offer:
+    """Return an offer for one weight format. By default, the library does the routing and the activation is SwiGLU."""
+    activation_quant, hidden, intermediate = _FORMATS[weight_format]
+    defaults: dict[str, Any] = {"groups": Between(1, 8), "kept_groups": Between(1, 4), "check": _limits}
     return Offer(
         device={"sm100", "sm103"},  # The launcher also accepts sm120, but there are cubins only for these.
         dtype="bfloat16",
         weight_format=weight_format,
-        routing=set(_ROUTERS),
+        routing=traits.pop("routing", set(_ROUTERS)),
         hidden=MultipleOf(hidden),
         intermediate=MultipleOf(intermediate),
         experts=MultipleOf(4) if weight_format == FP8_BLOCK else ANY,
         top_k=ANY,
-        groups=Between(1, 8),
-        kept_groups=Between(1, 4),
         ep_size=ANY,
-        check=_limits,
         graph="device_lengths",
         activation_quant=activation_quant,
+        **defaults | traits,
     )
+
+
+def _routed_offers(**routing: Any) -> Iterator[Offer]:
+    """Yield the offers of the functions that take routed tokens, with the traits that say who routes them."""
+    for weight_format in (UNQUANTIZED, FP8_BLOCK):
+        yield _offer(weight_format, check=_routed_limits, **routing)
+        yield _offer(weight_format, check=_routed_limits, requires=[_WITH_CLAMPS], **_SWIGLU, **routing)
+    yield _offer(NVFP4, check=_routed_limits, **_SWIGLU, **routing)
+    yield _offer(MXFP4, check=_routed_limits, bias=ANY, **_SWIGLU, **routing)
 
 
 @hookimpl
 def core_moe_runners() -> list[MoEBackend]:
+    shared: dict[str, Any] = {
+        "requires": [Library("flashinfer-python", ">=0.6.12,<0.7.9"), _CUBINS, Tool("nvcc")],
+        "unbuilt_errors": ["MissingJITCacheError"],
+    }
     return [
         MoEBackend(
             name="flashinfer_trtllm",
             priority=100,
-            offers=[
-                _offer(UNQUANTIZED, "none", hidden=128, intermediate=128),
-                _offer(FP8_BLOCK, "fp8", hidden=128, intermediate=128),
-                # Gate and up features are interleaved, and together fill tiles of 128.
-                _offer(FP8_TENSOR_STATIC, "fp8", hidden=128, intermediate=64),
-                _offer(NVFP4, "nvfp4", hidden=256, intermediate=64),
-            ],
+            offers=[_offer(each) for each in (UNQUANTIZED, FP8_BLOCK, FP8_TENSOR_STATIC, NVFP4)],
             factory=f"{__name__}.kernels:make_kernel",
-            requires=[Library("flashinfer-python", ">=0.6.12,<0.7.9"), _CUBINS, Tool("nvcc")],
-            unbuilt_errors=["MissingJITCacheError"],
             defects=DEFECTS,
-        )
+            **shared,
+        ),
+        MoEBackend(
+            name="flashinfer_mxfp4",
+            priority=100,
+            offers=[_offer(MXFP4, bias=ANY, routed=ANY, **_SWIGLU)],
+            factory=f"{__name__}.kernels:make_kernel",
+            defects=DEFECTS,
+            **shared,
+        ),
+        MoEBackend(
+            name="flashinfer_trtllm_routed",
+            priority=90,
+            offers=[
+                *_routed_offers(routed=True, routing="softmax_renormalized", groups=1, kept_groups=1),
+                # Where core would route, these wait for a pin: `auto` prefers the fused call, then other backends.
+                *_routed_offers(groups=ANY, kept_groups=ANY, priority=10),
+            ],
+            factory=f"{__name__}.kernels:RoutedExperts",
+            defects=[each for each in DEFECTS if "routing" not in each.traits],
+            **shared,
+        ),
     ]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _BLOCK_BYTES = 128
 
@@ -9,6 +10,13 @@ _BLOCK_BYTES = 128
 def up_first(gate_up: Tensor) -> Tensor:
     """Swap the gate and up halves of the output features."""
     return gate_up.view(torch.uint8).roll(gate_up.shape[1] // 2, dims=1).view(gate_up.dtype)
+
+
+def padded(weights: Tensor, rows: int, columns: int, *, gated: bool) -> Tensor:
+    """Pad each expert with zeros to `rows` x `columns`, unless it has that shape. If `gated`, pad each half to it."""
+    parts = weights.unflatten(1, (2 if gated else 1, -1))
+    missing = 0, columns - parts.shape[3], 0, rows - parts.shape[2]
+    return pad(parts, missing).flatten(1, 2) if any(missing) else weights
 
 
 def shuffled(weights: Tensor, *, gated: bool) -> Tensor:

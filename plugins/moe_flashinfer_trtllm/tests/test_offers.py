@@ -6,7 +6,7 @@ from packaging.specifiers import SpecifierSet
 from core.api import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR_STATIC, NVFP4, UNQUANTIZED, MoENeed
 from core_moe_flashinfer_trtllm import core_moe_runners
 
-(BACKEND,) = core_moe_runners()
+BACKEND, *_ = core_moe_runners()
 DEEPSEEK = {"hidden": 7168, "experts": 256, "top_k": 8, "routing": "sigmoid_biased", "groups": 8, "kept_groups": 4}
 UNGROUPED = {"groups": 1, "kept_groups": 1}
 QWEN = {"hidden": 2048, "intermediate": 768, "experts": 128, "routing": "softmax_renormalized", **UNGROUPED}

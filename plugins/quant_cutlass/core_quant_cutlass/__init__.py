@@ -1,4 +1,4 @@
-"""Declares the CUTLASS GEMM backends for FP8 and NVFP4 linear layers. This module imports no kernel."""
+"""Declares the FP8 and NVFP4 GEMM backends of sgl_kernel and FlashInfer. This module imports no kernel."""
 
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from core.api import (
     FP8_TENSOR_STATIC,
     NVFP4,
     Library,
+    LinearNeed,
     MultipleOf,
     Offer,
     QuantBackend,
@@ -21,6 +22,8 @@ from core.api import (
 CORE_API_VERSION = 1
 
 _BLACKWELL = {"sm100", "sm103", "sm120"}
+_FLASHINFER = Library("flashinfer-python", ">=0.6.12,<0.7.9")
+_CUBINS = Library("flashinfer-cubin", same_version_as="flashinfer-python", index_url="https://flashinfer.ai/whl")
 _SHARED: dict[str, Any] = {"dtype": {"bfloat16", "float16"}, "bias": ANY, "graph": "device_lengths"}
 
 
@@ -51,6 +54,10 @@ def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | 
     return [by_block(rows=MultipleOf(128), packing="stored"), by_block(rows=ANY), by_row]
 
 
+def _check_two_groups(need: LinearNeed) -> list[str]:
+    return [f"takes at least 256 input features, not {need.columns}"] if need.columns < 256 else []
+
+
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
     nvfp4 = Offer(
@@ -61,6 +68,15 @@ def core_quant_methods() -> list[QuantBackend]:
         activation_quant="nvfp4",
         **_SHARED,
     )
+    # Unmeasured, so behind `cutlass` and `triton`: `--fp8-gemm-backend` chooses these.
+    groupwise: dict[str, Any] = _SHARED | {
+        "weight_format": FP8_BLOCK,
+        "rows": ANY,  # A partial last block is padded.
+        "columns": MultipleOf(128),
+        "activation_quant": "fp8",
+        "priority": 30,
+    }
+    flashinfer: dict[str, Any] = {"unbuilt_errors": ["MissingJITCacheError"], "workspace_bytes": 32 * 2**20}
     return [
         QuantBackend(
             name="cutlass",
@@ -78,10 +94,17 @@ def core_quant_methods() -> list[QuantBackend]:
         QuantBackend(
             name="flashinfer_cutlass",
             priority=100,
-            offers=[nvfp4],
-            factory=f"{__name__}.nvfp4:NVFP4Linear",
-            requires=[Library("flashinfer-python", ">=0.6.12,<0.7.9"), Tool("nvcc")],
-            unbuilt_errors=["MissingJITCacheError"],
-            workspace_bytes=32 * 2**20,
+            offers=[nvfp4, Offer(device=_BLACKWELL, **groupwise)],
+            factory=f"{__name__}.factory:make_flashinfer_kernel",
+            requires=[_FLASHINFER, Tool("nvcc")],
+            **flashinfer,
+        ),
+        QuantBackend(
+            name="flashinfer_trtllm",
+            priority=30,
+            offers=[Offer(device={"sm100", "sm103"}, check=_check_two_groups, **groupwise | {"dtype": "bfloat16"})],
+            factory=f"{__name__}.groupwise:TrtllmGroupwise",
+            requires=[_FLASHINFER, _CUBINS, Tool("nvcc")],
+            **flashinfer,
         ),
     ]

@@ -14,7 +14,7 @@ from core.testing.libraries import (
 )
 from core_quant_cutlass import core_quant_methods
 
-BACKEND, _ = core_quant_methods()
+BACKEND, *_ = core_quant_methods()
 
 
 def fp8_blockwise_scaled_mm(call):

@@ -19,8 +19,8 @@ from core_quant_cutlass import core_quant_methods
 
 flashinfer = pytest.importorskip("flashinfer")
 
-_, BACKEND = core_quant_methods()
-(OFFER,) = BACKEND.offers
+_, BACKEND, _ = core_quant_methods()
+OFFER, _ = BACKEND.offers
 
 
 def mm_fp4(call):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from core.api.kernels.quantize import quantize_fp8
 from core.testing.kernels import DEVICE, GPU_TOKEN_COUNTS, assert_compiles
 from core.testing.libraries import round_fp8
-from core_moe_flashinfer_trtllm.activations import quantize_fp8
 
 
 def launch_both_variants(architecture):

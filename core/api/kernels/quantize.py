@@ -1,4 +1,4 @@
-"""FP8 activation quantization, which the library leaves to its caller."""
+"""FP8 activation quantization, for backends whose library leaves that to its caller."""
 
 import torch
 import triton
@@ -8,21 +8,22 @@ from torch import Tensor
 _GROUP = 128
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _quantize(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    tokens: tl.tensor,
     STATIC: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ) -> None:
-    """Quantize one token, with the static scale or with a dynamic scale for each group."""
+    """Quantize one token, with the static scale or with a dynamic scale for each group. Padding becomes zeros."""
     E4M3_MAX: tl.constexpr = 448.0
     token, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_GROUPS)[:, None]
     offsets = (token * GROUPS + groups) * GROUP + tl.arange(0, GROUP)[None, :]
-    x = tl.load(x_ptr + offsets, groups < GROUPS, other=0.0).to(tl.float32)
+    x = tl.load(x_ptr + offsets, (groups < GROUPS) & (token < tokens), other=0.0).to(tl.float32)
     if STATIC:
         scales = tl.load(scales_ptr)
     else:
@@ -32,19 +33,21 @@ def _quantize(
 
 
 def quantize_fp8(
-    x: Tensor, static_scale: Tensor | None = None, dtype: torch.dtype = torch.float8_e4m3fn
+    x: Tensor, static_scale: Tensor | None = None, dtype: torch.dtype = torch.float8_e4m3fn, pad_to: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Quantize `x` to FP8, and return the values and their scales.
+    """Quantize a contiguous `x`, whose width is a multiple of 128, to FP8. Returns the values and their scales.
 
-    Without `static_scale`, there is one scale for every 128 features of a token, shaped `[groups, tokens]`.
+    Without `static_scale`, there is one scale for every 128 features of a token, shaped `[groups, tokens]`. Tokens
+    of zeros are appended, up to a multiple of `pad_to`.
     """
-    tokens, groups = len(x), x.shape[1] // _GROUP
-    values = torch.empty_like(x, dtype=dtype)
+    tokens, groups = len(x) + -len(x) % pad_to, x.shape[1] // _GROUP
+    values = x.new_empty((tokens, x.shape[1]), dtype=dtype)
     scales = x.new_empty((groups, tokens), dtype=torch.float32) if static_scale is None else static_scale
     _quantize[(tokens,)](
         x,
         values,
         scales,
+        len(x),
         STATIC=static_scale is not None,
         GROUP=_GROUP,
         GROUPS=groups,
