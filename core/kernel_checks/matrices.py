@@ -207,7 +207,7 @@ class MoECase(MatrixCase):
         first = self._random.fused if need.gated else self._random.matrix
         gain = need.swiglu_limit or 1.0  # So that many features reach the limit, and a kernel that ignores it fails.
         self._gate_ups = [first(need.gate_up_rows, need.hidden, gain) for _ in distinct]
-        self._downs = [self._random.matrix(need.hidden, need.intermediate) for _ in distinct]
+        self._downs = [_calibrated(self._random.matrix(need.hidden, need.intermediate), gain**2) for _ in distinct]
         self._bias = self._random.routing_bias(need.experts) if need.routing == "sigmoid_biased" else None
         self._first = need.experts - need.local_experts
         self._gate_up_biases, self._down_biases = (
@@ -273,6 +273,11 @@ class MoECase(MatrixCase):
         experts = [expert % len(matrices) for expert in range(self._need.local_experts)]
         tensors = {suffix: torch.stack([matrices[expert][suffix] for expert in experts]) for suffix in matrices[0]}
         return Weights(tensors, None if biases is None else biases[experts], self._random.dequantize)
+
+
+def _calibrated(matrix: Mapping[str, Tensor], gain: float) -> Mapping[str, Tensor]:
+    """Scale any static input scale for inputs `gain` times as large as usual, which a correct kernel would clip."""
+    return {suffix: each * gain if suffix == "input_scale" else each for suffix, each in matrix.items()}
 
 
 def _usual_norm(gate: Tensor, up: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from core.api import FP8_BLOCK, GPUS
-from core.testing.kernels import ON_GPU, linear_need, uneven_case
+from core.testing.kernels import ON_GPU, linear_need, matrix_case
 from core.testing.libraries import from_fp8_blocks, interpreted_quantize_fp8, operand, stand_in
 from core_quant_cutlass import core_quant_methods
 
@@ -45,7 +45,7 @@ def test_prepared_weights_give_the_right_answer(monkeypatch, name, rows, columns
     if not ON_GPU:
         monkeypatch.setattr(groupwise, "quantize_fp8", interpreted_quantize_fp8)
     need = linear_need(FP8_BLOCK, rows, columns, device="sm100", dtype="bfloat16", bias=bias)
-    case = uneven_case(BACKENDS[name], need)
+    case = matrix_case(BACKENDS[name], need)
     for tokens in (0, 1, 4, 6):
         case.check(tokens)
 
