@@ -11,7 +11,6 @@ from core.api import (
     FP8_TENSOR_STATIC,
     NVFP4,
     Library,
-    LinearNeed,
     MultipleOf,
     Offer,
     QuantBackend,
@@ -54,10 +53,6 @@ def _fp8_offers(block_devices: set[str], row_devices: set[str], priority: int | 
     return [by_block(rows=MultipleOf(128), packing="stored"), by_block(rows=ANY), by_row]
 
 
-def _check_two_groups(need: LinearNeed) -> list[str]:
-    return [f"takes at least 256 input features, not {need.columns}"] if need.columns < 256 else []
-
-
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
     nvfp4 = Offer(
@@ -76,6 +71,8 @@ def core_quant_methods() -> list[QuantBackend]:
         "activation_quant": "fp8",
         "priority": 30,
     }
+    # These kernels unroll two groups of input features, and write only bfloat16.
+    trtllm = groupwise | {"columns": MultipleOf(256), "dtype": "bfloat16"}
     flashinfer: dict[str, Any] = {"unbuilt_errors": ["MissingJITCacheError"], "workspace_bytes": 32 * 2**20}
     return [
         QuantBackend(
@@ -102,7 +99,7 @@ def core_quant_methods() -> list[QuantBackend]:
         QuantBackend(
             name="flashinfer_trtllm",
             priority=30,
-            offers=[Offer(device={"sm100", "sm103"}, check=_check_two_groups, **groupwise | {"dtype": "bfloat16"})],
+            offers=[Offer(device={"sm100", "sm103"}, **trtllm)],
             factory=f"{__name__}.groupwise:TrtllmGroupwise",
             requires=[_FLASHINFER, _CUBINS, Tool("nvcc")],
             **flashinfer,

@@ -39,9 +39,10 @@ def offers(name, need):
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize(("rows", "columns", "bias"), [(512, 512, False), (320, 384, True)], ids=["square", "partial"])
+@pytest.mark.parametrize(("rows", "columns", "bias"), [(512, 512, False), (320, 256, True)], ids=["square", "partial"])
 def test_prepared_weights_give_the_right_answer(monkeypatch, name, rows, columns, bias):
     stand_in(monkeypatch, flashinfer.gemm, gemm_fp8_nt_groupwise)
+    monkeypatch.setattr(flashinfer.gemm.gemm_base, "is_sm12x_supported", lambda device: True)  # The strictest checks.
     if not ON_GPU:
         monkeypatch.setattr(groupwise, "quantize_fp8", interpreted_quantize_fp8)
     need = linear_need(FP8_BLOCK, rows, columns, device="sm100", dtype="bfloat16", bias=bias)
@@ -58,7 +59,7 @@ def test_architectures_are_those_that_the_library_names(name):
         assert offers(name, need) == supported(name, int(device.removeprefix("sm"))), device
 
 
-@pytest.mark.parametrize(("columns", "dtype"), [(128, "bfloat16"), (256, "float16")])
-def test_only_cutlass_takes_one_group_or_float16(columns, dtype):
+@pytest.mark.parametrize(("columns", "dtype"), [(384, "bfloat16"), (256, "float16")])
+def test_only_cutlass_takes_an_odd_number_of_groups_or_float16(columns, dtype):
     need = linear_need(FP8_BLOCK, 256, columns, device="sm100", dtype=dtype)
     assert offers("cutlass", need) and not offers("trtllm", need)
