@@ -82,6 +82,30 @@ class HostBatch:
 
 
 @dataclass(frozen=True, slots=True)
+class KVScales:
+    """A layer's calibrated scales for an FP8 cache, which holds each key and value divided by its scale."""
+
+    keys: float = 1.0
+    """The checkpoint's `k_scale`."""
+    values: float = 1.0
+    """The checkpoint's `v_scale`."""
+
+    def divide(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return keys and values as the cache is to hold them. A scale of 1 costs nothing."""
+        return keys if self.keys == 1 else keys / self.keys, values if self.values == 1 else values / self.values
+
+
+@dataclass(frozen=True, slots=True)
+class LayerParameters:
+    """What a GQA kernel needs of one layer, since it serves many. Core passes these to `AttentionKernel.run_with`."""
+
+    sinks: Tensor | None = None
+    """Each head's sink, float32 `[heads]`: a logit that joins every softmax as it is, and whose value is zero."""
+    kv_scales: KVScales = KVScales()
+    """The factors that restore the cached keys and values."""
+
+
+@dataclass(frozen=True, slots=True)
 class QKTransform:
     """The transform applied to each query and key head before attention: an optional RMSNorm (QK norm), then RoPE."""
 
@@ -97,11 +121,14 @@ class QKTransform:
     """The epsilon of the RMSNorm."""
     norms_values: bool = False
     """Whether value heads also get an RMSNorm, which has no weights. True only if `norm_weights` is set."""
+    kv_scales: KVScales = KVScales()
+    """What `GQACache.write` divides keys and values by, last of all. Core sets it, if the need is `kv_scaled`."""
 
     def apply(self, heads: Tensor, positions: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
         """Transform `[tokens, query + key + value heads, head_dim]` in place, in plain PyTorch.
 
-        Returns the queries, keys and values, as views of `heads`. With 0 `kv_heads`, it holds only queries.
+        Returns the queries, keys and values, as views of `heads`. With 0 `kv_heads`, it holds only queries. It does not
+        apply the KV scales.
         """
         from torch import cat
         from torch.nn.functional import rms_norm
@@ -138,7 +165,7 @@ class LatentTransform:
 class KVCache(ABC):
     """One layer's KV cache. The factory of a `KVLayout` creates it, and its subclass defines the memory layout.
 
-    An FP8 (e4m3) cache stores values without a scale, saturated at ±448.
+    An FP8 (e4m3) cache stores values saturated at ±448, and without a scale unless the need is `kv_scaled`.
     """
 
     @abstractmethod
@@ -252,6 +279,12 @@ class AttentionKernel(PlannedKernel, Generic[Cache]):
 
         `queries` and `out` are both `[tokens, heads, head_dim]`. `queries` may have any stride between tokens.
         """
+
+    def run_with(
+        self, queries: Tensor, cache: Cache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
+        """Like `run`, with the layer's sinks and KV scales. Implement this if you offer `sinks` or `kv_scaled`."""
+        raise NotImplementedError(f"{type(self).__name__} has no run_with method, which sinks and KV scales require")
 
 
 class MLAKernel(PlannedKernel, Generic[Cache]):

@@ -173,8 +173,8 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """Every attention backend must support any `scale`, so offers do not list it."""
     LAYOUT_TRAITS = frozenset({"rope", "rotary_dim"})
     """RoPE is applied before keys are cached, so only the KV layout has to support it."""
-    JOINT_TRAITS = frozenset({"index_rope", "shares_picks"})
-    """The layout rotates index keys, or stores none. The kernel rotates index queries, or reuses picks."""
+    JOINT_TRAITS = frozenset({"index_rope", "shares_picks", "kv_scaled"})
+    """The layout rotates index keys, stores none, or divides by the KV scales. The kernel does the other half."""
 
     phase: Phase
     """The phase that the kernel serves. Each phase is negotiated separately, and has its own kernel instance."""
@@ -233,6 +233,11 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """Whether the tokens of an image see each other, as `AttentionBatch.lookahead` says. GQA prefill only."""
     index_block: int = 0
     """The number of positions that the indexer selects together. It divides `index_topk`. Block-sparse GQA only."""
+    sinks: bool = False
+    """Whether each head has an attention sink. The kernel is then called by `AttentionKernel.run_with`. GQA only."""
+    kv_scaled: bool = False
+    """Whether the cache holds keys and values divided by `KVScales`. The kernel is then called by `run_with`. GQA only.
+    """
 
     @property
     def heads(self) -> int:

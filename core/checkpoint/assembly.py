@@ -63,6 +63,13 @@ class Assembler:
                 self._fill([name], self._tensors[name], index)
         return self._tensors[name]
 
+    def scale(self, name: str) -> float:
+        """Load a calibrated scale. Exporters write 0 or -1 for one that they did not calibrate, which counts as 1."""
+        if self._weights.dummy:
+            return 1.0
+        self._fill([name], stored := torch.empty((), dtype=torch.float32, device="cpu"))
+        return float(stored) if 0 < float(stored) < math.inf else 1.0
+
     def matrix(self, site: str, matrix: Matrix, shard: Shard, bias: bool = False) -> Weights:
         """Load this rank's shard of a site's weight matrix, quantizing it at load if the plan says so."""
         stored = self._weights.formats[self._weights.site_formats[site]]

@@ -14,12 +14,13 @@ from core.api import (
     BlockSparseKernel,
     BuildContext,
     LatentTransform,
+    LayerParameters,
     MLAKernel,
     QKTransform,
     torch_dtype,
 )
 from core.kernel_checks.block_index import BlockIndex
-from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
+from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation, kv_scales_for
 
 Kernel = AttentionKernel[Any] | BlockSparseKernel[Any] | MLAKernel[Any]
 
@@ -44,12 +45,15 @@ class AttentionCase(PagedCase):
         )
         ahead = [self._lookahead(count) for count, _ in shapes]
         indexer = BlockIndex(need, context, self._generator) if need.index_block else None
+        # The sinks are about as large as the log-sum-exp of a short sequence's scores.
+        sinks = 2 * self._noise(need.heads).float() + 3 if need.sinks else None
+        self.layer = LayerParameters(sinks, kv_scales_for(need))
         asked, answers = [], []
         for index, (slots, (count, _)) in enumerate(zip(self._pages.slots, shapes, strict=True)):
             q, k, v = self._write_latents(slots) if self.matrices else self._write_heads(slots)
             unpicked = indexer.write(self.cache, slots, self._steps(len(slots)), count) if indexer else None
             masks = None if tree is None else tree[index], ahead[index], unpicked
-            answers.append(_attend(need, q[-count:].float(), k, v, *masks))
+            answers.append(_attend(need, q[-count:].float(), k, v, sinks, *masks))
             asked.append(q[-count:])
         self.queries = torch.cat(asked).repeat(1, 2, 1)[:, : need.heads]  # Strided, as in a fused projection.
         self._index_queries = [indexer.queries()] if indexer else []
@@ -61,7 +65,10 @@ class AttentionCase(PagedCase):
 
     def run(self, kernel: Any, out: Tensor) -> None:
         queries = (each[: len(out)] for each in (self.queries, *self._index_queries))
-        kernel.run(*queries, self.cache, *self.matrices, self.batch, out)
+        if self._need.sinks or self._need.kv_scaled:
+            kernel.run_with(*queries, self.cache, self.batch, out, self.layer)
+        else:
+            kernel.run(*queries, self.cache, *self.matrices, self.batch, out)
 
     def _random_tree(self, sequences: int, count: int, shortest: int) -> Tensor:
         """Return a random tree mask whose span starts before the queries, as a draft model's does."""
@@ -80,22 +87,28 @@ class AttentionCase(PagedCase):
         """Round `values` to the KV cache's dtype, and return them as float32."""
         return values.to(torch_dtype(self._need.kv_dtype)).float()
 
+    def _as_cached_kv(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Round keys and values as the KV cache does, under the layer's scales."""
+        scales = self.layer.kv_scales
+        k, v = map(self._as_cached, scales.divide(k, v))
+        return k * scales.keys, v * scales.values
+
     def _no_rotation(self, width: int) -> Tensor:
         return torch.tensor([[1.0, 0.0]], device=self._context.device).repeat_interleave(width // 2, 1)
 
     def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Write one random GQA sequence to `slots`, and return its reference queries, keys and values."""
-        need = self._need
-        transform = QKTransform(self._no_rotation(need.rotary_dim or need.head_dim), None, 0.0)
+        need, scales = self._need, self.layer.kv_scales
+        transform = QKTransform(self._no_rotation(need.rotary_dim or need.head_dim), None, 0.0, False, scales)
         positions = torch.zeros_like(slots)
         qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
         self._enlarge_logits(qkv[:, : need.heads], qkv[:, need.heads : -need.kv_heads])
         for step in self._steps(len(slots)):
             if need.rope == "none":
-                self._store(qkv[step, need.heads : -need.kv_heads], qkv[step, -need.kv_heads :], slots[step])
+                self._store(*scales.divide(*qkv[step, need.heads :].chunk(2, dim=1)), slots[step])
             else:
                 self.cache.write(qkv[step].flatten(1).clone(), positions[step], slots[step], transform)
-        k, v = self._as_cached(qkv[:, need.heads :]).repeat_interleave(need.group_size, dim=1).chunk(2, dim=1)
+        k, v = self._as_cached_kv(*qkv[:, need.heads :].repeat_interleave(need.group_size, dim=1).chunk(2, dim=1))
         return qkv[:, : need.heads], k, v
 
     def _store(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
@@ -150,6 +163,7 @@ def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    sinks: Tensor | None,
     tree: Tensor | None,
     lookahead: Tensor,
     unpicked: Tensor | None,
@@ -168,16 +182,22 @@ def _attend(
     masked = masked[:, None, None] if unpicked is None else (masked[:, None] | unpicked)[:, :, None]
     block = max(_SCORES_AT_ONCE // (need.heads * len(k)), 1)
     parts = [
-        _attend_block(need, own, k, v, mask) for own, mask in zip(q.split(block), masked.split(block), strict=True)
+        _attend_block(need, own, k, v, sinks, mask)
+        for own, mask in zip(q.split(block), masked.split(block), strict=True)
     ]
     answer, usual = map(torch.cat, zip(*parts, strict=True))
     return answer, usual
 
 
-def _attend_block(need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_block(
+    need: AttentionNeed, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, masked: Tensor
+) -> tuple[Tensor, Tensor]:
     scores = torch.einsum("qhd,khd->hqk", q, k) * need.scale
     if need.soft_cap:
         scores = (scores / need.soft_cap).tanh() * need.soft_cap
     scores.unflatten(0, (need.kv_heads, -1)).masked_fill_(masked.movedim(0, 2), -torch.inf)
     probs = scores.softmax(dim=-1)
-    return torch.einsum("hqk,khd->qhd", probs, v), probs.norm(dim=(0, 2)) * v.shape[2] ** 0.5
+    answer = torch.einsum("hqk,khd->qhd", probs, v)
+    if sinks is not None:
+        answer *= (scores.logsumexp(dim=-1).T - sinks).sigmoid()[..., None]
+    return answer, probs.norm(dim=(0, 2)) * v.shape[2] ** 0.5

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import ActivationQuant, AttentionBatch, AttentionNeed, BuildContext, HostBatch, PlannedKernel
+from core.api import ActivationQuant, AttentionBatch, AttentionNeed, BuildContext, HostBatch, KVScales, PlannedKernel
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import Guards, StrayWrite, guarded
@@ -37,6 +37,11 @@ class Variation:
 
 
 USUAL = Variation()
+
+
+def kv_scales_for(need: AttentionNeed) -> KVScales:
+    """Return the KV scales of a need's test cases. They are powers of two, so that dividing by them is exact."""
+    return KVScales(0.25, 2.0) if need.kv_scaled else KVScales()
 
 
 class PagedCase(ABC):

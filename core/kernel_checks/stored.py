@@ -56,7 +56,9 @@ class _TransformedCase(AttentionCase):
             tokens = self._transforms.tokens(len(slots[step]))
             tokens.write(self.cache, slots[step], self._transform)
             parts.append(tokens.expected(self._transform)[1:])
-        first, second = (self._as_cached(torch.cat(each).to(self._context.dtype)) for each in zip(*parts, strict=True))
+        first, second = self._as_cached_kv(
+            *(torch.cat(each).to(self._context.dtype) for each in zip(*parts, strict=True))
+        )
         return self._noise(len(slots), self._need.heads, self._need.head_dim) / 2, first, second
 
 

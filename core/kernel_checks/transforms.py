@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, LatentTransform, QKTransform, SparseTransform
 from core.api.needs import GQA_VARIANTS
+from core.kernel_checks.paged import kv_scales_for
 from core.kernel_checks.sparse import rope_interleaved, rope_neox
 
 Stage = Literal["rotation", "QK norm", "value norm", "latent norm"]
@@ -61,9 +62,10 @@ class Transforms:
             # MLA always has a norm. This one is the identity, because its epsilon dominates the mean square.
             idle = LatentTransform(self._cos_sin, torch.full_like(first, 2.0**15), 2.0**30)
             return idle if stage == "rotation" else LatentTransform(self._cos_sin, first, _EPSILON)
+        scales = kv_scales_for(self.need)
         if stage == "value norm":  # The models that have it keep their norms' weights in float32.
-            return QKTransform(self._cos_sin, (first.float(), second.float()), _EPSILON, norms_values=True)
-        return QKTransform(self._cos_sin, None if stage == "rotation" else (first, second), _EPSILON)
+            return QKTransform(self._cos_sin, (first.float(), second.float()), _EPSILON, True, scales)
+        return QKTransform(self._cos_sin, None if stage == "rotation" else (first, second), _EPSILON, False, scales)
 
     def without(self, stage: Stage) -> QKTransform | LatentTransform:
         """Return the transform `at(stage)` without its last stage."""

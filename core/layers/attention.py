@@ -12,6 +12,7 @@ from core.api import (
     AttentionNeed,
     GQACache,
     LatentTransform,
+    LayerParameters,
     MLACache,
     MLAKernel,
     Phase,
@@ -30,6 +31,7 @@ class Attention:
     """False if the layer shares an earlier layer's KV cache, and so has nothing to write."""
     transform: QKTransform
     kernels: Mapping[Phase | None, AttentionKernel[Any]]
+    parameters: LayerParameters | None = None
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         batch = batch.holding(self.site)
@@ -39,7 +41,7 @@ class Attention:
             queries = cache.write(qkv, positions, batch.slots, transform)
         else:
             queries = cache.transform_queries(qkv, positions, transform)
-        return _attend(self.kernels, queries, cache, batch)
+        return _attend(self.kernels, self.parameters, queries, cache, batch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class PlainAttention:
     need: AttentionNeed
     dtype: torch.dtype
     kernels: Mapping[Phase | None, AttentionKernel[Any]]
+    parameters: LayerParameters | None = None
 
     def __call__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, batch: Batch) -> Tensor:
         batch = batch.holding(self.site)
@@ -64,8 +67,9 @@ class PlainAttention:
             if keys is None or values is None:
                 raise ValueError(f"{self.site} has a KV cache of its own, so it needs keys and values")
             kv_heads = self.need.kv_heads
-            cache.store(self._as_heads(keys, kv_heads), self._as_heads(values, kv_heads), batch.slots)
-        return _attend(self.kernels, queries, cache, batch)
+            stored = self._as_heads(keys, kv_heads), self._as_heads(values, kv_heads)
+            cache.store(*self.parameters.kv_scales.divide(*stored) if self.parameters else stored, batch.slots)
+        return _attend(self.kernels, self.parameters, queries, cache, batch)
 
     def _as_heads(self, x: Tensor, heads: int) -> Tensor:
         """Return `x` as `[tokens, heads, head_dim]` in the activations' dtype, with each head contiguous."""
@@ -104,18 +108,25 @@ class KVWriter:
         positions, transform = batch.rotation(self.transform)
         if need.rope == "none":  # The layout's `write` lacks the model's RoPE.
             _, keys, values = transform.apply(kv.unflatten(1, (-1, need.head_dim)), positions, need.kv_heads)
-            cache.store(keys, values, batch.slots)
+            cache.store(*transform.kv_scales.divide(keys, values), batch.slots)
         else:
             cache.write_kv(kv, positions, batch.slots, transform, need.heads * need.head_dim)
 
 
 def _attend(
-    kernels: Mapping[Phase | None, AttentionKernel[Any]], queries: Tensor, cache: GQACache, batch: Batch
+    kernels: Mapping[Phase | None, AttentionKernel[Any]],
+    parameters: LayerParameters | None,
+    queries: Tensor,
+    cache: GQACache,
+    batch: Batch,
 ) -> Tensor:
     """Give each phase's queries to that phase's GQA kernel, and return the outputs as `[tokens, features]`."""
 
     def attend(span: Span, out: Tensor, queries: Tensor) -> None:
-        kernels[span.phase].run(queries, cache, span.sequences, out)
+        if parameters is None:
+            kernels[span.phase].run(queries, cache, span.sequences, out)
+        else:
+            kernels[span.phase].run_with(queries, cache, span.sequences, out, parameters)
 
     return batch.attend(attend, queries.shape[1:], queries)
 

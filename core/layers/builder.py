@@ -1,6 +1,7 @@
 """Turns the Plan's sites into layers. A site that was not described and negotiated cannot be built."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from core.api import (
     BuildContext,
     CompressedTransform,
     ExpertWeights,
+    KVScales,
     LatentTransform,
+    LayerParameters,
     MoEKernel,
     Phase,
     QKTransform,
@@ -157,10 +160,21 @@ class Builder:
             raise ValueError(f"{name} is described with RoPE on {described} values, but its table has {width}")
         if self._attention_need(name).rope == "none":
             return UnfusedAttention(transform, self._plain_attention(name))
-        return Attention(site.kv_source or name, site.kv_source is None, transform, kernels)
+        transform = replace(transform, kv_scales=self._kv_scales(name))
+        return Attention(site.kv_source or name, site.kv_source is None, transform, kernels, self._parameters(name))
 
     def kv_writer(self, name: str, transform: QKTransform) -> Callable[..., None]:
-        return KVWriter(name, self._attention_need(name), transform)
+        return KVWriter(name, self._attention_need(name), replace(transform, kv_scales=self._kv_scales(name)))
+
+    def _parameters(self, name: str) -> LayerParameters | None:
+        """Load a GQA site's sinks and KV scales. None if it has neither, so that its kernel is called by `run`."""
+        need = self._attention_need(name)
+        sinks = self.tensor(f"{name}.sinks") if need.sinks else None
+        return LayerParameters(sinks, self._kv_scales(name)) if need.sinks or need.kv_scaled else None
+
+    def _kv_scales(self, name: str) -> KVScales:
+        names = self._attentions[name].kv_scales if self._attention_need(name).kv_scaled else ()
+        return KVScales(*map(self._weights.scale, names))
 
     def _attention_need(self, name: str) -> AttentionNeed:
         """Return the need of a site's first phase. All of its phases agree on the heads and the cache."""
@@ -174,7 +188,14 @@ class Builder:
 
     def _plain_attention(self, name: str) -> PlainAttention:
         source, kernels = self._attentions[name].kv_source, self._kernels[name]
-        return PlainAttention(source or name, source is None, self._attention_need(name), self.context.dtype, kernels)
+        return PlainAttention(
+            source or name,
+            source is None,
+            self._attention_need(name),
+            self.context.dtype,
+            kernels,
+            self._parameters(name),
+        )
 
     def block_sparse_attention(
         self, name: str, transform: QKTransform, index_transform: QKTransform

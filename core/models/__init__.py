@@ -13,6 +13,7 @@ from core.models.gemma import description as gemma
 from core.models.gemma4 import assistant_description as gemma4_assistant
 from core.models.gemma4 import description as gemma4
 from core.models.glm import description as glm
+from core.models.gpt_oss import description as gpt_oss
 from core.models.llama import description as llama
 from core.models.minimax import description as minimax
 from core.models.muse import description as muse
@@ -29,6 +30,7 @@ def core_model_families() -> list[ModelFamily]:
         gemma.FAMILY,
         gemma4.FAMILY,
         glm.FAMILY,
+        gpt_oss.FAMILY,
         minimax.FAMILY,
         muse.FAMILY,
         qwen3_5.FAMILY,

@@ -1,11 +1,12 @@
 """The built-in GQA attention backends, against a float32 formula."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 
-from core.api import E4M3
+from core.api import E4M3, KVScales
 from core.backends.storage.paged import PagedCache
 from core.backends.torch.attention import TorchAttention
 from core.backends.triton.attention import core_attention_backends
@@ -25,11 +26,39 @@ BACKENDS = {"torch": TorchAttention, "triton": make_kernel}
 PHASES = ["prefill", "decode"]
 
 
-@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize("window", [0, 100, 150])
 def test_a_single_sequence_is_split_and_merged(window):
     need = attention_need("decode", HALF, kv_heads=1, window=window)
     for length in (1, 70, 700):
         check_attention(make_kernel(need, context(HALF)), PagedCache, [(1, length)])
+
+
+@pytest.mark.parametrize(
+    ("phase", "window", "shapes"),
+    [("prefill", 20, [(1, 1), (40, 70)]), ("decode", 0, [(1, 2), (1, 150)]), ("verify", 20, [(3, 3), (3, 30)])],
+)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sinks_and_kv_scales(backend, phase, window, shapes):
+    need = attention_need(phase, HALF, 1, 8, 64, window=window, sinks=True, kv_scaled=True)
+    check_attention(BACKENDS[backend](need, context(HALF, fused_ops=backend == "triton")), PagedCache, shapes)
+
+
+@pytest.mark.parametrize("ignored", [{"sinks": None}, {"kv_scales": KVScales(1, 2)}, {"kv_scales": KVScales(0.25, 1)}])
+def test_a_kernel_that_ignores_a_layers_parameter_fails_its_check(ignored):
+    class Forgetful(TorchAttention):
+        def run_with(self, queries, cache, batch, out, layer):
+            super().run_with(queries, cache, batch, out, replace(layer, **ignored))
+
+    need = attention_need("decode", HALF, sinks=True, kv_scaled=True)
+    with pytest.raises(AssertionError):
+        check_attention(Forgetful(need, context(HALF)), PagedCache, [(1, 38), (1, 5)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", PHASES)
+def test_sinks_and_an_fp8_cache_with_scales_at_every_size(phase):
+    need = attention_need(phase, HALF, 2, 8, 64, kv_dtype=E4M3, sinks=True, kv_scaled=True)
+    check_every_size(make_kernel(need, context(HALF, fused_ops=True)), PagedCache, True)
 
 
 @pytest.mark.parametrize("phase", PHASES)
@@ -80,10 +109,12 @@ def launch_every_variant(architecture):
         ("bfloat16", "bfloat16", 128, 4, 0),
         ("bfloat16", "bfloat16", 256, 64, 9),
         ("float32", "float32", 256, 8, 9),
+        ("bfloat16", "bfloat16", 64, 8, 128),
         *[("bfloat16", E4M3, 128, 4, 0)] * (architecture != "sm80"),
     ]:
         for phase in PHASES:
             layer = {"kv_dtype": kv_dtype, "window": window, "device": architecture}
+            layer |= {"sinks": head_dim == 64, "kv_scaled": head_dim == 64}
             need = attention_need(phase, dtype, 1, group_size, head_dim, **layer)
             case = AttentionCase(need, context(dtype), PagedCache, [(1, 5)])
             case.run(make_kernel(need, context(dtype)), case.new_out())

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from core.api import E4M3, LatentTransform, QKTransform
+from core.api import E4M3, KVScales, LatentTransform, QKTransform
 from core.backends.storage.latent import LatentCache
 from core.backends.storage.paged import PagedCache
 from core.ops import eager, load_ops
@@ -257,6 +257,7 @@ def launch_every_op(architecture):
         shared = {"kv_dtype": kv_dtype, "device": architecture}
         paged = PagedCache(attention_need("decode", "bfloat16", 8, 2, 128, **shared), fused, 1)
         paged.write(x, zero, zero, QKTransform(x[:, :128].float(), (x[0, :128], x[0, :128]), 1e-6))
+        paged.write(x, zero, zero, QKTransform(x[:, :128].float(), None, 0.0, kv_scales=KVScales(0.1, 1.0)))
         gemma = PagedCache(attention_need("decode", "bfloat16", 2, 4, 256, **shared), fused, 1)
         norms_all = QKTransform(x[:, :256].float(), (weight[:256], weight[:256]), 1e-6, norms_values=True)
         gemma.write(x[:, :3072], zero, zero, norms_all)

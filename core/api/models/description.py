@@ -208,6 +208,10 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     """False if a query also sees the rest of its block. Only a block draft's GQA sites may set this."""
     bidirectional: bool = False
     """Whether the tokens of an image see each other. Kernels must offer this only under `--enable-multimodal`."""
+    sinks: bool = False
+    """Whether this GQA site has attention sinks, in the tensor `NAME.sinks`."""
+    kv_scales: tuple[str, ...] = ()
+    """The names of the checkpoint's scales for this GQA site's keys and values, if it has any. Core sets this."""
 
 
 def entry_cache_name(site: str) -> str:

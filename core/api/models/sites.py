@@ -224,6 +224,8 @@ class Sites:
         self.linear(
             site.layer, f"{site.name}.output", {"o_proj": self.hidden}, queries, bias=output_bias, parallel="row"
         )
+        if site.sinks:
+            self.tensors[f"{site.name}.sinks"] = PlainTensor((site.heads,), "float32", sharded=True)
         self.attentions.append(site)
 
     def recurrent(self, site: RecurrentSite) -> None:

@@ -30,6 +30,8 @@ def _transform_and_write(
     q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor,
     eps: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -81,6 +83,10 @@ def _transform_and_write(
     tl.store(source + low, new_first, inside & is_query)
     tl.store(source + high, new_second, inside & is_query)
     if slots_ptr is not None:
+        if key_factor is not None:
+            factors = tl.where(is_value, value_factor, key_factor)
+            new_first = (new_first.to(tl.float32) * factors).to(raw_first.dtype)
+            new_second = (new_second.to(tl.float32) * factors).to(raw_first.dtype)
         key = keys_ptr + (slot * KV_HEADS + head - Q_HEADS) * DIM
         _store_saturated(key + low, new_first, inside & ~is_query & ~is_value)
         _store_saturated(key + high, new_second, inside & ~is_query & ~is_value)
@@ -95,6 +101,7 @@ def write_fused(
     """The Triton version of `paged.write_eagerly`, with the same arguments."""
     tokens, count, dim = heads.shape
     kv_heads = 0 if slots is None else keys.shape[2]
+    scales = transform.kv_scales
     _transform_and_write[tokens, triton.cdiv(count, _HEADS_PER_PROGRAM)](
         heads,
         keys,
@@ -104,6 +111,7 @@ def write_fused(
         transform.cos_sin,
         *(transform.norm_weights or (None, None)),
         transform.norm_eps,
+        *((None, None) if scales.keys == scales.values == 1 else (1 / scales.keys, 1 / scales.values)),
         TOKEN_STRIDE=heads.stride(0),
         Q_HEADS=count - 2 * kv_heads,
         KV_HEADS=kv_heads,

@@ -21,7 +21,7 @@ def core_attention_backends() -> list[KVLayout]:
             variants={"gqa"},
             bytes_per_token=lambda need: 2 * need.kv_heads * need.head_dim * dtype_bytes(need.kv_dtype),
             factory=f"{__package__}.paged:PagedCache",
-            offers=[Offer(rope="partial", rotary_dim=ANY), Offer(rope="none")],
+            offers=[Offer(rope="partial", rotary_dim=ANY, kv_scaled=ANY), Offer(rope={"full", "none"}, kv_scaled=ANY)],
         ),
         KVLayout(
             name=LATENT,

@@ -51,7 +51,7 @@ def write_eagerly(
     """
     _, k, v = transform.apply(heads, positions, 0 if slots is None else keys.shape[2])
     if slots is not None:
-        store_eagerly(k, v, keys, values, slots)
+        store_eagerly(*transform.kv_scales.divide(k, v), keys, values, slots)
 
 
 def store_eagerly(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:

@@ -52,7 +52,7 @@ def core_attention_backends() -> list[AttentionBackend]:
         "kv_dtype": {*_FLOATS, E4M3},
         "page_size": ANY,
     }
-    gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY}
+    gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY, "sinks": ANY, "kv_scaled": ANY}
     mla: dict[str, Any] = {**shared, "variant": "mla", "kv_layout": LATENT, "kv_heads": 1}
     mla |= dict.fromkeys(["latent_dim", "rope_dim", "value_dim"], ANY)
     offers = [

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from core.api import (
     AttentionBatch,
@@ -15,6 +16,7 @@ from core.api import (
     BuildContext,
     HostBatch,
     LatentKVCache,
+    LayerParameters,
     MLAKernel,
     PagedKVCache,
     PlannedKernel,
@@ -103,6 +105,25 @@ class TorchAttention(_Grouped, AttentionKernel[PagedKVCache]):
         for group in self._groups_of(batch):
             keys, values = self._gather(cache.keys, group), self._gather(cache.values, group)
             out[group.tokens] = self._attend(group, queries[group.tokens], keys, values)
+
+    def run_with(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
+        for group in self._groups_of(batch):
+            keys = self._gather(cache.keys, group) * layer.kv_scales.keys
+            values = self._gather(cache.values, group) * layer.kv_scales.values
+            attend = self._attend if layer.sinks is None else partial(self._attend_with_sinks, layer.sinks)
+            out[group.tokens] = attend(group, queries[group.tokens], keys, values)
+
+    def _attend_with_sinks(self, sinks: Tensor, group: _Group, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend with one more key, whose value is zero. It alone reads one more dimension, in which the sink is."""
+        queries, keys, values = (
+            pad(queries.float(), (0, 1)),
+            *(pad(x.float(), (0, 1, 0, 0, 0, 1)) for x in (keys, values)),
+        )
+        queries[..., -1], keys[:, -1, :, -1] = sinks / self.need.scale, 1
+        widened = replace(group, visible=pad(group.visible, (0, 1), value=True))
+        return self._attend(widened, queries, keys, values)[..., :-1].to(self.context.dtype)
 
 
 class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):

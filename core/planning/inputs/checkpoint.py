@@ -18,7 +18,7 @@ from core.planning.inputs.overrides import overridden, override_problems
 from core.planning.inputs.quantization import named_modules, read_quantization, unread_schemes, unsupported_features
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensor_names import Matched, match_names, outside_the_model
-from core.planning.inputs.tensors import Headers, expected_tensor, header_problems, is_plain
+from core.planning.inputs.tensors import Headers, expected_tensor, header_problems, is_plain, with_kv_scales
 from core.planning.problems import Edit, Problem
 from core.planning.wording import some
 
@@ -110,7 +110,7 @@ def _as_stored(
     preferred: str | None,
     in_target: bool = False,
 ) -> StoredModel:
-    model, headers, problems = matched.model, matched.headers, []
+    model, headers, problems = with_kv_scales(matched.model, matched.headers), matched.headers, []
     dtype = config.get("dtype", str, config.get("torch_dtype", str))
     quantization = read_quantization(config, metadata.exported_quantization)
     candidates = sorted(registry.formats.values(), key=lambda f: (f.name != preferred, preferred not in f.spellings))

@@ -108,7 +108,7 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
         return Matched(replace(model, names_on_disk={}), headers, model.names_on_disk)
     # An MTP layer is numbered from 0 too, and may be stored in another layout than the target's layers.
     used = (name for name in headers if not name.startswith(model.unused_prefixes))
-    stacked = {_layer_number(name) for name in used if name.endswith(".experts.down_proj")}
+    stacked = {_layer_number(name) for name in used if name.endswith((".experts.down_proj", ".down_proj_blocks"))}
     if not headers or (not stacked and all(name in headers for name in model.tensors)):
         return Matched(model, headers)
     model = replace(model, experts=tuple(_stack(s) if _layer_number(s.name) in stacked else s for s in model.experts))
@@ -117,7 +117,7 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
         for site in model.weighted_sites
         for matrix in site.matrices
         for part, expert in product(matrix.parts, range(matrix.experts or 1))
-    }
+    } | {site.name for site in model.attentions}  # KV scales may be the attention module's own tensors.
 
     def is_described(name: str) -> bool:
         return name in model.tensors or name.rpartition(".")[0] in modules

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 
+from msgspec.structs import replace
+
 from core.api import TensorSpec, WeightFormat, dtype_bytes
 from core.api.models import LinearSite, Matrix, ModelDescription, Part, Tower
 from core.checkpoint.headers import TensorHeader
@@ -15,7 +17,16 @@ from core.planning.wording import some
 Headers = Mapping[str, TensorHeader]
 
 _FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_CACHE_SCALES = (
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".prob_scale",
+    *(f".{x}_proj.output_scale" for x in "qkv"),
+)
+_KV_SCALE_SPELLINGS = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "attn.{0}_scale", "kv_scale")
+"""The names of the scale of `k` or `v`, within an attention module."""
 _BUFFERS = (".inv_freq", ".original_inv_freq", ".cos_cached", ".sin_cached", ".position_ids", "._extra_state")
 """What some trainers save beside the weights: tables that follow from the config, and Transformer Engine's state."""
 _NEVER_READ = (*_BUFFERS, *_CACHE_SCALES)
@@ -75,6 +86,23 @@ def is_plain(module: str, headers: Headers) -> bool:
 def has_cache_scales(headers: Headers) -> bool:
     """Whether the checkpoint holds calibrated scales for a quantized KV cache or attention."""
     return any(name.endswith(_CACHE_SCALES) for name in headers)
+
+
+def with_kv_scales(model: ModelDescription, headers: Headers) -> ModelDescription:
+    """Give each GQA site the names of its KV scales, if the checkpoint has one number for keys and one for values."""
+
+    def scales(site: str) -> tuple[str, ...]:
+        found = []
+        for part in "kv":
+            names = (f"{site}.{each.format(part)}" for each in _KV_SCALE_SPELLINGS)
+            found += [name for name in names if name in headers and math.prod(headers[name].shape) == 1][:1]
+        return tuple(found) if len(found) == 2 else ()
+
+    sites = (
+        replace(site, kv_scales=scales(site.kv_source or site.name)) if site.variant == "gqa" else site
+        for site in model.attentions
+    )
+    return replace(model, attentions=tuple(sites))
 
 
 def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat], headers: Headers) -> list[Problem]:

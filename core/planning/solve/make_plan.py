@@ -1,5 +1,6 @@
 """`make_plan`, the pure function that combines every planning decision into a `Plan`, or into a list of problems."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from core.api import CPU, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
+from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
@@ -19,7 +20,7 @@ from core.planning.settings import Settings, flag
 from core.planning.solve.graphs import choose_graphs
 from core.planning.solve.matching import Matcher
 from core.planning.solve.memory import fit_memory
-from core.planning.solve.negotiation import SiteGroup, negotiate
+from core.planning.solve.negotiation import SiteGroup, Stack, negotiate
 from core.planning.solve.notes import (
     backend_notes,
     checkpoint_notes,
@@ -81,11 +82,8 @@ def make_plan(
     unsplittable = [_sharding_problem(settings, each) for each in shards if each.errors][:1]
     # If the TP split is invalid, negotiate on unsharded shapes, to avoid reporting spurious backend errors.
     shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else shards
-    cache_configs = groups_per_cache_config(
-        [each.grouped for each in shapes], speculation.need, device, dtype, settings, registry
-    )
     timings = Timings(table.timings if table else (), built_in_timings(device))
-    stack = negotiate(cache_configs, settings, matcher, timings)
+    stack = _negotiate([each.grouped for each in shapes], speculation.need, dtype, settings, matcher, timings)
 
     caches = _caches(grouped, stack.groups)
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
@@ -177,6 +175,33 @@ def make_plan(
     notes += [*sizes.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
     notes += table_notes(plan, table) if table else ()
     return Outcome(plan, (), tuple(notes), stack.groups, timings)
+
+
+def _negotiate(
+    models: Sequence[GroupedModel],
+    speculative: SpeculativeNeed | None,
+    dtype: str,
+    settings: Settings,
+    matcher: Matcher,
+    timings: Timings,
+) -> Stack:
+    """Choose backends that apply a checkpoint's KV scales to an FP8 cache or, if there are none, do without them."""
+
+    def stack(kv_scaled: bool) -> Stack:
+        device, registry = matcher.host.device.architecture, matcher.registry
+        configs = groups_per_cache_config(models, speculative, device, dtype, settings, registry, kv_scaled)
+        return negotiate(configs, settings, matcher, timings)
+
+    has_scales = any(site.kv_scales for each in models for site in each.model.attentions)
+    if not (has_scales and settings.kv_cache_dtype == E4M3):
+        return stack(False)
+    if not (scaled := stack(True)).problems:
+        return scaled
+    unscaled = stack(False)
+    note = (
+        "the attention backend cannot apply the checkpoint's KV scales: the cache holds values as they are, up to 448"
+    )
+    return unscaled if unscaled.problems else dataclasses.replace(unscaled, notes=(*unscaled.notes, note))
 
 
 def _sharding_problem(settings: Settings, shard: ModelShard) -> Problem:

@@ -33,7 +33,8 @@ def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel
             yield f"the weight formats {taken} and {other} both match the draft; {taken} is used"
     if not stored.metadata.headers and settings.load_format != "dummy":
         yield "there are no weight files, so tensor names, shapes and formats are assumed from the config"
-    if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers):
+    has_usable_scales = any(site.kv_scales for site in stored.description.attentions)
+    if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers) and not has_usable_scales:
         yield "the checkpoint's KV scales are not applied: the cache holds values as they are, up to 448"
 
 

@@ -34,7 +34,7 @@ from core.planning.solve.negotiation import SiteGroup
 _PAGE_SIZES = (16, 32, 64, 128, 256, 1)
 _Site = TypeVar("_Site", LinearSite, ExpertsSite, AttentionSite, RecurrentSite)
 _SAME_IN_NEED = (
-    *("compress_ratio", "index_block"),
+    *("compress_ratio", "index_block", "sinks"),
     *("variant", "kv_heads", "head_dim", "scale", "window", "rope", "rotary_dim", "bidirectional"),
     *("latent_dim", "rope_dim", "value_dim", "index_topk", "index_heads", "index_dim", "index_rope"),
 )
@@ -91,6 +91,7 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
     def attention(site: AttentionSite) -> dict[str, Any]:
         shape = {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
         shape |= {} if site.causal else {"mask": "block"}
+        shape |= {"kv_scaled": bool(site.kv_scales)}
         return shape | {"shares_picks": site.variant == "sparse_mla" and model.shares_picks}
 
     def recurrent(site: RecurrentSite) -> dict[str, Any]:
@@ -110,8 +111,12 @@ def groups_per_cache_config(
     dtype: str,
     settings: Settings,
     registry: Registry,
+    kv_scaled: bool,
 ) -> Iterator[list[SiteGroup]]:
-    """Yield all the site groups once for each combination of KV layouts and page size, the preferred first."""
+    """Yield all the site groups once for each combination of KV layouts and page size, the preferred first.
+
+    With `kv_scaled`, the sites that have KV scales need them applied.
+    """
     kv_dtype = {"auto": dtype, "bf16": "bfloat16"}.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
     state = {"state_dtype": settings.mamba_ssm_dtype, "draft_tokens": speculative.draft_tokens if speculative else 1}
     without_kv = [
@@ -134,7 +139,7 @@ def groups_per_cache_config(
                 cache = {"kv_dtype": kv_dtype, "kv_layout": layout, "page_size": page_size}
                 mask = _mask(phase, speculative)
                 group = each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache)
-                need = group.need
+                need = group.need if kv_scaled else structs.replace(group.need, kv_scaled=False)
                 if phase != "prefill" or not settings.enable_multimodal:  # No query is then an image's.
                     need = structs.replace(need, bidirectional=False)
                 groups.append(replace(group, need=adapted_to_layout(need, registry.layouts[layout])))

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -33,16 +33,20 @@ def assert_call_fits(function: Callable[..., object], *args: object, **kwargs: o
             assert _is_instance(arguments[name], hint), f"{function.__name__}({name}) must be {hint}"
 
 
-def stand_in(monkeypatch: "MonkeyPatch", module: ModuleType, emulation: StandIn) -> None:
+def stand_in(
+    monkeypatch: "MonkeyPatch", module: ModuleType, emulation: StandIn, misannotated: Container[str] = ()
+) -> None:
     """Replace the module's function of the same name as `emulation`, and check every call with `assert_call_fits`.
 
     `emulation` receives one object whose attributes are the call's arguments, including the real function's defaults.
+    It must itself check the keywords in `misannotated`, whose annotations in the library are wrong.
     """
     real = getattr(module, emulation.__name__)
 
     @wraps(real)
     def call(*positional: object, **arguments: object) -> object:
-        assert_call_fits(real, *positional, **arguments)
+        checked = {name: each for name, each in arguments.items() if name not in misannotated}
+        assert_call_fits(real, *positional, **checked)
         bound = inspect.signature(real).bind(*positional, **arguments)
         bound.apply_defaults()
         return emulation(SimpleNamespace(**bound.arguments))

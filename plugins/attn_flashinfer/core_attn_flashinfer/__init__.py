@@ -46,6 +46,7 @@ _DEEPSEEK: dict[str, Any] = {
 # A chain of draft tokens is verified as a short prefill. That needs exact lengths on the host, so the speculative step
 # cannot use a CUDA graph.
 _VERIFY: dict[str, Any] = {"phase": "verify", "priority": 30}
+_UNTRIED: dict[str, Any] = {"priority": 30, "has_run_on": set()}
 _TRTLLM_PHASES: list[dict[str, Any]] = [
     {"phase": "prefill"},
     {"phase": {"decode", "verify"}, "graph": "device_lengths"},
@@ -61,6 +62,7 @@ def _flashinfer() -> AttentionBackend:
         "check": AttentionNeed.require_uniform_dtype,
     }
     gqa: dict[str, Any] = {**shared, "kv_layout": PAGED, "kv_heads": ANY, "head_dim": {64, 128, 256}, "window": ANY}
+    gqa |= {"kv_scaled": ANY}
     mla: dict[str, Any] = {**shared, **_DEEPSEEK, "kv_dtype": _HALVES}
     return AttentionBackend(
         name="flashinfer",
@@ -74,6 +76,9 @@ def _flashinfer() -> AttentionBackend:
             Offer(**mla, phase="decode", graph="host_planned", priority=40),
             Offer(**gqa, **_VERIFY, kv_dtype={*_HALVES, E4M3}),
             Offer(**mla, **_VERIFY),
+            # Sinks cost several more launches here, so the built-in kernels rank higher.
+            Offer(**gqa, phase={"prefill", "verify"}, kv_dtype={*_HALVES, E4M3}, sinks=True, **_UNTRIED),
+            Offer(**gqa, phase="decode", kv_dtype={*_HALVES, E4M3}, sinks=True, graph="host_planned", **_UNTRIED),
         ],
         factory="core_attn_flashinfer.factory:make_kernel",
         requires=_REQUIRES,
@@ -148,6 +153,8 @@ def _trtllm_mha() -> AttentionBackend:
         "group_size": Between(1, 128),  # A group must fit in the decode kernels' largest tile.
         "head_dim": {64, 128, 256, 512},
         "window": ANY,
+        "sinks": ANY,
+        "kv_scaled": ANY,
         "check": _check_trtllm_mha,
     }
     # Queries take the cache's dtype. Prefill has no kernel for 16-bit queries on an e4m3 cache, and decode's is wrong

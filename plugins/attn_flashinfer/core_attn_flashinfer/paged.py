@@ -1,5 +1,6 @@
 """The multi-head and grouped-query attention kernels of the `flashinfer` backend."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -15,6 +16,7 @@ from core.api import (
     AttentionNeed,
     BuildContext,
     HostBatch,
+    LayerParameters,
     PagedKVCache,
     torch_dtype,
 )
@@ -63,6 +65,20 @@ class _Paged(AttentionKernel[PagedKVCache]):
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         if queries.shape[0]:
             self._wrapper.run(q=queries, paged_kv_cache=(cache.keys, cache.values), out=out)
+
+    def run_with(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
+        if not queries.shape[0]:
+            return
+        arguments = {"q": queries, "paged_kv_cache": (cache.keys, cache.values), "out": out}
+        scales = {"k_scale": layer.kv_scales.keys, "v_scale": layer.kv_scales.values} if self.need.kv_scaled else {}
+        if layer.sinks is None:
+            self._wrapper.run(**arguments, **scales)
+            return
+        # The wrappers accept `sinks`, but fa2 and fa3 ignore it. Their log-sum-exp is in base 2.
+        _, log_totals = self._wrapper.run(**arguments, **scales, return_lse=True)
+        out.mul_(log_totals.mul_(math.log(2)).sub_(layer.sinks).sigmoid_()[..., None])
 
     @abstractmethod
     def _plan(self, batch: HostBatch, pages: PageLists) -> None: ...

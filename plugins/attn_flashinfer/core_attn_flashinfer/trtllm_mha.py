@@ -7,7 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import E4M3, AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
+from core.api import (
+    E4M3,
+    AttentionBatch,
+    AttentionKernel,
+    AttentionNeed,
+    BuildContext,
+    HostBatch,
+    LayerParameters,
+    PagedKVCache,
+)
 from core_attn_flashinfer import MHA_WORKSPACE_BYTES
 from core_attn_flashinfer.staging import in_whole_tiles, uploaded
 
@@ -24,7 +33,12 @@ class _Paged(AttentionKernel[PagedKVCache]):
         # The kernels keep counters here, which must start at zero.
         self._workspace = torch.zeros(MHA_WORKSPACE_BYTES, dtype=torch.uint8, device=context.device)
 
-    def _arguments(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, pages: int) -> dict[str, Any]:
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        self.run_with(queries, cache, batch, out, LayerParameters())
+
+    def _arguments(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, layer: LayerParameters, pages: int
+    ) -> dict[str, Any]:
         """Return the shared arguments, with a page table that has the first `pages` pages of each sequence."""
         need = self.need
         if need.kv_dtype == E4M3:
@@ -37,8 +51,9 @@ class _Paged(AttentionKernel[PagedKVCache]):
             "workspace_buffer": self._workspace,
             "block_tables": in_whole_tiles(batch.page_table[:, :pages].index_select(0, batch.rows), need.page_size),
             "seq_lens": batch.lengths,
-            "bmm1_scale": need.scale,
-            "bmm2_scale": 1.0,
+            "bmm1_scale": need.scale * layer.kv_scales.keys,
+            "bmm2_scale": layer.kv_scales.values,
+            "sinks": layer.sinks,
             "window_left": need.window - 1,
             # The launch just before this one writes the page table, which PDL would let the kernel read too early.
             "enable_pdl": False,
@@ -58,10 +73,12 @@ class Prefill(_Paged):
         self._most_keys = int(batch.lengths.max(initial=0))
         self._key_starts = uploaded(np.append(0, batch.lengths.cumsum()), self.context.device)
 
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+    def run_with(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
         if queries.shape[0]:
             flashinfer.prefill.trtllm_batch_context_with_kv_cache(
-                **self._arguments(queries, cache, batch, -(-self._most_keys // self.need.page_size)),
+                **self._arguments(queries, cache, batch, layer, -(-self._most_keys // self.need.page_size)),
                 max_q_len=self._most_queries,
                 max_kv_len=self._most_keys,
                 batch_size=batch.rows.shape[0],
@@ -77,7 +94,9 @@ class Decode(_Paged):
     def plan(self, batch: HostBatch) -> None:
         """Do nothing: the kernel reads its metadata on the device."""
 
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+    def run_with(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
         if not queries.shape[0]:
             return
         count, pages = queries.shape[0] // batch.rows.shape[0], batch.page_table.shape[1]
@@ -85,7 +104,7 @@ class Decode(_Paged):
         # https://github.com/flashinfer-ai/flashinfer/pull/4059
         ragged = {"q_len_per_req": None, "max_q_len": count, "cum_seq_lens_q": batch.query_starts}
         flashinfer.decode.trtllm_batch_decode_with_kv_cache(
-            **self._arguments(queries, cache, batch, pages),
+            **self._arguments(queries, cache, batch, layer, pages),
             **(ragged if count > 1 else {}),
             # A CUDA graph freezes `max_seq_len`, so pass the table's full capacity.
             max_seq_len=pages * self.need.page_size,

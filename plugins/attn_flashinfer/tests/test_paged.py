@@ -1,6 +1,6 @@
 """The paged GQA backend: its page lists, its calls against FlashInfer's signatures, and its results on a GPU."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -52,6 +52,9 @@ def checked_against(real, calls):
             if name == "plan" and hasattr(real, "_plan_impl"):  # Newer releases forward any keyword to it.
                 assert_call_fits(real._plan_impl, self, **arguments)
             calls[name] = arguments
+            if arguments.get("return_lse"):  # As if every query had eight keys of score 0 and value 1.
+                return arguments["out"].fill_(1), torch.full(arguments["q"].shape[:2], 3.0)
+            return None
 
         return call
 
@@ -99,6 +102,16 @@ def test_calls_fit_the_real_signatures(calls, phase, captured, window, window_le
     assert calls["run"]["q"] is case.queries
 
 
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_kv_scales_go_to_the_library_and_sinks_use_its_log_sum_exp(calls, phase):
+    kernel = make_kernel(phase, head_dim=64, kv_dtype=E4M3, kv_scaled=True, sinks=True)
+    case = AttentionCase(kernel.need, kernel.context, PagedCache, [(1, 5)])
+    kernel.plan(case.host)
+    case.run(kernel, out := case.new_out())
+    assert (calls["run"]["k_scale"], calls["run"]["v_scale"]) == astuple(case.layer.kv_scales)
+    assert_close(out, (8 / (8 + case.layer.sinks.exp()))[None, :, None].expand(out.shape))
+
+
 def test_the_stand_in_rejects_none_for_a_number():
     wrapper = checked_against(flashinfer.BatchDecodeWithPagedKVCacheWrapper, {})(float_workspace_buffer=torch.ones(1))
     tensors = dict.fromkeys(["indptr", "indices", "last_page_len"], torch.ones(1))
@@ -114,6 +127,8 @@ def test_the_stand_in_rejects_none_for_a_number():
         ("auto", {"head_dim": 128, "kv_heads": 4, "group_size": 7, "page_size": 1}),
         ("fa2", {"head_dim": 64, "kv_heads": 3, "group_size": 3}),
         ("fa2", {"head_dim": 256, "window": 100}),
+        ("auto", {"head_dim": 128, "sinks": True}),
+        ("auto", {"head_dim": 128, "kv_dtype": E4M3, "kv_scaled": True}),
     ],
     ids=str,
 )

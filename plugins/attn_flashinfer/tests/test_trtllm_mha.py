@@ -24,6 +24,7 @@ LAYERS = [
     {"page_size": 32, "kv_heads": 1, "group_size": 6, "head_dim": 256, "kv_dtype": E4M3},
     {"page_size": 128, "head_dim": 128, "window": 33, "kv_dtype": E4M3},
     {"page_size": 64, "kv_heads": 1, "group_size": 1, "head_dim": 512},
+    {"page_size": 64, "group_size": 8, "window": 33, "sinks": True, "kv_dtype": E4M3, "kv_scaled": True},
 ]
 STEPS = {
     "prefill": [[(1, 1), (7, 7), (40, 150), (1, 65)], [(1, 9)]],
@@ -60,6 +61,10 @@ def attend(call, query_starts, most_queries, most_keys):
         behind = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
         seen = (behind >= 0) & (behind <= (length if call.window_left == -1 else call.window_left))
         result = scaled_dot_product_attention(q, k, v, seen, scale=call.bmm1_scale, enable_gqa=True)
+        if call.sinks is not None:
+            scores = q @ k.repeat_interleave(len(q) // len(k), 0).mT * call.bmm1_scale
+            totals = scores.masked_fill(~seen, -torch.inf).exp().sum(-1, keepdim=True)
+            result *= totals / (totals + operand(call.sinks, torch.float32, len(q)).exp()[:, None, None])
         out[start:end] = call.bmm2_scale * result.transpose(0, 1)
 
 
@@ -82,8 +87,9 @@ def trtllm_batch_decode_with_kv_cache(call):
 def emulated(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the stand-ins are for hosts without a GPU")
-    stand_in(monkeypatch, flashinfer.prefill, trtllm_batch_context_with_kv_cache)
-    stand_in(monkeypatch, flashinfer.decode, trtllm_batch_decode_with_kv_cache)
+    # `sinks` is annotated as a list, but goes straight to a launcher that takes one float32 tensor.
+    stand_in(monkeypatch, flashinfer.prefill, trtllm_batch_context_with_kv_cache, misannotated=["sinks"])
+    stand_in(monkeypatch, flashinfer.decode, trtllm_batch_decode_with_kv_cache, misannotated=["sinks"])
 
 
 def need_for(phase, dtype="bfloat16", **changes):

@@ -27,6 +27,8 @@ _GQA: dict[str, Any] = {
     "kv_heads": ANY,
     "group_size": Between(1, 64),
     "head_dim": MultipleOf(8, up_to=512),
+    "sinks": ANY,
+    "kv_scaled": ANY,
 }
 _MLA: dict[str, Any] = {
     "variant": "mla",

@@ -8,13 +8,22 @@ import torch
 import triton
 from torch import Tensor
 
-from core.api import AttentionBatch, AttentionKernel, AttentionNeed, BuildContext, HostBatch, PagedKVCache
+from core.api import (
+    AttentionBatch,
+    AttentionKernel,
+    AttentionNeed,
+    BuildContext,
+    HostBatch,
+    LayerParameters,
+    PagedKVCache,
+)
 from core.api.kernels.launch import launches_early, multiprocessors
 from core.backends.triton.attention import gqa_kernels as kernels
 from core.backends.triton.attention.tiling import block, tile_pressure
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 3
+_PLAIN_LAYER = LayerParameters()
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[PagedKVCache]:
@@ -24,7 +33,6 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[P
 def _shape(need: AttentionNeed) -> dict[str, Any]:
     """Return the kernel arguments that prefill and decode have in common."""
     return {
-        "scale": need.scale * math.log2(math.e),
         "KV_HEADS": need.kv_heads,
         "GROUP": need.group_size,
         "DIM": need.head_dim,
@@ -34,7 +42,22 @@ def _shape(need: AttentionNeed) -> dict[str, Any]:
     }
 
 
-class Prefill(AttentionKernel[PagedKVCache]):
+class _Paged(AttentionKernel[PagedKVCache]):
+    """The base of both kernels, which implement `run_with`."""
+
+    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+        self.run_with(queries, cache, batch, out, _PLAIN_LAYER)
+
+    def _of_layer(self, layer: LayerParameters) -> dict[str, Any]:
+        """Return the kernel arguments that differ between layers."""
+        return {
+            "scale": self.need.scale * layer.kv_scales.keys * math.log2(math.e),
+            "value_scale": layer.kv_scales.values if self.need.kv_scaled else None,
+            "sinks_ptr": layer.sinks,
+        }
+
+
+class Prefill(_Paged):
     """Triton GQA attention for the prefill phase."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
@@ -45,7 +68,8 @@ class Prefill(AttentionKernel[PagedKVCache]):
             "BLOCK_QUERIES": self._block_queries,
             "BLOCK_KEYS": max(16, 64 // pressure),
             # With heads of 512, four warps would spill their share of the output from registers.
-            "num_warps": 8 if pressure == 1 or need.head_dim > 256 else 4,
+            # Heads of 64 leave registers for twice the rows in a warp, which halves the reads of shared memory.
+            "num_warps": 8 if (pressure == 1 and need.head_dim > 64) or need.head_dim > 256 else 4,
             "num_stages": 3,
         }
         self._most_queries = context.max_tokens
@@ -53,7 +77,9 @@ class Prefill(AttentionKernel[PagedKVCache]):
     def plan(self, batch: HostBatch) -> None:
         self._most_queries = int(np.diff(batch.query_starts).max(initial=0))
 
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+    def run_with(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
         grid = self.need.heads, triton.cdiv(self._most_queries, self._block_queries), len(batch.rows)
         kernels.prefill[grid](
             queries,
@@ -67,11 +93,12 @@ class Prefill(AttentionKernel[PagedKVCache]):
             batch.lookahead if self.need.bidirectional else None,
             queries.stride(0),
             batch.page_table.stride(0),
+            **self._of_layer(layer),
             **self._constants,
         )
 
 
-class Decode(AttentionKernel[PagedKVCache]):
+class Decode(_Paged):
     """Triton GQA attention for the decode and verify phases. Small batches use split-KV to fill the GPU."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
@@ -79,18 +106,22 @@ class Decode(AttentionKernel[PagedKVCache]):
         self._pressure = tile_pressure(need, context, need.head_dim, 128)
         self._constants = _shape(need) | {"BLOCK_KEYS": max(16, 64 // self._pressure), "num_warps": 4, "num_stages": 3}
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
+        # Merging splits is a second launch, which takes longer than reading a second block of keys.
+        self._most_splits = 1 if 0 < need.window <= 2 * self._constants["BLOCK_KEYS"] else _MOST_SPLITS
 
     def plan(self, batch: HostBatch) -> None:
         """Do nothing: the kernel reads its metadata on the device."""
 
-    def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
+    def run_with(
+        self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
+    ) -> None:
         (tokens, heads, dim), sequences = queries.shape, batch.rows.shape[0]
         if not tokens:
             return
         count = tokens // sequences
         pairs = min(block(count * self.need.group_size), max(16, 64 // self._pressure))
         blocks = self.need.kv_heads * triton.cdiv(count * self.need.group_size, pairs)
-        splits = min(triton.next_power_of_2(triton.cdiv(self._programs, sequences * blocks)), _MOST_SPLITS)
+        splits = min(triton.next_power_of_2(triton.cdiv(self._programs, sequences * blocks)), self._most_splits)
         parts, log_totals = out, None
         if splits > 1:
             parts = queries.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
@@ -111,6 +142,7 @@ class Decode(AttentionKernel[PagedKVCache]):
             0 if batch.tree is None else batch.tree.shape[2],
             BLOCK_PAIRS=pairs,
             CAUSAL=self.need.mask != "block",
+            **self._of_layer(layer),
             **self._constants,
             launch_pdl=launches_early(),
         )

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from core.api.kernels.launch import await_inputs, prefetch
 from core.backends.triton.attention.columns import load_columns, store_columns
-from core.backends.triton.attention.softmax import empty_state, fold
+from core.backends.triton.attention.softmax import empty_state, fold, state_with_sinks
 from core.backends.triton.attention.trees import tree_allows
 
 
@@ -82,6 +82,8 @@ def prefill(
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
+    value_scale: tl.tensor,
+    sinks_ptr: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -111,7 +113,10 @@ def prefill(
     earliest = length - count + first
     keys_ptr += head // GROUP * DIM
     values_ptr += head // GROUP * DIM
-    state = empty_state(BLOCK_QUERIES, BLOCK_DIM)
+    if sinks_ptr is None:
+        state = empty_state(BLOCK_QUERIES, BLOCK_DIM)
+    else:
+        state = state_with_sinks(tl.load(sinks_ptr + head + 0 * indices), indices < count, BLOCK_DIM)
     if WINDOW:
         edge = tl.maximum(earliest - WINDOW + 1, 0)
     else:
@@ -129,6 +134,8 @@ def prefill(
         state, q, positions, keys_ptr, values_ptr, pages_ptr, edge, stop, scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, lookahead=lookahead,
     )  # fmt: skip
+    if value_scale is not None:
+        weighted *= value_scale
     out = weighted / tl.where(total > 0, total, 1.0)[:, None]
     tl.store(out_ptr + (tokens * KV_HEADS * GROUP + head) * DIM + dims, out, inside)
 
@@ -149,6 +156,8 @@ def few_queries(
     tree_ptr: tl.tensor,
     span: tl.tensor,
     scale: tl.tensor,
+    value_scale: tl.tensor,
+    sinks_ptr: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -187,11 +196,17 @@ def few_queries(
     tokens, real = (sequence * count + indices).to(tl.int64), pairs < count * GROUP
     q = load_columns(queries_ptr + tokens * query_stride + heads * DIM, DIM, BLOCK_DIM)
     tree = None if tree_ptr is None else (tree_ptr + tokens * span, length - span, span)
+    if sinks_ptr is None:
+        state = empty_state(BLOCK_PAIRS, BLOCK_DIM)
+    else:
+        state = state_with_sinks(tl.load(sinks_ptr + heads), real & (split == 0), BLOCK_DIM)
     row_max, total, weighted = _attend(
-        empty_state(BLOCK_PAIRS, BLOCK_DIM), q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
+        state, q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
         start, tl.minimum(start + split_size, length), scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree, CAUSAL=CAUSAL,
     )  # fmt: skip
+    if value_scale is not None:
+        weighted *= value_scale
     total = tl.where(total > 0, total, 1.0)
     results = (tokens * KV_HEADS * GROUP + heads) * splits + split
     store_columns(out_ptr + results * DIM, weighted / total[:, None], real, DIM)

@@ -15,6 +15,13 @@ def empty_state(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def state_with_sinks(sinks: tl.tensor, counted: tl.tensor, BLOCK_DIM: tl.constexpr) -> tl.tuple:
+    """Return the state of queries that have seen only their sinks, natural logits, or nothing where not `counted`."""
+    row_max = tl.where(counted, sinks * 1.4426950408889634, NO_SCORE)
+    return row_max, tl.where(counted, 1.0, tl.zeros_like(sinks)), tl.zeros([sinks.shape[0], BLOCK_DIM], tl.float32)
+
+
+@triton.jit
 def fold(state: tl.tuple, scores: tl.tensor, v: tl.tensor) -> tl.tuple:
     """Update the online softmax state with one block of scores and values."""
     row_max, total, weighted = state

@@ -105,6 +105,8 @@ def _can_attend(need: AttentionNeed) -> bool:
         return False
     if need.mask == "block" and (need.phase, need.variant) != ("verify", "gqa"):
         return False
+    if need.variant != "gqa" and (need.sinks or need.kv_scaled):
+        return False
     if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False
     if need.bidirectional and (need.variant, need.phase) != ("gqa", "prefill"):
