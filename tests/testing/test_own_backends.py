@@ -15,6 +15,7 @@ ON_ANY_DEVICE = [
     ("moe:torch", 1, "routing=sigmoid_biased,groups=4,kept_groups=2,ep_size=2,hidden=32"),
     ("moe:torch", 1, "activation=relu2,gated=false,hidden=32"),
     ("moe:torch", 1, "activation=swiglu_oai,swiglu_limit=7.0,bias=true,hidden=32"),
+    ("attention:torch", 1, "head_dim=40,sinks=true,kv_scaled=true,kv_dtype=fp8_e4m3"),
     ("attention:torch", 1, "head_dim=40,group_size=7,kv_heads=1,window=20,page_size=3"),
     ("attention:torch", 1, "head_dim=40,phase=decode,kv_dtype=fp8_e4m3,window=150,page_size=1"),
     ("attention:torch", 2, "head_dim=40,dtype=float16,kv_dtype=float16"),

@@ -68,8 +68,7 @@ class Prefill(_Paged):
             "BLOCK_QUERIES": self._block_queries,
             "BLOCK_KEYS": max(16, 64 // pressure),
             # With heads of 512, four warps would spill their share of the output from registers.
-            # Heads of 64 leave registers for twice the rows in a warp, which halves the reads of shared memory.
-            "num_warps": 8 if (pressure == 1 and need.head_dim > 64) or need.head_dim > 256 else 4,
+            "num_warps": 8 if pressure == 1 or need.head_dim > 256 else 4,
             "num_stages": 3,
         }
         self._most_queries = context.max_tokens
