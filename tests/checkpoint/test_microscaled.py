@@ -34,10 +34,18 @@ def test_every_export_matches_its_dequantized_weights(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "tp", "ep", "width"),
-    [("compressed-mxfp4", 2, 1, 64), ("compressed-mxfp4", 4, 1, 32), ("mxfp8", 4, 2, 64)],
+    [
+        ("compressed-mxfp4", 2, 1, 64),
+        ("compressed-mxfp4", 4, 1, 32),
+        ("mxfp8", 4, 2, 64),
+        ("compressed-nvfp4", 4, 2, 48),
+    ],
 )
 def test_experts_whose_blocks_do_not_divide_among_the_ranks(case, tp, ep, width, tmp_path):
-    """Of three blocks, two ranks both hold the middle one, and the last of four ranks has none of its own."""
+    """Of three blocks, two ranks both hold the middle one, and the last of four ranks has none of its own.
+
+    NVFP4's six blocks divide, so its shards are not rounded up.
+    """
     plan = check(tmp_path, write_quantized(tmp_path, MICROSCALED[case]), tp_size=tp, ep_size=ep)
     assert {site.down.columns for site in plan.model.experts} == {width}
 

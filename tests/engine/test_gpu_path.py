@@ -17,6 +17,7 @@ from core.testing.models import (
     write_checkpoint,
     write_quantized,
 )
+from core.testing.models.microscaled import MICROSCALED
 from tests.support.stacks import as_on_a_gpu
 
 
@@ -57,9 +58,12 @@ def rounded_as_input_to(weights, x):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", QUANTIZED)
+@pytest.mark.parametrize("case", [*QUANTIZED, "deepseek-fp4-experts", "compressed-mixed"])
 def test_a_quantized_model_strays_from_transformers_no_further_than_rounding_explains(case, tmp_path, monkeypatch):
-    oracle, prompts = write_quantized(tmp_path, case), [random_prompt(3 + 4 * n) for n in range(16)]
+    oracle, prompts = (
+        write_quantized(tmp_path, MICROSCALED.get(case, case)),
+        [random_prompt(3 + 4 * n) for n in range(16)],
+    )
 
     def typical_gap(engine):  # The median, because rounding can tip a token to another expert.
         return median(logprob_gaps(oracle, prompts, engine.generate(prompts, greedy(24))))

@@ -61,7 +61,7 @@ def quantize_fp8_tensor_static(matrix: Tensor) -> Tensors:
 
 
 def dequantize_nvfp4(tensors: Tensors) -> Tensor:
-    return _scale_blocks(_from_fp4(tensors["weight"]), tensors["weight_scale"].float()) * tensors["weight_scale_2"]
+    return _scale_blocks(_from_fp4(tensors["weight"]), tensors["weight_scale"].float(), 16) * tensors["weight_scale_2"]
 
 
 def quantize_nvfp4(matrix: Tensor) -> Tensors:
@@ -106,9 +106,9 @@ def _microscale(matrix: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     return (blocks / exponents.exp2()[:, :, None]).flatten(1), (exponents + _E8M0_BIAS).to(torch.uint8)
 
 
-def _scale_blocks(values: Tensor, scales: Tensor) -> Tensor:
-    """Multiply each of a row's equal blocks by its scale."""
-    return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
+def _scale_blocks(values: Tensor, scales: Tensor, block: int = _MX_BLOCK) -> Tensor:
+    """Multiply each `block` input features of a row by their scale."""
+    return (values.view(*scales.shape, block) * scales[:, :, None]).flatten(1)
 
 
 def _from_e8m0(exponents: Tensor) -> Tensor:

@@ -105,7 +105,8 @@ def _padding_block(site: WeightedSite, stored: WeightFormat | None) -> int:
     """Return the multiple that a shard of the experts' intermediate size is rounded up to, or 1 if it is not."""
     if not (isinstance(site, ExpertsSite) and stored and stored.pads_experts):
         return 1
-    return max(size for spec in stored.tensors for size in spec.block)
+    block = max(size for spec in stored.tensors for size in spec.block)
+    return 1 if site.down.columns % block else block
 
 
 def _matrix_errors(site: WeightedSite, stored: WeightFormat, ways: int) -> Iterator[str]:
