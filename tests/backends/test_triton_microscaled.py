@@ -16,7 +16,17 @@ from core.backends.triton.gemm.microscaled.decode import mxfp4, mxfp8
 from core.backends.triton.gemm.microscaled.kernel import _as_operand, _as_outputs
 from core.backends.triton.gemm.microscaled.layout import Packed
 from core.backends.triton.gemm.microscaled.tiles import Tile
-from core.testing.kernels import DEVICE, GPU_TOKEN_COUNTS, HALF, context, linear_need, matrix_case, moe_need
+from core.testing.kernels import (
+    DEVICE,
+    GPU_TOKEN_COUNTS,
+    HALF,
+    SHARED_MEMORY_KIB,
+    assert_compiles,
+    context,
+    linear_need,
+    matrix_case,
+    moe_need,
+)
 from core.testing.models.microscaled import mx_encoder
 
 (LINEAR,), (MOE,) = gemm.core_quant_methods(), gemm.core_moe_runners()
@@ -122,10 +132,19 @@ def test_real_experts_at_every_size_and_in_a_graph(sizes):
     case.check(1, replay=True)
 
 
+def launch_experts(architecture, tokens=1031):
+    sizes = {"hidden": 1056, "intermediate": 256, "experts": 2, "device": architecture, "dtype": "bfloat16"}
+    experts = matrix_case(MOE, moe_need(MXFP4, **sizes, **GPT_OSS))
+    experts.run(*experts.inputs(tokens))
+
+
 def launch_every_variant(architecture):
-    shared = {"device": architecture, "dtype": "bfloat16"}
-    experts = matrix_case(MOE, moe_need(MXFP4, hidden=1056, intermediate=256, experts=2, **GPT_OSS, **shared))
-    for tokens in (1, 1031):
-        experts.run(*experts.inputs(tokens))
-    linear = matrix_case(LINEAR, linear_need(MXFP8, 128, 1024, **shared | {"dtype": "float16"}))
+    launch_experts(architecture, tokens=1)
+    linear = matrix_case(LINEAR, linear_need(MXFP8, 128, 1024, device=architecture, dtype="float16"))
     linear.run(*linear.inputs(16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB)
+def test_the_largest_tiles_compile_and_fit_in_shared_memory(architecture):
+    assert_compiles(launch_experts, architecture)
