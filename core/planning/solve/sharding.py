@@ -33,7 +33,7 @@ def shard(
     ways = layout.attention_tp
 
     def experts(site: ExpertsSite) -> ExpertsSite:
-        block, count = _padding_block(site, formats and formats[site.name]), _shard_size(site.down.experts, layout.ep)
+        block, count = _padding_block(site, (formats or {}).get(site.name)), _shard_size(site.down.experts, layout.ep)
         gate_up, down = (replace(_sharded(each, layout.experts_tp, block), experts=count) for each in site.matrices)
         return replace(site, gate_up=gate_up, down=down)
 
