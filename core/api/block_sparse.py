@@ -13,7 +13,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Generic
 
-from core.api.attention import AttentionBatch, Cache, GQACache, PlannedKernel, QKTransform
+from core.api.attention import AttentionBatch, Cache, GQACache, LayerParameters, PlannedKernel, QKTransform
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,3 +45,15 @@ class BlockSparseKernel(PlannedKernel, Generic[Cache]):
         `queries` and `out` are as in `AttentionKernel.run`. `index_queries` is `[tokens, kv_heads, index_dim]`, after
         its norm and RoPE, and may have any stride between tokens.
         """
+
+    def run_with(
+        self,
+        queries: Tensor,
+        index_queries: Tensor,
+        cache: Cache,
+        batch: AttentionBatch,
+        out: Tensor,
+        layer: LayerParameters,
+    ) -> None:
+        """Like `run`, with the layer's KV scales, which index keys lack. Implement this if you offer `kv_scaled`."""
+        raise NotImplementedError(f"{type(self).__name__} has no run_with method, which KV scales require")

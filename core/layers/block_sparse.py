@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import BlockSparseCache, BlockSparseKernel, Phase, QKTransform
+from core.api import BlockSparseCache, BlockSparseKernel, LayerParameters, Phase, QKTransform
 from core.layers.batch import Batch, Span
 
 
@@ -18,6 +18,8 @@ class BlockSparseAttention:
     transform: QKTransform
     index_transform: QKTransform
     kernels: Mapping[Phase | None, BlockSparseKernel[Any]]
+    parameters: LayerParameters | None
+    """The KV scales, if the cache is scaled."""
 
     def __call__(self, qkv: Tensor, index_qk: Tensor, batch: Batch) -> Tensor:
         cache: BlockSparseCache = batch.caches[self.site]
@@ -25,6 +27,10 @@ class BlockSparseAttention:
         index_queries = cache.write_index(index_qk, batch.positions, batch.slots, self.index_transform)
 
         def attend(span: Span, out: Tensor, queries: Tensor, index_queries: Tensor) -> None:
-            self.kernels[span.phase].run(queries, index_queries, cache, span.sequences, out)
+            kernel, arguments = self.kernels[span.phase], (queries, index_queries, cache, span.sequences, out)
+            if self.parameters:
+                kernel.run_with(*arguments, self.parameters)
+            else:
+                kernel.run(*arguments)
 
         return batch.attend(attend, queries.shape[1:], queries, index_queries)

@@ -200,7 +200,8 @@ class Builder:
     def block_sparse_attention(
         self, name: str, transform: QKTransform, index_transform: QKTransform
     ) -> Callable[..., Tensor]:
-        return BlockSparseAttention(name, transform, index_transform, self._kernels[name])
+        transform = replace(transform, kv_scales=self._kv_scales(name))
+        return BlockSparseAttention(name, transform, index_transform, self._kernels[name], self._parameters(name))
 
     def latent_attention(
         self, name: str, transform: LatentTransform, w_k: Tensor, w_v: Tensor

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from core.api import TensorSpec, WeightFormat, dtype_bytes
 from core.api.models import LinearSite, Matrix, ModelDescription, Part, Tower
+from core.api.needs import GQA_VARIANTS
 from core.checkpoint.headers import TensorHeader
 from core.plan import FormatPlan
 from core.planning.problems import Problem
@@ -99,7 +100,7 @@ def with_kv_scales(model: ModelDescription, headers: Headers) -> ModelDescriptio
         return tuple(found) if len(found) == 2 else ()
 
     sites = (
-        replace(site, kv_scales=scales(site.kv_source or site.name)) if site.variant == "gqa" else site
+        replace(site, kv_scales=scales(site.kv_source or site.name)) if site.variant in GQA_VARIANTS else site
         for site in model.attentions
     )
     return replace(model, attentions=tuple(sites))

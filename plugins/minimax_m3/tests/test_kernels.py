@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from core.api import E4M3, AttentionBatch, HostBatch, QKTransform
+from core.api import E4M3, AttentionBatch, HostBatch, KVScales, QKTransform
 from core.testing import AttentionCase, assert_close, check_attention
 from core.testing.kernels import (
     DEVICE,
@@ -35,7 +35,7 @@ def need(phase, dtype="float32", **changes):
         ("prefill", "float32", {}, [(20, 60), (1, 49), (5, 5), (9, 130)]),
         ("prefill", HALF, {"kv_heads": 1, "group_size": 7, "index_block": 5, "index_topk": 15}, [(19, 41), (2, 16)]),
         ("prefill", "float32", {"kv_heads": 1, "index_block": 64, "index_topk": 128, "page_size": 3}, [(4, 194)]),
-        ("decode", "float32", {"kv_heads": 1}, [(1, 48), (1, 49), (1, 1), (1, 97)]),
+        ("decode", "float32", {"kv_heads": 1, "kv_scaled": True}, [(1, 48), (1, 49), (1, 1), (1, 97)]),
         ("decode", "float32", {"kv_heads": 1, "index_block": 1, "index_topk": 5}, [(1, 270)]),
         ("verify", HALF, {"kv_heads": 1}, [(3, 50), (3, 65)]),
     ],
@@ -76,7 +76,7 @@ def test_the_check_fails_a_kernel_that_gives_every_kv_head_the_same_blocks():
 
 def write_all(cache, qkv, index_qk, positions, slots, transform):
     queries = cache.transform_queries(qkv[:, : -2 * cache.keys[0].numel()].clone(), positions, transform)
-    written = cache.write(qkv.clone(), positions, slots, transform)
+    written = cache.write(qkv.clone(), positions, slots, replace(transform, kv_scales=KVScales(0.3, 1.7)))
     index_queries = cache.write_index(index_qk.clone(), positions, slots, replace(transform, norms_values=False))
     return queries, written, index_queries, *(pool[slots] for pool in (cache.keys, cache.values, cache.index_keys))
 

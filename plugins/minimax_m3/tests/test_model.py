@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
 from msgspec.structs import replace
+from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl as modeling
 
 from core import Engine, embedded
 from core.engine.worker.build import build
@@ -102,6 +104,25 @@ def test_mxfp8_matches_transformers_on_the_dequantized_weights(tiny, tmp_path):
     write_tensors(tmp_path, stored)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp8", "weight_block_size": [1, 32]})
     assert_all_match(model, prompts, generate(plan_for(tmp_path, **FLAGS), prompts, greedy(2)))
+
+
+def test_an_fp8_cache_applies_the_checkpoints_kv_scales(tiny, tmp_path, monkeypatch):
+    (folder, model), prompts = tiny, [random_prompt(20)]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    scales = {"k": 0.003, "v": 0.002}  # So small that many values saturate.
+    tensors = read_tensors(tmp_path)
+    for layer, (part, scale) in product(range(3), scales.items()):
+        tensors[f"language_model.model.layers.{layer}.self_attn.{part}_proj.{part}_scale"] = torch.tensor(scale)
+    write_tensors(tmp_path, tensors)
+
+    def attend_rounded(module, queries, keys, values, *rest, attend=modeling.eager_attention_forward, **keywords):
+        pairs = zip((keys, values), scales.values(), strict=True)
+        rounded = ((each / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale for each, scale in pairs)
+        return attend(module, queries, *rounded, *rest, **keywords)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", attend_rounded)
+    outputs = generate(plan_for(tmp_path, kv_cache_dtype="fp8_e4m3", **FLAGS), prompts, greedy(2))
+    assert_all_match(model, prompts, outputs)
 
 
 def test_the_config_that_transformers_saves_describes_the_same_model(tiny, tmp_path):

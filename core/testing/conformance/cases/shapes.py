@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 import torch
 
 from core.api import AttentionNeed, LinearNeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed, WeightFormat
+from core.api.needs import GQA_VARIANTS
 from core.testing.conformance.cases.machine import Machine
 
 _MOST_WEIGHTS = 2**29
@@ -105,7 +106,7 @@ def _can_attend(need: AttentionNeed) -> bool:
         return False
     if need.mask == "block" and (need.phase, need.variant) != ("verify", "gqa"):
         return False
-    if need.variant != "gqa" and (need.sinks or need.kv_scaled):
+    if (need.sinks and need.variant != "gqa") or (need.kv_scaled and need.variant not in GQA_VARIANTS):
         return False
     if need.variant != "sparse_mla" and (need.shares_picks or need.index_rope != "neox"):
         return False

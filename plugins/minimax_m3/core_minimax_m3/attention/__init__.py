@@ -43,7 +43,7 @@ LAYOUT = KVLayout(
     variants={"block_sparse"},
     bytes_per_token=_bytes_per_token,
     factory=f"{__name__}.cache:IndexedCache",
-    offers=[Offer(rope="partial", rotary_dim=ANY)],
+    offers=[Offer(rope="partial", rotary_dim=ANY, kv_scaled=ANY), Offer(kv_scaled=ANY)],
 )
 # Neither backend offers a tree: a node's block would follow from its depth, not from its place in the cache.
 _SHARED: dict[str, Any] = {
@@ -52,7 +52,7 @@ _SHARED: dict[str, Any] = {
     "phase": {"prefill", "decode", "verify"},
     "dtype": _FLOATS,
     "kv_dtype": {*_FLOATS, E4M3},
-    **dict.fromkeys(["kv_heads", "page_size", "index_topk"], ANY),
+    **dict.fromkeys(["kv_heads", "page_size", "index_topk", "kv_scaled"], ANY),
 }
 TRITON = AttentionBackend(
     name="msa",

@@ -56,6 +56,7 @@ def write_eagerly(
         return transform.apply(heads, positions, 0)[0]
     if values is not None:
         queries, new_keys, new_values = transform.apply(heads, positions, keys.shape[1])
+        new_keys, new_values = transform.kv_scales.divide(new_keys, new_values)
         _store(values, slots, new_values)
     else:
         queries, new_keys = heads[:, : -keys.shape[1]], heads[:, -keys.shape[1] :]

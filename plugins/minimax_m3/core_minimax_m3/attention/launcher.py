@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, AttentionNeed, BlockSparseKernel, BuildContext, HostBatch
+from core.api import AttentionBatch, AttentionNeed, BuildContext, HostBatch, KVScales, LayerParameters
 from core.api.kernels.launch import ceil_div, launches_early, multiprocessors
 from core_minimax_m3.attention import SCORES_BYTES
 from core_minimax_m3.attention.cache import IndexedCache
+from core_minimax_m3.attention.kernel import Kernel
 from core_minimax_m3.attention.kernels.attend import attend_blocks, merge_splits
 from core_minimax_m3.attention.kernels.selection import merge_picks, pick_blocks, score_blocks
 
@@ -39,7 +40,7 @@ class _Pass:
         return self.stop - self.start
 
 
-class TritonBlockSparse(BlockSparseKernel[IndexedCache]):
+class TritonBlockSparse(Kernel):
     """Triton block-sparse attention for every phase. Decode and verify read all metadata on the device.
 
     Decode and verify attend one token at a time. Prefill attends a tile of tokens to the union of their picks, with a
@@ -82,8 +83,14 @@ class TritonBlockSparse(BlockSparseKernel[IndexedCache]):
             self._most_queries = int(np.diff(batch.query_starts).max(initial=0))
             self._longest = int(batch.lengths.max(initial=0))
 
-    def run(
-        self, queries: Tensor, index_queries: Tensor, cache: IndexedCache, batch: AttentionBatch, out: Tensor
+    def run_with(
+        self,
+        queries: Tensor,
+        index_queries: Tensor,
+        cache: IndexedCache,
+        batch: AttentionBatch,
+        out: Tensor,
+        layer: LayerParameters,
     ) -> None:
         if not (tokens := len(queries)):
             return
@@ -96,7 +103,9 @@ class TritonBlockSparse(BlockSparseKernel[IndexedCache]):
             part = _Pass(start, min(start + at_once, tokens), min(most_queries, at_once))
             picks, counts = self._pick(self._score(index_queries, cache, batch, part, scored), batch, part)
             blocks, members = self._merge(picks, counts, batch, part) if self._tile > 1 else (picks, None)
-            self._attend(queries, cache, batch, part, (blocks, members, counts), out[part.start : part.stop])
+            self._attend(
+                queries, cache, batch, part, (blocks, members, counts), layer.kv_scales, out[start : part.stop]
+            )
 
     def _score(self, queries: Tensor, cache: IndexedCache, batch: AttentionBatch, part: _Pass, blocks: int) -> Tensor:
         """Return `[kv_heads, tokens, blocks]` scores, which are filled in only where a query has to choose."""
@@ -140,6 +149,7 @@ class TritonBlockSparse(BlockSparseKernel[IndexedCache]):
         batch: AttentionBatch,
         part: _Pass,
         lists: tuple[Tensor, Tensor | None, Tensor],
+        scales: KVScales,
         out: Tensor,
     ) -> None:
         """Attend to the listed blocks. A pass with too few tiles to fill the GPU splits each tile's list."""
@@ -153,7 +163,8 @@ class TritonBlockSparse(BlockSparseKernel[IndexedCache]):
         attend_blocks[ceil_div(part.most_queries, self._tile) * need.kv_heads, splits, len(batch.rows)](
             queries, cache.keys, cache.values, parts, log_totals, *lists,
             batch.page_table, batch.rows, batch.lengths, batch.query_starts,
-            queries.stride(0), batch.page_table.stride(0), part.start, part.stop, need.scale * math.log2(math.e),
+            queries.stride(0), batch.page_table.stride(0), part.start, part.stop,
+            need.scale * scales.keys * math.log2(math.e), float(scales.values),
             **self._attend_constants, launch_pdl=launches_early(),
         )  # fmt: skip
         if splits > 1:

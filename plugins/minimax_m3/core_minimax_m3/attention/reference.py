@@ -5,20 +5,27 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, BlockSparseKernel, HostBatch
+from core.api import AttentionBatch, HostBatch, LayerParameters
 from core_minimax_m3.attention.cache import IndexedCache
+from core_minimax_m3.attention.kernel import Kernel
 
 _SCORES_AT_ONCE = 2**24
 
 
-class TorchBlockSparse(BlockSparseKernel[IndexedCache]):
+class TorchBlockSparse(Kernel):
     """Block-sparse attention for any device. It computes every score, and masks the blocks that were not picked."""
 
     def plan(self, batch: HostBatch) -> None:
         """Do nothing: `run` copies the batch's metadata back from the device."""
 
-    def run(
-        self, queries: Tensor, index_queries: Tensor, cache: IndexedCache, batch: AttentionBatch, out: Tensor
+    def run_with(
+        self,
+        queries: Tensor,
+        index_queries: Tensor,
+        cache: IndexedCache,
+        batch: AttentionBatch,
+        out: Tensor,
+        layer: LayerParameters,
     ) -> None:
         need, page_size = self.need, self.need.page_size
         sequences = zip(batch.rows.tolist(), batch.lengths.tolist(), pairwise(batch.query_starts.tolist()), strict=True)
@@ -26,6 +33,7 @@ class TorchBlockSparse(BlockSparseKernel[IndexedCache]):
             positions = torch.arange(length, device=queries.device)
             slots = batch.page_table[row, positions // page_size] * page_size + positions % page_size
             keys, values, index_keys = (pool[slots].float() for pool in (cache.keys, cache.values, cache.index_keys))
+            keys, values = keys * layer.kv_scales.keys, values * layer.kv_scales.values
             at_once = max(_SCORES_AT_ONCE // (need.heads * length), 1)
             for first in range(start, stop, at_once):
                 tokens, own = slice(first, min(first + at_once, stop)), positions[first - stop :][:at_once]

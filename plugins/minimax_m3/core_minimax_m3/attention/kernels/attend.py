@@ -1,4 +1,4 @@
-"""Flash attention over a list of blocks. The softmax is in base 2, so `scale` includes log2(e)."""
+"""Flash attention over a list of blocks. The softmax is in base 2, so `scale` includes log2(e) and any K scale."""
 
 import triton
 import triton.language as tl
@@ -29,6 +29,7 @@ def attend_blocks(
     pass_start: tl.tensor,
     pass_stop: tl.tensor,
     scale: tl.tensor,
+    value_scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -81,7 +82,7 @@ def attend_blocks(
 
     total, real = tl.where(total > 0, total, 1.0), rows < count * GROUP
     results = ((tokens - pass_start) * (KV_HEADS * GROUP) + heads) * splits + split
-    tl.store(out_ptr + results[:, None] * DIM + dims, weighted / total[:, None], real[:, None])
+    tl.store(out_ptr + results[:, None] * DIM + dims, weighted * (value_scale / total)[:, None], real[:, None])
     if log_totals_ptr is not None:
         tl.store(log_totals_ptr + results, row_max + tl.log2(total), real)
 

@@ -31,6 +31,8 @@ def _write(
     q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor,
     eps: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     token_stride: tl.tensor,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
@@ -65,9 +67,9 @@ def _write(
     _store(queries_ptr, token, heads, rotated, Q_HEADS)
     if keys_ptr is not None:
         slot = tl.load(slots_ptr + token).to(tl.int64)
-        _store(keys_ptr, slot, heads - Q_HEADS, rotated, K_HEADS)
+        _store(keys_ptr, slot, heads - Q_HEADS, rotated.to(tl.float32) / key_scale, K_HEADS)
         if values_ptr is not None:
-            _store(values_ptr, slot, heads - Q_HEADS - K_HEADS, raw, V_HEADS)
+            _store(values_ptr, slot, heads - Q_HEADS - K_HEADS, raw.to(tl.float32) / value_scale, V_HEADS)
 
 
 def write_fused(
@@ -92,6 +94,8 @@ def write_fused(
         transform.cos_sin,
         *(transform.norm_weights or (None, None)),
         transform.norm_eps,
+        float(transform.kv_scales.keys),
+        float(transform.kv_scales.values),
         heads.stride(0),
         Q_HEADS=queries.shape[1],
         K_HEADS=k_heads,
