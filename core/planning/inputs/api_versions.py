@@ -19,6 +19,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
         "mask": {"chain", "tree"},
         "phase": {"prefill", "decode", "verify"},
         "output_gate": {"silu", "sigmoid"},
+        "recurrent:mask": {"chain", "tree"},
         "recurrent:variant": {"gated_delta", "mamba2"},
         "rope": {"full", "partial", "none"},
         "routing": {"softmax", "softmax_renormalized", "sigmoid_biased"},
@@ -28,6 +29,7 @@ VALUES_ADDED_IN: Mapping[int, Mapping[str, Set[str]]] = {
     2: {
         "activation": {"relu2", "gelu_tanh", "swiglu_oai"},
         "mask": {"block"},
+        "recurrent:mask": set(),
         "recurrent:variant": set(),
         "variant": {"compressed", "block_sparse"},
     },
