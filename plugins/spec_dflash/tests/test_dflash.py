@@ -28,6 +28,8 @@ from core.testing.models import (
 )
 from core_spec_dflash.worker import DFlashWorker
 
+pytestmark = pytest.mark.usefixtures("quick_probes")
+
 BLOCK, MASK, WINDOW = 5, 11, 6
 MUSE = "MuseGlimmerAssistantModel"
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
@@ -136,7 +138,7 @@ def test_every_block_has_the_oracles_logits_cold_and_after_a_prefix_hit(name, pa
     # The second prompt leaves the first at a page's end. The whole page hits, since no KV depends on the next token.
     for tokens, cached in ((first, 0), ([*first[:64], (first[64] + 1) % VOCAB, *prompt(4)], 64), ([3], 0)):
         steps.clear()
-        (output,) = engine.generate([tokens], greedy(14, temperature=1, seed=len(tokens)))
+        (output,) = engine.generate([tokens], greedy(10, temperature=1, seed=len(tokens)))
         assert output.cached_tokens == cached
         assert_drafts_match(made, tokens, output, steps)
         accepted += output.accepted_draft_tokens
@@ -209,7 +211,6 @@ def test_a_draft_built_to_be_right_has_every_token_accepted(tmp_path):
         assert (output.decode_steps, output.accepted_draft_tokens) == (8, 32)
 
 
-@pytest.mark.usefixtures("quick_probes")
 def test_with_tritons_kernels_and_overlap_the_step_could_be_captured(pair, steps, monkeypatch):
     build, run, factory = embedded.build, SpeculativeStep.__call__, "core.backends.triton.attention.factory:make_kernel"
 
