@@ -3,12 +3,16 @@
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
 from core import Engine
+from core.engine.speculation.speculative_step import SpeculativeStep
 from core.errors import RefusedError
+from core.testing.drafts import AsIfCapturing
 from core.testing.models import FAMILIES, assert_matches, generate, greedy, plan_for, random_prompt
 from core.testing.models.families import COMMON, VOCAB
 from core_spec_eagle.worker import EagleWorker
+from tests.support.stacks import as_on_a_gpu
 
 STEPS = 3
 FLAGS = {"dtype": "float32", "speculative_algorithm": "NEXTN", "speculative_num_steps": STEPS, "page_size": 4}
@@ -72,6 +76,23 @@ def test_it_drafts_what_transformers_does_and_leaves_the_output_alone(tiny, tmp_
         lengths = [length for length in range(len(prompt), len(tokens) - 1) if length in proposals]
         assert len(lengths) > 2
         assert [proposals[n] for n in lengths] == [chain(target, assistant, tokens[: n + 1]) for n in lengths]
+
+
+@pytest.mark.slow
+def test_a_step_on_the_triton_kernels_could_be_captured(tiny, tmp_path, monkeypatch, quick_probes):
+    (folder, target), run = tiny("gemma4-moe"), SpeculativeStep.__call__
+    write_assistant(tmp_path, "gemma4-moe", clustered=True)
+    plan = as_on_a_gpu(plan_for(folder, speculative_draft_model_path=str(tmp_path), **FLAGS))
+    experts = "core.backends.triton.gemm.layers:make_moe"
+    bindings = tuple(replace(each, factory=experts) if each.kind == "moe" else each for each in plan.bindings)
+    plan = replace(plan, bindings=bindings, speculation=replace(plan.speculation, host_planned=False))
+
+    def captured(self, rows):
+        with AsIfCapturing():
+            return run(self, rows)
+
+    monkeypatch.setattr(SpeculativeStep, "__call__", captured)
+    assert_matches(target, random_prompt(5), *generate(plan, [random_prompt(5)], greedy(2)))
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class PagedCache(PagedKVCache):
         self.write(kv, positions, slots, transform)  # It takes any number of query heads.
 
     def transform_queries(self, queries: Tensor, positions: Tensor, transform: QKTransform) -> Tensor:
-        heads = queries.unflatten(1, (-1, self.keys.shape[-1]))  # A draft that reads this cache has its own number.
+        heads: Tensor = queries.unflatten(1, (-1, self.keys.shape[-1]))  # A draft may have fewer than the target.
         self._write(heads, self.keys, self.values, positions, None, transform)
         return heads
 
