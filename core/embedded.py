@@ -15,6 +15,7 @@ from core.messages.sampling_params import SamplingParams, token_ids
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
+from core.planning.inputs.adapters import AdapterSpec, checked_adapter
 from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import discover
 from core.planning.settings import PLAN_ONLY, PRIORITY_SETTINGS, make_settings
@@ -90,9 +91,13 @@ class Engine:
         self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}
         self._mid_step = False
+        self._download_dir = settings.download_dir
 
     def generate(
-        self, prompts: Sequence[Input], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Sequence[Input],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        lora_path: str | Sequence[str | None] | None = None,
     ) -> list[Output]:
         """Generate a completion for each prompt, with continuous batching, and return when all have finished.
 
@@ -101,6 +106,8 @@ class Engine:
                 format, to which the model's chat template is applied.
             params: One `SamplingParams` for all prompts, or a list with one for each. The default is
                 `SamplingParams()`.
+            lora_path: The name of a loaded LoRA adapter for all prompts, or a list with one for each. None is the base
+                model.
 
         Returns:
             One `Output` for each prompt, in the same order. A request that the engine had to abort does not raise: its
@@ -114,12 +121,17 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters", "params")
-        generations = list(map(self._start, prompts, each))
+        adapters = [lora_path] * len(prompts) if lora_path is None or isinstance(lora_path, str) else lora_path
+        if len(adapters) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(adapters)} adapters", "lora_path")
+        generations = list(map(self._start, prompts, each, adapters))
         for _ in self._run(generations):
             pass
         return [generation.take() for generation in generations]
 
-    def stream(self, prompt: Input, params: SamplingParams | None = None) -> Iterator[Output]:
+    def stream(
+        self, prompt: Input, params: SamplingParams | None = None, lora_path: str | None = None
+    ) -> Iterator[Output]:
         """Generate one completion, and yield its output as it is produced.
 
         Generation starts at the first iteration, and closing the iterator early aborts the request. Several streams may
@@ -128,6 +140,7 @@ class Engine:
         Args:
             prompt: Text, a list of token ids, or a list of chat messages in OpenAI's format.
             params: The sampling parameters. The default is `SamplingParams()`.
+            lora_path: The name of a loaded LoRA adapter. None is the base model.
 
         Returns:
             An iterator of `Output`. Each holds only the text, tokens and logprobs that are new since the previous one,
@@ -136,7 +149,7 @@ class Engine:
         Raises:
             RequestError: The prompt or the parameters are invalid, or exceed the context length.
         """
-        generation = self._start(prompt, params or SamplingParams())
+        generation = self._start(prompt, params or SamplingParams(), lora_path)
         return (generation.take() for _ in self._run([generation]) if generation.has_new_output)
 
     def flush_cache(self) -> bool:
@@ -148,12 +161,42 @@ class Engine:
         self._finish_steps_in_flight()
         return self._loop.flush_cache()
 
+    def load_lora_adapter(self, lora_name: str, lora_path: str | PathLike[str], pinned: bool = False) -> None:
+        """Load a LoRA adapter into an engine that was created with `enable_lora` or `lora_paths`.
+
+        Args:
+            lora_name: The name by which `generate` and `stream` are to choose the adapter.
+            lora_path: A folder that PEFT has saved, or a Hugging Face hub id.
+            pinned: Whether the adapter keeps its slot on the device once it has one.
+
+        Raises:
+            RequestError: LoRA is off.
+            CheckpointError: The adapter cannot be read, or does not fit the model or the limits. Nothing changes.
+        """
+        names, spec = self._frontend.adapters, AdapterSpec(lora_name, fspath(lora_path), pinned)
+        loaded = names.loaded.values()
+        adapter = checked_adapter(names.new_id(), spec, self.plan, names.limits, loaded, self._download_dir)
+        self._loop.load_adapter(adapter)
+        names.loaded[lora_name] = adapter
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Unload a LoRA adapter, and free its memory.
+
+        Raises:
+            RequestError: No adapter has this name, or a stream is still generating with it.
+        """
+        adapter = self._frontend.adapters.find(lora_name, "lora_name")
+        if any(each.request.adapter == adapter.id for each in self._unfinished.values()):
+            raise RequestError(f"a stream is still generating with the LoRA adapter {lora_name!r}", "lora_name")
+        del self._frontend.adapters.loaded[lora_name]
+        self._loop.unload_adapter(adapter.id)
+
     def _finish_steps_in_flight(self) -> None:
         """Finish any step that overlap scheduling launched past the last output, so that the reply gets cached."""
         while not self._unfinished and not self._loop.idle:
             self._step()
 
-    def _start(self, given: Any, params: SamplingParams) -> Generation:
+    def _start(self, given: Any, params: SamplingParams, lora_path: str | None = None) -> Generation:
         """Tokenize and validate one prompt, and compile its grammar if it has one."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
@@ -168,10 +211,14 @@ class Engine:
         if constraint:
             grammar, vocabulary = self._frontend.compile(constraint)
             self._loop.set_vocabulary(vocabulary)
-        return self._frontend.start(prompt, params, grammar)
+        adapter = self._frontend.adapters.find(lora_path, "lora_path").id if lora_path else 0
+        return self._frontend.start(msgspec.structs.replace(prompt, adapter=adapter), params, grammar)
 
     def _run(self, generations: list[Generation]) -> Iterator[None]:
         """Run steps until these generations finish, yielding after each step. Other open streams advance too."""
+        loaded = {0, *(each.id for each in self._frontend.adapters.loaded.values())}
+        if not loaded.issuperset(each.request.adapter for each in generations):
+            raise RequestError("the stream's LoRA adapter was unloaded before it started", "lora_path")
         self._finish_steps_in_flight()
         try:
             for generation in generations:

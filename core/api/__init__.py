@@ -38,6 +38,7 @@ from core.api.declarations import (
     Backend,
     Flag,
     KnownDefect,
+    LoRABackend,
     MoEBackend,
     QuantBackend,
     RecurrentBackend,
@@ -46,6 +47,7 @@ from core.api.declarations import (
 from core.api.hardware import GPUProfile
 from core.api.hooks import hookimpl
 from core.api.linear import LinearKernel, Weights
+from core.api.lora import LoRABatch, LoRAKernel, LoRAWeights
 from core.api.moe import ExpertWeights, MoEKernel
 from core.api.needs import (
     CPU,
@@ -56,6 +58,7 @@ from core.api.needs import (
     IndexRope,
     Kind,
     LinearNeed,
+    LoRANeed,
     MoENeed,
     Need,
     Phase,
@@ -189,6 +192,11 @@ __all__ = [
     "Library",
     "LinearKernel",
     "LinearNeed",
+    "LoRABackend",
+    "LoRABatch",
+    "LoRAKernel",
+    "LoRANeed",
+    "LoRAWeights",
     "MLACache",
     "MLAKernel",
     "Mismatch",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from core.api.needs import AttentionNeed, LinearNeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed
+from core.api.needs import AttentionNeed, LinearNeed, LoRANeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed
 from core.api.offers import Offer
 from core.api.requirements import Library, Tool
 
@@ -53,7 +53,8 @@ class Flag:
 class Backend:
     """The declaration of a backend: what it can run, what it requires, and where its code is.
 
-    Use a subclass: `QuantBackend`, `MoEBackend`, `AttentionBackend`, `RecurrentBackend` or `SpeculativeBackend`.
+    Use a subclass: `QuantBackend`, `MoEBackend`, `AttentionBackend`, `RecurrentBackend`, `LoRABackend` or
+    `SpeculativeBackend`.
     """
 
     NEED: ClassVar[type[Need]]
@@ -134,6 +135,13 @@ class RecurrentBackend(Backend):
 
     NEED = RecurrentNeed
     """A recurrent backend's offers are matched against a `RecurrentNeed`."""
+
+
+class LoRABackend(Backend):
+    """The declaration of a backend that applies LoRA adapters to linear layers. Its factory returns a `LoRAKernel`."""
+
+    NEED = LoRANeed
+    """A LoRA backend's offers are matched against a `LoRANeed`."""
 
 
 class SpeculativeBackend(Backend):

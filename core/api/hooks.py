@@ -6,7 +6,14 @@ from typing import Protocol
 import pluggy
 
 from core.api.chat_format import ChatFormat
-from core.api.declarations import AttentionBackend, MoEBackend, QuantBackend, RecurrentBackend, SpeculativeBackend
+from core.api.declarations import (
+    AttentionBackend,
+    LoRABackend,
+    MoEBackend,
+    QuantBackend,
+    RecurrentBackend,
+    SpeculativeBackend,
+)
 from core.api.hardware import GPUProfile
 from core.api.models import DraftFamily, ModelFamily
 from core.api.storage import KVLayout, WeightFormat
@@ -37,6 +44,10 @@ class Hooks(Protocol):
     @hookspec
     def core_recurrent_backends(self) -> Sequence[RecurrentBackend]:
         """Return the plugin's backends for recurrent layers: Gated DeltaNet and Mamba-2."""
+
+    @hookspec
+    def core_lora_backends(self) -> Sequence[LoRABackend]:
+        """Return the plugin's backends for LoRA adapters."""
 
     @hookspec
     def core_chat_formats(self) -> Sequence[ChatFormat]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 Kind = Literal["quant", "moe", "attention", "speculative"]
 """The kinds of backend in release 0.1.0. `quant` backends run all linear layers, quantized or not."""
-AnyKind = Literal[Kind, "recurrent"]
+AnyKind = Literal[Kind, "recurrent", "lora"]
 """Every kind of backend. Unlike `Kind`, it grows, so `core.api` does not export it."""
 Role = Literal["target", "draft"]
 """Which model a site belongs to: the target model, or the draft model of speculative decoding."""
@@ -353,6 +353,28 @@ class RecurrentNeed(Need, frozen=True, kw_only=True):
             "ssm": ((self.heads, self.value_dim, self.key_dim), self.state_dtype),
             "draft_gates": ((self.draft_tokens, 2, self.heads), "float32"),
         }
+
+
+class LoRANeed(Need, frozen=True, kw_only=True):
+    """What a linear layer that takes adapters requires of a `LoRABackend`. `core.api.lora` has the formula."""
+
+    KIND = "lora"
+    """Adapters are served by `lora` backends."""
+    PARAMETERS = frozenset({"part_rows"})
+    """Every LoRA backend must support any `part_rows`, so offers do not list it."""
+
+    rows: int
+    """The layer's output features on this rank, over all its parts."""
+    columns: int
+    """The layer's input features on this rank."""
+    parts: int
+    """The number of modules that the layer fuses, such as 3 for QKV. Each has its own down projection."""
+    part_rows: tuple[int, ...]
+    """The output features of each part, in order."""
+    rank: int
+    """The largest rank that a slot holds."""
+    slots: int
+    """The number of adapters that the device holds, all of which one step may mix."""
 
 
 class SpeculativeNeed(Need, frozen=True, kw_only=True):

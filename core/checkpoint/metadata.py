@@ -9,7 +9,7 @@ from core.api.models import Config
 from core.checkpoint.config import read_json
 from core.checkpoint.headers import TensorHeader, read_headers
 from core.checkpoint.source import file_names, locate
-from core.checkpoint.weight_files import ADAPTER_CONFIG, MERGE_HINT, ignored_file_notes, weight_files
+from core.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_HINT, ignored_file_notes, weight_files
 from core.errors import CheckpointError
 from core.plan import Source
 
@@ -52,7 +52,7 @@ def read_metadata(
     source = locate(model, _SMALL_FILES, revision, cache_dir)
     folder = Path(source.folder)
     if not (folder / "config.json").exists():
-        adapter = f", only a LoRA adapter; {MERGE_HINT}" if ADAPTER_CONFIG in file_names(source) else ""
+        adapter = f", only a LoRA adapter; {ADAPTER_HINT}" if ADAPTER_CONFIG in file_names(source) else ""
         raise CheckpointError(f"{model} has no config.json{adapter}")
     config = read_json(folder / "config.json")
     files = weight_files(source, Config(config).get("transformers_weights", str), is_draft) if weights else ()

@@ -14,7 +14,7 @@ from core.plan import Source
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
-MERGE_HINT = "merge it into its base model with PEFT's merge_and_unload, and serve the result"
+ADAPTER_HINT = "serve its base model, and give the adapter's folder as --lora-paths"
 _SINGLE = "model.safetensors"
 _OTHER_KINDS = {
     "pytorch_model*.bin": "pickled",
@@ -49,7 +49,7 @@ def ignored_file_notes(source: Source, files: tuple[str, ...]) -> Iterator[str]:
     """Yield a note for each file beside the weights in `files` that a user might expect to be loaded, but is not."""
     names = file_names(source)
     if ADAPTER_CONFIG in names:
-        yield f"the LoRA adapter in the model's folder ({ADAPTER_CONFIG}) is NOT applied; to use it, {MERGE_HINT}"
+        yield f"the LoRA adapter in the model's folder ({ADAPTER_CONFIG}) is NOT applied without --lora-paths"
     if INDEX in names and files == (_SINGLE,) and any(fnmatchcase(name, "model-*.safetensors") for name in names):
         yield f"{_SINGLE} is loaded, as in transformers, and the shards beside it are not"
 

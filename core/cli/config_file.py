@@ -42,7 +42,10 @@ def read_config(path: str, flags: FlagParser) -> list[GivenFlag]:
 def _words(typed: Any, value: Any) -> tuple[str, ...]:
     if isinstance(value, dict):
         return (json.dumps(value, default=str, skipkeys=True),)
-    return tuple(map(str, typed)) if isinstance(typed, list) else (typed,)
+    if isinstance(typed, list):
+        pairs = zip(typed, value, strict=False)
+        return tuple(_words(each, read)[0] if isinstance(read, dict) else str(each) for each, read in pairs)
+    return (typed,)
 
 
 def _given(flags: FlagParser, key: str, words: tuple[str, ...]) -> list[GivenFlag]:

@@ -10,7 +10,7 @@ from core.cli.sglang_flags import SGLANG_ONLY_FLAGS, SGLangOnlyFlag, family_of
 from core.errors import UsageError
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
-from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLES, flag, setting_infos
+from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLES, LIST_SETTINGS, flag, setting_infos
 from core.planning.wording import some, suggestion
 
 GRAPH_SIZES = "cuda_graph_bs"
@@ -61,7 +61,7 @@ class FlagParser:
     def __init__(self, registry: Registry) -> None:
         own = {flag(name): FlagSpec(name, "one" if each.value else "nothing") for name, each in COMMAND_FLAGS.items()}
         for name, info in setting_infos().items():
-            known = FlagSpec(name, "nothing" if info.default is False else "one")
+            known = FlagSpec(name, "nothing" if info.default is False else "any" if name in LIST_SETTINGS else "one")
             own |= dict.fromkeys([flag(name), *info.help.aliases], known)
         own |= {flag(name): FlagSpec(name, "one", of_plugin=True) for name in flags_of_absent_plugins(registry)}
         for name, each in registry.flags.items():
@@ -121,7 +121,7 @@ class FlagParser:
             taken = _take_values(known, rest) if parts[2] is None else [parts[2]]
             if known.name == "command" and not taken and rest and " " in rest[-1]:  # It may start with a flag.
                 taken = [rest.pop()]
-            if known.takes == "one" and not taken:
+            if (known.takes == "one" or known.name in LIST_SETTINGS) and not taken:
                 complaints.append(f"{flag(known.name)} needs a value")
             given.append(GivenFlag(known, tuple(taken)))
         named = [each.values[0] for each in given if each.flag.name == "model_path" and each.values]

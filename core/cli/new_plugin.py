@@ -23,6 +23,7 @@ _MODELS = {
     "recurrent": "Qwen/Qwen3.5-0.8B",
     "family": "LGAI-EXAONE/EXAONE-4.0-1.2B",
 }
+_TURNS_ON = {"lora": "--enable-lora "}
 _NOUNS = {"family": "model family", "format": "weight format", "chat": "chat format"}
 
 
@@ -41,7 +42,7 @@ def write_plugin(kind: str, name: str, registry: Registry) -> str:
         "distribution": package.replace("_", "-"),
         "version": API_VERSION,
         "model": model,
-        "pin": f"{pin} {name}" if pin else "",
+        "pin": f"{_TURNS_ON.get(kind, '')}{pin} {name}" if pin else "",
         "noun": _noun(kind),
     }
     templates = {

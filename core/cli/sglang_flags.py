@@ -31,9 +31,9 @@ GROUPS = (
         protects=True,
     ),
     Group(
-        "core serves no LoRA adapters; merge one into the weights instead",
-        refused="enable-lora lora-paths= uno-lora-path=",
-        noted="max-lora-rank= max-loras-per-batch= lora-backend= *lora-* *-loras",
+        "adapters come from --lora-paths and /load_lora_adapter, and the least recently used gives up its slot",
+        refused="uno-lora-path=",
+        noted="*lora-* *-loras",
     ),
     Group(
         "core runs encoders, prefill and decode in one server, without disaggregation",

@@ -16,6 +16,8 @@ NULL_REQUEST_INDEX = 0
 """The request index that padding uses. Its page table holds only the null page."""
 NULL_SLOT = 0
 """The slot of recurrent state that padding uses as scratch. It is never allocated."""
+NO_ADAPTER_SLOT = -1
+"""Stands for the LoRA slot of the base model's requests, and of padding."""
 NO_LOGPROBS = -1
 """Stands for the number of top logprobs where a request wants no logprobs at all."""
 SCORED_AT_ONCE = 256
@@ -33,6 +35,9 @@ class Admission:
     generated: Ints
     """The tokens that the request generated before it was preempted."""
     stop_tokens: Sequence[int] = ()
+    adapter: int = 0
+    """The id of the request's LoRA adapter, or 0 for the base model."""
+    adapter_slot: int = NO_ADAPTER_SLOT
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,7 @@ from core.layers.compressed import CompressedAttention
 from core.layers.experts import Experts, LatentExperts, RoutedExperts
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
+from core.layers.lora import LoRAPool
 from core.layers.norm import AddNorm, Norm, QKNormAcrossHeads
 from core.layers.recurrent import Recurrent
 from core.layers.rope import cos_sin_table
@@ -50,6 +51,7 @@ class Builder:
         kernels: Mapping[Binding, Any],
         weights: Assembler,
         ranks: Ranks,
+        adapters: LoRAPool | None = None,
     ) -> None:
         self.context = context
         self.ops = ops
@@ -57,6 +59,7 @@ class Builder:
         self.recurrents: list[Recurrent] = []
         """The recurrent layers built so far, whose states the engine commits after verifying draft tokens."""
         self._ranks = ranks
+        self._adapters = adapters
         self._shard = Shard(ranks.attention.rank)
         self._weights = weights
         self._tensors = model.tensors
@@ -116,7 +119,8 @@ class Builder:
 
     def linear(self, name: str) -> Linear:
         site, kernel = self._linears[name], self._kernels[name][None]
-        return Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._shard, site.bias)))
+        base = Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._shard, site.bias)))
+        return self._adapters.adapted(name, base) if self._adapters else base
 
     def expanded(self, name: str) -> Tensor:
         """Load a linear site's weight as a dequantized matrix, for a model that uses the matrix itself."""

@@ -65,6 +65,13 @@ class Request(Struct, frozen=True, tag=True):
 
     Later prompts are likely to branch off there, so that is where the prefix cache wants snapshots.
     """
+    adapter: int = 0
+    """The id of a loaded LoRA adapter, or 0 for the base model."""
+
+    @property
+    def cache_namespace(self) -> str:
+        """What, besides their tokens, two requests must have in common to share a cached prefix."""
+        return f"{self.adapter}:{self.cache_salt}"
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

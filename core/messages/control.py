@@ -6,6 +6,8 @@ To add one, define its struct, list it in `Operation` and its result in `Result`
 
 from msgspec import Struct
 
+from core.plan import Adapter
+
 
 class Flush(Struct, frozen=True, tag=True):
     """Empty the prefix cache, if no request is running or waiting."""
@@ -20,7 +22,19 @@ class Flushed(Struct, frozen=True, tag=True):
     """The free slots of recurrent state, if the model has any."""
 
 
-Operation = Flush
+class LoadAdapter(Struct, frozen=True, tag=True):
+    """Read a LoRA adapter, which has been checked against the plan, into host memory."""
+
+    adapter: Adapter
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    """Free a LoRA adapter whose requests have all finished or been aborted. An unknown id is ignored."""
+
+    id: int
+
+
+Operation = Flush | LoadAdapter | UnloadAdapter
 Result = Flushed | None
 
 

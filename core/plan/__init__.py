@@ -2,6 +2,7 @@
 
 from core.plan.bindings import ALL_TOKENS, AnyNeed, Binding, Tuned
 from core.plan.kinds import KINDS, KindSpec
+from core.plan.lora import AdaptedModule, Adapter, LoRAPlan
 from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
 from core.plan.parallel import Layout, NodePlan
 from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
@@ -10,6 +11,8 @@ from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
 __all__ = [
     "ALL_TOKENS",
     "KINDS",
+    "AdaptedModule",
+    "Adapter",
     "AnyNeed",
     "Binding",
     "DraftPlan",
@@ -18,6 +21,7 @@ __all__ = [
     "KVPlan",
     "KindSpec",
     "Layout",
+    "LoRAPlan",
     "MemoryPlan",
     "NodePlan",
     "Plan",

@@ -7,6 +7,7 @@ from core.api import (
     AttentionNeed,
     GraphSupport,
     LinearNeed,
+    LoRANeed,
     MoENeed,
     Phase,
     RecurrentNeed,
@@ -15,7 +16,7 @@ from core.api import (
 )
 from core.api.needs import AnyKind
 
-AnyNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed | SpeculativeNeed
+AnyNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed | LoRANeed | SpeculativeNeed
 ALL_TOKENS = (1, 2**31 - 1)
 """The token range of a backend that has its sites to itself."""
 

@@ -104,5 +104,6 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
     total: int
     weights: int
+    """The weights of the target and the draft, and the slots of LoRA adapters."""
     reserve: int
     """The bytes set aside for activations, CUDA graphs, workspaces and the sampler."""

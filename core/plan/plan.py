@@ -8,6 +8,7 @@ from core.api import (
 )
 from core.api.models import ModelDescription, MRope, Tower
 from core.plan.bindings import Binding, Tuned
+from core.plan.lora import LoRAPlan
 from core.plan.memory import KVPlan, MemoryPlan
 from core.plan.parallel import Layout, NodePlan
 from core.plan.weights import DraftPlan, FormatPlan, WeightsPlan
@@ -74,6 +75,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     seed: int | None
     prefill_graphs: bool = False
     """Whether steps that hold prompts run in CUDA graphs. They may even where decode steps cannot."""
+    lora: LoRAPlan | None = None
 
     @property
     def draft(self) -> DraftPlan | None:

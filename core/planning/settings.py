@@ -1,10 +1,12 @@
 """`Settings`, the options of `core serve` and `core plan`, with their help texts and validation."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
+from os import PathLike
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -196,6 +198,27 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, Help("the sampling seed for requests that give none")
     ] = None
 
+    enable_lora: Annotated[bool, Help("serve LoRA adapters; --lora-paths implies this")] = False
+    lora_paths: Annotated[
+        tuple[str, ...],
+        Help("adapters to load: each PATH, NAME=PATH, or a JSON object of lora_name, lora_path and pinned"),
+    ] = ()
+    lora_target_modules: Annotated[
+        tuple[str, ...],
+        Help("the modules that adapters may change, such as q_proj, or all; by default those of --lora-paths, or all"),
+    ] = ()
+    max_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        Help("the largest rank of an adapter; by default the largest of --lora-paths, or 64"),
+    ] = None
+    max_loras_per_batch: Annotated[
+        int, Meta(ge=1, le=1024), Help("the adapters that the device holds, and one step mixes", "--max-device-loras")
+    ] = 8
+    max_loaded_loras: Annotated[
+        Count | None, Help("the most adapters in host memory; by default unlimited", "--max-host-loras")
+    ] = None
+    lora_backend: Annotated[str, Help("pin the LoRA backend")] = "auto"
+
     attention_backend: Annotated[str, Help("pin the attention backend; `core plugins` lists the names")] = "auto"
     prefill_attention_backend: Annotated[str, Help("pin the attention backend for prefill only")] = "auto"
     decode_attention_backend: Annotated[str, Help("pin the attention backend for decode and verify only")] = "auto"
@@ -280,6 +303,10 @@ PRIORITY_SETTINGS = (
     "disable_priority_preemption",
 )
 """The settings that apply only with `enable_priority_scheduling`."""
+LORA_SETTINGS = ("lora_paths", "lora_target_modules", "max_lora_rank", "max_loras_per_batch", "max_loaded_loras")
+"""The settings that apply only with LoRA."""
+LIST_SETTINGS = ("lora_paths", "lora_target_modules")
+"""The settings whose flag takes several values at once."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 _FRACTIONS = (
     "mem_fraction_static",
@@ -381,6 +408,8 @@ def make_settings(values: Mapping[str, Any], options: Mapping[str, str], hint: s
 
 
 def _convert(name: str, value: Any, info: SettingInfo) -> Any:
+    if name in LIST_SETTINGS:
+        value = _words(value)
     if isinstance(value, str):
         if info.choices and (value := value.lower()) not in info.choices:
             raise ValueError(f"it takes {', '.join(info.choices)}{suggestion(value, info.choices)}")
@@ -402,6 +431,17 @@ def _convert(name: str, value: Any, info: SettingInfo) -> Any:
     if name == "chunked_prefill_size" and converted == 0:
         raise ValueError("it takes a positive size, or -1 for a whole context in one step")
     return converted
+
+
+def _words(value: Any) -> Any:
+    """Spell a list setting's Python value as the words of its flag. A mapping is one from names to paths."""
+    if isinstance(value, Mapping):
+        value = [{"lora_name": name, "lora_path": path} for name, path in value.items()]
+    if isinstance(value, str | PathLike):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        return value
+    return [json.dumps(each, default=str) if isinstance(each, dict) else str(each) for each in value]
 
 
 def _without_suffix(text: str) -> int | str:

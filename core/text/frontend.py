@@ -27,6 +27,7 @@ from core.media.attachments import Attachment, MediaReader
 from core.messages import Media, Request, Vocabulary
 from core.messages.sampling_params import MAX_STOP_AND_END_TOKENS, SamplingParams
 from core.plan import Plan
+from core.text.adapters import AdapterNames
 from core.text.generation import Generation
 from core.text.priorities import Priorities
 from core.text.tokenizer import Tokenizer
@@ -62,6 +63,8 @@ class Prompt(msgspec.Struct, frozen=True):
     is_chat: bool = False
     cache_salt: str = ""
     priority: int | None = None
+    adapter: int = 0
+    """The id of the LoRA adapter to answer with, or 0 for the base model."""
 
     def cut(self, length: int) -> "Prompt":
         """Return the first `length` tokens, or fewer if the cut would fall within an image or audio clip."""
@@ -100,6 +103,7 @@ class Frontend:
         self._separators = self._tokenizer.special if self._tokenizer and takes_snapshots else frozenset()
         """The tokens that may separate a chat's messages. Only a model that takes snapshots needs to know them."""
         self._media = MediaReader(plan)
+        self.adapters = AdapterNames(plan.lora)
         self._ids = itertools.count()
 
     @property
@@ -193,6 +197,7 @@ class Frontend:
             grammar=grammar,
             media=prompt.media,
             cache_salt=prompt.cache_salt,
+            adapter=prompt.adapter,
             priority=priority,
             preempts_below=preempts_below,
             message_boundaries=_run_starts(prompt.tokens, self._separators) if self._separators else (),

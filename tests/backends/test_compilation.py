@@ -11,6 +11,7 @@ LAUNCHERS = [
     "verify_attention",
     "triton_mla",
     "triton_linear",
+    "triton_lora",
     "triton_moe",
     "triton_microscaled",
     "triton_recurrent",

@@ -44,6 +44,7 @@ def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None):
         step_width=width,
         seed=0,
         draft=None,
+        lora=None,
         prefix_cache=prefix_cache,
         max_sequences=ROWS,
         context_length=CONTEXT,

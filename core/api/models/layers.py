@@ -174,7 +174,10 @@ class Builder(Protocol):
         """
 
     def linear(self, name: str) -> Callable[[Tensor], Tensor]:
-        """Build a linear site. If it is row-parallel, it returns a partial sum."""
+        """Build a linear site. If it is row-parallel, it returns a partial sum.
+
+        Give a decoder layer's site one row for each token of the batch, in order: LoRA picks a row's adapter by that.
+        """
 
     def expanded(self, name: str) -> Tensor:
         """Load the dequantized matrix of a linear site that was described as `expanded`."""

@@ -9,6 +9,7 @@ from core.api import (
     LATENT,
     PAGED,
     AttentionBackend,
+    LoRABackend,
     MoEBackend,
     Offer,
     QuantBackend,
@@ -83,4 +84,20 @@ def core_recurrent_backends() -> list[RecurrentBackend]:
     factory = f"{__name__}.recurrent:TorchRecurrent"
     return [
         RecurrentBackend(name="torch", priority=0, has_run_on={CPU}, offers=offers, factory=factory, auto_on_gpu=False)
+    ]
+
+
+@hookimpl
+def core_lora_backends() -> list[LoRABackend]:
+    offer = Offer(device=ANY, dtype=_FLOATS, rows=ANY, columns=ANY, parts=ANY, rank=ANY, slots=ANY)
+    return [
+        LoRABackend(
+            name="torch",
+            aliases=["torch_native"],
+            priority=0,
+            has_run_on={CPU},
+            offers=[offer],
+            factory=f"{__name__}.lora:TorchLoRA",
+            auto_on_gpu=False,
+        )
     ]

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, KVCache, Role
+from core.engine.runner.adapters import AdapterRouter
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.forward import Forward, PrefillInputs
 from core.engine.runner.graphs import DecodeGraphs
@@ -22,6 +23,7 @@ from core.engine.sampling.logprobs import PendingLogprobs
 from core.engine.sampling.sampler import Sampler
 from core.engine.step import SCORED_AT_ONCE, Ints, StateChanges, Step
 from core.engine.transfer import upload, upload_ints
+from core.layers.lora import LoRAPool
 from core.layers.model import LanguageModel
 from core.layers.recurrent import Recurrent
 from core.ops import Ops
@@ -47,6 +49,7 @@ class Runner:
         *,
         pages: int,
         captures: bool,
+        adapters: LoRAPool | None = None,
     ) -> None:
         """Allocate `pages` KV pages, not counting the null page, and capture CUDA graphs if `captures` is set.
 
@@ -55,6 +58,8 @@ class Runner:
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
+        self.adapters = adapters
+        self._router = AdapterRouter(adapters, plan) if adapters else None
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches = _allocate_caches(plan, "target", context, pages)
@@ -91,6 +96,10 @@ class Runner:
     def start(self, step: Step) -> Started:
         """Queue a step's work on the device. Its tokens stay there, so that a grammar can still resample them."""
         self.sampler.admit(step.admissions)
+        if self._router:
+            self._router.admit(step.admissions)
+            if self._speculative or not step.chunks:
+                self._router.route(step.decode_rows)
         if self._states:
             self._states.apply(step.state or _NO_CHANGES)
         if any(step.pages_to_zero):
@@ -118,6 +127,8 @@ class Runner:
             if len(step.decode_rows):
                 self._plan_decode(step.decode_rows, step.decode_lengths, captured=False)
             (decode_rows,), inputs = upload_ints([step.decode_rows], self._device), self._prepare_prefill(step)
+            if self._router:
+                self._router.route(step.decode_rows, step.chunks)
             result = self._forward(decode_rows, inputs)
             prompt_logprobs = self._score_prompts(step, result.hidden_states)
             parts.append(Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]))

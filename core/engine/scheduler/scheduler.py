@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from core.engine.cache.adapter_slots import AdapterSlots
 from core.engine.cache.full_manager import FullManager
 from core.engine.cache.groups import CacheGroups
 from core.engine.cache.manager import Prefix
@@ -44,8 +45,9 @@ class Scheduler:
         self._table = RequestTable(plan)
         self.groups = CacheGroups(plan, pages, self._table)
         self.pool = self.groups.pool
+        self.adapter_slots = AdapterSlots(plan.lora)
         self._arrivals = itertools.count()
-        self._waiting = WaitingQueue()
+        self._waiting = WaitingQueue(self.adapter_slots.has_room, patience=plan.max_sequences)
         self._running: dict[int, _Running] = {}
         """The admitted requests, by id."""
         self._prefilling: _Running | None = None
@@ -190,9 +192,9 @@ class Scheduler:
 
     def _is_full(self) -> bool:
         """Whether the next waiting request has found no room, and no request is about to release any."""
-        if (first := self._waiting.first) is None or self._ended:
+        if not self._waiting or self._ended:
             return False
-        return not self._table.free_indices or first is self._refused
+        return not self._table.free_indices or self._waiting.next_admissible() in (None, self._refused)
 
     def _admitted(self, request_index: int) -> _Running | None:
         """Return the request at this index, or None if it has ended or has been admitted again at another index."""
@@ -232,10 +234,12 @@ class Scheduler:
         if not self._table.free_indices or sequence is self._did_not_fit:
             return None
         request, tokens = sequence.request, sequence.tokens
+        if not self.adapter_slots.has_room(request.adapter):
+            return None
         # A position must be computed, not taken from the prefix cache, if its logits are needed.
         computed_from = (sequence.next_scored if sequence.next_scored < len(request.prompt) else len(tokens)) - 1
         keys = self._table.cache_keys(tokens, 0 if sequence.saw_nan else computed_from, request.media)
-        prefix = self.groups.lock_prefix(keys, request.cache_salt, len(tokens))
+        prefix = self.groups.lock_prefix(keys, request.cache_namespace, len(tokens))
         # A spare page for each running request keeps the new one from being preempted at once.
         if refusing := self.groups.refusing(prefix, spare=len(self._running)):
             self.pool.unlock(prefix.lock)
@@ -247,10 +251,10 @@ class Scheduler:
 
     def _admit(self) -> Admission | None:
         """Admit the first waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
-        if (sequence := self._waiting.first) is None or (prefix := self._lock_if_fits(sequence)) is None:
+        if (sequence := self._waiting.next_admissible()) is None or (prefix := self._lock_if_fits(sequence)) is None:
             return None
         request, tokens, prompt_length = sequence.request, sequence.tokens, len(sequence.request.prompt)
-        self._waiting.discard(request.id)
+        self._waiting.take(sequence)
         self._refused = None
         reused = prefix.hit * self._page_size
         if not (sequence.preemptions or sequence.saw_nan):
@@ -262,7 +266,8 @@ class Scheduler:
         self.groups.admit(request_index, prefix)
         self._running[request.id] = self._prefilling = _Running(sequence, request_index, prefix.lock)
         prompt, generated = tokens[:prompt_length], tokens[prompt_length:]
-        return Admission(request_index, request.params, sequence.seed, prompt, generated, request.stop_tokens)
+        lora = request.adapter, self.adapter_slots.acquire(request.adapter)
+        return Admission(request_index, request.params, sequence.seed, prompt, generated, request.stop_tokens, *lora)
 
     def _next_chunk(self, budget: int) -> Chunk | None:
         """Schedule the next chunk of the prompt being prefilled. Returns None if a cache group has no room for one."""
@@ -305,8 +310,8 @@ class Scheduler:
     def _preempt_least_urgent(self) -> None:
         """Preempt the newest request of the lowest priority, which will be recomputed later.
 
-        The most urgent request is never preempted, and none is admitted before a more urgent one. So every request
-        finishes, unless others of higher priority keep coming.
+        The most urgent request is never preempted, and only a bounded number are admitted before a more urgent one. So
+        every request finishes, unless others of higher priority keep coming.
         """
         running = min(self._running.values(), key=lambda each: each.sequence.urgency)
         running.sequence.preemptions += 1
@@ -340,5 +345,6 @@ class Scheduler:
             if (request_index := running.request_index) not in busy:
                 self.groups.release(request_index, running.prefix_lock, self._keys_to_cache(running))
                 self._table.free_indices.append(request_index)
+                self.adapter_slots.release(running.sequence.request.adapter)
                 self._did_not_fit = self._refused = None
         self._ended = [running for running in self._ended if running.request_index in busy]

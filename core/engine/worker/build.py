@@ -27,6 +27,7 @@ from core.engine.worker.warm_up import warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
+from core.layers.lora import LoRAPool
 from core.layers.model import LanguageModel
 from core.layers.recurrent import Recurrent
 from core.ops import load_ops
@@ -62,12 +63,14 @@ def build(
     recurrents: list[Recurrent] = []
 
     def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
-        own = {binding: kernel for binding, kernel in kernels.items() if binding.role == role}
+        own = {
+            binding: kernel for binding, kernel in kernels.items() if binding.role == role and binding.kind != "lora"
+        }
         with open_weights(weights) as fill:
             if role == "target":
                 encoders.load(fill)
             assembler = Assembler(model, weights, context, fill)
-            builder = Builder(model, context, ops, own, assembler, ranks)
+            builder = Builder(model, context, ops, own, assembler, ranks, adapters if role == "target" else None)
             factory: Callable[Concatenate[Config, models.Builder, ...], Any] = resolve_name(model.factory)
             built = factory(Config(model.config), builder, *target)
             recurrents.extend(builder.recurrents)
@@ -75,6 +78,7 @@ def build(
 
     try:
         held = _allocated(plan)
+        adapters = LoRAPool(plan, context, kernels, ranks.attention.rank) if plan.lora else None
         encoders = Encoders(plan, context)
         model = load("target", plan.model, plan.weights)
         draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
@@ -85,7 +89,16 @@ def build(
         towers = encoders.bound_to(model)
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
         make_runner = partial(
-            Runner, plan, context, ops, LanguageModel(model), recurrents, speculative, towers, kernels
+            Runner,
+            plan,
+            context,
+            ops,
+            LanguageModel(model),
+            recurrents,
+            speculative,
+            towers,
+            kernels,
+            adapters=adapters,
         )
         capacity = warm_up_and_measure(plan, partial(make_runner, pages=0, captures=False), encoders.largest_inputs())
         # Ranks must schedule and sample identically, so they take the smallest pool and the first rank's seed.

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from core.errors import CheckpointError, RequestError
-from core.messages.control import Control, ControlReply, Flush, Flushed, Operation, Result
+from core.messages.control import Control, ControlReply, Flush, Flushed, LoadAdapter, Operation, Result, UnloadAdapter
 
 if TYPE_CHECKING:
     from core.engine.worker.loop import EngineLoop
@@ -15,6 +15,11 @@ def apply(engine: "EngineLoop", op: Operation) -> Result:
     match op:
         case Flush():
             return Flushed(engine.flush_cache(), engine.free_tokens, engine.free_state_slots)
+        case LoadAdapter():
+            engine.load_adapter(op.adapter)
+        case UnloadAdapter():
+            engine.unload_adapter(op.id)
+    return None
 
 
 def answer(engine: "EngineLoop", control: Control, cpu_group: "Group") -> ControlReply:

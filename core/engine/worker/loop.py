@@ -11,7 +11,7 @@ from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
 from core.layers.groups import Ranks
 from core.messages import Request, Status, StepOutput, Vocabulary
-from core.plan import Plan
+from core.plan import Adapter, Plan
 
 
 class EngineLoop:
@@ -21,6 +21,7 @@ class EngineLoop:
         self.scheduler = scheduler
         self.kv_tokens = kv_tokens
         self.ranks = ranks
+        self.adapters = runner.adapters
         self._runner = runner
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
@@ -46,6 +47,18 @@ class EngineLoop:
         """Enable structured output for this vocabulary. Call it before adding a request that has a grammar."""
         if self._constraints is None:
             self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._attention_cpu_group)
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Read a LoRA adapter into host memory. It gets a slot on the device when a request for it is admitted."""
+        assert self.adapters is not None, "the frontend checks that LoRA is on"
+        self.adapters.load(adapter)
+        if adapter.pinned:
+            self.scheduler.adapter_slots.pinned.add(adapter.id)
+
+    def unload_adapter(self, adapter_id: int) -> None:
+        assert self.adapters is not None, "the frontend checks that LoRA is on"
+        self.adapters.unload(adapter_id)
+        self.scheduler.adapter_slots.unload(adapter_id)
 
     def add(self, request: Request) -> None:
         if request.grammar is None:

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch
 
-from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, MoEKernel, MoENeed
+from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, LoRANeed, MoEKernel, MoENeed
 from core.engine.worker.probe_cache import ProbeCache
 from core.engine.worker.probe_cases import (
     MatrixProbe,
@@ -28,6 +28,7 @@ from core.engine.worker.probe_cases import (
 from core.errors import CoreError, ProbeError
 from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, RecurrentCase, SparseCase
 from core.kernel_checks.layouts import LayoutCase, layout_name
+from core.kernel_checks.lora import LoRACase
 from core.kernel_checks.paged import PagedCase
 from core.kernel_checks.stored import read_back_precision, transformed_case
 from core.kernel_checks.transforms import Transforms
@@ -127,6 +128,16 @@ def _matrix_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[Matr
     return lambda probe: case.check(probe.tokens)
 
 
+def _lora_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[MatrixProbe], None]:
+    case = LoRACase(kernel)
+    return lambda probe: case.check(probe.tokens)
+
+
+def _lora_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[str, Callable[[], None]]]:
+    if plan.graph_batch_sizes:
+        yield "a CUDA graph", partial(LoRACase(kernel).check, plan.graph_batch_sizes[-1], "most tiles", replay=True)
+
+
 def _codec(binding: Binding, plan: Plan) -> list[str]:
     return list(filter(None, [plan.format_of(binding).dequantize, plan.format_of(binding).quantize]))
 
@@ -190,11 +201,14 @@ def _shape(binding: Binding) -> str | None:
     match binding.need:
         case LinearNeed() as need:
             return f"({need.weight_format}, {need.rows} x {need.columns})"
+        case LoRANeed() as need:
+            return f"(LoRA of rank {need.rank}, {need.rows} x {need.columns})"
         case MoENeed() as need:
             return f"({need.weight_format}, {need.local_experts} experts of {need.intermediate} x {need.hidden})"
     return None
 
 
 MATRICES = KindProbe(quick_matrix_probe, matrix_probes, _matrix_checker, _codec)
+LORA = KindProbe(quick_matrix_probe, matrix_probes, _lora_checker, extras=_lora_checks)
 ATTENTION = KindProbe(quick_sequence_probe, sequence_probes, _attention_checker, _cache_factory, _layout_checks)
 RECURRENT = KindProbe(quick_sequence_probe, sequence_probes, _recurrent_checker)

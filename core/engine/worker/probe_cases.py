@@ -38,7 +38,7 @@ _CPU_LIMITS = _Limits(tokens=128, sequences=8, long_context=64)  # Large steps o
 
 @dataclass(frozen=True, slots=True)
 class MatrixProbe:
-    """One step of a linear or MoE kernel."""
+    """One step of a linear, MoE or LoRA kernel."""
 
     tokens: int
 

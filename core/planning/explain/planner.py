@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from core.checkpoint.adapter import StoredAdapter, read_adapter
 from core.checkpoint.metadata import Metadata, read_metadata
 from core.errors import CheckpointError, UsageError
 from core.plan import Plan
@@ -77,6 +78,7 @@ class Planner:
         self._metadata = cache(self._read_metadata)
         self._target = cache(self._read_target)
         self._draft = cache(self._read_draft)
+        self._adapter = cache(self._read_adapter)
         self._text_files = TextFiles(original) if checks_text else None
 
     def plan(self, settings: Settings, *, with_fixes: bool = True) -> PlanningResult:
@@ -135,7 +137,7 @@ class Planner:
             edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
         table, text = self._table if settings.tuning_table else None, self._text_files
-        outcome = make_plan(settings, target, draft, table, matcher, self._shard_cache)
+        outcome = make_plan(settings, target, draft, table, matcher, self._shard_cache, self._adapter)
         problems, notes = text.check(settings, target, is_refused=bool(outcome.problems)) if text else ((), ())
         notes = () if outcome.problems else notes  # A refusal reads the same from `core plan` and `core serve`.
         return replace(outcome, problems=(*outcome.problems, *problems), notes=(*outcome.notes, *notes))
@@ -167,7 +169,7 @@ class Planner:
             self._hosts[key] = host if self._counts_gpus else replace(host, gpus=())
         return self._hosts[key]
 
-    # The three readers below return an error's message instead of raising it, so that failures are cached too.
+    # The readers below return an error's message instead of raising it, so that failures are cached too.
 
     def _read_metadata(self, path: str, is_draft: bool, weights: bool = True) -> Metadata | str:
         settings, loads = self._original, weights and self._original.load_format != "dummy"
@@ -194,6 +196,12 @@ class Planner:
         except CheckpointError as error:
             return str(error)
         return found if isinstance(found, str) and not any(each.comes_first for each in stored.problems) else stored
+
+    def _read_adapter(self, path: str) -> StoredAdapter | str:
+        try:
+            return read_adapter(path, self._original.download_dir)
+        except CheckpointError as error:
+            return str(error)
 
     def _read_draft(self, target: StoredModel, path: str | None) -> StoredModel | str | None:
         metadata = self._metadata(path, True) if path else None

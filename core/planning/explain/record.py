@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from core.api import AttentionNeed
+from core.api import AttentionNeed, dtype_bytes
 from core.errors import UsageError
-from core.plan import ALL_TOKENS, Plan
+from core.plan import ALL_TOKENS, LoRAPlan, Plan
 from core.planning.explain.capacity import decode_bytes, full_length_requests
+from core.planning.inputs.adapters import short_names
 from core.planning.inputs.files import read_text
 from core.planning.inputs.hardware import Device
 from core.planning.solve.negotiation import BackendSelection
@@ -109,6 +110,7 @@ def record_of(
             "total": memory.total,
             "weights": memory.weights,
             "draft_weights": plan.draft.weights.size if plan.draft else 0,
+            "lora": plan.lora.size if plan.lora else 0,
             "kv": kv.size(kv.tokens),
             "state": kv.state_bytes,
             "reserve": memory.reserve,
@@ -122,10 +124,24 @@ def record_of(
         "overlap": plan.overlap,
         "prefix_cache": plan.prefix_cache,
         "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},
+        "lora": plan.lora
+        and {
+            "slots": plan.lora.slots,
+            "rank": plan.lora.rank,
+            "target_modules": sorted(short_names(plan.lora.targeted)),
+            "adapters": [each.name for each in plan.lora.adapters],
+            "host_bytes": _adapter_bytes(plan.lora, plan.dtype),
+        },
         "options": dict(options),
         "libraries": plan.libraries,
         "bindings": _folded_bindings(plan, selections),
     }
+
+
+def _adapter_bytes(lora: LoRAPlan, dtype: str) -> int:
+    """Return the host memory that the plan's adapters take, before sharding."""
+    modules = (each for adapter in lora.adapters for each in adapter.modules.items())
+    return sum(module.rank * sum(lora.shapes[name]) for name, module in modules) * dtype_bytes(dtype)
 
 
 def _folded_bindings(plan: Plan, selections: Sequence[BackendSelection]) -> list[dict[str, Any]]:

@@ -48,6 +48,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
         ("model", f"{plan.model.architecture} in {plan.dtype}{fallback}"),
         ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
         ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
+        ("LoRA", _lora(record["lora"]) if record["lora"] else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
         ("memory", bar),
         ("", legend),
@@ -64,8 +65,9 @@ def _memory(memory: Mapping[str, int]) -> tuple[str, str]:
     """Return a bar that shows how the device's memory is used, and its legend."""
     draft = memory["draft_weights"]
     parts = {
-        "# weights": memory["weights"] - draft,
+        "# weights": memory["weights"] - draft - memory["lora"],
         "+ draft": draft,
+        "~ LoRA": memory["lora"],
         "= KV": memory["kv"],
         "* state": memory["state"],
         ": reserve": memory["reserve"],
@@ -77,6 +79,12 @@ def _memory(memory: Mapping[str, int]) -> tuple[str, str]:
     bar = "".join(label[0] * count for label, count in zip(parts, cells, strict=True))
     legend = "   ".join(f"{label} {size(count)}" for label, count in parts.items())
     return f"[{bar:{_BAR_CELLS}}] {size(memory['total'])}", legend
+
+
+def _lora(lora: Mapping[str, Any]) -> str:
+    slots = f"{counted(lora['slots'], 'slot')} of rank {lora['rank']} for {', '.join(lora['target_modules'])}"
+    loaded = f"; {counted(len(lora['adapters']), 'adapter')} in {size(lora['host_bytes'])} of host memory"
+    return slots + loaded * bool(lora["adapters"])
 
 
 def _state(state: StatePlan, sequences: int) -> str:

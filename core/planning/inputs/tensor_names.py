@@ -91,8 +91,7 @@ def outside_the_model(model: ModelDescription, headers: Headers) -> list[str]:
     return [
         name
         for name in headers
-        if not name.startswith(model.unused_prefixes)
-        and all(map(is_outside, _spellings(name, model.checkpoint_prefix)))
+        if not name.startswith(model.unused_prefixes) and all(map(is_outside, spellings(name, model.checkpoint_prefix)))
     ]
 
 
@@ -124,8 +123,8 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
 
     renamed, names_on_disk = {}, {}
     for name, header in headers.items():
-        spellings = _spellings(name, model.checkpoint_prefix)
-        described = name if is_described(name) else next(filter(is_described, spellings), name)
+        others = spellings(name, model.checkpoint_prefix)
+        described = name if is_described(name) else next(filter(is_described, others), name)
         # If two tensors claim one name, the second keeps its own, and is reported as unexpected.
         if described == name or described in headers or described in renamed:
             renamed[name] = header
@@ -166,7 +165,7 @@ def _stack(site: ExpertsSite) -> ExpertsSite:
     )
 
 
-def _spellings(name: str, checkpoint_prefix: str) -> Iterator[str]:
+def spellings(name: str, checkpoint_prefix: str) -> Iterator[str]:
     """Yield the names that a description may have for a tensor of the checkpoint."""
     name = _STACKED.sub(lambda found: found[1] + (".bias" if found[2] == "_bias" else f".weight{found[2] or ''}"), name)
     for (prefix, described), module in product((*_PREFIXES, (checkpoint_prefix, "")), _MODULES):

@@ -18,6 +18,7 @@ from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
 from core.planning.solve.graphs import choose_graphs
+from core.planning.solve.lora import ReadAdapter, choose_lora
 from core.planning.solve.matching import Matcher
 from core.planning.solve.memory import fit_memory
 from core.planning.solve.negotiation import SiteGroup, Stack, negotiate
@@ -56,6 +57,7 @@ def make_plan(
     table: Table | None,
     matcher: Matcher,
     shard_cache: ShardCache,
+    read_adapter: ReadAdapter,
 ) -> Outcome:
     """Build a Plan, or list every problem. `matcher` and `shard_cache` cache results across candidate fixes."""
     registry, host, model = matcher.registry, matcher.host, stored.description
@@ -83,7 +85,10 @@ def make_plan(
     # If the TP split is invalid, negotiate on unsharded shapes, to avoid reporting spurious backend errors.
     shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else shards
     timings = Timings(table.timings if table else (), built_in_timings(device))
-    stack = _negotiate([each.grouped for each in shapes], speculation.need, dtype, settings, matcher, timings)
+    lora = choose_lora(settings, stored.description, shapes[0].grouped.model, read_adapter, device, dtype)
+    stack = _negotiate(
+        [each.grouped for each in shapes], speculation.need, lora.groups, dtype, settings, matcher, timings
+    )
 
     caches = _caches(grouped, stack.groups)
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
@@ -98,7 +103,7 @@ def make_plan(
         host.device,
         dtype=dtype,
         bindings=stack.bindings,
-        weights=sum(each.size for each in weights) + towers.size,
+        weights=sum(each.size for each in weights) + towers.size + lora.size,
         towers=towers,
         bytes_per_token=bytes_per_token,
         page_size=shared.page_size,
@@ -114,6 +119,7 @@ def make_plan(
         *_model_limit_problems(settings, stored, draft),
         *format_problems,
         *speculation.problems,
+        *lora.problems,
     )
     problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
     problems += (*towers.chunk_problems(model, sizes.chunk_size, sizes.context_length, ranks.layout.attention_dp),)
@@ -123,6 +129,7 @@ def make_plan(
         *host.notes,
         *checkpoint_notes(settings, stored, draft),
         *speculation.notes,
+        *lora.notes,
         *stack.notes,
     ]
     notes += [
@@ -171,6 +178,7 @@ def make_plan(
         prefix_cache=not settings.disable_radix_cache,
         fused_ops=device != CPU,
         seed=settings.random_seed,
+        lora=lora.plan,
     )
     notes += [*sizes.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
     notes += table_notes(plan, table) if table else ()
@@ -180,6 +188,7 @@ def make_plan(
 def _negotiate(
     models: Sequence[GroupedModel],
     speculative: SpeculativeNeed | None,
+    lora: Sequence[SiteGroup],
     dtype: str,
     settings: Settings,
     matcher: Matcher,
@@ -190,7 +199,7 @@ def _negotiate(
     def stack(kv_scaled: bool) -> Stack:
         device, registry = matcher.host.device.architecture, matcher.registry
         configs = groups_per_cache_config(models, speculative, device, dtype, settings, registry, kv_scaled)
-        return negotiate(configs, settings, matcher, timings)
+        return negotiate(([*groups, *lora] for groups in configs), settings, matcher, timings)
 
     has_scales = any(site.kv_scales for each in models for site in each.model.attentions)
     if not (has_scales and settings.kv_cache_dtype == E4M3):

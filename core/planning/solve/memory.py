@@ -140,6 +140,8 @@ def fit_memory(
         fewer = [Edit("max_running_requests", n * dp_groups) for n in (64, 16, 4, 1) if n < sequences]
         loosen = (*fewer, *(each for each in loosen if each.setting != "max_running_requests"))
     loosen += (Edit.drop("speculative_algorithm"),) if settings.speculative_algorithm else ()
+    if any(each.kind == "lora" for each in bindings) and settings.max_loras_per_batch > 1:
+        loosen += (Edit("max_loras_per_batch", settings.max_loras_per_batch // 2),)
     loosen += (Edit("swa_full_tokens_ratio", cost.sliding.ratio / 4),) if cost.sliding else ()
     if longest < 2:
         # Lighter weights come last, since they change the model's output.

@@ -58,6 +58,7 @@ _SELECTORS = {
     "linear_attn_decode_backend": Selector("recurrent", ("decode", "verify"), variants=("gated_delta",)),
     "linear_attn_backend": Selector("recurrent", variants=("gated_delta",)),
     "mamba_backend": Selector("recurrent", variants=("mamba2",)),
+    "lora_backend": Selector("lora"),
 }
 
 

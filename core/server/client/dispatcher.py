@@ -71,6 +71,8 @@ class Dispatcher:
         """None until a drain begins; then an event that is set when the last open job ends."""
         self._failure: RequestError | None = None
         self._vocabulary_sent = False
+        self.unloaded_adapters: set[int] = set()
+        """The ids of the LoRA adapters that have been unloaded, which a request may have chosen just before."""
 
     async def run(self) -> NoReturn:
         """Receive and handle the engine's events forever. If the engine fails, fail all open requests and raise."""
@@ -151,10 +153,12 @@ class Dispatcher:
     def running(self, job: Job) -> Iterator[None]:
         """Submit a job's sequences to the engine. On exit, as after a disconnect, abort any that are unfinished."""
         self.check_capacity(len(job.generations))
+        if any(each.request.adapter in self.unloaded_adapters for each in job.generations):
+            raise RequestError("the request's LoRA adapter has just been unloaded", "lora_path")
         commands: defaultdict[int, list[Command]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
             request = generation.request
-            dp_rank = self._router.route(request.prompt, request.cache_salt)
+            dp_rank = self._router.route(request.prompt, request.cache_namespace)
             self._unfinished[request.id] = _InFlight(generation, job, name, dp_rank)
             replica, group = divmod(dp_rank, self._layout.attention_dp)
             commands[replica].append(replace(request, group=group))
@@ -173,6 +177,10 @@ class Dispatcher:
             self._jobs -= 1
             if self._drained and not self._jobs:
                 self._drained.set()
+
+    def uses_adapter(self, adapter_id: int) -> bool:
+        """Whether any unfinished sequence uses this LoRA adapter."""
+        return any(each.generation.request.adapter == adapter_id for each in self._unfinished.values())
 
     def abort(self, name: str | None) -> None:
         """Abort the sequences whose `rid` is `name`, or all of them if it is None. Each returns its output so far."""

@@ -14,6 +14,7 @@ from core.messages import Vocabulary
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
 from core.planning.inputs.host import usable_cores
+from core.server.client.adapters import AdapterLoader
 from core.server.client.compile_queue import CompileQueue
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
@@ -47,6 +48,10 @@ class Service:
     def _compile_queue(self) -> CompileQueue[tuple[str, Vocabulary]]:
         return CompileQueue(self.frontend.compile)
 
+    @cached_property
+    def adapter_loader(self) -> AdapterLoader:
+        return AdapterLoader(self.plan, self.frontend.adapters, self.dispatcher, self.planning.settings)
+
     @property
     def model_name(self) -> str:
         return self.planning.settings.served_model_name or self.planning.settings.model_path
@@ -67,9 +72,21 @@ class Service:
         state, layout = self.plan.kv.state, self.plan.layout
         return state.slots * layout.replicas * layout.attention_dp if state else 0
 
-    def check_model(self, name: str | None) -> None:
-        if name is not None and name != self.model_name:
-            raise RequestError(f"the model {name!r} is not served here; {self.model_name!r} is", "model", 404)
+    def check_model(self, name: str | None, lora_path: str | None = None) -> int:
+        """Check a request's `model` and `lora_path`. Returns the id of their LoRA adapter, or 0 for the base model.
+
+        `model` names an adapter as `BASE:ADAPTER`, or by the adapter's name alone, as `/v1/models` lists it.
+        """
+        adapters, base = self.frontend.adapters, self.model_name
+        by_path = adapters.find(lora_path, "lora_path").id if lora_path else 0
+        if name is None or name == base:
+            return by_path
+        if name not in adapters.loaded and not name.startswith(f"{base}:"):
+            raise RequestError(f"the model {name!r} is not served here; {base!r} is", "model", 404)
+        by_name = adapters.find(name if name in adapters.loaded else name.removeprefix(f"{base}:"), "model", 404).id
+        if by_path not in (0, by_name):
+            raise RequestError("model and lora_path name different LoRA adapters", "lora_path")
+        return by_name
 
     async def tokenize(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str):

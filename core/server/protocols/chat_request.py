@@ -63,6 +63,8 @@ class ChatRequest:
     conversation: Conversation
     size: int
     """About how many bytes the request has as JSON. A large one is rendered off the event loop."""
+    adapter: int
+    """The id of the request's LoRA adapter, or 0 for the base model."""
 
     @classmethod
     def parse(cls, service: Service, fields: Mapping[str, Any], size: int) -> Self:
@@ -70,10 +72,10 @@ class ChatRequest:
         check_message_count(fields.get("messages"), "messages")
         unset = {name: value for name, value in service.frontend.chat_defaults.items() if fields.get(name) is None}
         body, conversation = parse({**fields, **unset}, ChatBody, _UNIMPLEMENTED), parse(fields, Conversation, {})
-        service.check_model(body.model)
+        adapter = service.check_model(body.model, body.lora_path)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return cls(service, body, conversation, size)
+        return cls(service, body, conversation, size, adapter)
 
     async def render(self, *, whole: bool = False) -> tuple[Prompt, Turn]:
         """Apply the chat template, read the attachments and tokenize. With `whole`, the prompt is never truncated."""
@@ -100,9 +102,8 @@ class ChatRequest:
                 params = params.varied(max_tokens=max(1, min(params.max_tokens, room)))
             tools_size = self.size // _CONSTRAINED_PER_TOKENIZED if turn.functions else 0
             grammar = await service.compile(await off_loop(tools_size, lambda: turn.constraint(params.grammar)))
-            await submission.add(
-                replace(prompt, cache_salt=body.cache_salt, priority=body.priority), params, body.n, grammar
-            )
+            prompt = replace(prompt, cache_salt=body.cache_salt, priority=body.priority, adapter=self.adapter)
+            await submission.add(prompt, params, body.n, grammar)
         return [ChatReply(turn, service.frontend.tokenizer) for _ in range(body.n)]
 
 

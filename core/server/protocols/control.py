@@ -67,14 +67,13 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_card(service_of(request))]})
+    return json_response({"object": "list", "data": list(_model_cards(service_of(request)).values())})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     service = service_of(request)
-    service.check_model(name)
-    return json_response(_model_card(service))
+    return json_response(_model_cards(service)[service.check_model(name)])
 
 
 @router.get("/model_info")
@@ -183,8 +182,9 @@ async def detokenize(request: Request) -> Response:
     return json_response({"text": text, "prompt": text})  # SGLang's clients read `text`, and vLLM's read `prompt`.
 
 
-def _model_card(service: Service) -> dict[str, Any]:
-    return {
+def _model_cards(service: Service) -> dict[int, dict[str, Any]]:
+    """Describe the base model, under the key 0, and each LoRA adapter, under its id."""
+    base = {
         "id": service.model_name,
         "object": "model",
         "created": service.started,
@@ -192,3 +192,5 @@ def _model_card(service: Service) -> dict[str, Any]:
         "root": service.planning.settings.model_path,
         "max_model_len": service.plan.context_length,
     }
+    adapters = service.frontend.adapters.loaded.values()
+    return {0: base} | {it.id: base | {"id": it.name, "root": it.path, "parent": service.model_name} for it in adapters}

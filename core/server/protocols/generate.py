@@ -40,7 +40,7 @@ _UNIMPLEMENTED: Unimplemented = {
     "return_routed_experts": (False,),
     "extra_key": ("",),
     **dict.fromkeys(["token_ids_logprob", "image_data", "audio_data", "video_data"], ([],)),
-    **dict.fromkeys(["input_embeds", "lora_path", "session_params", "custom_logit_processor"], ()),
+    **dict.fromkeys(["input_embeds", "session_params", "custom_logit_processor"], ()),
 }
 _UNIMPLEMENTED_SAMPLING: Unimplemented = {
     "stream_interval": (1,),
@@ -64,6 +64,7 @@ class GenerateBody(Struct):
     sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
     rid: Label | list[Label] | None = None
     cache_salt: Label | list[Label] = ""
+    lora_path: Label | list[Label | None] | None = None
     priority: Priority | None = None
     stream: bool = False
     return_logprob: bool = False
@@ -161,16 +162,18 @@ async def generate(request: Request) -> Response:
         samplings = [parse(given_sampling, Sampling, _UNIMPLEMENTED_SAMPLING)] * len(prompts)
     submission.check_capacity(sum(sampling.n for sampling in samplings))
     rids, salts = _for_each(body.rid, len(prompts), "rid"), _for_each(body.cache_salt, len(prompts), "cache_salt")
+    adapters = [service.check_model(None, each) for each in _for_each(body.lora_path, len(prompts), "lora_path")]
 
     names: list[str] = []
-    for prompt, sampling, rid, salt in zip(prompts, samplings, rids, salts, strict=True):
+    for prompt, sampling, rid, salt, adapter in zip(prompts, samplings, rids, salts, adapters, strict=True):
         with client_param_names(prompt=param, **FIELD_NAMES):
             if not names or isinstance(given_sampling, list):
                 params = body.params(sampling, service.planning.settings.return_original_logprob)
                 grammar = await service.compile(Constraint.of(params))
             tokens = await service.tokenize(prompt)
             own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
-            await submission.add(Prompt(tokens, cache_salt=salt, priority=body.priority), own, sampling.n, grammar)
+            tokenized = Prompt(tokens, cache_salt=salt, priority=body.priority, adapter=adapter)
+            await submission.add(tokenized, own, sampling.n, grammar)
         names += [rid or uuid.uuid4().hex for _ in range(sampling.n)]
     replies = [_Reply(name, body, service) for name in names]
     is_batch = prompts is given or len(names) > 1

@@ -15,6 +15,7 @@ from core.server.protocols.chat_request import ChatBody
 from core.server.protocols.control import AbortBody, DetokenizeBody, TokenizeBody
 from core.server.protocols.errors import AnthropicErrorBody, ErrorBody, is_anthropic
 from core.server.protocols.generate import FIELD_NAMES, GenerateBody, Sampling
+from core.server.protocols.lora import LoadBody, UnloadBody
 from core.server.protocols.openai.completions import CompletionBody
 from core.server.protocols.responses.body import MessageItem, ResponsesBody
 
@@ -28,6 +29,8 @@ _BODIES: dict[str, tuple[type, ...]] = {
     "/tokenize": (TokenizeBody,),
     "/detokenize": (DetokenizeBody,),
     "/abort_request": (AbortBody,),
+    "/load_lora_adapter": (LoadBody,),
+    "/unload_lora_adapter": (UnloadBody,),
 }
 _TEXT = {"type": "string"}
 _TOKENS = {"type": "array", "items": {"type": "integer", "minimum": 0}}

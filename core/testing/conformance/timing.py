@@ -10,6 +10,7 @@ import torch
 
 from core.api import AttentionNeed, RecurrentNeed, SpeculativeNeed
 from core.kernel_checks import RecurrentCase
+from core.kernel_checks.lora import LoRACase
 from core.kernel_checks.timing import seconds_a_call
 from core.planning.solve.matching import match
 from core.testing.conformance.cases.design import Case, Design
@@ -60,6 +61,12 @@ def matrix_workloads(case: Case) -> Iterator[Workload]:
     layer = matrix_case(make_kernel(case), case)
     for tokens in (1, 64, 1024):
         yield f"{tokens:,} token{'s' * (tokens > 1)}", partial(layer.run, *layer.inputs(tokens))
+
+
+def lora_workloads(case: Case) -> Iterator[Workload]:
+    layer = LoRACase(kernel := make_kernel(case))
+    for tokens in (1, 64, 1024):
+        yield f"{tokens:,} token{'s' * (tokens > 1)}", partial(kernel.run, layer.weights, *layer.inputs(tokens))
 
 
 def recurrent_workloads(case: Case) -> Iterator[Workload]:

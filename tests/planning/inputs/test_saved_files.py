@@ -65,7 +65,7 @@ def test_a_stale_index_does_not_hide_the_single_file(h100, folder, index):
 def test_an_adapter_is_named_with_or_without_its_base(h100, folder):
     write(folder, {"adapter_config.json": "{}", "adapter_model.safetensors": ""})
     assert "LoRA adapter in the model's folder (adapter_config.json) is NOT applied" in h100(folder).notes
-    assert "only a LoRA adapter; merge it" in h100(write(folder, {"config.json": None})).refusal
+    assert "only a LoRA adapter; serve its base" in h100(write(folder, {"config.json": None})).refusal
 
 
 @pytest.mark.parametrize("name", ["v_head.weight", "model.mm_projector.0.weight"])

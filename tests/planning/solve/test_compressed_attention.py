@@ -10,10 +10,21 @@ from core_deepseek_v4.tiny import TINY
 
 FLASH = TINY | {
     "architectures": ["DeepseekV4ForCausalLM"],
-    "vocab_size": 1024, "hidden_size": 256, "max_position_embeddings": 65536, "num_attention_heads": 64,
-    "head_dim": 512, "qk_rope_head_dim": 64, "sliding_window": 128, "compress_rate_hca": 128,
-    "index_topk": 512, "index_n_heads": 64, "index_head_dim": 128, "moe_intermediate_size": 128,
-    "num_hidden_layers": 43, "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "num_nextn_predict_layers": 1,
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "max_position_embeddings": 65536,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "sliding_window": 128,
+    "compress_rate_hca": 128,
+    "index_topk": 512,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "moe_intermediate_size": 128,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "num_nextn_predict_layers": 1,
 }
 
 

@@ -25,7 +25,7 @@ async def messages(request: Request) -> Response:
         body, chat = await _read(request, service, MessagesBody)
         # `max_tokens` is required, so agents send a large one, whatever room their prompt leaves.
         (parser,) = await chat.submit(submission, shrink_to_fit=True)
-    reply = MessageReply(body, parser, service.model_name)
+    reply = MessageReply(body, parser, body.model or service.model_name)
     job = submission.job([chat.body.rid or reply.id], body.stream)
     return JobResponse(service.dispatcher, job, reply.whole, reply.events, reply)
 

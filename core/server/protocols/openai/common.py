@@ -30,7 +30,7 @@ UNIMPLEMENTED: Unimplemented = {
     "extra_key": ("",),
     **dict.fromkeys(["stop_regex", "structural_tag", "structured_outputs"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-    **dict.fromkeys(["lora_path", "session_params", "custom_logit_processor"], ()),
+    **dict.fromkeys(["session_params", "custom_logit_processor"], ()),
     **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["custom_params", "logits_processors"], ()),
 }
@@ -83,6 +83,7 @@ class Body(SamplingFields, kw_only=True):
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     rid: Label | None = None
     cache_salt: Label = ""
+    lora_path: Label | None = None
     priority: Priority | None = None
     return_token_ids: bool = False
 
@@ -129,7 +130,7 @@ def respond(
     `reasoning_tokens` counts those of a chat's choices so far.
     """
     name = body.rid or f"{prefix}-{uuid.uuid4().hex}"
-    envelope = {"id": name, "object": kind, "created": int(time.time()), "model": service.model_name}
+    envelope = {"id": name, "object": kind, "created": int(time.time()), "model": body.model or service.model_name}
     options, generations = body.stream_options, submission.generations
     begun: set[int] = set()
     # A chat's prompt is beside its choices in vLLM, and in each of them in SGLang.

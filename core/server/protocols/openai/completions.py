@@ -39,7 +39,7 @@ class CompletionBody(Body, kw_only=True):
 async def completions(request: Request) -> Response:
     submission = Submission(service := service_of(request))
     body = parse(await read_object(request), CompletionBody, _UNIMPLEMENTED)
-    service.check_model(body.model)
+    adapter = service.check_model(body.model, body.lora_path)
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of is not supported; leave it out", "best_of")
     tokenizer = service.frontend.tokenizer
@@ -55,7 +55,8 @@ async def completions(request: Request) -> Response:
     for position, prompt in enumerate(prompts):
         tokens = await service.tokenize(prompt, body.add_special_tokens)
         own = submission.with_default_max_tokens(params, tokens, _DEFAULT_MAX_TOKENS)
-        await submission.add(Prompt(tokens, cache_salt=body.cache_salt, priority=body.priority), own, body.n, grammar)
+        tokenized = Prompt(tokens, cache_salt=body.cache_salt, priority=body.priority, adapter=adapter)
+        await submission.add(tokenized, own, body.n, grammar)
         if len(kept := submission.generations[-1].request.prompt) < len(tokens):
             prompts[position] = prompt = tokens = kept  # It was truncated, so the echo is decoded from what is left.
         if body.echo and not isinstance(prompt, str):

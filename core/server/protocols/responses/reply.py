@@ -53,7 +53,7 @@ class ResponseReply(TypedFraming):
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": chat.service.model_name,
+            "model": chat.body.model or chat.service.model_name,
             "temperature": chat.body.temperature,
             "top_p": chat.body.top_p,
             "truncation": "disabled",

@@ -46,4 +46,8 @@ RECURRENT = CaseRules(
     parameters=lambda values: {"norm_eps": 2e-4 if values["variant"] == "gated_delta" else 0.1},
     samples={"group_size": (2, 1, 3), "draft_tokens": (4, 1, 7)},
 )
+LORA = CaseRules(
+    shapes.lora_is_possible,
+    parameters=lambda values: {"part_rows": shapes.lora_part_rows(values["rows"], values["parts"])},
+)
 SPECULATIVE = CaseRules(shapes.speculation_is_possible, published=lambda values: {}, samples={"top_k": (1, 3)})

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 import torch
 
-from core.api import AttentionNeed, LinearNeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed, WeightFormat
+from core.api import AttentionNeed, LinearNeed, LoRANeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed, WeightFormat
 from core.api.needs import GQA_VARIANTS
 from core.testing.conformance.cases.machine import Machine
 
@@ -32,6 +32,17 @@ def recurrent_is_possible(need: RecurrentNeed, machine: Machine) -> bool:
         return False
     fits = need.heads * need.key_dim * need.value_dim <= _LARGEST_STATE
     return fits and need.mask == "chain" and (need.phase != "verify" or need.draft_tokens > 1)
+
+
+def lora_is_possible(need: LoRANeed, machine: Machine) -> bool:
+    weights = need.slots * need.rank * (need.parts * need.columns + need.rows)
+    return min(need.columns, need.rank, need.slots, need.parts, *need.part_rows) > 0 and weights <= _MOST_WEIGHTS
+
+
+def lora_part_rows(rows: int, parts: int) -> tuple[int, ...]:
+    """Divide output features unequally, as QKV does: the first part has twice the share of each other one."""
+    others = (rows // (parts + 1),) * (parts - 1)
+    return rows - sum(others), *others
 
 
 def speculation_is_possible(need: SpeculativeNeed, machine: Machine) -> bool:

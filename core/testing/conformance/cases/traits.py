@@ -40,6 +40,9 @@ _SAMPLES: Mapping[str, Sequence[Any]] = {
     "key_heads": (2, 1, 3),
     "key_dim": (32, 40),
     "conv_width": (4, 2),
+    "parts": (3, 1, 2),
+    "rank": (16, 5, 72),
+    "slots": (4, 1, 7),
     "steps": (3,),
     "draft_tokens": (4, 7),
 }
@@ -119,6 +122,9 @@ _LARGEST_BY_TRAIT: Mapping[str, int] = {
     **dict.fromkeys(["kv_heads", "key_heads", "group_size", "index_heads", "draft_tokens", "top_k", "steps"], 256),
     "key_dim": 1024,
     "conv_width": 16,
+    "parts": 16,
+    "rank": 512,
+    "slots": 1024,
     "compress_ratio": 128,
     "index_block": 256,
 }
