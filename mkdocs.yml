@@ -57,6 +57,7 @@ nav:
       - docs/operators/chat.md
       - docs/operators/agents.md
       - docs/operators/speculation.md
+      - docs/operators/lora.md
       - docs/operators/parallelism.md
       - docs/operators/production.md
       - docs/operators/tuning.md
@@ -64,6 +65,7 @@ nav:
       - docs/plugin-authors/writing-a-plugin.md
       - docs/plugin-authors/declaring.md
       - docs/plugin-authors/recurrent-layers.md
+      - docs/plugin-authors/lora.md
       - docs/plugin-authors/adding-a-family.md
       - docs/plugin-authors/adding-a-format.md
       - docs/plugin-authors/adding-a-chat-format.md

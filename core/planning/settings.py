@@ -293,6 +293,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     options: dict[str, str] = field(default_factory=dict)
     """The values given for flags that plugins declare, by flag name."""
 
+    @property
+    def serves_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
 
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 """The settings that describe a hypothetical host, which `core plan` accepts and `core serve` does not."""
@@ -303,7 +307,14 @@ PRIORITY_SETTINGS = (
     "disable_priority_preemption",
 )
 """The settings that apply only with `enable_priority_scheduling`."""
-LORA_SETTINGS = ("lora_paths", "lora_target_modules", "max_lora_rank", "max_loras_per_batch", "max_loaded_loras")
+LORA_SETTINGS = (
+    "lora_paths",
+    "lora_target_modules",
+    "max_lora_rank",
+    "max_loras_per_batch",
+    "max_loaded_loras",
+    "lora_backend",
+)
 """The settings that apply only with LoRA."""
 LIST_SETTINGS = ("lora_paths", "lora_target_modules")
 """The settings whose flag takes several values at once."""

@@ -33,7 +33,7 @@ def settings(*arguments):
         ("--chunked-prefill-size 2k --log-level INFO", "--chunked-prefill-size 2000"),
         ("--max-total-tokens 100_000", "--max-total-tokens 100000"),
         ("--trust-remote-code True --log-requests false --enable-lora false", "--trust-remote-code"),
-        ("--tp 2 --tp 4 --enable-metrics --lora-backend triton", "--tp 4"),
+        ("--tp 2 --tp 4 --enable-metrics --lora-eviction-policy lru", "--tp 4"),
     ],
 )
 def test_spellings_of_the_same_settings(typed, meant):
@@ -84,11 +84,11 @@ def test_every_sglang_only_flag_is_answered_by_name_and_no_free_value_is_repeate
 
 
 def test_features_that_core_lacks_are_refused_together_and_one_fix_does_without_them(plan, model):
-    lacked = "--lora-path a=b c=d --max-lora-rank 8 --disaggregation-mode decode --moe-a2a-backend deepep"
+    lacked = "--uno-lora-path a=b c=d --lora-eviction-policy lru --disaggregation-mode decode --moe-a2a-backend deepep"
     report = plan(model(SMALL), "--gpu h100 --tp 3 --kv-cache-dtype fp8_e5m2 --tool-call-parser qwne", lacked)
     assert len(report.json["problems"]) == 6 and "did you mean qwen?" in report.refusal
     assert report.fixes == [
-        "drop --lora-paths, --max-lora-rank, --disaggregation-mode, --moe-a2a-backend, --tool-call-parser; "
+        "drop --uno-lora-path, --lora-eviction-policy, --disaggregation-mode, --moe-a2a-backend, --tool-call-parser; "
         "use --kv-cache-dtype fp8_e4m3, --tp-size 2"
     ]
 

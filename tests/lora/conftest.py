@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.planning.conftest import core, model, plan  # noqa: F401
+from tests.planning.conftest import core, plan  # noqa: F401
 from tests.support.adapters import write_adapters
 
 

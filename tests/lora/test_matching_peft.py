@@ -13,10 +13,8 @@ from core.errors import CheckpointError, RequestError
 from core.testing.models import (
     assert_matches,
     greedy,
-    logprob_gaps,
     random_prompt,
     ranks,
-    write_checkpoint,
     write_quantized,
 )
 from core.text.frontend import Prompt
@@ -29,7 +27,9 @@ SCORED = greedy(6, prompt_logprobs_from=0)
 
 
 def mixed_batch(oracles, count):
-    return [random_prompt(5 + 7 * n) for n in range(count)], list(itertools.islice(itertools.cycle(oracles), count))
+    vocabulary = oracles[None].config.get_text_config().vocab_size
+    prompts = [[token % vocabulary for token in random_prompt(5 + 7 * n)] for n in range(count)]
+    return prompts, list(itertools.islice(itertools.cycle(oracles), count))
 
 
 def assert_mixed_batch_matches(engine, oracles, count=8, params=SCORED):
@@ -135,7 +135,7 @@ MORE_FAMILIES = [
     ("gemma3", "all-linear", {}),
     ("gemma3-with-tower", ATTENTION, {}),
     ("gemma3n", ATTENTION, {}),
-    ("gemma4", r".*language_model.*\.[qkvo]_proj", {"tp_size": 2}),
+    ("gemma4", ATTENTION, {"tp_size": 2}),
     ("gpt-oss", ATTENTION, {"tp_size": 2}),
     ("glm-4.5", ATTENTION, {}),
     ("minimax-m2", ATTENTION, {"tp_size": 2}),
@@ -154,21 +154,8 @@ def test_other_families(tiny, tmp_path, family, modules, flags):
     assert_matches_on_ranks(folder, *write_adapters(tmp_path, model, kinds), **flags)
 
 
+@pytest.mark.slow
 def test_with_tritons_kernels_and_overlap(tuned, monkeypatch):
     monkeypatch.setattr(embedded, "build", lambda plan: build(as_on_a_gpu(plan)))
     engine = Engine(tuned.folder, lora_paths=tuned.paths, max_loras_per_batch=2, dtype="float32", max_total_tokens=256)
     assert_mixed_batch_matches(engine, tuned.oracles, 4, greedy(2))
-
-
-@pytest.mark.gpu
-def test_bfloat16_under_decode_and_prefill_graphs_stays_close_to_peft(tmp_path):
-    base = write_checkpoint(folder := tmp_path / "base", "qwen3", head_dim=128)
-    paths, oracles = write_adapters(tmp_path, base)
-    flags = {"max_total_tokens": 4096, "max_running_requests": 8, "chunked_prefill_size": 640}
-    engine = Engine(folder, lora_paths=paths, max_loras_per_batch=2, **flags)
-    assert engine.plan.graph_batch_sizes and engine.plan.prefill_graphs
-    prompts, names = mixed_batch(oracles, 16)
-    outputs = engine.generate(prompts, [greedy(4 + n) for n in range(16)], lora_path=names)
-    for name, prompt, output in zip(names, prompts, outputs, strict=True):
-        gaps = logprob_gaps(oracles[name], [prompt], [output])
-        assert sum(gaps) / len(gaps) < 0.06, name

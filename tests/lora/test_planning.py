@@ -134,8 +134,9 @@ def test_names_are_unique_and_pins_leave_a_slot(plan, tuned):
 def test_the_fallback_is_refused(plan, tuned):
     report = plan(tuned.folder, GPU, "--enable-lora --model-impl transformers")
     assert "LoRA is not served through the transformers fallback" in report.refusal
-    assert "drop --model-impl" in report.fixes
+    assert report.fixes == ["drop --enable-lora"]
 
 
 def test_a_limit_without_lora_gets_a_note(plan, tuned):
-    assert "--max-lora-rank has no effect without --enable-lora" in plan(tuned.folder, GPU, "--max-lora-rank 8").notes
+    report = plan(tuned.folder, GPU, "--max-lora-rank 8 --lora-backend flashinfer")
+    assert report.status == 0 and "--max-lora-rank has no effect without --enable-lora" in report.notes

@@ -1,5 +1,7 @@
 """Adapters over HTTP: choosing one, listing them, and loading and unloading them while the server runs."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ def server(tuned, request):
         yield running.ready()
 
 
+@cache
 @torch.no_grad()
 def expected(oracle, count=6):
     tokens = list(PROMPT)

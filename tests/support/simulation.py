@@ -45,6 +45,7 @@ def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None):
         seed=0,
         draft=None,
         lora=None,
+        bidirectional_images=False,
         prefix_cache=prefix_cache,
         max_sequences=ROWS,
         context_length=CONTEXT,

@@ -19,6 +19,7 @@ _PREFIXES = (
     ("", ""),
     ("", "model."),
     ("model.", ""),
+    ("model.", "backbone."),
     ("_orig_mod.", ""),  # From torch.compile.
     ("module.", ""),  # From DistributedDataParallel.
     ("model.language_model.", "language_model.model."),

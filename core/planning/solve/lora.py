@@ -50,12 +50,12 @@ def choose_lora(
     settings: Settings, whole: ModelDescription, shard: ModelDescription, read: ReadAdapter, device: str, dtype: str
 ) -> LoRAChoice:
     """Plan LoRA for a model, given as a `whole` and as one rank's `shard`."""
-    if not (settings.enable_lora or settings.lora_paths):
+    if not settings.serves_lora:
         idle = given_settings(settings, LORA_SETTINGS)
         return LoRAChoice(notes=[f"{flag(name)} has no effect without --enable-lora" for name in idle])
     if whole.fallback:
         message = f"LoRA is not served through the {whole.fallback} fallback; merge the adapter into the weights"
-        return LoRAChoice(problems=[Problem(message, (Edit.drop("model_impl"), _WITHOUT_LORA))])
+        return LoRAChoice(problems=[Problem(message, (_WITHOUT_LORA,))])
     shapes = adaptable_shapes(whole)
     adapters, problems = _read_all(settings, whole, shapes, read)
     known = short_names(shapes)

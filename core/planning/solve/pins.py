@@ -77,6 +77,8 @@ class Pin:
 def read_pins(settings: Settings) -> list[Pin]:
     """Return the pins that the settings give, narrowest first."""
     given = {setting: getattr(settings, setting) for setting in _SELECTORS}
+    if not settings.serves_lora:  # SGLang's launch lines may name a LoRA backend that nothing uses.
+        del given["lora_backend"]
     return [Pin(setting, _SELECTORS[setting], name) for setting, name in given.items() if name != "auto"]
 
 

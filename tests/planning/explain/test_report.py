@@ -115,4 +115,4 @@ def test_gpu_all_says_why_a_profile_cannot_serve(core, model):
         status == 0 and re.search(r"\n  b200 +sm100 +2 +--tp 2 ", output) and re.search(r"\n  h100 +sm90 +-\n", output)
     )
     assert re.search(r"h100, h200, h20: .*cannot run device sm90", output)
-    assert core("plan", model(DENSE), "--gpu all --enable-lora")[0] == 3
+    assert core("plan", model(DENSE), "--gpu all --enable-eplb")[0] == 3
