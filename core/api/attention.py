@@ -14,6 +14,7 @@ that uses programmatic dependent launch (PDL) may therefore read them before it 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -162,6 +163,18 @@ class LatentTransform:
     """The epsilon of the latent's RMSNorm."""
 
 
+@dataclass(frozen=True, slots=True)
+class KVBuffer:
+    """One of the tensors in which a cache keeps its pages, for copying them to host memory or to another worker."""
+
+    name: str
+    """The buffer's name, which is unique within its cache."""
+    tensor: Tensor
+    """A contiguous view of the cache's own memory, `[pages, ...]`, in any dtype. It may have no elements."""
+    head_axis: int | None = None
+    """The axis of `tensor` along which TP ranks divide the KV heads, or None if every rank holds the same values."""
+
+
 class KVCache(ABC):
     """One layer's KV cache. The factory of a `KVLayout` creates it, and its subclass defines the memory layout.
 
@@ -175,6 +188,13 @@ class KVCache(ABC):
         The two may overlap, so read every source before writing. After verifying a tree of draft tokens, core calls
         this to make the accepted tokens contiguous.
         """
+
+    def buffers(self) -> Sequence[KVBuffer]:
+        """Return the tensors that hold the pages. Implement this if the layout declares `has_buffers`.
+
+        Copying row `p` of each to row `q` of another cache for the same need must make its page `q` equal to page `p`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no buffers method, which has_buffers requires")
 
 
 class GQACache(KVCache):

@@ -218,6 +218,8 @@ class KVLayout:
     `Offer(rope="none")` says that the cache implements `GQACache.store`, and `Offer(rope="partial", rotary_dim=ANY)`
     that `write` takes a narrow table. With `shares_picks=True`, the layout also gets needs `without_indexer`.
     """
+    has_buffers: bool = False
+    """Whether the cache implements `KVCache.buffers`, without which its pages cannot be copied off the device."""
 
     def objections(self, need: AttentionNeed) -> list[Mismatch | str]:
         """Return the reasons why the layout's nearest offer does not cover `need`. The list is empty if one does."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ from core.messages import Logprob, Media
 from core.messages.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
+CacheGroup = Literal["full", "sliding", "state"]
+"""The name of a cache group: full attention, sliding-window attention, or recurrent state."""
 NO_INTS: Ints = np.empty(0, np.int32)
 NULL_REQUEST_INDEX = 0
 """The request index that padding uses. Its page table holds only the null page."""

@@ -32,12 +32,40 @@ def layout_name(need: AttentionNeed) -> str:
 
 def check_size(make_cache: MakeCache, need: AttentionNeed, context: BuildContext, declared: int) -> None:
     """Check that a cache grows by at most the declared `bytes_per_token`, by which the planner sizes the pool."""
-    pages, name = 1 << (_MEASURED_SLOTS // need.page_size).bit_length(), layout_name(need)
-    small, large = (sum(each.nbytes for each in _memory(make_cache(need, context, n))) for n in (pages, 2 * pages))
-    if (taken := (large - small) / (pages * need.page_size)) > declared * (1 + _SIZE_TOLERANCE):
+    name = layout_name(need)
+    if (taken := _bytes_per_page(make_cache, need, context) / need.page_size) > declared * (1 + _SIZE_TOLERANCE):
         raise AssertionError(
             f"bytes_per_token of {name} is too small: it says {declared:,}, but a token takes {taken:,g}"
         )
+
+
+def check_buffers(make_cache: MakeCache, need: AttentionNeed, context: BuildContext) -> None:
+    """Check that a cache's `buffers` have a row for each page, and that a row is all that `move` copies of a page."""
+    pages, size, name = 3, need.page_size, f"buffers of {layout_name(need)}"
+    cache = make_cache(need, context, pages)
+    buffers = [each for each in cache.buffers() if each.tensor.numel()]
+    if len({each.name for each in buffers}) < len(buffers):
+        raise AssertionError(f"{name} repeats a name")
+    for each in buffers:
+        if len(each.tensor) != pages or not each.tensor.is_contiguous():
+            raise AssertionError(f"{name} must give {each.name} as a contiguous tensor with a row for each page")
+        if each.head_axis is not None and each.tensor.shape[each.head_axis] != need.kv_heads:
+            raise AssertionError(f"{name} gives {each.name} a head_axis that does not have the need's kv_heads")
+    rows = [each.tensor.view(pages, -1).view(torch.uint8) for each in buffers]
+    for each in rows:
+        each[1].random_(1, 64)  # These bytes are finite in every dtype.
+    slots = torch.arange(size, 2 * size, device=context.device)
+    cache.move(slots, slots + size)
+    if not all(torch.equal(each[2], each[1]) for each in rows):
+        raise AssertionError(f"{name} must give views of the cache's own memory, in which row p is page p")
+    if sum(each[0].nbytes for each in rows) < _bytes_per_page(make_cache, need, context):
+        raise AssertionError(f"{name} leaves out some of what a page holds")
+
+
+def _bytes_per_page(make_cache: MakeCache, need: AttentionNeed, context: BuildContext) -> float:
+    pages = 1 << (_MEASURED_SLOTS // need.page_size).bit_length()
+    small, large = (sum(each.nbytes for each in _memory(make_cache(need, context, n))) for n in (pages, 2 * pages))
+    return (large - small) / pages
 
 
 class LayoutCase:

@@ -40,6 +40,12 @@ class Group:
         """Overwrite `x` with the first rank's, in place."""
         return x
 
+    def unanimous(self, votes: list[bool]) -> list[bool]:
+        """Return, for each vote, whether it is True on every rank. The group must be one of CPU tensors."""
+        if votes and self.size > 1:
+            votes = self.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
+        return votes
+
 
 class TorchGroup(Group):
     """A `torch.distributed` process group. A failed collective raises `PeerLostError`."""

@@ -104,6 +104,27 @@ def test_the_command_fails_a_format_that_a_named_backend_brings_but_does_not_rea
     assert status == 1 and f"quant:{name}_gemm: 2 cases passed" in output and f"core verify format:{name} " in output
 
 
+WITH_BUFFERS = (
+    *("KVLayout, LatentKVCache", "KVBuffer, KVLayout, LatentKVCache"),
+    *('variants={"mla"},', 'variants={"mla"}, has_buffers=True,'),
+    *("    def move(", '    def buffers(self):\n        return [KVBuffer("all", self.latents)]\n\n    def move('),
+)
+
+
+@pytest.mark.parametrize(
+    ("buffers", "cause"),
+    [
+        ("[]", "leaves out some of what a page holds"),
+        ('[KVBuffer("all", self.slots)]', "with a row for each page"),
+        ('[KVBuffer("all", self.latents.clone())]', "must give views of the cache's own memory"),
+        ('[KVBuffer("all", self.latents, 2)]', "does not have the need's kv_heads"),
+    ],
+)
+def test_a_fault_in_a_layouts_buffers_is_found(one_file_plugin, buffers, cause):
+    name = one_file_plugin("latent_layout.py", *WITH_BUFFERS, '[KVBuffer("all", self.latents)]', buffers)
+    assert cause in failures(name, case=FLOAT32)[1].message
+
+
 STORE = "self.pool[slots, 0], self.pool[slots, 1] = keys, values"
 WITH_OFFERS = (
     'variants={"gqa"},',

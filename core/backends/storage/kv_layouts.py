@@ -22,11 +22,13 @@ def core_attention_backends() -> list[KVLayout]:
             bytes_per_token=lambda need: 2 * need.kv_heads * need.head_dim * dtype_bytes(need.kv_dtype),
             factory=f"{__package__}.paged:PagedCache",
             offers=[Offer(rope="partial", rotary_dim=ANY, kv_scaled=ANY), Offer(rope={"full", "none"}, kv_scaled=ANY)],
+            has_buffers=True,
         ),
         KVLayout(
             name=LATENT,
             variants={"mla"},
             bytes_per_token=lambda need: (need.latent_dim + need.rope_dim) * dtype_bytes(need.kv_dtype),
             factory=f"{__package__}.latent:LatentCache",
+            has_buffers=True,
         ),
     ]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from core.api import AttentionNeed, BuildContext, LatentKVCache, LatentTransform, torch_dtype
+from core.api import AttentionNeed, BuildContext, KVBuffer, LatentKVCache, LatentTransform, torch_dtype
 from core.backends.storage.slots import fuses_write, move, store
 
 
@@ -27,6 +27,9 @@ class LatentCache(LatentKVCache):
 
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         move(self.latents, sources, destinations)
+
+    def buffers(self) -> list[KVBuffer]:
+        return [KVBuffer("latents", self.latents)]
 
 
 def write_eagerly(

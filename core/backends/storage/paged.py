@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed, BuildContext, PagedKVCache, QKTransform, torch_dtype
+from core.api import AttentionNeed, BuildContext, KVBuffer, PagedKVCache, QKTransform, torch_dtype
 from core.backends.storage.slots import fuses_write, move, store
 
 
@@ -40,6 +40,9 @@ class PagedCache(PagedKVCache):
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         for pool in (self.keys, self.values):
             move(pool, sources, destinations)
+
+    def buffers(self) -> list[KVBuffer]:
+        return [KVBuffer("keys", self.keys, head_axis=2), KVBuffer("values", self.values, head_axis=2)]
 
 
 def write_eagerly(

@@ -10,6 +10,7 @@ from torch import Tensor
 from core.api import AttentionNeed, BuildContext, KVCache, Role
 from core.engine.runner.adapters import AdapterRouter
 from core.engine.runner.attention_planner import AttentionPlanner
+from core.engine.runner.buffers import CacheBuffers
 from core.engine.runner.forward import Forward, PrefillInputs
 from core.engine.runner.graphs import DecodeGraphs
 from core.engine.runner.launched import Launched, Sampled, Started
@@ -70,6 +71,7 @@ class Runner:
         self._bidirectional_images = plan.bidirectional_images
         self._embed_media = MediaEmbedder(towers, self._mrope, context.device)
         self._caches = [list(group.values()) for group in caches]
+        by_role: dict[Role, Caches] = {"target": caches}
         self._states = None
         if state := plan.kv.state:
             self._states = RecurrentStates(plan, recurrents, kernels, self.sequences, state.slots if pages else 0)
@@ -80,10 +82,11 @@ class Runner:
         self._speculative = None
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
-            caches = _allocate_caches(plan, "draft", context, pages)
+            caches = by_role["draft"] = _allocate_caches(plan, "draft", context, pages)
             for held, added in zip(self._caches, caches, strict=True):
                 held += added.values()
             self._speculative = make_speculative(self._forward, self._planner, caches)
+        self.buffers = CacheBuffers(by_role, self._states)
         decode, plan_decode = (
             (self._speculative, self._speculative.plan) if self._speculative else (self._decode, self._plan_decode)
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from core.api import RecurrentBatch, RecurrentNeed, RecurrentState
+from core.engine.runner.buffers import Buffer, state_buffers
 from core.engine.runner.sequences import DeviceSequences
 from core.engine.step import Ints, StateChanges
 from core.engine.transfer import upload_ints
@@ -48,6 +49,7 @@ class RecurrentStates:
         self._stacks: list[Tensor] = []
         """What a snapshot holds, as `[layers, slots, ...]`, so that one launch copies a slot in all layers."""
         self.by_site: dict[str, RecurrentState] = {}
+        self.buffers: list[Buffer] = []
         for binding, kernel in kernels.items():
             if isinstance(need := binding.need, RecurrentNeed) and need.phase == "prefill":
                 self._prefill_kernels.append(kernel)
@@ -55,9 +57,7 @@ class RecurrentStates:
 
     def apply(self, changes: StateChanges) -> None:
         """Get the states ready for a step: commit the last one's draft tokens, then assign and copy slots."""
-        if self._verified:
-            self._commit(self._verified)
-            self._verified = None
+        self.settle()
         if changes.slots:
             self._slots[list(changes.slots)] = list(changes.slots.values())
             assert self._sequences.state_slots is not None
@@ -65,6 +65,12 @@ class RecurrentStates:
         for source, destination in changes.copies:
             for stack in self._stacks:
                 stack[:, destination] = stack[:, source]
+
+    def settle(self) -> None:
+        """Commit the last step's accepted draft tokens, if that is still to do. Any resampling must have been done."""
+        if self._verified:
+            self._commit(self._verified)
+            self._verified = None
 
     def note_verified(self, rows: Ints, counts: Tensor, changes: StateChanges) -> None:
         """Remember a verify pass. It is committed when the next step starts, which is after any resampling."""
@@ -100,6 +106,7 @@ class RecurrentStates:
         self._stacks += [stacks["conv"], stacks["ssm"]]
         for layer, site in enumerate(sites):
             self.by_site[site] = RecurrentState(**{name: stack[layer] for name, stack in stacks.items()})
+            self.buffers += state_buffers(site, need, self.by_site[site])
 
 
 def _snapshot_table(rows: list[int], changes: StateChanges) -> list[Ints]:

@@ -12,7 +12,6 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from core.engine.runner.launched import Sampled, Started
 from core.engine.runner.runner import Runner
@@ -33,7 +32,7 @@ _QUICK_MASK_S = 0.005
 
 
 class Constraints:
-    """Compiles grammars, enforces them on each step's tokens, and pauses requests whose masks are slow."""
+    """Compiles grammars, enforces them on each step, and pauses requests whose masks are slow. It is a `Gate`."""
 
     def __init__(self, vocabulary: Vocabulary, scheduler: Scheduler, runner: Runner, cpu_group: Group) -> None:
         """Set up for one tokenizer's vocabulary. `cpu_group` holds the ranks that run the same requests."""
@@ -42,7 +41,7 @@ class Constraints:
         self._masks = Masks(vocabulary)
         self._scheduler = scheduler
         self._runner = runner
-        self._cpu_group = cpu_group
+        self._vote = cpu_group.unanimous
         self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
         self._compiling: dict[str, Future[LLMatcher]] = {}
         self._held: dict[int, Request] = {}
@@ -83,14 +82,14 @@ class Constraints:
 
     def release_ready(self) -> None:
         """Resume the requests whose grammar, or next mask, is now ready on every rank."""
-        for grammar in list(compress(self._compiling, self._unanimous([f.done() for f in self._compiling.values()]))):
+        for grammar in list(compress(self._compiling, self._vote([f.done() for f in self._compiling.values()]))):
             self._compiled[grammar] = self._compiling.pop(grammar).result()
             for request in [each for each in self._held.values() if each.grammar == grammar]:
                 self.add(self._held.pop(request.id))
             if len(self._compiled) > _MAX_CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
-        ready = list(compress(self._preparing, self._unanimous([f.done() for f in self._preparing.values()])))
-        quick = self._unanimous([self._preparing.pop(each).result()[1] < _QUICK_MASK_S for each in ready])
+        ready = list(compress(self._preparing, self._vote([f.done() for f in self._preparing.values()])))
+        quick = self._vote([self._preparing.pop(each).result()[1] < _QUICK_MASK_S for each in ready])
         self._slow.difference_update(compress(ready, quick))
         for request_id in ready:
             self._scheduler.pause(request_id, False)
@@ -139,14 +138,8 @@ class Constraints:
         spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
         counts = resample(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
         self._runner.note_resampled(part.step.sampled_rows[chosen], counts)
-        if not all(self._unanimous([spare > 0])):
+        if not all(self._vote([spare > 0])):
             self._slow.update(ids)  # Timing each one alone will show which was slow.
         for request_id in self._slow.intersection(ids):
             self._preparing.pop(request_id, None)  # A mask is still pending if a preemption ended the pause.
             self._scheduler.pause(request_id, True)
-
-    def _unanimous(self, votes: list[bool]) -> list[bool]:
-        """Return, for each vote, whether it is True on every rank."""
-        if votes and self._cpu_group.size > 1:
-            votes = self._cpu_group.all_gather(torch.tensor([votes], dtype=torch.uint8)).all(dim=0).bool().tolist()
-        return votes

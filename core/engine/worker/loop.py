@@ -9,6 +9,7 @@ from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
+from core.engine.worker.gate import Gate
 from core.layers.groups import Ranks
 from core.messages import Request, Status, StepOutput, Vocabulary
 from core.plan import Adapter, Plan
@@ -22,6 +23,7 @@ class EngineLoop:
         self.kv_tokens = kv_tokens
         self.ranks = ranks
         self.adapters = runner.adapters
+        self.gates: list[Gate] = []
         self._runner = runner
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
@@ -38,15 +40,16 @@ class EngineLoop:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and (self._constraints is None or self._constraints.idle)
+        return self.scheduler.idle and all(gate.idle for gate in self.gates)
 
     def status(self, dp_rank: int) -> Status:
-        return self.scheduler.status(dp_rank, self._constraints.held if self._constraints else 0)
+        return self.scheduler.status(dp_rank, sum(gate.held for gate in self.gates))
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Enable structured output for this vocabulary. Call it before adding a request that has a grammar."""
         if self._constraints is None:
             self._constraints = Constraints(vocabulary, self.scheduler, self._runner, self._attention_cpu_group)
+            self.gates.append(self._constraints)
 
     def load_adapter(self, adapter: Adapter) -> None:
         """Read a LoRA adapter into host memory. It gets a slot on the device when a request for it is admitted."""
@@ -69,8 +72,8 @@ class EngineLoop:
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
-        if self._constraints:
-            self._constraints.forget(request_id)
+        for gate in self.gates:
+            gate.forget(request_id)
 
     @torch.inference_mode()
     def step(self) -> StepOutput | None:
@@ -81,7 +84,8 @@ class EngineLoop:
         """
         if constraints := self._constraints:
             self._enforce_grammars(constraints)
-            constraints.release_ready()
+        for gate in self.gates:
+            gate.release_ready()
         step = self.scheduler.schedule()
         if padded := sync_dp_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
             started = self._runner.start(padded)
@@ -93,8 +97,8 @@ class EngineLoop:
             self._enforce_grammars(constraints)
         if len(self._launched) + bool(self._unchecked) > (self._steps_ahead if step else 0):
             return self._finish_oldest()
-        if constraints and not padded:
-            constraints.wait_briefly()
+        for gate in () if padded else self.gates:
+            gate.wait_briefly()
         return None
 
     def _enforce_grammars(self, constraints: Constraints) -> None:

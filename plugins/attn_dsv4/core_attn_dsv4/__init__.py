@@ -81,5 +81,6 @@ def core_attention_backends() -> list[AttentionBackend | KVLayout]:
             variants={"compressed"},
             bytes_per_token=layout.bytes_per_token,
             factory=f"{__name__}.factory:make_cache",
+            has_buffers=True,
         ),
     ]

@@ -14,6 +14,7 @@ from core.api import (
     CompressedTransform,
     Compressor,
     EntryCache,
+    KVBuffer,
     WindowCache,
     torch_dtype,
 )
@@ -40,6 +41,9 @@ class Window(WindowCache):
 
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         _move([self.keys, self.tails], sources, destinations)
+
+    def buffers(self) -> list[KVBuffer]:
+        return [KVBuffer("keys", self.keys), KVBuffer("tails", self.tails)]
 
 
 class Entries(EntryCache[Window]):
@@ -72,6 +76,9 @@ class Entries(EntryCache[Window]):
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         step = self.need.tokens_per_slot
         _move([self.keys, self.index_keys], sources // step, destinations // step)
+
+    def buffers(self) -> list[KVBuffer]:
+        return [KVBuffer("keys", self.keys), KVBuffer("index_keys", self.index_keys)]
 
 
 def _compress(inputs: Tensor, positions: Tensor, compressor: Compressor) -> Tensor:

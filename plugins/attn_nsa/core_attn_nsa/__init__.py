@@ -141,5 +141,6 @@ def core_attention_backends() -> list[AttentionBackend | KVLayout]:
             bytes_per_token=layout.bytes_per_token,
             factory=f"{__name__}.cache:SparseCache",
             offers=[Offer(index_rope=ANY, shares_picks=ANY)],
+            has_buffers=True,
         ),
     ]

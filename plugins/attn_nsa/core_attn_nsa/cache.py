@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm
 
-from core.api import E4M3, GPUS_WITHOUT_FP8, AttentionNeed, BuildContext, IndexRope, SparseMLACache, SparseTransform
+from core.api import (
+    E4M3,
+    GPUS_WITHOUT_FP8,
+    AttentionNeed,
+    BuildContext,
+    IndexRope,
+    KVBuffer,
+    SparseMLACache,
+    SparseTransform,
+)
 from core_attn_nsa.pools import Pools
 from core_attn_nsa.rope import rotate_index, rotate_neighbours
 
@@ -38,6 +47,14 @@ class SparseCache(SparseMLACache):
             if pool is not None and pool.numel():
                 as_bytes = pool.view(torch.uint8)
                 as_bytes.index_copy_(0, destinations, as_bytes.index_select(0, sources))
+
+    def buffers(self) -> list[KVBuffer]:
+        rows, keys = self.pools.rows, self.pools.index_keys
+        by_slot = {"index_keys": keys.values, "index_scales": keys.scales}
+        paged = [
+            KVBuffer(name, each.unflatten(0, rows.shape[:2])) for name, each in by_slot.items() if each is not None
+        ]
+        return [KVBuffer("rows", rows), *paged]
 
 
 def write_eagerly(

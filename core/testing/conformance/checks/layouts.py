@@ -10,7 +10,7 @@ from core.api import LATENT, PAGED, AttentionNeed
 from core.api.needs import GQA_VARIANTS
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.compressed import CompressedCase
-from core.kernel_checks.layouts import LayoutCase, check_size, layout_name
+from core.kernel_checks.layouts import LayoutCase, check_buffers, check_size, layout_name
 from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.stored import moved_case, read_back_precision, transformed_case
 from core.kernel_checks.transforms import Stage, Transforms, stages_of
@@ -39,6 +39,18 @@ def layout_trials(case: Case, need: AttentionNeed) -> Sequence["LayoutTrials | C
     stored = [each for each in [replace(need, rope="none")] if not layout.objections(each)]
     others = [*quarter, *offered[-1:], *stored] if need.variant in GQA_VARIANTS else []
     return [LayoutTrials(case, each) for each in dict.fromkeys([need, *others])]
+
+
+def _buffer_checks(case: Case, needs: Sequence[AttentionNeed]) -> Iterator[Check]:
+    """Yield the check of `buffers` in the caches for these needs of one layer, if their layout declares the method."""
+    machine = case.design.machine
+
+    def check() -> None:
+        for need in needs:
+            check_buffers(cache_factory(need, machine), need, machine.context(need.dtype, {}))
+
+    if machine.registry.layouts[needs[0].kv_layout].has_buffers:
+        yield "cache buffers", check
 
 
 class LayoutTrials:
@@ -71,6 +83,7 @@ class LayoutTrials:
         if need.rope != "full":
             return
         yield "cache move", layout.check_moves
+        yield from _buffer_checks(self._case, [need, need.without_indexer()] if need.shares_picks else [need])
         if self._case.has_large_batches:
             counts, check = bucket_counts(self._machine.largest_batch[0]), partial(layout.check_queries, stages[-1])
             yield "cache write: every bucket of token counts", partial(check_each_count, counts, "tokens", check)
@@ -128,6 +141,7 @@ class CompressedLayoutTrials:
                 check_size(self._make_cache, own, self._context, declared(own))
 
         yield "bytes_per_token", size
+        yield from _buffer_checks(self._case, [need, need.of_entries()] if need.compress_ratio else [need])
 
     def read_back(self, kernel: Any, shapes: Shapes) -> Iterator[Check]:
         def moved() -> None:

@@ -44,6 +44,7 @@ LAYOUT = KVLayout(
     bytes_per_token=_bytes_per_token,
     factory=f"{__name__}.cache:IndexedCache",
     offers=[Offer(rope="partial", rotary_dim=ANY, kv_scaled=ANY), Offer(kv_scaled=ANY)],
+    has_buffers=True,
 )
 # Neither backend offers a tree: a node's block would follow from its depth, not from its place in the cache.
 _SHARED: dict[str, Any] = {

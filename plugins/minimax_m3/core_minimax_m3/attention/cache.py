@@ -5,7 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from core.api import E4M3, GPUS_WITHOUT_FP8, AttentionNeed, BlockSparseCache, BuildContext, QKTransform, torch_dtype
+from core.api import (
+    E4M3,
+    GPUS_WITHOUT_FP8,
+    AttentionNeed,
+    BlockSparseCache,
+    BuildContext,
+    KVBuffer,
+    QKTransform,
+    torch_dtype,
+)
 
 
 class IndexedCache(BlockSparseCache):
@@ -16,6 +25,7 @@ class IndexedCache(BlockSparseCache):
         shape = 2, slots, need.kv_heads, need.head_dim
         self.keys, self.values = torch.zeros(shape, dtype=kv_dtype, device=context.device)
         self.index_keys = torch.zeros((slots, 1, need.index_dim), dtype=context.dtype, device=context.device)
+        self._pages = pages
         self._write = write_eagerly
         tileable = need.head_dim.bit_count() == need.index_dim.bit_count() == 1
         if context.fused_ops and tileable and not (need.kv_dtype == E4M3 and need.device in GPUS_WITHOUT_FP8):
@@ -38,6 +48,10 @@ class IndexedCache(BlockSparseCache):
         for pool in (self.keys, self.values, self.index_keys):
             as_bytes = pool.view(torch.uint8)  # `index_copy_` does not take e4m3.
             as_bytes.index_copy_(0, destinations, as_bytes.index_select(0, sources))
+
+    def buffers(self) -> list[KVBuffer]:
+        pools = ("keys", self.keys, 2), ("values", self.values, 2), ("index_keys", self.index_keys, None)
+        return [KVBuffer(name, pool.unflatten(0, (self._pages, -1)), head_axis) for name, pool, head_axis in pools]
 
 
 def write_eagerly(
