@@ -104,12 +104,16 @@ def main() -> None:
             continue
         speed, step_ms = args.requests * args.output / total, 1e3 * (total - prefill) / max(args.output - 1, 1)
         elapsed = time.perf_counter() - began
-        print(f"{label}: {speed:,.0f} tokens/s; prompts {prefill:.2f} s; {step_ms:.2f} ms a step ({elapsed:.0f} s in)")
-        process.kill()
+        steps = f"prompts {prefill:.2f} s, {step_ms:.2f} ms a decode step"
+        print(f"{label}: {speed:,.0f} tokens/s; {steps} ({elapsed:.0f} s in)", flush=True)
+        if args.in_turn:
+            process.join()
     if len(results) == 2:
         changed = sum(base != adapted for base, adapted in zip(results[False][2], results[True][2], strict=True))
         kept = results[False][1] / results[True][1]
         print(f"LoRA keeps {kept:.3f} of the base's speed, and changes {changed} of {args.requests} replies")
+    for process, _ in started.values():
+        process.join()
 
 
 if __name__ == "__main__":

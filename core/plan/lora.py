@@ -46,7 +46,7 @@ class LoRAPlan(Struct, frozen=True, kw_only=True):
     """The most adapters in host memory, or None for no limit."""
     shapes: dict[str, tuple[int, int]]
     """The unsharded output and input features of every module that could take an adapter."""
-    targeted: frozenset[str]
+    targeted: tuple[str, ...]
     """Those of the modules that have slots."""
     size: int
     """The bytes that the slots take on one device."""

@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from core.server.launch.agreement import differences, shared_plan_fields
+from core.testing.models.ranks import plan_for
 from tests.support.adapters import write_adapter
 
 GPU = "--gpu h100"
@@ -140,3 +142,9 @@ def test_the_fallback_is_refused(plan, tuned):
 def test_a_limit_without_lora_gets_a_note(plan, tuned):
     report = plan(tuned.folder, GPU, "--max-lora-rank 8 --lora-backend flashinfer")
     assert report.status == 0 and "--max-lora-rank has no effect without --enable-lora" in report.notes
+
+
+def test_nodes_must_have_the_same_adapters_but_may_keep_them_anywhere(tuned, edited):
+    paths = tuned.paths["qv"], edited(), tuned.paths["all"]
+    ours, moved, other = (shared_plan_fields(plan_for(tuned.folder, lora_paths={"a": each})) for each in paths)
+    assert differences(ours, moved, 1) is None and differences(ours, other, 1)

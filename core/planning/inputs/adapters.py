@@ -86,9 +86,8 @@ def matched_adapter(
         a, b = (f"{name[: found.start(2)]}{side}.weight" for side in "AB")
         if missing := [each for each in (a, b) if each not in stored.headers]:
             raise CheckpointError(f"it has {name}, but no {missing[0]}")
-        rank, (rows, columns) = max(stored.headers[a].shape[:1], default=0), shapes[module]
-        if not rank or header.shape != (wanted := (rank, columns) if name == a else (rows, rank)):
-            wanted = (rank or 1, columns) if name == a else (rows, rank or 1)
+        rank, (rows, columns) = max((1, *stored.headers[a].shape[:1])), shapes[module]
+        if header.shape != (wanted := (rank, columns) if name == a else (rows, rank)):
             raise CheckpointError(f"it is for another base model: {name} is {list(header.shape)}, not {list(wanted)}")
         if header.dtype not in _FLOATS:
             raise CheckpointError(f"{name} is {header.dtype}, and adapters must be {', '.join(_FLOATS)}")
@@ -127,7 +126,7 @@ def limit_faults(adapter: Adapter, loaded: Collection[Adapter], lora: LoRAPlan) 
         faults["lora_paths"] = "another adapter has this name"
     if adapter.rank > lora.rank:
         faults["max_lora_rank"] = f"its rank is {adapter.rank}, and --max-lora-rank is {lora.rank}"
-    if others := short_names(each for each in adapter.modules if each not in lora.targeted):
+    if others := short_names(sorted(adapter.modules.keys() - lora.targeted)):
         faults["lora_target_modules"] = f"it adapts {', '.join(others)}, which --lora-target-modules leaves out"
     if lora.max_loaded is not None and len(loaded) >= lora.max_loaded:
         faults["max_loaded_loras"] = f"--max-loaded-loras is {lora.max_loaded}, and that many are loaded"

@@ -74,7 +74,7 @@ def choose_lora(
         rank=rank,
         max_loaded=settings.max_loaded_loras,
         shapes=shapes,
-        targeted=frozenset(part.name for site in sites for part in site.matrix.parts),
+        targeted=tuple(sorted({part.name for site in sites for part in site.matrix.parts})),
         size=sum(len(each.sites) * _slot_bytes(each.need) for each in groups if isinstance(each.need, LoRANeed)),
         adapters=tuple(adapters),
     )

@@ -1,5 +1,6 @@
 """Checks that all nodes made the same plan, and describes where they differ."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ _NODE_LOCAL = {
     "node",
     "weights.source",
     "speculation.draft.weights.source",
+    "lora.adapters.source",
+    "lora.adapters.path",
     "memory.total",
     "kv.tokens",
     "kv.max_tokens",
@@ -42,7 +45,7 @@ def differences(ours: dict[str, str], theirs: dict[str, str], node: int) -> str 
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if path in _NODE_LOCAL:
+    if re.sub(r"\[\d+]", "", path) in _NODE_LOCAL:
         return
     if isinstance(value, dict):
         for key, inner in value.items():

@@ -24,6 +24,7 @@ STACKS = {
     "images": (QWEN3_VL, IMAGES),
     "images with state and MTP": (QWEN3_5, IMAGES | {"speculative_algorithm": "NEXTN"}),
     "hybrid with drafts": (HYBRID, {"attention_backend": "triton"} | FEW_NGRAMS),
+    "LoRA": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton", "enable_lora": True} | FEW_NGRAMS),
     "moe": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton"}),
     "mla with trees": (SHALLOW | {"num_nextn_predict_layers": 1}, {"attention_backend": "triton"} | TREES),
     "the fallback": (MOE | {"num_hidden_layers": 1}, {"attention_backend": "triton", "model_impl": "transformers"}),
@@ -33,7 +34,7 @@ STACKS = {
         {"speculative_algorithm": "EAGLE", "max_running_requests": 16},
     ),
 }
-SLOW = ("the fallback", "images")
+SLOW = ("LoRA", "the fallback", "images")
 
 
 @pytest.mark.parametrize("stack", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(SLOW)) for n in STACKS])
