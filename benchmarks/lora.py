@@ -71,6 +71,7 @@ def serve(args: argparse.Namespace, with_lora: bool, parent: Connection) -> None
     parent.recv()
     prefill, _ = timed(engine, args, names, 1)  # This also moves the adapters into their slots.
     parent.send((prefill, *timed(engine, args, names, args.output)))
+    parent.poll(None)  # Exiting now would disturb the other engine's timing.
 
 
 def main() -> None:
@@ -95,8 +96,8 @@ def main() -> None:
         process, pipe = started.get(with_lora) or start(with_lora)
         try:
             pipe.recv()
-            if other := started.get(not with_lora):
-                other[1].poll(None)  # The other engine must not be starting up while this one is timed.
+            if started and not with_lora:
+                started[True][1].poll(None)  # The other engine must not be starting up while this one is timed.
             pipe.send("go")
             prefill, total, _ = results[with_lora] = pipe.recv()
         except EOFError:
@@ -107,12 +108,14 @@ def main() -> None:
         steps = f"prompts {prefill:.2f} s, {step_ms:.2f} ms a decode step"
         print(f"{label}: {speed:,.0f} tokens/s; {steps} ({elapsed:.0f} s in)", flush=True)
         if args.in_turn:
+            pipe.close()
             process.join()
     if len(results) == 2:
         changed = sum(base != adapted for base, adapted in zip(results[False][2], results[True][2], strict=True))
         kept = results[False][1] / results[True][1]
         print(f"LoRA keeps {kept:.3f} of the base's speed, and changes {changed} of {args.requests} replies")
-    for process, _ in started.values():
+    for process, pipe in started.values():
+        pipe.close()
         process.join()
 
 
