@@ -8,6 +8,7 @@ import msgspec
 
 from core.chat.conversation import Conversation
 from core.chat.template_file import read_template
+from core.embedder import Embedder
 from core.engine.worker.build import build
 from core.errors import CoreError, RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
@@ -19,6 +20,7 @@ from core.planning.inputs.adapters import AdapterSpec, checked_adapter
 from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import discover
 from core.planning.settings import PLAN_ONLY, PRIORITY_SETTINGS, make_settings
+from core.text.embedding import Vectors
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
 from core.utils.paths import add_scripts_to_path
@@ -88,7 +90,10 @@ class Engine:
         self.plan: Plan = result.plan
         """The frozen plan that this engine runs: its backends, KV cache layout, memory budget and limits."""
         self._frontend = Frontend(self.plan, TextSettings.from_settings(settings), registry.chat_formats)
-        self._loop = build(self.plan)
+        if self.plan.model.pooling:
+            self._embedder = Embedder(self.plan, self._frontend.embedding)
+        else:
+            self._loop = build(self.plan)
         self._unfinished: dict[int, Generation] = {}
         self._mid_step = False
         self._download_dir = settings.download_dir
@@ -116,6 +121,7 @@ class Engine:
         Raises:
             RequestError: A prompt or its parameters are invalid, or exceed the context length. No prompt has run.
         """
+        self._frontend.check_generates()
         if isinstance(prompts, str):
             raise RequestError("generate takes a list of prompts; put this one in a list", "prompts")
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
@@ -149,8 +155,52 @@ class Engine:
         Raises:
             RequestError: The prompt or the parameters are invalid, or exceed the context length.
         """
+        self._frontend.check_generates()
         generation = self._start(prompt, params or SamplingParams(), lora_path)
         return (generation.take() for _ in self._run([generation]) if generation.has_new_output)
+
+    def embed(
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> Vectors:
+        """Compute an embedding for each input. The model must be an encoder, or be loaded with `is_embedding=True`.
+
+        Args:
+            inputs: A list of texts, or of lists of token ids. Token ids get no prompt and no special tokens.
+            dimensions: How many leading dimensions to keep. Normalized embeddings are normalized again.
+            prompt_name: The name of one of the checkpoint's prompts, such as `"query"`, to put before each text.
+            truncate: Whether to cut an input that is longer than the context, as sentence-transformers does.
+
+        Returns:
+            A float32 NumPy array, `[inputs, dimensions]`.
+
+        Raises:
+            RequestError: An input is invalid or too long, or the model gives no embeddings.
+            CoreError: The model's output was not finite.
+        """
+        self._frontend.embedding.check_embeds(dimensions)
+        return self._embedder.embed(inputs, dimensions, prompt_name, truncate)
+
+    def rerank(self, query: str, documents: Sequence[str], truncate: bool = False) -> Vectors:
+        """Score each document's relevance to a query, with a cross-encoder or by the cosine of their embeddings.
+
+        Args:
+            query: The text to compare the documents with.
+            documents: A list of texts.
+            truncate: Whether to cut an input that is longer than the context, as sentence-transformers does.
+
+        Returns:
+            A float32 NumPy array with a score for each document, in the same order. Higher is more relevant.
+
+        Raises:
+            RequestError: A text is invalid or too long, or the model generates.
+            CoreError: The model's output was not finite.
+        """
+        self._frontend.embedding.check_texts(query, documents)
+        return self._embedder.rerank(query, documents, truncate)
 
     def flush_cache(self) -> bool:
         """Empty the prefix cache, so that later prompts are prefilled from the start.
@@ -158,6 +208,8 @@ class Engine:
         Returns:
             True if the cache was flushed. False if a stream is still generating, in which case nothing changes.
         """
+        if self.plan.model.pooling:
+            return True
         self._finish_steps_in_flight()
         return self._loop.flush_cache()
 

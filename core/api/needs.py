@@ -230,7 +230,7 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     compress_ratio: int = 0
     """The number of tokens that make one entry, or 0 if the layer has only its window. Compressed attention only."""
     bidirectional: bool = False
-    """Whether the tokens of an image see each other, as `AttentionBatch.lookahead` says. GQA prefill only."""
+    """Whether queries see ahead as `AttentionBatch.lookahead` says, in an image or an encoder. GQA prefill only."""
     index_block: int = 0
     """The number of positions that the indexer selects together. It divides `index_topk`. Block-sparse GQA only."""
     sinks: bool = False

@@ -87,8 +87,8 @@ GROUPS = (
         noted="offload-* kt-* paged-experts-* ple-offload-* *-weights-cpu-backup",
     ),
     Group(
-        "core generates text, and serves no embedding, scoring or diffusion models",
-        refused="is-embedding enable-mis dllm-algorithm= prefill-only-disable-kv-cache",
+        "core serves no multi-item scoring or diffusion models, and pools as the checkpoint says",
+        refused="enable-mis dllm-algorithm= prefill-only-disable-kv-cache",
         noted="dllm-* disable-normalize-embedding",
     ),
     Group(

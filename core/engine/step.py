@@ -133,6 +133,24 @@ class Step:
         )
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PackedStep:
+    """One iteration of an embedding model or a cross-encoder: whole texts, or one chunk of a single long text."""
+
+    tokens: Ints
+    """The texts' tokens, end to end."""
+    counts: Ints
+    """How many of `tokens` each text has."""
+    second_segments: Ints
+    """Each text's `Request.second_segment`."""
+    start: int = 0
+    """The position of the first token. If it is not 0, the step continues the previous step's text."""
+    is_last: bool = True
+    """False if the next step is to continue this one's text."""
+    zeroes_pages: bool = False
+    """Whether to zero the KV pool first, because a text has left NaN in it. See `Step.pages_to_zero`."""
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """A finished step's tokens and logprobs, on the host."""

@@ -60,6 +60,7 @@ class Batch:
     """The activations that an attention layer leaves for later layers of this pass, such as an indexer's picks."""
     rope: StepRope | None = None
     """Set if the pass holds an image's tokens under M-RoPE."""
+    token_types: Tensor | None = None
 
     @property
     def groups(self) -> tuple["Batch", ...]:

@@ -21,7 +21,7 @@ from core.api import (
     RecurrentWeights,
     SparseTransform,
 )
-from core.api.models import ModelDescription, Rope
+from core.api.models import LM_HEAD, ModelDescription, Rope
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.block_sparse import BlockSparseAttention
@@ -63,6 +63,7 @@ class Builder:
         self._shard = Shard(ranks.attention.rank)
         self._weights = weights
         self._tensors = model.tensors
+        self._pools = model.pooling is not None
         self._linears = {site.name: site for site in model.linears}
         self._experts = {site.name: site for site in model.experts}
         self._attentions = {site.name: site for site in model.attentions}
@@ -91,7 +92,9 @@ class Builder:
     def embedding(self, name: str) -> Embedding:
         return Embedding(self.tensor(name), self._tensors[name].starts, self.group)
 
-    def head(self, name: str) -> Head:
+    def head(self, name: str) -> Callable[[Tensor], Tensor]:
+        if self._pools and name == LM_HEAD:
+            return _no_head
         return Head(self.linear(name), self._linears[name].matrix.parts[0].starts, self.group)
 
     def norm(self, name: str, eps: float, *, offset: float = 0.0) -> Norm:
@@ -239,3 +242,7 @@ class Builder:
         layer = Recurrent(name, kernels, {phase: kernel.prepare(weights) for phase, kernel in kernels.items()})
         self.recurrents.append(layer)
         return layer
+
+
+def _no_head(hidden_states: Tensor) -> Tensor:
+    raise TypeError("an embedding model is loaded without its LM head")

@@ -42,7 +42,7 @@ class Media(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True, tag=True):
-    """A request to generate tokens. The frontend has already checked it against the vocabulary and context length."""
+    """A request to generate tokens, or to pool a prompt. The frontend has checked its token ids and its length."""
 
     id: int
     prompt: list[int]
@@ -65,6 +65,8 @@ class Request(Struct, frozen=True, tag=True):
 
     Later prompts are likely to branch off there, so that is where the prefix cache wants snapshots.
     """
+    second_segment: int = 0
+    """For a cross-encoder, the position from which the prompt's token type is 1. With 0, it is 0 throughout."""
     adapter: int = 0
     """The id of a loaded LoRA adapter, or 0 for the base model."""
 

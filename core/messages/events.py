@@ -58,6 +58,8 @@ class Details(Struct, omit_defaults=True):
     """Why the engine aborted the request, if it did."""
     server_fault: bool = False
     """Whether `failure` is the model's fault rather than the request's."""
+    embedding: bytes = b""
+    """The float32 vector of an embedding model, or the one score of a cross-encoder."""
 
     def unpack(self) -> None:
         """Turn all packed top logprobs into lists."""

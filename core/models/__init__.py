@@ -5,6 +5,7 @@ Each family has a torch-free description for the planner, and torch modules for 
 
 from core.api import hookimpl
 from core.api.models import DraftFamily, ModelFamily
+from core.models.bert import description as bert
 from core.models.deepseek import description as deepseek
 from core.models.deepseek import mtp_description as mtp
 from core.models.eagle import description as eagle
@@ -36,6 +37,7 @@ def core_model_families() -> list[ModelFamily]:
         qwen3_5.FAMILY,
         qwen3_vl.FAMILY,
         nemotron_h.FAMILY,
+        bert.FAMILY,
         fallback.FAMILY,
     ]
 

@@ -59,6 +59,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     context_length: Annotated[
         Count | None, Help("the maximum tokens in a request; by default the model's limit, or as many as fit")
     ] = None
+    is_embedding: Annotated[
+        bool, Help("serve a decoder's embeddings instead of generating; an encoder such as BERT implies it")
+    ] = False
     trust_remote_code: Annotated[bool, Help("accepted and ignored; a checkpoint's own code is never run")] = False
     tokenizer_path: Annotated[str | None, Help("the tokenizer's folder or hub id; by default the model's")] = None
     skip_tokenizer_init: Annotated[bool, Help("take and return token ids only")] = False

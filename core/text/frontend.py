@@ -28,6 +28,7 @@ from core.messages import Media, Request, Vocabulary
 from core.messages.sampling_params import MAX_STOP_AND_END_TOKENS, SamplingParams
 from core.plan import Plan
 from core.text.adapters import AdapterNames
+from core.text.embedding import EmbeddingFrontend, PooledText
 from core.text.generation import Generation
 from core.text.priorities import Priorities
 from core.text.tokenizer import Tokenizer
@@ -105,6 +106,29 @@ class Frontend:
         self._media = MediaReader(plan)
         self.adapters = AdapterNames(plan.lora)
         self._ids = itertools.count()
+        self._embedding = None
+        if pooling := plan.model.pooling:
+            truncates = settings.allow_auto_truncate
+            self._embedding = EmbeddingFrontend(plan, pooling, lambda: self.tokenizer, self._ids, truncates)
+
+    @property
+    def embedding(self) -> EmbeddingFrontend:
+        """The frontend for embeddings and reranking. Raises `RequestError` if the model generates instead."""
+        if self._embedding is None:
+            raise RequestError("this model generates text; for embeddings or reranking, start it with --is-embedding")
+        return self._embedding
+
+    def check_generates(self) -> None:
+        """Raise a `RequestError` if the model is an embedding model or a cross-encoder."""
+        if self._embedding and self._embedding.pooling.scores:
+            raise RequestError("this model is a cross-encoder, and does not generate; use /v1/rerank or Engine.rerank")
+        if self._embedding:
+            raise RequestError("this is an embedding model, and does not generate; use /v1/embeddings or Engine.embed")
+
+    def pooled(self, requests: Iterable[Request], priority: int | None) -> list[PooledText]:
+        """Give the requests that `embedding` has made their priority, and return what waits for each one's vector."""
+        scheduled, _ = self._settings.scheduled(priority)
+        return [PooledText(msgspec.structs.replace(each, priority=scheduled)) for each in requests]
 
     @property
     def tokenizer(self) -> Tokenizer:

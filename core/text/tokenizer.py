@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,16 @@ from core.utils.cancellation import check_cancelled
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _IN_PIECES_FROM = 2**19
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """The special tokens that a tokenizer adds to one text, or to a pair."""
+
+    pieces: list[list[int]]
+    """The tokens before the first text, and those after each text."""
+    second_segment: int | None
+    """How many tokens after the end of the first text the token type becomes 1. None if the model is given no types."""
 
 
 class Tokenizer:
@@ -36,6 +47,7 @@ class Tokenizer:
         self.has_chat_template = bool(self._pretrained.chat_template)
         self._bos = [token for token in self._backend.encode("a").ids[:1] if token in self.special]
         """The BOS token that the tokenizer prepends to a text, as a list that is empty if there is none."""
+        self.frame = cache(self._frame)
         self.token_bytes = cache(self._token_bytes)
         self.token_text = cache(self._token_text)
         """Both are cached, because a response may name millions of tokens in its logprobs."""
@@ -55,6 +67,26 @@ class Tokenizer:
             tokens += after
         # Avoid a double BOS: a prompt that the client rendered from the chat template already has one.
         return tokens[1:] if add_special_tokens and self._bos and tokens[:2] == self._bos * 2 else tokens
+
+    def encode_batch(self, texts: Sequence[str], param: str) -> list[list[int]]:
+        """Tokenize texts without special tokens, on several cores. An error names the request's field `param`."""
+        check_cancelled()
+        try:
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except (TypeError, UnicodeEncodeError) as error:
+            raise RequestError(f"{param} has half of a surrogate pair", param) from error
+
+    def _frame(self, texts: int) -> Frame:
+        """Find the special tokens around one text, or a pair of them, by tokenizing a sample."""
+        sample = self._backend.encode(*["a"] * texts)
+        owners = sample.sequence_ids
+        if not set(owners) >= set(range(texts)):
+            raise RequestError("this model's tokenizer gives no token for a plain letter")
+        starts = [owners.index(text) for text in range(texts)]
+        stops = [start + owners.count(text) for text, start in enumerate(starts)]
+        pieces = [sample.ids[start:stop] for start, stop in zip([0, *stops], [*starts, None], strict=True)]
+        has_types = "token_type_ids" in self._pretrained.model_input_names and 1 in sample.type_ids
+        return Frame(pieces, sample.type_ids.index(1) - stops[0] if has_types else None)
 
     def _encode_at_once(self, text: str, add_special_tokens: bool = False) -> list[int]:
         check_cancelled()

@@ -36,6 +36,7 @@ from core.api.models.family import DraftFamily, ModelFamily
 from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements
 from core.api.models.model import BlockDraftNetwork, Capture, DraftNetwork, Layer, Model
 from core.api.models.mtp import MTPLayout, MultiTokenPrediction, describe_mtp, mtp_prefix
+from core.api.models.pooling import Pooling, PoolingMode
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
 from core.api.models.sites import Frame, Heads, Sites, layer_name, per_layer, read_biased_router, read_sliding_layers
 from core.api.models.towers import AudioProcessor, Encoder, ImageProcessor, Modality, MRope, Processed, Tower
@@ -83,6 +84,8 @@ __all__ = [
     "Parallel",
     "Part",
     "PlainTensor",
+    "Pooling",
+    "PoolingMode",
     "Positive",
     "PreNormModel",
     "Processed",

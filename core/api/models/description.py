@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from core.api.models.pooling import Pooling
 from core.api.models.towers import Tower
 from core.api.needs import AnyVariant, AttentionNeed, IndexRope, Phase, RopeMode, Routing
 from core.api.storage import TensorSpec
@@ -205,7 +206,10 @@ class AttentionSite(Struct, frozen=True, kw_only=True):
     rotary_dim: int = 0
     compress_ratio: int = 0
     causal: bool = True
-    """False if a query also sees the rest of its block. Only a block draft's GQA sites may set this."""
+    """False if a query also sees the rest of its block, in a block draft, or the rest of its text, in an encoder.
+
+    Only GQA sites may set this. An encoder's have no window, and need kernels that offer `bidirectional`.
+    """
     bidirectional: bool = False
     """Whether the tokens of an image see each other. Kernels must offer this only under `--enable-multimodal`."""
     sinks: bool = False
@@ -293,6 +297,16 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
 
     Draft tokens are then never cached, so every step of a chain runs at the target's last cached position.
     """
+    pooling: Pooling | None = None
+    """Set for a model that gives embeddings or scores, and so does not generate. It has no LM head.
+
+    An encoder's family sets this. Core sets it for any other model under `--is-embedding`.
+    """
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether tokens see those after them, so that a text must be computed whole, in one step."""
+        return self.pooling is not None and not all(site.causal for site in self.attentions)
 
     @property
     def num_layers(self) -> int:

@@ -28,6 +28,8 @@ class ModelFamily:
 
     Each has a `model_type`, and overrides these defaults: a vocabulary of 260, 2 layers, a hidden size of 64, an
     intermediate size of 96, 4 query heads, 2 KV heads and 256 positions. Give one for each branch of the family's code.
+    An encoder's config also names its `architectures`, which ends in `Model`, `ForMaskedLM` or
+    `ForSequenceClassification`.
     To have a model's towers checked, add the contents of its `preprocessor_config.json` as `preprocessor_config`.
     """
     fallback: Callable[[str], bool] | None = None

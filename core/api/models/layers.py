@@ -44,6 +44,10 @@ class Batch(Protocol):
     def replacements(self) -> Replacements | None:
         """The embeddings of the step's images and audio, if it has any."""
 
+    @property
+    def token_types(self) -> Tensor | None:
+        """For a cross-encoder, int32 `[tokens]`: 1 in a pair's second segment, and 0 elsewhere. None means all 0."""
+
 
 class Group(Protocol):
     """The tensor-parallel ranks that shard the attention heads, the dense layers and the vocabulary."""

@@ -33,6 +33,8 @@ class _Group:
     """The KV cache slot of each key, `[sequences, keys]`."""
     visible: Tensor
     """The attention mask, `[sequences, 1, queries, keys]`."""
+    sees_all: bool = False
+    """Whether the mask hides nothing, as in an encoder. Attention is faster without one."""
 
 
 def make_kernel(need: AttentionNeed, context: BuildContext) -> "TorchAttention | TorchMLA":
@@ -58,7 +60,7 @@ class _Grouped(PlannedKernel):
             tree, keys = batch.tree[group.sequences], torch.arange(group.slots.shape[1], device=group.slots.device)
             nodes = (keys - (batch.lengths[group.sequences, None] - tree.shape[2]))[:, None]
             seen = (nodes < 0) | tree.take_along_dim(nodes.clamp(0, tree.shape[2] - 1), dim=2)
-            yield replace(group, visible=group.visible & seen[:, None])
+            yield replace(group, visible=group.visible & seen[:, None], sees_all=False)
 
     def _attend(self, group: _Group, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend `[tokens, heads, dim]` queries to keys and values of shape `[sequences, keys, kv_heads, dim]`."""
@@ -66,7 +68,7 @@ class _Grouped(PlannedKernel):
             queries.reshape(len(keys), -1, *queries.shape[1:]).transpose(1, 2),
             keys.transpose(1, 2),
             values.transpose(1, 2),
-            attn_mask=group.visible,
+            attn_mask=None if group.sees_all else group.visible,
             scale=self.need.scale,
             enable_gqa=True,
         )
@@ -92,10 +94,8 @@ class _Grouped(PlannedKernel):
         if self.need.bidirectional and batch.lookahead is not None:
             ahead = batch.lookahead[tokens]
         visible = (distances >= -ahead.reshape(-1, 1, queries, 1)) & (distances < (self.need.window or lengths.max()))
-        device = self.context.device
-        return _Group(
-            slice(first, last), tokens, torch.from_numpy(slots).to(device), torch.from_numpy(visible).to(device)
-        )
+        keys, mask = (torch.from_numpy(each).to(self.context.device) for each in (slots, visible))
+        return _Group(slice(first, last), tokens, keys, mask, sees_all=bool(visible.all()))
 
 
 class TorchAttention(_Grouped, AttentionKernel[PagedKVCache]):

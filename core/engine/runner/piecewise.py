@@ -53,6 +53,7 @@ class PiecewiseGraphs:
         aux_hidden_state_layers: tuple[int, ...],
         state: DeviceSequences,
         caches: Caches,
+        has_token_types: bool = False,
     ) -> None:
         self.largest = max(sizes, default=0)
         self._sizes = sizes
@@ -63,6 +64,7 @@ class PiecewiseGraphs:
         self._inputs = state.page_table.new_zeros((2 + len(state.page_tables), self.largest))
         """The graphs' inputs: tokens, positions, and each KV group's slots. Zeros pad them, and select the null page.
         """
+        self._token_types = state.page_table.new_zeros(self.largest) if has_token_types else None
         self._pieces: dict[int, _Pieces] = {}
         if sizes:
             with _on_a_side_stream():
@@ -76,6 +78,8 @@ class PiecewiseGraphs:
         count, groups = tokens.shape[0], batch.groups
         pieces = self._pieces[self._sizes[bisect_left(self._sizes, count)]]
         self._inputs.zero_()[:, :count] = torch.cat([tokens[None], batch.positions[None], slots])
+        if self._token_types is not None and batch.token_types is not None:
+            self._token_types[:count] = batch.token_types
         for graph, attention in zip(pieces.graphs, pieces.attentions, strict=False):
             graph.replay()
             groups[attention.group].for_each_span(attention.attend, attention.tensors)
@@ -105,7 +109,9 @@ class PiecewiseGraphs:
         inputs = self._inputs[:, :size]
         batch = self._state.batch(inputs[1], inputs[2:], [], self._caches)
         first, *others = (replace(each, interrupt=partial(split_graph, i)) for i, each in enumerate(batch.groups))
-        return self._model(inputs[0], replace(first, others=others), self._aux_hidden_state_layers)
+        token_types = None if self._token_types is None else self._token_types[:size]
+        batch = replace(first, others=others, token_types=token_types)
+        return self._model(inputs[0], batch, self._aux_hidden_state_layers)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """The model runner, which launches steps on the device without waiting for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, KVCache, Role
@@ -63,7 +64,7 @@ class Runner:
         self._router = AdapterRouter(adapters, plan) if adapters else None
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
-        caches = _allocate_caches(plan, "target", context, pages)
+        caches = allocate_caches(plan, "target", context, pages)
         aux_hidden_state_layers = plan.draft.model.aux_hidden_state_layers if plan.draft else ()
         self.sequences = DeviceSequences(plan, context, ops)
         offsets = self.sequences.rope_offsets
@@ -82,7 +83,7 @@ class Runner:
         self._speculative = None
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
-            caches = by_role["draft"] = _allocate_caches(plan, "draft", context, pages)
+            caches = by_role["draft"] = allocate_caches(plan, "draft", context, pages)
             for held, added in zip(self._caches, caches, strict=True):
                 held += added.values()
             self._speculative = make_speculative(self._forward, self._planner, caches)
@@ -145,14 +146,8 @@ class Runner:
             self._speculative.note_resampled(rows, counts)
 
     def _zero_pages(self, pages_to_zero: tuple[list[int], ...]) -> None:
-        """Zero pages by copying a blank page over them, since only a KV layout knows what its bytes mean."""
         for pages, caches, blank in zip(pages_to_zero, self._caches, self._blank_pages, strict=True):
-            slots = (np.array(pages, np.int64)[:, None] * self._page_size + np.arange(self._page_size)).flatten()
-            for start in range(0, len(slots), _ZEROED_AT_ONCE):
-                destinations = upload(slots[start : start + _ZEROED_AT_ONCE], self._device)
-                sources = destinations % self._page_size + blank * self._page_size
-                for cache in caches:
-                    cache.move(sources, destinations)
+            zero_pages(pages, caches, blank, self._page_size, self._device)
 
     def _decode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         result = self._forward(rows, None)
@@ -215,7 +210,7 @@ class Runner:
         return pending
 
 
-def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> Caches:
+def allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -> Caches:
     """Allocate one model's KV caches. Each has the null page, then the pool's pages, then a page that stays blank."""
     sizes = plan.kv.group_pages(pages)
     caches: list[dict[str, KVCache]] = [{} for _ in sizes]
@@ -227,3 +222,15 @@ def _allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) 
                 group = plan.kv.group_of(own)
                 caches[group][name] = make(own, context, sizes[group] + 2)
     return caches
+
+
+def zero_pages(
+    pages: Sequence[int], caches: Collection[KVCache], blank: int, page_size: int, device: torch.device
+) -> None:
+    """Zero pages by copying the page `blank` over them, since only a KV layout knows what its bytes mean."""
+    slots = (np.array(pages, np.int64)[:, None] * page_size + np.arange(page_size)).flatten()
+    for start in range(0, len(slots), _ZEROED_AT_ONCE):
+        destinations = upload(slots[start : start + _ZEROED_AT_ONCE], device)
+        sources = destinations % page_size + blank * page_size
+        for cache in caches:
+            cache.move(sources, destinations)

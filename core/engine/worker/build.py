@@ -15,22 +15,24 @@ from core.api import BuildContext, Choose, Role, models
 from core.api.models import Config, ModelDescription
 from core.checkpoint.assembly import Assembler
 from core.checkpoint.loader import open_weights
+from core.engine.runner.pooling import PoolingRunner
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.speculation.speculative_step import SpeculativeStep
 from core.engine.worker.loop import EngineLoop
+from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.probe import OnProbe, Prober
 from core.engine.worker.stopwatch import Stopwatch
 from core.engine.worker.towers import Encoders
 from core.engine.worker.tuned import TunedChoices
-from core.engine.worker.warm_up import warm_up_and_measure
+from core.engine.worker.warm_up import packed_trial_steps, warm_up_and_measure
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
 from core.layers.lora import LoRAPool
 from core.layers.model import LanguageModel
 from core.layers.recurrent import Recurrent
-from core.ops import load_ops
+from core.ops import Ops, load_ops
 from core.plan import KINDS, Binding, Plan, WeightsPlan
 
 logger = logging.getLogger(__name__)
@@ -56,9 +58,7 @@ def build(
     context = build_context(plan, device or select_device(plan, 0))
     kernels = _probed_kernels(plan, context, on_probe)
     stopwatch.lap("probes")
-    ops = load_ops(plan.fused_ops)
-    if heartbeat and not plan.on_gpu:
-        ops = replace(ops, rms_norm=_after(heartbeat, ops.rms_norm), add_rms_norm=_after(heartbeat, ops.add_rms_norm))
+    ops = _load_ops(plan, heartbeat)
 
     recurrents: list[Recurrent] = []
 
@@ -116,6 +116,39 @@ def build(
     return EngineLoop(plan, scheduler, runner, ranks, kv_tokens)
 
 
+@torch.inference_mode()
+def build_pooling(
+    plan: Plan,
+    ranks: Ranks = ALONE,
+    device: torch.device | None = None,
+    replica: int = 0,
+    heartbeat: Callable[[], None] | None = None,
+    stopwatch: Stopwatch | None = None,
+    on_probe: OnProbe = lambda failure: None,
+) -> PoolingLoop:
+    """Like `build`, for an embedding model or a cross-encoder. Its KV pool is small, so the plan's size stands."""
+    assert plan.model.pooling
+    stopwatch = stopwatch or Stopwatch()
+    context = build_context(plan, device or select_device(plan, 0))
+    kernels, ops = _probed_kernels(plan, context, on_probe), _load_ops(plan, heartbeat)
+    stopwatch.lap("probes")
+    try:
+        with open_weights(plan.weights) as fill:
+            builder = Builder(
+                plan.model, context, ops, kernels, Assembler(plan.model, plan.weights, context, fill), ranks
+            )
+            model = LanguageModel(resolve_name(plan.model.factory)(Config(plan.model.config), builder))
+        stopwatch.lap("weights")
+        runner = PoolingRunner(plan, plan.model.pooling, context, ops, model, kernels)
+        for step in packed_trial_steps(plan) if plan.on_gpu else ():
+            runner.launch(step).wait()
+        stopwatch.lap("graphs and warm-up")
+    except torch.OutOfMemoryError as error:
+        raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
+    logger.info("The engine started in %s", stopwatch)
+    return PoolingLoop(plan, runner, ranks)
+
+
 def select_device(plan: Plan, number: int) -> torch.device:
     """Choose a rank's device and make it current. `number` counts the ranks over all replicas and nodes."""
     if not plan.on_gpu:
@@ -130,6 +163,13 @@ def select_device(plan: Plan, number: int) -> torch.device:
     device = torch.device("cuda", plan.node.first_gpu + number % plan.layout.local_ranks * plan.node.gpu_step)
     torch.cuda.set_device(device)
     return device
+
+
+def _load_ops(plan: Plan, heartbeat: Callable[[], None] | None) -> Ops:
+    ops = load_ops(plan.fused_ops)
+    if heartbeat and not plan.on_gpu:
+        ops = replace(ops, rms_norm=_after(heartbeat, ops.rms_norm), add_rms_norm=_after(heartbeat, ops.add_rms_norm))
+    return ops
 
 
 def _after(heartbeat: Callable[[], None], operation: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from core.engine.worker.pooling_loop import PoolingLoop
 from core.errors import CheckpointError, RequestError
 from core.messages.control import Control, ControlReply, Flush, Flushed, LoadAdapter, Operation, Result, UnloadAdapter
 
@@ -22,11 +23,11 @@ def apply(engine: "EngineLoop", op: Operation) -> Result:
     return None
 
 
-def answer(engine: "EngineLoop", control: Control, cpu_group: "Group") -> ControlReply:
+def answer(engine: "EngineLoop | PoolingLoop", control: Control, cpu_group: "Group") -> ControlReply:
     """Run a control message, as every rank in `cpu_group` does at the same step. If one refuses it, all say so."""
     result, error = None, ""
     try:
-        result = apply(engine, control.op)
+        result = engine.apply(control.op) if isinstance(engine, PoolingLoop) else apply(engine, control.op)
     except (RequestError, CheckpointError) as refusal:
         error = str(refusal)
     error = next(filter(None, cpu_group.all_gather_text(error)), "")

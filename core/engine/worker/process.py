@@ -20,6 +20,7 @@ import msgspec
 from core.checkpoint.source import fetch_ahead
 from core.engine.worker.channel import Channel
 from core.engine.worker.control import answer
+from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.reports import Heartbeat, StatusReport
 from core.engine.worker.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
@@ -48,7 +49,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def serve(
-    engine: "EngineLoop", channel: "Channel | SharedChannel", dp_rank: int, heartbeat: Callable[[], None]
+    engine: "EngineLoop | PoolingLoop", channel: "Channel | SharedChannel", dp_rank: int, heartbeat: Callable[[], None]
 ) -> None:
     """Run the rank forever: handle the pending commands, run one step, and report."""
     report = StatusReport(channel.send, engine, dp_rank)
@@ -57,7 +58,7 @@ def serve(
             match command:
                 case Request():
                     engine.add(command)
-                case Vocabulary():
+                case Vocabulary() if not isinstance(engine, PoolingLoop):
                     engine.set_vocabulary(command)
                 case Abort():
                     engine.abort(command.id)
@@ -89,7 +90,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     plan, stopwatch = assignment.plan, Stopwatch()
     gc.disable()  # Imports make many objects and little garbage.
     # These imports are deferred because torch takes seconds to load, and the parent may exit meanwhile.
-    from core.engine.worker.build import build, select_device
+    from core.engine.worker.build import build, build_pooling, select_device
     from core.engine.worker.lockstep import SharedChannel
     from core.engine.worker.rendezvous import join
 
@@ -104,7 +105,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     stopwatch.lap("device and ranks")
     # Only node 0 has a watchdog. If a rank of another node is stuck, so are node 0's ranks.
     heartbeat = Heartbeat(channel.send if plan.node.rank == 0 else lambda _: None, assignment.replica)
-    engine = build(
+    engine = (build_pooling if plan.model.pooling else build)(
         plan, ranks, device, assignment.replica, heartbeat, stopwatch, partial(_note_probe, assignment.folder)
     )
     gc.freeze()  # Otherwise a full collection walks all of torch, and the GPU waits for it.

@@ -8,6 +8,7 @@ from core.messages import Alive, Event, Status
 
 if TYPE_CHECKING:
     from core.engine.worker.loop import EngineLoop
+    from core.engine.worker.pooling_loop import PoolingLoop
 
 _HEARTBEAT_INTERVAL_S = 0.5
 _STATUS_INTERVAL_S = 0.1
@@ -33,7 +34,7 @@ class Heartbeat:
 class StatusReport:
     """Sends the engine's `Status` when called, if it has changed: up to ten times a second, and at once when idle."""
 
-    def __init__(self, send: Callable[[Event], None], engine: "EngineLoop", dp_rank: int) -> None:
+    def __init__(self, send: Callable[[Event], None], engine: "EngineLoop | PoolingLoop", dp_rank: int) -> None:
         self._send = send
         self._engine = engine
         self._dp_rank = dp_rank

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from core.engine.runner.runner import Runner
-from core.engine.step import NULL_REQUEST_INDEX, NULL_SLOT, Chunk, PromptScoring, StateChanges, Step
+from core.engine.step import NULL_REQUEST_INDEX, NULL_SLOT, Chunk, PackedStep, PromptScoring, StateChanges, Step
 from core.errors import CoreError
 from core.messages import Media
 from core.plan import Plan
@@ -72,6 +72,17 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
     for power in range(4, plan.chunk_size.bit_length() - 1):
         for quarters in (5, 6, 7):
             yield _null_step(plan, 0, 2**power * quarters // 4, cached=0)
+
+
+def packed_trial_steps(plan: Plan) -> Iterator[PackedStep]:
+    """Yield an embedding model's warm-up steps: of every power of two in tokens, and of several texts."""
+    longest = min(plan.chunk_size, plan.context_length)
+    lengths = [[2**power] for power in range(longest.bit_length())]
+    most = min(plan.chunk_size // longest, plan.kv.tokens // plan.kv.min_tokens, plan.max_sequences)
+    for own in ([longest] * most, *lengths):
+        counts = np.array(own, np.int32)
+        tokens = np.arange(counts.sum(), dtype=np.int32) % plan.model.vocab_size
+        yield PackedStep(tokens=tokens, counts=counts, second_segments=counts // 2)
 
 
 def _snapshot_steps(plan: Plan) -> Iterator[Step]:

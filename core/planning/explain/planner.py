@@ -192,7 +192,8 @@ class Planner:
             return metadata
         try:
             model_impl, limits = self._original.model_impl, pixel_limits(self._original.mm_process_config)
-            stored = read_model(metadata, json.loads(overrides), self._registry, preferred, model_impl, limits)
+            values, embeds = json.loads(overrides), self._original.is_embedding
+            stored = read_model(metadata, values, self._registry, preferred, model_impl, limits, embeds)
         except CheckpointError as error:
             return str(error)
         return found if isinstance(found, str) and not any(each.comes_first for each in stored.problems) else stored

@@ -83,7 +83,7 @@ def record_of(
     plan: Plan, device: Device, selections: Sequence[BackendSelection], options: Mapping[str, str]
 ) -> dict[str, Any]:
     """Return the JSON fields that describe a plan. `options` holds the chosen backends' non-default flags."""
-    kv, memory, read = plan.kv, plan.memory, decode_bytes(plan)
+    kv, memory, read = plan.kv, plan.memory, 0 if plan.model.pooling else decode_bytes(plan)
     return {
         "core": __version__,
         "architecture": plan.model.architecture,
@@ -132,6 +132,7 @@ def record_of(
             "adapters": [each.name for each in plan.lora.adapters],
             "host_bytes": _adapter_bytes(plan.lora, plan.dtype),
         },
+        "pooling": msgspec.to_builtins(plan.model.pooling),
         "options": dict(options),
         "libraries": plan.libraries,
         "bindings": _folded_bindings(plan, selections),

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from core.api import SpeculativeNeed
+from core.api.models import Pooling
 from core.plan import Layout, Plan, StatePlan
 from core.planning.inputs.hardware import Device
 from core.planning.settings import flag
@@ -47,6 +48,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
     facts = [
         ("model", f"{plan.model.architecture} in {plan.dtype}{fallback}"),
         ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
+        ("output", _pooling(plan.model.pooling, plan.model.hidden_size) if plan.model.pooling else ""),
         ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
         ("LoRA", _lora(record["lora"]) if record["lora"] else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
@@ -85,6 +87,13 @@ def _lora(lora: Mapping[str, Any]) -> str:
     slots = f"{counted(lora['slots'], 'slot')} of rank {lora['rank']} for {', '.join(lora['target_modules'])}"
     loaded = f"; {counted(len(lora['adapters']), 'adapter')} in {size(lora['host_bytes'])} of host memory"
     return slots + loaded * bool(lora["adapters"])
+
+
+def _pooling(pooling: Pooling, hidden_size: int) -> str:
+    if pooling.scores:
+        return f"a score for each query and document{', through a sigmoid' * pooling.sigmoid}"
+    size, modes = hidden_size * len(pooling.modes), " and ".join(pooling.modes)
+    return f"embeddings of {size:,} dimensions, by {modes} pooling{', normalized' * pooling.normalize}"
 
 
 def _state(state: StatePlan, sequences: int) -> str:

@@ -15,6 +15,7 @@ from core.errors import CheckpointError
 from core.planning.inputs.architectures import recover_architecture
 from core.planning.inputs.families import describe_model, describe_own_draft, describe_separate_draft, describe_towers
 from core.planning.inputs.overrides import overridden, override_problems
+from core.planning.inputs.pooling import read_pooling, with_causal_lm_architecture, without_lm_head
 from core.planning.inputs.quantization import named_modules, read_quantization, unread_schemes, unsupported_features
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensor_names import Matched, match_names, outside_the_model
@@ -51,6 +52,7 @@ def read_model(
     preferred: str | None = None,
     model_impl: str = "auto",
     pixel_limits: Mapping[str, Any] | None = None,
+    is_embedding: bool = False,
 ) -> StoredModel:
     """Describe the target model from its checkpoint's metadata, with `overrides` applied to the config.
 
@@ -58,14 +60,23 @@ def read_model(
     returned in `problems`.
     """
     values = overridden(metadata.config, overrides)
-    served = (name for family in registry.families.values() for name in family.architectures)
+    served = [name for family in registry.families.values() for name in family.architectures]
     if architecture := recover_architecture(values, served):
         note = (
             f"config.json's architectures is {json.dumps(values.get('architectures'))}, and is read as {architecture}"
         )
         values["architectures"], metadata = [architecture], replace(metadata, notes=(*metadata.notes, note))
-    config = Config(values)
-    matched = match_names(lambda headers: describe_model(config, headers, registry, model_impl), metadata.headers)
+    config = Config(with_causal_lm_architecture(values, served) if is_embedding else values)
+
+    def describe(headers: Headers) -> ModelDescription:
+        model = describe_model(config, headers, registry, model_impl)
+        return without_lm_head(model, config) if is_embedding else model
+
+    matched = match_names(describe, metadata.headers)
+    if matched.model.pooling:
+        pooling, notes = read_pooling(matched.model.pooling, config, metadata.source)
+        matched = replace(matched, model=structs.replace(matched.model, pooling=pooling))
+        metadata = replace(metadata, notes=(*metadata.notes, *notes))
     if skipped := dict.fromkeys(outside_the_model(matched.model, matched.headers)):
         matched = replace(
             matched,

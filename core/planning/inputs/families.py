@@ -137,8 +137,12 @@ def _described(
             _check_rope(site)
             _check_compression(site)
             _check_blocks(site)
-            if not site.causal and not (model.block_size and site.variant == "gqa"):
-                raise ValueError(f"{site.name} is not causal, which only a block draft's GQA sites may be")
+            if not site.causal and not ((model.block_size or model.pooling) and site.variant == "gqa"):
+                raise ValueError(
+                    f"{site.name} is not causal, which only a block draft's or an encoder's GQA sites may be"
+                )
+            if model.pooling and (site.variant != "gqa" or model.recurrents or (site.window and not site.causal)):
+                raise ValueError("it has a pooling, so it must have only GQA sites, and no window that is not causal")
         if model.shares_picks:
             _check_shared_picks(model)
     return model

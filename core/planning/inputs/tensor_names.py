@@ -32,8 +32,10 @@ _MODULES = (
     (".mlp.", ".block_sparse_moe."),
     (".router.weight", ".router.layer.weight"),
     ("model.blocks.", "model.layers."),
+    (".LayerNorm.gamma", ".LayerNorm.weight"),
+    (".LayerNorm.beta", ".LayerNorm.bias"),
 )
-"""Pairs of a part of a name that transformers uses in memory, and its published spelling."""
+"""Pairs of a part of a name that transformers uses in memory or once wrote, and its usual spelling."""
 _STACKED = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(_\w+)?$")
 """Stacked experts are bare parameters: `down_proj` is the weight, `down_proj_bias` the bias, and so on."""
 _LAYER = re.compile(r"(?:\.layers|^layers|model\.blocks)\.(\d+)\.")

@@ -30,6 +30,7 @@ from core.planning.solve.notes import (
     unused_flag_notes,
 )
 from core.planning.solve.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
+from core.planning.solve.pooling import pooling_notes, pooling_problems
 from core.planning.solve.shard_cache import ModelShard, ShardCache
 from core.planning.solve.site_groups import GroupedModel, groups_per_cache_config
 from core.planning.solve.speculation import requested_speculation
@@ -64,6 +65,8 @@ def make_plan(
     if any(each.comes_first for each in stored.problems):
         # The size of weights in an unknown format is unknown too, so nothing is said about memory or kernels.
         return Outcome(None, (*stored.problems, *_model_limit_problems(settings, stored, None)), registry.failures)
+    if unsupported := tuple(pooling_problems(settings, model)):
+        return Outcome(None, (*stored.problems, *unsupported), registry.failures)
     device = host.device.architecture
     dtype = _dtype(settings, stored, device)
     load_time_format, format_problems = _load_time_format(settings, stored, registry)
@@ -137,6 +140,7 @@ def make_plan(
         *towers.notes,
         *unknown_name_notes(settings, registry),
         *unused_flag_notes(settings, stored),
+        *pooling_notes(settings, model),
     ]
     if problems:
         return Outcome(None, problems, tuple(notes), stack.groups, timings)
@@ -171,11 +175,11 @@ def make_plan(
         max_sequences=sizes.max_sequences,
         chunk_size=sizes.chunk_size,
         step_width=step_width,
-        graph_batch_sizes=graphs.batch_sizes(settings, sizes.max_sequences),
+        graph_batch_sizes=() if model.pooling else graphs.batch_sizes(settings, sizes.max_sequences),
         prefill_graphs=graphs.prefill,
         # A CPU step ends before the call that starts it returns: there is nothing to overlap with.
         overlap=device != CPU and not settings.disable_overlap_schedule,
-        prefix_cache=not settings.disable_radix_cache,
+        prefix_cache=not (settings.disable_radix_cache or model.pooling),
         fused_ops=device != CPU,
         seed=settings.random_seed,
         lora=lora.plan,
@@ -241,7 +245,9 @@ def _speculation_plan(bindings: Sequence[Binding], draft: DraftPlan | None) -> S
 def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
     if settings.dtype != "auto":
         return _DTYPE_SPELLINGS.get(settings.dtype, settings.dtype)
-    keeps_float16 = stored.dtype == "float16" and not stored.description.overflows_float16
+    # An encoder's activations are small, and the three more bits of float16 show in its embeddings.
+    suits_float16 = stored.dtype == "float16" or (stored.description.is_encoder and stored.dtype != "bfloat16")
+    keeps_float16 = suits_float16 and not stored.description.overflows_float16
     return "float32" if device == CPU else "float16" if keeps_float16 else "bfloat16"
 
 
@@ -273,7 +279,10 @@ def _model_limit_problems(settings: Settings, stored: StoredModel, draft: Stored
                 message = f"{flag(name)} is float16, which this model's activations overflow; bfloat16 holds them"
                 yield Problem(message, (Edit(name, "bfloat16"),))
     covered = stored.description.max_context
-    if settings.context_length and settings.context_length > covered:
+    if stored.description.is_encoder and (settings.context_length or 0) > covered:
+        message = f"--context-length is {settings.context_length}, but the model has {covered} positions"
+        yield Problem(message, (Edit("context_length", covered),))
+    elif settings.context_length and settings.context_length > covered:
         yield Problem(
             f"--context-length is {settings.context_length}, but the model's rope covers {covered} positions; "
             "a longer context needs rope_scaling, in its config or in --json-model-override-args",

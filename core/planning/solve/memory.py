@@ -19,6 +19,7 @@ from core.planning.wording import size
 _CPU_POOL_BYTES = 2 * GIB
 _CUDA_RUNTIME_BYTES = 1536 * MIB  # For the driver, the CUDA context, library handles, graphs, and slack.
 _SAMPLER_BYTES_PER_LOGIT = 24  # Penalty and bias tables, and a step's copies of the logits.
+_POOLED_SEQUENCES_FACTOR = 4  # Texts to embed are short, and need no sampler, so a step takes more of them.
 _DEPENDABLE = 0.9  # The share of an estimated KV pool that start-up is sure to find.
 _MEMORY_SETTINGS = (
     "max_total_tokens",
@@ -81,13 +82,20 @@ def fit_memory(
         return whole_pages(context + step_width - 1 + page_size - 1)
 
     on_gpu = device.architecture != CPU
-    wanted = min(settings.context_length or max_context, max_context)
-    sequences = -(-(settings.max_running_requests or (256 if on_gpu else 32)) // dp_groups)
+    wanted = min(settings.context_length or (model.pooling and model.pooling.max_length) or max_context, max_context)
+    usual_sequences = (256 if on_gpu else 32) * (_POOLED_SEQUENCES_FACTOR if model.pooling else 1)
+    sequences = -(-(settings.max_running_requests or usual_sequences) // dp_groups)
     chunk = settings.chunked_prefill_size or _default_chunk(device)
     chunk = wanted if chunk == -1 else -(-chunk // dp_groups)
+    notes: list[str] = []
+    if model.is_encoder and chunk < wanted:
+        chunk = wanted
+        if settings.chunked_prefill_size:
+            notes.append(f"--chunked-prefill-size is taken as {chunk}, since an encoder computes a text in one step")
+    if model.pooling:  # No page outlives its text, so windows would free nothing.
+        bytes_per_token = {0: sum(bytes_per_token.values())}
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
-    notes: list[str] = []
     if cost.sliding and (ratio := _balanced_ratio(model, cost, settings)):
         cost = structs.replace(cost, sliding=structs.replace(cost.sliding, ratio=ratio))
         notes.append(f"--swa-full-tokens-ratio is taken as {ratio:g}, so that windows get at most half the KV memory")
@@ -97,7 +105,7 @@ def fit_memory(
     def reserve_for(sequences: int) -> int:
         # Prefill graphs keep the activations of the largest one allocated.
         graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
-        sampled = sequences * step_width
+        sampled = 0 if model.pooling else sequences * step_width
         return rope + encoding + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
 
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
@@ -122,6 +130,8 @@ def fit_memory(
     elif not on_gpu and not settings.max_total_tokens:
         asked = held_by_sequence(wanted) if settings.context_length else 0
         ceiling = max(min(cost.tokens_within(_CPU_POOL_BYTES / sharing), sequences * held_by_sequence(wanted)), asked)
+    if model.pooling and not settings.max_total_tokens:  # The pool holds one step's texts, or one long text.
+        ceiling = min(ceiling, max(held_by_sequence(wanted), chunk + sequences * page_size))
     max_tokens = whole_pages(min(ceiling, settings.max_total_tokens or ceiling, 2**31 - 1 - page_size))
     tokens = min(max_tokens, cost.tokens_within(device.memory - weights - reserve - cost.state_bytes))
 

@@ -90,7 +90,7 @@ def group_sites(role: Role, model: ModelDescription, formats: Mapping[str, str],
 
     def attention(site: AttentionSite) -> dict[str, Any]:
         shape = {key: getattr(site, key) for key in _SAME_IN_NEED} | {"group_size": max(site.heads // site.kv_heads, 1)}
-        shape |= {} if site.causal else {"mask": "block"}
+        shape |= {} if site.causal else {"mask": "block"} if model.block_size else {"bidirectional": True}
         shape |= {"kv_scaled": bool(site.kv_scales)}
         return shape | {"shares_picks": site.variant == "sparse_mla" and model.shares_picks}
 
@@ -140,7 +140,7 @@ def groups_per_cache_config(
                 mask = _mask(phase, speculative)
                 group = each.group(same_shape, device=device, dtype=dtype, phase=phase, mask=mask, **cache)
                 need = group.need if kv_scaled else structs.replace(group.need, kv_scaled=False)
-                if phase != "prefill" or not settings.enable_multimodal:  # No query is then an image's.
+                if phase != "prefill" or not (settings.enable_multimodal or each.model.is_encoder):
                     need = structs.replace(need, bidirectional=False)
                 groups.append(replace(group, need=adapted_to_layout(need, registry.layouts[layout])))
             groups += own
@@ -152,6 +152,8 @@ def _mask(phase: Phase, speculative: SpeculativeNeed | None) -> str:
 
 
 def _phases(grouped: GroupedModel, speculative: SpeculativeNeed | None) -> tuple[Phase, ...]:
+    if grouped.model.pooling:
+        return ("prefill",)
     if not speculative:
         return "prefill", "decode"
     if grouped.model.block_size:

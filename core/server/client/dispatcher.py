@@ -232,13 +232,13 @@ class Dispatcher:
                 entry.has_started = True
                 if tokens and not (details and details.prefilled):
                     decodes, decoded = decodes + 1, decoded + len(tokens)
-                elif tokens and details and not entry.has_first_token:
+                elif details and (tokens or details.embedding) and not entry.has_first_token:
                     entry.has_first_token = True
                     self.metrics.record_first_token(entry.job.streaming, now - entry.job.arrived, details.queued_s)
                 self._advance(request_id, entry, tokens, details)
         if dp_rank is not None:
             self._queue_limit.record_room(dp_rank, step.full_at)
-            if step.tokens:
+            if step.tokens or any(each.embedding for each in step.details.values()):
                 self.health.record_success(dp_rank)
             # Every sequence that decodes in a step was also in the previous step, so one interval applies to all.
             if decodes:

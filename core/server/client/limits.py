@@ -65,7 +65,8 @@ def check_json_shape(body: bytes) -> None:
 
 def check_sequence_count(count: int, param: str = "n") -> None:
     if count > MAX_SEQUENCES:
-        raise RequestError(f"prompts times n is {count}; one request may ask for at most {MAX_SEQUENCES}", param)
+        counted = f"{param} has {count} elements" if param in ("input", "documents") else f"prompts times n is {count}"
+        raise RequestError(f"{counted}; one request may ask for at most {MAX_SEQUENCES}", param)
 
 
 def check_message_count(messages: object, param: str) -> None:

@@ -4,11 +4,13 @@ import asyncio
 import time
 
 from core.errors import RequestError
+from core.messages import Request
 from core.messages.sampling_params import SamplingParams
 from core.server.client import request_log
 from core.server.client.job import Job
 from core.server.client.limits import MAX_INPUT_SIZE, MAX_MEDIA_BYTES, MAX_TOP_LOGPROBS_IN_REPLY, check_sequence_count
 from core.server.client.service import Service
+from core.text.embedding import PooledText
 from core.text.frontend import Prompt
 from core.text.generation import Generation
 
@@ -19,8 +21,10 @@ _YIELD_AFTER_S = 0.005
 class Submission:
     """Collects and validates the sequences of one HTTP request, until `job` turns them into a `Job`."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, generates: bool = True) -> None:
         """Create this before reading the request body, so that a full server rejects the request cheaply."""
+        if generates:
+            service.frontend.check_generates()
         service.dispatcher.check_capacity(1)
         self._dispatcher = service.dispatcher
         self._frontend = service.frontend
@@ -53,6 +57,14 @@ class Submission:
             if time.monotonic() - self._last_yield > _YIELD_AFTER_S:
                 await asyncio.sleep(0)
                 self._last_yield = time.monotonic()
+
+    def add_pooled(self, requests: list[Request], priority: int | None) -> list[PooledText]:
+        """Add the inputs of an embedding model or a cross-encoder, which its frontend has validated."""
+        if sum(len(each.prompt) for each in requests) > MAX_INPUT_SIZE:
+            raise RequestError(f"the inputs are past the limit of {MAX_INPUT_SIZE:,} tokens; split the request")
+        texts = self._frontend.pooled(requests, priority)
+        self.generations += texts
+        return texts
 
     def _reserve_top_logprobs(self, prompt: Prompt, params: SamplingParams, per_token: int) -> SamplingParams:
         """Count the top logprobs that a prompt's samples can generate. An unset `max_tokens` shrinks to fit them."""

@@ -87,7 +87,7 @@ async def model_info(request: Request) -> Response:
             "model_path": settings.model_path,
             "served_model_name": service.model_name,
             "tokenizer_path": settings.tokenizer_path or settings.model_path,
-            "is_generation": True,
+            "is_generation": service.plan.model.pooling is None,
             "model_type": config.get("model_type"),
             "architectures": [service.plan.model.architecture],
             "load_format": settings.load_format,

@@ -13,6 +13,7 @@ from core.server.protocols.access import OPEN_PATHS
 from core.server.protocols.anthropic.body import CountTokensBody, MessagesBody
 from core.server.protocols.chat_request import ChatBody
 from core.server.protocols.control import AbortBody, DetokenizeBody, TokenizeBody
+from core.server.protocols.embeddings import EmbeddingsBody, RerankBody
 from core.server.protocols.errors import AnthropicErrorBody, ErrorBody, is_anthropic
 from core.server.protocols.generate import FIELD_NAMES, GenerateBody, Sampling
 from core.server.protocols.lora import LoadBody, UnloadBody
@@ -25,6 +26,9 @@ _BODIES: dict[str, tuple[type, ...]] = {
     "/v1/responses": (ResponsesBody,),
     "/v1/messages": (MessagesBody,),
     "/v1/messages/count_tokens": (CountTokensBody,),
+    "/v1/embeddings": (EmbeddingsBody,),
+    "/v1/rerank": (RerankBody,),
+    "/v2/rerank": (RerankBody,),
     "/generate": (GenerateBody,),
     "/tokenize": (TokenizeBody,),
     "/detokenize": (DetokenizeBody,),
@@ -63,7 +67,7 @@ def _schemas() -> dict[str, Any]:
 
     # Add the constraints that are checked after parsing, and so are not in the structs' types.
     fields = {kind: schemas[kind.__name__]["properties"] for kind in kinds}
-    fields[CompletionBody]["prompt"] = _one_or_many(_TEXT, _TOKENS)
+    fields[CompletionBody]["prompt"] = fields[EmbeddingsBody]["input"] = _one_or_many(_TEXT, _TOKENS)
     fields[GenerateBody]["input_ids"] = fields[DetokenizeBody]["tokens"] = _one_or_many(_TOKENS)
     fields[GenerateBody]["sampling_params"] = _one_or_many(_reference(Sampling))
     schemas[MessageItem.__name__]["required"].remove("type")

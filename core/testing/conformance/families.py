@@ -21,9 +21,11 @@ from core.kernel_checks.causes import NotRun
 from core.layers.batch import Batch
 from core.layers.model import LanguageModel
 from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.encoders import TinyEncoder
 from core.testing.conformance.reports import Claim, Failure, OfferReport, Report
 from core.testing.conformance.towers import tower_checks
 from core.testing.models import assert_matches, generate, greedy, plan_for, random_prompt, write_checkpoint
+from core.testing.models.families import is_encoder
 from core.text.generation import Output
 
 _CHUNK = 48
@@ -149,7 +151,8 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
         # Each config loads several engines, whose progress bars would bury the report.
         with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
             try:
-                model = _TinyModel(Path(folder), config, "cuda" if machine.has_gpu else "cpu")
+                kind = TinyEncoder if is_encoder(config) else _TinyModel
+                model = kind(Path(folder), config, "cuda" if machine.has_gpu else "cpu")
             except Exception as error:
                 failure = Failure("transformers cannot build this config", _cause(error), command)
                 reports.append(OfferReport(number, name, failures=[failure]))
@@ -168,7 +171,9 @@ def verify_family(machine: Machine, family: ModelFamily, only: int | None, deadl
     return Report(f"family:{family.name}", str(machine.host.device), libraries, reports, finished)
 
 
-def _run_checks(machine: Machine, model: _TinyModel, number: int, summary: str, command: str) -> OfferReport:
+def _run_checks(
+    machine: Machine, model: _TinyModel | TinyEncoder, number: int, summary: str, command: str
+) -> OfferReport:
     claims, failures = list[Claim](), list[Failure]()
     for name, check in model.checks(machine):
         if claims and claims[0].status == "failed":

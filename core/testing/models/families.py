@@ -1,11 +1,13 @@
 """The defaults of tiny test models, and the tiny configs of the built-in families."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from core.models import core_model_families
 
 Config = dict[str, Any]
 
+_ENCODER_HEADS = ("Model", "ForMaskedLM", "ForSequenceClassification")
 VOCAB = 260
 EOS = 256
 COMMON: Config = {
@@ -18,7 +20,15 @@ COMMON: Config = {
     "max_position_embeddings": 256,
     "eos_token_id": EOS,
 }
-FAMILIES: dict[str, Config] = {
-    name: dict(config) for family in core_model_families() for name, config in family.tiny_configs.items()
-}
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether a tiny config names an architecture that does not generate."""
+    return any(each.endswith(_ENCODER_HEADS) for each in config.get("architectures", ()))
+
+
+_TINY = {name: dict(config) for family in core_model_families() for name, config in family.tiny_configs.items()}
+ENCODERS: dict[str, Config] = {name: config for name, config in _TINY.items() if is_encoder(config)}
+"""The configs for `write_encoder`, by name."""
+FAMILIES: dict[str, Config] = {name: config for name, config in _TINY.items() if name not in ENCODERS}
 """The configs that `write_checkpoint` takes, by name. They use the RoPE keys of transformers 4, as publishers do."""

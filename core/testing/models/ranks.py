@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from core.engine.worker.build import build
+from core.engine.worker.build import build, build_pooling
 from core.engine.worker.loop import EngineLoop
+from core.engine.worker.pooling_loop import PoolingLoop
 from core.layers.groups import Group, Ranks
 from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
@@ -22,6 +23,7 @@ from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
+from core.text.embedding import Vectors
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Output
 
@@ -77,7 +79,7 @@ def plan_for(folder: str | Path, **flags: Any) -> Plan:
     return planning.plan
 
 
-def on_every_rank(plan: Plan, work: Callable[[EngineLoop, Ranks], _Result]) -> list[_Result]:
+def on_every_rank(plan: Plan, work: Callable[[Any, Ranks], _Result]) -> list[_Result]:
     """Build each rank's engine loop in a thread of its own, and return each rank's `work(loop, ranks)`."""
     attention_tp, count = plan.layout.attention_tp, plan.layout.attention_dp
     turn = Lock()
@@ -91,7 +93,7 @@ def on_every_rank(plan: Plan, work: Callable[[EngineLoop, Ranks], _Result]) -> l
         )
         try:
             with turn:
-                return work(build(plan, own), own)
+                return work((build_pooling if plan.model.pooling else build)(plan, own), own)
         except Exception:
             for members in (cpu_group, *attention, *dp_group):
                 members[0].barrier.abort()
@@ -127,3 +129,21 @@ def generate(plan: Plan, prompts: Sequence[list[int] | Prompt], params: Sampling
     outputs = on_every_rank(plan, work)
     assert all(own == outputs[rank - rank % attention_tp] for rank, own in enumerate(outputs)), "ranks disagree"
     return [outputs[index % count * attention_tp][index // count] for index in range(len(prompts))]
+
+
+def embed(plan: Plan, inputs: Sequence[list[int]]) -> Vectors:
+    """Embed lists of token ids under a plan of any TP size. Fails unless all the ranks give the same vectors."""
+    frontend = Frontend(plan, TextSettings(skip_tokenizer_init=True)).embedding
+    requests = frontend.embed(inputs)
+
+    def work(loop: PoolingLoop, ranks: Ranks) -> list[bytes]:
+        details = {}
+        for request in requests:
+            loop.add(request)
+        while not loop.idle:
+            details |= output.details if (output := loop.step()) else {}
+        return [details[each.id].embedding for each in requests]
+
+    first, *others = on_every_rank(plan, work)
+    assert all(each == first for each in others), "ranks disagree"
+    return frontend.vectors(first)
