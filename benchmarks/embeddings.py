@@ -116,6 +116,8 @@ def main() -> None:
     parser.add_argument("--cpu-seconds", action="store_true", help="count CPU time, for a host that is busy")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
+    # cuDNN's attention builds a plan for each new shape, which would be most of sentence-transformers' time.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     texts = corpus(options.texts)
     lengths = np.percentile([len(each.split()) for each in texts], [0, 50, 100]).astype(int)
     print(f"{len(texts):,} texts of {lengths[0]} to {lengths[2]} words, with a median of {lengths[1]}", flush=True)
