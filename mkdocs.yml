@@ -58,6 +58,7 @@ nav:
       - docs/operators/agents.md
       - docs/operators/speculation.md
       - docs/operators/lora.md
+      - docs/operators/embeddings.md
       - docs/operators/parallelism.md
       - docs/operators/production.md
       - docs/operators/tuning.md

@@ -6,7 +6,14 @@ from core.api.models import ModelDescription
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, given_settings
 
-_REFUSED = ("speculative_algorithm", "enable_multimodal", "enable_dp_attention", "attn_dp_size", "enable_lora", "lora_paths")
+_REFUSED = (
+    "speculative_algorithm",
+    "enable_multimodal",
+    "enable_dp_attention",
+    "attn_dp_size",
+    "enable_lora",
+    "lora_paths",
+)
 _UNUSED = (
     *("disable_radix_cache", "swa_full_tokens_ratio", "decode_attention_backend"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "sampling_defaults"),

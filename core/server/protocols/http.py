@@ -87,7 +87,7 @@ class JobResponse(Response):
         dispatcher: Dispatcher,
         job: Job,
         whole: Callable[[list[Output]], Any],
-        events: Callable[[Job], AsyncIterator[list[Any]]],
+        events: Callable[[Job], AsyncIterator[list[Any]]] | None = None,
         framing: Framing | None = None,
     ) -> None:
         super().__init__()
@@ -118,6 +118,7 @@ class JobResponse(Response):
         # Let the rest of a burst reach the engine first: sending headers is a third of a request's time in this
         # process.
         await asyncio.sleep(0)
+        assert self._events, "a route that streams has events"
         await self._job.wait_until_accepted()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         framing, writer, last = self._framing, BodyWriter(send), []
