@@ -72,9 +72,9 @@ $(DOCS_INSTALLED): $(INSTALLED)
 	$(PIP) -e '.[docs]'
 	touch $@
 
-# sgl_kernel unpacks to 2 GB and cannot be imported without CUDA. Its signatures need only its Python files.
+# sgl_kernel unpacks to 2 GB, and neither it nor deep_gemm can be imported without CUDA. Tests need only their Python files.
 $(SGL_KERNEL): constraints/cuda.txt | $(INSTALLED)
-	$(BIN)/python -m tests.support.wheels .venv/share $(shell grep '^sglang-kernel==' constraints/cuda.txt)
+	$(BIN)/python -m tests.support.wheels .venv/share $(shell grep -e '^sglang-kernel==' -e '^sgl-deep-gemm==' constraints/cuda.txt)
 
 .venv/share/%/unpacked: | $(INSTALLED)
 	$(BIN)/python -m tests.support.wheels $(@D) $(subst @,==,$*)

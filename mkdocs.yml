@@ -92,9 +92,11 @@ nav:
       - docs/reference/untried.md
       - Bundled plugins:
           - plugins/attn_dsv4/README.md
+          - plugins/attn_fa3/README.md
           - plugins/attn_flashinfer/README.md
           - plugins/attn_nsa/README.md
           - plugins/minimax_m3/README.md
+          - plugins/deep_gemm/README.md
           - plugins/deepseek_v4/README.md
           - plugins/moe_cutlass/README.md
           - plugins/moe_flashinfer_trtllm/README.md

@@ -47,7 +47,7 @@ from core.api.declarations import (
 )
 from core.api.hardware import GPUProfile
 from core.api.hooks import hookimpl
-from core.api.linear import LinearKernel, Weights
+from core.api.linear import LinearKernel, QuantizedInput, Weights
 from core.api.lora import LoRABatch, LoRAKernel, LoRAWeights
 from core.api.moe import ExpertWeights, MoEKernel
 from core.api.needs import (
@@ -70,7 +70,18 @@ from core.api.needs import (
     SpeculativeNeed,
     Variant,
 )
-from core.api.offers import ANY, ActivationQuant, Between, GraphSupport, Mismatch, MultipleOf, Offer, OneOf, Packing
+from core.api.offers import (
+    ANY,
+    ActivationQuant,
+    Between,
+    GraphSupport,
+    InputFormat,
+    Mismatch,
+    MultipleOf,
+    Offer,
+    OneOf,
+    Packing,
+)
 from core.api.recurrent import (
     SNAPSHOT_INTERVAL,
     RecurrentBatch,
@@ -182,6 +193,7 @@ __all__ = [
     "HostBatch",
     "IndexQueries",
     "IndexRope",
+    "InputFormat",
     "KVBuffer",
     "KVCache",
     "KVLayout",
@@ -216,6 +228,7 @@ __all__ = [
     "PrefillBatch",
     "QKTransform",
     "QuantBackend",
+    "QuantizedInput",
     "RecurrentBackend",
     "RecurrentBatch",
     "RecurrentInputs",

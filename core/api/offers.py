@@ -25,6 +25,14 @@ Packing = Literal["stored"]
 
 - `stored`: `prepare` changes none of the format's tensors, and keeps the largest itself or a view of it, never a copy.
 """
+InputFormat = Literal["plain", "fp8_row_major", "fp8_column_major"]
+"""The form in which a linear kernel takes its input from the norm or activation before it, saving a pass over memory.
+
+- `plain`: in the activations' dtype, through `LinearKernel.run`.
+- `fp8_row_major`: a `QuantizedInput` whose scales are contiguous.
+- `fp8_column_major`: a `QuantizedInput` that is padded to a multiple of 16 tokens, and whose scales are contiguous when
+  transposed. The padding holds anything, even NaN.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +168,7 @@ class Offer:
         when: Mapping[str, object] | None = None,
         requires: Sequence[Library | Tool] = (),
         packing: Packing | None = None,
+        takes: InputFormat = "plain",
         **traits: object,
     ) -> None:
         self.graph = graph
@@ -186,6 +195,8 @@ class Offer:
         """The libraries and programs that this offer requires in addition to `Backend.requires`."""
         self.packing = packing
         """How a linear or MoE kernel holds the weights. None means a layout of its own, which it shares with none."""
+        self.takes = takes
+        """The quantized input that a linear kernel's `run_quantized` takes. `run` must still take a plain one."""
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
         """The accepted values of each trait that the offer names."""
 

@@ -40,6 +40,7 @@ def _offer_terms(offer: Offer) -> list[str]:
     terms = [f"{trait} {accepted}" for trait, accepted in offer.traits.items()] + [f"graph {offer.graph}"]
     terms += [] if offer.activation_quant == "none" else [f"activations in {offer.activation_quant}"]
     terms += [f"packing {offer.packing}"] if offer.packing else []
+    terms += [] if offer.takes == "plain" else [f"takes {offer.takes}"]
     terms += [] if offer.priority is None else [f"priority {offer.priority}"]
     terms += [f"with {flag(name)} {values}" for name, values in offer.when.items()]
     terms += [f"requires {listed(offer.requires)}"] if offer.requires else []

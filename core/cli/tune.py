@@ -45,7 +45,7 @@ def tune(invocation: Invocation, registry: Registry) -> None:
         table = _tune_tiles(shapes, table, path, _jobs(result.device))
     if compared := trials_by_shape(replace(result.plan, tuning=table.choices), selections):
         print(f"Comparing the backends of {counted(len(compared), 'shape')} on {result.device}", flush=True)
-        table = _time_backends(compared, table, path, _jobs(result.device))
+        table = time_backends(compared, table, path, _jobs(result.device))
     held = f"{counted(len(table.choices), 'choice')} and {counted(len(table.timings), 'timing')}"
     print(f"{path} holds {held}; `core serve` takes it with {FLAG}")
 
@@ -59,7 +59,8 @@ def _tune_tiles(shapes: list[list[Trial]], table: Table, path: Path, jobs: int) 
     return table
 
 
-def _time_backends(shapes: list[list[BackendTrial]], table: Table, path: Path, jobs: int) -> Table:
+def time_backends(shapes: list[list[BackendTrial]], table: Table, path: Path, jobs: int) -> Table:
+    """Compare the backends of each shape, print their times, and save them in the table at `path`."""
     for found in compare(shapes, jobs):
         kept = [each for each in table.timings if each.shape != found.shape]
         _save(table := replace(table, timings=(*kept, *found.timings)), path)

@@ -21,13 +21,14 @@ from core.api import (
     RecurrentWeights,
     SparseTransform,
 )
-from core.api.models import LM_HEAD, ModelDescription, Rope
+from core.api.models import LM_HEAD, ModelDescription, Rope, StartsWithLinear
 from core.checkpoint.assembly import Assembler, Shard
 from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.block_sparse import BlockSparseAttention
 from core.layers.by_tokens import joined
 from core.layers.compressed import CompressedAttention
 from core.layers.experts import Experts, LatentExperts, RoutedExperts
+from core.layers.feeding import FedLinear, FeedingAddNorm, InputFormats, activated
 from core.layers.groups import Group, Ranks
 from core.layers.linear import Linear
 from core.layers.lora import LoRAPool
@@ -71,8 +72,11 @@ class Builder:
         for binding, kernel in kernels.items():
             by_need.setdefault((binding.sites, binding.phase), {})[binding] = kernel
         self._kernels: dict[str, dict[Phase | None, Any]] = {}
+        self._input_formats: dict[str, InputFormats] = {}
         for (sites, phase), ranges in by_need.items():
             kernel = joined(ranges)
+            if any(each.takes != "plain" for each in ranges):
+                self._input_formats |= dict.fromkeys(sites, InputFormats(ranges))
             for site in sites:
                 self._kernels.setdefault(site, {})[phase] = kernel
 
@@ -101,9 +105,18 @@ class Builder:
         return Norm(self.ops, self._norm_weight(name, offset), eps)
 
     def add_norm(
-        self, name: str, eps: float, scale: float = 1.0, *, offset: float = 0.0, all_reduce: bool = True
-    ) -> AddNorm:
-        return AddNorm(self.ops, self._norm_weight(name, offset), eps, scale, self.group if all_reduce else Group())
+        self,
+        name: str,
+        eps: float,
+        scale: float = 1.0,
+        *,
+        offset: float = 0.0,
+        all_reduce: bool = True,
+        feeds: object = None,
+    ) -> Callable[[Tensor, Tensor], Any]:
+        norm = AddNorm(self.ops, self._norm_weight(name, offset), eps, scale, self.group if all_reduce else Group())
+        reader = feeds.input_linear if isinstance(feeds, StartsWithLinear) else None
+        return FeedingAddNorm(norm, reader.takes) if isinstance(reader, FedLinear) else norm
 
     def qk_norm_across_heads(self, name: str, eps: float) -> QKNormAcrossHeads:
         """Build the norms with the shards of their weights that match this rank's rows of the QKV projection."""
@@ -123,7 +136,12 @@ class Builder:
     def linear(self, name: str) -> Linear:
         site, kernel = self._linears[name], self._kernels[name][None]
         base = Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._shard, site.bias)))
+        if name in self._input_formats:
+            base = FedLinear(kernel, base.weights, self._input_formats[name])
         return self._adapters.adapted(name, base) if self._adapters else base
+
+    def activated_linear(self, name: str, activation: str, swiglu_limit: float = 0.0) -> Callable[[Tensor], Tensor]:
+        return activated(self.ops, self.linear(name), activation, swiglu_limit)
 
     def expanded(self, name: str) -> Tensor:
         """Load a linear site's weight as a dequantized matrix, for a model that uses the matrix itself."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import ExpertWeights, LinearKernel, LinearNeed, MoEKernel, Weights
+from core.api import ExpertWeights, LinearKernel, LinearNeed, MoEKernel, QuantizedInput, Weights
 from core.plan import Binding
 
 
@@ -41,6 +41,11 @@ class LinearByTokens(LinearKernel[list[Any]]):
     def run(self, weights: list[Any], x: Tensor) -> Tensor:
         kernel, own = self._ranges.pick(weights, x.shape[0])
         out: Tensor = kernel.run(own, x)
+        return out
+
+    def run_quantized(self, weights: list[Any], x: QuantizedInput) -> Tensor:
+        kernel, own = self._ranges.pick(weights, x.tokens)
+        out: Tensor = kernel.run_quantized(own, x)
         return out
 
 

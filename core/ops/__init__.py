@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from core.api import MoENeed
+from core.api import InputFormat, MoENeed, QuantizedInput
 from core.ops import eager
 from core.ops.sampling_tables import SamplingTables
 
@@ -28,6 +28,8 @@ class Ops:
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
     locate: Callable[[Tensor, int, Tensor, Tensor, range, int, Tensor | None], tuple[Tensor, Tensor, Tensor]]
     advance: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    quantized_add_rms_norm: Callable[[Tensor, Tensor, Tensor, float, float, InputFormat], QuantizedInput]
+    quantized_swiglu: Callable[[Tensor, str, float, InputFormat], QuantizedInput]
 
 
 def load_ops(fused: bool) -> Ops:
@@ -48,8 +50,10 @@ def load_ops(fused: bool) -> Ops:
             eager.sample,
             eager.locate,
             eager.advance,
+            eager.quantized_add_rms_norm,
+            eager.quantized_swiglu,
         )
-    from core.ops.fused import elementwise, progress, routing, sampling
+    from core.ops.fused import elementwise, progress, quantized, routing, sampling
 
     return Ops(
         elementwise.rms_norm,
@@ -66,4 +70,6 @@ def load_ops(fused: bool) -> Ops:
         sampling.sample,
         progress.locate,
         progress.advance,
+        quantized.quantized_add_rms_norm,
+        quantized.quantized_swiglu,
     )

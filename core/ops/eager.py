@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from core.api import MoENeed
+from core.api import InputFormat, MoENeed, QuantizedInput
 from core.ops import sampling_tables as column
 from core.ops.sampling_tables import SamplingTables
 
@@ -76,6 +76,28 @@ def gated_factors(gate_up: Tensor, activation: str, limit: float) -> tuple[Tenso
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return ACTIVATIONS[activation](gate), up + 1 if activation == "swiglu_oai" else up
+
+
+def quantized_add_rms_norm(
+    update: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float, layout: InputFormat
+) -> QuantizedInput:
+    """Like `add_rms_norm`, with the result quantized for the linear layer that follows."""
+    return _quantized(add_rms_norm(update, residual, weight, eps, scale), layout)
+
+
+def quantized_swiglu(gate_up: Tensor, activation: str, limit: float, layout: InputFormat) -> QuantizedInput:
+    """Like `clamped_swiglu`, with the result quantized for the linear layer that follows."""
+    return _quantized(clamped_swiglu(gate_up, activation, limit), layout)
+
+
+def _quantized(x: Tensor, layout: InputFormat) -> QuantizedInput:
+    tokens, columns = x.shape
+    out = QuantizedInput.empty(x, tokens, columns, layout)
+    groups = functional.pad(x.float(), (0, -columns % out.GROUP)).view(tokens, out.scales.shape[1], out.GROUP)
+    scales = groups.abs().amax(dim=2).clamp_min(1e-12) / torch.finfo(out.values.dtype).max
+    out.values[:tokens] = (groups / scales[..., None]).flatten(1)[:, :columns].to(out.values.dtype)
+    out.scales[:tokens] = scales
+    return out
 
 
 def relu_squared(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from core.api import (
     ActivationQuant,
     AttentionNeed,
     GraphSupport,
+    InputFormat,
     LinearNeed,
     LoRANeed,
     MoENeed,
@@ -41,6 +42,7 @@ class Binding(Struct, frozen=True, kw_only=True):
     """Whether the backend has ever been run on this kind of device."""
     tokens: tuple[int, int] = ALL_TOKENS
     """The fewest and the most tokens of the steps that the backend runs. Other bindings of the need cover the rest."""
+    takes: InputFormat = "plain"
 
     @property
     def kind(self) -> AnyKind:

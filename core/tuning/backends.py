@@ -7,14 +7,18 @@ from functools import partial
 from pkgutil import resolve_name
 
 import torch
+from msgspec.structs import replace
 
 from core.engine.worker.tuned import TunedChoices
-from core.plan import KINDS, Binding, Plan
+from core.plan import ALL_TOKENS, KINDS, Binding, Plan
 from core.planning.inputs.timings import Timing
 from core.planning.solve.negotiation import BackendSelection
 from core.tuning.steps import TimedSteps
 from core.tuning.trials import fault_of, make_kernel
 from core.tuning.workers import Workers
+
+_CHECKED_APART = ((513, ALL_TOKENS[1]), (65, 512), (1, 64))
+"""The token ranges of a linear or MoE kernel that are checked in separate processes, so that they compile at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,15 @@ class BackendTrial:
 
     def __len__(self) -> int:
         return 1
+
+    def parts(self) -> list["BackendTrial"]:
+        """Divide the trial into some that check its steps between them."""
+        if self.binding.phase:
+            return [self]
+        ranges = [
+            each for each in _CHECKED_APART if each[0] <= self.plan.max_step_tokens * self.plan.layout.attention_dp
+        ]
+        return [BackendTrial(self.plan, replace(self.binding, tokens=each)) for each in ranges]
 
     @torch.inference_mode()
     def faults(self) -> list[str | None]:
@@ -69,9 +82,9 @@ def trials_by_shape(plan: Plan, selections: Sequence[BackendSelection]) -> list[
 def compare(shapes: Sequence[Sequence[BackendTrial]], jobs: int) -> Iterator[Comparison]:
     """Compile and check all the trials in `jobs` worker processes, then time them here, one shape after another."""
     with closing(Workers(jobs)) as workers:
-        faults = iter(workers.faults([each for trials in shapes for each in trials]))
+        faults = iter(workers.faults([part for trials in shapes for each in trials for part in each.parts()]))
     for trials in shapes:
-        failed = {each.binding.id: fault for each in trials if (fault := next(faults)[0])}
+        failed = {each.binding.id: fault for each in trials for _ in each.parts() if (fault := next(faults)[0])}
         timings = [each.timing() for each in trials if each.binding.id not in failed]
         yield Comparison(_shape(trials[0].binding), timings, failed)
 

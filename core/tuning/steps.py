@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
 from core.engine.worker.probe import attention_case
 from core.engine.worker.probe_cases import SequenceProbe, token_counts
 from core.kernel_checks import RecurrentCase
+from core.kernel_checks.quantized_input import check_quantized_input
 from core.kernel_checks.timing import seconds_a_call
 from core.plan import Binding, Plan
-from core.tuning.trials import matrix_layers, matrix_seconds, most_tokens
+from core.tuning.trials import matrix_layers, matrix_seconds, most_tokens, random_layer
 
 _PREFILL_TOKENS = (256, 2048, 8192)
 _BATCH_SIZES = (1, 8, 64)
@@ -35,13 +36,21 @@ TimedSteps = Iterator[TimedStep]
 
 def matrix_steps(plan: Plan, binding: Binding, kernel: Any) -> TimedSteps:
     """Yield a step for each power of two of tokens that a linear or MoE kernel can be given."""
-    possible, layers = token_counts(binding, plan, kernel.context), matrix_layers(plan, binding, kernel)
+    possible, layer = token_counts(binding, plan, kernel.context), random_layer(plan, binding, kernel)
+    layers = cache(partial(matrix_layers, plan, binding, kernel))  # A check needs no more than one.
     counts = [each for each in possible if each.bit_count() == 1 and each <= most_tokens(kernel)]
-    if plan.on_gpu:
-        kernel.warm_up(layers[0].weights, counts)
+
+    def check(tokens: int) -> None:
+        layer.check(tokens)
+        check_quantized_input(kernel, layer, binding.takes, tokens)
+
+    def seconds(tokens: int) -> float:
+        return matrix_seconds(plan, binding, layers(), tokens, kernel.context.device)
+
+    if plan.on_gpu and counts:
+        kernel.warm_up(layer.weights, counts)
     for tokens in counts:
-        seconds = partial(matrix_seconds, plan, binding, layers, tokens, kernel.context.device)
-        yield TimedStep(tokens, partial(layers[0].check, tokens), seconds)
+        yield TimedStep(tokens, partial(check, tokens), partial(seconds, tokens))
 
 
 def attention_steps(plan: Plan, binding: Binding, kernel: Any) -> TimedSteps:

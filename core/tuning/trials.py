@@ -59,7 +59,7 @@ class Trial:
 
     @torch.inference_mode()
     def _faults(self) -> list[str | None]:
-        case = _layer(self.plan, self.binding, self._kernel())
+        case = random_layer(self.plan, self.binding, self._kernel())
         return [fault_of(partial(case.check, each.tokens), self.plan.on_gpu) for each in self.choices]
 
     @torch.inference_mode()
@@ -75,7 +75,7 @@ class Trial:
 
 def matrix_layers(plan: Plan, binding: Binding, kernel: Any) -> list[LinearCase | MoECase]:
     """Return the random layers that a linear or MoE kernel is timed on."""
-    return [_layer(plan, binding, kernel) for _ in range(_copies(kernel))]
+    return [random_layer(plan, binding, kernel) for _ in range(_copies(kernel))]
 
 
 def matrix_seconds(
@@ -93,7 +93,8 @@ def most_tokens(kernel: Any) -> int:
     return min(most, _MAX_OUTPUTS // kernel.need.rows) if isinstance(kernel.need, LinearNeed) else most
 
 
-def _layer(plan: Plan, binding: Binding, kernel: Any) -> LinearCase | MoECase:
+def random_layer(plan: Plan, binding: Binding, kernel: Any) -> LinearCase | MoECase:
+    """Return a layer of random weights on a linear or MoE kernel."""
     kind = LinearCase if isinstance(kernel.need, LinearNeed) else MoECase
     return kind(kernel, plan.format_of(binding), binding.activation_quant)
 

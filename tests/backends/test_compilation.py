@@ -22,6 +22,7 @@ ALWAYS = {"sm89", "sm90"}  # sm89 has the least shared memory, and sm90 is the m
 def launch_every_variant(architecture):
     for module in LAUNCHERS:
         import_module(f"tests.backends.test_{module}").launch_every_variant(architecture)
+    import_module("tests.ops.test_quantized_ops").launch_every_variant(architecture)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from core.testing.interpreter import mended_interpreter
-from core.testing.kernels import ARCHITECTURE, GPU_TOKEN_COUNTS, ON_GPU, linear_need, matrix_case
+from core.testing.kernels import ARCHITECTURE, GPU_TOKEN_COUNTS, ON_GPU, check_quantized_input, linear_need, matrix_case
 from tests.support.formats import FORMATS
 
 (BACKEND,) = gemm.core_quant_methods()
@@ -23,6 +23,15 @@ def test_every_way_to_partition_the_work(field, rows, columns, tokens):
         assert getattr(kernel._by_size[(tokens - 1).bit_length()].tile, field) > 1
     for _ in range(2):  # Split-K must leave its counters at zero.
         case.check(tokens)
+
+
+@mended_interpreter()
+def test_the_tiled_gemm_takes_a_quantized_input_and_the_gemv_does_not():
+    case = matrix_case(BACKEND, linear_need(FP8_BLOCK, 72, 272, bias=True))
+    kernel = case.run.func.__self__
+    assert [kernel.takes_quantized(tokens) for tokens in (1, 17, 18)] == [False, True, True]
+    for tokens in (17, 18):
+        check_quantized_input(kernel, case, "fp8_row_major", tokens, replay=ON_GPU)
 
 
 @pytest.mark.gpu

@@ -9,11 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
+PACKAGES = ("deep_gemm/", "flashinfer/", "_flashinfer", "sgl_kernel/")
+
 
 def unpack_sources(wheel, folder):
     """Extract a wheel's Python files, except the third-party trees that FlashInfer bundles under `data`."""
     with ZipFile(wheel) as archive:
-        names = [name for name in archive.namelist() if name.startswith(("flashinfer/", "_flashinfer", "sgl_kernel/"))]
+        names = [name for name in archive.namelist() if name.startswith(PACKAGES)]
         archive.extractall(folder, [name for name in names if name.endswith(".py") and "/data/" not in name])
 
 

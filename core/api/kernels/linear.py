@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from core.api import BuildContext, LinearKernel, LinearNeed, Weights
+from core.api import BuildContext, LinearKernel, LinearNeed, QuantizedInput, Weights
 from core.api.kernels.launch import aligned, ceil_div
-from core.api.kernels.products import Matrix, Products, Routes, Work
+from core.api.kernels.products import Matrix, Products, QuantizingProduct, Routes, Work
 
 
 class TiledLinear(LinearKernel[Matrix]):
@@ -18,6 +18,9 @@ class TiledLinear(LinearKernel[Matrix]):
             products.plan(Work(need.rows, need.columns, 2**size, each, ceil_div(2**size, each)))
             for size, each in enumerate(self._tile_tokens)
         ]
+        self._quantizing: dict[int, QuantizingProduct[Matrix]] = {
+            size: each for size, each in enumerate(self._by_size) if isinstance(each, QuantizingProduct)
+        }
 
     def prepare(self, weights: Weights) -> Matrix:
         """Repack one layer's weights with `Products.prepare`."""
@@ -29,3 +32,12 @@ class TiledLinear(LinearKernel[Matrix]):
             return x.new_empty((0, self.need.rows))
         size = (tokens - 1).bit_length()
         return self._by_size[size](weights, aligned(x), tokens, ceil_div(tokens, self._tile_tokens[size]), Routes())
+
+    def takes_quantized(self, tokens: int) -> bool:
+        """Whether the GEMM planned for this token count is a `QuantizingProduct`."""
+        return (tokens - 1).bit_length() in self._quantizing
+
+    def run_quantized(self, weights: Matrix, x: QuantizedInput) -> Tensor:
+        """Run the same GEMM as `run`, without its quantization."""
+        size = (x.tokens - 1).bit_length()
+        return self._quantizing[size].of_quantized(weights, x, ceil_div(x.tokens, self._tile_tokens[size]))

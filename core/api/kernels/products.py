@@ -1,11 +1,11 @@
 """The interface between `TiledLinear` or `TiledMoE` and a backend's GEMM kernels. A *product* is one planned GEMM."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
-from core.api.linear import Weights
+from core.api.linear import QuantizedInput, Weights
 
 Matrix = TypeVar("Matrix")
 """A backend's own representation of a weight matrix, or of the stacked matrices of a layer's experts."""
@@ -66,6 +66,14 @@ class Product(Protocol[_Matrix_contra]):
 
     def __call__(self, matrix: _Matrix_contra, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
         """Multiply `x` by `matrix`, and return `count` rows: one per token, or one per token-expert pair for MoE."""
+
+
+@runtime_checkable
+class QuantizingProduct(Protocol[_Matrix_contra]):
+    """A linear layer's `Product` that quantizes its input, and so can take one that is quantized already."""
+
+    def of_quantized(self, matrix: _Matrix_contra, x: QuantizedInput, token_tiles: int) -> Tensor:
+        """Multiply `x`, which is in the format that the offer `takes`, by `matrix`."""
 
 
 class Products(Protocol[Matrix]):

@@ -8,6 +8,13 @@ from torch import Tensor
 _GROUP = 128
 
 
+@triton.jit
+def quantize_groups(x: tl.tensor) -> tl.tuple:
+    """Quantize each row of a float32 tile to e4m3 with a scale of its own. Returns the values and the scales."""
+    scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) * (1 / 448)
+    return (x * (1 / scales)[:, None]).to(tl.float8e4nv), scales
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _quantize(
     x_ptr: tl.tensor,

@@ -33,7 +33,7 @@ from core.api.models.description import (
     WeightedSite,
 )
 from core.api.models.family import DraftFamily, ModelFamily
-from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements
+from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements, StartsWithLinear
 from core.api.models.model import BlockDraftNetwork, Capture, DraftNetwork, Layer, Model
 from core.api.models.mtp import MTPLayout, MultiTokenPrediction, describe_mtp, mtp_prefix
 from core.api.models.pooling import Pooling, PoolingMode
@@ -96,6 +96,7 @@ __all__ = [
     "Router",
     "SelfAttention",
     "Sites",
+    "StartsWithLinear",
     "Theta",
     "Tower",
     "WeightedSite",

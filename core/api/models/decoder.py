@@ -24,13 +24,16 @@ FeedForward = Callable[["Tensor", int], "Tensor"]
 
 
 class GroupedAttention:
-    """A `SelfAttention` for `Sites.grouped_attention`, with a norm of each head if the site has a `q_norm`."""
+    """A `SelfAttention` for `Sites.grouped_attention`, with a norm of each head if the site has a `q_norm`.
+
+    It `StartsWithLinear`, so a subclass that reads its input in another way must set `input_linear` to None.
+    """
 
     def __init__(self, name: str, builder: Builder, cos_sin: Tensor, norm_eps: float) -> None:
         norms = None
         if builder.has_tensor(f"{name}.q_norm.weight"):
             norms = builder.tensor(f"{name}.q_norm.weight"), builder.tensor(f"{name}.k_norm.weight")
-        self.qkv = builder.linear(f"{name}.qkv")
+        self.qkv = self.input_linear = builder.linear(f"{name}.qkv")
         self.attend = builder.attention(name, QKTransform(cos_sin, norms, norm_eps))
         self.output = builder.linear(f"{name}.output")
 
@@ -39,18 +42,17 @@ class GroupedAttention:
 
 
 class GatedMLP:
-    """A SwiGLU MLP, or one with another of `MoENeed`'s activations. It returns this rank's partial sum."""
+    """A SwiGLU MLP, or one with another of `MoENeed`'s activations. It returns this rank's partial sum.
+
+    Like `GroupedAttention`, it `StartsWithLinear`.
+    """
 
     def __init__(self, name: str, builder: Builder, activation: str = "silu", swiglu_limit: float = 0.0) -> None:
-        self.gate_up = builder.linear(f"{name}.gate_up")
-        self.activate = builder.ops.silu_and_mul
-        if activation != "silu" or swiglu_limit:
-            clamped = builder.ops.clamped_swiglu
-            self.activate = lambda gate_up: clamped(gate_up, activation, swiglu_limit)
-        self.down = builder.linear(f"{name}.down")
+        self.gate_up = self.input_linear = builder.linear(f"{name}.gate_up")
+        self.down = builder.activated_linear(f"{name}.down", activation, swiglu_limit)
 
     def __call__(self, x: Tensor, dp_max_tokens: int = 0) -> Tensor:
-        return self.down(self.activate(self.gate_up(x)))
+        return self.down(self.gate_up(x))
 
 
 class SparseMLP:
@@ -102,11 +104,12 @@ def decoder_layer(
 ) -> DecoderLayer:
     """Build layer `index` around its attention. It gets an MoE block if the description has experts for it."""
     name, incoming = layer_name(index), multipliers.update if index else multipliers.embedding
+    mlp = feed_forward(f"{name}.mlp", builder)
     return DecoderLayer(
-        builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming),
+        builder.add_norm(f"{name}.input_layernorm", norm_eps, incoming, feeds=attention),
         attention,
-        builder.add_norm(f"{name}.post_attention_layernorm", norm_eps, multipliers.update),
-        feed_forward(f"{name}.mlp", builder),
+        builder.add_norm(f"{name}.post_attention_layernorm", norm_eps, multipliers.update, feeds=mlp),
+        mlp,
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from core.api.attention import LatentTransform, QKTransform
 from core.api.compressed import CompressedTransform
@@ -119,6 +119,15 @@ class Embedding(Protocol):
         """Return this rank's partial sum of the tokens' embeddings."""
 
 
+@runtime_checkable
+class StartsWithLinear(Protocol):
+    """An attention or MLP block that does nothing with its input but pass it to one linear layer, or take its `len`."""
+
+    @property
+    def input_linear(self) -> Callable[[Tensor], Tensor] | None:
+        """That layer, as `Builder.linear` returned it. None if the block reads its input in other ways too."""
+
+
 class Builder(Protocol):
     """Makes a model's layers by name, loading this rank's shard of each weight and attaching the negotiated kernel.
 
@@ -162,12 +171,22 @@ class Builder(Protocol):
         """Build an RMS norm. Its weight is the tensor `name.weight` plus `offset`, which is 1 for Gemma 3."""
 
     def add_norm(
-        self, name: str, eps: float, scale: float = 1.0, *, offset: float = 0.0, all_reduce: bool = True
+        self,
+        name: str,
+        eps: float,
+        scale: float = 1.0,
+        *,
+        offset: float = 0.0,
+        all_reduce: bool = True,
+        feeds: object = None,
     ) -> Callable[[Tensor, Tensor], Tensor]:
         """Build a fused residual addition and RMS norm, called as `add_norm(update, residual)`.
 
         It adds `scale` times `update` to `residual` in place, and returns the norm of the sum. `update` is a partial
         sum, which it first all-reduces, unless `all_reduce` is false.
+
+        `feeds` is the block that alone receives the result. If it `StartsWithLinear`, then in some steps the result is
+        no tensor, but a `QuantizedInput` for that layer's kernel.
         """
 
     def qk_norm_across_heads(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
@@ -181,6 +200,12 @@ class Builder(Protocol):
         """Build a linear site. If it is row-parallel, it returns a partial sum.
 
         Give a decoder layer's site one row for each token of the batch, in order: LoRA picks a row's adapter by that.
+        """
+
+    def activated_linear(self, name: str, activation: str, swiglu_limit: float = 0.0) -> Callable[[Tensor], Tensor]:
+        """Build a gated activation and the linear site after it, called on the concatenated gate and up projections.
+
+        `MoENeed` defines the last two arguments. The activation also quantizes its result, if the kernel takes that.
         """
 
     def expanded(self, name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Declares the `torch` backends: reference kernels that run anywhere, and cuBLAS for unquantized GPU linear layers."""
+"""Declares the backends that are part of torch: reference kernels that run anywhere, cuBLAS, and cuBLASLt for FP8."""
 
 from typing import Any, get_args
 
@@ -6,11 +6,14 @@ from core.api import (
     ANY,
     CPU,
     E4M3,
+    FP8_BLOCK,
     LATENT,
     PAGED,
     AttentionBackend,
+    Library,
     LoRABackend,
     MoEBackend,
+    MultipleOf,
     Offer,
     QuantBackend,
     RecurrentBackend,
@@ -25,7 +28,30 @@ _REFERENCE: dict[str, Any] = {"name": "torch", "priority": 0, "has_run_on": {CPU
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
     offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, rows=ANY, columns=ANY, bias=ANY, graph="device_lengths")
-    return [QuantBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.linear:make_kernel")]
+    return [QuantBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.linear:make_kernel"), _cublaslt()]
+
+
+def _cublaslt() -> QuantBackend:
+    offer = Offer(
+        device="sm90",  # cuBLASLt has these block sizes on no other architecture.
+        dtype={"bfloat16", "float16"},
+        weight_format=FP8_BLOCK,
+        rows=MultipleOf(128),
+        columns=MultipleOf(128),
+        bias=ANY,
+        graph="device_lengths",
+        activation_quant="fp8",
+        packing="stored",
+        takes="fp8_column_major",
+    )
+    return QuantBackend(
+        name="cublaslt",
+        priority=20,  # It runs only where it is pinned, or was timed faster.
+        offers=[offer],
+        factory=f"{__name__}.cublaslt:CublasLtLinear",
+        # torch's CUDA 13 build brings this cuBLAS. That of its older builds has another name, and may lack the GEMM.
+        requires=[Library("torch", ">=2.11"), Library("nvidia-cublas", ">=13"), Library("triton", ">=3.6")],
+    )
 
 
 @hookimpl

@@ -30,6 +30,7 @@ from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECas
 from core.kernel_checks.layouts import LayoutCase, layout_name
 from core.kernel_checks.lora import LoRACase
 from core.kernel_checks.paged import PagedCase
+from core.kernel_checks.quantized_input import check_quantized_input
 from core.kernel_checks.stored import read_back_precision, transformed_case
 from core.kernel_checks.transforms import Transforms
 from core.messages import Failed
@@ -125,7 +126,12 @@ def _matrix_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[Matr
     case = kind(kernel, plan.format_of(binding), binding.activation_quant)
     if plan.on_gpu:
         kernel.warm_up(case.weights, token_counts(binding, plan, kernel.context))
-    return lambda probe: case.check(probe.tokens)
+
+    def check(probe: MatrixProbe) -> None:
+        case.check(probe.tokens)
+        check_quantized_input(kernel, case, binding.takes, probe.tokens)
+
+    return check
 
 
 def _lora_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[MatrixProbe], None]:

@@ -42,7 +42,7 @@ class ProbeCache:
         plan, need = self._plan, binding.need
         packages = {name.partition(":")[0].partition(".")[0] for name in (__name__, binding.factory, *storage)}
         described = self._host | {
-            "kernel": [binding.factory, binding.activation_quant, *storage],
+            "kernel": [binding.factory, binding.activation_quant, binding.takes, *storage],
             "need": need,
             "source": {package: self._source_hash(package) for package in packages},
             "options": plan.options,

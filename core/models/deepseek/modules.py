@@ -48,7 +48,7 @@ class LatentSelfAttention:
 
     def __init__(self, name: str, shape: DeepseekShape, cos_sin: Tensor, builder: Builder) -> None:
         self.shape = shape
-        self.down = builder.linear(f"{name}.down")
+        self.down = self.input_linear = builder.linear(f"{name}.down")
         self.query_up = QueryUp(name, builder) if shape.query_rank else None
         transform = _latent_transform(name, cos_sin, builder)
         self.attend = builder.latent_attention(name, transform, *_latent_up(name, shape, builder))

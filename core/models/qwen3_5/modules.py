@@ -22,7 +22,7 @@ class GatedAttention:
 
     def __init__(self, name: str, builder: Builder, shape: QwenShape, cos_sin: Tensor) -> None:
         norms = builder.tensor(f"{name}.q_norm.weight") + 1, builder.tensor(f"{name}.k_norm.weight") + 1
-        self.qkv = builder.linear(f"{name}.qkv")
+        self.qkv = self.input_linear = builder.linear(f"{name}.qkv")
         self.attend = builder.attention(name, QKTransform(cos_sin, norms, shape.norm_eps))
         self.gate = builder.ops.sigmoid_and_mul
         self.output = builder.linear(f"{name}.output")
@@ -40,6 +40,7 @@ class GatedDeltaNet:
     def __init__(self, name: str, builder: Builder) -> None:
         self.input = builder.linear(f"{name}.input")
         self.gates = builder.linear(f"{name}.gates") if builder.has_site(f"{name}.gates") else None
+        self.input_linear = None if self.gates else self.input
         self.recur = builder.recurrent(name)
         self.output = builder.linear(f"{name}.output")
         channels, heads, value_dim = (
@@ -78,13 +79,17 @@ def build(config: Config, builder: Builder) -> PreNormModel:
     cos_sin = builder.cos_sin(shape.rope)
 
     def layer(name: str, is_recurrent: bool) -> DecoderLayer:
-        return DecoderLayer(
-            builder.add_norm(f"{name}.input_layernorm", shape.norm_eps, offset=1),
+        attention = (
             GatedDeltaNet(f"{name}.linear_attn", builder)
             if is_recurrent
-            else GatedAttention(f"{name}.self_attn", builder, shape, cos_sin),
-            builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, offset=1),
-            _feed_forward(f"{name}.mlp", builder),
+            else GatedAttention(f"{name}.self_attn", builder, shape, cos_sin)
+        )
+        mlp = _feed_forward(f"{name}.mlp", builder)
+        return DecoderLayer(
+            builder.add_norm(f"{name}.input_layernorm", shape.norm_eps, offset=1, feeds=attention),
+            attention,
+            builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, offset=1, feeds=mlp),
+            mlp,
         )
 
     return PreNormModel(

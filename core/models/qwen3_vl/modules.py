@@ -40,11 +40,13 @@ def build(config: Config, builder: Builder) -> PreNormModel:
 
     def layer(index: int) -> Layer:
         name = f"{ROOT}.layers.{index}"
+        attention = GroupedAttention(f"{name}.self_attn", builder, cos_sin, eps)
+        mlp = feed_forward(f"{name}.mlp", builder)
         plain = DecoderLayer(
-            builder.add_norm(f"{name}.input_layernorm", eps),
-            GroupedAttention(f"{name}.self_attn", builder, cos_sin, eps),
-            builder.add_norm(f"{name}.post_attention_layernorm", eps),
-            feed_forward(f"{name}.mlp", builder),
+            builder.add_norm(f"{name}.input_layernorm", eps, feeds=attention),
+            attention,
+            builder.add_norm(f"{name}.post_attention_layernorm", eps, feeds=mlp),
+            mlp,
         )
         return DeepStackLayer(plain, slice((index + 1) * hidden, (index + 2) * hidden)) if index < stacked else plain
 

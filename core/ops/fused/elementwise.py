@@ -14,6 +14,31 @@ _ACTIVATION_BLOCK = 1024
 
 
 @triton.jit
+def normed_token(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Add this program's token to the residual, if there is one, and return its float32 norm."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = token * WIDTH + columns
+    weight = tl.load(weight_ptr + columns, inside)
+    await_inputs(BRIEF=True)
+    x = tl.load(x_ptr + token * x_stride + columns, inside, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x = x * scale + tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
+        tl.store(residual_ptr + offsets, x, inside)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+
+
+@triton.jit
 def _rms_norm(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
@@ -25,17 +50,9 @@ def _rms_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
+    normed = normed_token(x_ptr, residual_ptr, weight_ptr, x_stride, eps, scale, WIDTH, BLOCK)
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    offsets = token * WIDTH + columns
-    weight = tl.load(weight_ptr + columns, inside)
-    await_inputs(BRIEF=True)
-    x = tl.load(x_ptr + token * x_stride + columns, inside, other=0.0).to(tl.float32)
-    if residual_ptr is not None:
-        x = x * scale + tl.load(residual_ptr + offsets, inside, other=0.0).to(tl.float32)
-        tl.store(residual_ptr + offsets, x, inside)
-    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * WIDTH + columns, normed, columns < WIDTH)
 
 
 def add_rms_norm(update: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:

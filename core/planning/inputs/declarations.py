@@ -21,6 +21,7 @@ from core.api import (
     Flag,
     GPUProfile,
     GraphSupport,
+    InputFormat,
     KVLayout,
     Library,
     MoEBackend,
@@ -278,6 +279,10 @@ def _validate(backend: Backend) -> None:
             raise ValueError(f"an offer of {backend.name} has the unknown packing {offer.packing!r}")
         if offer.packing and not isinstance(backend, QuantBackend | MoEBackend):
             raise ValueError(f"an offer of {backend.name} names a packing, which only linear and MoE kernels have")
+        if offer.takes not in get_args(InputFormat):
+            raise ValueError(f"an offer of {backend.name} takes the unknown input format {offer.takes!r}")
+        if offer.takes != "plain" and not (isinstance(backend, QuantBackend) and offer.activation_quant == "fp8"):
+            raise ValueError(f"an offer of {backend.name} takes {offer.takes}, which is for linear kernels in fp8")
         if isinstance(backend, RecurrentBackend) and "tree" in offer.traits.get("mask", ()):
             raise ValueError(f"an offer of {backend.name} takes trees, which a RecurrentBatch cannot describe")
     for traits in [offer.traits for offer in backend.offers] + [defect.traits for defect in backend.defects]:

@@ -12,9 +12,11 @@ MIB, GIB = 2**20, 2**30
 _CUDA_VERSIONS = {
     "torch": "2.11.0",
     "triton": "3.6.0",
+    "nvidia-cublas": "13.1.0.3",
     "flashinfer-python": "0.6.12",
     "flashinfer-cubin": "0.6.12",
     "sglang-kernel": "0.4.4",
+    "sgl-deep-gemm": "0.1.4",
 }
 _BLACKWELL_VERSIONS = _CUDA_VERSIONS | {"flashinfer-python": "0.6.18.post1", "flashinfer-cubin": "0.6.18.post1"}
 

@@ -19,12 +19,14 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         gpu:h20 gpu:b200 gpu:gb200 gpu:rtx5090 gpu:rtxpro6000
         """),
     "core-attn-dsv4": frozenset(),
+    "core-attn-fa3": frozenset(),
     "core-attn-flashinfer": _words("attention:flashinfer attention:trtllm_mla flag:flashinfer_prefill_kernel"),
     "core-attn-nsa": _words("""
         attention:dsa attention:nsa flag:dsa_decode_backend flag:dsa_prefill_backend flag:nsa_decode_backend
         flag:nsa_prefill_backend layout:sparse_latent
         """),
     "core-minimax-m3": _words(""),
+    "core-deep-gemm": frozenset(),
     "core-deepseek-v4": frozenset(),
     "core-moe-cutlass": _words("moe:cutlass moe:flashinfer_cutlass"),
     "core-moe-flashinfer-trtllm": _words("moe:flashinfer_trtllm"),

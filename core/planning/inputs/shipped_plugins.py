@@ -38,6 +38,7 @@ SHIPPED_PLUGINS = (
     ShippedPlugin(
         "attn_dsv4", ("attention:dsv4", "attention:dsv4_torch"), has_cuda_extra=False, variants=("compressed",)
     ),
+    ShippedPlugin("attn_fa3", ("attention:fa3",)),
     ShippedPlugin(
         "attn_flashinfer",
         ("attention:flashinfer", "attention:trtllm_mha", "attention:trtllm_mla"),
@@ -56,6 +57,7 @@ SHIPPED_PLUGINS = (
         variants=("block_sparse",),
         architectures=("MiniMaxM3SparseForConditionalGeneration",),
     ),
+    ShippedPlugin("deep_gemm", ("quant:deep_gemm", "moe:deep_gemm")),
     ShippedPlugin("deepseek_v4", (), has_cuda_extra=False, architectures=("DeepseekV4ForCausalLM",)),
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
     ShippedPlugin(

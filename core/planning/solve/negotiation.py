@@ -323,6 +323,7 @@ def _bind(group: SiteGroup, token_range: TokenRange) -> Binding:
         workspace_bytes=backend.workspace_bytes if workspace is None else workspace,
         has_run=group.need.device in proven,
         tokens=token_range.tokens,
+        takes=chosen.offer.takes,
     )
 
 

@@ -3,6 +3,7 @@
 Kernels run on the GPU if there is one, and in Triton's interpreter otherwise.
 """
 
+from core.kernel_checks.quantized_input import check_quantized_input
 from core.testing.kernels.attention import check_every_size, run_without_tokens
 from core.testing.kernels.building import (
     ARCHITECTURE,
@@ -34,6 +35,7 @@ __all__ = [
     "assert_compiles",
     "attention_need",
     "check_every_size",
+    "check_quantized_input",
     "context",
     "installed_format",
     "linear_need",

@@ -77,7 +77,7 @@ def test_the_cuda_extras_bring_the_recommended_versions(architecture):
     optional = [each.get("optional-dependencies", {}) for each in projects]
     extras = [Requirement(each) for by_extra in optional for each in by_extra.get("cuda", ())]
     versions = recommended_versions(architecture)
-    assert {each.name for each in extras} == versions.keys() - {"torch", "triton"}
+    assert {each.name for each in extras} == versions.keys() - {"torch", "triton", "nvidia-cublas"}
     assert all(versions[each.name] in each.specifier for each in extras)
 
 

@@ -55,7 +55,17 @@ def _width(offered: dict[str, Any]) -> MultipleOf:
 
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
-    offers = [Offer(**each, rows=ANY, columns=_width(each), bias=ANY, graph="device_lengths") for each in _FORMATS]
+    offers = [
+        Offer(
+            **each,
+            rows=ANY,
+            columns=_width(each),
+            bias=ANY,
+            graph="device_lengths",
+            takes="fp8_row_major" if each.get("activation_quant") == "fp8" else "plain",
+        )
+        for each in _FORMATS
+    ]
     return [QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_linear")]
 
 

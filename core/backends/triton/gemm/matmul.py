@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED, Weights
+from core.api import FP8_BLOCK, NVFP4, UNQUANTIZED, QuantizedInput, Weights, torch_dtype
 from core.api.kernels.launch import Launch, aligned, ceil_div
 from core.api.kernels.products import Routes, Work
 from core.backends.triton.gemm import matmul_kernel, numerics
@@ -44,6 +44,7 @@ class Matmul:
     def __init__(self, problem: Problem, work: Work, tile: Tile, device: torch.device) -> None:
         self.tile = tile
         self._in_fp8 = problem.in_fp8
+        self._dtype = torch_dtype(problem.dtype)
         self._width = work.rows // 2 if work.gated else work.rows
         self._row_programs = ceil_div(work.rows, tile.rows * tile.span)
         self._groups = ceil_div(work.columns, numerics.GROUP.value)
@@ -73,8 +74,16 @@ class Matmul:
         )
 
     def __call__(self, matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:
-        tile, out, parts = self.tile, x.new_empty((count, self._width)), None
         x, x_scales = self._quantized(x) if self._in_fp8 else (x, None)
+        return self._product(matrix, x, x_scales, count, token_tiles, routes)
+
+    def of_quantized(self, matrix: Matrix, x: QuantizedInput, token_tiles: int) -> Tensor:
+        return self._product(matrix, x.values, x.scales, x.tokens, token_tiles, Routes())
+
+    def _product(
+        self, matrix: Matrix, x: Tensor, x_scales: Tensor | None, count: int, token_tiles: int, routes: Routes
+    ) -> Tensor:
+        tile, out, parts = self.tile, x.new_empty((count, self._width), dtype=self._dtype), None
         if tile.splits > 1:
             size = token_tiles * self._row_programs * tile.splits * tile.tokens * tile.rows
             parts = x.new_empty(size, dtype=torch.float32)

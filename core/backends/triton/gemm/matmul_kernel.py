@@ -80,7 +80,7 @@ def matmul(
         first_row = (tl.program_id(0) // BAND * SPAN + turn) * BLOCK_ROWS
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         real = tl.full([BLOCK_ROWS], True, tl.int1) if ROWS % BLOCK_ROWS == 0 else rows < ROWS
-        stacked = (expert * ROWS).to(tl.int64) + stored_rows(rows, ROWS, GATED)
+        stacked = tl.cast(expert * ROWS, tl.int64) + stored_rows(rows, ROWS, GATED)
         total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS] if TRANSPOSED else [BLOCK_TOKENS, BLOCK_ROWS], tl.float32)
         for step in tl.range(STEPS, num_stages=STAGES):  # Setting the stages here pipelines the scale loads too.
             column = (step if SPLITS == 1 else tl.program_id(2) * STEPS + step) * BLOCK_COLUMNS

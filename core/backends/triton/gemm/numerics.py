@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from core.api.kernels.launch import await_inputs
+from core.api.kernels.quantize import quantize_groups
 
 GROUP = tl.constexpr(128)
 """The number of input features that share a scale, in FP8 activations and in `FP8_BLOCK` weights."""
@@ -59,7 +60,6 @@ def quantize(
     columns = (group % PER_TOKEN * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
     offsets = (group // PER_TOKEN).to(tl.int64)[:, None] * COLUMNS + columns
     inside = (group < groups)[:, None] & (columns < COLUMNS)
-    x = tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32)
-    scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) * (1 / 448)
-    tl.store(codes_ptr + offsets, (x * (1 / scales)[:, None]).to(tl.float8e4nv), inside)
+    codes, scales = quantize_groups(tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32))
+    tl.store(codes_ptr + offsets, codes, inside)
     tl.store(scales_ptr + group, scales, group < groups)

@@ -8,6 +8,7 @@ from core.api import LinearNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.formats import check_round_trip
 from core.kernel_checks.packing import check_stored_packing
+from core.kernel_checks.quantized_input import check_quantized_input
 from core.kernel_checks.sharing import check_results_last, check_two_layers
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check, is_thorough, make_kernel, matrix_case, replay_name
@@ -53,12 +54,21 @@ def matrix_checks(case: Case) -> Iterator[Check]:
         most, _ = machine.largest_batch
         check_each_count(bucket_counts(most), "tokens", layer().checker_up_to(most))
 
+    def quantized_input() -> None:
+        counts = bucket_counts(machine.largest_batch[0]) if case.has_large_batches else []
+        for tokens in sorted({small, small + 1, large, *counts}):
+            check_quantized_input(kernel, layer(), case.design.offer.takes, tokens)
+        if replay_name(case):
+            check_quantized_input(kernel, layer(), case.design.offer.takes, large, replay=True)
+
     yield "quantize and dequantize agree", partial(check_round_trip, stored, kernel.context, *shape)
     for name, tokens in {"one token": 1, "no tokens": 0, f"{small} tokens": small}.items():
         yield name, partial(few_tokens, tokens)
     yield f"{large:,} tokens", many_tokens
     if replay := replay_name(case):
         yield replay, partial(check, small, replay=True)
+    if case.design.offer.takes != "plain":
+        yield "quantized input", quantized_input
     if case.design.offer.packing:
         yield "keeps the stored weights", partial(check_stored_packing, kernel, partial(matrix_case, case=case), small)
     if case.has_large_batches:
