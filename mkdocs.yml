@@ -59,6 +59,7 @@ nav:
       - docs/operators/speculation.md
       - docs/operators/lora.md
       - docs/operators/embeddings.md
+      - docs/operators/host-tier.md
       - docs/operators/parallelism.md
       - docs/operators/production.md
       - docs/operators/tuning.md

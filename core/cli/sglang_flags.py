@@ -75,9 +75,12 @@ GROUPS = (
         shared-experts-tp-size= *-attn-tp *-attn-tp-* *layernorm-sp*""",
     ),
     Group(
-        "the KV cache lives on the device alone, with no tier in host memory or storage",
-        refused="""enable-hierarchical-cache enable-hicache enable-lmcache enable-flexkv enable-hisparse
-        enable-unified-cache-external-linker""",
+        "the host tier always holds whole pages, which a kernel packs and the GPU's copy engines move",
+        noted="hicache-io-backend= hicache-mem-layout=",
+    ),
+    Group(
+        "the only tier below the device is host memory, for prefixes, with --enable-hierarchical-cache",
+        refused="enable-lmcache enable-flexkv enable-hisparse enable-unified-cache-external-linker",
         noted="""hicache-* lmcache-config-file= flexkv-config-file= hisparse-config= unified-cache-*
         hierarchical-sparse-attention-extra-config= enable-linker-mla-dedup""",
     ),

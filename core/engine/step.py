@@ -94,6 +94,17 @@ class StateChanges:
     """By request index, the length and slot of each snapshot that its chunk or its accepted draft tokens may reach."""
 
 
+@dataclass(frozen=True, slots=True)
+class HostCopy:
+    """A copy of pages and state slots between the device and the host tier."""
+
+    to_host: bool
+    device: dict[CacheGroup, Ints]
+    """The pages or slots on the device, for each cache group that has any to copy."""
+    host: dict[CacheGroup, Ints]
+    """Their counterparts in host memory."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
     """One iteration of the engine: the requests to decode, the chunks to prefill, and the page table's changes."""

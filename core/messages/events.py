@@ -99,6 +99,13 @@ class Status(Struct, frozen=True, tag=True, kw_only=True):
     """The number of decodes: one for each request in each decode step."""
     decoded_tokens: int
     """The tokens that decodes produced. Divided by `decodes`, this is the accept length."""
+    host_cached_tokens: int = 0
+    """Those of `cached_tokens` that came from the host tier."""
+    host_written_tokens: int = 0
+    host_loaded_tokens: int = 0
+    """The tokens loaded from the host tier, for new requests and for preempted ones."""
+    host_used_tokens: int = 0
+    """The tokens that the host tier holds now."""
 
 
 class Alive(Struct, frozen=True, tag=True):

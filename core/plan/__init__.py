@@ -3,7 +3,7 @@
 from core.plan.bindings import ALL_TOKENS, AnyNeed, Binding, Tuned
 from core.plan.kinds import KINDS, KindSpec
 from core.plan.lora import AdaptedModule, Adapter, LoRAPlan
-from core.plan.memory import KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
+from core.plan.memory import HostPlan, KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
 from core.plan.parallel import Layout, NodePlan
 from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
@@ -17,6 +17,7 @@ __all__ = [
     "Binding",
     "DraftPlan",
     "FormatPlan",
+    "HostPlan",
     "KVCost",
     "KVPlan",
     "KindSpec",

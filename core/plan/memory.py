@@ -38,6 +38,20 @@ class StatePlan(Struct, frozen=True, kw_only=True):
         return (self.slots + 1) * self.bytes_per_slot
 
 
+class HostPlan(Struct, frozen=True, kw_only=True):
+    """One rank's tier of the prefix cache in host memory, which has a pool for each cache group."""
+
+    pages: int
+    swa_pages: int
+    state_slots: int
+    size: int
+    """The bytes of all the pools."""
+    write_back: bool
+    """Whether a prefix is written only when the device is about to evict it, instead of when its request ends."""
+    staging_bytes: int
+    """The size of each of the two buffers on the device through which copies pass."""
+
+
 class KVCost(Struct, frozen=True, kw_only=True):
     """The memory cost of the KV cache. Sizes count tokens of the first KV group, whose layers keep every token."""
 
@@ -47,6 +61,8 @@ class KVCost(Struct, frozen=True, kw_only=True):
     sliding: SlidingPlan | None
     state: StatePlan | None = None
     """The recurrent layers' pool. It does not grow with the KV pools, so `size` and `tokens_within` leave it out."""
+    host: HostPlan | None = None
+    """The tier in host memory, if there is one. No size here counts it."""
 
     @property
     def state_bytes(self) -> int:

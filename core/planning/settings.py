@@ -190,6 +190,20 @@ class Settings(Struct, frozen=True, kw_only=True):
         dict[str, Any], Help("a JSON object whose image.min_pixels and image.max_pixels bound an image's size")
     ] = field(default_factory=dict)
     disable_radix_cache: Annotated[bool, Help("do not reuse the prefixes of earlier requests")] = False
+    enable_hierarchical_cache: Annotated[
+        bool, Help("keep prefixes in host memory too, and load them back on a hit", "--enable-hicache")
+    ] = False
+    hicache_ratio: Annotated[
+        Annotated[float, Meta(gt=0, le=1000)] | None,
+        Help("the host tier's size, as a multiple of the device's caches; by default 2"),
+    ] = None
+    hicache_size: Annotated[
+        float, Meta(ge=0, le=10**5), Help("the host tier's size for each rank, in GB; 0 leaves it to --hicache-ratio")
+    ] = 0.0
+    hicache_write_policy: Annotated[
+        Literal["write_through", "write_through_selective", "write_back"],
+        Help("copy a prefix to the host when its request ends, or with write_back only when it nears eviction"),
+    ] = "write_through"
     disable_overlap_schedule: Annotated[bool, Help("do not schedule the next step while the current one runs")] = False
     disable_cuda_graph: Annotated[
         bool, Help("use no CUDA graphs, for decode or prefill", "--disable-decode-cuda-graph")
@@ -300,6 +314,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     def serves_lora(self) -> bool:
         return self.enable_lora or bool(self.lora_paths)
 
+    @property
+    def copies_kv(self) -> str | None:
+        """The name of a setting that has KV pages copied off the device, or None if there is none."""
+        return "enable_hierarchical_cache" if self.enable_hierarchical_cache else None
+
 
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 """The settings that describe a hypothetical host, which `core plan` accepts and `core serve` does not."""
@@ -319,6 +338,8 @@ LORA_SETTINGS = (
     "lora_backend",
 )
 """The settings that apply only with LoRA."""
+HICACHE_SETTINGS = ("hicache_ratio", "hicache_size", "hicache_write_policy")
+"""The settings that apply only with `enable_hierarchical_cache`."""
 LIST_SETTINGS = ("lora_paths", "lora_target_modules")
 """The settings whose flag takes several values at once."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
@@ -326,6 +347,8 @@ _FRACTIONS = (
     "mem_fraction_static",
     "swa_full_tokens_ratio",
     "mamba_full_memory_ratio",
+    "hicache_ratio",
+    "hicache_size",
     "drain_timeout",
     "request_read_timeout",
 )

@@ -15,6 +15,8 @@ CONTEXT, PAGE, ROWS, STOP, WINDOW = 40, 4, 5, 0, 14
 ALIGNMENT = 2 * PAGE
 POISON, NAN = 12, 253
 """A token whose keys and values are not finite, and what the cache then holds."""
+EAGLE = SimpleNamespace(model=SimpleNamespace(block_size=0))
+"""A plan's draft under which the prefix cache is keyed by token pairs."""
 NO_FAULTS = np.full(ROWS + 1, NO_FAULT, np.int32)
 
 

@@ -14,14 +14,18 @@ class FreeList:
     def __init__(self, pages: int) -> None:
         self._pages = np.arange(pages, NULL_PAGE, -1, dtype=np.int32)
         self.count = pages
+        self.uses = np.zeros(pages + 1, np.int32)
+        """How often each page has been allocated for steps to write."""
         self._dirty = np.zeros(pages + 1, np.bool_)
         self._to_zero: list[int] = []
 
-    def take(self, count: int) -> Ints:
-        """Allocate `count` pages, and queue the dirty ones among them to be zeroed."""
+    def take(self, count: int, overwritten: bool = False) -> Ints:
+        """Allocate `count` pages. Dirty ones are queued to be zeroed, unless a copy will have them `overwritten`."""
         self.count -= count
         pages = self._pages[self.count : self.count + count][::-1].copy()
-        self._to_zero += pages[self._dirty[pages]].tolist()
+        if not overwritten:
+            self.uses[pages] += 1
+            self._to_zero += pages[self._dirty[pages]].tolist()
         self._dirty[pages] = False
         return pages
 

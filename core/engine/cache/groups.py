@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from core.engine.cache.full_manager import FullManager
+from core.engine.cache.host_tier import HostTier
 from core.engine.cache.manager import CacheChanges, CacheManager, Prefix
 from core.engine.cache.page_pool import Attachments, PagePool, PrefixLock
 from core.engine.cache.prefix_cache import Keys
@@ -13,6 +14,7 @@ from core.engine.cache.state_manager import StateManager
 from core.engine.cache.state_pool import StatePool
 from core.engine.cache.swa_manager import SWAManager
 from core.engine.cache.swa_pool import SWAPool
+from core.engine.cache.tier import Tier
 from core.engine.step import NO_INTS, Ints, StateChanges
 from core.plan import Plan
 
@@ -23,7 +25,7 @@ class CacheGroups:
     def __init__(self, plan: Plan, pages: int, table: RequestTable) -> None:
         kv, others = plan.kv, list[CacheManager]()
         attached: list[Attachments] = []
-        free_lists = []
+        free_lists, swa_pages = [], None
         if kv.sliding:
             swa_pages = SWAPool(kv.group_pages(pages)[1], pages, kv.sliding.window, kv.page_size)
             others.append(SWAManager(swa_pages, table, kv.page_size, kv.sliding.min_tokens // kv.page_size))
@@ -36,6 +38,7 @@ class CacheGroups:
             attached.append(self.states)
         self.pool = PagePool(pages, kv.page_size, plan.prefix_cache, attached)
         self.managers = (FullManager(self.pool, table), *others)
+        self.host = HostTier(kv, kv.host, Tier(self.pool, swa_pages, self.states)) if kv.host else None
         self._free_lists = [self.pool.free, *free_lists]
         alignment = kv.state.alignment if kv.state and kv.state.track_interval else 1
         self.least_budget = alignment if alignment <= plan.chunk_size else 1
@@ -52,7 +55,7 @@ class CacheGroups:
         if hit < len(matched) and not all(each.can_share_past_hit for each in self.managers):
             longest, (lock, _) = lock, self.pool.lock_prefix(keys[: hit * self._page_size], salt)
             self.pool.unlock(longest)
-        return Prefix(lock, matched, hit, -(-length // self._page_size) - lock.page_count)
+        return Prefix(lock, matched, hit, -(-length // self._page_size) - lock.page_count, keys, salt)
 
     def refusing(self, prefix: Prefix, spare: int) -> CacheManager | None:
         """Return the first manager that cannot admit a request now, or None if all can."""
@@ -91,6 +94,14 @@ class CacheGroups:
         for each in self.managers:
             each.release(request_index)
         self.pool.release(lock, keys, self._table.pages(request_index))
+        if self.host:
+            self.host.note_released(lock.node)
+
+    def flush(self) -> None:
+        """Drop every cached prefix that no request has locked, in both tiers."""
+        self.pool.flush()
+        if self.host:
+            self.host.flush()
 
     def invalidate(self, lock: PrefixLock) -> None:
         """Keep a request's NaN from reaching other requests: invalidate its cached prefix, and mark all pages dirty.
@@ -98,6 +109,8 @@ class CacheGroups:
         The NaN may be in its cached pages or their snapshots, in its own pages, or in what an earlier owner left in
         one. State slots need no cleaning, since nothing reads one before overwriting it.
         """
+        if self.host:
+            self.host.invalidate(lock.node)
         self.pool.invalidate(lock)
         for each in self._free_lists:
             each.mark_dirty()

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from core.engine.cache.page_pool import PrefixLock
+from core.engine.cache.prefix_cache import Keys
 from core.engine.step import Ints, StateChanges
 
 
@@ -23,6 +24,9 @@ class Prefix:
     """How many of those pages every cache group accepts. The request's prefill starts after them."""
     missing: int
     """How many pages the request needs besides the locked ones."""
+    keys: Keys
+    """The cache keys that were looked up, in the tree of `salt`."""
+    salt: str
 
     @property
     def locked(self) -> Ints:

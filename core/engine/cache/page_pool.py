@@ -35,7 +35,7 @@ class PagePool:
     def __init__(self, pages: int, page_size: int, caching: bool, attached: Sequence[Attachments] = ()) -> None:
         """Start with every page free. `pages` does not count the null page, and `caching` enables prefix caching."""
         self.pages = pages
-        self._page_size = page_size
+        self.page_size = page_size
         self._caching = caching
         self._cache = PrefixCache(page_size)
         self.free = FreeList(pages)
@@ -46,11 +46,19 @@ class PagePool:
         """The number of pages that can be allocated: the free ones and the evictable ones."""
         return self.free.count + self._cache.evictable_pages
 
-    def allocate(self, count: int) -> Ints:
+    def allocate(self, count: int, overwritten: bool = False) -> Ints:
         """Allocate `count` pages. Only as many cached pages are evicted as the free list lacks."""
         if count > self.free.count:
             self._free_pages(self._cache.evict(count - self.free.count))
-        return self.free.take(count)
+        return self.free.take(count, overwritten)
+
+    def next_evicted(self, count: int) -> Ints:
+        """Return at least the cached pages that allocating `count` pages would evict."""
+        return self._cache.next_evicted(count - self.free.count)
+
+    def find(self, tokens: Keys, salt: str) -> Ints:
+        """Return the pages of the longest cached prefix of `tokens`. That does not count as a use of them."""
+        return self._cache.find(tokens, salt)
 
     def lock_prefix(self, tokens: Keys, salt: str = "") -> tuple[PrefixLock, Ints]:
         """Lock the longest cached prefix of `tokens`, and return the lock and the prefix's pages."""
@@ -63,7 +71,7 @@ class PagePool:
 
     def cache_running(self, lock: PrefixLock, tokens: Keys, pages: Ints) -> None:
         """Add a running request's full pages to the prefix cache, unless the cache has its own copy of them."""
-        if self._caching and not self._cache.continues(lock.node, tokens[lock.page_count * self._page_size :]):
+        if self._caching and not self._cache.continues(lock.node, tokens[lock.page_count * self.page_size :]):
             self._extend(lock, tokens, pages)
 
     def release(self, lock: PrefixLock, tokens: Keys, pages: Ints) -> None:
@@ -83,8 +91,8 @@ class PagePool:
 
     def _extend(self, lock: PrefixLock, tokens: Keys, pages: Ints) -> Ints:
         """Cache the full pages past the lock, and extend the lock. Returns the pages that duplicate cached ones."""
-        first, last = lock.page_count, max(len(tokens) // self._page_size, lock.page_count)
-        lock.node, originals = self._cache.extend(lock.node, tokens[first * self._page_size :], pages[first:last])
+        first, last = lock.page_count, max(len(tokens) // self.page_size, lock.page_count)
+        lock.node, originals = self._cache.extend(lock.node, tokens[first * self.page_size :], pages[first:last])
         lock.page_count = last
         duplicates = pages[first : first + len(originals)]
         for each in self._attached:

@@ -1,7 +1,8 @@
 """The radix prefix cache, which maps token prefixes to whole KV pages, and its LRU eviction policy.
 
 The eviction policy is in two methods of `PrefixCache`. `release` appends each node that is no longer locked to the
-`_evictable` queue, and `evict` takes pages from the front of that queue. `PagePool.allocate` decides when to evict.
+`_evictable` queue, and `evict` takes pages from the front of that queue. `PagePool.allocate` decides when to evict,
+and the host tier asks `next_evicted` what would go.
 Sliding-window pages and state snapshots have LRU queues of their own, in `SWAPool` and `StatePool`.
 
 Another policy must still evict only leaves. Here the queue's order ensures that, since a node is released before its
@@ -33,11 +34,37 @@ class Node:
     lock_count: int = 0
     """How many running requests have locked a prefix that includes this node. At 0 it may be evicted."""
     children: dict[bytes, "Node"] = field(default_factory=dict)
+    salt: str | None = None
+    """In a root, the cache salt of its tree. The root of an invalidated branch has none."""
 
     @property
     def key(self) -> bytes:
         """The node's key in its parent's `children`: the cache keys of its first page."""
         return self.tokens[:1].tobytes()
+
+    def tree_salt(self) -> str | None:
+        """Return the cache salt of the node's tree, or None if its branch has been invalidated."""
+        return self._path()[0].salt
+
+    def prefix_pages(self) -> Ints:
+        """Return the pages from the root to the node's end, or as far as they have not been evicted."""
+        return np.concatenate([each.pages for each in self._path()])
+
+    def prefix_keys(self) -> Keys:
+        """Return the cache keys of the positions in `prefix_pages`."""
+        return np.concatenate([each.tokens.ravel() for each in self._path()])
+
+    def common_pages(self, paged: Keys) -> int:
+        """Return how many of the node's leading pages have the keys of those of `paged`."""
+        compared = min(len(paged), len(self.pages))
+        differs = (paged[:compared] != self.tokens[:compared]).any(axis=1)
+        return int(differs.argmax()) if differs.any() else compared
+
+    def _path(self) -> list["Node"]:
+        path = [self]
+        while path[-1].parent is not None:
+            path.append(path[-1].parent)
+        return path[::-1]
 
 
 class PrefixCache:
@@ -54,7 +81,16 @@ class PrefixCache:
 
     def acquire(self, tokens: Keys, salt: str) -> tuple[Node, Ints]:
         """Lock the longest cached prefix of `tokens`. Returns its last node, for `release`, and its pages."""
-        return self._descend(self._roots.setdefault(salt, Node(None, NO_INTS, NO_INTS)), self._paged(tokens))
+        return self._descend(self._roots.setdefault(salt, Node(None, NO_INTS, NO_INTS, salt=salt)), self._paged(tokens))
+
+    def find(self, tokens: Keys, salt: str) -> Ints:
+        """Return the pages of the longest cached prefix of `tokens`, and leave the tree and its LRU order alone."""
+        node, paged, found = self._roots.get(salt), self._paged(tokens), [NO_INTS]
+        while node and len(paged) and (child := node.children.get(paged[0].tobytes())):
+            common = child.common_pages(paged)
+            found.append(child.pages[:common])
+            node, paged = child if common == len(child.pages) else None, paged[common:]
+        return np.concatenate(found)
 
     def continues(self, node: Node, tokens: Keys) -> bool:
         """Whether the first page of `tokens` is already cached as a child of `node`."""
@@ -107,12 +143,19 @@ class PrefixCache:
             kept = max(len(leaf.pages) - count, 0)
             evicted.append(leaf.pages[kept:])
             count -= len(leaf.pages) - kept
-            if kept:
-                leaf.tokens, leaf.pages = leaf.tokens[:kept], leaf.pages[:kept]
-            else:
+            if not kept:
                 assert leaf.parent is not None
                 del self._evictable[leaf], leaf.parent.children[leaf.key]
+            leaf.tokens, leaf.pages = leaf.tokens[:kept], leaf.pages[:kept]
         return np.concatenate(evicted)
+
+    def next_evicted(self, count: int) -> Ints:
+        """Return all pages of the nodes from which `evict(count)` would take any."""
+        pages, nodes = [NO_INTS], iter(self._evictable)
+        while count > 0 and (node := next(nodes, None)):
+            pages.append(node.pages)
+            count -= len(node.pages)
+        return np.concatenate(pages)
 
     def _paged(self, tokens: Keys) -> Keys:
         return tokens[: len(tokens) - len(tokens) % self._page_size].reshape(-1, self._page_size)
@@ -121,9 +164,7 @@ class PrefixCache:
         """Match pages of tokens below `node` as far as they are cached, and lock each node on the way."""
         found = [NO_INTS]
         while len(paged) and (child := node.children.get(paged[0].tobytes())):
-            compared = min(len(paged), len(child.pages))
-            differs = (paged[:compared] != child.tokens[:compared]).any(axis=1)
-            common = int(differs.argmax()) if differs.any() else compared
+            common = child.common_pages(paged)
             node = child if common == len(child.pages) else self._split(node, child, common)
             if node.lock_count == 0:
                 self._evictable.pop(node, None)

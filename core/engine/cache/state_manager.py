@@ -43,6 +43,8 @@ class StateManager(CacheManager):
         """The length of each snapshot to come in the prompt being prefilled, and whether it is a guess."""
         self._prefilled: list[int] = []
         """The pages whose snapshots this step's chunks write."""
+        self._copied: list[tuple[int, int]] = []
+        """The request index and page of each snapshot that this step copies from a decoding request's state."""
         self._hit: dict[int, None] = {}
         """The pages whose snapshots this step's chunks read, in order."""
         self._changes = StateChanges()
@@ -109,10 +111,13 @@ class StateManager(CacheManager):
         self.pool.free.append(int(self._slots[request_index]))
 
     def finish_step(self, changes: CacheChanges) -> None:
+        for request_index, page in self._copied:
+            self._publish_tracked(request_index, page)
         for page in reversed(self._prefilled):
             self.pool.publish(page)
         for page in self._hit:
             self.pool.unlock(page)
+        self._copied.clear()
         self._prefilled.clear()
         self._hit.clear()
         changes.state, self._changes = self._changes, StateChanges()
@@ -141,7 +146,7 @@ class StateManager(CacheManager):
         length = int(self._tracked[request_index])
         if slot := self.pool.create(page := self._page_before(request_index, length), is_guess=False):
             self._changes.copies.append((int(self._slots[request_index]), slot))
-            self._publish_tracked(request_index, page)
+            self._copied.append((request_index, page))
         self._track_after(request_index, length + 1)
 
     def _track_commit(self, request_index: int) -> None:

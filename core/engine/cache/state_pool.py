@@ -6,6 +6,7 @@ there only if the host knows all its tokens. That keeps out the snapshots of a s
 """
 
 from collections import OrderedDict
+from itertools import islice
 
 import numpy as np
 
@@ -25,6 +26,8 @@ class StatePool:
         """Start with every slot free. Neither count includes the null slot or the null page."""
         self.slots = slots
         self.free = list(range(slots, NULL_SLOT, -1))
+        self.uses = np.zeros(slots + 1, np.int32)
+        """How often each slot has been allocated."""
         self.snapshots = np.full(pages + 1, NULL_SLOT, np.int32)
         """The slot of each KV page's snapshot, or `NULL_SLOT` if it has none."""
         self.pending: dict[int, bool] = {}
@@ -50,10 +53,23 @@ class StatePool:
                 return int(index) + 1
         return 0
 
+    def protected_among(self, pages: Ints) -> Ints:
+        """Return the indices of the pages whose snapshots have been written, and are not on probation."""
+        indices = np.flatnonzero(self.snapshots[pages]).astype(np.int32)
+        kept = [page not in self.pending and page not in self._probation for page in pages[indices].tolist()]
+        return indices[np.array(kept, np.bool_)]
+
+    def next_evicted(self, count: int) -> Ints:
+        """Return the pages of the protected snapshots that allocating `count` slots could evict."""
+        return np.fromiter(islice(self._protected, max(count - len(self.free), 0)), np.int32)
+
     def allocate(self, for_guess: bool = False) -> int:
         """Allocate a slot, evicting a snapshot if none is free. Returns `NULL_SLOT` if none may be evicted."""
-        if self.free:
-            return self.free.pop()
+        slot = self.free.pop() if self.free else self._evict(for_guess)
+        self.uses[slot] += 1
+        return slot
+
+    def _evict(self, for_guess: bool) -> int:
         guesses = len(self._probation) + sum(self.pending.values())
         if guesses < _PROBATION_SHARE * (self.available + len(self.pending)):
             queue = self._protected or self._probation

@@ -5,8 +5,10 @@ only needs to track full pages. An unlocked SWA page is kept for prefix cache hi
 """
 
 from collections import OrderedDict
+from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from core.engine.cache.free_list import NULL_PAGE, FreeList
 from core.engine.step import Ints
@@ -16,6 +18,7 @@ class SWAPool:
     """Allocates SWA pages, and evicts the least recently used. Its methods take the numbers of the full pages."""
 
     def __init__(self, pages: int, full_pages: int, window: int, page_size: int) -> None:
+        self.pages = pages
         self._window = window
         self._page_size = page_size
         self.free = FreeList(pages)
@@ -37,15 +40,28 @@ class SWAPool:
 
     def reusable(self, prefix: Ints) -> int:
         """Return the most leading pages of a cached prefix after which a query still finds its whole window."""
-        counts = np.arange(len(prefix) + 1, dtype=np.int32)
-        lost_before = np.append(0, (self._swa_pages[prefix] == NULL_PAGE).cumsum())
-        return int(np.flatnonzero(lost_before == lost_before[self.window_start(counts * self._page_size)])[-1])
+        return int(np.flatnonzero(self.whole_windows(self._swa_pages[prefix] != NULL_PAGE))[-1])
 
-    def create(self, pages: Ints) -> Ints:
+    def whole_windows(self, has_swa_page: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Return, for each count of a prefix's leading pages from 0 on, whether the next query finds its window."""
+        counts = np.arange(len(has_swa_page) + 1, dtype=np.int32)
+        lost_before = np.append(0, (~has_swa_page).cumsum())
+        whole: NDArray[np.bool_] = lost_before == lost_before[self.window_start(counts * self._page_size)]
+        return whole
+
+    def pages_of(self, pages: Ints) -> Ints:
+        """Return the SWA page of each full page, or `NULL_PAGE` where it has none."""
+        return self._swa_pages[pages]
+
+    def next_evicted(self, count: int) -> Ints:
+        """Return the full pages whose SWA pages would be evicted to make room for `count` more."""
+        return np.fromiter(islice(self._evictable, max(count - self.free.count, 0)), np.int32)
+
+    def create(self, pages: Ints, overwritten: bool = False) -> Ints:
         """Allocate and lock an SWA page for each full page, evicting unlocked ones if too few are free."""
         if (short := len(pages) - self.free.count) > 0:
             self._destroy(np.array([self._evictable.popitem(last=False)[0] for _ in range(short)], np.int32))
-        self._swa_pages[pages] = swa_pages = self.free.take(len(pages))
+        self._swa_pages[pages] = swa_pages = self.free.take(len(pages), overwritten)
         self._lock_counts[pages] = 1
         return swa_pages
 

@@ -14,6 +14,7 @@ from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.buffers import CacheBuffers
 from core.engine.runner.forward import Forward, PrefillInputs
 from core.engine.runner.graphs import DecodeGraphs
+from core.engine.runner.host_copier import HostCopier
 from core.engine.runner.launched import Launched, Sampled, Started
 from core.engine.runner.media import MediaEmbedder, Towers, image_lookahead
 from core.engine.runner.mrope import MRopeTables
@@ -55,7 +56,7 @@ class Runner:
     ) -> None:
         """Allocate `pages` KV pages, not counting the null page, and capture CUDA graphs if `captures` is set.
 
-        A trial runner, with no pages, also gets no slots of recurrent state but the scratch slot.
+        A trial runner, with no pages, also gets no slots of recurrent state but the scratch slot, and no host tier.
         """
         self._device = context.device
         self._page_size = plan.kv.page_size
@@ -92,6 +93,8 @@ class Runner:
             (self._speculative, self._speculative.plan) if self._speculative else (self._decode, self._plan_decode)
         )
         self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
+        host = plan.kv.host if pages else None
+        self.host_copier = HostCopier(host, self.buffers, self._device, plan.fused_ops) if host else None
 
     def launch(self, step: Step) -> Launched:
         """Start a step, and start copying its results to the host."""

@@ -67,7 +67,7 @@ class Scheduler:
 
     def status(self, dp_rank: int, held: int) -> Status:
         """Report the load and the totals. `held` more requests are queued elsewhere, while their grammars compile."""
-        states = self.groups.states
+        states, host = self.groups.states, self.groups.host
         return Status(
             dp_rank=dp_rank,
             running=len(self._running),
@@ -75,6 +75,9 @@ class Scheduler:
             used_tokens=(self.pool.pages - self.pool.available) * self._page_size,
             used_state_slots=states.slots - states.available if states else 0,
             snapshots=states.evictable if states else 0,
+            host_used_tokens=host.used_tokens if host else 0,
+            host_written_tokens=host.written_tokens if host else 0,
+            host_loaded_tokens=host.loaded_tokens if host else 0,
             **asdict(self._totals),
         )
 
@@ -110,6 +113,8 @@ class Scheduler:
         waiting request may take their place. Then prompt chunks fill the chunked prefill budget.
         """
         table, groups = self._table, self.groups
+        if groups.host:
+            groups.host.note_step()
         rows = table.decodable_rows()
         while self._must_make_room() or not groups.reserve_decode(
             rows, self._prefilling.request_index if self._prefilling else None
@@ -249,9 +254,23 @@ class Scheduler:
             return None
         return prefix
 
+    def _lock_once_loaded(self, sequence: Sequence) -> Prefix | None:
+        """Like `_lock_if_fits`, but first have the host tier load what it can add. Admission waits for a long load."""
+        host = self.groups.host
+        if host and host.copies.is_loading:
+            return None
+        if (prefix := self._lock_if_fits(sequence)) is None or host is None:
+            return prefix
+        host.write_ahead(prefix.missing)
+        if not (loaded := host.load(prefix)):
+            return prefix
+        sequence.loaded_tokens += loaded
+        self.pool.unlock(prefix.lock)
+        return None if host.copies.is_loading else self._lock_if_fits(sequence)
+
     def _admit(self) -> Admission | None:
         """Admit the first waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
-        if (sequence := self._waiting.next_admissible()) is None or (prefix := self._lock_if_fits(sequence)) is None:
+        if (sequence := self._waiting.next_admissible()) is None or not (prefix := self._lock_once_loaded(sequence)):
             return None
         request, tokens, prompt_length = sequence.request, sequence.tokens, len(sequence.request.prompt)
         self._waiting.take(sequence)
@@ -261,6 +280,7 @@ class Scheduler:
             sequence.cached_tokens, sequence.queued_s = reused, time.monotonic() - sequence.arrived
             self._totals.prompt_tokens += prompt_length
             self._totals.cached_tokens += reused
+            self._totals.host_cached_tokens += min(sequence.loaded_tokens, reused)
         request_index = self._table.free_indices.pop()
         self._table.admit(request_index, request, tokens, reused)
         self.groups.admit(request_index, prefix)

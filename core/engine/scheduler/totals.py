@@ -9,6 +9,7 @@ class Totals:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    host_cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
     decodes: int = 0

@@ -26,6 +26,8 @@ class Sequence:
     arrived: float = field(default_factory=time.monotonic)
     queued_s: float = 0.0
     cached_tokens: int = 0
+    loaded_tokens: int = 0
+    """How many tokens the host tier has added to the request's hit."""
     preemptions: int = 0
     saw_nan: bool = False
     """Whether the request's logits were once not finite. If so, it neither uses the prefix cache nor adds to it."""

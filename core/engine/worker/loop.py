@@ -10,6 +10,7 @@ from core.engine.scheduler.scheduler import Scheduler
 from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
 from core.engine.worker.gate import Gate
+from core.engine.worker.host_gate import HostGate
 from core.layers.groups import Ranks
 from core.messages import Request, Status, StepOutput, Vocabulary
 from core.plan import Adapter, Plan
@@ -23,7 +24,10 @@ class EngineLoop:
         self.kv_tokens = kv_tokens
         self.ranks = ranks
         self.adapters = runner.adapters
-        self.gates: list[Gate] = []
+        self._host: HostGate | None = None
+        if (host := scheduler.groups.host) and runner.host_copier:
+            self._host = HostGate(host.copies, runner.host_copier, ranks.attention_cpu_group)
+        self.gates: list[Gate] = [self._host] if self._host else []
         self._runner = runner
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
@@ -87,6 +91,8 @@ class EngineLoop:
         for gate in self.gates:
             gate.release_ready()
         step = self.scheduler.schedule()
+        if self._host:
+            self._host.launch()
         if padded := sync_dp_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
             started = self._runner.start(padded)
             if step and constraints and constraints.apply_to(step):
@@ -111,6 +117,8 @@ class EngineLoop:
         output = self.scheduler.commit(self._launched.popleft().wait(), self._runner.sampler.faults)
         if self._constraints:
             self._constraints.advance(output)
+        if self._host and not self._unchecked:  # No other step may follow for a long time.
+            self._host.launch()
         return output
 
     @property
@@ -127,5 +135,5 @@ class EngineLoop:
     def flush_cache(self) -> bool:
         """Empty the prefix cache if no request is running or waiting, and return whether that was done."""
         if self.scheduler.idle:
-            self.scheduler.pool.flush()
+            self.scheduler.groups.flush()
         return self.scheduler.idle

@@ -34,6 +34,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
     graph_bytes += _FRAGMENTATION * text_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
+    free -= 2 * plan.kv.host.staging_bytes if plan.kv.host else 0
     tokens = min(plan.kv.tokens_within(free - plan.kv.state_bytes), plan.kv.max_tokens)
     if tokens < plan.kv.min_tokens:
         flags = "--context-length or --max-mamba-cache-size" if plan.kv.state else "--context-length"

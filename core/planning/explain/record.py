@@ -105,6 +105,14 @@ def record_of(
                 "bytes_per_token": kv.sliding.bytes_per_token,
             },
             "state": kv.state and asdict(kv.state),
+            "host": kv.host
+            and {
+                "tokens": kv.host.pages * kv.page_size,
+                "sliding_tokens": kv.host.swa_pages * kv.page_size,
+                "state_slots": kv.host.state_slots,
+                "bytes": kv.host.size,
+                "write_policy": "write_back" if kv.host.write_back else "write_through",
+            },
         },
         "memory": {
             "total": memory.total,

@@ -56,6 +56,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
         ("", legend),
         ("KV cache", pool),
         ("state", _state(kv.state, plan.max_sequences) if kv.state else ""),
+        ("host tier", _host_tier(record["kv"]["host"]) if kv.host else ""),
         ("a step", ", ".join(steps)),
         ("context", f"{plan.context_length:,} tokens; {_capacity(plan, record['full_length_requests'])}"),
         ("decoding", f"at least {floor['seconds'] * 1000:.2f} ms a step, {reading}" if floor["seconds"] else ""),
@@ -103,6 +104,13 @@ def _state(state: StatePlan, sequences: int) -> str:
         if state.track_interval
         else pool
     )
+
+
+def _host_tier(host: Mapping[str, Any]) -> str:
+    held = [f"{host['tokens']:,} tokens"]
+    held += [f"{host['sliding_tokens']:,} for windows"] if host["sliding_tokens"] else []
+    held += [counted(host["state_slots"], "snapshot")] if host["state_slots"] else []
+    return f"{size(host['bytes'])} of host memory, {host['write_policy']}: {', '.join(held)}"
 
 
 def _capacity(plan: Plan, requests: int) -> str:

@@ -38,6 +38,8 @@ class Host:
     notes: tuple[str, ...] = ()
     gpus: tuple[Device, ...] = ()
     """The visible GPUs. A `--gpu` profile lists none, and is assumed to have as many as the flags ask for."""
+    memory: int = 0
+    """The host's RAM in bytes, or 0 if it is not known."""
 
     def version(self, library: str) -> Version | None:
         return self.versions.get(canonicalize_name(library))
@@ -142,12 +144,12 @@ def _host(settings: Settings, report: EnvReport, obstacle: str | None) -> Host:
         raise UsageError(f"--device is cuda, but {cause}; to plan for another host, use --gpu")
     if settings.device == "cpu" or not report.gpus:
         notes = (f"the GPU is not used: {obstacle}",) if obstacle else ()
-        return Host(Device("CPU", CPU, report.host_memory), versions, report.tools, notes)
+        return Host(Device("CPU", CPU, report.host_memory), versions, report.tools, notes, memory=report.host_memory)
     if settings.base_gpu_id >= len(report.gpus):
         raise UsageError(
             f"--base-gpu-id is {settings.base_gpu_id}, but the host shows {counted(len(report.gpus), 'GPU')}"
         )
-    return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), report.gpus)
+    return Host(report.gpus[settings.base_gpu_id], versions, report.tools, (), report.gpus, report.host_memory)
 
 
 def _limited(host: Host, visible: str | None) -> Host:

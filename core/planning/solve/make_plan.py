@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 
 from msgspec.structs import replace
@@ -17,7 +18,9 @@ from core.planning.inputs.timings import Timings
 from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
+from core.planning.solve.buffers import negotiate_with_buffers
 from core.planning.solve.graphs import choose_graphs
+from core.planning.solve.host_tier import choose_host_tier
 from core.planning.solve.lora import ReadAdapter, choose_lora
 from core.planning.solve.matching import Matcher
 from core.planning.solve.memory import fit_memory
@@ -117,6 +120,7 @@ def make_plan(
         more_ranks=more_ranks(settings, host),
         prefill_graphs=graphs.prefill,
     )
+    host_tier = choose_host_tier(settings, host, ranks.layout, stack.bindings, sizes.memory, sizes.cost, sizes.tokens)
     problems = (
         *stored.problems,
         *_model_limit_problems(settings, stored, draft),
@@ -124,7 +128,14 @@ def make_plan(
         *speculation.problems,
         *lora.problems,
     )
-    problems += (*ranks.problems, *unsplittable, *stack.problems, *towers.problems, *sizes.problems)
+    problems += (
+        *ranks.problems,
+        *unsplittable,
+        *stack.problems,
+        *towers.problems,
+        *sizes.problems,
+        *host_tier.problems,
+    )
     problems += (*towers.chunk_problems(model, sizes.chunk_size, sizes.context_length, ranks.layout.attention_dp),)
     problems += (*table.problems_on(host.device),) if table else ()
     notes = [
@@ -166,6 +177,7 @@ def make_plan(
             bytes_per_token=sizes.cost.bytes_per_token,
             sliding=sizes.cost.sliding,
             state=sizes.cost.state,
+            host=host_tier.plan,
             tokens=sizes.tokens,
             min_tokens=sizes.min_tokens,
             max_tokens=sizes.max_tokens,
@@ -184,7 +196,7 @@ def make_plan(
         seed=settings.random_seed,
         lora=lora.plan,
     )
-    notes += [*sizes.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
+    notes += [*sizes.notes, *host_tier.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
     notes += table_notes(plan, table) if table else ()
     return Outcome(plan, (), tuple(notes), stack.groups, timings)
 
@@ -203,7 +215,8 @@ def _negotiate(
     def stack(kv_scaled: bool) -> Stack:
         device, registry = matcher.host.device.architecture, matcher.registry
         configs = groups_per_cache_config(models, speculative, device, dtype, settings, registry, kv_scaled)
-        return negotiate(([*groups, *lora] for groups in configs), settings, matcher, timings)
+        choose = partial(negotiate, settings=settings, matcher=matcher, timings=timings)
+        return negotiate_with_buffers(choose, [[*groups, *lora] for groups in configs], settings, registry)
 
     has_scales = any(site.kv_scales for each in models for site in each.model.attentions)
     if not (has_scales and settings.kv_cache_dtype == E4M3):

@@ -12,6 +12,7 @@ from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tok
 from core.planning.inputs.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, given_settings
+from core.planning.solve.host_tier import staging_bytes
 from core.planning.solve.state_memory import bytes_per_slot, fit_state
 from core.planning.solve.towers import Towers
 from core.planning.wording import size
@@ -101,12 +102,13 @@ def fit_memory(
         notes.append(f"--swa-full-tokens-ratio is taken as {ratio:g}, so that windows get at most half the KV memory")
     rope = _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
     encoding = 2 * towers.activations(wanted) * dtype_bytes(dtype)  # The allocator keeps blocks of several shapes.
+    beside = rope + encoding + (2 * staging_bytes(cost, bindings) if settings.enable_hierarchical_cache else 0)
 
     def reserve_for(sequences: int) -> int:
         # Prefill graphs keep the activations of the largest one allocated.
         graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
         sampled = 0 if model.pooling else sequences * step_width
-        return rope + encoding + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
+        return beside + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
 
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
     if slot_bytes := bytes_per_slot(bindings):

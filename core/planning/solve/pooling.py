@@ -13,6 +13,7 @@ _REFUSED = (
     "attn_dp_size",
     "enable_lora",
     "lora_paths",
+    "enable_hierarchical_cache",
 )
 _UNUSED = (
     *("disable_radix_cache", "swa_full_tokens_ratio", "decode_attention_backend"),

@@ -104,8 +104,10 @@ class Metrics:
             line += f"{now.queued} queued; KV {now.used_tokens / kv_tokens:.1%} used; cache hits {self._hit_rate:.1%}"
             logger.info(line + (f"; accept length {self._accept_length:.2f}" if speculating else ""))
 
-    def families(self, model_name: str, kv_tokens: int, drafts_per_step: int, state_slots: int = 0) -> Iterator[Metric]:
-        """Yield every Prometheus metric family. Those of recurrent state appear only if there are `state_slots`.
+    def families(
+        self, model_name: str, kv_tokens: int, drafts_per_step: int, state_slots: int = 0, host_tokens: int = 0
+    ) -> Iterator[Metric]:
+        """Yield every Prometheus metric family. Some appear only if there are `state_slots`, or `host_tokens`.
 
         Metrics that start with `sglang:` have SGLang's names and labels, so that its dashboards work.
         """
@@ -114,7 +116,12 @@ class Metrics:
         yield from self._of_engine(engine, kv_tokens, drafts_per_step)
         if state_slots:
             yield from self._of_state(engine, state_slots)
-        yield from self._of_requests(server)
+        hits = {"device": self._cached_tokens}
+        if host_tokens:
+            yield from self._of_host_tier(engine, host_tokens)
+            total = self.total  # Only the engine knows where a hit came from.
+            hits = {"device": total.cached_tokens - total.host_cached_tokens, "host": total.host_cached_tokens}
+        yield from self._of_requests(server, hits)
 
     def _of_engine(self, labels: Labels, kv_tokens: int, drafts_per_step: int) -> Iterator[Metric]:
         total, accept_length = self.total, self._accept_length if drafts_per_step else 0
@@ -144,7 +151,14 @@ class Metrics:
         ]:
             yield _gauge(name, meaning, labels, value)
 
-    def _of_requests(self, labels: Labels) -> Iterator[Metric]:
+    def _of_host_tier(self, labels: Labels, tokens: int) -> Iterator[Metric]:
+        total = self.total
+        yield _gauge("hicache_host_used_tokens", "Tokens in the host tier", labels, total.host_used_tokens)
+        yield _gauge("hicache_host_total_tokens", "Tokens that the host tier can hold", labels, tokens)
+        yield _counter("core:host_written_tokens", "Tokens copied to the host", [(labels, total.host_written_tokens)])
+        yield _counter("sglang:load_back_tokens", "Tokens loaded back", [(labels, total.host_loaded_tokens)])
+
+    def _of_requests(self, labels: Labels, hits: dict[str, int]) -> Iterator[Metric]:
         kinds = [(labels | {"is_streaming": str(key).lower()}, each) for key, each in self._served.items()]
         for name, meaning, series in [
             (
@@ -153,7 +167,7 @@ class Metrics:
                 [(own, each.prompt_tokens) for own, each in kinds],
             ),
             ("sglang:generation_tokens", "Generated tokens", [(own, each.generated_tokens) for own, each in kinds]),
-            ("sglang:cached_tokens", "Prefix cache hits", [(labels | {"cache_source": "device"}, self._cached_tokens)]),
+            ("sglang:cached_tokens", "Prefix cache hits", [(labels | {"cache_source": k}, n) for k, n in hits.items()]),
             ("sglang:num_requests", "Sequences that ran to their end", [(own, each.done) for own, each in kinds]),
             ("sglang:num_aborted_requests", "Sequences aborted or abandoned", [(labels, self._outcomes["abort"])]),
             ("core:num_failed_requests", "Sequences that ended with an error", [(labels, self._outcomes["error"])]),

@@ -72,6 +72,12 @@ class Service:
         state, layout = self.plan.kv.state, self.plan.layout
         return state.slots * layout.replicas * layout.attention_dp if state else 0
 
+    @property
+    def all_host_tokens(self) -> int:
+        """The tokens that all DP ranks' host tiers can hold, or 0 if there is no such tier."""
+        kv, layout = self.plan.kv, self.plan.layout
+        return kv.host.pages * kv.page_size * layout.replicas * layout.attention_dp if kv.host else 0
+
     def check_model(self, name: str | None, lora_path: str | None = None) -> int:
         """Check a request's `model` and `lora_path`. Returns the id of their LoRA adapter, or 0 for the base model.
 

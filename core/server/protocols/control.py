@@ -60,7 +60,11 @@ async def health(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     service = service_of(request)
     families = service.dispatcher.metrics.families(
-        service.model_name, service.all_kv_tokens, service.drafts_per_step, service.all_state_slots
+        service.model_name,
+        service.all_kv_tokens,
+        service.drafts_per_step,
+        service.all_state_slots,
+        service.all_host_tokens,
     )
     return Response(exposition(families), media_type="text/plain; version=0.0.4; charset=utf-8")
 

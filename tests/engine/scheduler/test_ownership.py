@@ -17,7 +17,7 @@ from core.engine.cache.state_manager import StateManager
 from core.engine.cache.state_pool import StatePool
 from core.engine.cache.swa_pool import SWAPool
 from core.engine.scheduler.scheduler import Scheduler
-from tests.support.simulation import CONTEXT, PAGE, POISON, ROWS, STOP, Device, alone, make_plan, make_request
+from tests.support.simulation import CONTEXT, EAGLE, PAGE, POISON, ROWS, STOP, Device, alone, make_plan, make_request
 
 STEMS = [random.Random(number).choices(range(12), k=24) for number in range(2)]
 ARRIVALS = st.tuples(
@@ -60,7 +60,7 @@ class Serving(RuleBasedStateMachine):
     )
     def start(self, width, sliding_ratio, state_slots, pages, caching, keyed_by_pairs, luck):
         plan = make_plan(width, caching, sliding_ratio, state_slots)
-        plan.draft = keyed_by_pairs or None
+        plan.draft = EAGLE if keyed_by_pairs else None
         self.pages, self.swa_page_count = pages, plan.kv.group_pages(pages)[-1]
         self.scheduler, self.device = Scheduler(plan, pages), Device(plan, pages, random.Random(luck))
         self.plan = plan
