@@ -105,6 +105,8 @@ class LinearNeed(Need, frozen=True, kw_only=True):
     """The number of input features (K) on this rank."""
     bias: bool = False
     """Whether the layer adds a bias."""
+    batch_invariant: bool = False
+    """Whether a token's output must have the same bits in a step of any size, at any place in it."""
 
 
 class MoENeed(Need, frozen=True, kw_only=True):
@@ -152,6 +154,8 @@ class MoENeed(Need, frozen=True, kw_only=True):
 
     `routing` is then `softmax_renormalized` in one group, and the kernel does not apply it.
     """
+    batch_invariant: bool = False
+    """Whether a token's output must have the same bits whatever other tokens the step has, and wherever they go."""
 
     @property
     def gate_up_rows(self) -> int:
@@ -173,8 +177,11 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """Every attention backend must support any `scale`, so offers do not list it."""
     LAYOUT_TRAITS = frozenset({"rope", "rotary_dim"})
     """RoPE is applied before keys are cached, so only the KV layout has to support it."""
-    JOINT_TRAITS = frozenset({"index_rope", "shares_picks", "kv_scaled"})
-    """The layout rotates index keys, stores none, or divides by the KV scales. The kernel does the other half."""
+    JOINT_TRAITS = frozenset({"index_rope", "shares_picks", "kv_scaled", "batch_invariant"})
+    """The layout rotates index keys, stores none, divides by the KV scales, or writes every token alike.
+
+    The kernel does the other half.
+    """
 
     phase: Phase
     """The phase that the kernel serves. Each phase is negotiated separately, and has its own kernel instance."""
@@ -237,6 +244,11 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
     """Whether each head has an attention sink. The kernel is then called by `AttentionKernel.run_with`. GQA only."""
     kv_scaled: bool = False
     """Whether the cache holds keys and values divided by `KVScales`. The kernel is then called by `run_with`. GQA only.
+    """
+    batch_invariant: bool = False
+    """Whether a query's output must have the same bits in any batch, in any chunk of its sequence, and in every phase.
+
+    One backend then serves all of a site's phases, so it must offer prefill too.
     """
 
     @property
@@ -329,6 +341,8 @@ class RecurrentNeed(Need, frozen=True, kw_only=True):
     """The most tokens of a sequence in the verify phase; 1 without speculation. It sizes the state of every phase."""
     mask: Literal["chain", "tree"] = "chain"
     """The shape of the draft tokens in the verify phase. `RecurrentBatch` cannot describe a tree, so offer none."""
+    batch_invariant: bool = False
+    """Like `AttentionNeed.batch_invariant`, for a token's output and for the state after it."""
 
     @property
     def heads(self) -> int:

@@ -140,6 +140,8 @@ class Mismatch:
 
     def __str__(self) -> str:
         offered = self.offered
+        if self.trait == "batch_invariant":
+            return f"{'in' if self.needed else 'outside'} deterministic mode"
         if isinstance(offered, Anything) and offered.known is not None:
             offered = OneOf(offered.known)
         return f"{self.trait.replace('_', ' ')} {self.needed} (it takes {offered})"

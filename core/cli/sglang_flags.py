@@ -95,8 +95,8 @@ GROUPS = (
         noted="dllm-* disable-normalize-embedding",
     ),
     Group(
-        "a request's output can depend on what it is batched with",
-        refused="enable-deterministic-inference rl-on-policy-target=",
+        "core does not use a trainer's kernels; --enable-deterministic-inference makes its own batch-invariant",
+        refused="rl-on-policy-target=",
     ),
     Group(
         "--dtype, --quantization and --kv-cache-dtype alone set precision, for the draft too",

@@ -1,18 +1,22 @@
 """The numerical check of GQA, block-sparse GQA and dense MLA attention kernels."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from core.api import (
     ActivationQuant,
+    AttentionBatch,
     AttentionKernel,
     AttentionNeed,
     BlockSparseKernel,
     BuildContext,
+    HostBatch,
     LatentTransform,
     LayerParameters,
     MLAKernel,
@@ -20,6 +24,7 @@ from core.api import (
     torch_dtype,
 )
 from core.kernel_checks.block_index import BlockIndex
+from core.kernel_checks.causes import NotRun
 from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation, kv_scales_for
 
 Kernel = AttentionKernel[Any] | BlockSparseKernel[Any] | MLAKernel[Any]
@@ -69,6 +74,22 @@ class AttentionCase(PagedCase):
             kernel.run_with(*queries, self.cache, self.batch, out, self.layer)
         else:
             kernel.run(*queries, self.cache, *self.matrices, self.batch, out)
+
+    def part(self, sequence: int, first: int, stop: int) -> Self:
+        """Return the case that has only these of one sequence's queries, on the same cache. They must be causal."""
+        if self.batch.tree is not None or self._need.mask == "block" or self._need.bidirectional:
+            raise NotRun("core can check batch invariance only under a causal mask")
+        start, end = self.host.query_starts[sequence : sequence + 2].tolist()
+        length, tokens = int(self.host.lengths[sequence]) - (end - start - stop), slice(start + first, start + stop)
+        arrays = [np.array(each, np.int32) for each in ([self.host.rows[sequence]], [length], [0, stop - first])]
+        part = copy(self)
+        rows, lengths, query_starts = arrays
+        part.host = HostBatch(self.host.page_table, rows, lengths, query_starts, captured=False)
+        on_device = [torch.tensor(each, device=self._context.device) for each in arrays]
+        part.batch = AttentionBatch(self.batch.page_table, on_device[0], on_device[1], on_device[2])
+        part.queries, part._index_queries = self.queries[tokens], [each[tokens] for each in self._index_queries]
+        part.expected, part._usual = self.expected[tokens], self._usual[tokens]
+        return part
 
     def _random_tree(self, sequences: int, count: int, shortest: int) -> Tensor:
         """Return a random tree mask whose span starts before the queries, as a draft model's does."""

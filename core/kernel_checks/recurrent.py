@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import SNAPSHOT_INTERVAL, ActivationQuant, RecurrentBatch, RecurrentKernel
+from core.api import SNAPSHOT_INTERVAL, ActivationQuant, RecurrentBatch, RecurrentInputs, RecurrentKernel
 from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import guarded
 from core.kernel_checks.recurrent_layer import RandomLayer, StateSequence
@@ -104,6 +104,40 @@ class RecurrentCase:
         with guarded(self._read_only, "its inputs"):
             commit()
         self._check_states(accepted, activation_quant, "its commit is wrong")
+
+    @property
+    def query_starts(self) -> list[int]:
+        """Where each sequence's tokens begin, and where the last one's end."""
+        return [0, *accumulate(each.count for each in self._sequences)]
+
+    def advance(self) -> Tensor:
+        """Take every sequence's state past all its tokens, and return the first layer's output. Checks nothing."""
+        self.plan()
+        out = self.run(self.new_outs())[0]
+        if self._phase == "verify":
+            self._accepted.copy_(self._batch.query_starts.diff())
+            self._commit()
+        return out
+
+    def advance_part(self, sequence: int, first: int, stop: int) -> Tensor:
+        """Prefill these of one sequence's tokens alone, in the first layer, whose state must have reached `first`."""
+        own, layer, start = self._sequences[sequence], self._layers[0], self.query_starts[sequence]
+        host = _host_batch([StateSequence(stop - first, own.prefix + first, own.slot, own.slot)])
+        arrays = host.slots, host.prefix_lengths, host.query_starts
+        slots, prefix_lengths, query_starts = (torch.tensor(each, device=self._device) for each in arrays)
+        tokens, whole = slice(start + first, start + stop), layer.inputs
+        beta = None if whole.beta is None else whole.beta[tokens]
+        inputs = RecurrentInputs(whole.conv_input[tokens], whole.z[tokens], whole.dt[tokens], beta)
+        out = inputs.z.new_full(inputs.z.shape, torch.nan)
+        self._kernel.plan(host)
+        self._kernel.run(
+            self._prepared[0], inputs, layer.state, RecurrentBatch(slots, prefix_lengths, query_starts), out
+        )
+        return out
+
+    def ssm(self, sequence: int) -> Tensor:
+        """Return a sequence's present state in the first layer."""
+        return self._layers[0].state.ssm[self._sequences[sequence].slot]
 
     def _commit(self) -> None:
         layers = [(weights, layer.state) for weights, layer in zip(self._prepared, self._layers, strict=True)]

@@ -18,6 +18,7 @@ from core.api import (
     Phase,
     QKTransform,
 )
+from core.api.kernels.invariance import token_by_token
 from core.layers.batch import Batch, Span
 
 
@@ -91,7 +92,8 @@ class UnfusedAttention:
         need = self.plain.need
         heads, kv_heads = qkv.unflatten(1, (-1, need.head_dim)), need.kv_heads if self.plain.writes else 0
         positions, transform = batch.rotation(self.transform)
-        return self.plain(*transform.apply(heads, positions, kv_heads), batch)
+        apply = token_by_token(transform.apply, 0, 1) if need.batch_invariant else transform.apply
+        return self.plain(*apply(heads, positions, kv_heads), batch)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """Process groups and their collectives. A single rank makes the same calls, which then do nothing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -84,6 +84,36 @@ _ALL_GATHER = getattr(distributed, "all_gather_single", distributed.all_gather_i
 _REDUCE_SCATTER = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
 
 
+class RankOrderGroup(Group):
+    """Wraps a process group, and sums in rank order, by gathering every rank's tensor.
+
+    A library's all-reduce adds each part of a tensor in another order, so a token's sum would depend on its place.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.rank, self.size = group.rank, group.size
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x.copy_(_sum_in_order(self._group.all_gather(x[None])))
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._group.all_gather(x)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return _sum_in_order(self._group.all_gather(x[None]).chunk(self.size, dim=1)[self.rank]).to(x.dtype)
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        return self._group.broadcast(x)
+
+
+def _sum_in_order(terms: Tensor) -> Tensor:
+    total = terms[0].float()
+    for term in terms[1:]:
+        total += term
+    return total
+
+
 @dataclass(frozen=True, slots=True)
 class Ranks:
     """The process groups that one rank belongs to."""
@@ -97,6 +127,11 @@ class Ranks:
     """The DP group: one rank of each DP-attention group. They gather their tokens for the routed experts."""
     attention_cpu_group: Group
     """The same ranks as `attention`, for tensors in host memory."""
+
+    def batch_invariant(self) -> "Ranks":
+        """Return these groups with sums that round every token alike. A sum of two terms has only one order."""
+        attention, dp = (RankOrderGroup(each) if each.size > 2 else each for each in (self.attention, self.dp_group))
+        return replace(self, attention=attention, dp_group=dp)
 
 
 ALONE = Ranks(Group(), Group(), Group(), Group())

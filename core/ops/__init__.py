@@ -1,11 +1,12 @@
 """The small operations that belong to no backend, each in plain torch and as a Triton kernel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from core.api import InputFormat, MoENeed, QuantizedInput
+from core.api.kernels.invariance import token_by_token
 from core.ops import eager
 from core.ops.sampling_tables import SamplingTables
 
@@ -32,10 +33,14 @@ class Ops:
     quantized_swiglu: Callable[[Tensor, str, float, InputFormat], QuantizedInput]
 
 
-def load_ops(fused: bool) -> Ops:
-    """Return the Triton implementations if `fused`, or else the plain torch ones. Only the former import Triton."""
+def load_ops(fused: bool, batch_invariant: bool = False) -> Ops:
+    """Return the Triton implementations if `fused`, or else the plain torch ones. Only the former import Triton.
+
+    With `batch_invariant`, each gives a token the same bits in any batch. Most Triton kernels always do, as each of
+    their programs takes one token.
+    """
     if not fused:
-        return Ops(
+        ops = Ops(
             eager.rms_norm,
             eager.add_rms_norm,
             eager.qk_rms_norm,
@@ -53,6 +58,7 @@ def load_ops(fused: bool) -> Ops:
             eager.quantized_add_rms_norm,
             eager.quantized_swiglu,
         )
+        return _token_by_token(ops) if batch_invariant else ops
     from core.ops.fused import elementwise, progress, quantized, routing, sampling
 
     return Ops(
@@ -65,11 +71,28 @@ def load_ops(fused: bool) -> Ops:
         elementwise.relu_squared,
         elementwise.sigmoid_and_mul,
         elementwise.add_gated,
-        routing.router_logits,
+        routing.tiled_router_logits if batch_invariant else routing.router_logits,
         routing.route,
         sampling.sample,
         progress.locate,
         progress.advance,
         quantized.quantized_add_rms_norm,
         quantized.quantized_swiglu,
+    )
+
+
+def _token_by_token(ops: Ops) -> Ops:
+    """Have the plain torch operations take one token at a time. The others already do, or are exact."""
+    return replace(
+        ops,
+        rms_norm=token_by_token(ops.rms_norm, 0),
+        add_rms_norm=token_by_token(ops.add_rms_norm, 0, 1),
+        qk_rms_norm=token_by_token(ops.qk_rms_norm, 0),
+        silu_and_mul=token_by_token(ops.silu_and_mul, 0),
+        gelu_and_mul=token_by_token(ops.gelu_and_mul, 0, 1),
+        clamped_swiglu=token_by_token(ops.clamped_swiglu, 0),
+        sigmoid_and_mul=token_by_token(ops.sigmoid_and_mul, 0, 1),
+        add_gated=token_by_token(ops.add_gated, 0, 1, 2),
+        router_logits=token_by_token(ops.router_logits, 0),
+        route=token_by_token(ops.route, 1),
     )

@@ -76,6 +76,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     prefill_graphs: bool = False
     """Whether steps that hold prompts run in CUDA graphs. They may even where decode steps cannot."""
     lora: LoRAPlan | None = None
+    deterministic: bool = False
+    """Whether a request's tokens and logprobs must have the same bits in any batch. The target's needs then say so."""
 
     @property
     def draft(self) -> DraftPlan | None:

@@ -13,6 +13,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/make_plan.py`: the model rules out the requested dtype, quantization or context length.
 - `solve/speculation.py`, `explain/planner.py`: the speculative algorithm or its draft model.
 - `solve/lora.py`, `inputs/adapters.py`, `core/checkpoint/adapter.py`: a LoRA adapter, or the limits on adapters.
+- `solve/determinism.py`: something other than a backend is not batch-invariant.
 - `solve/towers.py`: a vision or audio encoder cannot be loaded.
 - `inputs/checkpoint.py`, `inputs/tensors.py`: the checkpoint's quantization and tensors. An unreadable file or an
   unsupported config is a `CheckpointError` from `core.checkpoint` or a model family, whose text is passed on.

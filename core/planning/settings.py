@@ -214,6 +214,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     random_seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, Help("the sampling seed for requests that give none")
     ] = None
+    enable_deterministic_inference: Annotated[
+        bool, Help("give a greedy or seeded request the same tokens and logprobs, bit for bit, in any batch")
+    ] = False
 
     enable_lora: Annotated[bool, Help("serve LoRA adapters; --lora-paths implies this")] = False
     lora_paths: Annotated[

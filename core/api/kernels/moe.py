@@ -63,7 +63,8 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         # Add one to the average tokens per expert, because routing is never perfectly balanced.
         tile_tokens = self._products.tile_tokens(ceil_div(pairs, need.experts) + 1)
         sort, tile_count = None, pairs
-        if tokens > 1 and 4 * pairs > need.experts:
+        # A batch-invariant layer always sorts, so that steps of all sizes can run the same compiled GEMM.
+        if need.batch_invariant or (tokens > 1 and 4 * pairs > need.experts):
             block, warps = (1024, 4) if pairs <= 2048 else (4096, 16)
             sort = Launch(sort_pairs, BLOCK_TOKENS=tile_tokens, BLOCK=block, num_warps=warps)
             tile_count = pairs // tile_tokens + need.local_experts

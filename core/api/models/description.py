@@ -297,6 +297,12 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
 
     Draft tokens are then never cached, so every step of a chain runs at the target's last cached position.
     """
+    batch_invariant: bool = False
+    """Whether the model's own code gives a token the same bits in any batch, which deterministic mode requires.
+
+    Set it if, besides the builder's layers and `ops`, the model only copies, adds and multiplies elementwise. Torch's
+    matrix products, reductions and activation functions may all round by the size of a tensor.
+    """
     pooling: Pooling | None = None
     """Set for a model that gives embeddings or scores, and so does not generate. It has no LM head.
 

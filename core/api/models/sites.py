@@ -309,7 +309,13 @@ class Sites:
         self.linear(None, "lm_head", parts, self.hidden, plain=True, parallel="column")
 
     def describe(
-        self, on_disk: Container[str], factory: str, max_context: int, unused_prefixes: Sequence[str] = ()
+        self,
+        on_disk: Container[str],
+        factory: str,
+        max_context: int,
+        unused_prefixes: Sequence[str] = (),
+        *,
+        batch_invariant: bool = False,
     ) -> ModelDescription:
         """Add the embedding, residual norms and LM head that every decoder has, and return the description."""
         self.vocabulary(on_disk, "model.embed_tokens", "lm_head")
@@ -317,9 +323,11 @@ class Sites:
             self.norm(f"{layer_name(layer)}.input_layernorm", self.hidden)
             self.norm(f"{layer_name(layer)}.post_attention_layernorm", self.hidden)
         self.norm("model.norm", self.hidden)
-        return self.collected(factory, max_context, unused_prefixes)
+        return self.collected(factory, max_context, unused_prefixes, batch_invariant=batch_invariant)
 
-    def collected(self, factory: str, max_context: int, unused_prefixes: Sequence[str] = ()) -> ModelDescription:
+    def collected(
+        self, factory: str, max_context: int, unused_prefixes: Sequence[str] = (), *, batch_invariant: bool = False
+    ) -> ModelDescription:
         """Return the description of exactly the sites and tensors that have been added."""
         return ModelDescription(
             architecture=self._config.architecture,
@@ -334,4 +342,5 @@ class Sites:
             recurrents=tuple(self.recurrents),
             tensors=self.tensors,
             unused_prefixes=tuple(unused_prefixes),
+            batch_invariant=batch_invariant,
         )

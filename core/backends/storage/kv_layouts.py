@@ -10,19 +10,22 @@
 The `attn_nsa` plugin does so for sparse MLA.
 """
 
+from typing import Any
+
 from core.api import ANY, LATENT, PAGED, KVLayout, Offer, dtype_bytes, hookimpl
 
 
 @hookimpl
 def core_attention_backends() -> list[KVLayout]:
+    either: dict[str, Any] = {"kv_scaled": ANY, "batch_invariant": ANY}
     return [
         KVLayout(
             name=PAGED,
             variants={"gqa"},
             bytes_per_token=lambda need: 2 * need.kv_heads * need.head_dim * dtype_bytes(need.kv_dtype),
             factory=f"{__package__}.paged:PagedCache",
-            offers=[Offer(rope="partial", rotary_dim=ANY, kv_scaled=ANY), Offer(rope={"full", "none"}, kv_scaled=ANY)],
             has_buffers=True,
+            offers=[Offer(rope="partial", rotary_dim=ANY, **either), Offer(rope={"full", "none"}, **either)],
         ),
         KVLayout(
             name=LATENT,
@@ -30,5 +33,6 @@ def core_attention_backends() -> list[KVLayout]:
             bytes_per_token=lambda need: (need.latent_dim + need.rope_dim) * dtype_bytes(need.kv_dtype),
             factory=f"{__package__}.latent:LatentCache",
             has_buffers=True,
+            offers=[Offer(batch_invariant=ANY)],
         ),
     ]

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from core.api import AttentionNeed, BuildContext, KVBuffer, LatentKVCache, LatentTransform, torch_dtype
+from core.api.kernels.invariance import token_by_token
 from core.backends.storage.slots import fuses_write, move, store
 
 
@@ -19,6 +20,8 @@ class LatentCache(LatentKVCache):
             from core.backends.storage.fused_write import write_latent_fused
 
             self._write = write_latent_fused
+        elif need.batch_invariant:
+            self._write = token_by_token(write_eagerly, 0, 1, 3, 4)
 
     def write(
         self, queries: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, transform: LatentTransform

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, KVBuffer, PagedKVCache, QKTransform, torch_dtype
+from core.api.kernels.invariance import token_by_token
 from core.backends.storage.slots import fuses_write, move, store
 
 
@@ -20,6 +21,8 @@ class PagedCache(PagedKVCache):
             from core.backends.storage.fused_write import store_fused, write_fused
 
             self._write, self._store = write_fused, store_fused
+        elif need.batch_invariant:
+            self._write = token_by_token(write_eagerly, 0, 3, 4)
 
     def write(self, qkv: Tensor, positions: Tensor, slots: Tensor, transform: QKTransform) -> Tensor:
         heads: Tensor = qkv.unflatten(1, (-1, self.keys.shape[-1]))

@@ -23,12 +23,15 @@ from core.api import (
 
 _FLOATS = {"float32", "float16", "bfloat16"}
 _REFERENCE: dict[str, Any] = {"name": "torch", "priority": 0, "has_run_on": {CPU, "sm90"}}
+# Only on a CPU: these kernels take a few tokens at a time, so a GPU would wait for their launches.
+_INVARIANT: dict[str, Any] = {"device": CPU, "batch_invariant": True}
 
 
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
-    offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, rows=ANY, columns=ANY, bias=ANY, graph="device_lengths")
-    return [QuantBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.linear:make_kernel"), _cublaslt()]
+    shared: dict[str, Any] = {"dtype": _FLOATS, "weight_format": ANY, "rows": ANY, "columns": ANY, "bias": ANY}
+    offers = [Offer(device=ANY, **shared, graph="device_lengths"), Offer(**_INVARIANT, **shared)]
+    return [QuantBackend(**_REFERENCE, offers=offers, factory=f"{__name__}.linear:make_kernel"), _cublaslt()]
 
 
 def _cublaslt() -> QuantBackend:
@@ -65,8 +68,9 @@ def core_moe_runners() -> list[MoEBackend]:
         "bias": ANY,
         "gated": ANY,
     }
-    offer = Offer(device=ANY, dtype=_FLOATS, weight_format=ANY, routing=get_args(Routing), **experts, **sizes)
-    return [MoEBackend(**_REFERENCE, offers=[offer], factory=f"{__name__}.moe:TorchMoE", auto_on_gpu=False)]
+    shared: dict[str, Any] = {"dtype": _FLOATS, "weight_format": ANY, "routing": get_args(Routing), **experts, **sizes}
+    offers = [Offer(device=ANY, **shared), Offer(**_INVARIANT, **shared)]
+    return [MoEBackend(**_REFERENCE, offers=offers, factory=f"{__name__}.moe:TorchMoE", auto_on_gpu=False)]
 
 
 @hookimpl
@@ -90,6 +94,8 @@ def core_attention_backends() -> list[AttentionBackend]:
         Offer(**gqa, phase="verify", mask="tree"),
         Offer(**mla, phase="verify", mask={"chain", "tree"}),
         Offer(**gqa, phase="prefill", window=ANY, bidirectional=True),
+        Offer(**gqa | _INVARIANT, phase={"prefill", "decode", "verify"}, window=ANY),
+        Offer(**mla | _INVARIANT, phase={"prefill", "decode", "verify"}),
     ]
     return [
         AttentionBackend(
@@ -106,7 +112,11 @@ def core_attention_backends() -> list[AttentionBackend]:
 def core_recurrent_backends() -> list[RecurrentBackend]:
     sizes = ["key_heads", "group_size", "key_dim", "value_dim", "conv_width", "draft_tokens"]
     shared: dict[str, Any] = dict.fromkeys(["device", "phase", "conv_bias", "output_gate", *sizes], ANY)
-    offers = [Offer(variant=each, dtype=_FLOATS, state_dtype=_FLOATS, **shared) for each in ("gated_delta", "mamba2")]
+    offers = [
+        Offer(variant=variant, dtype=_FLOATS, state_dtype=_FLOATS, **traits)
+        for traits in (shared, shared | _INVARIANT | {"phase": {"prefill", "decode"}})
+        for variant in ("gated_delta", "mamba2")
+    ]
     factory = f"{__name__}.recurrent:TorchRecurrent"
     return [
         RecurrentBackend(name="torch", priority=0, has_run_on={CPU}, offers=offers, factory=factory, auto_on_gpu=False)

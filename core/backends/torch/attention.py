@@ -42,14 +42,21 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> "TorchAttention |
 
 
 class _Grouped(PlannedKernel):
-    """The base of both kernels. It splits a batch into groups of similar sequences, and gathers their keys."""
+    """The base of both kernels. It splits a batch into groups of similar sequences, and gathers their keys.
+
+    To be batch-invariant, it makes each query a group of its own, as if that query alone were being decoded.
+    """
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._groups: list[_Group] = []
 
     def plan(self, batch: HostBatch) -> None:
-        self._groups = [self._group(batch, first, last) for first, last in _similar_runs(batch)]
+        if self.need.batch_invariant:
+            batch = _as_decode(batch)
+            self._groups = [self._group(batch, query, query + 1) for query in range(len(batch.rows))]
+        else:
+            self._groups = [self._group(batch, first, last) for first, last in _similar_runs(batch)]
 
     def _groups_of(self, batch: AttentionBatch) -> Iterator[_Group]:
         """Yield the planned groups, with the batch's tree mask applied if it has one."""
@@ -64,6 +71,8 @@ class _Grouped(PlannedKernel):
 
     def _attend(self, group: _Group, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend `[tokens, heads, dim]` queries to keys and values of shape `[sequences, keys, kv_heads, dim]`."""
+        if self.need.batch_invariant:
+            queries = queries.clone()  # BLAS libraries choose their kernels by alignment too.
         attended = scaled_dot_product_attention(
             queries.reshape(len(keys), -1, *queries.shape[1:]).transpose(1, 2),
             keys.transpose(1, 2),
@@ -132,7 +141,7 @@ class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):
     def run(
         self, queries: Tensor, cache: LatentKVCache, w_k: Tensor, w_v: Tensor, batch: AttentionBatch, out: Tensor
     ) -> None:
-        attend = self._expanded if self.need.phase == "prefill" else self._absorbed
+        attend = self._expanded if self.need.phase == "prefill" and not self.need.batch_invariant else self._absorbed
         for group in self._groups_of(batch):
             out[group.tokens] = attend(group, queries[group.tokens], self._gather(cache.latents, group), w_k, w_v)
 
@@ -147,6 +156,13 @@ class TorchMLA(_Grouped, MLAKernel[LatentKVCache]):
         absorbed = torch.cat([torch.einsum("thd,hdl->thl", plain, w_k), rotary], dim=-1)
         attended = self._attend(group, absorbed, cached[:, :, None], cached[:, :, None])
         return torch.einsum("thl,hdl->thd", attended[..., : self.need.latent_dim], w_v)
+
+
+def _as_decode(batch: HostBatch) -> HostBatch:
+    """Return the batch in which each query is a sequence of its own, which ends at that query."""
+    counts, queries = np.diff(batch.query_starts), np.arange(batch.query_starts[-1] + 1, dtype=np.int32)
+    lengths = (batch.lengths - batch.query_starts[1:]).repeat(counts) + queries[1:]
+    return replace(batch, rows=batch.rows.repeat(counts), lengths=lengths, query_starts=queries)
 
 
 def _similar_runs(batch: HostBatch) -> Iterator[tuple[int, int]]:

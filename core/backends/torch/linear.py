@@ -1,5 +1,6 @@
 """Reference linear kernels in plain PyTorch."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from core.api import CPU, UNQUANTIZED, BuildContext, LinearKernel, LinearNeed, Weights
+from core.api.kernels.invariance import BLOCK_TOKENS, in_fixed_blocks
 
 
 def make_kernel(need: LinearNeed, context: BuildContext) -> LinearKernel[Any]:
@@ -21,7 +23,8 @@ class PlainLinear(LinearKernel[Weights]):
         return weights
 
     def run(self, weights: Weights, x: Tensor) -> Tensor:
-        return linear(x, weights.dequantize(weights.tensors).to(x.dtype), weights.bias)
+        multiply = partial(linear, weight=weights.dequantize(weights.tensors).to(x.dtype), bias=weights.bias)
+        return in_fixed_blocks(multiply, x) if self.need.batch_invariant else multiply(x)
 
 
 class PackedLinear(LinearKernel[tuple[Tensor, Tensor | None]]):
@@ -31,9 +34,12 @@ class PackedLinear(LinearKernel[tuple[Tensor, Tensor | None]]):
     """
 
     def prepare(self, weights: Weights) -> tuple[Tensor, Tensor | None]:
-        packed = torch.ops.mkldnn._reorder_linear_weight(weights.tensors["weight"], self.context.max_sequences)
-        return packed, weights.bias
+        tokens = BLOCK_TOKENS if self.need.batch_invariant else self.context.max_sequences
+        return torch.ops.mkldnn._reorder_linear_weight(weights.tensors["weight"], tokens), weights.bias
 
     def run(self, weights: tuple[Tensor, Tensor | None], x: Tensor) -> Tensor:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, *weights, "none", [], "")
-        return out
+        def multiply(tokens: Tensor) -> Tensor:
+            out: Tensor = torch.ops.mkldnn._linear_pointwise(tokens, *weights, "none", [], "")
+            return out
+
+        return in_fixed_blocks(multiply, x) if self.need.batch_invariant else multiply(x)

@@ -1,7 +1,7 @@
 """The reference kernel for Gated DeltaNet and Mamba-2: one sequence and one token at a time, in float32."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -47,8 +47,8 @@ class TorchRecurrent(RecurrentKernel[RecurrentWeights]):
         out: Tensor,
     ) -> None:
         gates = torch.stack([inputs.dt, inputs.dt if inputs.beta is None else inputs.beta], dim=1).float()
-        for sequence, (first, stop) in zip(_sequences(batch), pairwise(batch.query_starts.tolist()), strict=True):
-            own, slot = slice(first, stop), sequence.slot
+        for sequence, own in self._pieces(batch):
+            slot = sequence.slot
             history = self._after_window(state, sequence, inputs.conv_input[own])
             y, ssm = self._scan(weights, state, sequence, history, gates[own])
             out[own] = self._gated_norm(weights, y, inputs.z[own].float())
@@ -67,6 +67,16 @@ class TorchRecurrent(RecurrentKernel[RecurrentWeights]):
                 gates = state.draft_gates[sequence.slot, :count]
                 history = self._after_window(state, sequence, conv_input)
                 _, state.ssm[sequence.slot] = self._scan(weights, state, sequence, history, gates)
+
+    def _pieces(self, batch: RecurrentBatch[Tensor]) -> Iterator[tuple[_Sequence, slice]]:
+        """Yield each sequence with its tokens. To be batch-invariant, yield each token as decode would see it."""
+        for sequence, (first, stop) in zip(_sequences(batch), pairwise(batch.query_starts.tolist()), strict=True):
+            if not self.need.batch_invariant:
+                yield sequence, slice(first, stop)
+                continue
+            for token in range(first, stop):
+                yield sequence, slice(token, token + 1)
+                sequence = replace(sequence, source=sequence.slot, start=sequence.start + 1)
 
     def _after_window(self, state: RecurrentState, sequence: _Sequence, conv_input: Tensor) -> Tensor:
         """Return the convolution's inputs, preceded by the earlier ones that the state holds."""

@@ -71,7 +71,7 @@ class Sampled:
     """Takes indices into `tokens`, and returns those requests' logits: `width` vectors for each."""
     counts: Tensor | None = None
 
-    def download(self) -> PendingTokens:
+    def download(self, batch_invariant: bool) -> PendingTokens:
         """Compute any logprobs that were asked for, and start copying the results to the host."""
         step, tokens = self.step, self.tokens
         logprobs, scored = None, np.flatnonzero(step.top_logprobs[: len(tokens)] != NO_LOGPROBS)
@@ -83,7 +83,7 @@ class Sampled:
                 temperatures = step.logprob_temperatures[step.sampled_rows[scored]].repeat(tokens.shape[1])
                 if (temperatures != 1).any():
                     logits = logits / upload(temperatures, tokens.device)[:, None]  # The result is float32.
-            logprobs = PendingLogprobs.start(logits, tokens[indices].flatten(), top_logprobs)
+            logprobs = PendingLogprobs.start(logits, tokens[indices].flatten(), top_logprobs, batch_invariant)
         counts = None if self.counts is None else download(self.counts)
         return PendingTokens(download(tokens), counts, step.sampled_rows[scored].tolist(), logprobs)
 
@@ -94,9 +94,10 @@ class Started:
 
     parts: list[Sampled]
     prompt_logprobs: dict[int, list[PendingLogprobs]]
+    batch_invariant: bool = False
 
     def download(self) -> Launched:
         """Start copying the step's results to the host, without waiting for them."""
-        parts = [part.download() for part in self.parts]
+        parts = [part.download(self.batch_invariant) for part in self.parts]
         finished = torch.cuda.current_stream().record_event() if self.parts[0].tokens.is_cuda else None
         return Launched(parts, self.prompt_logprobs, finished)

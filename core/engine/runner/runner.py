@@ -63,6 +63,7 @@ class Runner:
         self._model = model
         self.adapters = adapters
         self._router = AdapterRouter(adapters, plan) if adapters else None
+        self._deterministic = plan.deterministic
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
         caches = allocate_caches(plan, "target", context, pages)
@@ -141,7 +142,7 @@ class Runner:
             parts.append(Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]))
             if self._speculative:
                 self._speculative.after_prefill(step.chunks, inputs, result)
-        return Started(parts, prompt_logprobs)
+        return Started(parts, prompt_logprobs, self._deterministic)
 
     def note_resampled(self, rows: Ints, counts: Tensor) -> None:
         """Pass what `resample` returned for these requests on to speculative decoding, if that is on."""
@@ -206,7 +207,9 @@ class Runner:
                 (targets,) = upload_ints([scoring.tokens], self._device)
                 states = hidden_states[start + scoring.offset :][: len(targets)]
                 pending[chunk.request_index] = [
-                    PendingLogprobs.start(self._model.logits(part), tokens, [scoring.top_logprobs] * len(tokens))
+                    PendingLogprobs.start(
+                        self._model.logits(part), tokens, [scoring.top_logprobs] * len(tokens), self._deterministic
+                    )
                     for part, tokens in zip(states.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
                 ]
             start += len(chunk.tokens)

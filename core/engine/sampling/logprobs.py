@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from core.engine.transfer import download
 from core.messages import Logprob, PackedTop
+
+_ALIGNED_LOGITS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +24,15 @@ class PendingLogprobs:
     """How many top logprobs to report at each position."""
 
     @classmethod
-    def start(cls, logits: Tensor, tokens: Tensor, top_counts: list[int]) -> "PendingLogprobs":
+    def start(
+        cls, logits: Tensor, tokens: Tensor, top_counts: list[int], batch_invariant: bool = False
+    ) -> "PendingLogprobs":
         """Start computing, from `logits[i]`, the logprob of `tokens[i]` and the `top_counts[i]` top logprobs."""
-        logprobs = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
+        count = min(max(top_counts), logits.shape[1])
+        logprobs, top_tokens = (_invariant_logprobs if batch_invariant else _logprobs)(logits, count)
         values = logprobs.gather(1, tokens.long()[:, None])[:, 0]
-        top = logprobs.topk(min(max(top_counts), logits.shape[1]))
-        return cls(download(tokens), download(values), download(top.indices), download(top.values), top_counts)
+        top_values = logprobs.gather(1, top_tokens)
+        return cls(download(tokens), download(values), download(top_tokens), download(top_values), top_counts)
 
     def read(self) -> list[Logprob]:
         """Return one `Logprob` for each token. The step must have finished."""
@@ -36,3 +42,22 @@ class PendingLogprobs:
             Logprob(token, value, PackedTop(top[:count].tobytes()) if count else [])
             for token, value, top, count in columns
         ]
+
+
+def _logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return all logprobs in float32, and each row's `count` likeliest tokens."""
+    logprobs = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
+    return logprobs, logprobs.topk(count).indices
+
+
+def _invariant_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `_logprobs`, with a result for each row that depends neither on the other rows nor on `count`."""
+    # On a GPU, torch sums a row in an order that depends on its alignment and its dtype.
+    vocab = logits.shape[1]
+    aligned = pad(logits, (0, -vocab % _ALIGNED_LOGITS), value=-torch.inf).float()
+    logprobs = torch.log_softmax(aligned, dim=-1)[:, :vocab]
+    if not count:
+        return logprobs, logprobs.new_empty((len(logits), 0), dtype=torch.int64)
+    # 16-bit logits often tie, and `topk` orders ties as its algorithm happens to. Here the lower token comes first.
+    keys = logprobs.abs().view(torch.int32).long().mul_(vocab).add_(torch.arange(vocab, device=logits.device))
+    return logprobs, keys.topk(count, largest=False).indices

@@ -59,6 +59,7 @@ def build(
     kernels = _probed_kernels(plan, context, on_probe)
     stopwatch.lap("probes")
     ops = _load_ops(plan, heartbeat)
+    groups = ranks.batch_invariant() if plan.deterministic else ranks
 
     recurrents: list[Recurrent] = []
 
@@ -70,7 +71,7 @@ def build(
             if role == "target":
                 encoders.load(fill)
             assembler = Assembler(model, weights, context, fill)
-            builder = Builder(model, context, ops, own, assembler, ranks, adapters if role == "target" else None)
+            builder = Builder(model, context, ops, own, assembler, groups, adapters if role == "target" else None)
             factory: Callable[Concatenate[Config, models.Builder, ...], Any] = resolve_name(model.factory)
             built = factory(Config(model.config), builder, *target)
             recurrents.extend(builder.recurrents)
@@ -166,7 +167,7 @@ def select_device(plan: Plan, number: int) -> torch.device:
 
 
 def _load_ops(plan: Plan, heartbeat: Callable[[], None] | None) -> Ops:
-    ops = load_ops(plan.fused_ops)
+    ops = load_ops(plan.fused_ops, plan.deterministic)
     if heartbeat and not plan.on_gpu:
         ops = replace(ops, rms_norm=_after(heartbeat, ops.rms_norm), add_rms_norm=_after(heartbeat, ops.add_rms_norm))
     return ops
@@ -224,5 +225,5 @@ def build_context(plan: Plan, device: torch.device) -> BuildContext:
         context_length=plan.context_length,
         fused_ops=plan.fused_ops,
         options=plan.options,
-        route=load_ops(plan.fused_ops).route,
+        route=load_ops(plan.fused_ops, plan.deterministic).route,
     )

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import Any, cast
 
 import torch
+from msgspec.structs import replace
 
 from core.api import AttentionNeed, BuildContext, LinearKernel, LinearNeed, LoRANeed, MoEKernel, MoENeed
 from core.engine.worker.probe_cache import ProbeCache
@@ -27,6 +28,11 @@ from core.engine.worker.probe_cases import (
 )
 from core.errors import CoreError, ProbeError
 from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, RecurrentCase, SparseCase
+from core.kernel_checks.invariance import (
+    check_attention_invariance,
+    check_matrix_invariance,
+    check_recurrent_invariance,
+)
 from core.kernel_checks.layouts import LayoutCase, layout_name
 from core.kernel_checks.lora import LoRACase
 from core.kernel_checks.paged import PagedCase
@@ -130,6 +136,8 @@ def _matrix_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[Matr
     def check(probe: MatrixProbe) -> None:
         case.check(probe.tokens)
         check_quantized_input(kernel, case, binding.takes, probe.tokens)
+        if kernel.need.batch_invariant:
+            check_matrix_invariance(case, probe.tokens)
 
     return check
 
@@ -149,16 +157,35 @@ def _codec(binding: Binding, plan: Plan) -> list[str]:
 
 
 def _recurrent_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[SequenceProbe], None]:
+    prefill = _invariant_prefill(binding, kernel)
+
     def check(probe: SequenceProbe) -> None:
         padding = int(probe.captured and len(probe.shapes) > 1)
         case = RecurrentCase(kernel, probe.shapes, snapshots=plan.prefix_cache, padding=padding)
         case.check(binding.activation_quant, replay=probe.captured)
+        if prefill and not probe.captured:
+            check_recurrent_invariance(kernel, prefill, probe.shapes)
 
     return check
 
 
 def _attention_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[SequenceProbe], None]:
-    return partial(_check_attention, binding, kernel, resolve_name(*_cache_factory(binding, plan)))
+    make_cache, prefill = resolve_name(*_cache_factory(binding, plan)), _invariant_prefill(binding, kernel)
+
+    def check(probe: SequenceProbe) -> None:
+        case = attention_case(kernel, make_cache, probe)
+        case.check(kernel, binding.activation_quant, replay=probe.captured)
+        if prefill and not probe.captured:
+            check_attention_invariance(case, kernel, prefill)
+
+    return check
+
+
+def _invariant_prefill(binding: Binding, kernel: Any) -> Any:
+    """Make the prefill kernel whose bits a batch-invariant kernel must match. Returns None for any other kernel."""
+    if not kernel.need.batch_invariant:
+        return None
+    return resolve_name(binding.factory)(replace(kernel.need, phase="prefill", mask="chain"), kernel.context)
 
 
 def _cache_factory(binding: Binding, plan: Plan) -> list[str]:
@@ -169,10 +196,6 @@ def _layout_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[
     need = cast(AttentionNeed, binding.need)
     if (need.rope, need.phase) == ("partial", "prefill"):
         yield f"the write of {layout_name(need)}", partial(_check_write, binding, kernel, plan)
-
-
-def _check_attention(binding: Binding, kernel: Any, make_cache: Any, probe: SequenceProbe) -> None:
-    attention_case(kernel, make_cache, probe).check(kernel, binding.activation_quant, replay=probe.captured)
 
 
 def attention_case(kernel: Any, make_cache: Any, probe: SequenceProbe) -> PagedCase:

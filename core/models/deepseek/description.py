@@ -43,7 +43,7 @@ def describe(config: Config, on_disk: Collection[str]) -> ModelDescription:
     unused = [f"{layer_name(layer)}." for layer in drafts]
     # A config may turn off indexers that the checkpoint has.
     unused += [f"{layer_name(layer)}.self_attn.indexer." for layer in sorted(shape.reusing_layers)]
-    return sites.describe(on_disk, _FACTORY, shape.rope.max_positions, unused)
+    return sites.describe(on_disk, _FACTORY, shape.rope.max_positions, unused, batch_invariant=not shape.index_topk)
 
 
 def describe_kimi(config: Config, on_disk: Collection[str]) -> ModelDescription:
@@ -54,7 +54,9 @@ def describe_kimi(config: Config, on_disk: Collection[str]) -> ModelDescription:
     for layer in sites.layers:
         add_layer(sites, text, shape, layer)
     own_names = {name.removeprefix("language_model.") for name in on_disk}
-    described = sites.describe(own_names, _FACTORY, shape.rope.max_positions, _KIMI_TOWERS)
+    described = sites.describe(
+        own_names, _FACTORY, shape.rope.max_positions, _KIMI_TOWERS, batch_invariant=not shape.index_topk
+    )
     return replace(described, checkpoint_prefix="language_model.")
 
 

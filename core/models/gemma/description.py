@@ -76,7 +76,8 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
     sites.vocabulary(on_disk, f"{root}.embed_tokens", head, tied_by_default=True)
     factory = "core.models.gemma.nano:Gemma3n" if is_nano(config) else "core.models.gemma.modules:Gemma3"
-    return replace(sites.collected(factory, shape.context, unused), overflows_float16=True)
+    described = sites.collected(factory, shape.context, unused, batch_invariant=not is_nano(config))
+    return replace(described, overflows_float16=True)
 
 
 def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str]) -> tuple[Tower, ...]:

@@ -16,7 +16,8 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     sites = Sites(config, shape.frame)
     unused = [*add_layers(sites, shape, root), *_TOWERS, *(f"model.{name}" for name in _TOWERS)]
     sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head", tied_by_default=True)
-    return sites.collected("core.models.gemma4.modules:Gemma4", shape.context, unused)
+    uses_torch = shape.experts or shape.input_width  # For the router's top-k, or the GELU of per-layer inputs.
+    return sites.collected("core.models.gemma4.modules:Gemma4", shape.context, unused, batch_invariant=not uses_torch)
 
 
 def add_layers(sites: Sites, shape: Gemma4Shape, root: str) -> list[str]:

@@ -57,7 +57,9 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     for layer in sites.layers:
         _add_layer(sites, config, shape, layer)
     unused = [prefix] if (prefix := mtp_prefix(config)) else []
-    return sites.describe(on_disk, "core.models.glm.modules:build", shape.rope.max_positions, unused)
+    return sites.describe(
+        on_disk, "core.models.glm.modules:build", shape.rope.max_positions, unused, batch_invariant=True
+    )
 
 
 def describe_draft(config: Config, on_disk: Container[str], target: ModelDescription) -> ModelDescription:

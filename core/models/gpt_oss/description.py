@@ -76,7 +76,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
             bias=True,
             alternates=True,
         )
-    return sites.describe(on_disk, "core.models.gpt_oss.modules:build", shape.rope.max_positions)
+    return sites.describe(on_disk, "core.models.gpt_oss.modules:build", shape.rope.max_positions, batch_invariant=True)
 
 
 _TINY = {

@@ -74,7 +74,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     for layer, window in enumerate(_read_windows(config, shape.layers)):
         add_attention(sites, config, shape, layer, f"{layer_name(layer)}.self_attn", sites.hidden, window)
         _add_feed_forward(sites, config, layer)
-    return sites.describe(on_disk, "core.models.llama.modules:build", shape.rope.max_positions)
+    return sites.describe(on_disk, "core.models.llama.modules:build", shape.rope.max_positions, batch_invariant=True)
 
 
 def _read_windows(config: Config, layers: int) -> list[int]:

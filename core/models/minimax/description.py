@@ -74,7 +74,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
             routing="sigmoid_biased",
         )
         sites.experts(layer, router, count, width, f"block_sparse_moe.experts.{EXPERT}", ("w1", "w3"), "w2")
-    return sites.describe(on_disk, "core.models.minimax.modules:build", shape.rope.max_positions)
+    return sites.describe(on_disk, "core.models.minimax.modules:build", shape.rope.max_positions, batch_invariant=True)
 
 
 _TINY = {

@@ -106,7 +106,9 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     sites.norm(f"{ROOT}.norm", sites.hidden)
     sites.vocabulary(on_disk, f"{ROOT}.embed_tokens", "lm_head")
     unused = [*_TOWER, *(f"model.{name}" for name in _TOWER)]
-    return sites.collected("core.models.muse.modules:MuseGlimmer", shape.rope.max_positions, unused)
+    return sites.collected(
+        "core.models.muse.modules:MuseGlimmer", shape.rope.max_positions, unused, batch_invariant=True
+    )
 
 
 FAMILY = ModelFamily(

@@ -43,7 +43,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     sites.norm(f"{root}.norm_f", sites.hidden)
     sites.vocabulary(on_disk, f"{root}.embeddings", "lm_head")
     context = config.require("max_position_embeddings", Count)
-    return sites.collected("core.models.nemotron_h.modules:build", context, [MTP_PREFIX])
+    return sites.collected("core.models.nemotron_h.modules:build", context, [MTP_PREFIX], batch_invariant=True)
 
 
 def describe_draft(config: Config, on_disk: Container[str], target: ModelDescription) -> ModelDescription:

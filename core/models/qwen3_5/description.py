@@ -49,7 +49,7 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
             sites.norm(f"{name}.{norm}", sites.hidden, _NORM_DTYPE)
     sites.norm(f"{root}.norm", sites.hidden, _NORM_DTYPE)
     sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head")
-    return sites.collected("core.models.qwen3_5.modules:build", shape.rope.max_positions, _UNUSED)
+    return sites.collected("core.models.qwen3_5.modules:build", shape.rope.max_positions, _UNUSED, batch_invariant=True)
 
 
 def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str]) -> list[Tower]:

@@ -62,7 +62,9 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
             sites.norm(f"{name}.{norm}", sites.hidden)
     sites.norm(f"{ROOT}.norm", sites.hidden)
     sites.vocabulary(on_disk, f"{ROOT}.embed_tokens", "lm_head", text.get("tie_word_embeddings", bool, False))
-    return sites.collected("core.models.qwen3_vl.modules:build", shape.rope.max_positions, PREFIXES)
+    return sites.collected(
+        "core.models.qwen3_vl.modules:build", shape.rope.max_positions, PREFIXES, batch_invariant=True
+    )
 
 
 def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str]) -> list[Tower]:

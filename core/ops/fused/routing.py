@@ -1,4 +1,4 @@
-"""Triton kernels for MoE routing: one for the router's logits, and one for top-k expert ids and weights."""
+"""Triton kernels for MoE routing: for the router's logits, and for top-k expert ids and weights."""
 
 import torch
 import triton
@@ -11,6 +11,7 @@ from core.ops import eager
 
 # For more tokens than this, cuBLAS computes the logits faster.
 _MOST_SCORED_TOKENS = 8
+_TILE = 16
 
 
 @triton.jit
@@ -37,6 +38,45 @@ def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
         return eager.router_logits(x, weight, bias)
     logits, block = x.new_empty((tokens, experts), dtype=torch.float32), triton.next_power_of_2(width)
     _score[experts, tokens](x, weight, bias, logits, WIDTH=width, BLOCK=block, launch_pdl=launches_early())
+    return logits
+
+
+@triton.jit(do_not_specialize=["count"])
+def _score_tile(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs(BRIEF=True)
+    tokens = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    experts = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    logits = tl.zeros([TILE, TILE], tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        across, down = start + tl.arange(0, BLOCK)[None, :], start + tl.arange(0, BLOCK)[:, None]
+        x = tl.load(x_ptr + tokens * WIDTH + across, (tokens < count) & (across < WIDTH), other=0.0)
+        weights = tl.load(weight_ptr + experts * WIDTH + down, (experts < EXPERTS) & (down < WIDTH), other=0.0)
+        if x.dtype != weights.dtype:
+            x, weights = x.to(tl.float32), weights.to(tl.float32)
+        logits = tl.dot(x, weights, logits, input_precision="ieee")
+    if bias_ptr is not None:
+        logits += tl.load(bias_ptr + experts, experts < EXPERTS)
+    tl.store(logits_ptr + tokens * EXPERTS + experts, logits, (tokens < count) & (experts < EXPERTS))
+
+
+def tiled_router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A batch-invariant `router_logits`, which runs one compiled kernel for any number of tokens."""
+    tokens, (experts, width) = x.shape[0], weight.shape
+    logits = x.new_empty((tokens, experts), dtype=torch.float32)
+    _score_tile[triton.cdiv(tokens, _TILE), triton.cdiv(experts, _TILE)](
+        x, weight, bias, logits, tokens, EXPERTS=experts, WIDTH=width, TILE=_TILE, BLOCK=512 // weight.itemsize,
+        launch_pdl=launches_early(),
+    )  # fmt: skip
     return logits
 
 

@@ -131,6 +131,7 @@ def record_of(
         "prefill_graphs": plan.prefill_graphs,
         "overlap": plan.overlap,
         "prefix_cache": plan.prefix_cache,
+        "deterministic": plan.deterministic,
         "speculation": plan.speculation and {key: getattr(plan.speculation.need, key) for key in _SPECULATION},
         "lora": plan.lora
         and {

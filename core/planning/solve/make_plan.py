@@ -19,6 +19,7 @@ from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
 from core.planning.solve.buffers import negotiate_with_buffers
+from core.planning.solve.determinism import determinism_notes, determinism_problems
 from core.planning.solve.graphs import choose_graphs
 from core.planning.solve.host_tier import choose_host_tier
 from core.planning.solve.lora import ReadAdapter, choose_lora
@@ -137,6 +138,7 @@ def make_plan(
         *host_tier.problems,
     )
     problems += (*towers.chunk_problems(model, sizes.chunk_size, sizes.context_length, ranks.layout.attention_dp),)
+    problems += (*determinism_problems(settings, model, stack.bindings, towers.loaded),)
     problems += (*table.problems_on(host.device),) if table else ()
     notes = [
         *registry.failures,
@@ -156,6 +158,8 @@ def make_plan(
     if problems:
         return Outcome(None, problems, tuple(notes), stack.groups, timings)
 
+    # A table's tiles are each the fastest for one size of step, and need not round alike.
+    table = None if settings.enable_deterministic_inference else table
     plan = Plan(
         model=model,
         weights=replace(weights[0], size=weights[0].size + towers.size),
@@ -195,8 +199,10 @@ def make_plan(
         fused_ops=device != CPU,
         seed=settings.random_seed,
         lora=lora.plan,
+        deterministic=settings.enable_deterministic_inference,
     )
     notes += [*sizes.notes, *host_tier.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
+    notes += determinism_notes(settings)
     notes += table_notes(plan, table) if table else ()
     return Outcome(plan, (), tuple(notes), stack.groups, timings)
 

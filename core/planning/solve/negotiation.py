@@ -34,6 +34,7 @@ _SETTING_BEHIND_TRAIT = {
     "state_dtype": "mamba_ssm_dtype",
     "draft_tokens": "speculative_num_draft_tokens",
     "mask": "speculative_eagle_topk",
+    "batch_invariant": "enable_deterministic_inference",
 }
 
 _EXCLUDED = "is ruled out by --exclude-backend"

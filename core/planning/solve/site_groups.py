@@ -144,7 +144,12 @@ def groups_per_cache_config(
                     need = structs.replace(need, bidirectional=False)
                 groups.append(replace(group, need=adapted_to_layout(need, registry.layouts[layout])))
             groups += own
-        yield groups + worker
+        yield list(map(_batch_invariant, groups) if settings.enable_deterministic_inference else groups) + worker
+
+
+def _batch_invariant(group: SiteGroup) -> SiteGroup:
+    """Require batch invariance of the target's sites. A draft changes only how many tokens a step yields."""
+    return replace(group, need=structs.replace(group.need, batch_invariant=True)) if group.role == "target" else group
 
 
 def _mask(phase: Phase, speculative: SpeculativeNeed | None) -> str:

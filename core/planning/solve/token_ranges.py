@@ -27,7 +27,10 @@ def contenders(matches: Sequence[Match], need: AnyNeed) -> list[Match]:
     """Return the backends among which timings may choose, in the order of `matches`, whose first fits the need.
 
     A backend with weaker graph support than the first is left out, since a lost graph costs more than a kernel gains.
+    In deterministic mode the first has no rivals: two backends, however invariant each, would round differently.
     """
+    if getattr(need, "batch_invariant", False):
+        return [matches[0]]
     order = get_args(GraphSupport)
     is_captured = getattr(need, "phase", None) != "prefill"
     least = order.index(matches[0].offer.graph) if is_captured else 0

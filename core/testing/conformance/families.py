@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from core.api.models import ModelFamily
+from core.api.models import ModelDescription, ModelFamily
 from core.embedded import Engine
 from core.errors import CoreError, UsageError
 from core.kernel_checks.causes import NotRun
@@ -79,6 +79,17 @@ class _TinyModel:
         prompts = [random_prompt(7) * 3, random_prompt(11)]
         self.compare(prompts, self.start(speculative_algorithm="NGRAM").generate(prompts, greedy()))
 
+    def in_deterministic_mode(self) -> None:
+        """Compare a request alone with the same request among others, and with its own output scored as a prompt."""
+        engine, params = self.start(enable_deterministic_inference=True), greedy(4, prompt_logprobs_from=0)
+        prompts = [random_prompt(length) for length in (_CHUNK - 7, 19, 3)]
+        (alone,), batched = engine.generate(prompts[1:2], params), engine.generate(prompts, params)
+        self.compare(prompts, batched)
+        (scored,) = engine.generate([prompts[1] + alone.token_ids], greedy(1, prompt_logprobs_from=len(prompts[1])))
+        same = alone.logprobs == batched[1].logprobs and alone.prompt_logprobs == batched[1].prompt_logprobs
+        same &= [each.value for each in alone.logprobs] == [each.value for each in scored.prompt_logprobs]
+        assert same, "the description says `batch_invariant`, but a request's logprobs depend on its batch"
+
     def on_two_ranks(self, **flags: Any) -> None:
         prompts = [random_prompt(19), random_prompt(3)]
         self.compare(prompts, generate(plan_for(self._folder, tp_size=2, **_FLAGS, **flags), prompts, greedy(3)))
@@ -87,18 +98,20 @@ class _TinyModel:
         """Each rank has a prompt of its own length, so the experts work only if they get `Batch.dp_max_tokens`."""
         self.on_two_ranks(dp_size=2, enable_dp_attention=True)
 
-    @property
-    def has_experts(self) -> bool:
-        """Whether the family describes routed experts for this config. If it cannot plan, the first check says why."""
+    def _described(self, **flags: Any) -> ModelDescription | None:
+        """Return the family's description of this config, or None if it cannot be planned with these flags."""
         try:
-            return bool(plan_for(self._folder, **_FLAGS).model.experts)
+            return plan_for(self._folder, **_FLAGS, **flags).model
         except Exception:
-            return False
+            return None
 
     def checks(self, machine: Machine) -> Iterator[tuple[str, Callable[[], None]]]:
         """Yield each check that applies to this model, by name. Those of the text model come first."""
-        for name, check in {**_CHECKS, **(_EXPERT_CHECKS if self.has_experts else {})}.items():
+        described = self._described()  # If there is none, the first check says why.
+        for name, check in {**_CHECKS, **(_EXPERT_CHECKS if described and described.experts else {})}.items():
             yield name, partial(check, self)
+        if self._described(device=self._device, enable_deterministic_inference=True):
+            yield "in deterministic mode", self.in_deterministic_mode
         yield from tower_checks(self._folder, self.oracle, machine.host, _FLAGS)
 
     def layer_inputs(self) -> None:

@@ -30,8 +30,8 @@ def make_kernel(need: AttentionNeed, context: BuildContext) -> AttentionKernel[P
     return Prefill(need, context) if need.phase == "prefill" else Decode(need, context)
 
 
-def _shape(need: AttentionNeed) -> dict[str, Any]:
-    """Return the kernel arguments that prefill and decode have in common."""
+def shape_of(need: AttentionNeed) -> dict[str, Any]:
+    """Return the kernel arguments that all GQA kernels have in common."""
     return {
         "KV_HEADS": need.kv_heads,
         "GROUP": need.group_size,
@@ -42,8 +42,8 @@ def _shape(need: AttentionNeed) -> dict[str, Any]:
     }
 
 
-class _Paged(AttentionKernel[PagedKVCache]):
-    """The base of both kernels, which implement `run_with`."""
+class Paged(AttentionKernel[PagedKVCache]):
+    """The base of the GQA kernels, which implement `run_with`."""
 
     def run(self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor) -> None:
         self.run_with(queries, cache, batch, out, _PLAIN_LAYER)
@@ -57,14 +57,14 @@ class _Paged(AttentionKernel[PagedKVCache]):
         }
 
 
-class Prefill(_Paged):
+class Prefill(Paged):
     """Triton GQA attention for the prefill phase."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         pressure = tile_pressure(need, context, need.head_dim, 128)
         self._block_queries = max(16, 128 // pressure)
-        self._constants = _shape(need) | {
+        self._constants = shape_of(need) | {
             "BLOCK_QUERIES": self._block_queries,
             "BLOCK_KEYS": max(16, 64 // pressure),
             # With heads of 512, four warps would spill their share of the output from registers.
@@ -97,13 +97,17 @@ class Prefill(_Paged):
         )
 
 
-class Decode(_Paged):
+class Decode(Paged):
     """Triton GQA attention for the decode and verify phases. Small batches use split-KV to fill the GPU."""
 
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._pressure = tile_pressure(need, context, need.head_dim, 128)
-        self._constants = _shape(need) | {"BLOCK_KEYS": max(16, 64 // self._pressure), "num_warps": 4, "num_stages": 3}
+        self._constants = shape_of(need) | {
+            "BLOCK_KEYS": max(16, 64 // self._pressure),
+            "num_warps": 4,
+            "num_stages": 3,
+        }
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
         # Merging splits is a second launch, which takes longer than reading a second block of keys.
         self._most_splits = 1 if 0 < need.window <= 2 * self._constants["BLOCK_KEYS"] else _MOST_SPLITS

@@ -15,7 +15,7 @@ def _slots(positions: tl.tensor, pages_ptr: tl.tensor, PAGE_SIZE: tl.constexpr) 
 
 
 @triton.jit
-def _attend(
+def attend(
     state: tl.tuple,
     q: tl.tensor,
     query_positions: tl.tensor,
@@ -34,18 +34,21 @@ def _attend(
     tree: tl.tuple = None,
     CAUSAL: tl.constexpr = True,
     lookahead: tl.tensor = None,
+    oldest: tl.tensor = None,
 ) -> tl.tuple:
     """Add the keys at positions `start` to `stop` to the online softmax `state`.
 
     Without `MASKED`, the keys must fill whole blocks and be visible to every query. `tree` is a tuple of each query's
     row of the tree mask, the position where the mask's span starts, and the span. `lookahead` is how many later
-    positions each query sees.
+    positions each query sees. Positions before `oldest` are outside every query's window, and their pages are not read.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
     for block in range(start, stop, BLOCK_KEYS):
         positions = block + tl.arange(0, BLOCK_KEYS)
         # Past the end, the last key is read again; its score is masked below.
         cached = tl.minimum(positions, stop - 1) if MASKED else positions
+        if oldest is not None:
+            cached = tl.maximum(cached, oldest)
         offsets = _slots(cached, pages_ptr, PAGE_SIZE)[:, None] * SLOT_STRIDE + dims
         if q.shape[1] == DIM:
             k, v = tl.load(keys_ptr + offsets), tl.load(values_ptr + offsets)
@@ -121,7 +124,7 @@ def prefill(
         edge = tl.maximum(earliest - WINDOW + 1, 0)
     else:
         edge = earliest // BLOCK_KEYS * BLOCK_KEYS
-        state = _attend(
+        state = attend(
             state, q, positions, keys_ptr, values_ptr, pages_ptr, 0, edge, scale,
             KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=False,
         )  # fmt: skip
@@ -130,7 +133,7 @@ def prefill(
         lookahead = tl.load(lookahead_ptr + query_start + indices, indices < count, other=0)
         stop = tl.max(positions + lookahead) + 1
     stop = tl.minimum(stop, length)
-    _, total, weighted = _attend(
+    _, total, weighted = attend(
         state, q, positions, keys_ptr, values_ptr, pages_ptr, edge, stop, scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, lookahead=lookahead,
     )  # fmt: skip
@@ -200,7 +203,7 @@ def few_queries(
         state = empty_state(BLOCK_PAIRS, BLOCK_DIM)
     else:
         state = state_with_sinks(tl.load(sinks_ptr + heads), real & (split == 0), BLOCK_DIM)
-    row_max, total, weighted = _attend(
+    row_max, total, weighted = attend(
         state, q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
         start, tl.minimum(start + split_size, length), scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree, CAUSAL=CAUSAL,

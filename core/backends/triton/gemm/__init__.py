@@ -39,6 +39,7 @@ _FORMATS: list[dict[str, Any]] = [
     *(each | {"packing": "stored"} for each in _AS_STORED),
     {"device": GPUS, "dtype": _HALVES, "weight_format": MX_FORMATS, "has_run_on": set()},
 ]
+_FORMATS += [each | {"batch_invariant": True, "has_run_on": set()} for each in _FORMATS]
 _BACKEND: dict[str, Any] = {
     "name": "triton",
     "priority": 50,

@@ -15,6 +15,7 @@ from core.api.kernels.linear import TiledLinear
 from core.api.kernels.moe import TiledMoE
 from core.api.kernels.products import Product, Products, Routes, Work
 from core.backends.triton.gemm import MX_FORMATS
+from core.backends.triton.gemm.invariant import InvariantTiles
 from core.backends.triton.gemm.matmul import Matmul, Matrix
 from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_for
 from core.backends.triton.gemm.measured import measured_first, tuning_key
@@ -32,7 +33,9 @@ def make_moe(need: MoENeed, context: BuildContext) -> TiledMoE[Any]:
 
 def make_products(need: LinearNeed | MoENeed, context: BuildContext) -> Products[Any]:
     """Return the GEMMs for the need's weight format."""
-    return MicroscaledProducts(need, context) if need.weight_format in MX_FORMATS else _Matmuls(need, context)
+    if need.weight_format in MX_FORMATS:
+        return MicroscaledProducts(need, context)
+    return (_InvariantMatmuls if need.batch_invariant else _Matmuls)(need, context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +75,20 @@ class _Matmuls:
         strips, tiles = strips_for(problem, work), tiles_for(problem, work, multiprocessors(self._context.device))
         library = [_Cublas()] if problem.weight_format == UNQUANTIZED and not work.experts else []
         return chain(strips, library, tiles) if beats_tiles(problem, work) else chain(library, tiles, strips)
+
+
+class _InvariantMatmuls(_Matmuls):
+    """The `Products` of a batch-invariant layer: always the tiled GEMM, in configurations that round alike."""
+
+    def __init__(self, need: LinearNeed | MoENeed, context: BuildContext) -> None:
+        super().__init__(need, context)
+        self._tiles = InvariantTiles(need, self._problem, multiprocessors(context.device))
+
+    def tile_tokens(self, tokens: int) -> int:
+        return self._tiles.tile_tokens(tokens)
+
+    def plan(self, work: Work) -> Product[Matrix]:
+        return Matmul(self._problem, work, self._tiles.tile(work), self._context.device, fuses=False)
 
 
 def _by_cublas(matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:

@@ -41,7 +41,8 @@ class Matrix:
 class Matmul:
     """One planned tiled GEMM. For FP8 on GPUs that support it, it first quantizes the activations."""
 
-    def __init__(self, problem: Problem, work: Work, tile: Tile, device: torch.device) -> None:
+    def __init__(self, problem: Problem, work: Work, tile: Tile, device: torch.device, fuses: bool = True) -> None:
+        """Without `fuses`, the compiler contracts no multiply and add into an FMA, which rounds differently."""
         self.tile = tile
         self._in_fp8 = problem.in_fp8
         self._dtype = torch_dtype(problem.dtype)
@@ -71,6 +72,7 @@ class Matmul:
             STAGES=tile.stages,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            enable_fp_fusion=fuses,
         )
 
     def __call__(self, matrix: Matrix, x: Tensor, count: int, token_tiles: int, routes: Routes) -> Tensor:

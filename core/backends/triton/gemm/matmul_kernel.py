@@ -112,7 +112,7 @@ def matmul(
                 if TRANSPOSED and w_ptr.dtype.element_ty.is_int():  # The left operand was decoded in registers.
                     total = await_dot(total)
             else:
-                total += tl.dot(left, right) * scale
+                total = tl.fma(tl.dot(left, right), scale, total)
 
         y, keep = total.T if TRANSPOSED else total, live
         if SPLITS > 1:

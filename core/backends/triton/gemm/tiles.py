@@ -67,7 +67,7 @@ class Tile:
 def tiles_for(problem: Problem, work: Work, multiprocessors: int) -> Iterator[Tile]:
     """Yield GEMM configurations: the heuristic's choice first, then nearby ones for `core tune` to try."""
     wide_programs = work.token_tiles * ceil_div(work.rows, 128)
-    shape = _default_tile(problem, work.tile_tokens, is_busy=wide_programs >= 1.5 * multiprocessors)
+    shape = _default_tile(problem, work.tile_tokens, _is_busy(work, multiprocessors))
     yield (default := _fill_gpu(shape, problem, work, multiprocessors))
     for neighbour in _neighbours(shape, problem):
         yield _fill_gpu(neighbour, problem, work, multiprocessors)
@@ -93,6 +93,16 @@ def _neighbours(shape: Tile, problem: Problem) -> Iterator[Tile]:
         yield replace(shape, columns=2 * shape.columns, stages=max(shape.stages - 1, 2))
     yield from (replace(shape, stages=shape.stages + more) for more in (-1, 1))
     yield replace(shape, warps=4 if shape.warps == 8 else 8)
+
+
+def unsplit_tile(shape: Tile | None, problem: Problem, work: Work, multiprocessors: int) -> Tile:
+    """Schedule tiles of this `shape`, or by default of the heuristic's, without split-K."""
+    shape = shape or _default_tile(problem, work.tile_tokens, _is_busy(work, multiprocessors))
+    return replace(_fill_gpu(shape, problem, work, multiprocessors), splits=1)
+
+
+def _is_busy(work: Work, multiprocessors: int) -> bool:
+    return work.token_tiles * ceil_div(work.rows, 128) >= 1.5 * multiprocessors
 
 
 def _fill_gpu(tile: Tile, problem: Problem, work: Work, multiprocessors: int) -> Tile:

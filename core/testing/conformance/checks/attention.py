@@ -6,11 +6,20 @@ from typing import Any, cast
 
 from core.api import AttentionNeed
 from core.kernel_checks.causes import NotRun, blaming, bucket_counts, check_each_count
+from core.kernel_checks.invariance import check_attention_invariance
 from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_plan
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.cases.machine import CONTEXT_LENGTH
-from core.testing.conformance.checks.building import Check, Shapes, is_thorough, make_kernel, paged_case, replay_name
+from core.testing.conformance.checks.building import (
+    Check,
+    Shapes,
+    is_thorough,
+    make_kernel,
+    make_prefill_kernel,
+    paged_case,
+    replay_name,
+)
 from core.testing.conformance.checks.layouts import FAR_SLOTS, layout_trials
 
 _VERIFIED_TOKENS = 4
@@ -40,6 +49,8 @@ def attention_checks(case: Case) -> Iterator[Check]:
         yield from layout.read_back(kernel, trials.mixed)
     if case.has_large_batches:
         yield from trials.large_batches()
+    if need.batch_invariant:
+        yield "batch invariance", partial(trials.same_bits, case)
 
 
 def _unreadable() -> None:
@@ -87,6 +98,15 @@ class _Trials:
         yield f"{large:,} tokens", partial(self.compare, f"it is right for short sequences, not {large:,} tokens", many)
         if self._replay:
             yield self._replay, partial(self.check, self.mixed, replay=True)
+
+    def same_bits(self, case: Case) -> None:
+        batches = [self.mixed]
+        if case.has_large_batches:  # Kernels split long sequences, unless there are enough to fill the GPU.
+            first = 33 if self._need.phase == "prefill" else self._few, _PAST_2048
+            batches += [[first, *[(self._few, 9)] * more] for more in (0, self._machine.largest_batch[1] - 1)]
+        prefill = make_prefill_kernel(case)
+        for shapes in batches:
+            check_attention_invariance(paged_case(self._need, self._machine, shapes), self._kernel, prefill)
 
     def sharing(self) -> Iterator[Check]:
         kernel, quant, layer = self._kernel, self._activation_quant, partial(paged_case, self._chain, self._machine)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
+from msgspec.structs import replace
+
 from core.api import GPUS, AttentionNeed, LinearNeed
 from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, SparseCase
 from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
@@ -20,6 +22,14 @@ def make_kernel(case: Case) -> Any:
     """Build the kernel of the case's backend for the case's need."""
     context = case.design.machine.context(case.need.dtype, case.options)
     return resolve_name(case.design.installed.backend.factory)(case.need, context)
+
+
+def make_prefill_kernel(case: Case) -> Any:
+    """Build the backend's prefill kernel for the case's layer, whose bits a batch-invariant kernel must match."""
+    need, backend = replace(case.need, phase="prefill", mask="chain"), case.design.installed.backend
+    if all(offer.objections(need) for offer in backend.offers):
+        raise AssertionError("a batch-invariant backend serves all of a layer's phases, but this one offers no prefill")
+    return resolve_name(backend.factory)(need, case.design.machine.context(need.dtype, case.options))
 
 
 def matrix_case(kernel: Any, case: Case, layer: int = 0) -> LinearCase | MoECase:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from core.api import LinearNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
 from core.kernel_checks.formats import check_round_trip
+from core.kernel_checks.invariance import check_matrix_invariance
 from core.kernel_checks.packing import check_stored_packing
 from core.kernel_checks.quantized_input import check_quantized_input
 from core.kernel_checks.sharing import check_results_last, check_two_layers
@@ -61,6 +62,10 @@ def matrix_checks(case: Case) -> Iterator[Check]:
         if replay_name(case):
             check_quantized_input(kernel, layer(), case.design.offer.takes, large, replay=True)
 
+    def same_bits() -> None:
+        counts = bucket_counts(machine.largest_batch[0])[1:] if case.has_large_batches else [small, large]
+        check_each_count(counts, "tokens", partial(check_matrix_invariance, layer()))
+
     yield "quantize and dequantize agree", partial(check_round_trip, stored, kernel.context, *shape)
     for name, tokens in {"one token": 1, "no tokens": 0, f"{small} tokens": small}.items():
         yield name, partial(few_tokens, tokens)
@@ -73,6 +78,8 @@ def matrix_checks(case: Case) -> Iterator[Check]:
         yield "keeps the stored weights", partial(check_stored_packing, kernel, partial(matrix_case, case=case), small)
     if case.has_large_batches:
         yield "every bucket of token counts", every_bucket
+    if need.batch_invariant:
+        yield "batch invariance", same_bits
     if is_thorough(case):
         yield "large activations" if is_linear else "large router logits", large_values
         yield "results outlast later calls", results_last

@@ -7,8 +7,16 @@ from typing import Any
 from core.api import SNAPSHOT_INTERVAL, RecurrentKernel
 from core.kernel_checks import RecurrentCase
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
+from core.kernel_checks.invariance import check_recurrent_invariance
 from core.testing.conformance.cases.design import Case
-from core.testing.conformance.checks.building import Check, Shapes, is_thorough, make_kernel, replay_name
+from core.testing.conformance.checks.building import (
+    Check,
+    Shapes,
+    is_thorough,
+    make_kernel,
+    make_prefill_kernel,
+    replay_name,
+)
 
 # The lengths before a step: none, shorter than a convolution's window, and at every row of a small ring.
 _PREFIXES = (38, 0, 1, 2, 131, 64, 9)
@@ -24,6 +32,8 @@ def recurrent_checks(case: Case) -> Iterator[Check]:
         yield "large steps", partial(trials.compare, cause, trials.pair, large_steps=True)
     if case.has_large_batches:
         yield from trials.large_batches()
+    if case.values["batch_invariant"]:
+        yield "batch invariance", trials.same_bits
 
 
 class _Trials:
@@ -72,6 +82,9 @@ class _Trials:
         yield "padding rows", partial(self.compare, "it is wrong only with rows in slot 0", self._mixed, padding=2)
         if replay := replay_name(self._case):
             yield replay, partial(self.check, self._mixed, replay=True, padding=1)
+
+    def same_bits(self) -> None:
+        check_recurrent_invariance(self._kernel, make_prefill_kernel(self._case), self._mixed)
 
     def large_batches(self) -> Iterator[Check]:
         tokens, sequences = self._case.design.machine.largest_batch

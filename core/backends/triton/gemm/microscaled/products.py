@@ -12,6 +12,8 @@ from core.backends.triton.gemm.microscaled.layout import Packed
 
 _BITS = {MXFP4: 4, MXFP8: 8}
 _DECODERS = {MXFP4: decode.mxfp4, MXFP8: decode.mxfp8}
+_INVARIANT_TOKENS, _INVARIANT_TILE = 64, tiles.Tile(128, 64, stages=4)
+"""A batch-invariant layer runs this one compiled kernel in steps of every size."""
 
 
 class Matmul:
@@ -65,10 +67,12 @@ class MicroscaledProducts:
         self._need, self._context = need, context
 
     def tile_tokens(self, tokens: int) -> int:
-        return tiles.tile_tokens(self._need.device, tokens)
+        return _INVARIANT_TOKENS if self._need.batch_invariant else tiles.tile_tokens(self._need.device, tokens)
 
     def plan(self, work: Work) -> Matmul:
         need, device = self._need, self._context.device
+        if need.batch_invariant:
+            return Matmul(need.weight_format, work, _INVARIANT_TILE, device)
         candidates = tiles.tiles_for(_BITS[need.weight_format], work, multiprocessors(device))
         shape = tuning_key(need.weight_format, need.dtype, work)
         tile = self._context.choose(shape, work.tokens, measured_first(need.device, shape, work.tokens, candidates))
