@@ -60,6 +60,7 @@ nav:
       - docs/operators/lora.md
       - docs/operators/embeddings.md
       - docs/operators/host-tier.md
+      - docs/operators/deterministic.md
       - docs/operators/parallelism.md
       - docs/operators/production.md
       - docs/operators/tuning.md

@@ -94,8 +94,10 @@ def core_attention_backends() -> list[AttentionBackend]:
         Offer(**gqa, phase="verify", mask="tree"),
         Offer(**mla, phase="verify", mask={"chain", "tree"}),
         Offer(**gqa, phase="prefill", window=ANY, bidirectional=True),
-        Offer(**gqa | _INVARIANT, phase={"prefill", "decode", "verify"}, window=ANY),
-        Offer(**mla | _INVARIANT, phase={"prefill", "decode", "verify"}),
+        Offer(**gqa | _INVARIANT, phase={"prefill", "decode"}, window=ANY),
+        Offer(**mla | _INVARIANT, phase={"prefill", "decode"}),
+        Offer(**gqa | _INVARIANT, phase="verify", window=ANY),
+        Offer(**mla | _INVARIANT, phase="verify"),
     ]
     return [
         AttentionBackend(

@@ -170,6 +170,7 @@ def _figures(plan: SavedPlan) -> dict[str, str]:
         "largest CUDA graph": None if plan.graph_batch_sizes is None else max(plan.graph_batch_sizes, default=_ABSENT),
         "overlap": plan.overlap,
         "prefix cache": plan.prefix_cache,
+        "deterministic": plan.deterministic,
     }
     return {
         name: f"{v:,}" if type(v) is int else str(v).lower() if type(v) is bool else str(v)

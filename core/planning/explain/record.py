@@ -56,6 +56,7 @@ class SavedPlan(Struct):
     graph_batch_sizes: list[int] | None = None
     overlap: bool | None = None
     prefix_cache: bool | None = None
+    deterministic: bool | None = None
     kv: dict[str, Any] = {}
     layout: dict[str, Any] = {}
     memory: dict[str, Any] = {}

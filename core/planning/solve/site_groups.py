@@ -144,7 +144,9 @@ def groups_per_cache_config(
                     need = structs.replace(need, bidirectional=False)
                 groups.append(replace(group, need=adapted_to_layout(need, registry.layouts[layout])))
             groups += own
-        yield list(map(_batch_invariant, groups) if settings.enable_deterministic_inference else groups) + worker
+        if settings.enable_deterministic_inference:
+            groups = list(map(_batch_invariant, groups))
+        yield groups + worker
 
 
 def _batch_invariant(group: SiteGroup) -> SiteGroup:

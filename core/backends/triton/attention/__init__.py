@@ -58,6 +58,7 @@ def core_attention_backends() -> list[AttentionBackend]:
         "check": _check_cache,
     }
     verify: dict[str, Any] = {**shared, "phase": "verify", "graph": "device_lengths"}
+    invariant: dict[str, Any] = {**_GQA, "window": ANY, "batch_invariant": True, "has_run_on": set()}
     return [
         AttentionBackend(
             name="triton",
@@ -72,15 +73,8 @@ def core_attention_backends() -> list[AttentionBackend]:
                 Offer(**verify, **_GQA, mask="tree"),
                 Offer(**verify, **_MLA, mask={"chain", "tree"}),
                 Offer(**shared, **_GQA, phase="prefill", window=ANY, bidirectional=True),
-                Offer(
-                    **shared,
-                    **_GQA,
-                    phase={"prefill", "decode", "verify"},
-                    window=ANY,
-                    batch_invariant=True,
-                    graph="device_lengths",
-                    has_run_on=set(),
-                ),
+                Offer(**shared, **invariant, phase={"prefill", "decode"}, graph="device_lengths"),
+                Offer(**verify, **invariant),
             ],
             factory=f"{__name__}.factory:make_kernel",
             requires=[Library("triton", ">=3.6")],
