@@ -216,6 +216,7 @@ class Offer:
             for name in distinguishing
             if name in self.traits
         ]
+        parts += ["batch-invariant"] * (True in self.traits.get("batch_invariant", ()))
         return "; ".join(parts + [f"--{name.replace('_', '-')} {values}" for name, values in self.when.items()])
 
     def objections(self, need: Need, *, of_layout: bool = False) -> list[Mismatch | str]:

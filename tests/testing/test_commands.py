@@ -83,7 +83,7 @@ def test_verify_fails_when_a_named_backend_could_not_run(scaffold, core):
     name = scaffold("quant", "device=ANY", 'device="sm75"')
     status, output, _ = core("verify quant:torch", name, "--case bias=false")
     assert status == 1 and "not run  it is for sm75" in output
-    assert f"quant:torch: 1 case passed\nquant:{name}: nothing ran" in output
+    assert f"quant:torch: 2 cases passed\nquant:{name}: nothing ran" in output
     with pytest.raises(AssertionError, match="nothing ran"):
         assert_verified(name)
 

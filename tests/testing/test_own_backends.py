@@ -50,6 +50,8 @@ INTERPRETED = [
     ("moe:triton", 2, "weight_format=fp8_block,intermediate=144,experts=3,activation=relu2,gated=false"),
     ("moe:triton", 3, "weight_format=fp8_channel,experts=3"),
     ("moe:triton", 4, "hidden=144,experts=3"),
+    ("quant:triton", 6, "rows=40,columns=48,bias=true"),
+    ("moe:triton", 6, "hidden=16,intermediate=16,experts=3"),
     ("quant:triton_int4", 1, "weight_format=gptq_g32_act_order,rows=72,columns=96"),
     ("moe:triton_int4", 1, "weight_format=awq_g32,experts=3"),
     ("attention:triton", 1, "head_dim=32,window=150,page_size=64"),

@@ -58,7 +58,7 @@ def test_a_pinned_backend_is_refused_for_its_layout(plan_with):
 
 def test_a_trait_on_the_wrong_declaration_is_named(plan_with):
     assert (
-        "layout joined offers head_dim, but its traits are batch_invariant, index_rope, rope, rotary_dim"
+        "layout joined offers head_dim, but its traits are batch_invariant, index_rope, kv_scaled, rope, rotary_dim"
         in plan_with({}, [Offer(head_dim=8)]).notes
     )
     assert "rope, which belongs in the offers of a KVLayout" in plan_with({}, [], backend_offer={"rope": ANY}).notes
