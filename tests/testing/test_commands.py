@@ -63,7 +63,7 @@ def test_a_name_that_cannot_work_is_refused_and_nothing_is_touched(core, tmp_pat
     ("arguments", "cause"),
     [
         ("torhc", "no installed backend is called torhc (did you mean torch?)"),
-        ("moe:torch --offer 2", "there is no offer 2"),
+        ("moe:torch --offer 3", "there is no offer 3"),
         ("moe:torch --case hiden=8", "no trait or flag called hiden (did you mean hidden?)"),
         ("moe:torch --case hidden=wide", "'wide' where a number belongs"),
         ("family:lama", "(did you mean family:llama?)"),
