@@ -61,6 +61,7 @@ nav:
       - docs/operators/embeddings.md
       - docs/operators/host-tier.md
       - docs/operators/deterministic.md
+      - docs/operators/rollouts.md
       - docs/operators/parallelism.md
       - docs/operators/production.md
       - docs/operators/tuning.md

@@ -1,18 +1,28 @@
 """`Engine`: offline inference inside a Python program, without an HTTP server."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from core.chat.conversation import Conversation
 from core.chat.template_file import read_template
 from core.embedder import Embedder
-from core.engine.worker.build import build
-from core.errors import CoreError, RefusedError, RequestError, UsageError
+from core.engine.worker.build import build, select_device
+from core.engine.worker.loop import EngineLoop
+from core.errors import RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
-from core.messages.sampling_params import SamplingParams, token_ids
+from core.messages.control import Flush, Flushed, LoadAdapter, UnloadAdapter
+from core.messages.sampling_params import SamplingParams, for_sample, token_ids
+from core.offline.asynchronous import AsyncCalls
+from core.offline.chat_message import MessageWriter
+from core.offline.driver import Driver
+from core.offline.ranks import RankProcesses
+from core.offline.training import Trainable
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
@@ -24,6 +34,7 @@ from core.text.embedding import Vectors
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
 from core.utils.paths import add_scripts_to_path
+from core.utils.progress import progress
 
 Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """One prompt: text, a list of token ids, or a list of chat messages in OpenAI's format."""
@@ -37,7 +48,6 @@ _SERVER_ONLY = frozenset(
         "response_store_mb",
         "max_connections",
         "request_read_timeout",
-        "watchdog_timeout",
         "drain_timeout",
         "log_requests",
         "incremental_streaming_output",
@@ -48,11 +58,13 @@ _SERVER_ONLY = frozenset(
 )
 
 
-class Engine:
-    """Plans and loads a model as `core serve` does, and generates from it in this process, on one device.
+class Engine(Trainable):
+    """Plans and loads a model as `core serve` does, and generates from it without a server.
 
-    The model runs in the calling thread, and only while a call is waiting for output. Use an engine from one thread at
-    a time. If a step is interrupted, as by Ctrl-C, later steps raise `CoreError`: create a new engine.
+    On one device, the model runs in this process, and only while a call is waiting for output. With several ranks, each
+    has a process of its own, until `shutdown` or the end of a `with` block. Generate from one thread at a time, or from
+    any number of coroutines of one event loop. If a step is interrupted, as by Ctrl-C, later steps raise `CoreError`:
+    create a new engine.
 
     Args:
         model_path: A model folder, or a Hugging Face hub id.
@@ -61,7 +73,7 @@ class Engine:
 
     Raises:
         UsageError: A flag is unknown or invalid, applies only to `core serve` or `core plan`, or asks for more than one
-            rank.
+            node.
         RefusedError: Planning found no valid set of backends. The message is the full report, and no weights have been
             loaded.
         CheckpointError: The model's files cannot be loaded.
@@ -85,24 +97,44 @@ class Engine:
         result = run_planner(settings, registry, to_serve=True)
         if result.plan is None:
             raise RefusedError(to_text(result))
-        if result.plan.layout.ranks > 1 or result.plan.layout.collectives != "none":
-            raise UsageError("an engine runs in this process, on one device; for several ranks, use `core serve`")
+        if (layout := result.plan.layout).nodes > 1:
+            raise UsageError("an engine runs on one node; for several, use `core serve`")
         self.plan: Plan = result.plan
         """The frozen plan that this engine runs: its backends, KV cache layout, memory budget and limits."""
         self._frontend = Frontend(self.plan, TextSettings.from_settings(settings), registry.chat_formats)
+        loop: EngineLoop | RankProcesses | None = None
+        is_local = layout.ranks == 1 and layout.collectives == "none"
         if self.plan.model.pooling:
+            if not is_local:
+                raise UsageError("an engine embeds on one device; for several ranks, use `core serve`")
             self._embedder = Embedder(self.plan, self._frontend.embedding)
+        elif is_local:
+            loop = build(self.plan)
         else:
-            self._loop = build(self.plan)
-        self._unfinished: dict[int, Generation] = {}
-        self._mid_step = False
+            loop = RankProcesses(self.plan, settings.log_level, settings.watchdog_timeout)
+        super().__init__(Driver(loop, settings.weight_version), result)
+        self._async = AsyncCalls(self._driver, partial(select_device, self.plan, 0) if is_local else None)
         self._download_dir = settings.download_dir
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Stop the ranks' processes, if there are any, and let go of the model. Later calls raise `CoreError`."""
+        self._driver.close()
 
     def generate(
         self,
         prompts: Sequence[Input],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_path: str | Sequence[str | None] | None = None,
+        *,
+        n: int = 1,
+        use_tqdm: bool | None = None,
+        **chat: Any,
     ) -> list[Output]:
         """Generate a completion for each prompt, with continuous batching, and return when all have finished.
 
@@ -113,30 +145,32 @@ class Engine:
                 `SamplingParams()`.
             lora_path: The name of a loaded LoRA adapter for all prompts, or a list with one for each. None is the base
                 model.
+            n: The number of completions of each prompt. With a `seed`, each takes the next one.
+            use_tqdm: Whether to show a progress bar. By default there is one for several completions, on a terminal.
+            **chat: Fields of OpenAI's chat request that apply to every chat, such as `tools`, `tool_choice`,
+                `reasoning_effort` and `chat_template_kwargs`. The parsed reply is in `Output.message`.
 
         Returns:
-            One `Output` for each prompt, in the same order. A request that the engine had to abort does not raise: its
-                `finish_reason` is `"abort"`, and `failure` gives the cause.
+            `n` outputs for each prompt, in the order of the prompts. A request that the engine had to abort does not
+                raise: its `finish_reason` is `"abort"`, and `failure` gives the cause.
 
         Raises:
-            RequestError: A prompt or its parameters are invalid, or exceed the context length. No prompt has run.
+            RequestError: A prompt or its parameters are invalid, or exceed the context length. The message starts with
+                the prompt's index, and no prompt has run.
         """
-        self._frontend.check_generates()
-        if isinstance(prompts, str):
-            raise RequestError("generate takes a list of prompts; put this one in a list", "prompts")
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters", "params")
-        adapters = [lora_path] * len(prompts) if lora_path is None or isinstance(lora_path, str) else lora_path
-        if len(adapters) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(adapters)} adapters", "lora_path")
-        generations = list(map(self._start, prompts, each, adapters))
-        for _ in self._run(generations):
-            pass
+        generations = self._start_all(prompts, params, lora_path, n, chat)
+        is_shown = sys.stderr.isatty() and len(generations) > 1 if use_tqdm is None else use_tqdm
+        with (
+            progress("Generating", total=len(generations), unit="reply", disable=not is_shown) as bar,
+            closing(self._run(generations)) as steps,
+        ):
+            for _ in steps:
+                if is_shown:
+                    bar.update(sum(each.finished for each in generations) - bar.n)
         return [generation.take() for generation in generations]
 
     def stream(
-        self, prompt: Input, params: SamplingParams | None = None, lora_path: str | None = None
+        self, prompt: Input, params: SamplingParams | None = None, lora_path: str | None = None, **chat: Any
     ) -> Iterator[Output]:
         """Generate one completion, and yield its output as it is produced.
 
@@ -147,6 +181,7 @@ class Engine:
             prompt: Text, a list of token ids, or a list of chat messages in OpenAI's format.
             params: The sampling parameters. The default is `SamplingParams()`.
             lora_path: The name of a loaded LoRA adapter. None is the base model.
+            **chat: As for `generate`.
 
         Returns:
             An iterator of `Output`. Each holds only the text, tokens and logprobs that are new since the previous one,
@@ -155,9 +190,36 @@ class Engine:
         Raises:
             RequestError: The prompt or the parameters are invalid, or exceed the context length.
         """
-        self._frontend.check_generates()
-        generation = self._start(prompt, params or SamplingParams(), lora_path)
+        (generation,) = self._start(prompt, params or SamplingParams(), lora_path, 1, chat)
         return (generation.take() for _ in self._run([generation]) if generation.has_new_output)
+
+    async def async_generate(
+        self,
+        prompts: Sequence[Input],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        lora_path: str | Sequence[str | None] | None = None,
+        *,
+        n: int = 1,
+        **chat: Any,
+    ) -> list[Output]:
+        """Like `generate`, without blocking the event loop. Concurrent calls share batches, and cancelling aborts.
+
+        While such calls are open, run a method that blocks, such as `update_weights`, with `asyncio.to_thread`.
+        """
+        start = partial(self._start_all, prompts, params, lora_path, n, chat)
+        async with aclosing(self._async.updates(start, streams=False)) as updates:
+            outputs = {index: output async for update in updates for index, output in update}
+        return [outputs[index] for index in range(len(outputs))]
+
+    async def async_stream(
+        self, prompt: Input, params: SamplingParams | None = None, lora_path: str | None = None, **chat: Any
+    ) -> AsyncIterator[Output]:
+        """Like `stream`, as an asynchronous iterator."""
+        start = partial(self._start, prompt, params or SamplingParams(), lora_path, 1, chat)
+        async with aclosing(self._async.updates(start, streams=True)) as updates:
+            async for update in updates:
+                for _, output in update:
+                    yield output
 
     def embed(
         self,
@@ -210,8 +272,8 @@ class Engine:
         """
         if self.plan.model.pooling:
             return True
-        self._finish_steps_in_flight()
-        return self._loop.flush_cache()
+        self._driver.finish_steps_in_flight()
+        return all(isinstance(each, Flushed) and each.done for each in self._driver.control(Flush()))
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | PathLike[str], pinned: bool = False) -> None:
         """Load a LoRA adapter into an engine that was created with `enable_lora` or `lora_paths`.
@@ -228,7 +290,7 @@ class Engine:
         names, spec = self._frontend.adapters, AdapterSpec(lora_name, fspath(lora_path), pinned)
         loaded = names.loaded.values()
         adapter = checked_adapter(names.new_id(), spec, self.plan, names.limits, loaded, self._download_dir)
-        self._loop.load_adapter(adapter)
+        self._driver.control(LoadAdapter(adapter))
         names.loaded[lora_name] = adapter
 
     def unload_lora_adapter(self, lora_name: str) -> None:
@@ -238,76 +300,77 @@ class Engine:
             RequestError: No adapter has this name, or a stream is still generating with it.
         """
         adapter = self._frontend.adapters.find(lora_name, "lora_name")
-        if any(each.request.adapter == adapter.id for each in self._unfinished.values()):
+        if any(each.request.adapter == adapter.id for each in list(self._driver.unfinished.values())):
             raise RequestError(f"a stream is still generating with the LoRA adapter {lora_name!r}", "lora_name")
         del self._frontend.adapters.loaded[lora_name]
-        self._loop.unload_adapter(adapter.id)
+        self._driver.control(UnloadAdapter(adapter.id))
 
-    def _finish_steps_in_flight(self) -> None:
-        """Finish any step that overlap scheduling launched past the last output, so that the reply gets cached."""
-        while not self._unfinished and not self._loop.idle:
-            self._step()
+    @property
+    def _loop(self) -> EngineLoop | RankProcesses:
+        return self._driver.loop
 
-    def _start(self, given: Any, params: SamplingParams, lora_path: str | None = None) -> Generation:
-        """Tokenize and validate one prompt, and compile its grammar if it has one."""
+    def _start_all(
+        self, prompts: Any, params: Any, lora_path: str | Sequence[str | None] | None, n: int, chat: Mapping[str, Any]
+    ) -> list[Generation]:
+        """Start each prompt of a batch. An error says which prompt it is about."""
+        self._frontend.check_generates()
+        if isinstance(prompts, str):
+            raise RequestError("generate takes a list of prompts; put this one in a list", "prompts")
+        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+            raise RequestError(f"n must be a whole number from 1, not {n!r}", "n")
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters", "params")
+        adapters = [lora_path] * len(prompts) if lora_path is None or isinstance(lora_path, str) else lora_path
+        if len(adapters) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(adapters)} adapters", "lora_path")
+        generations: list[Generation] = []
+        for index, (prompt, own, adapter) in enumerate(zip(prompts, each, adapters, strict=True)):
+            try:
+                generations += self._start(prompt, own, adapter, n, chat)
+            except RequestError as error:
+                raise RequestError(f"prompts[{index}]: {error}", error.param, error.status) from error
+        return generations
+
+    def _start(
+        self, given: Any, params: SamplingParams, lora_path: str | None, n: int, chat: Mapping[str, Any]
+    ) -> list[Generation]:
+        """Tokenize and validate one prompt, compile its grammar if it has one, and return its `n` sequences."""
+        self._frontend.check_generates()
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
-        constraint, grammar = Constraint.of(params), None
-        if isinstance(given, str):
-            prompt = Prompt(self._frontend.tokenizer.encode(given))
-        elif isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
-            prompt, turn = self._frontend.chat(_conversation(given))
+        if unknown := chat.keys() - (set(Conversation.__struct_fields__) - {"messages"}):
+            raise RequestError(f"{min(unknown)} is neither an argument nor a field of a chat", min(unknown))
+        constraint, grammar, turn = Constraint.of(params), None, None
+        if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
+            prompt, turn = self._frontend.chat(_conversation(given, chat))
             constraint = turn.constraint(params.grammar)
+        elif used := [name for name, value in chat.items() if value is not None]:
+            raise RequestError(f"{used[0]} applies only to a prompt of chat messages", used[0])
         else:
-            prompt = Prompt(token_ids(given, "prompt"))
+            is_text = isinstance(given, str)
+            prompt = Prompt(self._frontend.tokenizer.encode(given) if is_text else token_ids(given, "prompt"))
         if constraint:
             grammar, vocabulary = self._frontend.compile(constraint)
-            self._loop.set_vocabulary(vocabulary)
+            self._driver.set_vocabulary(vocabulary)
         adapter = self._frontend.adapters.find(lora_path, "lora_path").id if lora_path else 0
-        return self._frontend.start(msgspec.structs.replace(prompt, adapter=adapter), params, grammar)
+        prompt = msgspec.structs.replace(prompt, adapter=adapter)
+        generations = [self._frontend.start(prompt, for_sample(params, index), grammar) for index in range(n)]
+        for generation in generations:
+            generation.on_take = MessageWriter(turn) if turn else None
+        return generations
 
-    def _run(self, generations: list[Generation]) -> Iterator[None]:
+    def _run(self, generations: list[Generation]) -> Generator[None, None, None]:
         """Run steps until these generations finish, yielding after each step. Other open streams advance too."""
         loaded = {0, *(each.id for each in self._frontend.adapters.loaded.values())}
         if not loaded.issuperset(each.request.adapter for each in generations):
             raise RequestError("the stream's LoRA adapter was unloaded before it started", "lora_path")
-        self._finish_steps_in_flight()
-        try:
-            for generation in generations:
-                self._unfinished[generation.request.id] = generation
-                self._loop.add(generation.request)
-            for generation in generations:
-                while not generation.finished:
-                    self._step()
-                    yield
-            yield
-        finally:
-            for generation in generations:
-                self._drop(generation.request.id)
-
-    def _step(self) -> None:
-        # An interrupted step leaves pages in the prefix cache that were never written, which would corrupt later
-        # output.
-        if self._mid_step:
-            raise CoreError("this engine was interrupted in the middle of a step; make a new one")
-        self._mid_step = True
-        if output := self._loop.step():
-            for details in output.details.values():
-                details.unpack()
-            for request_id in output.tokens.keys() | output.details.keys():
-                generation = self._unfinished[request_id]
-                generation.add(output.tokens.get(request_id, []), output.details.get(request_id))
-                if generation.finished:
-                    self._drop(request_id)
-        self._mid_step = False
-
-    def _drop(self, request_id: int) -> None:
-        if self._unfinished.pop(request_id, None):
-            self._loop.abort(request_id)
+        yield from self._driver.run(generations)
 
 
-def _conversation(messages: Sequence[Any]) -> Conversation:
+def _conversation(messages: Sequence[Any], chat: Mapping[str, Any]) -> Conversation:
+    fields = {name: value for name, value in chat.items() if value is not None}
     try:
-        return msgspec.convert({"messages": messages}, Conversation)
+        return msgspec.convert({"messages": messages, **fields}, Conversation)
     except msgspec.ValidationError as error:
         raise RequestError(f"the chat messages are invalid: {error}", "messages") from error

@@ -104,6 +104,13 @@ class Backend:
     On any other GPU, the plan notes that the ranking is unmeasured. To rank differently on one architecture, make a
     separate offer for that `device`, with a `priority` of its own.
     """
+    updatable: bool = False
+    """Whether core may overwrite the kernel's weights in place. If not, weight updates are refused by its name.
+
+    Core calls `prepare` again, and copies each tensor of the new result into the first. So `prepare` must return all
+    that depends on the weights as tensors, in dataclasses, tuples, lists, dicts or partials that are otherwise the same
+    for any weights. A kernel that gets weights with each call, as MLA's does, must keep nothing computed from them.
+    """
 
 
 class QuantBackend(Backend):

@@ -171,6 +171,7 @@ class Offer:
         requires: Sequence[Library | Tool] = (),
         packing: Packing | None = None,
         takes: InputFormat = "plain",
+        updatable: bool | None = None,
         **traits: object,
     ) -> None:
         self.graph = graph
@@ -199,6 +200,8 @@ class Offer:
         """How a linear or MoE kernel holds the weights. None means a layout of its own, which it shares with none."""
         self.takes = takes
         """The quantized input that a linear kernel's `run_quantized` takes. `run` must still take a plain one."""
+        self.updatable = updatable
+        """Overrides `Backend.updatable` for the needs that this offer covers, unless it is None."""
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
         """The accepted values of each trait that the offer names."""
 

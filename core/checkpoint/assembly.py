@@ -51,16 +51,7 @@ class Assembler:
     def tensor(self, name: str, shard: Shard) -> Tensor:
         """Load one of the model description's plain tensors. It is read once, however many layers share it."""
         if name not in self._tensors:
-            described = self._model.tensors[name]
-            self._tensors[name] = self._empty(described.shape, described.dtype)
-            if described.starts and described.sections:
-                start = 0
-                for section in self._tensors[name].split(list(described.sections)):
-                    self._fill([name], section, (_span(start + shard.tp_rank * len(section), len(section)),))
-                    start += len(described.starts) * len(section)
-            else:
-                index = (_span(described.starts[shard.tp_rank], described.shape[0]),) if described.starts else ()
-                self._fill([name], self._tensors[name], index)
+            self._tensors[name] = self._read_tensor(name, shard)
         return self._tensors[name]
 
     def scale(self, name: str) -> float:
@@ -84,6 +75,19 @@ class Assembler:
         if biases is not None and matrix.column_starts and shard.tp_rank:
             biases.zero_()  # Row-parallel outputs are summed over ranks, so only rank 0 keeps the bias.
         return Weights(tensors, biases, resolve_name(stored.dequantize))
+
+    def _read_tensor(self, name: str, shard: Shard) -> Tensor:
+        described = self._model.tensors[name]
+        tensor = self._buffer(described.shape, described.dtype)
+        if described.starts and described.sections:
+            start = 0
+            for section in tensor.split(list(described.sections)):
+                self._fill([name], section, (_span(start + shard.tp_rank * len(section), len(section)),))
+                start += len(described.starts) * len(section)
+        else:
+            index = (_span(described.starts[shard.tp_rank], described.shape[0]),) if described.starts else ()
+            self._fill([name], tensor, index)
+        return tensor
 
     def _read(self, matrix: Matrix, shard: Shard, spec: TensorSpec) -> Tensor:
         whole = self._allocate(matrix, spec)
@@ -120,9 +124,9 @@ class Assembler:
         """
         first, *others = matrix.parts
         self._copy(matrix, first, shard, expert, spec, into)
-        for part in () if self._weights.dummy else others:
+        for part in others:
             self._copy(matrix, part, shard, expert, spec, own := torch.empty_like(into))
-            if not torch.equal(own, into):
+            if not (self._weights.dummy or torch.equal(own, into)):
                 names = " and ".join(each.module(shard.first_expert + expert) for each in (first, part))
                 raise CheckpointError(f"{names} run as one matrix, but differ in their {spec.suffix}")
 
@@ -175,7 +179,11 @@ class Assembler:
 
     def _allocate(self, matrix: Matrix, spec: TensorSpec) -> Tensor:
         shape = spec.shape(matrix.rows, matrix.columns)
-        return self._empty((matrix.experts, *shape) if matrix.experts else shape, spec.dtype)
+        return self._buffer((matrix.experts, *shape) if matrix.experts else shape, spec.dtype)
+
+    def _buffer(self, shape: Sequence[int], dtype: str | None) -> Tensor:
+        """Allocate a tensor that will be returned to the caller, as opposed to a temporary one."""
+        return self._empty(shape, dtype)
 
     def _empty(self, shape: Sequence[int], dtype: str | None) -> Tensor:
         return torch.empty(

@@ -42,9 +42,8 @@ def open_weights(weights: WeightsPlan) -> Iterator[Fill]:
             fill: Fill = _fill_at_random
         else:
             fetch(weights.source, weights.files)
-            fill = _open_files(
-                [Path(weights.source.folder, file) for file in weights.files], weights.names_on_disk, stack
-            )
+            files = open_files([Path(weights.source.folder, file) for file in weights.files], stack)
+            fill = filling_from(files, weights.names_on_disk)
         bar = stack.enter_context(progress("Loading weights", total=weights.size, unit="B", unit_scale=True))
 
         def fill_and_count(names: Sequence[str], destination: Tensor, index: Index = ()) -> str:
@@ -65,7 +64,28 @@ class _Pickled:
         self.get_tensor = tensors.__getitem__
 
 
-def _open_files(paths: list[Path], names_on_disk: Mapping[str, str], stack: ExitStack) -> Fill:
+class _Files(Mapping[str, Tensor]):
+    """The tensors of open weight files. Each is a view of its mapped file, so only what is copied is read."""
+
+    def __init__(self, holders: Mapping[str, Any]) -> None:
+        self._holders = holders
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = self._holders[name].get_tensor(name)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._holders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+
+def open_files(paths: Sequence[Path], stack: ExitStack) -> Mapping[str, Tensor]:
+    """Open weight files until `stack` closes, and return their tensors by name."""
     holders: dict[str, Any] = {}
     for path in paths:
         try:
@@ -73,11 +93,16 @@ def _open_files(paths: list[Path], names_on_disk: Mapping[str, str], stack: Exit
         except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
             raise CheckpointError(f"cannot load {path}: {error}") from error
         holders.update(dict.fromkeys(file.keys(), file))
+    return _Files(holders)
+
+
+def filling_from(tensors: Mapping[str, Tensor], names_on_disk: Mapping[str, str] | None = None) -> Fill:
+    """Return a `Fill` that copies from whole tensors. `names_on_disk` has the keys of those that are renamed."""
+    keys = names_on_disk or {}
 
     def fill(names: Sequence[str], destination: Tensor, index: Index = ()) -> str:
-        found = next(name for name in names if names_on_disk.get(name, name) in holders)
-        name = names_on_disk.get(found, found)
-        source = holders[name].get_tensor(name)  # A view of the mapped file: only what is copied is read.
+        found = next(name for name in names if keys.get(name, name) in tensors)
+        source = tensors[keys.get(found, found)]
         if index and source.dim() != (axes := destination.dim() + sum(isinstance(each, int) for each in index)):
             # Exporters differ in which size-one axes a scale tensor has, and some split the last axis into blocks.
             source = source.reshape(*source.shape[: axes - 1], -1)

@@ -86,8 +86,8 @@ GROUPS = (
     ),
     Group(
         "weights stay on the device, and are never offloaded",
-        refused="cpu-offload-gb=0 offload-group-size=-1 kt-weight-path= enable-paged-experts enable-memory-saver",
-        noted="offload-* kt-* paged-experts-* ple-offload-* *-weights-cpu-backup",
+        refused="cpu-offload-gb=0 offload-group-size=-1 kt-weight-path= enable-paged-experts",
+        noted="offload-* kt-* paged-experts-* ple-offload-* enable-draft-weights-cpu-backup",
     ),
     Group(
         "core serves no multi-item scoring or diffusion models, and pools as the checkpoint says",
@@ -124,7 +124,7 @@ GROUPS = (
         enable-response-store enable-streaming-session tool-server= sidecar= completion-template=
         hf-chat-template-name= preferred-sampling-params= enable-strict-thinking""",
         noted="""grpc-* enable-http2 http2-* enable-http-worker-reuseport sidecar-args= return-hidden-states-mode=
-        return-aux-hidden-state-layer-ids= file-storage-path= weight-version= enable-prefill-weight-versions
+        return-aux-hidden-state-layer-ids= file-storage-path= enable-prefill-weight-versions
         trust-request-chat-template gated-launch-port= engine-info-bootstrap-port= sampling-mask-max-tokens= asr-*""",
     ),
     Group("replies always count their cached tokens", noted="enable-cache-report"),

@@ -22,7 +22,8 @@ from core.api import (
     SparseTransform,
 )
 from core.api.models import LM_HEAD, ModelDescription, Rope, StartsWithLinear
-from core.checkpoint.assembly import Assembler, Shard
+from core.checkpoint.assembly import Shard
+from core.checkpoint.updates.store import WeightStore
 from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.block_sparse import BlockSparseAttention
 from core.layers.by_tokens import joined
@@ -50,7 +51,7 @@ class Builder:
         context: BuildContext,
         ops: Ops,
         kernels: Mapping[Binding, Any],
-        weights: Assembler,
+        weights: WeightStore,
         ranks: Ranks,
         adapters: LoRAPool | None = None,
     ) -> None:
@@ -135,7 +136,10 @@ class Builder:
 
     def linear(self, name: str) -> Linear:
         site, kernel = self._linears[name], self._kernels[name][None]
-        base = Linear(kernel, kernel.prepare(self._weights.matrix(name, site.matrix, self._shard, site.bias)))
+        store = self._weights
+        base = Linear(
+            kernel, store.keep(lambda: kernel.prepare(store.matrix(name, site.matrix, self._shard, site.bias)))
+        )
         if name in self._input_formats:
             base = FedLinear(kernel, base.weights, self._input_formats[name])
         return self._adapters.adapted(name, base) if self._adapters else base
@@ -145,8 +149,12 @@ class Builder:
 
     def expanded(self, name: str) -> Tensor:
         """Load a linear site's weight as a dequantized matrix, for a model that uses the matrix itself."""
-        stored = self._weights.matrix(name, self._linears[name].matrix, self._shard)
-        return stored.dequantize(stored.tensors).to(self.context.dtype)
+
+        def load() -> Tensor:
+            stored = self._weights.matrix(name, self._linears[name].matrix, self._shard)
+            return stored.dequantize(stored.tensors).to(self.context.dtype)
+
+        return self._weights.keep(load)
 
     def experts(self, name: str) -> Experts:
         """Build an MoE layer from its router and this rank's shard of the experts."""
@@ -168,13 +176,16 @@ class Builder:
         site, kernel = self._experts[name], self._kernels[name][None]
         group, tp_rank = divmod(self._ranks.cpu_group.rank, self._ranks.cpu_group.size // kernel.need.ep_size)
         shard = Shard(tp_rank, first_expert=group * site.down.experts)
-        weights = ExpertWeights(
-            gate_up=self._weights.matrix(name, site.gate_up, shard, site.bias),
-            down=self._weights.matrix(name, site.down, shard, site.bias),
-            first_expert=shard.first_expert,
-            routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
-        )
-        return kernel, kernel.prepare(weights)
+
+        def load() -> ExpertWeights:
+            return ExpertWeights(
+                gate_up=self._weights.matrix(name, site.gate_up, shard, site.bias),
+                down=self._weights.matrix(name, site.down, shard, site.bias),
+                first_expert=shard.first_expert,
+                routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
+            )
+
+        return kernel, self._weights.keep(lambda: kernel.prepare(load()))
 
     def attention(self, name: str, transform: QKTransform) -> Callable[..., Tensor]:
         """Build a GQA layer. It uses the cache's fused write, unless the KV layout offers only `store` for its RoPE."""
@@ -248,16 +259,18 @@ class Builder:
         def optional(suffix: str) -> Tensor | None:
             return self.tensor(f"{name}.{suffix}") if self.has_tensor(f"{name}.{suffix}") else None
 
-        weights = RecurrentWeights(
-            conv=self.tensor(f"{name}.conv1d.weight").squeeze(1),
-            conv_bias=optional("conv1d.bias"),
-            a_log=self.tensor(f"{name}.A_log"),
-            dt_bias=self.tensor(f"{name}.dt_bias"),
-            skip=optional("D"),
-            norm=self.tensor(f"{name}.norm.weight"),
-        )
-        kernels = self._kernels[name]
-        layer = Recurrent(name, kernels, {phase: kernel.prepare(weights) for phase, kernel in kernels.items()})
+        def prepare() -> dict[Phase | None, Any]:
+            weights = RecurrentWeights(
+                conv=self.tensor(f"{name}.conv1d.weight").squeeze(1),
+                conv_bias=optional("conv1d.bias"),
+                a_log=self.tensor(f"{name}.A_log"),
+                dt_bias=self.tensor(f"{name}.dt_bias"),
+                skip=optional("D"),
+                norm=self.tensor(f"{name}.norm.weight"),
+            )
+            return {phase: kernel.prepare(weights) for phase, kernel in self._kernels[name].items()}
+
+        layer = Recurrent(name, self._kernels[name], self._weights.keep(prepare))
         self.recurrents.append(layer)
         return layer
 

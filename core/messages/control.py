@@ -6,6 +6,7 @@ To add one, define its struct, list it in `Operation` and its result in `Result`
 
 from msgspec import Struct
 
+from core.messages.rollouts import Condition, RolloutOperation
 from core.plan import Adapter
 
 
@@ -34,8 +35,8 @@ class UnloadAdapter(Struct, frozen=True, tag=True):
     id: int
 
 
-Operation = Flush | LoadAdapter | UnloadAdapter
-Result = Flushed | None
+Operation = Flush | LoadAdapter | UnloadAdapter | RolloutOperation
+Result = Flushed | Condition | None
 
 
 class Control(Struct, frozen=True, tag=True):

@@ -140,6 +140,11 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
+def for_sample(params: SamplingParams, index: int) -> SamplingParams:
+    """Return the parameters of one of a prompt's samples. With one seed all would be equal, so each gets the next."""
+    return params if params.seed is None else params.varied(seed=(params.seed + index) % 2**63)
+
+
 def token_ids(given: object, name: str) -> list[int]:
     """Convert the field `name` to a list of plain ints. The vocabulary's range is checked when a request starts."""
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):

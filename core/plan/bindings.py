@@ -43,6 +43,8 @@ class Binding(Struct, frozen=True, kw_only=True):
     tokens: tuple[int, int] = ALL_TOKENS
     """The fewest and the most tokens of the steps that the backend runs. Other bindings of the need cover the rest."""
     takes: InputFormat = "plain"
+    updatable: bool = False
+    """Whether the backend has declared that its weights may be overwritten in place."""
 
     @property
     def kind(self) -> AnyKind:
@@ -56,6 +58,13 @@ class Binding(Struct, frozen=True, kw_only=True):
     @property
     def weight_format(self) -> str | None:
         return self.need.weight_format if isinstance(self.need, LinearNeed | MoENeed) else None
+
+    @property
+    def sees_weights(self) -> bool:
+        """Whether the kernel is given any of the model's weights. GQA kernels get only queries and the cache."""
+        if isinstance(self.need, AttentionNeed):
+            return self.need.variant != "gqa" or self.need.sinks
+        return isinstance(self.need, LinearNeed | MoENeed | RecurrentNeed)
 
     @property
     def phase(self) -> Phase | None:

@@ -78,6 +78,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     lora: LoRAPlan | None = None
     deterministic: bool = False
     """Whether a request's tokens and logprobs must have the same bits in any batch. The target's needs then say so."""
+    memory_saver: bool = False
+    """Whether the weights and the KV pool are in memory that can be released and resumed."""
 
     @property
     def draft(self) -> DraftPlan | None:
@@ -92,6 +94,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     def bidirectional_images(self) -> bool:
         """Whether the tokens of an image see each other in some layers, so that no prefill chunk may end inside one."""
         return bool(self.towers) and any(site.bidirectional for site in self.model.attentions)
+
+    @property
+    def fixed_weight_bindings(self) -> list[Binding]:
+        """The target's bindings that rule out weight updates, since their kernels might keep the old weights."""
+        return [each for each in self.bindings if each.role == "target" and each.sees_weights and not each.updatable]
 
     def format_of(self, binding: Binding) -> FormatPlan:
         """Return the weight format of a linear or MoE binding."""

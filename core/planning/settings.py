@@ -218,6 +218,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool, Help("give a greedy or seeded request the same tokens and logprobs, bit for bit, in any batch")
     ] = False
 
+    enable_memory_saver: Annotated[
+        bool, Help("let a trainer release and resume the memory of the weights and the KV cache")
+    ] = False
+    enable_weights_cpu_backup: Annotated[
+        bool, Help("keep released weights in host memory, so that resuming needs no update")
+    ] = False
+    weight_version: Annotated[str, Help("the label that replies carry until an update changes it")] = "default"
     enable_lora: Annotated[bool, Help("serve LoRA adapters; --lora-paths implies this")] = False
     lora_paths: Annotated[
         tuple[str, ...],

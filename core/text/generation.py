@@ -1,6 +1,8 @@
 """Turns a request's generated tokens into `Output`: detokenizes them, and applies stop strings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from core.api.aliases import former_fields
 from core.messages import Details, FinishReason, Logprob, Request
@@ -61,6 +63,13 @@ class Output:
     The mean accept length is `1 + accepted_draft_tokens / decode_steps`. `accepted_guesses` is an older name for this
     field.
     """
+    weight_version: str | None = field(default=None, compare=False)
+    """The version of the weights that computed the latest tokens, or None if the request has not run."""
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """For a chat, the reply as an assistant's message in OpenAI's format, ready to append to the conversation.
+
+    It has `content`, and `reasoning_content` and `tool_calls` if there are any. In a stream, only the last has it.
+    """
 
 
 class Generation:
@@ -70,6 +79,8 @@ class Generation:
         """`shown` holds special tokens that stay in the text even under `skip_special_tokens`."""
         self.request = request
         self.finished = False
+        self.on_take: Callable[[Output], None] | None = None
+        """Sees each `Output` before `take` returns it, and may add to it."""
         self._params = params = request.params
         skipped = tokenizer.special if tokenizer and params.skip_special_tokens else frozenset()
         self.skipped = skipped - shown if shown else skipped
@@ -97,15 +108,17 @@ class Generation:
             preemptions=output.preemptions,
             decode_steps=output.decode_steps,
             accepted_draft_tokens=output.accepted_draft_tokens,
+            weight_version=output.weight_version,
         )
 
-    def add(self, tokens: list[int], details: Details | None) -> None:
+    def add(self, tokens: list[int], details: Details | None, weight_version: str | None = None) -> None:
         """Add the tokens and details of one engine step.
 
         If this finishes the request while `details` has no finish reason, as on a stop string, the caller must abort
         the request in the engine.
         """
         output, reason = self._output, details.finish_reason if details else None
+        output.weight_version = weight_version
         if details:
             output.failure = details.failure
             output.prompt_logprobs += details.prompt_logprobs
@@ -142,6 +155,8 @@ class Generation:
     def take(self) -> Output:
         """Return the output accumulated since the previous call."""
         taken, self._output = self._output, self.totals
+        if self.on_take:
+            self.on_take(taken)
         return taken
 
     def _add_text(self, piece: str) -> None:

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 from safetensors import safe_open
 
-from core.checkpoint import assembly
+from core.checkpoint.updates.store import WeightStore
 from core.engine.worker import build as building
 from core.testing import drafts
 from core.testing.models import (
@@ -113,14 +113,14 @@ def test_ranks_sample_alike_without_a_seed(tiny):
 def test_a_rank_copies_only_its_shard_out_of_the_mapped_files(tiny, monkeypatch):
     copied = []
 
-    def counting(model, weights, context, fill):
+    def counting(model, weights, context, fill, relocate):
         def counted(names, destination, index=()):
             copied.append(destination.nbytes)
-            fill(names, destination, index)
+            return fill(names, destination, index)
 
-        return assembly.Assembler(model, weights, context, counted)
+        return WeightStore(model, weights, context, counted)
 
-    monkeypatch.setattr(building, "Assembler", counting)
+    monkeypatch.setattr(building, "WeightStore", counting)
     folder = tiny("qwen3-moe")[0]
     plan = ranks.plan_for(folder, tp_size=2)
     ranks.generate(plan, [], greedy())

@@ -13,8 +13,9 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 from core.api import FP8_BLOCK, UNQUANTIZED, RecurrentBatch, RecurrentInputs, RecurrentState
 from core.api.models import Config, Frame, RecurrentSite, Sites
 from core.backends.torch.recurrent import TorchRecurrent
-from core.checkpoint.assembly import Assembler, Shard
+from core.checkpoint.assembly import Shard
 from core.checkpoint.loader import open_weights
+from core.checkpoint.updates.store import WeightStore
 from core.layers.batch import Batch, Span
 from core.layers.builder import Builder
 from core.plan import FormatPlan, Layout, Source, WeightsPlan
@@ -65,7 +66,7 @@ def partial_sum(model, weights, rank, x):
     group = grouped.group(grouped.recurrents[0], device="cpu", dtype="float32", phase="prefill")
     binding = type("Binding", (), {"sites": group.sites, "phase": "prefill"})
     with open_weights(weights) as fill:
-        assembler, ranks = Assembler(model, weights, cpu, fill), SimpleNamespace(attention=SimpleNamespace(rank=rank))
+        assembler, ranks = WeightStore(model, weights, cpu, fill), SimpleNamespace(attention=SimpleNamespace(rank=rank))
         kernels = {binding: TorchRecurrent(group.need, cpu)}
         layer = Builder(model, cpu, None, kernels, assembler, ranks).recurrent("mixer")
         into, out = (assembler.matrix(each.name, each.matrix, Shard(rank)).tensors["weight"] for each in model.linears)

@@ -22,7 +22,7 @@ from core.api import (
 )
 
 _FLOATS = {"float32", "float16", "bfloat16"}
-_REFERENCE: dict[str, Any] = {"name": "torch", "priority": 0, "has_run_on": {CPU, "sm90"}}
+_REFERENCE: dict[str, Any] = {"name": "torch", "priority": 0, "has_run_on": {CPU, "sm90"}, "updatable": True}
 # Only on a CPU: these kernels take a few tokens at a time, so a GPU would wait for their launches.
 _INVARIANT: dict[str, Any] = {"device": CPU, "batch_invariant": True}
 
@@ -49,6 +49,7 @@ def _cublaslt() -> QuantBackend:
     )
     return QuantBackend(
         name="cublaslt",
+        updatable=True,
         priority=20,  # It runs only where it is pinned, or was timed faster.
         offers=[offer],
         factory=f"{__name__}.cublaslt:CublasLtLinear",
@@ -121,7 +122,15 @@ def core_recurrent_backends() -> list[RecurrentBackend]:
     ]
     factory = f"{__name__}.recurrent:TorchRecurrent"
     return [
-        RecurrentBackend(name="torch", priority=0, has_run_on={CPU}, offers=offers, factory=factory, auto_on_gpu=False)
+        RecurrentBackend(
+            name="torch",
+            priority=0,
+            has_run_on={CPU},
+            offers=offers,
+            factory=factory,
+            auto_on_gpu=False,
+            updatable=True,
+        )
     ]
 
 

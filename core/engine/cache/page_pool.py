@@ -85,6 +85,10 @@ class PagePool:
         """Make sure that no later request matches a locked prefix, or any prefix that shares a page with it."""
         self._cache.invalidate(lock.node)
 
+    def invalidate_all(self) -> None:
+        """Make sure that no later request matches what is cached now, or what a running request caches later."""
+        self._cache.invalidate_all()
+
     def flush(self) -> None:
         """Evict every cached page that no request has locked."""
         self._free_pages(self._cache.evict(self._cache.evictable_pages))

@@ -131,6 +131,12 @@ class PrefixCache:
             del node.parent.children[node.key]
             node.parent = Node(None, NO_INTS, NO_INTS, children={node.key: node})
 
+    def invalidate_all(self) -> None:
+        """Start new trees, so that no later request matches a present prefix, or what its holder goes on to add."""
+        for root in self._roots.values():
+            root.salt = None
+        self._roots.clear()
+
     def evict(self, count: int) -> Ints:
         """Evict `count` unlocked pages and return them. They go in the order of `release`: least recently used first.
 

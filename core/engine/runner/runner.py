@@ -1,6 +1,7 @@
 """The model runner, which launches steps on the device without waiting for them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from core.api import AttentionNeed, BuildContext, KVCache, Role
+from core.engine.memory.saver import MemoryPool
 from core.engine.runner.adapters import AdapterRouter
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.buffers import CacheBuffers
@@ -53,10 +55,12 @@ class Runner:
         pages: int,
         captures: bool,
         adapters: LoRAPool | None = None,
+        kv_memory: MemoryPool | None = None,
     ) -> None:
         """Allocate `pages` KV pages, not counting the null page, and capture CUDA graphs if `captures` is set.
 
         A trial runner, with no pages, also gets no slots of recurrent state but the scratch slot, and no host tier.
+        `kv_memory` holds the caches and the states, if they are to be releasable.
         """
         self._device = context.device
         self._page_size = plan.kv.page_size
@@ -66,7 +70,9 @@ class Runner:
         self._deterministic = plan.deterministic
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size)
-        caches = allocate_caches(plan, "target", context, pages)
+        releasable = kv_memory.taking_zeros if kv_memory else nullcontext
+        with releasable():
+            caches = allocate_caches(plan, "target", context, pages)
         aux_hidden_state_layers = plan.draft.model.aux_hidden_state_layers if plan.draft else ()
         self.sequences = DeviceSequences(plan, context, ops)
         offsets = self.sequences.rope_offsets
@@ -77,7 +83,8 @@ class Runner:
         by_role: dict[Role, Caches] = {"target": caches}
         self._states = None
         if state := plan.kv.state:
-            self._states = RecurrentStates(plan, recurrents, kernels, self.sequences, state.slots if pages else 0)
+            with releasable():
+                self._states = RecurrentStates(plan, recurrents, kernels, self.sequences, state.slots if pages else 0)
             caches = [*caches, self._states.by_site]
         batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
         piecewise = PiecewiseGraphs(token_counts, model, aux_hidden_state_layers, self.sequences, caches)
@@ -85,7 +92,8 @@ class Runner:
         self._speculative = None
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
-            caches = by_role["draft"] = allocate_caches(plan, "draft", context, pages)
+            with releasable():
+                caches = by_role["draft"] = allocate_caches(plan, "draft", context, pages)
             for held, added in zip(self._caches, caches, strict=True):
                 held += added.values()
             self._speculative = make_speculative(self._forward, self._planner, caches)

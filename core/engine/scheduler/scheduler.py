@@ -65,6 +65,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._waiting or self._running or self._in_flight)
 
+    @property
+    def has_running(self) -> bool:
+        return bool(self._running)
+
     def status(self, dp_rank: int, held: int) -> Status:
         """Report the load and the totals. `held` more requests are queued elsewhere, while their grammars compile."""
         states, host = self.groups.states, self.groups.host
@@ -100,6 +104,16 @@ class Scheduler:
         """Pause or resume a request's decoding. It keeps its request index and pages. A preemption ends the pause."""
         if running := self._running.get(request_id):
             self._table.paused[running.request_index] = paused
+
+    def retract_all(self) -> None:
+        """Preempt every running request. No step may be in flight."""
+        while self._running:
+            self._preempt_least_urgent()
+
+    def drop_prefix_cache(self) -> None:
+        """Empty the prefix cache. Running requests keep their KV, but will never share it."""
+        self.pool.invalidate_all()
+        self.groups.flush()
 
     def request_ids(self, rows: Ints) -> list[int]:
         """Map request indices to ids. An index keeps its request until every step that uses it has been committed."""

@@ -13,8 +13,9 @@ import torch
 
 from core.api import BuildContext, Choose, Role, models
 from core.api.models import Config, ModelDescription
-from core.checkpoint.assembly import Assembler
 from core.checkpoint.loader import open_weights
+from core.checkpoint.updates.store import WeightStore
+from core.engine.memory.saver import MemoryPool
 from core.engine.runner.pooling import PoolingRunner
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
@@ -22,16 +23,19 @@ from core.engine.speculation.speculative_step import SpeculativeStep
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.probe import OnProbe, Prober
+from core.engine.worker.rollouts import Rollouts
 from core.engine.worker.stopwatch import Stopwatch
 from core.engine.worker.towers import Encoders
 from core.engine.worker.tuned import TunedChoices
 from core.engine.worker.warm_up import packed_trial_steps, warm_up_and_measure
+from core.engine.worker.weight_updates import WeightUpdates
 from core.errors import CoreError
 from core.layers.builder import Builder
 from core.layers.groups import ALONE, Ranks
 from core.layers.lora import LoRAPool
 from core.layers.model import LanguageModel
 from core.layers.recurrent import Recurrent
+from core.messages.rollouts import MemoryTag
 from core.ops import Ops, load_ops
 from core.plan import KINDS, Binding, Plan, WeightsPlan
 
@@ -63,29 +67,37 @@ def build(
 
     recurrents: list[Recurrent] = []
 
-    def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> Any:
+    pools: dict[MemoryTag, MemoryPool] = {}
+    if plan.memory_saver:
+        pools = {"weights": MemoryPool(context.device), "kv_cache": MemoryPool(context.device)}
+
+    def load(role: Role, model: ModelDescription, weights: WeightsPlan, *target: Any) -> tuple[Any, WeightStore]:
         own = {
             binding: kernel for binding, kernel in kernels.items() if binding.role == role and binding.kind != "lora"
         }
+        factory: Callable[Concatenate[Config, models.Builder, ...], Any] = resolve_name(model.factory)
+        is_releasable = pools and role == "target" and not plan.fixed_weight_bindings
         with open_weights(weights) as fill:
+            store = WeightStore(model, weights, context, fill, pools["weights"].relocate if is_releasable else None)
             if role == "target":
-                encoders.load(fill)
-            assembler = Assembler(model, weights, context, fill)
-            builder = Builder(model, context, ops, own, assembler, groups, adapters if role == "target" else None)
-            factory: Callable[Concatenate[Config, models.Builder, ...], Any] = resolve_name(model.factory)
-            built = factory(Config(model.config), builder, *target)
-            recurrents.extend(builder.recurrents)
-            return built
+                encoders.load(store)
+            builder = Builder(model, context, ops, own, store, groups, adapters if role == "target" else None)
+            with store.derived:
+                built = factory(Config(model.config), builder, *target)
+        recurrents.extend(builder.recurrents)
+        return built, store
 
     try:
         held = _allocated(plan)
         adapters = LoRAPool(plan, context, kernels, ranks.attention.rank) if plan.lora else None
         encoders = Encoders(plan, context)
-        model = load("target", plan.model, plan.weights)
-        draft = load("draft", plan.draft.model, plan.draft.weights, model) if plan.draft else None
+        model, store = load("target", plan.model, plan.weights)
+        with store.derived:  # A draft's factory may compute from the target's weights too.
+            draft = load("draft", plan.draft.model, plan.draft.weights, model)[0] if plan.draft else None
+        store.finish_loading()
         stopwatch.lap("weights")
         if plan.on_gpu:
-            taken = (_allocated(plan) - held) / 2**30
+            taken = (_allocated(plan) - held + sum(each.nbytes for each in pools.values())) / 2**30
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = encoders.bound_to(model)
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
@@ -108,13 +120,15 @@ def build(
         stopwatch.lap("warm-up")
         kv_tokens = min(capacities)
         pages = kv_tokens // plan.kv.page_size
-        runner = make_runner(pages=pages, captures=True)
+        runner = make_runner(pages=pages, captures=True, kv_memory=pools.get("kv_cache"))
         stopwatch.lap("KV pool and graphs")
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
     logger.info("The engine started in %s", stopwatch)
     scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}")
-    return EngineLoop(plan, scheduler, runner, ranks, kv_tokens)
+    number = replica * plan.layout.tp + ranks.cpu_group.rank
+    updates = WeightUpdates(plan, store, context.device, number, heartbeat or (lambda: None))
+    return EngineLoop(plan, scheduler, runner, ranks, kv_tokens, Rollouts(updates, pools, ranks.cpu_group))
 
 
 @torch.inference_mode()
@@ -136,7 +150,7 @@ def build_pooling(
     try:
         with open_weights(plan.weights) as fill:
             builder = Builder(
-                plan.model, context, ops, kernels, Assembler(plan.model, plan.weights, context, fill), ranks
+                plan.model, context, ops, kernels, WeightStore(plan.model, plan.weights, context, fill), ranks
             )
             model = LanguageModel(resolve_name(plan.model.factory)(Config(plan.model.config), builder))
         stopwatch.lap("weights")

@@ -1,5 +1,6 @@
 """Runs control messages on a rank, between two steps."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from core.engine.worker.pooling_loop import PoolingLoop
@@ -7,12 +8,17 @@ from core.errors import CheckpointError, RequestError
 from core.messages.control import Control, ControlReply, Flush, Flushed, LoadAdapter, Operation, Result, UnloadAdapter
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from core.engine.worker.loop import EngineLoop
     from core.layers.groups import Group
 
 
-def apply(engine: "EngineLoop", op: Operation) -> Result:
-    """Run one operation on this rank. To refuse it, raise `RequestError` or `CheckpointError`."""
+def apply(engine: "EngineLoop", op: Operation, tensors: Mapping[str, "Tensor"] | None = None) -> Result:
+    """Run one operation on this rank, once `engine.settle` has left no step in flight.
+
+    To refuse it, raise `RequestError` or `CheckpointError`. `tensors` are those of an update from this process.
+    """
     match op:
         case Flush():
             return Flushed(engine.flush_cache(), engine.free_tokens, engine.free_state_slots)
@@ -20,6 +26,8 @@ def apply(engine: "EngineLoop", op: Operation) -> Result:
             engine.load_adapter(op.adapter)
         case UnloadAdapter():
             engine.unload_adapter(op.id)
+        case _:
+            return engine.rollouts.apply(engine, op, tensors)
     return None
 
 

@@ -11,6 +11,7 @@ from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
 from core.engine.worker.gate import Gate
 from core.engine.worker.host_gate import HostGate
+from core.engine.worker.rollouts import Rollouts
 from core.layers.groups import Ranks
 from core.messages import Request, Status, StepOutput, Vocabulary
 from core.plan import Adapter, Plan
@@ -19,7 +20,9 @@ from core.plan import Adapter, Plan
 class EngineLoop:
     """Drives one rank's scheduler and runner. The caller adds requests, and calls `step` repeatedly."""
 
-    def __init__(self, plan: Plan, scheduler: Scheduler, runner: Runner, ranks: Ranks, kv_tokens: int) -> None:
+    def __init__(
+        self, plan: Plan, scheduler: Scheduler, runner: Runner, ranks: Ranks, kv_tokens: int, rollouts: Rollouts
+    ) -> None:
         self.scheduler = scheduler
         self.kv_tokens = kv_tokens
         self.ranks = ranks
@@ -28,6 +31,11 @@ class EngineLoop:
         if (host := scheduler.groups.host) and runner.host_copier:
             self._host = HostGate(host.copies, runner.host_copier, ranks.attention_cpu_group)
         self.gates: list[Gate] = [self._host] if self._host else []
+        self.rollouts = rollouts
+        self.is_stopped = False
+        """Whether `step` runs nothing, because of a pause or because the model cannot run."""
+        self._held: dict[int, Request] | None = None
+        """The requests, by id, that have arrived since `hold_arrivals`. None unless arrivals are being held."""
         self._runner = runner
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
@@ -44,10 +52,24 @@ class EngineLoop:
 
     @property
     def idle(self) -> bool:
+        """Whether `step` has nothing to do."""
+        return self.is_stopped or self.is_drained
+
+    @property
+    def is_drained(self) -> bool:
         return self.scheduler.idle and all(gate.idle for gate in self.gates)
 
     def status(self, dp_rank: int) -> Status:
-        return self.scheduler.status(dp_rank, sum(gate.held for gate in self.gates))
+        return self.scheduler.status(dp_rank, sum(gate.held for gate in self.gates) + len(self._held or ()))
+
+    def hold_arrivals(self, holds: bool) -> None:
+        """Keep new requests from the scheduler, or pass on those that were kept."""
+        if holds:
+            self._held = self._held or {}
+            return
+        held, self._held = self._held or {}, None
+        for request in held.values():
+            self.add(request)
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Enable structured output for this vocabulary. Call it before adding a request that has a grammar."""
@@ -68,13 +90,17 @@ class EngineLoop:
         self.scheduler.adapter_slots.unload(adapter_id)
 
     def add(self, request: Request) -> None:
-        if request.grammar is None:
+        if self._held is not None:
+            self._held[request.id] = request
+        elif request.grammar is None:
             self.scheduler.add(request)
         else:
             assert self._constraints is not None, "the vocabulary comes first"
             self._constraints.add(request)
 
     def abort(self, request_id: int) -> None:
+        if self._held:
+            self._held.pop(request_id, None)
         self.scheduler.abort(request_id)
         for gate in self.gates:
             gate.forget(request_id)
@@ -86,6 +112,8 @@ class EngineLoop:
         With overlap scheduling the finished step is the previous one, so the device always has work queued. A step's
         grammar masks depend on the previous step's tokens, so they are computed here, while the device runs the step.
         """
+        if self.is_stopped:
+            return None
         if constraints := self._constraints:
             self._enforce_grammars(constraints)
         for gate in self.gates:
@@ -106,6 +134,13 @@ class EngineLoop:
         for gate in () if padded else self.gates:
             gate.wait_briefly()
         return None
+
+    @torch.inference_mode()
+    def settle(self) -> list[StepOutput]:
+        """Finish the steps in flight without launching another, and return their outputs."""
+        if self._constraints:
+            self._enforce_grammars(self._constraints)
+        return [self._finish_oldest() for _ in range(len(self._launched))]
 
     def _enforce_grammars(self, constraints: Constraints) -> None:
         if self._unchecked:
@@ -133,7 +168,7 @@ class EngineLoop:
         return len(states.free) if states else None
 
     def flush_cache(self) -> bool:
-        """Empty the prefix cache if no request is running or waiting, and return whether that was done."""
-        if self.scheduler.idle:
+        """Empty the prefix cache, unless a request holds KV or is about to. Returns whether that was done."""
+        if can_flush := self.scheduler.idle or (self.is_stopped and not self.scheduler.has_running):
             self.scheduler.groups.flush()
-        return self.scheduler.idle
+        return can_flush

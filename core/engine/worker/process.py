@@ -63,6 +63,8 @@ def serve(
                 case Abort():
                     engine.abort(command.id)
                 case Control():
+                    for settled in () if isinstance(engine, PoolingLoop) else engine.settle():
+                        channel.send(settled)
                     channel.send(answer(engine, command, engine.ranks.cpu_group))
         if output := engine.step():
             channel.send(output)

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from core.api import BuildContext
 from core.api.models import Config, Encoder, Model
-from core.checkpoint.loader import Fill
+from core.checkpoint.updates.store import WeightStore
 from core.engine.runner.media import Towers
 from core.errors import CheckpointError, CoreError
 from core.messages import Media
@@ -26,11 +26,11 @@ class Encoders:
             except Exception as error:
                 raise CoreError(f"the {tower.kind} tower cannot be built: {error}; drop --enable-multimodal") from error
 
-    def load(self, fill: Fill) -> None:
+    def load(self, store: WeightStore) -> None:
         for tower, encoder in zip(self._towers, self._encoders, strict=True):
             for name, tensor in encoder.weights.items():
                 try:
-                    fill([tower.prefix + name], tensor)
+                    store.keep_tensor(tower.prefix + name, tensor)
                 except (StopIteration, RuntimeError) as error:
                     wanted = f"{tower.prefix}{name} of shape {list(tensor.shape)}"
                     raise CheckpointError(f"the weight files lack {wanted}, for the {tower.kind} tower") from error

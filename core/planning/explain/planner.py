@@ -107,6 +107,7 @@ class Planner:
                 *flag_notes(settings, self._registry),
                 *outcome.notes,
             ),
+            stored=outcome.stored,
         )
 
     def outcome(self, settings: Settings) -> Outcome:

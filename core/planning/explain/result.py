@@ -6,7 +6,9 @@ from typing import Any
 
 from core.plan import Plan
 from core.planning.explain.fixes import Fix
+from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.hardware import Device
+from core.planning.inputs.updates import UpdateChecker
 from core.planning.problems import Problem
 from core.planning.settings import Settings
 from core.planning.solve.negotiation import BackendSelection
@@ -43,3 +45,10 @@ class PlanningResult:
     problems: tuple[Problem, ...]
     fixes: tuple[Fix, ...]
     notes: tuple[str, ...]
+    stored: StoredModel | None = None
+    """The whole target model, as its checkpoint stores it. The plan describes only one rank's shard."""
+
+    def update_checker(self) -> UpdateChecker:
+        """Return what checks weight updates against the planned model."""
+        assert self.plan and self.stored, "the command was refused"
+        return UpdateChecker(self.stored, self.plan.towers)

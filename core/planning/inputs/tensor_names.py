@@ -113,7 +113,9 @@ def _match(model: ModelDescription, headers: Headers) -> Matched:
     stacked = {_layer_number(name) for name in used if name.endswith((".experts.down_proj", ".down_proj_blocks"))}
     if not headers or (not stacked and all(name in headers for name in model.tensors)):
         return Matched(model, headers)
-    model = replace(model, experts=tuple(_stack(s) if _layer_number(s.name) in stacked else s for s in model.experts))
+    model = replace(
+        model, experts=tuple(stack_experts(s) if _layer_number(s.name) in stacked else s for s in model.experts)
+    )
     modules = {
         part.module(expert)
         for site in model.weighted_sites
@@ -153,7 +155,7 @@ def _layer_number(name: str) -> str | None:
     return found[1] if (found := _LAYER.search(name)) else None
 
 
-def _stack(site: ExpertsSite) -> ExpertsSite:
+def stack_experts(site: ExpertsSite) -> ExpertsSite:
     """Describe a layer's experts as transformers holds them: one tensor for gate and up, and one for down."""
     if site.gate_up.alternates:  # transformers holds these as they are published.
         return site

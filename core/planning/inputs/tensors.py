@@ -119,7 +119,7 @@ def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat]
             misshapen.append(f"{name} ({list(header.shape)}, not {list(tensor.shapes[0])})")
         if not tensor.takes_dtype(header.dtype):
             mistyped.append(f"{name} ({header.dtype}, not {tensor.dtype or 'a plain float'})")
-    ignored = (*_NEVER_READ, *{f".{suffix}" for each in formats.values() for suffix in each.ignored_suffixes})
+    ignored = never_read(formats)
     unexpected = [
         name
         for name in headers
@@ -132,6 +132,11 @@ def header_problems(model: ModelDescription, formats: Mapping[str, WeightFormat]
         "have the wrong dtype for": list(dict.fromkeys(mistyped)),
     }
     return [Problem(f"the weight files {fault} {some(names)}") for fault, names in faults.items() if names]
+
+
+def never_read(formats: Mapping[str, WeightFormat]) -> tuple[str, ...]:
+    """Return the endings of the names of tensors that a checkpoint may hold, but that are not weights."""
+    return *_NEVER_READ, *{f".{suffix}" for each in formats.values() for suffix in each.ignored_suffixes}
 
 
 def tower_faults(tower: Tower, headers: Headers) -> list[str]:

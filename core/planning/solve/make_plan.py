@@ -53,6 +53,8 @@ class Outcome:
     groups: Sequence[SiteGroup] = ()
     """The site groups of the stack that was chosen, or of the one that came closest."""
     timings: Timings = field(default_factory=Timings)
+    stored: StoredModel | None = None
+    """The target as its checkpoint stores it, if there is a plan."""
 
 
 def make_plan(
@@ -198,13 +200,14 @@ def make_plan(
         prefix_cache=not (settings.disable_radix_cache or model.pooling),
         fused_ops=device != CPU,
         seed=settings.random_seed,
+        memory_saver=settings.enable_memory_saver,
         lora=lora.plan,
         deterministic=settings.enable_deterministic_inference,
     )
     notes += [*sizes.notes, *host_tier.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
     notes += determinism_notes(settings)
     notes += table_notes(plan, table) if table else ()
-    return Outcome(plan, (), tuple(notes), stack.groups, timings)
+    return Outcome(plan, (), tuple(notes), stack.groups, timings, stored)
 
 
 def _negotiate(

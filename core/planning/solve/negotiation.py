@@ -326,6 +326,7 @@ def _bind(group: SiteGroup, token_range: TokenRange) -> Binding:
         tokens=token_range.tokens,
         # A kernel may take a quantized input in only some sizes of step, and a fused quantization rounds differently.
         takes="plain" if getattr(group.need, "batch_invariant", False) else chosen.offer.takes,
+        updatable=backend.updatable if chosen.offer.updatable is None else chosen.offer.updatable,
     )
 
 

@@ -14,6 +14,7 @@ _REFUSED = (
     "enable_lora",
     "lora_paths",
     "enable_hierarchical_cache",
+    "enable_memory_saver",
 )
 _UNUSED = (
     *("disable_radix_cache", "swa_full_tokens_ratio", "decode_attention_backend"),

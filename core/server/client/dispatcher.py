@@ -22,6 +22,7 @@ from core.server.client.metrics import Metrics, Outcome
 from core.server.client.model_health import ModelHealth
 from core.server.client.queue_limit import QueueLimit
 from core.server.client.router import Router
+from core.server.client.weights_state import WeightsState
 from core.text.generation import Generation
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Dispatcher:
         """`max_running` limits each DP rank's running sequences; `max_queued` limits the queue over all ranks."""
         self.metrics = Metrics()
         self.controls = Controls(engine, layout)
+        self.weights = WeightsState()
         self.on_close: Callable[[], None] = lambda: None
         """A callback for when the dispatcher stops accepting requests, on a failure or a drain."""
         self._engine = engine
@@ -104,9 +106,16 @@ class Dispatcher:
         """End every open request with a 503 error, and reject new ones. If called again, the first cause is kept."""
         self._failure = self._failure or RequestError(cause, status=503)
         self.on_close()
-        for each in self._unfinished.values():
-            each.job.wake(self._failure)
+        self.fail_open_requests(self._failure)
         self.controls.fail(self._failure)
+
+    def fail_open_requests(self, failure: RequestError) -> None:
+        for each in self._unfinished.values():
+            each.job.wake(failure)
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._unfinished)
 
     async def drain(self, timeout: float) -> None:
         """Reject new requests, and wait up to `timeout` seconds for the open ones to finish."""
@@ -128,6 +137,7 @@ class Dispatcher:
         Sequences are counted here as they arrive, because the engine's status reports would lag behind a burst.
         """
         self.check_open()
+        self.weights.check_usable()
         if self._max_queued is None:
             return
         if sequences > (most := self._max_running * len(self._last_steps) + self._max_queued):
@@ -192,8 +202,8 @@ class Dispatcher:
         self._decide_trials()
 
     async def flush_cache(self) -> Flushed | None:
-        """Flush every prefix cache. Return the answer of the fullest pools, or None if a request is open."""
-        while not (self._failure or self._unfinished):
+        """Flush every prefix cache. Return the answer of the fullest pools, or None if a request may hold KV."""
+        while not self._failure and (not self._unfinished or self.weights.pause in ("abort", "retract")):
             answers = [each for each in await self.controls.run(Flush()) if isinstance(each, Flushed)]
             # An engine also refuses while it finishes a step for a request that has already ended, so retry.
             if all(each.done for each in answers):
@@ -248,7 +258,7 @@ class Dispatcher:
     def _advance(self, request_id: int, entry: _InFlight, tokens: list[int], details: Details | None) -> None:
         """Add a step's tokens to one sequence, wake its job if there is output to send, and end it if it is done."""
         try:
-            entry.generation.add(tokens, details)
+            entry.generation.add(tokens, details, self.weights.version)
         except Exception:
             logger.exception("A request's tokens could not be turned into text")
             entry.job.wake(RequestError(SERVER_FAULT, status=500))

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 
 import msgspec
@@ -100,6 +101,18 @@ class EngineProcesses:
             if events:
                 return events
 
+    def wait(self) -> list[Event]:
+        """Like `receive`, for a caller without an event loop."""
+        while True:
+            death = self._first_death()
+            if death:
+                time.sleep(_LIVENESS_INTERVAL_S)
+            events = self._drain() if self._events.poll(0 if death else int(1000 * _LIVENESS_INTERVAL_S)) else []
+            if death:
+                raise self._probe_crash() or CoreError(death)
+            if events:
+                return events
+
     def close(self) -> None:
         for process in self._processes.values():
             process.kill()
@@ -123,7 +136,7 @@ class EngineProcesses:
         This check runs on a timer, not only when idle, because one replica can keep sending events while another is
         dead.
         """
-        if (elapsed := asyncio.get_running_loop().time() - self._last_check) < _LIVENESS_INTERVAL_S / 2:
+        if (elapsed := time.monotonic() - self._last_check) < _LIVENESS_INTERVAL_S / 2:
             return None
         self._last_check += elapsed
         for name, process in self._processes.items():

@@ -43,6 +43,11 @@ class ModelHealth:
         for dp_rank in range(self._dp_ranks):
             self._try(dp_rank)
 
+    def retry(self) -> None:
+        """Try the broken DP ranks again, since new weights may have mended them."""
+        for dp_rank in self._broken.keys() - self._trials.values():
+            self._try(dp_rank)
+
     def check(self) -> None:
         """Raise a 503 `RequestError` if every DP rank is broken."""
         if len(self._broken) == self._dp_ranks:

@@ -14,10 +14,12 @@ from core.messages import Vocabulary
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
 from core.planning.inputs.host import usable_cores
+from core.planning.inputs.updates import UpdateChecker
 from core.server.client.adapters import AdapterLoader
 from core.server.client.compile_queue import CompileQueue
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.limits import MAX_PROMPT_CHARACTERS, check_characters, check_sequence_count
+from core.server.client.rollouts import Rollouts
 from core.server.client.threads import SizedPools
 from core.text.frontend import Frontend
 
@@ -51,6 +53,14 @@ class Service:
     @cached_property
     def adapter_loader(self) -> AdapterLoader:
         return AdapterLoader(self.plan, self.frontend.adapters, self.dispatcher, self.planning.settings)
+
+    @cached_property
+    def rollouts(self) -> Rollouts:
+        return Rollouts(self.dispatcher)
+
+    @cached_property
+    def update_checker(self) -> UpdateChecker:
+        return self.planning.update_checker()
 
     @property
     def model_name(self) -> str:

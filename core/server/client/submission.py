@@ -5,7 +5,7 @@ import time
 
 from core.errors import RequestError
 from core.messages import Request
-from core.messages.sampling_params import SamplingParams
+from core.messages.sampling_params import SamplingParams, for_sample
 from core.server.client import request_log
 from core.server.client.job import Job
 from core.server.client.limits import MAX_INPUT_SIZE, MAX_MEDIA_BYTES, MAX_TOP_LOGPROBS_IN_REPLY, check_sequence_count
@@ -51,9 +51,7 @@ class Submission:
         if params.logprobs:
             params = self._reserve_top_logprobs(prompt, params, count * params.logprobs)
         for index in range(count):
-            # With one seed all samples would be identical, so each gets the next seed.
-            own = params.varied(seed=(params.seed + index) % 2**63) if params.seed is not None else params
-            self.generations.append(self._frontend.start(prompt, own, grammar))
+            self.generations.append(self._frontend.start(prompt, for_sample(params, index), grammar))
             if time.monotonic() - self._last_yield > _YIELD_AFTER_S:
                 await asyncio.sleep(0)
                 self._last_yield = time.monotonic()

@@ -65,6 +65,7 @@ async def serve_http(
     warn_if_unguarded(address := listener.getsockname()[0], api_key)
     admin = AdminAccess(admin_api_key, has_api_key=bool(api_key), address=address)
     dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
+    dispatcher.weights.version = settings.weight_version
     service: asyncio.Future[Service] = loop.create_future()
     verbose = settings.log_level == "debug"
     server = _Server(

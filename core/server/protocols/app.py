@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from core.errors import RequestError
 from core.server.client.dispatcher import SERVER_FAULT
 from core.server.client.service import Service
-from core.server.protocols import control, embeddings, generate, lora, openapi
+from core.server.protocols import control, embeddings, generate, lora, openapi, rollouts
 from core.server.protocols.access import AdminAccess, Keys, RequireKey
 from core.server.protocols.anthropic import routes as messages
 from core.server.protocols.bursts import PaceBursts
@@ -35,7 +35,7 @@ def make_app(
     app.state.service = service
     app.state.admin = admin = admin or AdminAccess(None, has_api_key=bool(api_key), address="0.0.0.0")
     app.state.responses = ResponseStore(response_store_bytes)
-    for module in (completions, chat, responses, messages, generate, embeddings, lora, control):
+    for module in (completions, chat, responses, messages, generate, embeddings, lora, rollouts, control):
         app.include_router(module.router)
     for failure in (RequestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _handle_error)

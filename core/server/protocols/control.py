@@ -52,6 +52,7 @@ async def health(request: Request) -> Response:
     """Return 200 if the server accepts requests, and 503 while it is loading or draining, or can answer nothing."""
     dispatcher = service_of(request).dispatcher
     dispatcher.check_open()
+    dispatcher.weights.check_health()
     dispatcher.health.check()
     return Response()
 
@@ -94,6 +95,7 @@ async def model_info(request: Request) -> Response:
             "is_generation": service.plan.model.pooling is None,
             "model_type": config.get("model_type"),
             "architectures": [service.plan.model.architecture],
+            "weight_version": service.dispatcher.weights.version,
             "load_format": settings.load_format,
             "tool_call_parser": service.frontend.dialect.tool_call_parser,
             "reasoning_parser": service.frontend.dialect.reasoning_parser,
@@ -102,6 +104,12 @@ async def model_info(request: Request) -> Response:
             "has_audio_understanding": "audio" in inputs,
         }
     )
+
+
+@router.get("/get_weight_version")
+@router.get("/weight_version", include_in_schema=False)
+async def weight_version(request: Request) -> Response:
+    return json_response({"weight_version": service_of(request).dispatcher.weights.version})
 
 
 @router.get("/server_info")
@@ -119,6 +127,7 @@ async def server_info(request: Request) -> Response:
         "max_running_requests": plan.max_sequences,
         "chunked_prefill_size": plan.chunk_size,
         "max_total_num_tokens": service.kv_tokens,
+        "weight_version": service.dispatcher.weights.version,
     }
     state, total = dict(resolved), service.dispatcher.metrics.total
     if service.drafts_per_step and total.decodes:

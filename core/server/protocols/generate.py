@@ -94,6 +94,7 @@ class _Reply:
         self._drafts_per_step = service.drafts_per_step
         self._incremental = service.planning.settings.incremental_streaming_output
         self._name = name
+        self._weights = service.dispatcher.weights
         tokenizer = service.frontend.tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
         self._text = ""
@@ -127,6 +128,7 @@ class _Reply:
             "completion_tokens": output.completion_tokens,
             "cached_tokens": output.cached_tokens,
             "num_retractions": output.preemptions,
+            "weight_version": output.weight_version or self._weights.version,
             **self._logprobs,
         }
         if self._drafts_per_step and output.decode_steps:

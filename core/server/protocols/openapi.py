@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 
 from core.chat.conversation import Conversation
 from core.messages.sampling_params import RANGES
+from core.server.protocols import rollouts
 from core.server.protocols.access import OPEN_PATHS
 from core.server.protocols.anthropic.body import CountTokensBody, MessagesBody
 from core.server.protocols.chat_request import ChatBody
@@ -33,6 +34,7 @@ _BODIES: dict[str, tuple[type, ...]] = {
     "/tokenize": (TokenizeBody,),
     "/detokenize": (DetokenizeBody,),
     "/abort_request": (AbortBody,),
+    **rollouts.BODIES,
     "/load_lora_adapter": (LoadBody,),
     "/unload_lora_adapter": (UnloadBody,),
 }

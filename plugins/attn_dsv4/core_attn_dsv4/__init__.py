@@ -51,6 +51,7 @@ def _triton_backend() -> AttentionBackend:
     }
     return AttentionBackend(
         name="dsv4",
+        updatable=True,
         priority=50,
         offers=[Offer(**common), Offer(**common, **indexer, workspace_bytes=SCORE_BYTES)],
         factory=f"{__name__}.attention:TritonCompressed",
@@ -63,6 +64,7 @@ def _torch_backend() -> AttentionBackend:
     indexer: dict[str, Any] = dict.fromkeys(["index_topk", "index_heads", "index_dim"], ANY)
     return AttentionBackend(
         name="dsv4_torch",
+        updatable=True,
         priority=0,
         offers=[Offer(**_SHARED, **shapes), Offer(**_SHARED, **shapes, **indexer)],
         factory=f"{__name__}.reference:TorchCompressed",

@@ -28,6 +28,7 @@ def core_attention_backends() -> list[AttentionBackend]:
     return [
         AttentionBackend(
             name="fa3",
+            updatable=True,
             priority=25,  # It runs only where it is pinned, or was timed faster.
             offers=[Offer(**shared, **dtype, **phase) for dtype, phase in product(dtypes, phases)],
             factory=f"{__name__}.kernel:FlashAttention3",

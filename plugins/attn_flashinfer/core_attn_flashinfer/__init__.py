@@ -66,6 +66,7 @@ def _flashinfer() -> AttentionBackend:
     mla: dict[str, Any] = {**shared, **_DEEPSEEK, "kv_dtype": _HALVES}
     return AttentionBackend(
         name="flashinfer",
+        updatable=True,
         priority=60,
         offers=[
             Offer(**gqa, phase="prefill", kv_dtype={*_HALVES, E4M3}),
@@ -109,6 +110,7 @@ def _trtllm_mla() -> AttentionBackend:
     caches: list[dict[str, Any]] = [{"kv_dtype": "bfloat16"}, {"kv_dtype": E4M3, "activation_quant": "fp8"}]
     return AttentionBackend(
         name="trtllm_mla",
+        updatable=True,
         priority=100,
         offers=[Offer(**shared, **cache, **phase) for cache in caches for phase in _TRTLLM_PHASES],
         factory="core_attn_flashinfer.trtllm_mla:make_kernel",
@@ -165,6 +167,7 @@ def _trtllm_mha() -> AttentionBackend:
     pages: list[dict[str, Any]] = [{"page_size": 64}, {"page_size": {16, 32, 128}, "priority": 99}]
     return AttentionBackend(
         name="trtllm_mha",
+        updatable=True,
         priority=100,
         offers=[
             Offer(**shared, **cache, **page, **phase) for cache, page, phase in product(caches, pages, _TRTLLM_PHASES)

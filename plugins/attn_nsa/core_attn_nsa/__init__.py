@@ -124,6 +124,7 @@ def core_attention_backends() -> list[AttentionBackend | KVLayout]:
     return [
         AttentionBackend(
             name="nsa",
+            updatable=True,
             aliases=["dsa"],
             priority=50,
             offers=[

@@ -8,6 +8,7 @@ CORE_API_VERSION = 2
 
 _BACKEND: dict[str, Any] = {
     "name": "deep_gemm",
+    "updatable": True,
     "priority": 25,  # It runs only where it is pinned, or was timed faster.
     # The library is linked against this torch, but does not declare that.
     "requires": [Library("sgl-deep-gemm", "==0.1.4"), Library("torch", "==2.11.*"), Tool("nvcc")],

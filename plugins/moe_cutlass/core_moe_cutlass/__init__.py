@@ -41,6 +41,7 @@ def core_moe_runners() -> list[MoEBackend]:
     return [
         MoEBackend(
             name="cutlass",
+            updatable=True,
             priority=40,  # Below the built-in kernels, which are at least as fast at every size on sm90.
             offers=[
                 _offer(FP8_BLOCK, {"sm90"}, 128, 128, **grouped),
@@ -55,6 +56,7 @@ def core_moe_runners() -> list[MoEBackend]:
         ),
         MoEBackend(
             name="flashinfer_cutlass",
+            updatable=True,
             priority=30,
             offers=[
                 _offer(UNQUANTIZED, _WITH_FP8, 8, 8),

@@ -77,6 +77,7 @@ def core_quant_methods() -> list[QuantBackend]:
     return [
         QuantBackend(
             name="cutlass",
+            updatable=True,
             priority=40,  # On sm90 the built-in kernels take half the time in decode, and a third longer in prefill.
             offers=[
                 *_fp8_offers({"sm90"}, {"sm89", "sm90"}),
@@ -91,13 +92,14 @@ def core_quant_methods() -> list[QuantBackend]:
         QuantBackend(
             name="flashinfer_cutlass",
             priority=100,
-            offers=[nvfp4, Offer(device=_BLACKWELL, **groupwise)],
+            offers=[nvfp4, Offer(device=_BLACKWELL, updatable=True, **groupwise)],
             factory=f"{__name__}.factory:make_flashinfer_kernel",
             requires=[_FLASHINFER, Tool("nvcc")],
             **flashinfer,
         ),
         QuantBackend(
             name="flashinfer_trtllm",
+            updatable=True,
             priority=30,
             offers=[Offer(device={"sm100", "sm103"}, **trtllm)],
             factory=f"{__name__}.groupwise:TrtllmGroupwise",

@@ -11,6 +11,7 @@ CORE_API_VERSION = 2
 _BACKEND: dict[str, Any] = {
     "name": "triton_int4",
     "priority": 50,
+    "updatable": True,
     "requires": [Library("triton", ">=3.6")],
     "has_run_on": {"sm90"},
 }

@@ -83,9 +83,9 @@ def test_a_missing_address_is_a_note_in_a_plan_and_an_error_when_serving(core, p
     assert "takes HOST:PORT" in core("plan", *flags, "--dist-init-addr node0")[2]
 
 
-def test_the_python_engine_has_one_rank(model):
-    with pytest.raises(UsageError, match="for several ranks, use `core serve`"):
-        Engine(model(SMALL), device="cpu", load_format="dummy", tp_size=2)
+def test_the_python_engine_has_one_node(model):
+    with pytest.raises(UsageError, match="for several, use `core serve`"):
+        Engine(model(SMALL), device="cpu", load_format="dummy", tp_size=2, nnodes=2, dist_init_addr="127.0.0.1:1")
 
 
 def test_a_split_that_cannot_be_made_is_one_cause_and_hides_no_other(plan, model):

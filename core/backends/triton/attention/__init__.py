@@ -62,6 +62,7 @@ def core_attention_backends() -> list[AttentionBackend]:
     return [
         AttentionBackend(
             name="triton",
+            updatable=True,
             priority=50,
             measured_on={"sm90"},
             offers=[

@@ -43,6 +43,7 @@ _FORMATS += [each | {"batch_invariant": True, "has_run_on": set()} for each in _
 _BACKEND: dict[str, Any] = {
     "name": "triton",
     "priority": 50,
+    "updatable": True,
     "requires": [Library("triton", ">=3.6")],
     "has_run_on": {"sm90"},
     "measured_on": {"sm90"},

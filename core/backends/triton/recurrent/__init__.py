@@ -26,6 +26,7 @@ def core_recurrent_backends() -> list[RecurrentBackend]:
     return [
         RecurrentBackend(
             name="triton",
+            updatable=True,
             priority=50,
             offers=[Offer(variant=each, **phase, **_SHARED) for each in ("gated_delta", "mamba2") for phase in phases],
             factory=f"{__name__}.factory:make_kernel",

@@ -157,7 +157,8 @@ def respond(
 
     def whole(outputs: list[Output]) -> dict[str, Any]:
         choices = [full_choice(*each) for each in enumerate(outputs)]
-        return envelope | first_only | {"choices": choices, "usage": usage(outputs)}
+        metadata = {"weight_version": outputs[0].weight_version or service.dispatcher.weights.version}
+        return envelope | first_only | {"choices": choices, "usage": usage(outputs), "metadata": metadata}
 
     async def events(job: Job) -> AsyncIterator[list[Any]]:
         latest = [Output(prompt_tokens=len(each.request.prompt)) for each in generations]

@@ -57,6 +57,7 @@ _SHARED: dict[str, Any] = {
 }
 TRITON = AttentionBackend(
     name="msa",
+    updatable=True,
     priority=50,
     offers=[
         Offer(
@@ -76,6 +77,7 @@ TRITON = AttentionBackend(
 )
 TORCH = AttentionBackend(
     name="msa_torch",
+    updatable=True,
     priority=0,
     offers=[Offer(**_SHARED, device=ANY, group_size=ANY, head_dim=ANY, index_dim=ANY, index_block=ANY)],
     factory=f"{__name__}.reference:TorchBlockSparse",

@@ -1,0 +1,1 @@
+"""Replaces a loaded model's weights in place, so that CUDA graphs stay valid."""
