@@ -97,15 +97,15 @@ def batch(engine: Engine, args: argparse.Namespace) -> Any:
 
 
 def serve(args: argparse.Namespace, with_tier: bool, parent: Connection) -> None:
-    """Start an engine, and run each part that the parent names. A part that fails gives None."""
+    """Start an engine, and run each part at the parent's word. A part that fails gives None."""
     longest = args.prompt + 2 * args.output
     flags: dict[str, Any] = {"context_length": max(longest, args.prefix + 64), "max_running_requests": args.requests}
     flags["max_total_tokens"] = max(args.requests * longest, args.prefix + 2 * longest)
     flags |= {"enable_hierarchical_cache": True, "hicache_size": args.size} if with_tier else {}
     engine = Engine(args.model, skip_tokenizer_init=True, **flags)
     parent.send("ready")
-    while True:
-        part = {"prefix": prefix, "batch": batch}[parent.recv()]
+    for part in (prefix, batch):
+        parent.recv()
         try:
             parent.send(part(engine, args))
         except Exception:

@@ -94,21 +94,19 @@ class HostCopier:
 
     def _copy_group(self, copy: HostCopy, group: CacheGroup, packer: RowPacker, staging: Tensor) -> None:
         order = np.argsort(copy.host[group])  # Neighbours on the host then take one copy together.
-        host_rows, device_rows = (
-            copy.host[group][order],
-            upload(copy.device[group][order].astype(np.int64), self._device),
-        )
+        host_rows = copy.host[group][order]
+        device_rows = upload(copy.device[group][order].astype(np.int64), self._device)
         at_once = len(staging) // packer.row_bytes
         for first in range(0, len(order), at_once):
             rows = device_rows[first : first + at_once]
-            staged, spans = (
-                staging[: len(rows) * packer.row_bytes],
-                [*self._pools[group].spans(host_rows[first:][:at_once])],
-            )
-            pieces = staged.split([len(each) for each in spans])
+            staged = staging[: len(rows) * packer.row_bytes]
+            spans = list(self._pools[group].spans(host_rows[first : first + at_once]))
+            pieces = zip(spans, staged.split([len(each) for each in spans]), strict=True)
             if copy.to_host:
                 packer.pack(rows, staged)
-            for source, destination in zip(*((pieces, spans) if copy.to_host else (spans, pieces)), strict=True):
-                destination.copy_(source, non_blocking=True)
-            if not copy.to_host:
+                for span, piece in pieces:
+                    span.copy_(piece, non_blocking=True)
+            else:
+                for span, piece in pieces:
+                    piece.copy_(span, non_blocking=True)
                 packer.unpack(rows, staged)
