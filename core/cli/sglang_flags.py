@@ -54,8 +54,7 @@ GROUPS = (
         enable-elastic-expert-backup max-ep-size=""",
     ),
     Group(
-        "core has no pipeline parallelism; --tp-size can span nodes",
-        refused="pp-size=1 pipeline-parallel-size=1 pp=1",
+        "a pipeline keeps one step in flight for each stage, and divides the decoding requests evenly among those",
         noted="pp-max-micro-batch-size= pp-async-batch-depth= enable-dynamic-chunking",
     ),
     Group(

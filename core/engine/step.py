@@ -135,6 +135,11 @@ class Step:
     dp_max_tokens: int = 0
     """`Batch.dp_max_tokens` for the forward pass that runs the chunks."""
 
+    def without_logprobs(self) -> "Step":
+        """Return the step as a pipeline stage without the LM head runs it."""
+        chunks = [replace(chunk, scoring=None) for chunk in self.chunks]
+        return replace(self, chunks=chunks, top_logprobs=np.full_like(self.top_logprobs, NO_LOGPROBS))
+
     def without_decoding(self) -> "Step":
         """Return the step with only its prompt chunks, for when the decoding requests take a separate pass."""
         rest, none = slice(len(self.decode_rows), None), self.decode_rows[:0]

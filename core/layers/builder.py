@@ -37,7 +37,7 @@ from core.layers.norm import AddNorm, Norm, QKNormAcrossHeads
 from core.layers.recurrent import Recurrent
 from core.layers.rope import cos_sin_table
 from core.layers.sparse import Indexer, SparseAttention
-from core.layers.vocabulary import Embedding, Head
+from core.layers.vocabulary import AbsentEmbedding, Embedding, Head, absent_head
 from core.ops import Ops
 from core.plan import Binding
 
@@ -54,7 +54,10 @@ class Builder:
         weights: WeightStore,
         ranks: Ranks,
         adapters: LoRAPool | None = None,
+        layers: range | None = None,
     ) -> None:
+        self.layers = layers or range(model.num_layers)
+        self._has_head = self.layers.stop == model.num_layers
         self.context = context
         self.ops = ops
         self.group = ranks.attention
@@ -94,12 +97,15 @@ class Builder:
     def cos_sin(self, rope: Rope) -> Tensor:
         return cos_sin_table(rope.frequencies, rope.magnitude, self.context)
 
-    def embedding(self, name: str) -> Embedding:
-        return Embedding(self.tensor(name), self._tensors[name].starts, self.group)
+    def embedding(self, name: str) -> Embedding | AbsentEmbedding:
+        described = self._tensors[name]
+        if self.layers.start:
+            return AbsentEmbedding(described, self.context)
+        return Embedding(self.tensor(name), described.starts, self.group)
 
     def head(self, name: str) -> Callable[[Tensor], Tensor]:
-        if self._pools and name == LM_HEAD:
-            return _no_head
+        if not self._has_head or (self._pools and name == LM_HEAD):
+            return absent_head
         return Head(self.linear(name), self._linears[name].matrix.parts[0].starts, self.group)
 
     def norm(self, name: str, eps: float, *, offset: float = 0.0) -> Norm:
@@ -174,7 +180,8 @@ class Builder:
 
     def _prepared_experts(self, name: str) -> tuple[MoEKernel[Any], Any]:
         site, kernel = self._experts[name], self._kernels[name][None]
-        group, tp_rank = divmod(self._ranks.cpu_group.rank, self._ranks.cpu_group.size // kernel.need.ep_size)
+        tp_group = self._ranks.tp_cpu_group
+        group, tp_rank = divmod(tp_group.rank, tp_group.size // kernel.need.ep_size)
         shard = Shard(tp_rank, first_expert=group * site.down.experts)
 
         def load() -> ExpertWeights:
@@ -273,7 +280,3 @@ class Builder:
         layer = Recurrent(name, self._kernels[name], self._weights.keep(prepare))
         self.recurrents.append(layer)
         return layer
-
-
-def _no_head(hidden_states: Tensor) -> Tensor:
-    raise TypeError("an embedding model is loaded without its LM head")

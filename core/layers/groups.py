@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,14 @@ class Group:
         """Overwrite `x` with the first rank's, in place."""
         return x
 
+    def send(self, x: Tensor, rank: int) -> Callable[[], None]:
+        """Start sending `x` to another rank. Returns a function that waits until `x` may be overwritten."""
+        raise NotImplementedError("a group of one rank has no other")
+
+    def receive(self, x: Tensor, rank: int) -> None:
+        """Overwrite `x` with the oldest tensor that `rank` has sent to this one. NCCL only queues that."""
+        raise NotImplementedError("a group of one rank has no other")
+
     def unanimous(self, votes: list[bool]) -> list[bool]:
         """Return, for each vote, whether it is True on every rank. The group must be one of CPU tensors."""
         if votes and self.size > 1:
@@ -72,11 +81,22 @@ class TorchGroup(Group):
         self._call(distributed.broadcast, x, group_src=0)
         return x
 
+    def send(self, x: Tensor, rank: int) -> Callable[[], None]:
+        work = _or_peer_lost(distributed.isend, x, group=self._group, group_dst=rank)
+        return partial(_or_peer_lost, work.wait)
+
+    def receive(self, x: Tensor, rank: int) -> None:
+        self._call(distributed.recv, x, group_src=rank)
+
     def _call(self, collective: Callable[..., Any], *tensors: Tensor, **keywords: Any) -> None:
-        try:
-            collective(*tensors, group=self._group, **keywords)
-        except RuntimeError as error:
-            raise PeerLostError(f"a collective failed: {error}") from error
+        _or_peer_lost(collective, *tensors, group=self._group, **keywords)
+
+
+def _or_peer_lost(collective: Callable[..., Any], *tensors: Tensor, **keywords: Any) -> Any:
+    try:
+        return collective(*tensors, **keywords)
+    except RuntimeError as error:
+        raise PeerLostError(f"a collective failed: {error}") from error
 
 
 # torch 2.13 renamed these two.
@@ -115,6 +135,20 @@ def _sum_in_order(terms: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
+class PipelineGroups:
+    """The further process groups of a rank in a pipeline."""
+
+    stages: Group
+    """The ranks that have this one's TP rank, one in each stage. They pass activations on."""
+    stages_cpu_group: Group
+    """The same ranks as `stages`, for tensors in host memory."""
+    tp_cpu_group: Group
+    """All the ranks of this stage."""
+    attention_cpu_group: Group
+    """The same ranks as `Ranks.attention`, which are all in this stage."""
+
+
+@dataclass(frozen=True, slots=True)
 class Ranks:
     """The process groups that one rank belongs to."""
 
@@ -126,7 +160,18 @@ class Ranks:
     dp_group: Group
     """The DP group: one rank of each DP-attention group. They gather their tokens for the routed experts."""
     attention_cpu_group: Group
-    """The same ranks as `attention`, for tensors in host memory."""
+    """The ranks that run the same requests, for tensors in host memory: `attention`, in every pipeline stage."""
+    pipeline: PipelineGroups | None = None
+
+    @property
+    def stage(self) -> int:
+        """The number of this rank's pipeline stage."""
+        return self.pipeline.stages.rank if self.pipeline else 0
+
+    @property
+    def tp_cpu_group(self) -> Group:
+        """The ranks that shard the same layers as this one, for tensors in host memory."""
+        return self.pipeline.tp_cpu_group if self.pipeline else self.cpu_group
 
     def batch_invariant(self) -> "Ranks":
         """Return these groups with sums that round every token alike. A sum of two terms has only one order."""

@@ -13,6 +13,9 @@ from core.layers.batch import Batch
 class LanguageModel:
     """A target model as the runner calls it."""
 
+    has_head = True
+    """Whether the final hidden states and `logits` exist, which they do only in a pipeline's last stage."""
+
     def __init__(self, model: Model) -> None:
         self._embed, self._layers, self._finish = model.embed, tuple(model.layers), model.finish
         self.logits = model.logits

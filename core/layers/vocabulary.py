@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from core.api import BuildContext, torch_dtype
+from core.api.models import PlainTensor
 from core.layers.groups import Group
 from core.layers.linear import Linear
 
@@ -27,6 +29,26 @@ class Embedding:
 
     def __call__(self, tokens: Tensor) -> Tensor:
         return self._group.all_reduce(self.partial(tokens))
+
+
+class AbsentEmbedding:
+    """Stands for an embedding on a later pipeline stage, which calls `Model.embed` only to learn the shapes."""
+
+    def __init__(self, described: PlainTensor, context: BuildContext) -> None:
+        rows, self._width = described.shape
+        self._dtype = torch_dtype(described.dtype) if described.dtype else context.dtype
+        self.vocabulary = max(described.starts, default=0) + rows
+
+    def partial(self, tokens: Tensor) -> Tensor:
+        return tokens.new_zeros((len(tokens), self._width), dtype=self._dtype)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self.partial(tokens)
+
+
+def absent_head(x: Tensor) -> Tensor:
+    """Stands for the LM head in an embedding model, and on every pipeline stage but the last."""
+    raise TypeError("this rank has not loaded the LM head")
 
 
 class Head:

@@ -4,8 +4,9 @@ from core.plan.bindings import ALL_TOKENS, AnyNeed, Binding, Tuned
 from core.plan.kinds import KINDS, KindSpec
 from core.plan.lora import AdaptedModule, Adapter, LoRAPlan
 from core.plan.memory import HostPlan, KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
-from core.plan.parallel import Layout, NodePlan
+from core.plan.parallel import Layout, NodePlan, StagePlan
 from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
+from core.plan.stages import stage_bindings, stage_model
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
 
 __all__ = [
@@ -29,8 +30,11 @@ __all__ = [
     "SlidingPlan",
     "Source",
     "SpeculationPlan",
+    "StagePlan",
     "StatePlan",
     "Tuned",
     "WeightsPlan",
     "most_graphed_tokens",
+    "stage_bindings",
+    "stage_model",
 ]

@@ -4,12 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from core.plan.memory import KVCost
+
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """The parallel sizes. In a replica, each DP-attention group and each expert group has consecutive ranks."""
+    """The parallel sizes. Each pipeline stage, DP-attention group and expert group has consecutive ranks."""
 
     tp: int
-    """The tensor-parallel size: the number of ranks in one replica, over all nodes."""
+    """The tensor-parallel size: the number of ranks in one pipeline stage, over all nodes."""
     ep: int
     """The expert-parallel size: the number of groups of ranks among which the experts are divided."""
     attention_dp: int
@@ -17,6 +19,13 @@ class Layout(Struct, frozen=True, kw_only=True):
     replicas: int
     nodes: int
     collectives: Literal["none", "gloo", "nccl"]
+    pp: int = 1
+    """The pipeline-parallel size: the number of stages in one replica."""
+
+    @property
+    def replica_ranks(self) -> int:
+        """The number of ranks in one replica."""
+        return self.tp * self.pp
 
     @property
     def attention_tp(self) -> int:
@@ -31,7 +40,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     @property
     def ranks(self) -> int:
         """The number of ranks in all replicas together."""
-        return self.tp * self.replicas
+        return self.replica_ranks * self.replicas
 
     @property
     def local_ranks(self) -> int:
@@ -48,3 +57,19 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     timeout: int
     first_gpu: int
     gpu_step: int
+
+
+class StagePlan(Struct, frozen=True, kw_only=True):
+    """One pipeline stage: its layers, and the bytes that they take on each of its ranks."""
+
+    start: int
+    stop: int
+    weights: int
+    """As in `MemoryPlan`, so the LoRA slots are included."""
+    lora: int
+    reserve: int
+    kv: KVCost
+
+    @property
+    def layers(self) -> range:
+        return range(self.start, self.stop)

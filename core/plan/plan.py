@@ -1,6 +1,7 @@
 """The `Plan` itself, which gathers the other records of this package."""
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from core.api import (
     CPU,
@@ -10,7 +11,8 @@ from core.api.models import ModelDescription, MRope, Tower
 from core.plan.bindings import Binding, Tuned
 from core.plan.lora import LoRAPlan
 from core.plan.memory import KVPlan, MemoryPlan
-from core.plan.parallel import Layout, NodePlan
+from core.plan.parallel import Layout, NodePlan, StagePlan
+from core.plan.stages import stage_bindings, stage_model
 from core.plan.weights import DraftPlan, FormatPlan, WeightsPlan
 
 
@@ -80,6 +82,34 @@ class Plan(Struct, frozen=True, kw_only=True):
     """Whether a request's tokens and logprobs must have the same bits in any batch. The target's needs then say so."""
     memory_saver: bool = False
     """Whether the weights and the KV pool are in memory that can be released and resumed."""
+    stages: tuple[StagePlan, ...] = ()
+    """The pipeline stages, if there are several. The bytes in `memory`, `kv` and `weights` are the fullest stage's."""
+    stage: StagePlan | None = None
+    """In a result of `of_stage`, the stage whose bindings and bytes this plan has."""
+
+    def of_stage(self, index: int) -> "Plan":
+        """Return the plan from which one pipeline stage builds its model and caches. Its `model` stays whole."""
+        if not self.stages:
+            return self
+        stage = self.stages[index]
+        return replace(
+            self,
+            stage=stage,
+            bindings=stage_bindings(self.bindings, stage_model(self.model, stage.layers)),
+            weights=replace(self.weights, size=stage.weights - stage.lora),
+            kv=replace(self.kv, **asdict(stage.kv)),
+            memory=replace(self.memory, weights=stage.weights, reserve=stage.reserve),
+        )
+
+    @property
+    def is_first_stage(self) -> bool:
+        """Whether this plan's ranks embed tokens and run the towers."""
+        return self.stage is None or self.stage == self.stages[0]
+
+    @property
+    def is_last_stage(self) -> bool:
+        """Whether this plan's ranks compute logits and sample."""
+        return self.stage is None or self.stage == self.stages[-1]
 
     @property
     def draft(self) -> DraftPlan | None:

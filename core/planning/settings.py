@@ -121,6 +121,14 @@ class Settings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=0), Help("the step between the GPU ids of consecutive ranks; 0 puts all ranks on one GPU")
     ] = 1
     tp_size: Annotated[Count, Help("the number of tensor-parallel ranks", "--tensor-parallel-size", "--tp")] = 1
+    pp_size: Annotated[
+        Count,
+        Help(
+            "the number of pipeline stages, each with its own layers and --tp-size ranks",
+            "--pipeline-parallel-size",
+            "--pp",
+        ),
+    ] = 1
     dp_size: Annotated[
         Count, Help("the number of data-parallel replicas, served behind one port", "--data-parallel-size", "--dp")
     ] = 1

@@ -94,9 +94,11 @@ def test_features_that_core_lacks_are_refused_together_and_one_fix_does_without_
 
 
 def test_a_flag_that_asks_for_nothing_gets_a_note(plan, model):
-    report = plan("--enable-metrics", model(SMALL), "--gpu h100 --pp-size 1 --moe-a2a-backend none --hicache-ratio 2")
+    report = plan(
+        "--enable-metrics", model(SMALL), "--gpu h100 --pp-async-batch-depth 1 --moe-a2a-backend none --hicache-ratio 2"
+    )
     assert report.status == 0
-    for name in ("--enable-metrics", "--pp-size", "--moe-a2a-backend", "--hicache-ratio"):
+    for name in ("--enable-metrics", "--pp-async-batch-depth", "--moe-a2a-backend", "--hicache-ratio"):
         assert f"{name} has no effect" in report.notes
 
 

@@ -43,7 +43,7 @@ def running_members(group):
 class Server:
     """A `core serve` process, with its own process group and temporary folder so that leftovers can be detected."""
 
-    def __init__(self, *arguments, plugins=None, temporary="tmp"):
+    def __init__(self, *arguments, plugins=None, temporary="tmp", within=()):
         self._folder = Path(tempfile.mkdtemp())  # pytest's own paths are too long for a socket.
         self._temporary = self._folder / temporary
         self._temporary.mkdir()
@@ -51,7 +51,18 @@ class Server:
         environment = {"TMPDIR": str(self._temporary), "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
         with (self._folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "core", "serve", "--device", "cpu", "--port", "0", *map(str, arguments)],
+                [
+                    *within,
+                    sys.executable,
+                    "-m",
+                    "core",
+                    "serve",
+                    "--device",
+                    "cpu",
+                    "--port",
+                    "0",
+                    *map(str, arguments),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

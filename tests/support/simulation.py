@@ -36,7 +36,7 @@ def alone(request):
     return tokens
 
 
-def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None):
+def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None, stages=0):
     sliding = sliding_ratio and SlidingPlan(window=WINDOW, bytes_per_token=1, min_tokens=28, ratio=sliding_ratio)
     interval = ALIGNMENT if prefix_cache else 0
     state = state_slots and StatePlan(slots=state_slots, bytes_per_slot=1, track_interval=interval, alignment=ALIGNMENT)
@@ -47,6 +47,7 @@ def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None):
         seed=0,
         draft=None,
         lora=None,
+        stages=[None] * stages,
         bidirectional_images=False,
         prefix_cache=prefix_cache,
         max_sequences=ROWS,

@@ -153,10 +153,12 @@ class Decoder(PreNormModel):
     def __init__(
         self, builder: Builder, attentions: Sequence[SelfAttention], norm_eps: float, multipliers: Multipliers
     ) -> None:
+        """Build the model around `attentions`, which has one for each of `builder.layers`."""
+        numbered = enumerate(attentions, builder.layers.start)
         super().__init__(
             builder.head("lm_head"),
             builder.embedding("model.embed_tokens.weight"),
-            [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in enumerate(attentions)],
+            [decoder_layer(builder, n, each, norm_eps, multipliers) for n, each in numbered],
             builder.add_norm("model.norm", norm_eps, multipliers.update),
             multipliers.logits,
         )

@@ -308,6 +308,10 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
 
     An encoder's family sets this. Core sets it for any other model under `--is-embedding`.
     """
+    pipelined: bool = False
+    """Whether the layers can be divided among pipeline stages. Core sets this, from `ModelFamily.pipelined`."""
+    carried_width: int = 0
+    """The activations that pass from layer to layer for each token, `x` included, if not twice the hidden size."""
 
     @property
     def is_encoder(self) -> bool:

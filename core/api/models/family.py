@@ -45,6 +45,12 @@ class ModelFamily:
     of `--mm-process-config`. An error that is raised here refuses only `--enable-multimodal`. List the towers' prefixes
     in the description's `unused_prefixes`.
     """
+    pipelined: bool = False
+    """Whether the family supports `--pp-size`. Its factory must then build only the layers in `Builder.layers`.
+
+    The names of layer N's plain tensors must contain `layers.N.`. `x` and the carried tensors must have a row for each
+    token, and keep the shapes and dtypes that `Model.embed` gives them.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -146,6 +146,14 @@ class Builder(Protocol):
     def group(self) -> Group:
         """The ranks over which a row-parallel layer's partial sums must be added."""
 
+    @property
+    def layers(self) -> range:
+        """The decoder layers to build: all of them, or this pipeline stage's if the family is `pipelined`.
+
+        Build everything outside the layers on every stage. An embedding is loaded only on the first stage, and a head
+        only on the last.
+        """
+
     def has_site(self, name: str) -> bool:
         """Whether the description has a site of this name that a backend runs."""
 

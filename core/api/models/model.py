@@ -39,7 +39,7 @@ class Model(Protocol):
 
     @property
     def layers(self) -> Sequence[Layer]:
-        """The decoder layers, in order."""
+        """The decoder layers in `Builder.layers`, in order."""
 
     def embed(self, tokens: Tensor, batch: Batch, /) -> tuple[Tensor, Any]:
         """Return the first layer's `x`, and `carried`, which every layer gets: a tensor, a tuple of them, or None.

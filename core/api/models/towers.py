@@ -67,6 +67,8 @@ class Tower(Struct, frozen=True, kw_only=True):
     """The text that replaces the placeholder before tokenizing. It may also name `{opening}` and `{closing}`."""
     mrope: MRope | None = None
     """How RoPE places an image's tokens, if not one after another as it does text."""
+    deepstack_layers: int = 0
+    """How many of the first decoder layers read `Batch.replacements`. They all stay in the first pipeline stage."""
 
 
 @dataclass(frozen=True, slots=True)

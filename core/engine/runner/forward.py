@@ -100,7 +100,7 @@ class Forward:
             sampled = hidden_states.index_select(0, prefill.sampled_indices)
             rows = prefill.sampled_rows
             lengths = torch.cat([lengths, prefill.sampled_lengths]) if decoded else prefill.sampled_lengths
-        if not len(sampled):
+        if not (len(sampled) and self.model.has_head):
             return ForwardOutput(hidden_states, aux_hidden_states, sampled, rows)
         logits = self.model.logits(sampled)
         tokens = self.sampler.sample(logits, rows, lengths)

@@ -55,12 +55,15 @@ class MediaEmbedder:
             for media in chunk.media:
                 start, stop = max(media.start, chunk.start), min(media.stop, chunk.stop)
                 indices.append(np.arange(start, stop) + (first - chunk.start))
-                embeddings.append(self._embed(media)[start - media.start : stop - media.start])
+                if self._towers:
+                    embeddings.append(self._embed(media)[start - media.start : stop - media.start])
                 pieces.append((media, range(start - media.start, stop - media.start)))
             first += len(chunk.tokens)
         if not indices:
             return None
-        replacements = Replacements(upload(np.concatenate(indices), self._device), torch.cat(embeddings))
+        places = upload(np.concatenate(indices), self._device)
+        # A later pipeline stage has no towers, and needs only the places, for RoPE.
+        replacements = Replacements(places, torch.cat(embeddings) if embeddings else places.new_empty(len(places), 0))
         return StepMedia(replacements, self._mrope.for_images(pieces, replacements.indices) if self._mrope else None)
 
     def _embed(self, media: Media) -> Tensor:

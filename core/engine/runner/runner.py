@@ -65,11 +65,13 @@ class Runner:
         self._device = context.device
         self._page_size = plan.kv.page_size
         self._model = model
+        self.samples = model.has_head
+        """Whether this runner's tokens are real. They are not in a pipeline stage before the last."""
         self.adapters = adapters
         self._router = AdapterRouter(adapters, plan) if adapters else None
         self._deterministic = plan.deterministic
         self._planner = AttentionPlanner(plan, kernels)
-        self.sampler = Sampler(context, ops, plan.model.vocab_size)
+        self.sampler = Sampler(context, ops, plan.model.vocab_size if self.samples else 0)
         releasable = kv_memory.taking_zeros if kv_memory else nullcontext
         with releasable():
             caches = allocate_caches(plan, "target", context, pages)
@@ -111,7 +113,10 @@ class Runner:
 
     def start(self, step: Step) -> Started:
         """Queue a step's work on the device. Its tokens stay there, so that a grammar can still resample them."""
-        self.sampler.admit(step.admissions)
+        if self.samples:
+            self.sampler.admit(step.admissions)
+        else:
+            step = step.without_logprobs()
         if self._router:
             self._router.admit(step.admissions)
             if self._speculative or not step.chunks:

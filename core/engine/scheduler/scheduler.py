@@ -15,6 +15,7 @@ from core.engine.cache.manager import Prefix
 from core.engine.cache.page_pool import PrefixLock
 from core.engine.cache.prefix_cache import Keys
 from core.engine.cache.request_table import RequestTable
+from core.engine.scheduler.microbatches import Microbatches
 from core.engine.scheduler.totals import Totals
 from core.engine.scheduler.waiting import Sequence, WaitingQueue
 from core.engine.step import Admission, Chunk, Ints, PromptScoring, Step, StepResult
@@ -43,6 +44,9 @@ class Scheduler:
         self._unsplit_kinds = ("image",) if plan.bidirectional_images else ()
         self._seeds = random.Random(seed)
         self._table = RequestTable(plan)
+        self._decodable_rows = (
+            Microbatches(self._table, len(plan.stages)) if plan.stages else self._table
+        ).decodable_rows
         self.groups = CacheGroups(plan, pages, self._table)
         self.pool = self.groups.pool
         self.adapter_slots = AdapterSlots(plan.lora)
@@ -120,6 +124,11 @@ class Scheduler:
         ids: list[int] = self._table.ids[rows].tolist()
         return ids
 
+    def last_tokens(self, rows: Ints) -> Ints:
+        """Return the latest token that the host knows of each request index."""
+        tokens: Ints = self._table.tokens[rows, self._table.known[rows] - 1]
+        return tokens
+
     def schedule(self) -> Step | None:
         """Build the next step, or return None if nothing can run until a step in flight has been committed.
 
@@ -129,7 +138,7 @@ class Scheduler:
         table, groups = self._table, self.groups
         if groups.host:
             groups.host.note_step()
-        rows = table.decodable_rows()
+        rows = self._decodable_rows()
         while self._must_make_room() or not groups.reserve_decode(
             rows, self._prefilling.request_index if self._prefilling else None
         ):
@@ -137,7 +146,7 @@ class Scheduler:
                 # That step may free pages, and a request can only be preempted once all its tokens are known.
                 return None
             self._preempt_least_urgent()
-            rows = table.decodable_rows()
+            rows = self._decodable_rows()
         table.scheduled[rows] += self._width
 
         admissions, chunks, budget = [], [], self._chunk_size

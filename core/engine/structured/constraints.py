@@ -7,6 +7,7 @@ decisions, which keeps their schedules identical.
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -108,10 +109,27 @@ class Constraints:
 
         Every earlier step must have been committed, and no later one scheduled.
         """
+        for ids, in_time in self.mask(started):
+            self.pause_slow(ids, all(self._vote([in_time])))
+
+    def mask(self, started: Started) -> Iterator[tuple[list[int], bool]]:
+        """Resample each part of a step that has grammars. Yields their requests' ids, and whether masks were in time.
+
+        A pipeline stage that does not sample computes the masks too, since that is what finds a grammar too complex.
+        """
         for part in started.parts:
             ids = self._scheduler.request_ids(part.step.sampled_rows[: len(part.tokens)])
             if chosen := [index for index, each in enumerate(ids) if each in self._masks]:
-                self._enforce(part, chosen, [ids[index] for index in chosen])
+                constrained = [ids[index] for index in chosen]
+                yield constrained, self._mask(part, chosen, constrained)
+
+    def pause_slow(self, ids: list[int], in_time: bool) -> None:
+        """Pause the slow ones of a step's requests until their next mask is ready. All ranks must pass the same."""
+        if not in_time:  # Timing each one alone will show which was slow.
+            self._slow.update(each for each in ids if each in self._masks)
+        for request_id in self._slow.intersection(ids):
+            self._preparing.pop(request_id, None)  # A mask is still pending if a preemption ended the pause.
+            self._scheduler.pause(request_id, True)
 
     def advance(self, output: StepOutput) -> None:
         """Advance each grammar by a committed step's tokens. If one fails, abort its request and say so in `output`."""
@@ -130,16 +148,13 @@ class Constraints:
             elif request_id in self._slow:
                 self._preparing[request_id] = self._masks.prepare(request_id)
 
-    def _enforce(self, part: Sampled, chosen: list[int], ids: list[int]) -> None:
+    def _mask(self, part: Sampled, chosen: list[int], ids: list[int]) -> bool:
         drafted = zip(ids, draft_tokens_of(part, chosen), strict=True)
         paths = [[] if self._masks.has_prepared(request_id) else path for request_id, path in drafted]
         start = time.perf_counter()
         masks = self._masks.bitmasks(ids, paths)
         spare = _STEP_BUDGET_S + _MASK_BUDGET_S * (len(paths) + sum(map(len, paths))) - (time.perf_counter() - start)
-        counts = resample(part, np.array(chosen, np.int32), paths, masks, self._runner.sampler, self._runner.sequences)
-        self._runner.note_resampled(part.step.sampled_rows[chosen], counts)
-        if not all(self._vote([spare > 0])):
-            self._slow.update(ids)  # Timing each one alone will show which was slow.
-        for request_id in self._slow.intersection(ids):
-            self._preparing.pop(request_id, None)  # A mask is still pending if a preemption ended the pause.
-            self._scheduler.pause(request_id, True)
+        if (runner := self._runner).samples:
+            counts = resample(part, np.array(chosen, np.int32), paths, masks, runner.sampler, runner.sequences)
+            runner.note_resampled(part.step.sampled_rows[chosen], counts)
+        return spare > 0

@@ -21,6 +21,8 @@ from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.speculation.speculative_step import SpeculativeStep
 from core.engine.worker.loop import EngineLoop
+from core.engine.worker.pipeline.link import StageLink
+from core.engine.worker.pipeline.loop import PipelineLoop
 from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.probe import OnProbe, Prober
 from core.engine.worker.rollouts import Rollouts
@@ -35,6 +37,7 @@ from core.layers.groups import ALONE, Ranks
 from core.layers.lora import LoRAPool
 from core.layers.model import LanguageModel
 from core.layers.recurrent import Recurrent
+from core.layers.stage import StageModel
 from core.messages.rollouts import MemoryTag
 from core.ops import Ops, load_ops
 from core.plan import KINDS, Binding, Plan, WeightsPlan
@@ -58,7 +61,7 @@ def build(
 
     On a CPU, where one step can take many minutes, every layer calls `heartbeat`.
     """
-    stopwatch = stopwatch or Stopwatch()
+    stopwatch, plan = stopwatch or Stopwatch(), plan.of_stage(ranks.stage)
     context = build_context(plan, device or select_device(plan, 0))
     kernels = _probed_kernels(plan, context, on_probe)
     stopwatch.lap("probes")
@@ -66,6 +69,7 @@ def build(
     groups = ranks.batch_invariant() if plan.deterministic else ranks
 
     recurrents: list[Recurrent] = []
+    layers = plan.stage.layers if plan.stage else None
 
     pools: dict[MemoryTag, MemoryPool] = {}
     if plan.memory_saver:
@@ -81,7 +85,7 @@ def build(
             store = WeightStore(model, weights, context, fill, pools["weights"].relocate if is_releasable else None)
             if role == "target":
                 encoders.load(store)
-            builder = Builder(model, context, ops, own, store, groups, adapters if role == "target" else None)
+            builder = Builder(model, context, ops, own, store, groups, adapters if role == "target" else None, layers)
             with store.derived:
                 built = factory(Config(model.config), builder, *target)
         recurrents.extend(builder.recurrents)
@@ -101,12 +105,13 @@ def build(
             logger.info("Weights take %.3f GiB; the plan expected %.3f", taken, plan.memory.weights / 2**30)
         towers = encoders.bound_to(model)
         speculative = partial(SpeculativeStep, plan, plan.speculation, context, draft) if plan.speculation else None
+        language_model, make_loop = _in_its_stage(plan, model, context, ranks)
         make_runner = partial(
             Runner,
             plan,
             context,
             ops,
-            LanguageModel(model),
+            language_model,
             recurrents,
             speculative,
             towers,
@@ -126,9 +131,19 @@ def build(
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
     logger.info("The engine started in %s", stopwatch)
     scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}")
-    number = replica * plan.layout.tp + ranks.cpu_group.rank
+    number = replica * plan.layout.replica_ranks + ranks.cpu_group.rank
     updates = WeightUpdates(plan, store, context.device, number, heartbeat or (lambda: None))
-    return EngineLoop(plan, scheduler, runner, ranks, kv_tokens, Rollouts(updates, pools, ranks.cpu_group))
+    return make_loop(plan, scheduler, runner, ranks, kv_tokens, Rollouts(updates, pools, ranks.cpu_group))
+
+
+def _in_its_stage(
+    plan: Plan, model: models.Model, context: BuildContext, ranks: Ranks
+) -> tuple[LanguageModel, Callable[..., EngineLoop]]:
+    """Return the model as the runner calls it, and the class of loop that drives it. In a pipeline, link the stages."""
+    if not ranks.pipeline:
+        return LanguageModel(model), EngineLoop
+    stage = StageModel(model, context, plan.is_first_stage, plan.is_last_stage)
+    return stage, partial(PipelineLoop, StageLink(plan, stage, ranks.pipeline.stages))
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""One channel for all ranks of a replica. Each rank gets a command at the same step, so all schedule identically."""
+"""One channel for all TP ranks. Each rank gets a command at the same step, so all schedule identically."""
 
 import msgspec
 import torch
@@ -20,7 +20,7 @@ class SharedChannel:
 
     def receive(self, idle: bool) -> list[Command]:
         """Exchange events and commands with the other ranks, which must call this too. Returns this rank's commands."""
-        cpu_group = self._ranks.cpu_group
+        cpu_group = self._ranks.tp_cpu_group
         if cpu_group.rank == 0:
             arrived = self._channel.receive(self._all_idle)
             payload = encode_commands(arrived) if arrived else b""
@@ -42,7 +42,7 @@ class SharedChannel:
 
     def send(self, event: Event) -> None:
         """Send an event through rank 0. Only each DP-attention group's first rank sends: the rest would repeat it."""
-        if self._ranks.cpu_group.rank == 0:
+        if self._ranks.tp_cpu_group.rank == 0:
             self._channel.send(event)
         elif self._ranks.attention.rank == 0:
             self._outbox.append(event)

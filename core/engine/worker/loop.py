@@ -7,6 +7,7 @@ import torch
 from core.engine.runner.launched import Launched, Started
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
+from core.engine.step import Step, StepResult
 from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
 from core.engine.worker.gate import Gate
@@ -40,7 +41,7 @@ class EngineLoop:
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
         has_experts = plan.model.experts or (plan.draft and plan.draft.model.experts)
-        self._cpu_group = ranks.cpu_group if has_experts and ranks.dp_group.size > 1 else None
+        self._cpu_group = ranks.tp_cpu_group if has_experts and ranks.dp_group.size > 1 else None
         """The CPU group for `sync_dp_step`. It is None unless several DP-attention groups share experts."""
         self._steps_ahead = 1 if plan.overlap else 0
         self._attention_cpu_group = ranks.attention_cpu_group
@@ -122,14 +123,10 @@ class EngineLoop:
         if self._host:
             self._host.launch()
         if padded := sync_dp_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
-            started = self._runner.start(padded)
-            if step and constraints and constraints.apply_to(step):
-                self._unchecked = started
-            elif step:
-                self._launched.append(started.download())
+            self._launch(padded, is_own=step is not None)
         if constraints and not self._steps_ahead:
             self._enforce_grammars(constraints)
-        if len(self._launched) + bool(self._unchecked) > (self._steps_ahead if step else 0):
+        if self._steps_in_flight() > (self._steps_ahead if step else 0):
             return self._finish_oldest()
         for gate in () if padded else self.gates:
             gate.wait_briefly()
@@ -140,7 +137,21 @@ class EngineLoop:
         """Finish the steps in flight without launching another, and return their outputs."""
         if self._constraints:
             self._enforce_grammars(self._constraints)
-        return [self._finish_oldest() for _ in range(len(self._launched))]
+        return [self._finish_oldest() for _ in range(self._steps_in_flight())]
+
+    def _launch(self, step: Step, is_own: bool) -> None:
+        """Start a step. One that is not this rank's own only keeps it in step with other DP-attention groups."""
+        started = self._runner.start(step)
+        if is_own and self._constraints and self._constraints.apply_to(step):
+            self._unchecked = started
+        elif is_own:
+            self._launched.append(started.download())
+
+    def _steps_in_flight(self) -> int:
+        return len(self._launched) + bool(self._unchecked)
+
+    def _oldest_result(self) -> StepResult:
+        return self._launched.popleft().wait()
 
     def _enforce_grammars(self, constraints: Constraints) -> None:
         if self._unchecked:
@@ -149,7 +160,7 @@ class EngineLoop:
             self._launched.append(started.download())
 
     def _finish_oldest(self) -> StepOutput:
-        output = self.scheduler.commit(self._launched.popleft().wait(), self._runner.sampler.faults)
+        output = self.scheduler.commit(self._oldest_result(), self._runner.sampler.faults)
         if self._constraints:
             self._constraints.advance(output)
         if self._host and not self._unchecked:  # No other step may follow for a long time.

@@ -30,6 +30,7 @@ from core.plan import Plan
 if TYPE_CHECKING:
     from core.engine.worker.lockstep import SharedChannel
     from core.engine.worker.loop import EngineLoop
+    from core.engine.worker.pipeline.relay import StageChannel
 
 # A rank that loses contact with another is seldom the cause. The delay lets the supervisors name the one that is.
 _BLAME_DELAY_S = 3
@@ -49,7 +50,10 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def serve(
-    engine: "EngineLoop | PoolingLoop", channel: "Channel | SharedChannel", dp_rank: int, heartbeat: Callable[[], None]
+    engine: "EngineLoop | PoolingLoop",
+    channel: "Channel | SharedChannel | StageChannel",
+    dp_rank: int,
+    heartbeat: Callable[[], None],
 ) -> None:
     """Run the rank forever: handle the pending commands, run one step, and report."""
     report = StatusReport(channel.send, engine, dp_rank)
@@ -94,6 +98,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     # These imports are deferred because torch takes seconds to load, and the parent may exit meanwhile.
     from core.engine.worker.build import build, build_pooling, select_device
     from core.engine.worker.lockstep import SharedChannel
+    from core.engine.worker.pipeline.relay import StageChannel
     from core.engine.worker.rendezvous import join
 
     gc.freeze()
@@ -102,7 +107,7 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     for weights in (plan.weights, *([plan.draft.weights] if plan.draft else [])):
         if not weights.dummy:
             fetch_ahead(weights.source, weights.files)
-    device = select_device(plan, assignment.replica * plan.layout.tp + assignment.rank)
+    device = select_device(plan, assignment.replica * plan.layout.replica_ranks + assignment.rank)
     ranks = join(plan.layout, assignment.rank, assignment.rendezvous, plan.node.timeout)
     stopwatch.lap("device and ranks")
     # Only node 0 has a watchdog. If a rank of another node is stuck, so are node 0's ranks.
@@ -114,7 +119,9 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     if assignment.rank == 0:
         channel.send(Ready(engine.kv_tokens))
     dp_rank = assignment.replica * plan.layout.attention_dp + ranks.dp_group.rank
-    serve(engine, SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel, dp_rank, heartbeat)
+    shared = SharedChannel(channel, ranks) if plan.layout.tp > 1 else channel
+    own = StageChannel(shared, ranks.pipeline.stages_cpu_group) if ranks.pipeline else shared
+    serve(engine, own, dp_rank, heartbeat)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Builds and loads a plan's vision and audio encoders, which every rank holds whole."""
+"""Builds and loads a plan's vision and audio encoders, which every rank of the first pipeline stage holds whole."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,9 +18,9 @@ class Encoders:
 
     def __init__(self, plan: Plan, context: BuildContext) -> None:
         self._context_length = plan.context_length
-        self._towers = plan.towers
+        self._towers = plan.towers if plan.is_first_stage else ()
         self._encoders: list[Encoder] = []
-        for tower in plan.towers:
+        for tower in self._towers:
             try:
                 self._encoders.append(resolve_name(tower.encoder)(tower, Config(plan.model.config), context))
             except Exception as error:

@@ -31,7 +31,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     text_bytes = text_peak - torch.cuda.memory_reserved()  # No graph holds a tower's activations.
     graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
-    graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT
+    graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT if plan.is_last_stage else 0
     graph_bytes += _FRAGMENTATION * text_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
     free -= 2 * plan.kv.host.staging_bytes if plan.kv.host else 0

@@ -147,7 +147,11 @@ def _router(config: Config, architecture: str, name: str, experts: int) -> Route
 
 
 FAMILIES = (
-    ModelFamily(name="deepseek", architectures=DEEPSEEK, describe=describe, tiny_configs=tiny.TINY_CONFIGS),
-    ModelFamily(name="glm_mla", architectures=GLM, describe=describe, tiny_configs=tiny.GLM_CONFIGS),
-    ModelFamily(name="kimi_k25", architectures=KIMI, describe=describe_kimi, tiny_configs=tiny.KIMI_CONFIGS),
+    ModelFamily(
+        name="deepseek", architectures=DEEPSEEK, describe=describe, tiny_configs=tiny.TINY_CONFIGS, pipelined=True
+    ),
+    ModelFamily(name="glm_mla", architectures=GLM, describe=describe, tiny_configs=tiny.GLM_CONFIGS, pipelined=True),
+    ModelFamily(
+        name="kimi_k25", architectures=KIMI, describe=describe_kimi, tiny_configs=tiny.KIMI_CONFIGS, pipelined=True
+    ),
 )

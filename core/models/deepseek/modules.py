@@ -94,7 +94,7 @@ def self_attentions(shape: DeepseekShape, layers: Iterable[int], builder: Builde
 
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
-    return Decoder(builder, self_attentions(shape, range(shape.layers), builder), shape.norm_eps, Multipliers())
+    return Decoder(builder, self_attentions(shape, builder.layers, builder), shape.norm_eps, Multipliers())
 
 
 def build_draft(config: Config, builder: Builder, target: Model) -> MultiTokenPrediction:

@@ -70,14 +70,16 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
         for place in LAYER_NORMS:
             sites.norm(f"{name}.{place}_layernorm", sites.hidden, norm_dtype)
     sites.norm(f"{root}.norm", sites.hidden, norm_dtype)
+    carried_width = 0
     if is_nano(config):
-        _add_nano(sites, read_nano_shape(config, shape.frame.layers), root)
+        _add_nano(sites, nano := read_nano_shape(config, shape.frame.layers), root)
+        carried_width = nano.streams * sites.hidden + shape.frame.layers * nano.input_width
         _add_embedders(sites, config, shape)
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
     sites.vocabulary(on_disk, f"{root}.embed_tokens", head, tied_by_default=True)
     factory = "core.models.gemma.nano:Gemma3n" if is_nano(config) else "core.models.gemma.modules:Gemma3"
     described = sites.collected(factory, shape.context, unused, batch_invariant=not is_nano(config))
-    return replace(described, overflows_float16=True)
+    return replace(described, overflows_float16=True, carried_width=carried_width)
 
 
 def describe_towers(config: Config, preprocessor: Config, on_disk: Container[str]) -> tuple[Tower, ...]:
@@ -197,4 +199,5 @@ FAMILY = ModelFamily(
     describe=describe,
     tiny_configs=TINY_CONFIGS,
     describe_towers=describe_towers,
+    pipelined=True,
 )

@@ -152,7 +152,7 @@ class Gemma3(Gemma):
 
     def __init__(self, config: Config, builder: Builder) -> None:
         super().__init__(parts := Parts(config, read_shape(config), builder))
-        self.layers = [Layer(parts, index) for index in range(parts.shape.frame.layers)]
+        self.layers = [Layer(parts, index) for index in builder.layers]
         self.norm = parts.add_norm(f"{parts.root}.norm")
 
     def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -83,7 +83,7 @@ class Gemma3n(Gemma):
         """The embeddings of the vision and audio ids that end the vocabulary. The LM head still uses the text table."""
         self.inputs = PerLayerInputs(parts, nano.input_width)
         self.spread = [builder.linear(f"{root}.altup_projections.{n}") for n in range(nano.streams - 1)]
-        self.layers = [Layer(parts, nano, index) for index in range(parts.shape.frame.layers)]
+        self.layers = [Layer(parts, nano, index) for index in builder.layers]
         self.gather = [builder.linear(f"{root}.altup_unembed_projections.{n}") for n in range(nano.streams - 1)]
         self.norm = parts.norm(f"{root}.norm")
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Container
 
+from msgspec.structs import replace
+
 from core.api.models import Config, ModelDescription, ModelFamily, PlainTensor, Router, Sites
 from core.models.gemma.description import LAYER_NORMS, add_attention, add_per_layer_inputs, find_root
 from core.models.gemma4.shape import Experts, Gemma4Shape, read_shape
@@ -17,7 +19,8 @@ def describe(config: Config, on_disk: Container[str]) -> ModelDescription:
     unused = [*add_layers(sites, shape, root), *_TOWERS, *(f"model.{name}" for name in _TOWERS)]
     sites.vocabulary(on_disk, f"{root}.embed_tokens", "lm_head", tied_by_default=True)
     uses_torch = shape.experts or shape.input_width  # For the router's top-k, or the GELU of per-layer inputs.
-    return sites.collected("core.models.gemma4.modules:Gemma4", shape.context, unused, batch_invariant=not uses_torch)
+    model = sites.collected("core.models.gemma4.modules:Gemma4", shape.context, unused, batch_invariant=not uses_torch)
+    return replace(model, carried_width=2 * sites.hidden + shape.frame.layers * shape.input_width)
 
 
 def add_layers(sites: Sites, shape: Gemma4Shape, root: str) -> list[str]:
@@ -58,4 +61,5 @@ FAMILY = ModelFamily(
     describe=describe,
     tiny_configs=TINY_CONFIGS,
     describe_towers=describe_towers,
+    pipelined=True,
 )

@@ -37,9 +37,9 @@ class RoutedExperts:
 class Layer:
     """One decoder layer. It scales the stream by its `scalar`, and the next norm scales the update that it returns."""
 
-    def __init__(self, parts: Parts, shape: Gemma4Shape, index: int, previous_scalar: float) -> None:
+    def __init__(self, parts: Parts, shape: Gemma4Shape, index: int) -> None:
         name = parts.layer(index)
-        self.attention_norm = parts.add_norm(f"{name}.input_layernorm", previous_scalar)
+        self.attention_norm = parts.add_norm(f"{name}.input_layernorm", _scalar(parts, index - 1) if index else 1.0)
         self.attention = SelfAttention(parts, index)
         self.mlp_norm = parts.add_norm(f"{name}.pre_feedforward_layernorm")
         self.mlp = FeedForward(parts, index, norm=f"post_feedforward_layernorm{'_1' if shape.experts else ''}")
@@ -48,7 +48,7 @@ class Layer:
             self.experts = RoutedExperts(parts, index, shape.experts.top_k)
             self.sum_norm = parts.add_norm(f"{name}.post_feedforward_layernorm")
         self.input_update = PerLayerUpdate(parts, index) if shape.input_width else None
-        self.scalar = parts.builder.tensor(f"{name}.layer_scalar").item()
+        self.scalar = _scalar(parts, index)
 
     def __call__(self, update: Tensor, carried: Carried, batch: Batch, capture: Capture | None) -> Tensor:
         residual = carried[-1]
@@ -64,11 +64,13 @@ class Layer:
         return update
 
 
+def _scalar(parts: Parts, index: int) -> float:
+    return parts.builder.tensor(f"{parts.layer(index)}.layer_scalar").item()
+
+
 def build_layers(parts: Parts, shape: Gemma4Shape) -> tuple[list[Layer], Callable[[Tensor, Tensor], Tensor]]:
     """Build the decoder layers, and the final `add_norm`."""
-    layers: list[Layer] = []
-    for index in range(shape.frame.layers):
-        layers.append(Layer(parts, shape, index, layers[-1].scalar if index else 1.0))
+    layers = [Layer(parts, shape, index) for index in parts.builder.layers]
     return layers, parts.add_norm(f"{parts.root}.norm", layers[-1].scalar)
 
 

@@ -100,7 +100,9 @@ _TINY_CONFIGS = {
 }
 _ARCHITECTURES = ["Glm4MoeForCausalLM"]
 
-FAMILY = ModelFamily(name="glm4_moe", architectures=_ARCHITECTURES, describe=describe, tiny_configs=_TINY_CONFIGS)
+FAMILY = ModelFamily(
+    name="glm4_moe", architectures=_ARCHITECTURES, describe=describe, tiny_configs=_TINY_CONFIGS, pipelined=True
+)
 MTP = DraftFamily(
     name="glm4_moe_mtp",
     architectures=_ARCHITECTURES,

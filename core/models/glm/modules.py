@@ -17,7 +17,7 @@ from core.models.glm.description import GlmShape, read_shape
 
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
-    return Decoder(builder, _attentions(shape, range(shape.layers), builder), shape.norm_eps, Multipliers())
+    return Decoder(builder, _attentions(shape, builder.layers, builder), shape.norm_eps, Multipliers())
 
 
 def build_draft(config: Config, builder: Builder, target: Model) -> MultiTokenPrediction:

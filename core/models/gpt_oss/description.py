@@ -89,5 +89,9 @@ _TINY = {
     "rope_scaling": _YARN | {"factor": 4.0, "original_max_position_embeddings": 64},
 }
 FAMILY = ModelFamily(
-    name="gpt_oss", architectures=["GptOssForCausalLM"], describe=describe, tiny_configs={"gpt-oss": _TINY}
+    name="gpt_oss",
+    architectures=["GptOssForCausalLM"],
+    describe=describe,
+    tiny_configs={"gpt-oss": _TINY},
+    pipelined=True,
 )

@@ -7,5 +7,5 @@ from core.models.gpt_oss.description import read_shape
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
     cos_sin, eps = builder.cos_sin(shape.rope), shape.norm_eps
-    attentions = [GroupedAttention(f"{layer_name(n)}.self_attn", builder, cos_sin, eps) for n in range(shape.layers)]
+    attentions = [GroupedAttention(f"{layer_name(n)}.self_attn", builder, cos_sin, eps) for n in builder.layers]
     return Decoder(builder, attentions, eps, Multipliers())

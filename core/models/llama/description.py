@@ -136,4 +136,6 @@ def is_sparse_qwen_layer(config: Config, layer: int) -> bool:
     return bool(on_step) and layer not in config.get("mlp_only_layers", list[int], [])
 
 
-FAMILY = ModelFamily(name="llama", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)
+FAMILY = ModelFamily(
+    name="llama", architectures=ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS, pipelined=True
+)

@@ -87,5 +87,9 @@ _TINY = {
     "bos_token_id": 1,
 }
 FAMILY = ModelFamily(
-    name="minimax_m2", architectures=["MiniMaxM2ForCausalLM"], describe=describe, tiny_configs={"minimax-m2": _TINY}
+    name="minimax_m2",
+    architectures=["MiniMaxM2ForCausalLM"],
+    describe=describe,
+    tiny_configs={"minimax-m2": _TINY},
+    pipelined=True,
 )

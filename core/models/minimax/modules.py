@@ -23,5 +23,5 @@ class SelfAttention:
 def build(config: Config, builder: Builder) -> Decoder:
     shape = read_shape(config)
     cos_sin, eps = builder.cos_sin(shape.rope), shape.norm_eps
-    attentions = [SelfAttention(f"{layer_name(n)}.self_attn", builder, cos_sin, eps) for n in range(shape.layers)]
+    attentions = [SelfAttention(f"{layer_name(n)}.self_attn", builder, cos_sin, eps) for n in builder.layers]
     return Decoder(builder, attentions, eps, Multipliers())

@@ -124,4 +124,5 @@ FAMILY = ModelFamily(
             "projector_hidden_size": 8,
         }
     },
+    pipelined=True,
 )

@@ -56,7 +56,7 @@ class MuseGlimmer:
         transforms = {
             key: QKTransform(builder.cos_sin(ropes[key]), norms, shape.norm_eps) for key in set(shape.rotates)
         }
-        self.layers = [_layer(builder, shape, n, transforms[rotates]) for n, rotates in enumerate(shape.rotates)]
+        self.layers = [_layer(builder, shape, n, transforms[shape.rotates[n]]) for n in builder.layers]
         self.norm = builder.add_norm(f"{ROOT}.norm", shape.norm_eps, all_reduce=False)
 
     def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -127,7 +127,9 @@ def _add_experts(sites: Sites, config: Config, layer: int, name: str) -> None:
     _add_mlp(sites, config, layer, f"{name}.shared_experts", shared)
 
 
-FAMILY = ModelFamily(name="nemotron_h", architectures=_ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)
+FAMILY = ModelFamily(
+    name="nemotron_h", architectures=_ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS, pipelined=True
+)
 MTP = DraftFamily(
     name="nemotron_h_mtp",
     architectures=_ARCHITECTURES,

@@ -121,7 +121,7 @@ def build(config: Config, builder: Builder) -> PreNormModel:
     return PreNormModel(
         builder.head("lm_head"),
         builder.embedding(f"{root}.embeddings.weight"),
-        [layer(f"{root}.layers.{index}", mixer) for index, mixer in enumerate(shape.mixers)],
+        [layer(f"{root}.layers.{index}", shape.mixers[index]) for index in builder.layers],
         builder.add_norm(f"{root}.norm_f", shape.norm_eps),
     )
 

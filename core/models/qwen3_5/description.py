@@ -166,6 +166,7 @@ FAMILY = ModelFamily(
     describe=describe,
     tiny_configs=TINY_CONFIGS,
     describe_towers=describe_towers,
+    pipelined=True,
 )
 MTP = DraftFamily(
     name="qwen3_5_mtp",

@@ -95,7 +95,7 @@ def build(config: Config, builder: Builder) -> PreNormModel:
     return PreNormModel(
         builder.head("lm_head"),
         builder.embedding(f"{root}.embed_tokens.weight"),
-        [layer(f"{root}.layers.{index}", each) for index, each in enumerate(shape.is_recurrent)],
+        [layer(f"{root}.layers.{index}", shape.is_recurrent[index]) for index in builder.layers],
         builder.add_norm(f"{root}.norm", shape.norm_eps, offset=1),
     )
 

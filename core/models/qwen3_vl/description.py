@@ -90,4 +90,5 @@ FAMILY = ModelFamily(
     describe=describe,
     tiny_configs=TINY_CONFIGS,
     describe_towers=describe_towers,
+    pipelined=True,
 )

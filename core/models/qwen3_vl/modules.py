@@ -53,6 +53,6 @@ def build(config: Config, builder: Builder) -> PreNormModel:
     return PreNormModel(
         builder.head("lm_head"),
         builder.embedding(f"{ROOT}.embed_tokens.weight"),
-        [layer(index) for index in range(shape.frame.layers)],
+        [layer(index) for index in builder.layers],
         builder.add_norm(f"{ROOT}.norm", eps),
     )

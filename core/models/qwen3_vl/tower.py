@@ -89,6 +89,7 @@ def describe_tower(
         opening_token=token("vision_start", first),
         closing_token=token("vision_end", first + 1),
         mrope=_read_mrope(text, rope, default_sections),
+        deepstack_layers=len(shape.deepstack),
     )
 
 

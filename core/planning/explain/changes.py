@@ -82,6 +82,7 @@ def _global_changes(old: SavedPlan, new: SavedPlan) -> Iterator[Change]:
         ("KV layout", old.kv.get("layout"), new.kv["layout"], None),
         ("page size", old.kv.get("page_size"), new.kv["page_size"], "page_size"),
         ("TP size", old.layout.get("tp"), new.layout["tp"], "tp_size"),
+        ("PP size", old.layout.get("pp", 1) if old.layout else None, new.layout["pp"], "pp_size"),
         ("EP size", old.layout.get("ep"), new.layout["ep"], "ep_size"),
         ("attention groups", old.layout.get("attention_dp"), new.layout["attention_dp"], "attn_dp_size"),
         ("replicas", old.layout.get("replicas"), new.layout["replicas"], "dp_size"),

@@ -37,7 +37,7 @@ def _fewest(settings: Settings, planner: Planner) -> Settings:
     """
     refused: list[tuple[Settings, tuple[Problem, ...]]] = []
     for count in _COUNTS if settings.tp_size == 1 else [settings.tp_size]:
-        nodes = settings.nnodes if settings.nnodes > 1 else max(count // GPUS_IN_A_NODE, 1)
+        nodes = settings.nnodes if settings.nnodes > 1 else max(count * settings.pp_size // GPUS_IN_A_NODE, 1)
         attempt = replace(settings, tp_size=count, nnodes=nodes)
         while problems := planner.outcome(attempt).problems:
             refused.append((attempt, problems))
@@ -85,8 +85,8 @@ def survey_text(results: Sequence[PlanningResult], width: int) -> str:
 
 def _cells(result: PlanningResult, kinds: Sequence[str]) -> Iterator[str]:
     record, layout = result.record, result.record["layout"]
-    sizes = {"--tp": layout["tp"], "--ep": layout["ep"], "--nnodes": layout["nodes"]}
-    yield str(layout["tp"] * layout["replicas"])
+    sizes = {"--tp": layout["tp"], "--pp": layout["pp"], "--ep": layout["ep"], "--nnodes": layout["nodes"]}
+    yield str(layout["tp"] * layout["pp"] * layout["replicas"])
     yield " ".join(f"{name} {count}" for name, count in sizes.items() if count > 1)
     yield f"{record['context_length']:,}"
     yield f"{record['full_length_requests']:,}"

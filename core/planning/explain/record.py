@@ -93,6 +93,16 @@ def record_of(
         "dtype": plan.dtype,
         "context_length": plan.context_length,
         "layout": asdict(plan.layout),
+        "stages": [
+            {
+                "layers": [stage.start, stage.stop - 1],
+                "weights": stage.weights,
+                "kv": stage.kv.size(kv.tokens),
+                "state": stage.kv.state_bytes,
+                "reserve": stage.reserve,
+            }
+            for stage in plan.stages
+        ],
         "kv": {
             "dtype": kv.dtype,
             "layout": kv.layout,

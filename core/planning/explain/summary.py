@@ -9,7 +9,7 @@ from core.api.models import Pooling
 from core.plan import Layout, Plan, StatePlan
 from core.planning.inputs.hardware import Device
 from core.planning.settings import flag
-from core.planning.wording import counted, ranges, size, table, token_range
+from core.planning.wording import counted, layer_ranges, ranges, size, table, token_range
 
 _BAR_CELLS = 60
 
@@ -52,6 +52,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
         ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
         ("LoRA", _lora(record["lora"]) if record["lora"] else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
+        *(("" if index else "stages", _stage(stage)) for index, stage in enumerate(record["stages"])),
         ("memory", bar),
         ("", legend),
         ("KV cache", pool),
@@ -120,9 +121,17 @@ def _capacity(plan: Plan, requests: int) -> str:
 
 
 def _ranks(layout: Layout) -> str:
-    counts = {"TP": layout.tp, "EP": layout.ep, "attention DP": layout.attention_dp, "replicas": layout.replicas}
-    shown = ", ".join(f"{name} {count}" for name, count in (counts | {"nodes": layout.nodes}).items() if count > 1)
-    return f"{shown}; memory, cache and step are each rank's"
+    counts = {"TP": layout.tp, "PP": layout.pp, "EP": layout.ep, "attention DP": layout.attention_dp}
+    counts |= {"replicas": layout.replicas, "nodes": layout.nodes}
+    shown = ", ".join(f"{name} {count}" for name, count in counts.items() if count > 1)
+    return f"{shown}; memory, cache and step are each rank's{', in the fullest stage' * (layout.pp > 1)}"
+
+
+def _stage(stage: Mapping[str, Any]) -> str:
+    first, last = stage["layers"]
+    parts = {"weights": stage["weights"], "KV": stage["kv"], "state": stage["state"], "reserve": stage["reserve"]}
+    held = ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
+    return f"{layer_ranges(range(first, last + 1))}: {held}"
 
 
 def _speculation(need: SpeculativeNeed) -> str:

@@ -38,7 +38,7 @@ def describe_model(
     fault = "is not supported" if model_impl == "auto" else f"is not supported with --model-impl {model_impl}"
     has_fallback = model_impl == "auto" and any(each.fallback for each in families)
     family = _require(config, families, fault, registry, "; the installed transformers lacks it too" * has_fallback)
-    return _described(family, lambda: family.describe(config, on_disk), ["none"])
+    return replace(_described(family, lambda: family.describe(config, on_disk), ["none"]), pipelined=family.pipelined)
 
 
 def describe_towers(

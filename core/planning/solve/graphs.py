@@ -29,7 +29,8 @@ def choose_graphs(settings: Settings, bindings: Sequence[Binding], layout: Layou
     """Enable decode and prefill graphs, each unless it would contain a kernel or collective that cannot be captured."""
     if device == CPU or settings.disable_cuda_graph:
         return GraphChoice(False, False)
-    if settings.dist_backend == "gloo":
+    # Pipeline stages send and receive outside their graphs, so a stage of one rank captures no collective.
+    if settings.dist_backend == "gloo" and (layout.tp > 1 or layout.pp == 1):
         return GraphChoice(False, False, (_note(False, "Gloo's collectives"),))
     # Prefill graphs hold only the target's linear and MoE layers: attention runs between them, and a draft after them.
     held = [each for each in bindings if each.role == "target" and KINDS[each.kind].in_prefill_graphs]

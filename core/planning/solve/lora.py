@@ -75,7 +75,7 @@ def choose_lora(
         max_loaded=settings.max_loaded_loras,
         shapes=shapes,
         targeted=tuple(sorted({part.name for site in sites for part in site.matrix.parts})),
-        size=sum(len(each.sites) * _slot_bytes(each.need) for each in groups if isinstance(each.need, LoRANeed)),
+        size=sum(len(each.sites) * slot_bytes(each.need) for each in groups if isinstance(each.need, LoRANeed)),
         adapters=tuple(adapters),
     )
     return LoRAChoice(plan, groups, [*problems, *_limit_problems(plan)], list(_notes(settings, plan)))
@@ -133,7 +133,7 @@ def _groups(sites: Sequence[LinearSite], rank: int, slots: int, device: str, dty
     ]
 
 
-def _slot_bytes(need: LoRANeed) -> int:
+def slot_bytes(need: LoRANeed) -> int:
     """Return the bytes of all the slots of one site."""
     return need.slots * need.rank * (need.parts * need.columns + need.rows) * dtype_bytes(need.dtype)
 

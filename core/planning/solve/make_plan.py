@@ -10,6 +10,7 @@ from itertools import product
 from msgspec.structs import replace
 
 from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
+from core.api.models import ModelDescription
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
@@ -38,6 +39,7 @@ from core.planning.solve.pooling import pooling_notes, pooling_problems
 from core.planning.solve.shard_cache import ModelShard, ShardCache
 from core.planning.solve.site_groups import GroupedModel, groups_per_cache_config
 from core.planning.solve.speculation import requested_speculation
+from core.planning.solve.stages import PipelineChoice, fit_stages
 from core.planning.solve.towers import choose_towers
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
@@ -101,12 +103,10 @@ def make_plan(
 
     caches = _caches(grouped, stack.groups)
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
-    bytes_per_token: Counter[int] = Counter()
-    for need, layers in caches:
-        bytes_per_token[need.retention] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
     towers = choose_towers(settings, stored, host, dtype)
     graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
-    sizes = fit_memory(
+    fit = partial(
+        fit_memory,
         model,
         settings,
         host.device,
@@ -114,7 +114,7 @@ def make_plan(
         bindings=stack.bindings,
         weights=sum(each.size for each in weights) + towers.size + lora.size,
         towers=towers,
-        bytes_per_token=bytes_per_token,
+        bytes_per_token=_bytes_per_token(caches, registry),
         page_size=shared.page_size,
         step_width=step_width,
         max_context=min(each.model.max_context for each in grouped),
@@ -123,6 +123,18 @@ def make_plan(
         more_ranks=more_ranks(settings, host),
         prefill_graphs=graphs.prefill,
     )
+
+    def kv_bytes(part: ModelDescription) -> Counter[int]:
+        return _bytes_per_token(_caches([dataclasses.replace(grouped[0], model=part)], stack.groups), registry)
+
+    pipeline = (
+        fit_stages(
+            fit, settings, model, weights[0], dtype=dtype, bindings=stack.bindings, towers=towers, kv_bytes=kv_bytes
+        )
+        if ranks.layout.pp > 1
+        else PipelineChoice(fit())
+    )
+    sizes = pipeline.sizes
     host_tier = choose_host_tier(settings, host, ranks.layout, stack.bindings, sizes.memory, sizes.cost, sizes.tokens)
     problems = (
         *stored.problems,
@@ -133,6 +145,7 @@ def make_plan(
     )
     problems += (
         *ranks.problems,
+        *pipeline.problems,
         *unsplittable,
         *stack.problems,
         *towers.problems,
@@ -196,14 +209,18 @@ def make_plan(
         graph_batch_sizes=() if model.pooling else graphs.batch_sizes(settings, sizes.max_sequences),
         prefill_graphs=graphs.prefill,
         # A CPU step ends before the call that starts it returns: there is nothing to overlap with.
-        overlap=device != CPU and not settings.disable_overlap_schedule,
+        # Nor is there in a pipeline over Gloo, whose hosts wait for each transfer.
+        overlap=device != CPU
+        and not (settings.disable_overlap_schedule or (pipeline.stages and ranks.layout.collectives == "gloo")),
         prefix_cache=not (settings.disable_radix_cache or model.pooling),
         fused_ops=device != CPU,
         seed=settings.random_seed,
         memory_saver=settings.enable_memory_saver,
         lora=lora.plan,
         deterministic=settings.enable_deterministic_inference,
+        stages=pipeline.stages,
     )
+    plan = pipeline.with_fullest_weights(plan)
     notes += [*sizes.notes, *host_tier.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
     notes += determinism_notes(settings)
     notes += table_notes(plan, table) if table else ()
@@ -251,9 +268,17 @@ def _caches(grouped: Sequence[GroupedModel], groups: Sequence[SiteGroup]) -> lis
     for each, group in product(grouped, groups):
         need = group.need
         if isinstance(need, AttentionNeed) and (group.role, need.phase) == (each.role, each.model.first_phase):
-            heads = next(site.kv_heads for site in each.model.attentions if site.name == group.sites[0])
+            heads = next((site.kv_heads for site in each.model.attentions if site.name in group.sites), 0)
             caches += Counter(each.model.cache_needs(group.sites, replace(need, kv_heads=heads)).values()).items()
     return caches
+
+
+def _bytes_per_token(caches: Sequence[tuple[AttentionNeed, int]], registry: Registry) -> Counter[int]:
+    """Return the KV bytes that a token takes in the caches of each retention."""
+    counts: Counter[int] = Counter()
+    for need, layers in caches:
+        counts[need.retention] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
+    return counts
 
 
 def _speculation_plan(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:

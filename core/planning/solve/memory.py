@@ -47,6 +47,8 @@ class Sizes:
     max_tokens: int
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
+    pool_notes: tuple[str, ...] = ()
+    """The notes, among `notes`, on the SWA ratio and the state slots, which all pipeline stages share."""
 
 
 def fit_memory(
@@ -66,12 +68,18 @@ def fit_memory(
     sharing: int,
     more_ranks: Sequence[Edit],
     prefill_graphs: bool,
+    samples: bool = True,
+    handed_on: int = 0,
+    like: Sizes | None = None,
 ) -> Sizes:
     """Divide one rank's memory among weights, a step's reserve and the caches, and choose the context length.
 
     The DP-attention groups (`dp_groups`) divide the request and chunked-prefill limits among them, and `sharing` ranks
     divide one device's memory. `bytes_per_token` maps each sliding-window size, or 0 for full attention, to the KV
     bytes that a token takes in those layers. `more_ranks` holds the edits to suggest if memory is short.
+
+    The last three arguments are for a pipeline stage: whether it samples, the bytes that it keeps for each token that
+    passes between stages, and the sizes of the stage whose request limit, SWA ratio and state slots it must share.
     """
     device = replace(device, memory=device.memory // sharing)
 
@@ -97,7 +105,9 @@ def fit_memory(
         bytes_per_token = {0: sum(bytes_per_token.values())}
     # While one speculative step is in flight and the next is scheduled, either may turn out to keep a single token.
     cost = _cost(bytes_per_token, page_size, wanted, max(chunk, 2 * step_width), settings)
-    if cost.sliding and (ratio := _balanced_ratio(model, cost, settings)):
+    if like and like.cost.sliding and cost.sliding:
+        cost = structs.replace(cost, sliding=structs.replace(cost.sliding, ratio=like.cost.sliding.ratio))
+    elif cost.sliding and (ratio := _balanced_ratio(model, cost, settings)):
         cost = structs.replace(cost, sliding=structs.replace(cost.sliding, ratio=ratio))
         notes.append(f"--swa-full-tokens-ratio is taken as {ratio:g}, so that windows get at most half the KV memory")
     rope = _rope_bytes(model, min(wanted, cost.tokens_within(device.memory - weights)))
@@ -108,10 +118,15 @@ def fit_memory(
         # Prefill graphs keep the activations of the largest one allocated.
         graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
         sampled = 0 if model.pooling else sequences * step_width
-        return beside + _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled, dp_groups, on_gpu)
+        step = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled * samples, dp_groups, on_gpu)
+        return beside + step + handed_on * (chunk + sampled)
 
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
-    if slot_bytes := bytes_per_slot(bindings):
+    slot_bytes = bytes_per_slot(bindings)
+    if like:
+        shared = like.cost.state and structs.replace(like.cost.state, bytes_per_slot=slot_bytes)
+        cost, sequences, notes = structs.replace(cost, state=shared), like.max_sequences, list(like.pool_notes)
+    elif slot_bytes:
 
         def free_beside(running: int) -> float:
             return min(static, device.memory - weights - reserve_for(running))
@@ -124,7 +139,7 @@ def fit_memory(
         else:
             state = fit(budget=min(free_beside(sequences), _CPU_POOL_BYTES / sharing))
         cost, sequences, notes = structs.replace(cost, state=state.plan), state.sequences, [*notes, *state.notes]
-    reserve = reserve_for(sequences)
+    reserve, pool_notes = reserve_for(sequences), tuple(notes)
 
     ceiling = float("inf")
     if on_gpu and settings.mem_fraction_static:
@@ -188,6 +203,7 @@ def fit_memory(
         max_tokens=max_tokens if on_gpu else tokens,
         problems=tuple(problems),
         notes=tuple(notes),
+        pool_notes=pool_notes,
     )
 
 
@@ -215,7 +231,9 @@ def _balanced_ratio(model: ModelDescription, cost: KVCost, settings: Settings) -
     entries of long sequences almost no memory.
     """
     is_compressed = any(site.compress_ratio for site in model.attentions)
-    if not (cost.sliding and is_compressed) or given_settings(settings, ["swa_full_tokens_ratio"]):
+    if not (cost.sliding and cost.sliding.bytes_per_token and is_compressed) or given_settings(
+        settings, ["swa_full_tokens_ratio"]
+    ):
         return None
     ratio = max(1000 * cost.bytes_per_token // cost.sliding.bytes_per_token, 1) / 1000
     return ratio if ratio < cost.sliding.ratio else None

@@ -1,4 +1,4 @@
-"""Turns the TP, DP, EP and node flags into a `Layout` of ranks, and reports combinations that cannot work."""
+"""Turns the TP, PP, DP, EP and node flags into a `Layout` of ranks, and reports combinations that cannot work."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,14 +33,16 @@ def choose_parallelism(settings: Settings, host: Host) -> ParallelismChoice:
     """Build the layout of ranks from the parallel flags, and check it against the host's GPUs."""
     tp, on_gpu = min(settings.tp_size, _MAX_RANKS), host.device.architecture != CPU
     attention_dp, replicas = _data_parallelism(settings)
-    default: Literal["none", "gloo", "nccl"] = "none" if tp == 1 else "nccl" if on_gpu else "gloo"
+    pp = min(settings.pp_size, _MAX_RANKS)
+    default: Literal["none", "gloo", "nccl"] = "none" if tp * pp == 1 else "nccl" if on_gpu else "gloo"
     layout = Layout(
         tp=tp,
         ep=1 if tp % settings.ep_size else settings.ep_size,
         attention_dp=1 if tp % attention_dp else attention_dp,
         replicas=replicas,
-        nodes=1 if tp % settings.nnodes else settings.nnodes,
+        nodes=1 if tp * pp % settings.nnodes else settings.nnodes,
         collectives=default if settings.dist_backend == "auto" else settings.dist_backend,
+        pp=pp,
     )
     node = NodePlan(
         rank=settings.node_rank,
@@ -65,7 +67,7 @@ def other_parallel_sizes(settings: Settings, of_experts: bool) -> tuple[Edit, ..
 
 
 def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
-    """Suggest larger TP sizes for a model that does not fit in memory.
+    """Suggest larger TP sizes, and for a pipeline more stages, for a model that does not fit in memory.
 
     More nodes are suggested only if this node has a full set of eight GPUs, or is a profile.
     """
@@ -73,10 +75,14 @@ def more_ranks(settings: Settings, host: Host) -> tuple[Edit, ...]:
         return ()
     in_node = len(host.gpus) or GPUS_IN_A_NODE
     most = max(in_node * settings.nnodes, _MAX_PROPOSED if in_node == GPUS_IN_A_NODE else 0)
-    sizes = [2**n for n in range(most.bit_length()) if 2**n > settings.tp_size]
+    tp, pp = settings.tp_size, settings.pp_size
+    larger = [("tp_size", 2**n, 2**n * pp) for n in range(most.bit_length()) if tp < 2**n <= most // pp]
+    larger += (
+        [("pp_size", 2 * pp, 2 * pp * tp)] if pp > 1 and (in_node == GPUS_IN_A_NODE or 2 * pp * tp <= most) else []
+    )
     return tuple(
-        Edit("tp_size", size, (Edit("nnodes", size // in_node),) if size > in_node * settings.nnodes else ())
-        for size in sizes
+        Edit(setting, size, (Edit("nnodes", -(-ranks // in_node)),) if ranks > in_node * settings.nnodes else ())
+        for setting, size, ranks in larger
     )
 
 
@@ -97,17 +103,21 @@ def _divisibility_problems(settings: Settings) -> Iterator[Problem]:
     for setting, count, noun in [
         (dp_setting, groups, "DP-attention groups"),
         ("ep_size", settings.ep_size, "expert-parallel groups"),
-        ("nnodes", settings.nnodes, "nodes"),
+        ("nnodes", settings.nnodes if settings.pp_size == 1 else 1, "nodes"),
     ]:
         if tp % count:
             fewer = max(each for each in _divisors(tp) if each < count)
             edits = (Edit(setting, fewer), Edit("tp_size", -(-tp // count) * count))
             yield Problem(f"--tp-size is {tp}, which does not divide into {count} {noun}", edits)
+    if (pp := settings.pp_size) > 1 and tp * pp % (nodes := settings.nnodes):
+        fewer = max(each for each in _divisors(tp * pp) if each < nodes)
+        message = f"--tp-size {tp} and --pp-size {pp} give {tp * pp} ranks, which do not divide into {nodes} nodes"
+        yield Problem(message, (Edit("pp_size", nodes), Edit("nnodes", fewer)))
 
 
 def _placement_problems(settings: Settings, layout: Layout, host: Host) -> Iterator[Problem]:
     on_gpu = host.device.architecture != CPU
-    if (ranks := settings.tp_size * layout.replicas) > _MAX_RANKS:
+    if (ranks := settings.tp_size * settings.pp_size * layout.replicas) > _MAX_RANKS:
         yield Problem(f"the parallel sizes give {ranks} ranks, and {_MAX_RANKS} is the most", _fewer_ranks(settings))
     if settings.enable_dp_attention and len({1, settings.dp_size, settings.attn_dp_size}) == 3:
         message = "--enable-dp-attention makes --dp-size another name for --attn-dp-size, but the two differ"
@@ -120,7 +130,7 @@ def _placement_problems(settings: Settings, layout: Layout, host: Host) -> Itera
         yield Problem(message, (Edit.drop("node_rank"),))
     if layout.collectives == "nccl" and not on_gpu:
         yield Problem("--dist-backend nccl needs GPUs", (Edit.drop("dist_backend"),))
-    elif layout.collectives == "nccl" and layout.tp > 1 and not settings.gpu_id_step:
+    elif layout.collectives == "nccl" and layout.replica_ranks > 1 and not settings.gpu_id_step:
         message = "with --gpu-id-step 0 the ranks share a GPU, which NCCL does not allow"
         yield Problem(message, (Edit.drop("gpu_id_step"), Edit("dist_backend", "gloo")))
     last, visible = settings.base_gpu_id + (layout.local_ranks - 1) * settings.gpu_id_step, len(host.gpus)
@@ -137,7 +147,7 @@ def _placement_problems(settings: Settings, layout: Layout, host: Host) -> Itera
 
 def _fewer_ranks(settings: Settings) -> tuple[Edit, ...]:
     halves = reversed(range(min(settings.tp_size - 1, _MAX_RANKS).bit_length()))
-    return Edit.drop("dp_size"), *(Edit("tp_size", 2**power) for power in halves)
+    return Edit.drop("dp_size"), *(Edit("tp_size", 2**power) for power in halves), Edit.drop("pp_size")
 
 
 def _notes(settings: Settings, layout: Layout) -> Iterator[str]:
@@ -145,5 +155,5 @@ def _notes(settings: Settings, layout: Layout) -> Iterator[str]:
         yield "to serve, every node needs --dist-init-addr HOST:PORT, an address of node 0"
     if settings.nnodes == 1 and settings.dist_init_addr:
         yield "--dist-init-addr has no effect on one node"
-    if layout.collectives == "nccl" and layout.tp > 1:
+    if layout.collectives == "nccl" and layout.replica_ranks > 1:
         yield "NCCL across GPUs has never been run"

@@ -11,6 +11,7 @@ _REFUSED = (
     "enable_multimodal",
     "enable_dp_attention",
     "attn_dp_size",
+    "pp_size",
     "enable_lora",
     "lora_paths",
     "enable_hierarchical_cache",

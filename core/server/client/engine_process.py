@@ -64,7 +64,7 @@ class EngineProcesses:
         layout, assignments = self._plan.layout, []
         first = self._plan.node.rank * layout.local_ranks
         for number in range(first, first + layout.local_ranks):
-            replica, rank = divmod(number, layout.tp)
+            replica, rank = divmod(number, layout.replica_ranks)
             own = rendezvous or Rendezvous(file=f"{self._folder}/store{replica}", interface=loopback_interface())
             own = replace(own, listener=None) if rank else own
             process = self._spawn(own.listener, quiet=number > first)

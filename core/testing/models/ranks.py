@@ -4,9 +4,13 @@ Everything but the transport of the collectives is real. The ranks take turns, e
 threads that compete for the GIL waste more time than they work, and later ranks find the first one's probes cached.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, permutations
 from pathlib import Path
+from queue import SimpleQueue
 from threading import Barrier, BrokenBarrierError, Lock
 from typing import Any, TypeVar
 
@@ -16,6 +20,7 @@ from torch import Tensor
 from core.engine.worker.build import build, build_pooling
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pooling_loop import PoolingLoop
+from core.engine.worker.rendezvous import form_groups
 from core.layers.groups import Group, Ranks
 from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
@@ -32,26 +37,56 @@ _TIMEOUT_S = 600
 """How long a rank waits for the turns of all the others, so that a deadlock fails a test instead of hanging it."""
 
 
-class ThreadGroup(Group):
-    """One rank's view of a group of threads. They exchange tensors through `board`, which has a slot for each."""
+@dataclass(slots=True)
+class _Shared:
+    """What the threads of one group share."""
 
-    def __init__(self, rank: int, barrier: Barrier, board: list[Any], turn: Lock) -> None:
-        self.rank, self.size, self.barrier, self.board = rank, len(board), barrier, board
+    barrier: Barrier
+    board: list[Any]
+    """A slot for each rank's part in a collective."""
+    mail: dict[tuple[int, int], SimpleQueue[Tensor | None]]
+    """The tensors on their way, by sender and receiver. None says that a rank has failed."""
+
+    @classmethod
+    def among(cls, size: int) -> "_Shared":
+        mail = {pair: SimpleQueue[Tensor | None]() for pair in permutations(range(size), 2)}
+        return cls(Barrier(size, timeout=_TIMEOUT_S), [None] * size, mail)
+
+    def abort(self) -> None:
+        self.barrier.abort()
+        for queue in self.mail.values():
+            queue.put(None)
+
+
+class ThreadGroup(Group):
+    """One rank's view of a group of threads."""
+
+    def __init__(self, rank: int, shared: _Shared, turn: Lock) -> None:
+        self.rank, self.size, self._shared = rank, len(shared.board), shared
         self._turn = turn
         """The lock that the one running rank holds."""
 
     def exchange(self, kind: str, x: Tensor) -> Tensor:
         """Return every rank's tensor, stacked. Fails unless all are in the same kind of collective."""
-        self.board[self.rank] = kind, x.clone()
-        self._turn.release()
-        try:
-            self.barrier.wait()
-            posts = list(self.board)
-            self.barrier.wait()
-        finally:
-            self._turn.acquire()
+        self._shared.board[self.rank] = kind, x.clone()
+        with self._waiting():
+            self._shared.barrier.wait()
+            posts = list(self._shared.board)
+            self._shared.barrier.wait()
         assert {(each, tensor.shape) for each, tensor in posts} == {(kind, x.shape)}, "the ranks are out of step"
         return torch.stack([tensor for _, tensor in posts])
+
+    def send(self, x: Tensor, rank: int) -> Callable[[], None]:
+        self._shared.mail[self.rank, rank].put(x.clone())
+        return lambda: None
+
+    def receive(self, x: Tensor, rank: int) -> None:
+        with self._waiting():
+            sent = self._shared.mail[rank, self.rank].get(timeout=_TIMEOUT_S)
+        if sent is None:
+            raise BrokenBarrierError
+        assert (sent.shape, sent.dtype) == (x.shape, x.dtype), "the ranks are out of step"
+        x.copy_(sent)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x.copy_(self.exchange("all_reduce", x).sum(dim=0))
@@ -62,10 +97,13 @@ class ThreadGroup(Group):
     def reduce_scatter(self, x: Tensor) -> Tensor:
         return self.exchange("reduce_scatter", x).sum(dim=0).chunk(self.size)[self.rank]
 
-
-def _groups(count: int, size: int, turn: Lock) -> list[list[ThreadGroup]]:
-    shared = [(Barrier(size, timeout=_TIMEOUT_S), [None] * size, turn) for _ in range(count)]
-    return [[ThreadGroup(rank, *each) for rank in range(size)] for each in shared]
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._turn.release()
+        try:
+            yield
+        finally:
+            self._turn.acquire()
 
 
 def plan_for(folder: str | Path, **flags: Any) -> Plan:
@@ -81,26 +119,30 @@ def plan_for(folder: str | Path, **flags: Any) -> Plan:
 
 def on_every_rank(plan: Plan, work: Callable[[Any, Ranks], _Result]) -> list[_Result]:
     """Build each rank's engine loop in a thread of its own, and return each rank's `work(loop, ranks)`."""
-    attention_tp, count = plan.layout.attention_tp, plan.layout.attention_dp
-    turn = Lock()
-    (cpu_group,) = _groups(1, plan.layout.tp, turn)
-    attention, dp_group = _groups(count, attention_tp, turn), _groups(attention_tp, count, turn)
+    turn, everyone = Lock(), list(range(plan.layout.replica_ranks))
+    shared: dict[tuple[int, int], _Shared] = {}
 
-    def run(rank: int) -> _Result:
-        dp_rank, tp_rank = divmod(rank, attention_tp)
-        own = Ranks(
-            cpu_group[rank], attention[dp_rank][tp_rank], dp_group[tp_rank][dp_rank], attention[dp_rank][tp_rank]
-        )
+    def groups_of(rank: int) -> Ranks:
+        formed = count()
+
+        def own_group(partition: list[list[int]], backend: str = "") -> Group:
+            members = next(each for each in partition if rank in each)
+            group = shared.setdefault((next(formed), members[0]), _Shared.among(len(members)))
+            return ThreadGroup(members.index(rank), group, turn)
+
+        return form_groups(plan.layout, own_group([everyone]), own_group)
+
+    def run(own: Ranks) -> _Result:
         try:
             with turn:
                 return work((build_pooling if plan.model.pooling else build)(plan, own), own)
-        except Exception:
-            for members in (cpu_group, *attention, *dp_group):
-                members[0].barrier.abort()
+        except BaseException:
+            for each in shared.values():
+                each.abort()
             raise
 
-    with ThreadPoolExecutor(plan.layout.tp) as pool:
-        futures = [pool.submit(run, rank) for rank in range(plan.layout.tp)]
+    with ThreadPoolExecutor(len(everyone)) as pool:
+        futures = [pool.submit(run, own) for own in list(map(groups_of, everyone))]
     # Raise the error of the rank that failed, rather than that of a rank that was waiting for it.
     for future in sorted(futures, key=lambda each: isinstance(each.exception(), BrokenBarrierError)):
         future.result()
@@ -108,15 +150,15 @@ def on_every_rank(plan: Plan, work: Callable[[Any, Ranks], _Result]) -> list[_Re
 
 
 def generate(plan: Plan, prompts: Sequence[list[int] | Prompt], params: SamplingParams) -> list[Output]:
-    """Complete prompts of token ids under a plan of any TP, EP and DP-attention sizes, with a thread for each rank.
+    """Complete prompts of token ids under a plan of any TP, PP, EP and DP-attention sizes, with a thread for each rank.
 
     The prompts go to the DP-attention groups in turn. Fails unless all the ranks of a group give the same output.
     """
-    attention_tp, count = plan.layout.attention_tp, plan.layout.attention_dp
+    attention_tp, groups = plan.layout.attention_tp, plan.layout.attention_dp
 
     def work(loop: EngineLoop, ranks: Ranks) -> list[Output]:
         frontend = Frontend(plan, TextSettings(skip_tokenizer_init=True))
-        own = [each if isinstance(each, Prompt) else Prompt(each) for each in prompts[ranks.dp_group.rank :: count]]
+        own = [each if isinstance(each, Prompt) else Prompt(each) for each in prompts[ranks.dp_group.rank :: groups]]
         generations = [frontend.start(each, params) for each in own]
         for generation in generations:
             loop.add(generation.request)
@@ -127,8 +169,9 @@ def generate(plan: Plan, prompts: Sequence[list[int] | Prompt], params: Sampling
         return [generation.take() for generation in generations]
 
     outputs = on_every_rank(plan, work)
-    assert all(own == outputs[rank - rank % attention_tp] for rank, own in enumerate(outputs)), "ranks disagree"
-    return [outputs[index % count * attention_tp][index // count] for index in range(len(prompts))]
+    firsts = (rank % plan.layout.tp // attention_tp * attention_tp for rank in range(len(outputs)))
+    assert all(own == outputs[first] for first, own in zip(firsts, outputs, strict=True)), "ranks disagree"
+    return [outputs[index % groups * attention_tp][index // groups] for index in range(len(prompts))]
 
 
 def embed(plan: Plan, inputs: Sequence[list[int]]) -> Vectors:

@@ -12,7 +12,15 @@ _ARCHITECTURES = ("DeepseekV4ForCausalLM",)
 
 @hookimpl
 def core_model_families() -> list[ModelFamily]:
-    return [ModelFamily(name="deepseek_v4", architectures=_ARCHITECTURES, describe=describe, tiny_configs=TINY_CONFIGS)]
+    return [
+        ModelFamily(
+            name="deepseek_v4",
+            architectures=_ARCHITECTURES,
+            describe=describe,
+            tiny_configs=TINY_CONFIGS,
+            pipelined=True,
+        )
+    ]
 
 
 @hookimpl

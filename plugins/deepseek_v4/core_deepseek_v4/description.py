@@ -31,7 +31,8 @@ def describe(config: Config, on_disk: Collection[str]) -> ModelDescription:
         _add_layer(sites, shape, f"layers.{layer}", layer, kind)
     _add_final_norm(sites, shape, "")
     model = sites.collected(f"{_PACKAGE}.model:DeepseekV4", shape.compressed_rope.max_positions, ["mtp."])
-    return as_stored(replace(model, chat_renderer=f"{_PACKAGE}.prompt:render"), on_disk)
+    carried_width = (1 + shape.streams) * shape.hidden
+    return as_stored(replace(model, chat_renderer=f"{_PACKAGE}.prompt:render", carried_width=carried_width), on_disk)
 
 
 def draft_prefix(config: Config) -> str | None:

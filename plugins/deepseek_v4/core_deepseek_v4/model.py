@@ -108,8 +108,8 @@ class DeepseekV4:
         self.window_cos_sin, compressed = builder.cos_sin(shape.window_rope), builder.cos_sin(shape.compressed_rope)
         tables = [compressed if kind.compress_ratio else self.window_cos_sin for kind in shape.layers]
         self.layers = [
-            DecoderLayer(f"layers.{layer}", shape, kind, cos_sin, builder, is_first=layer == 0)
-            for layer, (kind, cos_sin) in enumerate(zip(shape.layers, tables, strict=True))
+            DecoderLayer(f"layers.{layer}", shape, shape.layers[layer], tables[layer], builder, is_first=layer == 0)
+            for layer in builder.layers
         ]
         self.collapse = HyperConnection("hc_head", None, shape, builder)
         self.norm = builder.norm("norm", shape.norm_eps)

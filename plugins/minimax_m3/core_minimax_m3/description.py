@@ -121,4 +121,5 @@ FAMILY = ModelFamily(
     architectures=["MiniMaxM3SparseForConditionalGeneration"],
     describe=describe,
     tiny_configs={"minimax-m3": _TINY},
+    pipelined=True,
 )

@@ -73,6 +73,6 @@ def build(config: Config, builder: Builder) -> PreNormModel:
     return PreNormModel(
         builder.head("lm_head"),
         builder.embedding("model.embed_tokens.weight"),
-        [layer(index) for index in range(len(shape.is_indexed))],
+        [layer(index) for index in builder.layers],
         builder.add_norm("model.norm", shape.norm_eps, offset=1),
     )

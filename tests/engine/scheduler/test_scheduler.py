@@ -15,14 +15,16 @@ from core.plan import KVCost, SlidingPlan
 from tests.support.simulation import CONTEXT, NO_FAULTS, POISON, STOP, Device, alone, make_plan, make_request
 
 
-@pytest.mark.parametrize(("ahead", "width", "prefix_cache"), [(0, 1, True), (1, 1, True), (1, 3, True), (1, 1, False)])
+@pytest.mark.parametrize(
+    ("ahead", "width", "prefix_cache"), [(0, 1, True), (1, 1, True), (1, 3, True), (1, 1, False), (3, 1, True)]
+)
 @pytest.mark.parametrize(
     ("pages", "sliding_ratio", "seed"), [*((14, None, seed) for seed in range(4)), (14, 0.9, 0), (40, 0.33, 1)]
 )
 def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
     pages, sliding_ratio, seed, ahead, width, prefix_cache
 ):
-    rng, plan = random.Random(seed), make_plan(width, prefix_cache, sliding_ratio)
+    rng, plan = random.Random(seed), make_plan(width, prefix_cache, sliding_ratio, stages=4 * (ahead == 3))
     scheduler, device = Scheduler(plan, pages), Device(plan, pages, rng)
     stems = [rng.choices(range(12), k=24) for _ in range(3)]
     requests, received, finished, aborted, in_flight = [], {}, set(), set(), deque()
@@ -39,6 +41,8 @@ def test_under_pressure_every_request_gets_its_own_tokens_and_no_page_is_lost(
             aborted.add(victim := rng.choice([each.id for each in requests if each.id not in finished][:8] or [0]))
             scheduler.abort(victim)
         if step := scheduler.schedule():
+            if plan.stages:  # A pipeline's first stage has only the tokens that the host has seen.
+                assert scheduler.last_tokens(step.decode_rows).tolist() == [device.last[n] for n in step.decode_rows]
             in_flight.append(device.run(step))
         if len(in_flight) > (ahead if step else 0):
             output = scheduler.commit(in_flight.popleft(), NO_FAULTS)

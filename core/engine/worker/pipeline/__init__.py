@@ -1,0 +1,1 @@
+"""Pipeline parallelism: how the stages pass on commands, activations and results."""
