@@ -1,7 +1,7 @@
 """The `Plan` itself, which gathers the other records of this package."""
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from core.api import (
     CPU,
@@ -91,13 +91,13 @@ class Plan(Struct, frozen=True, kw_only=True):
         """Return the plan from which one pipeline stage builds its model and caches. Its `model` stays whole."""
         if not self.stages:
             return self
-        stage = self.stages[index]
+        stage, cost = self.stages[index], self.stages[index].kv
         return replace(
             self,
             stage=stage,
             bindings=stage_bindings(self.bindings, stage_model(self.model, stage.layers)),
             weights=replace(self.weights, size=stage.weights - stage.lora),
-            kv=replace(self.kv, **asdict(stage.kv)),
+            kv=replace(self.kv, bytes_per_token=cost.bytes_per_token, sliding=cost.sliding, state=cost.state),
             memory=replace(self.memory, weights=stage.weights, reserve=stage.reserve),
         )
 

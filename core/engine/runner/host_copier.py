@@ -62,7 +62,7 @@ class HostCopier:
             device.type == "cuda",
         )
         self._pools = {group: HostPool(sizes[group], each.row_bytes, on_gpu) for group, each in self._packers.items()}
-        staged = max(plan.staging_bytes, *(each.row_bytes for each in self._packers.values()))
+        staged = max([plan.staging_bytes, *(each.row_bytes for each in self._packers.values())])
         self._lanes: dict[bool, tuple[Any, Tensor]] = {}
         null: dict[CacheGroup, Ints] = {group: np.zeros(1, np.int32) for group in self._packers}
         for to_host in (True, False):

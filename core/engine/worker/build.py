@@ -61,7 +61,7 @@ def build(
 
     On a CPU, where one step can take many minutes, every layer calls `heartbeat`.
     """
-    stopwatch, plan = stopwatch or Stopwatch(), plan.of_stage(ranks.stage)
+    stopwatch, whole, plan = stopwatch or Stopwatch(), plan, plan.of_stage(ranks.stage)
     context = build_context(plan, device or select_device(plan, 0))
     kernels = _probed_kernels(plan, context, on_probe)
     stopwatch.lap("probes")
@@ -130,7 +130,8 @@ def build(
     except torch.OutOfMemoryError as error:
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
     logger.info("The engine started in %s", stopwatch)
-    scheduler = Scheduler(plan, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}")
+    # All stages must schedule alike, so the scheduler does not get this stage's own sizes.
+    scheduler = Scheduler(whole, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}")
     number = replica * plan.layout.replica_ranks + ranks.cpu_group.rank
     updates = WeightUpdates(plan, store, context.device, number, heartbeat or (lambda: None))
     return make_loop(plan, scheduler, runner, ranks, kv_tokens, Rollouts(updates, pools, ranks.cpu_group))

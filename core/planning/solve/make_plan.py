@@ -135,7 +135,8 @@ def make_plan(
         else PipelineChoice(fit())
     )
     sizes = pipeline.sizes
-    host_tier = choose_host_tier(settings, host, ranks.layout, stack.bindings, sizes.memory, sizes.cost, sizes.tokens)
+    caching, cost = pipeline.largest_cache(model, stack.bindings)
+    host_tier = choose_host_tier(settings, host, ranks.layout, caching, sizes.memory, cost, sizes.tokens)
     problems = (
         *stored.problems,
         *_model_limit_problems(settings, stored, draft),

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from core.api import LoRANeed, dtype_bytes
 from core.api.models import ModelDescription
-from core.plan import Binding, Plan, StagePlan, WeightsPlan, stage_bindings, stage_model
+from core.plan import Binding, KVCost, Plan, StagePlan, WeightsPlan, stage_bindings, stage_model
 from core.planning.inputs.tensors import weight_bytes
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
@@ -31,6 +31,13 @@ class PipelineChoice:
     stages: tuple[StagePlan, ...] = ()
     fullest: StagePlan | None = None
     problems: tuple[Problem, ...] = ()
+
+    def largest_cache(self, model: ModelDescription, bindings: Sequence[Binding]) -> tuple[Sequence[Binding], KVCost]:
+        """Return the bindings and the KV cost of the stage whose caches take the most memory."""
+        if not self.stages:
+            return bindings, self.sizes.cost
+        stage = max(self.stages, key=lambda each: each.kv.size(self.sizes.tokens) + each.kv.state_bytes)
+        return stage_bindings(bindings, stage_model(model, stage.layers)), stage.kv
 
     def with_fullest_weights(self, plan: Plan) -> Plan:
         """Return the plan with the fullest stage's bytes of weights and LoRA slots, in place of the whole model's."""
