@@ -33,10 +33,11 @@ from core.api.compressed import (
     WindowCache,
 )
 from core.api.compressed_tensors import compressed_tensors_scheme
-from core.api.context import BuildContext
+from core.api.context import BuildContext, ExpertGroup
 from core.api.declarations import (
     AttentionBackend,
     Backend,
+    DispatchBackend,
     Flag,
     KnownDefect,
     LoRABackend,
@@ -45,6 +46,7 @@ from core.api.declarations import (
     RecurrentBackend,
     SpeculativeBackend,
 )
+from core.api.dispatch import Dispatched, Dispatcher
 from core.api.hardware import GPUProfile
 from core.api.hooks import hookimpl
 from core.api.linear import LinearKernel, QuantizedInput, Weights
@@ -55,6 +57,7 @@ from core.api.needs import (
     GPUS,
     GPUS_WITHOUT_FP8,
     AttentionNeed,
+    DispatchNeed,
     DraftKind,
     IndexRope,
     Kind,
@@ -180,10 +183,15 @@ __all__ = [
     "CompressedTransform",
     "Compressor",
     "DecodeBatch",
+    "DispatchBackend",
+    "DispatchNeed",
+    "Dispatched",
+    "Dispatcher",
     "DraftKind",
     "DraftModel",
     "DraftTokens",
     "EntryCache",
+    "ExpertGroup",
     "ExpertWeights",
     "Flag",
     "GPUProfile",

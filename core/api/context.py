@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from core.api.tuning import Choose, choose_first
 
@@ -12,6 +12,27 @@ if TYPE_CHECKING:
     import torch
 
     from core.api.needs import MoENeed
+
+
+class ExpertGroup(Protocol):
+    """The ranks among which the experts are divided, as one of them sees the group."""
+
+    rank: int
+    """This rank's number in the group."""
+    size: int
+    """The number of ranks."""
+
+    @property
+    def process_group(self) -> Any:
+        """The `torch.distributed.ProcessGroup` of these ranks, for a library that has its own collectives."""
+
+    def all_to_all(
+        self, x: torch.Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        """Send each rank `r` the next `sent[r]` rows of `x`, and return the `received[r]` rows from each, in order.
+
+        Without the counts, every rank gets an equal part, and a CUDA graph can capture the call.
+        """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,3 +61,7 @@ class BuildContext:
     """
     choose: Choose = choose_first
     """Selects among a linear or MoE kernel's configurations, such as tile sizes, using the tuning table."""
+    expert_group: ExpertGroup | None = None
+    """For a `Dispatcher`, the ranks that it sends tokens among."""
+    max_fixed_tokens: int = 0
+    """For a `Dispatcher`, the most tokens that one rank sends in a step with fixed shapes."""

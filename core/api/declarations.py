@@ -4,7 +4,16 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from core.api.needs import AttentionNeed, LinearNeed, LoRANeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed
+from core.api.needs import (
+    AttentionNeed,
+    DispatchNeed,
+    LinearNeed,
+    LoRANeed,
+    MoENeed,
+    Need,
+    RecurrentNeed,
+    SpeculativeNeed,
+)
 from core.api.offers import Offer
 from core.api.requirements import Library, Tool
 
@@ -53,8 +62,8 @@ class Flag:
 class Backend:
     """The declaration of a backend: what it can run, what it requires, and where its code is.
 
-    Use a subclass: `QuantBackend`, `MoEBackend`, `AttentionBackend`, `RecurrentBackend`, `LoRABackend` or
-    `SpeculativeBackend`.
+    Use a subclass: `QuantBackend`, `MoEBackend`, `DispatchBackend`, `AttentionBackend`, `RecurrentBackend`,
+    `LoRABackend` or `SpeculativeBackend`.
     """
 
     NEED: ClassVar[type[Need]]
@@ -125,6 +134,13 @@ class MoEBackend(Backend):
 
     NEED = MoENeed
     """A MoE backend's offers are matched against a `MoENeed`."""
+
+
+class DispatchBackend(Backend):
+    """The declaration of an all-to-all backend for expert parallelism. Its factory returns a `Dispatcher`."""
+
+    NEED = DispatchNeed
+    """A dispatch backend's offers are matched against a `DispatchNeed`."""
 
 
 class AttentionBackend(Backend):

@@ -8,6 +8,7 @@ import pluggy
 from core.api.chat_format import ChatFormat
 from core.api.declarations import (
     AttentionBackend,
+    DispatchBackend,
     LoRABackend,
     MoEBackend,
     QuantBackend,
@@ -44,6 +45,10 @@ class Hooks(Protocol):
     @hookspec
     def core_recurrent_backends(self) -> Sequence[RecurrentBackend]:
         """Return the plugin's backends for recurrent layers: Gated DeltaNet and Mamba-2."""
+
+    @hookspec
+    def core_moe_dispatchers(self) -> Sequence[DispatchBackend]:
+        """Return the plugin's all-to-all backends, which send tokens to the ranks of their experts and back."""
 
     @hookspec
     def core_lora_backends(self) -> Sequence[LoRABackend]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 Kind = Literal["quant", "moe", "attention", "speculative"]
 """The kinds of backend in release 0.1.0. `quant` backends run all linear layers, quantized or not."""
-AnyKind = Literal[Kind, "recurrent", "lora"]
+AnyKind = Literal[Kind, "recurrent", "lora", "dispatch"]
 """Every kind of backend. Unlike `Kind`, it grows, so `core.api` does not export it."""
 Role = Literal["target", "draft"]
 """Which model a site belongs to: the target model, or the draft model of speculative decoding."""
@@ -150,8 +150,9 @@ class MoENeed(Need, frozen=True, kw_only=True):
     bias: bool = False
     """Whether each expert's projections add a bias. The top-k weight multiplies the down projection's bias too."""
     routed: bool = False
-    """Whether the model selects the experts itself, by token id for example, so that core calls `run_routed`.
+    """Whether the experts are selected before the kernel runs, so that core calls `run_routed`.
 
+    The model may select them itself, by token id for example, and core does so before an all-to-all dispatch.
     `routing` is then `softmax_renormalized` in one group, and the kernel does not apply it.
     """
     batch_invariant: bool = False
@@ -165,6 +166,31 @@ class MoENeed(Need, frozen=True, kw_only=True):
     @property
     def local_experts(self) -> int:
         """The number of experts on this rank."""
+        return self.experts // self.ep_size
+
+
+class DispatchNeed(Need, frozen=True, kw_only=True):
+    """What an MoE layer under all-to-all expert parallelism requires of a `DispatchBackend`."""
+
+    KIND = "dispatch"
+    """Tokens are sent to their experts' ranks by `dispatch` backends."""
+
+    hidden: int
+    """The width of each expert's input and output."""
+    experts: int
+    """The number of routed experts, over all ranks."""
+    top_k: int
+    """The number of experts that each token is routed to."""
+    ep_size: int
+    """The number of ranks, each of which holds an equal run of whole experts."""
+    nodes: int = 1
+    """The number of nodes that the ranks are spread over."""
+    batch_invariant: bool = False
+    """Whether a token's combined output must have the same bits whatever other tokens the ranks have."""
+
+    @property
+    def local_experts(self) -> int:
+        """The number of experts on each rank."""
         return self.experts // self.ep_size
 
 

@@ -20,10 +20,11 @@ _PINS: dict[str, str] = {kind: spec.pin for kind, spec in KINDS.items()}
 _MODULES = {"speculative": "worker", "family": "model", "format": "codec", "chat": "parser"}
 _MODELS = {
     "moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "dispatch": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "recurrent": "Qwen/Qwen3.5-0.8B",
     "family": "LGAI-EXAONE/EXAONE-4.0-1.2B",
 }
-_TURNS_ON = {"lora": "--enable-lora "}
+_TURNS_ON = {"lora": "--enable-lora ", "dispatch": "--tp-size 2 "}
 _NOUNS = {"family": "model family", "format": "weight format", "chat": "chat format"}
 
 
@@ -74,6 +75,8 @@ def _check_name(kind: str, name: str, package: str, registry: Registry) -> None:
         raise UsageError("a backend cannot be called auto, which is what flags say for no backend in particular")
     if kind == "chat" and name == "none":
         raise UsageError("a chat format cannot be called none, which is what its flag says for no format")
+    if kind == "dispatch" and name.lower() == "none":
+        raise UsageError("a dispatch backend cannot be called none, which is what its flag says for no all-to-all")
     parsers = [own for each in registry.chat_formats if each.kind == "tool_call" for own in names_of(each)]
     backends = [each.plugin for each in registry.backends if each.kind == kind and name in names_of(each.backend)]
     if backends or name in {"family": registry.families, "format": registry.formats, "chat": parsers}.get(kind, ()):

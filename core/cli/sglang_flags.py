@@ -42,10 +42,16 @@ GROUPS = (
         sm-group-num= enable-adaptive-dispatch-to-encoder mooncake-ib-device=""",
     ),
     Group(
-        "core has no all-to-all (a2a) dispatch such as DeepEP; --ep-size distributes experts over plain collectives",
-        refused="moe-a2a-backend=none speculative-moe-a2a-backend=none enable-deepep-moe enable-ep-moe",
-        noted="""deepep-mode= deepep-* fuseep-mode= flashinfer-a2a-dispatch-type= *-waterfill
-        enable-two-batch-overlap enable-single-batch-overlap tbo-token-distribution-threshold=""",
+        "--ep-size distributes the experts, and --moe-a2a-backend sends tokens to them all-to-all",
+        refused="enable-deepep-moe enable-ep-moe",
+    ),
+    Group(
+        "it tunes an all-to-all backend of SGLang's; torch has fixed shapes in decode and exact ones in prefill",
+        noted="deepep-mode= deepep-* fuseep-mode= flashinfer-a2a-dispatch-type= *-waterfill",
+    ),
+    Group(
+        "a batch runs whole, and its all-to-all exchanges do not overlap with computation",
+        noted="enable-two-batch-overlap enable-single-batch-overlap tbo-token-distribution-threshold=",
     ),
     Group(
         "experts stay on the ranks that loaded them",

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from core.api import (
     AttentionNeed,
     BuildContext,
     CompressedTransform,
+    Dispatcher,
     ExpertWeights,
     KVScales,
     LatentTransform,
@@ -24,6 +27,7 @@ from core.api import (
 from core.api.models import LM_HEAD, ModelDescription, Rope, StartsWithLinear
 from core.checkpoint.assembly import Shard
 from core.checkpoint.updates.store import WeightStore
+from core.layers.all_to_all import AllToAllExperts, Route
 from core.layers.attention import Attention, KVWriter, LatentAttention, PlainAttention, UnfusedAttention
 from core.layers.block_sparse import BlockSparseAttention
 from core.layers.by_tokens import joined
@@ -73,8 +77,12 @@ class Builder:
         self._experts = {site.name: site for site in model.experts}
         self._attentions = {site.name: site for site in model.attentions}
         by_need: dict[tuple[tuple[str, ...], Phase | None], dict[Binding, Any]] = {}
+        self._dispatchers: dict[str, Dispatcher[Any]] = {}
         for binding, kernel in kernels.items():
-            by_need.setdefault((binding.sites, binding.phase), {})[binding] = kernel
+            if binding.kind == "dispatch":
+                self._dispatchers |= dict.fromkeys(binding.sites, kernel)
+            else:
+                by_need.setdefault((binding.sites, binding.phase), {})[binding] = kernel
         self._kernels: dict[str, dict[Phase | None, Any]] = {}
         self._input_formats: dict[str, InputFormats] = {}
         for (sites, phase), ranges in by_need.items():
@@ -162,15 +170,32 @@ class Builder:
 
         return self._weights.keep(load)
 
-    def experts(self, name: str) -> Experts:
+    def experts(self, name: str) -> Callable[..., Tensor]:
         """Build an MoE layer from its router and this rank's shard of the experts."""
+        if name in self._dispatchers:
+            return partial(self._all_to_all(name).by_router, self._route(name))
         return Experts(self._router(name), *self._prepared_experts(name), self._ranks.dp_group)
 
-    def latent_experts(self, name: str) -> LatentExperts:
+    def latent_experts(self, name: str) -> Callable[..., Tensor]:
+        if name in self._dispatchers:
+            return partial(self._all_to_all(name).on_latents, self._route(name))
         return LatentExperts(self._router(name), *self._prepared_experts(name), self._ranks.dp_group)
 
-    def routed_experts(self, name: str) -> RoutedExperts:
+    def routed_experts(self, name: str) -> Callable[..., Tensor]:
+        if name in self._dispatchers:
+            return self._all_to_all(name).routed
         return RoutedExperts(*self._prepared_experts(name), self._ranks.dp_group)
+
+    def _all_to_all(self, name: str) -> AllToAllExperts:
+        return AllToAllExperts(self._dispatchers[name], *self._prepared_experts(name), self.group)
+
+    def _route(self, name: str) -> Route:
+        """Build the function that selects an MoE layer's experts, for a kernel that takes its tokens routed."""
+        router, logits, route = self._experts[name].router, self._router(name), self.context.route
+        method = {key: getattr(router, key) for key in ("routing", "groups", "kept_groups", "routed_scale")}
+        need = structs.replace(self._kernels[name][None].need, routed=False, **method)
+        bias = self.tensor(router.bias) if router.bias else None
+        return lambda x: route(need, logits(x), bias)
 
     def _router(self, name: str) -> Callable[[Tensor], Tensor]:
         """Build the function that gives an MoE layer's router logits."""
@@ -189,7 +214,7 @@ class Builder:
                 gate_up=self._weights.matrix(name, site.gate_up, shard, site.bias),
                 down=self._weights.matrix(name, site.down, shard, site.bias),
                 first_expert=shard.first_expert,
-                routing_bias=self.tensor(site.router.bias) if site.router.bias else None,
+                routing_bias=self.tensor(site.router.bias) if site.router.bias and not kernel.need.routed else None,
             )
 
         return kernel, self._weights.keep(lambda: kernel.prepare(load()))

@@ -1,6 +1,6 @@
 """Process groups and their collectives. A single rank makes the same calls, which then do nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,11 @@ class Group:
     rank = 0
     size = 1
 
+    @property
+    def process_group(self) -> Any:
+        """The `torch.distributed.ProcessGroup`, or None if the group has none."""
+        return None
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks, in place."""
         return x
@@ -27,6 +32,10 @@ class Group:
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks, and return this rank's shard of the sum's first axis."""
+        return x
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None) -> Tensor:
+        """Send each rank its `sent` rows of `x`, and return the `received` rows of each. By default all are equal."""
         return x
 
     def all_gather_text(self, text: str) -> list[str]:
@@ -63,6 +72,10 @@ class TorchGroup(Group):
         self._group = group
         self.rank, self.size = group.rank(), group.size()
 
+    @property
+    def process_group(self) -> Any:
+        return self._group
+
     def all_reduce(self, x: Tensor) -> Tensor:
         self._call(distributed.all_reduce, x)
         return x
@@ -75,6 +88,13 @@ class TorchGroup(Group):
     def reduce_scatter(self, x: Tensor) -> Tensor:
         out = x.new_empty((len(x) // self.size, *x.shape[1:]))
         self._call(_REDUCE_SCATTER, out, x)
+        return out
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None) -> Tensor:
+        out = x.new_empty((len(x) if received is None else sum(received), *x.shape[1:]))
+        self._call(
+            distributed.all_to_all_single, out, x.contiguous(), output_split_sizes=received, input_split_sizes=sent
+        )
         return out
 
     def broadcast(self, x: Tensor) -> Tensor:
@@ -161,6 +181,8 @@ class Ranks:
     """The DP group: one rank of each DP-attention group. They gather their tokens for the routed experts."""
     attention_cpu_group: Group
     """The ranks that run the same requests, for tensors in host memory: `attention`, in every pipeline stage."""
+    tp_group: Group
+    """All the ranks of this pipeline stage, among which a dispatcher sends tokens to their experts."""
     pipeline: PipelineGroups | None = None
 
     @property
@@ -179,5 +201,5 @@ class Ranks:
         return replace(self, attention=attention, dp_group=dp)
 
 
-ALONE = Ranks(Group(), Group(), Group(), Group())
+ALONE = Ranks(Group(), Group(), Group(), Group(), Group())
 """The process groups of a replica that has a single rank."""

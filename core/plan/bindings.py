@@ -5,6 +5,7 @@ from msgspec import Struct
 from core.api import (
     ActivationQuant,
     AttentionNeed,
+    DispatchNeed,
     GraphSupport,
     InputFormat,
     LinearNeed,
@@ -17,7 +18,7 @@ from core.api import (
 )
 from core.api.needs import AnyKind
 
-AnyNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed | LoRANeed | SpeculativeNeed
+AnyNeed = LinearNeed | MoENeed | DispatchNeed | AttentionNeed | RecurrentNeed | LoRANeed | SpeculativeNeed
 ALL_TOKENS = (1, 2**31 - 1)
 """The token range of a backend that has its sites to itself."""
 

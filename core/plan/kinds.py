@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from core.api import (
     AttentionBackend,
     Backend,
+    DispatchBackend,
     KVLayout,
     LoRABackend,
     MoEBackend,
@@ -90,6 +91,17 @@ _SPECS = (
         checks=f"{_CHECKS}.matrices:matrix_checks",
         workloads=f"{_TIMING}:matrix_workloads",
         timed_steps=f"{_STEPS}:matrix_steps",
+    ),
+    KindSpec(
+        title="All-to-all dispatchers",
+        backend=DispatchBackend,
+        hook="core_moe_dispatchers",
+        pin="--moe-a2a-backend",
+        in_prefill_graphs=True,
+        probe=f"{_PROBES}:DISPATCH",
+        rules=f"{_RULES}:DISPATCH",
+        checks=f"{_CHECKS}.dispatch:dispatch_checks",
+        workloads=f"{_TIMING}:dispatch_workloads",
     ),
     KindSpec(
         title="Linear layers",

@@ -263,6 +263,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     fp8_gemm_backend: Annotated[str, Help("pin the GEMM backend for FP8 linear layers only")] = "auto"
     fp4_gemm_backend: Annotated[str, Help("pin the GEMM backend for NVFP4 linear layers only")] = "auto"
     moe_runner_backend: Annotated[str, Help("pin the MoE backend")] = "auto"
+    moe_a2a_backend: Annotated[
+        str, Help("send tokens to their experts' ranks all-to-all, with this backend or auto; none gathers them")
+    ] = "none"
     linear_attn_backend: Annotated[str, Help("pin the recurrent backend of Gated DeltaNet layers")] = "auto"
     linear_attn_prefill_backend: Annotated[str, Help("pin the Gated DeltaNet backend for prefill only")] = "auto"
     linear_attn_decode_backend: Annotated[str, Help("pin the Gated DeltaNet backend for decode and verify only")] = (
@@ -300,6 +303,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     speculative_draft_attention_backend: Annotated[str, Help("pin the draft model's attention backend")] = "auto"
     speculative_moe_runner_backend: Annotated[str, Help("pin the draft model's MoE backend")] = "auto"
+    speculative_moe_a2a_backend: Annotated[
+        str, Help("the draft model's all-to-all backend, or none; auto follows --moe-a2a-backend")
+    ] = "auto"
 
     tool_call_parser: Annotated[str, Help("the model's tool-call format; auto detects it from the chat template")] = (
         "auto"

@@ -84,21 +84,21 @@ def test_every_sglang_only_flag_is_answered_by_name_and_no_free_value_is_repeate
 
 
 def test_features_that_core_lacks_are_refused_together_and_one_fix_does_without_them(plan, model):
-    lacked = "--uno-lora-path a=b c=d --lora-eviction-policy lru --disaggregation-mode decode --moe-a2a-backend deepep"
+    lacked = "--uno-lora-path a=b c=d --lora-eviction-policy lru --disaggregation-mode decode --enable-deepep-moe"
     report = plan(model(SMALL), "--gpu h100 --tp 3 --kv-cache-dtype fp8_e5m2 --tool-call-parser qwne", lacked)
     assert len(report.json["problems"]) == 6 and "did you mean qwen?" in report.refusal
     assert report.fixes == [
-        "drop --uno-lora-path, --lora-eviction-policy, --disaggregation-mode, --moe-a2a-backend, --tool-call-parser; "
+        "drop --uno-lora-path, --lora-eviction-policy, --disaggregation-mode, --enable-deepep-moe, --tool-call-parser; "
         "use --kv-cache-dtype fp8_e4m3, --tp-size 2"
     ]
 
 
 def test_a_flag_that_asks_for_nothing_gets_a_note(plan, model):
     report = plan(
-        "--enable-metrics", model(SMALL), "--gpu h100 --pp-async-batch-depth 1 --moe-a2a-backend none --hicache-ratio 2"
+        "--enable-metrics", model(SMALL), "--gpu h100 --pp-async-batch-depth 1 --moe-dp-size 1 --hicache-ratio 2"
     )
     assert report.status == 0
-    for name in ("--enable-metrics", "--pp-async-batch-depth", "--moe-a2a-backend", "--hicache-ratio"):
+    for name in ("--enable-metrics", "--pp-async-batch-depth", "--moe-dp-size", "--hicache-ratio"):
         assert f"{name} has no effect" in report.notes
 
 

@@ -10,6 +10,7 @@ from core.api import (
     PAGED,
     AttentionBackend,
     ChatFormat,
+    DispatchBackend,
     GPUProfile,
     KVLayout,
     MoEBackend,
@@ -141,6 +142,7 @@ def plugin(*declarations):
     return SimpleNamespace(
         core_quant_methods=hook(QuantBackend, WeightFormat),
         core_moe_runners=hook(MoEBackend),
+        core_moe_dispatchers=hook(DispatchBackend),
         core_attention_backends=hook(AttentionBackend, KVLayout),
         core_model_families=hook(ModelFamily),
         core_draft_families=hook(DraftFamily),

@@ -60,7 +60,7 @@ ANYWHERE = {
     "--nsa-decode-backend": ["torch", "triton", "trtllm", "flashmla_kv", "fa3"],
     "--swa-full-tokens-ratio": [0.01, 1],
     "--disable-radix-cache": ["true"],
-    "--moe-a2a-backend": ["deepep", "none"],
+    "--moe-a2a-backend": ["deepep", "none", "torch"],
 }
 ON_A_GPU = {
     **{pin: ["triton", "flashinfer", "trtllm_mla", "nsa", "torch", "fa3"] for pin in PINS if "attention" in pin},

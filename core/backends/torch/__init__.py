@@ -10,6 +10,7 @@ from core.api import (
     LATENT,
     PAGED,
     AttentionBackend,
+    DispatchBackend,
     Library,
     LoRABackend,
     MoEBackend,
@@ -72,6 +73,14 @@ def core_moe_runners() -> list[MoEBackend]:
     shared: dict[str, Any] = {"dtype": _FLOATS, "weight_format": ANY, "routing": get_args(Routing), **experts, **sizes}
     offers = [Offer(device=ANY, **shared), Offer(**_INVARIANT, **shared)]
     return [MoEBackend(**_REFERENCE, offers=offers, factory=f"{__name__}.moe:TorchMoE", auto_on_gpu=False)]
+
+
+@hookimpl
+def core_moe_dispatchers() -> list[DispatchBackend]:
+    sizes: dict[str, Any] = dict.fromkeys(["hidden", "experts", "top_k", "ep_size", "nodes"], ANY)
+    offer = Offer(device=ANY, dtype=_FLOATS, graph="device_lengths", **sizes)
+    factory = f"{__name__}.dispatch:TorchDispatcher"
+    return [DispatchBackend(name="torch", priority=0, has_run_on={CPU}, offers=[offer], factory=factory)]
 
 
 @hookimpl

@@ -63,7 +63,7 @@ def build(
     """
     stopwatch, whole, plan = stopwatch or Stopwatch(), plan, plan.of_stage(ranks.stage)
     context = build_context(plan, device or select_device(plan, 0))
-    kernels = _probed_kernels(plan, context, on_probe)
+    kernels = _probed_kernels(plan, context, ranks, on_probe)
     stopwatch.lap("probes")
     ops = _load_ops(plan, heartbeat)
     groups = ranks.batch_invariant() if plan.deterministic else ranks
@@ -161,7 +161,7 @@ def build_pooling(
     assert plan.model.pooling
     stopwatch = stopwatch or Stopwatch()
     context = build_context(plan, device or select_device(plan, 0))
-    kernels, ops = _probed_kernels(plan, context, on_probe), _load_ops(plan, heartbeat)
+    kernels, ops = _probed_kernels(plan, context, ranks, on_probe), _load_ops(plan, heartbeat)
     stopwatch.lap("probes")
     try:
         with open_weights(plan.weights) as fill:
@@ -217,9 +217,10 @@ def _allocated(plan: Plan) -> int:
     return torch.cuda.memory_allocated() if plan.on_gpu else 0
 
 
-def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dict[Binding, Any]:
+def _probed_kernels(plan: Plan, context: BuildContext, ranks: Ranks, on_probe: OnProbe) -> dict[Binding, Any]:
     """Make the kernel of every binding, and probe each against the reference."""
     logger.info("Probing %d kernels; those that have never run here are compiled first", len(plan.bindings))
+    context = replace(context, expert_group=ranks.tp_group)
     tuned, prober = TunedChoices(plan.tuning), Prober(plan, context.device, on_probe)
     kernels = {
         each: prober.probed_kernel(each, kernel_context(plan, each, context, partial(tuned.choose, each.id)))
@@ -240,9 +241,20 @@ def _probed_kernels(plan: Plan, context: BuildContext, on_probe: OnProbe) -> dic
 
 def kernel_context(plan: Plan, binding: Binding, shared: BuildContext, choose: Choose) -> BuildContext:
     """Return the context for one binding's kernel, with its own token limit and its tuning choices."""
-    # Experts see the tokens of all DP-attention groups at once.
-    groups = plan.layout.attention_dp if KINDS[binding.kind].gathers_tokens else 1
-    return replace(shared, max_tokens=shared.max_tokens * groups, choose=choose)
+    layout, most = plan.layout, shared.max_tokens
+
+    def shard(tokens: int) -> int:
+        return -(-tokens // layout.attention_tp)
+
+    if binding.kind == "dispatch":
+        # Shapes are fixed in every step that a graph may hold, and in decode even without one, to spare a wait.
+        fixed = max((plan.max_sequences * plan.step_width, *plan.graph_token_counts)) * (binding.graph != "none")
+        return replace(shared, max_tokens=shard(most), max_fixed_tokens=shard(fixed))
+    if KINDS[binding.kind].gathers_tokens:
+        # Experts may see the tokens of all DP-attention groups at once. A dispatch pads those to a shard for each rank.
+        is_dispatched = any(each.kind == "dispatch" and each.role == binding.role for each in plan.bindings)
+        most = shard(most) * layout.tp if is_dispatched else most * layout.attention_dp
+    return replace(shared, max_tokens=most, choose=choose, expert_group=None)
 
 
 def build_context(plan: Plan, device: torch.device) -> BuildContext:

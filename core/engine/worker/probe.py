@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import torch
 from msgspec.structs import replace
@@ -25,9 +25,11 @@ from core.engine.worker.probe_cases import (
     quick_sequence_probe,
     sequence_probes,
     token_counts,
+    within_limit,
 )
-from core.errors import CoreError, ProbeError
+from core.errors import CoreError, PeerLostError, ProbeError
 from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, RecurrentCase, SparseCase
+from core.kernel_checks.dispatch import DispatchCase, Load
 from core.kernel_checks.invariance import (
     check_attention_invariance,
     check_matrix_invariance,
@@ -122,6 +124,8 @@ class Prober:
         except torch.OutOfMemoryError as error:
             advice = "stop whatever else uses the GPU, or lower --chunked-prefill-size"
             raise CoreError(f"the GPU has too little free memory to probe {where}; {advice}") from error
+        except PeerLostError:
+            raise  # Another rank is at fault, and reports why.
         except Exception as error:
             raise ProbeError(f"{message}: {type(error).__name__}: {error}", binding.id) from error
         self._on_probe(None)
@@ -150,6 +154,21 @@ def _lora_checker(binding: Binding, plan: Plan, kernel: Any) -> Callable[[Matrix
 def _lora_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[str, Callable[[], None]]]:
     if plan.graph_batch_sizes:
         yield "a CUDA graph", partial(LoRACase(kernel).check, plan.graph_batch_sizes[-1], "most tiles", replay=True)
+
+
+def _dispatch_checker(binding: Binding, plan: Plan, dispatcher: Any) -> Callable[[MatrixProbe], None]:
+    return lambda probe: DispatchCase(dispatcher).check(min(probe.tokens, dispatcher.context.max_tokens))
+
+
+def _dispatch_checks(binding: Binding, plan: Plan, dispatcher: Any) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yield the largest steps of each sort. None is cached: a rank that skipped one would leave the others waiting."""
+    case, context = DispatchCase(dispatcher), dispatcher.context
+    for name, most, fixed in [("exact", context.max_tokens, False), ("fixed", context.max_fixed_tokens, True)]:
+        if tokens := within_limit(plan, most):
+            for load in get_args(Load):
+                yield f"{load} steps of {tokens:,} tokens with {name} shapes", partial(case.check, tokens, fixed, load)
+    if context.max_fixed_tokens and (plan.graph_batch_sizes or plan.prefill_graphs):
+        yield "a CUDA graph", partial(case.check_replay, context.max_fixed_tokens)
 
 
 def _codec(binding: Binding, plan: Plan) -> list[str]:
@@ -238,6 +257,7 @@ def _shape(binding: Binding) -> str | None:
 
 
 MATRICES = KindProbe(quick_matrix_probe, matrix_probes, _matrix_checker, _codec)
+DISPATCH = KindProbe(quick_matrix_probe, lambda binding, plan, context: [], _dispatch_checker, extras=_dispatch_checks)
 LORA = KindProbe(quick_matrix_probe, matrix_probes, _lora_checker, extras=_lora_checks)
 ATTENTION = KindProbe(quick_sequence_probe, sequence_probes, _attention_checker, _cache_factory, _layout_checks)
 RECURRENT = KindProbe(quick_sequence_probe, sequence_probes, _recurrent_checker)

@@ -38,7 +38,7 @@ _CPU_LIMITS = _Limits(tokens=128, sequences=8, long_context=64)  # Large steps o
 
 @dataclass(frozen=True, slots=True)
 class MatrixProbe:
-    """One step of a linear, MoE or LoRA kernel."""
+    """One step of a linear, MoE or LoRA kernel, or of a dispatcher."""
 
     tokens: int
 
@@ -98,6 +98,11 @@ def sequence_probes(binding: Binding, plan: Plan, context: BuildContext) -> list
     if need.phase == "prefill":
         return list(dict.fromkeys(_prefill_probes(plan, min(plan.chunk_size, limits.tokens), long)))
     return list(_batch_probes(binding, need, plan, min(plan.max_sequences, limits.sequences), long))
+
+
+def within_limit(plan: Plan, tokens: int) -> int:
+    """Return `tokens`, or the most that a probe has on this device."""
+    return min(tokens, _limits(plan).tokens)
 
 
 def _limits(plan: Plan) -> _Limits:

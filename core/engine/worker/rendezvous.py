@@ -52,13 +52,15 @@ def form_groups(layout: Layout, cpu_group: Group, own_group: Callable[[list[list
         return own_group(parts.tolist(), backend)
 
     attention, dp_group = (along(axis, backend=layout.collectives) for axis in ("attention", "dp"))
+    spanning = [each for each in (attention, dp_group) if each.size == layout.tp]
+    tp_group = spanning[0] if spanning else along("dp", "attention", backend=layout.collectives)
     attention_cpu_group = along("stage", "attention") if layout.attention_dp > 1 else cpu_group
     if layout.pp == 1:
-        return Ranks(cpu_group, attention, dp_group, attention_cpu_group)
+        return Ranks(cpu_group, attention, dp_group, attention_cpu_group, tp_group)
     stages, tp_cpu_group = along("stage", backend=layout.collectives), along("dp", "attention")
     in_stage = along("attention") if layout.attention_dp > 1 else tp_cpu_group
     pipeline = PipelineGroups(stages, along("stage"), tp_cpu_group, in_stage)
-    return Ranks(cpu_group, attention, dp_group, attention_cpu_group, pipeline)
+    return Ranks(cpu_group, attention, dp_group, attention_cpu_group, tp_group, pipeline)
 
 
 def _store(layout: Layout, rank: int, rendezvous: Rendezvous, timeout: float) -> Any:

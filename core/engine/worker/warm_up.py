@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from core.api import MoENeed, dtype_bytes
 from core.engine.runner.runner import Runner
 from core.engine.step import NULL_REQUEST_INDEX, NULL_SLOT, Chunk, PackedStep, PromptScoring, StateChanges, Step
 from core.errors import CoreError
@@ -29,6 +30,7 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
     text_peak = _run_trials(make_trial_runner(), plan, largest_media)
     torch.cuda.empty_cache()
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    step_bytes += _skewed_dispatch_bytes(plan)
     text_bytes = text_peak - torch.cuda.memory_reserved()  # No graph holds a tower's activations.
     graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT if plan.is_last_stage else 0
@@ -44,6 +46,18 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
             f"stop whatever else uses the GPU, or lower {flags}"
         )
     return tokens
+
+
+def _skewed_dispatch_bytes(plan: Plan) -> int:
+    """Estimate what a step takes beyond the trials if a dispatch brings every rank's tokens to this one."""
+    dispatched = {each.role for each in plan.bindings if each.kind == "dispatch"}
+    sizes = [0.0]
+    for each in plan.bindings:
+        if isinstance(need := each.need, MoENeed) and each.role in dispatched:
+            usually_absent = (1 - 1 / need.ep_size) ** need.top_k
+            values = need.top_k * (need.hidden + need.gate_up_rows) + 3 * need.hidden
+            sizes.append(usually_absent * plan.max_step_tokens * plan.layout.attention_dp * values)
+    return int(max(sizes)) * dtype_bytes(plan.dtype)
 
 
 def _run_trials(runner: Runner, plan: Plan, largest_media: Iterable[Media]) -> int:

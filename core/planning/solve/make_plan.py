@@ -21,6 +21,7 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
 from core.planning.solve.buffers import negotiate_with_buffers
 from core.planning.solve.determinism import determinism_notes, determinism_problems
+from core.planning.solve.dispatch import choose_dispatch
 from core.planning.solve.graphs import choose_graphs
 from core.planning.solve.host_tier import choose_host_tier
 from core.planning.solve.lora import ReadAdapter, choose_lora
@@ -83,6 +84,8 @@ def make_plan(
         return Outcome(None, (*absent, *others), registry.failures)
     speculation = requested_speculation(settings, draft, registry, device, dtype)
     ranks, draft = choose_parallelism(settings, host), speculation.draft
+    dispatch = choose_dispatch(settings, ranks.layout, model, draft.description if draft else None)
+    ranks = dataclasses.replace(ranks, layout=dispatch.layout)
 
     def shards_under(layout: Layout) -> list[ModelShard]:
         dummy = settings.load_format == "dummy"
@@ -92,13 +95,19 @@ def make_plan(
     shards = shards_under(ranks.layout)
     grouped, weights = [each.grouped for each in shards], [each.weights for each in shards]
     model = grouped[0].model
-    unsplittable = [_sharding_problem(settings, each) for each in shards if each.errors][:1]
+    unsplittable = [_sharding_problem(settings, each, dispatch.undo) for each in shards if each.errors][:1]
     # If the TP split is invalid, negotiate on unsharded shapes, to avoid reporting spurious backend errors.
     shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else shards
     timings = Timings(table.timings if table else (), built_in_timings(device))
     lora = choose_lora(settings, stored.description, shapes[0].grouped.model, read_adapter, device, dtype)
     stack = _negotiate(
-        [each.grouped for each in shapes], speculation.need, lora.groups, dtype, settings, matcher, timings
+        [dispatch.applied_to(each.grouped) for each in shapes],
+        speculation.need,
+        lora.groups,
+        dtype,
+        settings,
+        matcher,
+        timings,
     )
 
     caches = _caches(grouped, stack.groups)
@@ -143,6 +152,7 @@ def make_plan(
         *format_problems,
         *speculation.problems,
         *lora.problems,
+        *dispatch.problems,
     )
     problems += (
         *ranks.problems,
@@ -166,6 +176,7 @@ def make_plan(
     ]
     notes += [
         *ranks.notes,
+        *dispatch.notes,
         *towers.notes,
         *unknown_name_notes(settings, registry),
         *unused_flag_notes(settings, stored),
@@ -257,9 +268,10 @@ def _negotiate(
     return unscaled if unscaled.problems else dataclasses.replace(unscaled, notes=(*unscaled.notes, note))
 
 
-def _sharding_problem(settings: Settings, shard: ModelShard) -> Problem:
+def _sharding_problem(settings: Settings, shard: ModelShard, undo_dispatch: Sequence[Edit]) -> Problem:
     lead, errors = f"--tp-size {settings.tp_size} cannot split the {shard.grouped.role}:", list(shard.errors)
-    edits = other_parallel_sizes(settings, of_experts=all(shard.errors.values()))
+    of_experts = all(shard.errors.values())
+    edits = (*(undo_dispatch if of_experts else ()), *other_parallel_sizes(settings, of_experts and not undo_dispatch))
     return Problem(f"{lead} {'; '.join(errors)}", edits, ("", lead, *errors))
 
 

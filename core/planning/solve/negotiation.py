@@ -31,6 +31,7 @@ _SETTING_BEHIND_TRAIT = {
     "dtype": "dtype",
     "weight_format": "quantization",
     "ep_size": "ep_size",
+    "routed": "moe_a2a_backend",
     "state_dtype": "mamba_ssm_dtype",
     "draft_tokens": "speculative_num_draft_tokens",
     "mask": "speculative_eagle_topk",
@@ -252,7 +253,7 @@ class _Negotiator:
         # A limit that spans traits does not say which of them to change.
         traits += _SETTING_BEHIND_TRAIT if any(not m.offered and not m.objections[0].trait for m in matches) else ()
         blamed = [_SETTING_BEHIND_TRAIT.get(trait or "") for trait in traits]
-        edits = [Edit.drop(pin.setting if pin else "exclude_backend")]
+        edits = [*self._instead_of(pin)] if pin else [Edit.drop("exclude_backend")]
         edits += map(Edit.drop, _SPECULATIVE_SIZES if isinstance(need, SpeculativeNeed) else ())
         edits += [Edit.drop(setting) for setting in blamed if setting]
         edits += [edit for objection in objections for edit in objection.edits]
@@ -272,12 +273,22 @@ class _Negotiator:
 
     def _unknown_backend_problem(self, pin: Pin) -> Problem:
         names = [each.backend.name for each in self._registry.of_kind(pin.selector.kind)]
-        message, drop = f"{pin}: no installed plugin provides this backend", Edit.drop(pin.setting)
+        message, edits = f"{pin}: no installed plugin provides this backend", self._instead_of(pin)
         if advice := install_hint_for_backend(f"{pin.selector.kind}:{pin.backend}"):
-            return Problem(message + advice, (drop,))
+            return Problem(message + advice, edits)
         message += f"{suggestion(pin.backend.lower(), names)}; installed are {', '.join(names) or 'none'}"
         meant = nearest(pin.backend.lower(), names)
-        return Problem(message, (Edit(pin.setting, meant), drop) if meant else (drop,))
+        return Problem(message, tuple(dict.fromkeys((Edit(pin.setting, meant), *edits))) if meant else edits)
+
+    def _instead_of(self, pin: Pin) -> tuple[Edit, ...]:
+        """Return the edits that do without a pinned backend.
+
+        Dropping the pin leaves the choice to `auto`. A dispatcher's pin also turns all-to-all on, so the other
+        dispatchers come first.
+        """
+        others = self._registry.of_kind("dispatch") if pin.selector.kind == "dispatch" else []
+        names = [each.backend.name for each in sorted(others, key=lambda each: -each.backend.priority)]
+        return *(Edit(pin.setting, name) for name in names if name != pin.backend), Edit.drop(pin.setting)
 
 
 def _why_not(loser: Match, pin: Pin | None, rivals: Sequence[Match], timed: Container[str]) -> str:
@@ -294,6 +305,8 @@ def _why_not(loser: Match, pin: Pin | None, rivals: Sequence[Match], timed: Cont
 def _unused_pin_note(pin: Pin, groups: Sequence[SiteGroup]) -> str:
     if any(pin.selector.matches(group.role, group.need) for group in groups):
         return f"{pin} has no effect: narrower flags pin all that it matches"
+    if pin.selector.kind == "dispatch":
+        return f"{pin} has no effect: it applies only to experts on several ranks"
     return f"{pin} matches no layer of this model"
 
 
@@ -338,4 +351,5 @@ def describe_sites(groups: Sequence[SiteGroup]) -> str:
     layers = layer_ranges(layer for group in groups for layer in group.layers) or groups[0].sites[0]
     phases = dict.fromkeys(d.need.phase for d in groups if isinstance(d.need, AttentionNeed | RecurrentNeed))
     formats = dict.fromkeys(d.need.weight_format for d in groups if isinstance(d.need, LinearNeed | MoENeed))
-    return f"{roles} {layers}, {groups[0].need.KIND} ({', '.join([*phases, *formats])})"
+    details = ", ".join([*phases, *formats])
+    return f"{roles} {layers}, {groups[0].need.KIND}" + (f" ({details})" if details else "")

@@ -46,6 +46,7 @@ class Selector:
 _SELECTORS = {
     "speculative_draft_attention_backend": Selector("attention", role="draft"),
     "speculative_moe_runner_backend": Selector("moe", role="draft"),
+    "speculative_moe_a2a_backend": Selector("dispatch", role="draft"),
     "prefill_attention_backend": Selector("attention", ("prefill",)),
     "decode_attention_backend": Selector("attention", ("decode", "verify")),
     "attention_backend": Selector("attention"),
@@ -53,6 +54,7 @@ _SELECTORS = {
     "fp4_gemm_backend": Selector("quant", weight_formats=(NVFP4,)),
     "gemm_backend": Selector("quant"),
     "moe_runner_backend": Selector("moe"),
+    "moe_a2a_backend": Selector("dispatch"),
     "linear_attn_prefill_backend": Selector("recurrent", ("prefill",), variants=("gated_delta",)),
     "linear_attn_verify_backend": Selector("recurrent", ("verify",), variants=("gated_delta",)),
     "linear_attn_decode_backend": Selector("recurrent", ("decode", "verify"), variants=("gated_delta",)),
@@ -79,6 +81,9 @@ def read_pins(settings: Settings) -> list[Pin]:
     given = {setting: getattr(settings, setting) for setting in _SELECTORS}
     if not settings.serves_lora:  # SGLang's launch lines may name a LoRA backend that nothing uses.
         del given["lora_backend"]
+    for setting in ("moe_a2a_backend", "speculative_moe_a2a_backend"):
+        if given[setting].lower() == "none":  # There is then no dispatcher to pin.
+            del given[setting]
     return [Pin(setting, _SELECTORS[setting], name) for setting, name in given.items() if name != "auto"]
 
 

@@ -15,6 +15,7 @@ from core.api import (
     LATENT,
     PAGED,
     AttentionNeed,
+    DispatchNeed,
     LinearNeed,
     MoENeed,
     OneOf,
@@ -42,7 +43,7 @@ _SAME_IN_RECURRENT_NEED = (
     *("variant", "key_heads", "key_dim", "value_dim"),
     *("conv_width", "conv_bias", "output_gate", "norm_eps"),
 )
-_LayerNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed
+_LayerNeed = LinearNeed | MoENeed | DispatchNeed | AttentionNeed | RecurrentNeed
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ class GroupedModel:
     model: ModelDescription
     attentions: Sequence[SameShapeSites]
     weighted: Sequence[SameShapeSites]
-    """The groups of MoE and linear sites, whose needs do not depend on the KV cache."""
+    """The groups of MoE, dispatch and linear sites, whose needs do not depend on the KV cache."""
     recurrents: Sequence[SameShapeSites]
 
     def group(self, same_shape: SameShapeSites, **rest: Any) -> SiteGroup:

@@ -15,6 +15,7 @@ from core.kernel_checks.timing import seconds_a_call
 from core.planning.solve.matching import match
 from core.testing.conformance.cases.design import Case, Design
 from core.testing.conformance.checks.building import make_kernel, matrix_case, paged_case
+from core.testing.conformance.checks.dispatch import step_of_one_rank
 from core.testing.conformance.checks.runner import describe
 
 Workload = tuple[str, Callable[[], object]]
@@ -61,6 +62,11 @@ def matrix_workloads(case: Case) -> Iterator[Workload]:
     layer = matrix_case(make_kernel(case), case)
     for tokens in (1, 64, 1024):
         yield f"{tokens:,} token{'s' * (tokens > 1)}", partial(layer.run, *layer.inputs(tokens))
+
+
+def dispatch_workloads(case: Case) -> Iterator[Workload]:
+    for tokens in (1, 16, 128):
+        yield f"{tokens} token{'s' * (tokens > 1)}, without links", step_of_one_rank(case, tokens)
 
 
 def lora_workloads(case: Case) -> Iterator[Workload]:

@@ -1,21 +1,15 @@
 """Run a parallel plan with each rank as a thread of the test's process, which starts far faster than a process.
 
-Everything but the transport of the collectives is real. The ranks take turns, each running until its next collective:
-threads that compete for the GIL waste more time than they work, and later ranks find the first one's probes cached.
+Everything but the transport of the collectives is real. The ranks take turns, so later ranks find the first one's
+probes cached.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import count, permutations
+from collections.abc import Callable, Sequence
+from itertools import count
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Barrier, BrokenBarrierError, Lock
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from core.engine.worker.build import build, build_pooling
 from core.engine.worker.loop import EngineLoop
@@ -28,82 +22,12 @@ from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.registry import discover
 from core.planning.settings import make_settings
+from core.testing.threads import ThreadGroup, Threads
 from core.text.embedding import Vectors
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Output
 
 _Result = TypeVar("_Result")
-_TIMEOUT_S = 600
-"""How long a rank waits for the turns of all the others, so that a deadlock fails a test instead of hanging it."""
-
-
-@dataclass(slots=True)
-class _Shared:
-    """What the threads of one group share."""
-
-    barrier: Barrier
-    board: list[Any]
-    """A slot for each rank's part in a collective."""
-    mail: dict[tuple[int, int], SimpleQueue[Tensor | None]]
-    """The tensors on their way, by sender and receiver. None says that a rank has failed."""
-
-    @classmethod
-    def among(cls, size: int) -> "_Shared":
-        mail = {pair: SimpleQueue[Tensor | None]() for pair in permutations(range(size), 2)}
-        return cls(Barrier(size, timeout=_TIMEOUT_S), [None] * size, mail)
-
-    def abort(self) -> None:
-        self.barrier.abort()
-        for queue in self.mail.values():
-            queue.put(None)
-
-
-class ThreadGroup(Group):
-    """One rank's view of a group of threads."""
-
-    def __init__(self, rank: int, shared: _Shared, turn: Lock) -> None:
-        self.rank, self.size, self._shared = rank, len(shared.board), shared
-        self._turn = turn
-        """The lock that the one running rank holds."""
-
-    def exchange(self, kind: str, x: Tensor) -> Tensor:
-        """Return every rank's tensor, stacked. Fails unless all are in the same kind of collective."""
-        self._shared.board[self.rank] = kind, x.clone()
-        with self._waiting():
-            self._shared.barrier.wait()
-            posts = list(self._shared.board)
-            self._shared.barrier.wait()
-        assert {(each, tensor.shape) for each, tensor in posts} == {(kind, x.shape)}, "the ranks are out of step"
-        return torch.stack([tensor for _, tensor in posts])
-
-    def send(self, x: Tensor, rank: int) -> Callable[[], None]:
-        self._shared.mail[self.rank, rank].put(x.clone())
-        return lambda: None
-
-    def receive(self, x: Tensor, rank: int) -> None:
-        with self._waiting():
-            sent = self._shared.mail[rank, self.rank].get(timeout=_TIMEOUT_S)
-        if sent is None:
-            raise BrokenBarrierError
-        assert (sent.shape, sent.dtype) == (x.shape, x.dtype), "the ranks are out of step"
-        x.copy_(sent)
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x.copy_(self.exchange("all_reduce", x).sum(dim=0))
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return self.exchange("all_gather", x).flatten(0, 1)
-
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        return self.exchange("reduce_scatter", x).sum(dim=0).chunk(self.size)[self.rank]
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._turn.release()
-        try:
-            yield
-        finally:
-            self._turn.acquire()
 
 
 def plan_for(folder: str | Path, **flags: Any) -> Plan:
@@ -119,34 +43,22 @@ def plan_for(folder: str | Path, **flags: Any) -> Plan:
 
 def on_every_rank(plan: Plan, work: Callable[[Any, Ranks], _Result]) -> list[_Result]:
     """Build each rank's engine loop in a thread of its own, and return each rank's `work(loop, ranks)`."""
-    turn, everyone = Lock(), list(range(plan.layout.replica_ranks))
-    shared: dict[tuple[int, int], _Shared] = {}
+    threads, everyone = Threads(), list(range(plan.layout.replica_ranks))
+    made: dict[tuple[int, int], list[ThreadGroup]] = {}
 
     def groups_of(rank: int) -> Ranks:
         formed = count()
 
         def own_group(partition: list[list[int]], backend: str = "") -> Group:
             members = next(each for each in partition if rank in each)
-            group = shared.setdefault((next(formed), members[0]), _Shared.among(len(members)))
-            return ThreadGroup(members.index(rank), group, turn)
+            if (key := (next(formed), members[0])) not in made:
+                made[key] = threads.group(len(members))
+            return made[key][members.index(rank)]
 
         return form_groups(plan.layout, own_group([everyone]), own_group)
 
-    def run(own: Ranks) -> _Result:
-        try:
-            with turn:
-                return work((build_pooling if plan.model.pooling else build)(plan, own), own)
-        except BaseException:
-            for each in shared.values():
-                each.abort()
-            raise
-
-    with ThreadPoolExecutor(len(everyone)) as pool:
-        futures = [pool.submit(run, own) for own in list(map(groups_of, everyone))]
-    # Raise the error of the rank that failed, rather than that of a rank that was waiting for it.
-    for future in sorted(futures, key=lambda each: isinstance(each.exception(), BrokenBarrierError)):
-        future.result()
-    return [future.result() for future in futures]
+    ranks, make = list(map(groups_of, everyone)), build_pooling if plan.model.pooling else build
+    return threads.run(lambda rank: work(make(plan, ranks[rank]), ranks[rank]), len(everyone))
 
 
 def generate(plan: Plan, prompts: Sequence[list[int] | Prompt], params: SamplingParams) -> list[Output]:

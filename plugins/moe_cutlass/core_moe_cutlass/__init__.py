@@ -18,7 +18,7 @@ from core.api import (
     hookimpl,
 )
 
-CORE_API_VERSION = 1
+CORE_API_VERSION = 2
 
 GEMM_WORKSPACE_BYTES = 2**20
 _BLACKWELL = {"sm100", "sm103", "sm120"}
@@ -28,7 +28,7 @@ _WITH_FP8 = {"sm89", "sm90", *_BLACKWELL}
 def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int, **overrides: Any) -> Offer:
     """Return an offer for one weight format, whose sizes must be multiples of `hidden` and `intermediate`."""
     # Both backends use core's top-k routing, so they accept any routing configuration.
-    defaults: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size"], ANY)
+    defaults: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size", "routed"], ANY)
     defaults |= {"routing": get_args(Routing), "dtype": {"bfloat16", "float16"}, "graph": "device_lengths"}
     defaults |= {"hidden": MultipleOf(hidden), "intermediate": MultipleOf(intermediate)}
     return Offer(weight_format=weight_format, device=device, **defaults | overrides)

@@ -42,17 +42,21 @@ class FusedExperts(MoEKernel[Layer]):
         )
 
     def run(self, weights: Layer, x: Tensor, router_logits: Tensor) -> Tensor:
+        if not len(x):
+            return x.new_empty(x.shape)
+        return self.run_routed(weights, x, *self.context.route(self.need, router_logits, weights.routing_bias))
+
+    def run_routed(self, weights: Layer, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         need, out = self.need, x.new_empty(x.shape)
         if not len(x):
             return out
-        experts, topk_weights = self.context.route(need, router_logits, weights.routing_bias)
         if need.weight_format == FP8_TENSOR_STATIC:
             # Only in this mode must the caller quantize the input. Giving the scale an axis makes the division float32.
             x = (x / weights.scales[-1][None]).clamp_(_E4M3.min, _E4M3.max).to(torch.float8_e4m3fn)
         fused_moe.cutlass_fused_moe(
             input=x.contiguous(),
-            token_selected_experts=experts,
-            token_final_scales=topk_weights,
+            token_selected_experts=expert_ids,
+            token_final_scales=expert_weights,
             fc1_expert_weights=weights.up_gate,
             fc2_expert_weights=weights.down,
             quant_scales=weights.scales,

@@ -50,14 +50,18 @@ class GroupedExperts(MoEKernel[ExpertWeights]):
         return weights
 
     def run(self, weights: ExpertWeights, x: Tensor, router_logits: Tensor) -> Tensor:
+        if not len(x):
+            return x.new_empty(x.shape)
+        return self.run_routed(weights, x, *self.context.route(self.need, router_logits, weights.routing_bias))
+
+    def run_routed(self, weights: ExpertWeights, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         need, out = self.need, x.new_empty(x.shape)
         if not len(x):
             return out
-        experts, topk_weights = self.context.route(need, router_logits, weights.routing_bias)
         # The sort does not place expert ids that it does not know, so give it the experts of all ranks.
-        token_of_row, row_of_choice = experts.new_empty(experts.numel()), experts.new_empty(experts.numel())
+        token_of_row, row_of_choice = (expert_ids.new_empty(expert_ids.numel()) for _ in range(2))
         sgl_kernel.prepare_moe_input(
-            topk_ids=experts,
+            topk_ids=expert_ids,
             expert_offsets=self._offsets,
             problem_sizes1=self._gate_up.sizes,
             problem_sizes2=self._down.sizes,
@@ -79,7 +83,7 @@ class GroupedExperts(MoEKernel[ExpertWeights]):
         down = (x.new_empty if need.ep_size == 1 else x.new_zeros)((rows, need.hidden))
         values, scales = _quantize(sgl_kernel.silu_and_mul(gate_up))
         self._multiply(self._down, ours, weights.down, values, scales, down)
-        sgl_kernel.apply_shuffle_mul_sum(down, out, row_of_choice, topk_weights.to(x.dtype))
+        sgl_kernel.apply_shuffle_mul_sum(down, out, row_of_choice, expert_weights.to(x.dtype))
         return out
 
     def _multiply(

@@ -185,6 +185,36 @@ def test_replicas_share_a_port_and_a_prefix_finds_its_cache(tiny):
     assert_as_on_one_rank(folder, prompts, replies)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("qwen3-moe", "--tp 2"), ("deepseek-v3", "--tp 4 --attn-dp-size 2"), ("qwen3.5-moe", "--tp 2 --attn-dp-size 2")],
+)
+def test_all_to_all_over_gloo(family, flags, tiny):
+    folder, prompts = tiny(family)[0], [random_prompt(length) for length in (70, 1, 90)]
+    speculation = "--speculative-algorithm NGRAM --max-running-requests 2"
+    with serve(folder, f"--device cpu --moe-a2a-backend torch {speculation} {flags}") as server:
+        replies = [*generate(server.ready(), prompts), *generate(server, prompts[2:])]
+        assert replies[-1]["meta_info"]["cached_tokens"]
+        assert_no_page_is_lost(server)
+    assert_as_on_one_rank(folder, [*prompts, prompts[2]], replies)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags", ["--dist-backend nccl", "--tp 2 --attn-dp-size 2 --dist-backend gloo --gpu-id-step 0"]
+)
+def test_all_to_all_on_one_gpu(flags, tiny):
+    """NCCL's all-to-all in the graphs of a lone rank, and two Gloo ranks that send each other tokens."""
+    folder, prompts = tiny("qwen3-moe")[0], [random_prompt(16, seed) for seed in range(3)]
+    limits = "--max-running-requests 4 --chunked-prefill-size 32"
+    with serve(folder, f"--device cuda --moe-a2a-backend torch {limits} {flags}") as server:
+        replies, plan = generate(server.ready(), prompts), server.http.get("/server_info").json()["plan"]
+    assert any(each["kind"] == "dispatch" for each in plan["bindings"])
+    assert bool(plan["graph_batch_sizes"]) == ("nccl" in flags)
+    assert_as_on_one_rank(folder, prompts, replies)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", ["--tp 2 --dist-backend gloo --gpu-id-step 0", "--dist-backend nccl", "--tp 2"])
 def test_on_gpus(flags, tiny):

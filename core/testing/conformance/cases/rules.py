@@ -46,6 +46,7 @@ RECURRENT = CaseRules(
     parameters=lambda values: {"norm_eps": 2e-4 if values["variant"] == "gated_delta" else 0.1},
     samples={"group_size": (2, 1, 3), "draft_tokens": (4, 1, 7)},
 )
+DISPATCH = CaseRules(shapes.dispatch_is_possible, samples={"ep_size": (4, 1, 3), "top_k": (2, 1, 5), "nodes": (1, 2)})
 LORA = CaseRules(
     shapes.lora_is_possible,
     parameters=lambda values: {"part_rows": shapes.lora_part_rows(values["rows"], values["parts"])},

@@ -6,12 +6,23 @@ from pkgutil import resolve_name
 
 import torch
 
-from core.api import AttentionNeed, LinearNeed, LoRANeed, MoENeed, Need, RecurrentNeed, SpeculativeNeed, WeightFormat
+from core.api import (
+    AttentionNeed,
+    DispatchNeed,
+    LinearNeed,
+    LoRANeed,
+    MoENeed,
+    Need,
+    RecurrentNeed,
+    SpeculativeNeed,
+    WeightFormat,
+)
 from core.api.needs import GQA_VARIANTS
 from core.testing.conformance.cases.machine import Machine
 
 _MOST_WEIGHTS = 2**29
 _LARGEST_STATE = 2**22
+_MOST_RANKS = 16
 
 
 def linear_is_possible(need: LinearNeed, machine: Machine) -> bool:
@@ -20,6 +31,11 @@ def linear_is_possible(need: LinearNeed, machine: Machine) -> bool:
 
 def moe_is_possible(need: MoENeed, machine: Machine) -> bool:
     return _can_route(need) and _holds_experts(machine.registry.formats[need.weight_format], need)
+
+
+def dispatch_is_possible(need: DispatchNeed, machine: Machine) -> bool:
+    has_sizes = need.hidden > 0 and 0 < need.top_k <= need.experts and 0 < need.nodes <= need.ep_size <= _MOST_RANKS
+    return has_sizes and need.experts % need.ep_size == need.ep_size % need.nodes == 0
 
 
 def attention_is_possible(need: AttentionNeed, machine: Machine) -> bool:
@@ -56,6 +72,8 @@ def hides(need: Need, trait: str) -> bool:
         return trait in ("steps", "top_k") and getattr(need, trait) >= need.draft_tokens
     if isinstance(need, RecurrentNeed):  # With one key head, every value head finds it, and Mamba-2 has one norm.
         return trait in ("group_size", "variant") and need.key_heads == 1
+    if isinstance(need, DispatchNeed):  # One rank sends nothing.
+        return trait != "ep_size" and need.ep_size == 1
     if not isinstance(need, MoENeed):
         return False
     keeps_every_group = 1 < need.groups == need.kept_groups
