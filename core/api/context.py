@@ -34,6 +34,12 @@ class ExpertGroup(Protocol):
         Without the counts, every rank gets an equal part, and a CUDA graph can capture the call.
         """
 
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Concatenate every rank's `x` along the first axis."""
+
+    def reduce_scatter(self, x: torch.Tensor) -> torch.Tensor:
+        """Sum `x` over the ranks, and return this rank's shard of the sum's first axis."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BuildContext:

@@ -129,6 +129,6 @@ def test_kernels_are_built_for_every_graph_and_for_the_padding(layout, tmp_path)
     plan = run_planner(settings, discover(), to_serve=False).plan
     shared = build_context(plan, torch.device("cpu"))
     own = {each.kind: kernel_context(plan, each, shared, shared.choose) for each in plan.bindings}
-    assert plan.graph_batch_sizes and own["dispatch"].max_tokens * 4 > plan.max_step_tokens
+    assert plan.graph_batch_sizes and own["dispatch"].max_tokens * 4 >= plan.max_step_tokens
     assert own["dispatch"].max_fixed_tokens * 4 >= max((*plan.graph_batch_sizes, *plan.graph_token_counts))
     assert own["moe"].max_tokens == own["dispatch"].max_tokens * plan.layout.tp

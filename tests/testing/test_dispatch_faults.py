@@ -9,8 +9,9 @@ from core.testing.models import assert_matches, greedy, random_prompt, ranks
 from tests.testing.planted import NARROW, failures
 
 
-def test_the_torch_dispatcher_is_verified():
-    assert_verified("dispatch:torch", case="")
+@pytest.mark.parametrize("case", ["", "nodes=2,dtype=bfloat16", pytest.param(None, marks=pytest.mark.slow)])
+def test_the_torch_dispatcher_is_verified(case):
+    assert_verified("dispatch:torch", case=case)
 
 
 def test_the_scaffold_is_verified_and_serves(scaffold, tiny):

@@ -26,7 +26,8 @@ class TorchDispatcher(Dispatcher[_Routes | None]):
 
     With exact sizes, a token goes only to the ranks of its experts, and the host waits to learn the sizes. Fixed shapes
     must have room for all tokens to choose one rank, or tokens would be dropped. Every token then goes to every rank,
-    since sorting them would save no bytes.
+    since sorting them would save no bytes. Between nodes, an all-gather does that with one copy for each node instead
+    of one for each rank.
     """
 
     def dispatch(
@@ -36,6 +37,8 @@ class TorchDispatcher(Dispatcher[_Routes | None]):
         rows = torch.cat([each.reshape(-1).view(torch.uint8).view(len(x), -1) for each in parts], dim=1)
         if routes := None if fixed else self._routes(expert_ids):
             rows = self.group.all_to_all(rows.index_select(0, routes.tokens), routes.sent, routes.received)
+        elif self.need.nodes > 1:
+            rows = self.group.all_gather(rows)
         else:
             rows = self.group.all_to_all(rows.repeat(self.group.size, 1))
         columns = rows.split([each[0].nbytes for each in parts], dim=1)
@@ -51,6 +54,8 @@ class TorchDispatcher(Dispatcher[_Routes | None]):
             # `index_add_` would round after every term, and on a GPU in no fixed order.
             terms = output.new_zeros((min(need.top_k, need.ep_size), routes.count, need.hidden))
             terms[routes.ordinals, routes.tokens] = self.group.all_to_all(output, routes.received, routes.sent)
+        elif need.nodes > 1:
+            return self.group.reduce_scatter(output)
         else:
             terms = self.group.all_to_all(output).view(need.ep_size, -1, need.hidden)
         return terms.sum(dim=0)

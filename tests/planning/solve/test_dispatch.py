@@ -57,8 +57,9 @@ def test_experts_that_do_not_divide_are_refused(plan, model):
 
 
 def test_a_kernel_that_routes_its_own_tokens_is_passed_over_or_refused(plan, model):
-    line = model(MOE), "--gpu b200 --tp 4 --moe-a2a-backend torch"
-    assert plan(*line[:1], "--gpu b200 --tp 4 --ep 4").backends("moe") == {"flashinfer_trtllm"}
+    line = model(MOE), "--gpu b200 --tp 4 --ep 4"
+    assert plan(*line).backends("moe") == {"flashinfer_trtllm"}
+    line = *line, "--moe-a2a-backend torch"
     assert plan(*line).backends("moe") == {"flashinfer_trtllm_routed"}
     pinned = plan(*line, "--moe-runner-backend flashinfer_trtllm")
     assert "routed" in pinned.refusal and pinned.fixes == ["drop --moe-runner-backend", "drop --moe-a2a-backend"]

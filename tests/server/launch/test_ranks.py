@@ -200,6 +200,15 @@ def test_all_to_all_over_gloo(family, flags, tiny):
     assert_as_on_one_rank(folder, [*prompts, prompts[2]], replies)
 
 
+@pytest.mark.slow
+def test_all_to_all_across_nodes(tiny):
+    folder, prompts = tiny("qwen3-moe")[0], [random_prompt(length) for length in (70, 1, 21)]
+    flags = "--device cpu --tp 2 --attn-dp-size 2 --nnodes 2 --moe-a2a-backend torch --max-running-requests 4"
+    with nodes(folder, flags, flags) as (first, _):
+        replies = generate(first.ready(), prompts)
+    assert_as_on_one_rank(folder, prompts, replies)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "flags", ["--dist-backend nccl", "--tp 2 --attn-dp-size 2 --dist-backend gloo --gpu-id-step 0"]

@@ -44,11 +44,20 @@ class _TapedGroup(Group):
         raise NotRun("it needs a torch.distributed group, and these ranks are threads; the start-up probe checks it")
 
     def all_to_all(self, x: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None) -> Tensor:
+        return self._exchange(partial(self._peers.all_to_all, sent=sent, received=received), x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._exchange(self._peers.all_gather, x)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self._exchange(self._peers.reduce_scatter, x)
+
+    def _exchange(self, collective: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if self._playing:
             outgoing, incoming = next(self._playing)
             outgoing.copy_(x)
             return incoming.clone()
-        out = self._peers.all_to_all(x, sent, received)
+        out = collective(x)
         if self._recording:
             self._recording.sent.append(x.clone())
             self._recording.received.append(out.clone())
