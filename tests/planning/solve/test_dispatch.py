@@ -83,3 +83,9 @@ def test_a_plugin_can_be_deepep_and_take_its_flags(plan, model, install):
     assert together.json["graph_batch_sizes"] and "cannot capture dispatch:deepep" in apart.notes
     assert "--deepep-mode" not in together.notes and together.json["options"] == {"deepep_mode": "normal"}
     assert plan(*line, "--nnodes 8 --moe-a2a-backend deepep").fixes[0] == "use --moe-a2a-backend torch"
+
+
+def test_deterministic_inference_is_refused_since_the_order_of_a_sum_depends_on_the_step(plan, model):
+    report = plan(model(MOE), WIDE, "--moe-a2a-backend torch --enable-deterministic-inference")
+    assert "pins torch, which cannot run in deterministic mode" in report.refusal
+    assert sorted(report.fixes) == ["drop --enable-deterministic-inference", "drop --moe-a2a-backend"]
