@@ -142,6 +142,8 @@ class Mismatch:
         offered = self.offered
         if self.trait == "batch_invariant":
             return f"{'in' if self.needed else 'outside'} deterministic mode"
+        if self.trait == "routed":
+            return f"on tokens that are {'already' if self.needed else 'not yet'} routed"
         if isinstance(offered, Anything) and offered.known is not None:
             offered = OneOf(offered.known)
         return f"{self.trait.replace('_', ' ')} {self.needed} (it takes {offered})"

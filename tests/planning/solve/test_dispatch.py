@@ -62,7 +62,8 @@ def test_a_kernel_that_routes_its_own_tokens_is_passed_over_or_refused(plan, mod
     line = *line, "--moe-a2a-backend torch"
     assert plan(*line).backends("moe") == {"flashinfer_trtllm_routed"}
     pinned = plan(*line, "--moe-runner-backend flashinfer_trtllm")
-    assert "routed" in pinned.refusal and pinned.fixes == ["drop --moe-runner-backend", "drop --moe-a2a-backend"]
+    assert "cannot run on tokens that are already routed" in pinned.refusal
+    assert pinned.fixes == ["drop --moe-runner-backend", "drop --moe-a2a-backend"]
 
 
 @pytest.mark.parametrize(
