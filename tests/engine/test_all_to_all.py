@@ -93,6 +93,12 @@ def test_latent_experts_and_experts_that_the_model_routes(family, tiny):
 
 
 @pytest.mark.slow
+def test_within_each_stage_of_a_pipeline(tiny):
+    folder, oracle = tiny("qwen3-moe")
+    check(dispatching(folder, pp_size=2, **LAYOUTS["tp"]), oracle)
+
+
+@pytest.mark.slow
 def test_on_the_kernels_of_a_gpu(tiny):
     folder, oracle = tiny("qwen3-moe")
     plan = as_on_a_gpu(dispatching(folder, **LAYOUTS["tp"]))

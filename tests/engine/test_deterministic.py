@@ -6,7 +6,7 @@ import torch
 from core import Engine, SamplingParams
 from core.engine.sampling.logprobs import PendingLogprobs
 from core.testing.models import assert_matches, generate, greedy, plan_for, random_prompt, write_checkpoint
-from core.testing.models.ranks import ThreadGroup
+from core.testing.threads import ThreadGroup
 
 MODE = {"enable_deterministic_inference": True}
 SMALL = {"device": "cpu", "page_size": 4, "chunked_prefill_size": 24, "skip_tokenizer_init": True}
