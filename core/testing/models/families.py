@@ -3,11 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from transformers.models.auto import modeling_auto
+
 from core.models import core_model_families
 
 Config = dict[str, Any]
 
-_ENCODER_HEADS = ("Model", "ForMaskedLM", "ForSequenceClassification")
+_ENCODER_CLASSES = (
+    modeling_auto.MODEL_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+)
 VOCAB = 260
 EOS = 256
 COMMON: Config = {
@@ -23,8 +29,9 @@ COMMON: Config = {
 
 
 def is_encoder(config: Mapping[str, Any]) -> bool:
-    """Whether a tiny config names an architecture that does not generate."""
-    return any(each.endswith(_ENCODER_HEADS) for each in config.get("architectures", ()))
+    """Whether a tiny config names a class of transformers' that does not generate."""
+    classes = [names.get(config.get("model_type", "")) for names in _ENCODER_CLASSES]
+    return any(each in classes for each in config.get("architectures", ()))
 
 
 _TINY = {name: dict(config) for family in core_model_families() for name, config in family.tiny_configs.items()}
