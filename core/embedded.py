@@ -125,6 +125,8 @@ class Engine(Trainable):
     def shutdown(self) -> None:
         """Stop the ranks' processes, if there are any, and let go of the model. Later calls raise `CoreError`."""
         self._driver.close()
+        if self.plan.model.pooling:
+            self._embedder.close()
 
     def generate(
         self,

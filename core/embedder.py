@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from core.engine.worker.build import build_pooling
+from core.engine.worker.pooling_loop import PoolingLoop
 from core.errors import CoreError, RequestError
 from core.messages import Request
 from core.messages.sampling_params import token_ids
@@ -19,8 +20,17 @@ class Embedder:
 
     def __init__(self, plan: Plan, frontend: EmbeddingFrontend) -> None:
         self._frontend = frontend
-        self._loop = build_pooling(plan)
+        self._open_loop: PoolingLoop | None = build_pooling(plan)
         self._mid_step = False
+
+    @property
+    def _loop(self) -> PoolingLoop:
+        if self._open_loop is None:
+            raise CoreError("this engine has been shut down")
+        return self._open_loop
+
+    def close(self) -> None:
+        self._open_loop = None
 
     def embed(self, inputs: Sequence[Any], dimensions: int | None, prompt_name: str | None, truncate: bool) -> Vectors:
         if isinstance(inputs, str):

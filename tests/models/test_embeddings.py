@@ -117,6 +117,9 @@ def test_a_cross_encoder_scores_pairs_and_cuts_the_longer_text_first(name, tmp_p
         assert_close(engine.rerank(query, documents, truncate=True), logits.sigmoid())
     with pytest.raises(RequestError, match="cross-encoder"):
         engine.embed(["a"])
+    engine.shutdown()
+    with pytest.raises(CoreError, match="shut down"):
+        engine.rerank("a", ["b"])
 
 
 def test_a_decoder_without_its_head_pools_across_chunks_in_every_mode(tmp_path):

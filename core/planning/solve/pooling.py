@@ -16,6 +16,7 @@ _REFUSED = (
     "lora_paths",
     "enable_hierarchical_cache",
     "enable_memory_saver",
+    "enable_deterministic_inference",
 )
 _UNUSED = (
     *("disable_radix_cache", "swa_full_tokens_ratio", "decode_attention_backend"),
