@@ -66,6 +66,10 @@ $(DEV_INSTALLED): $(INSTALLED)
 	$(PIP) -e '.[dev]'
 	@# Plugins' calls are tested against the real signatures. FlashInfer imports without its CUDA dependencies.
 	$(PIP) --no-deps $(shell grep -h '^flashinfer-python==' constraints/$(PLATFORM).txt constraints/cuda.txt | head -1)
+ifeq ($(shell uname),Linux)
+	@# NIXL runs between CPU processes. Its own dependencies would add a second build, and might replace torch.
+	$(PIP) --no-deps nixl nixl-cu$(if $(filter cpu,$(PLATFORM)),12,13)
+endif
 	touch $@
 
 $(DOCS_INSTALLED): $(INSTALLED)

@@ -63,6 +63,7 @@ nav:
       - docs/operators/deterministic.md
       - docs/operators/rollouts.md
       - docs/operators/parallelism.md
+      - docs/operators/disaggregation.md
       - docs/operators/production.md
       - docs/operators/tuning.md
   - Guides for plugin authors:
@@ -70,6 +71,7 @@ nav:
       - docs/plugin-authors/declaring.md
       - docs/plugin-authors/recurrent-layers.md
       - docs/plugin-authors/lora.md
+      - docs/plugin-authors/transfer-backends.md
       - docs/plugin-authors/adding-a-family.md
       - docs/plugin-authors/adding-a-format.md
       - docs/plugin-authors/adding-a-chat-format.md
@@ -98,6 +100,7 @@ nav:
           - plugins/attn_fa3/README.md
           - plugins/attn_flashinfer/README.md
           - plugins/attn_nsa/README.md
+          - plugins/kv_nixl/README.md
           - plugins/minimax_m3/README.md
           - plugins/deep_gemm/README.md
           - plugins/deepseek_v4/README.md

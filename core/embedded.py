@@ -29,7 +29,7 @@ from core.planning.explain.report import to_text
 from core.planning.inputs.adapters import AdapterSpec, checked_adapter
 from core.planning.inputs.declarations import flag_objection
 from core.planning.inputs.registry import discover
-from core.planning.settings import PLAN_ONLY, PRIORITY_SETTINGS, make_settings
+from core.planning.settings import DISAGGREGATION_SETTINGS, PLAN_ONLY, PRIORITY_SETTINGS, make_settings
 from core.text.embedding import Vectors
 from core.text.frontend import Frontend, Prompt, TextSettings
 from core.text.generation import Generation, Output
@@ -49,6 +49,8 @@ _SERVER_ONLY = frozenset(
         "max_connections",
         "request_read_timeout",
         "drain_timeout",
+        "disaggregation_mode",
+        *DISAGGREGATION_SETTINGS,
         "log_requests",
         "incremental_streaming_output",
         "return_original_logprob",

@@ -46,7 +46,12 @@ def _support() -> Iterator[str]:
     shipped = [each for each in registry.backends if each.plugin in folders]
     packages = (each.describe.__module__.partition(".")[0] for each in registry.families.values())
     with_families = {package.replace("_", "-") for package in packages}  # Such a plugin may have no backend.
-    if missing := folders.keys() - {each.plugin for each in shipped} - with_families:
+    if (
+        missing := folders.keys()
+        - {each.plugin for each in shipped}
+        - with_families
+        - {*registry.transfer_plugins.values()}
+    ):
         sys.exit("\n".join([f"not installed, or not loaded: {', '.join(sorted(missing))}", *registry.failures]))
     for kind, spec in KINDS.items():
         yield f"\n## {spec.title}\n"

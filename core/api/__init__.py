@@ -124,6 +124,7 @@ from core.api.storage import (
     dtype_bytes,
     torch_dtype,
 )
+from core.api.transport import TransferBackend, Transport, receive_into
 from core.api.tuning import Choose
 
 API_VERSION = 2
@@ -256,6 +257,8 @@ __all__ = [
     "SpeculativeWorker",
     "TensorSpec",
     "Tool",
+    "TransferBackend",
+    "Transport",
     "Variant",
     "Verified",
     "VerifyResult",
@@ -266,5 +269,6 @@ __all__ = [
     "dtype_bytes",
     "hookimpl",
     "picks_width",
+    "receive_into",
     "torch_dtype",
 ]

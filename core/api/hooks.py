@@ -18,6 +18,7 @@ from core.api.declarations import (
 from core.api.hardware import GPUProfile
 from core.api.models import DraftFamily, ModelFamily
 from core.api.storage import KVLayout, WeightFormat
+from core.api.transport import TransferBackend
 
 PROJECT = "core"
 """The pluggy project name."""
@@ -61,6 +62,10 @@ class Hooks(Protocol):
     @hookspec
     def core_speculative_workers(self) -> Sequence[SpeculativeBackend]:
         """Return the plugin's speculative decoding algorithms."""
+
+    @hookspec
+    def core_transfer_backends(self) -> Sequence[TransferBackend]:
+        """Return the plugin's ways to move KV from a prefill worker to a decode worker."""
 
     @hookspec
     def core_model_families(self) -> Sequence[ModelFamily]:

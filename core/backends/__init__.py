@@ -3,5 +3,6 @@
 - `storage`: the built-in KV cache layouts and weight formats.
 - `torch`: reference kernels in plain PyTorch.
 - `triton`: attention, linear and MoE kernels for NVIDIA GPUs.
+- `tcp`: KV transfer between prefill and decode workers.
 - `ngram`: speculative decoding by prompt lookup.
 """

@@ -34,12 +34,22 @@ class Invocation:
     diff: str | None
     api_key: str | None = field(repr=False)
     admin_api_key: str | None = field(repr=False)
+    peer: str | None = field(default=None, repr=False)
+    """The launch line of the other worker of a prefill/decode pair."""
 
 
 def read_invocation(
-    words: Sequence[str], environment: Mapping[str, str], registry: Registry, *, to_serve: bool
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    registry: Registry,
+    *,
+    to_serve: bool,
+    inherited: Mapping[str, Any] | None = None,
 ) -> Invocation:
-    """Merge the command line, `--command`, `--config` and the environment. Raises `UsageError` for a mistake."""
+    """Merge the command line, `--command`, `--config` and the environment. Raises `UsageError` for a mistake.
+
+    `inherited` has values for the settings that none of those give.
+    """
     flags = FlagParser(registry)
     given = flags.read(words)
     _check_command(given, to_serve)
@@ -56,7 +66,7 @@ def read_invocation(
         _check_command(given, to_serve)
 
     defaults = translation.settings_from_variables({**environment, **pasted.variables})
-    values = defaults | _values([each for each in given if not each.flag.of_plugin])
+    values = {**(inherited or {}), **defaults} | _values([each for each in given if not each.flag.of_plugin])
     if (sizes := values.pop(GRAPH_SIZES, None)) is not None:
         largest = values.setdefault("cuda_graph_max_bs", _largest(sizes))
         notes.append(f"--cuda-graph-bs is replaced by --cuda-graph-max-bs {largest}; core picks the smaller sizes")
@@ -81,7 +91,7 @@ def read_invocation(
         keys[name] = (
             usable_key(environment.get(KEY_VARIABLES[name]) if key is None else key, name) if to_serve else None
         )
-    return Invocation(settings, extras, bool(own["json"]), bool(own["explain"]), own["diff"], **keys)
+    return Invocation(settings, extras, bool(own["json"]), bool(own["explain"]), own["diff"], **keys, peer=own["peer"])
 
 
 def help_parser(command: str, description: str, registry: Registry) -> argparse.ArgumentParser:

@@ -2,18 +2,21 @@
 
 import json
 import platform
+from dataclasses import replace
 
 from core.cli import terminal
-from core.cli.arguments import Invocation
+from core.cli.arguments import Invocation, read_invocation
 from core.errors import UsageError
 from core.planning.explain.changes import changes_since
 from core.planning.explain.gpu_survey import ALL, survey, survey_text
-from core.planning.explain.planner import run_planner
+from core.planning.explain.planner import Planner, run_planner
 from core.planning.explain.record import SCHEMA, read_saved
 from core.planning.explain.report import changes_text, plan_arguments, to_json, to_text
 from core.planning.inputs.env_report import write_report
 from core.planning.inputs.host import inspect_host
 from core.planning.inputs.registry import Registry
+from core.planning.settings import PLAN_ONLY, given_settings
+from core.planning.solve.pairing import Peer
 from core.utils.version import __version__
 
 
@@ -22,7 +25,8 @@ def plan(invocation: Invocation, registry: Registry) -> bool:
     if (invocation.settings.gpu or "").lower() == ALL:
         return _plan_for_all(invocation, registry)
     saved = read_saved(invocation.diff, "--diff") if invocation.diff is not None else None
-    result = run_planner(invocation.settings, registry, to_serve=False, extras=invocation.extras)
+    extras = replace(invocation.extras, peer=_plan_peer(invocation, registry))
+    result = run_planner(invocation.settings, registry, to_serve=False, extras=extras)
     report = to_json(result, explain=invocation.explain)
     changes = changes_since(saved, report) if saved else []
     if invocation.json:
@@ -42,9 +46,27 @@ def describe_host(registry: Registry) -> str:
     return "\n".join([*about, *write_report(report), *([f"The GPU is not used: {obstacle}"] if obstacle else [])])
 
 
+def _plan_peer(invocation: Invocation, registry: Registry) -> Peer | None:
+    """Plan the line of `--peer`. Unless it names its own, it has this command's model and host."""
+    if invocation.peer is None:
+        return None
+    names = given_settings(invocation.settings, ["model_path", "device", *PLAN_ONLY])
+    inherited = {name: getattr(invocation.settings, name) for name in names}
+    try:
+        peer = read_invocation([f"--command={invocation.peer}"], {}, registry, to_serve=False, inherited=inherited)
+        planner = Planner(peer.settings, registry, to_serve=False, extras=peer.extras)
+        result = planner.plan(peer.settings, with_fixes=False)
+    except UsageError as error:
+        fault = str(error).removeprefix("in --command, ").replace("--command", "the text")
+        raise UsageError(f"in --peer, {fault}") from None
+    return Peer(peer.settings, result.plan, tuple(each.message for each in result.problems))
+
+
 def _plan_for_all(invocation: Invocation, registry: Registry) -> bool:
     if invocation.diff or invocation.explain or invocation.settings.expect:
         raise UsageError("--diff, --expect and --explain are about one plan; name a profile in place of --gpu all")
+    if invocation.peer is not None:
+        raise UsageError("--peer is about one pair of plans; name a profile in place of --gpu all")
     results = survey(invocation.settings, registry, invocation.extras)
     servable = any(each.plan for each in results)
     if invocation.json:

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from core.api import API_VERSION, Backend, Library, Offer, OneOf, Tool
+from core.api import API_VERSION, CPU, GPUS, Backend, Library, Offer, OneOf, Tool
 from core.planning.inputs.host import Host, find_host
 from core.planning.inputs.registry import Installed, Registry
 from core.planning.settings import Settings, flag
@@ -19,6 +19,7 @@ def describe_plugins(registry: Registry, names: Sequence[str], gpu: str | None) 
     sections = [f"Backends on {host.device}"]
     sections += ["\n".join(_backend_lines(each, host)) for each in shown]
     if not names:
+        sections += ["\n".join(_transfer_lines(name, registry, host)) for name in registry.transfers]
         lists = {"core.api": [f"version {API_VERSION}"], "formats": registry.formats, "layouts": registry.layouts}
         lists |= {"families": registry.families, "drafts": registry.drafts, "GPUs": registry.gpus}
         for label, kind in (("tool calls", "tool_call"), ("reasoning", "reasoning")):
@@ -77,6 +78,17 @@ def _backend_lines(installed: Installed, host: Host) -> Iterator[str]:
         yield _field("flag", f"{spellings} {value}: {each.help}")
     if unproven := frozenset().union(*(offer.devices for offer in backend.offers)) - backend.has_run_on:
         yield _field("never run", f"on {OneOf(unproven)}")
+
+
+def _transfer_lines(name: str, registry: Registry, host: Host) -> Iterator[str]:
+    backend = registry.transfers[name]
+    yield f"transfer:{name}  (from {registry.transfer_plugins[name]}, priority {backend.priority})"
+    obstacles = "; ".join(each.text for each in unmet_requirements(backend.requires, host))
+    yield _field("here", f"not usable: {obstacles}" if obstacles else "usable")
+    if backend.requires:
+        yield _field("requires", listed(backend.requires))
+    if untried := frozenset({CPU, *GPUS}) - backend.has_run_on:
+        yield _field("never run", f"on {OneOf(untried)}")
 
 
 def _usability(backend: Backend, host: Host) -> str:

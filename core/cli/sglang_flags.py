@@ -36,8 +36,8 @@ GROUPS = (
         noted="*lora-* *-loras",
     ),
     Group(
-        "core runs encoders, prefill and decode in one server, without disaggregation",
-        refused="disaggregation-mode=null encoder-only language-only encoder-urls= enable-pdmux enable-pd-role-switch",
+        "a worker keeps its role and runs its own encoders, and its transfer backend chooses the network devices",
+        refused="encoder-only language-only encoder-urls= enable-pdmux enable-pd-role-switch",
         noted="""disaggregation-* encoder-* optimistic-prefill-* num-reserved-decode-tokens= pdmux-config-path=
         sm-group-num= enable-adaptive-dispatch-to-encoder mooncake-ib-device=""",
     ),

@@ -135,6 +135,11 @@ class Step:
     dp_max_tokens: int = 0
     """`Batch.dp_max_tokens` for the forward pass that runs the chunks."""
 
+    @property
+    def has_tokens(self) -> bool:
+        """Whether there is a forward pass to run. A decode worker's step may only admit requests, and has no result."""
+        return bool(len(self.decode_rows) or self.chunks)
+
     def without_logprobs(self) -> "Step":
         """Return the step as a pipeline stage without the LM head runs it."""
         chunks = [replace(chunk, scoring=None) for chunk in self.chunks]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from core.api.models import Modality, Processed
 from core.messages.control import Control
+from core.messages.handoff import Fetch, Handoff
 from core.messages.sampling_params import SamplingParams
 
 
@@ -69,6 +70,8 @@ class Request(Struct, frozen=True, tag=True):
     """For a cross-encoder, the position from which the prompt's token type is 1. With 0, it is 0 throughout."""
     adapter: int = 0
     """The id of a loaded LoRA adapter, or 0 for the base model."""
+    handoff: Handoff | None = None
+    """On a prefill or decode worker, what pairs the request with the same one on the other worker."""
 
     @property
     def cache_namespace(self) -> str:
@@ -92,4 +95,4 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
 
 
-Command = Request | Vocabulary | Abort | Control
+Command = Request | Vocabulary | Abort | Fetch | Control

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from core.messages.control import ControlReply
+from core.messages.handoff import HandoffEvent
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -129,4 +130,4 @@ class Failed(Struct, frozen=True, tag=True):
     """The backend that failed its probe, as `KIND:NAME`, if that is the cause."""
 
 
-Event = StepOutput | Status | Alive | ControlReply | Ready | Failed
+Event = StepOutput | Status | Alive | ControlReply | HandoffEvent | Ready | Failed

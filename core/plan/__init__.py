@@ -1,6 +1,7 @@
 """The frozen `Plan`: every choice that `core.planning` makes, and all that the engine is told. It is data only."""
 
 from core.plan.bindings import ALL_TOKENS, AnyNeed, Binding, Tuned
+from core.plan.disaggregation import DisaggregationPlan
 from core.plan.kinds import KINDS, KindSpec
 from core.plan.lora import AdaptedModule, Adapter, LoRAPlan
 from core.plan.memory import HostPlan, KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
@@ -16,6 +17,7 @@ __all__ = [
     "Adapter",
     "AnyNeed",
     "Binding",
+    "DisaggregationPlan",
     "DraftPlan",
     "FormatPlan",
     "HostPlan",

@@ -9,6 +9,7 @@ from core.api import (
 )
 from core.api.models import ModelDescription, MRope, Tower
 from core.plan.bindings import Binding, Tuned
+from core.plan.disaggregation import DisaggregationPlan
 from core.plan.lora import LoRAPlan
 from core.plan.memory import KVPlan, MemoryPlan
 from core.plan.parallel import Layout, NodePlan, StagePlan
@@ -78,6 +79,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     prefill_graphs: bool = False
     """Whether steps that hold prompts run in CUDA graphs. They may even where decode steps cannot."""
     lora: LoRAPlan | None = None
+    disaggregation: DisaggregationPlan | None = None
     deterministic: bool = False
     """Whether a request's tokens and logprobs must have the same bits in any batch. The target's needs then say so."""
     memory_saver: bool = False

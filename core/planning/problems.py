@@ -16,6 +16,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/lora.py`, `inputs/adapters.py`, `core/checkpoint/adapter.py`: a LoRA adapter, or the limits on adapters.
 - `solve/determinism.py`: something other than a backend is not batch-invariant.
 - `solve/pooling.py`, `inputs/pooling.py`: the flags and the sentence-transformers files of an embedding model.
+- `solve/disaggregation.py`, `solve/pairing.py`: the transfer backend, or a worker that does not match its `--peer`.
 - `solve/towers.py`: a vision or audio encoder cannot be loaded.
 - `inputs/checkpoint.py`, `inputs/tensors.py`: the checkpoint's quantization and tensors. An unreadable file or an
   unsupported config is a `CheckpointError` from `core.checkpoint` or a model family, whose text is passed on.

@@ -158,6 +158,19 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "gloo", "nccl"], Help("the library for collectives; auto is NCCL on GPUs and Gloo on a CPU")
     ] = "auto"
 
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"], Help("serve as one half of a prefill/decode pair, behind a router")
+    ] = "null"
+    disaggregation_transfer_backend: Annotated[
+        str, Help("pin how KV moves between the workers; auto is nixl if that is installed, and otherwise tcp")
+    ] = "auto"
+    disaggregation_bootstrap_port: Annotated[
+        int, Meta(ge=0, le=65535), Help("the port at which decode workers reach a prefill worker; 0 takes any free one")
+    ] = 8998
+    disaggregation_timeout: Annotated[
+        float, Meta(ge=2, le=10**6), Help("seconds after which a silent or absent worker fails a request with a 503")
+    ] = 10.0
+
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         Help("the maximum fraction of a GPU's memory for weights and KV cache"),
@@ -341,7 +354,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def copies_kv(self) -> str | None:
         """The name of a setting that has KV pages copied off the device, or None if there is none."""
-        return "enable_hierarchical_cache" if self.enable_hierarchical_cache else None
+        return next(iter(given_settings(self, ["enable_hierarchical_cache", "disaggregation_mode"])), None)
 
 
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
@@ -364,6 +377,8 @@ LORA_SETTINGS = (
 """The settings that apply only with LoRA."""
 HICACHE_SETTINGS = ("hicache_ratio", "hicache_size", "hicache_write_policy")
 """The settings that apply only with `enable_hierarchical_cache`."""
+DISAGGREGATION_SETTINGS = ("disaggregation_transfer_backend", "disaggregation_bootstrap_port", "disaggregation_timeout")
+"""The settings that apply only with `disaggregation_mode`."""
 LIST_SETTINGS = ("lora_paths", "lora_target_modules")
 """The settings whose flag takes several values at once."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
@@ -405,6 +420,7 @@ COMMAND_FLAGS = {
     ),
     "config": CommandFlag("FILE", "read flags from this YAML file"),
     "command": CommandFlag("TEXT", "read flags from a pasted SGLang launch line; - reads it from stdin", False),
+    "peer": CommandFlag("TEXT", "check this worker against the launch line of its prefill or decode worker", False),
     "explain": CommandFlag(None, "show every candidate backend for every site, and why it lost"),
     "diff": CommandFlag("FILE", "show what has changed since this output of --json", False),
     "json": CommandFlag(None, "print the report as JSON", False),

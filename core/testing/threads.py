@@ -94,6 +94,9 @@ class ThreadGroup(Group):
         assert {each for each, _ in posts} == {call}, "the ranks are out of step"
         return [each for _, each in posts]
 
+    def broadcast(self, x: Tensor) -> Tensor:
+        return x.copy_(self.exchange("broadcast", x)[0])
+
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         self._turn.release()

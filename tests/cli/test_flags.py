@@ -84,11 +84,11 @@ def test_every_sglang_only_flag_is_answered_by_name_and_no_free_value_is_repeate
 
 
 def test_features_that_core_lacks_are_refused_together_and_one_fix_does_without_them(plan, model):
-    lacked = "--uno-lora-path a=b c=d --lora-eviction-policy lru --disaggregation-mode decode --enable-deepep-moe"
+    lacked = "--uno-lora-path a=b c=d --lora-eviction-policy lru --enable-pdmux --enable-deepep-moe"
     report = plan(model(SMALL), "--gpu h100 --tp 3 --kv-cache-dtype fp8_e5m2 --tool-call-parser qwne", lacked)
     assert len(report.json["problems"]) == 6 and "did you mean qwen?" in report.refusal
     assert report.fixes == [
-        "drop --uno-lora-path, --lora-eviction-policy, --disaggregation-mode, --enable-deepep-moe, --tool-call-parser; "
+        "drop --uno-lora-path, --lora-eviction-policy, --enable-pdmux, --enable-deepep-moe, --tool-call-parser; "
         "use --kv-cache-dtype fp8_e4m3, --tp-size 2"
     ]
 
@@ -229,7 +229,9 @@ def test_a_missing_plugin_gets_its_install_command(install, plan, model):
 @pytest.mark.parametrize("provider", SHIPPED_PLUGINS, ids=lambda each: each.folder)
 def test_what_is_said_of_an_absent_plugin_is_true_of_it(provider):
     own = [each for each in REGISTRY.backends if each.plugin == provider.distribution]
-    assert set(provider.backends) == {f"{e.kind}:{name}" for e in own for name in (e.backend.name, *e.backend.aliases)}
+    names = {f"{e.kind}:{name}" for e in own for name in (e.backend.name, *e.backend.aliases)}
+    names |= {f"transfer:{n}" for n, plugin in REGISTRY.transfer_plugins.items() if plugin == provider.distribution}
+    assert set(provider.backends) == names
     assert set(provider.flags) == {name for e in own for f in e.backend.flags for name in (f.name, *f.aliases)}
     project = (Path(__file__).parents[2] / "plugins" / provider.folder / "pyproject.toml").read_text()
     assert provider.has_cuda_extra == ("\ncuda = " in project)

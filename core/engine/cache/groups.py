@@ -8,6 +8,7 @@ from core.engine.cache.full_manager import FullManager
 from core.engine.cache.host_tier import HostTier
 from core.engine.cache.manager import CacheChanges, CacheManager, Prefix
 from core.engine.cache.page_pool import Attachments, PagePool, PrefixLock
+from core.engine.cache.placement import Placement
 from core.engine.cache.prefix_cache import Keys
 from core.engine.cache.request_table import RequestTable
 from core.engine.cache.state_manager import StateManager
@@ -15,7 +16,7 @@ from core.engine.cache.state_pool import StatePool
 from core.engine.cache.swa_manager import SWAManager
 from core.engine.cache.swa_pool import SWAPool
 from core.engine.cache.tier import Tier
-from core.engine.step import NO_INTS, Ints, StateChanges
+from core.engine.step import NO_INTS, NULL_SLOT, Ints, StateChanges
 from core.plan import Plan
 
 
@@ -78,6 +79,23 @@ class CacheGroups:
         for each in self.managers:
             each.reserve_chunk(request_index, stop)
         return stop
+
+    def skip_to(self, request_index: int, length: int) -> None:
+        """Reserve what a newly admitted request needs to start at `length`, with its past copied in from elsewhere."""
+        for each in self.managers:
+            each.skip_to(request_index, length)
+
+    def placement(self, request_index: int, length: int, shared_pages: int = 0) -> Placement:
+        """Say where a request keeps its first `length` positions. Its window and state must be at that length."""
+        pages = self._table.page_table[request_index, : -(-length // self._page_size)].copy()
+        swa_pages, slot = NO_INTS, NULL_SLOT
+        for each in self.managers:
+            if isinstance(each, SWAManager):
+                window_start = int(each.pool.window_start(np.array(length)))
+                swa_pages = each.pool.pages_of(pages[max(window_start, shared_pages) :])
+            elif isinstance(each, StateManager):
+                slot = each.slot_of(request_index)
+        return Placement(length, pages, swa_pages, slot, shared_pages)
 
     def reserve_decode(self, rows: Ints, prefilling: int | None) -> bool:
         """Reserve what the requests need for one more decode step, and return whether there was room."""

@@ -68,6 +68,9 @@ class CacheManager(ABC):
     def reserve_chunk(self, request_index: int, stop: int) -> None:  # noqa: B027
         """Take what a request needs to prefill up to position `stop`."""
 
+    def skip_to(self, request_index: int, length: int) -> None:  # noqa: B027
+        """Take what a newly admitted request needs to start at `length`, with its past copied in from elsewhere."""
+
     def can_decode(self, rows: Ints, prefilling: int | None) -> bool:
         """Give up what the next step will not read, and return whether all these requests can decode in it.
 

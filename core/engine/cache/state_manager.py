@@ -39,8 +39,8 @@ class StateManager(CacheManager):
         """The page of each request's last such snapshot, or 0."""
         self._crossing: dict[int, int] = {}
         """By request index, the page of the pending snapshot at the tracked length, which a commit may yet reach."""
-        self._planned: deque[tuple[int, bool]] = deque()
-        """The length of each snapshot to come in the prompt being prefilled, and whether it is a guess."""
+        self._planned: list[deque[tuple[int, bool]]] = [deque() for _ in table.page_counts]
+        """By request index, the length of each snapshot to come in the prompt, and whether it is a guess."""
         self._prefilled: list[int] = []
         """The pages whose snapshots this step's chunks write."""
         self._copied: list[tuple[int, int]] = []
@@ -68,7 +68,8 @@ class StateManager(CacheManager):
         self._slots[request_index] = self._changes.slots[request_index] = self.pool.allocate()
         if self._interval:
             length = int(self._table.known[request_index])
-            self._planned = self._plan_snapshots(prefix, length, self._table.message_boundaries[request_index])
+            boundaries = self._table.message_boundaries[request_index]
+            self._planned[request_index] = self._plan_snapshots(prefix, length, boundaries)
             self._latest[request_index] = 0
             self._track_after(request_index, length)
 
@@ -76,16 +77,16 @@ class StateManager(CacheManager):
         """Keep chunks aligned while snapshots are to come: a kernel takes one only at an aligned offset or the end."""
         start, alignment = int(self._table.scheduled[request_index]), self._alignment
         following = start - start % alignment + alignment
-        if not self._planned or stop <= following:
+        if not (planned := self._planned[request_index]) or stop <= following:
             return stop
         if start % alignment:
             return following
-        return stop if stop > self._planned[-1][0] else stop - stop % alignment
+        return stop if stop > planned[-1][0] else stop - stop % alignment
 
     def reserve_chunk(self, request_index: int, stop: int) -> None:
-        due = []
-        while self._planned and self._planned[0][0] <= stop:
-            due.append(self._planned.popleft())
+        due, planned = [], self._planned[request_index]
+        while planned and planned[0][0] <= stop:
+            due.append(planned.popleft())
         taken = []
         # If slots run short, guesses go without, and the earliest first.
         for length, is_guess in sorted(due, key=lambda each: (each[1], -each[0])):
@@ -97,6 +98,14 @@ class StateManager(CacheManager):
                 self.pool.protect(page)
         if taken:
             self._changes.snapshots[request_index] = sorted(taken)
+
+    def skip_to(self, request_index: int, length: int) -> None:
+        """Forget the hit and the snapshots up to `length`, since the request's own slot is to be given that state."""
+        self._changes.sources.pop(request_index, None)
+        self._planned[request_index] = deque(each for each in self._planned[request_index] if each[0] > length)
+
+    def slot_of(self, request_index: int) -> int:
+        return int(self._slots[request_index])
 
     def reserve_decode(self, rows: Ints) -> None:
         if self._interval:

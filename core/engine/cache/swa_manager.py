@@ -53,6 +53,13 @@ class SWAManager(CacheManager):
         self._stops[request_index] += len(entries)
         self._create(entries)
 
+    def skip_to(self, request_index: int, length: int) -> None:
+        """Hold only the window of the query at `length`, that query's own page included."""
+        start, held = int(self.pool.window_start(np.array(length))), self._stops[request_index]
+        self.pool.release(self._table.page_table[request_index, self._starts[request_index] : min(start, held)])
+        self._starts[request_index], self._stops[request_index] = start, max(start, held)
+        self.reserve_chunk(request_index, length + 1)
+
     def can_decode(self, rows: Ints, prefilling: int | None) -> bool:
         table = self._table
         # These are lower bounds: a step in flight may accept any number of draft tokens.

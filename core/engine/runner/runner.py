@@ -111,16 +111,12 @@ class Runner:
         """Start a step, and start copying its results to the host."""
         return self.start(step).download()
 
-    def start(self, step: Step) -> Started:
-        """Queue a step's work on the device. Its tokens stay there, so that a grammar can still resample them."""
+    def prepare(self, step: Step) -> None:
+        """Queue what a step changes before its forward passes: the state of new requests, pages and page tables."""
         if self.samples:
             self.sampler.admit(step.admissions)
-        else:
-            step = step.without_logprobs()
         if self._router:
             self._router.admit(step.admissions)
-            if self._speculative or not step.chunks:
-                self._router.route(step.decode_rows)
         if self._states:
             self._states.apply(step.state or _NO_CHANGES)
         if any(step.pages_to_zero):
@@ -129,10 +125,18 @@ class Runner:
             self._planner.page_tables.put(step.new_entries, step.new_pages)
             entries, pages = upload_ints([step.new_entries, step.new_pages], self._device)
             self._forward.state.page_tables.view(-1)[entries] = pages
-
-        parts, prompt_logprobs = [], {}
         if self._speculative:
             self._speculative.admit(step.admissions)
+
+    def start(self, step: Step) -> Started:
+        """Queue a step's work on the device. Its tokens stay there, so that a grammar can still resample them."""
+        self.prepare(step)
+        if not self.samples:
+            step = step.without_logprobs()
+        if self._router and (self._speculative or not step.chunks):
+            self._router.route(step.decode_rows)
+        parts, prompt_logprobs = [], {}
+        if self._speculative:
             self._speculative.correct(step.decode_rows, step.decode_lengths)
             # The speculative step runs apart from the prompt chunks, so that it can use its CUDA graph.
             if len(step.decode_rows) or step.dp_max_batch_size:

@@ -26,7 +26,7 @@ _NOT_FINITE = "the model's logits were not finite: its weights may be damaged, o
 
 
 @dataclass(frozen=True, slots=True)
-class _Running:
+class Running:
     """An admitted request, with its request index and its lock on the prefix cache."""
 
     sequence: Sequence
@@ -52,11 +52,11 @@ class Scheduler:
         self.adapter_slots = AdapterSlots(plan.lora)
         self._arrivals = itertools.count()
         self._waiting = WaitingQueue(self.adapter_slots.has_room, patience=plan.max_sequences)
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, Running] = {}
         """The admitted requests, by id."""
-        self._prefilling: _Running | None = None
+        self._prefilling: Running | None = None
         """The one request whose prompt the last step left partly prefilled."""
-        self._ended: list[_Running] = []
+        self._ended: list[Running] = []
         """Requests that have ended, but keep their request index and pages until no step in flight uses them."""
         self._in_flight: list[Step] = []
         self._did_not_fit: Sequence | None = None
@@ -149,17 +149,14 @@ class Scheduler:
             rows = self._decodable_rows()
         table.scheduled[rows] += self._width
 
-        admissions, chunks, budget = [], [], self._chunk_size
-        while budget >= groups.least_budget:
-            if not self._prefilling:
-                if (admission := self._admit()) is None:
-                    break
-                admissions.append(admission)
+        admissions: list[Admission] = []
+        chunks, budget = [], self._chunk_size
+        while budget >= groups.least_budget and (self._prefilling or self._choose_prefill(admissions)):
             if (chunk := self._next_chunk(budget)) is None:
                 break
             chunks.append(chunk)
-            budget = budget - len(chunk.tokens) if chunk.is_last else 0
-        if not len(rows) and not chunks:
+            budget = 0 if self._prefilling else budget - len(chunk.tokens)
+        if not (len(rows) or chunks or admissions):
             return None
         sampled = np.append(rows, np.array([chunk.request_index for chunk in chunks if chunk.is_last], np.int32))
         entries, pages, pages_to_zero, state = groups.finish_step()
@@ -176,7 +173,8 @@ class Scheduler:
             top_logprobs=table.top_logprobs[sampled],
             logprob_temperatures=table.logprob_temperatures,
         )
-        self._in_flight.append(step)
+        if step.has_tokens:
+            self._in_flight.append(step)
         return step
 
     def commit(self, result: StepResult, faults: Ints) -> StepOutput:
@@ -224,12 +222,12 @@ class Scheduler:
             return False
         return not self._table.free_indices or self._waiting.next_admissible() in (None, self._refused)
 
-    def _admitted(self, request_index: int) -> _Running | None:
+    def _admitted(self, request_index: int) -> Running | None:
         """Return the request at this index, or None if it has ended or has been admitted again at another index."""
         running = self._running.get(int(self._table.ids[request_index]))
         return running if running and running.request_index == request_index else None
 
-    def _retry(self, running: _Running, step: Step) -> bool:
+    def _retry(self, running: Running, step: Step) -> bool:
         """Requeue a request whose logits were not finite. The second time, end it instead and return False.
 
         The retry bypasses the prefix cache. NaN spreads even to earlier positions of a chunk, so a prefix shared with
@@ -264,9 +262,7 @@ class Scheduler:
         request, tokens = sequence.request, sequence.tokens
         if not self.adapter_slots.has_room(request.adapter):
             return None
-        # A position must be computed, not taken from the prefix cache, if its logits are needed.
-        computed_from = (sequence.next_scored if sequence.next_scored < len(request.prompt) else len(tokens)) - 1
-        keys = self._table.cache_keys(tokens, 0 if sequence.saw_nan else computed_from, request.media)
+        keys = self._table.cache_keys(tokens, 0 if sequence.saw_nan else self._computed_from(sequence), request.media)
         prefix = self.groups.lock_prefix(keys, request.cache_namespace, len(tokens))
         # A spare page for each running request keeps the new one from being preempted at once.
         if refusing := self.groups.refusing(prefix, spare=len(self._running)):
@@ -291,6 +287,17 @@ class Scheduler:
         self.pool.unlock(prefix.lock)
         return None if host.copies.is_loading else self._lock_if_fits(sequence)
 
+    def _computed_from(self, sequence: Sequence) -> int:
+        """Return the first position that the prefix cache cannot supply, because its logits are needed."""
+        is_scoring = sequence.next_scored < len(sequence.request.prompt)
+        return (sequence.next_scored if is_scoring else len(sequence.tokens)) - 1
+
+    def _choose_prefill(self, admissions: list[Admission]) -> bool:
+        """Set `_prefilling` to the next request, adding to the step's `admissions`. Returns False if none can start."""
+        if admission := self._admit():
+            admissions.append(admission)
+        return admission is not None
+
     def _admit(self) -> Admission | None:
         """Admit the first waiting request, if its whole prompt fits. After that, only SWA pages can delay it."""
         if (sequence := self._waiting.next_admissible()) is None or not (prefix := self._lock_once_loaded(sequence)):
@@ -307,7 +314,7 @@ class Scheduler:
         request_index = self._table.free_indices.pop()
         self._table.admit(request_index, request, tokens, reused)
         self.groups.admit(request_index, prefix)
-        self._running[request.id] = self._prefilling = _Running(sequence, request_index, prefix.lock)
+        self._running[request.id] = self._prefilling = Running(sequence, request_index, prefix.lock)
         prompt, generated = tokens[:prompt_length], tokens[prompt_length:]
         lora = request.adapter, self.adapter_slots.acquire(request.adapter)
         return Admission(request_index, request.params, sequence.seed, prompt, generated, request.stop_tokens, *lora)
@@ -342,7 +349,7 @@ class Scheduler:
         tokens = sequence.tokens[start:stop]
         return Chunk(request_index, start, tokens, is_last, scoring, following, media, shared, rope_offset)
 
-    def _keys_to_cache(self, running: _Running) -> Keys:
+    def _keys_to_cache(self, running: Running) -> Keys:
         sequence = running.sequence
         return (
             sequence.tokens[:0]
@@ -362,7 +369,7 @@ class Scheduler:
         self._requeue(running)
         self._release_ended()
 
-    def _requeue(self, running: _Running) -> None:
+    def _requeue(self, running: Running) -> None:
         """Stop a running request, and put it back in the waiting queue with the tokens that it has so far."""
         request_id = running.sequence.request.id
         running.sequence.tokens = self._table.tokens[

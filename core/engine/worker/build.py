@@ -15,9 +15,13 @@ from core.api import BuildContext, Choose, Role, models
 from core.api.models import Config, ModelDescription
 from core.checkpoint.loader import open_weights
 from core.checkpoint.updates.store import WeightStore
+from core.engine.disaggregation.receiver import KVReceiver
+from core.engine.disaggregation.sender import KVSender
+from core.engine.disaggregation.transfers import Transfers
 from core.engine.memory.saver import MemoryPool
 from core.engine.runner.pooling import PoolingRunner
 from core.engine.runner.runner import Runner
+from core.engine.scheduler.disaggregated import DecodeScheduler, PrefillScheduler
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.speculation.speculative_step import SpeculativeStep
 from core.engine.worker.loop import EngineLoop
@@ -131,10 +135,13 @@ def build(
         raise CoreError(f"the GPU has less free memory than the plan assumed: {error}") from error
     logger.info("The engine started in %s", stopwatch)
     # All stages must schedule alike, so the scheduler does not get this stage's own sizes.
-    scheduler = Scheduler(whole, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}")
+    arguments = whole, pages, f"{seeds[0]} {replica} {ranks.dp_group.rank}"
+    scheduler, transfers = _scheduler_for_role(plan, runner, ranks, context.device, arguments)
     number = replica * plan.layout.replica_ranks + ranks.cpu_group.rank
     updates = WeightUpdates(plan, store, context.device, number, heartbeat or (lambda: None))
-    return make_loop(plan, scheduler, runner, ranks, kv_tokens, Rollouts(updates, pools, ranks.cpu_group))
+    loop = make_loop(plan, scheduler, runner, ranks, kv_tokens, Rollouts(updates, pools, ranks.cpu_group))
+    loop.transfers = transfers
+    return loop
 
 
 def _in_its_stage(
@@ -145,6 +152,19 @@ def _in_its_stage(
         return LanguageModel(model), EngineLoop
     stage = StageModel(model, context, plan.is_first_stage, plan.is_last_stage)
     return stage, partial(PipelineLoop, StageLink(plan, stage, ranks.pipeline.stages))
+
+
+def _scheduler_for_role(
+    plan: Plan, runner: Runner, ranks: Ranks, device: torch.device, arguments: tuple[Any, ...]
+) -> tuple[Scheduler, Transfers | None]:
+    """Make the scheduler from its `arguments`. That of a prefill or decode worker comes with its KV transfers."""
+    if plan.disaggregation is None:
+        return Scheduler(*arguments), None
+    if plan.disaggregation.mode == "prefill":
+        sender = KVSender(plan, runner.buffers, ranks.attention_cpu_group, device)
+        return PrefillScheduler(sender, *arguments), sender
+    receiver = KVReceiver(plan, runner.buffers, ranks.attention_cpu_group, device)
+    return DecodeScheduler(receiver, *arguments), receiver
 
 
 @torch.inference_mode()

@@ -4,6 +4,7 @@ from collections import deque
 
 import torch
 
+from core.engine.disaggregation.transfers import Transfers
 from core.engine.runner.launched import Launched, Started
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
@@ -37,6 +38,8 @@ class EngineLoop:
         """Whether `step` runs nothing, because of a pause or because the model cannot run."""
         self._held: dict[int, Request] | None = None
         """The requests, by id, that have arrived since `hold_arrivals`. None unless arrivals are being held."""
+        self.transfers: Transfers | None = None
+        """The KV transfers of a prefill or decode worker."""
         self._runner = runner
         self._page_size = plan.kv.page_size
         self._speculating = plan.speculation is not None
@@ -122,6 +125,9 @@ class EngineLoop:
         step = self.scheduler.schedule()
         if self._host:
             self._host.launch()
+        if step and not step.has_tokens:
+            self._runner.prepare(step)
+            step = None
         if padded := sync_dp_step(step, self._cpu_group, self._speculating) if self._cpu_group else step:
             self._launch(padded, is_own=step is not None)
         if constraints and not self._steps_ahead:
@@ -130,6 +136,8 @@ class EngineLoop:
             return self._finish_oldest()
         for gate in () if padded else self.gates:
             gate.wait_briefly()
+        if self.transfers and not (padded or self.idle):
+            self.transfers.wait_briefly()
         return None
 
     @torch.inference_mode()

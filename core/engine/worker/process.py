@@ -25,6 +25,7 @@ from core.engine.worker.reports import Heartbeat, StatusReport
 from core.engine.worker.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
 from core.messages import Abort, Control, Failed, Ready, Rendezvous, Request, Vocabulary, probe_note
+from core.messages.handoff import Fetch
 from core.plan import Plan
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def serve(
 ) -> None:
     """Run the rank forever: handle the pending commands, run one step, and report."""
     report = StatusReport(channel.send, engine, dp_rank)
+    transfers = None if isinstance(engine, PoolingLoop) else engine.transfers
     while True:
         for command in channel.receive(engine.idle):
             match command:
@@ -66,11 +68,17 @@ def serve(
                     engine.set_vocabulary(command)
                 case Abort():
                     engine.abort(command.id)
+                case Fetch() if transfers:
+                    transfers.fetch(command)
                 case Control():
                     for settled in () if isinstance(engine, PoolingLoop) else engine.settle():
                         channel.send(settled)
                     channel.send(answer(engine, command, engine.ranks.cpu_group))
-        if output := engine.step():
+        output = engine.step()
+        # A request may end in the step that its KV arrives for, and its handoff must be seen to end first.
+        for event in transfers.take_events() if transfers else ():
+            channel.send(event)
+        if output:
             channel.send(output)
         report()
         heartbeat()

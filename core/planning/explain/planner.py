@@ -26,6 +26,7 @@ from core.planning.settings import KEY_VARIABLES, Settings
 from core.planning.solve.make_plan import Outcome, make_plan
 from core.planning.solve.matching import Matcher
 from core.planning.solve.negotiation import BackendSelection, explain_selections
+from core.planning.solve.pairing import peer_problems
 from core.planning.solve.shard_cache import ShardCache
 from core.planning.solve.speculation import may_take_a_draft
 
@@ -117,6 +118,11 @@ class Planner:
         changes = self._changes_from_expected(settings, outcome)
         problems += [each.as_problem(str(settings.expect)) for each in causes_among(changes)]
         notes = [f"since --expect {settings.expect}, {each}" for each in changes if not each.of_stack]
+        if peer := self._extras.peer:
+            problems += peer_problems(settings, outcome.plan, peer)
+            notes += (
+                [] if problems else [f"this worker and the {peer.settings.disaggregation_mode} worker of --peer match"]
+            )
         return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
 
     def _negotiated(self, settings: Settings) -> Outcome:

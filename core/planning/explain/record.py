@@ -153,6 +153,8 @@ def record_of(
             "host_bytes": _adapter_bytes(plan.lora, plan.dtype),
         },
         "pooling": msgspec.to_builtins(plan.model.pooling),
+        "disaggregation": plan.disaggregation
+        and {"mode": plan.disaggregation.mode, "transfer_backend": plan.disaggregation.backend},
         "options": dict(options),
         "libraries": plan.libraries,
         "bindings": _folded_bindings(plan, selections),

@@ -12,6 +12,7 @@ from core.planning.inputs.updates import UpdateChecker
 from core.planning.problems import Problem
 from core.planning.settings import Settings
 from core.planning.solve.negotiation import BackendSelection
+from core.planning.solve.pairing import Peer
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,8 @@ class CommandExtras:
     """Settings whose default an environment variable changes, so that a fix must always give them explicitly."""
     keys: tuple[str, ...] = ()
     """The flags by which the command gave API keys, which a fix must neither show nor lose."""
+    peer: Peer | None = None
+    """The worker that this one must be able to serve with, from `--peer`."""
 
 
 @dataclass(frozen=True, slots=True)

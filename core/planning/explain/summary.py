@@ -51,6 +51,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
         ("output", _pooling(plan.model.pooling, plan.model.hidden_size) if plan.model.pooling else ""),
         ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
         ("LoRA", _lora(record["lora"]) if record["lora"] else ""),
+        ("role", f"{role.mode} worker, moving KV by {role.backend}" if (role := plan.disaggregation) else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
         *(("" if index else "stages", _stage(stage)) for index, stage in enumerate(record["stages"])),
         ("memory", bar),

@@ -6,7 +6,7 @@ A name that this project added after its first release yields to an installed pl
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from core.api import Backend, ChatFormat, GPUProfile, Offer, OneOf, WeightFormat
+from core.api import Backend, ChatFormat, GPUProfile, Offer, OneOf, TransferBackend, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
 from core.planning.inputs.api_versions import amended
 from core.planning.inputs.declarations import Declaration, names_of
@@ -55,6 +55,8 @@ def claims_of(declaration: Declaration) -> list[Claim]:
         return [own, *(_architecture_claim(declaration, name) for name in declaration.architectures)]
     if isinstance(declaration, GPUProfile):
         return [Claim("gpu", declaration.name)]
+    if isinstance(declaration, TransferBackend):
+        return [Claim("transfer", declaration.name)]
     return [Claim("format" if isinstance(declaration, WeightFormat) else "layout", declaration.name)]
 
 

@@ -33,6 +33,7 @@ from core.api import (
     QuantBackend,
     RecurrentBackend,
     Tool,
+    TransferBackend,
     WeightFormat,
     dtype_bytes,
 )
@@ -44,13 +45,14 @@ from core.planning.inputs.released import RELEASED_FLAGS
 from core.planning.settings import flag
 from core.planning.wording import suggestion
 
-Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily | GPUProfile | ChatFormat
+Declaration = Backend | WeightFormat | KVLayout | ModelFamily | DraftFamily | GPUProfile | ChatFormat | TransferBackend
 _RETURNS: Mapping[str, tuple[type[Declaration], ...]] = {
     **{each.hook: (each.backend, *each.storage) for each in KINDS.values()},
     "core_chat_formats": (ChatFormat,),
     "core_model_families": (ModelFamily,),
     "core_draft_families": (DraftFamily,),
     "core_gpu_profiles": (GPUProfile,),
+    "core_transfer_backends": (TransferBackend,),
 }
 _FIELDS: Mapping[str, tuple[type | UnionType, str]] = {
     **dict.fromkeys(["priority", "workspace_bytes", "memory_mib", "bandwidth_gb_s"], (int, "an integer")),
@@ -121,6 +123,8 @@ def check_declaration(declaration: Declaration) -> None:
         _validate_family(declaration)
     elif isinstance(declaration, GPUProfile):
         _validate_profile(declaration)
+    elif isinstance(declaration, TransferBackend):
+        _validate_transfer(declaration)
 
 
 def requirements_of(backend: Backend) -> list[Library | Tool]:
@@ -157,7 +161,7 @@ def _check_names(declaration: Declaration) -> None:
     name = declaration.name
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name) or name == "auto":
         raise ValueError(f"{name!r} cannot be a name on a command line")
-    if not isinstance(declaration, Backend | WeightFormat | KVLayout | ChatFormat):
+    if not isinstance(declaration, Backend | WeightFormat | KVLayout | ChatFormat | TransferBackend):
         return
     path = declaration.dequantize if isinstance(declaration, WeightFormat) else declaration.factory
     if not isinstance(path, str) or not _IMPORT_PATH.fullmatch(path):
@@ -169,6 +173,14 @@ def _validate_chat_format(declared: ChatFormat) -> None:
         raise ValueError(f"the kind of {declared.name} is {declared.kind!r}, not 'tool_call' or 'reasoning'")
     if reserved := {"auto", "none"}.intersection(names_of(declared)):
         raise ValueError(f"a chat format cannot be called {min(reserved)}")
+
+
+def _validate_transfer(declared: TransferBackend) -> None:
+    for each in declared.requires:
+        if not isinstance(each, Library | Tool):
+            raise TypeError(f"{declared.name} requires {each!r}, which is neither a Library nor a Tool")
+        if isinstance(each, Library):
+            SpecifierSet(each.versions)
 
 
 def _check_fields(declared: Declaration | Offer | Flag, owner: str) -> None:

@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 from typing import Any
 
-from core.api import Backend, ChatFormat, Flag, GPUProfile, KVLayout, Library, Tool, WeightFormat
+from core.api import Backend, ChatFormat, Flag, GPUProfile, KVLayout, Library, Tool, TransferBackend, WeightFormat
 from core.api.models import DraftFamily, ModelFamily
 from core.api.needs import AnyKind
 from core.errors import UsageError
@@ -60,6 +60,9 @@ class Registry:
     """The GPU profiles, in the order in which they were declared."""
     chat_formats: tuple[ChatFormat, ...] = ()
     """The tool-call and reasoning formats."""
+    transfers: Mapping[str, TransferBackend] = field(default_factory=dict)
+    transfer_plugins: Mapping[str, str] = field(default_factory=dict)
+    """The plugin that declared each of `transfers`."""
 
     def of_kind(self, kind: AnyKind) -> list[Installed]:
         return [each for each in self.backends if each.kind == kind]
@@ -122,7 +125,8 @@ class Registry:
 
     @property
     def requirements(self) -> list[Library | Tool]:
-        return [requirement for each in self.backends for requirement in requirements_of(each.backend)]
+        of_kernels = [requirement for each in self.backends for requirement in requirements_of(each.backend)]
+        return of_kernels + [requirement for each in self.transfers.values() for requirement in each.requires]
 
 
 def discover() -> Registry:
@@ -166,6 +170,8 @@ def collect(plugins: Iterable[tuple[str, object]]) -> Registry:
         formats={d.name: d for _, d in by_seniority if isinstance(d, WeightFormat)},
         layouts={d.name: d for _, d in by_seniority if isinstance(d, KVLayout)},
         chat_formats=tuple(d for _, d in by_seniority if isinstance(d, ChatFormat)),
+        transfers={d.name: d for _, d in kept if isinstance(d, TransferBackend)},
+        transfer_plugins={d.name: plugin for plugin, d in kept if isinstance(d, TransferBackend)},
         failures=tuple(failures),
         skipped_flags={name: failure for name, failure in skipped_flags.items() if flag(name) not in taken},
         yielded=(*notes, *_core_flag_notes(owners)),

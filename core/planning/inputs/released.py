@@ -25,6 +25,7 @@ FIRST_NAMES: Mapping[str, frozenset[str]] = {
         attention:dsa attention:nsa flag:dsa_decode_backend flag:dsa_prefill_backend flag:nsa_decode_backend
         flag:nsa_prefill_backend layout:sparse_latent
         """),
+    "core-kv-nixl": frozenset(),
     "core-minimax-m3": _words(""),
     "core-deep-gemm": frozenset(),
     "core-deepseek-v4": frozenset(),

@@ -59,6 +59,7 @@ SHIPPED_PLUGINS = (
     ),
     ShippedPlugin("deep_gemm", ("quant:deep_gemm", "moe:deep_gemm")),
     ShippedPlugin("deepseek_v4", (), has_cuda_extra=False, architectures=("DeepseekV4ForCausalLM",)),
+    ShippedPlugin("kv_nixl", ("transfer:nixl",), has_cuda_extra=False),
     ShippedPlugin("moe_cutlass", ("moe:cutlass", "moe:flashinfer_cutlass")),
     ShippedPlugin(
         "moe_flashinfer_trtllm", ("moe:flashinfer_trtllm", "moe:flashinfer_trtllm_routed", "moe:flashinfer_mxfp4")

@@ -21,6 +21,7 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag
 from core.planning.solve.buffers import negotiate_with_buffers
 from core.planning.solve.determinism import determinism_notes, determinism_problems
+from core.planning.solve.disaggregation import choose_disaggregation
 from core.planning.solve.dispatch import choose_dispatch
 from core.planning.solve.graphs import choose_graphs
 from core.planning.solve.host_tier import choose_host_tier
@@ -146,6 +147,7 @@ def make_plan(
     sizes = pipeline.sizes
     caching, cost = pipeline.largest_cache(model, stack.bindings)
     host_tier = choose_host_tier(settings, host, ranks.layout, caching, sizes.memory, cost, sizes.tokens)
+    disaggregation = choose_disaggregation(settings, registry, host)
     problems = (
         *stored.problems,
         *_model_limit_problems(settings, stored, draft),
@@ -153,6 +155,7 @@ def make_plan(
         *speculation.problems,
         *lora.problems,
         *dispatch.problems,
+        *disaggregation.problems,
     )
     problems += (
         *ranks.problems,
@@ -172,6 +175,7 @@ def make_plan(
         *checkpoint_notes(settings, stored, draft),
         *speculation.notes,
         *lora.notes,
+        *disaggregation.notes,
         *stack.notes,
     ]
     notes += [
@@ -231,6 +235,7 @@ def make_plan(
         lora=lora.plan,
         deterministic=settings.enable_deterministic_inference,
         stages=pipeline.stages,
+        disaggregation=disaggregation.plan,
     )
     plan = pipeline.with_fullest_weights(plan)
     notes += [*sizes.notes, *host_tier.notes, *graphs.notes, *backend_notes(plan, settings, registry)]

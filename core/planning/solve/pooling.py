@@ -17,6 +17,7 @@ _REFUSED = (
     "enable_hierarchical_cache",
     "enable_memory_saver",
     "enable_deterministic_inference",
+    "disaggregation_mode",
 )
 _UNUSED = (
     *("disable_radix_cache", "swa_full_tokens_ratio", "decode_attention_backend"),

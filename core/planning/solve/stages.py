@@ -177,6 +177,9 @@ def _feature_problems(settings: Settings) -> Iterator[Problem]:
     if settings.speculative_algorithm:
         message = "speculative decoding does not work with pipeline stages (--pp-size)"
         yield Problem(message, (Edit.drop("speculative_algorithm"), *_without_stages(settings)))
+    if settings.disaggregation_mode != "null":
+        message = "a prefill or decode worker cannot have pipeline stages (--pp-size)"
+        yield Problem(message, (*_without_stages(settings), Edit.drop("disaggregation_mode")))
 
 
 def _without_stages(settings: Settings) -> tuple[Edit, ...]:

@@ -13,10 +13,12 @@ from msgspec.structs import replace
 
 from core.errors import CoreError, RequestError
 from core.messages import Abort, Command, ControlReply, Details, Flush, Flushed, Request, Status, StepOutput, Vocabulary
+from core.messages.handoff import HandoffEvent
 from core.plan import Layout
 from core.server.client import request_log
 from core.server.client.controls import Controls
 from core.server.client.engine_process import EngineProcesses
+from core.server.client.handoffs.base import Handoffs
 from core.server.client.job import Job
 from core.server.client.metrics import Metrics, Outcome
 from core.server.client.model_health import ModelHealth
@@ -56,6 +58,8 @@ class Dispatcher:
         self.weights = WeightsState()
         self.on_close: Callable[[], None] = lambda: None
         """A callback for when the dispatcher stops accepting requests, on a failure or a drain."""
+        self.handoffs: Handoffs | None = None
+        """On a prefill or decode worker, what passes each sequence to the engine."""
         self._engine = engine
         self._layout = layout
         self._max_running = max_running
@@ -100,6 +104,8 @@ class Dispatcher:
                 self.metrics.statuses[event.dp_rank] = event
             elif isinstance(event, ControlReply):
                 self.controls.deliver(event)
+            elif isinstance(event, HandoffEvent) and self.handoffs:
+                self.handoffs.observe(event)
         self._decide_trials()
 
     def fail(self, cause: str) -> None:
@@ -165,7 +171,7 @@ class Dispatcher:
         self.check_capacity(len(job.generations))
         if any(each.request.adapter in self.unloaded_adapters for each in job.generations):
             raise RequestError("the request's LoRA adapter has just been unloaded", "lora_path")
-        commands: defaultdict[int, list[Command]] = defaultdict(list)
+        commands: defaultdict[int, list[Request]] = defaultdict(list)
         for generation, name in zip(job.generations, job.names, strict=True):
             request = generation.request
             dp_rank = self._router.route(request.prompt, request.cache_namespace)
@@ -175,7 +181,7 @@ class Dispatcher:
         self._jobs += 1
         try:
             for replica, own in commands.items():
-                self._engine.send(replica, own)
+                self._submit(replica, own)
             if self._max_queued is None or len(self._unfinished) <= self._max_queued:
                 job.accept()
             else:
@@ -201,6 +207,15 @@ class Dispatcher:
         self._drop(list(chosen), "abort")
         self._decide_trials()
 
+    def end(self, request_id: int, failure: str | None) -> None:
+        """End a sequence for its handoff's sake: with a 503 if there is a `failure`, or else with no more output."""
+        if entry := self._unfinished.get(request_id):
+            if not failure:
+                entry.generation.finish("length")
+            entry.job.wake(RequestError(failure, status=503) if failure else None)
+            self._drop([request_id], "error" if failure else "done")
+            self._decide_trials()
+
     async def flush_cache(self) -> Flushed | None:
         """Flush every prefix cache. Return the answer of the fullest pools, or None if a request may hold KV."""
         while not self._failure and (not self._unfinished or self.weights.pause in ("abort", "retract")):
@@ -211,6 +226,13 @@ class Dispatcher:
         if self._failure:
             raise self._failure
         return None
+
+    def _submit(self, replica: int, requests: list[Request]) -> None:
+        if self.handoffs is None:
+            self._engine.send(replica, list(requests))
+            return
+        for request in requests:
+            self.handoffs.open(request, lambda command: self._engine.send(replica, [command]))
 
     def _send_to_rank(self, dp_rank: int, requests: list[Request]) -> None:
         replica, group = divmod(dp_rank, self._layout.attention_dp)
@@ -291,6 +313,8 @@ class Dispatcher:
         """Stop tracking a sequence, record it in the metrics and the request log, and return its DP rank."""
         entry = self._unfinished.pop(request_id)
         self._router.release(entry.dp_rank)
+        if self.handoffs:
+            self.handoffs.close(request_id)
         if entry.has_started:
             self._queue_limit.record_room(entry.dp_rank, None)
         seconds = time.monotonic() - entry.job.arrived

@@ -38,7 +38,17 @@ class Job:
         self._decided.set()
 
     async def wait_until_accepted(self) -> None:
-        """Wait for `accept`, or raise the job's failure if that comes first."""
+        """Wait for `accept`, or raise the job's failure if that comes first.
+
+        A job that depends on another worker is accepted only by its first output, so that it can still fail with a 503.
+        """
+        if self.generations[0].request.handoff:
+            while not (self._failure or any(each.has_new_output for each in self.generations)):
+                self._changed.clear()
+                await self._changed.wait()
+            if self._failure:
+                raise self._failure
+            return
         await self._decided.wait()
         if self._failure and not self._is_accepted:
             raise self._failure

@@ -7,6 +7,7 @@ from core.errors import RequestError
 from core.messages import Request
 from core.messages.sampling_params import SamplingParams, for_sample
 from core.server.client import request_log
+from core.server.client.handoffs.rooms import Bootstrap, hand_off
 from core.server.client.job import Job
 from core.server.client.limits import MAX_INPUT_SIZE, MAX_MEDIA_BYTES, MAX_TOP_LOGPROBS_IN_REPLY, check_sequence_count
 from core.server.client.service import Service
@@ -30,7 +31,10 @@ class Submission:
         self._frontend = service.frontend
         self._arrived = self._last_yield = time.monotonic()
         self._size = self._top_logprobs = 0
+        self._role = service.plan.disaggregation
         self.generations: list[Generation] = []
+        self.bootstrap = Bootstrap()
+        """The router's fields, which a prefill or decode worker requires. A route that takes them sets this."""
 
     def check_capacity(self, sequences: int) -> None:
         """Reject a batch of this many sequences if it cannot be accepted. Call this before tokenizing it."""
@@ -86,6 +90,9 @@ class Submission:
 
     def job(self, names: list[str], streaming: bool) -> Job:
         """Log the request, and return its job. `names` holds the `rid` of each sequence."""
+        if self._role:
+            adapters = {each.id: name for name, each in self._frontend.adapters.loaded.items()}
+            self.generations[:] = hand_off(self.generations, self.bootstrap, self._role, adapters)
         job = Job(self.generations, names, streaming, self._arrived)
         request_log.arrived(job, self._frontend)
         return job

@@ -19,6 +19,7 @@ _NODE_LOCAL = {
     "kv.tokens",
     "kv.max_tokens",
     "seed",
+    "disaggregation.host",
 }
 _MAX_NAMED = 3
 

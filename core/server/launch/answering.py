@@ -13,12 +13,16 @@ import uvicorn
 
 from core.api import ChatFormat
 from core.messages import Ready
-from core.plan import Plan
+from core.plan import DisaggregationPlan, Plan
 from core.planning.explain.result import PlanningResult
-from core.server.addresses import BACKLOG
+from core.planning.solve.pairing import profile_of
+from core.server.addresses import BACKLOG, listen
 from core.server.client import request_log
 from core.server.client.dispatcher import SHUTTING_DOWN, Dispatcher
 from core.server.client.engine_process import EngineProcesses
+from core.server.client.handoffs.base import Handoffs
+from core.server.client.handoffs.decode import DecodeHandoffs
+from core.server.client.handoffs.prefill import PrefillHandoffs
 from core.server.client.metrics import REPORT_INTERVAL_S
 from core.server.client.service import Service
 from core.server.launch.connections import ConnectionLimits
@@ -66,6 +70,7 @@ async def serve_http(
     admin = AdminAccess(admin_api_key, has_api_key=bool(api_key), address=address)
     dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
     dispatcher.weights.version = settings.weight_version
+    dispatcher.handoffs = await make_handoffs(plan.disaggregation, dispatcher) if plan.disaggregation else None
     service: asyncio.Future[Service] = loop.create_future()
     verbose = settings.log_level == "debug"
     server = _Server(
@@ -91,6 +96,8 @@ async def serve_http(
     async def dispatch() -> None:
         loading = asyncio.to_thread(_load_frontend, plan, TextSettings.from_settings(settings), chat_formats)
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
+        if dispatcher.handoffs:
+            dispatcher.handoffs.profile = await asyncio.to_thread(profile_of, plan)
         engine.start_watchdog()
         await dispatcher.try_model(plan.model.vocab_size)
         gc.freeze()  # Otherwise a full garbage collection walks all of transformers, stalling every stream.
@@ -115,10 +122,22 @@ async def serve_http(
     await asyncio.wait([http, backend], return_when=asyncio.FIRST_COMPLETED)
     failure = backend.exception() if backend.done() and not backend.cancelled() else None
     dispatcher.fail(str(failure or SHUTTING_DOWN))
+    if dispatcher.handoffs:
+        dispatcher.handoffs.stop()
     server.stop()
     await http
     if failure:
         raise failure
+
+
+async def make_handoffs(role: DisaggregationPlan, dispatcher: Dispatcher) -> Handoffs:
+    """Make a prefill or decode worker's frontend. The former's port is taken now, so that a busy one fails early."""
+    if role.mode == "decode":
+        return DecodeHandoffs(dispatcher, role.timeout)
+    listener = listen(role.host, role.bootstrap_port, "--disaggregation-bootstrap-port")
+    await (handoffs := PrefillHandoffs(dispatcher, role.timeout, listener)).listen()
+    logger.info("The bootstrap port is %d", handoffs.port)
+    return handoffs
 
 
 def _load_frontend(plan: Plan, settings: TextSettings, chat_formats: Sequence[ChatFormat]) -> Frontend:

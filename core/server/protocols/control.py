@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 
 from core.errors import RequestError
 from core.planning.explain.report import to_json
+from core.server.client.handoffs.prefill import PrefillHandoffs
 from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
 from core.server.client.metrics import exposition
 from core.server.client.service import Service, off_loop, service_of, split_prompts
@@ -129,6 +130,8 @@ async def server_info(request: Request) -> Response:
         "max_total_num_tokens": service.kv_tokens,
         "weight_version": service.dispatcher.weights.version,
     }
+    if isinstance(handoffs := service.dispatcher.handoffs, PrefillHandoffs):
+        resolved["disaggregation_bootstrap_port"] = handoffs.port
     state, total = dict(resolved), service.dispatcher.metrics.total
     if service.drafts_per_step and total.decodes:
         state["avg_spec_accept_length"] = total.decoded_tokens / total.decodes

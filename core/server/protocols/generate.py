@@ -18,7 +18,7 @@ from core.server.client.limits import Label
 from core.server.client.service import Service, service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.http import JobResponse
-from core.server.protocols.parsing import Unimplemented, client_param_names, parse, read_object
+from core.server.protocols.parsing import Unimplemented, client_param_names, parse, read_bootstrap, read_object
 from core.server.protocols.sampling_fields import Priority, SamplingFields
 from core.server.protocols.writer import LazyArray
 from core.text.frontend import Prompt
@@ -151,7 +151,8 @@ def _top(tokenizer: Tokenizer | None, entry: Logprob) -> list[tuple[float, int, 
 async def generate(request: Request) -> Response:
     """Generate from text or token ids, in SGLang's native format."""
     submission = Submission(service := service_of(request))
-    body = parse(await read_object(request), GenerateBody, _UNIMPLEMENTED)
+    body = parse(fields := await read_object(request), GenerateBody, _UNIMPLEMENTED)
+    submission.bootstrap = read_bootstrap(fields, service)
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids", "text")
     param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
@@ -159,7 +160,7 @@ async def generate(request: Request) -> Response:
     given_sampling = body.sampling_params
     if isinstance(given_sampling, list):
         each_sampling = _for_each(given_sampling, len(prompts), "sampling_params")
-        samplings = [parse(fields, Sampling, _UNIMPLEMENTED_SAMPLING) for fields in each_sampling]
+        samplings = [parse(each, Sampling, _UNIMPLEMENTED_SAMPLING) for each in each_sampling]
     else:
         samplings = [parse(given_sampling, Sampling, _UNIMPLEMENTED_SAMPLING)] * len(prompts)
     submission.check_capacity(sum(sampling.n for sampling in samplings))

@@ -9,8 +9,9 @@ import msgspec
 from fastapi import Request
 
 from core.errors import RequestError
+from core.server.client.handoffs.rooms import Bootstrap
 from core.server.client.limits import check_body_size, check_json_shape
-from core.server.client.service import off_loop
+from core.server.client.service import Service, off_loop
 
 Body = TypeVar("Body")
 Unimplemented = Mapping[str, tuple[Any, ...]]
@@ -64,6 +65,11 @@ def parse(fields: Mapping[str, Any], kind: type[Body], unimplemented: Unimplemen
         if message.startswith("Invalid value "):  # msgspec's words for an unknown tag, such as a block's `type`.
             message = f"{message.removeprefix('Invalid value ')} is not supported here"
         raise RequestError(f"{param}: {message}" if param else message, param) from error
+
+
+def read_bootstrap(fields: Mapping[str, Any], service: Service) -> Bootstrap:
+    """Parse the `bootstrap_*` fields that a router adds. A server that is no prefill or decode worker ignores them."""
+    return parse(fields, Bootstrap, {}) if service.plan.disaggregation else Bootstrap()
 
 
 @contextmanager

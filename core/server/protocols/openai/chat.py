@@ -12,7 +12,7 @@ from core.server.client.service import service_of
 from core.server.client.submission import Submission
 from core.server.protocols.chat_request import ChatRequest, logprob_entry
 from core.server.protocols.openai.common import respond
-from core.server.protocols.parsing import decode_object, read_body
+from core.server.protocols.parsing import decode_object, read_body, read_bootstrap
 from core.server.protocols.writer import LazyArray
 from core.text.chat_reply import ChatReply
 from core.text.generation import Output
@@ -78,7 +78,8 @@ def _tool_call(name: str, arguments: str) -> dict[str, Any]:
 async def chat_completions(request: Request) -> Response:
     submission = Submission(service := service_of(request))
     content = await read_body(request)
-    chat = ChatRequest.parse(service, decode_object(content), len(content))
+    chat = ChatRequest.parse(service, fields := decode_object(content), len(content))
+    submission.bootstrap = read_bootstrap(fields, service)
     parsers = await chat.submit(submission)
     replies = [_Reply(each, chat.body.stream) for each in parsers]
     body, entry = chat.body, partial(logprob_entry, tokenizer=service.frontend.tokenizer)

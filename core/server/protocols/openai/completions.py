@@ -13,7 +13,7 @@ from core.messages import Logprob
 from core.server.client.service import off_loop, service_of, split_prompts
 from core.server.client.submission import Submission
 from core.server.protocols.openai.common import UNIMPLEMENTED, Body, respond
-from core.server.protocols.parsing import client_param_names, parse, read_object
+from core.server.protocols.parsing import client_param_names, parse, read_bootstrap, read_object
 from core.server.protocols.writer import LazyArray
 from core.text.frontend import Prompt
 from core.text.generation import Output
@@ -38,7 +38,8 @@ class CompletionBody(Body, kw_only=True):
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
     submission = Submission(service := service_of(request))
-    body = parse(await read_object(request), CompletionBody, _UNIMPLEMENTED)
+    body = parse(fields := await read_object(request), CompletionBody, _UNIMPLEMENTED)
+    submission.bootstrap = read_bootstrap(fields, service)
     adapter = service.check_model(body.model, body.lora_path)
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of is not supported; leave it out", "best_of")
