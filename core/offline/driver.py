@@ -1,9 +1,11 @@
 """`Driver`, which runs `Engine`'s steps and control operations, and passes the output to the open requests."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
 
+import torch
 from torch import Tensor
 
 from core.engine.worker.control import apply
@@ -43,6 +45,9 @@ class Driver:
                 self._loop.close()
             self._loop, self._absence = None, CoreError("this engine has been shut down")
             self.unfinished.clear()
+        gc.collect()  # The weights and the functions that load them refer to each other.
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         with self.lock:
