@@ -64,6 +64,7 @@ nav:
       - docs/operators/rollouts.md
       - docs/operators/parallelism.md
       - docs/operators/disaggregation.md
+      - docs/operators/scaling.md
       - docs/operators/production.md
       - docs/operators/tuning.md
   - Guides for plugin authors:
@@ -72,6 +73,7 @@ nav:
       - docs/plugin-authors/recurrent-layers.md
       - docs/plugin-authors/lora.md
       - docs/plugin-authors/transfer-backends.md
+      - docs/plugin-authors/dispatch.md
       - docs/plugin-authors/adding-a-family.md
       - docs/plugin-authors/adding-a-format.md
       - docs/plugin-authors/adding-a-chat-format.md

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from core.api import Dispatched, Dispatcher
+from core.api import ActivationQuant, Dispatched, Dispatcher
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import guarded
@@ -21,7 +21,8 @@ class DispatchCase:
     tokens' results without the others, and a token that reaches the wrong expert or returns to the wrong place shows.
     """
 
-    def __init__(self, dispatcher: Dispatcher[Any]) -> None:
+    def __init__(self, dispatcher: Dispatcher[Any], activation_quant: ActivationQuant = "none") -> None:
+        self._activation_quant = activation_quant
         self._dispatcher, self._need, self._context = dispatcher, dispatcher.need, dispatcher.context
         self._generator = torch.Generator(self._context.device).manual_seed(0)
         self._gains = self._uniform(self._need.experts, self._need.hidden)
@@ -61,7 +62,7 @@ class DispatchCase:
     def compare(self, out: Tensor, inputs: list[Tensor]) -> None:
         """Assert that `out` is the sum over all ranks' experts for these inputs."""
         _assert_layout("the result of combine", out, self._context.dtype, inputs[0].shape)
-        assert_close(out, self._experts(*inputs, slice(None)))
+        assert_close(out, self._experts(*inputs, slice(None)), self._activation_quant)
 
     def _finish(self, dispatched: Dispatched[Any]) -> Tensor:
         first = self._dispatcher.group.rank * self._need.local_experts

@@ -93,6 +93,12 @@ def test_latent_experts_and_experts_that_the_model_routes(family, tiny):
 
 
 @pytest.mark.slow
+def test_the_transformers_fallback(tiny):
+    folder, oracle = tiny("qwen3-moe")
+    check(dispatching(folder, model_impl="transformers", **LAYOUTS["tp"]), oracle)
+
+
+@pytest.mark.slow
 def test_within_each_stage_of_a_pipeline(tiny):
     folder, oracle = tiny("qwen3-moe")
     check(dispatching(folder, pp_size=2, **LAYOUTS["tp"]), oracle)

@@ -157,12 +157,13 @@ def _lora_checks(binding: Binding, plan: Plan, kernel: Any) -> Iterator[tuple[st
 
 
 def _dispatch_checker(binding: Binding, plan: Plan, dispatcher: Any) -> Callable[[MatrixProbe], None]:
-    return lambda probe: DispatchCase(dispatcher).check(min(probe.tokens, dispatcher.context.max_tokens))
+    case = DispatchCase(dispatcher, binding.activation_quant)
+    return lambda probe: case.check(min(probe.tokens, dispatcher.context.max_tokens))
 
 
 def _dispatch_checks(binding: Binding, plan: Plan, dispatcher: Any) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yield the largest steps of each sort. None is cached: a rank that skipped one would leave the others waiting."""
-    case, context = DispatchCase(dispatcher), dispatcher.context
+    case, context = DispatchCase(dispatcher, binding.activation_quant), dispatcher.context
     for name, most, fixed in [("exact", context.max_tokens, False), ("fixed", context.max_fixed_tokens, True)]:
         if tokens := within_limit(plan, most):
             for load in get_args(Load):

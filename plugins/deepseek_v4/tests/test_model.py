@@ -71,7 +71,11 @@ def test_preempted_requests_resume_their_unfinished_groups(saved):
     assert engine._loop.scheduler.status(0, 0).preemptions
 
 
-@pytest.mark.parametrize("flags", [{"ep_size": 2}, {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [{"ep_size": 2}, {"moe_a2a_backend": "torch"}, {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}],
+    ids=str,
+)
 def test_ranks_match(saved, flags):
     folder, oracle = saved
     prompts = [random_prompt(21), random_prompt(3)]

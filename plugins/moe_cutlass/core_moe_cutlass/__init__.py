@@ -23,8 +23,14 @@ CORE_API_VERSION = 2
 GEMM_WORKSPACE_BYTES = 2**20
 _BLACKWELL = {"sm100", "sm103", "sm120"}
 _WITH_FP8 = {"sm89", "sm90", *_BLACKWELL}
-_ROUTED: dict[str, Any] = {"routed": True, "routing": "softmax_renormalized", "groups": 1, "kept_groups": 1}
-"""The traits of a layer whose tokens arrive with their experts, as after an all-to-all dispatch."""
+_ROUTED: dict[str, Any] = {
+    "routed": True,
+    "routing": "softmax_renormalized",
+    "groups": 1,
+    "kept_groups": 1,
+    "has_run_on": frozenset(),
+}
+"""The terms for a layer whose tokens arrive with their experts, as after an all-to-all dispatch."""
 
 
 def _offer(weight_format: str, device: set[str], hidden: int, intermediate: int, **overrides: Any) -> Offer:

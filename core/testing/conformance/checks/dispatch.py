@@ -107,7 +107,7 @@ def _on_every_rank(case: Case, work: Callable[[DispatchCase, _TapedGroup], _Resu
     def run(rank: int) -> _Result:
         context = replace(shared, expert_group=groups[rank], max_fixed_tokens=fixed)
         dispatcher = resolve_name(case.design.installed.backend.factory)(need, context)
-        return work(DispatchCase(dispatcher), groups[rank])
+        return work(DispatchCase(dispatcher, case.design.offer.activation_quant), groups[rank])
 
     return threads.run(run, need.ep_size)
 
