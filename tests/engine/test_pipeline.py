@@ -17,6 +17,7 @@ from core.text.frontend import Frontend, Prompt, TextSettings
 from tests.engine import test_faults as faults
 from tests.engine.structured import test_constraints as grammars
 from tests.support.hybrid import write_hybrid
+from tests.support.stacks import as_on_a_gpu
 
 pytestmark = pytest.mark.usefixtures("quick_probes")
 slow = pytest.mark.slow
@@ -173,3 +174,16 @@ def test_a_stage_loads_and_caches_just_what_the_plan_counts(family, tiny, monkey
 def test_a_layer_that_changes_what_it_carries_is_an_error_and_not_a_broadcast():
     with pytest.raises(ValueError, match="keep the shapes and dtypes"):
         Activations([torch.zeros(1, 8)], 4).write([torch.zeros(2, 1)])
+
+
+def test_in_deterministic_mode_stages_give_the_bits_of_one_stage(tiny):
+    plans = [ranks.plan_for(tiny("qwen3-moe")[0], pp_size=n, enable_deterministic_inference=True) for n in (1, 2)]
+    alone, staged = (ranks.generate(plan, PROMPTS, greedy(4)) for plan in plans)
+    assert [repr(each.logprobs) for each in staged] == [repr(each.logprobs) for each in alone]
+
+
+@slow
+def test_with_the_kernels_of_a_gpu(tiny):
+    folder, oracle = tiny("qwen3")
+    plan = ranks.plan_for(folder, pp_size=2, dtype="float32", chunked_prefill_size=24, page_size=8)
+    check(as_on_a_gpu(plan), oracle, PROMPTS[1:], tokens=3)

@@ -123,12 +123,14 @@ MLA = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 FAMILIES = [
     ("qwen3.5", [*ATTENTION, *GATED_DELTA, "gate_proj"], {"tp_size": 2}),
     ("deepseek-v3", MLA, {"tp_size": 2}),
+    ("qwen3.5", ATTENTION, {"pp_size": 2}),  # The first stage has no adapted layer.
 ]
 MORE_FAMILIES = [
     ("qwen3-next", ["in_proj_qkvz", "in_proj_ba", "out_proj", *ATTENTION], {"tp_size": 2}),
     ("qwen3-next", ["in_proj_qkvz", "in_proj_ba"], {}),
     ("qwen3", "all-linear", {"tp_size": 4}),
     ("qwen2", "all-linear", {"tp_size": 2}),
+    ("qwen2", "all-linear", {"pp_size": 2, "tp_size": 2}),
     ("qwen3-moe", ATTENTION, {"tp_size": 2, "attn_dp_size": 2}),
     ("deepseek-v3.2", MLA, {}),
     ("nemotron-h", ["in_proj", *ATTENTION, "up_proj"], {"tp_size": 2}),

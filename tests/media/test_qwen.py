@@ -99,6 +99,12 @@ def test_images_match_on_two_ranks(family, flags, made):
     check_on_ranks(made(family), [SEVERAL, ["12"]], tp_size=2, chunked_prefill_size=16, **flags)
 
 
+def test_deepstack_stays_in_the_first_pipeline_stage_and_the_next_still_gets_mrope(made):
+    check_on_ranks(made("qwen3-vl"), [SEVERAL, ["12"]], pp_size=2, chunked_prefill_size=16)
+    with pytest.raises(AssertionError, match=r"tower's\s+features"):
+        ranks.plan_for(made("qwen3-vl").folder, pp_size=3, enable_multimodal=True)
+
+
 @pytest.mark.parametrize(
     ("shape", "layers"),
     [(CHAIN, ["linear_attention", "full_attention"]), (TREE, ["full_attention"] * 2)],

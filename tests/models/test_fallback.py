@@ -45,6 +45,7 @@ def test_two_ranks_match_transformers(model_type, sharded, tmp_path):
     plan = sweep.plan(tmp_path, tp_size=2).plan
     assert Counter(site.matrix.parallel for site in plan.model.linears if site.layer is not None) == sharded
     sweep.assert_serves(plan, model)
+    assert "fallback runs a model as a single layer" in sweep.plan(tmp_path, pp_size=2).problems[0].message
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_coroutines_share_steps_and_wait_out_a_pause(engine, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", [{"tp_size": 2, "ep_size": 2}, {"tp_size": 2, "moe_a2a_backend": "torch"}, {"dp_size": 2}]
+    "flags", [{"tp_size": 2, "ep_size": 2}, {"tp_size": 2, "moe_a2a_backend": "torch"}, {"dp_size": 2}, {"pp_size": 2}]
 )
 def test_several_ranks_generate_and_take_updates(flags, tiny):
     folder, model = tiny("qwen3-moe")

@@ -73,7 +73,12 @@ def test_preempted_requests_resume_their_unfinished_groups(saved):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"ep_size": 2}, {"moe_a2a_backend": "torch"}, {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}],
+    [
+        {"ep_size": 2},
+        {"moe_a2a_backend": "torch"},
+        {"pp_size": 3, "tp_size": 1},
+        {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True},
+    ],
     ids=str,
 )
 def test_ranks_match(saved, flags):

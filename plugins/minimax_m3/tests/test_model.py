@@ -77,6 +77,11 @@ def test_a_prefix_hit_inside_a_block_and_a_preemption_change_nothing(tiny):
     assert_all_match(model, prompts, outputs)
 
 
+def test_pipeline_stages_match(tiny):
+    (folder, model), prompts = tiny, [random_prompt(23)]
+    assert_all_match(model, prompts, generate(plan_for(folder, pp_size=2, **FLAGS), prompts, greedy(2)))
+
+
 def test_ranks_that_repeat_a_kv_head_repeat_its_index_head(tiny):
     (folder, model), prompts = tiny, [random_prompt(23)]
     assert_all_match(model, prompts, generate(plan_for(folder, tp_size=4, ep_size=2, **FLAGS), prompts, greedy(2)))

@@ -139,6 +139,8 @@ def test_a_drafts_cache_is_among_the_buffers_and_the_plan_counts_every_byte(mode
     ("name", "flags"),
     [
         ("hybrid:qwen3.5", {"tp_size": 2}),
+        ("hybrid:qwen3.5", {"pp_size": 2}),
+        pytest.param("hybrid:nemotron-3-super", {"pp_size": 3}, marks=slow),
         pytest.param("mtp", CHAIN | {"tp_size": 4, "attn_dp_size": 2, "max_running_requests": 6}, marks=slow),
     ],
 )

@@ -14,7 +14,7 @@ import numpy as np
 from core.engine.runner.launched import Launched
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
-from core.engine.step import Ints, Step, StepResult
+from core.engine.step import NULL_REQUEST_INDEX, Ints, Step, StepResult
 from core.engine.transfer import upload_ints
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pipeline.link import StageLink
@@ -70,14 +70,15 @@ class PipelineLoop(EngineLoop):
         self._decoder = msgspec.msgpack.Decoder(_Report)
         self._vote_in_stage = ranks.pipeline.attention_cpu_group.unanimous
         self._in_flight: deque[_InFlight] = deque()
+        null = np.full(1, NULL_REQUEST_INDEX, np.int32)
+        self._upload_progress(null, null, null)  # Its kernel compiles now, and not while serving.
 
     def _launch(self, step: Step, is_own: bool) -> None:
         runner = self._runner
         if step.chunks:  # Launching many kernels can block until the activations arrive.
             self._report(len(self._in_flight))
         if not runner.samples and len(rows := step.decode_rows):
-            progress = [rows, step.decode_lengths - 1, self.scheduler.last_tokens(rows)]
-            runner.sequences.advance(*upload_ints(progress, runner.sequences.page_table.device))
+            self._upload_progress(rows, step.decode_lengths - 1, self.scheduler.last_tokens(rows))
         tokens = len(step.decode_rows) + sum(len(chunk.tokens) for chunk in step.chunks)
         self._link.receive(tokens)
         started = runner.start(step)
@@ -90,6 +91,11 @@ class PipelineLoop(EngineLoop):
             self._in_flight.append(_InFlight(step.sampled_rows, constrained, in_time, launched))
         # With overlap, the last stage queues its next step before it waits for this one.
         self._report(len(self._in_flight) - (is_own and self._overlap))
+
+    def _upload_progress(self, rows: Ints, lengths: Ints, last_tokens: Ints) -> None:
+        """Tell the device what sampling would have, in a stage that does not sample."""
+        sequences = self._runner.sequences
+        sequences.advance(*upload_ints([rows, lengths, last_tokens], sequences.page_table.device))
 
     def _steps_in_flight(self) -> int:
         return len(self._in_flight)
