@@ -63,6 +63,7 @@ nav:
       - docs/operators/deterministic.md
       - docs/operators/rollouts.md
       - docs/operators/parallelism.md
+      - docs/operators/pipeline.md
       - docs/operators/disaggregation.md
       - docs/operators/scaling.md
       - docs/operators/production.md

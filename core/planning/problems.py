@@ -8,6 +8,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/memory.py`: the weights or the context do not fit in memory.
 - `solve/host_tier.py`, `solve/buffers.py`: the host tier does not fit, or a KV layout's pages cannot be copied.
 - `solve/parallelism.py`: the TP, DP, EP and node flags disagree with each other or with the visible GPUs.
+- `solve/stages.py`: the model cannot be cut into `--pp-size` stages, or another feature rules them out.
 - `solve/dispatch.py`: the EP size does not suit all-to-all dispatch.
 - `solve/sharding.py`: the TP size does not divide the model's heads, experts or matrices. The lead-in of that
   message is in `solve/make_plan.py`.

@@ -82,8 +82,9 @@ def test_media_requests_match_after_preemption(make, made, stand_in):
 
 
 @needs_soundfile
-def test_media_requests_match_on_two_ranks(made, stand_in):
-    parts, plan = [picture(0), sound(0)], ranks.plan_for(made.folder, **FLAGS, tp_size=2, chunked_prefill_size=16)
+@pytest.mark.parametrize("layout", [{"tp_size": 2}, pytest.param({"pp_size": 2}, marks=pytest.mark.slow)], ids=str)
+def test_media_requests_match_on_two_ranks(layout, made, stand_in):
+    parts, plan = [picture(0), sound(0)], ranks.plan_for(made.folder, **FLAGS, **layout, chunked_prefill_size=16)
     conversation = msgspec.convert({"messages": [user_message(*parts)]}, Conversation)
     encoded, _ = Frontend(plan, TextSettings()).chat(conversation)
     (output,) = ranks.generate(plan, [encoded], greedy(3))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from core.api.models.decoder import SparseMLP
+from core.layers.builder import Builder
 from core.models.gemma4.encoder import VisionEncoder
 from core.models.gemma4.processor import Resizer
 from core.testing.conformance.cases.machine import Machine
@@ -74,6 +75,17 @@ def test_experts_that_are_not_given_the_padded_token_count_fail_only_with_dp_att
     call = SparseMLP.__call__
     monkeypatch.setattr(SparseMLP, "__call__", lambda self, x, _: call(self, x, 0))
     assert failed("family:minimax_m2", offer=1)[0] == {"with DP attention"}
+
+
+def test_a_family_that_declares_stages_but_builds_every_layer_fails_only_in_stages(monkeypatch):
+    build = Builder.__init__
+
+    def ignoring_the_stage(self, model, *arguments):
+        build(self, model, *arguments)
+        self.layers = range(model.num_layers)
+
+    monkeypatch.setattr(Builder, "__init__", ignoring_the_stage)
+    assert failed("family:llama", offer=1)[0] == {"in two pipeline stages"}
 
 
 def test_a_family_does_not_pass_on_another_familys_models(scaffold, core):

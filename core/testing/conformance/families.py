@@ -98,6 +98,12 @@ class _TinyModel:
         """Each rank has a prompt of its own length, so the experts work only if they get `Batch.dp_max_tokens`."""
         self.on_two_ranks(dp_size=2, enable_dp_attention=True)
 
+    def in_two_stages(self) -> None:
+        if self._described(pp_size=2) is None:
+            raise NotRun("this config's layers cannot be cut in two")
+        prompts = [random_prompt(19), random_prompt(3)]
+        self.compare(prompts, generate(plan_for(self._folder, pp_size=2, **_FLAGS), prompts, greedy(3)))
+
     def _described(self, **flags: Any) -> ModelDescription | None:
         """Return the family's description of this config, or None if it cannot be planned with these flags."""
         try:
@@ -110,6 +116,8 @@ class _TinyModel:
         described = self._described()  # If there is none, the first check says why.
         for name, check in {**_CHECKS, **(_EXPERT_CHECKS if described and described.experts else {})}.items():
             yield name, partial(check, self)
+        if described and described.pipelined:
+            yield "in two pipeline stages", self.in_two_stages
         if self._described(device=self._device, enable_deterministic_inference=True):
             yield "in deterministic mode", self.in_deterministic_mode
         yield from tower_checks(self._folder, self.oracle, machine.host, _FLAGS)

@@ -66,6 +66,7 @@ def test_layers_that_share_an_indexer_stay_in_one_stage(plan, model):
         ),
         (DENSE, "--pp 2 --tp 2 --nnodes 3", "4 ranks, which do not divide into 3 nodes", "use --pp-size 3"),
         (DENSE, "--pp 2 --gpu-id-step 0", "which NCCL does not allow", "--dist-backend gloo"),
+        (DENSE, "--pp 2 --disaggregation-mode prefill", "cannot have pipeline stages", "use --tp-size 2 --pp-size 1"),
         (DENSE, "--pp 2 --is-embedding", "--pp-size is not supported for embeddings", "drop --pp-size"),
     ],
 )

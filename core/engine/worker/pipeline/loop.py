@@ -72,6 +72,7 @@ class PipelineLoop(EngineLoop):
         self._in_flight: deque[_InFlight] = deque()
         null = np.full(1, NULL_REQUEST_INDEX, np.int32)
         self._upload_progress(null, null, null)  # Its kernel compiles now, and not while serving.
+        ranks.cpu_group.unanimous([True])  # The server is not ready until every stage has captured its graphs.
 
     def _launch(self, step: Step, is_own: bool) -> None:
         runner = self._runner
