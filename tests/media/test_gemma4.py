@@ -108,3 +108,13 @@ def test_triton_kernels_with_overlap_match(made, quick_probes):
     folder, oracle = made()
     plan, parts = as_on_a_gpu(plan_for(folder, **FLAGS)), [text(2), TALL, text(1)]
     oracle.assert_matches(plan, parts, *generate(plan, [oracle.prompt(plan, parts)], greedy(2)))
+
+
+@pytest.mark.slow
+def test_an_images_tokens_see_each_other_in_a_stage_without_the_tower(made, quick_probes):
+    folder, oracle = made()
+    plan, parts = (
+        plan_for(folder, **FLAGS, pp_size=plan_for(folder, **FLAGS).model.num_layers),
+        [text(2), TALL, text(1)],
+    )
+    oracle.assert_matches(plan, parts, *generate(plan, [oracle.prompt(plan, parts)], greedy(2)))
