@@ -61,8 +61,9 @@ class DispatchCase:
 
     def compare(self, out: Tensor, inputs: list[Tensor]) -> None:
         """Assert that `out` is the sum over all ranks' experts for these inputs."""
-        _assert_layout("the result of combine", out, self._context.dtype, inputs[0].shape)
-        assert_close(out, self._experts(*inputs, slice(None)), self._activation_quant)
+        x, ids, weights = inputs
+        _assert_layout("the result of combine", out, self._context.dtype, x.shape)
+        assert_close(out, self._experts(x, ids, weights, slice(None)), self._activation_quant)
 
     def _finish(self, dispatched: Dispatched[Any]) -> Tensor:
         first = self._dispatcher.group.rank * self._need.local_experts

@@ -59,7 +59,7 @@ class StageModel(LanguageModel):
         if self.outbox:
             self._finish = self._write_outbox
 
-    def _read_inbox(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Any]:
+    def _read_inbox(self, tokens: Tensor, batch: object) -> tuple[Tensor, Any]:
         assert self.inbox is not None
         x, *carried = self.inbox.read(len(tokens))
         if self._carried is None or isinstance(self._carried, Tensor):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from torch import Tensor
 
@@ -9,6 +10,12 @@ from core.api import InputFormat, MoENeed, QuantizedInput
 from core.api.kernels.invariance import token_by_token
 from core.ops import eager
 from core.ops.sampling_tables import SamplingTables
+
+
+class RouterLogits(Protocol):
+    """The signature of `router_logits`, whose bias is optional."""
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, /) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +31,7 @@ class Ops:
     relu_squared: Callable[[Tensor], Tensor]
     sigmoid_and_mul: Callable[[Tensor, Tensor], Tensor]
     add_gated: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-    router_logits: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    router_logits: RouterLogits
     route: Callable[[MoENeed, Tensor, Tensor | None], tuple[Tensor, Tensor]]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], Tensor]
     locate: Callable[[Tensor, int, Tensor, Tensor, range, int, Tensor | None], tuple[Tensor, Tensor, Tensor]]

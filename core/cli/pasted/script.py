@@ -172,7 +172,7 @@ class Script:
                 state[key] = ("".join(held[:1]) + (value(right, state) if right else ""), *held[1:])
 
     def _if(self, node: Node, state: State) -> Outcome:
-        ends = []
+        ends: list[State] = []
         for clause in [node, *(each for each in node.children if each.type in ("elif_clause", "else_clause"))]:
             own = [each for each in clause.children if not each.type.endswith("_clause")]
             condition = [] if clause.type == "else_clause" else list(takewhile(lambda each: each.type != "then", own))
@@ -181,7 +181,7 @@ class Script:
         return (merged := _merged(state, *ends)), merged
 
     def _case(self, word: Node, items: Sequence[Node], state: Variables) -> Outcome:
-        subject, ends = value(word, state), []
+        subject, ends = value(word, state), list[State]()
         for item in items:
             nodes = item.children_by_field_name("value")
             patterns = [value(each, state) for each in nodes]

@@ -101,7 +101,7 @@ class PackingScheduler:
 
     def commit(self, vectors: NDArray[np.float32]) -> StepOutput:
         """Return the output of the oldest step in flight, given a vector for each text that ends in it."""
-        details, finite = {}, np.isfinite(vectors).all(axis=1).tolist()
+        details, finite = {}, np.asarray(np.isfinite(vectors).all(axis=1)).tolist()
         for text, vector, is_finite in zip(self._in_flight.popleft(), vectors, finite, strict=True):
             self._is_dirty |= not is_finite
             if self._running.pop(text.request.id, None):

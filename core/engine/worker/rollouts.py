@@ -81,11 +81,17 @@ class Rollouts:
         return self._condition(engine, failure)
 
     def _join(self, op: JoinGroup) -> None:
-        joined = []
+        has_joined = False
+
+        def join() -> None:
+            nonlocal has_joined
+            self._updates.join(op)
+            has_joined = True
+
         try:
-            self._together(lambda: joined.append(self._updates.join(op)))
+            self._together(join)
         except RequestError:
-            if joined:
+            if has_joined:
                 self._updates.leave(op.group_name)
             raise
 
@@ -129,8 +135,13 @@ class Rollouts:
         pools = [pool for tag, pool in self._pools.items() if tag in op.tags]
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # A trainer in this process leaves its freed memory there.
+
+        def map_all() -> None:
+            for pool in pools:
+                pool.map()
+
         try:
-            self._together(lambda: [pool.map() for pool in pools])
+            self._together(map_all)
         except RequestError as error:
             for pool in pools:
                 pool.unmap()

@@ -49,7 +49,7 @@ def without_lm_head(model: ModelDescription, config: Config) -> ModelDescription
     """Turn a model that generates into an embedding model, which by default gives its last token's hidden state."""
     if model.pooling:
         return model
-    variants = {site.variant for site in (*model.attentions, *model.recurrents)} - {"gqa"}
+    variants = {site.variant for site in model.attentions} - {"gqa"} | {site.variant for site in model.recurrents}
     if model.fallback or variants:
         cause = f"only the {model.fallback} fallback serves it" if model.fallback else f"it has {min(variants)} layers"
         raise CheckpointError(f"--is-embedding does not support {model.architecture}: {cause}")

@@ -54,7 +54,7 @@ def requested_speculation(
         draft = None
         notes += [f"{flag(name)} has no effect: {algorithm} has no draft" for name in _given(settings, "model_path")]
     kind = draft.description.draft_kind if draft else "none"
-    problems = []
+    problems: list[Problem] = []
     if draft and draft.description.block_size:
         tokens = _block_size(settings, draft.description.block_size)
         steps, top_k = tokens - 1, 1

@@ -16,6 +16,7 @@ from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.rendezvous import form_groups
 from core.layers.groups import Group, Ranks
+from core.messages import Details
 from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
@@ -92,7 +93,7 @@ def embed(plan: Plan, inputs: Sequence[list[int]]) -> Vectors:
     requests = frontend.embed(inputs)
 
     def work(loop: PoolingLoop, ranks: Ranks) -> list[bytes]:
-        details = {}
+        details: dict[int, Details] = {}
         for request in requests:
             loop.add(request)
         while not loop.idle:

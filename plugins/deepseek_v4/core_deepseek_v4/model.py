@@ -145,7 +145,8 @@ class MultiTokenPrediction:
         normed = self.stream_norm(hidden_states.reshape(len(tokens) * self.shape.streams, self.shape.hidden))
         # Each stream is a row of this GEMM, and a kernel takes no more rows than a step has tokens.
         pieces = [self.stream_projection(rows) for rows in normed.split(self.max_tokens)]
-        streams = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).unflatten(0, (len(tokens), self.shape.streams))
+        joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        streams = torch.unflatten(joined, 0, (len(tokens), self.shape.streams))
         carried = Carried.of(streams, tokens)
         update = self.layer(self.token_projection(self.token_norm(self.target.embedding(tokens))), carried, batch, None)
         self.collapse.ops.merge(self.collapse.group.all_reduce(update), streams, carried.mixing)

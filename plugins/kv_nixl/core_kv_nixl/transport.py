@@ -98,7 +98,7 @@ class NixlTransport(Transport):
 
     def _remote(self, metadata: bytes) -> str:
         """Return a remote agent's name, and connect to it if it is new."""
-        name = self._remotes[metadata] = self._remotes.pop(metadata, None) or self._agent.add_remote_agent(metadata)
+        name = self._remotes[metadata] = self._remotes.pop(metadata, "") or self._agent.add_remote_agent(metadata)
         if len(self._remotes) > _MAX_REMOTE_AGENTS:
             self._forget(self._remotes.pop(next(iter(self._remotes))))
         return name

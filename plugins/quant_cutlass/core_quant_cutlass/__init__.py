@@ -72,7 +72,7 @@ def core_quant_methods() -> list[QuantBackend]:
         "priority": 30,
     }
     # These kernels unroll two groups of input features, and write only bfloat16.
-    trtllm = groupwise | {"columns": MultipleOf(256), "dtype": "bfloat16"}
+    trtllm: dict[str, Any] = groupwise | {"columns": MultipleOf(256), "dtype": "bfloat16"}
     flashinfer: dict[str, Any] = {"unbuilt_errors": ["MissingJITCacheError"], "workspace_bytes": 32 * 2**20}
     return [
         QuantBackend(

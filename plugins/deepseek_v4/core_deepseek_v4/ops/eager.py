@@ -87,6 +87,7 @@ def route(
     otherwise the top k of score plus `bias`.
     """
     scores = softplus(logits).sqrt()
-    experts = (scores + bias).topk(top_k).indices if table is None else table.index_select(0, tokens)
+    biased = scores if bias is None else scores + bias
+    experts = biased.topk(top_k).indices if table is None else table.index_select(0, tokens)
     weights = scores.gather(1, experts)
     return experts.int(), weights * (scale / (weights.sum(dim=1, keepdim=True) + 1e-20))
