@@ -40,11 +40,14 @@ def assert_all_pages_return(*workers):
         assert "2048 tokens are free" in each.flush(60).text
 
 
-@pytest.mark.gpu
-def test_a_prefill_and_a_decode_worker_serve_together_on_one_card(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "attention"),
+    [pytest.param("cuda", "triton", marks=pytest.mark.gpu), pytest.param("cpu", "torch", marks=pytest.mark.slow)],
+)
+def test_a_prefill_and_a_decode_worker_serve_together_on_one_device(device, attention, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.support.server.PATIENCE_S", 400)  # Both may have to compile their kernels.
     model = write_checkpoint(tmp_path, "qwen3", head_dim=128)
-    with started(tmp_path, "--device", "cuda", "--attention-backend", "triton") as (prefill, decode, port):
+    with started(tmp_path, "--device", device, "--attention-backend", attention) as (prefill, decode, port):
         for _ in ("cold", "with prefix hits"):
             replies = generate(prefill, decode, port, PROMPTS)
             gaps = logprob_gaps(model, PROMPTS, list(map(as_output, replies)))

@@ -14,8 +14,10 @@ from core.engine.disaggregation.regions import sources_of
 from core.engine.runner.runner import Runner
 from core.engine.speculation.extension import Draft
 from core.testing.drafts import CHAIN, TREE, prompt
-from core.testing.models import assert_matches, greedy, write_checkpoint
+from core.testing.models import assert_matches, greedy, plan_for, write_checkpoint
+from core.testing.models.media import MediaOracle, picture, spelled, user_message
 from core_deepseek_v4.tiny import TINY as DEEPSEEK_V4
+from tests.support.adapters import write_adapters
 from tests.support.hybrid import write_hybrid
 from tests.support.hybrid_mtp import write_pair
 from tests.support.server import as_output
@@ -23,6 +25,7 @@ from tests.support.workers import Worker, through, until
 
 TEXT = prompt(150)
 HOST_TIER = {"enable_hierarchical_cache": True, "enable_memory_saver": True}
+TWO_GROUPS = {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 8}
 slow = pytest.mark.slow
 
 
@@ -59,13 +62,13 @@ def overlapped(plan):
 
 
 async def exercise(folder, model, prefilled, prefill, decode, change=lambda plan: plan):
-    """Cover chunks, hits on either side, prompt logprobs and preemption. Returns the first request's `meta_info`."""
+    """Cover chunks, hits on either side, prompt logprobs and preemption."""
     shared = {"page_size": 4, "context_length": 192, "change": change}
     prefill = Worker(folder, "prefill", **shared | {"chunked_prefill_size": 64} | prefill)
     decode = Worker(folder, "decode", **shared | {"max_total_tokens": 208, "swa_full_tokens_ratio": 1} | decode)
     async with prefill, decode:
         workers = prefill, decode
-        (first,) = await check(workers, model, TEXT[:139], count=12)
+        await check(workers, model, TEXT[:139], count=12)
         assert (prefilled(prefill), prefilled(decode)) == (138, 1)
         # Only the prefill worker has this prefix, and then both have most of the next ones.
         assert await decode.dispatcher.flush_cache()
@@ -74,11 +77,10 @@ async def exercise(folder, model, prefilled, prefill, decode, change=lambda plan
         await check(workers, model, TEXT, TEXT[:65], TEXT[:70] + prompt(9), prompt(1), prompt(2), prompt(5))
         assert prefilled(decode) == 8 or decode.total("preemptions")
         await check(workers, model, prompt(30), count=1, logprob_start_len=11)
-        await check(
-            workers, model, *(prompt(30, seed) for seed in range(4 * decode.plan.layout.attention_dp)), count=40
-        )
+        # Four of these prompts all but fill a pool, so any one reply forces a preemption.
+        crowd = [prompt(48, seed) for seed in range(4 * decode.plan.layout.attention_dp)]
+        await check(workers, model, *crowd, count=28)
         assert decode.total("preemptions")
-    return first
 
 
 @pytest.mark.parametrize(
@@ -90,8 +92,8 @@ async def exercise(folder, model, prefilled, prefill, decode, change=lambda plan
         pytest.param("qwen3", {"page_size": 1}, {"page_size": 1, "speculative_algorithm": "NGRAM"}, marks=slow),
         pytest.param("qwen2", HOST_TIER, HOST_TIER, id="host-tier", marks=slow),
         pytest.param("mistral", {}, {}, id="all-sliding", marks=slow),
-        pytest.param("deepseek-v3", {"tp_size": 2}, {"tp_size": 2, "attn_dp_size": 2}, id="mla-dp", marks=slow),
-        pytest.param("deepseek-v3", {"tp_size": 2, "attn_dp_size": 2}, {"tp_size": 2}, id="dp-mla", marks=slow),
+        pytest.param("deepseek-v3", {"tp_size": 2}, TWO_GROUPS, id="mla-dp", marks=slow),
+        pytest.param("deepseek-v3", TWO_GROUPS, {"tp_size": 2}, id="dp-mla", marks=slow),
         pytest.param("deepseek-v3.2", {}, {}, id="indexer", marks=slow),
         pytest.param("gemma4-small", {}, {}, id="shared-kv", marks=slow),
     ],
@@ -182,6 +184,40 @@ def test_sampling_grammars_and_every_route_give_what_a_plain_server_does(tiny):
             assert first.status_code == 200
             choices = [json.loads(each[6:])["choices"][0] for each in reply.text.split("\n\n")[:-2]]
             assert ["".join(each["text"] for each in choices if each["index"] == n) for n in (0, 1)] == texts
+
+    asyncio.run(run())
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3-vl", "gemma4-moe"], ids=["mrope", "bidirectional"])
+def test_a_prompt_with_an_image_gives_what_a_plain_server_does(family, tmp_path):
+    flags = {"enable_multimodal": True, "skip_tokenizer_init": False, "max_total_tokens": 512, "page_size": 4}
+    MediaOracle(tmp_path, write_checkpoint(tmp_path, family), plan_for(tmp_path, **flags).towers)
+    chats = [[user_message(spelled(prompt(9)), picture(0), *ending)] for ending in ([spelled(prompt(5))], [])]
+    expected = Engine(tmp_path, device="cpu", **flags).generate(chats, greedy())
+
+    async def run():
+        async with Worker(tmp_path, "prefill", **flags) as prefill, Worker(tmp_path, "decode", **flags) as decode:
+            for chat, plain in zip(chats, expected, strict=True):
+                body = {"messages": chat, "temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": True}
+                _, reply = await through(prefill, decode, body, "/v1/chat/completions")
+                logprobs = [each["logprob"] for each in reply.json()["choices"][0]["logprobs"]["content"]]
+                assert logprobs == pytest.approx([each.value for each in plain.logprobs], abs=1e-4)
+
+    asyncio.run(run())
+
+
+@slow
+def test_adapters_are_matched_by_name_whatever_order_they_were_loaded_in(tiny, tmp_path):
+    folder, model = tiny("qwen3")
+    paths, oracles = write_adapters(tmp_path, model)
+    prefill = Worker(folder, "prefill", lora_paths=paths)
+    decode = Worker(folder, "decode", lora_paths=dict(reversed(paths.items())))
+
+    async def run():
+        async with prefill, decode:
+            for name, oracle in oracles.items():
+                await check((prefill, decode), oracle, TEXT[:40], lora_path=name)
 
     asyncio.run(run())
 
