@@ -118,7 +118,7 @@ class KVReceiver(Transfers):
 
     def _parts(self, placement: Placement, fetched_pages: int, source_ranks: int) -> dict[int, _Piece]:
         """List what is new in `placement`, by the prefill rank that holds it. No part is larger than a read."""
-        group, by_rank = self._group, defaultdict(list)
+        group, by_rank = self._group, defaultdict[int, _Piece](list)
         for region in self._regions.values():
             first, rows = region.rows(placement)
             skipped = fetched_pages if region.addressing == "full" else 0
