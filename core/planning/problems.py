@@ -2,13 +2,14 @@
 
 Each message is written beside the check that finds the problem. To reword a refusal, look in:
 
-- `solve/negotiation.py`: no backend fits a layer, or a pinned backend does not fit or is not installed.
+- `solve/refusals.py`: no backend fits a layer, or a pinned backend does not fit or is not installed.
 - `solve/matching.py`: each backend's reasons within such a refusal (a trait, a library or a known defect). A trait
   mismatch is spelled by `core.api.Mismatch`.
 - `solve/memory.py`: the weights or the context do not fit in memory.
 - `solve/host_tier.py`, `solve/buffers.py`: the host tier does not fit, or a KV layout's pages cannot be copied.
 - `solve/parallelism.py`: the TP, DP, EP and node flags disagree with each other or with the visible GPUs.
 - `solve/stages.py`: the model cannot be cut into `--pp-size` stages, or another feature rules them out.
+- `solve/stages.py`: the model, or another flag, rules out the pipeline stages.
 - `solve/dispatch.py`: the EP size does not suit all-to-all dispatch.
 - `solve/sharding.py`: the TP size does not divide the model's heads, experts or matrices. The lead-in of that
   message is in `solve/make_plan.py`.

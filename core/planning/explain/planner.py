@@ -25,8 +25,8 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import KEY_VARIABLES, Settings
 from core.planning.solve.make_plan import Outcome, make_plan
 from core.planning.solve.matching import Matcher
-from core.planning.solve.negotiation import BackendSelection, explain_selections
 from core.planning.solve.pairing import peer_problems
+from core.planning.solve.selections import BackendSelection, explain_selections
 from core.planning.solve.shard_cache import ShardCache
 from core.planning.solve.speculation import may_take_a_draft
 

@@ -18,7 +18,7 @@ from core.planning.explain.capacity import decode_bytes, full_length_requests
 from core.planning.inputs.adapters import short_names
 from core.planning.inputs.files import read_text
 from core.planning.inputs.hardware import Device
-from core.planning.solve.negotiation import BackendSelection
+from core.planning.solve.selections import BackendSelection
 from core.utils.version import __version__
 
 SCHEMA = 1

@@ -11,8 +11,8 @@ from core.planning.inputs.hardware import Device
 from core.planning.inputs.updates import UpdateChecker
 from core.planning.problems import Problem
 from core.planning.settings import Settings
-from core.planning.solve.negotiation import BackendSelection
 from core.planning.solve.pairing import Peer
+from core.planning.solve.selections import BackendSelection
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,8 @@ from core.api import AttentionNeed
 from core.planning.inputs.registry import Registry
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, given_settings
-from core.planning.solve.negotiation import SiteGroup, Stack
+from core.planning.solve.negotiation import Stack
+from core.planning.solve.site_groups import SiteGroup
 
 _ATTENTION_PINS = (
     "attention_backend",

@@ -53,7 +53,8 @@ def _transfer_backend(pin: str, registry: Registry, host: Host) -> TransferBacke
     others = tuple(Edit(_PIN, each.name) for each in usable)
     if pin not in registry.transfers:
         hint = install_hint_for_backend(f"transfer:{pin}") or f"; installed are {', '.join(registry.transfers)}"
-        return Problem(f"{flag(_PIN)} {pin} is not installed{suggestion(pin, registry.transfers)}{hint}", others)
+        meant = suggestion(pin, (each.name for each in usable))
+        return Problem(f"{flag(_PIN)} {pin} is not installed{meant}{hint}", others)
     unmet = list(unmet_requirements(registry.transfers[pin].requires, host))
     installs = (edit for each in unmet for edit in each.edits)
     return Problem(f"{flag(_PIN)} {pin} {'; '.join(each.text for each in unmet)}", (*installs, *others))

@@ -21,7 +21,7 @@ from core.planning.inputs.adapters import (
 )
 from core.planning.problems import Edit, Problem
 from core.planning.settings import LORA_SETTINGS, Settings, flag, given_settings
-from core.planning.solve.negotiation import SiteGroup
+from core.planning.solve.site_groups import SiteGroup
 from core.planning.wording import suggestion
 
 ReadAdapter = Callable[[str], StoredAdapter | str]

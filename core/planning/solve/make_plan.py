@@ -28,7 +28,7 @@ from core.planning.solve.host_tier import choose_host_tier
 from core.planning.solve.lora import ReadAdapter, choose_lora
 from core.planning.solve.matching import Matcher
 from core.planning.solve.memory import fit_memory
-from core.planning.solve.negotiation import SiteGroup, Stack, negotiate
+from core.planning.solve.negotiation import Stack, negotiate
 from core.planning.solve.notes import (
     backend_notes,
     checkpoint_notes,
@@ -39,7 +39,7 @@ from core.planning.solve.notes import (
 from core.planning.solve.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
 from core.planning.solve.pooling import pooling_notes, pooling_problems
 from core.planning.solve.shard_cache import ModelShard, ShardCache
-from core.planning.solve.site_groups import GroupedModel, groups_per_cache_config
+from core.planning.solve.site_groups import GroupedModel, SiteGroup, groups_per_cache_config
 from core.planning.solve.speculation import requested_speculation
 from core.planning.solve.stages import PipelineChoice, fit_stages
 from core.planning.solve.towers import choose_towers

@@ -25,10 +25,10 @@ from core.api import (
     SpeculativeNeed,
 )
 from core.api.models import AttentionSite, ExpertsSite, LinearSite, ModelDescription, RecurrentSite
+from core.plan import AnyNeed
 from core.planning.inputs.registry import Registry
 from core.planning.settings import Settings
 from core.planning.solve.matching import adapted_to_layout
-from core.planning.solve.negotiation import SiteGroup
 
 # Page sizes in order of preference. Small pages waste less memory and share more of a prefix, but very small ones are
 # slow to read.
@@ -44,6 +44,16 @@ _SAME_IN_RECURRENT_NEED = (
     *("conv_width", "conv_bias", "output_gate", "norm_eps"),
 )
 _LayerNeed = LinearNeed | MoENeed | DispatchNeed | AttentionNeed | RecurrentNeed
+
+
+@dataclass(frozen=True, slots=True)
+class SiteGroup:
+    """All the sites of the target, or of the draft, that have the same need and so get the same backend."""
+
+    role: Role
+    need: AnyNeed
+    sites: tuple[str, ...]
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from core.engine.runner.runner import _allocate_caches
+from core.engine.runner.runner import allocate_caches
 from core.engine.worker.build import build_context
 from core.testing.models import plan_for
 from core_deepseek_v4.tiny import TINY
@@ -70,7 +70,7 @@ def test_the_plan_counts_every_byte_of_both_caches(model, flags, per_token):
 
     def allocated(pages):
         caches = [
-            each for role in roles for group in _allocate_caches(plan, role, context, pages) for each in group.values()
+            each for role in roles for group in allocate_caches(plan, role, context, pages) for each in group.values()
         ]
         return sum(each.nbytes for cache in caches for each in vars(cache).values() if isinstance(each, torch.Tensor))
 
