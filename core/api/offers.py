@@ -20,6 +20,8 @@ GraphSupport = Literal["none", "host_planned", "device_lengths"]
 """
 ActivationQuant = Literal["none", "fp8", "nvfp4"]
 """The lowest-precision format that a kernel quantizes activations to. `none` means that it is weight-only."""
+Padding = tuple[tuple[int, int], ...]
+"""For each weight matrix of a layer, the multiples to which a kernel rounds up its rows and its columns."""
 Packing = Literal["stored"]
 """A layout of prepared weights that backends can share, so that each runs the steps in which it is the fastest.
 
@@ -174,6 +176,7 @@ class Offer:
         packing: Packing | None = None,
         takes: InputFormat = "plain",
         updatable: bool | None = None,
+        padding: Padding = (),
         **traits: object,
     ) -> None:
         self.graph = graph
@@ -204,6 +207,11 @@ class Offer:
         """The quantized input that a linear kernel's `run_quantized` takes. `run` must still take a plain one."""
         self.updatable = updatable
         """Overrides `Backend.updatable` for the needs that this offer covers, unless it is None."""
+        self.padding = padding
+        """The multiples of `(rows, columns)` to which `prepare` pads each matrix, so that the plan counts the memory.
+
+        A linear kernel gives one pair. A MoE kernel gives two: for the fused gate and up matrix, and for down.
+        """
         self.traits: Mapping[str, Accepted] = {name: accepted(spec) for name, spec in traits.items()}
         """The accepted values of each trait that the offer names."""
 

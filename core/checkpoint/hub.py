@@ -25,6 +25,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from core.errors import CheckpointError
 from core.plan import Source
+from core.utils.disk import full_disk_message
 
 _COMMIT = r"^[0-9a-f]{40}\Z"
 _RETRIED_STATUSES = (429, *range(500, 600))
@@ -203,5 +204,7 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError as error:
         raise CheckpointError(f"{repo} is neither a folder nor a hub model that you can read") from error
     except Exception as error:
+        if message := full_disk_message(error):
+            raise CheckpointError(f"while downloading {repo}, {message}, or give another --download-dir") from error
         cause = " ".join(str(error).split()) or type(error).__name__
         raise CheckpointError(f"{repo} is not a folder, and the hub did not supply it: {cause}") from error

@@ -15,6 +15,7 @@ from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.inputs.registry import Registry, discover
+from core.utils.disk import reporting_full_disk
 from core.utils.paths import add_scripts_to_path
 from core.utils.version import __version__
 
@@ -33,21 +34,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A report may hold characters that the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if words and words[0] in MODEL_COMMANDS:
-            return _run_on_model(words[0], words[1:], registry)
-        arguments = command_parser().parse_args(spelt_out(words))
-        status: int = arguments.run(arguments, registry)
+        with reporting_full_disk():
+            status = _run(words, registry)
+            print(end="", flush=True)  # Unlike `sys.stdout.flush`, this allows for a closed standard output.
     except RefusedError as error:
         print(error, file=sys.stderr)
         return EXIT_REFUSED
     except CoreError as error:
         print(f"core: {error}", file=sys.stderr)
+        _flush_or_discard_output()
         return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
-    except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes on the way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As after `| head`.
+        _flush_or_discard_output()
         return EXIT_FAILED
+    return status
+
+
+def _flush_or_discard_output() -> None:
+    """Flush standard output, or drop what it cannot take. Python would fail again when it flushes on the way out."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _run(words: Sequence[str], registry: Registry) -> int:
+    if words and words[0] in MODEL_COMMANDS:
+        return _run_on_model(words[0], words[1:], registry)
+    arguments = command_parser().parse_args(spelt_out(words))
+    status: int = arguments.run(arguments, registry)
     return status
 
 

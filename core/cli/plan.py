@@ -26,7 +26,7 @@ def plan(invocation: Invocation, registry: Registry) -> bool:
         return _plan_for_all(invocation, registry)
     saved = read_saved(invocation.diff, "--diff") if invocation.diff is not None else None
     extras = replace(invocation.extras, peer=_plan_peer(invocation, registry))
-    result = run_planner(invocation.settings, registry, to_serve=False, extras=extras)
+    result = run_planner(invocation.settings, registry, to_serve=False, extras=extras, remedies=True)
     report = to_json(result, explain=invocation.explain)
     changes = changes_since(saved, report) if saved else []
     if invocation.json:

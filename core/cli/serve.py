@@ -23,7 +23,7 @@ def serve(invocation: Invocation, registry: Registry) -> None:
     if settings.nnodes > 1 and not settings.dist_init_addr:
         raise UsageError(f"--nnodes {settings.nnodes} needs --dist-init-addr HOST:PORT, an address of node 0")
     with nullcontext() if settings.node_rank else listen(settings.host, settings.port, "--host or --port") as listener:
-        result = run_planner(settings, registry, to_serve=True, extras=invocation.extras)
+        result = run_planner(settings, registry, to_serve=True, extras=invocation.extras, remedies=True)
         report = to_text(result, terminal.width(), explain=invocation.explain)
         if result.plan is None:
             raise RefusedError(report)

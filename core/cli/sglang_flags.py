@@ -21,6 +21,8 @@ class Group:
     noted: str = ""
     protects: bool = False
     """Whether the flags secure the server, so that a fix that drops them must also stop listening on the network."""
+    caveat: str = ""
+    """What is no longer served once the refused flags are dropped, if that is more than a matter of speed."""
 
 
 GROUPS = (
@@ -29,17 +31,20 @@ GROUPS = (
         refused="ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-keyfile-password=",
         noted="enable-ssl-refresh",
         protects=True,
+        caveat="connections are not encrypted",
     ),
     Group(
         "adapters come from --lora-paths and /load_lora_adapter, and the least recently used gives up its slot",
         refused="uno-lora-path=",
         noted="*lora-* *-loras",
+        caveat="the adapter of --uno-lora-path is not served",
     ),
     Group(
         "a worker keeps its role and runs its own encoders, and its transfer backend chooses the network devices",
         refused="encoder-only language-only encoder-urls= enable-pdmux enable-pd-role-switch",
         noted="""disaggregation-* encoder-* optimistic-prefill-* num-reserved-decode-tokens= pdmux-config-path=
         sm-group-num= enable-adaptive-dispatch-to-encoder mooncake-ib-device=""",
+        caveat="the server does not take the role that those flags gave it",
     ),
     Group(
         "--ep-size distributes the experts, and --moe-a2a-backend sends tokens to them all-to-all",
@@ -98,10 +103,12 @@ GROUPS = (
         "core serves no multi-item scoring or diffusion models, and pools as the checkpoint says",
         refused="enable-mis dllm-algorithm= prefill-only-disable-kv-cache",
         noted="dllm-* disable-normalize-embedding",
+        caveat="the model is not served in the mode that those flags asked for",
     ),
     Group(
         "core does not use a trainer's kernels; --enable-deterministic-inference makes its own batch-invariant",
         refused="rl-on-policy-target=",
+        caveat="logprobs need not equal a trainer's",
     ),
     Group(
         "--dtype, --quantization and --kv-cache-dtype alone set precision, for the draft too",
@@ -113,6 +120,7 @@ GROUPS = (
     ),
     Group(
         "core loads a plain checkpoint itself, and runs no hooks",
+        caveat="the loader, hook or processor that those flags named does not run",
         refused="""custom-weight-loader= forward-hooks= enable-custom-logit-processor
         model-checksum= decrypted-config-file= decrypted-draft-config-file= training-free-loop= enable-watermark
         checkpoint-engine-wait-weights-before-ready delete-ckpt-after-loading""",
@@ -124,6 +132,7 @@ GROUPS = (
     ),
     Group(
         "the HTTP API does not have this option",
+        caveat="clients that rely on that option of the API will fail",
         refused="""grpc-mode grpc-port= fastapi-root-path=
         stream-response-default-include-usage enable-return-* return-input-ids return-output-ids
         enable-response-store enable-streaming-session tool-server= sidecar= completion-template=

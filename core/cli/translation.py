@@ -41,7 +41,7 @@ def check_sglang_only_flags(given: Sequence[GivenFlag], settings: Settings) -> t
         members = [each for each in latest.values() if each.flag.sglang_only and each.flag.sglang_only.group is group]
         members = [each for each in members if each.flag.takes != "nothing" or each.is_on]
         if asking := [each for each in members if _requests_feature(each)]:
-            edits = [Edit.drop_option(each.flag.name) for each in members]
+            edits = [Edit.drop_option(each.flag.name, group.caveat) for each in members]
             edits += [Edit.drop("host")] if group.protects and settings.host not in _LOOPBACK else []
             problems.append(Problem(f"{listed(map(_shown, asking))}: {group.reason}", tuple(edits)))
         elif members:

@@ -16,6 +16,7 @@ from core.testing.conformance.cases.subjects import Storage, ids_named
 from core.testing.conformance.reports import Report
 from core.testing.conformance.timing import timings
 from core.testing.conformance.verification import Selection, run_selection, select
+from core.utils.disk import reporting_full_disk
 
 _MAX_DEFAULT_JOBS = 16
 
@@ -40,7 +41,8 @@ def verify(arguments: argparse.Namespace) -> int:
     for report in reports:
         print(report, end="\n\n")
         if folder and report.ran:
-            (folder / f"{report.backend.replace(':', '-')}.json").write_bytes(_as_lines(report))
+            with reporting_full_disk(folder):
+                (folder / f"{report.backend.replace(':', '-')}.json").write_bytes(_as_lines(report))
     print(*(each.summary for each in reports), sep="\n", flush=True)
     for failure in machine.registry.failures:
         print(failure, file=sys.stderr)

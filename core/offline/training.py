@@ -36,6 +36,7 @@ from core.offline.ranks import RankProcesses
 from core.plan import Source
 from core.planning.explain.result import PlanningResult
 from core.planning.inputs.updates import UpdateChecker, described_tensors
+from core.utils.disk import reporting_full_disk
 
 _Checked = TypeVar("_Checked")
 
@@ -205,9 +206,12 @@ def _saved(tensors: Mapping[str, Tensor], pieces: Mapping[str, Piece]) -> Iterat
             batches, size = [*batches, []], 0
         batches[-1].append(name)
         size += tensors[name].nbytes
-    with tempfile.TemporaryDirectory(prefix="core-weights-") as folder:
+    with reporting_full_disk():
+        temporary = tempfile.TemporaryDirectory(prefix="core-weights-")
+    with temporary as folder:
         files = {f"{index}.safetensors": names for index, names in enumerate(batches)}
         for file, names in files.items():
             copies = {name: tensors[name].to("cpu", copy=True).contiguous() for name in names}
-            save_file(copies, Path(folder, file))
+            with reporting_full_disk(folder):
+                save_file(copies, Path(folder, file))
         yield FromFiles(Source(folder), tuple(files))

@@ -17,6 +17,7 @@ from core.api import (
     SpeculativeNeed,
 )
 from core.api.needs import AnyKind
+from core.api.offers import Padding
 
 AnyNeed = LinearNeed | MoENeed | DispatchNeed | AttentionNeed | RecurrentNeed | LoRANeed | SpeculativeNeed
 ALL_TOKENS = (1, 2**31 - 1)
@@ -46,6 +47,7 @@ class Binding(Struct, frozen=True, kw_only=True):
     takes: InputFormat = "plain"
     updatable: bool = False
     """Whether the backend has declared that its weights may be overwritten in place."""
+    padding: Padding = ()
 
     @property
     def kind(self) -> AnyKind:

@@ -25,16 +25,18 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `inputs/text_files.py`: the tokenizer and `generation_config.json`.
 - `inputs/overrides.py`, `inputs/flag_validation.py`, `inputs/tuning.py`: the value of one flag.
 - `inputs/shipped_plugins.py`: a missing plugin, and the command that installs it.
+- `explain/remedies.py`: nothing of its own. It passes warnings to the search for fixes as if they were problems.
 - `explain/changes.py`: the plan differs from the one given to `--expect`.
 - `core/cli/translation.py`: an SGLang flag that core does not support. Its reason is in `core/cli/sglang_flags.py`.
 
 `explain/report.py` lays out the whole refusal, and `Edit.__str__` words each fix. Most notes, which accompany a plan
-without refusing it, are in `solve/notes.py`.
+without refusing it, are in `solve/notes.py`. Each `Shortfall` is worded where it is found, and what a fix gives up in
+`explain/caveats.py`.
 """
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -54,6 +56,8 @@ class Edit:
     """Whether the flag belongs to a plugin or to SGLang, even if a field of `Settings` has the same name."""
     index_url: str | None = None
     """For an install, the package index that has the distribution, if PyPI does not."""
+    caveat: str = ""
+    """What is no longer served after the edit, where `explain/caveats.py` cannot tell that from the settings."""
 
     @classmethod
     def drop(cls, setting: str) -> "Edit":
@@ -61,9 +65,9 @@ class Edit:
         return cls(setting, setting_infos()[setting].default)
 
     @classmethod
-    def drop_option(cls, name: str) -> "Edit":
+    def drop_option(cls, name: str, caveat: str = "") -> "Edit":
         """Return the edit that removes a flag that is not in `Settings`: a backend's own, or one of SGLang's."""
-        return cls(name, None, is_option=True)
+        return cls(name, None, is_option=True, caveat=caveat)
 
     @classmethod
     def if_valid(cls, setting: str, value: Any) -> tuple["Edit", ...]:
@@ -123,3 +127,14 @@ class Problem:
     """The message split up for the text report: the location (or ""), a lead-in, and then each reason."""
     comes_first: bool = False
     """Whether the model itself cannot be read, as with an unknown architecture. No flag matters until it can."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    """A way in which a servable plan gives much less than its command suggests. Reports show it as a warning."""
+
+    subject: Literal["context", "draft context", "graphs", "requests"]
+    """What falls short. It identifies the shortfall in variations of the command, where the message may differ."""
+    message: str
+    edits: tuple[Edit, ...]
+    """Alternative edits that might avoid it, the most promising first."""

@@ -189,10 +189,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Help("the dtype of the KV cache; auto is the same as --dtype"),
     ] = "auto"
     swa_full_tokens_ratio: Annotated[
-        float,
-        Meta(gt=0, le=1),
+        Annotated[float, Meta(gt=0, le=1)] | None,
         Help("tokens in the sliding-window (SWA) KV pool, as a fraction of those in the full-attention pool"),
-    ] = 0.25
+    ] = None
     disable_hybrid_swa_memory: Annotated[
         bool, Help("keep every KV page of sliding-window layers, as for full attention")
     ] = False
@@ -357,6 +356,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         return next(iter(given_settings(self, ["enable_hierarchical_cache", "disaggregation_mode"])), None)
 
 
+DEFAULT_SWA_RATIO = 0.25
+"""The `swa_full_tokens_ratio` if none is given. The planner may lower this one, but never one that is given."""
 PLAN_ONLY = frozenset({"gpu", "env_report", "assume"})
 """The settings that describe a hypothetical host, which `core plan` accepts and `core serve` does not."""
 PRIORITY_SETTINGS = (

@@ -19,6 +19,8 @@ from core.checkpoint.tokenizer_files import (
     template_files,
     unloadable,
 )
+from core.errors import CheckpointError
+from core.utils.disk import full_disk_message
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,8 @@ def load_pretrained(folder: Path) -> Any:
         pretrained.chat_template = pretrained.chat_template or read_processor_template(folder)
         _apply_add_bos_token(pretrained, folder)
     except Exception as error:
+        if message := full_disk_message(error):
+            raise CheckpointError(f"while loading the tokenizer, {message}") from error
         check_tokenizer(folder)  # If it finds the cause, it words it as `core plan` does.
         raise unloadable(folder, error) from error
     return pretrained

@@ -52,6 +52,7 @@ def plan(core, capsys):
         assert report.json["ok"] == (status == 0)
         for fix in report.json["fixes"]:
             assert main(["plan", *fix["args"]]) == 0, fix
+        assert all(each["message"] in report.json["notes"] for each in report.json["warnings"])
         capsys.readouterr()
         return report
 

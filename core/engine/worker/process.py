@@ -27,6 +27,7 @@ from core.errors import CoreError, PeerLostError, ProbeError
 from core.messages import Abort, Control, Failed, Ready, Rendezvous, Request, Vocabulary, probe_note
 from core.messages.handoff import Fetch
 from core.plan import Plan
+from core.utils.disk import full_disk_message, reporting_full_disk
 
 if TYPE_CHECKING:
     from core.engine.worker.lockstep import SharedChannel
@@ -95,7 +96,8 @@ def _note_probe(folder: str, failure: Failed | None) -> None:
     """Write the failure that the parent should report if this probe kills the process, or remove it afterwards."""
     note = probe_note(folder, os.getpid())
     if failure:
-        note.write_bytes(msgspec.json.encode(failure))
+        with reporting_full_disk(folder):
+            note.write_bytes(msgspec.json.encode(failure))
     else:
         note.unlink()
 
@@ -144,10 +146,14 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, args=[assignment.folder], daemon=True).start()
     channel = Channel(assignment.folder, assignment.replica, takes_commands=assignment.rank == 0)
     try:
-        _run(assignment, channel)
+        with reporting_full_disk():  # Compilers write caches, at start-up and later.
+            _run(assignment, channel)
+    except ProbeError as error:
+        full = full_disk_message(error)  # Then the backend is not to blame.
+        channel.send(Failed(full or str(error), None if full else error.backend))
     except CoreError as error:
         time.sleep(_BLAME_DELAY_S if isinstance(error, PeerLostError) else 0)
-        channel.send(Failed(str(error), error.backend if isinstance(error, ProbeError) else None))
+        channel.send(Failed(str(error), None))
     except Exception:
         logging.exception("Rank %d failed", assignment.rank)
     channel.close()

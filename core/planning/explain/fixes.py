@@ -4,12 +4,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from core.planning.explain.caveats import Caveat, caveats_of
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 
-_MAX_FIXES = 3
-_MAX_TRIES = 40
-_MAX_TRIES_FOR_ANOTHER = 24
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """How many fixes to look for, and how many variations to plan before and after the first fix is found."""
+
+    fixes: int
+    tries: int
+    tries_for_another: int
+
+
+FOR_A_REFUSAL = Effort(fixes=3, tries=40, tries_for_another=24)
+FOR_A_WARNING = Effort(fixes=2, tries=10, tries_for_another=6)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +28,8 @@ class Fix:
 
     edits: tuple[Edit, ...]
     settings: Settings
+    caveats: tuple[Caveat, ...] = ()
+    """The ways in which the fix changes what is served."""
 
     @property
     def summary(self) -> str:
@@ -33,17 +45,24 @@ def find_fixes(
     needed: Sequence[Edit],
     problems: Sequence[Problem],
     problems_of: Callable[[Settings], Sequence[Problem]],
+    effort: Effort = FOR_A_REFUSAL,
 ) -> list[Fix]:
-    """Return up to three fixes, the smallest first, each of which solves all of the `problems`.
+    """Return a few fixes, each of which solves all of the `problems`.
 
+    Those that change what is served come last, and otherwise the smallest come first.
     Every fix also includes the `needed` edits. `problems_of` plans a variation of the settings and returns its
     problems.
     """
-    search = _Search(_apply(needed, settings), problems_of, (settings, problems))
+    search = _Search(_apply(needed, settings), problems_of, (settings, problems), effort)
+
+    def loss(edits: Sequence[Edit]) -> tuple[int, int]:
+        caveats = caveats_of(edits, settings, _apply(edits, settings))
+        return sum(each.removes_feature for each in caveats), len(caveats)
+
     found: list[tuple[Edit, ...]] = []
     openings = [(), *((edit,) for each in search.problems(()) for edit in each.edits)]
-    for opening in openings:
-        if len(found) == _MAX_FIXES or search.is_exhausted(bool(found)):
+    for opening in sorted(openings, key=loss):
+        if sum(loss(each) <= loss(opening) for each in found) >= effort.fixes or search.is_exhausted(bool(found)):
             break
         if _repeats(opening, found) or (edits := search.complete(opening, found)) is None:
             continue
@@ -54,8 +73,12 @@ def find_fixes(
     def in_order_of_problems(edit: Edit) -> int:
         return [*subjects, edit.subject].index(edit.subject)
 
-    merged = [_merge(needed, each) for each in sorted(found, key=_flags_changed)]
-    return [Fix(tuple(sorted(each, key=in_order_of_problems)), _apply(each, settings)) for each in merged]
+    def fix(edits: Sequence[Edit]) -> Fix:
+        edited = _apply(edits, settings)
+        return Fix(tuple(sorted(edits, key=in_order_of_problems)), edited, caveats_of(edits, settings, edited))
+
+    ranked = sorted(found, key=lambda each: (loss(each), _flags_changed(each)))
+    return [fix(_merge(needed, each)) for each in ranked[: effort.fixes]]
 
 
 class _Search:
@@ -66,13 +89,15 @@ class _Search:
         start: Settings,
         problems_of: Callable[[Settings], Sequence[Problem]],
         known: tuple[Settings, Sequence[Problem]],
+        effort: Effort,
     ) -> None:
+        self._effort = effort
         self._start = start
         self._problems_of = problems_of
         self._tried = [known]
 
     def is_exhausted(self, has_a_fix: bool) -> bool:
-        return len(self._tried) > (_MAX_TRIES_FOR_ANOTHER if has_a_fix else _MAX_TRIES)
+        return len(self._tried) > (self._effort.tries_for_another if has_a_fix else self._effort.tries)
 
     def problems(self, edits: Sequence[Edit]) -> Sequence[Problem]:
         settings = _apply(edits, self._start)

@@ -13,6 +13,7 @@ from core.plan import Plan
 from core.planning.explain.changes import Change, causes_among, changes_since
 from core.planning.explain.fixes import find_fixes
 from core.planning.explain.record import read_saved, record_of
+from core.planning.explain.remedies import PlanWarning, with_remedies
 from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.inputs.checkpoint import StoredModel, read_draft, read_model
 from core.planning.inputs.flag_validation import flag_notes, flag_problems, without_refused_options
@@ -32,14 +33,21 @@ from core.planning.solve.speculation import may_take_a_draft
 
 
 def run_planner(
-    settings: Settings, registry: Registry, *, to_serve: bool, extras: CommandExtras | None = None
+    settings: Settings,
+    registry: Registry,
+    *,
+    to_serve: bool,
+    extras: CommandExtras | None = None,
+    remedies: bool = False,
 ) -> PlanningResult:
     """Plan one command, and search for fixes if it is refused.
 
     With `to_serve`, the checkpoint must have weight files, unless the load format is `dummy`. Without it, a folder that
     has only a config can be planned, and the tokenizer's files are checked, since nothing is going to load them.
+    With `remedies`, each warning comes with the flags that would avoid it, which takes a few more plans.
     """
-    return Planner(settings, registry, to_serve=to_serve, extras=extras, checks_text=not to_serve).plan(settings)
+    planner = Planner(settings, registry, to_serve=to_serve, extras=extras, checks_text=not to_serve)
+    return planner.plan(settings, remedies=remedies)
 
 
 def _is_same_place(first: str, second: str) -> bool:
@@ -82,7 +90,7 @@ class Planner:
         self._adapter = cache(self._read_adapter)
         self._text_files = TextFiles(original) if checks_text else None
 
-    def plan(self, settings: Settings, *, with_fixes: bool = True) -> PlanningResult:
+    def plan(self, settings: Settings, *, with_fixes: bool = True, remedies: bool = False) -> PlanningResult:
         """Plan these settings, and return the full result: the JSON record, the notes and, if refused, the fixes."""
         outcome, extras = self.outcome(settings), self._extras
         problems = tuple(sorted((*extras.problems, *outcome.problems), key=lambda each: not each.comes_first))
@@ -93,6 +101,10 @@ class Planner:
         variables = " and ".join(KEY_VARIABLES[name] for name in extras.keys)
         keyless = f"fixes take the API key from {variables}, and their JSON leaves it out"
         plan = None if problems else outcome.plan
+        short = outcome.shortfalls if plan else ()
+        warnings = [
+            with_remedies(it, short, settings, self.outcome) if remedies else PlanWarning(it.message) for it in short
+        ]
         return PlanningResult(
             settings=settings,
             extras=extras,
@@ -107,8 +119,10 @@ class Planner:
                 *[keyless] * bool(fixes and extras.keys),
                 *flag_notes(settings, self._registry),
                 *outcome.notes,
+                *(each.message for each in outcome.shortfalls),
             ),
             stored=outcome.stored,
+            warnings=tuple(warnings),
         )
 
     def outcome(self, settings: Settings) -> Outcome:

@@ -29,7 +29,11 @@ def to_json(result: PlanningResult, *, explain: bool = False) -> dict[str, Any]:
     report = {"schema": SCHEMA, "ok": result.plan is not None, "bindings": [], **result.record}
     report |= {
         "problems": [{"message": problem.message} for problem in result.problems],
-        "fixes": [{"summary": fix.summary, "args": plan_arguments(fix.settings, result)} for fix in result.fixes],
+        "fixes": [_fix_record(fix, result) for fix in result.fixes],
+        "warnings": [
+            {"message": each.message, "fixes": [_fix_record(fix, result) for fix in each.remedies]}
+            for each in result.warnings
+        ],
         "notes": list(result.notes),
     }
     if explain:
@@ -53,8 +57,7 @@ def to_text(result: PlanningResult, width: int = UNWRAPPED, *, explain: bool = F
         sections.append(["No fix was found among the flag changes that were tried."])
     if explain and result.selections:
         sections.append(_explanation(result, width))
-    if result.notes:
-        sections.append(bullets("Notes", result.notes, width))
+    sections += _warnings_and_notes(result, width)
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -74,7 +77,7 @@ def changes_text(result: PlanningResult, changes: Sequence[Change], path: str, w
         bullets(headline, of_stack, width) if of_stack else [f"Same {'stack' if result.plan else 'result'} as {path}"],
         *([bullets("Other differences", others, width)] if others else []),
         *([_explanation(result, width)] if explain and result.selections else []),
-        *([bullets("Notes", result.notes, width)] if result.plan and result.notes else []),
+        *(_warnings_and_notes(result, width) if result.plan else []),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections)
 
@@ -105,6 +108,29 @@ def bullets(heading: str, items: Iterable[str], width: int) -> Iterator[str]:
     yield from (_paragraph(item, "  - ", width) for item in items)
 
 
+def _fix_record(fix: Fix, result: PlanningResult) -> dict[str, Any]:
+    caveats = [each.text for each in fix.caveats]
+    return {"summary": fix.summary, "args": plan_arguments(fix.settings, result), "caveats": caveats}
+
+
+def _with_caveats(fix: Fix) -> str:
+    caveats = "; ".join(each.text for each in fix.caveats)
+    return f"{fix.summary}. This changes what is served: {caveats}" if caveats else fix.summary
+
+
+def _warnings_and_notes(result: PlanningResult, width: int) -> Iterator[Iterable[str]]:
+    """Yield the section of warnings and the section of other notes, each unless it is empty."""
+    lines = []
+    for warning in result.warnings:
+        lines.append(_paragraph(warning.message, "  ! ", width))
+        for index, fix in enumerate(warning.remedies):
+            lines.append(_paragraph(_with_caveats(fix), "    or: " if index else "    to avoid it: ", width))
+    if lines:
+        yield ["Warnings", *lines]
+    if notes := [note for note in result.notes if all(note != each.message for each in result.warnings)]:
+        yield bullets("Notes", notes, width)
+
+
 def _paragraph(text: str, lead: str, width: int) -> str:
     """Wrap the first line of `text` after `lead`. Any further lines are shell commands, and are not wrapped."""
     first, *commands = text.split("\n")
@@ -132,7 +158,7 @@ def _problem(problem: Problem, label: str, width: int) -> Iterator[str]:
 
 
 def _fix(fix: Fix, label: str, extras: CommandExtras, width: int) -> Iterator[str]:
-    yield _paragraph(fix.summary, label, width)
+    yield _paragraph(_with_caveats(fix), label, width)
     if installs := [pin for edit in fix.edits for pin in edit.installs]:
         indexes = sorted({f"--extra-index-url={edit.index_url}" for edit in fix.edits if edit.index_url})
         yield f"  {shlex.join(['pip', 'install', *indexes, *installs])}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from core.plan import Plan
 from core.planning.explain.fixes import Fix
+from core.planning.explain.remedies import PlanWarning
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.hardware import Device
 from core.planning.inputs.updates import UpdateChecker
@@ -50,6 +51,8 @@ class PlanningResult:
     notes: tuple[str, ...]
     stored: StoredModel | None = None
     """The whole target model, as its checkpoint stores it. The plan describes only one rank's shard."""
+    warnings: tuple[PlanWarning, ...] = ()
+    """Where a servable plan falls short. Each message is among `notes` too."""
 
     def update_checker(self) -> UpdateChecker:
         """Return what checks weight updates against the planned model."""

@@ -291,6 +291,8 @@ def _validate(backend: Backend) -> None:
             raise ValueError(f"an offer of {backend.name} has the unknown packing {offer.packing!r}")
         if offer.packing and not isinstance(backend, QuantBackend | MoEBackend):
             raise ValueError(f"an offer of {backend.name} names a packing, which only linear and MoE kernels have")
+        if offer.padding != ():
+            _check_padding(backend, offer)
         if offer.takes not in get_args(InputFormat):
             raise ValueError(f"an offer of {backend.name} takes the unknown input format {offer.takes!r}")
         if offer.takes != "plain" and not (isinstance(backend, QuantBackend) and offer.activation_quant == "fp8"):
@@ -317,3 +319,12 @@ def _validate(backend: Backend) -> None:
             raise ValueError(f"the default of {flag(each.name)} is none of its choices")
         if objection := flag_objection(each, each.default):
             raise ValueError(f"the default of {flag(each.name)} is invalid: {objection}")
+
+
+def _check_padding(backend: Backend, offer: Offer) -> None:
+    if offer.packing or not isinstance(backend, QuantBackend | MoEBackend):
+        raise ValueError(f"an offer of {backend.name} has padding, which is for linear and MoE kernels that repack")
+    pairs, count = offer.padding, 2 if isinstance(backend, MoEBackend) else 1
+    is_shaped = isinstance(pairs, tuple) and [isinstance(it, tuple) and len(it) for it in pairs] == [2] * count
+    if not (is_shaped and all(type(size) is int and size > 0 for pair in pairs for size in pair)):
+        raise ValueError(f"an offer of {backend.name} has the padding {pairs!r}, not one like {((64, 64),) * count}")

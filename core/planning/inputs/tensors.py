@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, repeat
 
 from msgspec.structs import replace
 
 from core.api import TensorSpec, WeightFormat, dtype_bytes
 from core.api.models import LinearSite, Matrix, ModelDescription, Part, Tower
 from core.api.needs import GQA_VARIANTS
+from core.api.offers import Padding
 from core.checkpoint.headers import TensorHeader
 from core.plan import FormatPlan
 from core.planning.problems import Problem
@@ -64,17 +65,25 @@ def expected_tensor(matrix: Matrix, part: Part, spec: TensorSpec) -> Expected:
     return Expected(suffixes, shapes, spec.dtype, spec.other_dtypes)
 
 
-def weight_bytes(model: ModelDescription, formats: Mapping[str, WeightFormat | FormatPlan], dtype: str) -> int:
-    """Return the memory that the model's weights take. `formats` maps each site's name to its weight format."""
+def weight_bytes(
+    model: ModelDescription,
+    formats: Mapping[str, WeightFormat | FormatPlan],
+    dtype: str,
+    padding: Mapping[str, Padding] | None = None,
+) -> int:
+    """Return the memory that the model's weights take. `formats` and `padding` are by the name of the site."""
     total = sum(math.prod(each.shape) * dtype_bytes(each.dtype or dtype) for each in model.tensors.values())
     for site in model.weighted_sites:
         specs = list(formats[site.name].tensors)
         if isinstance(site, LinearSite) and site.expanded:
             specs = [TensorSpec("weight")]
         specs += [TensorSpec("bias", block=(1, 0))] if site.bias else []
-        for matrix in site.matrices:
+        for matrix, (down, across) in zip(
+            site.matrices, (padding or {}).get(site.name) or repeat((1, 1)), strict=False
+        ):
             if f"{matrix.parts[0].name}.weight" not in model.tensors:
-                sizes = (math.prod(s.shape(matrix.rows, matrix.columns)) * dtype_bytes(s.dtype or dtype) for s in specs)
+                rows, columns = matrix.rows + -matrix.rows % down, matrix.columns + -matrix.columns % across
+                sizes = (math.prod(s.shape(rows, columns)) * dtype_bytes(s.dtype or dtype) for s in specs)
                 total += sum(sizes) * (matrix.experts or 1)
     return total
 

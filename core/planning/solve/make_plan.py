@@ -17,7 +17,7 @@ from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import missing_kv_layout_problems
 from core.planning.inputs.timings import Timings
 from core.planning.inputs.tuning import Table, built_in_timings
-from core.planning.problems import Edit, Problem
+from core.planning.problems import Edit, Problem, Shortfall
 from core.planning.settings import Settings, flag
 from core.planning.solve.buffers import negotiate_with_buffers
 from core.planning.solve.determinism import determinism_notes, determinism_problems
@@ -32,10 +32,12 @@ from core.planning.solve.negotiation import Stack, negotiate
 from core.planning.solve.notes import (
     backend_notes,
     checkpoint_notes,
+    draft_shortfalls,
     table_notes,
     unknown_name_notes,
     unused_flag_notes,
 )
+from core.planning.solve.padding import padding_bytes
 from core.planning.solve.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
 from core.planning.solve.pooling import pooling_notes, pooling_problems
 from core.planning.solve.shard_cache import ModelShard, ShardCache
@@ -59,6 +61,7 @@ class Outcome:
     timings: Timings = field(default_factory=Timings)
     stored: StoredModel | None = None
     """The target as its checkpoint stores it, if there is a plan."""
+    shortfalls: tuple[Shortfall, ...] = ()
 
 
 def make_plan(
@@ -115,6 +118,7 @@ def make_plan(
     shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
     towers = choose_towers(settings, stored, host, dtype)
     graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
+    padding = sum(padding_bytes(each.grouped, each.weights, stack.bindings, dtype) for each in shards)
     fit = partial(
         fit_memory,
         model,
@@ -122,7 +126,7 @@ def make_plan(
         host.device,
         dtype=dtype,
         bindings=stack.bindings,
-        weights=sum(each.size for each in weights) + towers.size + lora.size,
+        weights=sum(each.size for each in weights) + padding + towers.size + lora.size,
         towers=towers,
         bytes_per_token=_bytes_per_token(caches, registry),
         page_size=shared.page_size,
@@ -238,10 +242,11 @@ def make_plan(
         disaggregation=disaggregation.plan,
     )
     plan = pipeline.with_fullest_weights(plan)
-    notes += [*sizes.notes, *host_tier.notes, *graphs.notes, *backend_notes(plan, settings, registry)]
+    notes += [*sizes.notes, *host_tier.notes, *backend_notes(plan, settings, registry)]
     notes += determinism_notes(settings)
     notes += table_notes(plan, table) if table else ()
-    return Outcome(plan, (), tuple(notes), stack.groups, timings, stored)
+    shortfalls = (*draft_shortfalls(settings, stored, draft), *sizes.shortfalls, *graphs.shortfalls)
+    return Outcome(plan, (), tuple(notes), stack.groups, timings, stored, shortfalls)
 
 
 def _negotiate(

@@ -10,8 +10,8 @@ from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes, picks_width
 from core.api.models import ModelDescription
 from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
 from core.planning.inputs.hardware import GIB, MIB, Device
-from core.planning.problems import Edit, Problem
-from core.planning.settings import Settings, given_settings
+from core.planning.problems import Edit, Problem, Shortfall
+from core.planning.settings import DEFAULT_SWA_RATIO, Settings
 from core.planning.solve.host_tier import staging_bytes
 from core.planning.solve.state_memory import bytes_per_slot, fit_state
 from core.planning.solve.towers import Towers
@@ -49,6 +49,7 @@ class Sizes:
     notes: tuple[str, ...]
     pool_notes: tuple[str, ...] = ()
     """The notes, among `notes`, on the SWA ratio and the state slots, which all pipeline stages share."""
+    shortfalls: tuple[Shortfall, ...] = ()
 
 
 def fit_memory(
@@ -123,6 +124,7 @@ def fit_memory(
 
     static = device.memory * ((on_gpu and settings.mem_fraction_static) or 1) - weights
     slot_bytes = bytes_per_slot(bindings)
+    shortfalls = [each for each in like.shortfalls if each.subject == "requests"] if like else []
     if like:
         shared = like.cost.state and structs.replace(like.cost.state, bytes_per_slot=slot_bytes)
         cost, sequences, notes = structs.replace(cost, state=shared), like.max_sequences, list(like.pool_notes)
@@ -139,6 +141,7 @@ def fit_memory(
         else:
             state = fit(budget=min(free_beside(sequences), _CPU_POOL_BYTES / sharing))
         cost, sequences, notes = structs.replace(cost, state=state.plan), state.sequences, [*notes, *state.notes]
+        shortfalls += [replace(each, edits=(*each.edits, *more_ranks)) for each in state.shortfalls]
     reserve, pool_notes = reserve_for(sequences), tuple(notes)
 
     ceiling = float("inf")
@@ -184,7 +187,13 @@ def fit_memory(
     elif not settings.context_length and wanted > longest:
         context = longest
         hint = "" if on_gpu or settings.max_total_tokens else "; --context-length makes the pool larger"
-        notes.append(f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}")
+        message = f"the context is {context} tokens, not the model's {wanted}, so that it fits the KV pool{hint}"
+        # Asking for the context enlarges a CPU's pool, and on a GPU gives up the room for error.
+        asking = (Edit("context_length", wanted),) if not on_gpu or held_by_sequence(wanted) <= tokens else ()
+        narrower = (Edit("kv_cache_dtype", E4M3),) if on_gpu else ()
+        shortfalls.append(
+            Shortfall("context", message, (*asking, *loosen, *more_ranks[:1], *narrower, *more_ranks[1:]))
+        )
     if crowded:
         held = f"the draft tokens of {sequences * dp_groups} requests reserve {size(draft_logits)}"
         notes.append(f"{held}; a lower --max-running-requests leaves more for the KV cache")
@@ -204,6 +213,7 @@ def fit_memory(
         problems=tuple(problems),
         notes=tuple(notes),
         pool_notes=pool_notes,
+        shortfalls=tuple(shortfalls),
     )
 
 
@@ -219,7 +229,7 @@ def _cost(
         window=max(windows),
         bytes_per_token=total - full,
         min_tokens=(pages + 1) * page_size,  # The window and the step's tokens may start anywhere in a page.
-        ratio=settings.swa_full_tokens_ratio,
+        ratio=settings.swa_full_tokens_ratio or DEFAULT_SWA_RATIO,
     )
     return KVCost(page_size=page_size, bytes_per_token=full, sliding=sliding)
 
@@ -231,9 +241,7 @@ def _balanced_ratio(model: ModelDescription, cost: KVCost, settings: Settings) -
     entries of long sequences almost no memory.
     """
     is_compressed = any(site.compress_ratio for site in model.attentions)
-    if not (cost.sliding and cost.sliding.bytes_per_token and is_compressed) or given_settings(
-        settings, ["swa_full_tokens_ratio"]
-    ):
+    if not (cost.sliding and cost.sliding.bytes_per_token and is_compressed) or settings.swa_full_tokens_ratio:
         return None
     ratio = max(1000 * cost.bytes_per_token // cost.sliding.bytes_per_token, 1) / 1000
     return ratio if ratio < cost.sliding.ratio else None

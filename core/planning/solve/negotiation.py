@@ -184,6 +184,7 @@ def bind(group: SiteGroup, token_range: TokenRange) -> Binding:
         workspace_bytes=backend.workspace_bytes if workspace is None else workspace,
         has_run=group.need.device in proven,
         tokens=token_range.tokens,
+        padding=chosen.offer.padding,
         # A kernel may take a quantized input in only some sizes of step, and a fused quantization rounds differently.
         takes="plain" if getattr(group.need, "batch_invariant", False) else chosen.offer.takes,
         updatable=backend.updatable if chosen.offer.updatable is None else chosen.offer.updatable,

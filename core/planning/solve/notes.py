@@ -12,6 +12,7 @@ from core.planning.inputs.registry import Registry
 from core.planning.inputs.tensors import has_cache_scales
 from core.planning.inputs.timings import Timings
 from core.planning.inputs.tuning import Table
+from core.planning.problems import Edit, Shortfall
 from core.planning.settings import Settings, flag, given_settings
 from core.planning.solve.matching import Match
 from core.planning.wording import suggestion
@@ -20,9 +21,6 @@ from core.planning.wording import suggestion
 def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[str]:
     """Yield notes on what was assumed or chosen while reading the target's and the draft's checkpoints."""
     yield from stored.metadata.notes
-    if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
-        covered = draft.description.max_context
-        yield f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
     if draft and stored.metadata.headers and not draft.metadata.headers:
         yield "the draft has no weight files, so its tensors are assumed from the config"
     for taken, other in stored.format_conflicts:
@@ -36,6 +34,14 @@ def checkpoint_notes(settings: Settings, stored: StoredModel, draft: StoredModel
     has_usable_scales = any(site.kv_scales for site in stored.description.attentions)
     if settings.kv_cache_dtype == E4M3 and has_cache_scales(stored.metadata.headers) and not has_usable_scales:
         yield "the checkpoint's KV scales are not applied: the cache holds values as they are, up to 448"
+
+
+def draft_shortfalls(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Shortfall]:
+    """Yield a warning if the draft covers a shorter context than the target, and no flag has chosen one."""
+    if draft and not settings.context_length and draft.description.max_context < stored.description.max_context:
+        covered = draft.description.max_context
+        message = f"the context is at most {covered} tokens, which is max_position_embeddings in the draft's config"
+        yield Shortfall("draft context", message, (Edit.drop("speculative_algorithm"),))
 
 
 def backend_notes(plan: Plan, settings: Settings, registry: Registry) -> Iterator[str]:

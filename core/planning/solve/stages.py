@@ -16,6 +16,7 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 from core.planning.solve.lora import slot_bytes
 from core.planning.solve.memory import Sizes
+from core.planning.solve.padding import padding_of_sites
 from core.planning.solve.towers import Towers
 from core.planning.wording import counted, layer_ranges, listed
 
@@ -65,8 +66,10 @@ def fit_stages(
     """
     formats = {site: weights.formats[name] for site, name in weights.site_formats.items()}
 
+    padding = padding_of_sites(bindings, "target")
+
     def held(layers: range) -> int:
-        return weight_bytes(stage_model(model, layers), formats, dtype) + towers.size * (layers.start == 0)
+        return weight_bytes(stage_model(model, layers), formats, dtype, padding) + towers.size * (layers.start == 0)
 
     joined = _joined_layers(model, towers)
     # `pooling_problems` refuses stages for an embedding model.

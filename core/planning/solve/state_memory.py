@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from core.api import SNAPSHOT_INTERVAL, RecurrentNeed, dtype_bytes
 from core.plan import Binding, StatePlan
+from core.planning.problems import Edit, Shortfall
 from core.planning.settings import Settings
 from core.planning.wording import counted, size
 
@@ -25,6 +26,7 @@ class StateSizes:
     plan: StatePlan
     sequences: int
     notes: tuple[str, ...]
+    shortfalls: tuple[Shortfall, ...]
 
 
 def bytes_per_slot(bindings: Sequence[Binding]) -> int:
@@ -68,18 +70,23 @@ def fit_state(
     most = slots
     if caching:  # A hit reads its snapshot while it writes the request's own slot, so one slot must stay spare.
         most = max(slots - 1 if settings.max_running_requests else int(slots * _RUNNING_SHARE), 1)
-    running, notes = min(sequences, most), []
+    running, notes, shortfalls = min(sequences, most), [], []
     if running < sequences:
         held = f"{counted(slots, 'slot')} of recurrent state ({size(slot_bytes)} each)"
         raised = "--max-mamba-cache-size" if settings.max_mamba_cache_size else "--mamba-full-memory-ratio"
-        notes.append(
+        message = (
             f"the {held} limit the running requests to {running * dp_groups}, not {sequences * dp_groups}; "
             f"a higher {raised} allows more"
         )
+        if settings.max_running_requests:
+            sizing = Edit.drop("max_mamba_cache_size"), Edit.drop("mamba_full_memory_ratio")
+            shortfalls.append(Shortfall("requests", message, (*sizing, Edit("mamba_ssm_dtype", "bfloat16"))))
+        else:
+            notes.append(message)
     interval = -(-settings.mamba_track_interval // alignment) * alignment if caching and slots > running else 0
     if caching and not interval:
         notes.append("no prefix is ever reused, since the only slot of recurrent state leaves none for a snapshot")
     elif interval and interval != settings.mamba_track_interval:
         notes.append(f"--mamba-track-interval is rounded up to {interval}, a multiple of {alignment}")
     plan = StatePlan(slots=slots, bytes_per_slot=slot_bytes, track_interval=interval, alignment=alignment)
-    return StateSizes(plan, running, tuple(notes))
+    return StateSizes(plan, running, tuple(notes), tuple(shortfalls))

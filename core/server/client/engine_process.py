@@ -22,6 +22,7 @@ from core.messages.wire import encode_commands
 from core.plan import Plan
 from core.planning.inputs.host import usable_cores
 from core.server.addresses import loopback_interface
+from core.utils.disk import full_disk_message, reporting_full_disk
 
 _LIVENESS_INTERVAL_S = 0.2
 
@@ -33,7 +34,8 @@ class EngineProcesses:
         self._plan = plan
         self._log_level = log_level
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._folder = tempfile.mkdtemp(prefix="core-")  # Only this user can access the sockets in it.
+        with reporting_full_disk():
+            self._folder = tempfile.mkdtemp(prefix="core-")  # Only this user can access the sockets in it.
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._commands = [self._context.socket(zmq.PUSH) for _ in range(plan.layout.replicas)]
@@ -44,7 +46,8 @@ class EngineProcesses:
                 socket.bind(addresses(self._folder, replica)[0])
         except zmq.ZMQError as error:
             self.close()
-            raise CoreError(f"cannot make a socket in {self._folder}; set TMPDIR to a short, local path") from error
+            message = f"cannot make a socket in {self._folder}; set TMPDIR to a short, local path"
+            raise CoreError(full_disk_message(error, self._folder) or message) from error
         self._poller = zmq.asyncio.Poller()
         self._poller.register(self._events, zmq.POLLIN)
         self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)

@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 
 from core.errors import RequestError
 from core.planning.explain.report import to_json
+from core.planning.settings import DEFAULT_SWA_RATIO
 from core.server.client.handoffs.prefill import PrefillHandoffs
 from core.server.client.limits import MAX_TOKENIZE_CHARACTERS, check_characters, check_sequence_count
 from core.server.client.metrics import exposition
@@ -135,6 +136,8 @@ async def server_info(request: Request) -> Response:
     state, total = dict(resolved), service.dispatcher.metrics.total
     if service.drafts_per_step and total.decodes:
         state["avg_spec_accept_length"] = total.decoded_tokens / total.decodes
+    ratio = service.planning.settings.swa_full_tokens_ratio or DEFAULT_SWA_RATIO
+    resolved["swa_full_tokens_ratio"] = plan.kv.sliding.ratio if plan.kv.sliding else ratio
     about = {"version": __version__, "internal_states": [state], "plan": to_json(service.planning)}
     return json_response(msgspec.to_builtins(service.planning.settings) | resolved | about)
 

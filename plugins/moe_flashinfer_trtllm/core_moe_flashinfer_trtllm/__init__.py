@@ -37,6 +37,8 @@ _FORMATS: dict[str, tuple[ActivationQuant, int, int]] = {
     MXFP4: ("fp8", 32, 32),  # Padded to whole tiles.
 }
 """For each weight format, what activations are quantized to, and the multiples that hidden and intermediate must be."""
+MX_HIDDEN_TILE, MX_INTERMEDIATE_TILE = 256, 128
+_MX_PADDING = (2 * MX_INTERMEDIATE_TILE, MX_HIDDEN_TILE), (MX_HIDDEN_TILE, MX_INTERMEDIATE_TILE)
 _SWIGLU: dict[str, Any] = {"activation": {"silu", "swiglu_oai"}, "swiglu_limit": ANY}
 _WITH_CLAMPS = Library("flashinfer-python", ">=0.6.18.post1,<0.7.9")
 """The releases in which the BF16 and block-FP8 functions are known to take SwiGLU's alpha, beta and limit."""
@@ -83,6 +85,7 @@ def _offer(weight_format: str, **traits: Any) -> Offer:
         ep_size=ANY,
         graph="device_lengths",
         activation_quant=activation_quant,
+        padding=_MX_PADDING if weight_format == MXFP4 else (),
         **defaults | traits,
     )
 

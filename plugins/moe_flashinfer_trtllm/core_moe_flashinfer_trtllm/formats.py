@@ -11,6 +11,7 @@ from torch import Tensor
 
 from core.api import FP8_BLOCK, FP8_TENSOR_STATIC, MXFP4, NVFP4, UNQUANTIZED, ExpertWeights, MoENeed
 from core.api.kernels.quantize import quantize_fp8
+from core_moe_flashinfer_trtllm import MX_HIDDEN_TILE, MX_INTERMEDIATE_TILE
 from core_moe_flashinfer_trtllm.layouts import padded, shuffled, shuffled_in_blocks, up_first
 
 Arguments = dict[str, Any]
@@ -18,7 +19,7 @@ _Tensors = Mapping[str, Tensor]
 
 _E4M3 = torch.float8_e4m3fn
 _OAI_ALPHA = 1.702
-_MX_BLOCK, _MX_HIDDEN_TILE, _MX_INTERMEDIATE_TILE = 32, 256, 128
+_MX_BLOCK = 32
 # The FP4 functions have no defaults for these.
 _FP4_UNUSED = dict.fromkeys(
     [
@@ -126,8 +127,8 @@ def _nvfp4(need: MoENeed, weights: ExpertWeights) -> Operands:
 
 def _mxfp4(need: MoENeed, weights: ExpertWeights) -> Operands:
     """Pad both sizes with zeros to the kernels' tiles, as gpt-oss's 2,880 needs. Activations become MXFP8."""
-    hidden = need.hidden + -need.hidden % _MX_HIDDEN_TILE
-    inner = need.intermediate + -need.intermediate % _MX_INTERMEDIATE_TILE
+    hidden = need.hidden + -need.hidden % MX_HIDDEN_TILE
+    inner = need.intermediate + -need.intermediate % MX_INTERMEDIATE_TILE
 
     def pad(tensors: _Tensors, rows: int, columns: int, gated: bool) -> _Tensors:
         widths = {"weight": columns // 2, "weight_scale": columns // _MX_BLOCK}

@@ -38,7 +38,10 @@ def test_every_gpu_gets_the_triton_kernels_in_graphs(plan, model, gpu):
 def test_the_swa_pool_gets_half_the_memory_unless_a_ratio_is_given(plan, model):
     report = plan(model(FLASH), "--gpu h200")
     assert "--swa-full-tokens-ratio is taken as 0.041" in report.notes
-    assert "is taken as" not in plan(model(FLASH), "--gpu h200 --swa-full-tokens-ratio 0.1").notes
+    for ratio in (0.1, 0.25):
+        given = plan(model(FLASH), f"--gpu h200 --swa-full-tokens-ratio {ratio}")
+        assert "is taken as" not in given.notes
+        assert given.json["kv"]["sliding"]["tokens"] / given.json["kv"]["tokens"] == pytest.approx(ratio, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from core.api import (
 
 FP8_FORMATS = {FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_TENSOR_STATIC}
 MX_FORMATS = {MXFP4, MXFP8}
+MX_CHUNK = 64
 
 _HALVES = {"float16", "bfloat16"}
 _AS_STORED: list[dict[str, Any]] = [
@@ -55,6 +56,11 @@ def _width(offered: dict[str, Any]) -> MultipleOf:
     return MultipleOf(32 if offered["weight_format"] == MX_FORMATS else 16)
 
 
+def _padding(offered: dict[str, Any], matrices: int) -> tuple[tuple[int, int], ...]:
+    """Return the padding for an entry of `_FORMATS`. MX weights are repacked in square chunks."""
+    return ((MX_CHUNK, MX_CHUNK),) * matrices if offered["weight_format"] == MX_FORMATS else ()
+
+
 @hookimpl
 def core_quant_methods() -> list[QuantBackend]:
     offers = [
@@ -62,6 +68,7 @@ def core_quant_methods() -> list[QuantBackend]:
             **each,
             rows=ANY,
             columns=_width(each),
+            padding=_padding(each, 1),
             bias=ANY,
             graph="device_lengths",
             takes="fp8_row_major" if each.get("activation_quant") == "fp8" else "plain",
@@ -86,6 +93,7 @@ def core_moe_runners() -> list[MoEBackend]:
             **counts,
             hidden=_width(each),
             intermediate=_width(each),
+            padding=_padding(each, 2),
             routing=get_args(Routing),
             activation={"silu", "relu2", "gelu_tanh", "swiglu_oai"},
             swiglu_limit=ANY,

@@ -17,8 +17,9 @@ from torch.nn.functional import pad
 
 from core.api import Weights
 from core.api.kernels.launch import aligned, ceil_div
+from core.backends.triton.gemm import MX_CHUNK
 
-CHUNK = 64
+CHUNK = MX_CHUNK
 PLANE_WORDS, SCALE_WORDS = 512, 32
 LONGEST_STEP = 256
 """The most input features in one iteration of the GEMM. The last may read past the matrix, and multiply by zeros."""
