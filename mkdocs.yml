@@ -67,6 +67,7 @@ nav:
       - docs/operators/disaggregation.md
       - docs/operators/scaling.md
       - docs/operators/production.md
+      - docs/operators/deploying.md
       - docs/operators/tuning.md
   - Guides for plugin authors:
       - docs/plugin-authors/writing-a-plugin.md

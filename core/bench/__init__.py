@@ -1,1 +1,1 @@
-"""The load generator behind `core bench`. It uses only OpenAI's API, so it works with any compatible server."""
+"""The clients behind `core bench` and `core chat`. They use only OpenAI's API, so any compatible server will do."""

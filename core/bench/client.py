@@ -22,7 +22,7 @@ _MAX_ERROR_BYTES = 2**16
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """The server to benchmark."""
+    """The server to send requests to."""
 
     url: str
     """The server's URL. The scheme, `/v1` and a route are all optional."""
@@ -66,16 +66,21 @@ def run(target: Target, workload: Workload, seed: str, *, warm_up: bool = True) 
     return asyncio.run(_run(target, workload, seed, warm_up))
 
 
-async def _run(target: Target, workload: Workload, seed: str, warm_up: bool) -> Run:
+def open_session(target: Target) -> aiohttp.ClientSession:
+    """Return a session that sends JSON with the target's key, on any number of connections."""
     key = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
-    async with aiohttp.ClientSession(
+    return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         # Ignore cookies: a load balancer's session cookie would send every request to one replica.
         cookie_jar=aiohttp.DummyCookieJar(),
         headers=key | {"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(sock_connect=target.timeout, sock_read=target.timeout),
-    ) as session:
-        model, url = target.model or await _first_model(session, target.base), target.base + _ROUTES[workload.api]
+    )
+
+
+async def _run(target: Target, workload: Workload, seed: str, warm_up: bool) -> Run:
+    async with open_session(target) as session:
+        model, url = target.model or await first_model(session, target.base), target.base + _ROUTES[workload.api]
         if warm_up:
             wave = min(workload.requests, workload.concurrency, math.ceil(workload.rate or workload.requests))
             few = min(workload.output_tokens[1], _WARM_UP_TOKENS)
@@ -85,13 +90,13 @@ async def _run(target: Target, workload: Workload, seed: str, warm_up: bool) -> 
         return await _send_all(session, url, workload, model, seed)
 
 
-async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
+async def first_model(session: aiohttp.ClientSession, base: str) -> str:
     try:
         async with session.get(f"{base}/models", allow_redirects=False) as response:
-            await _require_success(response)
+            await require_success(response)
             return str(msgspec.json.decode(await response.read())["data"][0]["id"])
     except (aiohttp.ClientError, ReplyError) as error:
-        raise CoreError(f"cannot ask {base} for its models: {_cause(error)}") from None
+        raise CoreError(f"cannot ask {base} for its models: {cause_of(error)}") from None
     except (msgspec.DecodeError, LookupError, TypeError):
         raise CoreError(f"{base}/models lists no model; name one with --model") from None
 
@@ -108,7 +113,7 @@ async def _send_all(session: aiohttp.ClientSession, url: str, workload: Workload
             try:
                 replies.append(await _stream(session, url, body, began))
             except (aiohttp.ClientError, ReplyError) as error:
-                failures[_cause(error)] += 1
+                failures[cause_of(error)] += 1
 
     await asyncio.gather(*map(send_in_turn, [iter(encoded)] * min(workload.concurrency, workload.requests)))
     return Run(model, time.perf_counter() - start, replies, failures)
@@ -117,18 +122,18 @@ async def _send_all(session: aiohttp.ClientSession, url: str, workload: Workload
 async def _stream(session: aiohttp.ClientSession, url: str, body: bytes, began: float) -> Reply:
     reader = ReplyReader()
     async with session.post(url, data=body, allow_redirects=False) as response:
-        await _require_success(response)
+        await require_success(response)
         async for content in response.content.iter_any():
             reader.feed(content, time.perf_counter() - began)
     return reader.reply()
 
 
-async def _require_success(response: aiohttp.ClientResponse) -> None:
+async def require_success(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         raise ReplyError(f"HTTP {response.status}: {error_message(await response.content.read(_MAX_ERROR_BYTES))}")
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "the server was silent for longer than --timeout"
     return error_message((str(error) or type(error).__name__).encode())

@@ -1,6 +1,7 @@
 """Parses one streamed response, and records when each chunk arrived."""
 
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,20 +55,38 @@ class _Event(Struct):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
-class ReplyReader:
-    """Builds a `Reply` from the bytes of server-sent events, which may be split anywhere."""
+class EventReader:
+    """Decodes the bytes of server-sent events, which may be split anywhere."""
 
     def __init__(self) -> None:
         self._unfinished_line = b""
+
+    def feed(self, content: bytes) -> Iterator[_Event]:
+        """Yield the events that `content` completes. Raises `ReplyError` for one that is malformed, or an error."""
+        *lines, self._unfinished_line = (self._unfinished_line + content).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[len("data:") :].strip()) not in (b"", b"[DONE]"):
+                try:
+                    event = _decode_event(data)
+                except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                    raise ReplyError(f"an event is not in OpenAI's format: {error}") from None
+                if event.error:
+                    raise ReplyError(error_message(data))
+                yield event
+
+
+class ReplyReader:
+    """Builds a `Reply` from the bytes of a stream."""
+
+    def __init__(self) -> None:
+        self._events = EventReader()
         self._chunk_times = array("d")
         self._usage: _Usage | None = None
         self._has_finished = False
 
     def feed(self, content: bytes, seconds: float) -> None:
-        *lines, self._unfinished_line = (self._unfinished_line + content).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[len("data:") :].strip()) not in (b"", b"[DONE]"):
-                self._take(data, seconds)
+        for event in self._events.feed(content):
+            self._take(event, seconds)
 
     def reply(self) -> Reply:
         if not self._has_finished:
@@ -77,13 +96,7 @@ class ReplyReader:
         cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
         return Reply(usage.prompt_tokens, usage.completion_tokens, cached or 0, self._chunk_times)
 
-    def _take(self, data: bytes, seconds: float) -> None:
-        try:
-            event = _decode_event(data)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise ReplyError(f"an event is not in OpenAI's format: {error}") from None
-        if event.error:
-            raise ReplyError(error_message(data))
+    def _take(self, event: _Event, seconds: float) -> None:
         self._usage = event.usage or self._usage
         for choice in event.choices or ():
             self._has_finished |= choice.finish_reason is not None

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -11,11 +12,13 @@ from core.cli.abbreviations import spelt_out
 from core.cli.arguments import help_parser, read_invocation
 from core.cli.backend_commands import add_backend_commands
 from core.cli.bench import add_bench_command
+from core.cli.chat import add_chat_command
 from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.inputs.registry import Registry, discover
 from core.utils.disk import reporting_full_disk
+from core.utils import logs
 from core.utils.paths import add_scripts_to_path
 from core.utils.version import __version__
 
@@ -38,10 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = _run(words, registry)
             print(end="", flush=True)  # Unlike `sys.stdout.flush`, this allows for a closed standard output.
     except RefusedError as error:
-        print(error, file=sys.stderr)
+        _complain(str(error))
         return EXIT_REFUSED
     except CoreError as error:
-        print(f"core: {error}", file=sys.stderr)
+        _complain(f"core: {error}")
         _flush_or_discard_output()
         return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
     except KeyboardInterrupt:
@@ -94,9 +97,17 @@ def command_parser() -> argparse.ArgumentParser:
     env.set_defaults(run=lambda _, registry: _print(describe_host(registry)))
     flags = commands.add_parser("flags", help="list how each of SGLang's flags is treated")
     flags.set_defaults(run=lambda *_: _print(flag_tables()))
+    add_chat_command(commands.add_parser)
     add_bench_command(commands.add_parser)
     add_backend_commands(commands.add_parser)
     return parser
+
+
+def _complain(text: str) -> None:
+    if logs.current_format() == "json":
+        logs.always(text, logging.ERROR)
+    else:
+        print(text, file=sys.stderr)
 
 
 def _print(text: str) -> int:

@@ -1,6 +1,5 @@
 """`core serve`: plans the command, prints the report, and runs the server."""
 
-import logging
 from contextlib import nullcontext
 
 from core.cli import terminal
@@ -13,13 +12,13 @@ from core.planning.problems import Edit
 from core.planning.solve.pins import read_pins
 from core.server.addresses import listen
 from core.server.launch.run import run_server
+from core.utils import logs
 
 
 def serve(invocation: Invocation, registry: Registry) -> None:
     """Plan the command and run the server. The port is taken first, so that a busy one fails before any loading."""
     settings = invocation.settings
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("core").setLevel(settings.log_level.upper())
+    logs.configure(settings.log_level, settings.log_format)
     if settings.nnodes > 1 and not settings.dist_init_addr:
         raise UsageError(f"--nnodes {settings.nnodes} needs --dist-init-addr HOST:PORT, an address of node 0")
     with nullcontext() if settings.node_rank else listen(settings.host, settings.port, "--host or --port") as listener:
@@ -27,7 +26,10 @@ def serve(invocation: Invocation, registry: Registry) -> None:
         report = to_text(result, terminal.width(), explain=invocation.explain)
         if result.plan is None:
             raise RefusedError(report)
-        terminal.show(f"{report}\n")
+        if settings.log_format == "json":
+            logs.always(report)
+        else:
+            terminal.show(f"{report}\n")
         try:
             run_server(
                 result, result.plan, listener, invocation.api_key, invocation.admin_api_key, registry.chat_formats

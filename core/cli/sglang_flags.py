@@ -152,7 +152,7 @@ GROUPS = (
         load-publish-endpoint= load-snapshot-publish-interval=""",
     ),
     Group(
-        "--log-level and --log-requests say what is logged",
+        "--log-level and --log-requests say what is logged, and --log-format how",
         noted="""log-requests-level= log-requests-* log-level-http= log-schedule-decisions
         show-time-cost uvicorn-access-log-exclude-prefixes= enable-request-time-stats-logging
         crash-dump-folder= debug-* kv-canary* msprobe-dump-config= spec-trace-dir= enable-layerwise-nvtx-marker""",

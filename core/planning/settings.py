@@ -69,9 +69,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     host: Annotated[str, Help("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), Help("the port to listen on; 0 takes any free port")] = 30000
     served_model_name: Annotated[str | None, Help("the model's name in the API; by default its path")] = None
+    metrics_port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None,
+        Help("also serve /metrics on this port, with no key; 0 takes any free port"),
+    ] = None
+    cors_allowed_origins: Annotated[
+        tuple[str, ...], Help("the origins of web pages that may call the server, such as https://example.com, or *")
+    ] = ()
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Help("how much to log; debug logs every request")
     ] = "info"
+    log_format: Annotated[Literal["text", "json"], Help("how to write the log; json is one object a line")] = "text"
     log_requests: Annotated[bool, Help("log each request's prompt, parameters and outcome")] = False
     incremental_streaming_output: Annotated[
         bool, Help("each event of a /generate stream holds only what is new", "--stream-output")
@@ -380,7 +388,7 @@ HICACHE_SETTINGS = ("hicache_ratio", "hicache_size", "hicache_write_policy")
 """The settings that apply only with `enable_hierarchical_cache`."""
 DISAGGREGATION_SETTINGS = ("disaggregation_transfer_backend", "disaggregation_bootstrap_port", "disaggregation_timeout")
 """The settings that apply only with `disaggregation_mode`."""
-LIST_SETTINGS = ("lora_paths", "lora_target_modules")
+LIST_SETTINGS = ("lora_paths", "lora_target_modules", "cors_allowed_origins")
 """The settings whose flag takes several values at once."""
 _TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 _FRACTIONS = (
@@ -508,7 +516,7 @@ def _convert(name: str, value: Any, info: SettingInfo) -> Any:
         raise ValueError(f"it takes {wanted}{number[2] or f', written as in {example}'}") from error
     if name == "chunked_prefill_size" and converted == 0:
         raise ValueError("it takes a positive size, or -1 for a whole context in one step")
-    return converted
+    return tuple(map(_origin, converted)) if name == "cors_allowed_origins" else converted
 
 
 def _words(value: Any) -> Any:
@@ -538,6 +546,14 @@ def _host_and_port(given: str) -> str:
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError("it takes HOST:PORT")
     return address
+
+
+def _origin(given: str) -> str:
+    """Spell an origin as a browser sends it: in lower case, with no final slash and no default port."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://([a-z\d_.-]+|\[[a-f\d:]+])(:\d{1,5})?", origin):
+        raise ValueError("it takes * or origins such as https://example.com:8443, with no path, and spaces between")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def given_settings(settings: Settings, names: Iterable[str]) -> list[str]:

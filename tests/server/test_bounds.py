@@ -151,6 +151,7 @@ def test_connections_past_the_limit_are_refused_by_name_but_get_health_checks(li
             assert "Refusing connections" in limited.log
             stack.close()
             wait_for(lambda: late.get("/v1/models").status_code == 200)
+            assert re.search(r'endpoint="/generate".*status_code="503"', late.get("/metrics").text)
 
 
 def test_a_client_that_never_finishes_its_request_is_cut_off(limited):

@@ -54,7 +54,7 @@ def test_every_route_but_health_needs_the_key(guarded):
         for given in (None, KEY, f"Basic {KEY}", f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", "Bearer", b"Bearer \xff"):
             headers = {"authorization": given} if given else {}
             let_in = {path for path in paths if stranger.get(path, headers=headers).status_code != 401}
-            assert let_in == {"/health", "/ready"}
+            assert let_in == {"/health", "/ready", "/live"}
         assert stranger.get("/ready").status_code == 200
         assert stranger.get("/v1/models", headers={"authorization": f"bearer  {KEY}"}).status_code == 200
 
@@ -148,9 +148,29 @@ def test_a_logged_prompt_stays_on_its_line(guarded):
     assert (json.loads(line)["prompt"], json.loads(line)["rid"]) == (prompt, rid)
 
 
+def test_log_entries_have_a_time_a_level_and_an_id_but_the_ready_line_stays_bare(guarded):
+    request_id = guarded.http.post("/generate", json={"text": "Hi"}).headers["x-request-id"]
+    assert re.search(rf"^20\S+Z INFO +\[{request_id}] .*POST /generate", guarded.log, re.MULTILINE)
+    assert json.loads(re.findall(r"^Received (.*)$", guarded.log, re.MULTILINE)[-1])["request_id"] == request_id
+    assert re.search(r"^20\S+Z INFO +The engine started", guarded.log, re.MULTILINE)
+    assert re.search(r"^Ready at http://\S+, with a KV pool of [\d,]+ tokens$", guarded.log, re.MULTILINE)
+
+
+def test_a_client_that_leaves_before_its_answer_is_counted_as_499(server):
+    def count():
+        found = re.search(r'endpoint="/generate".*status_code="499"} (\d+)', server.http.get("/metrics").text)
+        return int(found[1]) if found else 0
+
+    before = count()
+    assert server.flush(60).status_code == 200
+    with server.unanswered("/generate", **endless()):
+        server.wait_until_busy()
+    wait_for(lambda: count() > before)
+
+
 def test_prompts_are_not_logged_unless_asked(server):
     server.post("/v1/completions", prompt="confidential", max_tokens=1)
-    assert "confidential" not in server.log and "Warning" not in server.log
+    assert "confidential" not in server.log and "WARNING" not in server.log
 
 
 def test_an_incremental_stream_adds_up_to_the_whole(guarded):

@@ -28,6 +28,7 @@ from core.messages import Abort, Control, Failed, Ready, Rendezvous, Request, Vo
 from core.messages.handoff import Fetch
 from core.plan import Plan
 from core.utils.disk import full_disk_message, reporting_full_disk
+from core.utils import logs
 
 if TYPE_CHECKING:
     from core.engine.worker.lockstep import SharedChannel
@@ -49,6 +50,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     """The folder that holds the parent process's sockets."""
     log_level: str
+    log_format: str
 
 
 def serve(
@@ -141,8 +143,7 @@ def main() -> None:
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return
     assignment = msgspec.json.decode(line, type=Assignment)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("core").setLevel(assignment.log_level.upper())
+    logs.configure(assignment.log_level, assignment.log_format)
     threading.Thread(target=_exit_with_parent, args=[assignment.folder], daemon=True).start()
     channel = Channel(assignment.folder, assignment.replica, takes_commands=assignment.rank == 0)
     try:

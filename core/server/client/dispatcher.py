@@ -282,7 +282,9 @@ class Dispatcher:
         try:
             entry.generation.add(tokens, details, self.weights.version)
         except Exception:
-            logger.exception("A request's tokens could not be turned into text")
+            logger.exception(
+                "A request's tokens could not be turned into text", extra={"request_id": entry.job.request_id}
+            )
             entry.job.wake(RequestError(SERVER_FAULT, status=500))
             self._drop([request_id], "error")
             return
@@ -319,5 +321,5 @@ class Dispatcher:
             self._queue_limit.record_room(entry.dp_rank, None)
         seconds = time.monotonic() - entry.job.arrived
         self.metrics.record_end(entry.job.streaming, seconds, outcome, entry.generation.totals)
-        request_log.ended(entry.name, outcome, seconds)
+        request_log.ended(entry.job, entry.name, outcome, seconds)
         return entry.dp_rank

@@ -30,9 +30,10 @@ _LIVENESS_INTERVAL_S = 0.2
 class EngineProcesses:
     """This node's engine processes, and the ZeroMQ sockets that carry commands to them and events back."""
 
-    def __init__(self, plan: Plan, log_level: str, watchdog_timeout: float) -> None:
+    def __init__(self, plan: Plan, log_level: str, watchdog_timeout: float, log_format: str = "text") -> None:
         self._plan = plan
         self._log_level = log_level
+        self._log_format = log_format
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         with reporting_full_disk():
             self._folder = tempfile.mkdtemp(prefix="core-")  # Only this user can access the sockets in it.
@@ -73,7 +74,7 @@ class EngineProcesses:
             process = self._spawn(own.listener, quiet=number > first)
             self._processes["the engine process" if layout.ranks == 1 else f"rank {number}"] = process
             log_level = "warning" if number > first and self._log_level != "error" else self._log_level
-            fields = {"folder": self._folder, "log_level": log_level}
+            fields = {"folder": self._folder, "log_level": log_level, "log_format": self._log_format}
             assignments.append(Assignment(plan=self._plan, replica=replica, rank=rank, rendezvous=own, **fields))
         for process, assignment in zip(self._processes.values(), assignments, strict=True):
             assert process.stdin is not None

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from core.errors import RequestError
 from core.text.generation import Generation, Output
+from core.utils.logs import REQUEST_ID
 
 _MAX_UPDATE_TOKENS = 2048
 """An update ends once it has this many tokens, since formatting it holds the event loop."""
@@ -20,6 +21,8 @@ class Job:
         self.names = names
         self.streaming = streaming
         self.arrived = arrived
+        self.request_id = REQUEST_ID.get()
+        """The `X-Request-Id`, for log entries that other tasks write about this job."""
         self._is_accepted = False
         self._decided = asyncio.Event()
         self._changed = asyncio.Event()

@@ -3,7 +3,6 @@
 Entries are ASCII-only JSON, so that a prompt cannot forge a log line or send escape codes to a terminal.
 """
 
-import json
 import logging
 from contextlib import suppress
 
@@ -12,6 +11,7 @@ import msgspec
 from core.errors import RequestError
 from core.server.client.job import Job
 from core.text.frontend import Frontend
+from core.utils.logs import with_fields
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +30,11 @@ def arrived(job: Job, frontend: Frontend) -> None:
         fields = {"rid": name, "params": msgspec.to_builtins(request.params), "prompt": request.prompt}
         with suppress(RequestError):  # Without a tokenizer, log the token ids.
             fields["prompt"] = frontend.tokenizer.decode(request.prompt, skip_special_tokens=False)
-        logger.info("Received %s", json.dumps(fields))
+        logger.info("Received", extra=with_fields(fields, job.request_id))
 
 
-def ended(name: str, outcome: str, seconds: float) -> None:
+def ended(job: Job, name: str, outcome: str, seconds: float) -> None:
     """Log a sequence's outcome and duration."""
     if logger.isEnabledFor(logging.INFO):
-        logger.info("Ended %s", json.dumps({"rid": name, "outcome": outcome, "seconds": round(seconds, 3)}))
+        fields = {"rid": name, "outcome": outcome, "seconds": round(seconds, 3)}
+        logger.info("Ended", extra=with_fields(fields, job.request_id))

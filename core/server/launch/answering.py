@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from core.api import ChatFormat
 from core.messages import Ready
@@ -28,9 +29,10 @@ from core.server.client.service import Service
 from core.server.launch.connections import ConnectionLimits
 from core.server.launch.supervision import SHUTDOWN_GRACE_S, until_a_signal, with_ranks
 from core.server.protocols.access import AdminAccess, warn_if_unguarded
-from core.server.protocols.app import make_app
+from core.server.protocols.app import make_app, make_metrics_app
 from core.text.frontend import Frontend, TextSettings
 from core.text.loading import import_transformers_without_torch
+from core.utils.logs import UNPREFIXED
 
 logger = logging.getLogger(__name__)
 
@@ -72,20 +74,14 @@ async def serve_http(
     dispatcher.weights.version = settings.weight_version
     dispatcher.handoffs = await make_handoffs(plan.disaggregation, dispatcher) if plan.disaggregation else None
     service: asyncio.Future[Service] = loop.create_future()
-    verbose = settings.log_level == "debug"
-    server = _Server(
-        uvicorn.Config(
-            make_app(service, api_key, settings.response_store_mb * 2**20, settings.request_read_timeout, admin),
-            http=ConnectionLimits(settings.max_connections, settings.request_read_timeout).protocol(),
-            log_level="info" if verbose else "warning",
-            access_log=verbose,
-            lifespan="off",
-            ws="none",
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=SHUTDOWN_GRACE_S + 1,
-        )
-    )
+    store_bytes, timeout = settings.response_store_mb * 2**20, settings.request_read_timeout
+    app = make_app(service, api_key, store_bytes, timeout, admin, settings.cors_allowed_origins)
+    limits, verbose = ConnectionLimits(settings.max_connections, timeout), settings.log_level == "debug"
+    servers = {listener: _make_server(app, limits, verbose)}
+    if settings.metrics_port is not None:
+        for_metrics = listen(settings.host, settings.metrics_port, "--metrics-port")
+        servers[for_metrics] = _make_server(make_metrics_app(app), limits, verbose)
+        logger.info("Metrics are at %s/metrics", _url(for_metrics))
 
     async def smallest_pool() -> int:
         pools: list[int] = []
@@ -102,7 +98,7 @@ async def serve_http(
         await dispatcher.try_model(plan.model.vocab_size)
         gc.freeze()  # Otherwise a full garbage collection walks all of transformers, stalling every stream.
         service.set_result(Service(planning, plan, frontend, dispatcher, kv_tokens, int(time.time())))
-        logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}")
+        logger.info("Ready at %s, with a KV pool of %s tokens", _url(listener), f"{kv_tokens:,}", extra=UNPREFIXED)
         report_later()
         await dispatcher.run()
 
@@ -117,17 +113,36 @@ async def serve_http(
         loop.add_signal_handler(signal.SIGTERM, backend.cancel)  # A second SIGTERM stops at once.
         loop.create_task(dispatcher.drain(settings.drain_timeout)).add_done_callback(lambda _: backend.cancel())
 
-    http, backend = asyncio.create_task(server.serve([listener])), until_a_signal(with_ranks(plan, engine, dispatch))
+    http = [asyncio.create_task(server.serve([own])) for own, server in servers.items()]
+    backend = until_a_signal(with_ranks(plan, engine, dispatch))
     loop.add_signal_handler(signal.SIGTERM, drain)
-    await asyncio.wait([http, backend], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([*http, backend], return_when=asyncio.FIRST_COMPLETED)
     failure = backend.exception() if backend.done() and not backend.cancelled() else None
     dispatcher.fail(str(failure or SHUTTING_DOWN))
     if dispatcher.handoffs:
         dispatcher.handoffs.stop()
-    server.stop()
-    await http
+    for server in servers.values():
+        server.stop()
+    await asyncio.gather(*http)
     if failure:
         raise failure
+
+
+def _make_server(app: FastAPI, limits: ConnectionLimits, verbose: bool) -> _Server:
+    return _Server(
+        uvicorn.Config(
+            app,
+            http=limits.protocol(app.state.traffic),
+            log_config=None,  # Its entries then go through core's handler, and take its format.
+            log_level="info" if verbose else "warning",
+            access_log=verbose,
+            lifespan="off",
+            ws="none",
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=SHUTDOWN_GRACE_S + 1,
+        )
+    )
 
 
 async def make_handoffs(role: DisaggregationPlan, dispatcher: Dispatcher) -> Handoffs:

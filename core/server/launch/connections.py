@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 from contextlib import suppress
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +14,7 @@ from core.errors import RequestError
 from core.server.client.occasional_log import OccasionalLog
 from core.server.protocols.access import OPEN_PATHS
 from core.server.protocols.http import error_response
+from core.server.protocols.traffic import Traffic
 
 if TYPE_CHECKING:
     from uvicorn.protocols.http.h11_impl import H11Protocol as HTTPProtocol
@@ -42,19 +44,20 @@ class ConnectionLimits:
         self.refusal = f"the server has reached its limit of {self.max_connections:,} connections ({cause})"
         self.log_refusal = OccasionalLog(logger, logging.WARNING)
         if max_connections and self.max_connections < max_connections:
-            logger.warning("Warning: --max-connections is lowered to %s: %s", f"{self.max_connections:,}", cause)
+            logger.warning("--max-connections is lowered to %s: %s", f"{self.max_connections:,}", cause)
         self.served = 0
         """The number of open connections that are within the limit."""
 
-    def protocol(self) -> type[asyncio.Protocol]:
-        """Return the class of which uvicorn makes an instance for each connection."""
-        return type("Connection", (_Connection,), {"limits": self})
+    def protocol(self, traffic: Traffic) -> type[asyncio.Protocol]:
+        """Return the class of which uvicorn makes an instance for each connection. Each class counts its own."""
+        return type("Connection", (_Connection,), {"limits": copy(self), "traffic": traffic})
 
 
 class _Connection(HTTPProtocol):
     """uvicorn's HTTP protocol, with limits. uvicorn's own limit also fails health checks, and it times no headers."""
 
     limits: ConnectionLimits
+    traffic: Traffic
     app: Any
     _is_surplus = False
     _deadline: asyncio.TimerHandle | None = None
@@ -68,7 +71,7 @@ class _Connection(HTTPProtocol):
             self._time_headers()
             return
         limits.log_refusal(f"Refusing connections: {limits.refusal}")
-        self.app = _only_health_checks(self.app, limits.refusal)
+        self.app = _only_health_checks(self.app, limits.refusal, self.traffic)
         self._deadline = self.loop.call_later(_SURPLUS_LIFETIME_S, transport.abort)
         if len(self.connections) > limits.max_sockets:
             transport.abort()
@@ -100,8 +103,15 @@ class _Connection(HTTPProtocol):
             self._deadline = None
 
 
-def _only_health_checks(app: ASGIApp, refusal: str) -> ASGIApp:
+def _only_health_checks(app: ASGIApp, refusal: str, traffic: Traffic) -> ASGIApp:
     """Wrap `app` for a connection past the limit, which closes after one health check or one 503."""
+
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            # Closing a socket with unread data resets it, and the client would lose the response.
+            async for _ in Request(scope, receive).stream():
+                pass
+            await error_response(RequestError(refusal, status=503), scope["path"])(scope, receive, send)
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_close(message: Message) -> None:
@@ -109,13 +119,6 @@ def _only_health_checks(app: ASGIApp, refusal: str) -> ASGIApp:
                 message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
             await send(message)
 
-        if scope["path"] in OPEN_PATHS:
-            await app(scope, receive, send_and_close)
-            return
-        with suppress(ClientDisconnect):
-            # Closing a socket with unread data resets it, and the client would lose the response.
-            async for _ in Request(scope, receive).stream():
-                pass
-            await error_response(RequestError(refusal, status=503), scope["path"])(scope, receive, send_and_close)
+        await (app if scope["path"] in OPEN_PATHS else traffic.observe(refuse))(scope, receive, send_and_close)
 
     return answer

@@ -28,7 +28,8 @@ def run_server(
     import uvloop
 
     _raise_open_file_limit()
-    with closing(EngineProcesses(plan, planning.settings.log_level, planning.settings.watchdog_timeout)) as engine:
+    settings = planning.settings
+    with closing(EngineProcesses(plan, settings.log_level, settings.watchdog_timeout, settings.log_format)) as engine:
         if plan.layout.nodes == 1:
             engine.start(None)
         if listener is None:

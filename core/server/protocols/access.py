@@ -17,7 +17,7 @@ from core.server.protocols.http import error_response
 
 logger = logging.getLogger(__name__)
 
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/live", "/liveness"})
 """The health-check routes, which need no API key."""
 _KEY_HEADERS = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
 _RELAYED = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
@@ -27,9 +27,7 @@ _RELAYED = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
 def warn_if_unguarded(address: str, key: str | None) -> None:
     """Log a warning if the server listens beyond loopback without an API key."""
     if not key and not ip_address(address).is_loopback:
-        logger.warning(
-            "Warning: listening on %s with no key, so whoever can connect may use it; set %s", address, KEY_VARIABLE
-        )
+        logger.warning("Listening on %s with no key, so whoever can connect may use it; set %s", address, KEY_VARIABLE)
 
 
 class Keys:

@@ -59,6 +59,14 @@ async def health(request: Request) -> Response:
     return Response()
 
 
+@router.get("/live")
+@router.get("/liveness", include_in_schema=False)
+@router.head("/live", include_in_schema=False)
+async def live() -> Response:
+    """Return 200, even while the server is loading or draining. If its engine dies or is stuck, it exits by itself."""
+    return Response()
+
+
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = service_of(request)
@@ -69,7 +77,8 @@ async def metrics(request: Request) -> Response:
         service.all_state_slots,
         service.all_host_tokens,
     )
-    return Response(exposition(families), media_type="text/plain; version=0.0.4; charset=utf-8")
+    of_routes = request.app.state.traffic.families(service.model_name)
+    return Response(exposition([*families, *of_routes]), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @router.get("/v1/models")
