@@ -18,3 +18,7 @@ class GPUProfile:
     """The total memory that `nvidia-smi` reports, in MiB."""
     bandwidth_gb_s: int
     """The vendor's peak memory bandwidth in GB/s, from which a plan's report estimates the decode speed."""
+    bf16_tflops: int = 0
+    """The vendor's peak TFLOP/s for dense BF16 matrices. Without it, `--workload` cannot estimate this GPU."""
+    link_gb_s: int = 32
+    """The GB/s that a GPU can send to the others in its node, over NVLink or PCIe. The default is PCIe 4.0's."""

@@ -36,6 +36,11 @@ class Invocation:
     admin_api_key: str | None = field(repr=False)
     peer: str | None = field(default=None, repr=False)
     """The launch line of the other worker of a prefill/decode pair."""
+    workload: str | None = None
+    search: bool = False
+    targets: str | None = None
+    prices: str | None = None
+    chart: str | None = None
 
 
 def read_invocation(
@@ -91,7 +96,10 @@ def read_invocation(
         keys[name] = (
             usable_key(environment.get(KEY_VARIABLES[name]) if key is None else key, name) if to_serve else None
         )
-    return Invocation(settings, extras, bool(own["json"]), bool(own["explain"]), own["diff"], **keys, peer=own["peer"])
+    texts = {name: own[name] for name in ("diff", "peer", "workload", "targets", "prices", "chart")}
+    return Invocation(
+        settings, extras, bool(own["json"]), bool(own["explain"]), search=bool(own["search"]), **keys, **texts
+    )
 
 
 def help_parser(command: str, description: str, registry: Registry) -> argparse.ArgumentParser:

@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from core.cli import terminal
 from core.cli.arguments import Invocation, read_invocation
+from core.cli.search import run_search
 from core.errors import UsageError
+from core.planning.estimate.workload import Workload
 from core.planning.explain.changes import changes_since
 from core.planning.explain.gpu_survey import ALL, survey, survey_text
+from core.planning.explain.performance import estimate_plan
 from core.planning.explain.planner import Planner, run_planner
 from core.planning.explain.record import SCHEMA, read_saved
 from core.planning.explain.report import changes_text, plan_arguments, to_json, to_text
@@ -22,12 +25,23 @@ from core.utils.version import __version__
 
 def plan(invocation: Invocation, registry: Registry) -> bool:
     """Plan the command and print the report. Return whether the model is servable."""
+    workload = None if invocation.workload is None else Workload.parse(invocation.workload)
+    if invocation.search:
+        return run_search(invocation, workload, registry)
+    if stray := [name for name in ("targets", "prices", "chart") if getattr(invocation, name) is not None]:
+        raise UsageError(f"--{stray[0]} needs --search")
     if (invocation.settings.gpu or "").lower() == ALL:
+        if workload:
+            raise UsageError("to compare all GPUs under a --workload, add --search; or name a profile with --gpu")
         return _plan_for_all(invocation, registry)
     saved = read_saved(invocation.diff, "--diff") if invocation.diff is not None else None
     extras = replace(invocation.extras, peer=_plan_peer(invocation, registry))
     result = run_planner(invocation.settings, registry, to_serve=False, extras=extras, remedies=True)
     report = to_json(result, explain=invocation.explain)
+    performance = None
+    if workload and result.plan:
+        performance = estimate_plan(result.plan, result.settings, result.device, workload, registry)
+        report["estimate"] = performance.to_json()
     changes = changes_since(saved, report) if saved else []
     if invocation.json:
         rows = [{key: getattr(each, key) for key in ("subject", "before", "after", "of_stack")} for each in changes]
@@ -36,6 +50,8 @@ def plan(invocation: Invocation, registry: Registry) -> bool:
         terminal.show(changes_text(result, changes, invocation.diff, terminal.width(), explain=invocation.explain))
     else:
         terminal.show(to_text(result, terminal.width(), explain=invocation.explain))
+    if performance and not invocation.json:
+        terminal.show(f"\n{performance.to_text(terminal.width())}")
     return result.plan is not None
 
 

@@ -9,7 +9,7 @@ from core.planning.explain.report import UNWRAPPED
 
 _NARROWEST, _WIDEST = 60, 120
 _STYLES = {"Servable": "1;32", "Refused": "1;31"}
-_HEADING = re.compile(r"^(Servable|Refused|Fix(?: \d)?|Notes|Candidates)\b", re.M)
+_HEADING = re.compile(r"^(Servable|Refused|Fix(?: \d)?|Estimate|Ruled out|Notes|Candidates)\b", re.M)
 
 
 def width() -> int:

@@ -7,7 +7,7 @@ from core.plan.lora import AdaptedModule, Adapter, LoRAPlan
 from core.plan.memory import HostPlan, KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
 from core.plan.parallel import Layout, NodePlan, StagePlan
 from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
-from core.plan.stages import stage_bindings, stage_model
+from core.plan.stages import stage_bindings, stage_model, stage_models
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
 
 __all__ = [
@@ -39,4 +39,5 @@ __all__ = [
     "most_graphed_tokens",
     "stage_bindings",
     "stage_model",
+    "stage_models",
 ]

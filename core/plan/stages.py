@@ -1,7 +1,8 @@
 """Which of a model's sites, tensors and bindings belong to a pipeline stage."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -38,6 +39,17 @@ def stage_model(model: ModelDescription, layers: range) -> ModelDescription:
         recurrents=tuple(site for site in model.recurrents if site.layer in layers),
         tensors={name: tensor for name, tensor in model.tensors.items() if has_tensor(name, tensor)},
     )
+
+
+def stage_models(model: ModelDescription, cuts: Iterable[range]) -> Iterator[ModelDescription]:
+    """Yield `stage_model` for each run of layers. It reads each tensor's name once, rather than once for every run."""
+    by_layer: dict[int | None, dict[str, PlainTensor]] = defaultdict(dict)
+    for name, tensor in model.tensors.items():
+        found = _LAYER_IN_NAME.search(name)
+        by_layer[int(found[1]) if found else None][name] = tensor
+    for layers in cuts:
+        tensors = {name: tensor for layer in (None, *layers) for name, tensor in by_layer[layer].items()}
+        yield stage_model(replace(model, tensors=tensors), layers)
 
 
 def stage_bindings(bindings: Iterable[Binding], part: ModelDescription) -> tuple[Binding, ...]:

@@ -12,11 +12,11 @@ from core.kernel_checks import RecurrentCase
 from core.kernel_checks.quantized_input import check_quantized_input
 from core.kernel_checks.timing import seconds_a_call
 from core.plan import Binding, Plan
+from core.planning.inputs.timings import TIMED_CONTEXT
 from core.tuning.trials import matrix_layers, matrix_seconds, most_tokens, random_layer
 
 _PREFILL_TOKENS = (256, 2048, 8192)
 _BATCH_SIZES = (1, 8, 64)
-_CONTEXT = 2048
 _SECONDS = 0.05
 _CALLS = 8
 
@@ -80,7 +80,7 @@ def _sequence_steps(plan: Plan, binding: Binding) -> Iterator[tuple[int, Sequenc
     queries = plan.speculation.need.draft_tokens if plan.speculation and binding.phase == "verify" else 1
     captured = bool(plan.graph_batch_sizes) and binding.graph != "none"
     for size in sorted({min(each, plan.max_sequences) for each in _BATCH_SIZES}):
-        shapes = ((queries, min(_CONTEXT, plan.context_length)),) * size
+        shapes = ((queries, min(TIMED_CONTEXT, plan.context_length)),) * size
         yield size * queries, SequenceProbe(shapes, is_prefill=False, captured=captured)
 
 

@@ -139,6 +139,11 @@ class Planner:
             )
         return replace(outcome, problems=tuple(problems), notes=(*outcome.notes, *notes))
 
+    def stored(self, settings: Settings) -> StoredModel | None:
+        """Return the target as its checkpoint stores it, or None if that cannot be read."""
+        target = self._target(json.dumps(settings.json_model_override_args))
+        return None if isinstance(target, str) else target
+
     def _negotiated(self, settings: Settings) -> Outcome:
         """Read the target and the draft and call `make_plan`. A checkpoint that cannot be read becomes a problem."""
         matcher, overrides = self._matcher(settings), json.dumps(settings.json_model_override_args)

@@ -256,6 +256,8 @@ def _validate_profile(profile: GPUProfile) -> None:
         raise ValueError(f"the architecture of {profile.name} is {profile.architecture!r}, not one such as 'sm90'")
     if min(profile.memory_mib, profile.bandwidth_gb_s) <= 0:
         raise ValueError(f"the memory and the bandwidth of {profile.name} must be above 0")
+    if profile.bf16_tflops < 0 or profile.link_gb_s <= 0:
+        raise ValueError(f"the TFLOP/s of {profile.name} must not be negative, and its link's speed must be above 0")
 
 
 def _check_offer_list(declared: Backend | KVLayout) -> None:

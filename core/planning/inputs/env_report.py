@@ -91,4 +91,5 @@ def _gpu(facts: Mapping[str, str], profiles: Collection[GPUProfile]) -> Device:
     nominal = int(in_name[1]) * GIB if in_name and "GH200" not in name else 0
     architecture = f"sm{capability[1]}{capability[2]}" if capability else known.architecture
     memory = int(stated[1]) * MIB if stated else known.memory or nominal
-    return Device(name, architecture, 0 if architecture == CPU else memory, known.bandwidth)
+    memory = 0 if architecture == CPU else memory
+    return Device(name, architecture, memory, known.bandwidth, known.flops, known.link)

@@ -30,6 +30,10 @@ class Device:
     memory: int
     bandwidth: int = 0
     """The vendor's peak memory bandwidth in bytes per second, or 0 if it is not known."""
+    flops: int = 0
+    """The vendor's peak FLOP/s for dense BF16 matrices, or 0 if it is not known."""
+    link: int = 0
+    """The bytes per second that it can send to the other GPUs of its node, or 0 if that is not known."""
 
     def __str__(self) -> str:
         return self.name if self.architecture == CPU else f"{self.name} ({self.architecture})"
@@ -37,23 +41,25 @@ class Device:
 
 def device_of(profile: GPUProfile) -> Device:
     """Return the device that a GPU profile describes."""
-    return Device(profile.name, profile.architecture, profile.memory_mib * MIB, profile.bandwidth_gb_s * 10**9)
+    peaks = profile.bandwidth_gb_s * 10**9, profile.bf16_tflops * 10**12, profile.link_gb_s * 10**9
+    return Device(profile.name, profile.architecture, profile.memory_mib * MIB, *peaks)
 
 
 # These names are patterns over the names that the driver reports. They are tried before the profiles.
 _VARIANTS = [
-    GPUProfile("a[18]00.*40gb", "sm80", 40_960, 1555),
-    GPUProfile("a800", "sm80", 81_920, 2039),
-    GPUProfile("a10g", "sm86", 23_028, 600),
-    GPUProfile("a40", "sm86", 46_068, 696),
-    GPUProfile("rtx a6000", "sm86", 49_140, 768),
-    GPUProfile("rtx 3090", "sm86", 24_576, 936),
-    GPUProfile("l[24]0", "sm89", 46_068, 864),
-    GPUProfile("rtx 6000 ada", "sm89", 49_140, 960),
-    GPUProfile("h[18]00 nvl", "sm90", 95_830, 3900),
-    GPUProfile("h[18]00 pcie", "sm90", 81_559, 2000),
-    GPUProfile("h800", "sm90", 81_559, 3350),
-    GPUProfile("h20 3e", "sm90", 143_771, 4800),
+    GPUProfile("a[18]00.*40gb", "sm80", 40_960, 1555, 312, 300),
+    GPUProfile("a800", "sm80", 81_920, 2039, 312, 200),
+    GPUProfile("a10g", "sm86", 23_028, 600, 70),
+    GPUProfile("a40", "sm86", 46_068, 696, 150),
+    GPUProfile("rtx a6000", "sm86", 49_140, 768, 155),
+    GPUProfile("rtx 3090", "sm86", 24_576, 936, 71),
+    GPUProfile("l20", "sm89", 46_068, 864, 119),
+    GPUProfile("l40", "sm89", 46_068, 864, 181),
+    GPUProfile("rtx 6000 ada", "sm89", 49_140, 960, 364),
+    GPUProfile("h[18]00 nvl", "sm90", 95_830, 3900, 835, 64),
+    GPUProfile("h[18]00 pcie", "sm90", 81_559, 2000, 756, 64),
+    GPUProfile("h800", "sm90", 81_559, 3350, 989, 200),
+    GPUProfile("h20 3e", "sm90", 143_771, 4800, 148, 450),
 ]
 
 

@@ -86,12 +86,12 @@ def inspect_host(registry: Registry, visible: str | None = None, *, gpus: bool =
         cards, obstacle = [], "the installed torch is a CPU build"
     versions = {name: installed.get(name) for name in map(str, map(canonicalize_name, libraries))}
     tools = frozenset(filter(_has_tool, _tools(registry.requirements)))
-    return EnvReport(tuple(_with_bandwidth(each, registry) for each in cards), _own_memory(), versions, tools), obstacle
+    return EnvReport(tuple(_with_peaks(each, registry) for each in cards), _own_memory(), versions, tools), obstacle
 
 
-def _with_bandwidth(card: Device, registry: Registry) -> Device:
+def _with_peaks(card: Device, registry: Registry) -> Device:
     known = card_named(card.name, registry.gpus.values())
-    return replace(card, bandwidth=known.bandwidth) if known else card
+    return replace(card, bandwidth=known.bandwidth, flops=known.flops, link=known.link) if known else card
 
 
 def usable_cores() -> int:

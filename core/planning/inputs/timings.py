@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from core.plan import AnyNeed
 
+TIMED_CONTEXT = 2048
+"""The length of the sequences on which decode and verify kernels are timed."""
 _DEFINING = ("dtype", "weight_format", "variant", "phase", "kv_dtype", "kv_layout", "head_dim", "mask")
 """The traits in which a timed site must equal the site that its timings are used for."""
 _SIZES = ("rows", "columns", "hidden", "intermediate", "local_experts", "top_k", "kv_heads", "group_size", "key_heads")

@@ -52,10 +52,15 @@ class Table(_Versioned, frozen=True):
 
 
 @cache
+def built_in_table(architecture: str) -> Table | None:
+    """Return the table of timings that comes with core for a GPU architecture, if there is one."""
+    path = Path(__file__).with_name(f"timings-{architecture}.json")
+    return read_table(str(path)) if path.exists() else None
+
+
 def built_in_timings(architecture: str) -> tuple[Timing, ...]:
     """Return the timings that come with core for a GPU architecture. Most architectures have none."""
-    path = Path(__file__).with_name(f"timings-{architecture}.json")
-    return read_table(str(path)).timings if path.exists() else ()
+    return table.timings if (table := built_in_table(architecture)) else ()
 
 
 def read_table(path: str) -> Table:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from core.api import LoRANeed, dtype_bytes
 from core.api.models import ModelDescription
-from core.plan import Binding, KVCost, Plan, StagePlan, WeightsPlan, stage_bindings, stage_model
+from core.plan import Binding, KVCost, Plan, StagePlan, WeightsPlan, stage_bindings, stage_model, stage_models
 from core.planning.inputs.tensors import weight_bytes
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
@@ -68,8 +68,8 @@ def fit_stages(
 
     padding = padding_of_sites(bindings, "target")
 
-    def held(layers: range) -> int:
-        return weight_bytes(stage_model(model, layers), formats, dtype, padding) + towers.size * (layers.start == 0)
+    def held(layers: range, part: ModelDescription) -> int:
+        return weight_bytes(part, formats, dtype, padding) + towers.size * (layers.start == 0)
 
     joined = _joined_layers(model, towers)
     # `pooling_problems` refuses stages for an embedding model.
@@ -78,20 +78,21 @@ def fit_stages(
     # If there are too few places to cut, any will do to estimate the memory.
     starts = [n for n in range(model.num_layers) if n not in joined or count > model.num_layers - len(joined)]
     blocks = [range(*ends) for ends in pairwise([*starts, model.num_layers])]
-    cuts = [range(blocks[a].start, blocks[b - 1].stop) for a, b in pairwise(balanced(list(map(held, blocks)), count))]
+    block_bytes = list(map(held, blocks, stage_models(model, blocks)))
+    cuts = [range(blocks[a].start, blocks[b - 1].stop) for a, b in pairwise(balanced(block_bytes, count))]
 
     windows = dict.fromkeys(kv_bytes(model), 0)  # Every stage has the page tables of all the cache groups.
     token_bytes = (model.carried_width or 2 * model.hidden_size) * dtype_bytes(dtype)
     fits, loras = [], []
-    for layers in cuts:
-        own = stage_bindings(bindings, part := stage_model(model, layers))
+    for layers, part in zip(cuts, stage_models(model, cuts), strict=True):
+        own = stage_bindings(bindings, part)
         loras.append(sum(len(each.sites) * slot_bytes(each.need) for each in own if isinstance(each.need, LoRANeed)))
         is_first, is_last = layers == cuts[0], layers == cuts[-1]
         fits.append(
             partial(
                 fit,
                 bindings=own,
-                weights=held(layers) + loras[-1],
+                weights=held(layers, part) + loras[-1],
                 towers=towers if is_first else Towers(),
                 bytes_per_token={**windows, **kv_bytes(part)},
                 samples=is_last,

@@ -1,0 +1,142 @@
+"""`--workload`: estimates against recorded measurements, and how they follow the plan."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from core.api import GPUProfile
+from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, plugin
+
+SINGLE, FEW, BATCH = (f"concurrency={n},input=1024,output={out}" for n, out in [(1, 256), (8, 256), (64, 1024)])
+PREFILL = "concurrency=4,input=8192,output=1"
+ONE_RANK = {"num_attention_heads": 16, "intermediate_size": 2304, "moe_intermediate_size": 256}
+R1_CUT = DEEPSEEK | FP8 | ONE_RANK | {"num_hidden_layers": 8, "first_k_dense_replace": 1}
+
+
+@pytest.fixture
+def estimate(plan, model):
+    def run(config, workload, flags="", gpu="h200"):
+        return plan(model(config), f"--gpu {gpu} --workload {workload}", flags).json["estimate"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "measured"),
+    [
+        (DENSE, "h200", {SINGLE: 236, FEW: 1348, BATCH: 6490, PREFILL: 36_505 / 8192}),
+        (DENSE | FP8, "h200", {SINGLE: 339, FEW: 1814}),
+        (MOE | FP8, "h200", {SINGLE: 473, FEW: 1348, BATCH: 5024}),
+        (R1_CUT, "h200", {SINGLE: 1016, BATCH: 16_587}),
+        (DENSE, "h100", {SINGLE: 179.9, BATCH: 5127}),
+    ],
+)
+def test_throughput_is_within_15_percent_of_the_recorded_measurements(estimate, config, gpu, measured):
+    found = {load: estimate(config, load, gpu=gpu)["output_tokens_per_s"] for load in measured}
+    assert found == pytest.approx(measured, rel=0.15)
+
+
+def test_latencies_are_near_the_recorded_ones_and_add_up_to_the_throughput(estimate):
+    assert estimate(DENSE, SINGLE)["per_token_ms"] == pytest.approx(4.14, rel=0.15)
+    assert estimate(DENSE, PREFILL)["first_token_ms"] == pytest.approx(904, rel=0.15)
+    batch = estimate(DENSE, BATCH)
+    assert batch["first_token_ms"] == pytest.approx(800, rel=0.15)
+    seconds = (batch["first_token_ms"] + 1023 * batch["per_token_ms"]) / 1000
+    assert batch["output_tokens_per_s"] == pytest.approx(64 * 1024 / seconds)
+
+
+@pytest.mark.parametrize(
+    ("workload", "flags", "gpu", "figure", "bound"),
+    [
+        (SINGLE, "", "h200", "per_token", "weights"),
+        (SINGLE, "", "h200", "first_token", "arithmetic"),
+        ("concurrency=64,input=128,output=1024,prefix=16000", "", "h200", "per_token", "KV"),
+        (SINGLE, "--tp 8", "l40s", "first_token", "collectives"),
+        (SINGLE, "--disable-cuda-graph", "b200", "per_token", "launches"),
+        (BATCH, "--max-total-tokens 8192", "h200", "throughput", "KV capacity"),
+        (BATCH, "--max-running-requests 4", "h200", "first_token", "the request limit"),
+    ],
+)
+def test_each_figure_names_its_bound(estimate, workload, flags, gpu, figure, bound):
+    assert estimate(DENSE, workload, flags, gpu)[f"{figure}_bound"] == bound
+
+
+def test_replicas_multiply_throughput_and_stages_do_not_shorten_a_token(estimate):
+    two = estimate(DENSE, "concurrency=16,input=1024,output=256", "--dp 2")
+    assert two["output_tokens_per_s"] == pytest.approx(2 * estimate(DENSE, FEW)["output_tokens_per_s"])
+    staged, plain, sharded = (estimate(DENSE, SINGLE, flags)["per_token_ms"] for flags in ("--pp 2", "", "--tp 2"))
+    assert staged > plain > sharded > plain / 2
+
+
+def test_a_prefix_costs_prefill_only_without_the_prefix_cache(estimate):
+    load = "concurrency=1,input=128,output=8,prefix=8064"
+    whole = estimate(DENSE, "concurrency=1,input=8192,output=8")["first_token_ms"]
+    assert estimate(DENSE, load, "--disable-radix-cache")["first_token_ms"] == pytest.approx(whole)
+    assert estimate(DENSE, load)["first_token_ms"] < whole / 10
+
+
+def test_speculation_divides_a_slower_step_by_the_accept_length(estimate):
+    once, twice = (estimate(DENSE, f"{SINGLE},accept={n}", "--speculative-algorithm NGRAM") for n in (1, 2))
+    assert once["per_token_ms"] == pytest.approx(2 * twice["per_token_ms"])
+    assert once["per_token_ms"] > estimate(DENSE, SINGLE)["per_token_ms"]
+
+
+def test_random_arrivals_slow_down_with_the_rate_until_the_server_falls_behind(estimate):
+    light, heavy, flood = (estimate(DENSE, f"rate={rate},input=1024,output=256") for rate in (0.1, 12, 1000))
+    assert light["per_token_ms"] == pytest.approx(estimate(DENSE, SINGLE)["per_token_ms"], rel=0.05)
+    assert heavy["output_tokens_per_s"] == 12 * 256 and not heavy["notes"]
+    assert heavy["running_requests"] == pytest.approx(12 * 0.255 * heavy["per_token_ms"], rel=0.01)  # Little's law.
+    assert light["first_token_ms"] < heavy["first_token_ms"] < flood["first_token_ms"]
+    assert flood["requests_per_s"] < 40 and "falls behind" in flood["notes"][0]
+
+
+def test_what_was_never_measured_is_marked(estimate, core, model):
+    assert estimate(DENSE, SINGLE)["unmeasured"] == []
+    assert estimate(DENSE, SINGLE, "--tp 2", "b200")["unmeasured"] == ["the b200", "several GPUs"]
+    assert "never been measured with the l40s" in core("plan", model(DENSE), "--gpu l40s --workload", SINGLE)[1]
+
+
+def test_a_tuning_tables_timing_replaces_the_estimate_of_its_kernel(estimate, tmp_path):
+    def with_down_projection_taking(microseconds):
+        timing = {"backend": "quant:triton", "site": "quant bfloat16 unquantized", "microseconds": {1: microseconds}}
+        timings = [timing | {"sizes": {"rows": 4096, "columns": 12288}}]
+        table = {"schema": 1, "architecture": "sm90", "device": "NVIDIA H200", "choices": [], "timings": timings}
+        (tmp_path / "table.json").write_text(json.dumps(table))
+        return estimate(DENSE, SINGLE, f"--gemm-backend triton --tuning-table {tmp_path}/table.json")["per_token_ms"]
+
+    assert with_down_projection_taking(130) - with_down_projection_taking(30) == pytest.approx(36 * 0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--workload input=1,output=1", "either concurrency or rate"),
+        (f"--workload {SINGLE},rate=1", "either concurrency or rate"),
+        (f"--workload {SINGLE},prefx=1", "did you mean prefix?"),
+        (f"--workload {SINGLE},input=2", "gives input twice"),
+        (f"--workload {SINGLE},prefix=1.5", "prefix must be a whole number"),
+        ("--workload rate=nan,input=1,output=1", "rate takes a positive number"),
+        (f"--workload {SINGLE} --context-length 1024", "1,280 tokens, but the context is 1,024"),
+        (f"--workload {SINGLE} --speculative-algorithm NGRAM", "state an accept length"),
+        (f"--workload {SINGLE},accept=99 --speculative-algorithm NGRAM", "a step yields at most"),
+        (f"--workload {SINGLE} --gpu all", "add --search"),
+        ("--prices h200=3", "--prices needs --search"),
+    ],
+)
+def test_a_workload_that_cannot_be_estimated_is_a_usage_error(core, model, flags, cause):
+    status, _, errors = core("plan", model(DENSE), "--gpu h200", flags)
+    assert status == 2 and cause in errors
+
+
+def test_a_profile_without_a_peak_rate_is_not_guessed(install, core, model):
+    install(acme=plugin(GPUProfile("a30", "sm80", 24_576, 933)))
+    status, _, errors = core("plan", model(DENSE), "--gpu a30 --workload", SINGLE)
+    assert status == 2 and "TFLOP/s of the a30 are not known" in errors
+
+
+def test_an_estimate_imports_no_torch(model):
+    code = "import sys; from core.cli.main import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "plan", model(DENSE), "--gpu=h200", "--workload", SINGLE]
+    assert "Estimate for" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
