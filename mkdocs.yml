@@ -51,6 +51,7 @@ nav:
       - docs/getting-started/upgrading.md
   - Guides for operators:
       - docs/operators/planning.md
+      - docs/operators/sizing.md
       - docs/operators/backends.md
       - docs/operators/models.md
       - docs/operators/fallback.md
