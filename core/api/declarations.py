@@ -167,6 +167,7 @@ class LoRABackend(Backend):
     """A LoRA backend's offers are matched against a `LoRANeed`."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class SpeculativeBackend(Backend):
     """The declaration of a speculative decoding algorithm.
 
@@ -176,3 +177,9 @@ class SpeculativeBackend(Backend):
 
     NEED = SpeculativeNeed
     """A speculative backend's offers are matched against a `SpeculativeNeed`."""
+
+    adaptive: bool = False
+    """Whether core may shorten or skip the worker's drafts when they cost more time than they save.
+
+    The worker must then implement `propose_chain`, and its `after_verify` must take any depth from 1 up.
+    """

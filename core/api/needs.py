@@ -23,7 +23,7 @@ Phase = Literal["prefill", "decode", "verify"]
 
 - `prefill`: prompt tokens, any number per sequence, possibly after a cached prefix.
 - `decode`: one token per sequence.
-- `verify`: the same small number of tokens for every sequence, in speculative decoding.
+- `verify`: the same small number of tokens for every sequence, in speculative decoding. It may be just one.
 """
 
 Routing = Literal["softmax", "softmax_renormalized", "sigmoid_biased"]

@@ -71,7 +71,10 @@ class DraftTokens:
 @former_fields(features="hidden_states")
 @dataclass(frozen=True, slots=True)
 class VerifyResult:
-    """The result of verifying one speculative step's draft tokens with the target model."""
+    """The result of verifying one speculative step's draft tokens with the target model.
+
+    `depth` is `SpeculativeNeed.depth`. For an `adaptive` backend it is less after a shortened draft, and 1 after none.
+    """
 
     tokens: Tensor
     """Each request's accepted draft tokens, then one bonus token sampled from the target: `[requests, depth]`."""
@@ -138,7 +141,7 @@ class BlockDraftModel(Protocol):
         """Add the target's `hidden_states`, `[requests, count, width]`, to the context, from each request's length."""
 
     def run_block(self, requests: DecodeBatch, tokens: Tensor) -> Tensor:
-        """Run the draft on `tokens`, `[requests, draft_tokens]`, and return its hidden states for each token.
+        """Run the draft on `tokens`, `[requests, up to draft_tokens]`, and return its hidden states for each token.
 
         A block starts at its request's length, and overwrites whatever the context holds from there on.
         """
@@ -172,9 +175,17 @@ class SpeculativeWorker(ABC):
     def propose(self, requests: DecodeBatch) -> DraftTokens:
         """Return the draft tokens for the target to verify, `draft_tokens - 1` for each request."""
 
+    def propose_chain(self, requests: DecodeBatch, count: int) -> Tensor:
+        """Return a shortened draft: a chain of tokens, `[requests, count]`, where `count` is from 1 to `depth - 1`.
+
+        Core calls this in place of `propose`, and only if the backend is `adaptive`. In a step that skips its draft it
+        calls neither, but still calls `after_verify`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} is declared adaptive, so it must implement propose_chain")
+
     @abstractmethod
     def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
-        """Update the worker's state with the verified tokens. `requests` is the batch that `propose` received."""
+        """Update the worker's state with the verified tokens. `requests` is the batch as the step began."""
 
     def correct(self, requests: DecodeBatch, counts: Tensor) -> None:  # noqa: B027
         """Repair the worker's state after a grammar resampled tokens that were already reported. Optional.

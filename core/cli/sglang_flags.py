@@ -204,10 +204,11 @@ GROUPS = (
     Group(
         "it tunes SGLang's speculation; core verifies exactly, on the decode backend",
         noted="""speculative-attention-mode= speculative-accept-threshold-* speculative-use-* speculative-ngram-*
-        speculative-token-map= speculative-adaptive* speculative-draft-window-size= speculative-draft-sink-size=
+        speculative-draft-window-size= speculative-draft-sink-size=
         speculative-skip-dp-mlp-sync speculative-dflash-* speculative-dfly-* speculative-domino-* speculative-dspark-*
         enable-multi-layer-eagle decoupled-spec-*""",
     ),
+    Group("on a GPU drafts adapt by default, as --speculative-draft-length says", noted="speculative-adaptive*"),
     Group("speculation overlaps with the host's work by default", noted="enable-beta-spec"),
     Group(
         "one process tokenizes, with the checkpoint's own tokenizer",

@@ -134,6 +134,23 @@ class Step:
     """The largest decode batch of any DP-attention group. This group pads its own to that size."""
     dp_max_tokens: int = 0
     """`Batch.dp_max_tokens` for the forward pass that runs the chunks."""
+    verify_tokens: int = 0
+    """Under speculation, the tokens that the target runs for each decoding request: 1 skips the draft, and 0 stands for
+    the whole draft.
+    """
+
+    @property
+    def decode_batch_size(self) -> int:
+        """The number of decoding requests, with the padding that other DP-attention groups call for."""
+        return max(len(self.decode_rows), self.dp_max_batch_size)
+
+    @property
+    def can_share_pass(self) -> bool:
+        """Whether, if they skip their drafts, the decoding requests can run in the prompt chunks' forward pass.
+
+        They cannot where DP-attention groups share experts: each group's draft model must see as many requests.
+        """
+        return bool(self.chunks) and not self.dp_max_batch_size
 
     @property
     def has_tokens(self) -> bool:
@@ -173,6 +190,18 @@ class PackedStep:
 
 
 @dataclass(frozen=True, slots=True)
+class VerifyCost:
+    """The size of a speculative step, and the time that the device took for it."""
+
+    tokens: int
+    """The tokens that were verified for each request, its last real one included."""
+    requests: int
+    batch_size: int
+    """`Step.decode_batch_size`."""
+    nanoseconds: int
+
+
+@dataclass(frozen=True, slots=True)
 class StepResult:
     """A finished step's tokens and logprobs, on the host."""
 
@@ -184,6 +213,8 @@ class StepResult:
     """The logprobs of the sampled tokens, by request index."""
     prompt_logprobs: dict[int, list[Logprob]]
     """The logprobs of the chunks' prompt tokens, by request index."""
+    verify: VerifyCost | None = None
+    """Set if the decoding requests took a speculative step of their own."""
 
     def rows_with_nan_logprobs(self) -> list[int]:
         """Return the request indices whose prompt logprobs contain NaN."""

@@ -76,6 +76,8 @@ class StepOutput(Struct, frozen=True, tag=True):
     details: dict[int, Details]
     full_at: int | None = None
     """The number of running requests, if there is no room for the next waiting one. Otherwise None."""
+    draft_tokens: int = 0
+    """The number of draft tokens that were proposed for each decoding request."""
 
 
 class Status(Struct, frozen=True, tag=True, kw_only=True):

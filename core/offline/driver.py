@@ -137,7 +137,8 @@ class Driver:
             details.unpack()
         for request_id in output.tokens.keys() | output.details.keys():
             if generation := self.unfinished.get(request_id):
-                generation.add(output.tokens.get(request_id, []), output.details.get(request_id), self.weight_version)
+                tokens, details = output.tokens.get(request_id, []), output.details.get(request_id)
+                generation.add(tokens, details, self.weight_version, output.draft_tokens)
                 if generation.finished:
                     self.drop([generation])
 

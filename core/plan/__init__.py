@@ -6,7 +6,7 @@ from core.plan.kinds import KINDS, KindSpec
 from core.plan.lora import AdaptedModule, Adapter, LoRAPlan
 from core.plan.memory import HostPlan, KVCost, KVPlan, MemoryPlan, SlidingPlan, StatePlan
 from core.plan.parallel import Layout, NodePlan, StagePlan
-from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens
+from core.plan.plan import Plan, SpeculationPlan, most_graphed_tokens, most_verified_tokens
 from core.plan.stages import stage_bindings, stage_model, stage_models
 from core.plan.weights import DraftPlan, FormatPlan, Source, WeightsPlan
 
@@ -37,6 +37,7 @@ __all__ = [
     "Tuned",
     "WeightsPlan",
     "most_graphed_tokens",
+    "most_verified_tokens",
     "stage_bindings",
     "stage_model",
     "stage_models",

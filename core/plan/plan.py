@@ -1,5 +1,7 @@
 """The `Plan` itself, which gathers the other records of this package."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -25,6 +27,22 @@ class SpeculationPlan(Struct, frozen=True, kw_only=True):
     draft: DraftPlan | None
     host_planned: bool
     """Whether an attention backend needs exact lengths, so that the host waits for them before every pass."""
+    adaptive: bool = False
+    """Whether drafts are shortened or skipped when they would cost more time than they save."""
+    token_map: str | None = None
+    """The file that lists the tokens to which the draft model is limited."""
+
+
+_VERIFIED_PER_REQUEST, _ALWAYS_VERIFIED = 4, 1024
+
+
+def most_verified_tokens(max_sequences: int) -> int:
+    """Return the most tokens in a speculative step whose drafts can be shortened.
+
+    Each has its own logits, which would otherwise take tens of GiB. A step of this size is bound by arithmetic, so more
+    draft tokens would cost as much as decoding them.
+    """
+    return max(_VERIFIED_PER_REQUEST * max_sequences, _ALWAYS_VERIFIED)
 
 
 _ALWAYS_GRAPHED_TOKENS = 2048
@@ -116,6 +134,19 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def draft(self) -> DraftPlan | None:
         return self.speculation.draft if self.speculation else None
+
+    @property
+    def verify_limits(self) -> dict[int, int]:
+        """The most requests in a decode step, for each number of tokens that it may run for each, the largest first.
+
+        With adaptive speculation those are the whole draft, a short chain and no draft. Each has its own CUDA graphs.
+        """
+        if not (self.speculation and self.speculation.adaptive):
+            return {self.speculation.need.draft_tokens if self.speculation else 1: self.max_sequences}
+        need, most = self.speculation.need, most_verified_tokens(self.max_sequences)
+        short = min(round(math.sqrt(need.draft_tokens)), need.depth)
+        widths = {need.draft_tokens: need.width, short: short, 1: 1}
+        return {tokens: min(most // width, self.max_sequences) for tokens, width in widths.items()}
 
     @property
     def mrope(self) -> MRope | None:

@@ -321,6 +321,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     speculative_dflash_block_size: Annotated[
         Count | None, Help("DFLASH's name for --speculative-num-draft-tokens; by default the draft's block_size")
     ] = None
+    speculative_draft_length: Annotated[
+        Literal["auto", "adaptive", "fixed"],
+        Help("adaptive shortens or skips drafts while they cost time; auto is adaptive on a GPU and fixed on a CPU"),
+    ] = "auto"
+    speculative_token_map: Annotated[
+        str | None, Help("a torch.save file of token ids, to which an EAGLE or MTP draft limits its LM head")
+    ] = None
     speculative_draft_attention_backend: Annotated[str, Help("pin the draft model's attention backend")] = "auto"
     speculative_moe_runner_backend: Annotated[str, Help("pin the draft model's MoE backend")] = "auto"
     speculative_moe_a2a_backend: Annotated[

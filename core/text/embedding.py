@@ -29,7 +29,9 @@ class PooledText(Generation):
         super().__init__(request, tokenizer=None)
         self.vector = b""
 
-    def add(self, tokens: list[int], details: Details | None, weight_version: str | None = None) -> None:
+    def add(
+        self, tokens: list[int], details: Details | None, weight_version: str | None = None, draft_tokens: int = 0
+    ) -> None:
         self.vector = details.embedding if details else b""
         super().add(tokens, details, weight_version)
 

@@ -70,6 +70,8 @@ class Output:
 
     It has `content`, and `reasoning_content` and `tool_calls` if there are any. In a stream, only the last has it.
     """
+    proposed_draft_tokens: int = field(default=0, compare=False)
+    """The number of draft tokens that were verified for the request, accepted or not."""
 
 
 class Generation:
@@ -109,10 +111,13 @@ class Generation:
             decode_steps=output.decode_steps,
             accepted_draft_tokens=output.accepted_draft_tokens,
             weight_version=output.weight_version,
+            proposed_draft_tokens=output.proposed_draft_tokens,
         )
 
-    def add(self, tokens: list[int], details: Details | None, weight_version: str | None = None) -> None:
-        """Add the tokens and details of one engine step.
+    def add(
+        self, tokens: list[int], details: Details | None, weight_version: str | None = None, draft_tokens: int = 0
+    ) -> None:
+        """Add the tokens and details of one engine step. `draft_tokens` is that of its `StepOutput`.
 
         If this finishes the request while `details` has no finish reason, as on a stop string, the caller must abort
         the request in the engine.
@@ -127,7 +132,9 @@ class Generation:
         if self._params.max_tokens == 0 and tokens:
             self.finish("length")  # Discard the token: the engine sampled it only because every step produces one.
             return
-        output.decode_steps += bool(tokens) and not (details and details.prefilled)
+        if tokens and not (details and details.prefilled):
+            output.decode_steps += 1
+            output.proposed_draft_tokens += draft_tokens
         for index, token in enumerate(tokens):
             output.accepted_draft_tokens += index > 0
             output.token_ids.append(token)

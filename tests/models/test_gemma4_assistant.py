@@ -87,9 +87,9 @@ def test_a_step_on_the_triton_kernels_could_be_captured(tiny, tmp_path, monkeypa
     bindings = tuple(replace(each, factory=experts) if each.kind == "moe" else each for each in plan.bindings)
     plan = replace(plan, bindings=bindings, speculation=replace(plan.speculation, host_planned=False))
 
-    def captured(self, rows):
+    def captured(self, rows, width):
         with AsIfCapturing():
-            return run(self, rows)
+            return run(self, rows, width)
 
     monkeypatch.setattr(SpeculativeStep, "__call__", captured)
     assert_matches(target, random_prompt(5), *generate(plan, [random_prompt(5)], greedy(2)))

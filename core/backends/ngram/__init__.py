@@ -27,4 +27,8 @@ def core_speculative_workers() -> list[SpeculativeBackend]:
         graph="device_lengths",
     )
     factory = f"{__name__}.worker:PromptLookup"
-    return [SpeculativeBackend(name="ngram", priority=50, offers=[offer], factory=factory, has_run_on={CPU, "sm90"})]
+    return [
+        SpeculativeBackend(
+            name="ngram", priority=50, offers=[offer], factory=factory, has_run_on={CPU, "sm90"}, adaptive=True
+        )
+    ]

@@ -43,24 +43,35 @@ class PromptLookup(SpeculativeWorker):
 
     def propose(self, requests: DecodeBatch) -> DraftTokens:
         need, branches = self._need, []
-        positions = requests.lengths[:, None] + self._arange[: self._window] - (self._window - 1)
-        recent = self._history[requests.rows[:, None], positions.clamp(min=0)].masked_fill_(positions < 0, _NO_TOKEN)
+        recent = self._recent(requests)
         scores = self._match_scores(recent)
         for _ in range(need.top_k):
-            start = scores.argmax(dim=1, keepdim=True)
-            # A continuation that reaches the end of the sequence wraps around and repeats itself.
-            branches.append(recent.gather(1, start + self._arange[: need.steps] % (self._window - start)))
+            branches.append(self._best_continuation(recent, scores, need.steps))
             if need.top_k > 1:
                 scores.masked_fill_(recent == branches[-1][:, :1], -1)
         tokens = torch.stack(branches, dim=2).flatten(1)[:, : need.draft_tokens - 1]
         return DraftTokens(tokens, self._parents.expand_as(tokens) if need.top_k > 1 else None)
 
+    def propose_chain(self, requests: DecodeBatch, count: int) -> Tensor:
+        recent = self._recent(requests)
+        return self._best_continuation(recent, self._match_scores(recent), count)
+
     def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
-        positions = requests.lengths[:, None] + self._arange[1 : self._need.depth + 1]
+        positions = requests.lengths[:, None] + self._arange[1 : verified.tokens.shape[1] + 1]
         self._history[requests.rows[:, None], positions] = verified.tokens
 
     def correct(self, requests: DecodeBatch, counts: Tensor) -> None:
         self._history[requests.rows, requests.lengths] = requests.last_tokens
+
+    def _recent(self, requests: DecodeBatch) -> Tensor:
+        """Return the window of tokens that ends with each request's last one."""
+        positions = requests.lengths[:, None] + self._arange[: self._window] - (self._window - 1)
+        return self._history[requests.rows[:, None], positions.clamp(min=0)].masked_fill_(positions < 0, _NO_TOKEN)
+
+    def _best_continuation(self, recent: Tensor, scores: Tensor, count: int) -> Tensor:
+        start = scores.argmax(dim=1, keepdim=True)
+        # A continuation that reaches the end of the sequence wraps around and repeats itself.
+        return recent.gather(1, start + self._arange[:count] % (self._window - start))
 
     def _match_scores(self, recent: Tensor) -> Tensor:
         """Score each position as the start of a continuation: by the length of the match before it, then by recency."""

@@ -15,7 +15,6 @@ class AdapterRouter:
 
     def __init__(self, pool: LoRAPool, plan: Plan) -> None:
         self._pool = pool
-        self._width = plan.speculation.need.draft_tokens if plan.speculation else 1
         self._slots = np.full(plan.max_sequences + 1, NO_ADAPTER_SLOT, np.int32)
         """The slot of each request index."""
         self._routed = NO_INTS
@@ -31,10 +30,10 @@ class AdapterRouter:
         if admissions:  # The device's memory may have been released since the last request.
             self._routed = NO_INTS
 
-    def route(self, decode_rows: Ints, chunks: Sequence[Chunk] = ()) -> None:
-        """Prepare for a pass of the target over the decoding requests, with any draft tokens, and then the chunks."""
+    def route(self, decode_rows: Ints, chunks: Sequence[Chunk] = (), width: int = 1) -> None:
+        """Prepare for a pass of the target over the decoding requests, of `width` tokens each, and then the chunks."""
         prompts = (self._slots[[each.request_index]].repeat(len(each.tokens)) for each in chunks)
-        slots = np.concatenate([self._slots[decode_rows].repeat(self._width), *prompts])
+        slots = np.concatenate([self._slots[decode_rows].repeat(width), *prompts])
         if len(slots) and np.array_equal(slots, self._routed):
             return
         self._routed, pool = slots, self._pool

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from core.api import AttentionBatch, RecurrentBatch
+from core.api import AttentionBatch, Phase, RecurrentBatch
 from core.engine.runner.media import StepMedia
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
@@ -68,6 +68,8 @@ class Forward:
     state: DeviceSequences
     sampler: Sampler
     piecewise: PiecewiseGraphs
+    decode_phase: Phase
+    """The phase whose kernels run the decoding requests. Under speculation the target has only verify kernels."""
 
     def __call__(self, decode_rows: Tensor, prefill: PrefillInputs | None) -> ForwardOutput:
         """Run the decoding requests and the prompt chunks together, sample, and advance the device's state."""
@@ -78,7 +80,7 @@ class Forward:
             positions, slots, lengths = state.locate(requests, range(1), state.rope_offsets)
             inputs.append((requests.last_tokens, positions, slots))
             sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: decoded + 1])
-            spans.append(state.span("decode", slice(0, decoded), sequences, requests))
+            spans.append(state.span(self.decode_phase, slice(0, decoded), sequences, requests))
         if prefill:
             inputs.append((prefill.tokens, prefill.rope_positions, prefill.slots))
             own = slice(decoded, decoded + len(prefill.tokens))

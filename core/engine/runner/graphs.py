@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +23,19 @@ class DecodeGraphs:
     """Runs a decode step from the smallest CUDA graph that fits the batch, or eagerly if none does."""
 
     def __init__(
-        self, sizes: tuple[int, ...], width: int, device: torch.device, decode: Decode, plan_attention: PlanAttention
+        self,
+        sizes: tuple[int, ...],
+        width: int,
+        device: torch.device,
+        decode: Decode,
+        plan_attention: PlanAttention,
+        pool: Any = None,
     ) -> None:
-        """Capture a graph for each batch size. One step caches up to `width` positions for each request."""
+        """Capture a graph for each batch size. One step caches up to `width` positions for each request.
+
+        `pool` is that of other decode graphs, whose memory these then reuse.
+        """
+        self.pool = pool
         self._sizes = sizes
         self._width = width
         self._decode = decode
@@ -62,8 +73,8 @@ class DecodeGraphs:
         results = self._decode(self._rows[:size])  # Kernels compile and load here, which a capture does not allow.
         self._outputs = self._outputs or [each.new_empty(each.shape) for each in results]
         graph = torch.cuda.CUDAGraph()
-        pool = self._graphs[self._largest].pool() if self._graphs else None
-        with paused_collection(), torch.cuda.graph(graph, pool=pool):
+        with paused_collection(), torch.cuda.graph(graph, pool=self.pool):
             for output, result in zip(self._outputs, self._decode(self._rows[:size]), strict=True):
                 output[:size] = result
+        self.pool = graph.pool()
         return graph

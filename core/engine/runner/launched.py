@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from core.engine.runner.timer import DeviceTimer
 from core.engine.sampling.logprobs import PendingLogprobs
-from core.engine.step import NO_LOGPROBS, Step, StepResult
+from core.engine.step import NO_LOGPROBS, Step, StepResult, VerifyCost
 from core.engine.transfer import download, upload, upload_ints
 from core.messages import Logprob
 
@@ -33,6 +34,20 @@ class PendingTokens:
 
 
 @dataclass(frozen=True, slots=True)
+class PendingCost:
+    """The cost of a speculative step that the device may not have finished."""
+
+    step: Step
+    tokens: int
+    timer: DeviceTimer
+
+    def read(self) -> VerifyCost:
+        return VerifyCost(
+            self.tokens, len(self.step.decode_rows), self.step.decode_batch_size, self.timer.nanoseconds()
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Launched:
     """A step whose results are being copied to the host."""
 
@@ -40,6 +55,7 @@ class Launched:
     """One part for each forward pass, the widest first. Together they cover `Step.sampled_rows`, in order."""
     prompt_logprobs: dict[int, list[PendingLogprobs]]
     finished: torch.cuda.Event | None
+    verify: PendingCost | None = None
 
     def wait(self) -> StepResult:
         """Block until the device has finished the step, and return its results."""
@@ -57,7 +73,7 @@ class Launched:
             logprobs |= part.read_logprobs()
             start += count
         prompts = {index: [e for part in parts for e in part.read()] for index, parts in self.prompt_logprobs.items()}
-        return StepResult(tokens, counts, logprobs, prompts)
+        return StepResult(tokens, counts, logprobs, prompts, self.verify.read() if self.verify else None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +111,10 @@ class Started:
     parts: list[Sampled]
     prompt_logprobs: dict[int, list[PendingLogprobs]]
     batch_invariant: bool = False
+    verify: PendingCost | None = None
 
     def download(self) -> Launched:
         """Start copying the step's results to the host, without waiting for them."""
         parts = [part.download(self.batch_invariant) for part in self.parts]
         finished = torch.cuda.current_stream().record_event() if self.parts[0].tokens.is_cuda else None
-        return Launched(parts, self.prompt_logprobs, finished)
+        return Launched(parts, self.prompt_logprobs, finished, self.verify)

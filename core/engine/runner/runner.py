@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.api import AttentionNeed, BuildContext, KVCache, Role
+from core.api import AttentionNeed, BuildContext, KVCache, Phase, Role
 from core.engine.memory.saver import MemoryPool
 from core.engine.runner.adapters import AdapterRouter
 from core.engine.runner.attention_planner import AttentionPlanner
@@ -17,13 +18,14 @@ from core.engine.runner.buffers import CacheBuffers
 from core.engine.runner.forward import Forward, PrefillInputs
 from core.engine.runner.graphs import DecodeGraphs
 from core.engine.runner.host_copier import HostCopier
-from core.engine.runner.launched import Launched, Sampled, Started
+from core.engine.runner.launched import Launched, PendingCost, Sampled, Started
 from core.engine.runner.media import MediaEmbedder, Towers, image_lookahead
 from core.engine.runner.mrope import MRopeTables
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.engine.runner.speculative import MakeSpeculativeDecode
 from core.engine.runner.states import RecurrentStates
+from core.engine.runner.timer import DeviceTimer
 from core.engine.sampling.logprobs import PendingLogprobs
 from core.engine.sampling.sampler import Sampler
 from core.engine.step import SCORED_AT_ONCE, Ints, StateChanges, Step
@@ -90,7 +92,8 @@ class Runner:
             caches = [*caches, self._states.by_site]
         batch_sizes, token_counts = (plan.graph_batch_sizes, plan.graph_token_counts) if captures else ((), ())
         piecewise = PiecewiseGraphs(token_counts, model, aux_hidden_state_layers, self.sequences, caches)
-        self._forward = Forward(model, caches, aux_hidden_state_layers, self.sequences, self.sampler, piecewise)
+        phase: Phase = "verify" if make_speculative else "decode"
+        self._forward = Forward(model, caches, aux_hidden_state_layers, self.sequences, self.sampler, piecewise, phase)
         self._speculative = None
         self._blank_pages = [size + 1 for size in plan.kv.group_pages(pages)]
         if make_speculative:
@@ -100,10 +103,7 @@ class Runner:
                 held += added.values()
             self._speculative = make_speculative(self._forward, self._planner, caches)
         self.buffers = CacheBuffers(by_role, self._states)
-        decode, plan_decode = (
-            (self._speculative, self._speculative.plan) if self._speculative else (self._decode, self._plan_decode)
-        )
-        self._graphs = DecodeGraphs(batch_sizes, plan.step_width, self._device, decode, plan_decode)
+        self._graphs = self._capture_decode(plan, batch_sizes)
         host = plan.kv.host if pages else None
         self.host_copier = HostCopier(host, self.buffers, self._device, plan.fused_ops) if host else None
 
@@ -133,38 +133,71 @@ class Runner:
         self.prepare(step)
         if not self.samples:
             step = step.without_logprobs()
-        if self._router and (self._speculative or not step.chunks):
-            self._router.route(step.decode_rows)
-        parts, prompt_logprobs = [], {}
+        parts, prompt_logprobs, cost = [], {}, None
         if self._speculative:
             self._speculative.correct(step.decode_rows, step.decode_lengths)
-            # The speculative step runs apart from the prompt chunks, so that it can use its CUDA graph.
-            if len(step.decode_rows) or step.dp_max_batch_size:
-                tokens, states, counts = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
+            width = step.verify_tokens or max(self._graphs)
+            # A step that drafts runs apart from the prompt chunks, so that it can use its CUDA graph.
+            if step.decode_batch_size and not (width == 1 and step.can_share_pass):
+                cost = PendingCost(step, width, DeviceTimer(self._device))
+                tokens, states, counts = self._run_decode(step, width)
+                cost.timer.stop()
                 parts.append(Sampled(step, tokens, lambda i: self._model.logits(states[i].flatten(0, 1)), counts))
                 if self._states:
                     self._states.note_verified(step.decode_rows, counts, step.state or _NO_CHANGES)
                 step = step.without_decoding()
         elif not step.chunks:
-            logits, tokens = self._graphs.run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
+            logits, tokens = self._run_decode(step, 1)
             parts.append(Sampled(step, tokens[:, None], lambda indices: logits[indices]))
         if step.chunks:
-            if len(step.decode_rows):
-                self._plan_decode(step.decode_rows, step.decode_lengths, captured=False)
-            (decode_rows,), inputs = upload_ints([step.decode_rows], self._device), self._prepare_prefill(step)
-            if self._router:
-                self._router.route(step.decode_rows, step.chunks)
-            result = self._forward(decode_rows, inputs)
-            prompt_logprobs = self._score_prompts(step, result.hidden_states)
-            parts.append(Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]))
-            if self._speculative:
-                self._speculative.after_prefill(step.chunks, inputs, result)
-        return Started(parts, prompt_logprobs, self._deterministic)
+            part, prompt_logprobs = self._run_with_chunks(step)
+            parts.append(part)
+        return Started(parts, prompt_logprobs, self._deterministic, cost)
 
     def note_resampled(self, rows: Ints, counts: Tensor) -> None:
         """Pass what `resample` returned for these requests on to speculative decoding, if that is on."""
         if self._speculative:
             self._speculative.note_resampled(rows, counts)
+
+    def _capture_decode(self, plan: Plan, batch_sizes: tuple[int, ...]) -> dict[int, DecodeGraphs]:
+        """Capture the decode step for each number of tokens that it may run for a request, all in one memory pool."""
+        graphs, pool, speculative = {}, None, self._speculative
+        for width, limit in plan.verify_limits.items():
+            sizes = tuple(sorted({min(size, limit) for size in batch_sizes}))
+            decode, plan_decode = (
+                (partial(speculative, width=width), speculative.plan)
+                if speculative
+                else (self._decode, self._plan_decode)
+            )
+            graphs[width] = DecodeGraphs(sizes, plan.step_width, self._device, decode, plan_decode, pool)
+            pool = graphs[width].pool
+        return graphs
+
+    def _run_decode(self, step: Step, width: int) -> Sequence[Tensor]:
+        if self._router:
+            self._router.route(step.decode_rows, width=width)
+        return self._graphs[width].run(step.decode_rows, step.decode_lengths, step.dp_max_batch_size)
+
+    def _run_with_chunks(self, step: Step) -> tuple[Sampled, dict[int, list[PendingLogprobs]]]:
+        """Run one token of each decoding request and the prompt chunks, in one pass. Also returns prompt logprobs."""
+        rows, speculative, requests = step.decode_rows, self._speculative, None
+        (on_device,) = upload_ints([rows], self._device)
+        if len(rows) and speculative:
+            requests = speculative.before_shared_pass(rows, step.decode_lengths, on_device)
+        elif len(rows):
+            self._plan_decode(rows, step.decode_lengths, captured=False)
+        inputs = self._prepare_prefill(step)
+        if self._router:
+            self._router.route(rows, step.chunks)
+        result = self._forward(on_device, inputs)
+        prompt_logprobs = self._score_prompts(step, result.hidden_states)
+        if speculative:
+            speculative.after_prefill(step.chunks, inputs, result)
+        if speculative and requests:
+            speculative.after_shared_pass(requests, result)
+            if self._states:
+                self._states.note_verified(rows, torch.ones_like(on_device), step.state or _NO_CHANGES)
+        return Sampled(step, result.tokens[:, None], lambda indices: result.logits[indices]), prompt_logprobs
 
     def _zero_pages(self, pages_to_zero: tuple[list[int], ...]) -> None:
         for pages, caches, blank in zip(pages_to_zero, self._caches, self._blank_pages, strict=True):

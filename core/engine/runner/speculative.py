@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from core.api import DecodeBatch
 from core.engine.runner.attention_planner import AttentionPlanner
 from core.engine.runner.forward import Forward, ForwardOutput, PrefillInputs
 from core.engine.runner.sequences import Caches
@@ -16,6 +17,12 @@ class SpeculativeDecode(Protocol):
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         """Tell the speculative worker of newly admitted requests."""
+
+    def before_shared_pass(self, rows: Ints, lengths: Ints, on_device: Tensor) -> DecodeBatch:
+        """Prepare for requests that decode without a draft, in the prompt chunks' pass. Returns their state so far."""
+
+    def after_shared_pass(self, requests: DecodeBatch, result: ForwardOutput) -> None:
+        """Give the speculative worker the token that each of those requests gained."""
 
     def after_prefill(self, chunks: Sequence[Chunk], inputs: PrefillInputs, result: ForwardOutput) -> None:
         """Give the speculative worker the target's hidden states for a step's prompt chunks."""
@@ -29,8 +36,8 @@ class SpeculativeDecode(Protocol):
     def plan(self, rows: Ints, lengths: Ints, captured: bool) -> None:
         """Have the attention backends prepare for a speculative step."""
 
-    def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Run one speculative step. Returns its tokens, their hidden states, and each request's token count."""
+    def __call__(self, rows: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Verify `width` tokens a request. Returns the new tokens, their hidden states, and each request's count."""
 
 
 MakeSpeculativeDecode = Callable[[Forward, AttentionPlanner, Caches], SpeculativeDecode]

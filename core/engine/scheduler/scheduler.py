@@ -214,7 +214,8 @@ class Scheduler:
                 details[running.sequence.request.id].finish_reason = reason
                 self._end(running.sequence.request.id)
         self._release_ended()
-        return StepOutput(tokens, dict(details), len(self._running) if self._is_full() else None)
+        drafted = result.verify.tokens - 1 if result.verify else 0
+        return StepOutput(tokens, dict(details), len(self._running) if self._is_full() else None, drafted)
 
     def _is_full(self) -> bool:
         """Whether the next waiting request has found no room, and no request is about to release any."""

@@ -22,21 +22,19 @@ class Extender:
     state: DeviceSequences
     planner: AttentionPlanner | None
     """Set only if an attention backend needs exact lengths. The host then waits for them before every pass."""
-    reads_target_kv: bool = False
-    """Whether `caches` are the target's. They hold no draft token, so a draft's single steps stay at their end."""
+    has_decode: bool = False
+    """Whether the model has decode kernels. If not, its verify kernels run single tokens too."""
 
     def batch(self, requests: DecodeBatch, count: int, offset: int, tree: Tensor | None) -> Batch:
         """Build a batch of `count` tokens a request, from `offset` past its length. `tree` is a tree attention mask."""
         rows, state = requests.rows, self.state
-        if self.reads_target_kv and count == 1:
-            requests, offset = replace(requests, lengths=(requests.lengths - 1).clamp_(min=0)), 0
         rope_offsets = state.rope_offsets if self.role == "target" else None
         positions, slots, lengths = state.locate(requests, range(offset, offset + count), rope_offsets)
         if tree is not None:  # A tree node's position follows from its depth, not from its KV slot.
             depths = tree.sum(dim=-1, dtype=torch.int32) - 1
             starts = requests.lengths if rope_offsets is None else requests.lengths + rope_offsets.index_select(0, rows)
             positions = (starts[:, None] + depths).flatten().clamp(max=state.last_position)
-        phase: Phase = "decode" if count == 1 else "verify"
+        phase: Phase = "decode" if count == 1 and self.has_decode else "verify"
         if self.planner:
             self.planner.uniform(phase, rows.cpu().numpy(), lengths.cpu().numpy(), count, False, self.role)
         sequences = AttentionBatch(state.page_table, rows, lengths, state.arange[: len(rows) + 1] * count, tree)
@@ -56,6 +54,10 @@ class Draft:
 
     def __init__(self, network: DraftNetwork, width: int, extender: Extender) -> None:
         self.width = width
+        self.stays_at_end = False
+        """Set while a draft that reads the target's KV proposes. No draft token is cached there, so each of its steps
+        runs at the last cached position.
+        """
         self._network = network
         self._extender = extender
 
@@ -71,6 +73,8 @@ class Draft:
     def extend(
         self, requests: DecodeBatch, tokens: Tensor, hidden_states: Tensor, offset: int, tree: Tensor | None = None
     ) -> Tensor:
+        if self.stays_at_end:
+            requests, offset = replace(requests, lengths=(requests.lengths - 1).clamp_(min=0)), 0
         batch = self._extender.batch(requests, tokens.shape[1], offset, tree)
         return self._network(tokens.flatten(), hidden_states.flatten(0, 1), batch).view(*tokens.shape, -1)
 

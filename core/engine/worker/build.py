@@ -24,6 +24,7 @@ from core.engine.runner.runner import Runner
 from core.engine.scheduler.disaggregated import DecodeScheduler, PrefillScheduler
 from core.engine.scheduler.scheduler import Scheduler
 from core.engine.speculation.speculative_step import SpeculativeStep
+from core.engine.speculation.token_map import MappedDraft, MappedTarget, read_token_map
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pipeline.link import StageLink
 from core.engine.worker.pipeline.loop import PipelineLoop
@@ -67,6 +68,11 @@ def build(
     """
     stopwatch, whole, plan = stopwatch or Stopwatch(), plan, plan.of_stage(ranks.stage)
     context = build_context(plan, device or select_device(plan, 0))
+    draft_ids = None
+    if (speculation := plan.speculation) and speculation.token_map:
+        draft_ids = read_token_map(
+            speculation.token_map, plan.model.vocab_size, speculation.need.top_k, ranks.cpu_group
+        )
     kernels = _probed_kernels(plan, context, ranks, on_probe)
     stopwatch.lap("probes")
     ops = _load_ops(plan, heartbeat)
@@ -100,8 +106,12 @@ def build(
         adapters = LoRAPool(plan, context, kernels, ranks.attention.rank) if plan.lora else None
         encoders = Encoders(plan, context)
         model, store = load("target", plan.model, plan.weights)
+        mapped = None
+        if draft_ids is not None:
+            mapped = MappedTarget(model, draft_ids, plan.model.hidden_size, context, groups.attention)
         with store.derived:  # A draft's factory may compute from the target's weights too.
-            draft = load("draft", plan.draft.model, plan.draft.weights, model)[0] if plan.draft else None
+            draft = load("draft", plan.draft.model, plan.draft.weights, mapped or model)[0] if plan.draft else None
+        draft = MappedDraft(draft, mapped.ids) if draft and mapped else draft
         store.finish_loading()
         stopwatch.lap("weights")
         if plan.on_gpu:

@@ -1,6 +1,7 @@
 """The engine's main loop: schedule a step, launch it, and commit the step before it."""
 
 from collections import deque
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,7 @@ from core.engine.disaggregation.transfers import Transfers
 from core.engine.runner.launched import Launched, Started
 from core.engine.runner.runner import Runner
 from core.engine.scheduler.scheduler import Scheduler
+from core.engine.speculation.draft_length import DraftLengthChooser
 from core.engine.step import Step, StepResult
 from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
@@ -46,6 +48,10 @@ class EngineLoop:
         has_experts = plan.model.experts or (plan.draft and plan.draft.model.experts)
         self._cpu_group = ranks.tp_cpu_group if has_experts and ranks.dp_group.size > 1 else None
         """The CPU group for `sync_dp_step`. It is None unless several DP-attention groups share experts."""
+        self._draft_lengths: DraftLengthChooser | None = None
+        if plan.speculation and plan.speculation.adaptive:
+            is_chain, group = plan.speculation.need.top_k == 1, self._cpu_group or ranks.attention_cpu_group
+            self._draft_lengths = DraftLengthChooser(plan.verify_limits, plan.graph_batch_sizes, is_chain, group)
         self._steps_ahead = 1 if plan.overlap else 0
         self._attention_cpu_group = ranks.attention_cpu_group
         self._launched: deque[Launched] = deque()
@@ -149,6 +155,10 @@ class EngineLoop:
 
     def _launch(self, step: Step, is_own: bool) -> None:
         """Start a step. One that is not this rank's own only keeps it in step with other DP-attention groups."""
+        if self._draft_lengths and step.decode_batch_size:
+            # A token in the prompts' pass is cheaper than those of a speculative step, which reads the weights again.
+            tokens = 1 if step.can_share_pass else self._draft_lengths.choose(step.decode_batch_size)
+            step = replace(step, verify_tokens=tokens)
         started = self._runner.start(step)
         if is_own and self._constraints and self._constraints.apply_to(step):
             self._unchecked = started
@@ -168,7 +178,10 @@ class EngineLoop:
             self._launched.append(started.download())
 
     def _finish_oldest(self) -> StepOutput:
-        output = self.scheduler.commit(self._oldest_result(), self._runner.sampler.faults)
+        result = self._oldest_result()
+        if self._draft_lengths and result.verify:
+            self._draft_lengths.observe(result.verify, result.counts)
+        output = self.scheduler.commit(result, self._runner.sampler.faults)
         if self._constraints:
             self._constraints.advance(output)
         if self._host and not self._unchecked:  # No other step may follow for a long time.

@@ -142,20 +142,21 @@ def _batch_probes(binding: Binding, need: _PhasedNeed, plan: Plan, most: int, lo
         for queries in _query_counts(binding, plan):
             lengths = [long, *islice(cycle(_SHORT_LENGTHS), size - 1)]
             shapes = tuple((queries, max(min(length, long), queries)) for length in lengths)
-            for tree in (False, True)[: 1 + (need.mask == "tree")]:
+            for tree in (False, True)[: 1 + (need.mask == "tree" and queries > 1)]:
                 yield SequenceProbe(shapes, is_prefill=False, tree=tree)
                 if size in captured:
                     yield SequenceProbe(shapes, is_prefill=False, tree=tree, captured=True)
 
 
 def _query_counts(binding: Binding, plan: Plan) -> list[int]:
-    """Return the query counts to probe. The target and a block draft take all draft tokens; other drafts vary."""
+    """Return the query counts to probe. The target and a block draft take each draft length; other drafts vary."""
     if binding.phase == "decode" or plan.speculation is None:
         return [1]
     need = plan.speculation.need
     if binding.role == "target" or (plan.draft and plan.draft.model.block_size):
-        return [need.draft_tokens]
-    return _bucket_ends(min(max(need.draft_tokens, need.top_k), need.width))[1:]
+        return sorted(plan.verify_limits)
+    counts = _bucket_ends(min(max(need.draft_tokens, need.top_k), need.width))
+    return counts if plan.speculation.adaptive else counts[1:]
 
 
 def _bucket_ends(most: int) -> list[int]:

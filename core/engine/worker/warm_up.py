@@ -11,7 +11,7 @@ from core.engine.runner.runner import Runner
 from core.engine.step import NULL_REQUEST_INDEX, NULL_SLOT, Chunk, PackedStep, PromptScoring, StateChanges, Step
 from core.errors import CoreError
 from core.messages import Media
-from core.plan import Plan
+from core.plan import Plan, most_verified_tokens
 
 # Memory kept free for whatever is loaded or captured after the measurement.
 _SLACK_BYTES = 2**30
@@ -32,7 +32,10 @@ def warm_up_and_measure(plan: Plan, make_trial_runner: Callable[[], Runner], lar
     step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     step_bytes += _skewed_dispatch_bytes(plan)
     text_bytes = text_peak - torch.cuda.memory_reserved()  # No graph holds a tower's activations.
-    graph_logits = max(plan.graph_batch_sizes, default=0) * plan.step_width * plan.model.vocab_size
+    graph_tokens = max(plan.graph_batch_sizes, default=0) * plan.step_width
+    if plan.speculation and plan.speculation.adaptive:  # The graphs of all draft lengths share their memory.
+        graph_tokens = min(graph_tokens, most_verified_tokens(plan.max_sequences))
+    graph_logits = graph_tokens * plan.model.vocab_size
     graph_bytes = graph_logits * _GRAPH_BYTES_PER_LOGIT if plan.is_last_stage else 0
     graph_bytes += _FRAGMENTATION * text_bytes * max(plan.graph_token_counts, default=0) // plan.max_step_tokens
     free = torch.cuda.mem_get_info()[0] - _FRAGMENTATION * step_bytes - graph_bytes - _SLACK_BYTES
@@ -80,9 +83,13 @@ def _trial_steps(plan: Plan) -> Iterator[Step]:
         yield _null_step(plan, 0, 2**power, cached=prefix)
     if (state := plan.kv.state) and state.track_interval:
         yield from _snapshot_steps(plan)
-    yield _null_step(plan, 1, 0, cached=prefix)  # Outside a graph, short sequences may skip a kernel.
-    for power in range(plan.max_sequences.bit_length()):
-        yield _null_step(plan, 2**power, 0, cached=0)
+    for tokens, limit in plan.verify_limits.items():
+        powers = {2**power for power in range(limit.bit_length())}
+        # The first step has had the most requests, but only at the least number of tokens.
+        sizes = sorted(powers | {limit} if tokens > min(plan.verify_limits) else powers, reverse=True)
+        steps = [_null_step(plan, size, 0, cached=0) for size in sizes]
+        steps.append(_null_step(plan, 1, 0, cached=prefix))  # Outside a graph, short sequences may skip a kernel.
+        yield from (replace(step, verify_tokens=tokens) for step in steps)
     # cuBLAS has a kernel for every few sizes in between, and takes milliseconds to load each.
     for power in range(4, plan.chunk_size.bit_length() - 1):
         for quarters in (5, 6, 7):
@@ -128,4 +135,5 @@ def _null_step(plan: Plan, decoding: int, prompt_tokens: int, cached: int) -> St
         chunks=chunks,
         sampled_rows=rows,
         top_logprobs=np.ones_like(rows),
+        verify_tokens=min(plan.verify_limits),
     )

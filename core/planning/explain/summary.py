@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
-from core.api import SpeculativeNeed
 from core.api.models import Pooling
-from core.plan import Layout, Plan, StatePlan
+from core.plan import Layout, Plan, SpeculationPlan, StatePlan
 from core.planning.inputs.hardware import Device
 from core.planning.settings import flag
 from core.planning.wording import counted, layer_ranges, ranges, size, table, token_range
@@ -49,7 +48,7 @@ def fact_table(plan: Plan, record: Mapping[str, Any], device: Device) -> Iterato
         ("model", f"{plan.model.architecture} in {plan.dtype}{fallback}"),
         ("options", " ".join(f"{flag(name)} {value}" for name, value in record["options"].items())),
         ("output", _pooling(plan.model.pooling, plan.model.hidden_size) if plan.model.pooling else ""),
-        ("drafting", _speculation(plan.speculation.need) if plan.speculation else ""),
+        ("drafting", _speculation(plan.speculation) if plan.speculation else ""),
         ("LoRA", _lora(record["lora"]) if record["lora"] else ""),
         ("role", f"{role.mode} worker, moving KV by {role.backend}" if (role := plan.disaggregation) else ""),
         ("ranks", _ranks(plan.layout) if plan.layout.ranks > 1 else ""),
@@ -135,6 +134,8 @@ def _stage(stage: Mapping[str, Any]) -> str:
     return f"{layer_ranges(range(first, last + 1))}: {held}"
 
 
-def _speculation(need: SpeculativeNeed) -> str:
+def _speculation(speculation: SpeculationPlan) -> str:
+    need, adaptive = speculation.need, ", or fewer when that is faster" if speculation.adaptive else ""
     shape = "a chain" if need.top_k == 1 else f"a tree of top {need.top_k}"
-    return f"{need.algorithm}, {counted(need.draft_tokens - 1, 'draft token')} in {shape}, up to {need.depth - 1} ahead"
+    drafted = counted(need.draft_tokens - 1, "draft token")
+    return f"{need.algorithm}, {drafted} in {shape}, up to {need.depth - 1} ahead{adaptive}"

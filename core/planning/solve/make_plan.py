@@ -42,7 +42,7 @@ from core.planning.solve.parallelism import choose_parallelism, more_ranks, othe
 from core.planning.solve.pooling import pooling_notes, pooling_problems
 from core.planning.solve.shard_cache import ModelShard, ShardCache
 from core.planning.solve.site_groups import GroupedModel, SiteGroup, groups_per_cache_config
-from core.planning.solve.speculation import requested_speculation
+from core.planning.solve.speculation import choose_adaptive, requested_speculation
 from core.planning.solve.stages import PipelineChoice, fit_stages
 from core.planning.solve.towers import choose_towers
 
@@ -119,6 +119,7 @@ def make_plan(
     towers = choose_towers(settings, stored, host, dtype)
     graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
     padding = sum(padding_bytes(each.grouped, each.weights, stack.bindings, dtype) for each in shards)
+    adaptive, adaptive_notes = choose_adaptive(settings, stack.bindings, registry, device)
     fit = partial(
         fit_memory,
         model,
@@ -131,6 +132,7 @@ def make_plan(
         bytes_per_token=_bytes_per_token(caches, registry),
         page_size=shared.page_size,
         step_width=step_width,
+        adaptive_drafts=adaptive,
         max_context=min(each.model.max_context for each in grouped),
         dp_groups=ranks.layout.attention_dp,
         sharing=ranks.sharing,
@@ -178,6 +180,7 @@ def make_plan(
         *host.notes,
         *checkpoint_notes(settings, stored, draft),
         *speculation.notes,
+        *adaptive_notes,
         *lora.notes,
         *disaggregation.notes,
         *stack.notes,
@@ -199,7 +202,9 @@ def make_plan(
         model=model,
         weights=replace(weights[0], size=weights[0].size + towers.size),
         towers=towers.loaded,
-        speculation=_speculation_plan(stack.bindings, DraftPlan(grouped[1].model, weights[1]) if draft else None),
+        speculation=_speculation_plan(
+            stack.bindings, DraftPlan(grouped[1].model, weights[1]) if draft else None, adaptive, speculation.token_map
+        ),
         device=device,
         layout=ranks.layout,
         node=ranks.node,
@@ -304,11 +309,20 @@ def _bytes_per_token(caches: Sequence[tuple[AttentionNeed, int]], registry: Regi
     return counts
 
 
-def _speculation_plan(bindings: Sequence[Binding], draft: DraftPlan | None) -> SpeculationPlan | None:
+def _speculation_plan(
+    bindings: Sequence[Binding], draft: DraftPlan | None, adaptive: bool, token_map: str | None
+) -> SpeculationPlan | None:
     for worker in bindings:
         if isinstance(worker.need, SpeculativeNeed):
             exact = any(each.graph != "device_lengths" for each in bindings if each.phase in ("decode", "verify"))
-            return SpeculationPlan(need=worker.need, factory=worker.factory, draft=draft, host_planned=exact)
+            return SpeculationPlan(
+                need=worker.need,
+                factory=worker.factory,
+                draft=draft,
+                host_planned=exact,
+                adaptive=adaptive,
+                token_map=token_map,
+            )
     return None
 
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from core.api import CPU, E4M3, UNQUANTIZED, dtype_bytes, picks_width
 from core.api.models import ModelDescription
-from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens
+from core.plan import Binding, KVCost, MemoryPlan, SlidingPlan, most_graphed_tokens, most_verified_tokens
 from core.planning.inputs.hardware import GIB, MIB, Device
 from core.planning.problems import Edit, Problem, Shortfall
 from core.planning.settings import DEFAULT_SWA_RATIO, Settings
@@ -64,6 +64,7 @@ def fit_memory(
     bytes_per_token: Mapping[int, int],
     page_size: int,
     step_width: int,
+    adaptive_drafts: bool,
     max_context: int,
     dp_groups: int,
     sharing: int,
@@ -115,10 +116,14 @@ def fit_memory(
     encoding = 2 * towers.activations(wanted) * dtype_bytes(dtype)  # The allocator keeps blocks of several shapes.
     beside = rope + encoding + (2 * staging_bytes(cost, bindings) if settings.enable_hierarchical_cache else 0)
 
+    def decoded_by(sequences: int) -> int:
+        whole = sequences * step_width
+        return min(whole, most_verified_tokens(sequences)) if adaptive_drafts else whole
+
     def reserve_for(sequences: int) -> int:
         # Prefill graphs keep the activations of the largest one allocated.
         graphed = most_graphed_tokens(model, chunk + sequences) if prefill_graphs else 0
-        sampled = 0 if model.pooling else sequences * step_width
+        sampled = 0 if model.pooling else decoded_by(sequences)
         step = _reserve(model, dtype, bindings, chunk + sampled + graphed, sampled * samples, dp_groups, on_gpu)
         return beside + step + handed_on * (chunk + sampled)
 
@@ -164,7 +169,7 @@ def fit_memory(
     memory = MemoryPlan(total=device.memory, weights=weights, reserve=reserve)
     loosen = tuple(Edit.drop(name) for name in _MEMORY_SETTINGS if getattr(settings, name))
     # Every draft token of every request has its own logits, which for a wide tree can outweigh the model.
-    draft_logits = _sampler_bytes(model, sequences * (step_width - 1))
+    draft_logits = _sampler_bytes(model, decoded_by(sequences) - sequences)
     crowded = sequences > 1 and tokens < max_tokens and draft_logits > cost.size(tokens) / 2
     if crowded:
         fewer = [Edit("max_running_requests", n * dp_groups) for n in (64, 16, 4, 1) if n < sequences]

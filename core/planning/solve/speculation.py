@@ -1,9 +1,12 @@
 """Turns the speculative flags and the draft model into the need that a speculative worker must serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from core.api import CPU, Offer, OneOf, SpeculativeNeed
+from core.api import CPU, Offer, OneOf, SpeculativeBackend, SpeculativeNeed
+from core.api.models import ModelDescription
+from core.api.models.description import LM_HEAD
+from core.plan import Binding
 from core.planning.inputs.checkpoint import StoredModel
 from core.planning.inputs.registry import Registry
 from core.planning.inputs.shipped_plugins import install_hint_for_algorithm
@@ -24,6 +27,7 @@ class Speculation:
     draft: StoredModel | None = None
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
+    token_map: str | None = None
 
 
 def requested_speculation(
@@ -71,6 +75,10 @@ def requested_speculation(
             f"--speculative-eagle-topk is {top_k}, but a draft that reads the target's KV cache drafts only chains"
         )
         problems.append(Problem(message, (Edit("speculative_eagle_topk", 1),)))
+    token_map = settings.speculative_token_map
+    if token_map and not (draft and _takes_token_map(draft.description)):
+        notes.append("--speculative-token-map has no effect: it is for an EAGLE or MTP draft that has no LM head")
+        token_map = None
     overlap = device != CPU and not settings.disable_overlap_schedule
     need = SpeculativeNeed(
         device=device,
@@ -82,7 +90,24 @@ def requested_speculation(
         top_k=top_k,
         overlap=overlap,
     )
-    return Speculation(need, draft, tuple(problems), tuple(notes))
+    return Speculation(need, draft, tuple(problems), tuple(notes), token_map)
+
+
+def choose_adaptive(
+    settings: Settings, bindings: Sequence[Binding], registry: Registry, device: str
+) -> tuple[bool, tuple[str, ...]]:
+    """Return whether the draft length adapts, with a note if the chosen worker prevents it.
+
+    On a CPU it does not by default, so that a run can be repeated exactly: the lengths follow from measured times.
+    """
+    chosen = next((each for each in bindings if each.kind == "speculative"), None)
+    asked = settings.speculative_draft_length
+    if chosen is None or asked == "fixed" or (asked == "auto" and device == CPU):
+        return False, ()
+    backend = next(each.backend for each in registry.of_kind("speculative") if each.id == chosen.id)
+    if isinstance(backend, SpeculativeBackend) and backend.adaptive:
+        return True, ()
+    return False, (f"every step verifies a whole draft, because {chosen.id} does not declare that it is adaptive",)
 
 
 def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
@@ -90,6 +115,10 @@ def may_take_a_draft(settings: Settings, registry: Registry) -> bool:
     algorithm = (settings.speculative_algorithm or "").upper()
     fitting = [offer for offer in _offers(registry) if algorithm and algorithm in offer.traits["algorithm"]]
     return any(kind in offer.traits["draft_kind"] for offer in fitting for kind in registry.draft_kinds)
+
+
+def _takes_token_map(draft: ModelDescription) -> bool:
+    return not draft.block_size and all(site.name != LM_HEAD for site in draft.linears)
 
 
 def _offers(registry: Registry) -> list[Offer]:

@@ -267,7 +267,7 @@ class Dispatcher:
                 elif details and (tokens or details.embedding) and not entry.has_first_token:
                     entry.has_first_token = True
                     self.metrics.record_first_token(entry.job.streaming, now - entry.job.arrived, details.queued_s)
-                self._advance(request_id, entry, tokens, details)
+                self._advance(request_id, entry, tokens, details, step.draft_tokens)
         if dp_rank is not None:
             self._queue_limit.record_room(dp_rank, step.full_at)
             if step.tokens or any(each.embedding for each in step.details.values()):
@@ -277,10 +277,12 @@ class Dispatcher:
                 self.metrics.inter_token.add((now - self._last_steps[dp_rank]) * decodes / decoded, decoded)
             self._last_steps[dp_rank] = now
 
-    def _advance(self, request_id: int, entry: _InFlight, tokens: list[int], details: Details | None) -> None:
+    def _advance(
+        self, request_id: int, entry: _InFlight, tokens: list[int], details: Details | None, draft_tokens: int
+    ) -> None:
         """Add a step's tokens to one sequence, wake its job if there is output to send, and end it if it is done."""
         try:
-            entry.generation.add(tokens, details, self.weights.version)
+            entry.generation.add(tokens, details, self.weights.version, draft_tokens)
         except Exception:
             logger.exception(
                 "A request's tokens could not be turned into text", extra={"request_id": entry.job.request_id}

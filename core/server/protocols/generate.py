@@ -132,7 +132,7 @@ class _Reply:
             **self._logprobs,
         }
         if self._drafts_per_step and output.decode_steps:
-            meta_info |= _acceptance(output, self._drafts_per_step)
+            meta_info |= _acceptance(output)
         if output.finish_reason:
             meta_info["e2e_latency"] = time.monotonic() - self._started
         return {"text": self._text, "output_ids": self._token_ids, "meta_info": meta_info}
@@ -199,14 +199,14 @@ def _for_each(value: Any, prompts: int, param: str) -> list[Any]:
     return value if isinstance(value, list) else [value] * prompts
 
 
-def _acceptance(output: Output, drafts_per_step: int) -> dict[str, float]:
+def _acceptance(output: Output) -> dict[str, float]:
     """Return the speculative decoding statistics for `meta_info`, under SGLang's names."""
-    steps, accepted = output.decode_steps, output.accepted_draft_tokens
+    steps, accepted, proposed = output.decode_steps, output.accepted_draft_tokens, output.proposed_draft_tokens
     return {
         "spec_verify_ct": steps,
-        "spec_num_proposed_drafts": steps * drafts_per_step,
+        "spec_num_proposed_drafts": proposed,
         "spec_num_correct_drafts": accepted,
-        "spec_accept_rate": accepted / (steps * drafts_per_step),
+        "spec_accept_rate": accepted / proposed if proposed else 0.0,
         "spec_accept_length": 1 + accepted / steps,
     }
 

@@ -78,7 +78,8 @@ def generate(plan: Plan, prompts: Sequence[list[int] | Prompt], params: Sampling
         while not ranks.cpu_group.all_gather(torch.tensor([loop.idle])).all():
             if output := loop.step():
                 for number in output.tokens.keys() | output.details.keys():
-                    generations[number].add(output.tokens.get(number, []), output.details.get(number))
+                    tokens, details = output.tokens.get(number, []), output.details.get(number)
+                    generations[number].add(tokens, details, draft_tokens=output.draft_tokens)
         return [generation.take() for generation in generations]
 
     outputs = on_every_rank(plan, work)

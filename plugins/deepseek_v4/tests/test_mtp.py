@@ -126,9 +126,9 @@ def test_with_tritons_kernels_the_step_matches_and_could_be_captured(reference, 
         speculation = replace(plan.speculation, host_planned=False)
         return build(replace(plan, bindings=bindings, speculation=speculation, fused_ops=True))
 
-    def captured(self, rows):
+    def captured(self, rows, width):
         with AsIfCapturing():
-            return run(self, rows)
+            return run(self, rows, width)
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
     monkeypatch.setattr(SpeculativeStep, "__call__", captured)

@@ -25,4 +25,6 @@ def core_speculative_workers() -> list[SpeculativeBackend]:
         graph="device_lengths",
     )
     factory = f"{__name__}.worker:DFlashWorker"
-    return [SpeculativeBackend(name="dflash", priority=50, offers=[offer], factory=factory, has_run_on={CPU})]
+    return [
+        SpeculativeBackend(name="dflash", priority=50, offers=[offer], factory=factory, has_run_on={CPU}, adaptive=True)
+    ]

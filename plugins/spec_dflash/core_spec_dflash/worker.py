@@ -1,5 +1,6 @@
 """The DFlash speculative worker."""
 
+from torch import Tensor
 from torch.nn.functional import pad
 
 from core.api import (
@@ -29,10 +30,13 @@ class DFlashWorker(SpeculativeWorker):
         self._draft.prefill_context(chunks)
 
     def propose(self, requests: DecodeBatch) -> DraftTokens:
-        block = pad(requests.last_tokens[:, None], (0, self._masks), value=self._draft.mask_token)
+        return DraftTokens(self.propose_chain(requests, self._masks), parents=None)
+
+    def propose_chain(self, requests: DecodeBatch, count: int) -> Tensor:
+        block = pad(requests.last_tokens[:, None], (0, count), value=self._draft.mask_token)
         # Each mask predicts the token at its own position, not the next one.
         hidden_states = self._draft.run_block(requests, block)[:, 1:]
-        return DraftTokens(self._draft.logits(hidden_states).argmax(dim=-1).int(), parents=None)
+        return self._draft.logits(hidden_states).argmax(dim=-1).int()
 
     def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
         # Rejected positions are written too, to keep the shapes fixed. The next block overwrites them.

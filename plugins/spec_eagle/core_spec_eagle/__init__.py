@@ -7,7 +7,7 @@ from typing import Any
 
 from core.api import ANY, CPU, Between, Offer, SpeculativeBackend, SpeculativeNeed, hookimpl
 
-CORE_API_VERSION = 1
+CORE_API_VERSION = 2
 
 
 def _check_size(need: SpeculativeNeed) -> list[str]:
@@ -33,4 +33,8 @@ def core_speculative_workers() -> list[SpeculativeBackend]:
         Offer(algorithm="EAGLE3", draft_kind="eagle3", **shared),
     ]
     factory = f"{__name__}.worker:EagleWorker"
-    return [SpeculativeBackend(name="eagle", priority=50, offers=offers, factory=factory, has_run_on={CPU, "sm90"})]
+    return [
+        SpeculativeBackend(
+            name="eagle", priority=50, offers=offers, factory=factory, has_run_on={CPU, "sm90"}, adaptive=True
+        )
+    ]

@@ -8,14 +8,14 @@ from torch import Tensor
 from core.api import DecodeBatch, DraftModel, DraftTokens, SpeculativeNeed
 
 
-def grow_chain(need: SpeculativeNeed, draft: DraftModel, requests: DecodeBatch, hidden_states: Tensor) -> DraftTokens:
-    """Draft a chain of tokens by greedy decoding with the draft model."""
+def grow_chain(count: int, draft: DraftModel, requests: DecodeBatch, hidden_states: Tensor) -> Tensor:
+    """Draft a chain of `count` tokens by greedy decoding with the draft model."""
     hidden_states = hidden_states[:, None]
     tokens = [draft.target_tokens(_argmax(draft.logits(hidden_states)))]
-    for step in range(need.draft_tokens - 2):
+    for step in range(count - 1):
         hidden_states = draft.extend(requests, tokens[-1], hidden_states, offset=step)
         tokens.append(draft.target_tokens(_argmax(draft.logits(hidden_states))))
-    return DraftTokens(torch.cat(tokens, dim=1), parents=None)
+    return torch.cat(tokens, dim=1)
 
 
 def _argmax(logits: Tensor) -> Tensor:

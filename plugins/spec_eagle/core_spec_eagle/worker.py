@@ -39,19 +39,24 @@ class EagleWorker(SpeculativeWorker):
         self._latest[chunks.last_rows] = hidden_states[chunks.last_indices]
 
     def propose(self, requests: DecodeBatch) -> DraftTokens:
-        grow = grow_chain if self._need.top_k == 1 else grow_tree
-        return grow(self._need, self._draft, requests, self._latest.index_select(0, requests.rows))
+        if self._need.top_k == 1:
+            return DraftTokens(self.propose_chain(requests, self._need.draft_tokens - 1), parents=None)
+        return grow_tree(self._need, self._draft, requests, self._latest.index_select(0, requests.rows))
+
+    def propose_chain(self, requests: DecodeBatch, count: int) -> Tensor:
+        return grow_chain(count, self._draft, requests, self._latest.index_select(0, requests.rows))
 
     def after_verify(self, requests: DecodeBatch, verified: VerifyResult) -> None:
         # Accepted draft tokens were cached using the draft's hidden states, so rerun them with the target's.
-        self._inputs[requests.rows] = inputs = self._draft.project(verified.hidden_states)
+        inputs = self._draft.project(verified.hidden_states)
+        self._inputs[requests.rows, : inputs.shape[1]] = inputs
         hidden_states = self._draft.extend(requests, verified.tokens, inputs, offset=0)
         last = verified.counts[:, None, None].long() - 1
         self._latest[requests.rows] = hidden_states.take_along_dim(last, dim=1)[:, 0]
 
     def correct(self, requests: DecodeBatch, counts: Tensor) -> None:
         # Only the last cached position saw a wrong token. Repeat it to pad the batch to the shape that `after_verify`
-        # runs, because a draft model that builds trees has no single-token decode kernel.
+        # runs after a whole draft, for which the kernels are sure to have been compiled.
         tokens = requests.last_tokens[:, None].repeat(1, self._need.depth)
         inputs = self._inputs[requests.rows, counts - 1][:, None].repeat(1, self._need.depth, 1)
         hidden_states = self._draft.extend(replace(requests, lengths=requests.lengths - 1), tokens, inputs, offset=0)

@@ -31,9 +31,9 @@ def test_a_speculative_step_could_be_captured_and_matches_transformers(name, sha
         speculation = replace(plan.speculation, host_planned=False)
         return build(replace(plan, bindings=tuple(bindings), speculation=speculation, fused_ops=True, overlap=True))
 
-    def captured(self, rows):
+    def captured(self, rows, width):
         with AsIfCapturing():
-            return run(self, rows)
+            return run(self, rows, width)
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
     monkeypatch.setattr(SpeculativeStep, "__call__", captured)

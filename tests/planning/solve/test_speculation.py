@@ -104,9 +104,13 @@ def test_a_draft_that_cannot_be_used_gives_way_to_the_targets_own_and_no_fix_kee
     assert plan(target, flags, "NEXTN", draft[0], f"{target}/").json["speculation"]["draft_kind"] == "mtp"
 
 
-def test_a_wide_tree_that_crowds_out_the_cache_is_fixed_by_fewer_requests(plan, model):
+def test_a_wide_tree_that_crowds_out_the_cache_is_shortened_or_else_fixed_by_fewer_requests(plan, model):
     tree = "--speculative-algorithm EAGLE3 --speculative-num-steps 6 --speculative-eagle-topk 10"
-    asked = model(DENSE), tree, "--speculative-draft-model-path", model(EAGLE3)
+    adaptive = model(DENSE), tree, "--speculative-draft-model-path", model(EAGLE3)
+    assert (
+        not plan(*adaptive, "--gpu l40s").fixes and "--max-running-requests" not in plan(*adaptive, "--gpu h100").notes
+    )
+    asked = *adaptive, "--speculative-draft-length fixed"
     assert plan(*asked, "--gpu l40s").fixes[0] == "use --max-running-requests 64"
     assert "a lower --max-running-requests" in plan(*asked, "--gpu h100").notes
     assert "a lower --max-running-requests" not in plan(*asked, "--gpu h100 --max-running-requests 16").notes

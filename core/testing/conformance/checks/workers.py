@@ -120,6 +120,7 @@ def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]
         "speculative_num_steps": need.steps,
         "speculative_eagle_topk": need.top_k,
         "speculative_num_draft_tokens": need.draft_tokens,
+        "speculative_draft_length": "fixed",  # A random draft would soon be skipped, and so go untested.
         "disable_overlap_schedule": not need.overlap,
         # The small limits make the engine reuse request indices, and prefill each prompt in several chunks.
         "max_running_requests": _MANY_REQUESTS if is_crowded else 4,
