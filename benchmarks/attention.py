@@ -10,7 +10,7 @@ from triton.testing import do_bench, do_bench_cudagraph
 
 from core.api import E4M3, LATENT, PAGED, AttentionNeed, BuildContext
 from core.ops import load_ops
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.testing import AttentionCase
 
 # Each batch is (sequences, query tokens per sequence, KV length per sequence).

@@ -59,8 +59,8 @@ def main() -> None:
     started = time.monotonic()
 
     from core.cli.tune import time_backends
-    from core.planning.inputs.host import usable_cores
-    from core.planning.inputs.registry import discover
+    from core.planning.inputs.machine.host import usable_cores
+    from core.planning.inputs.plugins.registry import discover
     from core.planning.inputs.tuning import SCHEMA, Table
     from core.tuning.backends import trials_by_shape
 

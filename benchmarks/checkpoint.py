@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from core.api import E4M3, torch_dtype
 from core.checkpoint.metadata import read_metadata
 from core.checkpoint.source import locate
-from core.planning.inputs.checkpoint import read_draft, read_model
-from core.planning.inputs.registry import discover
-from core.planning.inputs.tensors import Expected, expected_tensors
+from core.planning.inputs.model.checkpoint import read_draft, read_model
+from core.planning.inputs.model.tensors import Expected, expected_tensors
+from core.planning.inputs.plugins.registry import discover
 
 SPREAD = 0.02
 FP8_SCALE = 2**-11

@@ -30,7 +30,7 @@ from torch import Tensor
 
 from core import Engine, SamplingParams
 from core.plan import Plan
-from core.planning.inputs.tensors import weight_bytes
+from core.planning.inputs.model.tensors import weight_bytes
 
 SEQUENCES = 4
 FILE_BYTES = 2**29

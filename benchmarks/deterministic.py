@@ -22,8 +22,8 @@ import torch
 from core import Engine, SamplingParams
 from core.engine.runner.runner import Runner
 from core.engine.step import Step
-from core.engine.worker import probe
-from core.engine.worker.build import build_context, select_device
+from core.engine.worker.startup import probe
+from core.engine.worker.startup.build import build_context, select_device
 from core.errors import ProbeError
 from core.layers.attention import Attention
 from core.layers.experts import Experts
@@ -32,7 +32,7 @@ from core.layers.norm import AddNorm
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 
 # Requests, prompt tokens and output tokens.

@@ -19,8 +19,8 @@ from serving import ALPHABET, tiny_model
 
 from core import Engine, SamplingParams, embedded
 from core.engine.runner.forward import Forward, ForwardOutput, PrefillInputs
-from core.engine.worker.build import build
 from core.engine.worker.loop import EngineLoop
+from core.engine.worker.startup.build import build
 from core.messages import Request
 
 RUNNING, ROUNDS = 16, 2

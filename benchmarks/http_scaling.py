@@ -21,7 +21,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from core.messages import Command, Details, Event, Request, StepOutput
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.service import Service

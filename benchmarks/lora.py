@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from core import Engine, SamplingParams
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 
 

@@ -9,7 +9,7 @@ from triton.testing import do_bench_cudagraph
 
 from core.api import FP8_BLOCK, UNQUANTIZED, BuildContext, LinearNeed, MoENeed, Need, Offer
 from core.ops import load_ops
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.testing import LinearCase, MoECase
 
 TOKENS = (1, 16, 64, 256, 1024, 8192)

@@ -13,7 +13,7 @@ from core.api import SNAPSHOT_INTERVAL, RecurrentBatch, RecurrentKernel, Recurre
 from core.api.kernels.launch import Launch
 from core.backends.triton.recurrent.decode import Decode
 from core.backends.triton.recurrent.factory import make_kernel
-from core.kernel_checks.recurrent_layer import RandomLayer, StateSequence
+from core.kernel_checks.recurrent.layer import RandomLayer, StateSequence
 from core.testing.kernels import DEVICE, HALF, context, recurrent_need
 
 # One layer of Qwen3.5-9B, and one of Nemotron 3 Nano.

@@ -24,13 +24,13 @@ from core.cli.arguments import read_invocation
 from core.engine.runner.launched import Launched, Started
 from core.engine.runner.runner import Runner
 from core.engine.step import Step, StepResult
-from core.engine.worker.build import build
 from core.engine.worker.loop import EngineLoop
+from core.engine.worker.startup.build import build
 from core.messages import Request
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.wording import table
 
 IDLE = "(idle)"

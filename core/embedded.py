@@ -12,8 +12,8 @@ import msgspec
 from core.chat.conversation import Conversation
 from core.chat.template_file import read_template
 from core.embedder import Embedder
-from core.engine.worker.build import build, select_device
 from core.engine.worker.loop import EngineLoop
+from core.engine.worker.startup.build import build, select_device
 from core.errors import RefusedError, RequestError, UsageError
 from core.grammar.compiler import Constraint
 from core.messages.control import Flush, Flushed, LoadAdapter, UnloadAdapter
@@ -26,9 +26,9 @@ from core.offline.training import Trainable
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.adapters import AdapterSpec, checked_adapter
-from core.planning.inputs.declarations import flag_objection
-from core.planning.inputs.registry import discover
+from core.planning.inputs.model.adapters import AdapterSpec, checked_adapter
+from core.planning.inputs.plugins.declarations import flag_objection
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import DISAGGREGATION_SETTINGS, PLAN_ONLY, PRIORITY_SETTINGS, make_settings
 from core.text.embedding import Vectors
 from core.text.frontend import Frontend, Prompt, TextSettings

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from core.engine.worker.build import build_pooling
 from core.engine.worker.pooling_loop import PoolingLoop
+from core.engine.worker.startup.build import build_pooling
 from core.errors import CoreError, RequestError
 from core.messages import Request
 from core.messages.sampling_params import token_ids

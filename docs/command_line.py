@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from core.cli.arguments import help_parser
 from core.cli.main import MODEL_COMMANDS, command_parser
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from docs.tables import table
 
 

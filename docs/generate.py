@@ -11,7 +11,7 @@ from core.api import CPU, GPUS, OneOf
 from core.cli.flag_tables import flag_tables
 from core.cli.plugins import listed
 from core.plan import KINDS
-from core.planning.inputs.registry import Installed, discover
+from core.planning.inputs.plugins.registry import Installed, discover
 from core.testing.conformance.reports import Claim, Report
 from docs import chart, command_line
 from docs.tables import table

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import accumulate, takewhile
 from operator import or_
 
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.released import RELEASED_FLAGS
+from core.planning.inputs.plugins.registry import Registry
+from core.planning.inputs.plugins.released import RELEASED_FLAGS
 from core.planning.settings import flag
 
 _ARGPARSE_FLAGS: Sequence[Mapping[str, str]] = (

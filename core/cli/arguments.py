@@ -16,8 +16,8 @@ from core.cli.pasted import UNSET, Pasted, read_pasted
 from core.errors import UsageError
 from core.planning.explain.result import CommandExtras
 from core.planning.inputs.files import read_text
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
+from core.planning.inputs.plugins.registry import Registry
+from core.planning.inputs.plugins.shipped_plugins import flags_of_absent_plugins
 from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLES, PLAN_ONLY, Settings, flag, make_settings, setting_infos
 
 _NOT_FOR_SERVE = PLAN_ONLY | {name for name, each in COMMAND_FLAGS.items() if not each.to_serve}

@@ -7,7 +7,7 @@ from pathlib import Path
 from core.cli.argument_types import positive
 from core.cli.plugins import describe_plugins
 from core.plan import KINDS
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.plugins.registry import Registry
 
 
 def add_backend_commands(add_command: Callable[..., argparse.ArgumentParser]) -> None:

@@ -8,8 +8,8 @@ from typing import Literal
 from core.cli.abbreviations import released_spellings
 from core.cli.sglang_flags import SGLANG_ONLY_FLAGS, SGLangOnlyFlag, family_of
 from core.errors import UsageError
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.shipped_plugins import flags_of_absent_plugins
+from core.planning.inputs.plugins.registry import Registry
+from core.planning.inputs.plugins.shipped_plugins import flags_of_absent_plugins
 from core.planning.settings import COMMAND_FLAGS, KEY_VARIABLES, LIST_SETTINGS, flag, setting_infos
 from core.planning.wording import some, suggestion
 

@@ -16,9 +16,9 @@ from core.cli.chat import add_chat_command
 from core.cli.flag_tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
-from core.planning.inputs.registry import Registry, discover
-from core.utils.disk import reporting_full_disk
+from core.planning.inputs.plugins.registry import Registry, discover
 from core.utils import logs
+from core.utils.disk import reporting_full_disk
 from core.utils.paths import add_scripts_to_path
 from core.utils.version import __version__
 

@@ -11,9 +11,9 @@ from string import Template
 from core.api import API_VERSION
 from core.errors import CoreError, UsageError
 from core.plan import KINDS
-from core.planning.inputs.clashes import Claim
-from core.planning.inputs.declarations import names_of
-from core.planning.inputs.registry import CORE_DISTRIBUTION, Registry
+from core.planning.inputs.plugins.clashes import Claim
+from core.planning.inputs.plugins.declarations import names_of
+from core.planning.inputs.plugins.registry import CORE_DISTRIBUTION, Registry
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
 _PINS: dict[str, str] = {kind: spec.pin for kind, spec in KINDS.items()}

@@ -15,11 +15,11 @@ from core.planning.explain.performance import estimate_plan
 from core.planning.explain.planner import Planner, run_planner
 from core.planning.explain.record import SCHEMA, read_saved
 from core.planning.explain.report import changes_text, plan_arguments, to_json, to_text
-from core.planning.inputs.env_report import write_report
-from core.planning.inputs.host import inspect_host
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.machine.env_report import write_report
+from core.planning.inputs.machine.host import inspect_host
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.settings import PLAN_ONLY, given_settings
-from core.planning.solve.pairing import Peer
+from core.planning.solve.features.pairing import Peer
 from core.utils.version import __version__
 
 

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from core.api import API_VERSION, CPU, GPUS, Backend, Library, Offer, OneOf, Tool
-from core.planning.inputs.host import Host, find_host
-from core.planning.inputs.registry import Installed, Registry
+from core.planning.inputs.machine.host import Host, find_host
+from core.planning.inputs.plugins.registry import Installed, Registry
 from core.planning.settings import Settings, flag
-from core.planning.solve.matching import unmet_requirements
+from core.planning.solve.backends.matching import unmet_requirements
 
 _WIDTH = 100
 

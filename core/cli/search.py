@@ -8,7 +8,7 @@ from core.cli.arguments import Invocation
 from core.errors import UsageError
 from core.planning.estimate.workload import Targets, Workload, read_numbers
 from core.planning.explain.gpu_survey import ALL
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.search import chart
 from core.planning.search.report import findings_json, findings_text
 from core.planning.search.search import Query, search

@@ -7,9 +7,9 @@ from core.cli.arguments import Invocation
 from core.errors import CoreError, ProbeError, RefusedError, UsageError
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import command, to_text
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.problems import Edit
-from core.planning.solve.pins import read_pins
+from core.planning.solve.backends.pins import read_pins
 from core.server.addresses import listen
 from core.server.launch.run import run_server
 from core.utils import logs

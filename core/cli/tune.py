@@ -12,9 +12,9 @@ from core.cli.arguments import Invocation
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.explain.planner import Planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.hardware import GIB, Device
-from core.planning.inputs.host import usable_cores
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.machine.hardware import GIB, Device
+from core.planning.inputs.machine.host import usable_cores
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.inputs.tuning import FLAG, SCHEMA, Table, read_table
 from core.planning.wording import counted, timing_table
 from core.tuning.backends import BackendTrial, compare, trials_by_shape

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from core.errors import CoreError, UsageError
-from core.planning.inputs.host import usable_cores
+from core.planning.inputs.machine.host import usable_cores
 from core.planning.wording import table
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.cases.subjects import Storage, ids_named

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core.kernel_checks.attention import AttentionCase
+from core.kernel_checks.attention.dense import AttentionCase
+from core.kernel_checks.attention.paged import PagedCase
 from core.kernel_checks.causes import NotRun
-from core.kernel_checks.matrices import MatrixCase
-from core.kernel_checks.paged import PagedCase
-from core.kernel_checks.recurrent import RecurrentCase
+from core.kernel_checks.gemm.matrices import MatrixCase
+from core.kernel_checks.recurrent.case import RecurrentCase
 
 
 def check_matrix_invariance(case: MatrixCase, tokens: int) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from core.api import ActivationQuant, HostBatch, PlannedKernel
+from core.kernel_checks.attention.paged import PagedCase
 from core.kernel_checks.causes import blaming
-from core.kernel_checks.matrices import MatrixCase
-from core.kernel_checks.paged import PagedCase
+from core.kernel_checks.gemm.matrices import MatrixCase
 
 _CALLS = 3
 """The number of calls needed to catch a kernel that alternates between two output buffers."""

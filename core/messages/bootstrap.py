@@ -19,7 +19,7 @@ class Hello(Struct, frozen=True, tag=True):
     """The first message in each direction."""
 
     profile: dict[_Text, _Text]
-    """What the sender's KV depends on. See `core.planning.solve.pairing`."""
+    """What the sender's KV depends on. See `core.planning.solve.features.pairing`."""
 
 
 class Ping(Struct, frozen=True, tag=True):

@@ -35,7 +35,7 @@ from core.offline.driver import Driver
 from core.offline.ranks import RankProcesses
 from core.plan import Source
 from core.planning.explain.result import PlanningResult
-from core.planning.inputs.updates import UpdateChecker, described_tensors
+from core.planning.inputs.model.updates import UpdateChecker, described_tensors
 from core.utils.disk import reporting_full_disk
 
 _Checked = TypeVar("_Checked")

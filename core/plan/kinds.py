@@ -17,7 +17,7 @@ from core.api import (
 )
 from core.api.needs import AnyKind
 
-_PROBES = "core.engine.worker.probe"
+_PROBES = "core.engine.worker.startup.probe"
 _RULES = "core.testing.conformance.cases.rules"
 _CHECKS = "core.testing.conformance.checks"
 _TIMING = "core.testing.conformance.timing"

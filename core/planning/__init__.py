@@ -5,5 +5,5 @@ if there are problems. Planning loads no weights and imports no torch.
 
 `estimate` predicts a plan's speed, and `search` uses that to choose among many plans.
 
-To change the wording of a refusal, see the list in `problems.py`. Flags and their help are in `settings.py`.
+To change the wording of a refusal, see the list in `problems.py`. Flags and their help are in `settings/`.
 """

@@ -2,29 +2,32 @@
 
 Each message is written beside the check that finds the problem. To reword a refusal, look in:
 
-- `solve/refusals.py`: no backend fits a layer, or a pinned backend does not fit or is not installed.
-- `solve/matching.py`: each backend's reasons within such a refusal (a trait, a library or a known defect). A trait
-  mismatch is spelled by `core.api.Mismatch`.
-- `solve/memory.py`: the weights or the context do not fit in memory.
-- `solve/host_tier.py`, `solve/buffers.py`: the host tier does not fit, or a KV layout's pages cannot be copied.
-- `solve/parallelism.py`: the TP, DP, EP and node flags disagree with each other or with the visible GPUs.
-- `solve/stages.py`: the model cannot be cut into `--pp-size` stages, or another feature rules them out.
-- `solve/stages.py`: the model, or another flag, rules out the pipeline stages.
-- `solve/dispatch.py`: the EP size does not suit all-to-all dispatch.
-- `solve/sharding.py`: the TP size does not divide the model's heads, experts or matrices. The lead-in of that
+- `solve/backends/refusals.py`: no backend fits a layer, or a pinned backend does not fit or is not installed.
+- `solve/backends/matching.py`: each backend's reasons within such a refusal (a trait, a library or a known defect). A
+  trait mismatch is spelled by `core.api.Mismatch`.
+- `solve/sizing/memory.py`: the weights or the context do not fit in memory.
+- `solve/sizing/host_tier.py`, `solve/backends/buffers.py`: the host tier does not fit, or a KV layout's pages cannot be
+  copied.
+- `solve/ranks/parallelism.py`: the TP, DP, EP and node flags disagree with each other or with the visible GPUs.
+- `solve/sizing/stages.py`: the model cannot be cut into `--pp-size` stages, or another feature rules them out.
+- `solve/features/dispatch.py`: the EP size does not suit all-to-all dispatch.
+- `solve/ranks/sharding.py`: the TP size does not divide the model's heads, experts or matrices. The lead-in of that
   message is in `solve/make_plan.py`.
 - `solve/make_plan.py`: the model rules out the requested dtype, quantization or context length.
-- `solve/speculation.py`, `explain/planner.py`: the speculative algorithm or its draft model.
-- `solve/lora.py`, `inputs/adapters.py`, `core/checkpoint/adapter.py`: a LoRA adapter, or the limits on adapters.
-- `solve/determinism.py`: something other than a backend is not batch-invariant.
-- `solve/pooling.py`, `inputs/pooling.py`: the flags and the sentence-transformers files of an embedding model.
-- `solve/disaggregation.py`, `solve/pairing.py`: the transfer backend, or a worker that does not match its `--peer`.
-- `solve/towers.py`: a vision or audio encoder cannot be loaded.
-- `inputs/checkpoint.py`, `inputs/tensors.py`: the checkpoint's quantization and tensors. An unreadable file or an
-  unsupported config is a `CheckpointError` from `core.checkpoint` or a model family, whose text is passed on.
-- `inputs/text_files.py`: the tokenizer and `generation_config.json`.
-- `inputs/overrides.py`, `inputs/flag_validation.py`, `inputs/tuning.py`: the value of one flag.
-- `inputs/shipped_plugins.py`: a missing plugin, and the command that installs it.
+- `solve/features/speculation.py`, `explain/planner.py`: the speculative algorithm or its draft model.
+- `solve/features/lora.py`, `inputs/model/adapters.py`, `core/checkpoint/adapter.py`: a LoRA adapter, or the limits on
+  adapters.
+- `solve/features/determinism.py`: something other than a backend is not batch-invariant.
+- `solve/features/pooling.py`, `inputs/model/pooling.py`: the flags and the sentence-transformers files of an embedding
+  model.
+- `solve/features/disaggregation.py`, `solve/features/pairing.py`: the transfer backend, or a worker that does not match
+  its `--peer`.
+- `solve/features/towers.py`: a vision or audio encoder cannot be loaded.
+- `inputs/model/checkpoint.py`, `inputs/model/tensors.py`: the checkpoint's quantization and tensors. An unreadable file
+  or an unsupported config is a `CheckpointError` from `core.checkpoint` or a model family, whose text is passed on.
+- `inputs/model/text_files.py`: the tokenizer and `generation_config.json`.
+- `inputs/model/overrides.py`, `inputs/plugins/flag_validation.py`, `inputs/tuning.py`: the value of one flag.
+- `inputs/plugins/shipped_plugins.py`: a missing plugin, and the command that installs it.
 - `explain/remedies.py`: nothing of its own. It passes warnings to the search for fixes as if they were problems.
 - `explain/changes.py`: the plan differs from the one given to `--expect`.
 - `core/cli/translation.py`: an SGLang flag that core does not support. Its reason is in `core/cli/sglang_flags.py`.

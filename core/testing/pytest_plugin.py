@@ -67,4 +67,4 @@ def quick_probes(monkeypatch: pytest.MonkeyPatch) -> None:
 
     In Triton's interpreter the full probe takes minutes.
     """
-    monkeypatch.setattr("core.engine.worker.probe_cache.ProbeCache.has_passed", lambda self, key: True)
+    monkeypatch.setattr("core.engine.worker.startup.probe_cache.ProbeCache.has_passed", lambda self, key: True)

@@ -9,10 +9,10 @@ from pkgutil import resolve_name
 import torch
 from msgspec.structs import replace
 
-from core.engine.worker.tuned import TunedChoices
+from core.engine.worker.startup.tuned import TunedChoices
 from core.plan import ALL_TOKENS, KINDS, Binding, Plan
 from core.planning.inputs.timings import Timing
-from core.planning.solve.selections import BackendSelection
+from core.planning.solve.backends.selections import BackendSelection
 from core.tuning.steps import TimedSteps
 from core.tuning.trials import fault_of, make_kernel
 from core.tuning.workers import Workers

@@ -6,10 +6,10 @@ from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
-from core.engine.worker.probe import attention_case
-from core.engine.worker.probe_cases import SequenceProbe, token_counts
+from core.engine.worker.startup.probe import attention_case
+from core.engine.worker.startup.probe_cases import SequenceProbe, token_counts
 from core.kernel_checks import RecurrentCase
-from core.kernel_checks.quantized_input import check_quantized_input
+from core.kernel_checks.gemm.quantized_input import check_quantized_input
 from core.kernel_checks.timing import seconds_a_call
 from core.plan import Binding, Plan
 from core.planning.inputs.timings import TIMED_CONTEXT

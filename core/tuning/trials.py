@@ -13,8 +13,8 @@ import torch
 
 from core.api import Choose, LinearNeed
 from core.api.tuning import Knobs, choose_first
-from core.engine.worker.build import build_context, kernel_context, select_device
-from core.engine.worker.tuned import TunedChoices
+from core.engine.worker.startup.build import build_context, kernel_context, select_device
+from core.engine.worker.startup.tuned import TunedChoices
 from core.errors import CoreError
 from core.kernel_checks import LinearCase, MoECase
 from core.kernel_checks.timing import seconds_a_call

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from core import Engine
 from core.api import LoRABatch, LoRANeed, LoRAWeights
 from core.backends.triton.lora import core_lora_backends, layer
-from core.kernel_checks.lora import LoRACase
+from core.kernel_checks.gemm.lora import LoRACase
 from core.testing.kernels import ARCHITECTURE, HALF, make_kernel
 from core.testing.models import greedy, logprob_gaps, random_prompt, write_checkpoint
 

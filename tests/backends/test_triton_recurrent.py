@@ -9,7 +9,7 @@ from core.backends.torch.recurrent import TorchRecurrent
 from core.backends.triton.recurrent.decode import Decode
 from core.backends.triton.recurrent.factory import make_kernel
 from core.kernel_checks.compare import assert_close
-from core.kernel_checks.recurrent_layer import RandomLayer, StateSequence
+from core.kernel_checks.recurrent.layer import RandomLayer, StateSequence
 from core.testing import RecurrentCase
 from core.testing.kernels import DEVICE, HALF, assert_compiles, context, recurrent_need
 

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from core.api import FP8_BLOCK, UNQUANTIZED, LinearNeed
 from core.backends.triton import gemm
-from core.engine.worker.tuned import TunedChoices
+from core.engine.worker.startup.tuned import TunedChoices
 from core.planning.inputs.tuning import read_table
 from core.testing import LinearCase, MoECase
 from core.testing.interpreter import mended_interpreter

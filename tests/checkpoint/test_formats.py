@@ -14,7 +14,7 @@ from core import Engine
 from core.api import dtype_bytes
 from core.checkpoint import assembly
 from core.checkpoint.loader import copy_in_stages
-from core.engine.worker import build as building
+from core.engine.worker.startup import build as building
 from core.testing.kernels import DEVICE
 from core.testing.models import (
     QUANTIZED,

@@ -7,8 +7,8 @@ import pytest
 from core.cli.arguments import read_invocation
 from core.cli.sglang_flags import SGLANG_ONLY_FLAGS
 from core.errors import UsageError
-from core.planning.inputs.registry import discover
-from core.planning.inputs.shipped_plugins import SHIPPED_PLUGINS
+from core.planning.inputs.plugins.registry import discover
+from core.planning.inputs.plugins.shipped_plugins import SHIPPED_PLUGINS
 from core.planning.settings import core_flags, flag
 from tests.planning.support import DEEPSEEK, NVFP4, SMALL, SPARSE, words
 

@@ -5,9 +5,9 @@ import torch
 from msgspec.structs import replace
 
 from core.backends.torch.dispatch import TorchDispatcher
-from core.engine.worker.build import build_context, kernel_context
+from core.engine.worker.startup.build import build_context, kernel_context
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing import drafts
 from core.testing.models import assert_matches, greedy, random_prompt, ranks

@@ -8,7 +8,7 @@ from core import Engine, SamplingParams, embedded
 from core.api import PagedKVCache
 from core.backends.storage.latent import LatentCache
 from core.backends.triton.attention import core_attention_backends
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.layers.vocabulary import Embedding
 from core.testing import AttentionCase
 from core.testing.drafts import CHAIN, TREE, prompt

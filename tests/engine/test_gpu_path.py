@@ -7,7 +7,7 @@ import torch
 
 from core import Engine, SamplingParams, embedded
 from core.backends.torch import linear, moe
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.testing.models import (
     QUANTIZED,
     assert_matches,

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from safetensors import safe_open
 
 from core.checkpoint.updates.store import WeightStore
-from core.engine.worker import build as building
+from core.engine.worker.startup import build as building
 from core.testing import drafts
 from core.testing.models import (
     FAMILIES,

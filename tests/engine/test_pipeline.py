@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from core.engine.runner.runner import Runner
 from core.engine.structured import constraints
-from core.engine.worker import build as building
+from core.engine.worker.startup import build as building
 from core.layers.stage import Activations
 from core.testing.models import FAMILIES, assert_matches, greedy, random_prompt, ranks, write_checkpoint
 from core.text.frontend import Frontend, Prompt, TextSettings

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from core import Engine, embedded
 from core.api import DraftTokens
 from core.engine.runner.states import RecurrentStates
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.messages import Request, Vocabulary
 from core.testing.models import assert_matches, greedy, random_prompt, ranks
 from core.testing.models.families import EOS

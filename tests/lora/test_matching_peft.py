@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core import Engine, embedded
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.errors import CheckpointError, RequestError
 from core.testing.models import (
     assert_matches,

@@ -11,13 +11,13 @@ import transformers
 from PIL import Image
 
 from core import Engine, embedded
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.errors import RefusedError, RequestError
 from core.models.qwen3_vl.processor import Resizer
 from core.models.qwen3_vl.tiny import PREPROCESSOR
 from core.models.qwen3_vl.tower import unpack
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing.drafts import CHAIN, TREE
 from core.testing.models import greedy, ranks, read_tensors, write_checkpoint, write_tensors

@@ -11,7 +11,7 @@ import torch
 from core import Engine
 from core.chat.conversation import Conversation
 from core.errors import CheckpointError, RefusedError, RequestError
-from core.planning.inputs import host
+from core.planning.inputs.machine import host
 from core.testing.models import FAMILIES, assert_matches, greedy, ranks, read_tensors, write_tensors
 from core.testing.models.checkpoints import without_timm
 from core.testing.models.media import picture, sound, user_message

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from core import CoreError, Engine, RequestError, embedder
-from core.engine.worker.build import build_pooling
+from core.engine.worker.startup.build import build_pooling
 from core.testing.models import FAMILIES, plan_for, random_prompt, write_checkpoint
 from core.testing.models.checkpoints import edit_config, read_tensors, write_tensors
 from core.testing.models.encoders import hidden_states, pair_logits, write_encoder, write_pooling

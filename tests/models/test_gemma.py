@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from core import Engine, embedded
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.errors import RefusedError
 from core.testing import drafts
 from core.testing.models import (

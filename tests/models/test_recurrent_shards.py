@@ -19,8 +19,8 @@ from core.checkpoint.updates.store import WeightStore
 from core.layers.batch import Batch, Span
 from core.layers.builder import Builder
 from core.plan import FormatPlan, Layout, Source, WeightsPlan
-from core.planning.solve.sharding import shard, sharding_errors
-from core.planning.solve.site_groups import group_sites
+from core.planning.solve.backends.site_groups import group_sites
+from core.planning.solve.ranks.sharding import shard, sharding_errors
 from core.testing.kernels import ON_GPU, context, installed_format
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="its tensors are on the CPU")

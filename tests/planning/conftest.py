@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from core.cli.main import main
-from core.planning.inputs.registry import CORE_DISTRIBUTION, GROUP, collect
+from core.planning.inputs.plugins.registry import CORE_DISTRIBUTION, GROUP, collect
 from tests.planning.support import Report, words, write_model
 
 

@@ -20,7 +20,7 @@ from core.api import (
     hookimpl,
 )
 from core.api.models import DraftFamily, ModelFamily
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 
 PROFILES = discover().gpus
 

@@ -14,7 +14,7 @@ from core import SamplingParams
 from core.cli.arguments import read_invocation
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import GROUP, collect, discover
+from core.planning.inputs.plugins.registry import GROUP, collect, discover
 from core.testing.drafts import PAIRS
 from core.testing.models import FAMILIES, QUANTIZED, generate, write_quantized
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, PROFILES, SPARSE

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from core import CoreError, Engine, RequestError, SamplingParams, embedded
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.testing.models import assert_matches, greedy, random_prompt
 from core.text.generation import Output
 from tests.support.scripted import CITY, write_scripted

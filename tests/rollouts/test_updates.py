@@ -10,7 +10,7 @@ from core import CoreError, Engine, RequestError, embedded
 from core.backends.torch.linear import PackedLinear
 from core.checkpoint.updates.derived import DerivedTensors
 from core.checkpoint.updates.nested import dense_tensors
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.testing.models import (
     FAMILIES,
     QUANTIZED,

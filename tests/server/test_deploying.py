@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from core.cli.arguments import read_invocation
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.server.launch.supervision import SHUTDOWN_GRACE_S
 from tests.support.server import CONTEXT, Server, endless, wait_for
 

@@ -21,10 +21,10 @@ from core import SamplingParams
 from core.api.kernels import launch
 from core.engine.runner import launched, piecewise
 from core.engine.sampling import logprobs
-from core.engine.worker import build
+from core.engine.worker.startup import build
 from core.messages import Media, Request
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing.kernels.compilation import run_without_interpreter
 

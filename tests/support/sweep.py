@@ -17,10 +17,10 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from core.engine.worker.probe import Prober
+from core.engine.worker.startup.probe import Prober
 from core.models.fallback.tracing.skeleton import contained
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing.models import greedy, random_prompt
 from core.testing.models.oracle import assert_matches

@@ -15,9 +15,9 @@ from core.messages import Alive, Event, Ready
 from core.messages.wire import decode_commands, encode_commands
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
-from core.planning.solve.pairing import profile_of
+from core.planning.solve.features.pairing import profile_of
 from core.server.client.dispatcher import Dispatcher
 from core.server.client.service import Service
 from core.server.launch.answering import make_handoffs

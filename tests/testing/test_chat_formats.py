@@ -12,7 +12,7 @@ from core.api import ChatFormat
 from core.chat.conversation import Conversation
 from core.chat.dialect import find_dialect
 from core.errors import CoreError
-from core.planning.inputs.registry import CORE_DISTRIBUTION, collect, discover
+from core.planning.inputs.plugins.registry import CORE_DISTRIBUTION, collect, discover
 from core.testing import assert_verified
 from core.testing.conformance.chat_formats import verify_chat_formats
 from tests.planning.support import plugin

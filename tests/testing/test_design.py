@@ -3,8 +3,8 @@
 import pytest
 
 from core.api import ANY, E4M3, Between, MoEBackend, MultipleOf, Offer, OneOf
-from core.planning.inputs.host import find_host
-from core.planning.inputs.registry import Installed, discover
+from core.planning.inputs.machine.host import find_host
+from core.planning.inputs.plugins.registry import Installed, discover
 from core.planning.settings import Settings
 from core.testing.conformance.cases.design import Design
 from core.testing.conformance.cases.machine import Machine

@@ -2,7 +2,7 @@
 
 import pytest
 
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.testing import RecurrentCase, assert_verified
 from core.testing.kernels import make_kernel, recurrent_need
 from tests.testing.planted import failed_checks, failures

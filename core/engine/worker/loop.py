@@ -15,7 +15,7 @@ from core.engine.structured.constraints import Constraints
 from core.engine.worker.dp_sync import sync_dp_step
 from core.engine.worker.gate import Gate
 from core.engine.worker.host_gate import HostGate
-from core.engine.worker.rollouts import Rollouts
+from core.engine.worker.training.rollouts import Rollouts
 from core.layers.groups import Ranks
 from core.messages import Request, Status, StepOutput, Vocabulary
 from core.plan import Adapter, Plan

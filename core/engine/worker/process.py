@@ -22,13 +22,13 @@ from core.engine.worker.channel import Channel
 from core.engine.worker.control import answer
 from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.reports import Heartbeat, StatusReport
-from core.engine.worker.stopwatch import Stopwatch
+from core.engine.worker.startup.stopwatch import Stopwatch
 from core.errors import CoreError, PeerLostError, ProbeError
 from core.messages import Abort, Control, Failed, Ready, Rendezvous, Request, Vocabulary, probe_note
 from core.messages.handoff import Fetch
 from core.plan import Plan
-from core.utils.disk import full_disk_message, reporting_full_disk
 from core.utils import logs
+from core.utils.disk import full_disk_message, reporting_full_disk
 
 if TYPE_CHECKING:
     from core.engine.worker.lockstep import SharedChannel
@@ -108,10 +108,10 @@ def _run(assignment: Assignment, channel: Channel) -> None:
     plan, stopwatch = assignment.plan, Stopwatch()
     gc.disable()  # Imports make many objects and little garbage.
     # These imports are deferred because torch takes seconds to load, and the parent may exit meanwhile.
-    from core.engine.worker.build import build, build_pooling, select_device
     from core.engine.worker.lockstep import SharedChannel
     from core.engine.worker.pipeline.relay import StageChannel
     from core.engine.worker.rendezvous import join
+    from core.engine.worker.startup.build import build, build_pooling, select_device
 
     gc.freeze()
     gc.enable()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from core.planning.estimate import efficiencies as known
 from core.planning.estimate.duration import Duration
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 
 
 @dataclass(frozen=True, slots=True)

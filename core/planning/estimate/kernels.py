@@ -8,7 +8,7 @@ from core.api.needs import GQA_VARIANTS
 from core.planning.estimate import efficiencies as known
 from core.planning.estimate.duration import Duration
 from core.planning.estimate.efficiencies import MICROSECOND, Efficiency
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 
 KernelNeed = LinearNeed | MoENeed | AttentionNeed | RecurrentNeed
 

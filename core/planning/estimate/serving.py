@@ -13,7 +13,7 @@ from core.planning.estimate.kernels import Call
 from core.planning.estimate.steps import NOTHING, Batch, StepTimer
 from core.planning.estimate.tuned import TimedOn
 from core.planning.estimate.workload import Targets, Workload
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 
 _LIGHTEST_LOAD = 1e-4
 _BISECTIONS = 14

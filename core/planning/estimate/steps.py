@@ -13,7 +13,7 @@ from core.planning.estimate.collectives import Links
 from core.planning.estimate.duration import Duration
 from core.planning.estimate.kernels import Call, Kernel, elementwise
 from core.planning.estimate.tuned import Correction, TimedOn, find_correction
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 
 NOTHING = Call(0, 0)
 

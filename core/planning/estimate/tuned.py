@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from core.api import LinearNeed, MoENeed
 from core.planning.estimate.kernels import Call, Kernel
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 from core.planning.inputs.timings import TIMED_CONTEXT, Timing
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from core.plan import ALL_TOKENS
 from core.planning.explain.result import PlanningResult
-from core.planning.solve.refusals import describe_sites
-from core.planning.solve.selections import BackendSelection, Candidate
+from core.planning.solve.backends.refusals import describe_sites
+from core.planning.solve.backends.selections import BackendSelection, Candidate
 from core.planning.wording import timing_table, token_range
 
 

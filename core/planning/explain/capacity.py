@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from core.api.models import ExpertsSite
 from core.plan import Plan
-from core.planning.inputs.tensors import weight_bytes
+from core.planning.inputs.model.tensors import weight_bytes
 
 
 def full_length_requests(plan: Plan) -> int:

@@ -10,7 +10,7 @@ from core.plan import KINDS
 from core.planning.explain.report import bullets
 from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.explain.servable import LayoutWalk, planner_for_profiles
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.settings import Settings
 from core.planning.wording import table
 

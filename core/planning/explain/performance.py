@@ -10,8 +10,8 @@ from core.planning.estimate.serving import Estimate, Estimator
 from core.planning.estimate.tuned import TimedOn
 from core.planning.estimate.workload import Targets, Workload
 from core.planning.explain.report import bullets
-from core.planning.inputs.hardware import Device, card_named
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.machine.hardware import Device, card_named
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.inputs.tuning import built_in_table, read_table
 from core.planning.settings import Settings
 from core.planning.wording import listed, table

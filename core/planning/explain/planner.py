@@ -15,21 +15,21 @@ from core.planning.explain.fixes import find_fixes
 from core.planning.explain.record import read_saved, record_of
 from core.planning.explain.remedies import PlanWarning, with_remedies
 from core.planning.explain.result import CommandExtras, PlanningResult
-from core.planning.inputs.checkpoint import StoredModel, read_draft, read_model
-from core.planning.inputs.flag_validation import flag_notes, flag_problems, without_refused_options
-from core.planning.inputs.host import Host, find_host
-from core.planning.inputs.overrides import pixel_limits
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.text_files import TextFiles
+from core.planning.inputs.machine.host import Host, find_host
+from core.planning.inputs.model.checkpoint import StoredModel, read_draft, read_model
+from core.planning.inputs.model.overrides import pixel_limits
+from core.planning.inputs.model.text_files import TextFiles
+from core.planning.inputs.plugins.flag_validation import flag_notes, flag_problems, without_refused_options
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.inputs.tuning import read_table
 from core.planning.problems import Edit, Problem
 from core.planning.settings import KEY_VARIABLES, Settings
+from core.planning.solve.backends.matching import Matcher
+from core.planning.solve.backends.selections import BackendSelection, explain_selections
+from core.planning.solve.features.pairing import peer_problems
+from core.planning.solve.features.speculation import may_take_a_draft
 from core.planning.solve.make_plan import Outcome, make_plan
-from core.planning.solve.matching import Matcher
-from core.planning.solve.pairing import peer_problems
-from core.planning.solve.selections import BackendSelection, explain_selections
 from core.planning.solve.shard_cache import ShardCache
-from core.planning.solve.speculation import may_take_a_draft
 
 
 def run_planner(

@@ -15,10 +15,10 @@ from core.api import AttentionNeed, dtype_bytes
 from core.errors import UsageError
 from core.plan import ALL_TOKENS, LoRAPlan, Plan
 from core.planning.explain.capacity import decode_bytes, full_length_requests
-from core.planning.inputs.adapters import short_names
 from core.planning.inputs.files import read_text
-from core.planning.inputs.hardware import Device
-from core.planning.solve.selections import BackendSelection
+from core.planning.inputs.machine.hardware import Device
+from core.planning.inputs.model.adapters import short_names
+from core.planning.solve.backends.selections import BackendSelection
 from core.utils.version import __version__
 
 SCHEMA = 1

@@ -7,13 +7,13 @@ from typing import Any
 from core.plan import Plan
 from core.planning.explain.fixes import Fix
 from core.planning.explain.remedies import PlanWarning
-from core.planning.inputs.checkpoint import StoredModel
-from core.planning.inputs.hardware import Device
-from core.planning.inputs.updates import UpdateChecker
+from core.planning.inputs.machine.hardware import Device
+from core.planning.inputs.model.checkpoint import StoredModel
+from core.planning.inputs.model.updates import UpdateChecker
 from core.planning.problems import Problem
 from core.planning.settings import Settings
-from core.planning.solve.pairing import Peer
-from core.planning.solve.selections import BackendSelection
+from core.planning.solve.backends.selections import BackendSelection
+from core.planning.solve.features.pairing import Peer
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,12 +8,12 @@ from msgspec import structs
 from core.plan import Plan
 from core.planning.explain.planner import Planner
 from core.planning.explain.result import CommandExtras
-from core.planning.inputs.hardware import device_of
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.tensors import weight_bytes
+from core.planning.inputs.machine.hardware import device_of
+from core.planning.inputs.model.tensors import weight_bytes
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.problems import Problem
 from core.planning.settings import Settings
-from core.planning.solve.layouts import GPU_COUNTS, layouts
+from core.planning.solve.ranks.layouts import GPU_COUNTS, layouts
 
 _HOPELESS_AFTER = 8
 """The number of layouts that must all have one same problem before it is taken to be no matter of layout."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from core.api.models import Pooling
 from core.plan import Layout, Plan, SpeculationPlan, StatePlan
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 from core.planning.settings import flag
 from core.planning.wording import counted, layer_ranges, ranges, size, table, token_range
 

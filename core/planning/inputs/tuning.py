@@ -10,7 +10,7 @@ from msgspec import Struct
 from core.errors import UsageError
 from core.plan import Binding, Tuned
 from core.planning.inputs.files import read_text
-from core.planning.inputs.hardware import Device
+from core.planning.inputs.machine.hardware import Device
 from core.planning.inputs.timings import Timing
 from core.planning.problems import Edit, Problem
 

@@ -8,7 +8,7 @@ from core.planning.explain.performance import figure, unmeasured
 from core.planning.explain.record import SCHEMA
 from core.planning.explain.report import bullets, command
 from core.planning.explain.result import CommandExtras
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.search import chart
 from core.planning.search.deployments import Deployment, Pool
 from core.planning.search.search import Findings, Query

@@ -17,11 +17,11 @@ from core.planning.explain.performance import figure, timed_tables
 from core.planning.explain.planner import Planner
 from core.planning.explain.result import CommandExtras
 from core.planning.explain.servable import LayoutWalk, planner_for_profiles
-from core.planning.inputs.hardware import device_of
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.machine.hardware import device_of
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.search.deployments import Deployment, Pool, Server, size_pool
 from core.planning.settings import Settings
-from core.planning.solve.pairing import Peer, peer_problems
+from core.planning.solve.features.pairing import Peer, peer_problems
 
 _GPU_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 _COUNTS_TRIED = 4

@@ -12,23 +12,25 @@ from msgspec.structs import replace
 from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
 from core.api.models import ModelDescription
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
-from core.planning.inputs.checkpoint import StoredModel
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.shipped_plugins import missing_kv_layout_problems
+from core.planning.inputs.model.checkpoint import StoredModel
+from core.planning.inputs.plugins.registry import Registry
+from core.planning.inputs.plugins.shipped_plugins import missing_kv_layout_problems
 from core.planning.inputs.timings import Timings
 from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem, Shortfall
 from core.planning.settings import Settings, flag
-from core.planning.solve.buffers import negotiate_with_buffers
-from core.planning.solve.determinism import determinism_notes, determinism_problems
-from core.planning.solve.disaggregation import choose_disaggregation
-from core.planning.solve.dispatch import choose_dispatch
-from core.planning.solve.graphs import choose_graphs
-from core.planning.solve.host_tier import choose_host_tier
-from core.planning.solve.lora import ReadAdapter, choose_lora
-from core.planning.solve.matching import Matcher
-from core.planning.solve.memory import fit_memory
-from core.planning.solve.negotiation import Stack, negotiate
+from core.planning.solve.backends.buffers import negotiate_with_buffers
+from core.planning.solve.backends.graphs import choose_graphs
+from core.planning.solve.backends.matching import Matcher
+from core.planning.solve.backends.negotiation import Stack, negotiate
+from core.planning.solve.backends.site_groups import GroupedModel, SiteGroup, groups_per_cache_config
+from core.planning.solve.features.determinism import determinism_notes, determinism_problems
+from core.planning.solve.features.disaggregation import choose_disaggregation
+from core.planning.solve.features.dispatch import choose_dispatch
+from core.planning.solve.features.lora import ReadAdapter, choose_lora
+from core.planning.solve.features.pooling import pooling_notes, pooling_problems
+from core.planning.solve.features.speculation import choose_adaptive, requested_speculation
+from core.planning.solve.features.towers import choose_towers
 from core.planning.solve.notes import (
     backend_notes,
     checkpoint_notes,
@@ -37,14 +39,12 @@ from core.planning.solve.notes import (
     unknown_name_notes,
     unused_flag_notes,
 )
-from core.planning.solve.padding import padding_bytes
-from core.planning.solve.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
-from core.planning.solve.pooling import pooling_notes, pooling_problems
+from core.planning.solve.ranks.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
 from core.planning.solve.shard_cache import ModelShard, ShardCache
-from core.planning.solve.site_groups import GroupedModel, SiteGroup, groups_per_cache_config
-from core.planning.solve.speculation import choose_adaptive, requested_speculation
-from core.planning.solve.stages import PipelineChoice, fit_stages
-from core.planning.solve.towers import choose_towers
+from core.planning.solve.sizing.host_tier import choose_host_tier
+from core.planning.solve.sizing.memory import fit_memory
+from core.planning.solve.sizing.padding import padding_bytes
+from core.planning.solve.sizing.stages import PipelineChoice, fit_stages
 
 _DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
 

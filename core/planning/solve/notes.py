@@ -1,20 +1,19 @@
 """Notes that accompany a plan: what it assumed, which backends are untested, and which flags had no effect."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name
 
-from core.api import CPU, E4M3, Library
+from core.api import E4M3, Library
 from core.plan import Plan
-from core.planning.inputs.checkpoint import StoredModel
-from core.planning.inputs.host import parse_assumption
-from core.planning.inputs.registry import Registry
-from core.planning.inputs.tensors import has_cache_scales
+from core.planning.inputs.machine.host import parse_assumption
+from core.planning.inputs.model.checkpoint import StoredModel
+from core.planning.inputs.model.tensors import has_cache_scales
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.inputs.timings import Timings
 from core.planning.inputs.tuning import Table
 from core.planning.problems import Edit, Shortfall
 from core.planning.settings import Settings, flag, given_settings
-from core.planning.solve.matching import Match
 from core.planning.wording import suggestion
 
 
@@ -69,21 +68,6 @@ def table_notes(plan: Plan, table: Table) -> Iterator[str]:
     timings = Timings(table.timings)
     if not (plan.tuning or any(timings.nearest(each.need) for each in plan.bindings)):
         yield "--tuning-table has no effect: it has no choice for any of these backends, and no timing of these shapes"
-
-
-def ranking_notes(rankings: Sequence[Sequence[Match]], device: str) -> Iterator[str]:
-    """Yield a note that names the automatic choices whose priorities were not measured on this GPU.
-
-    Each ranking holds one need's matches, best first.
-    """
-    unmeasured = set()
-    for ranking in rankings:
-        # The torch reference, of priority 0, and whatever ranks below it make no claim to speed.
-        top_two = [each.installed for each in ranking if not each.objections and each.priority > 0][:2]
-        if len(top_two) == 2 and not all(device in each.backend.measured_on for each in top_two):
-            unmeasured.add(f"{top_two[0].id} over {top_two[1].backend.name}")
-    if unmeasured and device != CPU:
-        yield f"auto's ranking is unmeasured on {device}, so a pin may be faster: {', '.join(sorted(unmeasured))}"
 
 
 def unused_flag_notes(settings: Settings, stored: StoredModel) -> Iterator[str]:

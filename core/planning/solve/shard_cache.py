@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from core.api import UNQUANTIZED, Role, WeightFormat
 from core.api.models import ModelDescription
 from core.plan import FormatPlan, Layout, WeightsPlan
-from core.planning.inputs.checkpoint import StoredModel, quantized_at_load
-from core.planning.inputs.tensors import weight_bytes
-from core.planning.solve.sharding import shard, sharding_errors
-from core.planning.solve.site_groups import GroupedModel, group_sites
+from core.planning.inputs.model.checkpoint import StoredModel, quantized_at_load
+from core.planning.inputs.model.tensors import weight_bytes
+from core.planning.solve.backends.site_groups import GroupedModel, group_sites
+from core.planning.solve.ranks.sharding import shard, sharding_errors
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from core.checkpoint.source import fetch
 from core.errors import CheckpointError, RequestError
 from core.messages.control import LoadAdapter, UnloadAdapter
 from core.plan import Plan
-from core.planning.inputs.adapters import AdapterSpec, checked_adapter
+from core.planning.inputs.model.adapters import AdapterSpec, checked_adapter
 from core.planning.settings import Settings
 from core.server.client.dispatcher import Dispatcher
 from core.text.adapters import AdapterNames

@@ -20,7 +20,7 @@ from core.errors import CoreError, ProbeError
 from core.messages import Alive, Command, Event, Failed, Rendezvous, addresses, probe_note
 from core.messages.wire import encode_commands
 from core.plan import Plan
-from core.planning.inputs.host import usable_cores
+from core.planning.inputs.machine.host import usable_cores
 from core.server.addresses import loopback_interface
 from core.utils.disk import full_disk_message, reporting_full_disk
 

@@ -13,8 +13,8 @@ from core.grammar.compiler import Constraint
 from core.messages import Vocabulary
 from core.plan import Plan
 from core.planning.explain.result import PlanningResult
-from core.planning.inputs.host import usable_cores
-from core.planning.inputs.updates import UpdateChecker
+from core.planning.inputs.machine.host import usable_cores
+from core.planning.inputs.model.updates import UpdateChecker
 from core.server.client.adapters import AdapterLoader
 from core.server.client.compile_queue import CompileQueue
 from core.server.client.dispatcher import Dispatcher

@@ -16,7 +16,7 @@ from core.api import ChatFormat
 from core.messages import Ready
 from core.plan import DisaggregationPlan, Plan
 from core.planning.explain.result import PlanningResult
-from core.planning.solve.pairing import profile_of
+from core.planning.solve.features.pairing import profile_of
 from core.server.addresses import BACKLOG, listen
 from core.server.client import request_log
 from core.server.client.dispatcher import SHUTTING_DOWN, Dispatcher

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from msgspec import Struct
 
 from core.errors import RequestError
-from core.planning.inputs.adapters import AdapterSpec
+from core.planning.inputs.model.adapters import AdapterSpec
 from core.server.client.limits import Label
 from core.server.client.service import Service, service_of
 from core.server.protocols.access import admin_router

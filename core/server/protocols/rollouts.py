@@ -21,7 +21,7 @@ from core.messages.rollouts import (
     ReleaseMemory,
     ResumeMemory,
 )
-from core.planning.inputs.updates import described_tensors
+from core.planning.inputs.model.updates import described_tensors
 from core.server.client.limits import Label
 from core.server.client.service import Service, service_of
 from core.server.protocols.access import admin_router

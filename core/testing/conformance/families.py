@@ -139,7 +139,7 @@ class _TinyModel:
                     captured.append(layer_inputs)
                 return hidden_states, hidden_states
 
-        with patch("core.engine.worker.build.LanguageModel", Capturing):
+        with patch("core.engine.worker.startup.build.LanguageModel", Capturing):
             generate(plan_for(self._folder, tp_size=2, **_FLAGS), [prompt], greedy(1))
         torch.testing.assert_close(captured, [expected] * 2, atol=1e-3, rtol=1e-3)
 

@@ -10,9 +10,9 @@ import torch
 
 from core.api import AttentionNeed, RecurrentNeed, SpeculativeNeed
 from core.kernel_checks import RecurrentCase
-from core.kernel_checks.lora import LoRACase
+from core.kernel_checks.gemm.lora import LoRACase
 from core.kernel_checks.timing import seconds_a_call
-from core.planning.solve.matching import match
+from core.planning.solve.backends.matching import match
 from core.testing.conformance.cases.design import Case, Design
 from core.testing.conformance.checks.building import make_kernel, matrix_case, paged_case
 from core.testing.conformance.checks.dispatch import step_of_one_rank

@@ -9,9 +9,9 @@ from typing import Any
 from core.api import CPU
 from core.api.models import ModelDescription, Tower
 from core.embedded import Engine
-from core.engine.worker.towers import Encoders
+from core.engine.worker.startup.towers import Encoders
 from core.kernel_checks.causes import NotRun
-from core.planning.inputs.host import Host
+from core.planning.inputs.machine.host import Host
 from core.testing.kernels import context
 from core.testing.models import generate, greedy, plan_for, random_prompt
 from core.testing.models.checkpoints import without_timm

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from core.api import ChatFormat
 from core.api.models import ModelFamily
 from core.errors import UsageError
-from core.planning.inputs.declarations import libraries_of
+from core.planning.inputs.plugins.declarations import libraries_of
 from core.testing.conformance.cases.design import Case, Design
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.cases.subjects import (

@@ -3,7 +3,7 @@
 Kernels run on the GPU if there is one, and in Triton's interpreter otherwise.
 """
 
-from core.kernel_checks.quantized_input import check_quantized_input
+from core.kernel_checks.gemm.quantized_input import check_quantized_input
 from core.testing.kernels.attention import check_every_size, run_without_tokens
 from core.testing.kernels.building import (
     ARCHITECTURE,

@@ -1,8 +1,8 @@
 """Checks of a GQA or MLA kernel at the token counts where kernels tend to break."""
 
 from core.kernel_checks import AttentionCase, check_attention
-from core.kernel_checks.attention import Kernel
-from core.kernel_checks.paged import MakeCache
+from core.kernel_checks.attention.dense import Kernel
+from core.kernel_checks.attention.paged import MakeCache
 from core.testing.kernels.building import GPU_TOKEN_COUNTS
 
 

@@ -23,7 +23,7 @@ from core.api import (
 )
 from core.kernel_checks import LinearCase, MoECase
 from core.ops import load_ops
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 
 ON_GPU = torch.cuda.is_available()
 """Whether tests run on a CUDA device."""

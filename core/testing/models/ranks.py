@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from core.engine.worker.build import build, build_pooling
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pooling_loop import PoolingLoop
 from core.engine.worker.rendezvous import form_groups
+from core.engine.worker.startup.build import build, build_pooling
 from core.layers.groups import Group, Ranks
 from core.messages import Details
 from core.messages.sampling_params import SamplingParams
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing.threads import ThreadGroup, Threads
 from core.text.embedding import Vectors

@@ -4,7 +4,7 @@ import pytest
 
 from core.api import CPU, E4M3
 from core.kernel_checks import CompressedCase
-from core.kernel_checks.paged import Variation
+from core.kernel_checks.attention.paged import Variation
 from core.testing.kernels import HALF, SHARED_MEMORY_KIB, assert_compiles, attention_need, make_kernel
 from core_attn_dsv4 import core_attention_backends, indexer
 from core_attn_dsv4.factory import make_cache

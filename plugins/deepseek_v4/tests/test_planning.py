@@ -5,7 +5,7 @@ import json
 import pytest
 
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 
 FLASH = {

@@ -9,7 +9,7 @@ import pytest
 
 from core.backends.chat import core_chat_formats
 from core.chat.dialect import find_dialect
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.testing.models import plan_for
 from core.text.frontend import Frontend, TextSettings
 from core_deepseek_v4.prompt import render

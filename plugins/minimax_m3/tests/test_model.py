@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl as modeling
 
 from core import Engine, embedded
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.testing import assert_verified, drafts
 from core.testing.drafts import CHAIN, VOCAB, eagle3
 from core.testing.models import (
@@ -157,8 +157,8 @@ def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
         return build(replace(plan, bindings=tuple(bindings), fused_ops=True, overlap=True))
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
-    monkeypatch.setattr("core.engine.worker.probe.Prober._run", lambda *arguments: None)  # Too slow here.
-    monkeypatch.setattr("core.engine.worker.probe._check_write", lambda *arguments: None)
+    monkeypatch.setattr("core.engine.worker.startup.probe.Prober._run", lambda *arguments: None)  # Too slow here.
+    monkeypatch.setattr("core.engine.worker.startup.probe._check_write", lambda *arguments: None)
     monkeypatch.setattr("core_minimax_m3.attention.launcher.multiprocessors", lambda device: 1)
     text = TINY["text_config"] | {"num_hidden_layers": 1, "moe_layer_freq": [0]}
     text["sparse_attention_config"] = text["sparse_attention_config"] | {"sparse_attention_freq": [1]}

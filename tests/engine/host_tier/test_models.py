@@ -10,7 +10,7 @@ from core import Engine, embedded
 from core.engine.cache import host_tier
 from core.engine.runner import host_copier
 from core.engine.runner.host_copier import HostCopier
-from core.engine.worker.build import build
+from core.engine.worker.startup.build import build
 from core.testing.drafts import CHAIN, TREE, VOCAB, Pair, prompt
 from core.testing.models import assert_matches, greedy, ranks, write_checkpoint
 from core.text.frontend import Frontend, Prompt, TextSettings

@@ -11,7 +11,7 @@ from core.engine.runner import piecewise
 from core.kernel_checks.graphs import Recording
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing import drafts
 from core.testing.drafts import CHAIN

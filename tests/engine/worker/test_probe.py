@@ -10,12 +10,12 @@ import torch
 from msgspec.structs import replace
 
 from core.api.tuning import choose_first
-from core.engine.worker import build, probe_cache
-from core.engine.worker.probe import Prober
+from core.engine.worker.startup import build, probe_cache
+from core.engine.worker.startup.probe import Prober
 from core.errors import CoreError, ProbeError
 from core.plan import KINDS, Tuned
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing.kernels import recurrent_need
 from tests.planning.support import DEEPSEEK, FP8, MOE, SPARSE, write_model

@@ -2,7 +2,7 @@
 
 import pytest
 
-from core.planning.inputs.hardware import GIB, card_named
+from core.planning.inputs.machine.hardware import GIB, card_named
 from tests.planning.support import DEEPSEEK, NVFP4, PROFILES, SMALL
 
 REPORT = """\

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from core.api import ANY, Offer, SpeculativeBackend, hookimpl
 from core.api.models import CheckpointError, Config, DraftFamily, ModelFamily, Sites
-from core.planning.inputs.families import describe_model
-from core.planning.inputs.registry import collect, discover
+from core.planning.inputs.model.families import describe_model
+from core.planning.inputs.plugins.registry import collect, discover
 from tests.planning.support import DEEPSEEK, DENSE, plugin, write_model
 
 LLAMA = discover().families["llama"]

@@ -7,8 +7,8 @@ import pytest
 from packaging.version import Version
 
 from core.api import GPUS
-from core.planning.inputs.gpus import visible_indices
-from core.planning.inputs.hardware import GIB
+from core.planning.inputs.machine.gpus import visible_indices
+from core.planning.inputs.machine.hardware import GIB
 from tests.planning.support import DENSE, PROFILES, SMALL
 
 CARDS = [
@@ -42,7 +42,7 @@ def two_gpus(install, monkeypatch):
     for name, function in answers.items():
         monkeypatch.setattr(pynvml, name, function)
     versions = {"torch": Version("2.11.0"), "triton": Version("3.6.0")}
-    monkeypatch.setattr("core.planning.inputs.host._installed_versions", lambda _: versions)
+    monkeypatch.setattr("core.planning.inputs.machine.host._installed_versions", lambda _: versions)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     install()
     return versions
@@ -124,7 +124,7 @@ def test_a_mig_instance_that_is_not_there_is_explained(two_gpus, plan, model, mo
 def test_a_gpu_with_unified_memory_has_the_hosts(two_gpus, plan, model, monkeypatch):
     for name, value in {"name": "NVIDIA GB10", "capability": (12, 1), "total": pynvml.NVMLError_NotSupported()}.items():
         monkeypatch.setattr(CARDS[0], name, value)
-    monkeypatch.setattr("core.planning.inputs.host._own_memory", lambda: 120 * GIB)
+    monkeypatch.setattr("core.planning.inputs.machine.host._own_memory", lambda: 120 * GIB)
     report = plan(model(SMALL), "--attention-backend torch").json
     assert (report["device"], report["memory"]["total"]) == ("sm121", 120 * GIB)
 
@@ -167,7 +167,9 @@ def test_a_gpu_that_goes_unused_is_explained(two_gpus, core, plan, model, monkey
 @pytest.mark.parametrize(("limit", "status"), [("max", 0), (str(2**20), 3)])
 def test_a_containers_memory_limit_bounds_a_cpu_plan(plan, model, tmp_path, monkeypatch, limit, status):
     (tmp_path / "memory.max").write_text(f"{limit}\n")
-    monkeypatch.setattr("core.planning.inputs.host._CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
+    monkeypatch.setattr(
+        "core.planning.inputs.machine.host._CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"]
+    )
     assert plan(model(SMALL), "--device cpu").status == status
 
 

@@ -13,8 +13,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from core.api import GPUS, Library
-from core.planning.inputs.hardware import recommended_versions
-from core.planning.inputs.registry import discover
+from core.planning.inputs.machine.hardware import recommended_versions
+from core.planning.inputs.plugins.registry import discover
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, attention, plugin
 
 ROOT = Path(__file__).parents[3]

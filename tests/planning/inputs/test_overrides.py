@@ -7,7 +7,7 @@ import pytest
 
 from core.api.models import Config, read_rope
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import SMALL
 

@@ -8,7 +8,7 @@ import pytest
 
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from core.testing.models.encoders import write_pooling
 from core.testing.models.families import COMMON, ENCODERS, FAMILIES

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from core.api import Flag, GPUProfile
-from core.planning.inputs.hardware import MIB
-from core.planning.inputs.registry import collect
+from core.planning.inputs.machine.hardware import MIB
+from core.planning.inputs.plugins.registry import collect
 from tests.planning.support import DENSE, SMALL, attention, attention_offer, plugin
 
 A30 = GPUProfile("a30", "sm80", memory_mib=24_576, bandwidth_gb_s=933)

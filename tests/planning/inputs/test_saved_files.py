@@ -6,7 +6,7 @@ import pytest
 from safetensors import SafetensorError, safe_open
 
 from core.errors import CheckpointError
-from core.planning.inputs.architectures import recover_architecture
+from core.planning.inputs.model.architectures import recover_architecture
 from core.text.tokenizer import Tokenizer
 from tests.planning.inputs.test_checkpoints import small_tensors, with_weights
 from tests.planning.support import DEEPSEEK, DENSE, SMALL, write_tokenizer

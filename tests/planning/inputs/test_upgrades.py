@@ -28,9 +28,9 @@ from core.api import (
 from core.cli import backend_commands
 from core.planning import settings
 from core.planning.explain import planner
-from core.planning.inputs import api_versions
-from core.planning.inputs.registry import CORE_DISTRIBUTION, GROUP, collect
-from core.planning.inputs.released import FIRST_NAMES
+from core.planning.inputs.plugins import api_versions
+from core.planning.inputs.plugins.registry import CORE_DISTRIBUTION, GROUP, collect
+from core.planning.inputs.plugins.released import FIRST_NAMES
 from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
 
 ACME = DENSE | {"quantization_config": {"quant_method": "acme"}}

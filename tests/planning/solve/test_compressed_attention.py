@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from core.engine.runner.runner import allocate_caches
-from core.engine.worker.build import build_context
+from core.engine.worker.startup.build import build_context
 from core.testing.models import plan_for
 from core_deepseek_v4.tiny import TINY
 

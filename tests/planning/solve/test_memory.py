@@ -1,6 +1,6 @@
 import pytest
 
-from core.planning.inputs.hardware import GIB
+from core.planning.inputs.machine.hardware import GIB
 from tests.planning.support import DEEPSEEK, DENSE, FP8, NVFP4, SMALL, attention, plugin
 
 # Qwen3-8B's published count, and the part of it that is in the layers' matrices.
@@ -96,7 +96,7 @@ def test_an_unchunked_prefill_reserves_for_a_whole_context(plan, model):
 
 
 def test_a_cpu_pool_is_modest_unless_a_flag_asks_for_more(plan, model, monkeypatch):
-    monkeypatch.setattr("core.planning.inputs.host._own_memory", lambda: 64 * GIB)
+    monkeypatch.setattr("core.planning.inputs.machine.host._own_memory", lambda: 64 * GIB)
     folder = model(SMALL | {"max_position_embeddings": 2**24})
 
     def pool(flags=""):

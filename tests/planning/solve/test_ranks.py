@@ -3,7 +3,7 @@ import pytest
 from core import Engine
 from core.errors import UsageError
 from core.planning.explain.planner import run_planner
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, NVFP4, SMALL, SPARSE
 

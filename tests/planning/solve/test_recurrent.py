@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from core.api import ANY, Offer, RecurrentBackend, hookimpl
 from core.api.models import ModelFamily, RecurrentSite, Sites
-from core.planning.inputs.registry import discover
+from core.planning.inputs.plugins.registry import discover
 from tests.planning.support import DENSE, FP8, plugin
 
 HYBRID = DENSE | {"architectures": ["AcmeForCausalLM"], "num_hidden_layers": 4}

@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 import pytest
 
 from core.models.llama.description import FAMILY as LLAMA
-from core.planning.solve.stages import balanced
+from core.planning.solve.sizing.stages import balanced
 from tests.planning.support import DEEPSEEK, DENSE, FP8, GLM_5, plugin
 
 R1 = DEEPSEEK | FP8 | {"num_hidden_layers": 61}

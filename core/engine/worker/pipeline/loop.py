@@ -19,7 +19,7 @@ from core.engine.transfer import upload_ints
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.pipeline.link import StageLink
 from core.engine.worker.pipeline.relay import Relay
-from core.engine.worker.rollouts import Rollouts
+from core.engine.worker.training.rollouts import Rollouts
 from core.layers.groups import Ranks
 from core.messages import Logprob
 from core.plan import Plan

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from core.messages import Command, Request
 from core.messages.handoff import HandoffEvent
-from core.planning.solve.pairing import Profile, differences
+from core.planning.solve.features.pairing import Profile, differences
 
 Send = Callable[[Command], None]
 """Sends a command to the replica that a request was routed to."""

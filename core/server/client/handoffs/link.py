@@ -7,7 +7,7 @@ import msgspec
 from core.messages import frames
 from core.messages.bootstrap import Hello, Message, Ping
 from core.messages.frames import ProtocolError
-from core.planning.solve.pairing import Profile
+from core.planning.solve.features.pairing import Profile
 
 LINK_ERRORS = (OSError, EOFError)
 """What a link raises when the other worker is gone, is silent for too long, or breaks the protocol."""

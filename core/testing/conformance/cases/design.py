@@ -16,7 +16,7 @@ from core.api import ANY, E4M3, Need, Offer, OneOf
 from core.api.offers import Accepted, Mismatch, neutral_values
 from core.errors import UsageError
 from core.plan import KINDS
-from core.planning.inputs.registry import Installed
+from core.planning.inputs.plugins.registry import Installed
 from core.planning.wording import suggestion
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.cases.rules import CaseRules

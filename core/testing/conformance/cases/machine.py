@@ -12,11 +12,11 @@ from core.errors import UsageError
 from core.ops import load_ops
 from core.ops.eager import ACTIVATIONS
 from core.plan import KINDS
-from core.planning.inputs.declarations import libraries_of
-from core.planning.inputs.host import Host, find_host
-from core.planning.inputs.registry import Installed, Registry, discover
+from core.planning.inputs.machine.host import Host, find_host
+from core.planning.inputs.plugins.declarations import libraries_of
+from core.planning.inputs.plugins.registry import Installed, Registry, discover
 from core.planning.settings import Settings
-from core.planning.solve.matching import unmet_requirements
+from core.planning.solve.backends.matching import unmet_requirements
 
 CONTEXT_LENGTH = 8192
 MOST_SEQUENCES = 128

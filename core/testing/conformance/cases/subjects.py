@@ -26,9 +26,9 @@ from core.api import (
 )
 from core.api.models import ModelFamily
 from core.errors import UsageError
-from core.planning.inputs.clashes import Claim, claims_of
-from core.planning.inputs.declarations import names_of
-from core.planning.inputs.registry import CORE_DISTRIBUTION, Installed, Registry, discover
+from core.planning.inputs.plugins.clashes import Claim, claims_of
+from core.planning.inputs.plugins.declarations import names_of
+from core.planning.inputs.plugins.registry import CORE_DISTRIBUTION, Installed, Registry, discover
 from core.planning.wording import suggestion
 
 _FLOATS = {"float32", "float16", "bfloat16"}

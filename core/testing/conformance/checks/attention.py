@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, cast
 
 from core.api import AttentionNeed
+from core.kernel_checks.attention.paged import USUAL, Variation
 from core.kernel_checks.causes import NotRun, blaming, bucket_counts, check_each_count
 from core.kernel_checks.invariance import check_attention_invariance
-from core.kernel_checks.paged import USUAL, Variation
 from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_plan
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.cases.machine import CONTEXT_LENGTH

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from core.api import GPUS, AttentionNeed, LinearNeed
 from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, SparseCase
-from core.kernel_checks.paged import USUAL, MakeCache, PagedCase, Variation
+from core.kernel_checks.attention.paged import USUAL, MakeCache, PagedCase, Variation
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.cases.machine import Machine
 

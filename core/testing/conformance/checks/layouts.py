@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from core.api import LATENT, PAGED, AttentionNeed
 from core.api.needs import GQA_VARIANTS
+from core.kernel_checks.attention.compressed import CompressedCase
+from core.kernel_checks.attention.layouts import LayoutCase, check_buffers, check_size, layout_name
+from core.kernel_checks.attention.paged import USUAL, Variation
+from core.kernel_checks.attention.stored import moved_case, read_back_precision, transformed_case
+from core.kernel_checks.attention.transforms import Stage, Transforms, stages_of
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
-from core.kernel_checks.compressed import CompressedCase
-from core.kernel_checks.layouts import LayoutCase, check_buffers, check_size, layout_name
-from core.kernel_checks.paged import USUAL, Variation
-from core.kernel_checks.stored import moved_case, read_back_precision, transformed_case
-from core.kernel_checks.transforms import Stage, Transforms, stages_of
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check, Shapes, cache_factory, is_thorough, paged_case
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from core.kernel_checks.causes import bucket_counts, check_each_count
-from core.kernel_checks.lora import LoRACase, Mix
+from core.kernel_checks.gemm.lora import LoRACase, Mix
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check, is_thorough, make_kernel, replay_name
 

@@ -6,10 +6,10 @@ from functools import cache, partial
 
 from core.api import LinearNeed
 from core.kernel_checks.causes import blaming, bucket_counts, check_each_count
-from core.kernel_checks.formats import check_round_trip
+from core.kernel_checks.gemm.formats import check_round_trip
+from core.kernel_checks.gemm.packing import check_stored_packing
+from core.kernel_checks.gemm.quantized_input import check_quantized_input
 from core.kernel_checks.invariance import check_matrix_invariance
-from core.kernel_checks.packing import check_stored_packing
-from core.kernel_checks.quantized_input import check_quantized_input
 from core.kernel_checks.sharing import check_results_last, check_two_layers
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check, is_thorough, make_kernel, matrix_case, replay_name

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from core.kernel_checks.causes import NotRun
 from core.kernel_checks.guards import StrayWrite
-from core.planning.solve.matching import match
+from core.planning.solve.backends.matching import match
 from core.testing.conformance.cases.design import Case
 
 Status = Literal["passed", "failed", "not run"]

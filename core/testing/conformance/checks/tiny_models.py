@@ -11,7 +11,7 @@ from core.api.models import ModelDescription
 from core.errors import RefusedError
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
-from core.planning.inputs.registry import Registry
+from core.planning.inputs.plugins.registry import Registry
 from core.planning.settings import make_settings
 
 _SHARED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}

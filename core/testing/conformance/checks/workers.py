@@ -16,7 +16,7 @@ from core.api import SpeculativeNeed
 from core.embedded import Engine
 from core.kernel_checks.causes import NotRun, blaming
 from core.messages.sampling_params import SamplingParams
-from core.planning.inputs.registry import CORE_DISTRIBUTION
+from core.planning.inputs.plugins.registry import CORE_DISTRIBUTION
 from core.testing.conformance.cases.design import Case
 from core.testing.conformance.checks.building import Check
 from core.testing.conformance.checks.tiny_models import write_models

@@ -1,0 +1,1 @@
+"""Turns a Plan into a running engine on one rank. Start at `build`."""

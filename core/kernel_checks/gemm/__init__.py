@@ -1,0 +1,1 @@
+"""Checks of linear, MoE and LoRA kernels, and of weight formats."""

@@ -1,0 +1,1 @@
+"""Checks of recurrent kernels. Start at `case`."""

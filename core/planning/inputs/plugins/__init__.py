@@ -1,0 +1,1 @@
+"""The installed plugins and what they declare. Start at `registry`."""

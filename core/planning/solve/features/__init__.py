@@ -1,0 +1,1 @@
+"""Plans the optional features. Each module reads one feature's flags, and returns its needs, problems and notes."""

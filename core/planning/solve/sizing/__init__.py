@@ -1,0 +1,1 @@
+"""Divides the memory of the device, the host and each pipeline stage. Start at `memory`."""
