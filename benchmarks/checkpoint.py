@@ -21,6 +21,8 @@ from core.planning.inputs.plugins.registry import discover
 
 SPREAD = 0.02
 FP8_SCALE = 2**-11
+FP8_SCALES = ".weight_scale_inv"
+"""The name that published block-FP8 checkpoints give to their scales, of the several that core accepts."""
 EMBEDDING_SCALE = 32.0
 """An embedding scale that dwarfs the layers' updates, so that an MTP layer that passes it through drafts well."""
 SPLIT_BY_RANKS = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size")
@@ -47,7 +49,7 @@ def random_tensor(name: str, expected: Expected, has_mtp: bool) -> torch.Tensor:
     noise = SPREAD * torch.randn(expected.shapes[0], device=device)
     if expected.dtype == E4M3:
         noise /= FP8_SCALE
-    elif name.endswith("_scale_inv"):
+    elif name.endswith(FP8_SCALES):
         noise.fill_(FP8_SCALE)
     elif name.endswith("norm.weight"):
         noise += 1
@@ -71,7 +73,8 @@ def write_weights(folder: Path) -> None:
             raise SystemExit(f"it writes BF16 and block FP8, and not {', '.join(others)}")
         for module, expected in expected_tensors(model.description, model.formats):
             layer = module.split(".")[2] if module.startswith("model.layers.") else None
-            files[layer][module + expected.suffixes[-1]] = expected
+            suffix = FP8_SCALES if FP8_SCALES in expected.suffixes else expected.suffixes[0]
+            files[layer][module + suffix] = expected
     for layer in sorted(files, key=lambda each: int(each or -1)):
         tensors = {name: random_tensor(name, each, draft is not None) for name, each in files[layer].items()}
         outside = outside or tensors

@@ -32,4 +32,4 @@ def upload_ints(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tenso
 
 def download(tensor: Tensor) -> Tensor:
     """Start copying a tensor to the host. The copy is valid only once the device has run the work queued so far."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)

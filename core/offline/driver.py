@@ -133,8 +133,8 @@ class Driver:
             self._deliver(output)
 
     def _deliver(self, output: StepOutput) -> None:
-        for details in output.details.values():
-            details.unpack()
+        for each in output.details.values():
+            each.unpack()
         for request_id in output.tokens.keys() | output.details.keys():
             if generation := self.unfinished.get(request_id):
                 tokens, details = output.tokens.get(request_id, []), output.details.get(request_id)

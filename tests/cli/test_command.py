@@ -77,7 +77,10 @@ def test_the_json_of_a_refusal(plan, model):
         "ok": False,
         "bindings": [],
         "problems": [{"message": "--node-rank is 1, but it counts from 0 and --nnodes is 1"}],
-        "fixes": [{"summary": "drop --node-rank", "args": ["--model-path", str(folder), "--gpu", "h100"]}],
+        "fixes": [
+            {"summary": "drop --node-rank", "args": ["--model-path", str(folder), "--gpu", "h100"], "caveats": []}
+        ],
+        "warnings": [],
     }
 
 

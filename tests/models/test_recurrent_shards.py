@@ -64,7 +64,7 @@ def layout(tp):
 def partial_sum(model, weights, rank, x):
     grouped, cpu = group_sites("target", model, weights.site_formats, 1), context("float32")
     group = grouped.group(grouped.recurrents[0], device="cpu", dtype="float32", phase="prefill")
-    binding = type("Binding", (), {"sites": group.sites, "phase": "prefill"})
+    binding = type("Binding", (), {"sites": group.sites, "phase": "prefill", "kind": "recurrent", "takes": "plain"})
     with open_weights(weights) as fill:
         assembler, ranks = WeightStore(model, weights, cpu, fill), SimpleNamespace(attention=SimpleNamespace(rank=rank))
         kernels = {binding: TorchRecurrent(group.need, cpu)}

@@ -133,7 +133,8 @@ class Runner:
         self.prepare(step)
         if not self.samples:
             step = step.without_logprobs()
-        parts, prompt_logprobs, cost = [], {}, None
+        parts, cost = [], None
+        prompt_logprobs: dict[int, list[PendingLogprobs]] = {}
         if self._speculative:
             self._speculative.correct(step.decode_rows, step.decode_lengths)
             width = step.verify_tokens or max(self._graphs)

@@ -20,12 +20,12 @@ class DeviceTimer:
     def nanoseconds(self) -> int:
         """Return the measured time. The device must have finished the work."""
         if self._on_gpu:
-            return round(self._events[0].elapsed_time(self._events[1]) * 1e6)  # type: ignore[no-untyped-call]
+            return int(self._events[0].elapsed_time(self._events[1]) * 1e6)
         return self._clock[1] - self._clock[0]
 
     def _mark(self) -> None:
         if self._on_gpu:
-            event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event = torch.cuda.Event(enable_timing=True)
             self._events.append(torch.cuda.current_stream().record_event(event))
         else:
             self._clock.append(time.perf_counter_ns())

@@ -73,9 +73,10 @@ class _Pass:
 
         inner = [site for site in model.linears if site.layer is not None and not site.expanded]
         # A block is attention, a recurrent layer, an MLP or an MoE. It begins with a norm, and ends with a sum.
-        with_experts, mixers = {site.layer for site in model.experts}, (*model.attentions, *model.recurrents)
+        with_experts = {site.layer for site in model.experts}
+        mixers = [*(site.layer for site in model.attentions), *(site.layer for site in model.recurrents)]
         self._dense_blocks = sum(site.matrix.parallel == "row" and site.layer not in with_experts for site in inner)
-        self._dense_blocks += sum(site.layer in with_experts for site in mixers)
+        self._dense_blocks += sum(layer in with_experts for layer in mixers)
         blocks = self._dense_blocks + len(model.experts)
         # What a column-parallel GEMM writes passes through an activation, or RoPE and the KV write.
         widened = [site.matrix.rows for site in inner if site.matrix.parallel == "column"]

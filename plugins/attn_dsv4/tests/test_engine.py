@@ -1,5 +1,7 @@
 """A tiny DeepSeek-V4 on a whole engine, against transformers: where its two caches are short of room, and in Triton."""
 
+from unittest.mock import Mock
+
 import pytest
 from msgspec.structs import replace
 
@@ -61,7 +63,7 @@ def test_triton_kernels_prefill_and_verify_from_lengths_on_the_device(saved, mon
         return build(replace(plan, bindings=bindings, speculation=speculation, overlap=True))
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
-    monkeypatch.setattr("core.engine.worker.startup.probe._check_attention", lambda *arguments: None)  # Too slow here.
+    monkeypatch.setattr("core.engine.worker.startup.probe.attention_case", Mock())  # Too slow here.
     flags = FLAGS | NGRAM | {"device": "auto", "speculative_num_steps": 1, "speculative_num_draft_tokens": 2}
     engine = Engine(saved[0], **flags, max_total_tokens=64, chunked_prefill_size=9, disable_cuda_graph=True)
     check(engine, saved[1], [prompt(14)], 4)

@@ -1,5 +1,7 @@
 """Tiny DeepSeek V3.2 and GLM-5.2 models on a whole engine, against transformers."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -28,7 +30,7 @@ def test_triton_kernels_with_overlap_match_transformers(family, layers, tmp_path
         return build(replace(plan, options=options, fused_ops=True, overlap=True))
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
-    monkeypatch.setattr("core.engine.worker.startup.probe._check_attention", lambda *arguments: None)  # Too slow here.
+    monkeypatch.setattr("core.engine.worker.startup.probe.attention_case", Mock())  # Too slow here.
     model = write_checkpoint(tmp_path, family, num_hidden_layers=layers, index_topk=4)
     engine = Engine(tmp_path, dtype="float32", chunked_prefill_size=7, page_size=4, **LIMITS)
     prompts = [random_prompt(4), random_prompt(9)]

@@ -1,5 +1,7 @@
 """The MTP layer. transformers has none, so the reference puts the layer's inputs into a one-layer model of its own."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -132,7 +134,7 @@ def test_with_tritons_kernels_the_step_matches_and_could_be_captured(reference, 
 
     monkeypatch.setattr(embedded, "build", build_as_on_a_gpu)
     monkeypatch.setattr(SpeculativeStep, "__call__", captured)
-    monkeypatch.setattr("core.engine.worker.startup.probe._check_attention", lambda *arguments: None)  # Too slow here.
+    monkeypatch.setattr("core.engine.worker.startup.probe.attention_case", Mock())  # Too slow here.
     flags = FLAGS | {"speculative_num_steps": 1, "disable_cuda_graph": True}
     engine = Engine(reference.folder, device="auto", skip_tokenizer_init=True, **flags)
     assert_matches(reference.target, prompt(3), *engine.generate([prompt(3)], greedy(2)))

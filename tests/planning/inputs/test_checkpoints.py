@@ -59,7 +59,7 @@ def h100(install, plan):
         (MOE | {"num_experts": 10**9}, "num_experts is 1000000000, and 16384 is the most"),
         (DENSE | {"vocab_size": 0}, "vocab_size is 0"),
         (DENSE | {"architectures": []}, "architectures is []"),
-        (DENSE | {"architectures": ["AcmeForCausalLM"]}, "AcmeForCausalLM is not supported; these are: Deepseek"),
+        (DENSE | {"architectures": ["AcmeForCausalLM"]}, "AcmeForCausalLM is not supported; these are: Bert"),
         (DENSE | {"num_key_value_heads": 5}, "num_key_value_heads is 5, which does not divide 32"),
         (DENSE | {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         (DENSE | {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),

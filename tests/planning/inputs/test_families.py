@@ -41,7 +41,7 @@ def test_a_plugins_family_is_planned_like_a_built_in_one(install, core, plan, mo
     assert "AcmeForCausalLM is not supported" in plan(model(ACME), "--gpu h100").refusal
     install(acme=plugin(family()))
     assert plan(model(ACME), "--gpu h100 --tp 2 --quantization fp8").backends("attention") == {"triton"}
-    assert "acme, deepseek, " in core("plugins --gpu h100")[1]
+    assert "acme, bert, " in core("plugins --gpu h100")[1]
 
 
 def test_a_built_in_family_yields_one_architecture_and_keeps_the_others(install, plan, model):

@@ -143,6 +143,7 @@ def test_ranks_cannot_mix_architectures(two_gpus, plan, model):
 def test_tuning_for_many_ranks_takes_one_gpu(two_gpus, core, model, tmp_path, monkeypatch):
     plans = []
     monkeypatch.setattr("core.cli.tune.rounds_by_shape", plans.append)
+    monkeypatch.setattr("core.cli.tune.trials_by_shape", lambda plan, selections: [])
     core("tune", model(DENSE), "--tp 8 --tuning-table", tmp_path / "tiles.json")
     assert [(each.device, each.layout.tp) for each in plans] == [("sm86", 8)]
 

@@ -30,7 +30,7 @@ def test_all_phases_need_the_same_backend(install, plan, model):
         (DEEPSEEK | FP8, "", "attention (prefill, decode): no backend fits"),
         (DEEPSEEK | FP8 | SPARSE, "", "this DeepseekV32ForCausalLM is not batch-invariant"),
         (DENSE, "--enable-lora --max-lora-rank 16 --lora-target-modules all", "cannot be kept with LoRA"),
-        (DENSE, "--is-embedding", "cannot be kept for embeddings"),
+        (DENSE, "--is-embedding", "is not supported for embeddings"),
         (DENSE, "--speculative-algorithm NGRAM --speculative-eagle-topk 2", "attention (verify): no backend fits"),
     ],
 )

@@ -64,7 +64,7 @@ def test_a_given_context_that_does_not_fit_is_refused(plan, model):
     longest = plan(model(DENSE), "--gpu a10").json["context_length"]
     report = plan(model(DENSE), "--gpu a10 --context-length 40960")
     assert "a context of 40960 tokens needs 5.6 GiB of KV cache" in report.refusal
-    assert report.fixes == [f"use --context-length {longest}", "use --tp-size 2"]
+    assert report.fixes == ["use --tp-size 2", f"use --context-length {longest}"]
 
 
 @pytest.mark.parametrize(("context", "status"), [(1024, 0), (1025, 3)])

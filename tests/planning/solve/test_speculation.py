@@ -68,14 +68,14 @@ def test_a_drafts_short_context_shrinks_the_default_and_refuses_a_longer_one(pla
     flags = model(DENSE), "--gpu h100 --speculative-algorithm EAGLE3 --speculative-draft-model-path", draft
     assert plan(*flags).json["context_length"] == 2048
     assert "at most 2048 tokens" in plan(*flags).notes
-    assert plan(*flags, "--context-length 4096").fixes == ["use --context-length 2048", GIVE_UP]
+    assert plan(*flags, "--context-length 4096").fixes == [GIVE_UP, "use --context-length 2048"]
 
 
 @pytest.mark.parametrize(
     ("algorithm", "draft", "cause", "fix"),
     [
         ("EAGLE3", None, "needs an EAGLE3 draft; name a draft with", "use --speculative-algorithm NGRAM"),
-        ("EAGLE", None, "needs an MTP layer in the target or an EAGLE draft", GIVE_UP),
+        ("EAGLE", None, "needs an MTP layer or an EAGLE draft", GIVE_UP),
         ("EAGLE", EAGLE3, "is an EAGLE3 draft", "use --speculative-algorithm EAGLE3"),
         ("EAGLE3", EAGLE, "is an EAGLE draft", "use --speculative-algorithm EAGLE"),
         ("NGRAMS", None, "(did you mean NGRAM?)", GIVE_UP),
@@ -83,7 +83,7 @@ def test_a_drafts_short_context_shrinks_the_default_and_refuses_a_longer_one(pla
         ("EAGLE3", EAGLE3 | {"target_hidden_size": 5120}, "this draft is for another model", GIVE_UP),
         ("EAGLE3", EAGLE3 | {"norm_before_fc": True}, "norm_before_fc is set", GIVE_UP),
         ("EAGLE3", EAGLE3 | {"eagle_aux_hidden_state_layer_ids": [2, 40]}, "the target has 36 layers", GIVE_UP),
-        ("EAGLE", DENSE, "the draft: the architecture Qwen3ForCausalLM is no DFlash or EAGLE draft", GIVE_UP),
+        ("EAGLE", DENSE, "the draft: the architecture Qwen3ForCausalLM is no draft model", GIVE_UP),
     ],
 )
 def test_a_draft_that_does_not_fit_is_refused_with_its_cause(plan, model, algorithm, draft, cause, fix):
@@ -173,7 +173,7 @@ def test_flags_without_an_algorithm_get_a_note(plan, model):
 def test_an_mtp_layer_that_the_files_lack_is_no_draft(plan, tmp_path):
     drafts.ngram(tmp_path, "deepseek-v3")
     edit_config(tmp_path, num_nextn_predict_layers=1)
-    assert "needs an MTP layer in the target" in plan(tmp_path, "--device cpu --speculative-algorithm NEXTN").refusal
+    assert "needs an MTP layer" in plan(tmp_path, "--device cpu --speculative-algorithm NEXTN").refusal
 
 
 class Touch:

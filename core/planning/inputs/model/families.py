@@ -75,7 +75,7 @@ def describe_separate_draft(
     separate = [each for each in registry.drafts.values() if not each.prefix_in_target]
     if not _find(config, separate):
         _refuse_if_known(config.architecture)
-    family = _require(config, separate, f"is no {' or '.join(each.name for each in separate)} draft", registry)
+    family = _require(config, separate, "is no draft model", registry)
     return _described(family, lambda: family.describe(config, on_disk, target), family.kinds)
 
 

@@ -21,8 +21,6 @@ def determinism_problems(
     if not model.batch_invariant:
         code = f"the {model.fallback} fallback" if model.fallback else f"the code of this {model.architecture}"
         yield Problem(f"{_FLAG} cannot be kept: {code} is not batch-invariant between its layers", (_DROP,))
-    if model.pooling:
-        yield Problem(f"{_FLAG} cannot be kept for embeddings or scores: pooling is not batch-invariant", (_DROP,))
     if towers:
         message = f"{_FLAG} cannot be kept with --enable-multimodal: it covers text only"
         yield Problem(message, (Edit.drop("enable_multimodal"), _DROP))

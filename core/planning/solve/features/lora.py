@@ -99,7 +99,7 @@ def _read_all(
                 raise CheckpointError(stored)
             adapters.append(matched_adapter(number, spec, stored, model, shapes, settings.enable_multimodal))
         except CheckpointError as error:
-            problems.append(Problem(f"the LoRA adapter {spec.lora_name}: {error}"))
+            problems.append(Problem(f"the LoRA adapter {spec.lora_name}: {error}", (_WITHOUT_LORA,)))
     return adapters, problems
 
 

@@ -9,6 +9,7 @@ import torch
 
 from core.api import CPU, GPUS, BuildContext, DraftKind, Offer
 from core.errors import UsageError
+from core.kernel_checks.causes import NotRun
 from core.ops import load_ops
 from core.ops.eager import ACTIVATIONS
 from core.plan import KINDS
@@ -44,6 +45,11 @@ class Machine:
 
     def __str__(self) -> str:
         return "Triton's interpreter" if self.interprets else str(self.host.device)
+
+    def require_own_rounding(self) -> None:
+        """Raise `NotRun` in the interpreter, where the order of a tile's sums depends on the tile's size."""
+        if self.interprets:
+            raise NotRun("the interpreter does not round as a GPU does")
 
     @property
     def has_gpu(self) -> bool:

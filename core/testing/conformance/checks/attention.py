@@ -100,6 +100,7 @@ class _Trials:
             yield self._replay, partial(self.check, self.mixed, replay=True)
 
     def same_bits(self, case: Case) -> None:
+        self._machine.require_own_rounding()
         batches = [self.mixed]
         if case.has_large_batches:  # Kernels split long sequences, unless there are enough to fill the GPU.
             first = 33 if self._need.phase == "prefill" else self._few, _PAST_2048

@@ -63,6 +63,7 @@ def matrix_checks(case: Case) -> Iterator[Check]:
             check_quantized_input(kernel, layer(), case.design.offer.takes, large, replay=True)
 
     def same_bits() -> None:
+        machine.require_own_rounding()
         counts = bucket_counts(machine.largest_batch[0])[1:] if case.has_large_batches else [small, large]
         check_each_count(counts, "tokens", partial(check_matrix_invariance, layer()))
 

@@ -84,6 +84,7 @@ class _Trials:
             yield replay, partial(self.check, self._mixed, replay=True, padding=1)
 
     def same_bits(self) -> None:
+        self._case.machine.require_own_rounding()
         check_recurrent_invariance(self._kernel, make_prefill_kernel(self._case), self._mixed)
 
     def large_batches(self) -> Iterator[Check]:
