@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from core.api import CPU, GPUS, OneOf
-from core.cli.flag_tables import flag_tables
-from core.cli.plugins import listed
+from core.cli.backends.plugins import listed
+from core.cli.flags.tables import flag_tables
 from core.plan import KINDS
 from core.planning.inputs.plugins.registry import Installed, discover
 from core.testing.conformance.reports import Claim, Report

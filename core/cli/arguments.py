@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from core.cli import translation
-from core.cli.flags import GRAPH_SIZES, FlagParser, GivenFlag
+from core.cli.flags import translation
+from core.cli.flags.parser import GRAPH_SIZES, FlagParser, GivenFlag
 from core.cli.pasted import UNSET, Pasted, read_pasted
 from core.errors import UsageError
 from core.planning.explain.result import CommandExtras
@@ -65,7 +65,7 @@ def read_invocation(
         from_paste, notes = _read_pasted_flags(pasted, flags)
         given = from_paste + given
     if (path := _last(given, "config")) is not None:
-        from core.cli.config_file import read_config  # Only this needs PyYAML, which is slow to import.
+        from core.cli.flags.config_file import read_config  # Only this needs PyYAML, which is slow to import.
 
         given = read_config(path, flags) + given
         _check_command(given, to_serve)

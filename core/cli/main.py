@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from core.cli.abbreviations import spelt_out
 from core.cli.arguments import help_parser, read_invocation
-from core.cli.backend_commands import add_backend_commands
+from core.cli.backends.commands import add_backend_commands
 from core.cli.bench import add_bench_command
 from core.cli.chat import add_chat_command
-from core.cli.flag_tables import flag_tables
+from core.cli.flags.abbreviations import spelt_out
+from core.cli.flags.tables import flag_tables
 from core.cli.plan import describe_host, plan
 from core.errors import CoreError, RefusedError, UsageError
 from core.planning.inputs.plugins.registry import Registry, discover

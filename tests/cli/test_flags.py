@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from core.cli.arguments import read_invocation
-from core.cli.sglang_flags import SGLANG_ONLY_FLAGS
+from core.cli.flags.sglang_flags import SGLANG_ONLY_FLAGS
 from core.errors import UsageError
 from core.planning.inputs.plugins.registry import discover
 from core.planning.inputs.plugins.shipped_plugins import SHIPPED_PLUGINS

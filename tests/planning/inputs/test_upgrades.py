@@ -25,7 +25,7 @@ from core.api import (
     TensorSpec,
     WeightFormat,
 )
-from core.cli import backend_commands
+from core.cli.backends import commands as backend_commands
 from core.planning import settings
 from core.planning.explain import planner
 from core.planning.inputs.plugins import api_versions

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from core.cli.sglang_flags import GROUPS, SGLANG_ONLY_FLAGS, UNSUPPORTED_VALUES, SGLangOnlyFlag
-from core.cli.translation import IGNORED_VARIABLES, SETTING_VARIABLES, flag_for
+from core.cli.flags.sglang_flags import GROUPS, SGLANG_ONLY_FLAGS, UNSUPPORTED_VALUES, SGLangOnlyFlag
+from core.cli.flags.translation import IGNORED_VARIABLES, SETTING_VARIABLES, flag_for
 from core.planning.inputs.plugins.shipped_plugins import SHIPPED_PLUGINS
 from core.planning.settings import COMMAND_FLAGS, flag, setting_infos
 

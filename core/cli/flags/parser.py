@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from core.cli.abbreviations import released_spellings
-from core.cli.sglang_flags import SGLANG_ONLY_FLAGS, SGLangOnlyFlag, family_of
+from core.cli.flags.abbreviations import released_spellings
+from core.cli.flags.sglang_flags import SGLANG_ONLY_FLAGS, SGLangOnlyFlag, family_of
 from core.errors import UsageError
 from core.planning.inputs.plugins.registry import Registry
 from core.planning.inputs.plugins.shipped_plugins import flags_of_absent_plugins

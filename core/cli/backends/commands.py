@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from core.cli.argument_types import positive
-from core.cli.plugins import describe_plugins
+from core.cli.backends.plugins import describe_plugins
 from core.plan import KINDS
 from core.planning.inputs.plugins.registry import Registry
 
@@ -52,13 +52,13 @@ def _plugins(arguments: argparse.Namespace, registry: Registry) -> int:
 
 
 def _new_plugin(arguments: argparse.Namespace, registry: Registry) -> int:
-    from core.cli.new_plugin import write_plugin
+    from core.cli.backends.new_plugin import write_plugin
 
     print(write_plugin(arguments.kind, arguments.name, registry))
     return 0
 
 
 def _verify(arguments: argparse.Namespace, registry: Registry) -> int:
-    from core.cli.verify import verify  # Imported late, because it imports torch.
+    from core.cli.backends.verify import verify  # Imported late, because it imports torch.
 
     return verify(arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from core.cli.flags import FlagParser, GivenFlag
+from core.cli.flags.parser import FlagParser, GivenFlag
 from core.errors import UsageError
 from core.planning.inputs.files import UNDECODED, read_text
 from core.planning.settings import KEY_VARIABLES

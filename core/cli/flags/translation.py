@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from core.cli.flags import GivenFlag
+from core.cli.flags.parser import GivenFlag
+from core.cli.flags.sglang_flags import GROUPS, UNSUPPORTED_VALUES
 from core.cli.pasted import UNSET
-from core.cli.sglang_flags import GROUPS, UNSUPPORTED_VALUES
 from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings, flag, setting_infos
 from core.planning.wording import listed

@@ -57,7 +57,9 @@ def write_plugin(kind: str, name: str, registry: Registry) -> str:
     if kind == "format":
         templates[f"{package}/export.py"] = "format/export.py"
         serving = [f"python -m {package}.export {model} exported", "core serve exported --gemm-backend torch"]
-    texts = {path: (files("core.cli") / f"templates/{each}.in").read_text() for path, each in templates.items()}
+    texts = {
+        path: (files("core.cli.backends") / f"templates/{each}.in").read_text() for path, each in templates.items()
+    }
     _write(Path(name), {path: Template(text).substitute(fields) for path, text in texts.items()})
     steps = [f"pip install -e ./{name}", f"core verify {kind}:{name}", *serving]
     return "\n  ".join([f"Wrote {name}/. Next:", *steps])
