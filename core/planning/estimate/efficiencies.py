@@ -41,6 +41,8 @@ LATENT_ATTENTION = Efficiency(12, 0.56, 0.42)
 """MLA. It also stands for the sparse and compressed variants, whose kernels have not been timed alone."""
 ATTENTION_TILE = 128
 """The keys beyond its own position that a causal prefill kernel computes for a query, and masks."""
+LEAST_GATHERED_HEADS = 64
+"""Sparse MLA's kernels pad a rank's heads to this many."""
 
 # "Recurrent layers". Its arithmetic is counted as six operations on each value of the state.
 RECURRENT = Efficiency(3.5, 0.85, 0.055)
@@ -55,9 +57,11 @@ HOST_STEP_US, HOST_REQUEST_US = 235, 6
 HOST_LAUNCH_US = 20
 """The host's time to launch a kernel outside a CUDA graph."""
 
-# None of the rest has been measured.
+# "Estimates".
 REQUEST_US = 2000
-"""The time for a request to reach the scheduler, and for its first token to come back."""
+"""The HTTP process's work on a request, up to its first token. It does this for one request at a time."""
+
+# None of the rest has been measured.
 LINK = 0.7
 """The share of a link's bandwidth that a collective reaches."""
 NETWORK_BYTES_A_SECOND = 50e9

@@ -89,16 +89,31 @@ def _attention(need: AttentionNeed, call: Call, device: Device) -> Duration:
         kind, cached, multiplied = known.GQA, 2 * need.kv_heads * need.head_dim, 2 * need.head_dim
     elif need.latent_dim:
         kind, cached = known.LATENT_ATTENTION, need.latent_dim + need.rope_dim
-        expands = is_prefill and not indexed  # Otherwise queries are multiplied with the latent itself.
-        multiplied = need.head_dim + need.value_dim if expands else cached + need.latent_dim
+        multiplied = cached + need.latent_dim  # In the absorbed form, queries are multiplied with the latent itself.
     else:
         kind, cached, multiplied = known.LATENT_ATTENTION, need.head_dim, 2 * need.head_dim
     size = call.sequences * (keys * cached * dtype_bytes(need.kv_dtype) + indexed * need.index_dim * dtype_bytes(E4M3))
-    products = (keys + known.ATTENTION_TILE * is_prefill) * need.heads * multiplied
-    products += indexed * need.index_heads * need.index_dim
-    computing = _computing(2 * call.tokens * products, kind, device)
+    heads = max(need.heads, known.LEAST_GATHERED_HEADS) if indexed and need.latent_dim else need.heads
+    computing = _computing(
+        2 * call.tokens * (keys + known.ATTENTION_TILE * is_prefill) * heads * multiplied, kind, device
+    )
+    if need.latent_dim and is_prefill:
+        computing = min(computing, _expanded(need, call, device))
+    computing += _computing(2 * call.tokens * indexed * need.index_heads * need.index_dim, kind, device)
     attending = _overlapped(kind, "kv", size / (kind.memory * device.bandwidth), computing)
     return attending + Duration(launches=kind.start_us * MICROSECOND) if indexed else attending
+
+
+def _expanded(need: AttentionNeed, call: Call, device: Device) -> float:
+    """Return the seconds of MLA's expanded form, which prefill takes where it is cheaper.
+
+    Its heads are narrower, but it up-projects every cached latent again, and computes the keys that are not selected.
+    """
+    scores = call.tokens * (_mean_position(call, math.inf) + known.ATTENTION_TILE) * need.heads
+    cached = max(call.sequences * (call.start + call.stop) - call.tokens, 0) / 2
+    up_projection = need.latent_dim * need.heads * (need.head_dim - need.rope_dim + need.value_dim)
+    attending = _computing(2 * scores * (need.head_dim + need.value_dim), known.LATENT_ATTENTION, device)
+    return attending + _computing(2 * cached * up_projection, known.GEMM, device)
 
 
 def _recurrent(need: RecurrentNeed, call: Call, device: Device) -> Duration:

@@ -8,6 +8,7 @@ from core.errors import UsageError
 from core.plan import Plan
 from core.planning.estimate import efficiencies as known
 from core.planning.estimate.collectives import Links
+from core.planning.estimate.drafts import DraftLength, draft_lengths
 from core.planning.estimate.duration import Duration
 from core.planning.estimate.kernels import Call
 from core.planning.estimate.steps import NOTHING, Batch, StepTimer
@@ -17,9 +18,10 @@ from core.planning.inputs.machine.hardware import Device
 
 _LIGHTEST_LOAD = 1e-4
 _BISECTIONS = 14
-_BUSIEST_PREFILL = 0.9
-"""The most of its prefill capacity that a server is asked for. Beyond it, random arrivals build long queues."""
-_REQUEST = Duration(launches=known.REQUEST_US * known.MICROSECOND)
+_BUSIEST = 0.9
+"""The most of its capacity that prefill or the HTTP process is asked for. Beyond it, arrivals build long queues."""
+_REQUEST = Duration(http=known.REQUEST_US * known.MICROSECOND)
+_MOST_REQUESTS_PER_S = _BUSIEST / _REQUEST.seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +40,15 @@ class Estimate:
     per_token_bound: str
 
 
+@dataclass(frozen=True, slots=True)
+class _Pace:
+    """How a batch decodes: the length of its drafts, the time of a step, and the number of steps in a reply."""
+
+    length: DraftLength
+    step: Duration
+    steps: float
+
+
 class Estimator:
     """Estimates one plan on requests of one length, under any load.
 
@@ -54,9 +65,7 @@ class Estimator:
         self.plan, self.device, self.timer = plan, device, StepTimer(plan, device, tables)
         self._workload = replace(workload, output=1) if mode == "prefill" else workload
         self._computed = 0 if mode == "decode" else workload.input
-        self._width = plan.speculation.need.draft_tokens if plan.speculation else 1
-        accept = (workload.accept or 1) if plan.speculation else 1
-        self._decode_steps = (self._workload.output - 1) / accept
+        self._lengths = draft_lengths(plan, workload.accept or 1)
         self._lanes, self._groups = layout.replicas * layout.pp, layout.attention_dp
         held = _requests_held(plan, self._workload)
         self._capacity = min(held, plan.max_sequences) * layout.attention_dp * layout.replicas
@@ -73,23 +82,20 @@ class Estimator:
     def burst(self, concurrency: int) -> Estimate:
         """Estimate clients that start together, and each send another request when one ends. Latencies are medians."""
         running = min(concurrency, self._capacity)
-        in_lane = math.ceil(running / self._lanes)
-        groups = min(in_lane, self._groups)
-        prompt_tokens = math.ceil(in_lane / groups) * self._computed
-        chunks = math.ceil(prompt_tokens / self.plan.chunk_size)
-        # Requests whose prompts are done decode beside the later chunks.
-        riding = min((in_lane - 1) / 2, self._decode_steps * in_lane / chunks) if chunks > 1 else 0
-        chunk = self._step(riding, prompt_tokens / chunks, groups) if chunks else Duration()
-        decoding = self._step(in_lane) * self._decode_steps
-        wave = _REQUEST + self._handoff + chunk * chunks + decoding
+        pace = self._pace(math.ceil(running / self._lanes))
         # The median request sees half of the other prompts before its first token. It sees the rest after it, or if its
         # reply is too short for that, before the first token of its next request.
-        later = chunk * min(max(chunks - 1, 0) / 2, self._decode_steps)
-        first_token = _REQUEST + self._handoff + chunk * chunks + later * -1
-        queued = wave.seconds * (concurrency / running - 1)
-        estimate = self._estimate(running / wave.seconds, running, wave, first_token, decoding + later)
+        prefill, later = self._prefill_of_burst(running, pace)
+        first_token, reply = _REQUEST + prefill - later, pace.step * pace.steps + later
+        # The HTTP process takes requests in turn, and no client's round can be shorter than a turn of all.
+        taken_in = _REQUEST * ((running + 1) / 2) + self._prefill_of_burst(1, pace)[0]
+        first_token = self._handoff + max(first_token, taken_in, key=lambda each: each.seconds)
+        first_token += Duration(http=max(running * _REQUEST.seconds - first_token.seconds - reply.seconds, 0))
+        wave = first_token + reply
+        estimate = self._estimate(running / wave.seconds, running, wave, first_token, reply)
         if running == concurrency:
             return estimate
+        queued = wave.seconds * (concurrency / running - 1)
         bound = self._limit if queued > first_token.seconds else estimate.first_token_bound
         waited = estimate.first_token_ms + 1e3 * queued
         return replace(estimate, first_token_ms=waited, first_token_bound=bound, throughput_bound=self._limit)
@@ -99,9 +105,10 @@ class Estimator:
 
         Return None if the server cannot prefill that fast.
         """
-        in_lane, steps, budget = running / self._lanes, max(self._decode_steps, 1), self.plan.chunk_size
-        decoding = max(in_lane, 1) if self._decode_steps else 0
-        plain = mixed = self._step(max(in_lane, 1))
+        in_lane, budget = running / self._lanes, self.plan.chunk_size
+        pace = self._pace(max(in_lane, 1))
+        steps, decoding = max(pace.steps, 1), max(in_lane, 1) if pace.steps else 0
+        plain = mixed = pace.step
         chunks, share, offered = math.ceil(self._computed / budget), 0.0, 0.0
         if chunks:
             # Requests arrive as fast as they end. That gives the prompt chunks in a step, and the steps that have any.
@@ -111,16 +118,19 @@ class Estimator:
             if share > 1:
                 return None
             groups = min(pieces / share, self._groups)
-            mixed = self._step(decoding, offered / share / groups, groups)
+            mixed = self._step(decoding, pace.length, offered / share / groups, groups)
         step = plain * (1 - share) + mixed * share
         busy = offered / (budget * self._groups) * mixed.seconds / step.seconds
-        if busy > _BUSIEST_PREFILL:
+        if busy > _BUSIEST:
             return None
         # A request waits for the step under way, and then for earlier prompts as in an M/D/1 queue.
         under_way = plain * ((1 - share) * plain.seconds * min(decoding, in_lane, 1)) + mixed * (share * mixed.seconds)
-        own = mixed * (chunks * (1 + busy / (2 * (1 - busy))))
+        alone = self._step(0, pace.length, self._computed / chunks, 1) if chunks and in_lane < 1 else mixed
+        own = alone * max(1 - in_lane, 0) + mixed * min(in_lane, 1)
+        stages = self.plan.layout.pp
+        own *= (chunks * (1 + busy / (2 * (1 - busy))) + min(chunks, 1) * (stages - 1)) / stages
         first_token = _REQUEST + self._handoff + under_way * (0.5 / step.seconds) + own
-        return self._estimate(running / (steps * step.seconds), running, step, first_token, step * self._decode_steps)
+        return self._estimate(running / (steps * step.seconds), running, step, first_token, step * pace.steps)
 
     def busiest(self, targets: Targets, rate: float = math.inf) -> Estimate | None:
         """Estimate the highest rate of random arrivals, up to `rate`, that meets the targets. None if there is none."""
@@ -129,6 +139,10 @@ class Estimator:
             found = self.steady(running)
             return found if found and targets.allow(found.first_token_ms, found.per_token_ms) else None
 
+        if rate > _MOST_REQUESTS_PER_S:
+            best = self.busiest(targets, _MOST_REQUESTS_PER_S)
+            is_capped = best and best.requests_per_s == _MOST_REQUESTS_PER_S
+            return replace(best, throughput_bound=_REQUEST.bound) if best and is_capped else best
         low, high = _LIGHTEST_LOAD, float(self._capacity)
         if (best := within(high)) and best.requests_per_s <= rate:
             return replace(best, throughput_bound=self._limit)
@@ -147,16 +161,48 @@ class Estimator:
     def sweep(self) -> Iterator[Estimate]:
         """Estimate random arrivals at loads from one running request to as many as fit."""
         loads = [2 ** (half / 2) for half in range(math.ceil(2 * math.log2(self._capacity)))]
-        return filter(None, map(self.steady, [*loads, self._capacity]))
+        found = filter(None, map(self.steady, [*loads, self._capacity]))
+        return (each for each in found if each.requests_per_s <= _MOST_REQUESTS_PER_S)
 
-    def _step(self, decoding: float, prompt_tokens: float = 0, prefilling_groups: float = 0) -> Duration:
+    def _pace(self, decoding: float) -> _Pace:
+        """Return the fastest way for a lane to decode this many requests, which is what adaptive speculation finds."""
+        fitting = (each for each in self._lengths if decoding / self._groups <= each.most_requests)
+        paces = [_Pace(it, self._step(decoding, it), (self._workload.output - 1) / it.gained) for it in fitting]
+        return min(paces, key=lambda each: each.step.seconds / each.length.gained)
+
+    def _prefill_of_burst(self, running: int, pace: _Pace) -> tuple[Duration, Duration]:
+        """Return the time until a burst's prompts are done, and how much of it falls in the median request's reply."""
+        if not self._computed:
+            return Duration(), Duration()
+        layout, budget = self.plan.layout, self.plan.chunk_size
+        in_replica = math.ceil(running / layout.replicas)
+        groups = min(in_replica, self._groups)
+        prompts = math.ceil(in_replica / groups)
+        whole, rest = divmod(prompts * self._computed, budget)
+        steps = whole + bool(rest)
+        # Requests whose prompts are done decode beside the later chunks.
+        riding = min((in_replica - 1) / 2 / layout.pp, pace.steps * in_replica / steps) if steps > 1 else 0
+        first, last = (self._step(riding, pace.length, each, groups) for each in (budget if whole else rest, rest))
+
+        def until(step: int) -> Duration:
+            """Chunks follow each other through a pipeline's stages."""
+            return (first * (min(step, whole) + layout.pp - 1) + last * (step > whole)) * (1 / layout.pp)
+
+        low, high = (math.ceil(each * self._computed / budget) for each in ((prompts + 1) // 2, prompts // 2 + 1))
+        later, later_steps = until(steps) - (until(low) + until(high)) * 0.5, steps - (low + high) / 2
+        in_reply = min(pace.steps * layout.pp / later_steps, 1) if later_steps else 0
+        return until(steps), later * in_reply
+
+    def _step(
+        self, decoding: float, length: DraftLength, prompt_tokens: float = 0, prefilling_groups: float = 0
+    ) -> Duration:
         """Time a step in which a lane decodes `decoding` requests, and some groups prefill `prompt_tokens` each."""
         load, prompt = self._workload, self._workload.prefix + self._workload.input
         sequences, position = max(decoding / self._groups, min(decoding, 1)), prompt + load.output / 2
-        decode = Call(sequences * self._width, sequences, position, position)
+        decode = Call(sequences * length.verified, sequences, position, position)
         prefill = Call(prompt_tokens, max(prompt_tokens / load.input, 1), load.prefix, prompt)
-        gathered = decoding * self._width + prompt_tokens * prefilling_groups
-        return self.timer.time(Batch(decode, prefill if prompt_tokens else NOTHING, gathered))
+        decoding_groups = decoding / sequences if decoding else 0
+        return self.timer.time(Batch(decode, prefill if prompt_tokens else NOTHING, decoding_groups, prefilling_groups))
 
     def _estimate(self, rate: float, running: float, whole: Duration, first: Duration, reply: Duration) -> Estimate:
         output = self._workload.output

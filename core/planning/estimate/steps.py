@@ -24,8 +24,19 @@ class Batch:
 
     decode: Call
     prefill: Call
-    gathered: float
-    """The tokens of all groups together, which the experts see."""
+    decoding_groups: float = 1
+    prefilling_groups: float = 1
+    """How many groups have such a `decode`, and such a `prefill`."""
+
+    @property
+    def gathered(self) -> float:
+        """The tokens of all groups together, which the experts see."""
+        return self.decode.tokens * self.decoding_groups + self.prefill.tokens * self.prefilling_groups
+
+    @property
+    def verified(self) -> int:
+        """The tokens of each request that decodes."""
+        return round(self.decode.tokens / self.decode.sequences) if self.decode.tokens else 0
 
     @property
     def tokens(self) -> float:
@@ -84,6 +95,8 @@ class _Pass:
         self._small_kernels = blocks + len(widened) + known.KERNELS_AROUND_A_PASS
         self._small_values = 2 * blocks * self._carried + 1.5 * sum(widened)
         self.launches = self._small_kernels + len(model.linears) + 2 * len(mixers) + 5 * len(model.experts)
+        # Prefill graphs are cut at each attention layer, which runs between two of them.
+        self.piecewise_launches = known.KERNELS_AROUND_A_PASS + 3 * len(mixers)
 
     def time(self, batch: Batch) -> Duration:
         values = batch.tokens * self._small_values + 4 * batch.sampled * self._model.vocab_size
@@ -118,30 +131,52 @@ class StepTimer:
         self._plan = plan
         self._target = _Pass(plan, "target", device, tables)
         self._draft = _Pass(plan, "draft", device, tables) if plan.draft else None
+        self._graphed_requests = max(plan.graph_batch_sizes, default=0)
+        self._graphed_tokens = max(plan.graph_token_counts, default=0)
         self.is_corrected = any(each.correction for each in self._target.sites)
 
     def time(self, batch: Batch) -> Duration:
         """Return the time from a step's start to its tokens."""
-        plan, on_device, launches = self._plan, self._target.time(batch), self._target.launches
-        if self._draft:
-            for each in self._draft_batches(batch):
-                on_device, launches = on_device + self._draft.time(each), launches + self._draft.launches
-        fits_a_graph = batch.decode.sequences <= max(plan.graph_batch_sizes, default=0)
-        is_graphed = plan.prefill_graphs if batch.prefill.tokens else fits_a_graph
+        on_device, launches = Duration(), 0
+        for part in _target_batches(batch):
+            drafted = list(self._draft_batches(part))
+            on_device += self._target.time(part)
+            if self._draft:
+                on_device = sum((self._draft.time(each) * passes for each, passes in drafted), on_device)
+            launches += self._launches(part, sum(passes for _, passes in drafted))
         scheduling = (known.HOST_STEP_US + known.HOST_REQUEST_US * batch.decode.sequences) * known.MICROSECOND
-        launching = 0 if is_graphed else launches * known.HOST_LAUNCH_US * known.MICROSECOND
-        hidden, exposed = (launching + scheduling, 0.0) if plan.overlap else (launching, scheduling)
+        launching = launches * known.HOST_LAUNCH_US * known.MICROSECOND
+        hidden, exposed = (launching + scheduling, 0.0) if self._plan.overlap else (launching, scheduling)
         return on_device + Duration(launches=max(hidden - on_device.seconds, 0) + exposed)
 
-    def _draft_batches(self, batch: Batch) -> Iterator[Batch]:
-        """The draft first sees all that the target saw. Unless it drafts a block at once, it then grows its tokens."""
-        yield batch
+    def _launches(self, batch: Batch, draft_passes: int) -> int:
+        """Count the kernels and pieces of graphs that the host launches one by one."""
+        if not batch.prefill.tokens and batch.decode.sequences <= self._graphed_requests:
+            return 0
+        may_be_piecewise = batch.prefill.tokens or (self._plan.speculation and not self._graphed_requests)
+        is_piecewise = may_be_piecewise and batch.tokens <= self._graphed_tokens
+        of_target = self._target.piecewise_launches if is_piecewise else self._target.launches
+        return of_target + (draft_passes * self._draft.launches if self._draft else 0)
+
+    def _draft_batches(self, batch: Batch) -> Iterator[tuple[Batch, int]]:
+        """Yield the draft's batches, each with its number of passes.
+
+        The draft first sees all that the target saw. Unless it drafts a block at once, it then grows its tokens.
+        """
+        yield batch, 1
         plan, decode = self._plan, batch.decode
-        if plan.speculation and plan.draft and decode.tokens and not plan.draft.model.block_size:
+        if plan.speculation and plan.draft and batch.verified > 2 and not plan.draft.model.block_size:
             need = plan.speculation.need
-            tokens = decode.sequences * need.top_k
-            grown = Batch(replace(decode, tokens=tokens), NOTHING, batch.gathered * tokens / batch.tokens)
-            yield from [grown] * (need.depth - 2)
+            tokens = decode.sequences * (need.top_k if batch.verified == need.draft_tokens else 1)
+            grown = Batch(replace(decode, tokens=tokens), NOTHING, batch.decoding_groups)
+            yield grown, min(need.depth, batch.verified) - 2
+
+
+def _target_batches(batch: Batch) -> list[Batch]:
+    """A step that verifies drafts does so apart from its prompt chunks, and so reads the weights twice."""
+    if batch.verified > 1 and batch.prefill.tokens:
+        return [replace(batch, prefill=NOTHING), replace(batch, decode=NOTHING)]
+    return [batch]
 
 
 def _bound_sites(plan: Plan, bindings: Sequence[Binding], tables: Sequence[TimedOn]) -> Iterator[_Sites]:

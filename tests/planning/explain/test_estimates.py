@@ -11,6 +11,7 @@ from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, plugin
 
 SINGLE, FEW, BATCH = (f"concurrency={n},input=1024,output={out}" for n, out in [(1, 256), (8, 256), (64, 1024)])
 PREFILL = "concurrency=4,input=8192,output=1"
+FIXED_DRAFTS = "--speculative-algorithm NGRAM --speculative-draft-length fixed"
 ONE_RANK = {"num_attention_heads": 16, "intermediate_size": 2304, "moe_intermediate_size": 256}
 R1_CUT = DEEPSEEK | FP8 | ONE_RANK | {"num_hidden_layers": 8, "first_k_dense_replace": 1}
 
@@ -55,6 +56,8 @@ def test_latencies_are_near_the_recorded_ones_and_add_up_to_the_throughput(estim
         ("concurrency=64,input=128,output=1024,prefix=16000", "", "h200", "per_token", "KV"),
         (SINGLE, "--tp 8", "l40s", "first_token", "collectives"),
         (SINGLE, "--disable-cuda-graph", "b200", "per_token", "launches"),
+        ("concurrency=256,input=4,output=4", "", "h200", "first_token", "the HTTP process"),
+        ("rate=5000,input=4,output=1", "", "h200", "throughput", "the HTTP process"),
         (BATCH, "--max-total-tokens 8192", "h200", "throughput", "KV capacity"),
         (BATCH, "--max-running-requests 4", "h200", "first_token", "the request limit"),
     ],
@@ -78,9 +81,36 @@ def test_a_prefix_costs_prefill_only_without_the_prefix_cache(estimate):
 
 
 def test_speculation_divides_a_slower_step_by_the_accept_length(estimate):
-    once, twice = (estimate(DENSE, f"{SINGLE},accept={n}", "--speculative-algorithm NGRAM") for n in (1, 2))
+    once, twice = (estimate(DENSE, f"{SINGLE},accept={n}", FIXED_DRAFTS) for n in (1, 2))
     assert once["per_token_ms"] == pytest.approx(2 * twice["per_token_ms"])
     assert once["per_token_ms"] > estimate(DENSE, SINGLE)["per_token_ms"]
+
+
+def test_adaptive_drafts_are_skipped_when_they_lose_and_kept_when_they_pay(estimate):
+    def per_token(accept, flags):
+        return estimate(DENSE, f"concurrency=64,input=128,output=256,accept={accept}", flags)["per_token_ms"]
+
+    adaptive = "--speculative-algorithm NGRAM"
+    assert per_token(1, adaptive) == pytest.approx(per_token(1, ""), rel=0.02)
+    assert per_token(1, adaptive) < per_token(1, FIXED_DRAFTS)
+    assert per_token(4, adaptive) <= per_token(4, FIXED_DRAFTS) < per_token(1, "")
+
+
+def test_a_lone_request_waits_for_all_its_chunks_which_a_pipeline_overlaps(estimate):
+    load = "concurrency=1,input=30000,output=256"
+    chunked, whole, staged = (estimate(DENSE, load, each) for each in ("", "--chunked-prefill-size -1", "--pp 4"))
+    assert chunked["first_token_ms"] == pytest.approx(whole["first_token_ms"], rel=0.02)
+    assert chunked["per_token_ms"] == pytest.approx(whole["per_token_ms"])
+    # Four chunks pass four stages in seven turns, of the sixteen that they take one after another.
+    assert staged["first_token_ms"] == pytest.approx(whole["first_token_ms"] * 7 / 16, rel=0.1)
+
+
+def test_mla_pays_for_the_cached_prefix_that_it_attends_to(estimate):
+    found = estimate(R1_CUT, "concurrency=32,input=128,output=64,prefix=4096")
+    assert found["output_tokens_per_s"] == pytest.approx(8250, rel=0.15)
+    # A layer's recorded time for 8 x 128 tokens after 4,096 is 281 to 373 microseconds.
+    after, fresh = (estimate(R1_CUT, f"concurrency=1,input=128,output=1,prefix={n}") for n in (8 * 4096, 0))
+    assert 281 < (after["first_token_ms"] - fresh["first_token_ms"]) * 1000 / 8 < 373
 
 
 def test_random_arrivals_slow_down_with_the_rate_until_the_server_falls_behind(estimate):
