@@ -106,10 +106,6 @@ class LoRAPool:
             b[:rank].copy_(own.b, non_blocking=True)
             site.slots.ranks[slot].copy_(own.ranks, non_blocking=True)
 
-    def forget_slots(self) -> None:
-        """Treat every slot as empty, as is needed after the device's memory has been released."""
-        self._in_slots = [0] * len(self._in_slots)
-
     def _empty_slots(self, need: LoRANeed) -> LoRAWeights:
         device, dtype = self._context.device, self._context.dtype
         return LoRAWeights(

@@ -60,19 +60,30 @@ class MappedTarget:
     """The target as a draft's factory sees it, with an LM head that has only the listed tokens."""
 
     def __init__(self, model: Model, ids: Tensor, hidden_size: int, context: BuildContext, group: Group) -> None:
-        """Copy the tokens' rows of the head, and divide them evenly among the ranks of `group`.
-
-        The rows are found by applying the head to unit vectors, which works for every weight format and sharding.
-        """
+        """Copy the tokens' rows of the head, and divide them evenly among the ranks of `group`."""
         self.ids = ids.to(context.device, torch.int32)
         self._model = model
         self._group = group
+        self._features_at_once = min(_FEATURES_AT_ONCE, context.max_tokens)
         share = -(-len(ids) // group.size)
-        own = self.ids[(torch.arange(share, device=context.device) + group.rank * share).clamp_(max=len(ids) - 1)]
-        units = torch.eye(hidden_size, dtype=context.dtype, device=context.device)
-        self._bias = model.logits(torch.zeros_like(units[:1]))[0, own].to(context.dtype)
-        columns = [model.logits(each)[:, own] for each in units.split(min(_FEATURES_AT_ONCE, context.max_tokens))]
-        self._weight = (torch.cat(columns).to(context.dtype) - self._bias).T.contiguous()
+        places = torch.arange(share, device=context.device) + group.rank * share
+        self._own = self.ids[places.clamp_(max=len(ids) - 1)]
+        self._weight = torch.empty((share, hidden_size), dtype=context.dtype, device=context.device)
+        self._bias = self._weight.new_empty(share)
+        self.copy_head()
+
+    def copy_head(self) -> None:
+        """Copy the rows in place, where graphs read them. Every rank must call this, also after a weight update.
+
+        The rows are found by applying the head to unit vectors, which works for every weight format and sharding.
+        """
+        weight, bias = self._weight, self._bias
+        bias.copy_(self._model.logits(weight.new_zeros((1, weight.shape[1])))[0, self._own])
+        for start in range(0, weight.shape[1], self._features_at_once):
+            columns = weight[:, start : start + self._features_at_once].T
+            units = weight.new_zeros((len(columns), weight.shape[1]))
+            units.diagonal(start).fill_(1)
+            columns.copy_(self._model.logits(units)[:, self._own] - bias)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         logits = self._group.all_gather(linear(hidden_states, self._weight, self._bias))
@@ -80,6 +91,11 @@ class MappedTarget:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The target's class, since a draft's factory may check that it was given a model of its own family."""
+        return type(self._model)
 
 
 class MappedDraft:

@@ -104,8 +104,11 @@ def test_accepted_and_rejected_drafts_leave_the_compressors_right(reference, eng
     assert 0 < sum(each.accepted_draft_tokens for each in outputs) < 4 * 17
 
 
-def test_drafts_run_under_dp_attention(reference):
-    plan = plan_for(reference.folder, **FLAGS, tp_size=4, dp_size=2, enable_dp_attention=True)
+def test_drafts_run_under_dp_attention_and_with_a_token_map(reference, tmp_path):
+    torch.save([1, 2, 5, 7, 8], path := tmp_path / "hot.pt")
+    ranks = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
+    plan = plan_for(reference.folder, **FLAGS, **ranks, speculative_token_map=str(path))
+    assert plan.speculation.token_map
     prompts = [prompt(18), prompt(3)]
     for tokens, output in zip(prompts, generate(plan, prompts, greedy(4)), strict=True):
         assert_matches(reference.target, tokens, output)

@@ -31,6 +31,18 @@ def test_the_draft_scores_only_the_listed_tokens_and_the_output_is_unchanged(nam
     assert drafted and drafted <= set(HOT)
 
 
+def test_the_draft_reads_the_head_that_a_weight_update_brings(pair, tmp_path, monkeypatch):
+    torch.save(HOT, path := tmp_path / "hot.pt")
+    made, logits, compute = pair("eagle"), [], Draft.logits
+    monkeypatch.setattr(token_map, "_FEATURES_AT_ONCE", 24)
+    monkeypatch.setattr(Draft, "logits", lambda *args: logits.append(own := compute(*args)) or own)
+    engine = made.engine(**CHAIN, speculative_token_map=str(path), max_total_tokens=256)
+    engine.update_weights({"lm_head.weight": -made.target.lm_head.weight})
+    (output,) = engine.generate([prompt(8)], greedy(3))
+    expected = -made.draft.next_logits(prompt(8) + output.token_ids[:1])[sorted(HOT)]
+    torch.testing.assert_close(logits[0][0, 0], expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["ngram", "eagle3"])
 def test_it_has_no_effect_without_a_draft_that_uses_the_targets_head(name, pair):
     assert plan_for(pair(name).folder, **pair(name).flags, speculative_token_map="hot.pt").speculation.token_map is None

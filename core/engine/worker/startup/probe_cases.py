@@ -115,8 +115,8 @@ def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[in
     if binding.sites == (LM_HEAD,):  # The head sees only the tokens that are sampled from or scored.
         most = min(most, max(plan.max_sequences * plan.step_width, SCORED_AT_ONCE))
     gathered = context.max_tokens // plan.max_step_tokens
-    widths = {1, plan.speculation.need.draft_tokens} if plan.speculation else {1}
-    graphed = {size * width * gathered for size in plan.graph_batch_sizes for width in widths}
+    limits = {1: plan.max_sequences} | plan.verify_limits
+    graphed = {min(size, limits[width]) * width * gathered for size in plan.graph_batch_sizes for width in limits}
     low, high = binding.tokens
     counts = {*_bucket_ends(most), *graphed, *plan.graph_token_counts, low, high}
     return sorted(count for count in counts if low <= count <= min(high, most))

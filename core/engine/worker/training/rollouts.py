@@ -46,8 +46,19 @@ class Loop(Protocol):
 class Rollouts:
     """Pauses a rank, replaces its weights and releases its memory. All ranks of a replica refuse or act together."""
 
-    def __init__(self, updates: WeightUpdates, pools: Mapping[MemoryTag, MemoryPool], cpu_group: Group) -> None:
-        """`pools` is empty without `--enable-memory-saver`."""
+    def __init__(
+        self,
+        updates: WeightUpdates,
+        pools: Mapping[MemoryTag, MemoryPool],
+        cpu_group: Group,
+        after_updates: Callable[[], None] | None = None,
+    ) -> None:
+        """`pools` is empty without `--enable-memory-saver`.
+
+        All ranks call `after_updates` together, once the model has new weights and is about to run again.
+        """
+        self._after_updates = after_updates
+        self._has_new_weights = False
         self._updates = updates
         self._pools = pools
         self._cpu_group = cpu_group
@@ -101,6 +112,7 @@ class Rollouts:
         with ExitStack() as files:
             tensors = self._together(lambda: self._updates.checked(op, given, files))
             failure = self._first_of_any_rank(self._updates.load(op, tensors))
+        self._has_new_weights = True
         if failure:
             self._broken_by = failure
             self._updates.store.note_broken_update(op.pieces)
@@ -171,6 +183,9 @@ class Rollouts:
         elif awaited:
             unfit = f"an update is waiting for {awaited}, which is loaded together with a tensor that has arrived"
         engine.is_stopped = self._is_paused or unfit is not None
+        if self._after_updates and self._has_new_weights and not engine.is_stopped:
+            self._has_new_weights = False
+            self._after_updates()
         return Condition(
             is_drained=engine.is_drained,
             unfit=unfit,
