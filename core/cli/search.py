@@ -40,6 +40,8 @@ def _query(invocation: Invocation, workload: Workload | None, registry: Registry
         raise UsageError("--diff, --expect, --explain, --peer and --env-report are about one plan, and not a --search")
     if settings.speculative_algorithm and not workload.accept:
         raise UsageError("speculation depends on the text, so state an accept length in --workload, such as accept=2.5")
+    if Path(invocation.chart or "").suffix.lower() not in ("", ".svg"):
+        raise UsageError(f"--chart writes an SVG, so {invocation.chart} should end in .svg")
     targets = Targets() if invocation.targets is None else Targets.parse(invocation.targets)
     prices = {} if invocation.prices is None else read_numbers(invocation.prices, "--prices", registry.gpus)
     if (gpu := (settings.gpu or ALL).lower()) == ALL:

@@ -16,6 +16,8 @@ from core.planning.estimate.tuned import TimedOn
 from core.planning.estimate.workload import Targets, Workload
 from core.planning.inputs.machine.hardware import Device
 
+REQUEST_LIMIT = "the request limit"
+
 _LIGHTEST_LOAD = 1e-4
 _BISECTIONS = 14
 _BUSIEST = 0.9
@@ -69,7 +71,7 @@ class Estimator:
         self._lanes, self._groups = layout.replicas * layout.pp, layout.attention_dp
         held = _requests_held(plan, self._workload)
         self._capacity = min(held, plan.max_sequences) * layout.attention_dp * layout.replicas
-        self._limit = "KV capacity" if held < plan.max_sequences else "the request limit"
+        self._limit = "KV capacity" if held < plan.max_sequences else REQUEST_LIMIT
         self._handoff = Duration()
         if mode == "decode":
             caches = [stage.kv for stage in plan.stages] or [plan.kv]

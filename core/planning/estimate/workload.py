@@ -1,12 +1,16 @@
 """The load that an estimate is for and the latency that a search must meet, and how their flags are written."""
 
+import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 
 from core.errors import UsageError
-from core.planning.wording import listed, suggestion
+from core.planning.wording import counted, listed, suggestion
 
 _SMALLEST, _LARGEST = 1e-6, 1e9
+_ALIASES = {"isl": "input", "osl": "output", "ttft": "first_token_ms", "tpot": "per_token_ms"}
+_UNITS = {"rate": "/s", "first_token_ms": "ms", "per_token_ms": "ms"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,7 +50,7 @@ class Workload:
     def __str__(self) -> str:
         load = f"{self.concurrency:,} at once" if self.concurrency else f"{self.rate:g} a second"
         prefix = f" after {self.prefix:,} cached" if self.prefix else ""
-        return f"requests of {self.input:,} tokens in{prefix} and {self.output:,} out, {load}"
+        return f"requests of {counted(self.input, 'token')} in{prefix} and {self.output:,} out, {load}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,18 +72,24 @@ class Targets:
 
 def read_numbers(text: str, flag: str, names: Collection[str], may_be_zero: Collection[str] = ()) -> dict[str, float]:
     """Read `NAME=NUMBER,...`, the value of `flag`, in which each of `names` may come once."""
+    if split := re.search(r"\d+(,\d+)+(?![\w=])", text):
+        raise UsageError(f"in {flag}, commas separate the pairs, so write {split[0]} without one, as in 1024 or 2.5")
     numbers: dict[str, float] = {}
-    for pair in text.split(","):
-        name, _, value = (part.strip() for part in pair.lower().partition("="))
-        if name not in names:
-            raise UsageError(f"{flag} has no {name!r}{suggestion(name, names)}; it takes {listed(names)}")
+    # A space separates two pairs only if it comes before a name and its "=".
+    pairs = [each for each in re.split(r"[,;]|\s(?=[\w-]+\s*=)", text.lower()) if each.strip()]
+    for pair in pairs or [""]:
+        typed, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise UsageError(f"{flag} takes pairs of NAME=NUMBER, not {typed!r}; the names are {listed(names)}")
+        name = typed.replace("-", "_")
+        if (name := _ALIASES.get(name, name)) not in names:
+            raise UsageError(f"{flag} has no {typed!r}{suggestion(name, names)}; it takes {listed(names)}")
         if name in numbers:
             raise UsageError(f"{flag} gives {name} twice")
-        fault = UsageError(f"in {flag}, {name} takes a positive number up to a billion, not {value!r}")
         try:
-            numbers[name] = float(value)
+            numbers[name] = float(value.removesuffix(_UNITS.get(name, "")).removeprefix("$"))
         except ValueError:
-            raise fault from None
+            numbers[name] = math.nan
         if not (0 if name in may_be_zero else _SMALLEST) <= numbers[name] <= _LARGEST:
-            raise fault
+            raise UsageError(f"in {flag}, {name} takes a positive number up to a billion, in digits, not {value!r}")
     return numbers

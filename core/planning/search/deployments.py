@@ -83,9 +83,13 @@ class Deployment:
         return min(each.most_requests_per_s for each in self.pools)
 
     @property
-    def rank(self) -> tuple[int, int, float]:
-        """The order among deployments on one kind of GPU: the fewest GPUs, then the simpler, then the most headroom."""
-        return self.gpus, len(self.pools), -self.most_requests_per_s
+    def has_fp8_cache(self) -> bool:
+        return any(each.server.estimator.plan.kv.dtype.startswith("fp8") for each in self.pools)
+
+    @property
+    def rank(self) -> tuple[int, bool, int, float]:
+        """The order on one kind of GPU: the fewest GPUs, unchanged output, the simpler, and the most headroom."""
+        return self.gpus, self.has_fp8_cache, len(self.pools), -self.most_requests_per_s
 
 
 def size_pool(server: Server, rate: float, targets: Targets) -> Pool | None:

@@ -67,8 +67,10 @@ def findings_text(findings: Findings, extras: CommandExtras, registry: Registry,
     if best:
         unchecked = dict.fromkeys(name for each in best for name in _unmeasured(each, query, registry))
         notes = [f"every figure is an estimate, and estimates have never been measured with {listed(unchecked)}"]
-        if any(pool.server.estimator.plan.kv.dtype.startswith("fp8") for each in best for pool in each.pools):
+        if any(each.has_fp8_cache for each in best):
             notes.append("an FP8 KV cache changes the model's output; --kv-cache-dtype bf16 rules it out")
+        if others := [f"{each.gpus:,} x {each.gpu}" for each in findings.others]:
+            notes.append(f"the targets are also met by {listed(others)}; --gpu shows the commands for one kind")
         sections.append(list(bullets("Notes", [*notes, *extras.notes], width)))
     return "\n\n".join("\n".join(lines) for lines in sections)
 

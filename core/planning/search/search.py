@@ -11,7 +11,7 @@ from msgspec import structs
 from core.api import E4M3
 from core.errors import UsageError
 from core.plan import DisaggregationPlan, Plan
-from core.planning.estimate.serving import Estimator
+from core.planning.estimate.serving import REQUEST_LIMIT, Estimator
 from core.planning.estimate.workload import Targets, Workload
 from core.planning.explain.performance import figure, timed_tables
 from core.planning.explain.planner import Planner
@@ -30,6 +30,8 @@ _LAYOUTS_REFINED = 2
 _SHOWN = 5
 _REQUESTS_IN_A_GROUP = 128
 """What a DP-attention group may run. The default limit is the whole server's, and would leave large layouts idle."""
+_MORE_REQUESTS = 4
+"""The factor by which a request limit is raised if it bounds a server."""
 
 Point = tuple[float, float]
 """Output tokens a second for one user, and for one GPU."""
@@ -61,6 +63,8 @@ class Findings:
     """For each kind of GPU in `best`, the loads that no other beats in both respects, the slowest for a user first."""
     ruled_out: Mapping[str, str]
     """Why a kind of GPU has no deployment."""
+    others: Sequence[Deployment] = ()
+    """The best of each further kind of GPU, for which `best` has no room."""
 
 
 def search(settings: Settings, query: Query, registry: Registry, extras: CommandExtras) -> Findings:
@@ -72,9 +76,11 @@ def search(settings: Settings, query: Query, registry: Registry, extras: Command
     found = {gpu: sorted(each.deployments(), key=lambda one: one.rank) for gpu, each in searches.items()}
     kept = _SHOWN if sum(map(bool, found.values())) == 1 else 1
     leaders = [each for deployments in found.values() for each in deployments[:kept]]
-    best = sorted(leaders, key=lambda each: (query.cost(each) or 0, each.rank))[:_SHOWN]
+    leaders.sort(key=lambda each: (query.cost(each) or 0, each.rank))
+    best = leaders[:_SHOWN]
     frontiers = {gpu: searches[gpu].frontier() for gpu in dict.fromkeys(each.gpu for each in best)}
-    return Findings(query, best, frontiers, {gpu: searches[gpu].obstacle() for gpu in found if not found[gpu]})
+    ruled_out = {gpu: searches[gpu].obstacle() for gpu in found if not found[gpu]}
+    return Findings(query, best, frontiers, ruled_out, leaders[_SHOWN:])
 
 
 class _GPUSearch:
@@ -105,6 +111,9 @@ class _GPUSearch:
         ]
         self._servers += variants
         pools += _sized(variants, self._rate, self._query.targets)
+        unlimited = list(self._with_more_requests(sorted(pools, key=_rank)[:_LAYOUTS_REFINED]))
+        self._servers += unlimited
+        pools += _sized(unlimited, self._rate, self._query.targets)
         return [*(Deployment((each,)) for each in pools), *self._disaggregated()]
 
     def frontier(self) -> list[Point]:
@@ -146,6 +155,15 @@ class _GPUSearch:
         for cache, draft in product(caches, [{}, *[{"speculative_algorithm": "EAGLE"}] * may_draft]):
             if (cache or draft) and (varied := self._edited(server, **cache, **draft)):
                 yield varied
+
+    def _with_more_requests(self, pools: Iterable[Pool]) -> Iterator[Server]:
+        """Yield servers with a higher request limit, for the pools that need copies only because of the default one."""
+        for pool in () if self._settings.max_running_requests else pools:
+            if pool.copies > 1 and pool.busiest.throughput_bound == REQUEST_LIMIT:
+                plan = pool.server.estimator.plan
+                limit = _MORE_REQUESTS * plan.max_sequences * plan.layout.attention_dp
+                if server := self._edited(pool.server, max_running_requests=limit):
+                    yield server
 
     def _disaggregated(self) -> Iterator[Deployment]:
         """Yield the best pools of decode and of prefill workers, if the planner accepts them as a pair."""
@@ -189,4 +207,8 @@ class _GPUSearch:
 def _sized(servers: Iterable[Server], rate: float, targets: Targets) -> list[Pool]:
     """Return a pool of each server that can meet the targets, the best first."""
     pools = filter(None, (size_pool(each, rate, targets) for each in servers))
-    return sorted(pools, key=lambda each: Deployment((each,)).rank)
+    return sorted(pools, key=_rank)
+
+
+def _rank(pool: Pool) -> tuple[float, ...]:
+    return Deployment((pool,)).rank

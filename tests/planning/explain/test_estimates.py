@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from core.api import GPUProfile
+from core.planning.estimate.workload import Targets, Workload, read_numbers
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, plugin
 
 SINGLE, FEW, BATCH = (f"concurrency={n},input=1024,output={out}" for n, out in [(1, 256), (8, 256), (64, 1024)])
@@ -147,6 +148,9 @@ def test_a_tuning_tables_timing_replaces_the_estimate_of_its_kernel(estimate, tm
         (f"--workload {SINGLE},prefx=1", "did you mean prefix?"),
         (f"--workload {SINGLE},input=2", "gives input twice"),
         (f"--workload {SINGLE},prefix=1.5", "prefix must be a whole number"),
+        ("--workload rate=1,input=1,024,output=1", "write 1,024 without one"),
+        ("--workload rate=1,input:8,output=1", "pairs of NAME=NUMBER, not 'input:8'"),
+        ("--workload rate=1,input=8k,output=1", "in digits, not '8k'"),
         ("--workload rate=nan,input=1,output=1", "rate takes a positive number"),
         (f"--workload {SINGLE} --context-length 1024", "1,280 tokens, but the context is 1,024"),
         (f"--workload {SINGLE} --speculative-algorithm NGRAM", "state an accept length"),
@@ -158,6 +162,13 @@ def test_a_tuning_tables_timing_replaces_the_estimate_of_its_kernel(estimate, tm
 def test_a_workload_that_cannot_be_estimated_is_a_usage_error(core, model, flags, cause):
     status, _, errors = core("plan", model(DENSE), "--gpu h200", flags)
     assert status == 2 and cause in errors
+
+
+def test_pairs_are_read_as_people_type_them():
+    for text in ("rate=2/s, ISL=8, OSL=4,", "rate = 2 input = 8 output = 4", "rate=2;input=8;output=4\n"):
+        assert Workload.parse(text) == Workload(rate=2, input=8, output=4)
+    assert Targets.parse("ttft=500 ms per-token-ms=30ms") == Targets(500, 30)
+    assert read_numbers("h200=$3.20,4090d=1", "--prices", ["h200", "4090d"]) == {"h200": 3.2, "4090d": 1}
 
 
 def test_a_profile_without_a_peak_rate_is_not_guessed(install, core, model):

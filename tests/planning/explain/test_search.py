@@ -58,6 +58,14 @@ def test_long_prompts_under_a_tight_token_target_get_separate_workers_that_match
     assert "match" in plan(prefill, "--peer", shlex.quote(f"core serve {decode}")).notes
 
 
+def test_an_fp8_cache_and_a_higher_request_limit_come_first_only_if_they_save_gpus(search):
+    def best(load):
+        return search(DENSE, "--gpu h200 --workload", load)["deployments"][0]["servers"][0]["args"]
+
+    assert best("rate=1,input=128,output=128")[2:] == ["--gpu", "h200"]
+    assert "--max-running-requests" in best("rate=1000,input=16,output=256")
+
+
 def test_given_flags_are_kept(search):
     report = search(WITH_MTP, f"--gpu h200 --workload {LOAD} --tp 2 --kv-cache-dtype bf16")
     lines = [shlex.join(server["args"]) for each in report["deployments"] for server in each["servers"]]
@@ -84,6 +92,7 @@ def test_a_search_that_finds_nothing_says_why(search, flags, cause):
         (f"--workload {LOAD} --prices h2000=1", "did you mean h200?"),
         (f"--workload {LOAD} --gpu h100 --prices h200=1", "no price for --gpu h100"),
         (f"--workload {LOAD} --targets per_token_ms=0", "takes a positive number"),
+        (f"--workload {LOAD} --chart chart.png", "should end in .svg"),
         (f"--workload {LOAD} --gpu h200 --tp 2 --chart .", "cannot be written"),
     ],
 )
