@@ -8,6 +8,7 @@ PLATFORM ?= $(if $(filter-out 5.% 6.% 7.% 8.% 9.%,$(CAPABILITIES)),blackwell,$(i
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints/$(PLATFORM).txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+CUDA_PLUGINS := $(if $(filter-out cpu,$(PLATFORM)),$(patsubst %/pyproject.toml,%,$(shell grep -l '^cuda = ' $(PLUGINS:=/pyproject.toml))))
 INSTALLED := .venv/installed-$(PLATFORM)
 DEV_INSTALLED := $(INSTALLED)-dev
 DOCS_INSTALLED := $(INSTALLED)-docs
@@ -59,7 +60,7 @@ ifeq ($(PLATFORM)-$(shell uname),cpu-Linux)
 	@# PyPI's torch for Linux is a CUDA build of several gigabytes, and pins a Triton of its own.
 	$(PIP) --no-deps $(CPU_TORCH) 2>/dev/null || $(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu $(CPU_TORCH)
 endif
-	$(PIP) -e . $(foreach plugin,$(PLUGINS),-e './$(plugin)$(if $(filter-out cpu,$(PLATFORM)),[cuda])')
+	$(PIP) -e . $(foreach plugin,$(PLUGINS),-e './$(plugin)$(if $(filter $(plugin),$(CUDA_PLUGINS)),[cuda])')
 	touch $@
 
 $(DEV_INSTALLED): $(INSTALLED)
