@@ -237,6 +237,11 @@ def test_what_is_said_of_an_absent_plugin_is_true_of_it(provider):
     assert provider.has_cuda_extra == ("\ncuda = " in project)
 
 
+def test_every_bundled_plugin_can_be_named_when_it_is_absent():
+    folders = {each.parent.name for each in Path(__file__).parents[2].glob("plugins/*/pyproject.toml")}
+    assert {each.folder for each in SHIPPED_PLUGINS} == folders
+
+
 def test_the_page_of_flags_is_current(core):
     page = Path(__file__).parents[2] / "docs/reference/sglang-flags.md"
     assert core("flags")[1] == page.read_text(), "run `make docs`"

@@ -199,3 +199,20 @@ def test_an_unknown_flag_may_be_that_of_a_plugin_that_declared_nothing(install, 
     monkeypatch.setattr("core.embedded.discover", main.discover)
     with pytest.raises(CoreError, match=re.escape(hint)):
         Engine(model(DENSE), acme_tiles="b")
+
+
+W4A16 = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "group_size": 32}}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "is_named"),
+    [
+        ({"quant_method": "awq", "bits": 4}, True),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": W4A16}, True),
+        ({"quant_method": "bitsandbytes"}, False),
+    ],
+)
+def test_a_four_bit_checkpoint_names_its_absent_plugin(install, plan, model, quantization, is_named):
+    install()
+    refusal = plan(model(DENSE | {"quantization_config": quantization}), "--gpu h100").refusal
+    assert ("install core-quant-int4 with" in refusal) == is_named

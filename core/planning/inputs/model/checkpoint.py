@@ -30,6 +30,7 @@ from core.planning.inputs.model.quantization import (
 from core.planning.inputs.model.tensor_names import Matched, match_names, outside_the_model
 from core.planning.inputs.model.tensors import Headers, expected_tensor, header_problems, is_plain, with_kv_scales
 from core.planning.inputs.plugins.registry import Registry
+from core.planning.inputs.plugins.shipped_plugins import install_hint_for_quantization
 from core.planning.problems import Edit, Problem
 from core.planning.wording import some
 
@@ -173,9 +174,13 @@ def quantized_at_load(stored: StoredModel, target: WeightFormat) -> dict[str, We
 def _unknown_quantization_problem(quantization: Mapping[str, Any], registry: Registry) -> Problem:
     # Any short field of the quantization config may be the cause. The long ones are lists of modules.
     fields = [f"{key} {text}" for key, value in quantization.items() if len(text := json.dumps(value)) <= 40]
+    advice = (
+        install_hint_for_quantization(quantization, registry)
+        or ", and a plugin can add others (see docs/operators/models.md)"
+    )
     return Problem(
         f"no installed weight format reads the checkpoint's quantization ({', '.join(fields)}); "
-        f"installed are {', '.join(registry.formats)}, and a plugin can add others (see docs/operators/models.md)",
+        f"installed are {', '.join(registry.formats)}{advice}",
         comes_first=True,
     )
 

@@ -5,9 +5,10 @@ The table lets a refusal name the right plugin even though that plugin is not in
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 from urllib.parse import unquote, urlparse
 
 from core.api.models import ModelDescription
@@ -28,6 +29,8 @@ class ShippedPlugin:
     algorithms: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
+    quantizations: tuple[str, ...] = ()
+    """The values of `quant_method` or `format` in the quantization configs that it reads."""
 
     @property
     def distribution(self) -> str:
@@ -65,6 +68,9 @@ SHIPPED_PLUGINS = (
         "moe_flashinfer_trtllm", ("moe:flashinfer_trtllm", "moe:flashinfer_trtllm_routed", "moe:flashinfer_mxfp4")
     ),
     ShippedPlugin("quant_cutlass", ("quant:cutlass", "quant:flashinfer_cutlass", "quant:flashinfer_trtllm")),
+    ShippedPlugin(
+        "quant_int4", ("quant:triton_int4", "moe:triton_int4"), quantizations=("awq", "gptq", "pack-quantized")
+    ),
     ShippedPlugin("spec_dflash", ("speculative:dflash",), has_cuda_extra=False, algorithms=("DFLASH",)),
     ShippedPlugin("spec_eagle", ("speculative:eagle",), has_cuda_extra=False, algorithms=("EAGLE", "EAGLE3", "NEXTN")),
 )
@@ -99,6 +105,14 @@ def install_hint_for_backend(backend: str) -> str:
 
 def install_hint_for_flag(name: str) -> str:
     return _install_hint(lambda each: name in each.flags)
+
+
+def install_hint_for_quantization(quantization: Mapping[str, Any], registry: Registry) -> str:
+    installed = {each.plugin for each in registry.backends}
+    names = quantization.get("quant_method"), quantization.get("format")
+    return _install_hint(
+        lambda each: each.distribution not in installed and any(name in each.quantizations for name in names)
+    )
 
 
 def flags_of_absent_plugins(registry: Registry) -> list[str]:
