@@ -48,13 +48,17 @@ def test_deepseek_with_its_draft_fits_a_screen_in_plain_text(core, model):
     assert len(bar) == 60 and all(abs(bar.count(c) - 60 * n / memory["total"]) < 2 for c, n in shares.items())
 
 
-def test_the_readme_shows_real_output(core, tmp_path, monkeypatch):
-    readme = (Path(__file__).parents[3] / "README.md").read_text()
-    command, shown = re.search(r"```console\n\$ core (plan .*?')\n(Refused.*?)```", readme, re.DOTALL).groups()
+@pytest.mark.parametrize(
+    ("page", "shows_notes"), [("README.md", False), ("docs/getting-started/moving-from-sglang.md", True)]
+)
+def test_the_pasted_launch_lines_show_real_output(core, tmp_path, monkeypatch, page, shows_notes):
+    text = (Path(__file__).parents[3] / page).read_text()
+    command, shown = re.search(r"```console\n\$ core (plan .*?')\n(Refused.*?)```", text, re.DOTALL).groups()
     write_model(tmp_path / shlex.split(command)[1], V32, V32_NVFP4)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "110")
-    assert core(command)[1] == shown
+    output = core(command)[1]
+    assert shown == (output if shows_notes else output.split("\nNotes\n")[0])
 
 
 def test_the_planning_guide_shows_real_output(core, tmp_path, monkeypatch):
