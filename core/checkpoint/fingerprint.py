@@ -1,9 +1,10 @@
-"""Tells checkpoints of the same architecture apart, without reading them whole."""
+"""Tells checkpoints and adapters of the same architecture apart, without reading them whole."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
-from core.plan import WeightsPlan
+from core.plan import Adapter, Source, WeightsPlan
 
 _FILES, _SAMPLES, _SAMPLE_BYTES = 8, 64, 256
 
@@ -13,14 +14,22 @@ def fingerprint(weights: WeightsPlan) -> str | None:
 
     It differs between fine-tunes, but may miss a change to a few tensors.
     """
-    if weights.dummy:
-        return "dummy"
-    if not (names := sorted(weights.files)):
+    return "dummy" if weights.dummy else _sampled(weights.source, weights.files)
+
+
+def adapter_fingerprint(adapter: Adapter) -> str:
+    """Return what tells a LoRA adapter from another of the same name: samples from its file, and its scales."""
+    scales = sorted({each.scale for each in adapter.modules.values()})
+    return f"{_sampled(adapter.source, [adapter.file])} {scales}"
+
+
+def _sampled(source: Source, files: Iterable[str]) -> str | None:
+    if not (names := sorted(files)):
         return None
     digest = hashlib.sha256()
     try:
         for name in names[:: -(-len(names) // _FILES)]:
-            path = Path(weights.source.folder, name)
+            path = Path(source.folder, name)
             size = path.stat().st_size
             with path.open("rb", buffering=0) as file:
                 for sample in range(1, _SAMPLES + 1):

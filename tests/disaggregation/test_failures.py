@@ -165,6 +165,18 @@ def test_workers_that_make_different_prompts_of_a_request_both_refuse_it(run):
     run(scenario)
 
 
+def test_workers_with_different_weight_versions_refuse_a_request_unless_a_trainer_is_at_work(run):
+    async def scenario(prefill, decode):
+        prefill.dispatcher.weights.version = "newer"
+        for reply in await through(prefill, decode, BODY):
+            assert "different versions" in unavailable(reply)
+        decode.dispatcher.weights.holds_arrivals = True
+        assert [each.status_code for each in await through(prefill, decode, BODY)] == [200, 200]
+        decode.dispatcher.weights.holds_arrivals, decode.dispatcher.weights.version = False, "newer"
+
+    run(scenario)
+
+
 @pytest.mark.parametrize("lost", ["link", "prefill request", "decode request", "transfer port"])
 def test_a_transfer_that_breaks_halfway_fails_on_both_sides_and_caches_nothing_unfinished(lost, run, monkeypatch):
     async def scenario(prefill, decode):

@@ -211,13 +211,15 @@ def test_a_prompt_with_an_image_gives_what_a_plain_server_does(family, tmp_path)
 def test_adapters_are_matched_by_name_whatever_order_they_were_loaded_in(tiny, tmp_path):
     folder, model = tiny("qwen3")
     paths, oracles = write_adapters(tmp_path, model)
-    prefill = Worker(folder, "prefill", lora_paths=paths)
-    decode = Worker(folder, "decode", lora_paths=dict(reversed(paths.items())))
+    prefill = Worker(folder, "prefill", lora_paths=paths | {"unlike": paths["qv"]})
+    decode = Worker(folder, "decode", lora_paths={"unlike": paths["all"]} | dict(reversed(paths.items())))
 
     async def run():
         async with prefill, decode:
             for name, oracle in oracles.items():
                 await check((prefill, decode), oracle, TEXT[:40], lora_path=name)
+            for reply in await through(prefill, decode, {"input_ids": TEXT[:40], "lora_path": "unlike"}):
+                assert reply.status_code == 503 and "different LoRA adapters" in reply.text
 
     asyncio.run(run())
 

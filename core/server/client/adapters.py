@@ -1,8 +1,10 @@
 """Loads and unloads LoRA adapters on every rank while the server runs."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
+from core.checkpoint.fingerprint import adapter_fingerprint
 from core.checkpoint.source import fetch
 from core.errors import CheckpointError, RequestError
 from core.messages.control import LoadAdapter, UnloadAdapter
@@ -11,6 +13,8 @@ from core.planning.inputs.model.adapters import AdapterSpec, checked_adapter
 from core.planning.settings import Settings
 from core.server.client.dispatcher import Dispatcher
 from core.text.adapters import AdapterNames
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 0.2
 
@@ -26,6 +30,8 @@ class AdapterLoader:
         self._base_name = settings.served_model_name or settings.model_path
         self._loading = asyncio.Lock()
         self._retiring: set[asyncio.Task[None]] = set()
+        self.fingerprints = {each.id: adapter_fingerprint(each) for each in names.loaded.values()}
+        """By id, taken as each adapter is loaded. A prefill and a decode worker compare them."""
 
     async def load(self, spec: AdapterSpec) -> None:
         """Check an adapter and load it. Raises `RequestError`, and changes nothing, if it is refused."""
@@ -36,6 +42,7 @@ class AdapterLoader:
         adapter = self._names.find(name, "lora_name")
         del self._names.loaded[name]
         self._dispatcher.unloaded_adapters.add(adapter.id)
+        logger.info("Unloaded the LoRA adapter %r", name)
         task = asyncio.create_task(self._retire(adapter.id))
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
@@ -57,10 +64,13 @@ class AdapterLoader:
             except RequestError:
                 await self._retire(adapter.id)  # Other ranks may have loaded it.
                 raise
+            self.fingerprints[adapter.id] = await asyncio.to_thread(adapter_fingerprint, adapter)
             self._names.loaded[adapter.name] = adapter
+            logger.info("Loaded the LoRA adapter %r from %r", adapter.name, adapter.path)
 
     async def _retire(self, adapter_id: int) -> None:
         while self._dispatcher.uses_adapter(adapter_id):
             await asyncio.sleep(_POLL_S)
+        self.fingerprints.pop(adapter_id, None)
         with suppress(RequestError):  # The engine has failed, which open requests report.
             await self._dispatcher.controls.run(UnloadAdapter(adapter_id))

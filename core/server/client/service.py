@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -30,7 +30,7 @@ _POOLS = SizedPools(usable_cores())
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Service:
     """Everything that a route needs to serve requests. It is created only once the model is ready."""
 
@@ -42,17 +42,15 @@ class Service:
     """The size of each DP rank's KV pool, in tokens."""
     started: int
     """When the server became ready, in Unix time."""
+    adapter_loader: AdapterLoader = field(init=False)
 
     def __post_init__(self) -> None:
         self.dispatcher.on_close = self.frontend.stop_compiling
+        self.adapter_loader = AdapterLoader(self.plan, self.frontend.adapters, self.dispatcher, self.planning.settings)
 
     @cached_property
     def _compile_queue(self) -> CompileQueue[tuple[str, Vocabulary]]:
         return CompileQueue(self.frontend.compile)
-
-    @cached_property
-    def adapter_loader(self) -> AdapterLoader:
-        return AdapterLoader(self.plan, self.frontend.adapters, self.dispatcher, self.planning.settings)
 
     @cached_property
     def rollouts(self) -> Rollouts:

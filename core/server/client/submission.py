@@ -32,6 +32,7 @@ class Submission:
         self._arrived = self._last_yield = time.monotonic()
         self._size = self._top_logprobs = 0
         self._role = service.plan.disaggregation
+        self._adapters = service.adapter_loader.fingerprints
         self.generations: list[Generation] = []
         self.bootstrap = Bootstrap()
         """The router's fields, which a prefill or decode worker requires. A route that takes them sets this."""
@@ -91,8 +92,8 @@ class Submission:
     def job(self, names: list[str], streaming: bool) -> Job:
         """Log the request, and return its job. `names` holds the `rid` of each sequence."""
         if self._role:
-            adapters = {each.id: name for name, each in self._frontend.adapters.loaded.items()}
-            self.generations[:] = hand_off(self.generations, self.bootstrap, self._role, adapters)
+            version = self._dispatcher.weights.settled_version
+            self.generations[:] = hand_off(self.generations, self.bootstrap, self._role, self._adapters, version)
         job = Job(self.generations, names, streaming, self._arrived)
         request_log.arrived(job, self._frontend)
         return job

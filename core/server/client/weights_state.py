@@ -15,6 +15,11 @@ class WeightsState:
     pause: PauseMode | None = None
     holds_arrivals: bool = False
 
+    @property
+    def settled_version(self) -> str | None:
+        """The version that a request which arrives now will run on, or None while a trainer may yet change it."""
+        return None if self.pause or self.holds_arrivals else self.version
+
     def check_usable(self) -> None:
         """Raise a 503 `RequestError` if the model cannot run. While a trainer is at work, requests wait instead."""
         if self.condition.unfit and not (self.pause or self.holds_arrivals):

@@ -15,6 +15,7 @@ from core.messages.frames import ProtocolError, cause
 from core.messages.handoff import Computed, HandoffEvent, Room
 from core.server.addresses import BACKLOG
 from core.server.client.handoffs.base import Handoffs, Send, Sequences, refusal
+from core.server.client.handoffs.digests import disagreement
 from core.server.client.handoffs.link import LINK_ERRORS, Link
 from core.server.client.occasional_log import OccasionalLog
 
@@ -146,9 +147,8 @@ class PrefillHandoffs(Handoffs):
         if not (meeting.link and (request := meeting.request) and request.handoff):
             return
         meeting.expiry.cancel()
-        if not secrets.compare_digest(meeting.digest, request.handoff.digest):
-            causes = "tokenizers, chat templates, adapters and context lengths"
-            self._fail(meeting, f"the workers made different prompts of this request; compare their {causes}")
+        if failure := disagreement(meeting.digest, request.handoff.digest):
+            self._fail(meeting, failure)
         if meeting.ending:
             self._sequences.end(request.id, meeting.ending.failure)
         elif meeting.is_wanted and meeting.send:

@@ -1,7 +1,5 @@
 """Reads the router's `bootstrap_*` fields, and gives each of a request's sequences its `Handoff`."""
 
-import hashlib
-from array import array
 from collections.abc import Mapping, Sequence
 from typing import Annotated, TypeVar
 
@@ -13,6 +11,7 @@ from core.messages import Request
 from core.messages.handoff import Handoff, Port
 from core.messages.sampling_params import SamplingParams
 from core.plan import DisaggregationPlan
+from core.server.client.handoffs.digests import digest
 from core.text.generation import Generation
 
 _Host = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"\A[\w.:%\[\]-]+\Z")]
@@ -30,9 +29,13 @@ class Bootstrap(Struct):
 
 
 def hand_off(
-    generations: Sequence[Generation], fields: Bootstrap, plan: DisaggregationPlan, adapters: Mapping[int, str]
+    generations: Sequence[Generation],
+    fields: Bootstrap,
+    plan: DisaggregationPlan,
+    adapters: Mapping[int, str],
+    weight_version: str | None,
 ) -> list[Generation]:
-    """Return a request's sequences as this worker is to run them. `adapters` has the LoRA adapters' names, by id."""
+    """Return a request's sequences as this worker is to run them. `adapters` has each adapter's fingerprint, by id."""
     if fields.bootstrap_host is None or fields.bootstrap_room is None:
         routes = "/generate, /v1/completions or /v1/chat/completions"
         message = f"a {plan.mode} worker needs bootstrap_host and bootstrap_room; send {routes} through the router"
@@ -48,7 +51,7 @@ def hand_off(
             port=ports[index] or plan.bootstrap_port,
             room=(rooms[index], index),
             length=(length := _prefilled_length(request)),
-            digest=_digest(request, length, adapters.get(request.adapter, "")),
+            digest=digest(request, length, adapters.get(request.adapter, ""), weight_version),
         )
         generation.request = request = replace(request, handoff=handoff)
         own.append(_unsampled(request) if plan.mode == "prefill" else generation)
@@ -71,13 +74,6 @@ def _prefilled_length(request: Request) -> int:
     scored = request.params.prompt_logprobs_from
     length = max(len(request.prompt) if scored is None else min(scored, len(request.prompt)), 1) - 1
     return min([length, *(each.start for each in request.media if each.stop > length)])
-
-
-def _digest(request: Request, length: int, adapter: str) -> bytes:
-    media = [(each.start, each.stop, each.digest) for each in request.media]
-    digest = hashlib.sha256(repr((length, adapter, media)).encode())
-    digest.update(array("i", request.prompt))
-    return digest.digest()
 
 
 def _unsampled(request: Request) -> Generation:
