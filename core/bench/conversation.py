@@ -47,7 +47,13 @@ class Conversation:
             return await first_model(session, self._target.base)
 
     async def _reply(self, messages: list[dict[str, str]], show: Show) -> tuple[str, str]:
-        body = json.dumps({"model": self.model, "messages": messages, "stream": True, **self._sampling})
+        fields = {"model": self.model, "messages": messages, "stream": True, **self._sampling}
+        try:
+            body = json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
+        except UnicodeEncodeError:
+            raise CoreError("the message has bytes that are not text; convert it to UTF-8") from None
+        except ValueError:
+            raise CoreError("the temperature must be a finite number") from None
         reader, pieces, finish_reason = EventReader(), [], None
         async with (
             open_session(self._target) as session,

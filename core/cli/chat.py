@@ -1,9 +1,10 @@
 """`core chat`: holds a conversation with an OpenAI-compatible server, in the terminal or through a pipe."""
 
 import argparse
+import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,8 @@ def _chat(arguments: argparse.Namespace) -> int:
     from core.bench.client import Target  # aiohttp takes longer to import than a whole plan.
     from core.bench.conversation import Conversation
 
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # `Conversation` then refuses the line, in any locale.
     key = usable_key(os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key)
     sampling = {name: value for name in ("temperature", "max_tokens") if (value := vars(arguments)[name]) is not None}
     target = Target(arguments.url, arguments.model, key, arguments.timeout)
@@ -47,33 +50,40 @@ def _chat(arguments: argparse.Namespace) -> int:
     elif sys.stdin.isatty():
         _converse(conversation)
     else:
-        for line in filter(None, map(str.strip, sys.stdin)):
-            _answer(conversation, line)
+        for message in _messages(sys.stdin, conversation):
+            _answer(conversation, message)
     return 0
 
 
 def _converse(conversation: "Conversation") -> None:
     """Answer what is typed. A turn that fails or is interrupted is left out of the conversation, which goes on."""
     _aside(f"Talking to {conversation.model}. {_HINT}\n")
-    for line in _typed_lines():
-        if line == "/clear":
-            conversation.clear()
-            continue
+    for message in _messages(_typed_lines(), conversation):
         try:
-            _answer(conversation, line)
+            _answer(conversation, message)
         except CoreError as error:
             _aside(f"core: {error}\n")
         except KeyboardInterrupt:
             _aside("(stopped)\n")
 
 
+def _messages(lines: Iterable[str], conversation: "Conversation") -> Iterator[str]:
+    """Yield the lines that are messages, and carry out those that are commands."""
+    for line in (each.removeprefix("\N{BYTE ORDER MARK}").strip() for each in lines):
+        if line == "/exit":
+            return
+        if line == "/clear":
+            conversation.clear()
+        elif line:
+            yield line
+
+
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  # It gives `input` editing and history.
     try:
-        while (line := input("> ").strip()) != "/exit":
-            if line:
-                yield line
+        while True:
+            yield input("> ")
     except EOFError:
         print()
 

@@ -27,7 +27,8 @@ def test_a_pipe_gets_the_answer_without_the_reasoning(chat):
 
 
 def test_each_line_continues_the_conversation(chat, scripted):
-    status, out, _ = chat("--system-prompt", "Be brief.", "--max-tokens", "5", typed="Weather?\n\nAgain\n")
+    typed = "\ufeff/clear\r\nWeather?\r\n\nAgain\n/exit\nUnsent\n"
+    status, out, _ = chat("--system-prompt", "Be brief.", "--max-tokens", "5", typed=typed)
     assert (status, out) == (0, "I will look.\n" * 2)
     assert last_prompt(scripted).startswith("<system>Be brief.<user>Weather?<assistant>I will look.<user>Again<")
 
@@ -39,7 +40,12 @@ def test_a_terminal_session_survives_a_refusal_and_can_start_over(chat, scripted
     assert last_prompt(scripted).startswith("<user>Weather?<assistant><cue")
 
 
-def test_a_wrong_key_or_model_is_named(chat):
-    for words, cause in [(["--api-key", "wrong"], "HTTP 401: send the API key"), (["--model", "x"], "not served here")]:
+def test_a_wrong_argument_is_named(chat):
+    for words, cause in [
+        (["--api-key", "wrong"], "HTTP 401: send the API key"),
+        (["--model", "x"], "not served here"),
+        (["--system-prompt", "caf\udce9"], "convert it to UTF-8"),
+        (["--temperature", "nan"], "must be a finite number"),
+    ]:
         status, out, err = chat("-q", "Hi", *words)
         assert (status, out) == (1, "") and cause in err
