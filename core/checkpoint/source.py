@@ -3,6 +3,7 @@
 `core.checkpoint.hub` is imported only for a hub id, because importing the hub client takes longer than planning does.
 """
 
+import os
 import re
 import threading
 import time
@@ -22,9 +23,15 @@ _FETCHING = threading.Lock()
 def locate(name: str, files: Sequence[str], revision: str | None, cache_dir: str | None) -> Source:
     """Resolve a folder or hub id to a `Source`. For a hub id, download the files that match the patterns in `files`."""
     path = typed_path(name)
-    if path.is_dir():
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except OSError as error:
+        raise CheckpointError(f"cannot open {name}: {error.strerror}") from error
+    if is_folder and not os.access(path, os.X_OK):
+        raise CheckpointError(f"this user has no permission to enter the folder {name}")
+    if is_folder:
         return Source(str(path.resolve()))
-    if path.exists():
+    if exists:
         raise CheckpointError(f"{name} is a file; give the folder that holds the model")
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"there is no folder {name}")

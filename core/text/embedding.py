@@ -1,6 +1,6 @@
 """Prepares the inputs of an embedding model or a cross-encoder as sentence-transformers does, and reads its vectors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _NO_SAMPLING = SamplingParams()
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _TOKENIZED_WHOLE = 2**16
 """A text of more characters than this is tokenized only as far as the context could reach."""
+_BATCH_CHARACTERS = 2**18
 
 
 class PooledText(Generation):
@@ -80,7 +81,7 @@ class EmbeddingFrontend:
         """
         prompt, (limit, truncates) = self._prompt(prompt_name), self._limit(truncate_to)
         texts = [prompt + each for each in inputs if isinstance(each, str)]
-        tokenized = iter(self._tokenize(texts, param) if texts else ())
+        tokenized = self._tokenize(texts, param)
         before, after = self._tokenizer().frame(1).pieces if texts else ([], [])
         requests = []
         for index, given in enumerate(inputs, first):
@@ -149,16 +150,18 @@ class EmbeddingFrontend:
             raise RequestError(f"a limit of {limit} tokens does not hold the model's special tokens")
         return room
 
-    def _tokenize(self, texts: Sequence[str], param: str) -> list[list[int]]:
-        """Tokenize texts without special tokens. Of one that is far too long, only a start that is too long is read."""
+    def _tokenize(self, texts: Sequence[str], param: str) -> Iterator[list[int]]:
+        """Tokenize texts without special tokens. Of one that is far too long, only a start that is too long is read.
+
+        It goes a few texts at a time, so that a refusal or a disconnect need not wait for the rest.
+        """
         encode = self._tokenizer().encode_batch
-        texts = [each.lower() for each in texts] if self.pooling.lowercase else texts
-        tokenized = encode([each[:_TOKENIZED_WHOLE] for each in texts], param)
-        for index, text in enumerate(texts):
-            read = _TOKENIZED_WHOLE
-            while read < len(text) and len(tokenized[index]) <= 2 * self._context_length:
-                (tokenized[index],) = encode([text[: (read := 4 * read)]], param)
-        return tokenized
+        for batch in _batches([each.lower() for each in texts] if self.pooling.lowercase else texts):
+            for text, tokens in zip(batch, encode([each[:_TOKENIZED_WHOLE] for each in batch], param), strict=True):
+                read = _TOKENIZED_WHOLE
+                while read < len(text) and len(tokens) <= 2 * self._context_length:
+                    (tokens,) = encode([text[: (read := 4 * read)]], param)
+                yield tokens
 
     def _request(self, tokens: list[int], second_segment: int, param: str, index: int) -> Request:
         if not 0 < (count := len(tokens)) <= self._context_length:
@@ -170,6 +173,16 @@ class EmbeddingFrontend:
             hint = "to cut it, ask for truncation or use --allow-auto-truncate"
             raise context_overflow(self._context_length, f"{name} has {size}{paired}; {hint}", param)
         return Request(next(self._ids), tokens, _NO_SAMPLING, 1, [], second_segment=second_segment)
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _cut_longest_first(left: list[int], right: list[int], room: int) -> tuple[list[int], list[int]]:

@@ -88,6 +88,7 @@ def test_an_adapter_is_loaded_listed_and_unloaded_under_a_running_request(server
         assert completed(server, model="qv") == expected(tuned.oracles["all"])
         assert list(events)[-1]["output_ids"] == expected(tuned.oracles["qv"], 60)
     assert change(server, "unload", lora_name="qv").json()["success"]
+    assert f"Loaded the LoRA adapter 'qv' from '{path}'" in server.log
 
 
 def test_a_refused_change_is_a_400_and_changes_nothing(server, tuned, tmp_path):
@@ -97,6 +98,7 @@ def test_a_refused_change_is_a_400_and_changes_nothing(server, tuned, tmp_path):
         ("load", {"lora_name": "tiny", "lora_path": str(tuned.paths["qv"])}, "the base model's name"),
         ("load", {"lora_name": "x", "lora_path": str(tmp_path)}, "has no adapter_config.json"),
         ("load", {"lora_name": "x", "lora_path": "/a\0b"}, "there is no folder"),
+        ("load", {"lora_name": "x", "lora_path": "/" + "a" * 300}, "File name too long"),
         ("load", {"lora_name": "x"}, "lora_path"),
         ("unload", {"lora_name": "x"}, "is not loaded"),
     ]:

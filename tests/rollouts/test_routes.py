@@ -126,7 +126,8 @@ def test_refusals_leave_the_old_weights_serving(server, models, tiny):
         ("/update_weights_from_distributed", wrong | {"shapes": [[64]]}, "there is no group"),
         ("/init_weights_update_group", group, "cannot hold the trainer's rank 0"),
         ("/update_weights_from_tensor", {"serialized_named_tensors": ["gAQu"]}, "pickle"),
-        ("/pause_generation", {"mode": "later"}, "mode"),
+        ("/pause_generation", {"mode": "later"}, "one of 'abort', 'retract', 'in_place'"),
+        ("/release_memory_occupation", {"tags": ["kv"]}, "one of 'weights', 'kv_cache', 'cuda_graph'"),
     ]:
         assert message in refusal(server.http.post(route, json=body))
         assert server.http.post(route, json=body, headers={"x-forwarded-for": "10.0.0.1"}).status_code == 403
@@ -178,11 +179,23 @@ def test_a_pause_holds_new_requests_and_treats_running_ones_by_its_mode(server, 
     assert_version(server, models, "new", waiting.result())
 
 
+def test_a_pause_does_not_wait_for_an_update_that_waits_for_requests(server, models, threads):
+    with server.streaming("/generate", **ENDLESS) as events:
+        begun = threads.submit(server.post, "/begin_weight_update")
+        assert all(next(events) for _ in range(100)) and not begun.done()
+        server.post("/pause_generation", mode="abort")
+        assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort" and begun.result()["success"]
+    server.post("/continue_generation")
+    assert_version(server, models, "old")
+    assert "Paused generation, in the mode abort" in server.log
+
+
 def test_a_released_server_is_healthy_but_refuses_requests(server, models):
     server.post("/release_memory_occupation")
-    assert server.http.get("/health").status_code == 200
+    assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
     assert "released" in server.http.post("/generate", json=BODY).json()["error"]["message"]
     server.post("/resume_memory_occupation", tags=["weights"])
     server.post("/update_weights_from_disk", model_path=models["new"][0], weight_version="new")
     server.post("/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+    assert server.http.get("/ready").status_code == 200
     assert_version(server, models, "new")

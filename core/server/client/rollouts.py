@@ -1,6 +1,7 @@
 """Carries out a trainer's calls to the server, one at a time: pauses, weight updates and releases of memory."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import wraps
@@ -19,6 +20,8 @@ from core.messages.rollouts import (
     UpdateWeights,
 )
 from core.server.client.dispatcher import Dispatcher
+
+logger = logging.getLogger(__name__)
 
 _DRAIN_POLL_S = 0.05
 _Arguments = ParamSpec("_Arguments")
@@ -53,12 +56,17 @@ class Rollouts:
     async def run(self, op: RolloutOperation) -> None:
         await self._steer(op)
 
-    @_in_turn
     async def pause(self, mode: PauseMode) -> None:
-        await self._steer(Pause(retracts=mode != "in_place"))
-        self._state.pause = mode
-        if mode == "abort":
-            self._dispatcher.abort(None)
+        """Stop generating. This does not wait its turn, since an earlier call may be waiting for requests to finish."""
+
+        async def stop() -> None:
+            await self._steer(Pause(retracts=mode != "in_place"))
+            self._state.pause = mode
+            if mode == "abort":
+                self._dispatcher.abort(None)
+            logger.info("Paused generation, in the mode %s", mode)
+
+        await asyncio.shield(stop())
 
     @_in_turn
     async def proceed(self) -> None:
@@ -66,12 +74,14 @@ class Rollouts:
         await self._steer(Continue())
         self._state.pause, self._has_begun = None, False
         await self._admit()
+        logger.info("Continued generation")
 
     @_in_turn
     async def begin_update(self) -> None:
         """Let the open requests finish, and hold new ones until `end_update`, so that none sees half an update."""
         await self._drain()
         self._has_begun = True
+        logger.info("A weight update has begun, and requests wait until it ends")
 
     @_in_turn
     async def end_update(self) -> None:
@@ -79,6 +89,7 @@ class Rollouts:
         await self._admit()
         if (condition := self._state.condition).is_incomplete or condition.is_broken:
             raise RequestError(str(condition.unfit))
+        logger.info("The weight update has ended, at the version %r", self._state.version)
 
     @_in_turn
     async def update(self, op: UpdateWeights, version: str | None, aborts: bool) -> int:
@@ -88,8 +99,11 @@ class Rollouts:
         async with self._drained():
             waiting = self._dispatcher.open_sequences
             if failure := (await self._steer(op)).failure:
+                logger.error("A weight update broke off, so health checks fail until a whole one succeeds: %s", failure)
                 raise RequestError(f"the update broke off, so all weights must be sent again: {failure}", status=500)
             self._state.version = self._state.version if version is None else version
+        level = logging.DEBUG if self._has_begun else logging.INFO  # Such an update may take hundreds of calls.
+        logger.log(level, "Updated %d tensors, at the version %r", len(op.pieces), self._state.version)
         self._dispatcher.health.retry()
         return waiting
 
@@ -97,6 +111,7 @@ class Rollouts:
     async def release(self, op: ReleaseMemory) -> None:
         async with self._drained():
             await self._steer(op)
+        logger.info("Released the memory of %s", ", ".join(op.tags))
 
     @_in_turn
     async def resume(self, op: ResumeMemory) -> None:
@@ -105,6 +120,7 @@ class Rollouts:
         except RequestError:
             await self._steer(HoldArrivals(self._state.holds_arrivals))  # Another replica may have found room.
             raise
+        logger.info("Resumed the memory of %s", ", ".join(op.tags))
 
     @asynccontextmanager
     async def _drained(self) -> AsyncIterator[None]:

@@ -27,6 +27,7 @@ from core.server.protocols.traffic import Traffic
 from core.utils.version import __version__
 
 _PROTOCOLS = (completions, chat, responses, messages, generate, embeddings, lora, rollouts, control)
+_EXPECTED = (RequestError, HTTPException, RequestValidationError, ClientDisconnect)
 
 
 class _App(FastAPI):
@@ -57,7 +58,7 @@ def make_app(
     app.state.cors_origins = cors_origins
     for module in _PROTOCOLS:
         app.include_router(module.router)
-    for failure in (RequestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+    for failure in (*_EXPECTED, Exception):
         app.add_exception_handler(failure, _handle_error)
     described = cache(lambda: openapi.document(app, needs_key=bool(api_key)))
     app.add_api_route("/openapi.json", lambda: json_response(described()), include_in_schema=False)
@@ -84,6 +85,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     response = error_response(_as_request_error(request, error), request.scope["path"])
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
+    elif not isinstance(error, _EXPECTED):
+        response.headers["connection"] = "close"  # uvicorn closes it, so a client must not send another request on it.
     return response
 
 

@@ -47,16 +47,22 @@ class DetokenizeBody(msgspec.Struct):
 
 @router.get("/health")
 @router.get("/health_generate", include_in_schema=False)
-@router.get("/ready")
 @router.head("/health", include_in_schema=False)  # Some health checkers use HEAD.
-@router.head("/ready", include_in_schema=False)
 async def health(request: Request) -> Response:
-    """Return 200 if the server accepts requests, and 503 while it is loading or draining, or can answer nothing."""
+    """Return 503 while the server is loading or draining, or can answer nothing, and otherwise 200."""
     dispatcher = service_of(request).dispatcher
     dispatcher.check_open()
     dispatcher.weights.check_health()
     dispatcher.health.check()
     return Response()
+
+
+@router.get("/ready")
+@router.head("/ready", include_in_schema=False)
+async def ready(request: Request) -> Response:
+    """Like `/health`, but also 503 while requests are refused because a trainer has released the memory."""
+    service_of(request).dispatcher.weights.check_usable()
+    return await health(request)
 
 
 @router.get("/live")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from fastapi import Request
@@ -64,7 +64,20 @@ def parse(fields: Mapping[str, Any], kind: type[Body], unimplemented: Unimplemen
         param = path.rpartition("$.")[2].rstrip("`") or None
         if message.startswith("Invalid value "):  # msgspec's words for an unknown tag, such as a block's `type`.
             message = f"{message.removeprefix('Invalid value ')} is not supported here"
+        elif message.startswith("Invalid enum value ") and (choices := _choices(kind, param)):
+            message += f"; it must be one of {', '.join(map(repr, choices))}"
         raise RequestError(f"{param}: {message}" if param else message, param) from error
+
+
+def _choices(kind: type, param: str | None) -> list[Any]:
+    """Return the values that a field of `kind` may have or hold, if it is typed with a `Literal`."""
+
+    def within(hint: Any) -> list[Any]:
+        arguments = list(get_args(hint))
+        return arguments if get_origin(hint) is Literal else [each for inner in arguments for each in within(inner)]
+
+    name = re.sub(r"\[\d+]$", "", param or "")
+    return next((within(each.type) for each in msgspec.structs.fields(kind) if each.encode_name == name), [])
 
 
 def read_bootstrap(fields: Mapping[str, Any], service: Service) -> Bootstrap:

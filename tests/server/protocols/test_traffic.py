@@ -44,6 +44,7 @@ def test_every_response_has_the_id_of_its_request_and_is_readable_by_an_allowed_
         assert (response.status_code, response.headers["x-request-id"]) == (status, "a-%s")
         assert response.headers["access-control-allow-origin"] == PAGE
         assert response.headers["access-control-expose-headers"] == "x-request-id"
+        assert response.headers.get("connection") == ("close" if status == 500 else None)
 
 
 def test_a_missing_or_unsafe_id_is_replaced_by_a_new_one():
