@@ -10,11 +10,13 @@ With `--backend nccl`, the trainer needs a GPU that the server does not use, and
 """
 
 import argparse
+import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
-import httpx
 import torch
 from torch import Tensor, distributed
 from torch.distributed import distributed_c10d
@@ -33,16 +35,21 @@ class Server:
     """The server's routes, and the process group over which it takes weights."""
 
     def __init__(self, url: str, key: str | None) -> None:
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._http = httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False)
+        self._url = url.rstrip("/")
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._opener = build_opener(ProxyHandler({}))
         self._caller = ThreadPoolExecutor(1)  # The server replies only once this process has done its part.
-        self.info = self._http.get("/server_info").raise_for_status().json()
+        self.info = self._call("/server_info", None)
+
+    def _call(self, route: str, body: bytes | None) -> Any:
+        try:
+            with self._opener.open(Request(self._url + route, body, self._headers), timeout=600) as response:
+                return json.load(response)
+        except HTTPError as error:
+            raise SystemExit(f"{route}: {error.read().decode()}") from None
 
     def post(self, route: str, **body: Any) -> Any:
-        response = self._http.post(route, json=body)
-        if response.is_error:
-            raise SystemExit(f"{route}: {response.text}")
-        return response.json()
+        return self._call(route, json.dumps(body).encode())
 
     def connect(self, address: str, port: int, backend: str) -> None:
         """Form a group of this process, as rank 0, and all the server's ranks. It is not torch's default group."""
