@@ -7,60 +7,31 @@ from functools import partial
 from os import PathLike, fspath
 from typing import Any, Self
 
-import msgspec
-
-from core.chat.conversation import Conversation
-from core.chat.template_file import read_template
-from core.embedder import Embedder
 from core.engine.worker.loop import EngineLoop
 from core.engine.worker.startup.build import build, select_device
 from core.errors import RefusedError, RequestError, UsageError
-from core.grammar.compiler import Constraint
 from core.messages.control import Flush, Flushed, LoadAdapter, UnloadAdapter
-from core.messages.sampling_params import SamplingParams, for_sample, token_ids
+from core.messages.sampling_params import SamplingParams
 from core.offline.asynchronous import AsyncCalls
-from core.offline.chat_message import MessageWriter
 from core.offline.driver import Driver
+from core.offline.embedder import Embedder
+from core.offline.flags import engine_settings
+from core.offline.prompts import Prompts
 from core.offline.ranks import RankProcesses
 from core.offline.training import Trainable
 from core.plan import Plan
 from core.planning.explain.planner import run_planner
 from core.planning.explain.report import to_text
 from core.planning.inputs.model.adapters import AdapterSpec, checked_adapter
-from core.planning.inputs.plugins.declarations import flag_objection
 from core.planning.inputs.plugins.registry import discover
-from core.planning.settings import DISAGGREGATION_SETTINGS, PLAN_ONLY, PRIORITY_SETTINGS, make_settings
 from core.text.embedding import Vectors
-from core.text.frontend import Frontend, Prompt, TextSettings
+from core.text.frontend import Frontend, TextSettings
 from core.text.generation import Generation, Output
 from core.utils.paths import add_scripts_to_path
 from core.utils.progress import progress
 
 Input = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """One prompt: text, a list of token ids, or a list of chat messages in OpenAI's format."""
-
-_SERVER_ONLY = frozenset(
-    {
-        "host",
-        "port",
-        "served_model_name",
-        "max_queued_requests",
-        "response_store_mb",
-        "max_connections",
-        "request_read_timeout",
-        "drain_timeout",
-        "disaggregation_mode",
-        *DISAGGREGATION_SETTINGS,
-        "log_requests",
-        "log_format",
-        "metrics_port",
-        "cors_allowed_origins",
-        "incremental_streaming_output",
-        "return_original_logprob",
-        "enable_priority_scheduling",
-        *PRIORITY_SETTINGS,
-    }
-)
 
 
 class Engine(Trainable):
@@ -88,17 +59,7 @@ class Engine(Trainable):
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
         add_scripts_to_path()
         registry = discover()
-        options = {name: flags.pop(name) for name in registry.flags if name in flags}
-        if hypothetical := PLAN_ONLY & flags.keys():
-            raise UsageError(f"{min(hypothetical)} is for `core plan`; an engine runs on this host as it is")
-        if unused := _SERVER_ONLY & flags.keys():
-            raise UsageError(f"{min(unused)} is for `core serve`; an engine has no HTTP server")
-        for name, value in options.items():
-            if objection := flag_objection(registry.flags[name], value):
-                raise UsageError(f"{name} cannot be {value!r}; {objection}")
-        settings = make_settings({"model_path": fspath(model_path), **flags}, options, registry.unknown_flag_hint)
-        if settings.chat_template:
-            read_template(settings.chat_template)  # A bad file is a `UsageError` here, not one more reason to refuse.
+        settings = engine_settings(fspath(model_path), flags, registry)
         result = run_planner(settings, registry, to_serve=True)
         if result.plan is None:
             raise RefusedError(to_text(result))
@@ -118,6 +79,7 @@ class Engine(Trainable):
         else:
             loop = RankProcesses(self.plan, settings.log_level, settings.watchdog_timeout)
         super().__init__(Driver(loop, settings.weight_version), result)
+        self._prompts = Prompts(self._frontend, self._driver)
         self._async = AsyncCalls(self._driver, partial(select_device, self.plan, 0) if is_local else None)
         self._download_dir = settings.download_dir
 
@@ -165,7 +127,7 @@ class Engine(Trainable):
             RequestError: A prompt or its parameters are invalid, or exceed the context length. The message starts with
                 the prompt's index, and no prompt has run.
         """
-        generations = self._start_all(prompts, params, lora_path, n, chat)
+        generations = self._prompts.start_all(prompts, params, lora_path, n, chat)
         is_shown = sys.stderr.isatty() and len(generations) > 1 if use_tqdm is None else use_tqdm
         with (
             progress("Generating", total=len(generations), unit="reply", disable=not is_shown) as bar,
@@ -197,7 +159,7 @@ class Engine(Trainable):
         Raises:
             RequestError: The prompt or the parameters are invalid, or exceed the context length.
         """
-        (generation,) = self._start(prompt, params or SamplingParams(), lora_path, 1, chat)
+        (generation,) = self._prompts.start(prompt, params or SamplingParams(), lora_path, 1, chat)
         return (generation.take() for _ in self._run([generation]) if generation.has_new_output)
 
     async def async_generate(
@@ -213,7 +175,7 @@ class Engine(Trainable):
 
         While such calls are open, run a method that blocks, such as `update_weights`, with `asyncio.to_thread`.
         """
-        start = partial(self._start_all, prompts, params, lora_path, n, chat)
+        start = partial(self._prompts.start_all, prompts, params, lora_path, n, chat)
         async with aclosing(self._async.updates(start, streams=False)) as updates:
             outputs = {index: output async for update in updates for index, output in update}
         return [outputs[index] for index in range(len(outputs))]
@@ -222,7 +184,7 @@ class Engine(Trainable):
         self, prompt: Input, params: SamplingParams | None = None, lora_path: str | None = None, **chat: Any
     ) -> AsyncIterator[Output]:
         """Like `stream`, as an asynchronous iterator."""
-        start = partial(self._start, prompt, params or SamplingParams(), lora_path, 1, chat)
+        start = partial(self._prompts.start, prompt, params or SamplingParams(), lora_path, 1, chat)
         async with aclosing(self._async.updates(start, streams=True)) as updates:
             async for update in updates:
                 for _, output in update:
@@ -316,68 +278,9 @@ class Engine(Trainable):
     def _loop(self) -> EngineLoop | RankProcesses:
         return self._driver.loop
 
-    def _start_all(
-        self, prompts: Any, params: Any, lora_path: str | Sequence[str | None] | None, n: int, chat: Mapping[str, Any]
-    ) -> list[Generation]:
-        """Start each prompt of a batch. An error says which prompt it is about."""
-        self._frontend.check_generates()
-        if isinstance(prompts, str):
-            raise RequestError("generate takes a list of prompts; put this one in a list", "prompts")
-        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-            raise RequestError(f"n must be a whole number from 1, not {n!r}", "n")
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters", "params")
-        adapters = [lora_path] * len(prompts) if lora_path is None or isinstance(lora_path, str) else lora_path
-        if len(adapters) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(adapters)} adapters", "lora_path")
-        generations: list[Generation] = []
-        for index, (prompt, own, adapter) in enumerate(zip(prompts, each, adapters, strict=True)):
-            try:
-                generations += self._start(prompt, own, adapter, n, chat)
-            except RequestError as error:
-                raise RequestError(f"prompts[{index}]: {error}", error.param, error.status) from error
-        return generations
-
-    def _start(
-        self, given: Any, params: SamplingParams, lora_path: str | None, n: int, chat: Mapping[str, Any]
-    ) -> list[Generation]:
-        """Tokenize and validate one prompt, compile its grammar if it has one, and return its `n` sequences."""
-        self._frontend.check_generates()
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
-        if unknown := chat.keys() - (set(Conversation.__struct_fields__) - {"messages"}):
-            raise RequestError(f"{min(unknown)} is neither an argument nor a field of a chat", min(unknown))
-        constraint, grammar, turn = Constraint.of(params), None, None
-        if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
-            prompt, turn = self._frontend.chat(_conversation(given, chat))
-            constraint = turn.constraint(params.grammar)
-        elif used := [name for name, value in chat.items() if value is not None]:
-            raise RequestError(f"{used[0]} applies only to a prompt of chat messages", used[0])
-        else:
-            is_text = isinstance(given, str)
-            prompt = Prompt(self._frontend.tokenizer.encode(given) if is_text else token_ids(given, "prompt"))
-        if constraint:
-            grammar, vocabulary = self._frontend.compile(constraint)
-            self._driver.set_vocabulary(vocabulary)
-        adapter = self._frontend.adapters.find(lora_path, "lora_path").id if lora_path else 0
-        prompt = msgspec.structs.replace(prompt, adapter=adapter)
-        generations = [self._frontend.start(prompt, for_sample(params, index), grammar) for index in range(n)]
-        for generation in generations:
-            generation.on_take = MessageWriter(turn) if turn else None
-        return generations
-
     def _run(self, generations: list[Generation]) -> Generator[None, None, None]:
         """Run steps until these generations finish, yielding after each step. Other open streams advance too."""
         loaded = {0, *(each.id for each in self._frontend.adapters.loaded.values())}
         if not loaded.issuperset(each.request.adapter for each in generations):
             raise RequestError("the stream's LoRA adapter was unloaded before it started", "lora_path")
         yield from self._driver.run(generations)
-
-
-def _conversation(messages: Sequence[Any], chat: Mapping[str, Any]) -> Conversation:
-    fields = {name: value for name, value in chat.items() if value is not None}
-    try:
-        return msgspec.convert({"messages": messages, **fields}, Conversation)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"the chat messages are invalid: {error}", "messages") from error

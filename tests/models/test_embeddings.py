@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from core import CoreError, Engine, RequestError, embedder
+from core import CoreError, Engine, RequestError
 from core.engine.worker.startup.build import build_pooling
+from core.offline import embedder
 from core.testing.models import FAMILIES, plan_for, random_prompt, write_checkpoint
 from core.testing.models.checkpoints import edit_config, read_tensors, write_tensors
 from core.testing.models.encoders import hidden_states, pair_logits, write_encoder, write_pooling
@@ -85,6 +86,13 @@ def test_a_late_bad_input_is_named_and_leaves_the_engine_usable(bert, engine, mo
     with pytest.raises(RequestError, match=r"160 tokens, but inputs\[6\] has 161 tokens"):
         engine.embed([*TEXTS, "x" * 159])
     assert_close(engine.embed(TEXTS), bert[1](TEXTS))
+
+
+def test_a_large_batch_is_tokenized_in_parts_and_only_up_to_a_bad_input(bert, engine, monkeypatch):
+    monkeypatch.setattr("core.text.embedding._BATCH_CHARACTERS", 4)
+    assert_close(engine.embed(TEXTS), bert[1](TEXTS))
+    with pytest.raises(RequestError, match=r"inputs\[0\] has 161 tokens"):
+        engine.embed(["x" * 159, "\ud800"])  # Tokenizing the second would raise another error.
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ class Worker:
     async def __aenter__(self):
         plan, self.ranks = self.plan, Ranks(self.plan)
         self.dispatcher = Dispatcher(self.ranks, plan.layout, plan.max_sequences, None)
-        self.handoffs = self.dispatcher.handoffs = await make_handoffs(plan.disaggregation, self.dispatcher)
+        self.handoffs = self.dispatcher.in_flight.handoffs = await make_handoffs(plan.disaggregation, self.dispatcher)
         (ready,) = await self.ranks.receive()
         self.handoffs.profile, self.kv_tokens = profile_of(plan), ready.kv_tokens
         frontend = Frontend(plan, TextSettings.from_settings(self._planning.settings), self._registry.chat_formats)

@@ -1,55 +1,31 @@
-"""Sends requests to the engine, and delivers its output to the HTTP requests that are waiting for it."""
+"""Decides which HTTP requests reach the engine, hands out its events, and ends requests on a failure or a drain."""
 
 import asyncio
 import logging
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import NoReturn
 
-from msgspec.structs import replace
-
 from core.errors import CoreError, RequestError
-from core.messages import Abort, Command, ControlReply, Details, Flush, Flushed, Request, Status, StepOutput, Vocabulary
+from core.messages import ControlReply, Flush, Flushed, Status, StepOutput, Vocabulary
 from core.messages.handoff import HandoffEvent
 from core.plan import Layout
-from core.server.client import request_log
 from core.server.client.controls import Controls
 from core.server.client.engine_process import EngineProcesses
-from core.server.client.handoffs.base import Handoffs
+from core.server.client.in_flight import InFlight
 from core.server.client.job import Job
-from core.server.client.metrics import Metrics, Outcome
-from core.server.client.model_health import ModelHealth
+from core.server.client.metrics import Metrics
 from core.server.client.queue_limit import QueueLimit
-from core.server.client.router import Router
 from core.server.client.weights_state import WeightsState
-from core.text.generation import Generation
 
 logger = logging.getLogger(__name__)
 
 SHUTTING_DOWN = "the server is shutting down"
-SERVER_FAULT = "the server failed; its log has the cause"
 _QUEUE_FULL = "The request queue is full."
 
 
-@dataclass(slots=True)
-class _InFlight:
-    """A sequence that has been sent to the engine and has not finished."""
-
-    generation: Generation
-    job: Job
-    name: str
-    dp_rank: int
-    has_started: bool = False
-    """Whether the engine has admitted the sequence, and run a chunk of its prompt."""
-    has_first_token: bool = False
-    """Whether the first token has arrived, so that the time to first token is recorded only once."""
-
-
 class Dispatcher:
-    """Tracks the sequences in flight: limits the queue, routes them to DP ranks, delivers output and aborts."""
+    """The routes' way to the engine. It limits the queue and tracks the open jobs, whose sequences are `in_flight`."""
 
     def __init__(self, engine: EngineProcesses, layout: Layout, max_running: int, max_queued: int | None) -> None:
         """`max_running` limits each DP rank's running sequences; `max_queued` limits the queue over all ranks."""
@@ -58,19 +34,16 @@ class Dispatcher:
         self.weights = WeightsState()
         self.on_close: Callable[[], None] = lambda: None
         """A callback for when the dispatcher stops accepting requests, on a failure or a drain."""
-        self.handoffs: Handoffs | None = None
-        """On a prefill or decode worker, what passes each sequence to the engine."""
         self._engine = engine
         self._layout = layout
         self._max_running = max_running
+        self._dp_ranks = layout.replicas * layout.attention_dp
         self._max_queued = max_queued
         self._queue_limit = QueueLimit(max_queued or 0)
         self._on_trial: dict[Job, None] = {}
         """The jobs that have been sent to the engine but may yet overfill the queue, oldest first."""
-        self.health = ModelHealth(layout.replicas * layout.attention_dp, self._send_to_rank)
-        self._router = Router(layout.replicas * layout.attention_dp)
-        self._last_steps = [0.0] * (layout.replicas * layout.attention_dp)
-        self._unfinished: dict[int, _InFlight] = {}
+        self.in_flight = InFlight(engine, layout, self.metrics, self._queue_limit)
+        self._unfinished = self.in_flight.unfinished
         self._jobs = 0
         """The number of open jobs. A job stays open until its response is written, which a slow client delays."""
         self._drained: asyncio.Event | None = None
@@ -91,21 +64,20 @@ class Dispatcher:
 
     async def try_model(self, vocab_size: int) -> None:
         """Find out whether the model can answer anything, for `health`. Call this before `run`."""
-        self.health.start(vocab_size)
-        while self.health.is_trying:
+        self.in_flight.health.start(vocab_size)
+        while self.in_flight.health.is_trying:
             await self._handle_events()
 
     async def _handle_events(self) -> None:
         for event in await self._engine.receive():
             if isinstance(event, StepOutput):
-                self._deliver(event)
-                self.health.read_trials(event)
+                self.in_flight.deliver(event, self.weights.version)
             elif isinstance(event, Status):
                 self.metrics.statuses[event.dp_rank] = event
             elif isinstance(event, ControlReply):
                 self.controls.deliver(event)
-            elif isinstance(event, HandoffEvent) and self.handoffs:
-                self.handoffs.observe(event)
+            elif isinstance(event, HandoffEvent) and self.in_flight.handoffs:
+                self.in_flight.handoffs.observe(event)
         self._decide_trials()
 
     def fail(self, cause: str) -> None:
@@ -146,7 +118,7 @@ class Dispatcher:
         self.weights.check_usable()
         if self._max_queued is None:
             return
-        if sequences > (most := self._max_running * len(self._last_steps) + self._max_queued):
+        if sequences > (most := self._max_running * self._dp_ranks + self._max_queued):
             # This request can never fit, so it gets a 400: a client would retry a 503 forever.
             message = f"prompts times n is {sequences}, but at most {most} sequences may be running and queued"
             raise RequestError(f"{message} (--max-running-requests, --max-queued-requests); split the request", "n")
@@ -154,7 +126,7 @@ class Dispatcher:
             return  # Nothing is in flight, even if stale status reports still show a queue.
         # A DP rank that has queued requests, as when its KV pool is full, can run no more than it is running now.
         saturated = [max(each.running, 1) for each in self.metrics.statuses.values() if each.queued]
-        capacity = sum(saturated) + self._max_running * (len(self._last_steps) - len(saturated))
+        capacity = sum(saturated) + self._max_running * (self._dp_ranks - len(saturated))
         if len(self._unfinished) + sequences > capacity + self._max_queued:
             self.metrics.refused += 1
             raise RequestError(_QUEUE_FULL, status=503)
@@ -171,17 +143,9 @@ class Dispatcher:
         self.check_capacity(len(job.generations))
         if any(each.request.adapter in self.unloaded_adapters for each in job.generations):
             raise RequestError("the request's LoRA adapter has just been unloaded", "lora_path")
-        commands: defaultdict[int, list[Request]] = defaultdict(list)
-        for generation, name in zip(job.generations, job.names, strict=True):
-            request = generation.request
-            dp_rank = self._router.route(request.prompt, request.cache_namespace)
-            self._unfinished[request.id] = _InFlight(generation, job, name, dp_rank)
-            replica, group = divmod(dp_rank, self._layout.attention_dp)
-            commands[replica].append(replace(request, group=group))
         self._jobs += 1
         try:
-            for replica, own in commands.items():
-                self._submit(replica, own)
+            self.in_flight.start(job)
             if self._max_queued is None or len(self._unfinished) <= self._max_queued:
                 job.accept()
             else:
@@ -189,7 +153,7 @@ class Dispatcher:
             yield
         finally:
             self._on_trial.pop(job, None)
-            self._drop([generation.request.id for generation in job.generations], "error" if self._failure else "abort")
+            self.in_flight.drop(job.request_ids, "error" if self._failure else "abort")
             self._jobs -= 1
             if self._drained and not self._jobs:
                 self._drained.set()
@@ -204,7 +168,7 @@ class Dispatcher:
         for each in chosen.values():
             each.generation.finish("abort")
             each.job.wake()
-        self._drop(list(chosen), "abort")
+        self.in_flight.drop(chosen, "abort")
         self._decide_trials()
 
     def end(self, request_id: int, failure: str | None) -> None:
@@ -213,7 +177,7 @@ class Dispatcher:
             if not failure:
                 entry.generation.finish("length")
             entry.job.wake(RequestError(failure, status=503) if failure else None)
-            self._drop([request_id], "error" if failure else "done")
+            self.in_flight.drop([request_id], "error" if failure else "done")
             self._decide_trials()
 
     async def flush_cache(self) -> Flushed | None:
@@ -227,17 +191,6 @@ class Dispatcher:
             raise self._failure
         return None
 
-    def _submit(self, replica: int, requests: list[Request]) -> None:
-        if self.handoffs is None:
-            self._engine.send(replica, list(requests))
-            return
-        for request in requests:
-            self.handoffs.open(request, lambda command: self._engine.send(replica, [command]))
-
-    def _send_to_rank(self, dp_rank: int, requests: list[Request]) -> None:
-        replica, group = divmod(dp_rank, self._layout.attention_dp)
-        self._engine.send(replica, [replace(each, group=group) for each in requests])
-
     def _decide_trials(self) -> None:
         """Accept each job on trial that is now sure of a place in the queue, and refuse each that is sure of none."""
         if not self._on_trial:
@@ -247,81 +200,10 @@ class Dispatcher:
             if has_place:
                 job.accept()
                 continue
-            self._drop([generation.request.id for generation in job.generations], "refused")
+            self.in_flight.drop(job.request_ids, "refused")
             if self._jobs > 1:
                 self.metrics.refused += 1
                 job.wake(RequestError(_QUEUE_FULL, status=503))
             else:
                 message = "these sequences do not fit the KV pool and the queue (--max-queued-requests) together"
                 job.wake(RequestError(f"{message}; split the request", "n"))
-
-    def _deliver(self, step: StepOutput) -> None:
-        """Pass one step's tokens to their generations, and record the latency metrics."""
-        now, dp_rank, decodes, decoded = time.monotonic(), None, 0, 0
-        for request_id in step.tokens.keys() | step.details.keys():
-            if entry := self._unfinished.get(request_id):
-                dp_rank, tokens, details = entry.dp_rank, step.tokens.get(request_id, []), step.details.get(request_id)
-                entry.has_started = True
-                if tokens and not (details and details.prefilled):
-                    decodes, decoded = decodes + 1, decoded + len(tokens)
-                elif details and (tokens or details.embedding) and not entry.has_first_token:
-                    entry.has_first_token = True
-                    self.metrics.record_first_token(entry.job.streaming, now - entry.job.arrived, details.queued_s)
-                self._advance(request_id, entry, tokens, details, step.draft_tokens)
-        if dp_rank is not None:
-            self._queue_limit.record_room(dp_rank, step.full_at)
-            if step.tokens or any(each.embedding for each in step.details.values()):
-                self.health.record_success(dp_rank)
-            # Every sequence that decodes in a step was also in the previous step, so one interval applies to all.
-            if decodes:
-                self.metrics.inter_token.add((now - self._last_steps[dp_rank]) * decodes / decoded, decoded)
-            self._last_steps[dp_rank] = now
-
-    def _advance(
-        self, request_id: int, entry: _InFlight, tokens: list[int], details: Details | None, draft_tokens: int
-    ) -> None:
-        """Add a step's tokens to one sequence, wake its job if there is output to send, and end it if it is done."""
-        try:
-            entry.generation.add(tokens, details, self.weights.version, draft_tokens)
-        except Exception:
-            logger.exception(
-                "A request's tokens could not be turned into text", extra={"request_id": entry.job.request_id}
-            )
-            entry.job.wake(RequestError(SERVER_FAULT, status=500))
-            self._drop([request_id], "error")
-            return
-        if details and details.failure:
-            if details.server_fault:
-                self.health.record_failure(entry.dp_rank, details.failure)
-            entry.job.wake(RequestError(details.failure, status=500 if details.server_fault else 400))
-            self._forget(request_id, "error")
-        elif entry.generation.finished:
-            entry.job.wake()
-            if details and details.finish_reason:
-                self._forget(request_id, "done")
-            else:
-                self._drop([request_id], "done")
-        elif entry.job.streaming:
-            entry.job.wake()
-
-    def _drop(self, request_ids: list[int], outcome: Outcome) -> None:
-        """Stop tracking these sequences, and send the engine an abort for each, since it is still running them."""
-        aborts: defaultdict[int, list[Command]] = defaultdict(list)
-        for request_id in request_ids:
-            if request_id in self._unfinished:
-                aborts[self._forget(request_id, outcome) // self._layout.attention_dp].append(Abort(request_id))
-        for replica, own in aborts.items():
-            self._engine.send(replica, own)
-
-    def _forget(self, request_id: int, outcome: Outcome) -> int:
-        """Stop tracking a sequence, record it in the metrics and the request log, and return its DP rank."""
-        entry = self._unfinished.pop(request_id)
-        self._router.release(entry.dp_rank)
-        if self.handoffs:
-            self.handoffs.close(request_id)
-        if entry.has_started:
-            self._queue_limit.record_room(entry.dp_rank, None)
-        seconds = time.monotonic() - entry.job.arrived
-        self.metrics.record_end(entry.job.streaming, seconds, outcome, entry.generation.totals)
-        request_log.ended(entry.job, entry.name, outcome, seconds)
-        return entry.dp_rank

@@ -28,6 +28,11 @@ class Job:
         self._changed = asyncio.Event()
         self._failure: RequestError | None = None
 
+    @property
+    def request_ids(self) -> list[int]:
+        """The ids by which the engine knows the sequences."""
+        return [each.request.id for each in self.generations]
+
     def wake(self, failure: RequestError | None = None) -> None:
         """Tell the reader of `updates` that there is new output, or make it raise `failure`."""
         self._failure = failure or self._failure

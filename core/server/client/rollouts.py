@@ -104,7 +104,7 @@ class Rollouts:
             self._state.version = self._state.version if version is None else version
         level = logging.DEBUG if self._has_begun else logging.INFO  # Such an update may take hundreds of calls.
         logger.log(level, "Updated %d tensors, at the version %r", len(op.pieces), self._state.version)
-        self._dispatcher.health.retry()
+        self._dispatcher.in_flight.health.retry()
         return waiting
 
     @_in_turn

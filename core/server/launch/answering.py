@@ -72,7 +72,8 @@ async def serve_http(
     admin = AdminAccess(admin_api_key, has_api_key=bool(api_key), address=address)
     dispatcher = Dispatcher(engine, plan.layout, plan.max_sequences, settings.max_queued_requests)
     dispatcher.weights.version = settings.weight_version
-    dispatcher.handoffs = await make_handoffs(plan.disaggregation, dispatcher) if plan.disaggregation else None
+    handoffs = await make_handoffs(plan.disaggregation, dispatcher) if plan.disaggregation else None
+    dispatcher.in_flight.handoffs = handoffs
     service: asyncio.Future[Service] = loop.create_future()
     store_bytes, timeout = settings.response_store_mb * 2**20, settings.request_read_timeout
     app = make_app(service, api_key, store_bytes, timeout, admin, settings.cors_allowed_origins)
@@ -92,8 +93,8 @@ async def serve_http(
     async def dispatch() -> None:
         loading = asyncio.to_thread(_load_frontend, plan, TextSettings.from_settings(settings), chat_formats)
         frontend, kv_tokens = await asyncio.gather(loading, smallest_pool())
-        if dispatcher.handoffs:
-            dispatcher.handoffs.profile = await asyncio.to_thread(profile_of, plan)
+        if handoffs:
+            handoffs.profile = await asyncio.to_thread(profile_of, plan)
         engine.start_watchdog()
         await dispatcher.try_model(plan.model.vocab_size)
         gc.freeze()  # Otherwise a full garbage collection walks all of transformers, stalling every stream.
@@ -119,8 +120,8 @@ async def serve_http(
     await asyncio.wait([*http, backend], return_when=asyncio.FIRST_COMPLETED)
     failure = backend.exception() if backend.done() and not backend.cancelled() else None
     dispatcher.fail(str(failure or SHUTTING_DOWN))
-    if dispatcher.handoffs:
-        dispatcher.handoffs.stop()
+    if handoffs:
+        handoffs.stop()
     for server in servers.values():
         server.stop()
     await asyncio.gather(*http)

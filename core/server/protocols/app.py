@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from core.errors import RequestError
-from core.server.client.dispatcher import SERVER_FAULT
+from core.server.client.in_flight import SERVER_FAULT
 from core.server.client.service import Service
 from core.server.protocols import control, embeddings, generate, lora, openapi, rollouts
 from core.server.protocols.access import AdminAccess, Keys, RequireKey

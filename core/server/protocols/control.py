@@ -53,7 +53,7 @@ async def health(request: Request) -> Response:
     dispatcher = service_of(request).dispatcher
     dispatcher.check_open()
     dispatcher.weights.check_health()
-    dispatcher.health.check()
+    dispatcher.in_flight.health.check()
     return Response()
 
 
@@ -146,7 +146,7 @@ async def server_info(request: Request) -> Response:
         "max_total_num_tokens": service.kv_tokens,
         "weight_version": service.dispatcher.weights.version,
     }
-    if isinstance(handoffs := service.dispatcher.handoffs, PrefillHandoffs):
+    if isinstance(handoffs := service.dispatcher.in_flight.handoffs, PrefillHandoffs):
         resolved["disaggregation_bootstrap_port"] = handoffs.port
     state, total = dict(resolved), service.dispatcher.metrics.total
     if service.drafts_per_step and total.decodes:

@@ -10,7 +10,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from core.errors import RequestError
-from core.server.client.dispatcher import SERVER_FAULT, Dispatcher
+from core.server.client.dispatcher import Dispatcher
+from core.server.client.in_flight import SERVER_FAULT
 from core.server.client.job import Job
 from core.server.client.service import off_loop
 from core.server.protocols.errors import anthropic_error, is_anthropic, openai_error
