@@ -5,7 +5,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/backends/refusals.py`: no backend fits a layer, or a pinned backend does not fit or is not installed.
 - `solve/backends/matching.py`: each backend's reasons within such a refusal (a trait, a library or a known defect). A
   trait mismatch is spelled by `core.api.Mismatch`.
-- `solve/sizing/memory.py`: the weights or the context do not fit in memory.
+- `solve/sizing/shortages.py`: the weights or the context do not fit in memory.
 - `solve/sizing/host_tier.py`, `solve/backends/buffers.py`: the host tier does not fit, or a KV layout's pages cannot be
   copied.
 - `solve/ranks/parallelism.py`: the TP, DP, EP and node flags disagree with each other or with the visible GPUs.
@@ -13,7 +13,7 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `solve/features/dispatch.py`: the EP size does not suit all-to-all dispatch.
 - `solve/ranks/sharding.py`: the TP size does not divide the model's heads, experts or matrices. The lead-in of that
   message is in `solve/make_plan.py`.
-- `solve/make_plan.py`: the model rules out the requested dtype, quantization or context length.
+- `solve/model_flags.py`: the model rules out the requested dtype, quantization or context length.
 - `solve/features/speculation.py`, `explain/planner.py`: the speculative algorithm or its draft model.
 - `solve/features/lora.py`, `inputs/model/adapters.py`, `core/checkpoint/adapter.py`: a LoRA adapter, or the limits on
   adapters.

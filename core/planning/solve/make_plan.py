@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
 
 from msgspec.structs import replace
 
-from core.api import CPU, E4M3, UNQUANTIZED, AttentionNeed, SpeculativeNeed, WeightFormat
+from core.api import CPU, SpeculativeNeed
 from core.api.models import ModelDescription
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning.inputs.model.checkpoint import StoredModel
@@ -18,12 +17,11 @@ from core.planning.inputs.plugins.shipped_plugins import missing_kv_layout_probl
 from core.planning.inputs.timings import Timings
 from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem, Shortfall
-from core.planning.settings import Settings, flag
-from core.planning.solve.backends.buffers import negotiate_with_buffers
+from core.planning.settings import Settings
 from core.planning.solve.backends.graphs import choose_graphs
+from core.planning.solve.backends.kv_scales import choose_stack
 from core.planning.solve.backends.matching import Matcher
-from core.planning.solve.backends.negotiation import Stack, negotiate
-from core.planning.solve.backends.site_groups import GroupedModel, SiteGroup, groups_per_cache_config
+from core.planning.solve.backends.site_groups import SiteGroup
 from core.planning.solve.features.determinism import determinism_notes, determinism_problems
 from core.planning.solve.features.disaggregation import choose_disaggregation
 from core.planning.solve.features.dispatch import choose_dispatch
@@ -31,6 +29,7 @@ from core.planning.solve.features.lora import ReadAdapter, choose_lora
 from core.planning.solve.features.pooling import pooling_notes, pooling_problems
 from core.planning.solve.features.speculation import choose_adaptive, requested_speculation
 from core.planning.solve.features.towers import choose_towers
+from core.planning.solve.model_flags import choose_dtype, load_time_format, model_limit_problems
 from core.planning.solve.notes import (
     backend_notes,
     checkpoint_notes,
@@ -41,12 +40,12 @@ from core.planning.solve.notes import (
 )
 from core.planning.solve.ranks.parallelism import choose_parallelism, more_ranks, other_parallel_sizes
 from core.planning.solve.shard_cache import ModelShard, ShardCache
+from core.planning.solve.sizing.caches import bytes_per_token, cache_needs
+from core.planning.solve.sizing.demand import Demand
 from core.planning.solve.sizing.host_tier import choose_host_tier
 from core.planning.solve.sizing.memory import fit_memory
 from core.planning.solve.sizing.padding import padding_bytes
 from core.planning.solve.sizing.stages import PipelineChoice, fit_stages
-
-_DTYPE_SPELLINGS = {"float": "float32", "half": "float16"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,213 +73,212 @@ def make_plan(
     read_adapter: ReadAdapter,
 ) -> Outcome:
     """Build a Plan, or list every problem. `matcher` and `shard_cache` cache results across candidate fixes."""
-    registry, host, model = matcher.registry, matcher.host, stored.description
-    if any(each.comes_first for each in stored.problems):
-        # The size of weights in an unknown format is unknown too, so nothing is said about memory or kernels.
-        return Outcome(None, (*stored.problems, *_model_limit_problems(settings, stored, None)), registry.failures)
-    if unsupported := tuple(pooling_problems(settings, model)):
-        return Outcome(None, (*stored.problems, *unsupported), registry.failures)
-    device = host.device.architecture
-    dtype = _dtype(settings, stored, device)
-    load_time_format, format_problems = _load_time_format(settings, stored, registry)
-    if absent := missing_kv_layout_problems(model, registry):
-        others = (*stored.problems, *_model_limit_problems(settings, stored, None), *format_problems)
-        return Outcome(None, (*absent, *others), registry.failures)
-    speculation = requested_speculation(settings, draft, registry, device, dtype)
-    ranks, draft = choose_parallelism(settings, host), speculation.draft
-    dispatch = choose_dispatch(settings, ranks.layout, model, draft.description if draft else None)
-    ranks = dataclasses.replace(ranks, layout=dispatch.layout)
+    if blocking := _blocking_problems(settings, stored, matcher.registry):
+        return Outcome(None, tuple(blocking), matcher.registry.failures)
+    choices = _Choices(settings, stored, draft, table, matcher, shard_cache, read_adapter)
+    groups, timings = choices.stack.groups, choices.timings
+    if problems := tuple(choices.problems()):
+        return Outcome(None, problems, tuple(choices.notes()), groups, timings)
+    plan = choices.plan()
+    return Outcome(plan, (), (*choices.notes(), *choices.notes_on(plan)), groups, timings, stored, choices.shortfalls())
 
-    def shards_under(layout: Layout) -> list[ModelShard]:
-        dummy = settings.load_format == "dummy"
-        target = shard_cache.get("target", stored, load_time_format, layout, dtype, dummy)
-        return [target, shard_cache.get("draft", draft, None, layout, dtype, dummy)] if draft else [target]
 
-    shards = shards_under(ranks.layout)
-    grouped, weights = [each.grouped for each in shards], [each.weights for each in shards]
-    model = grouped[0].model
-    unsplittable = [_sharding_problem(settings, each, dispatch.undo) for each in shards if each.errors][:1]
-    # If the TP split is invalid, negotiate on unsharded shapes, to avoid reporting spurious backend errors.
-    shapes = shards_under(replace(ranks.layout, tp=1, ep=1, attention_dp=1)) if unsplittable else shards
-    timings = Timings(table.timings if table else (), built_in_timings(device))
-    lora = choose_lora(settings, stored.description, shapes[0].grouped.model, read_adapter, device, dtype)
-    stack = _negotiate(
-        [dispatch.applied_to(each.grouped) for each in shapes],
-        speculation.need,
-        lora.groups,
-        dtype,
-        settings,
-        matcher,
-        timings,
-    )
+def _blocking_problems(settings: Settings, stored: StoredModel, registry: Registry) -> list[Problem]:
+    """Return the problems that leave nothing to say about memory or kernels, with those that can still be found."""
+    if any(each.comes_first for each in stored.problems):  # Such as weights in an unknown format.
+        return [*stored.problems, *model_limit_problems(settings, stored, None)]
+    if unsupported := list(pooling_problems(settings, stored.description)):
+        return [*stored.problems, *unsupported]
+    if absent := missing_kv_layout_problems(stored.description, registry):
+        _, of_format = load_time_format(settings, stored, registry)
+        return [*absent, *stored.problems, *model_limit_problems(settings, stored, None), *of_format]
+    return []
 
-    caches = _caches(grouped, stack.groups)
-    shared, step_width = caches[0][0], speculation.need.width if speculation.need else 1
-    towers = choose_towers(settings, stored, host, dtype)
-    graphs = choose_graphs(settings, stack.bindings, ranks.layout, device)
-    padding = sum(padding_bytes(each.grouped, each.weights, stack.bindings, dtype) for each in shards)
-    adaptive, adaptive_notes = choose_adaptive(settings, stack.bindings, registry, device)
-    fit = partial(
-        fit_memory,
-        model,
-        settings,
-        host.device,
-        dtype=dtype,
-        bindings=stack.bindings,
-        weights=sum(each.size for each in weights) + padding + towers.size + lora.size,
-        towers=towers,
-        bytes_per_token=_bytes_per_token(caches, registry),
-        page_size=shared.page_size,
-        step_width=step_width,
-        adaptive_drafts=adaptive,
-        max_context=min(each.model.max_context for each in grouped),
-        dp_groups=ranks.layout.attention_dp,
-        sharing=ranks.sharing,
-        more_ranks=more_ranks(settings, host),
-        prefill_graphs=graphs.prefill,
-    )
 
-    def kv_bytes(part: ModelDescription) -> Counter[int]:
-        return _bytes_per_token(_caches([dataclasses.replace(grouped[0], model=part)], stack.groups), registry)
+class _Choices:
+    """Every decision, in the order in which each depends on the earlier ones. Each is made even if another failed."""
 
-    pipeline = (
-        fit_stages(
-            fit, settings, model, weights[0], dtype=dtype, bindings=stack.bindings, towers=towers, kv_bytes=kv_bytes
+    def __init__(
+        self,
+        settings: Settings,
+        stored: StoredModel,
+        draft: StoredModel | None,
+        table: Table | None,
+        matcher: Matcher,
+        shard_cache: ShardCache,
+        read_adapter: ReadAdapter,
+    ) -> None:
+        self.settings, self.stored, self.table, self._shard_cache = settings, stored, table, shard_cache
+        self.registry, self.host = registry, host = matcher.registry, matcher.host
+        self.device = device = host.device.architecture
+        self.dtype = dtype = choose_dtype(settings, stored, device)
+        self.made_at_load, self.format_problems = load_time_format(settings, stored, registry)
+        self.speculation = requested_speculation(settings, draft, registry, device, dtype)
+        self.draft = draft = self.speculation.draft
+
+        # The ranks, and each one's shard of the target and the draft.
+        self.ranks = choose_parallelism(settings, host)
+        self.dispatch = choose_dispatch(
+            settings, self.ranks.layout, stored.description, draft.description if draft else None
         )
-        if ranks.layout.pp > 1
-        else PipelineChoice(fit())
-    )
-    sizes = pipeline.sizes
-    caching, cost = pipeline.largest_cache(model, stack.bindings)
-    host_tier = choose_host_tier(settings, host, ranks.layout, caching, sizes.memory, cost, sizes.tokens)
-    disaggregation = choose_disaggregation(settings, registry, host)
-    problems = (
-        *stored.problems,
-        *_model_limit_problems(settings, stored, draft),
-        *format_problems,
-        *speculation.problems,
-        *lora.problems,
-        *dispatch.problems,
-        *disaggregation.problems,
-    )
-    problems += (
-        *ranks.problems,
-        *pipeline.problems,
-        *unsplittable,
-        *stack.problems,
-        *towers.problems,
-        *sizes.problems,
-        *host_tier.problems,
-    )
-    problems += (*towers.chunk_problems(model, sizes.chunk_size, sizes.context_length, ranks.layout.attention_dp),)
-    problems += (*determinism_problems(settings, model, stack.bindings, towers.loaded),)
-    problems += (*table.problems_on(host.device),) if table else ()
-    notes = [
-        *registry.failures,
-        *host.notes,
-        *checkpoint_notes(settings, stored, draft),
-        *speculation.notes,
-        *adaptive_notes,
-        *lora.notes,
-        *disaggregation.notes,
-        *stack.notes,
-    ]
-    notes += [
-        *ranks.notes,
-        *dispatch.notes,
-        *towers.notes,
-        *unknown_name_notes(settings, registry),
-        *unused_flag_notes(settings, stored),
-        *pooling_notes(settings, model),
-    ]
-    if problems:
-        return Outcome(None, problems, tuple(notes), stack.groups, timings)
+        self.layout = self.dispatch.layout
+        self.shards = self._shards_under(self.layout)
+        self.model = self.shards[0].grouped.model
+        self.unsplittable = [_sharding_problem(settings, it, self.dispatch.undo) for it in self.shards if it.errors][:1]
 
-    # A table's tiles are each the fastest for one size of step, and need not round alike.
-    table = None if settings.enable_deterministic_inference else table
-    plan = Plan(
-        model=model,
-        weights=replace(weights[0], size=weights[0].size + towers.size),
-        towers=towers.loaded,
-        speculation=_speculation_plan(
-            stack.bindings, DraftPlan(grouped[1].model, weights[1]) if draft else None, adaptive, speculation.token_map
-        ),
-        device=device,
-        layout=ranks.layout,
-        node=ranks.node,
-        libraries=host.versions_of(name for each in stack.bindings for name in (each.plugin, *each.libraries)),
-        dtype=dtype,
-        bindings=stack.bindings,
-        options={name: each.default for name, each in registry.flags.items()} | settings.options,
-        tuning=table.choices_for(stack.bindings) if table else (),
-        kv=KVPlan(
-            dtype=shared.kv_dtype,
-            layout=shared.kv_layout,
-            factories={need.kv_layout: registry.layouts[need.kv_layout].factory for need, _ in caches},
-            page_size=shared.page_size,
+        # The backends. If the TP split is invalid, they get unsharded shapes, to avoid reporting spurious errors.
+        unsharded = replace(self.layout, tp=1, ep=1, attention_dp=1)
+        shapes = [each.grouped for each in (self._shards_under(unsharded) if self.unsplittable else self.shards)]
+        self.timings = Timings(table.timings if table else (), built_in_timings(device))
+        self.lora = choose_lora(settings, stored.description, shapes[0].model, read_adapter, device, dtype)
+        models = [self.dispatch.applied_to(each) for each in shapes]
+        self.stack = choose_stack(
+            models, self.speculation.need, self.lora.groups, dtype, settings, matcher, self.timings
+        )
+        self.bindings = bindings = self.stack.bindings
+        self.towers = choose_towers(settings, stored, host, dtype)
+        self.graphs = choose_graphs(settings, bindings, self.layout, device)
+        self.adaptive, self.adaptive_notes = choose_adaptive(settings, bindings, registry, device)
+        self.disaggregation = choose_disaggregation(settings, registry, host)
+
+        # The memory.
+        self.caches = cache_needs([each.grouped for each in self.shards], self.stack.groups)
+        self.step_width = self.speculation.need.width if self.speculation.need else 1
+        self.pipeline = self._fit_memory()
+        self.sizes = sizes = self.pipeline.sizes
+        caching, cost = self.pipeline.largest_cache(self.model, bindings)
+        self.host_tier = choose_host_tier(settings, host, self.layout, caching, sizes.memory, cost, sizes.tokens)
+
+    def problems(self) -> Iterator[Problem]:
+        settings, sizes = self.settings, self.sizes
+        yield from self.stored.problems
+        yield from model_limit_problems(settings, self.stored, self.draft)
+        yield from self.format_problems
+        yield from (*self.speculation.problems, *self.lora.problems, *self.dispatch.problems)
+        yield from (*self.disaggregation.problems, *self.ranks.problems, *self.pipeline.problems)
+        yield from (*self.unsplittable, *self.stack.problems, *self.towers.problems)
+        yield from (*sizes.problems, *self.host_tier.problems)
+        yield from self.towers.chunk_problems(
+            self.model, sizes.chunk_size, sizes.context_length, self.layout.attention_dp
+        )
+        yield from determinism_problems(settings, self.model, self.bindings, self.towers.loaded)
+        yield from self.table.problems_on(self.host.device) if self.table else ()
+
+    def notes(self) -> Iterator[str]:
+        """Yield the notes that go with a refusal as well as with a plan."""
+        settings = self.settings
+        yield from (*self.registry.failures, *self.host.notes, *checkpoint_notes(settings, self.stored, self.draft))
+        yield from (*self.speculation.notes, *self.adaptive_notes, *self.lora.notes, *self.disaggregation.notes)
+        yield from (*self.stack.notes, *self.ranks.notes, *self.dispatch.notes, *self.towers.notes)
+        yield from unknown_name_notes(settings, self.registry)
+        yield from unused_flag_notes(settings, self.stored)
+        yield from pooling_notes(settings, self.model)
+
+    def notes_on(self, plan: Plan) -> Iterator[str]:
+        yield from (*self.sizes.notes, *self.host_tier.notes, *backend_notes(plan, self.settings, self.registry))
+        yield from determinism_notes(self.settings)
+        yield from table_notes(plan, self._tiles) if self._tiles else ()
+
+    def shortfalls(self) -> tuple[Shortfall, ...]:
+        of_draft = draft_shortfalls(self.settings, self.stored, self.draft)
+        return *of_draft, *self.sizes.shortfalls, *self.graphs.shortfalls
+
+    def plan(self) -> Plan:
+        """Gather the choices into a plan. They must have no problems."""
+        settings, sizes, bindings, target = self.settings, self.sizes, self.bindings, self.shards[0]
+        draft = DraftPlan(self.shards[1].grouped.model, self.shards[1].weights) if self.draft else None
+        # A CPU step ends before the call that starts it returns: there is nothing to overlap with.
+        # Nor is there in a pipeline over Gloo, whose hosts wait for each transfer.
+        is_synchronous = self.device == CPU or (self.pipeline.stages and self.layout.collectives == "gloo")
+        plan = Plan(
+            model=self.model,
+            weights=replace(target.weights, size=target.weights.size + self.towers.size),
+            towers=self.towers.loaded,
+            speculation=_speculation_plan(bindings, draft, self.adaptive, self.speculation.token_map),
+            device=self.device,
+            layout=self.layout,
+            node=self.ranks.node,
+            libraries=self.host.versions_of(name for each in bindings for name in (each.plugin, *each.libraries)),
+            dtype=self.dtype,
+            bindings=bindings,
+            options={name: each.default for name, each in self.registry.flags.items()} | settings.options,
+            tuning=self._tiles.choices_for(bindings) if self._tiles else (),
+            kv=self._kv_plan(),
+            memory=sizes.memory,
+            context_length=sizes.context_length,
+            max_sequences=sizes.max_sequences,
+            chunk_size=sizes.chunk_size,
+            step_width=self.step_width,
+            graph_batch_sizes=() if self.model.pooling else self.graphs.batch_sizes(settings, sizes.max_sequences),
+            prefill_graphs=self.graphs.prefill,
+            overlap=not (is_synchronous or settings.disable_overlap_schedule),
+            prefix_cache=not (settings.disable_radix_cache or self.model.pooling),
+            fused_ops=self.device != CPU,
+            seed=settings.random_seed,
+            memory_saver=settings.enable_memory_saver,
+            lora=self.lora.plan,
+            deterministic=settings.enable_deterministic_inference,
+            stages=self.pipeline.stages,
+            disaggregation=self.disaggregation.plan,
+        )
+        return self.pipeline.with_fullest_weights(plan)
+
+    @property
+    def _tiles(self) -> Table | None:
+        """A table's tiles are each the fastest for one size of step, and need not round alike."""
+        return None if self.settings.enable_deterministic_inference else self.table
+
+    def _shards_under(self, layout: Layout) -> list[ModelShard]:
+        shard = partial(
+            self._shard_cache.get, layout=layout, dtype=self.dtype, dummy=self.settings.load_format == "dummy"
+        )
+        target = shard("target", self.stored, self.made_at_load)
+        return [target, shard("draft", self.draft, None)] if self.draft else [target]
+
+    def _fit_memory(self) -> PipelineChoice:
+        settings, shards, bindings = self.settings, self.shards, self.bindings
+        padding = sum(padding_bytes(each.grouped, each.weights, bindings, self.dtype) for each in shards)
+        demand = Demand(
+            model=self.model,
+            dtype=self.dtype,
+            bindings=bindings,
+            weights=sum(each.weights.size for each in shards) + padding + self.towers.size + self.lora.size,
+            towers=self.towers,
+            bytes_per_token=bytes_per_token(self.caches, self.registry),
+            page_size=self.caches[0][0].page_size,
+            step_width=self.step_width,
+            adaptive_drafts=self.adaptive,
+            max_context=min(each.grouped.model.max_context for each in shards),
+            dp_groups=self.layout.attention_dp,
+            prefill_graphs=self.graphs.prefill,
+        )
+        larger = more_ranks(settings, self.host)
+        fit = partial(
+            fit_memory, settings=settings, device=self.host.device, sharing=self.ranks.sharing, more_ranks=larger
+        )
+        if self.layout.pp == 1:
+            return PipelineChoice(fit(demand))
+        return fit_stages(fit, demand, settings, shards[0].weights, self._kv_bytes_of)
+
+    def _kv_bytes_of(self, part: ModelDescription) -> Counter[int]:
+        grouped = dataclasses.replace(self.shards[0].grouped, model=part)
+        return bytes_per_token(cache_needs([grouped], self.stack.groups), self.registry)
+
+    def _kv_plan(self) -> KVPlan:
+        first, sizes = self.caches[0][0], self.sizes
+        return KVPlan(
+            dtype=first.kv_dtype,
+            layout=first.kv_layout,
+            factories={need.kv_layout: self.registry.layouts[need.kv_layout].factory for need, _ in self.caches},
+            page_size=first.page_size,
             bytes_per_token=sizes.cost.bytes_per_token,
             sliding=sizes.cost.sliding,
             state=sizes.cost.state,
-            host=host_tier.plan,
+            host=self.host_tier.plan,
             tokens=sizes.tokens,
             min_tokens=sizes.min_tokens,
             max_tokens=sizes.max_tokens,
-        ),
-        memory=sizes.memory,
-        context_length=sizes.context_length,
-        max_sequences=sizes.max_sequences,
-        chunk_size=sizes.chunk_size,
-        step_width=step_width,
-        graph_batch_sizes=() if model.pooling else graphs.batch_sizes(settings, sizes.max_sequences),
-        prefill_graphs=graphs.prefill,
-        # A CPU step ends before the call that starts it returns: there is nothing to overlap with.
-        # Nor is there in a pipeline over Gloo, whose hosts wait for each transfer.
-        overlap=device != CPU
-        and not (settings.disable_overlap_schedule or (pipeline.stages and ranks.layout.collectives == "gloo")),
-        prefix_cache=not (settings.disable_radix_cache or model.pooling),
-        fused_ops=device != CPU,
-        seed=settings.random_seed,
-        memory_saver=settings.enable_memory_saver,
-        lora=lora.plan,
-        deterministic=settings.enable_deterministic_inference,
-        stages=pipeline.stages,
-        disaggregation=disaggregation.plan,
-    )
-    plan = pipeline.with_fullest_weights(plan)
-    notes += [*sizes.notes, *host_tier.notes, *backend_notes(plan, settings, registry)]
-    notes += determinism_notes(settings)
-    notes += table_notes(plan, table) if table else ()
-    shortfalls = (*draft_shortfalls(settings, stored, draft), *sizes.shortfalls, *graphs.shortfalls)
-    return Outcome(plan, (), tuple(notes), stack.groups, timings, stored, shortfalls)
-
-
-def _negotiate(
-    models: Sequence[GroupedModel],
-    speculative: SpeculativeNeed | None,
-    lora: Sequence[SiteGroup],
-    dtype: str,
-    settings: Settings,
-    matcher: Matcher,
-    timings: Timings,
-) -> Stack:
-    """Choose backends that apply a checkpoint's KV scales to an FP8 cache or, if there are none, do without them."""
-
-    def stack(kv_scaled: bool) -> Stack:
-        device, registry = matcher.host.device.architecture, matcher.registry
-        configs = groups_per_cache_config(models, speculative, device, dtype, settings, registry, kv_scaled)
-        choose = partial(negotiate, settings=settings, matcher=matcher, timings=timings)
-        return negotiate_with_buffers(choose, [[*groups, *lora] for groups in configs], settings, registry)
-
-    has_scales = any(site.kv_scales for each in models for site in each.model.attentions)
-    if not (has_scales and settings.kv_cache_dtype == E4M3):
-        return stack(False)
-    if not (scaled := stack(True)).problems:
-        return scaled
-    unscaled = stack(False)
-    note = (
-        "the attention backend cannot apply the checkpoint's KV scales: the cache holds values as they are, up to 448"
-    )
-    return unscaled if unscaled.problems else dataclasses.replace(unscaled, notes=(*unscaled.notes, note))
+        )
 
 
 def _sharding_problem(settings: Settings, shard: ModelShard, undo_dispatch: Sequence[Edit]) -> Problem:
@@ -288,25 +286,6 @@ def _sharding_problem(settings: Settings, shard: ModelShard, undo_dispatch: Sequ
     of_experts = all(shard.errors.values())
     edits = (*(undo_dispatch if of_experts else ()), *other_parallel_sizes(settings, of_experts and not undo_dispatch))
     return Problem(f"{lead} {'; '.join(errors)}", edits, ("", lead, *errors))
-
-
-def _caches(grouped: Sequence[GroupedModel], groups: Sequence[SiteGroup]) -> list[tuple[AttentionNeed, int]]:
-    """Return each distinct KV cache need on one rank, with the number of layers that store such a cache."""
-    caches: list[tuple[AttentionNeed, int]] = []
-    for each, group in product(grouped, groups):
-        need = group.need
-        if isinstance(need, AttentionNeed) and (group.role, need.phase) == (each.role, each.model.first_phase):
-            heads = next((site.kv_heads for site in each.model.attentions if site.name in group.sites), 0)
-            caches += Counter(each.model.cache_needs(group.sites, replace(need, kv_heads=heads)).values()).items()
-    return caches
-
-
-def _bytes_per_token(caches: Sequence[tuple[AttentionNeed, int]], registry: Registry) -> Counter[int]:
-    """Return the KV bytes that a token takes in the caches of each retention."""
-    counts: Counter[int] = Counter()
-    for need, layers in caches:
-        counts[need.retention] += registry.layouts[need.kv_layout].bytes_per_token(need) * layers
-    return counts
 
 
 def _speculation_plan(
@@ -324,56 +303,3 @@ def _speculation_plan(
                 token_map=token_map,
             )
     return None
-
-
-def _dtype(settings: Settings, stored: StoredModel, device: str) -> str:
-    if settings.dtype != "auto":
-        return _DTYPE_SPELLINGS.get(settings.dtype, settings.dtype)
-    # An encoder's activations are small, and the three more bits of float16 show in its embeddings.
-    suits_float16 = stored.dtype == "float16" or (stored.description.is_encoder and stored.dtype != "bfloat16")
-    keeps_float16 = suits_float16 and not stored.description.overflows_float16
-    return "float32" if device == CPU else "float16" if keeps_float16 else "bfloat16"
-
-
-def _load_time_format(
-    settings: Settings, stored: StoredModel, registry: Registry
-) -> tuple[WeightFormat | None, list[Problem]]:
-    """Return the format that `--quantization` converts weights to as they load, and any problem with that flag.
-
-    The format is None if the flag is absent, is refused, or just names the format that the checkpoint already has.
-    """
-    wanted, found = settings.quantization, {each.name: each for each in stored.formats.values()}
-    quantized = [each for each in found.values() if each.name != UNQUANTIZED]
-    if wanted is None or any(wanted in {each.name, *each.spellings} for each in quantized or found.values()):
-        return None, []
-    makers = {each.made_at_load_for: each for each in registry.formats.values() if each.made_at_load_for}
-    if wanted in makers and not quantized:
-        return makers[wanted], []
-    message = f"--quantization is {wanted}, but the checkpoint's weights are {' and '.join(sorted(found))}"
-    hint = "" if quantized else f", and only {', '.join(makers)} can be made while they load"
-    meant = (Edit("quantization", wanted.lower()),) if wanted.lower() in makers and not quantized else ()
-    return None, [Problem(message + hint, (*meant, Edit.drop("quantization")))]
-
-
-def _model_limit_problems(settings: Settings, stored: StoredModel, draft: StoredModel | None) -> Iterator[Problem]:
-    """Yield a problem for each requested dtype or context length that the target or the draft cannot support."""
-    if stored.description.overflows_float16:
-        for name in ("dtype", "kv_cache_dtype"):
-            if getattr(settings, name) in ("half", "float16"):
-                message = f"{flag(name)} is float16, which this model's activations overflow; bfloat16 holds them"
-                yield Problem(message, (Edit(name, "bfloat16"),))
-    covered = stored.description.max_context
-    if stored.description.is_encoder and (settings.context_length or 0) > covered:
-        message = f"--context-length is {settings.context_length}, but the model has {covered} positions"
-        yield Problem(message, (Edit("context_length", covered),))
-    elif settings.context_length and settings.context_length > covered:
-        yield Problem(
-            f"--context-length is {settings.context_length}, but the model's rope covers {covered} positions; "
-            "a longer context needs rope_scaling, in its config or in --json-model-override-args",
-            (Edit("context_length", covered),),
-        )
-    elif draft and (settings.context_length or 0) > (covered := draft.description.max_context):
-        yield Problem(
-            f"--context-length is {settings.context_length}, but the draft covers {covered} positions",
-            (Edit("context_length", covered), Edit.drop("speculative_algorithm")),
-        )

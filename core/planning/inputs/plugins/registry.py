@@ -14,9 +14,9 @@ from core.api.needs import AnyKind
 from core.errors import UsageError
 from core.planning.inputs.plugins.api_versions import api_version_of, limited_to_version
 from core.planning.inputs.plugins.clashes import Claim, claims_of, without_names
+from core.planning.inputs.plugins.declaration_checks import check_declaration
 from core.planning.inputs.plugins.declarations import (
     Declaration,
-    check_declaration,
     declarations_of,
     names_of,
     requirements_of,

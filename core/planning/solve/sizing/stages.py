@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
@@ -16,12 +15,12 @@ from core.planning.problems import Edit, Problem
 from core.planning.settings import Settings
 from core.planning.solve.features.lora import slot_bytes
 from core.planning.solve.features.towers import Towers
-from core.planning.solve.sizing.memory import Sizes
+from core.planning.solve.sizing.demand import Demand, Sizes
 from core.planning.solve.sizing.padding import padding_of_sites
 from core.planning.wording import counted, layer_ranges, listed
 
 KVBytes = Callable[[ModelDescription], Mapping[int, int]]
-"""Returns `fit_memory`'s `bytes_per_token` for the layers of a part of the model."""
+"""Returns `Demand.bytes_per_token` for the layers of a part of the model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,23 +48,15 @@ class PipelineChoice:
 
 
 def fit_stages(
-    fit: Callable[..., Sizes],
-    settings: Settings,
-    model: ModelDescription,
-    weights: WeightsPlan,
-    *,
-    dtype: str,
-    bindings: Sequence[Binding],
-    towers: Towers,
-    kv_bytes: KVBytes,
+    fit: Callable[..., Sizes], demand: Demand, settings: Settings, weights: WeightsPlan, kv_bytes: KVBytes
 ) -> PipelineChoice:
     """Cut one rank's shard of the model into `--pp-size` stages, and fit each into a device's memory.
 
-    `fit` is `fit_memory`, with the arguments that all stages share. Every stage runs the same schedule, so all get the
-    smallest pools that any has room for.
+    `fit` is `fit_memory` with its keyword arguments, and `demand` is that of the whole shard. Every stage runs the same
+    schedule, so all get the smallest pools that any has room for.
     """
+    model, dtype, bindings, towers = demand.model, demand.dtype, demand.bindings, demand.towers
     formats = {site: weights.formats[name] for site, name in weights.site_formats.items()}
-
     padding = padding_of_sites(bindings, "target")
 
     def held(layers: range, part: ModelDescription) -> int:
@@ -83,14 +74,14 @@ def fit_stages(
 
     windows = dict.fromkeys(kv_bytes(model), 0)  # Every stage has the page tables of all the cache groups.
     token_bytes = (model.carried_width or 2 * model.hidden_size) * dtype_bytes(dtype)
-    fits, loras = [], []
+    demands, loras = [], []
     for layers, part in zip(cuts, stage_models(model, cuts), strict=True):
         own = stage_bindings(bindings, part)
         loras.append(sum(len(each.sites) * slot_bytes(each.need) for each in own if isinstance(each.need, LoRANeed)))
         is_first, is_last = layers == cuts[0], layers == cuts[-1]
-        fits.append(
-            partial(
-                fit,
+        demands.append(
+            dataclasses.replace(
+                demand,
                 bindings=own,
                 weights=held(layers, part) + loras[-1],
                 towers=towers if is_first else Towers(),
@@ -100,10 +91,8 @@ def fit_stages(
                 handed_on=token_bytes * ((not is_first) + 2 * (not is_last)),
             )
         )
-    tightest = min(
-        (each() for each in fits), key=lambda it: (it.cost.state.slots if it.cost.state else 2**31, it.tokens)
-    )
-    sizes = [each(like=tightest) for each in fits]
+    tightest = min(map(fit, demands), key=lambda it: (it.cost.state.slots if it.cost.state else 2**31, it.tokens))
+    sizes = [fit(each, tightest) for each in demands]
     stages = tuple(
         StagePlan(
             start=n.start, stop=n.stop, weights=it.memory.weights, lora=lora, reserve=it.memory.reserve, kv=it.cost
