@@ -27,6 +27,7 @@ from tests.support.hybrid_mtp import write_pair
 from tests.support.qwen_vision import QwenVision, write_preprocessor
 from tests.support.server import Server, error_of
 from tests.support.stacks import as_on_a_gpu
+from tests.support.training import trained
 
 FLAGS = {"dtype": "float32", "enable_multimodal": True, "page_size": 4, "max_running_requests": 4}
 FLAGS |= {"max_total_tokens": 512}
@@ -247,6 +248,14 @@ def test_experts_that_are_stored_transposed_as_published(width, tmp_path):
     tensors = {name: (t.mT if ".experts." in name else t).contiguous() for name, t in model.state_dict().items()}
     write_tensors(tmp_path, tensors)
     check_on_ranks(QwenVision(tmp_path, model), [[TINY]], 2, tp_size=2)
+
+
+def test_the_latest_image_is_encoded_again_after_a_weight_update(own):
+    engine = Engine(own.folder, device="cpu", **FLAGS)
+    check(engine, own, [["1", TALL]], 1)
+    own.model = trained(own.model)
+    engine.update_weights(own.model.state_dict())
+    check(engine, own, [["1", TALL]], 1)
 
 
 def test_yarn_applies_to_an_images_positions_too(tmp_path):

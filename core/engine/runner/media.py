@@ -66,6 +66,10 @@ class MediaEmbedder:
         replacements = Replacements(places, torch.cat(embeddings) if embeddings else places.new_empty(len(places), 0))
         return StepMedia(replacements, self._mrope.for_images(pieces, replacements.indices) if self._mrope else None)
 
+    def forget(self) -> None:
+        """Drop the kept embeddings, since the weights that computed them have been replaced."""
+        self._latest = None
+
     def _embed(self, media: Media) -> Tensor:
         if not self._latest or self._latest[0].digest != media.digest:
             self._latest = None  # Frees its memory for the encoder.

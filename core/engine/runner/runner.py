@@ -82,7 +82,7 @@ class Runner:
         offsets = self.sequences.rope_offsets
         self._mrope = MRopeTables(plan.mrope, offsets) if plan.mrope and offsets is not None else None
         self._bidirectional_images = plan.bidirectional_images
-        self._embed_media = MediaEmbedder(towers, self._mrope, context.device)
+        self.embed_media = MediaEmbedder(towers, self._mrope, context.device)
         self._caches = [list(group.values()) for group in caches]
         by_role: dict[Role, Caches] = {"target": caches}
         self._states = None
@@ -247,7 +247,7 @@ class Runner:
         uploaded = dict(zip(arrays, upload_ints(list(arrays.values()), self._device), strict=True))
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
         uploaded.setdefault("rope_positions", uploaded["positions"])
-        media = self._embed_media(step.chunks, decoded)
+        media = self.embed_media(step.chunks, decoded)
         return PrefillInputs(dp_max_tokens=step.dp_max_tokens, media=media, recurrent=recurrent, **uploaded)
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:

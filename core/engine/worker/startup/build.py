@@ -149,7 +149,8 @@ def build(
     scheduler, transfers = _scheduler_for_role(plan, runner, ranks, context.device, arguments)
     number = replica * plan.layout.replica_ranks + ranks.cpu_group.rank
     updates = WeightUpdates(plan, store, context.device, number, heartbeat or (lambda: None))
-    rollouts = Rollouts(updates, pools, ranks.cpu_group, mapped.copy_head if mapped else None)
+    after_updates = [runner.embed_media.forget, *([mapped.copy_head] if mapped else [])]
+    rollouts = Rollouts(updates, pools, ranks.cpu_group, after_updates)
     loop = make_loop(plan, scheduler, runner, ranks, kv_tokens, rollouts)
     loop.transfers = transfers
     return loop

@@ -1,6 +1,6 @@
 """Runs a trainer's control operations on one rank, and stops the engine while its model cannot run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol, TypeVar
 
@@ -51,11 +51,12 @@ class Rollouts:
         updates: WeightUpdates,
         pools: Mapping[MemoryTag, MemoryPool],
         cpu_group: Group,
-        after_updates: Callable[[], None] | None = None,
+        after_updates: Sequence[Callable[[], None]],
     ) -> None:
         """`pools` is empty without `--enable-memory-saver`.
 
-        All ranks call `after_updates` together, once the model has new weights and is about to run again.
+        `after_updates` renew what was computed from the weights. All ranks call them together, once the model has new
+        weights and is about to run again.
         """
         self._after_updates = after_updates
         self._has_new_weights = False
@@ -183,9 +184,10 @@ class Rollouts:
         elif awaited:
             unfit = f"an update is waiting for {awaited}, which is loaded together with a tensor that has arrived"
         engine.is_stopped = self._is_paused or unfit is not None
-        if self._after_updates and self._has_new_weights and not engine.is_stopped:
+        if self._has_new_weights and not engine.is_stopped:
             self._has_new_weights = False
-            self._after_updates()
+            for renew in self._after_updates:
+                renew()
         return Condition(
             is_drained=engine.is_drained,
             unfit=unfit,
