@@ -11,6 +11,7 @@ from core.messages.control import LoadAdapter, UnloadAdapter
 from core.plan import Plan
 from core.planning.inputs.model.adapters import AdapterSpec, checked_adapter
 from core.planning.settings import Settings
+from core.server.client.detached import detach, to_completion
 from core.server.client.dispatcher import Dispatcher
 from core.text.adapters import AdapterNames
 
@@ -29,13 +30,12 @@ class AdapterLoader:
         self._cache_dir = settings.download_dir
         self._base_name = settings.served_model_name or settings.model_path
         self._loading = asyncio.Lock()
-        self._retiring: set[asyncio.Task[None]] = set()
         self.fingerprints = {each.id: adapter_fingerprint(each) for each in names.loaded.values()}
         """By id, taken as each adapter is loaded. A prefill and a decode worker compare them."""
 
     async def load(self, spec: AdapterSpec) -> None:
         """Check an adapter and load it. Raises `RequestError`, and changes nothing, if it is refused."""
-        await asyncio.shield(self._load(spec))
+        await to_completion(self._load(spec))
 
     def unload(self, name: str) -> None:
         """Refuse new requests for an adapter, and free it once the open ones have finished."""
@@ -43,9 +43,7 @@ class AdapterLoader:
         del self._names.loaded[name]
         self._dispatcher.unloaded_adapters.add(adapter.id)
         logger.info("Unloaded the LoRA adapter %r", name)
-        task = asyncio.create_task(self._retire(adapter.id))
-        self._retiring.add(task)
-        task.add_done_callback(self._retiring.discard)
+        detach(self._retire(adapter.id))
 
     async def _load(self, spec: AdapterSpec) -> None:
         async with self._loading:

@@ -19,6 +19,7 @@ from core.messages.rollouts import (
     RolloutOperation,
     UpdateWeights,
 )
+from core.server.client.detached import to_completion
 from core.server.client.dispatcher import Dispatcher
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def _in_turn(method: _Method[_Arguments, _Result]) -> _Method[_Arguments, _Resul
             async with self.turn:
                 return await method(self, *args, **kwargs)
 
-        return await asyncio.shield(locked())
+        return await to_completion(locked())
 
     return shielded
 
@@ -66,7 +67,7 @@ class Rollouts:
                 self._dispatcher.abort(None)
             logger.info("Paused generation, in the mode %s", mode)
 
-        await asyncio.shield(stop())
+        await to_completion(stop())
 
     @_in_turn
     async def proceed(self) -> None:
