@@ -165,6 +165,14 @@ def test_workers_that_make_different_prompts_of_a_request_both_refuse_it(run):
     run(scenario)
 
 
+def test_each_workers_metrics_name_its_role(run):
+    async def scenario(prefill, decode):
+        for worker, role in (prefill, "prefill"), (decode, "decode"):
+            assert f'sglang:num_requests_total{{engine_type="{role}"' in (await worker.http.get("/metrics")).text
+
+    run(scenario)
+
+
 def test_workers_with_different_weight_versions_refuse_a_request_unless_a_trainer_is_at_work(run):
     async def scenario(prefill, decode):
         prefill.dispatcher.weights.version = "newer"

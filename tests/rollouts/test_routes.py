@@ -110,6 +110,7 @@ def test_an_update_from_disk_waits_for_running_requests_unless_told_to_abort_the
         assert updating.result()["success"]
     assert_version(server, models, "new")
     assert server.post("/v1/completions", prompt=PROMPT, max_tokens=1)["metadata"] == {"weight_version": "new"}
+    assert server.stream("/v1/completions", prompt=PROMPT, max_tokens=2)[-1]["metadata"] == {"weight_version": "new"}
     with server.streaming("/generate", **ENDLESS) as events:
         server.post("/update_weights_from_disk", **update, abort_all_requests=True)
         assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"

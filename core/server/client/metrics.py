@@ -105,13 +105,19 @@ class Metrics:
             logger.info(line + (f"; accept length {self._accept_length:.2f}" if speculating else ""))
 
     def families(
-        self, model_name: str, kv_tokens: int, drafts_per_step: int, state_slots: int = 0, host_tokens: int = 0
+        self,
+        model_name: str,
+        kv_tokens: int,
+        drafts_per_step: int,
+        state_slots: int = 0,
+        host_tokens: int = 0,
+        engine_type: str = "unified",
     ) -> Iterator[Metric]:
         """Yield every Prometheus metric family. Some appear only if there are `state_slots`, or `host_tokens`.
 
         Metrics that start with `sglang:` have SGLang's names and labels, so that its dashboards work.
         """
-        server = {"model_name": model_name, "engine_type": "unified"}
+        server = {"model_name": model_name, "engine_type": engine_type}
         engine = server | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         yield from self._of_engine(engine, kv_tokens, drafts_per_step)
         if state_slots:

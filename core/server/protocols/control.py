@@ -82,6 +82,7 @@ async def metrics(request: Request) -> Response:
         service.drafts_per_step,
         service.all_state_slots,
         service.all_host_tokens,
+        service.plan.disaggregation.mode if service.plan.disaggregation else "unified",
     )
     of_routes = request.app.state.traffic.families(service.model_name)
     return Response(exposition([*families, *of_routes]), media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -155,10 +155,12 @@ def respond(
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in outputs[:: body.n])},
         } | ({"completion_tokens_details": {"reasoning_tokens": reasoning_tokens()}} if reasoning_tokens else {})
 
+    def metadata(output: Output) -> dict[str, str]:
+        return {"weight_version": output.weight_version or service.dispatcher.weights.version}
+
     def whole(outputs: list[Output]) -> dict[str, Any]:
         choices = [full_choice(*each) for each in enumerate(outputs)]
-        metadata = {"weight_version": outputs[0].weight_version or service.dispatcher.weights.version}
-        return envelope | first_only | {"choices": choices, "usage": usage(outputs), "metadata": metadata}
+        return envelope | first_only | {"choices": choices, "usage": usage(outputs), "metadata": metadata(outputs[0])}
 
     async def events(job: Job) -> AsyncIterator[list[Any]]:
         latest = [Output(prompt_tokens=len(each.request.prompt)) for each in generations]
@@ -169,6 +171,9 @@ def respond(
                 choices.append(full_choice(index, output))
             shared = envelope | {"usage": usage(latest)} if options.continuous_usage_stats else envelope
             chunks = [shared | {"choices": [each]} for each in choices]
+            for chunk, each in zip(chunks, choices, strict=True):
+                if each["finish_reason"]:
+                    chunk["metadata"] = metadata(latest[each["index"]])
             chunks[0] |= first_only
             first_only.clear()
             yield chunks
