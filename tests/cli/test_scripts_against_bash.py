@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.cli.pasted import read_pasted
+from core.cli.pasted import UNSET, read_pasted
 
 RECORDER = "python3() { shift 2; printf '%s\\0' \"$@\"; }\n"
 START = "A=1; B='x y'; C=; N=4; L=(p 'q r')\n"
@@ -47,6 +47,7 @@ simple = st.one_of(
     formatted("L{}({})", st.sampled_from(["=", "+="]), st.lists(words, max_size=3).map(" ".join)),
     formatted(': "${{{}:={}}}"', names, literals),
     formatted("unset {}", names),
+    formatted("eval '{}={}'", names, literals),
     formatted("{}={} true", names, literals),
     formatted("echo {}={} >/dev/null", names, literals),
 )
@@ -77,3 +78,9 @@ def test_the_arguments_are_those_that_bash_passes(before, arguments):
     script = f"{START}{before}\npython3 -m sglang.launch_server --model{arguments}\n"
     passed = subprocess.run(["bash", "-f", "-c", RECORDER + script], capture_output=True, text=True, check=True).stdout
     assert list(read_pasted(script).words) == passed.split("\0")[:-1], script
+
+
+@pytest.mark.parametrize("change", ["let TP=8", "((TP *= 4))", "((++TP))", "if ((TP--)); then :; fi", "printf -v TP 8"])
+def test_a_variable_that_changes_in_a_way_that_is_not_followed_is_unknown(change):
+    script = f"TP=2; EP=2; ((EP == 1)); {change}; python3 -m sglang.launch_server --tp $TP --ep $EP"
+    assert read_pasted(script).words == ("--tp", UNSET, "--ep", "2")

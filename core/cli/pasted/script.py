@@ -23,6 +23,7 @@ Outcome = tuple[State, State]
 
 _MOST_STEPS, _DEEPEST, _MOST_VARIABLES = 5_000, 64, 500
 _ASSIGNMENT = re.compile(r"(?s)(?:--env=)?([A-Za-z_]\w*)=(.*)")
+_CHANGED_BY_ARITHMETIC = re.compile(r"(\w+)\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*(\w+)")
 
 
 class Script:
@@ -73,6 +74,8 @@ class Script:
 
     def _statement(self, node: Node, state: Variables) -> Outcome:
         children = node.named_children
+        if node.children and node.children[0].type == "((":
+            return (state := _after_arithmetic(text_of(node), state)), state
         match node.type:
             case "command":
                 return self._command(node, state)
@@ -125,6 +128,10 @@ class Script:
         match words:
             case ["exit" | "return", *_]:
                 return None, None
+            case ["printf", "-v", name, *_] | ["getopts", _, name, *_]:
+                state[name] = (UNKNOWN,)
+            case ["let", *expressions]:
+                state = _after_arithmetic(" ".join(expressions), state)
             case [":" | "true" | "echo" | "printf", *_]:
                 return state, None
             case ["false", *_]:
@@ -138,7 +145,8 @@ class Script:
             case ["set", setting] if found := _ASSIGNMENT.fullmatch(setting):  # That of Windows' cmd.
                 state[found[1]] = (found[2],)
             case ["eval", *script]:
-                self.read(" ".join(script), own)
+                after = _merged(*self._sequence(parse(" ".join(script)), own)) or own
+                state |= {name: each for name, each in after.items() if each != own.get(name)}
             case [name, *given] if name in self._functions:
                 return self._call(self._functions[name], own | {"@": tuple(given)}, state)
             case _:
@@ -208,6 +216,11 @@ class Script:
 
 def _is_a_script(word: str) -> bool:
     return any(each.isspace() for each in word) and bool(LAUNCHER.search(word))
+
+
+def _after_arithmetic(expressions: str, state: Variables) -> Variables:
+    """Forget the variables that `let` or `((...))` assigns to, so that a flag which uses one is refused."""
+    return state | {first or second: (UNKNOWN,) for first, second in _CHANGED_BY_ARITHMETIC.findall(expressions)}
 
 
 def _merged(*states: State) -> State:

@@ -30,6 +30,8 @@ class Fix:
     settings: Settings
     caveats: tuple[Caveat, ...] = ()
     """The ways in which the fix changes what is served."""
+    warnings: tuple[str, ...] = ()
+    """For a refusal's fix, the warnings of the plan that it gives."""
 
     @property
     def summary(self) -> str:

@@ -12,7 +12,7 @@ from core.planning.explain.result import CommandExtras, PlanningResult
 from core.planning.explain.servable import LayoutWalk, planner_for_profiles
 from core.planning.inputs.plugins.registry import Registry
 from core.planning.settings import Settings
-from core.planning.wording import table
+from core.planning.wording import listed, table
 
 ALL = "all"
 
@@ -47,12 +47,21 @@ def survey_text(results: Sequence[PlanningResult], width: int) -> str:
     sections = [[f"The fewest GPUs that serve {results[0].settings.model_path}"]]
     if any(result.plan for result in results):
         sections += [list(table(rows, header)), [f"  {legend}"]]
+    if cut := [each.device.name for each in results if _cuts_context(each)]:
+        advice = "--context-length finds the GPUs for a longer one"
+        sections.append(
+            list(bullets("Warnings", [f"on {listed(cut)}, the context is cut to fit memory; {advice}"], width))
+        )
     if causes:
         named = (f"{'all' if len(on) == len(results) else ', '.join(on)}: {cause}" for cause, on in causes.items())
         sections.append(list(bullets("Refused", named, width)))
     if shared := [note for note in results[0].notes if all(note in each.notes for each in results)]:
         sections.append(list(bullets("Notes", shared, width)))
     return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _cuts_context(result: PlanningResult) -> bool:
+    return any(each.subject == "context" for each in result.warnings)
 
 
 def _cells(result: PlanningResult, kinds: Sequence[str]) -> Iterator[str]:

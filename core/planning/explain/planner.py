@@ -11,7 +11,7 @@ from core.checkpoint.metadata import Metadata, read_metadata
 from core.errors import CheckpointError, UsageError
 from core.plan import Plan
 from core.planning.explain.changes import Change, causes_among, changes_since
-from core.planning.explain.fixes import find_fixes
+from core.planning.explain.fixes import Fix, find_fixes
 from core.planning.explain.record import read_saved, record_of
 from core.planning.explain.remedies import PlanWarning, with_remedies
 from core.planning.explain.result import CommandExtras, PlanningResult
@@ -98,12 +98,14 @@ class Planner:
         fixes = []
         if problems and with_fixes:
             fixes = find_fixes(settings, needed, outcome.problems, lambda edited: self.outcome(edited).problems)
+            fixes = list(map(self._with_warnings, fixes))
         variables = " and ".join(KEY_VARIABLES[name] for name in extras.keys)
         keyless = f"fixes take the API key from {variables}, and their JSON leaves it out"
         plan = None if problems else outcome.plan
         short = outcome.shortfalls if plan else ()
         warnings = [
-            with_remedies(it, short, settings, self.outcome) if remedies else PlanWarning(it.message) for it in short
+            with_remedies(it, short, settings, self.outcome) if remedies else PlanWarning(it.subject, it.message)
+            for it in short
         ]
         return PlanningResult(
             settings=settings,
@@ -143,6 +145,9 @@ class Planner:
         """Return the target as its checkpoint stores it, or None if that cannot be read."""
         target = self._target(json.dumps(settings.json_model_override_args))
         return None if isinstance(target, str) else target
+
+    def _with_warnings(self, fix: Fix) -> Fix:
+        return replace(fix, warnings=tuple(each.message for each in self.outcome(fix.settings).shortfalls))
 
     def _negotiated(self, settings: Settings) -> Outcome:
         """Read the target and the draft and call `make_plan`. A checkpoint that cannot be read becomes a problem."""

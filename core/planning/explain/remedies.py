@@ -13,6 +13,7 @@ from core.planning.solve.make_plan import Outcome
 class PlanWarning:
     """A shortfall of a servable plan, with the changes that are known to avoid it."""
 
+    subject: str
     message: str
     remedies: tuple[Fix, ...] = ()
 
@@ -30,4 +31,4 @@ def with_remedies(
         return refusals + [Problem(it.message, it.edits) for it in outcome.shortfalls if it.subject not in tolerated]
 
     remedies = find_fixes(settings, (), [Problem(shortfall.message, shortfall.edits)], obstacles, FOR_A_WARNING)
-    return PlanWarning(shortfall.message, tuple(remedies))
+    return PlanWarning(shortfall.subject, shortfall.message, tuple(remedies))

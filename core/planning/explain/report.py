@@ -110,7 +110,8 @@ def bullets(heading: str, items: Iterable[str], width: int) -> Iterator[str]:
 
 def _fix_record(fix: Fix, result: PlanningResult) -> dict[str, Any]:
     caveats = [each.text for each in fix.caveats]
-    return {"summary": fix.summary, "args": plan_arguments(fix.settings, result), "caveats": caveats}
+    record = {"summary": fix.summary, "args": plan_arguments(fix.settings, result), "caveats": caveats}
+    return record | ({"warnings": list(fix.warnings)} if fix.warnings else {})
 
 
 def _with_caveats(fix: Fix) -> str:
@@ -131,10 +132,10 @@ def _warnings_and_notes(result: PlanningResult, width: int) -> Iterator[Iterable
         yield bullets("Notes", notes, width)
 
 
-def _paragraph(text: str, lead: str, width: int) -> str:
+def _paragraph(text: str, lead: str, width: int, indent: str = "") -> str:
     """Wrap the first line of `text` after `lead`. Any further lines are shell commands, and are not wrapped."""
     first, *commands = text.split("\n")
-    indent = " " * len(lead)
+    indent = indent or " " * len(lead)
     wrapped = textwrap.fill(
         first, width, initial_indent=lead, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -159,6 +160,7 @@ def _problem(problem: Problem, label: str, width: int) -> Iterator[str]:
 
 def _fix(fix: Fix, label: str, extras: CommandExtras, width: int) -> Iterator[str]:
     yield _paragraph(_with_caveats(fix), label, width)
+    yield from (_paragraph(each, "  # Warning: ", width, "  # ") for each in fix.warnings)
     if installs := [pin for edit in fix.edits for pin in edit.installs]:
         indexes = sorted({f"--extra-index-url={edit.index_url}" for edit in fix.edits if edit.index_url})
         yield f"  {shlex.join(['pip', 'install', *indexes, *installs])}"

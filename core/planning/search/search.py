@@ -143,7 +143,7 @@ class _GPUSearch:
         for each in self._walk.servable(counts):
             server, groups = self._server(each.settings, each.plan), each.plan.layout.attention_dp
             if server and groups > 2 and not each.settings.max_running_requests:
-                server = self._edited(server, max_running_requests=_REQUESTS_IN_A_GROUP * groups) or server
+                server = self._limited_to(server, _REQUESTS_IN_A_GROUP) or server
             if server:
                 yield server
 
@@ -159,11 +159,18 @@ class _GPUSearch:
     def _with_more_requests(self, pools: Iterable[Pool]) -> Iterator[Server]:
         """Yield servers with a higher request limit, for the pools that need copies only because of the default one."""
         for pool in () if self._settings.max_running_requests else pools:
-            if pool.copies > 1 and pool.busiest.throughput_bound == REQUEST_LIMIT:
-                plan = pool.server.estimator.plan
-                limit = _MORE_REQUESTS * plan.max_sequences * plan.layout.attention_dp
-                if server := self._edited(pool.server, max_running_requests=limit):
-                    yield server
+            is_limited = pool.copies > 1 and pool.busiest.throughput_bound == REQUEST_LIMIT
+            higher = _MORE_REQUESTS * pool.server.estimator.plan.max_sequences
+            if is_limited and (server := self._limited_to(pool.server, higher)):
+                yield server
+
+    def _limited_to(self, server: Server, in_a_group: int) -> Server | None:
+        """Set the request limit of each DP-attention group, though to no more than recurrent state leaves room for."""
+        groups = server.estimator.plan.layout.attention_dp
+        edited = self._edited(server, max_running_requests=in_a_group * groups)
+        if edited and (fitting := edited.estimator.plan.max_sequences) < in_a_group:
+            return self._edited(server, max_running_requests=fitting * groups)
+        return edited
 
     def _disaggregated(self) -> Iterator[Deployment]:
         """Yield the best pools of decode and of prefill workers, if the planner accepts them as a pair."""

@@ -36,6 +36,22 @@ def test_a_fix_says_what_it_gives_up(install, plan, model, flags, caveat):
     assert caveat in caveats(plan(folder, "--gpu h100", flags.format(folder=folder)))[-1]
 
 
+def test_only_another_spelling_of_a_parser_replaces_it(install, plan, model):
+    install()
+    folder = model(DENSE)
+    assert plan(folder, "--gpu h100 --reasoning-parser DeepSeek_R1").fixes[0] == "use --reasoning-parser deepseek-r1"
+    assert plan(folder, "--gpu h100 --reasoning-parser deepseek-r9").fixes == ["drop --reasoning-parser"]
+
+
+def test_a_fix_shows_the_warnings_that_it_would_bring(install, core, plan, model):
+    install()
+    arguments = model(DENSE), "--gpu l4 --enable-lora --max-lora-rank 512 --lora-target-modules all"
+    fixes = plan(*arguments).json["fixes"]
+    brought = [[it["message"] for it in plan(shlex.join(each["args"])).json["warnings"]] for each in fixes]
+    assert [each.get("warnings", []) for each in fixes] == brought and any(brought) and not all(brought)
+    assert "  # Warning: the context is" in core("plan", *arguments)[1]
+
+
 def test_a_name_is_suggested_only_if_its_pin_would_hold(install, plan, model):
     paged, latent = attention(offers=[attention_offer(page_size=64)]), [attention_offer(variant="mla")]
     install(acme=plugin(paged, attention("acme_mla", offers=latent)))

@@ -25,7 +25,9 @@ def flag_problems(settings: Settings, registry: Registry) -> Iterator[Problem]:
         formats = [each for each in registry.chat_formats if each.kind == kind]
         known = [AUTO, NONE, *sorted(each.name for each in formats)]
         if (name := getattr(settings, setting)) not in known and not any(name in each.aliases for each in formats):
-            yield Problem(_not_among(setting, name, known) + registry.unknown_flag_hint, (Edit.drop(setting),))
+            # A name that is merely close may be another model's format, so only another spelling is a fix.
+            respelt = [Edit(setting, each) for each in known if _letters(each) == _letters(name)]
+            yield Problem(_not_among(setting, name, known) + registry.unknown_flag_hint, (*respelt, Edit.drop(setting)))
     for name, value in settings.options.items():
         if name in registry.skipped_flags:
             message = f"{flag(name)} belongs to a plugin that did not load: {registry.skipped_flags[name]}"
@@ -64,6 +66,10 @@ def flag_notes(settings: Settings, registry: Registry) -> Iterator[str]:
         yield f"{flag(name)} has no effect without --enable-priority-scheduling"
     if _template_is_elsewhere(settings):
         yield f"--chat-template {settings.chat_template} is not on this host, so it was not checked"
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _not_among(setting: str, value: str, known: Sequence[str]) -> str:
