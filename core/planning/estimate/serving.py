@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from core.errors import UsageError
 from core.plan import Plan
@@ -11,6 +12,7 @@ from core.planning.estimate.collectives import Links
 from core.planning.estimate.drafts import DraftLength, draft_lengths
 from core.planning.estimate.duration import Duration
 from core.planning.estimate.kernels import Call
+from core.planning.estimate.queueing import Traffic
 from core.planning.estimate.steps import NOTHING, Batch, StepTimer
 from core.planning.estimate.tuned import TimedOn
 from core.planning.estimate.workload import Targets, Workload
@@ -21,9 +23,8 @@ REQUEST_LIMIT = "the request limit"
 _LIGHTEST_LOAD = 1e-4
 _BISECTIONS = 14
 _BUSIEST = 0.9
-"""The most of its capacity that prefill or the HTTP process is asked for. Beyond it, arrivals build long queues."""
+"""The most of its capacity that a server is asked for. Beyond it, random arrivals build long queues."""
 _REQUEST = Duration(http=known.REQUEST_US * known.MICROSECOND)
-_MOST_REQUESTS_PER_S = _BUSIEST / _REQUEST.seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,7 +92,7 @@ class Estimator:
         first_token, reply = _REQUEST + prefill - later, pace.step * pace.steps + later
         # The HTTP process takes requests in turn, and no client's round can be shorter than a turn of all.
         taken_in = _REQUEST * ((running + 1) / 2) + self._prefill_of_burst(1, pace)[0]
-        first_token = self._handoff + max(first_token, taken_in, key=lambda each: each.seconds)
+        first_token = self._handoff + _longer(first_token, taken_in)
         first_token += Duration(http=max(running * _REQUEST.seconds - first_token.seconds - reply.seconds, 0))
         wave = first_token + reply
         estimate = self._estimate(running / wave.seconds, running, wave, first_token, reply)
@@ -107,64 +108,83 @@ class Estimator:
 
         Return None if the server cannot prefill that fast.
         """
-        in_lane, budget = running / self._lanes, self.plan.chunk_size
+        in_lane = running / self._lanes
         pace = self._pace(max(in_lane, 1))
-        steps, decoding = max(pace.steps, 1), max(in_lane, 1) if pace.steps else 0
-        plain = mixed = pace.step
-        chunks, share, offered = math.ceil(self._computed / budget), 0.0, 0.0
-        if chunks:
-            # Requests arrive as fast as they end. That gives the prompt chunks in a step, and the steps that have any.
-            pieces = in_lane / steps * chunks
-            offered = pieces * self._computed / chunks
-            share = max(-math.expm1(-pieces), offered / (budget * self._groups))
-            if share > 1:
-                return None
-            groups = min(pieces / share, self._groups)
-            mixed = self._step(decoding, pace.length, offered / share / groups, groups)
-        step = plain * (1 - share) + mixed * share
-        busy = offered / (budget * self._groups) * mixed.seconds / step.seconds
-        if busy > _BUSIEST:
+        first_token = _REQUEST + self._handoff
+        if not self._computed:
+            reply = pace.step * pace.steps
+            rate = running / (max(pace.steps, 1) * pace.step.seconds)
+            first_token += pace.step * (0.5 * min(in_lane, pace.steps, 1))
+            return self._estimate(rate, running, pace.step, first_token, reply)
+        traffic = self._traffic(in_lane, pace)
+        if not traffic or max(traffic.chunks_used, traffic.time_used) > _BUSIEST:
             return None
-        # A request waits for the step under way, and then for earlier prompts as in an M/D/1 queue.
-        under_way = plain * ((1 - share) * plain.seconds * min(decoding, in_lane, 1)) + mixed * (share * mixed.seconds)
-        alone = self._step(0, pace.length, self._computed / chunks, 1) if chunks and in_lane < 1 else mixed
-        own = alone * max(1 - in_lane, 0) + mixed * min(in_lane, 1)
-        stages = self.plan.layout.pp
-        own *= (chunks * (1 + busy / (2 * (1 - busy))) + min(chunks, 1) * (stages - 1)) / stages
-        first_token = _REQUEST + self._handoff + under_way * (0.5 / step.seconds) + own
-        return self._estimate(running / (steps * step.seconds), running, step, first_token, step * pace.steps)
+        chunks, stages = math.ceil(traffic.prompt_chunks), self.plan.layout.pp
+        # A pipeline's lanes share their prompts, whose chunks follow each other through the stages.
+        own, filling = traffic.mixed * (chunks / stages), traffic.mixed * ((stages - 1) / stages)
+        prefilled = own + traffic.wait_for_chunks(own)
+        if self._groups == 1:  # The prompts of several groups run side by side, and do not add up.
+            in_turn = traffic.plain * chunks + traffic.per_prompt + traffic.wait_for_time()
+            prefilled = _longer(prefilled, in_turn * (1 / stages))
+        reply = traffic.step * pace.steps + traffic.backlog_after(prefilled)
+        if reply.seconds > traffic.mixed.seconds * pace.steps:  # No step has more than whole chunks.
+            whole = self._step(max(in_lane, 1), pace.length, self.plan.chunk_size, self._groups) * pace.steps
+            reply = whole if whole.seconds < reply.seconds else reply
+        rate = self._lanes * traffic.arrivals / traffic.step.seconds
+        running = max(running, rate * reply.seconds)
+        return self._estimate(rate, running, traffic.step, first_token + prefilled + filling, reply)
 
     def busiest(self, targets: Targets, rate: float = math.inf) -> Estimate | None:
         """Estimate the highest rate of random arrivals, up to `rate`, that meets the targets. None if there is none."""
 
         def within(running: float) -> Estimate | None:
             found = self.steady(running)
-            return found if found and targets.allow(found.first_token_ms, found.per_token_ms) else None
+            fits = found and found.running_requests <= self._capacity
+            return found if found and fits and targets.allow(found.first_token_ms, found.per_token_ms) else None
 
-        if rate > _MOST_REQUESTS_PER_S:
-            best = self.busiest(targets, _MOST_REQUESTS_PER_S)
-            is_capped = best and best.requests_per_s == _MOST_REQUESTS_PER_S
-            return replace(best, throughput_bound=_REQUEST.bound) if best and is_capped else best
-        low, high = _LIGHTEST_LOAD, float(self._capacity)
-        if (best := within(high)) and best.requests_per_s <= rate:
-            return replace(best, throughput_bound=self._limit)
+        most, bound = self._ceiling
+        low, high, wanted = _LIGHTEST_LOAD, float(self._capacity), min(rate, most)
         if not (best := within(low)):
             return None
         for _ in range(_BISECTIONS):
             middle = math.sqrt(low * high)
-            if (found := within(middle)) and found.requests_per_s <= rate:
+            if (found := within(middle)) and found.requests_per_s <= wanted:
                 low, best = middle, found
             else:
                 high = middle
-        if (above := within(high)) and above.requests_per_s >= rate:
-            return replace(best, requests_per_s=rate, output_tokens_per_s=rate * self._workload.output)
+        if (above := self.steady(high)) and above.running_requests > self._capacity:
+            return replace(best, throughput_bound=self._limit)
+        if above and above.requests_per_s >= wanted and targets.allow(above.first_token_ms, above.per_token_ms):
+            best = replace(best, requests_per_s=wanted, output_tokens_per_s=wanted * self._workload.output)
+            return replace(best, throughput_bound=bound) if most < rate else best
         return best
 
     def sweep(self) -> Iterator[Estimate]:
         """Estimate random arrivals at loads from one running request to as many as fit."""
         loads = [2 ** (half / 2) for half in range(math.ceil(2 * math.log2(self._capacity)))]
         found = filter(None, map(self.steady, [*loads, self._capacity]))
-        return (each for each in found if each.requests_per_s <= _MOST_REQUESTS_PER_S)
+        return (each for each in found if each.requests_per_s <= self._ceiling[0])
+
+    @cached_property
+    def _ceiling(self) -> tuple[float, str]:
+        """The most requests a second that need not queue for the HTTP process or for room to run, and which it is."""
+        full = self.steady(self._capacity)
+        limits = [(1 / _REQUEST.seconds, _REQUEST.bound), (full.requests_per_s if full else math.inf, self._limit)]
+        rate, bound = min(limits)
+        return _BUSIEST * rate, bound
+
+    def _traffic(self, in_lane: float, pace: _Pace) -> Traffic | None:
+        """Return the mean step of a lane that decodes this many requests, or None if their prompts would not fit."""
+        arrivals, prompt_chunks = in_lane / max(pace.steps, 1), self._computed / self.plan.chunk_size
+        pieces = arrivals * math.ceil(prompt_chunks)
+        share = max(-math.expm1(-pieces), arrivals * prompt_chunks / self._groups)
+        if share > 1:
+            return None
+        groups, decoding = min(pieces / share, self._groups), in_lane if pace.steps else 0
+        # A request that is alone prefills with no other beside it.
+        beside = decoding if decoding >= 1 else 0
+        mixed = self._step(beside, pace.length, arrivals * self._computed / share / groups, groups)
+        return Traffic(pace.step, mixed, share, arrivals, prompt_chunks, self._groups, min(decoding, 1))
 
     def _pace(self, decoding: float) -> _Pace:
         """Return the fastest way for a lane to decode this many requests, which is what adaptive speculation finds."""
@@ -218,6 +238,10 @@ class Estimator:
             first_token_bound=first.bound,
             per_token_bound=(reply if reply.seconds else whole).bound,
         )
+
+
+def _longer(first: Duration, second: Duration) -> Duration:
+    return max(first, second, key=lambda each: each.seconds)
 
 
 def _requests_held(plan: Plan, workload: Workload) -> int:

@@ -73,10 +73,8 @@ def estimate_plan(
         assert workload.rate
         found = estimator.busiest(Targets(), workload.rate) or estimator.burst(1)
         if found.requests_per_s < workload.rate:
-            most = figure(found.requests_per_s)
-            notes.append(
-                f"the server falls behind: these figures are for {most} requests a second, the most it sustains"
-            )
+            most = f"{figure(found.requests_per_s)} requests a second, the most that it takes without long queues"
+            notes.append(f"the server falls behind: these figures are for {most}")
     if workload.accept and not plan.speculation:
         notes.append("accept has no effect without --speculative-algorithm")
     if estimator.timer.is_corrected:

@@ -1,13 +1,24 @@
 """`--workload`: estimates against recorded measurements, and how they follow the plan."""
 
 import json
+import random
 import subprocess
 import sys
+from collections import deque
+from functools import cache
+from itertools import accumulate
+from statistics import fmean
 
 import pytest
 
 from core.api import GPUProfile
+from core.planning.estimate.kernels import Call
+from core.planning.estimate.serving import Estimator
+from core.planning.estimate.steps import NOTHING, Batch
 from core.planning.estimate.workload import Targets, Workload, read_numbers
+from core.planning.explain.planner import run_planner
+from core.planning.inputs.plugins.registry import discover
+from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, plugin
 
 SINGLE, FEW, BATCH = (f"concurrency={n},input=1024,output={out}" for n, out in [(1, 256), (8, 256), (64, 1024)])
@@ -121,6 +132,46 @@ def test_random_arrivals_slow_down_with_the_rate_until_the_server_falls_behind(e
     assert heavy["running_requests"] == pytest.approx(12 * 0.255 * heavy["per_token_ms"], rel=0.01)  # Little's law.
     assert light["first_token_ms"] < heavy["first_token_ms"] < flood["first_token_ms"]
     assert flood["requests_per_s"] < 40 and "falls behind" in flood["notes"][0]
+
+
+def simulate(rate, prompt, reply, step_seconds):
+    """Return the mean milliseconds to the first token and per token, under chunked prefill in order of arrival."""
+    rng, now, steps = random.Random(0), 0.0, 0
+    coming = deque(accumulate(rng.expovariate(rate) for _ in range(2000)))
+    prefilling, decoding, firsts, later = deque(), deque(), [], []
+    while coming or prefilling or decoding:
+        now = now if prefilling or decoding else max(now, coming[0])
+        while coming and coming[0] <= now:
+            prefilling.append([coming.popleft(), prompt])
+        budget, done = 8192, []
+        while budget and prefilling:
+            taken = min(budget, prefilling[0][1])
+            budget, prefilling[0][1] = budget - taken, prefilling[0][1] - taken
+            done += [] if prefilling[0][1] else [prefilling.popleft()[0]]
+        now, steps = now + step_seconds(len(decoding), 8192 - budget), steps + 1
+        while decoding and decoding[0][0] == steps:
+            later.append((now - decoding.popleft()[1]) / (reply - 1))
+        firsts += [now - each for each in done]
+        decoding += [(steps + reply - 1, now)] * len(done)
+    return 1e3 * fmean(firsts), 1e3 * fmean(later)
+
+
+@pytest.mark.parametrize(("rate", "prompt", "reply"), [(20, 1024, 256), (0.7, 20_000, 100), (5, 4096, 16)])
+def test_the_waits_of_random_arrivals_are_those_of_a_simulated_schedule(model, rate, prompt, reply):
+    result = run_planner(
+        make_settings({"model_path": str(model(DENSE)), "gpu": "h200"}, {}), discover(), to_serve=False
+    )
+    estimator = Estimator(result.plan, result.device, Workload(input=prompt, output=reply, rate=rate))
+
+    @cache
+    def step_seconds(decoding, tokens):
+        decode = Call(decoding, decoding, prompt + reply / 2, prompt + reply / 2)
+        prefill = Call(tokens, max(tokens / prompt, 1), 0, prompt) if tokens else NOTHING
+        return estimator.timer.time(Batch(decode, prefill)).seconds
+
+    found = estimator.busiest(Targets(), rate)
+    simulated = simulate(rate, prompt, reply, step_seconds)
+    assert (found.first_token_ms, found.per_token_ms) == pytest.approx(simulated, rel=0.2)
 
 
 def test_what_was_never_measured_is_marked(estimate, core, model):
