@@ -195,7 +195,9 @@ class _GPUSearch:
         for guess in _sized(filter(None, guesses), self._rate, targets)[:_LAYOUTS_REFINED]:
             worker = self._edited(guess.server, disaggregation_mode=mode)
             if worker and (pool := size_pool(worker, self._rate, targets)):
-                return pool
+                return min(
+                    [pool, *_sized(self._with_more_requests([pool]), self._rate, targets)], key=lambda it: it.gpus
+                )
         return None
 
     def _edited(self, server: Server, **changes: Any) -> Server | None:
