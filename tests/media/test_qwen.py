@@ -179,7 +179,7 @@ def test_a_checkpoint_with_no_preprocessor_config_gets_the_published_one(own):
 
 def test_every_size_gets_the_grid_that_transformers_gives_it(own):
     resizer = Resizer(ranks.plan_for(own.folder, **FLAGS).towers[0])
-    theirs = transformers.AutoImageProcessor.from_pretrained(own.folder)
+    theirs = transformers.AutoImageProcessor.from_pretrained(own.folder, backend="pil")
     for width in (1, 3, 4, 12, 20, 79, 80, 84, 85, 199, 200):
         for height in (*range(1, 100), 200):
             assert resizer.count_tokens(width, height) * 4 == theirs.get_number_of_image_patches(height, width, {})

@@ -89,6 +89,7 @@ def test_a_qwen3_5_moe_with_mtp_strays_from_float32_no_further_than_transformers
     write(model, config, tmp_path)
     flags = {"attention_backend": "triton", "moe_runner_backend": "triton"} if device == "cuda" else {}
     flags |= {"chunked_prefill_size": chunk, "max_total_tokens": 8192, "max_running_requests": 4, **CHAIN}
+    flags["speculative_draft_length"] = "fixed"  # Otherwise the count of accepted tokens would depend on timings.
     engine = Engine(
         tmp_path, device=device, dtype="bfloat16", skip_tokenizer_init=True, speculative_algorithm="NEXTN", **flags
     )

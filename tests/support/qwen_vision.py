@@ -51,7 +51,9 @@ class QwenVision:
         images = [part for part in parts if not isinstance(part, str)]
         if not images:
             return list(map(int, "".join(parts))), self.model
-        inputs = transformers.AutoImageProcessor.from_pretrained(self.folder)(images, return_tensors="pt")
+        # Where torchvision is installed, transformers would resize with it, which rounds some pixels differently.
+        processor = transformers.AutoImageProcessor.from_pretrained(self.folder, backend="pil")
+        inputs = processor(images, return_tensors="pt")
         counts, (start, image, end) = iter(inputs["image_grid_thw"].prod(1) // 4), self.marks.values()
         prompt = []
         for part in parts:

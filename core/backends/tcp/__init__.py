@@ -5,4 +5,5 @@ from core.api import CPU, TransferBackend, hookimpl
 
 @hookimpl
 def core_transfer_backends() -> list[TransferBackend]:
-    return [TransferBackend(name="tcp", priority=0, factory=f"{__name__}.transport:TCPTransport", has_run_on={CPU})]
+    factory = f"{__name__}.transport:TCPTransport"
+    return [TransferBackend(name="tcp", priority=0, factory=factory, has_run_on={CPU, "sm90"})]

@@ -80,7 +80,7 @@ def core_moe_dispatchers() -> list[DispatchBackend]:
     sizes: dict[str, Any] = dict.fromkeys(["hidden", "experts", "top_k", "ep_size", "nodes"], ANY)
     offer = Offer(device=ANY, dtype=_FLOATS, graph="device_lengths", **sizes)
     factory = f"{__name__}.dispatch:TorchDispatcher"
-    return [DispatchBackend(name="torch", priority=0, has_run_on={CPU}, offers=[offer], factory=factory)]
+    return [DispatchBackend(name="torch", priority=0, has_run_on={CPU, "sm90"}, offers=[offer], factory=factory)]
 
 
 @hookimpl

@@ -17,6 +17,7 @@ from core.api.models import DraftNetwork, Model
 from core.errors import CheckpointError
 from core.layers.batch import Batch
 from core.layers.groups import Group
+from core.utils.paths import typed_path
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def read_token_map(name: str, vocab_size: int, least: int, cpu_group: Group) -> 
 
 def _locate(name: str) -> Path | None:
     """Find a local file, or else fetch `OWNER/REPOSITORY/FILE` from the hub."""
-    if (path := Path(name)).is_file():
+    if (path := typed_path(name)).is_file():
         return path
     if path.is_absolute() or name.startswith(".") or len(path.parts) < 3:
         return None

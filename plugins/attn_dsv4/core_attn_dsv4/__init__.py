@@ -56,6 +56,7 @@ def _triton_backend() -> AttentionBackend:
         offers=[Offer(**common), Offer(**common, **indexer, workspace_bytes=SCORE_BYTES)],
         factory=f"{__name__}.attention:TritonCompressed",
         requires=[Library("triton", ">=3.6")],
+        has_run_on={"sm90"},
     )
 
 

@@ -12,6 +12,7 @@ _BACKEND: dict[str, Any] = {
     "priority": 25,  # It runs only where it is pinned, or was timed faster.
     # The library is linked against this torch, but does not declare that.
     "requires": [Library("sgl-deep-gemm", "==0.1.4"), Library("torch", "==2.11.*"), Tool("nvcc")],
+    "has_run_on": {"sm90"},
 }
 _OFFER: dict[str, Any] = {
     "device": "sm90",  # On Blackwell the library takes only scales that are powers of two.

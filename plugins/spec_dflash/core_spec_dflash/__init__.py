@@ -26,5 +26,7 @@ def core_speculative_workers() -> list[SpeculativeBackend]:
     )
     factory = f"{__name__}.worker:DFlashWorker"
     return [
-        SpeculativeBackend(name="dflash", priority=50, offers=[offer], factory=factory, has_run_on={CPU}, adaptive=True)
+        SpeculativeBackend(
+            name="dflash", priority=50, offers=[offer], factory=factory, has_run_on={CPU, "sm90"}, adaptive=True
+        )
     ]

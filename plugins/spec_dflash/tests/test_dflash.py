@@ -236,7 +236,8 @@ def test_with_tritons_kernels_and_overlap_the_step_could_be_captured(pair, steps
 def test_under_graphs_with_padding_output_and_acceptance_are_those_of_a_cpu(pair):
     made, prompts = pair("hybrid"), [prompt(5 + 7 * n) for n in range(5)]
     params = [greedy(20 + 3 * n, temperature=0) for n in range(5)]
-    engine = made.engine(device="cuda", dtype="float32", max_total_tokens=1024, max_running_requests=4)
+    limits = {"max_total_tokens": 1024, "max_running_requests": 4}
+    engine = made.engine(device="cuda", dtype="float32", speculative_draft_length="fixed", **limits)
     assert engine.plan.graph_batch_sizes and engine.plan.overlap
     outputs, on_cpu = engine.generate(prompts, params), made.engine().generate(prompts, params)
     for each, output in zip(prompts, outputs, strict=True):

@@ -58,7 +58,7 @@ def core_attention_backends() -> list[AttentionBackend]:
         "check": _check_cache,
     }
     verify: dict[str, Any] = {**shared, "phase": "verify", "graph": "device_lengths"}
-    invariant: dict[str, Any] = {**_GQA, "window": ANY, "batch_invariant": True, "has_run_on": set()}
+    invariant: dict[str, Any] = {**_GQA, "window": ANY, "batch_invariant": True}
     return [
         AttentionBackend(
             name="triton",

@@ -38,9 +38,9 @@ _AS_STORED: list[dict[str, Any]] = [
 ]
 _FORMATS: list[dict[str, Any]] = [
     *(each | {"packing": "stored"} for each in _AS_STORED),
-    {"device": GPUS, "dtype": _HALVES, "weight_format": MX_FORMATS, "has_run_on": set()},
+    {"device": GPUS, "dtype": _HALVES, "weight_format": MX_FORMATS},
 ]
-_FORMATS += [each | {"batch_invariant": True, "has_run_on": set()} for each in _FORMATS]
+_FORMATS += [each | {"batch_invariant": True} for each in _FORMATS]
 _BACKEND: dict[str, Any] = {
     "name": "triton",
     "priority": 50,

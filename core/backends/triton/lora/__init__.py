@@ -20,6 +20,7 @@ def core_lora_backends() -> list[LoRABackend]:
             name="triton",
             aliases=["csgmv"],
             priority=50,
+            has_run_on={"sm90"},
             offers=[offer],
             factory=f"{__name__}.layer:TritonLoRA",
             requires=[Library("triton", ">=3.6")],

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from threading import Thread
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ class TrainerGroup:
         self._device = device if op.backend == "nccl" else torch.device("cpu")
         self._timeout = timedelta(seconds=op.timeout)
         try:
-            store = c10d.TCPStore(op.master_address, op.master_port, op.world_size, False, self._timeout)
+            store = _connected_store(op)
             # Trainers prefix the store with the group's name. torch adds that name again, and the device's type.
             for prefix in (op.group_name, f"{op.group_name}/", f"{self._device.type}/"):
                 store = c10d.PrefixStore(prefix, store)
@@ -52,6 +54,28 @@ class TrainerGroup:
         """Leave without waiting for the trainer, which may be gone."""
         with suppress(RuntimeError):
             self._group.abort()
+
+
+def _connected_store(op: JoinGroup) -> Any:
+    """Connect to the trainer's store, or raise `RuntimeError` once the timeout has passed.
+
+    `TCPStore` retries past its own timeout, and waits for ever on a port that accepts but belongs to something else.
+    """
+    c10d: Any = distributed
+    store: Future[Any] = Future()
+
+    def connect() -> None:
+        try:
+            timeout = timedelta(seconds=op.timeout)
+            store.set_result(c10d.TCPStore(op.master_address, op.master_port, op.world_size, False, timeout))
+        except Exception as error:
+            store.set_exception(error)
+
+    Thread(target=connect, daemon=True).start()  # An executor's thread would keep the process from exiting.
+    try:
+        return store.result(op.timeout)
+    except TimeoutError:
+        raise RuntimeError(f"no torch.distributed store answered there in {op.timeout:g} s") from None
 
 
 def first_line(error: BaseException) -> str:

@@ -73,6 +73,7 @@ TRITON = AttentionBackend(
     ],
     factory=f"{__name__}.launcher:TritonBlockSparse",
     requires=[Library("triton", ">=3.6")],
+    has_run_on={"sm90"},
     workspace_bytes=SCORES_BYTES + _OTHER_SCRATCH_BYTES,
 )
 TORCH = AttentionBackend(
