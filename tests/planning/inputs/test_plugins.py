@@ -1,6 +1,8 @@
 """Plugins that others write: broken ones, and one that brings a weight format."""
 
+import json
 import re
+import shlex
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -24,6 +26,7 @@ from core.api import (
     hookimpl,
 )
 from core.cli import main
+from core.planning.inputs.plugins import shipped_plugins
 from core.testing.models import edit_config
 from tests.planning.support import DENSE, FP8, attention, attention_offer, plugin
 
@@ -216,3 +219,24 @@ def test_a_four_bit_checkpoint_names_its_absent_plugin(install, plan, model, qua
     install()
     refusal = plan(model(DENSE | {"quantization_config": quantization}), "--gpu h100").refusal
     assert ("install core-quant-int4 with" in refusal) == is_named
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///my%20core", "dir_info": {}}, "/my core/plugins/attn_fa3[cuda]"),
+        (
+            {"url": "https://example.com/core.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "core-attn-fa3[cuda] @ git+https://example.com/core.git@abc#subdirectory=plugins/attn_fa3",
+        ),
+        (
+            {"url": "file:///core", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "core-attn-fa3[cuda] @ git+file://localhost/core@abc#subdirectory=plugins/attn_fa3",
+        ),
+    ],
+)
+def test_an_absent_plugin_is_installed_from_where_core_came_from(monkeypatch, origin, source):
+    installed = SimpleNamespace(read_text={"direct_url.json": json.dumps(origin)}.get)
+    monkeypatch.setattr(shipped_plugins.metadata, "distribution", lambda name: installed)
+    command = shipped_plugins.install_hint_for_backend("attention:fa3").splitlines()[-1]
+    assert shlex.split(command) == ["pip", "install", source]

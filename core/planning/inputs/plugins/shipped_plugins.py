@@ -139,7 +139,8 @@ def _install_command(plugin: ShippedPlugin) -> str:
         origin = {}
     folder, extra = f"plugins/{plugin.folder}", "[cuda]" if plugin.has_cuda_extra else ""
     if vcs := origin.get("vcs_info"):
-        source = f"{plugin.distribution}{extra} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}#subdirectory={folder}"
+        url = origin["url"].replace("file:///", "file://localhost/")  # Python 3.11's pip needs a host here.
+        source = f"{plugin.distribution}{extra} @ {vcs['vcs']}+{url}@{vcs['commit_id']}#subdirectory={folder}"
     else:
         checkout = unquote(urlparse(origin["url"]).path) if "dir_info" in origin else "."
         source = f"{checkout}/{folder}{extra}"
