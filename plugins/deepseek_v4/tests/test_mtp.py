@@ -145,10 +145,8 @@ def test_with_tritons_kernels_the_step_matches_and_could_be_captured(reference, 
 
 @pytest.mark.gpu
 def test_under_graphs_with_padding_output_and_acceptance_are_those_of_a_cpu(reference, engine):
-    prompts, on_gpu = (
-        [prompt(length) for length in (3, 14, 33)],
-        Engine(reference.folder, skip_tokenizer_init=True, **FLAGS),
-    )
+    prompts = [prompt(length) for length in (3, 14, 33)]
+    on_gpu = Engine(reference.folder, skip_tokenizer_init=True, speculative_draft_length="fixed", **FLAGS)
     assert on_gpu.plan.graph_batch_sizes and on_gpu.plan.overlap
     outputs, on_cpu = (each.generate(prompts, greedy(20)) for each in (on_gpu, engine))
     for tokens, output, expected in zip(prompts, outputs, on_cpu, strict=True):
