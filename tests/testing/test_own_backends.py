@@ -1,11 +1,14 @@
 """`core verify` on this repository's backends. A GPU runs every case, and a CPU has time for only some."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 from core.testing import assert_verified
+from core.testing.conformance.cases.machine import Machine
+from core.testing.conformance.verification import Selection, select
 from core.testing.kernels import ON_GPU
 
 # Each entry is a backend, an offer's number and a case. A case of None means all of the offer's cases.
@@ -82,8 +85,16 @@ def test_a_triton_backend_in_the_interpreter(name, offer, case):
     assert_verified(name, offer=offer, case=case, interpret=True)
 
 
+def runnable_here():
+    """Return the id of everything that `core verify` would run on this machine."""
+    chosen = select(Machine.find(), Selection())
+    return sorted({design.installed.id for design, cases in chosen.items() if not isinstance(cases, str)})
+
+
 @pytest.mark.gpu
-def test_every_case_of_every_backend(monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", runnable_here() if ON_GPU else [])
+def test_every_case_of_every_backend(name, monkeypatch, tmp_path):
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
-    subprocess.run([sys.executable, "-m", "core", "verify", "--record", tmp_path], check=True)
-    assert list(tmp_path.glob("sm*/attention-triton.json"))
+    jobs = ["--jobs", "4"] if "PYTEST_XDIST_WORKER" in os.environ else []  # Each job holds a CUDA context.
+    subprocess.run([sys.executable, "-m", "core", "verify", name, "--record", tmp_path, *jobs], check=True)
+    assert list(tmp_path.glob(f"sm*/{name.replace(':', '-')}.json"))
