@@ -30,7 +30,8 @@ Each message is written beside the check that finds the problem. To reword a ref
 - `inputs/plugins/shipped_plugins.py`: a missing plugin, and the command that installs it.
 - `explain/remedies.py`: nothing of its own. It passes warnings to the search for fixes as if they were problems.
 - `explain/changes.py`: the plan differs from the one given to `--expect`.
-- `core/cli/flags/translation.py`: an SGLang flag that core lacks. Its reason is in `sglang_flags.py` beside it.
+- `core/cli/flags/translation.py`: an SGLang flag that core lacks. Its reason is in
+  `core/cli/flags/sglang_flags.py`.
 
 `explain/report.py` lays out the whole refusal, and `Edit.__str__` words each fix. Most notes, which accompany a plan
 without refusing it, are in `solve/notes.py`. Each `Shortfall` is worded where it is found, and what a fix gives up in
