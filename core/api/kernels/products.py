@@ -47,6 +47,13 @@ class Work:
     """The need's `swiglu_limit` for a MoE layer's first GEMM, and otherwise 0."""
 
 
+def tuning_key(weight_format: str, dtype: str, work: Work) -> str:
+    """Return the `shape` under which tuning tables hold the configuration of a GEMM."""
+    role = ", gated" if work.gated else ", up" if work.activation else ""
+    experts = f" of {work.experts} experts, top {work.top_k}{role}" if work.experts else ""
+    return f"{weight_format} {dtype} {work.rows}x{work.columns}{experts}"
+
+
 class Routes(NamedTuple):
     """The assignment of token-expert pairs to tiles, for a grouped GEMM. A linear layer passes the defaults."""
 

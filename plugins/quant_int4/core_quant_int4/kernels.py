@@ -113,6 +113,28 @@ def matmul(
     write_tile(y, out_ptr, targets, keep, first_row, bias_ptr, topk_weights, ROWS, GATED)
 
 
+@triton.jit
+def expand(
+    words_ptr: tl.tensor,
+    groups_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """Dequantize one step of `BLOCK_ROWS` output features into a `[ROWS, COLUMNS]` matrix."""
+    await_inputs()
+    PADDED_ROWS: tl.constexpr = (ROWS + STEP - 1) // STEP * STEP
+    step, rows = tl.program_id(1), (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    words = tl.load(words_ptr + (step * PADDED_ROWS + rows) * 16 + tl.arange(0, 16)[None, :])
+    groups = tl.load(groups_ptr + (step * PADDED_ROWS + rows) * GROUPS + tl.arange(0, GROUPS)[None, :])
+    columns = step * STEP + tl.arange(0, STEP)[None, :]
+    weights = _decode(words, groups, out_ptr.dtype.element_ty)
+    tl.store(out_ptr + rows * COLUMNS + columns, weights, (rows < ROWS) & (columns < COLUMNS))
+
+
 @triton.jit(do_not_specialize=["count", "first_expert"])
 def gather(
     x_ptr: tl.tensor,

@@ -1,11 +1,15 @@
 """The Triton linear and MoE kernels, against a float32 formula on the dequantized weights."""
 
+from dataclasses import replace
+from pkgutil import resolve_name
+
 import pytest
 
 import core_quant_int4
 from core.api import LinearNeed
 from core.testing import LinearCase, MoECase
-from core.testing.kernels import assert_compiles, linear_need, make_kernel, moe_need
+from core.testing.kernels import assert_compiles, context, linear_need, make_kernel, moe_need
+from core_quant_int4.tiles import Expanded, Strip, Tile
 
 LINEAR, *_formats = core_quant_int4.core_quant_methods()
 (MOE,) = core_quant_int4.core_moe_runners()
@@ -38,6 +42,39 @@ def test_experts_of_one_rank_among_two(weight_format):
         case.check(tokens)
 
 
+def tuned_case(need, wanted, index=0):
+    """Return a layer whose kernel takes a candidate of the type `wanted`, wherever there is one."""
+
+    def choose(shape, tokens, candidates):
+        listed = list(candidates)
+        fitting = [each for each in listed if isinstance(each, wanted)] or listed[:1]
+        return fitting[index % len(fitting)]
+
+    kind, backend = (LinearCase, LINEAR) if isinstance(need, LinearNeed) else (MoECase, MOE)
+    kernel = resolve_name(backend.factory)(need, replace(context(need.dtype), choose=choose))
+    return kind(kernel, FORMATS[need.weight_format])
+
+
+@pytest.mark.parametrize(("weight_format", "columns"), [("awq_g128", 1152), ("gptq_g64", 192), ("compressed_g32", 160)])
+def test_the_gemv_and_the_expanded_matrix(weight_format, columns):
+    need = linear_need(weight_format, 8, columns, bias=True)
+    tuned_case(need, Strip).check(2)
+    tuned_case(need, Expanded).check(129)
+
+
+def test_the_gemv_on_experts_of_one_rank_among_two():
+    tuned_case(moe_need("awq_g32", hidden=32, intermediate=32, experts=4, ep_size=2), Strip, index=-1).check(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("wanted", "tokens"), [(Tile, 17), (Strip, 1), (Expanded, 1031)])
+def test_every_candidate_on_real_layers(wanted, tokens):
+    experts = moe_need("compressed_g32", hidden=2048, intermediate=768, experts=16)
+    for need in (linear_need("awq_g128", 4096, 12288, bias=True), experts):
+        for index in range({Tile: 6, Strip: 9, Expanded: 1}[wanted]):
+            tuned_case(need, wanted, index).check(tokens, replay=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "need",
@@ -64,6 +101,9 @@ def launch_smallest_and_largest(architecture):
         linear.run(*linear.inputs(tokens))
     experts = case_for(moe_need("gptq_g32_act_order", hidden=384, intermediate=32, experts=2, **common))
     experts.run(*experts.inputs(200))
+    for wanted, tokens in ((Strip, 1), (Expanded, 256)):
+        tuned = tuned_case(linear_need("awq_g128", 64, 256, **common), wanted)
+        tuned.run(*tuned.inputs(tokens))
 
 
 def test_kernels_compile_within_shared_memory_and_without_a_register_race():

@@ -13,12 +13,12 @@ from core.api import NVFP4, NVFP4_A16, UNQUANTIZED, BuildContext, LinearNeed, Mo
 from core.api.kernels.launch import multiprocessors
 from core.api.kernels.linear import TiledLinear
 from core.api.kernels.moe import TiledMoE
-from core.api.kernels.products import Product, Products, Routes, Work
+from core.api.kernels.products import Product, Products, Routes, Work, tuning_key
 from core.backends.triton.gemm import MX_FORMATS
 from core.backends.triton.gemm.invariant import InvariantTiles
 from core.backends.triton.gemm.matmul import Matmul, Matrix
 from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_for
-from core.backends.triton.gemm.measured import measured_first, tuning_key
+from core.backends.triton.gemm.measured import measured_first
 from core.backends.triton.gemm.microscaled.products import MicroscaledProducts
 from core.backends.triton.gemm.tiles import Problem, Tile, tiles_for
 

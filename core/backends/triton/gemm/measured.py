@@ -6,18 +6,10 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from core.api.kernels.products import Work
 from core.api.tuning import Knobs
 
 _LARGEST_TIMED = 8192
 """The largest token count that was tuned. A step rarely exceeds it by more than the decodes beside a full chunk."""
-
-
-def tuning_key(weight_format: str, dtype: str, work: Work) -> str:
-    """Return the `shape` under which tuning tables hold the configuration of a GEMM."""
-    role = ", gated" if work.gated else ", up" if work.activation else ""
-    experts = f" of {work.experts} experts, top {work.top_k}{role}" if work.experts else ""
-    return f"{weight_format} {dtype} {work.rows}x{work.columns}{experts}"
 
 
 def measured_first(architecture: str, shape: str, tokens: int, candidates: Iterable[Knobs]) -> Iterable[Knobs]:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from core.api import MXFP4, MXFP8, BuildContext, LinearNeed, MoENeed, Weights
 from core.api.kernels.launch import Launch, ceil_div, multiprocessors
-from core.api.kernels.products import Routes, Work
-from core.backends.triton.gemm.measured import measured_first, tuning_key
+from core.api.kernels.products import Routes, Work, tuning_key
+from core.backends.triton.gemm.measured import measured_first
 from core.backends.triton.gemm.microscaled import decode, kernel, tiles
 from core.backends.triton.gemm.microscaled.layout import Packed
 
