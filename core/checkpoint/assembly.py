@@ -6,9 +6,10 @@ features, and its columns are its input features.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from pkgutil import resolve_name
 
@@ -28,6 +29,13 @@ _STRIPS = 16
 _THREADED_FROM_BYTES, _MAX_THREADS = 2**18, 8
 _DUMMY_EXPONENTS = 117, 121  # Arbitrary E8M0 bytes would overflow.
 _PLAIN, _BIAS = TensorSpec("weight"), TensorSpec("bias", block=(1, 0))
+
+
+@cache
+def dequantizer(path: str) -> Callable[[Mapping[str, Tensor]], Tensor]:
+    """Return a format's `dequantize`, always as the same object, since a weight update compares what kernels keep."""
+    function: Callable[[Mapping[str, Tensor]], Tensor] = resolve_name(path)
+    return function
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +82,7 @@ class Assembler:
         biases = self._read(matrix, shard, _BIAS)[..., 0] if bias else None
         if biases is not None and matrix.column_starts and shard.tp_rank:
             biases.zero_()  # Row-parallel outputs are summed over ranks, so only rank 0 keeps the bias.
-        return Weights(tensors, biases, resolve_name(stored.dequantize))
+        return Weights(tensors, biases, dequantizer(stored.dequantize))
 
     def _read_tensor(self, name: str, shard: Shard) -> Tensor:
         described = self._model.tensors[name]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from core import Engine
 from core.errors import CheckpointError
 from core.testing.kernels import ARCHITECTURE, DEVICE
 from core.testing.models import (
@@ -196,3 +197,11 @@ def test_the_kernels_serve_a_checkpoint(tmp_path):
     plan = replace(plan, bindings=tuple(map(on_the_kernels, plan.bindings)))
     assert {each.backend for each in plan.bindings if each.weight_format == "awq_g32"} == {"triton_int4"}
     assert max(logprob_gaps(oracle, PROMPTS[:1], generate(plan, PROMPTS[:1], greedy(2)))) < 0.02
+
+
+@pytest.mark.parametrize("quantization", [AWQ, GPTQ | {"desc_act": True}], ids=["awq", "gptq"])
+def test_a_checkpoint_replaces_dummy_weights(quantization, tmp_path):
+    oracle = write(tmp_path, "qwen3-moe", quantization)
+    engine = Engine(tmp_path, device="cpu", load_format="dummy", max_total_tokens=256)
+    engine.update_weights_from_disk(tmp_path)
+    assert_matches(oracle, PROMPTS[1], *engine.generate(PROMPTS[1:], greedy(3)))
