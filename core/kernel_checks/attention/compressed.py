@@ -38,6 +38,8 @@ class CompressedCase(PagedCase):
     quarter turns, the index compressor's gates pick one token for each channel, and its values are 1 or -1.
     """
 
+    _WEIGHTS = ("transform",)
+
     def __init__(
         self,
         need: AttentionNeed,

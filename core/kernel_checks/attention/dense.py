@@ -35,6 +35,8 @@ _SCORES_AT_ONCE = 2**27
 class AttentionCase(PagedCase):
     """A test case for a GQA or MLA kernel: random sequences on shuffled pages, and their float32 reference output."""
 
+    _WEIGHTS = ("matrices", "layer")
+
     def __init__(
         self,
         need: AttentionNeed,

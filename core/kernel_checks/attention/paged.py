@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from core.api import ActivationQuant, AttentionBatch, AttentionNeed, BuildContext, HostBatch, KVScales, PlannedKernel
 from core.kernel_checks.attention.pages import ShuffledPages
+from core.kernel_checks.causes import blaming
 from core.kernel_checks.compare import assert_close
 from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import Guards, StrayWrite, guarded
+from core.kernel_checks.updates import STALE, update_in_place
 
 MakeCache = Callable[[AttentionNeed, BuildContext, int], Any]
 
@@ -51,6 +53,8 @@ class PagedCase(ABC):
     batch: AttentionBatch
     expected: Tensor
     _usual: Tensor
+    _WEIGHTS: tuple[str, ...] = ("matrices",)
+    """The attributes that hold the model's weights, which the kernel gets with each call."""
 
     def __init__(
         self,
@@ -109,6 +113,15 @@ class PagedCase(ABC):
         with guarded(self._cache_guards.memory, "the cache"):
             self.run(kernel, out := self.new_out())
         assert_close(out, self.expected, activation_quant, self._usual)
+
+    def check_update(self, fresh: Self, kernel: PlannedKernel, activation_quant: ActivationQuant = "none") -> None:
+        """Run this case, and then `fresh` with its weights copied over this one's. This case is spent."""
+        self.check(kernel, activation_quant)
+        for name in self._WEIGHTS:
+            update_in_place(getattr(self, name), getattr(fresh, name))
+            setattr(fresh, name, getattr(self, name))
+        with blaming(STALE):
+            fresh.check(kernel, activation_quant)
 
     def check_without_tokens(self, kernel: PlannedKernel) -> None:
         """Check that the kernel accepts an empty batch, and writes nothing."""

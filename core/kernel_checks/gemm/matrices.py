@@ -21,9 +21,12 @@ from core.api import (
     Weights,
     torch_dtype,
 )
+from core.checkpoint.assembly import dequantizer
+from core.kernel_checks.causes import blaming
 from core.kernel_checks.compare import assert_close, assert_close_in_blocks
 from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import guarded
+from core.kernel_checks.updates import STALE, update_in_place
 from core.ops import eager
 
 # Expert weights repeat with this period, so that generating hundreds takes no longer than a few.
@@ -62,7 +65,7 @@ class _Random:
         self._codec = codec
         self._generator = torch.Generator(context.device).manual_seed(layer)
         self._magnitude = 0.75**layer  # So that two layers differ in their scales too.
-        self.dequantize = resolve_name(codec.dequantize)
+        self.dequantize = dequantizer(codec.dequantize)
 
     def uniform(self, *shape: int, bound: float = 1.7) -> Tensor:
         return torch.empty(shape, device=self._context.device).uniform_(-bound, bound, generator=self._generator)
@@ -114,6 +117,7 @@ class MatrixCase(ABC):
     Each `layer` number gives different weights.
     """
 
+    weights: Any
     run: Callable[..., Tensor]
     _width: int
     _activation_quant: ActivationQuant
@@ -141,6 +145,15 @@ class MatrixCase(ABC):
         result, shape = _result(self.run, self.inputs, inputs, replay), (len(inputs[0]), self._width)
         assert_close_in_blocks(result, shape, self._reference, inputs, self._activation_quant)
         return result
+
+    def check_update(self, fresh: "MatrixCase", tokens: int) -> None:
+        """Run this layer, overwrite its weights with those of `fresh`, and run it again. Both cases are spent."""
+        self.check(tokens)
+        inputs = fresh.inputs(tokens)
+        expected, usual = fresh._reference(*inputs)
+        update_in_place(self.weights, fresh.weights)
+        with blaming(STALE):
+            assert_close(_result(self.run, self.inputs, inputs, replay=False), expected, self._activation_quant, usual)
 
     def wrong_outputs(self, tokens: int) -> list[int]:
         """Run `tokens` random tokens, and return the output features that are far from the reference."""

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from core.api import SNAPSHOT_INTERVAL, ActivationQuant, RecurrentBatch, RecurrentInputs, RecurrentKernel
+from core.kernel_checks.causes import blaming
 from core.kernel_checks.graphs import capture
 from core.kernel_checks.guards import guarded
 from core.kernel_checks.recurrent.layer import RandomLayer, StateSequence
+from core.kernel_checks.updates import STALE, update_in_place
 
 
 class RecurrentCase:
@@ -25,7 +27,8 @@ class RecurrentCase:
     - `snapshots`: sequences take snapshots, and in prefill every other one starts from a snapshot of its own;
     - `padding`: this many of the last sequences are a graph's padding rows, in slot 0;
     - `layers`: this many layers, with different weights, share the kernel and the batch;
-    - `large_steps`: some values of `dt` are so large that careless exponentials overflow.
+    - `large_steps`: some values of `dt` are so large that careless exponentials overflow;
+    - `seed`: that of the first layer's weights and inputs.
     """
 
     def __init__(
@@ -37,12 +40,13 @@ class RecurrentCase:
         padding: int = 0,
         layers: int = 1,
         large_steps: bool = False,
+        seed: int = 0,
     ) -> None:
         self._kernel, self._phase, self._device = kernel, kernel.need.phase, kernel.context.device
         self._sequences, slots = _sequences(shapes, self._phase, snapshots and self._phase != "decode", padding)
         self._layers = [
-            RandomLayer(kernel.need, kernel.context, self._sequences, slots, seed, large_steps)
-            for seed in range(layers)
+            RandomLayer(kernel.need, kernel.context, self._sequences, slots, seed + layer, large_steps)
+            for layer in range(layers)
         ]
         self._prepared = [kernel.prepare(each.weights) for each in self._layers]
         self._host = _host_batch(self._sequences)
@@ -104,6 +108,14 @@ class RecurrentCase:
         with guarded(self._read_only, "its inputs"):
             commit()
         self._check_states(accepted, activation_quant, "its commit is wrong")
+
+    def check_update(self, fresh: Self, activation_quant: ActivationQuant = "none") -> None:
+        """Check this case, and then `fresh` with its prepared weights copied over this one's."""
+        self.check(activation_quant)
+        update_in_place(self._prepared, fresh._prepared, spared=[each.weights for each in fresh._layers])
+        fresh._prepared = self._prepared
+        with blaming(STALE):
+            fresh.check(activation_quant)
 
     @property
     def query_starts(self) -> list[int]:

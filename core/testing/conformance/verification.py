@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from core.api import ChatFormat
+from core.api import ChatFormat, TransferBackend
 from core.api.models import ModelFamily
 from core.errors import UsageError
 from core.planning.inputs.plugins.declarations import libraries_of
@@ -19,11 +19,13 @@ from core.testing.conformance.cases.subjects import (
     outside_chat_formats,
     outside_families,
     subjects_named,
+    transfers_named,
 )
 from core.testing.conformance.checks import runner
 from core.testing.conformance.checks.runner import Outcomes, overall_status
 from core.testing.conformance.processes import run_in_processes
 from core.testing.conformance.reports import OfferReport, Report, Results, report_offer
+from core.testing.conformance.transfers import verify_transfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +74,12 @@ def run_selection(
 ) -> list[Report]:
     """Run the selected cases, and return a report for each backend, model family and chat format.
 
-    With `jobs` of 0, a backend's cases run in this process, regardless of `time_limit`. All others always run here.
+    With `jobs` of 0, a backend's cases run in this process, regardless of `time_limit`. Families and chat formats
+    always run here.
     """
     deadline = None if time_limit is None else time.monotonic() + time_limit
     chosen, families = select(machine, selection), _select_families(machine, selection)
-    chat_formats = _select_chat_formats(machine, selection)
+    chat_formats, transfers = _select_chat_formats(machine, selection), _select_transfers(machine, selection)
     planned = {design: list(cases) for design, cases in chosen.items() if not isinstance(cases, str)}
     results: dict[Design, list[tuple[Case, Outcomes]]] = {design: [] for design in planned}
     # Every offer gets its turn before any gets a second, in case time runs out. Workers take longest, and go first.
@@ -103,6 +106,7 @@ def run_selection(
             name for each in runnable for name in libraries_of(installed.backend, each.offer)
         )
         reports.append(Report(installed.id, str(machine), used, [*map(report_of, own)], finished))
+    reports += [verify_transfer(machine, each, bool(jobs), deadline) for each in transfers]
     if families:
         from core.testing.conformance.families import verify_family  # Imported late: transformers takes seconds.
 
@@ -113,6 +117,19 @@ def run_selection(
         declared = machine.registry.chat_formats
         reports += verify_chat_formats(chat_formats, declared, selection.chat_template, selection.offer, deadline)
     return reports
+
+
+def _select_transfers(machine: Machine, selection: Selection) -> list[TransferBackend]:
+    registry = machine.registry
+    if not selection.names:
+        return list(registry.transfers.values())
+    named = {each.name: each for name in selection.names for each in transfers_named(registry, name)}
+    if selection.case is None and selection.offer in (None, 1):
+        return list(named.values())
+    for name in selection.names:
+        if name.removeprefix("transfer:") in named and not subjects_named(registry, name):
+            raise UsageError(f"{name} is a transfer backend, which has no offers or cases to choose among")
+    return []
 
 
 def _select_families(machine: Machine, selection: Selection) -> list[ModelFamily]:

@@ -9,6 +9,7 @@ import torch
 
 pytest.importorskip("nixl")
 
+from core.testing import assert_verified
 from core_kv_nixl.transport import NixlTransport
 
 SIZE = 2**20
@@ -31,6 +32,11 @@ def sockets():
         near.settimeout(60)
         far.settimeout(60)
         yield near, far
+
+
+@pytest.mark.usefixtures("ends")
+def test_it_passes_core_verify():
+    assert_verified("transfer:nixl")
 
 
 def test_exactly_the_bytes_asked_for_arrive(ends, sockets):

@@ -23,6 +23,7 @@ from core.api import (
     Offer,
     PagedKVCache,
     QuantBackend,
+    TransferBackend,
 )
 from core.api.models import ModelFamily
 from core.errors import UsageError
@@ -69,10 +70,11 @@ def subjects_named(registry: Registry, name: str) -> list[Installed]:
         is_brought = canonicalize_name(each.plugin) == plugin and not _readers(each, found)
         if is_brought or name in (each.id, each.backend.name):
             found += _readers(each, registry.backends) if _has_backends(each, registry) else [each]
-    if found or families_named(registry, name) or chat_formats_named(registry, name):
+    if found or families_named(registry, name) or chat_formats_named(registry, name) or transfers_named(registry, name):
         return found
     prefix = name.partition(":")[0]
-    if installed := {"family": registry.families, "chat": {each.name for each in registry.chat_formats}}.get(prefix):
+    chat_formats = {each.name for each in registry.chat_formats}
+    if installed := {"family": registry.families, "chat": chat_formats, "transfer": registry.transfers}.get(prefix):
         known = [f"{prefix}:{each}" for each in sorted(installed)]
         message = f"{name} is not installed{suggestion(name, known)}; installed are {', '.join(known)}"
         raise UsageError("\n".join([message, *registry.failures]))
@@ -112,11 +114,22 @@ def outside_chat_formats(registry: Registry) -> list[ChatFormat]:
     return [each for each in registry.chat_formats if _plugin_of(registry, each) != CORE_DISTRIBUTION]
 
 
+def transfers_named(registry: Registry, name: str) -> list[TransferBackend]:
+    """Return the transfer backend called NAME or transfer:NAME, or those of the plugin distribution of this name."""
+    return [
+        each
+        for own, each in registry.transfers.items()
+        if name.removeprefix("transfer:") == own
+        or canonicalize_name(name) == canonicalize_name(registry.transfer_plugins[own])
+    ]
+
+
 def ids_named(registry: Registry, name: str) -> set[str]:
     """Return what `Report.backend` is for each of the things that a name selects."""
     families = {f"family:{each.name}" for each in families_named(registry, name)}
     chat_formats = {f"chat:{each.name}" for each in chat_formats_named(registry, name)}
-    return families | chat_formats | {each.id for each in subjects_named(registry, name)}
+    transfers = {f"transfer:{each.name}" for each in transfers_named(registry, name)}
+    return families | chat_formats | transfers | {each.id for each in subjects_named(registry, name)}
 
 
 def _plugin_of(registry: Registry, declared: ModelFamily | ChatFormat) -> str:

@@ -15,6 +15,7 @@ from core.testing.conformance.checks.building import (
     Check,
     Shapes,
     is_thorough,
+    is_updatable,
     make_kernel,
     make_prefill_kernel,
     paged_case,
@@ -45,6 +46,8 @@ def attention_checks(case: Case) -> Iterator[Check]:
         large_logits = Variation(large_logits=True)
         cause = "it is wrong only for large logits, whose exponentials overflow or vanish"
         yield "large logits", partial(trials.compare, cause, trials.pair, large_logits)
+        if is_updatable(case) and (need.latent_dim or need.sinks or need.variant == "compressed"):
+            yield "weights updated in place", trials.update
     for layout in layouts:
         yield from layout.read_back(kernel, trials.mixed)
     if case.has_large_batches:
@@ -116,6 +119,10 @@ class _Trials:
             "two layers on one plan",
             lambda: check_one_plan(kernel, layer(self.pair), layer(self.pair, Variation(seed=1)), quant),
         )
+
+    def update(self) -> None:
+        held, fresh = (paged_case(self._chain, self._machine, self.pair, Variation(seed)) for seed in range(2))
+        held.check_update(fresh, self._kernel, self._activation_quant)
 
     def large_batches(self) -> Iterator[Check]:
         few, phase, (tokens, sequences) = self._few, self._need.phase, self._machine.largest_batch

@@ -70,6 +70,12 @@ def replay_name(case: Case) -> str | None:
     return "graph replay" if case.design.machine.has_gpu else "graph replay, emulated"
 
 
+def is_updatable(case: Case) -> bool:
+    """Whether the case's offer claims that its weights may be overwritten in place."""
+    offer = case.design.offer
+    return case.design.installed.backend.updatable if offer.updatable is None else offer.updatable
+
+
 def is_thorough(case: Case) -> bool:
     """Whether a case also gets the checks that are cheap everywhere except in Triton's interpreter."""
     return case.has_large_batches or not case.design.machine.interprets

@@ -12,7 +12,14 @@ from core.kernel_checks.gemm.quantized_input import check_quantized_input
 from core.kernel_checks.invariance import check_matrix_invariance
 from core.kernel_checks.sharing import check_results_last, check_two_layers
 from core.testing.conformance.cases.design import Case
-from core.testing.conformance.checks.building import Check, is_thorough, make_kernel, matrix_case, replay_name
+from core.testing.conformance.checks.building import (
+    Check,
+    is_thorough,
+    is_updatable,
+    make_kernel,
+    matrix_case,
+    replay_name,
+)
 
 _SMALLEST_TILE = 16
 
@@ -84,5 +91,8 @@ def matrix_checks(case: Case) -> Iterator[Check]:
     if is_thorough(case):
         yield "large activations" if is_linear else "large router logits", large_values
         yield "results outlast later calls", results_last
-        # This is last, because a kernel that fails it has lost the first layer's weights.
+        # These are last, because they may cost the kernel the first layer's weights.
         yield "two layers on one kernel", lambda: check_two_layers(layer(), partial(layer, 1), small)
+        if is_updatable(case):
+            # The new weights have never run, so that nothing which a first call adds to them is copied.
+            yield "weights updated in place", lambda: layer().check_update(matrix_case(kernel, case, 1), small)

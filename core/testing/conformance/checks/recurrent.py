@@ -13,6 +13,7 @@ from core.testing.conformance.checks.building import (
     Check,
     Shapes,
     is_thorough,
+    is_updatable,
     make_kernel,
     make_prefill_kernel,
     replay_name,
@@ -30,6 +31,8 @@ def recurrent_checks(case: Case) -> Iterator[Check]:
         yield "two layers on one kernel", partial(trials.compare, "layers share something", trials.pair, layers=2)
         cause = "it is wrong only for large values of dt, whose exponentials overflow"
         yield "large steps", partial(trials.compare, cause, trials.pair, large_steps=True)
+        if is_updatable(case):
+            yield "weights updated in place", trials.update
     if case.has_large_batches:
         yield from trials.large_batches()
     if case.values["batch_invariant"]:
@@ -83,8 +86,12 @@ class _Trials:
         if replay := replay_name(self._case):
             yield replay, partial(self.check, self._mixed, replay=True, padding=1)
 
+    def update(self) -> None:
+        held, fresh = (RecurrentCase(self._kernel, self.pair, seed=seed) for seed in range(2))
+        held.check_update(fresh, self._case.design.offer.activation_quant)
+
     def same_bits(self) -> None:
-        self._case.machine.require_own_rounding()
+        self._case.design.machine.require_own_rounding()
         check_recurrent_invariance(self._kernel, make_prefill_kernel(self._case), self._mixed)
 
     def large_batches(self) -> Iterator[Check]:

@@ -8,11 +8,14 @@ import io
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
 
-from core.api import SpeculativeNeed
+from msgspec.structs import replace
+
+from core.api import SpeculativeBackend, SpeculativeNeed
 from core.embedded import Engine
 from core.kernel_checks.causes import NotRun, blaming
 from core.messages.sampling_params import SamplingParams
@@ -62,6 +65,21 @@ def worker_checks(case: Case) -> Iterator[Check]:
     if case.design.offer.graph == "device_lengths":
         yield "graph replay", replayed
     yield from large
+    if cast(SpeculativeBackend, case.design.installed.backend).adaptive:
+        yield "shortened and skipped drafts", partial(_check_adaptive, case, need)
+
+
+def _check_adaptive(case: Case, need: SpeculativeNeed) -> None:
+    """Check the output of an engine that varies the drafts' length.
+
+    Whatever the timings, it tries every length when it first meets a batch size, so a lone request takes them all.
+    """
+    cause = "the backend declares `adaptive`, so it must implement propose_chain, and take any depth in after_verify"
+    prompts, params = requests(need, 0)
+    with blaming(cause), engines(case, need, "adaptive") as (engine, plain):
+        outputs = engine.generate(prompts[:1], replace(params[0], max_tokens=4 * need.depth + 4))
+        outputs += engine.generate(prompts[1:], params[1:])
+        _scored(plain, need, prompts, outputs)()
 
 
 def _large_checks(engine: Engine, plain: Engine, need: SpeculativeNeed, control: Callable[[], None]) -> Iterator[Check]:
@@ -99,8 +117,11 @@ def _scored(
 
 
 @contextmanager
-def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]]:
-    """Start an engine with the case's worker, and one without speculation. All other backends are core's own."""
+def engines(case: Case, need: SpeculativeNeed, draft_length: str = "fixed") -> Iterator[tuple[Engine, Engine]]:
+    """Start an engine with the case's worker, and one without speculation. All other backends are core's own.
+
+    Drafts are whole by default, since a random one would soon be skipped, and so go untested.
+    """
     machine, worker = case.design.machine, case.design.installed
     others = [
         each for each in machine.registry.backends if each.plugin != CORE_DISTRIBUTION or each.kind == worker.kind
@@ -120,7 +141,7 @@ def engines(case: Case, need: SpeculativeNeed) -> Iterator[tuple[Engine, Engine]
         "speculative_num_steps": need.steps,
         "speculative_eagle_topk": need.top_k,
         "speculative_num_draft_tokens": need.draft_tokens,
-        "speculative_draft_length": "fixed",  # A random draft would soon be skipped, and so go untested.
+        "speculative_draft_length": draft_length,
         "disable_overlap_schedule": not need.overlap,
         # The small limits make the engine reuse request indices, and prefill each prompt in several chunks.
         "max_running_requests": _MANY_REQUESTS if is_crowded else 4,
