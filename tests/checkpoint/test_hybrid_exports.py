@@ -60,6 +60,9 @@ EXPORTS = {
         mixed_precision(QWEN_MIXED),
         mixed=dict.fromkeys([*(f"{QWEN_LAYER}.{n}.mlp." for n in range(2)), "lm_head"], encode_nvfp4_a16),
     ),
+    "nemotron-nvfp4": QuantizedExport(
+        "nemotron-3-nano", {}, encode_nvfp4, {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
+    ),
     "nemotron-mixed": QuantizedExport(
         "nemotron-3-super",
         {},
@@ -79,6 +82,7 @@ EXPORTS = {
         pytest.param("qwen3.5-moe-nvfp4", {"nvfp4"}, marks=slow),
         pytest.param("qwen3.5-moe-fp8-block", {"fp8_block"}, marks=slow),
         pytest.param("qwen3-next-fp8-block", {"fp8_block"}, marks=slow),
+        pytest.param("nemotron-nvfp4", {"nvfp4"}, marks=slow),
     ],
 )
 def test_an_export_matches_transformers_on_two_ranks(export, formats, tmp_path):

@@ -72,6 +72,18 @@ def test_speculation_with_a_dispatching_draft_and_perhaps_idle_ranks(model, layo
     assert any(each.accepted_draft_tokens for each in alone)
 
 
+@matrix()
+def test_speculation_with_prefix_hits_and_preemption(model, layout, pair, tmp_path):
+    made = write_pair(tmp_path, MODELS[model]) if model == "hybrid" else pair({"gqa": "gqa_mtp", "mla": "mtp"}[model])
+    groups = LAYOUTS[layout].get("attn_dp_size", 1)
+    limits = {"max_running_requests": 2 * groups, "chunked_prefill_size": 64 * groups, "max_total_tokens": 112}
+    prompts = [drafts.prompt(65) + drafts.prompt(1 + seed, seed) for seed in range(2 * groups + 1)]
+    plan = dispatching(made.folder, page_size=4, **made.flags, **drafts.CHAIN, **limits, **LAYOUTS[layout])
+    outputs = check(replace(plan, overlap=True), made.target, prompts, tokens=28)
+    for count in ("preemptions", "cached_tokens", "accepted_draft_tokens"):
+        assert any(getattr(each, count) for each in outputs), count
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "draft"), [("torch", "none"), ("none", "torch")])
 def test_only_one_of_the_two_models_dispatches(target, draft, pair):

@@ -21,7 +21,7 @@ FLAGS = {"device": "cpu", "max_total_tokens": 2048, "max_running_requests": 4, "
 NGRAM = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 3}
 TRITON = "core.backends.triton.recurrent.factory:make_kernel"
 TEXT = random_prompt(200)
-HYBRIDS = ["qwen3.5", "qwen3-next", "nemotron-h", "nemotron-3-nano", "nemotron-3-super"]
+HYBRIDS = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h", "nemotron-3-nano", "nemotron-3-super"]
 
 
 def slow_except(*quick):

@@ -17,6 +17,7 @@ from core.testing.models import (
     ranks,
     write_quantized,
 )
+from core.testing.models.microscaled import MICROSCALED
 from core.text.frontend import Prompt
 from tests.support.adapters import ATTENTION, KINDS, write_adapters
 from tests.support.stacks import as_on_a_gpu
@@ -108,6 +109,14 @@ def test_on_an_fp8_base(tmp_path):
     engine = Engine(folder, lora_paths=paths, **SMALL)
     assert "fp8_tensor" in {each.weight_format for each in engine.plan.bindings}
     assert_mixed_batch_matches(engine, oracles, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("export", ["compressed-mxfp4", "modelopt-mxfp8", "compressed-nvfp4", "compressed-mixed"])
+def test_on_other_weight_formats_and_two_ranks(export, tmp_path):
+    base = write_quantized(folder := tmp_path / "base", MICROSCALED[export])
+    kinds = {"a": {"r": 4, "target_modules": ATTENTION}, "qv": KINDS["qv"]}
+    assert_matches_on_ranks(folder, *write_adapters(tmp_path, base, kinds), tp_size=2)
 
 
 @pytest.mark.parametrize("top_k", [1, pytest.param(2, marks=pytest.mark.slow)])

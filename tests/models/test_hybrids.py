@@ -95,6 +95,16 @@ def test_mtp_has_the_reference_logits_and_leaves_greedy_output_as_it_is(family, 
         length += 1 + next((n for n, token in enumerate(path) if token != text[length + n]), 3)
 
 
+@slow
+@pytest.mark.parametrize("family", WITH_MTP)
+def test_mtp_with_prefix_hits_and_preemption(family, mtp_pair):
+    pair, prompts = mtp_pair(family), [prompt(65) + prompt(1 + seed, seed) for seed in range(3)]
+    engine = pair.engine(**CHAIN, max_total_tokens=112, page_size=4, max_running_requests=2, chunked_prefill_size=64)
+    for tokens, output in zip(prompts, outputs := engine.generate(prompts, greedy(28)), strict=True):
+        assert_matches(pair.target, tokens, output)
+    assert any(each.preemptions for each in outputs) and any(each.cached_tokens for each in outputs)
+
+
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_a_draft_built_to_be_right_is_always_accepted_on_two_ranks(family, mtp_pair, tmp_path):
     shutil.copytree(mtp_pair(family).folder, tmp_path, dirs_exist_ok=True)

@@ -201,6 +201,18 @@ def test_all_to_all_over_gloo(family, flags, tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek-v3", "qwen3.5-moe"])
+def test_all_to_all_over_gloo_preempts_under_speculation(family, tiny):
+    folder, prompts = tiny(family)[0], [random_prompt(length) for length in (24, 23, 22, 21, 20, 19)]
+    limits = "--max-total-tokens 112 --context-length 96 --page-size 4 --max-running-requests 4"
+    with serve(folder, f"--moe-a2a-backend torch --tp 2 --speculative-algorithm NGRAM {limits}") as server:
+        replies = generate(server.ready(), prompts)
+        assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+        assert_no_page_is_lost(server)
+    assert_as_on_one_rank(folder, prompts, replies)
+
+
+@pytest.mark.slow
 def test_all_to_all_across_nodes(tiny):
     folder, prompts = tiny("qwen3-moe")[0], [random_prompt(length) for length in (70, 1, 21)]
     flags = "--device cpu --tp 2 --attn-dp-size 2 --nnodes 2 --moe-a2a-backend torch --max-running-requests 4"
