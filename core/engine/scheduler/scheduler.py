@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -177,13 +177,19 @@ class Scheduler:
             self._in_flight.append(step)
         return step
 
+    def note_verify_tokens(self, tokens: int) -> None:
+        """Learn the newest step's `verify_tokens`, so that requests near their limit need not wait for its result."""
+        step = self._in_flight[-1] = replace(self._in_flight[-1], verify_tokens=tokens)
+        self._table.scheduled[step.decode_rows] -= self._width - tokens
+
     def commit(self, result: StepResult, faults: Ints) -> StepOutput:
         """Record the result of the oldest step in flight, and return its output. Requests that have ended get none.
 
         `faults` is `Sampler.faults`. A later step may be writing to it, but only positions that are not yet known.
         """
         step, table = self._in_flight.pop(0), self._table
-        table.scheduled[step.decode_rows] -= self._width - result.counts[: len(step.decode_rows)]
+        reserved = step.verify_tokens or self._width
+        table.scheduled[step.decode_rows] -= reserved - result.counts[: len(step.decode_rows)]
         counts, stopped, exhausted = table.append(step.sampled_rows, result.tokens, result.counts)
         details: defaultdict[int, Details] = defaultdict(Details)
         faulty = faults[step.sampled_rows] < table.known[step.sampled_rows]

@@ -159,6 +159,8 @@ class EngineLoop:
             # A token in the prompts' pass is cheaper than those of a speculative step, which reads the weights again.
             tokens = 1 if step.can_share_pass else self._draft_lengths.choose(step.decode_batch_size)
             step = replace(step, verify_tokens=tokens)
+            if is_own:
+                self.scheduler.note_verify_tokens(tokens)
         started = self._runner.start(step)
         if is_own and self._constraints and self._constraints.apply_to(step):
             self._unchecked = started

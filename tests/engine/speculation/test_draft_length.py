@@ -13,6 +13,7 @@ from core.engine.runner.forward import Forward
 from core.engine.speculation.draft_length import DraftLengthChooser
 from core.engine.speculation.extension import Draft
 from core.engine.step import VerifyCost
+from core.engine.worker.startup.build import build
 from core.kernel_checks.graphs import Recording
 from core.layers.groups import Group
 from core.messages import Request, Vocabulary
@@ -126,6 +127,15 @@ def test_drafting_resumes_rightly_after_skips_shared_passes_and_a_grammar(name, 
     for (length,), logits, *_ in drafted:
         expected = pair(name).draft.next_logits(text[: length + 1])
         torch.testing.assert_close(logits[0, 0], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_request_near_its_limit_decodes_in_every_step_that_skips_its_draft(pair, monkeypatch):
+    monkeypatch.setattr(DraftLengthChooser, "choose", lambda self, batch_size: 1)
+    made = pair("ngram")
+    loop = build(replace(plan_for(made.folder, **made.flags, **ADAPTIVE, speculative_num_steps=15), overlap=True))
+    loop.add(Request(0, prompt(3), greedy(12), 12, []))
+    outputs = [loop.step() for _ in range(13)]
+    assert [len(each.tokens[0]) if each else 0 for each in outputs] == [0] + [1] * 12 and loop.idle
 
 
 def test_dp_attention_groups_that_share_experts_adapt_together(pair):
