@@ -94,9 +94,12 @@ class RequestTable:
         pairs: Keys = tokens[: len(following)].astype(np.int64) << 32 | following.view(np.uint32)
         return pairs
 
-    def cached_keys(self, request_index: int, media: Sequence[Media]) -> Keys:
-        """Return the cache keys of the positions that are in a request's pages, or are scheduled to be."""
-        tokens = self.tokens[request_index, : self.known[request_index]]
+    def cached_keys(self, request_index: int, media: Sequence[Media], may_be_resampled: bool = False) -> Keys:
+        """Return the cache keys of the positions that are in a request's pages, or are scheduled to be.
+
+        If a grammar may have resampled the last token, a draft's KV may still be that of the token that it replaced.
+        """
+        tokens = self.tokens[request_index, : self.known[request_index] - (may_be_resampled and self._keyed_by_pairs)]
         return self.cache_keys(tokens, self.scheduled[request_index], media)
 
     def decodable_rows(self) -> Ints:

@@ -357,12 +357,11 @@ class Scheduler:
         return Chunk(request_index, start, tokens, is_last, scoring, following, media, shared, rope_offset)
 
     def _keys_to_cache(self, running: Running) -> Keys:
-        sequence = running.sequence
-        return (
-            sequence.tokens[:0]
-            if sequence.saw_nan
-            else self._table.cached_keys(running.request_index, sequence.request.media)
-        )
+        sequence, request = running.sequence, running.sequence.request
+        if sequence.saw_nan:
+            return sequence.tokens[:0]
+        has_sampled = int(self._table.known[running.request_index]) > len(request.prompt)
+        return self._table.cached_keys(running.request_index, request.media, has_sampled and bool(request.grammar))
 
     def _preempt_least_urgent(self) -> None:
         """Preempt the newest request of the lowest priority, which will be recomputed later.

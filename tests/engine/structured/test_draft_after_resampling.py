@@ -43,3 +43,17 @@ def test_the_draft_follows_the_tokens_that_a_grammar_resampled(name, shape, pair
     for length, logits in steps:
         expected = pair(name).draft.next_logits(text[: length + 1])
         torch.testing.assert_close(logits[0][0, 0], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_next_turn_does_not_reuse_the_drafts_kv_for_a_token_that_was_replaced(pair, steps):
+    engine, text = pair("eagle").engine(**CHAIN, page_size=1, max_total_tokens=256), prompt(2)
+    (free,) = engine.generate([text], greedy(1))
+    forced, loop = free.token_ids[0] % (VOCAB - 1) + 1, engine._loop
+    loop.set_vocabulary(Vocabulary([bytes([ord("a") + token]) for token in range(VOCAB)], [0], [0]))
+    grammar = json.dumps({"grammars": [{"lark_grammar": f"start: /{chr(ord('a') + forced)}+/"}]})
+    loop.add(Request(99, list(text), greedy(1), 1, [], grammar=grammar))
+    while not loop.idle:
+        loop.step()
+    (output,) = engine.generate([text := [*text, forced, 3]], greedy(3))
+    expected = pair("eagle").draft.next_logits(text + output.token_ids[:1])
+    torch.testing.assert_close(steps[0][1][0][0, 0], expected, atol=1e-4, rtol=1e-4)
