@@ -7,8 +7,10 @@ import torch
 
 from core.messages.rollouts import UpdateWeights
 from core.planning.inputs.model.updates import described_tensors
-from core.testing.models import plan_for, read_tensors
+from core.testing.models import generate, greedy, plan_for, read_tensors
 from core.testing.models.media import MediaOracle, spelled
+from core.text.frontend import Prompt
+from core_deepseek_v4.tensor_names import published_name
 from tests.support.adapters import write_adapter
 from tests.support.qwen_vision import QwenVision
 from tests.support.training import trained
@@ -75,6 +77,17 @@ class Subject:
             _, model = vision.oracle(*asked.parts)
         return model(torch.tensor([asked.request.prompt + reply])).logits[0].float().log_softmax(-1)
 
+    def plain_logprobs(self, plan, answered):
+        """Return the logprobs of each reply as a plain engine with the plan's KV dtype scores it, within a prompt."""
+        flags = {"dtype": plan.dtype, "kv_cache_dtype": "fp8_e4m3", "enable_multimodal": bool(plan.towers)}
+        flags |= {"model_impl": "transformers"} if plan.model.fallback else {}
+        flags |= {"lora_paths": self.lora_paths} if plan.lora else {}
+        replies = [(asked.request, output.token_ids) for asked, output, _ in answered if output.token_ids]
+        prompts = [Prompt(it.prompt + reply, it.media, adapter=it.adapter) for it, reply in replies]
+        outputs = generate(plan_for(self.pair.folder, **flags), prompts, greedy(0, prompt_logprobs_from=0))
+        pairs = zip(replies, outputs, strict=True)
+        return [entry.value for (_, reply), output in pairs for entry in output.prompt_logprobs[-len(reply) :]]
+
     def _make_model(self, version, adapter):
         if not adapter:
             return trained(self.pair.target, spread=0.02) if version else self.pair.target
@@ -85,4 +98,5 @@ class Subject:
 
     def _saved_tensors(self, version):
         self._model(version, None).save_pretrained(folder := self.pair.folder / f"version-{version}")
-        return read_tensors(folder)
+        is_published_v4 = "embed.weight" in read_tensors(self.pair.folder)
+        return {published_name(name) if is_published_v4 else name: each for name, each in read_tensors(folder).items()}

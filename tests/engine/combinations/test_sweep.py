@@ -79,7 +79,8 @@ def is_guessable(rng, monkeypatch):
 
 def random_events(rng, subject, plan):
     kinds = ["retract", "pause in place", "flush"] + ["release"] * plan.memory_saver
-    kinds += [] if subject.is_quantized else ["update"] * 3 + ["lose the weights"] * plan.memory_saver
+    if not subject.is_quantized and plan.kv.dtype == plan.dtype:  # Otherwise the new weights would have no oracle.
+        kinds += ["update"] * 3 + ["lose the weights"] * plan.memory_saver
     return {rng.randrange(2, 60): rng.choice(kinds) for _ in range(rng.randrange(4))}
 
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from statistics import mean
+from statistics import median
 
 import torch
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ FIRST_TURNS = 6
 _GRAMMAR = json.dumps({"grammars": [{"lark_grammar": "start: /([bc][b-i][b-i][d-g]){40}/"}]})
 _ALLOWED = [(1, 2), range(1, 9), range(1, 9), (3, 4, 5, 6)]
 """The tokens that the grammar allows in turn."""
-_TOLERANCE, _MEAN_FP8_GAP = 2e-3, 0.25
+_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,11 @@ def next_turns(plan, answered):
 
 
 def assert_right(subject, plan, answered, has_updates=False):
-    """Check each `(asked, output, the weights' version for each token)`. With FP8 KV, only the mean gap is bounded."""
+    """Check each `(asked, output, the weights' version for each token)`.
+
+    transformers has no FP8 KV, so a plain engine is then the oracle. A rare value that rounds the other way moves all
+    later logprobs of its request, so only the median gap is bounded.
+    """
     is_exact, gaps = plan.kv.dtype == plan.dtype, []
     for asked, output, versions in answered:
         request, params, reply = asked.request, asked.request.params, output.token_ids
@@ -109,7 +113,10 @@ def assert_right(subject, plan, answered, has_updates=False):
                 if position and not has_updates:  # An update may come between two chunks.
                     gaps.append(abs(entry.value - expected[0][position - 1, entry.token].item()))
         assert not is_exact or max(gaps, default=0) < _TOLERANCE, request
-    assert mean(gaps) < _MEAN_FP8_GAP
+    if not is_exact:
+        values = [entry.value for _, output, _ in answered for entry in output.logprobs]
+        pairs = zip(values, subject.plain_logprobs(plan, answered), strict=True)
+        assert median(abs(value - plain) for value, plain in pairs) < _TOLERANCE
 
 
 def _can_be_sampled(token, logprobs, allowed, params, earlier):
