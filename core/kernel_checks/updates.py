@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from core.checkpoint.updates.nested import overwrite, storages
 from core.errors import CheckpointError
 
@@ -21,4 +23,4 @@ def update_in_place(held: Any, fresh: Any, spared: Any = ()) -> None:
             "the values of its tensors, as with a Python number, a closure or an object that is not a dataclass"
         ) from None
     for storage in storages(fresh) - storages([held, spared]):
-        storage.fill_(0)
+        torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()

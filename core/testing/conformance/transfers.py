@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pkgutil import resolve_name
 from threading import Thread
@@ -51,11 +51,11 @@ def verify_transfer(machine: Machine, backend: TransferBackend, isolated: bool, 
 
 def _run_checks(factory: str, device: torch.device, command: str) -> OfferReport:
     """Run the checks in turn, and stop at the first that fails, since it may have left a call running."""
-    claims = []
+    claims: list[Claim] = []
     for name, check in _CHECKS.items():
         try:
-            with ExitStack() as cleanup:
-                check(_Ends(factory, device, cleanup))
+            with closing(_Ends(factory, device)) as ends:
+                check(ends)
         except Exception as error:
             message = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
             failure = Failure(name, message, command)
@@ -67,10 +67,13 @@ def _run_checks(factory: str, device: torch.device, command: str) -> OfferReport
 class _Ends:
     """Makes the transports of one check, and closes those that are left when it ends."""
 
-    def __init__(self, factory: str, device: torch.device, cleanup: ExitStack) -> None:
+    def __init__(self, factory: str, device: torch.device) -> None:
         self._factory, self._device = resolve_name(factory), device
         self._open: list[Transport] = []
-        cleanup.callback(lambda: [each.close() for each in self._open])
+
+    def close(self) -> None:
+        for each in self._open:
+            each.close()
 
     def new(self, buffer: Tensor | None = None) -> Transport:
         if buffer is None:

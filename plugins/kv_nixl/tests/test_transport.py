@@ -34,6 +34,7 @@ def sockets():
         yield near, far
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="UCX is limited to TCP here, which cannot reach GPU memory")
 @pytest.mark.usefixtures("ends")
 def test_it_passes_core_verify():
     assert_verified("transfer:nixl")
