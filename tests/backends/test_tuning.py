@@ -11,6 +11,7 @@ from msgspec import structs
 
 from core.api import FP8_BLOCK, UNQUANTIZED, LinearNeed
 from core.backends.triton import gemm
+from core.backends.triton.gemm.summed_matvec import SummedStrip
 from core.engine.worker.startup.tuned import TunedChoices
 from core.planning.inputs.tuning import read_table
 from core.testing import LinearCase, MoECase
@@ -54,6 +55,39 @@ def test_every_candidate_is_right(need, tokens):
         kind = LinearCase if isinstance(need, LinearNeed) else MoECase
         kind(kernel, FORMATS[need.weight_format], activation_quant).check(tokens)
     assert 5 < index < 24
+
+
+def summing_layer(need):
+    """Return a MoE layer whose down GEMV, at one token, also sums the experts."""
+
+    def summed_first(shape, tokens, candidates):
+        return max(candidates, key=lambda each: isinstance(each, SummedStrip))
+
+    kernel, activation_quant = build(need, summed_first)
+    assert kernel._by_size[0].down_sums
+    return MoECase(kernel, FORMATS[need.weight_format], activation_quant)
+
+
+@pytest.mark.parametrize(
+    "need",
+    [
+        moe_need(UNQUANTIZED, hidden=16, intermediate=144, experts=8, top_k=3, ep_size=2, bias=True),
+        moe_need(FP8_BLOCK, hidden=144, intermediate=384, experts=3, top_k=2),
+        moe_need("fp8_channel", hidden=16, intermediate=32, experts=3, top_k=2),
+    ],
+    ids=lambda need: need.weight_format,
+)
+@mended_interpreter()
+def test_the_down_gemv_that_sums_a_tokens_experts(need):
+    summing_layer(need).check(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_format", [UNQUANTIZED, FP8_BLOCK])
+def test_the_summing_gemv_on_real_experts(weight_format):
+    layer = summing_layer(moe_need(weight_format, hidden=2048, intermediate=768, experts=128, top_k=8))
+    for tokens in (1, 3):
+        layer.check(tokens, replay=True)
 
 
 def test_a_table_of_schema_1_still_names_candidates(monkeypatch, caplog):

@@ -86,9 +86,10 @@ def test_a_triton_backend_in_the_interpreter(name, offer, case):
 
 
 def runnable_here():
-    """Return the id of everything that `core verify` would run on this machine."""
+    """Return the ids of the backends that `core verify` can run on this machine."""
     chosen = select(Machine.find(), Selection())
-    return sorted({design.installed.id for design, cases in chosen.items() if not isinstance(cases, str)})
+    kernels = {design.installed.id for design, cases in chosen.items() if not isinstance(cases, str)}
+    return [*sorted(kernels), "transfer:tcp"]
 
 
 @pytest.mark.gpu

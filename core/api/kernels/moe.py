@@ -8,7 +8,7 @@ from torch import Tensor
 from core.api import BuildContext, ExpertWeights, MoEKernel, MoENeed
 from core.api.kernels.launch import Launch, aligned, ceil_div
 from core.api.kernels.pairs import sort_pairs, sum_pairs
-from core.api.kernels.products import Matrix, Product, Products, Routes, Work
+from core.api.kernels.products import Matrix, Product, Products, Routes, SummingProduct, Work
 
 _SUM_BLOCK = 1024
 
@@ -36,6 +36,7 @@ class _Launches(Generic[Matrix]):
     """The kernel that sorts token-expert pairs, or None if so few share an expert that each pair is its own tile."""
     gate_up: Product[Matrix]
     down: Product[Matrix]
+    down_sums: bool
 
 
 class TiledMoE(MoEKernel[Experts[Matrix]]):
@@ -72,7 +73,8 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
         tiles = tokens, tile_tokens, tile_count, need.local_experts, need.top_k, sort is not None
         epilogue = need.gated, need.activation, need.swiglu_limit
         gate_up = self._products.plan(Work(need.gate_up_rows, need.hidden, *tiles, *epilogue))
-        return _Launches(tile_tokens, sort, gate_up, self._products.plan(Work(need.hidden, need.intermediate, *tiles)))
+        down = self._products.plan(Work(need.hidden, need.intermediate, *tiles))
+        return _Launches(tile_tokens, sort, gate_up, down, isinstance(down, SummingProduct))
 
     def prepare(self, weights: ExpertWeights) -> Experts[Matrix]:
         """Repack one layer's gate-up and down weights with `Products.prepare`."""
@@ -88,9 +90,9 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
 
     def run_routed(self, weights: Experts[Matrix], x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """Run the grouped GEMMs planned for the token count of `x`."""
-        need, out = self.need, x.new_empty(x.shape)
+        need = self.need
         if not (tokens := x.shape[0]):
-            return out
+            return x.new_empty(x.shape)
         launches, pairs, first = self._by_size[(tokens - 1).bit_length()], tokens * need.top_k, weights.first
         experts, topk_weights = aligned(expert_ids), aligned(expert_weights)
         tile_count, tiles, order = pairs, experts, None
@@ -100,5 +102,8 @@ class TiledMoE(MoEKernel[Experts[Matrix]]):
             launches.sort((need.local_experts, 1, 1), experts, order, tiles, pairs, first)
         inner = launches.gate_up(weights.gate_up, aligned(x), pairs, tile_count, Routes(tiles, order, None, first))
         outer = launches.down(weights.down, inner, pairs, tile_count, Routes(tiles, order, topk_weights, first))
+        if launches.down_sums:
+            return outer
+        out = x.new_empty(x.shape)
         self._sum((tokens, ceil_div(need.hidden, _SUM_BLOCK), 1), outer, experts, out, first)
         return out

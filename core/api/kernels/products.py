@@ -83,6 +83,13 @@ class QuantizingProduct(Protocol[_Matrix_contra]):
         """Multiply `x`, which is in the format that the offer `takes`, by `matrix`."""
 
 
+class SummingProduct(Product[_Matrix_contra]):
+    """The base class of a down GEMM that also sums each token's experts, and so returns one row for each token.
+
+    The sum must leave out the pairs whose experts are on other ranks.
+    """
+
+
 class Products(Protocol[Matrix]):
     """The GEMM kernels that a backend supplies to `TiledLinear` and `TiledMoE`."""
 

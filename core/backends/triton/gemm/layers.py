@@ -20,6 +20,7 @@ from core.backends.triton.gemm.matmul import Matmul, Matrix
 from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_for
 from core.backends.triton.gemm.measured import measured_first
 from core.backends.triton.gemm.microscaled.products import MicroscaledProducts
+from core.backends.triton.gemm.summed_matvec import SummedMatvec, SummedStrip, summed_strips_for
 from core.backends.triton.gemm.tiles import Problem, Tile, tiles_for
 
 
@@ -62,6 +63,8 @@ class _Matmuls:
         match self._context.choose(shape, work.tokens, candidates):
             case Strip() as strip:
                 return Matvec(work, strip)
+            case SummedStrip() as summed:
+                return SummedMatvec(self._problem, work, summed)
             case Tile() as tile:
                 return Matmul(self._problem, work, tile, self._context.device)
         return _by_cublas
@@ -69,12 +72,13 @@ class _Matmuls:
     def prepare(self, weights: Weights, gated: bool) -> Matrix:
         return Matrix.of(_with_interleaved_bias(weights) if gated else weights, self._problem)
 
-    def _candidates(self, work: Work) -> Iterator[Strip | Tile | _Cublas]:
+    def _candidates(self, work: Work) -> Iterator[Strip | SummedStrip | Tile | _Cublas]:
         """Return every configuration that can run `work`, starting with the heuristic's choice."""
         problem = self._problem
         strips, tiles = strips_for(problem, work), tiles_for(problem, work, multiprocessors(self._context.device))
         library = [_Cublas()] if problem.weight_format == UNQUANTIZED and not work.experts else []
-        return chain(strips, library, tiles) if beats_tiles(problem, work) else chain(library, tiles, strips)
+        yield from chain(strips, library, tiles) if beats_tiles(problem, work) else chain(library, tiles, strips)
+        yield from summed_strips_for(problem, work)
 
 
 class _InvariantMatmuls(_Matmuls):
