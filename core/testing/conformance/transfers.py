@@ -9,7 +9,6 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pkgutil import resolve_name
-from threading import Thread
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from core.engine.disaggregation.lanes import LANES, STAGING_BYTES
 from core.planning.solve.backends.matching import unmet_requirements
 from core.testing.conformance.cases.machine import Machine
 from core.testing.conformance.reports import Claim, Failure, OfferReport, Report
+from core.utils.daemon import in_daemon_thread
 
 _SUMMARY = "copies between staging buffers, over loopback"
 _PATIENCE_S = 30
@@ -171,18 +171,8 @@ def _connected(timeout: float) -> Iterator[tuple[socket.socket, socket.socket]]:
 
 
 def _start(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """Call a function in a daemon thread, so that one which never returns cannot keep the process alive."""
-    future = Future[Any]()
-
-    def run() -> None:
-        try:
-            with torch.inference_mode():
-                future.set_result(function(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return future
+    """Start a call that may hang, in inference mode."""
+    return in_daemon_thread(torch.inference_mode()(lambda: function(*arguments)))
 
 
 def _finished(call: Future[Any], complaint: str) -> Future[Any]:

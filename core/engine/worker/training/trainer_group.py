@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from threading import Thread
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor, distributed
 from core.api import E8M0, torch_dtype
 from core.errors import RequestError
 from core.messages.rollouts import JoinGroup
+from core.utils.daemon import in_daemon_thread
 
 _ERROR_HANDLING, _ABORT_ONLY_THE_GROUP = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
 
@@ -62,16 +61,8 @@ def _connected_store(op: JoinGroup) -> Any:
     `TCPStore` retries past its own timeout, and waits for ever on a port that accepts but belongs to something else.
     """
     c10d: Any = distributed
-    store: Future[Any] = Future()
-
-    def connect() -> None:
-        try:
-            timeout = timedelta(seconds=op.timeout)
-            store.set_result(c10d.TCPStore(op.master_address, op.master_port, op.world_size, False, timeout))
-        except Exception as error:
-            store.set_exception(error)
-
-    Thread(target=connect, daemon=True).start()  # An executor's thread would keep the process from exiting.
+    timeout = timedelta(seconds=op.timeout)
+    store = in_daemon_thread(c10d.TCPStore, op.master_address, op.master_port, op.world_size, False, timeout)
     try:
         return store.result(op.timeout)
     except TimeoutError:
