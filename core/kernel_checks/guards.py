@@ -1,6 +1,7 @@
 """Guard bytes around the tensors that a kernel receives or allocates, to catch out-of-bounds writes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,11 +51,16 @@ class Guards(TorchFunctionMode):
 
     def check(self) -> None:
         """Raise `StrayWrite` if any guard byte has changed."""
-        for block, shape in self._blocks:
-            for side, guard in {"before": block[:_GUARD_BYTES], "past": block[-_GUARD_BYTES:]}.items():
-                if (changes := guard ^ _PATTERN).max():  # On a CPU this is several times faster than counting.
-                    count = int(changes.count_nonzero())
-                    raise StrayWrite(f"{count} bytes were written {side} a tensor of shape {shape}")
+        guards = [
+            (side, shape, guard)
+            for block, shape in self._blocks
+            for side, guard in {"before": block[:_GUARD_BYTES], "past": block[-_GUARD_BYTES:]}.items()
+        ]
+        if not _any_set(guard ^ _PATTERN for *_, guard in guards):
+            return
+        for side, shape, guard in guards:
+            if count := int((guard != _PATTERN).sum()):
+                raise StrayWrite(f"{count} bytes were written {side} a tensor of shape {shape}")
 
 
 @contextmanager
@@ -64,8 +70,17 @@ def guarded(read_only: Sequence[Tensor], name: str) -> Iterator[None]:
     with Guards() as guards:
         yield
     guards.check()
-    if not all(torch.equal(_bytes(each), _bytes(copy)) for each, copy in zip(read_only, copies, strict=True)):
+    pairs = zip(read_only, copies, strict=True)
+    if _any_set(_bytes(copy).bitwise_xor_(_bytes(each)) for each, copy in pairs if each.numel()):
         raise StrayWrite(f"it wrote in or around {name}")
+
+
+def _any_set(differences: Iterable[Tensor]) -> bool:
+    """Return whether any byte is not zero. It waits for a GPU only once, as that is slow if others share the GPU."""
+    largest = defaultdict(list)
+    for each in differences:
+        largest[each.device].append(each.max())  # On a CPU this is several times faster than `any`.
+    return any(torch.stack(each).any() for each in largest.values())
 
 
 def _bytes(tensor: Tensor) -> Tensor:

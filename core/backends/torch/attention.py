@@ -103,7 +103,7 @@ class _Grouped(PlannedKernel):
         if self.need.bidirectional and batch.lookahead is not None:
             ahead = batch.lookahead[tokens]
         visible = (distances >= -ahead.reshape(-1, 1, queries, 1)) & (distances < (self.need.window or lengths.max()))
-        keys, mask = (torch.from_numpy(each).to(self.context.device) for each in (slots, visible))
+        keys, mask = (torch.from_numpy(each).to(self.context.device, non_blocking=True) for each in (slots, visible))
         return _Group(slice(first, last), tokens, keys, mask, sees_all=bool(visible.all()))
 
 

@@ -117,7 +117,7 @@ class AttentionCase(PagedCase):
         return k * scales.keys, v * scales.values
 
     def _no_rotation(self, width: int) -> Tensor:
-        return torch.tensor([[1.0, 0.0]], device=self._context.device).repeat_interleave(width // 2, 1)
+        return torch.eye(1, 2, device=self._context.device).repeat_interleave(width // 2, 1)
 
     def _write_heads(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Write one random GQA sequence to `slots`, and return its reference queries, keys and values."""

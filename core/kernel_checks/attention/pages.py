@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from core.api import AttentionBatch, HostBatch
@@ -32,16 +33,23 @@ class ShuffledPages:
         self._device = device
         self.count = 2 + int(numbers.max())
         """The number of pages that the cache must have, including the null page."""
-        self.slots = []
+        slots = []
         for row, own, count, length in zip(rows, pages, queries, lengths, strict=True):
             table[row, : len(own)] = own
             if window:  # The engine frees pages outside the window, so make their entries stale.
                 table[row, : max(length - count - window + 1, 0) // page_size] = pages[0][0]
-            slots = (own[:, None] * page_size + np.arange(page_size)).flatten()[:length]
-            self.slots.append(torch.tensor(slots, dtype=torch.int32, device=device))
+            slots.append((own[:, None] * page_size + np.arange(page_size)).flatten()[:length])
+        self.slots = _on_device(slots, device)
         self.host = HostBatch(table, rows, lengths, np.append(0, queries.cumsum()).astype(np.int32), captured=False)
 
     def batch(self, tree: Tensor | None) -> AttentionBatch:
         arrays = self.host.page_table, self.host.rows, self.host.lengths, self.host.query_starts
-        table, rows, lengths, query_starts = (torch.tensor(each, device=self._device) for each in arrays)
+        table, rows, lengths, query_starts = _on_device(arrays, self._device)
         return AttentionBatch(table, rows, lengths, query_starts, tree)
+
+
+def _on_device(arrays: Sequence[NDArray[np.int32]], device: torch.device) -> list[Tensor]:
+    """Copy the arrays to separate tensors in one transfer, since each transfer waits for the GPU."""
+    joined = torch.tensor(np.concatenate(arrays, axis=None), dtype=torch.int32, device=device)
+    parts = torch.split(joined, [each.size for each in arrays])
+    return [part.view(each.shape).clone() for part, each in zip(parts, arrays, strict=True)]
