@@ -35,13 +35,19 @@ def describe(config: Config, on_disk: Collection[str]) -> ModelDescription:
         if shape.has_experts[layer]:
             _add_experts(sites, text, shape, layer)
         else:
-            sites.gated_mlp(layer, f"{layer_name(layer)}.mlp", text.require("dense_intermediate_size", Count))
+            sites.gated_mlp(layer, _dense_mlp(layer, on_disk), text.require("dense_intermediate_size", Count))
         for norm in ("input_layernorm", "post_attention_layernorm"):
             sites.norm(f"{layer_name(layer)}.{norm}", hidden, _NORM_DTYPE)
     sites.norm("model.norm", hidden, _NORM_DTYPE)
     sites.vocabulary({name.removeprefix(_PREFIX) for name in on_disk}, "model.embed_tokens", "lm_head")
     described = sites.collected(f"{__package__}.modules:build", shape.rope.max_positions, _UNUSED)
     return replace(described, checkpoint_prefix=_PREFIX)
+
+
+def _dense_mlp(layer: int, on_disk: Collection[str]) -> str:
+    """Return the name of a dense layer's MLP. transformers 5.17 saves it under the name of an MoE block."""
+    as_moe = f"{layer_name(layer)}.block_sparse_moe"
+    return as_moe if f"{_PREFIX}{as_moe}.down_proj.weight" in on_disk else f"{layer_name(layer)}.mlp"
 
 
 def _add_attention(sites: Sites, shape: Shape, layer: int) -> None:

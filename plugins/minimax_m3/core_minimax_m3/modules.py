@@ -61,13 +61,14 @@ def build(config: Config, builder: Builder) -> PreNormModel:
 
     def layer(index: int) -> DecoderLayer:
         name, attention = layer_name(index), IndexedAttention if shape.is_indexed[index] else DenseAttention
+        dense = f"{name}.mlp" if builder.has_site(f"{name}.mlp.down") else f"{name}.block_sparse_moe"
         return DecoderLayer(
             builder.add_norm(f"{name}.input_layernorm", shape.norm_eps, offset=1),
             attention(f"{name}.self_attn", builder, shape, cos_sin),
             builder.add_norm(f"{name}.post_attention_layernorm", shape.norm_eps, offset=1),
             MoE(name, builder, shape)
             if shape.has_experts[index]
-            else GatedMLP(f"{name}.mlp", builder, ACTIVATION, shape.swiglu_limit),
+            else GatedMLP(dense, builder, ACTIVATION, shape.swiglu_limit),
         )
 
     return PreNormModel(

@@ -165,3 +165,12 @@ def test_triton_kernels_with_overlap_match_transformers(tmp_path, monkeypatch):
     model, prompts = write_checkpoint(tmp_path, TINY, text_config=text), [random_prompt(15)]
     engine = Engine(tmp_path, chunked_prefill_size=9, context_length=24, **FLAGS)
     assert_all_match(model, prompts, engine.generate(prompts, greedy(3, prompt_logprobs_from=0)))
+
+
+def test_a_dense_mlp_loads_under_the_name_of_an_moe_block_as_transformers_5_17_saves_it(tiny, tmp_path):
+    (folder, model), prompts = tiny, [random_prompt(21)]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tensors = {name.replace(".0.mlp.", ".0.block_sparse_moe."): each for name, each in read_tensors(tmp_path).items()}
+    assert "language_model.model.layers.0.block_sparse_moe.down_proj.weight" in tensors
+    write_tensors(tmp_path, tensors)
+    assert_all_match(model, prompts, Engine(tmp_path, **FLAGS).generate(prompts, greedy(2)))

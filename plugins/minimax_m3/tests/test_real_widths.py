@@ -11,7 +11,7 @@ TINY = FAMILY.tiny_configs["minimax-m3"]
 TEXT = {"hidden_size": 6144, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "rotary_dim": 64}
 TEXT |= {"intermediate_size": 3072, "dense_intermediate_size": 12288, "shared_intermediate_size": 3072}
 TEXT |= {"num_hidden_layers": 2, "moe_layer_freq": [0, 1], "num_local_experts": 4, "num_experts_per_tok": 4}
-TEXT |= {"max_position_embeddings": 8192, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}}
+TEXT |= {"max_position_embeddings": 16384, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}}
 
 
 def assert_as_close_as_transformers(folder, text, length, device):
