@@ -165,8 +165,8 @@ class Bench:
 
 
 def describe(tile: Any) -> str:
-    extras = {"w": tile.warps, "k": tile.splits, "h": tile.halvings, "p": tile.prefetch, "r": tile.registers}
-    usual = {"w": 4, "k": 1, "h": 0, "p": 0, "r": 0}
+    extras = {"w": tile.warps, "k": tile.splits, "h": tile.halvings, "r": tile.registers}
+    usual = {"w": 4, "k": 1, "h": 0, "r": 0}
     return f"{tile.rows}x{tile.columns}s{tile.stages}" + "".join(f"{k}{v}" for k, v in extras.items() if v != usual[k])
 
 
@@ -245,7 +245,7 @@ def main() -> None:
             except Exception as error:
                 print(f"{model} {tokens}: FAILED {error!r}"[:1000], flush=True)
         if swept:
-            print("Layer times by ROWSxCOLUMNS, s stages, w warps, k splits, h halvings, p prefetch, r registers")
+            print("Layer times by ROWSxCOLUMNS, s stages, w warps, k splits, h halvings, r registers")
         for turn, ((model, _, tokens), own) in product(range(2), swept.items()):
             print(f"{model} {tokens}, tiles of {own[turn].block_tokens} tokens", flush=True)
             for line in sweep(benches[model, MXFP4], own[turn], is_compiled):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from core.api import E4M3, KVScales
 from core.backends.storage.paged import PagedCache
 from core.backends.torch.attention import TorchAttention
-from core.backends.triton.attention import core_attention_backends
+from core.backends.triton.attention import core_attention_backends, gqa
 from core.backends.triton.attention.gqa import make_kernel
 from core.testing import AttentionCase, check_attention
 from core.testing.kernels import (
@@ -31,6 +32,19 @@ def test_a_single_sequence_is_split_and_merged(window):
     need = attention_need("decode", HALF, kv_heads=1, window=window)
     for length in (1, 70, 700):
         check_attention(make_kernel(need, context(HALF)), PagedCache, [(1, length)])
+
+
+def kernel_of_a_large_gpu(need):
+    """Return the kernel for a GPU with so many SMs that a small decode step loads its first block early."""
+    with patch.object(gqa, "multiprocessors", lambda _: 132):
+        return make_kernel(need, context(need.dtype))
+
+
+@pytest.mark.parametrize("traits", [{}, {"window": 40, "sinks": True}, {"window": 150}], ids=str)
+def test_a_first_block_that_is_loaded_early(traits):
+    need = attention_need("decode", HALF, 1, 2, 40, **traits)
+    for lengths in ((1, 64), (65, 2100)):
+        check_attention(kernel_of_a_large_gpu(need), PagedCache, [(1, length) for length in lengths])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +131,8 @@ def launch_every_variant(architecture):
             layer |= {"sinks": head_dim == 64, "kv_scaled": head_dim == 64}
             need = attention_need(phase, dtype, 1, group_size, head_dim, **layer)
             case = AttentionCase(need, context(dtype), PagedCache, [(1, 5)])
-            case.run(make_kernel(need, context(dtype)), case.new_out())
+            for kernel in (make_kernel(need, context(dtype)), kernel_of_a_large_gpu(need)):
+                case.run(kernel, case.new_out())
 
 
 def launch_gemma_4(architecture):
@@ -127,7 +142,8 @@ def launch_gemma_4(architecture):
     for (dtype, kv_dtype), (phase, head_dim, traits) in product(caches, layers):
         need = attention_need(phase, dtype, 2, 8, head_dim, kv_dtype=kv_dtype, device=architecture, **traits)
         case = AttentionCase(need, context(dtype), PagedCache, [(1 if phase == "decode" else 6, 9)])
-        case.run(make_kernel(need, context(dtype)), case.new_out())
+        for kernel in (make_kernel(need, context(dtype)), kernel_of_a_large_gpu(need)):
+            case.run(kernel, case.new_out())
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ import pytest
 from core.api import FP8_BLOCK, FP8_CHANNEL, NVFP4, UNQUANTIZED
 from core.backends.triton import gemm
 from core.backends.triton.gemm.matvec import Matvec
-from core.testing.kernels import ARCHITECTURE, linear_need, matrix_case, moe_need
+from core.testing import LinearCase
+from core.testing.kernels import ARCHITECTURE, linear_need, make_kernel, matrix_case, moe_need
+from tests.support.formats import FORMATS as STORED
 
 (LINEAR,), (MOE,) = gemm.core_quant_methods(), gemm.core_moe_runners()
 WITHOUT_FP8_HARDWARE = (FP8_BLOCK, "sm80")
@@ -33,6 +35,17 @@ def test_experts_under_expert_parallelism(weight_format, device, calls):
     need = moe_need(weight_format, hidden=144, intermediate=256, experts=4, top_k=3, ep_size=2, device=device)
     matrix_case(MOE, need).check(1)
     assert calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [1168, 12288])
+def test_fp8_weights_take_inputs_far_outside_float16s_range(columns):
+    kernel = make_kernel(LINEAR, linear_need(FP8_BLOCK, 139, columns, dtype="bfloat16"))
+    case = LinearCase(kernel, STORED[FP8_BLOCK])  # The GEMV does not quantize its inputs, so it gets no allowance.
+    for size in (2.0**-40, 1.0, 2.0**40):
+        (x,) = case.inputs(1)
+        x[:, ::97] *= 1000
+        case.check_on([x * size])
 
 
 def test_unsupported_layers_fall_back_to_the_tiled_gemm(calls):

@@ -68,7 +68,7 @@ def test_decoding_is_exact(bits, decoder, dtype, spread, shift):
 @pytest.mark.parametrize(
     ("weight_format", "tokens", "tile"),
     [
-        (MXFP4, 3, Tile(128, 256, stages=2, splits=2, prefetch=1)),
+        (MXFP4, 3, Tile(128, 256, stages=2, splits=2)),
         (MXFP4, 130, Tile(64, 128, stages=2, band=8)),
         (MXFP8, 17, Tile(128, 128, stages=2, splits=3)),
     ],

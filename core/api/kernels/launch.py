@@ -60,6 +60,24 @@ def prefetch(pointers: tl.tensor) -> None:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
+@triton.jit
+def await_inputs_only() -> None:
+    """Wait like `await_inputs`, but keep the next kernel from launching until `launch_next`, or this kernel's end.
+
+    Use it in a long kernel whose programs all run at once. A kernel that launched beside those would crowd onto the few
+    SMs that have room, and then take as long as the fullest of them.
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        gdc_wait()
+
+
+@triton.jit
+def launch_next() -> None:
+    """Let the next kernel launch, once every program has called this or ended. Call it after the main loop."""
+    if tl.target_info.cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
 @cache
 def launches_early() -> bool:
     """Return whether the GPU supports PDL. Pass this as `launch_pdl` to a kernel that calls `await_inputs`."""

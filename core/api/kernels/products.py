@@ -46,6 +46,14 @@ class Work:
     swiglu_limit: float = 0.0
     """The need's `swiglu_limit` for a MoE layer's first GEMM, and otherwise 0."""
 
+    @property
+    def eviction_policy(self) -> str:
+        """The `eviction_policy` with which a GEMV loads its weights.
+
+        One token reads each weight once. Evicting those first keeps in L2 what the small kernels of every layer need.
+        """
+        return "evict_first" if self.tokens == 1 else ""
+
 
 def tuning_key(weight_format: str, dtype: str, work: Work) -> str:
     """Return the `shape` under which tuning tables hold the configuration of a GEMM."""

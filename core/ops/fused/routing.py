@@ -95,7 +95,6 @@ def _route(
     RENORMALIZE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_MEMBERS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     await_inputs(BRIEF=True)
     EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
@@ -122,18 +121,18 @@ def _route(
         places = tl.sum(((group_scores[None, :] > group_scores[:, None]) | ties).to(tl.int32), 1)
         ranks = tl.where(places[:, None] < KEPT_GROUPS, ranks, LOWEST)
 
-    choices = tl.arange(0, BLOCK_K)
-    chosen, weights = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    # Rank by integers in the order of the floats, since a warp finds the largest integer in one instruction.
+    bits = ranks.to(tl.int32, bitcast=True)
+    keys, ids = bits ^ (bits >> 31 & 0x7FFFFFFF), tl.where(real, experts, EXPERTS)
+    choices = tl.full(keys.shape, TOP_K, tl.int32)
     for choice in tl.static_range(TOP_K):
-        expert = tl.min(tl.where(ranks == tl.max(ranks), experts, EXPERTS))
-        is_it = real & (experts == expert)
-        chosen = tl.where(choices == choice, expert, chosen)
-        weights = tl.where(choices == choice, tl.sum(tl.where(is_it, scores, 0.0)), weights)
-        ranks = tl.where(is_it, LOWEST, ranks)
+        is_best = ids == tl.min(tl.where(keys == tl.max(keys), ids, EXPERTS))
+        choices, keys = tl.where(is_best, choice, choices), tl.where(is_best, -0x80000000, keys)
+    is_chosen = choices < TOP_K
     if RENORMALIZE:
-        weights /= tl.sum(weights) + 1e-20
-    tl.store(experts_ptr + token * TOP_K + choices, chosen, choices < TOP_K)
-    tl.store(weights_ptr + token * TOP_K + choices, weights * routed_scale, choices < TOP_K)
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    tl.store(experts_ptr + token * TOP_K + choices, experts, is_chosen)
+    tl.store(weights_ptr + token * TOP_K + choices, scores * routed_scale, is_chosen)
 
 
 def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -154,7 +153,6 @@ def route(need: MoENeed, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, T
         RENORMALIZE=need.routing != "softmax",
         BLOCK_GROUPS=triton.next_power_of_2(need.groups),
         BLOCK_MEMBERS=triton.next_power_of_2(group_size),
-        BLOCK_K=triton.next_power_of_2(need.top_k),
         num_warps=1,
         launch_pdl=launches_early(),
     )

@@ -39,6 +39,7 @@ def multiply(matrices: BlockMatrix, x: QuantizedInput, ends: Tensor, tiling: Til
     Group `i` stops at row `ends[i]`, and starts at the first multiple of `tiling.tokens` from `ends[i - 1]` on.
     """
     out = x.values.new_empty((x.values.shape[0], matrices.values.shape[1]), dtype=torch.bfloat16)
+    deep_gemm.set_pdl(True)
     deep_gemm.set_mk_alignment_for_contiguous_layout(tiling.tokens)
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
         a=(x.values, x.scales),

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from core.api.kernels.launch import await_inputs
+from core.api.kernels.launch import await_inputs, await_inputs_only, launch_next
 from core.api.kernels.tiles import add_splits, await_dot, find_tile, tile_pairs, write_tile
 from core_quant_int4.layout import MAGIC
 
@@ -34,8 +34,11 @@ def _pair(words: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _decode(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Dequantize packed words to a `[rows, STEP]` tile. The reshapes only rename registers, and move no data."""
+def _decode(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr, SCALED: tl.constexpr = True) -> tl.tensor:
+    """Dequantize packed words to a `[rows, STEP]` tile. The reshapes only rename registers, and move no data.
+
+    Without `SCALED`, it only subtracts the zero points.
+    """
     ROWS: tl.constexpr = words.shape[0]
     STEP: tl.constexpr = words.shape[1] * 8
     even = tl.join(_pair(words, 0, dtype), _pair(words, 2, dtype))
@@ -44,7 +47,8 @@ def _decode(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.tens
     codes = tl.reshape(tl.permute(by_thread, [0, 2, 4, 1, 3]), [ROWS, STEP])
     spread = tl.broadcast_to(groups[:, :, None], [ROWS, groups.shape[1], STEP // groups.shape[1]])
     bits = tl.reshape(spread, [ROWS, STEP])
-    return (codes - (bits >> 16).to(tl.int16).to(dtype, bitcast=True)) * bits.to(tl.int16).to(dtype, bitcast=True)
+    codes -= (bits >> 16).to(tl.int16).to(dtype, bitcast=True)
+    return codes * bits.to(tl.int16).to(dtype, bitcast=True) if SCALED else codes
 
 
 @triton.jit(do_not_specialize=["count", "first_expert"])
@@ -74,12 +78,13 @@ def matmul(
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """Compute one tile of tokens against one tile of output features, over one split-K range.
 
     `GROUPS` is the number of quantization groups per `STEP`. With `GATHERED`, the input is the output of `gather`.
     """
-    await_inputs()
+    await_inputs_only()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
     expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start >= stop:
@@ -99,12 +104,19 @@ def matmul(
     columns = first_step * STEP + tl.arange(0, STEP)[None, :]
     x_ptrs = x_ptr + sources[:, None] * COLUMNS + columns
     total = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
-    for step in tl.range(STEPS // SPLITS, num_stages=STAGES):
-        inside = live[:, None] if COLUMNS % STEP == 0 else live[:, None] & (columns < COLUMNS - step * STEP)
-        x = tl.load(x_ptrs + step * STEP, inside, other=0.0)
-        words = tl.load(word_ptrs + step * (PADDED_ROWS * 16))
-        groups = tl.load(group_ptrs + step * (PADDED_ROWS * GROUPS))
-        total = await_dot(tl.dot(_decode(words, groups, x.dtype), x.T, total))
+    for turn in tl.range(STEPS // SPLITS // UNROLL, num_stages=STAGES):
+        for part in tl.static_range(UNROLL):
+            step = turn * UNROLL + part
+            inside = live[:, None] if COLUMNS % STEP == 0 else live[:, None] & (columns < COLUMNS - step * STEP)
+            x = tl.load(x_ptrs + step * STEP, inside, other=0.0)
+            words = tl.load(word_ptrs + step * (PADDED_ROWS * 16))
+            groups = tl.load(group_ptrs + step * (PADDED_ROWS * GROUPS))
+            if GROUPS == 1 and BLOCK_TOKENS <= 32:  # There are then fewer products to scale than weights.
+                scales = tl.split(groups)[0].to(tl.int16).to(x.dtype, bitcast=True).to(tl.float32)
+                total += tl.dot(_decode(words, groups, x.dtype, SCALED=False), x.T) * scales[:, None]
+            else:
+                total = await_dot(tl.dot(_decode(words, groups, x.dtype), x.T, total))
+    launch_next()
 
     y, keep = total.T, live
     if SPLITS > 1:

@@ -1,7 +1,5 @@
 """The factories and launchers of the W4A16 linear and MoE kernels."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -14,7 +12,7 @@ from core.api.kernels.products import Product, Routes, Work, tuning_key
 from core_quant_int4 import kernels, tiles
 from core_quant_int4.layout import STEP, Packed, groups_per_step
 from core_quant_int4.matvec import matvec
-from core_quant_int4.tiles import Expanded, Strip, Tile
+from core_quant_int4.tiles import Strip, Tile
 from core_quant_int4.variants import VARIANTS, Variant
 
 _EXPANDED_ROWS = 64
@@ -53,6 +51,7 @@ class _Matmul:
             SPLITS=tile.splits,
             BAND=tile.band,
             STAGES=tile.stages,
+            UNROLL=tile.unroll,
             num_stages=tile.stages,
         )
 
@@ -89,6 +88,7 @@ class _Matvec:
             BLOCK_STEPS=strip.steps,
             STEP=STEP,
             GROUPS=groups_per_step(variant),
+            EVICTION=work.eviction_policy,
             num_warps=strip.warps,
         )
 
@@ -123,18 +123,13 @@ class _Products:
 
     def plan(self, work: Work) -> Product[Packed]:
         shape = tuning_key(self._need.weight_format, self._need.dtype, work)
-        match self._context.choose(shape, work.tokens, self._candidates(work)):
+        candidates = tiles.candidates_for(self._need.device, self._variant, work, multiprocessors(self._context.device))
+        match self._context.choose(shape, work.tokens, candidates):
             case Tile() as tile:
                 return _Matmul(work, tile, self._variant, self._context)
             case Strip() as strip:
                 return _Matvec(work, strip, self._variant)
         return _ExpandedMatmul(work, self._variant)
-
-    def _candidates(self, work: Work) -> Iterator[Tile | Strip | Expanded]:
-        yield from tiles.tiles_for(work, multiprocessors(self._context.device))
-        if not self._variant.act_order:  # Only the tiled GEMM permutes its input.
-            yield from tiles.strips_for(work)
-            yield from tiles.expansions_for(work)
 
     def prepare(self, weights: Weights, gated: bool) -> Packed:
         return Packed.of(weights, self._variant, self._context.dtype, gated)

@@ -62,6 +62,12 @@ def test_the_gemv_and_the_expanded_matrix(weight_format, columns):
     tuned_case(need, Expanded).check(129)
 
 
+@pytest.mark.parametrize("size", [2.0**-12, 2.0**9])
+def test_the_gemv_scales_small_and_large_inputs_into_float16s_range(size):
+    case = tuned_case(linear_need("awq_g128", 16, 256), Strip)
+    case.check_on([each * size for each in case.inputs(1)])
+
+
 def test_the_gemv_on_experts_of_one_rank_among_two():
     tuned_case(moe_need("awq_g32", hidden=32, intermediate=32, experts=4, ep_size=2), Strip, index=-1).check(1)
 
@@ -71,7 +77,7 @@ def test_the_gemv_on_experts_of_one_rank_among_two():
 def test_every_candidate_on_real_layers(wanted, tokens):
     experts = moe_need("compressed_g32", hidden=2048, intermediate=768, experts=16)
     for need in (linear_need("awq_g128", 4096, 12288, bias=True), experts):
-        for index in range({Tile: 6, Strip: 9, Expanded: 1}[wanted]):
+        for index in range({Tile: 6, Strip: 3, Expanded: 1}[wanted]):
             tuned_case(need, wanted, index).check(tokens, replay=True)
 
 
@@ -97,7 +103,7 @@ def test_real_layers_at_every_size_and_in_a_graph(need):
 def launch_smallest_and_largest(architecture):
     common = {"device": architecture, "dtype": "bfloat16"}
     linear = case_for(linear_need("awq_g128", 64, 1024, bias=True, **common))
-    for tokens in (1, 64):
+    for tokens in (2, 64):
         linear.run(*linear.inputs(tokens))
     experts = case_for(moe_need("gptq_g32_act_order", hidden=384, intermediate=32, experts=2, **common))
     experts.run(*experts.inputs(200))

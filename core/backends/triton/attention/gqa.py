@@ -23,6 +23,7 @@ from core.backends.triton.attention.tiling import block, tile_pressure
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 3
+_MERGED_BY_A_WARP = 1024
 _PLAIN_LAYER = LayerParameters()
 
 
@@ -103,11 +104,7 @@ class Decode(Paged):
     def __init__(self, need: AttentionNeed, context: BuildContext) -> None:
         super().__init__(need, context)
         self._pressure = tile_pressure(need, context, need.head_dim, 128)
-        self._constants = shape_of(need) | {
-            "BLOCK_KEYS": max(16, 64 // self._pressure),
-            "num_warps": 4,
-            "num_stages": 3,
-        }
+        self._constants = shape_of(need) | {"BLOCK_KEYS": max(16, 64 // self._pressure), "num_warps": 4}
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
         # Merging splits is a second launch, which takes longer than reading a second block of keys.
         self._most_splits = 1 if 0 < need.window <= 2 * self._constants["BLOCK_KEYS"] else _MOST_SPLITS
@@ -125,6 +122,7 @@ class Decode(Paged):
         pairs = min(block(count * self.need.group_size), max(16, 64 // self._pressure))
         blocks = self.need.kv_heads * triton.cdiv(count * self.need.group_size, pairs)
         splits = min(triton.next_power_of_2(triton.cdiv(self._programs, sequences * blocks)), self._most_splits)
+        is_brief = self.need.phase == "decode" and sequences * blocks * _MOST_SPLITS <= self._programs
         parts, log_totals = out, None
         if splits > 1:
             parts = queries.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
@@ -145,11 +143,21 @@ class Decode(Paged):
             0 if batch.tree is None else batch.tree.shape[2],
             BLOCK_PAIRS=pairs,
             CAUSAL=self.need.mask != "block",
+            BRIEF=is_brief,
+            num_stages=2 if is_brief else 3,  # Less shared memory leaves room for the next GEMV to load its weights.
             **self._of_layer(layer),
             **self._constants,
             launch_pdl=launches_early(),
         )
         if splits > 1:
-            kernels.merge_splits[(tokens * heads,)](
-                parts, log_totals, out, SPLITS=splits, DIM=dim, BLOCK_DIM=block(dim), launch_pdl=launches_early()
+            width = min(block(dim), _MERGED_BY_A_WARP // splits)
+            kernels.merge_splits[tokens * heads, triton.cdiv(dim, width)](
+                parts,
+                log_totals,
+                out,
+                SPLITS=splits,
+                DIM=dim,
+                BLOCK_DIM=width,
+                num_warps=1,
+                launch_pdl=launches_early(),
             )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from core.api.kernels.launch import await_inputs, prefetch
+from core.api.kernels.launch import await_inputs, await_inputs_only, launch_next, prefetch
 from core.backends.triton.attention.columns import load_columns, store_columns
 from core.backends.triton.attention.softmax import empty_state, fold, state_with_sinks
 from core.backends.triton.attention.trees import tree_allows
@@ -143,6 +143,15 @@ def prefill(
     tl.store(out_ptr + (tokens * KV_HEADS * GROUP + head) * DIM + dims, out, inside)
 
 
+@triton.jit
+def _preloaded(
+    heads_ptr: tl.tensor, wanted: tl.tensor, other: tl.tensor, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr
+) -> tl.tensor:
+    """Load the `wanted` cached heads. It bypasses L1, which could keep a neighbour's bytes from before their write."""
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    return tl.load(heads_ptr + dims, wanted[:, None] & (dims < DIM), other=other, cache_modifier=".cg")
+
+
 @triton.jit(do_not_specialize=["table_stride", "count", "span"])
 def few_queries(
     queries_ptr: tl.tensor,
@@ -170,11 +179,15 @@ def few_queries(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    BRIEF: tl.constexpr,
 ) -> None:
     """The decode and verify kernel: attend a block of one KV head's (query, head) pairs to one split of the keys.
 
     Each sequence has `count` queries, or one if `count` is None. `out` is `[tokens, heads, splits, DIM]`. With several
     splits, `log_totals` receives the log-sum-exp of each, for `merge_splits`.
+
+    `BRIEF` is for a decode step of so few programs that latency is all its cost. A program then loads its first block
+    before the PDL wait, but for the last position, which is the only one that a decode step writes.
     """
     if count is None:
         count = 1
@@ -188,11 +201,19 @@ def few_queries(
     oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
     split_size = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
     start = oldest + split * split_size
-    first_slots = _slots(tl.minimum(start + tl.arange(0, BLOCK_KEYS), length - 1), pages_ptr, PAGE_SIZE)
-    halves = first_slots[:, None] * (KV_HEADS * DIM) + tl.arange(0, 2)[None, :] * (DIM // 2)
-    prefetch(keys_ptr + halves)
-    prefetch(values_ptr + halves)
-    await_inputs(BRIEF=True)
+    stop, first = tl.minimum(start + split_size, length), start + tl.arange(0, BLOCK_KEYS)
+    first_heads = _slots(tl.minimum(first, length - 1), pages_ptr, PAGE_SIZE)[:, None] * (KV_HEADS * DIM)
+    if BRIEF:
+        k = _preloaded(keys_ptr + first_heads, first < length - 1, 0.0, DIM, BLOCK_DIM)
+        v = _preloaded(values_ptr + first_heads, first < length - 1, 0.0, DIM, BLOCK_DIM)
+        await_inputs(BRIEF=True)
+        k = _preloaded(keys_ptr + first_heads, first == length - 1, k, DIM, BLOCK_DIM)
+        v = _preloaded(values_ptr + first_heads, first == length - 1, v, DIM, BLOCK_DIM)
+    else:
+        halves = first_heads + tl.arange(0, 2)[None, :] * (DIM // 2)
+        prefetch(keys_ptr + halves)
+        prefetch(values_ptr + halves)
+        await_inputs_only()
 
     pairs = tl.program_id(0) // KV_HEADS * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
     indices, heads = tl.minimum(pairs // GROUP, count - 1), kv_head * GROUP + pairs % GROUP
@@ -203,11 +224,15 @@ def few_queries(
         state = empty_state(BLOCK_PAIRS, BLOCK_DIM)
     else:
         state = state_with_sinks(tl.load(sinks_ptr + heads), real & (split == 0), BLOCK_DIM)
+    if BRIEF:
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
+        state = fold(state, tl.where((first < stop)[None, :], scores, -float("inf")), v.to(q.dtype))
+        start += BLOCK_KEYS
     row_max, total, weighted = attend(
-        state, q, length - count + indices, keys_ptr, values_ptr, pages_ptr,
-        start, tl.minimum(start + split_size, length), scale,
+        state, q, length - count + indices, keys_ptr, values_ptr, pages_ptr, start, stop, scale,
         KV_HEADS * DIM, DIM, PAGE_SIZE, WINDOW, BLOCK_KEYS, MASKED=True, tree=tree, CAUSAL=CAUSAL,
     )  # fmt: skip
+    launch_next()
     if value_scale is not None:
         weighted *= value_scale
     total = tl.where(total > 0, total, 1.0)
@@ -226,11 +251,11 @@ def merge_splits(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Merge the split-KV partial results of one head of one query, weighted by their log-sum-exp."""
+    """Merge `BLOCK_DIM` features of the split-KV results of one head of one query, weighted by their log-sum-exp."""
     await_inputs(BRIEF=True)
     head = tl.program_id(0)
     splits = head * SPLITS + tl.arange(0, SPLITS)
-    dims = tl.arange(0, BLOCK_DIM)
+    dims = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     log_totals = tl.load(log_totals_ptr + splits)
     parts = tl.load(parts_ptr + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, other=0.0)
     weights = tl.exp2(log_totals - tl.max(log_totals))

@@ -21,7 +21,7 @@ from core.backends.triton.gemm.matvec import Matvec, Strip, beats_tiles, strips_
 from core.backends.triton.gemm.measured import measured_first
 from core.backends.triton.gemm.microscaled.products import MicroscaledProducts
 from core.backends.triton.gemm.summed_matvec import SummedMatvec, SummedStrip, summed_strips_for
-from core.backends.triton.gemm.tiles import Problem, Tile, tiles_for
+from core.backends.triton.gemm.tiles import Problem, Tile, beats_cublas, tiles_for
 
 
 def make_linear(need: LinearNeed, context: BuildContext) -> TiledLinear[Any]:
@@ -77,8 +77,15 @@ class _Matmuls:
         problem = self._problem
         strips, tiles = strips_for(problem, work), tiles_for(problem, work, multiprocessors(self._context.device))
         library = [_Cublas()] if problem.weight_format == UNQUANTIZED and not work.experts else []
-        yield from chain(strips, library, tiles) if beats_tiles(problem, work) else chain(library, tiles, strips)
-        yield from summed_strips_for(problem, work)
+        summed = summed_strips_for(problem, work)
+        if problem.in_fp8 and work.tokens == 1:
+            yield from chain(summed, strips, tiles)
+        elif beats_tiles(problem, work):
+            yield from chain(strips, library, tiles, summed)
+        elif beats_cublas(problem, work):
+            yield from chain(tiles, library, strips, summed)
+        else:
+            yield from chain(library, tiles, strips, summed)
 
 
 class _InvariantMatmuls(_Matmuls):

@@ -8,7 +8,7 @@ NVFP4 values.
 import triton
 import triton.language as tl
 
-from core.api.kernels.launch import await_inputs
+from core.api.kernels.launch import await_inputs_only, launch_next
 from core.api.kernels.tiles import add_splits, await_dot, find_tile, tile_pairs, write_tile
 from core.backends.triton.gemm.numerics import GROUP, decode_e4m3, decode_nvfp4, stored_rows
 
@@ -60,7 +60,7 @@ def matmul(
     order. The down GEMM reads those, and writes its output in pair order. If `GATED`, a tile takes gate and up
     features in turn.
     """
-    await_inputs()
+    await_inputs_only()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
     expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
     if start >= stop:
@@ -114,6 +114,8 @@ def matmul(
             else:
                 total = tl.fma(tl.dot(left, right), scale, total)
 
+        if SPAN == 1:
+            launch_next()
         y, keep = total.T if TRANSPOSED else total, live
         if SPLITS > 1:
             y, is_last = add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)

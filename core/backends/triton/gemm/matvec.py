@@ -20,6 +20,7 @@ _MOST_TOKENS = 8
 _MOST_ROWS = 32
 # A longer weight row would not fit in a program's registers.
 _MOST_ROW_BYTES = 56 * 2**10
+_MOST_ROW_BYTES_OF_A_WARP = 2048
 _BYTES_PER_LOAD = 16
 
 
@@ -34,14 +35,23 @@ class Strip:
     warps: int
 
 
+_WIDE = Strip(rows=8, columns=4096, warps=8)
+"""Eight rows share the cost of converting the inputs, if a row is few enough whole loads to fit in registers."""
+
+
 def strips_for(problem: Problem, work: Work) -> Iterator[Strip]:
     """Yield GEMV configurations: the heuristic's choice, then nearby ones for `core tune`, or none if unsupported."""
     row_bytes = work.columns * problem.weight_bytes
     if problem.weight_format == NVFP4 or work.ordered or row_bytes > _MOST_ROW_BYTES or work.tokens > _MOST_TOKENS:
         return
+    if problem.in_fp8 and work.tokens == 1 and row_bytes % _WIDE.columns == 0 and row_bytes <= 3 * _WIDE.columns:
+        yield _WIDE
     default_warps = 2 if row_bytes < 2**13 else 4 if row_bytes < 2**14 else 8
     bytes_per_thread = 200 if problem.weight_bytes == 1 else 128
-    for warps, load in product((default_warps, 2 * default_warps, default_warps // 2), (1, 0.5, 2)):
+    warp_counts = [default_warps, 2 * default_warps, default_warps // 2]
+    if problem.in_fp8 and work.tokens == 1 and row_bytes <= _MOST_ROW_BYTES_OF_A_WARP:
+        warp_counts.sort()
+    for warps, load in product(warp_counts, (1, 0.5, 2)):
         rows = next_power_of_2(ceil_div(int(32 * warps * bytes_per_thread * load), row_bytes))
         columns = min(32 * warps * _BYTES_PER_LOAD // problem.weight_bytes, next_power_of_2(work.columns))
         if work.columns % columns == columns // 2:
@@ -72,6 +82,7 @@ class Matvec:
             LIMIT=work.swiglu_limit,
             BLOCK_ROWS=strip.rows,
             BLOCK_COLUMNS=strip.columns,
+            EVICTION=work.eviction_policy,
             num_warps=strip.warps,
         )
 

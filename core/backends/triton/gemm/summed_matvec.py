@@ -1,4 +1,4 @@
-"""A MoE layer's down GEMV that also sums each token's experts, which saves a launch. Only `core tune` chooses it."""
+"""A MoE layer's down GEMV that also sums each token's experts, which saves a launch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from core.backends.triton.gemm.tiles import Problem
 
 _MOST_TOKENS = 8
 _MOST_BYTES_PER_THREAD = 256
+_FEWEST_ROW_BYTES_OF_EIGHT_WARPS = 4096
 _LOAD_BYTES = 256
 """How much of a weight row one load takes. Expert widths are small, and seldom a power of two."""
 
@@ -36,7 +37,7 @@ def summed_strips_for(problem: Problem, work: Work) -> Iterator[SummedStrip]:
     if not is_down or work.ordered or work.tokens > _MOST_TOKENS or problem.weight_format == NVFP4:
         return
     row_bytes = triton.next_power_of_2(work.top_k) * work.columns * problem.weight_bytes
-    for rows, warps in product((2, 4), (4, 8)):
+    for rows, warps in product((4, 2), (8, 4) if row_bytes >= _FEWEST_ROW_BYTES_OF_EIGHT_WARPS else (4, 8)):
         if rows * row_bytes <= 32 * warps * _MOST_BYTES_PER_THREAD:
             yield SummedStrip(rows, warps)
 
@@ -56,6 +57,7 @@ class SummedMatvec(SummingProduct[Matrix]):
             CHOICES=triton.next_power_of_2(work.top_k),
             BLOCK_ROWS=strip.summed_rows,
             BLOCK_COLUMNS=_LOAD_BYTES // problem.weight_bytes,
+            EVICTION=work.eviction_policy,
             num_warps=strip.warps,
         )
 
@@ -84,6 +86,7 @@ def _summed_matvec(
     CHOICES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:
     """Compute `BLOCK_ROWS` output features of one token. The tile has a row for each feature and each of its experts.
 
@@ -100,9 +103,17 @@ def _summed_matvec(
     LANES: tl.constexpr = BLOCK_COLUMNS // VECTOR
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     weights: tl.tuple = ()
+    scales: tl.tuple = ()
     for start in tl.static_range(0, COLUMNS, BLOCK_COLUMNS):
         inside = live[:, None] & (start + columns < COLUMNS)
-        weights += (tl.load(w_ptr + stacked[:, None] * COLUMNS + start + columns, inside, other=0.0),)
+        w_ptrs = w_ptr + stacked[:, None] * COLUMNS + start + columns
+        weights += (tl.load(w_ptrs, inside, other=0.0, eviction_policy=EVICTION),)
+        if block_scales_ptr is not None:
+            blocks = experts * ((ROWS + GROUP - 1) // GROUP) + rows // GROUP
+            groups = (start + tl.arange(0, LANES)[None, :] * VECTOR) // GROUP
+            scale_ptrs = block_scales_ptr + blocks[:, None] * GROUPS + groups
+            scales += (tl.load(scale_ptrs, live[:, None] & (groups < GROUPS), other=0.0),)
+    topk_weights = tl.load(shares_ptr + pairs, live, other=0.0)
     await_inputs()
 
     totals = tl.zeros([BLOCK_ROWS * CHOICES, LANES], tl.float32)
@@ -112,18 +123,13 @@ def _summed_matvec(
         if w_ptr.dtype.element_ty == tl.int8:
             w = decode_e4m3(w, tl.float16)
         sums = tl.sum(tl.reshape(w.to(tl.float32) * x.to(tl.float32), [BLOCK_ROWS * CHOICES, LANES, VECTOR]), 2)
-        if block_scales_ptr is not None:
-            blocks = experts * ((ROWS + GROUP - 1) // GROUP) + rows // GROUP
-            groups = (step * BLOCK_COLUMNS + tl.arange(0, LANES)[None, :] * VECTOR) // GROUP
-            scale_ptrs = block_scales_ptr + blocks[:, None] * GROUPS + groups
-            sums *= tl.load(scale_ptrs, live[:, None] & (groups < GROUPS), other=0.0)
-        totals += sums
+        totals += sums if block_scales_ptr is None else sums * scales[step]
 
     y = tl.sum(totals, 1)
     if row_scales_ptr is not None:
         y *= tl.load(row_scales_ptr + stacked, live, other=0.0)
     if bias_ptr is not None:
         y += tl.load(bias_ptr + stacked, live, other=0.0)
-    y = tl.sum(tl.reshape(y * tl.load(shares_ptr + pairs, live, other=0.0), [BLOCK_ROWS, CHOICES]), 1)
+    y = tl.sum(tl.reshape(y * topk_weights, [BLOCK_ROWS, CHOICES]), 1)
     outputs = first_row + tl.arange(0, BLOCK_ROWS)
     tl.store(out_ptr + token * ROWS + outputs, y, outputs < ROWS)

@@ -68,6 +68,8 @@ def tiles_for(problem: Problem, work: Work, multiprocessors: int) -> Iterator[Ti
     """Yield GEMM configurations: the heuristic's choice first, then nearby ones for `core tune` to try."""
     wide_programs = work.token_tiles * ceil_div(work.rows, 128)
     shape = _default_tile(problem, work.tile_tokens, _is_busy(work, multiprocessors))
+    if problem.in_fp8 and _streams_many_experts(work, multiprocessors):
+        yield _fill_gpu(Tile(work.tile_tokens, 128, 128, stages=4), problem, work, multiprocessors)
     yield (default := _fill_gpu(shape, problem, work, multiprocessors))
     for neighbour in _neighbours(shape, problem):
         yield _fill_gpu(neighbour, problem, work, multiprocessors)
@@ -80,6 +82,17 @@ def tiles_for(problem: Problem, work: Work, multiprocessors: int) -> Iterator[Ti
         yield replace(default, span=1, band=1)
     elif wide_programs < 2 * multiprocessors:
         yield replace(default, splits=largest_divisor(steps, 2))
+
+
+def beats_cublas(problem: Problem, work: Work) -> bool:
+    """Return whether the tiled GEMM is expected to be faster than cuBLAS, which launches later and splits K apart."""
+    return problem.architecture == "sm90" and problem.dtype != "float32" and work.tokens <= _FEWEST_TOKENS
+
+
+def _streams_many_experts(work: Work, multiprocessors: int) -> bool:
+    """Return whether `work` is a few tokens on each of so many experts that wide tiles, which start fewer, are best."""
+    is_long = work.columns > 4 * _SCALE_BLOCK
+    return work.ordered and work.tile_tokens == _FEWEST_TOKENS and is_long and _is_busy(work, multiprocessors)
 
 
 def _neighbours(shape: Tile, problem: Problem) -> Iterator[Tile]:

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from core.api.kernels.launch import await_inputs, prefetch
+from core.api.kernels.launch import await_inputs_only, launch_next, prefetch
 from core.api.kernels.tiles import add_splits, await_dot, find_tile, tile_pairs, write_tile
 from core.backends.triton.gemm.microscaled import layout
 from core.backends.triton.gemm.microscaled.decode import halves
@@ -48,20 +48,6 @@ def _as_outputs(total: tl.tensor) -> tl.tensor:
     ROWS: tl.constexpr = total.shape[0]
     TOKENS: tl.constexpr = total.shape[1]
     return tl.reshape(tl.permute(tl.reshape(total, [ROWS // 16, 2, 8, TOKENS]), [3, 0, 2, 1]), [TOKENS, ROWS])
-
-
-@triton.jit
-def _prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
-    """Have one thread ask for `size` bytes at `pointer` to be brought into L2, on Hopper and later."""
-    if tl.target_info.cuda_capability_geq(9):
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=&r,l,r",
-            [pointer, size],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
 
 @triton.jit
@@ -131,16 +117,15 @@ def matmul(
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
     HALVINGS: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     """Compute one tile of tokens against one tile of output features, over one split-K range.
 
     A MoE layer's first GEMM, which has an `ACTIVATION`, must wait for the routing. The down GEMM starts after that
-    wait, so like a linear layer it can find its weights, and `PREFETCH` them, while its inputs are being computed.
+    wait, so like a linear layer it can find its weights while its inputs are being computed.
     """
     IS_FIRST: tl.constexpr = ACTIVATION != ""
     if IS_FIRST:
-        await_inputs()
+        await_inputs_only()
     tile = tl.program_id(1) * BAND + tl.program_id(0) % BAND
     expert, start, stop = find_tile(tile, count, tiles_ptr, order_ptr, first_expert, EXPERTS, BLOCK_TOKENS)
 
@@ -155,12 +140,8 @@ def matmul(
     first_chunk = first_step * (STEP // _CHUNK)
     words_ptr = words_ptr.to(tl.pointer_type(tl.uint32))
     words_ptr += (tl.cast(expert, tl.int64) * (DOWN * ACROSS) + first_chunk) * CHUNK_WORDS
-    if PREFETCH and start < stop:
-        for each in tl.static_range(BLOCK_ROWS // _CHUNK):
-            down = tl.minimum(first_row // _CHUNK + each, DOWN - 1)
-            _prefetch(words_ptr + down * (ACROSS * CHUNK_WORDS), steps * (STEP // _CHUNK * CHUNK_WORDS * 4))
     if not IS_FIRST:
-        await_inputs()
+        await_inputs_only()
 
     # A tile that reaches past the last output feature repeats the last chunks, and does not store their products.
     downs = tl.minimum(first_row // _CHUNK + tl.arange(0, BLOCK_ROWS // _CHUNK), DOWN - 1)
@@ -177,6 +158,7 @@ def matmul(
             factor = tl.load(factors_ptr + expert)
             x_ptrs = x_ptr + sources * COLUMNS
             y = _multiply(x_ptrs, live, chunk_ptrs, first_step, steps, DECODE, PLANES, COLUMNS, STEP, STAGES)
+            launch_next()
             topk_weights = None if shares_ptr is None else tl.load(shares_ptr + pairs, live)
             if SPLITS > 1:
                 y, is_last = add_splits(y, live, parts_ptr, arrivals_ptr, SPLITS)

@@ -43,7 +43,6 @@ class Matmul:
             SPLITS=tile.splits,
             BAND=tile.band,
             HALVINGS=tile.halvings,
-            PREFETCH=bool(tile.prefetch),
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers or None,

@@ -1,4 +1,4 @@
-"""Tile-size heuristics for the MXFP4 and MXFP8 GEMM."""
+"""Tile-size heuristics for the MXFP4 and MXFP8 GEMM. Those of MXFP4 experts were timed on an H200."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +9,6 @@ from core.api.kernels.products import Work
 _FEWEST_TOKENS = 8
 _FEWEST_COLUMNS_IN_A_SPLIT = 512
 _BAND = 8
-_MOST_PREFETCHED_BYTES = 25 * 2**20  # Half of Hopper's L2.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +27,6 @@ class Tile:
     """The number of token tiles that are scheduled together so that they reuse weights in L2 (`GROUP_SIZE_M`)."""
     halvings: int = 0
     """How many times a tile that its tokens do not fill may be halved. It must be 0 with split-K."""
-    prefetch: int = 0
-    """1 if each program asks for all its weights to be brought into L2 as it starts, and otherwise 0."""
     registers: int = 0
     """The most registers that a thread may use, so that more programs fit on an SM, or 0 for no limit."""
 
@@ -42,7 +39,7 @@ def tile_tokens(architecture: str, tokens: int) -> int:
 def tiles_for(bits: int, work: Work, multiprocessors: int) -> list[Tile]:
     """Return configurations for weights of this many bits: the heuristic's choice first, then others to tune over."""
     shapes = _for_bandwidth(bits, work) if work.tile_tokens <= 32 else _for_arithmetic(work)
-    tiles = [_fill_gpu(shape, bits, work, multiprocessors) for shape in shapes]
+    tiles = [_fill_gpu(shape, work, multiprocessors) for shape in shapes]
     return list(dict.fromkeys([tiles[0], *_schedules(tiles[0], work), *tiles[1:]]))
 
 
@@ -50,8 +47,8 @@ def _for_bandwidth(bits: int, work: Work) -> Iterator[Tile]:
     """Yield tiles for few tokens. A word takes 14 instructions and a step about 100 more, so steps are long."""
     if work.ordered and bits == 4:
         yield Tile(128, 128, stages=4)
-    if work.columns % 256 == 0 and bits == 4:
-        yield Tile(64, 256, stages=4)
+    if bits == 4:
+        yield Tile(64, 256, stages=3)
     yield Tile(64, 128, stages=6 if bits == 4 else 4)
     yield from (Tile(128, 256, stages=3), Tile(64, 256, stages=3), Tile(128, 128, stages=4, warps=8))
     yield from (Tile(128, 128, stages=3), Tile(64, 128, stages=4))
@@ -70,7 +67,7 @@ def _for_arithmetic(work: Work) -> Iterator[Tile]:
         yield from (Tile(128, 64, stages=4, warps=8), Tile(64, 64, stages=2))
 
 
-def _fill_gpu(tile: Tile, bits: int, work: Work, multiprocessors: int) -> Tile:
+def _fill_gpu(tile: Tile, work: Work, multiprocessors: int) -> Tile:
     """Set the fields that depend on how many programs there are, and how full their tiles."""
     programs = work.token_tiles * ceil_div(work.rows, tile.rows)
     tile = _split(tile, work, (3 if work.tile_tokens <= 32 else 1) * multiprocessors // programs)
@@ -78,7 +75,7 @@ def _fill_gpu(tile: Tile, bits: int, work: Work, multiprocessors: int) -> Tile:
         tile = replace(tile, halvings=min(work.tile_tokens // 64, 2))
     if tile.splits == 1 and not work.experts and work.token_tiles >= _BAND:
         tile = replace(tile, band=_BAND)
-    return replace(tile, prefetch=int(_fits_in_cache(bits, work) and not work.activation))
+    return tile
 
 
 def _schedules(tile: Tile, work: Work) -> Iterator[Tile]:
@@ -87,7 +84,6 @@ def _schedules(tile: Tile, work: Work) -> Iterator[Tile]:
         yield replace(tile, halvings=0)
     elif work.tile_tokens <= 32 and not work.ordered:
         yield from (_split(tile, work, splits) for splits in (tile.splits - 1, tile.splits + 1, 2 * tile.splits))
-        yield replace(tile, prefetch=1 - tile.prefetch)
 
 
 def _split(tile: Tile, work: Work, most: int) -> Tile:
@@ -95,7 +91,3 @@ def _split(tile: Tile, work: Work, most: int) -> Tile:
     steps = ceil_div(work.columns, tile.columns)
     each = ceil_div(steps, max(min(most, work.columns // _FEWEST_COLUMNS_IN_A_SPLIT), 1))
     return replace(tile, splits=ceil_div(steps, each), stages=min(tile.stages, each + 1))
-
-
-def _fits_in_cache(bits: int, work: Work) -> bool:
-    return work.token_tiles * work.rows * work.columns * bits // 8 <= _MOST_PREFETCHED_BYTES
