@@ -10,8 +10,10 @@ import torch
 from core.api import E4M3, KVScales
 from core.backends.storage.paged import PagedCache
 from core.backends.torch.attention import TorchAttention
-from core.backends.triton.attention import core_attention_backends, gqa
+from core.backends.triton.attention import cascade, core_attention_backends, gqa
 from core.backends.triton.attention.gqa import make_kernel
+from core.kernel_checks.attention.paged import Variation
+from core.kernel_checks.attention.pages import ShuffledPages
 from core.testing import AttentionCase, check_attention
 from core.testing.kernels import (
     HALF,
@@ -45,6 +47,38 @@ def test_a_first_block_that_is_loaded_early(traits):
     need = attention_need("decode", HALF, 1, 2, 40, **traits)
     for lengths in ((1, 64), (65, 2100)):
         check_attention(kernel_of_a_large_gpu(need), PagedCache, [(1, length) for length in lengths])
+
+
+def sharing_case(need, lengths, prefix):
+    return AttentionCase(
+        need, context(HALF), PagedCache, [(1, each) for each in lengths], Variation(shared_prefix=prefix)
+    )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "prefix", "found"),
+    [
+        ([700, 9, 650, 800], 620, ([0, 2, 3], 608)),
+        ([700, 610, 9, 800], 620, ([0, 3], 608)),
+        ([700, 610, 9, 9, 800], 620, ([], 0)),
+        ([700, 650], 500, ([], 0)),
+        ([700, 650], 0, ([], 0)),
+    ],
+)
+def test_a_prefix_counts_if_it_is_long_and_half_of_the_batch_shares_it(lengths, prefix, found):
+    host = ShuffledPages([(1, each) for each in lengths], 16, 0, torch.device("cpu"), shared_prefix=prefix).host
+    members, length = cascade.shared_prefix(host, 16)
+    assert (members.tolist(), length) == found
+
+
+@pytest.mark.parametrize("traits", [{}, {"sinks": True, "kv_scaled": True}], ids=str)
+def test_a_shared_prefix_is_read_once_and_a_graph_follows_it_as_it_comes_and_goes(traits, monkeypatch):
+    monkeypatch.setattr(cascade, "_FEWEST_SEQUENCES", 3)
+    need = attention_need("decode", HALF, 1, 3, 40, **traits)
+    kernel = make_kernel(need, context(HALF))
+    for prefix, expected in ((600, [576, 0, 576]), (0, [0, 0, 0])):
+        sharing_case(need, [700, 9, 601], prefix).check(kernel, replay=True)
+        assert kernel._cascade._prefix[2:5].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -118,6 +152,12 @@ def test_an_e4m3_cache_is_not_offered_where_triton_cannot_load_it():
             assert any(not offer.objections(asked) for offer in backend.offers) == offered
 
 
+def launch_small_and_large_batches(need, shape):
+    for sequences in (1, 16) if need.phase == "decode" else (1,):
+        case = AttentionCase(need, context(need.dtype), PagedCache, [shape] * sequences)
+        case.run(kernel_of_a_large_gpu(need), case.new_out())
+
+
 def launch_every_variant(architecture):
     for dtype, kv_dtype, head_dim, group_size, window in [
         ("bfloat16", "bfloat16", 128, 4, 0),
@@ -130,9 +170,7 @@ def launch_every_variant(architecture):
             layer = {"kv_dtype": kv_dtype, "window": window, "device": architecture}
             layer |= {"sinks": head_dim == 64, "kv_scaled": head_dim == 64}
             need = attention_need(phase, dtype, 1, group_size, head_dim, **layer)
-            case = AttentionCase(need, context(dtype), PagedCache, [(1, 5)])
-            for kernel in (make_kernel(need, context(dtype)), kernel_of_a_large_gpu(need)):
-                case.run(kernel, case.new_out())
+            launch_small_and_large_batches(need, (1, 5))
 
 
 def launch_gemma_4(architecture):
@@ -141,9 +179,7 @@ def launch_gemma_4(architecture):
     layers.append(("prefill", 256, {"window": 1024, "bidirectional": True}))
     for (dtype, kv_dtype), (phase, head_dim, traits) in product(caches, layers):
         need = attention_need(phase, dtype, 2, 8, head_dim, kv_dtype=kv_dtype, device=architecture, **traits)
-        case = AttentionCase(need, context(dtype), PagedCache, [(1 if phase == "decode" else 6, 9)])
-        for kernel in (make_kernel(need, context(dtype)), kernel_of_a_large_gpu(need)):
-            case.run(kernel, case.new_out())
+        launch_small_and_large_batches(need, (1 if phase == "decode" else 6, 9))
 
 
 @pytest.mark.slow

@@ -56,6 +56,7 @@ def _cublaslt() -> QuantBackend:
         factory=f"{__name__}.cublaslt:CublasLtLinear",
         # torch's CUDA 13 build brings this cuBLAS. That of its older builds has another name, and may lack the GEMM.
         requires=[Library("torch", ">=2.11"), Library("nvidia-cublas", ">=13"), Library("triton", ">=3.6")],
+        has_run_on={"sm90"},
     )
 
 

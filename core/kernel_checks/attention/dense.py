@@ -55,6 +55,7 @@ class AttentionCase(PagedCase):
         # The sinks are about as large as the log-sum-exp of a short sequence's scores.
         sinks = 2 * self._noise(need.heads).float() + 3 if need.sinks else None
         self.layer = LayerParameters(sinks, kv_scales_for(need))
+        self._prefix = self._noise(variation.shared_prefix, 2 * need.kv_heads, need.head_dim)
         asked, answers = [], []
         for index, (slots, (count, _)) in enumerate(zip(self._pages.slots, shapes, strict=True)):
             q, k, v = self._write_latents(slots) if self.matrices else self._write_heads(slots)
@@ -125,6 +126,8 @@ class AttentionCase(PagedCase):
         transform = QKTransform(self._no_rotation(need.rotary_dim or need.head_dim), None, 0.0, False, scales)
         positions = torch.zeros_like(slots)
         qkv = self._noise(len(slots), need.heads + 2 * need.kv_heads, need.head_dim)
+        if 0 < len(self._prefix) < len(slots):
+            qkv[: len(self._prefix), need.heads :] = self._prefix
         self._enlarge_logits(qkv[:, : need.heads], qkv[:, need.heads : -need.kv_heads])
         for step in self._steps(len(slots)):
             if need.rope == "none":

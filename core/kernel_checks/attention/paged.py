@@ -36,6 +36,8 @@ class Variation:
     """Whether some pages lie past slot 32,767 and some past slot 65,535, to catch 16-bit overflow."""
     large_logits: bool = False
     """Whether attention logits exceed 100 in magnitude, with either sign."""
+    shared_prefix: int = 0
+    """For GQA, how many positions the sequences that are longer than this have in common, as after a prefix hit."""
 
 
 USUAL = Variation()
@@ -66,7 +68,9 @@ class PagedCase(ABC):
     ) -> None:
         self._need, self._context, self._variation = need, context, variation
         self._generator = torch.Generator(context.device).manual_seed(variation.seed)
-        self._pages = ShuffledPages(shapes, need.page_size, need.retention, context.device, variation.far_slots)
+        self._pages = ShuffledPages(
+            shapes, need.page_size, need.retention, context.device, variation.far_slots, variation.shared_prefix
+        )
         self.host = self._pages.host
         with Guards() as self._cache_guards:
             self.cache = make_cache(need, context, self._pages.count)

@@ -9,19 +9,33 @@ from torch import Tensor
 
 from core.api import AttentionBatch, HostBatch
 
+SHARED_PREFIX = 784
+"""The length of the prefix that a check's sequences share. It fills no whole number of a kernel's blocks."""
 _INT16_SLOTS = 2**15
+
+
+def sharing_shapes(sequences: int) -> list[tuple[int, int]]:
+    """Return a decode batch in which three of every four sequences are longer than `SHARED_PREFIX`."""
+    return [(1, 9 + n % 90 if n % 4 == 1 else SHARED_PREFIX + 1 + 37 * n % 150) for n in range(sequences)]
 
 
 class ShuffledPages:
     """A page table with shuffled pages and request indices, so that a kernel that assumes an order fails."""
 
     def __init__(
-        self, shapes: Sequence[tuple[int, int]], page_size: int, window: int, device: torch.device, far: bool = False
+        self,
+        shapes: Sequence[tuple[int, int]],
+        page_size: int,
+        window: int,
+        device: torch.device,
+        far: bool = False,
+        shared_prefix: int = 0,
     ) -> None:
         """Allocate the pages. `shapes` has a `(query count, KV length)` pair for each sequence.
 
         With `far`, the pages lie in three ranges, 32,768 slots apart. Slot numbers that are truncated to 16 bits then
-        collide, so the bug shows even if the write and the read both have it.
+        collide, so the bug shows even if the write and the read both have it. Sequences that are longer than
+        `shared_prefix` have the same pages for as much of it as fills them.
         """
         queries, lengths = np.array(shapes, np.int32).T.copy()
         shuffle, counts = np.random.default_rng(0).permutation, -(-lengths // page_size)
@@ -29,6 +43,9 @@ class ShuffledPages:
         if far:
             numbers = numbers // 3 + numbers % 3 * max(_INT16_SLOTS // page_size, len(numbers))
         pages = np.split(1 + numbers, counts.cumsum()[:-1])
+        sharing = [own for own, length in zip(pages, lengths, strict=True) if length > shared_prefix]
+        for own in sharing:
+            own[: shared_prefix // page_size] = sharing[0][: shared_prefix // page_size]
         rows, table = shuffle(len(shapes)).astype(np.int32), np.zeros((len(shapes), counts.max()), np.int32)
         self._device = device
         self.count = 2 + int(numbers.max())

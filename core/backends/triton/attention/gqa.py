@@ -18,12 +18,14 @@ from core.api import (
     PagedKVCache,
 )
 from core.api.kernels.launch import launches_early, multiprocessors
-from core.backends.triton.attention import gqa_kernels as kernels
+from core.backends.triton.attention import decode_kernels, gqa_kernels
+from core.backends.triton.attention.cascade import Cascade
 from core.backends.triton.attention.tiling import block, tile_pressure
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 3
 _MERGED_BY_A_WARP = 1024
+_NO_PREFIX: tuple[Tensor | int | None, ...] = (None,) * 4
 _PLAIN_LAYER = LayerParameters()
 
 
@@ -81,7 +83,7 @@ class Prefill(Paged):
         self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
     ) -> None:
         grid = self.need.heads, triton.cdiv(self._most_queries, self._block_queries), len(batch.rows)
-        kernels.prefill[grid](
+        gqa_kernels.prefill[grid](
             queries,
             cache.keys,
             cache.values,
@@ -108,9 +110,14 @@ class Decode(Paged):
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
         # Merging splits is a second launch, which takes longer than reading a second block of keys.
         self._most_splits = 1 if 0 < need.window <= 2 * self._constants["BLOCK_KEYS"] else _MOST_SPLITS
+        self._most_pairs, self._cascade = max(16, 64 // self._pressure), None
+        if need.phase == "decode" and not need.window:
+            self._cascade = Cascade(need, context, self._constants["BLOCK_KEYS"], self._most_pairs)
 
     def plan(self, batch: HostBatch) -> None:
-        """Do nothing: the kernel reads its metadata on the device."""
+        """Look for a shared prefix. The kernels read all other metadata on the device."""
+        if self._cascade and self._cascade.serves(len(batch.rows)):
+            self._cascade.plan(batch)
 
     def run_with(
         self, queries: Tensor, cache: PagedKVCache, batch: AttentionBatch, out: Tensor, layer: LayerParameters
@@ -119,15 +126,18 @@ class Decode(Paged):
         if not tokens:
             return
         count = tokens // sequences
-        pairs = min(block(count * self.need.group_size), max(16, 64 // self._pressure))
+        pairs = min(block(count * self.need.group_size), self._most_pairs)
         blocks = self.need.kv_heads * triton.cdiv(count * self.need.group_size, pairs)
         splits = min(triton.next_power_of_2(triton.cdiv(self._programs, sequences * blocks)), self._most_splits)
         is_brief = self.need.phase == "decode" and sequences * blocks * _MOST_SPLITS <= self._programs
+        of_layer, prefix = self._of_layer(layer), _NO_PREFIX
+        if self._cascade and self._cascade.serves(sequences):
+            prefix = self._cascade.run(queries, cache, batch, of_layer["scale"])
         parts, log_totals = out, None
         if splits > 1:
             parts = queries.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
             log_totals = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
-        kernels.few_queries[blocks, splits, sequences](
+        decode_kernels.few_queries[blocks, splits, sequences](
             queries,
             cache.keys,
             cache.values,
@@ -141,17 +151,18 @@ class Decode(Paged):
             None if self.need.phase == "decode" else count,
             batch.tree,
             0 if batch.tree is None else batch.tree.shape[2],
+            *prefix,
             BLOCK_PAIRS=pairs,
             CAUSAL=self.need.mask != "block",
             BRIEF=is_brief,
             num_stages=2 if is_brief else 3,  # Less shared memory leaves room for the next GEMV to load its weights.
-            **self._of_layer(layer),
+            **of_layer,
             **self._constants,
             launch_pdl=launches_early(),
         )
         if splits > 1:
             width = min(block(dim), _MERGED_BY_A_WARP // splits)
-            kernels.merge_splits[tokens * heads, triton.cdiv(dim, width)](
+            decode_kernels.merge_splits[tokens * heads, triton.cdiv(dim, width)](
                 parts,
                 log_totals,
                 out,

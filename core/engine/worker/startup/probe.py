@@ -30,7 +30,7 @@ from core.engine.worker.startup.probe_cases import (
 from core.errors import CoreError, PeerLostError, ProbeError
 from core.kernel_checks import AttentionCase, CompressedCase, LinearCase, MoECase, RecurrentCase, SparseCase
 from core.kernel_checks.attention.layouts import LayoutCase, layout_name
-from core.kernel_checks.attention.paged import PagedCase
+from core.kernel_checks.attention.paged import PagedCase, Variation
 from core.kernel_checks.attention.stored import read_back_precision, transformed_case
 from core.kernel_checks.attention.transforms import Transforms
 from core.kernel_checks.dispatch import DispatchCase, Load
@@ -227,7 +227,9 @@ def attention_case(kernel: Any, make_cache: Any, probe: SequenceProbe) -> PagedC
     elif need.variant == "compressed":
         case = CompressedCase(need, kernel.context, make_cache, probe.shapes)
     else:
-        case = AttentionCase(need, kernel.context, make_cache, probe.shapes)
+        case = AttentionCase(
+            need, kernel.context, make_cache, probe.shapes, Variation(shared_prefix=probe.shared_prefix)
+        )
     return case
 
 

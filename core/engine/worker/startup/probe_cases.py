@@ -12,6 +12,7 @@ from typing import cast
 from core.api import AttentionNeed, BuildContext, RecurrentNeed
 from core.api.models import LM_HEAD
 from core.engine.step import SCORED_AT_ONCE
+from core.kernel_checks.attention.pages import SHARED_PREFIX, sharing_shapes
 from core.plan import Binding, Plan
 
 Shape = tuple[int, int]
@@ -20,6 +21,7 @@ Shape = tuple[int, int]
 _PhasedNeed = AttentionNeed | RecurrentNeed
 _QUICK_TOKENS = 3
 _SHORT_LENGTHS = (38, 5, 129, 64, 1, 17, 200)
+_SHARING_SEQUENCES = 16
 _LONGEST_SEQUENCE = 12_288
 """The reference's cost grows with the square of a length, so a larger step is made of several sequences."""
 
@@ -56,12 +58,15 @@ class SequenceProbe:
     """Whether the queries form a tree of draft tokens."""
     captured: bool = False
     """Whether the step is replayed from a CUDA graph, for which a library may use other kernels."""
+    shared_prefix: int = 0
+    """How many positions the longer sequences have in common, for which a backend may use other kernels too."""
 
     def __str__(self) -> str:
         if self.is_prefill:
             return f"steps of {_bucket(sum(queries for queries, _ in self.shapes), 'token')}"
         details = [f"{self.shapes[0][0]} queries each"] * (self.shapes[0][0] > 1)
-        details += ["in a tree"] * self.tree + ["in a CUDA graph"] * self.captured
+        details += ["in a tree"] * self.tree + ["with a shared prefix"] * bool(self.shared_prefix)
+        details += ["in a CUDA graph"] * self.captured
         return ", ".join([f"batches of {_bucket(len(self.shapes), 'sequence')}", *details])
 
 
@@ -146,6 +151,10 @@ def _batch_probes(binding: Binding, need: _PhasedNeed, plan: Plan, most: int, lo
                 yield SequenceProbe(shapes, is_prefill=False, tree=tree)
                 if size in captured:
                     yield SequenceProbe(shapes, is_prefill=False, tree=tree, captured=True)
+    if (need.variant, need.phase) == ("gqa", "decode") and not getattr(need, "window", 0) and long > 2 * SHARED_PREFIX:
+        for size in sorted({min(_SHARING_SEQUENCES, most), most}):
+            shapes = tuple(sharing_shapes(size))
+            yield SequenceProbe(shapes, is_prefill=False, captured=size in captured, shared_prefix=SHARED_PREFIX)
 
 
 def _query_counts(binding: Binding, plan: Plan) -> list[int]:

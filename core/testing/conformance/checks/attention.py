@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from core.api import AttentionNeed
 from core.kernel_checks.attention.paged import USUAL, Variation
+from core.kernel_checks.attention.pages import SHARED_PREFIX, sharing_shapes
 from core.kernel_checks.causes import NotRun, blaming, bucket_counts, check_each_count
 from core.kernel_checks.invariance import check_attention_invariance
 from core.kernel_checks.sharing import check_host_batch_is_copied, check_one_plan
@@ -132,6 +133,10 @@ class _Trials:
         if self._replay:
             yield f"{CONTEXT_LENGTH:,} positions in a graph", partial(self.compare, cause, long, replay=True)
         yield "slots past 32,767", partial(self.compare, FAR_SLOTS, self.mixed, Variation(far_slots=True))
+
+        if (self._need.variant, phase, self._need.window) == ("gqa", "decode", 0):
+            cause, sharing = "it is wrong only for sequences that share pages", sharing_shapes(min(sequences, 37))
+            yield "a shared prefix", partial(self.compare, cause, sharing, Variation(shared_prefix=SHARED_PREFIX))
 
         def of_sequences(count: int) -> None:
             self.check([(few, 9 + 37 * n % 60) for n in range(count)])
