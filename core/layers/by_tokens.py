@@ -6,7 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from core.api import ExpertWeights, LinearKernel, LinearNeed, MoEKernel, QuantizedInput, Weights
+from core.api import (
+    AttentionBatch,
+    ExpertWeights,
+    LayerParameters,
+    LinearKernel,
+    LinearNeed,
+    MoEKernel,
+    MoENeed,
+    QuantizedInput,
+    Weights,
+)
 from core.plan import Binding
 
 
@@ -26,6 +36,9 @@ class _Ranges:
         """Return the kernel for a step of `tokens` tokens, and its own prepared weights."""
         index = bisect_left(self._ends, tokens)
         return self.kernels[index], prepared[index]
+
+    def kernel_for(self, tokens: int) -> Any:
+        return self.kernels[bisect_left(self._ends, tokens)]
 
 
 class LinearByTokens(LinearKernel[list[Any]]):
@@ -70,9 +83,25 @@ class MoEByTokens(MoEKernel[list[Any]]):
         return out
 
 
+class AttentionByTokens:
+    """The kernel of a GQA site's prefill, if the plan has split it. `AttentionPlanner` plans the same backend."""
+
+    def __init__(self, kernels: Mapping[Binding, Any]) -> None:
+        self._ranges = _Ranges(kernels)
+        self.need = self._ranges.kernels[0].need
+
+    def run(self, queries: Tensor, cache: Any, batch: AttentionBatch, out: Tensor) -> None:
+        self._ranges.kernel_for(queries.shape[0]).run(queries, cache, batch, out)
+
+    def run_with(self, queries: Tensor, cache: Any, batch: AttentionBatch, out: Tensor, layer: LayerParameters) -> None:
+        self._ranges.kernel_for(queries.shape[0]).run_with(queries, cache, batch, out, layer)
+
+
 def joined(kernels: Mapping[Binding, Any]) -> Any:
     """Return one kernel for all token counts, from the kernels that are bound to a site in one phase."""
     (binding, kernel), *others = kernels.items()
     if not others:
         return kernel
-    return (LinearByTokens if isinstance(binding.need, LinearNeed) else MoEByTokens)(kernels)
+    if isinstance(binding.need, LinearNeed):
+        return LinearByTokens(kernels)
+    return MoEByTokens(kernels) if isinstance(binding.need, MoENeed) else AttentionByTokens(kernels)

@@ -108,6 +108,7 @@ def test_released_weights_come_back_from_a_backup_or_an_update(family, tiny, mon
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("whole_gpu")
 def test_graphs_survive_a_release_and_an_update(tmp_path):
     model = write_checkpoint(tmp_path, "qwen3", head_dim=128, hidden_size=1024, intermediate_size=1024)
     limits = {"max_total_tokens": 2**20, "max_running_requests": 4, "chunked_prefill_size": 64}

@@ -29,6 +29,8 @@ from core.planning.settings import make_settings
 from core.testing.kernels.compilation import run_without_interpreter
 
 MULTIPROCESSORS, FREE_BYTES = 132, 100 * 2**30
+LIBRARIES = ("quant:cutlass", "quant:cublaslt")
+"""Backends that need their libraries, and whose Triton kernels are those of `deep_gemm`."""
 BURSTS, LONGEST_PROMPTS = 100, (1, 20, 300, 3000, 30_000)
 
 
@@ -58,6 +60,7 @@ def stand_ins(variants):
     )
     yield patch.object(JITFunction, "run", lambda kernel, *args, **kwargs: variants.note(kernel, *args, **kwargs))
     yield patch.object(launch, "_INTERPRETED_MULTIPROCESSORS", MULTIPROCESSORS)
+    yield patch.dict(sys.modules, deep_gemm=MagicMock())  # The Triton kernels around its GEMMs still launch.
     yield patch.object(piecewise, "_borrowed", lambda tensor: tensor)
     for module in (launched, logprobs):
         yield patch.object(module, "download", lambda tensor: torch.ones_like(tensor, device="cpu"))
@@ -95,7 +98,7 @@ def serve_bursts(loop, plan):
 
 
 def _rehearse(flags):
-    settings = make_settings(flags | {"gpu": "h200", "load_format": "dummy"}, {})
+    settings = make_settings(flags | {"gpu": "h200", "load_format": "dummy", "exclude_backend": LIBRARIES}, {})
     plan, variants = run_planner(settings, discover(), to_serve=False).plan, Variants()
     with ExitStack() as stack:
         for each in stand_ins(variants):

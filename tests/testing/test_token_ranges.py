@@ -71,6 +71,26 @@ def test_attention_backends_are_timed_in_each_phase(scaffold, tune):
     }
 
 
+def test_prefill_attention_is_planned_and_run_by_the_backend_of_each_steps_size(scaffold, tune, tiny, monkeypatch):
+    monkeypatch.setattr("builtins.PLANNED", planned := [], raising=False)
+    lengths = "self._lengths, self._starts ="
+    logs = f"builtins.PLANNED.append(int(batch.query_starts[-1]))\n        {lengths}"
+    name = scaffold("attention", lengths, logs, *IMPORTS)
+    tune()
+    table = json.loads(Path(tune.table).read_text())
+    for each in table["timings"]:
+        is_new = each["backend"] == f"attention:{name}"
+        each["microseconds"] = {"8": 1 + is_new, "32": 2 - is_new if "prefill" in each["site"] else 1 + is_new}
+    Path(tune.table).write_text(json.dumps(table))
+
+    folder, model = tiny("qwen3")
+    engine = Engine(folder, device="cpu", skip_tokenizer_init=True, tuning_table=tune.table, max_total_tokens=256)
+    planned.clear()
+    for prompt in (random_prompt(length, length) for length in (8, 9, 3, 40)):
+        assert_matches(model, prompt, *engine.generate([prompt], greedy()))
+    assert planned == [9, 40]
+
+
 @pytest.mark.parametrize(
     ("prepare", "cause"),
     [

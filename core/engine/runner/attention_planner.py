@@ -17,7 +17,7 @@ class AttentionPlanner:
         self.page_tables: Ints = np.zeros((plan.kv.groups, plan.max_sequences + 1, plan.pages_per_sequence), np.int32)
         """The host's copy of the device's page tables, `[KV groups, request indices, pages]`."""
         self._kernels = [
-            (each.role, each.phase, kernel, self.page_tables[plan.kv.group_of(each.need)])
+            (each, kernel, self.page_tables[plan.kv.group_of(each.need)])
             for each, kernel in kernels.items()
             if isinstance(each.need, AttentionNeed)
         ]
@@ -46,6 +46,8 @@ class AttentionPlanner:
         captured: bool,
         lookahead: Ints | None = None,
     ) -> None:
-        for kernel_role, kernel_phase, kernel, page_table in self._kernels:
-            if kernel_phase == phase and role in (None, kernel_role):
+        tokens = max(int(query_starts[-1]), 1)
+        for binding, kernel, page_table in self._kernels:
+            low, high = binding.tokens
+            if binding.phase == phase and role in (None, binding.role) and low <= tokens <= high:
                 kernel.plan(HostBatch(page_table, rows, lengths, query_starts, captured, lookahead))

@@ -32,7 +32,7 @@ EXPERTS_GEMV = Efficiency(11, 0.9, 0.56)
 EXPERTS = Efficiency(18, 0.9, 0.56)
 QUANTIZED_EXPERTS = Efficiency(18, 0.9, 0.275)
 
-UNPACKING = Efficiency(0, 0.33, 0.77)
+UNPACKING = Efficiency(0, 0.68, 0.9)
 """What is left of the shares above if a kernel widens four-bit weights. It is fitted to "Four-bit weights"."""
 
 # "Attention".
@@ -41,6 +41,8 @@ LATENT_ATTENTION = Efficiency(12, 0.56, 0.42)
 """MLA. It also stands for the sparse and compressed variants, whose kernels have not been timed alone."""
 ATTENTION_TILE = 128
 """The keys beyond its own position that a causal prefill kernel computes for a query, and masks."""
+CASCADE_SEQUENCES, CASCADE_POSITIONS = 16, 512
+"""The smallest batch, and the shortest prefix, for which GQA's decode reads a shared prefix only once."""
 LEAST_GATHERED_HEADS = 64
 """Sparse MLA's kernels pad a rank's heads to this many."""
 
@@ -48,9 +50,13 @@ LEAST_GATHERED_HEADS = 64
 RECURRENT = Efficiency(3.5, 0.85, 0.055)
 
 # "Where the time goes".
-ELEMENTWISE = Efficiency(1.8, 0.85, 1)
+ELEMENTWISE = Efficiency(1.3, 0.85, 1)
 SUSTAINED = 0.93
 """The share of a kernel's arithmetic rate, timed alone, that lasts through a run of prefill steps."""
+SUSTAINED_IF_TIMED = 0.87
+"""The same for the times of `core tune`, whose kernels run for too short a time to reach the card's power limit."""
+GEMV_HEAD_START_US = 1.5
+"""The time that a GEMV saves in a model, where it loads its weights while the small kernels before it run."""
 KERNELS_AROUND_A_PASS = 14
 """The small kernels that prepare a pass's inputs, embed them and sample."""
 HOST_STEP_US, HOST_REQUEST_US = 235, 6

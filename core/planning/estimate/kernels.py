@@ -22,6 +22,8 @@ class Call:
     start: float = 0
     stop: float = 0
     """The tokens' positions are spread evenly from `start` to `stop`."""
+    shared: float = 0
+    """The number of positions that the sequences have in common."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,11 @@ class Kernel:
                 return _attention(self.need, call, device)
             case RecurrentNeed():
                 return _recurrent(self.need, call, device)
+
+    def head_start(self, call: Call) -> float:
+        """Return the seconds of a call's time that overlap with earlier kernels in a model."""
+        gemvs = 2 if isinstance(self.need, MoENeed) else isinstance(self.need, LinearNeed)
+        return gemvs * known.GEMV_HEAD_START_US * MICROSECOND if call.tokens <= 1 else 0
 
     def _linear(self, need: LinearNeed, tokens: float, device: Device) -> Duration:
         tiled = known.GEMM if self.activation_quant == "none" else known.QUANTIZED_GEMM
@@ -93,6 +100,9 @@ def _attention(need: AttentionNeed, call: Call, device: Device) -> Duration:
     else:
         kind, cached, multiplied = known.LATENT_ATTENTION, need.head_dim, 2 * need.head_dim
     size = call.sequences * (keys * cached * dtype_bytes(need.kv_dtype) + indexed * need.index_dim * dtype_bytes(E4M3))
+    is_cascade = (need.variant, need.phase, need.window) == ("gqa", "decode", 0)
+    if is_cascade and call.sequences >= known.CASCADE_SEQUENCES and call.shared >= known.CASCADE_POSITIONS:
+        size -= (call.sequences - 1) * call.shared * cached * dtype_bytes(need.kv_dtype)
     heads = max(need.heads, known.LEAST_GATHERED_HEADS) if indexed and need.latent_dim else need.heads
     computing = _computing(
         2 * call.tokens * (keys + known.ATTENTION_TILE * is_prefill) * heads * multiplied, kind, device

@@ -221,7 +221,7 @@ class Estimator:
         """Time a step in which a lane decodes `decoding` requests, and some groups prefill `prompt_tokens` each."""
         load, prompt = self._workload, self._workload.prefix + self._workload.input
         sequences, position = max(decoding / self._groups, min(decoding, 1)), prompt + load.output / 2
-        decode = Call(sequences * length.verified, sequences, position, position)
+        decode = Call(sequences * length.verified, sequences, position, position, load.prefix)
         prefill = Call(prompt_tokens, max(prompt_tokens / load.input, 1), load.prefix, prompt)
         decoding_groups = decoding / sequences if decoding else 0
         return self.timer.time(Batch(decode, prefill if prompt_tokens else NOTHING, decoding_groups, prefilling_groups))

@@ -63,6 +63,11 @@ class _Sites:
             return batch.prefill if need.phase == "prefill" else batch.decode
         return Call(batch.gathered if isinstance(need, MoENeed) else batch.sampled if self.is_head else batch.tokens)
 
+    def time(self, call: Call, device: Device) -> Duration:
+        """Return the time that one of these sites adds to a pass."""
+        alone = self.kernel.time(call, device) * (self.correction.at(call.tokens) if self.correction else 1)
+        return alone * max(1 - self.kernel.head_start(call) / alone.seconds, 0)
+
 
 class _Pass:
     """One forward pass of the target or the draft, through all pipeline stages."""
@@ -104,8 +109,7 @@ class _Pass:
         for each in self.sites:
             call = each.call_in(batch)
             if each.tokens[0] <= math.ceil(call.tokens) <= each.tokens[1]:
-                ratio = each.correction.at(call.tokens) if each.correction else 1
-                total += each.kernel.time(call, self._device) * (each.count * ratio)
+                total += each.time(call, self._device) * each.count
         return total + self._collectives(batch) if self._layout.replica_ranks > 1 else total
 
     def _collectives(self, batch: Batch) -> Duration:

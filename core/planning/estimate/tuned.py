@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from core.api import LinearNeed, MoENeed
+from core.planning.estimate.duration import Duration
+from core.planning.estimate.efficiencies import SUSTAINED_IF_TIMED
 from core.planning.estimate.kernels import Call, Kernel
 from core.planning.inputs.machine.hardware import Device
 from core.planning.inputs.timings import TIMED_CONTEXT, Timing
@@ -45,9 +47,15 @@ def find_correction(kernel: Kernel, backend: str, width: int, tables: Sequence[T
         for each in table.timings:
             if each.backend == backend and each.microseconds and each.shape == shape:
                 counts = sorted(each.microseconds)
-                estimates = {n: kernel.time(_timed_call(kernel, n, width), table.card).seconds for n in counts}
-                return Correction(counts, [each.microseconds[n] / 1e6 / estimates[n] for n in counts])
+                estimates = {n: kernel.time(_timed_call(kernel, n, width), table.card) for n in counts}
+                return Correction(counts, [_ratio(each.microseconds[n] / 1e6, estimates[n]) for n in counts])
     return None
+
+
+def _ratio(timed: float, estimate: Duration) -> float:
+    """Return what to multiply an estimate by, given the seconds that its kernel took alone."""
+    throttled = estimate.arithmetic / estimate.seconds * (1 / SUSTAINED_IF_TIMED - 1)
+    return timed * (1 + throttled) / estimate.seconds
 
 
 def _timed_call(kernel: Kernel, tokens: int, width: int) -> Call:

@@ -7,6 +7,7 @@ from typing import Any
 from core.plan import Plan
 from core.planning.estimate.efficiencies import MEASURED_CARDS
 from core.planning.estimate.serving import Estimate, Estimator
+from core.planning.estimate.steps import StepTimer
 from core.planning.estimate.tuned import TimedOn
 from core.planning.estimate.workload import Targets, Workload
 from core.planning.explain.report import bullets
@@ -64,7 +65,8 @@ def estimate_plan(
     plan: Plan, settings: Settings, device: Device, workload: Workload, registry: Registry
 ) -> Performance:
     """Estimate a plan under a workload. Raises `UsageError` if that cannot be done."""
-    estimator, notes = Estimator(plan, device, workload, timed_tables(settings, device, registry)), []
+    tables = timed_tables(settings, device, registry)
+    estimator, notes = Estimator(plan, device, workload, tables), []
     if workload.concurrency:
         found = estimator.burst(workload.concurrency)
         if found.running_requests < workload.concurrency:
@@ -77,7 +79,7 @@ def estimate_plan(
             notes.append(f"the server falls behind: these figures are for {most}")
     if workload.accept and not plan.speculation:
         notes.append("accept has no effect without --speculative-algorithm")
-    if estimator.timer.is_corrected:
+    if settings.tuning_table and StepTimer(plan, device, tables[:1]).is_corrected:
         notes.append("kernels that a tuning table has timed are estimated from those times")
     elif settings.tuning_table:
         notes.append("--tuning-table has no timings of this plan's kernels, so it does not change the estimate")

@@ -129,9 +129,8 @@ class Planner:
 
     def outcome(self, settings: Settings) -> Outcome:
         """Return just the plan or the problems for these settings. The search for fixes calls this for each attempt."""
-        outcome = self._negotiated(without_refused_options(settings, self._registry))
+        outcome, changes = self._nearest_to_expected(settings)
         problems = [*flag_problems(settings, self._registry), *outcome.problems]
-        changes = self._changes_from_expected(settings, outcome)
         problems += [each.as_problem(str(settings.expect)) for each in causes_among(changes)]
         notes = [f"since --expect {settings.expect}, {each}" for each in changes if not each.of_stack]
         if peer := self._extras.peer:
@@ -149,7 +148,19 @@ class Planner:
     def _with_warnings(self, fix: Fix) -> Fix:
         return replace(fix, warnings=tuple(each.message for each in self.outcome(fix.settings).shortfalls))
 
-    def _negotiated(self, settings: Settings) -> Outcome:
+    def _nearest_to_expected(self, settings: Settings) -> tuple[Outcome, list[Change]]:
+        """Plan, and compare with `--expect`. A stack that priorities alone chose still holds once core has timings."""
+        accepted = without_refused_options(settings, self._registry)
+        changes = self._changes_from_expected(settings, outcome := self._negotiated(accepted))
+        if causes_among(changes):
+            untimed = self._negotiated(accepted, with_built_in_timings=False)
+            fewer = self._changes_from_expected(settings, untimed)
+            if untimed.plan and len(causes_among(fewer)) < len(causes_among(changes)):
+                note = f"--expect {settings.expect} keeps backends that were timed slower; a new plan may be faster"
+                return replace(untimed, notes=(*untimed.notes, note)), fewer
+        return outcome, changes
+
+    def _negotiated(self, settings: Settings, with_built_in_timings: bool = True) -> Outcome:
         """Read the target and the draft and call `make_plan`. A checkpoint that cannot be read becomes a problem."""
         matcher, overrides = self._matcher(settings), json.dumps(settings.json_model_override_args)
         target = self._target(overrides)
@@ -168,7 +179,9 @@ class Planner:
             edits = Edit.drop("speculative_draft_model_path"), give_up  # The target may have an MTP layer.
             return Outcome(None, (*problems, Problem(f"the draft: {draft}", edits)), self._registry.failures)
         table, text = self._table if settings.tuning_table else None, self._text_files
-        outcome = make_plan(settings, target, draft, table, matcher, self._shard_cache, self._adapter)
+        outcome = make_plan(
+            settings, target, draft, table, matcher, self._shard_cache, self._adapter, with_built_in_timings
+        )
         problems, notes = text.check(settings, target, is_refused=bool(outcome.problems)) if text else ((), ())
         notes = () if outcome.problems else notes  # A refusal reads the same from `core plan` and `core serve`.
         return replace(outcome, problems=(*outcome.problems, *problems), notes=(*outcome.notes, *notes))

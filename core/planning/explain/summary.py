@@ -20,15 +20,15 @@ def binding_table(record: Mapping[str, Any]) -> Iterator[str]:
         layers = ", ".join(filter(None, [ranges(each["layers"]), "head" if each["head"] else ""]))
         rounding = "" if each["activation_quant"] == "none" else each["activation_quant"]
         detail = f"window {each['window']}" if each["window"] else each["weight_format"] or ""
-        detail += f", {token_range(*each['tokens'])}" if each["tokens"] else ""
+        steps = token_range(*each["tokens"]) if each["tokens"] else ""
         choice = each["backend"], each["plugin"], rounding, ", ".join(each["candidates"][1:])
-        rows.setdefault((each["role"], each["kind"], detail, layers, *choice), []).append(each["phase"])
+        rows.setdefault((each["role"], each["kind"], detail, steps, layers, *choice), []).append(each["phase"])
     phases = {(each["role"], each["phase"]) for each in record["bindings"] if each["phase"]}
     cells = []
-    for (role, kind, detail, *rest), covered in rows.items():
+    for (role, kind, detail, steps, *rest), covered in rows.items():
         every_phase = all(phase in covered for owner, phase in phases if owner == role)
-        site = [kind, *([] if every_phase else covered), detail]
-        cells.append((role, " ".join(filter(None, site)), *rest))
+        site = " ".join(filter(None, [kind, *([] if every_phase else covered), detail]))
+        cells.append((role, f"{site}, {steps}" if steps else site, *rest))
     return table(cells, ["role", "site", "layers", "backend", "plugin", "inputs", "also fits"])
 
 

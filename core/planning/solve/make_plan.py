@@ -13,8 +13,9 @@ from core.api.models import ModelDescription
 from core.plan import Binding, DraftPlan, KVPlan, Layout, Plan, SpeculationPlan
 from core.planning.inputs.model.checkpoint import StoredModel
 from core.planning.inputs.plugins.registry import Registry
+from core.planning.inputs.plugins.released import FIRST_NAMES
 from core.planning.inputs.plugins.shipped_plugins import missing_kv_layout_problems
-from core.planning.inputs.timings import Timings
+from core.planning.inputs.timings import Timing, Timings
 from core.planning.inputs.tuning import Table, built_in_timings
 from core.planning.problems import Edit, Problem, Shortfall
 from core.planning.settings import Settings
@@ -71,16 +72,24 @@ def make_plan(
     matcher: Matcher,
     shard_cache: ShardCache,
     read_adapter: ReadAdapter,
+    with_built_in_timings: bool = True,
 ) -> Outcome:
     """Build a Plan, or list every problem. `matcher` and `shard_cache` cache results across candidate fixes."""
     if blocking := _blocking_problems(settings, stored, matcher.registry):
         return Outcome(None, tuple(blocking), matcher.registry.failures)
-    choices = _Choices(settings, stored, draft, table, matcher, shard_cache, read_adapter)
-    groups, timings = choices.stack.groups, choices.timings
+    timings = Timings(table.timings if table else (), _own_timings(matcher) if with_built_in_timings else ())
+    choices = _Choices(settings, stored, draft, table, matcher, shard_cache, read_adapter, timings)
+    groups = choices.stack.groups
     if problems := tuple(choices.problems()):
         return Outcome(None, problems, tuple(choices.notes()), groups, timings)
     plan = choices.plan()
     return Outcome(plan, (), (*choices.notes(), *choices.notes_on(plan)), groups, timings, stored, choices.shortfalls())
+
+
+def _own_timings(matcher: Matcher) -> list[Timing]:
+    """Return the built-in timings, but for any whose backend's name now belongs to someone else's plugin."""
+    foreign = {each.id for each in matcher.registry.backends if each.plugin not in FIRST_NAMES}
+    return [each for each in built_in_timings(matcher.host.device.architecture) if each.backend not in foreign]
 
 
 def _blocking_problems(settings: Settings, stored: StoredModel, registry: Registry) -> list[Problem]:
@@ -107,6 +116,7 @@ class _Choices:
         matcher: Matcher,
         shard_cache: ShardCache,
         read_adapter: ReadAdapter,
+        timings: Timings,
     ) -> None:
         self.settings, self.stored, self.table, self._shard_cache = settings, stored, table, shard_cache
         self.registry, self.host = registry, host = matcher.registry, matcher.host
@@ -129,12 +139,9 @@ class _Choices:
         # The backends. If the TP split is invalid, they get unsharded shapes, to avoid reporting spurious errors.
         unsharded = replace(self.layout, tp=1, ep=1, attention_dp=1)
         shapes = [each.grouped for each in (self._shards_under(unsharded) if self.unsplittable else self.shards)]
-        self.timings = Timings(table.timings if table else (), built_in_timings(device))
         self.lora = choose_lora(settings, stored.description, shapes[0].model, read_adapter, device, dtype)
         models = [self.dispatch.applied_to(each) for each in shapes]
-        self.stack = choose_stack(
-            models, self.speculation.need, self.lora.groups, dtype, settings, matcher, self.timings
-        )
+        self.stack = choose_stack(models, self.speculation.need, self.lora.groups, dtype, settings, matcher, timings)
         self.bindings = bindings = self.stack.bindings
         self.towers = choose_towers(settings, stored, host, dtype)
         self.graphs = choose_graphs(settings, bindings, self.layout, device)

@@ -18,15 +18,10 @@ _BACKEND: dict[str, Any] = {
 _SHARED: dict[str, Any] = {
     "device": GPUS,
     "dtype": {"float16", "bfloat16"},
+    "weight_format": set(VARIANTS),
     "graph": "device_lengths",
 }
 _WIDTH = MultipleOf(32)
-_COMPRESSED = {name for name, each in VARIANTS.items() if each.method == COMPRESSED_TENSORS}
-# The compressed-tensors formats have an offer of their own, because they have never run on a GPU.
-_FORMATS: list[dict[str, Any]] = [
-    {"weight_format": set(VARIANTS) - _COMPRESSED},
-    {"weight_format": _COMPRESSED, "has_run_on": set()},
-]
 # Without act-order, g_idx just numbers the groups in order. AutoGPTQ writes a zero bias for layers with none.
 _IGNORED = {"gptq": ["g_idx", "bias"], COMPRESSED_TENSORS: ["weight_shape"]}
 
@@ -48,7 +43,7 @@ def _weight_format(variant: Variant) -> WeightFormat:
 
 @hookimpl
 def core_quant_methods() -> list[QuantBackend | WeightFormat]:
-    offers = [Offer(**_SHARED, **each, rows=MultipleOf(PER_WORD), columns=_WIDTH, bias=ANY) for each in _FORMATS]
+    offers = [Offer(**_SHARED, rows=MultipleOf(PER_WORD), columns=_WIDTH, bias=ANY)]
     backend = QuantBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_linear")
     return [backend, *map(_weight_format, VARIANTS.values())]
 
@@ -57,5 +52,5 @@ def core_quant_methods() -> list[QuantBackend | WeightFormat]:
 def core_moe_runners() -> list[MoEBackend]:
     counts: dict[str, Any] = dict.fromkeys(["experts", "top_k", "groups", "kept_groups", "ep_size", "routed"], ANY)
     shapes: dict[str, Any] = {"hidden": _WIDTH, "intermediate": _WIDTH, "routing": get_args(Routing)}
-    offers = [Offer(**_SHARED, **each, **counts, **shapes) for each in _FORMATS]
+    offers = [Offer(**_SHARED, **counts, **shapes)]
     return [MoEBackend(**_BACKEND, offers=offers, factory=f"{__name__}.layers:make_moe")]

@@ -21,7 +21,6 @@ _ROWS, _WARPS = 64, 4
 _STEPS_OF_A_WARP = 8
 _MOST_STRIP_TOKENS, _MOST_STRIP_WARPS = 2, 16
 _MOST_WORDS_IN_A_THREAD = 80
-_MOST_GEMV_COLUMNS = 8192
 _FEWEST_EXPANDED_TOKENS = 256
 _MOST_TILED_TOKENS = 1024
 _MOST_EXPANDED_WEIGHTS = 2**27
@@ -75,7 +74,7 @@ def candidates_for(
     if variant.act_order:  # Only the tiled GEMM permutes its input.
         return tiles
     strips = _strips(variant, work)
-    if work.tokens == 1 and work.columns <= _MOST_GEMV_COLUMNS:
+    if work.tokens == 1:
         return chain(strips, tiles)
     if work.tokens > _MOST_TILED_TOKENS:
         return chain(_expansions(work), tiles)

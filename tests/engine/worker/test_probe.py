@@ -158,11 +158,11 @@ def test_a_full_gpu_is_not_blamed_on_the_backend(acme, plan):
 
 def probes_on_an_h200(folder, kind, **flags):
     plan = planned(write_model(folder, MOE), gpu="h200", **flags)
-    binding = next(each for each in plan.bindings if kind in (each.kind, each.phase, *each.sites))
-    context = build.kernel_context(
-        plan, binding, build.build_context(replace(plan, fused_ops=False), CPU), choose_first
-    )
-    return plan, resolve_name(KINDS[binding.kind].probe).full(binding, plan, context)
+    probes, shared = [], build.build_context(replace(plan, fused_ops=False), CPU)
+    for binding in (each for each in plan.bindings if kind in (each.kind, each.phase, *each.sites)):
+        context = build.kernel_context(plan, binding, shared, choose_first)
+        probes += resolve_name(KINDS[binding.kind].probe).full(binding, plan, context)
+    return plan, probes
 
 
 def test_a_gpu_tries_every_graph_size_and_the_largest_step(tmp_path):

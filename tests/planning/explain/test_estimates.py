@@ -65,7 +65,8 @@ def test_latencies_are_near_the_recorded_ones_and_add_up_to_the_throughput(estim
     [
         (SINGLE, "", "h200", "per_token", "weights"),
         (SINGLE, "", "h200", "first_token", "arithmetic"),
-        ("concurrency=64,input=128,output=1024,prefix=16000", "", "h200", "per_token", "KV"),
+        ("concurrency=32,input=16000,output=8000", "", "h200", "per_token", "KV"),
+        ("concurrency=64,input=128,output=256,prefix=4096", "", "h200", "per_token", "weights"),
         (SINGLE, "--tp 8", "l40s", "first_token", "collectives"),
         (SINGLE, "--disable-cuda-graph", "b200", "per_token", "launches"),
         ("concurrency=256,input=4,output=4", "", "h200", "first_token", "the HTTP process"),

@@ -8,7 +8,7 @@ import pytest
 from core import Engine
 from core.api import Flag
 from core.errors import RefusedError
-from tests.planning.support import DENSE, MOE, SMALL, attention, attention_offer, plugin
+from tests.planning.support import DENSE, FP8, MOE, SMALL, attention, attention_offer, plugin
 
 SCHEMA_1 = Path(__file__).with_name("saved_plan_schema_1.json")
 """A plan saved by release 0.1.0. Never regenerate it: every later release must read it."""
@@ -34,6 +34,16 @@ def test_the_same_plan_has_no_changes(save, core, plan, model, encoding):
     path = save(*arguments, encoding=encoding)
     assert plan(*arguments, "--diff", path, "--expect", path).json["changes"] == []
     assert f"Same stack as {path}" in core("plan", *arguments, "--diff", path)[1]
+
+
+def test_a_stack_from_before_there_were_timings_is_kept_with_a_note(save, plan, model, monkeypatch):
+    arguments = model(DENSE | FP8), "--gpu h200"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("core.planning.solve.make_plan.built_in_timings", lambda _: ())
+        path = save(*arguments)
+    assert plan(*arguments).backends("quant") == {"triton", "cublaslt"}
+    kept = plan(*arguments, "--expect", path)
+    assert kept.backends("quant") == {"triton"} and "a new plan may be faster" in kept.notes
 
 
 def test_a_new_plugin_shows_in_the_diff_and_is_refused_until_it_is_excluded(save, install, core, plan, model):

@@ -53,7 +53,7 @@ def test_every_printed_command_is_accepted_and_the_chart_is_drawn(core, plan, mo
 
 
 def test_long_prompts_under_a_tight_token_target_get_separate_workers_that_match(search, plan):
-    report = search(DENSE, "--gpu h100 --workload rate=40,input=16000,output=200 --targets per_token_ms=10")
+    report = search(DENSE, "--gpu h100 --workload rate=40,input=16000,output=200 --targets per_token_ms=7")
     prefill, decode = (shlex.join(each["args"]) for each in report["deployments"][0]["servers"])
     assert "match" in plan(prefill, "--peer", shlex.quote(f"core serve {decode}")).notes
 

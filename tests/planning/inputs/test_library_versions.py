@@ -119,10 +119,17 @@ def test_the_newest_sglang_kernel_runs_experts_but_no_block_fp8_linear(plan, mod
     assert "install sglang-kernel==0.4.4, torch==2.11.0" in plan(*newest, "--fp8-gemm-backend cutlass").fixes
 
 
-@pytest.mark.parametrize(("gpu", "backend"), [("h200", "triton"), ("b200", "cutlass")])
-def test_fp8_kernels_are_ranked_for_each_architecture(plan, model, gpu, backend):
-    report = plan(model(MOE | FP8), "--gpu", gpu, "--exclude-backend moe:flashinfer_trtllm")
-    assert report.backends("quant", weight_format="fp8_block") == report.backends("moe") == {backend}
+@pytest.mark.parametrize(("gpu", "few", "many"), [("h200", "triton", "deep_gemm"), ("b200", "cutlass", "cutlass")])
+def test_fp8_kernels_are_ranked_for_each_architecture(plan, model, gpu, few, many):
+    bindings = plan(model(MOE | FP8), "--gpu", gpu, "--exclude-backend moe:flashinfer_trtllm").json["bindings"]
+
+    def backends(kind, tokens):
+        own = [each for each in bindings if (each["kind"], each["weight_format"]) == (kind, "fp8_block")]
+        ranges = [(each["backend"], *(each.get("tokens") or (1, None))) for each in own]
+        return {backend for backend, low, high in ranges if low <= tokens <= (high or tokens)}
+
+    assert backends("quant", 1) == backends("moe", 1) == {few}
+    assert backends("moe", 8192) == {many} and "triton" not in backends("quant", 8192)
 
 
 def test_a_ranking_that_was_not_measured_on_the_gpu_gets_a_note(plan, model):

@@ -129,7 +129,7 @@ def test_what_a_plugin_prints_stays_out_of_the_json(install, plan, model):
 
 def test_a_format_that_trips_over_anothers_config_does_not_stop_it(install, plan, model):
     install(acme=plugin(replace(INT8, match=lambda quantization, module: quantization["bits"] == 8)))
-    assert plan(model(DENSE | FP8), "--gpu h100").backends("quant", weight_format="fp8_block") == {"triton"}
+    assert plan(model(DENSE | FP8), "--gpu a100").backends("quant", weight_format="fp8_block") == {"triton"}
     refusal = plan(model(DENSE | {"quantization_config": {"quant_method": "acme"}}), "--gpu h100").refusal
     assert "malformed for acme_int8: KeyError('bits')" in refusal
 

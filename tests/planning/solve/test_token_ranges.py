@@ -116,12 +116,14 @@ def test_timings_apply_to_near_shapes_of_the_same_kind(timed, install, site, siz
     assert ("acme" in report.backends("quant")) == applies == ("has no effect" not in report.notes)
 
 
-def test_attention_is_chosen_for_a_whole_phase(timed, install):
-    install(acme=plugin(attention(priority=10, offers=[attention_offer(graph="none")])))
-    site, sizes = "attention bfloat16 gqa prefill bfloat16 paged 128 chain", {"kv_heads": 8, "group_size": 4}
-    report = timed({"triton": (10, 20, 200, 2000), "acme": (11, 20, 100, 1000)}, site=site, sizes=sizes)
-    assert report.backends("attention", phase="prefill") == {"acme"} and ranges(report) == {"acme": [[1, None]]}
+def test_attention_backends_share_prefill_but_take_decode_whole(timed, install):
+    install(acme=plugin(attention(priority=10, offers=[attention_offer(graph="device_lengths")])))
+    times, sizes = {"triton": (10, 20, 200, 2000), "acme": (11, 20, 100, 1000)}, {"kv_heads": 8, "group_size": 4}
+    site = "attention bfloat16 gqa {} bfloat16 paged 128 chain"
+    report = timed(times, site=site.format("prefill"), sizes=sizes)
+    assert ranges(report) == {"triton": [[1, 16]], "acme": [[17, None]]}
     assert report.backends("attention", phase="decode") == {"triton"}
+    assert ranges(timed(times, site=site.format("decode"), sizes=sizes)) == {"acme": [[1, None]]}
 
 
 def test_a_time_of_zero_is_refused(timed, core, model):

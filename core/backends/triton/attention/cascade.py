@@ -14,6 +14,7 @@ _FEWEST_SEQUENCES = 16
 """A graph launches the prefix's kernel even if nothing is shared, which smaller batches would notice."""
 _SHORTEST_PREFIX = 512
 _MOST_SPLITS = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 2
 _FULL_BLOCK, _STAGES = 64, 5
 """Loading the page numbers takes two, so this many double-buffer the keys. A block that had to shrink has no room."""
 
@@ -43,7 +44,7 @@ class Cascade:
 
     def __init__(self, need: AttentionNeed, context: BuildContext, block_keys: int, block_pairs: int) -> None:
         self._need, self._block_keys, self._block_pairs = need, block_keys, block_pairs
-        self._multiprocessors = multiprocessors(context.device)
+        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(context.device)
         self._planned = np.zeros(kernels.FIRST_START.value + context.max_sequences, np.int32)
         self._prefix = torch.zeros(len(self._planned), dtype=torch.int32, device=context.device)
 
@@ -67,7 +68,7 @@ class Cascade:
         """Return the decode kernel's arguments for the prefix: its plan, results, log-sum-exps and number of splits."""
         need, (tokens, heads, dim) = self._need, queries.shape
         blocks = need.kv_heads * ceil_div(tokens * need.group_size, self._block_pairs)
-        splits = min(max(self._multiprocessors // blocks, 1), _MOST_SPLITS)
+        splits = min(max(self._programs // blocks, 1), _MOST_SPLITS)
         parts = queries.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
         log_totals = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
         kernels.attend_to_prefix[blocks, splits](

@@ -101,7 +101,7 @@ def sequence_probes(binding: Binding, plan: Plan, context: BuildContext) -> list
     reach = max(limits.long_context, selected)
     long = min(reach * 3 // 2 + 38, _LONGEST_SEQUENCE, plan.context_length)
     if need.phase == "prefill":
-        return list(dict.fromkeys(_prefill_probes(plan, min(plan.chunk_size, limits.tokens), long)))
+        return list(dict.fromkeys(_prefill_probes(binding, plan, min(plan.chunk_size, limits.tokens), long)))
     return list(_batch_probes(binding, need, plan, min(plan.max_sequences, limits.sequences), long))
 
 
@@ -127,10 +127,11 @@ def token_counts(binding: Binding, plan: Plan, context: BuildContext) -> list[in
     return sorted(count for count in counts if low <= count <= min(high, most))
 
 
-def _prefill_probes(plan: Plan, most: int, long: int) -> Iterator[SequenceProbe]:
+def _prefill_probes(binding: Binding, plan: Plan, most: int, long: int) -> Iterator[SequenceProbe]:
     """Yield prefill probes. Each size comes as new prompts, and as a mix with a chunk after a long cached prefix."""
     longest = min(_LONGEST_SEQUENCE, plan.context_length)
-    for tokens in _bucket_ends(most):
+    low, high = binding.tokens
+    for tokens in (each for each in _bucket_ends(most) if low <= each <= high):
         continued = min(tokens - tokens // 3, long)
         for first in ([], [(continued, long)]):
             fresh = tokens - sum(queries for queries, _ in first)

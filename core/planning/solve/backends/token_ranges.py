@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import get_args
 
-from core.api import GraphSupport
+from core.api import AttentionNeed, GraphSupport
 from core.plan import ALL_TOKENS, AnyNeed
 from core.planning.inputs.timings import TimedShape
 from core.planning.solve.backends.matching import Match
@@ -41,7 +41,8 @@ def fastest_ranges(matches: Sequence[Match], need: AnyNeed, timed: TimedShape | 
     """Return the backends for a need, in the order of their token ranges. `matches` is in the order of priority.
 
     The first keeps the whole site unless it was timed, so that a newly installed backend is not outranked by old
-    timings. Several backends share a site only if they have the same packing, and so need one copy of the weights.
+    timings. Several backends share a site only if they have the same packing, and so need one copy of the weights, or
+    if it is GQA prefill, which no graph captures and whose backends all read one KV cache.
     """
     times = timed.microseconds if timed else {}
     rivals = [each for each in contenders(matches, need) if each.installed.id in times] if times else []
@@ -58,8 +59,9 @@ def fastest_ranges(matches: Sequence[Match], need: AnyNeed, timed: TimedShape | 
 
     # A backend with a private packing can only have the site to itself.
     teams: dict[str, list[Match]] = {}
+    is_shared = isinstance(need, AttentionNeed) and (need.variant, need.phase) == ("gqa", "prefill")
     for each in rivals:
-        teams.setdefault(each.offer.packing or each.installed.id, []).append(each)
+        teams.setdefault("all" if is_shared else each.offer.packing or each.installed.id, []).append(each)
     first, *others = (_winners(team, counts, times) for team in teams.values())
     best = min(others, key=cost, default=first)
     return _merged(best if cost(best) * _MIN_SPEEDUP <= cost(first) else first, counts)

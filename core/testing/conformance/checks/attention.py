@@ -134,10 +134,6 @@ class _Trials:
             yield f"{CONTEXT_LENGTH:,} positions in a graph", partial(self.compare, cause, long, replay=True)
         yield "slots past 32,767", partial(self.compare, FAR_SLOTS, self.mixed, Variation(far_slots=True))
 
-        if (self._need.variant, phase, self._need.window) == ("gqa", "decode", 0):
-            cause, sharing = "it is wrong only for sequences that share pages", sharing_shapes(min(sequences, 37))
-            yield "a shared prefix", partial(self.compare, cause, sharing, Variation(shared_prefix=SHARED_PREFIX))
-
         def of_sequences(count: int) -> None:
             self.check([(few, 9 + 37 * n % 60) for n in range(count)])
 
@@ -148,6 +144,9 @@ class _Trials:
             "every bucket of batch sizes",
             partial(check_each_count, bucket_counts(sequences), "sequences", of_sequences),
         )
+        if (self._need.variant, phase, self._need.window) == ("gqa", "decode", 0):
+            cause, sharing = "it is wrong only for sequences that share pages", sharing_shapes(min(sequences, 37))
+            yield "a shared prefix", partial(self.compare, cause, sharing, Variation(shared_prefix=SHARED_PREFIX))
         if phase != "decode":
             # A verify step never has only one token.
             counts = bucket_counts(tokens) if phase == "prefill" else bucket_counts(_MOST_VERIFIED_TOKENS)[1:]
