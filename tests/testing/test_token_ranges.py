@@ -3,10 +3,12 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from core import Engine
+from core.backends.storage.paged import PagedCache
 from core.testing.models import assert_matches, greedy, random_prompt
 
 STORED = 'graph="device_lengths",', 'packing="stored", graph="device_lengths",'
@@ -84,7 +86,10 @@ def test_prefill_attention_is_planned_and_run_by_the_backend_of_each_steps_size(
     Path(tune.table).write_text(json.dumps(table))
 
     folder, model = tiny("qwen3")
-    engine = Engine(folder, device="cpu", skip_tokenizer_init=True, tuning_table=tune.table, max_total_tokens=256)
+    with patch.object(PagedCache, "__init__", autospec=True, side_effect=PagedCache.__init__) as made:
+        engine = Engine(folder, device="cpu", skip_tokenizer_init=True, tuning_table=tune.table, max_total_tokens=4096)
+    whole_caches = [each for each in made.call_args_list if each.args[3] * engine.plan.kv.page_size > 4096]
+    assert len(whole_caches) == model.config.num_hidden_layers
     planned.clear()
     for prompt in (random_prompt(length, length) for length in (8, 9, 3, 40)):
         assert_matches(model, prompt, *engine.generate([prompt], greedy()))

@@ -277,7 +277,8 @@ def allocate_caches(plan: Plan, role: Role, context: BuildContext, pages: int) -
             make = resolve_name(plan.kv.factories[need.kv_layout])
             for name, own in model.cache_needs(binding.sites, need).items():
                 group = plan.kv.group_of(own)
-                caches[group][name] = make(own, context, sizes[group] + 2)
+                if name not in caches[group]:  # Several backends may share a site's prefill.
+                    caches[group][name] = make(own, context, sizes[group] + 2)
     return caches
 
 
