@@ -22,7 +22,7 @@ from core.planning.settings import make_settings
 from tests.planning.support import DEEPSEEK, DENSE, FP8, MOE, plugin
 
 SINGLE, FEW, BATCH = (f"concurrency={n},input=1024,output={out}" for n, out in [(1, 256), (8, 256), (64, 1024)])
-PREFILL = "concurrency=4,input=8192,output=1"
+PREFILL, LONG = "concurrency=4,input=8192,output=1", "concurrency=2,input=30000,output=256"
 FIXED_DRAFTS = "--speculative-algorithm NGRAM --speculative-draft-length fixed"
 ONE_RANK = {"num_attention_heads": 16, "intermediate_size": 2304, "moe_intermediate_size": 256}
 R1_CUT = DEEPSEEK | FP8 | ONE_RANK | {"num_hidden_layers": 8, "first_k_dense_replace": 1}
@@ -39,9 +39,9 @@ def estimate(plan, model):
 @pytest.mark.parametrize(
     ("config", "gpu", "measured"),
     [
-        (DENSE, "h200", {SINGLE: 236, FEW: 1348, BATCH: 6490, PREFILL: 36_505 / 8192}),
-        (DENSE | FP8, "h200", {SINGLE: 339, FEW: 1814}),
-        (MOE | FP8, "h200", {SINGLE: 473, FEW: 1348, BATCH: 5024}),
+        (DENSE, "h200", {SINGLE: 247, FEW: 1458, BATCH: 6432, LONG: 130, PREFILL: 36_967 / 8192}),
+        (DENSE | FP8, "h200", {SINGLE: 378, FEW: 2053, BATCH: 8222, LONG: 166, PREFILL: 54_543 / 8192}),
+        (MOE | FP8, "h200", {SINGLE: 580, FEW: 1457, BATCH: 5161, LONG: 183, PREFILL: 72_091 / 8192}),
         (R1_CUT, "h200", {SINGLE: 1016, BATCH: 16_587}),
         (DENSE, "h100", {SINGLE: 179.9, BATCH: 5127}),
     ],
@@ -52,10 +52,10 @@ def test_throughput_is_within_15_percent_of_the_recorded_measurements(estimate, 
 
 
 def test_latencies_are_near_the_recorded_ones_and_add_up_to_the_throughput(estimate):
-    assert estimate(DENSE, SINGLE)["per_token_ms"] == pytest.approx(4.14, rel=0.15)
-    assert estimate(DENSE, PREFILL)["first_token_ms"] == pytest.approx(904, rel=0.15)
+    assert estimate(DENSE, SINGLE)["per_token_ms"] == pytest.approx(3.95, rel=0.15)
+    assert estimate(DENSE, PREFILL)["first_token_ms"] == pytest.approx(884, rel=0.15)
     batch = estimate(DENSE, BATCH)
-    assert batch["first_token_ms"] == pytest.approx(800, rel=0.15)
+    assert batch["first_token_ms"] == pytest.approx(900, rel=0.15)
     seconds = (batch["first_token_ms"] + 1023 * batch["per_token_ms"]) / 1000
     assert batch["output_tokens_per_s"] == pytest.approx(64 * 1024 / seconds)
 
