@@ -283,6 +283,11 @@ class AttentionNeed(Need, frozen=True, kw_only=True):
         return self.kv_heads * self.group_size
 
     @property
+    def allows_cascade(self) -> bool:
+        """Whether a kernel may read a batch's shared prefix only once. That takes GQA decode without a window."""
+        return (self.variant, self.phase, self.window) == ("gqa", "decode", 0)
+
+    @property
     def pooled_tokens(self) -> int:
         """The number of tokens that a compressed entry pools: its group, and with an indexer the previous one too."""
         return self.compress_ratio * (2 if self.index_topk else 1)

@@ -100,8 +100,7 @@ def _attention(need: AttentionNeed, call: Call, device: Device) -> Duration:
     else:
         kind, cached, multiplied = known.LATENT_ATTENTION, need.head_dim, 2 * need.head_dim
     size = call.sequences * (keys * cached * dtype_bytes(need.kv_dtype) + indexed * need.index_dim * dtype_bytes(E4M3))
-    is_cascade = (need.variant, need.phase, need.window) == ("gqa", "decode", 0)
-    if is_cascade and call.sequences >= known.CASCADE_SEQUENCES and call.shared >= known.CASCADE_POSITIONS:
+    if need.allows_cascade and call.sequences >= known.CASCADE_SEQUENCES and call.shared >= known.CASCADE_POSITIONS:
         size -= (call.sequences - 1) * call.shared * cached * dtype_bytes(need.kv_dtype)
     heads = max(need.heads, known.LEAST_GATHERED_HEADS) if indexed and need.latent_dim else need.heads
     computing = _computing(

@@ -111,7 +111,7 @@ class Decode(Paged):
         # Merging splits is a second launch, which takes longer than reading a second block of keys.
         self._most_splits = 1 if 0 < need.window <= 2 * self._constants["BLOCK_KEYS"] else _MOST_SPLITS
         self._most_pairs, self._cascade = max(16, 64 // self._pressure), None
-        if need.phase == "decode" and not need.window:
+        if need.allows_cascade:
             self._cascade = Cascade(need, context, self._constants["BLOCK_KEYS"], self._most_pairs)
 
     def plan(self, batch: HostBatch) -> None:

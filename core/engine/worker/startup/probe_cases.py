@@ -152,7 +152,7 @@ def _batch_probes(binding: Binding, need: _PhasedNeed, plan: Plan, most: int, lo
                 yield SequenceProbe(shapes, is_prefill=False, tree=tree)
                 if size in captured:
                     yield SequenceProbe(shapes, is_prefill=False, tree=tree, captured=True)
-    if (need.variant, need.phase) == ("gqa", "decode") and not getattr(need, "window", 0) and long > 2 * SHARED_PREFIX:
+    if isinstance(need, AttentionNeed) and need.allows_cascade and long > 2 * SHARED_PREFIX:
         for size in sorted({min(_SHARING_SEQUENCES, most), most}):
             shapes = tuple(sharing_shapes(size))
             yield SequenceProbe(shapes, is_prefill=False, captured=size in captured, shared_prefix=SHARED_PREFIX)

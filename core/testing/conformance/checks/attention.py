@@ -144,7 +144,7 @@ class _Trials:
             "every bucket of batch sizes",
             partial(check_each_count, bucket_counts(sequences), "sequences", of_sequences),
         )
-        if (self._need.variant, phase, self._need.window) == ("gqa", "decode", 0):
+        if self._need.allows_cascade:
             cause, sharing = "it is wrong only for sequences that share pages", sharing_shapes(min(sequences, 37))
             yield "a shared prefix", partial(self.compare, cause, sharing, Variation(shared_prefix=SHARED_PREFIX))
         if phase != "decode":
