@@ -101,7 +101,7 @@ async def run(model: Path, kind: str, load: Load, traced: bool) -> tuple[float, 
     engine, service = ScriptedEngine(script, count), asyncio.get_running_loop().create_future()
     dispatcher = Dispatcher(engine, result.plan.layout, RUNNING, None)
     service.set_result(Service(result, result.plan, frontend, dispatcher, 0, 0))
-    app, (route, body) = make_app(service, None), request_of(kind, load)
+    app, (route, body) = make_app(service, None, 0), request_of(kind, load)
     gc.collect()
     gc.freeze()
 
