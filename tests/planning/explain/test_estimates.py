@@ -12,6 +12,8 @@ from statistics import fmean
 import pytest
 
 from core.api import GPUProfile
+from core.backends.triton.attention import cascade
+from core.planning.estimate import efficiencies
 from core.planning.estimate.kernels import Call
 from core.planning.estimate.serving import Estimator
 from core.planning.estimate.steps import NOTHING, Batch
@@ -84,6 +86,11 @@ def test_replicas_multiply_throughput_and_stages_do_not_shorten_a_token(estimate
     assert two["output_tokens_per_s"] == pytest.approx(2 * estimate(DENSE, FEW)["output_tokens_per_s"])
     staged, plain, sharded = (estimate(DENSE, SINGLE, flags)["per_token_ms"] for flags in ("--pp 2", "", "--tp 2"))
     assert staged > plain > sharded > plain / 2
+
+
+def test_the_estimate_reads_a_shared_prefix_once_when_the_kernel_does():
+    assumed = efficiencies.CASCADE_SEQUENCES, efficiencies.CASCADE_POSITIONS
+    assert assumed == (cascade._FEWEST_SEQUENCES, cascade._SHORTEST_PREFIX)
 
 
 def test_a_prefix_costs_prefill_only_without_the_prefix_cache(estimate):
