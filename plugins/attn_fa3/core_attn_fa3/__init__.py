@@ -22,7 +22,7 @@ def core_attention_backends() -> list[AttentionBackend]:
     # An FP8 cache would need FP8 queries with calibrated scales. The library takes sinks in bfloat16 only.
     dtypes: list[dict[str, Any]] = [
         {"dtype": "bfloat16", "kv_dtype": "bfloat16", "sinks": ANY},
-        {"dtype": "float16", "kv_dtype": "float16", "has_run_on": set()},
+        {"dtype": "float16", "kv_dtype": "float16"},
     ]
     phases: list[dict[str, Any]] = [{"phase": "prefill"}, {"phase": {"decode", "verify"}, "graph": "device_lengths"}]
     return [
