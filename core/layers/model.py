@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from core.api.models import STREAMS, Model
+from core.api.models import STREAMS, Model, SelectsTokens
 from core.layers.batch import Batch
 
 
@@ -20,6 +20,8 @@ class LanguageModel:
         self._embed, self._layers, self._finish = model.embed, tuple(model.layers), model.finish
         self.logits = model.logits
         """Applies the LM head to final hidden states."""
+        last = self._layers[-1]
+        self._last_for_tokens = last.for_tokens if isinstance(last, SelectsTokens) else None
 
     def __call__(self, tokens: Tensor, batch: Batch, aux_hidden_state_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Run the model. Returns the final hidden states, and the auxiliary hidden states that a draft model reads.
@@ -37,3 +39,14 @@ class LanguageModel:
         if STREAMS in aux_hidden_state_layers:
             layer_inputs[STREAMS] = carried[0].flatten(1)
         return hidden_states, torch.cat([layer_inputs[index] for index in aux_hidden_state_layers], dim=1)
+
+    def for_tokens(self, indices: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
+        """Run the model, and return the final hidden states of only the tokens at `indices`, which may be none."""
+        if not (self._last_for_tokens and self.has_head):
+            return self(tokens, batch, ())[0].index_select(0, indices)
+        x, carried = self._embed(tokens, batch)
+        for layer in self._layers[:-1]:
+            x = layer(x, carried, batch, None)
+        selected = indices if len(indices) else indices.new_zeros(1)  # Kernels take at least one token.
+        hidden_states, _ = self._finish(*self._last_for_tokens(selected, x, carried, batch))
+        return hidden_states[: len(indices)]

@@ -34,7 +34,7 @@ from core.api.models.description import (
 )
 from core.api.models.family import DraftFamily, ModelFamily
 from core.api.models.layers import Activations, Batch, Builder, Embedding, Group, Replacements, StartsWithLinear
-from core.api.models.model import BlockDraftNetwork, Capture, DraftNetwork, Layer, Model
+from core.api.models.model import BlockDraftNetwork, Capture, DraftNetwork, Layer, Model, SelectsTokens
 from core.api.models.mtp import MTPLayout, MultiTokenPrediction, describe_mtp, mtp_prefix
 from core.api.models.pooling import Pooling, PoolingMode
 from core.api.models.rope import Rope, Theta, read_rope, scaled_rope
@@ -94,6 +94,7 @@ __all__ = [
     "RequestError",
     "Rope",
     "Router",
+    "SelectsTokens",
     "SelfAttention",
     "Sites",
     "StartsWithLinear",

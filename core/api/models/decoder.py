@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, final
 
 from core.api.attention import QKTransform
 from core.api.models.layers import Batch, Builder, Embedding
@@ -73,9 +73,13 @@ def feed_forward(name: str, builder: Builder) -> FeedForward:
     return SparseMLP(name, builder) if builder.has_site(f"{name}.experts") else GatedMLP(name, builder)
 
 
+@final
 @dataclass(frozen=True, slots=True)
 class DecoderLayer:
-    """One pre-norm transformer layer: attention, then an MLP or an MoE block."""
+    """One pre-norm transformer layer: attention, then an MLP or an MoE block.
+
+    It `SelectsTokens`, so core may run it without `__call__`. To add to what it does, wrap it in a layer of your own.
+    """
 
     attention_norm: Callable[[Tensor, Tensor], Tensor]
     attention: SelfAttention
@@ -88,6 +92,12 @@ class DecoderLayer:
         if capture:
             capture(residual.clone())
         return self.mlp(self.mlp_norm(self.attention(normed, batch), residual), batch.dp_max_tokens)
+
+    def for_tokens(self, indices: Tensor, update: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Run attention for every token, and the MLP for those at `indices`. Returns their output and residual."""
+        update = self.attention(self.attention_norm(update, residual), batch)
+        update, residual = update.index_select(0, indices), residual.index_select(0, indices)
+        return self.mlp(self.mlp_norm(update, residual), 0), residual
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ device, branch on a tensor's values, or keep anything from one call to the next.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from core.api.models.layers import Batch, Embedding
 
@@ -28,6 +28,18 @@ class Layer(Protocol):
         the ranks, in a tensor that nothing will overwrite. EAGLE3 drafts need this. Under hyper-connections, it is
         the mean of the streams.
         """
+
+
+@runtime_checkable
+class SelectsTokens(Protocol):
+    """A `Layer` that can compute its result for only some tokens. Core uses this on a model's last layer.
+
+    After that layer's attention, a prompt token matters only if a token is sampled after it. So a prefill can skip the
+    last MLP for nearly all of its tokens.
+    """
+
+    def for_tokens(self, indices: Tensor, x: Tensor, carried: Any, batch: Batch, /) -> tuple[Tensor, Any]:
+        """Run the layer, caching every token's KV or state. Return its result and `carried` for those at `indices`."""
 
 
 class Model(Protocol):

@@ -13,7 +13,7 @@ from core.engine.runner.media import StepMedia
 from core.engine.runner.piecewise import PiecewiseGraphs
 from core.engine.runner.sequences import Caches, DeviceSequences
 from core.engine.sampling.sampler import Sampler
-from core.layers.batch import Span
+from core.layers.batch import Batch, Span
 from core.layers.model import LanguageModel
 
 
@@ -37,6 +37,8 @@ class PrefillInputs:
     """The request index for each of `sampled_indices`."""
     sampled_lengths: Tensor
     """The length of each prompt that ends in this step."""
+    needs_every_token: bool
+    """Whether the pass must compute the final hidden states of every token, and not only of the sampled ones."""
     dp_max_tokens: int
     media: StepMedia | None
     recurrent: RecurrentBatch[Tensor] | None
@@ -51,6 +53,7 @@ class ForwardOutput:
     """The results of one forward pass."""
 
     hidden_states: Tensor
+    """The final hidden states. Without `PrefillInputs.needs_every_token`, they may be only the sampled tokens'."""
     aux_hidden_states: Tensor
     """The hidden states that a draft model reads."""
     logits: Tensor
@@ -93,13 +96,8 @@ class Forward:
         batch = state.batch(positions, slots, spans, self.caches, prefill.dp_max_tokens if prefill else 0, rope)
         if media:
             batch = replace(batch, replacements=media.replacements)
-        if prefill and not media and len(tokens) <= self.piecewise.largest:
-            hidden_states, aux_hidden_states = self.piecewise.run(tokens, slots, batch)
-        else:
-            hidden_states, aux_hidden_states = self.model(tokens, batch, self.aux_hidden_state_layers)
-        sampled = hidden_states
+        hidden_states, aux_hidden_states, sampled = self._run_model(tokens, slots, batch, prefill)
         if prefill:
-            sampled = hidden_states.index_select(0, prefill.sampled_indices)
             rows = prefill.sampled_rows
             lengths = torch.cat([lengths, prefill.sampled_lengths]) if decoded else prefill.sampled_lengths
         if not (len(sampled) and self.model.has_head):
@@ -108,3 +106,17 @@ class Forward:
         tokens = self.sampler.sample(logits, rows, lengths)
         state.advance(rows, lengths, tokens)
         return ForwardOutput(hidden_states, aux_hidden_states, logits, tokens)
+
+    def _run_model(
+        self, tokens: Tensor, slots: Tensor, batch: Batch, prefill: PrefillInputs | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the final and the auxiliary hidden states, and the final ones of the tokens that are sampled from."""
+        if prefill and not prefill.media and len(tokens) <= self.piecewise.largest:
+            hidden_states, aux_hidden_states = self.piecewise.run(tokens, slots, batch)
+        elif prefill and not prefill.needs_every_token:
+            sampled = self.model.for_tokens(prefill.sampled_indices, tokens, batch)
+            return sampled, sampled, sampled
+        else:
+            hidden_states, aux_hidden_states = self.model(tokens, batch, self.aux_hidden_state_layers)
+        sampled = hidden_states.index_select(0, prefill.sampled_indices) if prefill else hidden_states
+        return hidden_states, aux_hidden_states, sampled

@@ -72,6 +72,8 @@ class Runner:
         self.adapters = adapters
         self._router = AdapterRouter(adapters, plan) if adapters else None
         self._deterministic = plan.deterministic
+        # A draft reads every token's hidden states. LoRA and DP attention fix the tokens of a whole pass beforehand.
+        self._needs_every_token = bool(make_speculative or adapters or plan.layout.attention_dp > 1)
         self._planner = AttentionPlanner(plan, kernels)
         self.sampler = Sampler(context, ops, plan.model.vocab_size if self.samples else 0)
         releasable = kv_memory.taking_zeros if kv_memory else nullcontext
@@ -248,7 +250,13 @@ class Runner:
         uploaded["slots"] = uploaded["slots"].view(pages.shape)
         uploaded.setdefault("rope_positions", uploaded["positions"])
         media = self.embed_media(step.chunks, decoded)
-        return PrefillInputs(dp_max_tokens=step.dp_max_tokens, media=media, recurrent=recurrent, **uploaded)
+        return PrefillInputs(
+            needs_every_token=self._needs_every_token or any(chunk.scoring for chunk in step.chunks),
+            dp_max_tokens=step.dp_max_tokens,
+            media=media,
+            recurrent=recurrent,
+            **uploaded,
+        )
 
     def _score_prompts(self, step: Step, hidden_states: Tensor) -> dict[int, list[PendingLogprobs]]:
         """Start computing the prompt logprobs that the step's chunks ask for, by request index."""

@@ -139,6 +139,9 @@ class _TinyModel:
                     captured.append(layer_inputs)
                 return hidden_states, hidden_states
 
+            def for_tokens(self, indices: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
+                return self(tokens, batch, ())[0][indices]
+
         with patch("core.engine.worker.startup.build.LanguageModel", Capturing):
             generate(plan_for(self._folder, tp_size=2, **_FLAGS), [prompt], greedy(1))
         torch.testing.assert_close(captured, [expected] * 2, atol=1e-3, rtol=1e-3)
