@@ -48,6 +48,15 @@ def most_verified_tokens(max_sequences: int) -> int:
 _ALWAYS_GRAPHED_TOKENS = 2048
 _GPU_BOUND_GEMM_SIZE = 2**37
 """The GEMM size, as tokens times weights, that takes a GPU longer than the host takes to launch the next GEMM."""
+_EFFICIENT_GEMM_TOKENS = 4096
+"""The step size from which a dense model's GEMMs run within about 2% of their peak rate, as measured on an H200."""
+
+
+def _gpu_bound_tokens(model: ModelDescription) -> float:
+    """Return the step size, in tokens, from which the model's mean GEMM is bound by the GPU and not by its launch."""
+    sizes = [site.matrix.rows * site.matrix.columns for site in model.linears if site.layer is not None]
+    sizes += [site.router.top_k * each.rows * each.columns for site in model.experts for each in site.matrices]
+    return _GPU_BOUND_GEMM_SIZE * len(sizes) / sum(sizes) if sizes else 0
 
 
 def most_graphed_tokens(model: ModelDescription, step_tokens: int) -> int:
@@ -55,9 +64,7 @@ def most_graphed_tokens(model: ModelDescription, step_tokens: int) -> int:
 
     Graphs keep their activations in memory, so only a launch-bound model with small layers gets long ones.
     """
-    sizes = [site.matrix.rows * site.matrix.columns for site in model.linears if site.layer is not None]
-    sizes += [site.router.top_k * each.rows * each.columns for site in model.experts for each in site.matrices]
-    is_light = step_tokens * sum(sizes) < _GPU_BOUND_GEMM_SIZE * len(sizes)
+    is_light = step_tokens < _gpu_bound_tokens(model)
     return step_tokens if is_light else min(step_tokens, _ALWAYS_GRAPHED_TOKENS)
 
 
@@ -176,6 +183,19 @@ class Plan(Struct, frozen=True, kw_only=True):
     def max_step_tokens(self) -> int:
         """The most tokens in one step: a full prefill chunk, and a decode of every request."""
         return self.chunk_size + self.max_sequences * self.step_width
+
+    @property
+    def saturating_tokens(self) -> int:
+        """The prompt tokens that saturate the GPU. A step that has this many starts no further prompt.
+
+        More would add almost no throughput, but delay the first token of every prompt in the step. It is at least half
+        the chunk size, so that raising that still gives larger steps. Experts each see only a share of the tokens, so
+        an MoE model fills the whole chunk.
+        """
+        if not self.on_gpu or self.model.experts or self.stages:
+            return self.chunk_size
+        efficient = max(math.ceil(_gpu_bound_tokens(self.model)), _EFFICIENT_GEMM_TOKENS)
+        return min(max(efficient, self.chunk_size // 2), self.chunk_size)
 
     @property
     def graph_token_counts(self) -> tuple[int, ...]:

@@ -43,6 +43,7 @@ def make_plan(width=1, prefix_cache=True, sliding_ratio=None, state_slots=None, 
     return SimpleNamespace(
         kv=KVCost(page_size=PAGE, bytes_per_token=1, sliding=sliding, state=state),
         chunk_size=10,
+        saturating_tokens=float("inf"),
         step_width=width,
         seed=0,
         draft=None,

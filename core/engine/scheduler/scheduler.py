@@ -40,6 +40,7 @@ class Scheduler:
     def __init__(self, plan: Plan, pages: int, seed: str = "") -> None:
         self._page_size = plan.kv.page_size
         self._chunk_size = plan.chunk_size
+        self._saturating_tokens = plan.saturating_tokens
         self._width = plan.step_width
         self._unsplit_kinds = ("image",) if plan.bidirectional_images else ()
         self._seeds = random.Random(seed)
@@ -133,7 +134,7 @@ class Scheduler:
         """Build the next step, or return None if nothing can run until a step in flight has been committed.
 
         Decoding requests get their pages first, and the least urgent are preempted if there are too few, or if a
-        waiting request may take their place. Then prompt chunks fill the chunked prefill budget.
+        waiting request may take their place. Then prompt chunks fill the chunked prefill budget, or saturate the GPU.
         """
         table, groups = self._table, self.groups
         if groups.host:
@@ -155,7 +156,9 @@ class Scheduler:
             if (chunk := self._next_chunk(budget)) is None:
                 break
             chunks.append(chunk)
-            budget = 0 if self._prefilling else budget - len(chunk.tokens)
+            budget -= len(chunk.tokens)
+            if self._prefilling or self._chunk_size - budget >= self._saturating_tokens:
+                break
         if not (len(rows) or chunks or admissions):
             return None
         sampled = np.append(rows, np.array([chunk.request_index for chunk in chunks if chunk.is_last], np.int32))

@@ -196,7 +196,8 @@ class Estimator:
         """Return the time until a burst's prompts are done, and how much of it falls in the median request's reply."""
         if not self._computed:
             return Duration(), Duration()
-        layout, budget = self.plan.layout, self.plan.chunk_size
+        layout, whole_prompts = self.plan.layout, math.ceil(self.plan.saturating_tokens / self._computed)
+        budget = min(whole_prompts * self._computed, self.plan.chunk_size)
         in_replica = math.ceil(running / layout.replicas)
         groups = min(in_replica, self._groups)
         prompts = math.ceil(in_replica / groups)

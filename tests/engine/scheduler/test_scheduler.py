@@ -167,3 +167,16 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end(
         use(tokens)
     pool.allocate(2)
     assert [len(pool.lock_prefix(tokens)[1]) for tokens in (old, recent)] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "steps"),
+    [([3, 3, 3, 3, 3], [[3, 3], [3, 3], [3]]), ([2, 15, 1], [[2, 8], [7], [1]]), ([23, 1], [[10], [10], [3, 1]])],
+)
+def test_a_step_that_saturates_the_gpu_starts_no_further_prompt_but_long_ones_get_whole_chunks(prompts, steps):
+    plan = make_plan(prefix_cache=False)
+    plan.saturating_tokens = 4
+    scheduler = Scheduler(plan, 40)
+    for number, length in enumerate(prompts):
+        scheduler.add(make_request(number, [1] * length, 1))
+    assert [[len(each.tokens) for each in scheduler.schedule().chunks] for _ in steps] == steps

@@ -1,11 +1,12 @@
 """Tests the speculative step as a GPU runs it: Triton kernels, lengths known only on the device, and overlap."""
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from core import embedded
 from core.engine.speculation.speculative_step import SpeculativeStep
-from core.testing.drafts import CHAIN, PAIRS, TREE, AsIfCapturing, prompt
+from core.testing.drafts import CHAIN, PAIRS, TREE, VOCAB, AsIfCapturing, prompt
 from core.testing.models import assert_matches, greedy
 
 
@@ -51,6 +52,20 @@ def test_under_graphs_with_padding_speculation_matches_transformers(name, shape,
     assert engine.plan.graph_batch_sizes and engine.plan.overlap
     prompts = [prompt(5 + 7 * n) for n in range(11)]
     outputs = engine.generate(prompts, [greedy(9 + 3 * n) for n in range(11)])
+    for each, output in zip(prompts, outputs, strict=True):
+        assert_matches(pair(name).target, each, output)
+    assert any(output.accepted_draft_tokens for output in outputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "shape"), [("mtp", CHAIN), ("eagle", TREE)], ids=["chain", "tree"])
+def test_under_graphs_a_draft_with_a_token_map_matches_transformers(name, shape, pair, tmp_path):
+    torch.save(list(range(1, VOCAB)), path := tmp_path / "hot.pt")  # Each draft id is one less than the target's.
+    flags = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests": 8}
+    engine = pair(name).engine(**shape, device="cuda", speculative_token_map=str(path), **flags)
+    assert engine.plan.graph_batch_sizes and engine.plan.speculation.token_map
+    prompts = [prompt(5 + 7 * n) for n in range(5)]
+    outputs = engine.generate(prompts, greedy(20))
     for each, output in zip(prompts, outputs, strict=True):
         assert_matches(pair(name).target, each, output)
     assert any(output.accepted_draft_tokens for output in outputs)
