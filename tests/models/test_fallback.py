@@ -206,7 +206,9 @@ def test_a_llama_like_model_launches_no_more_kernels_than_its_native_family(fami
 
         with monkeypatch.context() as patch:
             patch.setattr(LanguageModel, "__call__", call)
-            engine.generate([random_prompt(9)], greedy(1))
+            # Prompt logprobs make the native family, too, run its last layer for every token.
+            engine.generate([random_prompt(9)], greedy(1, prompt_logprobs_from=0))
+        assert launches.counts
         return launches.counts
 
     extra = counted(**FORCED) - counted(**FORCED | {"model_impl": "auto"})

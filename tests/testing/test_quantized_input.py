@@ -44,7 +44,8 @@ def test_norms_and_activations_quantize_for_the_steps_that_the_kernel_takes(plug
     gaps = logprob_gaps(model, prompts, engine.generate(prompts, greedy(4)))
     assert 0 < sum(gaps) / len(gaps) < 0.1
     qkv_output_gate_up_down = ["quantized", "plain", "quantized", "quantized"]
-    assert [form for form, tokens, _ in INPUTS if tokens == 9] == qkv_output_gate_up_down * len(model.model.layers)
+    but_for_the_last_mlp = (qkv_output_gate_up_down * len(model.model.layers))[:-2]  # It gets only the sampled token.
+    assert [form for form, tokens, _ in INPUTS if tokens == 9] == but_for_the_last_mlp
     assert {form for form, tokens, _ in INPUTS if tokens == 1} == {"plain"}
 
 
