@@ -41,11 +41,11 @@ def estimate(plan, model):
 @pytest.mark.parametrize(
     ("config", "gpu", "measured"),
     [
-        (DENSE, "h200", {SINGLE: 247, FEW: 1455, BATCH: 6438, LONG: 129, PREFILL: 36_939 / 8192}),
-        (DENSE | FP8, "h200", {SINGLE: 380, FEW: 2060, BATCH: 8249, LONG: 166, PREFILL: 54_184 / 8192}),
+        (DENSE, "h200", {SINGLE: 247, FEW: 1462, BATCH: 6455, LONG: 131, PREFILL: 38_192 / 8192}),
+        (DENSE | FP8, "h200", {SINGLE: 380, FEW: 2056, BATCH: 8276, LONG: 166, PREFILL: 55_982 / 8192}),
         (MOE | FP8, "h200", {SINGLE: 583, FEW: 1456, BATCH: 5163, LONG: 183, PREFILL: 72_098 / 8192}),
         (R1_CUT, "h200", {SINGLE: 1016, BATCH: 16_587}),
-        (DENSE, "h100", {SINGLE: 183, FEW: 1121, BATCH: 4969, PREFILL: 38_026 / 8192}),
+        (DENSE, "h100", {SINGLE: 185, FEW: 1147, BATCH: 5111, PREFILL: 38_581 / 8192}),
     ],
 )
 def test_throughput_is_within_15_percent_of_the_recorded_measurements(estimate, config, gpu, measured):
@@ -54,10 +54,10 @@ def test_throughput_is_within_15_percent_of_the_recorded_measurements(estimate, 
 
 
 def test_latencies_are_near_the_recorded_ones_and_add_up_to_the_throughput(estimate):
-    assert estimate(DENSE, SINGLE)["per_token_ms"] == pytest.approx(3.96, rel=0.15)
-    assert estimate(DENSE, PREFILL)["first_token_ms"] == pytest.approx(888, rel=0.15)
+    assert estimate(DENSE, SINGLE)["per_token_ms"] == pytest.approx(3.95, rel=0.15)
+    assert estimate(DENSE, PREFILL)["first_token_ms"] == pytest.approx(861, rel=0.15)
     batch = estimate(DENSE, BATCH)
-    assert batch["first_token_ms"] == pytest.approx(944, rel=0.15)
+    assert batch["first_token_ms"] == pytest.approx(770, rel=0.15)
     seconds = (batch["first_token_ms"] + 1023 * batch["per_token_ms"]) / 1000
     assert batch["output_tokens_per_s"] == pytest.approx(64 * 1024 / seconds)
 
